@@ -1,0 +1,3 @@
+//! The sharding engine of flatshard.
+//!
+//! Only what the `flatshard` crate re-exports is stable.

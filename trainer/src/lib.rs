@@ -1,0 +1,3 @@
+//! Data, the training loop and metrics of the flatshard command.
+//!
+//! Only what the `flatshard` crate re-exports is stable.
