@@ -1,0 +1,30 @@
+//! The subcommands, one module each.
+
+mod train;
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+use flatshard_kernels::Result;
+
+/// Fully sharded data-parallel training, on CUDA GPUs and CPUs.
+#[derive(Parser)]
+#[command(name = "flatshard", version, max_term_width = 120)]
+pub(crate) struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Train or fine-tune a language model
+    Train(Box<train::Args>),
+}
+
+impl Cli {
+    pub(crate) fn run(self) -> Result<ExitCode> {
+        match self.command {
+            Command::Train(args) => train::run(*args),
+        }
+    }
+}
