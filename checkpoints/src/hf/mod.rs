@@ -1,0 +1,5 @@
+//! Hugging Face model folders.
+
+mod weights;
+
+pub use weights::{TensorInfo, Weights};

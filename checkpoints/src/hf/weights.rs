@@ -1,0 +1,145 @@
+//! Ranged reads from the safetensors files of a model folder.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::{self, File};
+use std::os::unix::fs::FileExt;
+use std::path::{Component, Path, PathBuf};
+
+use serde::Deserialize;
+
+use crate::dtype::{DType, read_widened};
+use crate::error::{Error, ErrorKind, IoContext, Result};
+use crate::header::Header;
+use crate::json;
+
+pub(super) const SINGLE: &str = "model.safetensors";
+pub(super) const INDEX: &str = "model.safetensors.index.json";
+
+/// One tensor of a model folder.
+#[derive(Clone, Debug)]
+pub struct TensorInfo {
+    /// Its name in the file.
+    pub name: String,
+    /// Its sides, outermost first.
+    pub shape: Vec<usize>,
+    /// The type that it is stored in.
+    pub dtype: DType,
+    file: usize,
+    offset: u64,
+}
+
+impl TensorInfo {
+    /// The product of its sides.
+    pub fn elements(&self) -> usize {
+        self.shape.iter().product()
+    }
+}
+
+/// The weights in a Hugging Face folder. Opening reads only the headers, and threads can share the result.
+#[derive(Debug)]
+pub struct Weights {
+    folder: PathBuf,
+    files: Vec<(PathBuf, File)>,
+    /// Sorted by name.
+    tensors: Vec<TensorInfo>,
+}
+
+#[derive(Deserialize)]
+struct Index {
+    weight_map: BTreeMap<String, String>,
+}
+
+impl Weights {
+    /// Opens `model.safetensors` in `folder`, or else the files that `model.safetensors.index.json` names.
+    pub fn open(folder: impl AsRef<Path>) -> Result<Self> {
+        let folder = folder.as_ref();
+        let mut weights = Self { folder: folder.to_owned(), files: Vec::new(), tensors: Vec::new() };
+        if folder.join(SINGLE).exists() {
+            weights.add_file(SINGLE, |_| true)?;
+        } else if folder.join(INDEX).exists() {
+            weights.add_indexed_files(&folder.join(INDEX))?;
+        } else {
+            return Err(no_weights(folder)?);
+        }
+        weights.tensors.sort_by(|a, b| a.name.cmp(&b.name));
+        Ok(weights)
+    }
+
+    /// All tensors, sorted by name.
+    pub fn tensors(&self) -> &[TensorInfo] {
+        &self.tensors
+    }
+
+    /// The tensor of this name.
+    pub fn tensor(&self, name: &str) -> Option<&TensorInfo> {
+        self.tensors.binary_search_by(|tensor| tensor.name.as_str().cmp(name)).ok().map(|at| &self.tensors[at])
+    }
+
+    /// Fills `out` with a tensor's elements from `start` on, in row-major order. It may be F32, BF16 or F16.
+    pub fn read_f32(&self, name: &str, start: usize, out: &mut [f32]) -> Result<()> {
+        let tensor = self.tensor(name).ok_or_else(|| {
+            Error::new(ErrorKind::NotFound, format_args!("{} has no tensor named {name}", self.folder.display()))
+        })?;
+        let (path, file) = &self.files[tensor.file];
+        if !tensor.dtype.widens_to_f32() {
+            let (path, dtype) = (path.display(), tensor.dtype);
+            let message = format!("{name} in {path} is {dtype}; use a model with F32, BF16 or F16 weights");
+            return Err(Error::new(ErrorKind::Unsupported, message));
+        }
+        if start.checked_add(out.len()).is_none_or(|end| end > tensor.elements()) {
+            let (count, shape) = (out.len(), &tensor.shape);
+            return Err(Error::invalid(format_args!("{name} {shape:?} has no {count} elements from {start} on")));
+        }
+        read_widened(tensor.dtype, out, |first, bytes| {
+            file.read_exact_at(bytes, tensor.offset + (start as u64 + first) * tensor.dtype.size()).to("read", path)
+        })
+    }
+
+    fn add_file(&mut self, name: &str, wanted: impl Fn(&str) -> bool) -> Result<()> {
+        let path = self.folder.join(name);
+        let file = File::open(&path).to("open", &path)?;
+        let (header, data_start) = Header::read(&file, &path)?;
+        for (name, entry) in header.entries.into_iter().filter(|(name, _)| wanted(name)) {
+            let shape = entry.shape.iter().map(|&side| usize::try_from(side)).collect::<Result<_, _>>();
+            let shape = shape.map_err(|_| Error::invalid(format_args!("{name} is too large for this processor")))?;
+            let offset = data_start + entry.data_offsets[0];
+            self.tensors.push(TensorInfo { name, shape, dtype: entry.dtype, file: self.files.len(), offset });
+        }
+        self.files.push((path, file));
+        Ok(())
+    }
+
+    fn add_indexed_files(&mut self, path: &Path) -> Result<()> {
+        let text = fs::read(path).to("read", path)?;
+        let Index { weight_map } =
+            serde_json::from_slice(&json::utf8(&text)).map_err(|cause| Error::damaged(path, cause))?;
+        for file in weight_map.values().collect::<BTreeSet<_>>() {
+            if !Path::new(file).components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir)) {
+                return Err(Error::damaged(path, format_args!("it names {file:?}, which lies outside the folder")));
+            }
+            if !self.folder.join(file).is_file() {
+                return Err(Error::damaged(path, format_args!("it names {file:?}, which is missing; download it")));
+            }
+            self.add_file(file, |name| weight_map.get(name) == Some(file))?;
+        }
+        let found: BTreeSet<_> = self.tensors.iter().map(|tensor| &tensor.name).collect();
+        match weight_map.iter().find(|(name, _)| !found.contains(name)) {
+            Some((name, file)) => Err(Error::damaged(path, format_args!("it puts {name} in {file}, which lacks it"))),
+            None => Ok(()),
+        }
+    }
+}
+
+/// Explains a folder without weights by what it holds instead.
+fn no_weights(folder: &Path) -> Result<Error> {
+    let entries = fs::read_dir(folder).to("open the model folder", folder)?;
+    let names: Vec<String> = entries.flatten().map(|entry| entry.file_name().to_string_lossy().into_owned()).collect();
+    let remedy = if names.iter().any(|name| name.starts_with("pytorch_model")) {
+        "; convert its PyTorch files by loading them in Transformers and calling save_pretrained"
+    } else if names.iter().any(|name| name == "manifest.json" || name.starts_with("step-")) {
+        "; it looks like a checkpoint, which `flatshard checkpoint export` turns into a model folder"
+    } else {
+        ""
+    };
+    Ok(Error::new(ErrorKind::NotFound, format_args!("{} has neither {SINGLE} nor {INDEX}{remedy}", folder.display())))
+}

@@ -1,0 +1,3 @@
+//! The checkpoint format, through the crate's public interface.
+
+mod weights;
