@@ -2,6 +2,28 @@
 //!
 //! Only what the `flatshard` crate re-exports is stable.
 
+pub mod cuda;
+mod device;
+mod dtype;
 mod error;
+mod event;
+mod host_buffer;
+mod host_stream;
+mod memory;
+pub mod ops;
+mod stream;
+mod tensor;
+#[cfg(test)]
+mod test_support;
+mod threads;
 
-pub use error::{Error, ErrorKind, Result};
+pub use device::Device;
+pub use dtype::{DType, Scalar};
+pub use error::{Error, ErrorKind, Result, panic_message};
+pub use event::Event;
+pub use half::{bf16, f16};
+pub use host_buffer::HostBuffer;
+pub use memory::{HostView, MemoryUse};
+pub use stream::Stream;
+pub use tensor::{Operand, Tensor, View, Write};
+pub use threads::Threads;

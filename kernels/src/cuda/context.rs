@@ -1,0 +1,208 @@
+//! One GPU's context: its properties, memory and loaded kernels.
+
+use std::any::Any;
+use std::collections::HashMap;
+use std::ffi::{CStr, c_int, c_void};
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::attachments::Attachments;
+use super::driver::{Driver, Handle, NO_DEVICE};
+use super::program::{Module, Program};
+use crate::{Error, ErrorKind, Result};
+
+/// How many GPUs the driver sees. An error means that there is no driver, or a broken one.
+pub fn gpu_count() -> Result<usize> {
+    let (driver, mut count) = (Driver::get()?, 0);
+    // SAFETY: the call takes no pointer.
+    match unsafe { (driver.cuInit)(0) } {
+        NO_DEVICE => return Ok(0),
+        code => driver.check("starting the driver", code)?,
+    }
+    // SAFETY: the pointer is to a live integer.
+    driver.check("counting GPUs", unsafe { (driver.cuDeviceGetCount)(&mut count) })?;
+    Ok(count as usize)
+}
+
+/// A CUDA context.
+pub struct Context {
+    driver: &'static Driver,
+    handle: Handle,
+    ordinal: usize,
+    name: String,
+    architecture: u32,
+    multiprocessors: usize,
+    max_shared_bytes: usize,
+    pub(super) modules: Mutex<HashMap<Program, Arc<Module>>>,
+    attachments: Attachments,
+}
+
+impl Context {
+    /// The primary context, which is the driver's own per-process singleton: its kernels are loaded once.
+    pub(crate) fn primary(ordinal: usize) -> Result<Arc<Self>> {
+        static OPENED: Mutex<Vec<Arc<Context>>> = Mutex::new(Vec::new());
+        let mut opened = OPENED.lock();
+        if let Some(context) = opened.iter().find(|context| context.ordinal == ordinal) {
+            return Ok(context.clone());
+        }
+        let count = gpu_count()?;
+        if ordinal >= count {
+            let remedy = "check CUDA_VISIBLE_DEVICES and `nvidia-smi`, or run on the CPU";
+            let message = format!("there is no GPU {ordinal}: the CUDA driver sees {count}; {remedy}");
+            return Err(Error::new(ErrorKind::Device, message));
+        }
+        let (driver, mut device, mut handle) = (Driver::get()?, 0, Handle::NULL);
+        // SAFETY: the pointers are to live values, and the retained context is never released.
+        let context = unsafe {
+            driver.check("finding the GPU", (driver.cuDeviceGet)(&mut device, ordinal as c_int))?;
+            driver.check("opening the GPU", (driver.cuDevicePrimaryCtxRetain)(&mut handle, device))?;
+            Self::borrowed(handle.0)?
+        };
+        opened.push(context.clone());
+        Ok(context)
+    }
+
+    /// # Safety
+    /// `handle` must be a `CUcontext` that outlives the result.
+    pub(crate) unsafe fn borrowed(handle: *mut c_void) -> Result<Arc<Self>> {
+        let (driver, handle, mut device, mut name) = (Driver::get()?, Handle(handle), 0, [0u8; 256]);
+        let doing = "reading the GPU's properties";
+        // SAFETY: the caller vouches for the context; the pointers are to live values of the stated sizes.
+        unsafe {
+            driver.check(doing, (driver.cuCtxSetCurrent)(handle))?;
+            driver.check(doing, (driver.cuCtxGetDevice)(&mut device))?;
+            driver.check(doing, (driver.cuDeviceGetName)(name.as_mut_ptr().cast(), 255, device))?;
+        }
+        let attribute = |which| {
+            let mut value = 0;
+            // SAFETY: the pointer is to a live integer.
+            driver.check(doing, unsafe { (driver.cuDeviceGetAttribute)(&mut value, which, device) })?;
+            Ok::<_, Error>(value as usize)
+        };
+        let [multiprocessors, major, minor, max_shared_bytes] = [16, 75, 76, 97].map(attribute);
+        let name = CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned();
+        let architecture = (major? * 10 + minor?) as u32;
+        if architecture < 80 {
+            let message = format!("{name} is sm_{architecture}, and flatshard needs Ampere (sm_80) or later");
+            return Err(Error::new(ErrorKind::Device, message));
+        }
+        Ok(Arc::new(Self {
+            driver,
+            handle,
+            ordinal: device as usize,
+            name,
+            architecture,
+            multiprocessors: multiprocessors?,
+            max_shared_bytes: max_shared_bytes?,
+            modules: Mutex::default(),
+            attachments: Attachments::default(),
+        }))
+    }
+
+    /// Makes this the calling thread's context, as every call to the driver or a CUDA library needs.
+    pub fn enter(&self) -> Result<&'static Driver> {
+        // SAFETY: the context lives as long as `self`.
+        self.driver.check("entering the context", unsafe { (self.driver.cuCtxSetCurrent)(self.handle) })?;
+        Ok(self.driver)
+    }
+
+    /// Runs one driver call in this context, and checks its result.
+    pub fn call(&self, doing: &str, call: impl FnOnce(&Driver) -> c_int) -> Result<()> {
+        self.driver.check(doing, call(self.enter()?))
+    }
+
+    /// The GPU's number among those that this process sees.
+    pub fn ordinal(&self) -> usize {
+        self.ordinal
+    }
+
+    /// The GPU's product name.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The compute capability: 90 for Hopper.
+    pub fn architecture(&self) -> u32 {
+        self.architecture
+    }
+
+    /// The number of SMs.
+    pub fn multiprocessors(&self) -> usize {
+        self.multiprocessors
+    }
+
+    /// The most shared memory that one block can ask for.
+    pub fn max_shared_bytes(&self) -> usize {
+        self.max_shared_bytes
+    }
+
+    /// Free and total bytes, as the driver counts them.
+    pub fn free_and_total_bytes(&self) -> Result<(usize, usize)> {
+        let (mut free, mut total) = (0, 0);
+        // SAFETY: the pointers are to live integers.
+        self.call("reading free memory", |driver| unsafe { (driver.cuMemGetInfo_v2)(&mut free, &mut total) })?;
+        Ok((free, total))
+    }
+
+    /// This context's one `T`, made on first use.
+    pub fn attachment<T: Any + Send + Sync>(&self, make: impl FnOnce() -> Result<T>) -> Result<Arc<T>> {
+        self.attachments.get_or_make(make)
+    }
+
+    /// Uninitialised GPU memory that no device counts: a library's workspace, or the storage of a tensor.
+    pub fn allocate(self: &Arc<Self>, bytes: usize) -> Result<Allocation> {
+        let (mut address, doing) = (0, format!("allocating {bytes} bytes on GPU {}", self.ordinal));
+        // SAFETY: the pointer is to a live integer.
+        self.call(&doing, |driver| unsafe { (driver.cuMemAlloc_v2)(&mut address, bytes) })?;
+        Ok(Allocation { context: self.clone(), address })
+    }
+
+    /// Page-locked host memory.
+    pub fn allocate_pinned(self: &Arc<Self>, bytes: usize) -> Result<Pinned> {
+        let (mut pointer, doing) = (Handle::NULL, format!("pinning {bytes} bytes of host memory"));
+        // SAFETY: the pointer is to a live handle.
+        self.call(&doing, |driver| unsafe { (driver.cuMemHostAlloc)(&mut pointer, bytes, 0) })?;
+        Ok(Pinned { context: self.clone(), pointer })
+    }
+}
+
+/// GPU memory, freed on drop. The driver first waits for queued work, so kernels never outlive their buffers.
+pub struct Allocation {
+    context: Arc<Context>,
+    address: u64,
+}
+
+impl Allocation {
+    /// Its `CUdeviceptr`.
+    pub fn address(&self) -> u64 {
+        self.address
+    }
+}
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        // SAFETY: the address came from `cuMemAlloc`, and is freed once.
+        let _ = self.context.call("freeing memory", |driver| unsafe { (driver.cuMemFree_v2)(self.address) });
+    }
+}
+
+/// Page-locked host memory, freed on drop after queued work has ended.
+pub struct Pinned {
+    context: Arc<Context>,
+    pointer: Handle,
+}
+
+impl Pinned {
+    /// Its first byte.
+    pub fn pointer(&self) -> *mut u8 {
+        self.pointer.0.cast()
+    }
+}
+
+impl Drop for Pinned {
+    fn drop(&mut self) {
+        // SAFETY: the pointer came from `cuMemHostAlloc`, and is freed once.
+        let _ = self.context.call("freeing pinned memory", |driver| unsafe { (driver.cuMemFreeHost)(self.pointer) });
+    }
+}

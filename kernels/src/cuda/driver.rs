@@ -1,0 +1,131 @@
+//! The CUDA driver's functions.
+
+use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
+use std::sync::OnceLock;
+
+use super::libraries::{self, Library};
+use crate::{Error, ErrorKind, Result};
+
+/// A context, stream, event, module or function.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(transparent)]
+pub struct Handle(pub *mut c_void);
+
+// SAFETY: a handle is an opaque name, and the driver's API may be called from any thread.
+unsafe impl Send for Handle {}
+// SAFETY: as above.
+unsafe impl Sync for Handle {}
+
+impl Handle {
+    /// No object.
+    pub const NULL: Self = Self(std::ptr::null_mut());
+}
+
+/// One side of a `CUDA_MEMCPY2D`.
+#[repr(C)]
+pub(super) struct CopySide {
+    x_bytes: usize,
+    y: usize,
+    memory_type: c_uint,
+    host: *mut c_void,
+    device: u64,
+    array: *mut c_void,
+    pitch: usize,
+}
+
+impl CopySide {
+    pub(super) fn host(host: *mut c_void, pitch: usize) -> Self {
+        Self { x_bytes: 0, y: 0, memory_type: 1, host, device: 0, array: std::ptr::null_mut(), pitch }
+    }
+
+    pub(super) fn device(device: u64, pitch: usize) -> Self {
+        Self { memory_type: 2, device, ..Self::host(std::ptr::null_mut(), pitch) }
+    }
+}
+
+/// `CUDA_MEMCPY2D`.
+#[repr(C)]
+pub struct Copy2d {
+    pub(super) from: CopySide,
+    pub(super) to: CopySide,
+    pub(super) row_bytes: usize,
+    pub(super) rows: usize,
+}
+
+const OUT_OF_MEMORY: c_int = 2;
+pub(super) const NO_DEVICE: c_int = 100;
+pub(super) const NOT_READY: c_int = 600;
+
+crate::library_functions! {
+    /// The functions of `libcuda`.
+    pub struct Driver {
+        fn cuInit(c_uint) -> c_int;
+        fn cuDriverGetVersion(*mut c_int) -> c_int;
+        fn cuGetErrorName(c_int, *mut *const c_char) -> c_int;
+        fn cuGetErrorString(c_int, *mut *const c_char) -> c_int;
+        fn cuDeviceGetCount(*mut c_int) -> c_int;
+        fn cuDeviceGet(*mut c_int, c_int) -> c_int;
+        fn cuDeviceGetName(*mut c_char, c_int, c_int) -> c_int;
+        fn cuDeviceGetAttribute(*mut c_int, c_int, c_int) -> c_int;
+        fn cuDevicePrimaryCtxRetain(*mut Handle, c_int) -> c_int;
+        fn cuCtxSetCurrent(Handle) -> c_int;
+        fn cuCtxGetDevice(*mut c_int) -> c_int;
+        fn cuCtxGetStreamPriorityRange(*mut c_int, *mut c_int) -> c_int;
+        fn cuMemGetInfo_v2(*mut usize, *mut usize) -> c_int;
+        fn cuMemAlloc_v2(*mut u64, usize) -> c_int;
+        fn cuMemFree_v2(u64) -> c_int;
+        fn cuMemHostAlloc(*mut Handle, usize, c_uint) -> c_int;
+        fn cuMemFreeHost(Handle) -> c_int;
+        fn cuMemsetD8Async(u64, u8, usize, Handle) -> c_int;
+        fn cuMemcpyHtoDAsync_v2(u64, *const c_void, usize, Handle) -> c_int;
+        fn cuMemcpyDtoHAsync_v2(*mut c_void, u64, usize, Handle) -> c_int;
+        fn cuMemcpyDtoDAsync_v2(u64, u64, usize, Handle) -> c_int;
+        fn cuMemcpy2DAsync_v2(*const Copy2d, Handle) -> c_int;
+        fn cuStreamCreateWithPriority(*mut Handle, c_uint, c_int) -> c_int;
+        fn cuStreamDestroy_v2(Handle) -> c_int;
+        fn cuStreamQuery(Handle) -> c_int;
+        fn cuStreamSynchronize(Handle) -> c_int;
+        fn cuStreamWaitEvent(Handle, Handle, c_uint) -> c_int;
+        fn cuEventCreate(*mut Handle, c_uint) -> c_int;
+        fn cuEventDestroy_v2(Handle) -> c_int;
+        fn cuEventRecord(Handle, Handle) -> c_int;
+        fn cuEventQuery(Handle) -> c_int;
+        fn cuEventElapsedTime(*mut f32, Handle, Handle) -> c_int;
+        fn cuModuleLoadData(*mut Handle, *const c_void) -> c_int;
+        fn cuModuleGetFunction(*mut Handle, Handle, *const c_char) -> c_int;
+        fn cuFuncSetAttribute(Handle, c_int, c_int) -> c_int;
+        fn cuLaunchKernel(
+            Handle, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, Handle, *mut *const c_void, *mut *mut c_void
+        ) -> c_int;
+    }
+}
+
+impl Driver {
+    /// The driver, loaded on first use.
+    pub fn get() -> Result<&'static Self> {
+        static DRIVER: OnceLock<Result<Driver>> = OnceLock::new();
+        DRIVER.get_or_init(|| Self::bind(libraries::load(Library::Driver)?)).as_ref().map_err(Error::clone)
+    }
+
+    /// The newest CUDA that the driver runs, as 1000 × major + 10 × minor.
+    pub fn version(&self) -> Result<u32> {
+        let mut version = 0;
+        // SAFETY: the pointer is to a live integer.
+        self.check("asking for the driver's version", unsafe { (self.cuDriverGetVersion)(&mut version) })?;
+        Ok(version as u32)
+    }
+
+    /// Turns a `CUresult` into an error that says what was being done.
+    pub fn check(&self, doing: &str, code: c_int) -> Result<()> {
+        if code == 0 {
+            return Ok(());
+        }
+        let [name, text] = [self.cuGetErrorName, self.cuGetErrorString].map(|describe| {
+            let mut text = std::ptr::null();
+            // SAFETY: on success the driver points to a static C string.
+            unsafe { if describe(code, &mut text) == 0 { CStr::from_ptr(text).to_string_lossy() } else { "?".into() } }
+        });
+        let kind = if code == OUT_OF_MEMORY { ErrorKind::OutOfMemory } else { ErrorKind::Device };
+        Err(Error::new(kind, format_args!("CUDA failed while {doing}: {text} ({name}, {code})")))
+    }
+}

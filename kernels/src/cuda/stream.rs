@@ -1,0 +1,222 @@
+//! CUDA streams and events.
+
+use std::any::Any;
+use std::ffi::{c_int, c_void};
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+
+use super::attachments::Attachments;
+use super::driver::{Copy2d, CopySide, Driver, Handle, NOT_READY};
+use super::staging::Staging;
+use super::{Context, Kernel, KernelArg, Launch, Program};
+use crate::device::Shared;
+use crate::{Result, View};
+
+/// The kernel that pauses a stream.
+pub const DELAY: Program = Program::new("delay", include_str!("delay.cu"));
+
+/// A stream on a GPU.
+pub struct CudaStream {
+    context: Arc<Context>,
+    handle: Handle,
+    owned: bool,
+    staging: Mutex<Option<Staging>>,
+    attachments: Attachments,
+}
+
+impl CudaStream {
+    pub(crate) fn new(context: &Arc<Context>, urgent: bool) -> Result<Self> {
+        const NON_BLOCKING: u32 = 1;
+        let (mut handle, mut low, mut high) = (Handle::NULL, 0, 0);
+        // SAFETY: the pointers are to live values.
+        unsafe {
+            context.call("making a stream", |driver| (driver.cuCtxGetStreamPriorityRange)(&mut low, &mut high))?;
+            let priority = if urgent { high } else { low };
+            context.call("making a stream", |d| (d.cuStreamCreateWithPriority)(&mut handle, NON_BLOCKING, priority))?;
+        }
+        Ok(Self::wrap(context, handle, true))
+    }
+
+    /// # Safety
+    /// `handle` must be a stream of `context` that outlives the result.
+    pub(crate) unsafe fn borrowed(context: &Arc<Context>, handle: *mut c_void) -> Self {
+        Self::wrap(context, Handle(handle), false)
+    }
+
+    fn wrap(context: &Arc<Context>, handle: Handle, owned: bool) -> Self {
+        Self { context: context.clone(), handle, owned, staging: Mutex::default(), attachments: Attachments::default() }
+    }
+
+    /// Its context.
+    pub fn context(&self) -> &Arc<Context> {
+        &self.context
+    }
+
+    /// Its `CUstream`.
+    pub fn handle(&self) -> *mut c_void {
+        self.handle.0
+    }
+
+    /// This stream's one `T`, such as a library's workspace, made on first use.
+    pub fn attachment<T: Any + Send + Sync>(&self, make: impl FnOnce() -> Result<T>) -> Result<Arc<T>> {
+        self.attachments.get_or_make(make)
+    }
+
+    /// Queues the `extern "C"` kernel `entry` of a program, which is compiled on first use. An empty grid does nothing.
+    ///
+    /// # Safety
+    /// The arguments must be the kernel's, and all memory that it touches must be valid for that launch.
+    pub unsafe fn launch(
+        &self,
+        program: &Program,
+        entry: &'static str,
+        launch: Launch,
+        arguments: &[&dyn KernelArg],
+    ) -> Result<()> {
+        if launch.is_empty() {
+            return Ok(());
+        }
+        // SAFETY: passed on to the caller.
+        unsafe { Kernel::load(&self.context, program, entry)?.launch(self, launch, arguments) }
+    }
+
+    pub(crate) fn is_idle(&self) -> Result<bool> {
+        // SAFETY: the stream is alive.
+        query(&self.context, |driver| unsafe { (driver.cuStreamQuery)(self.handle) })
+    }
+
+    pub(crate) fn record(&self, event: &CudaEvent) -> Result<()> {
+        // SAFETY: both handles are alive.
+        self.context.call("recording an event", |driver| unsafe { (driver.cuEventRecord)(event.handle, self.handle) })
+    }
+
+    pub(crate) fn wait(&self, event: &CudaEvent) -> Result<()> {
+        // SAFETY: both handles are alive.
+        self.context.call("awaiting an event", |d| unsafe { (d.cuStreamWaitEvent)(self.handle, event.handle, 0) })
+    }
+
+    pub(crate) fn delay(&self, pause: Duration) -> Result<()> {
+        // SAFETY: the kernel takes one integer and touches no memory.
+        unsafe { self.launch(&DELAY, "delay", Launch::new(1, 1), &[&(pause.as_nanos() as u64)]) }
+    }
+
+    /// Queues the zeroing of a contiguous view.
+    pub(crate) fn zero(&self, view: View<'_>) -> Result<()> {
+        assert!(view.is_contiguous());
+        if view.is_empty() {
+            return Ok(());
+        }
+        // SAFETY: a view lies inside its allocation.
+        self.context.call("zeroing", |d| unsafe { (d.cuMemsetD8Async)(view.address(), 0, view.bytes(), self.handle) })
+    }
+
+    /// Queues a copy between views of one shape and type.
+    pub(crate) fn copy(&self, from: View<'_>, to: View<'_>) -> Result<()> {
+        // SAFETY: both views lie inside their allocations, and have one size.
+        self.context.call("copying", |driver| unsafe {
+            if from.is_contiguous() && to.is_contiguous() {
+                (driver.cuMemcpyDtoDAsync_v2)(to.address(), from.address(), from.bytes(), self.handle)
+            } else {
+                (driver.cuMemcpy2DAsync_v2)(&copy_rows(from, device_side(to)), self.handle)
+            }
+        })
+    }
+
+    /// Queues a copy to memory of that size, through pinned memory so that the host does not wait.
+    pub(crate) fn upload(&self, device: &Shared, to: u64, bytes: &[u8]) -> Result<()> {
+        let mut staging = self.staging.lock();
+        let staging = match &mut *staging {
+            Some(staging) => staging,
+            empty => empty.insert(Staging::new(&self.context)?),
+        };
+        staging.upload(device, self, to, bytes)
+    }
+
+    /// Copies a view into bytes of its size, and waits.
+    pub(crate) fn download(&self, from: View<'_>, to: &mut [u8]) -> Result<()> {
+        assert_eq!(from.bytes(), to.len());
+        // SAFETY: the sizes agree, and the copy has ended before `to` is given back.
+        unsafe {
+            if from.is_contiguous() || from.is_empty() {
+                self.download_async(from, to.as_mut_ptr())?;
+            } else {
+                let copy = copy_rows(from, CopySide::host(to.as_mut_ptr().cast(), from.cols() * from.dtype().size()));
+                self.context.call("reading", |driver| (driver.cuMemcpy2DAsync_v2)(&copy, self.handle))?;
+            }
+            self.context.call("reading", |driver| (driver.cuStreamSynchronize)(self.handle))
+        }
+    }
+
+    /// # Safety
+    /// The view must be contiguous, and `to` must hold its bytes until the copy has ended.
+    pub(crate) unsafe fn download_async(&self, from: View<'_>, to: *mut u8) -> Result<()> {
+        if from.is_empty() {
+            return Ok(());
+        }
+        // SAFETY: passed on to the caller.
+        self.context.call("reading", |d| unsafe {
+            (d.cuMemcpyDtoHAsync_v2)(to.cast(), from.address(), from.bytes(), self.handle)
+        })
+    }
+}
+
+impl Drop for CudaStream {
+    fn drop(&mut self) {
+        if self.owned {
+            // SAFETY: the stream is ours, and the driver lets its queued work finish.
+            let _ = self.context.call("ending a stream", |driver| unsafe { (driver.cuStreamDestroy_v2)(self.handle) });
+        }
+    }
+}
+
+fn device_side(view: View<'_>) -> CopySide {
+    CopySide::device(view.address(), view.stride() * view.dtype().size())
+}
+
+fn copy_rows(from: View<'_>, to: CopySide) -> Copy2d {
+    Copy2d { from: device_side(from), to, row_bytes: from.cols() * from.dtype().size(), rows: from.rows() }
+}
+
+fn query(context: &Context, call: impl FnOnce(&Driver) -> c_int) -> Result<bool> {
+    let driver = context.enter()?;
+    match call(driver) {
+        NOT_READY => Ok(false),
+        code => driver.check("running queued work", code).map(|()| true),
+    }
+}
+
+pub(crate) struct CudaEvent {
+    context: Arc<Context>,
+    handle: Handle,
+}
+
+impl CudaEvent {
+    pub(crate) fn new(context: &Arc<Context>, timed: bool) -> Result<Self> {
+        const DISABLE_TIMING: u32 = 2;
+        let (mut handle, flags) = (Handle::NULL, if timed { 0 } else { DISABLE_TIMING });
+        // SAFETY: the pointer is to a live handle.
+        context.call("making an event", |driver| unsafe { (driver.cuEventCreate)(&mut handle, flags) })?;
+        Ok(Self { context: context.clone(), handle })
+    }
+
+    pub(crate) fn is_done(&self) -> Result<bool> {
+        // SAFETY: the event is alive.
+        query(&self.context, |driver| unsafe { (driver.cuEventQuery)(self.handle) })
+    }
+
+    pub(crate) fn seconds_since(&self, start: &Self) -> Result<f64> {
+        let mut ms = 0.0;
+        // SAFETY: both events are alive, and the pointer is to a live float.
+        self.context.call("timing", |d| unsafe { (d.cuEventElapsedTime)(&mut ms, start.handle, self.handle) })?;
+        Ok(f64::from(ms) / 1e3)
+    }
+}
+
+impl Drop for CudaEvent {
+    fn drop(&mut self) {
+        // SAFETY: the event is ours, and the driver keeps it until queued waits have ended.
+        let _ = self.context.call("ending an event", |driver| unsafe { (driver.cuEventDestroy_v2)(self.handle) });
+    }
+}

@@ -1,0 +1,185 @@
+//! A CPU or one GPU, as one rank uses it.
+
+use std::ffi::c_void;
+use std::fmt;
+use std::sync::{Arc, OnceLock};
+
+use parking_lot::Mutex;
+
+use crate::cuda::{Context, CudaStream};
+use crate::memory::Memory;
+use crate::{DType, Error, ErrorKind, Event, HostBuffer, MemoryUse, Result, Scalar, Stream, Tensor, Threads};
+
+/// What a device's streams have in common.
+pub(crate) struct Shared {
+    pub(crate) cuda: Option<Arc<Context>>,
+    pub(crate) threads: Threads,
+    failure: OnceLock<Error>,
+    counters: Arc<Mutex<MemoryUse>>,
+}
+
+impl Shared {
+    fn new(cuda: Option<Arc<Context>>, threads: usize) -> Arc<Self> {
+        Arc::new(Self { cuda, threads: Threads::new(threads), failure: OnceLock::new(), counters: Arc::default() })
+    }
+
+    pub(crate) fn fail(&self, error: Error) {
+        // Only the first cause is kept: later ones are its echoes.
+        let _ = self.failure.set(error);
+    }
+
+    pub(crate) fn check(&self) -> Result<()> {
+        self.failure.get().map_or(Ok(()), |error| Err(error.clone()))
+    }
+}
+
+/// Where a rank computes: the CPU or one CUDA GPU. Clones are the same device.
+#[derive(Clone)]
+pub struct Device {
+    shared: Arc<Shared>,
+    stream: Stream,
+}
+
+impl Device {
+    /// The CPU, with one thread for each core that this process may use.
+    pub fn cpu() -> Self {
+        Self::cpu_with_threads(std::thread::available_parallelism().map_or(1, usize::from))
+    }
+
+    /// The CPU, with this many compute threads (at least one). The count never changes a result.
+    pub fn cpu_with_threads(threads: usize) -> Self {
+        let shared = Shared::new(None, threads);
+        Self { stream: Stream::on_host(&shared, "compute"), shared }
+    }
+
+    /// A GPU, in its primary context, with a compute stream of its own.
+    pub fn cuda(ordinal: usize) -> Result<Self> {
+        let context = Context::primary(ordinal)?;
+        Ok(Self::on_gpu(CudaStream::new(&context, false)?))
+    }
+
+    /// A GPU in the caller's `CUcontext`, computing on the caller's `CUstream`.
+    ///
+    /// # Safety
+    /// Both handles must be valid, the stream must belong to the context, and both must outlive the device and all
+    /// that is made from it.
+    pub unsafe fn from_cuda_stream(context: *mut c_void, stream: *mut c_void) -> Result<Self> {
+        // SAFETY: the caller vouches for both handles.
+        Ok(Self::on_gpu(unsafe { CudaStream::borrowed(&Context::borrowed(context)?, stream) }))
+    }
+
+    fn on_gpu(stream: CudaStream) -> Self {
+        let shared = Shared::new(Some(stream.context().clone()), 1);
+        Self { stream: Stream::on_gpu(&shared, stream), shared }
+    }
+
+    /// Whether it is a GPU.
+    pub fn is_cuda(&self) -> bool {
+        self.shared.cuda.is_some()
+    }
+
+    /// The stream on which the model computes.
+    pub fn stream(&self) -> &Stream {
+        &self.stream
+    }
+
+    /// A new matrix of zeros.
+    pub fn zeros(&self, dtype: DType, rows: usize, cols: usize) -> Result<Tensor> {
+        let bytes = rows.checked_mul(cols).and_then(|len| len.checked_mul(dtype.size())).ok_or_else(|| {
+            Error::new(ErrorKind::OutOfMemory, format_args!("a [{rows}, {cols}] matrix is too large for any memory"))
+        })?;
+        let memory = Memory::new(self.shared.cuda.as_ref(), bytes, &self.shared.counters)?;
+        let tensor = Tensor::new(memory, dtype, rows, cols);
+        if let Some(cuda) = self.stream.cuda() {
+            cuda.zero(tensor.view())?;
+            // Any stream may use it next.
+            self.stream.synchronize()?;
+        }
+        Ok(tensor)
+    }
+
+    /// A new matrix that holds `values`, row by row.
+    pub fn tensor<T: Scalar>(&self, values: &[T], rows: usize, cols: usize) -> Result<Tensor> {
+        let tensor = self.zeros(T::DTYPE, rows, cols)?;
+        self.stream.write(tensor.view(), values)?;
+        self.stream.synchronize()?;
+        Ok(tensor)
+    }
+
+    /// The caller's memory on this device as a contiguous matrix, without a copy.
+    ///
+    /// # Safety
+    /// `address` must be aligned for `dtype` and hold `rows × cols` elements. They must stay valid, and be touched only
+    /// in the order of [`Device::stream`], until the tensor is dropped and all work queued on it has finished.
+    pub unsafe fn borrow_tensor(&self, address: u64, dtype: DType, rows: usize, cols: usize) -> Tensor {
+        let ordinal = self.shared.cuda.as_ref().map(|context| context.ordinal());
+        Tensor::new(Memory::borrowed(address as usize, ordinal), dtype, rows, cols)
+    }
+
+    /// What this device's allocator has handed out. CUDA's libraries take more, which it does not see.
+    pub fn memory(&self) -> MemoryUse {
+        *self.shared.counters.lock()
+    }
+}
+
+/// For flatshard's other crates. Not stable.
+#[doc(hidden)]
+impl Device {
+    /// The GPU's context.
+    pub fn context(&self) -> Option<&Arc<Context>> {
+        self.shared.cuda.as_ref()
+    }
+
+    /// Another stream. On a GPU it has high priority, so that collectives start between compute kernels.
+    pub fn new_stream(&self, name: &str) -> Result<Stream> {
+        Ok(match &self.shared.cuda {
+            Some(context) => Stream::on_gpu(&self.shared, CudaStream::new(context, true)?),
+            None => Stream::on_host(&self.shared, name),
+        })
+    }
+
+    /// An event that orders streams.
+    pub fn new_event(&self) -> Result<Event> {
+        Event::new(&self.shared, false)
+    }
+
+    /// An event that also notes when the stream reached it.
+    pub fn new_timed_event(&self) -> Result<Event> {
+        Event::new(&self.shared, true)
+    }
+
+    /// Host memory that streams copy into without the host waiting: pinned, on a GPU.
+    pub fn host_buffer(&self, bytes: usize) -> Result<HostBuffer> {
+        HostBuffer::new(&self.shared, bytes)
+    }
+
+    /// Ends all work: what is queued on a CPU is dropped, and every wait returns the first such error.
+    pub fn fail(&self, error: Error) {
+        self.shared.fail(error);
+    }
+
+    /// The error that ended the device's work, if any.
+    pub fn check(&self) -> Result<()> {
+        self.shared.check()
+    }
+
+    /// Whether both are clones of one device.
+    pub fn is_same(&self, other: &Device) -> bool {
+        Arc::ptr_eq(&self.shared, &other.shared)
+    }
+}
+
+impl fmt::Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.shared.cuda {
+            Some(context) => write!(f, "cuda:{} ({})", context.ordinal(), context.name()),
+            None => f.write_str("cpu"),
+        }
+    }
+}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}

@@ -1,0 +1,278 @@
+//! Ordered queues of device work.
+
+use std::ffi::c_void;
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+
+use crate::cuda::CudaStream;
+use crate::device::Shared;
+use crate::event::{Kind, Record};
+use crate::host_stream::HostStream;
+use crate::{Error, Event, HostView, Result, Scalar, Threads, View, ensure};
+
+enum Queue {
+    Host(HostStream),
+    Cuda(CudaStream),
+}
+
+/// A queue of work on a device, run in order while the host goes on: a CUDA stream, or a CPU thread with its rules.
+#[derive(Clone)]
+pub struct Stream {
+    shared: Arc<Shared>,
+    queue: Arc<Queue>,
+}
+
+impl Stream {
+    pub(crate) fn on_host(shared: &Arc<Shared>, name: &str) -> Self {
+        Self { shared: shared.clone(), queue: Arc::new(Queue::Host(HostStream::new(name))) }
+    }
+
+    pub(crate) fn on_gpu(shared: &Arc<Shared>, stream: CudaStream) -> Self {
+        Self { shared: shared.clone(), queue: Arc::new(Queue::Cuda(stream)) }
+    }
+
+    /// The `CUstream`, for launching one's own kernels, or `None` on a CPU.
+    pub fn cuda_handle(&self) -> Option<*mut c_void> {
+        self.cuda().map(CudaStream::handle)
+    }
+
+    /// Waits for all that is queued, and returns the device's failure if there was one.
+    pub fn synchronize(&self) -> Result<()> {
+        match &*self.queue {
+            Queue::Host(host) => {
+                host.mark().wait();
+                self.shared.check()
+            }
+            Queue::Cuda(cuda) => crate::cuda::poll(&self.shared, || cuda.is_idle()),
+        }
+    }
+
+    /// Queues a copy of `values` into a contiguous view of their type and number. They may be dropped at once.
+    pub fn write<T: Scalar>(&self, to: View<'_>, values: &[T]) -> Result<()> {
+        self.check_views("write", &[], &[to])?;
+        let fits = to.dtype() == T::DTYPE && to.len() == values.len() && to.is_contiguous();
+        ensure!(fits, "write: {} values of {} do not fill a contiguous {to:?}", values.len(), T::DTYPE);
+        if let Some(cuda) = self.cuda() {
+            return cuda.upload(&self.shared, to.address(), bytemuck::cast_slice(values));
+        }
+        let (to, values) = (to.host(), values.to_vec());
+        self.enqueue_host(move || {
+            // SAFETY: the stream's order gives this job the view.
+            unsafe { to.slice_mut() }.copy_from_slice(&values);
+            Ok(())
+        });
+        Ok(())
+    }
+
+    /// Waits for the stream, and returns the view's elements row by row. `T` must be their type.
+    pub fn read<T: Scalar>(&self, from: View<'_>) -> Result<Vec<T>> {
+        self.check_views("read", &[from], &[])?;
+        ensure!(from.dtype() == T::DTYPE, "read: {from:?} does not hold {}; convert it first", T::DTYPE);
+        if let Some(cuda) = self.cuda() {
+            let mut values = vec![T::zeroed(); from.len()];
+            self.synchronize()?;
+            return cuda.download(from, bytemuck::cast_slice_mut(&mut values)).map(|()| values);
+        }
+        let (from, (sender, receiver)) = (from.host(), std::sync::mpsc::channel());
+        self.enqueue_host(move || {
+            let mut values = Vec::with_capacity(from.rows * from.cols);
+            // SAFETY: the stream's order keeps writers away.
+            (0..from.rows).for_each(|row| values.extend_from_slice(unsafe { from.row::<T>(row) }));
+            let _ = sender.send(values);
+            Ok(())
+        });
+        self.synchronize()?;
+        Ok(receiver.recv().unwrap_or_default())
+    }
+
+    /// Queues a copy between views of one type, and of one shape unless both are contiguous.
+    pub fn copy(&self, from: View<'_>, to: View<'_>) -> Result<()> {
+        self.check_views("copy", &[from], &[to])?;
+        let flat = from.is_contiguous() && to.is_contiguous();
+        let fits = from.dtype() == to.dtype() && from.len() == to.len() && (flat || from.rows() == to.rows());
+        ensure!(fits, "copy: {from:?} does not fit {to:?}");
+        let (from, to) = if flat { (from.reshape(1, to.len())?, to.reshape(1, to.len())?) } else { (from, to) };
+        if from.is_empty() || (from.address() == to.address() && from.stride() == to.stride()) {
+            return Ok(());
+        }
+        ensure!(!from.overlaps(to), "copy: {from:?} and {to:?} overlap");
+        if let Some(cuda) = self.cuda() {
+            return cuda.copy(from, to);
+        }
+        let (from, to): (HostView, HostView) = (from.host(), to.host());
+        self.enqueue_host(move || {
+            // SAFETY: the stream's order gives this job both views, and they do not overlap.
+            (0..from.rows).for_each(|row| unsafe { to.row_mut::<u8>(row).copy_from_slice(from.row(row)) });
+            Ok(())
+        });
+        Ok(())
+    }
+}
+
+/// For flatshard's other crates. Not stable.
+#[doc(hidden)]
+impl Stream {
+    /// The CUDA stream, which launches kernels.
+    pub fn cuda(&self) -> Option<&CudaStream> {
+        match &*self.queue {
+            Queue::Host(_) => None,
+            Queue::Cuda(cuda) => Some(cuda),
+        }
+    }
+
+    /// The threads that a CPU operation may spread over.
+    pub fn threads(&self) -> Threads {
+        self.shared.threads.clone()
+    }
+
+    /// Queues a job on a CPU stream. If it fails or panics, so does the device.
+    pub fn enqueue_host(&self, job: impl FnOnce() -> Result<()> + Send + 'static) {
+        match &*self.queue {
+            Queue::Host(host) => host.enqueue(&self.shared, Box::new(job)),
+            Queue::Cuda(_) => self.shared.fail(Error::invalid("CPU work was queued on a GPU stream")),
+        }
+    }
+
+    /// Checks that an operation's views are on this device, and that its outputs may be written.
+    pub fn check_views(&self, operation: &str, inputs: &[View<'_>], outputs: &[View<'_>]) -> Result<()> {
+        let here = self.shared.cuda.as_ref().map(|context| context.ordinal());
+        for view in inputs.iter().chain(outputs) {
+            ensure!(view.ordinal() == here, "{operation}: {view:?} is on another device than the stream");
+        }
+        for view in outputs {
+            ensure!(view.is_writable(), "{operation}: the output {view:?} is read-only");
+        }
+        Ok(())
+    }
+
+    /// Marks the place after all that is queued now.
+    pub fn record(&self, event: &Event) -> Result<()> {
+        match (&*self.queue, &*event.kind) {
+            (Queue::Host(host), Kind::Host { timed, latest }) => {
+                let time = Arc::new(OnceLock::new());
+                if *timed {
+                    let time = time.clone();
+                    self.enqueue_host(move || {
+                        time.get_or_init(Instant::now);
+                        Ok(())
+                    });
+                }
+                *latest.lock() = Some(Record { mark: host.mark(), time });
+                Ok(())
+            }
+            (Queue::Cuda(cuda), Kind::Cuda(event)) => cuda.record(event),
+            _ => Err(Error::invalid("an event was recorded on another device")),
+        }
+    }
+
+    /// Holds later work back until the event's latest record is reached. The host does not wait.
+    pub fn wait(&self, event: &Event) -> Result<()> {
+        match (&*self.queue, &*event.kind) {
+            (Queue::Host(_), Kind::Host { latest, .. }) => {
+                let record = latest.lock().clone();
+                if let Some(record) = record.filter(|record| !record.mark.is_reached()) {
+                    self.enqueue_host(move || {
+                        record.mark.wait();
+                        Ok(())
+                    });
+                }
+                Ok(())
+            }
+            (Queue::Cuda(cuda), Kind::Cuda(event)) => cuda.wait(event),
+            _ => Err(Error::invalid("an event was awaited on another device")),
+        }
+    }
+
+    /// Queues a pause, to provoke races.
+    pub fn delay(&self, pause: Duration) -> Result<()> {
+        if let Some(cuda) = self.cuda() {
+            return cuda.delay(pause);
+        }
+        self.enqueue_host(move || {
+            std::thread::sleep(pause);
+            Ok(())
+        });
+        Ok(())
+    }
+
+    /// See [`Device::fail`](crate::Device::fail).
+    pub fn fail(&self, error: Error) {
+        self.shared.fail(error);
+    }
+
+    /// See [`Device::check`](crate::Device::check).
+    pub fn check(&self) -> Result<()> {
+        self.shared.check()
+    }
+}
+
+impl std::fmt::Debug for Stream {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(if self.cuda().is_some() { "Stream(cuda)" } else { "Stream(cpu)" })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use crate::test_support::on_both_devices;
+    use crate::{DType, Device, ErrorKind};
+
+    fn strided_copies_move_only_their_columns(device: &Device) {
+        let from = device.tensor(&[1u32, 2, 3, 4, 5, 6], 2, 3).unwrap();
+        let to = device.zeros(DType::U32, 2, 4).unwrap();
+        let stream = device.stream();
+        stream.copy(from.view().slice_cols(1..3).unwrap(), to.view().slice_cols(0..2).unwrap()).unwrap();
+        assert_eq!(stream.read::<u32>(to.view()).unwrap(), [2, 3, 0, 0, 5, 6, 0, 0]);
+        assert_eq!(stream.read::<u32>(to.view().slice_cols(1..3).unwrap()).unwrap(), [3, 0, 6, 0]);
+    }
+
+    fn a_write_larger_than_the_staging_ring_arrives_whole(device: &Device) {
+        let values: Vec<u32> = (0..5_000_003).collect();
+        let tensor = device.tensor(&values, 1, values.len()).unwrap();
+        assert!(device.stream().read::<u32>(tensor.view()).unwrap() == values);
+    }
+
+    fn only_a_wait_orders_two_streams(device: &Device) {
+        let (slow, event) = (device.new_stream("slow").unwrap(), device.new_event().unwrap());
+        let (one, cell) = (device.tensor(&[1u32], 1, 1).unwrap(), device.zeros(DType::U32, 1, 1).unwrap());
+        slow.delay(Duration::from_millis(400)).unwrap();
+        slow.copy(one.view(), cell.view()).unwrap();
+        slow.record(&event).unwrap();
+        assert_eq!(device.stream().read::<u32>(cell.view()).unwrap(), [0]);
+        device.stream().wait(&event).unwrap();
+        assert_eq!(device.stream().read::<u32>(cell.view()).unwrap(), [1]);
+    }
+
+    fn a_host_buffer_waits_for_its_copies(device: &Device) {
+        let (tensor, mut buffer) = (device.tensor(&[7u8, 8], 1, 2).unwrap(), device.host_buffer(3).unwrap());
+        device.stream().delay(Duration::from_millis(20)).unwrap();
+        buffer.copy_from(device.stream(), tensor.view(), 1).unwrap();
+        assert_eq!(buffer.bytes().unwrap()[1..], [7, 8]);
+    }
+
+    on_both_devices!(
+        strided_copies_move_only_their_columns,
+        a_write_larger_than_the_staging_ring_arrives_whole,
+        only_a_wait_orders_two_streams,
+        a_host_buffer_waits_for_its_copies
+    );
+
+    #[test]
+    fn a_panic_in_a_job_fails_every_later_wait() {
+        let device = Device::cpu();
+        device.stream().enqueue_host(|| panic!("broken kernel"));
+        let error = device.stream().synchronize().unwrap_err();
+        assert_eq!((error.kind(), error.to_string().contains("broken kernel")), (ErrorKind::Device, true));
+        assert_eq!(device.new_stream("other").unwrap().synchronize(), Err(error));
+    }
+
+    #[test]
+    fn memory_is_counted_until_it_is_dropped() {
+        let device = Device::cpu();
+        drop(device.zeros(DType::BF16, 3, 5).unwrap());
+        assert_eq!((device.memory().bytes, device.memory().peak_bytes, device.memory().allocations), (0, 30, 1));
+        assert_eq!(device.zeros(DType::F32, 1 << 30, 1 << 30).unwrap_err().kind(), ErrorKind::OutOfMemory);
+    }
+}

@@ -1,0 +1,254 @@
+//! Matrices in device memory, and windows on them.
+
+use std::fmt;
+use std::ops::Range;
+use std::sync::Arc;
+
+use crate::memory::Memory;
+use crate::{DType, HostView, Result, ensure};
+
+/// Whether an operation replaces its destination or adds to it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Write {
+    /// Replace it, without reading it: β = 0.
+    Set,
+    /// Add to it: β = 1.
+    Add,
+}
+
+#[derive(Clone, Copy)]
+struct Window {
+    /// In bytes, from the start of the allocation.
+    offset: usize,
+    dtype: DType,
+    rows: usize,
+    cols: usize,
+    stride: usize,
+    writable: bool,
+}
+
+/// A row-major matrix that keeps its device memory alive. Clones share the memory.
+#[derive(Clone)]
+pub struct Tensor {
+    memory: Arc<Memory>,
+    window: Window,
+}
+
+impl Tensor {
+    pub(crate) fn new(memory: Memory, dtype: DType, rows: usize, cols: usize) -> Self {
+        Self { memory: Arc::new(memory), window: Window { offset: 0, dtype, rows, cols, stride: cols, writable: true } }
+    }
+
+    /// The whole matrix, as operations take it.
+    pub fn view(&self) -> View<'_> {
+        View { memory: &self.memory, window: self.window }
+    }
+}
+
+impl fmt::Debug for Tensor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.view().fmt(f)
+    }
+}
+
+/// A borrowed window on a matrix: what operations read and write.
+#[derive(Clone, Copy)]
+pub struct View<'a> {
+    memory: &'a Arc<Memory>,
+    window: Window,
+}
+
+impl<'a> View<'a> {
+    /// The type of the elements.
+    pub fn dtype(self) -> DType {
+        self.window.dtype
+    }
+
+    /// The number of rows.
+    pub fn rows(self) -> usize {
+        self.window.rows
+    }
+
+    /// Elements in a row.
+    pub fn cols(self) -> usize {
+        self.window.cols
+    }
+
+    /// Elements from the start of one row to the next.
+    pub fn stride(self) -> usize {
+        self.window.stride
+    }
+
+    /// The number of elements.
+    pub fn len(self) -> usize {
+        self.rows() * self.cols()
+    }
+
+    /// Whether it has no elements.
+    pub fn is_empty(self) -> bool {
+        self.len() == 0
+    }
+
+    /// The size of the elements in bytes, without the gaps between rows.
+    pub fn bytes(self) -> usize {
+        self.len() * self.dtype().size()
+    }
+
+    /// Whether the rows follow each other without gaps.
+    pub fn is_contiguous(self) -> bool {
+        self.rows() <= 1 || self.cols() == 0 || self.stride() == self.cols()
+    }
+
+    /// Whether operations may write it. Weights are read-only.
+    pub fn is_writable(self) -> bool {
+        self.window.writable
+    }
+
+    /// The address of the first element: a `CUdeviceptr` on a GPU, a pointer on a CPU.
+    pub fn address(self) -> u64 {
+        (self.memory.address + self.window.offset) as u64
+    }
+
+    /// The same window, which operations refuse to write.
+    #[must_use]
+    pub fn read_only(self) -> Self {
+        self.with(Window { writable: false, ..self.window })
+    }
+
+    /// Some of the rows.
+    pub fn slice_rows(self, rows: Range<usize>) -> Result<Self> {
+        ensure!(rows.start <= rows.end && rows.end <= self.rows(), "rows {rows:?} lie outside {self:?}");
+        Ok(self.with(Window { rows: rows.len(), ..self.skip(rows.start * self.stride()) }))
+    }
+
+    /// Some of the columns.
+    pub fn slice_cols(self, cols: Range<usize>) -> Result<Self> {
+        ensure!(cols.start <= cols.end && cols.end <= self.cols(), "columns {cols:?} lie outside {self:?}");
+        Ok(self.with(Window { cols: cols.len(), ..self.skip(cols.start) }))
+    }
+
+    /// Some elements of a contiguous view, counted row by row, as one row.
+    pub fn slice(self, elements: Range<usize>) -> Result<Self> {
+        self.reshape(1, self.len())?.slice_cols(elements.clone())?.reshape(1, elements.len())
+    }
+
+    /// A contiguous view in another shape of the same size.
+    pub fn reshape(self, rows: usize, cols: usize) -> Result<Self> {
+        ensure!(self.is_contiguous(), "{self:?} has gaps between its rows, so it cannot be read as flat");
+        ensure!(rows.checked_mul(cols) == Some(self.len()), "{self:?} cannot take the shape [{rows}, {cols}]");
+        Ok(self.with(Window { rows, cols, stride: cols, ..self.window }))
+    }
+
+    /// The bytes of a contiguous view as one row of another type.
+    pub fn reinterpret(self, dtype: DType) -> Result<Self> {
+        let flat = self.reshape(1, self.len())?;
+        let fits = self.bytes().is_multiple_of(dtype.size()) && self.address().is_multiple_of(dtype.size() as u64);
+        ensure!(fits, "{self:?} is not a whole number of aligned {dtype} elements");
+        let cols = self.bytes() / dtype.size();
+        Ok(self.with(Window { dtype, cols, stride: cols, ..flat.window }))
+    }
+
+    /// The transpose, for a matmul. Nothing is copied.
+    pub fn t(self) -> Operand<'a> {
+        Operand { view: self, transposed: true }
+    }
+
+    /// Whether two views can share an element.
+    pub fn overlaps(self, other: View<'_>) -> bool {
+        let span = |view: View<'_>| {
+            let elements = (view.rows() - 1) * view.stride() + view.cols();
+            view.address()..view.address() + (elements * view.dtype().size()) as u64
+        };
+        if self.is_empty() || other.is_empty() || span(self).end <= other.address() || span(other).end <= self.address()
+        {
+            return false;
+        }
+        // Column ranges of one matrix interleave without touching.
+        let (low, high) = if self.address() <= other.address() { (self, other) } else { (other, self) };
+        if low.dtype() != high.dtype() || low.stride() != high.stride() {
+            return true;
+        }
+        let column = (high.address() - low.address()) as usize / low.dtype().size() % low.stride();
+        column < low.cols() || column + high.cols() > low.stride()
+    }
+
+    /// The GPU that holds it, or `None` for host memory.
+    pub(crate) fn ordinal(self) -> Option<usize> {
+        self.memory.ordinal
+    }
+
+    /// An owning handle on the same window. Not stable: it would let a weight outlive its unit.
+    #[doc(hidden)]
+    pub fn to_tensor(self) -> Tensor {
+        Tensor { memory: self.memory.clone(), window: self.window }
+    }
+
+    /// A handle for work queued on a CPU stream. Not stable.
+    #[doc(hidden)]
+    pub fn host(self) -> HostView {
+        let Window { offset, dtype, rows, cols, stride, .. } = self.window;
+        HostView { memory: self.memory.clone(), offset, dtype, rows, cols, stride }
+    }
+
+    fn skip(self, elements: usize) -> Window {
+        Window { offset: self.window.offset + elements * self.dtype().size(), ..self.window }
+    }
+
+    fn with(self, window: Window) -> Self {
+        Self { memory: self.memory, window }
+    }
+}
+
+impl fmt::Debug for View<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}[{}, {}]", self.dtype(), self.rows(), self.cols())
+    }
+}
+
+/// A matmul's input: a view, or its transpose.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Operand<'a> {
+    /// The matrix as it lies in memory.
+    pub view: View<'a>,
+    /// Whether the matmul takes its transpose.
+    pub transposed: bool,
+}
+
+impl Operand<'_> {
+    /// Rows and columns, after any transpose.
+    pub fn shape(self) -> (usize, usize) {
+        let (rows, cols) = (self.view.rows(), self.view.cols());
+        if self.transposed { (cols, rows) } else { (rows, cols) }
+    }
+}
+
+impl<'a> From<View<'a>> for Operand<'a> {
+    fn from(view: View<'a>) -> Self {
+        Self { view, transposed: false }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::{DType, Device};
+
+    #[test]
+    fn slices_outside_the_matrix_are_refused() {
+        let tensor = Device::cpu().zeros(DType::F32, 3, 5).unwrap();
+        let view = tensor.view();
+        assert!(view.slice_rows(2..4).is_err() && view.slice_cols(0..6).is_err() && view.slice(10..16).is_err());
+        assert!(view.slice_cols(0..2).unwrap().reshape(2, 3).is_err());
+        assert!(view.reshape(usize::MAX, 2).is_err());
+    }
+
+    #[test]
+    fn column_ranges_of_one_matrix_overlap_only_where_they_share_columns() {
+        let tensor = Device::cpu().zeros(DType::F32, 3, 6).unwrap();
+        let cols = |range| tensor.view().slice_cols(range).unwrap();
+        assert!(!cols(0..2).overlaps(cols(2..6)));
+        assert!(cols(0..3).overlaps(cols(2..6)));
+        assert!(cols(4..6).overlaps(cols(3..5).slice_rows(1..3).unwrap()));
+        assert!(!cols(4..6).overlaps(cols(0..4).slice_rows(1..3).unwrap()));
+    }
+}
