@@ -1,1 +1,48 @@
 //! The math. Every operation checks its shapes, then only enqueues work on a stream, and allocates no device memory.
+//!
+//! Each folder holds one family of operations: its checks and CPU code, its CUDA kernels (`kernel.cu`) and its tests.
+//! All arithmetic is in fp32. Neither the thread count nor the timing changes a bit of any result.
+
+mod activation;
+mod bias;
+mod check;
+mod convert;
+mod cross_entropy;
+mod embedding;
+mod exact_sum;
+mod fill;
+mod launch;
+mod matmul;
+mod norm;
+mod optimizer;
+mod rope;
+mod rows;
+pub(crate) mod simd;
+mod sum;
+#[cfg(test)]
+mod testing;
+
+pub use activation::{gelu, gelu_backward, swiglu, swiglu_backward};
+pub use bias::add_bias;
+pub use convert::convert;
+pub use cross_entropy::{IGNORED, cross_entropy};
+pub use embedding::{embedding, embedding_backward};
+pub use exact_sum::{BLOCK, ExactSum, add_squares, add_values};
+pub use fill::{fill, fill_normal};
+pub use matmul::{MATMUL_WORKSPACE_BYTES, matmul};
+pub use norm::{Norm, NormGrads};
+pub use optimizer::{AdamWStep, SgdStep, adamw, sgd};
+pub use rope::{Positions, rope, rope_backward};
+pub use sum::{sum_rows, sum_slices};
+
+use crate::{Result, View};
+
+/// The views as single rows if all are contiguous, which spares an element-wise operation its ragged row ends.
+fn flatten<const N: usize>(mut views: [View<'_>; N]) -> Result<[View<'_>; N]> {
+    if views.iter().all(|view| view.is_contiguous()) {
+        for view in &mut views {
+            *view = view.reshape(1, view.len())?;
+        }
+    }
+    Ok(views)
+}

@@ -1,0 +1,54 @@
+// The fast exponential is good to 16-bit rounding; fp32 is for checking, and gets the exact one.
+INLINE float sigmoid(float x) {
+    return sizeof(T) == 2 ? __fdividef(1.0f, 1.0f + __expf(-x)) : 1.0f / (1.0f + expf(-x));
+}
+
+extern "C" __global__ void swiglu(Matrix<T> gate_up, Matrix<T> out, Index rows, Index cols) {
+    const Spot<> at(rows, cols);
+    const auto gate = load(gate_up.at(at.row, at.col), at.count), up = load(gate_up.at(at.row, cols + at.col), at.count);
+    float product[8];
+    EACH(i, 8) product[i] = gate[i] * sigmoid(gate[i]) * up[i];
+    store(out.at(at.row, at.col), product, at.count);
+}
+
+extern "C" __global__ void swiglu_backward(Matrix<T> gate_up, Matrix<T> d_out, Matrix<T> out, Index rows, Index cols) {
+    const Spot<> at(rows, cols);
+    const auto gate = load(gate_up.at(at.row, at.col), at.count), up = load(gate_up.at(at.row, cols + at.col), at.count);
+    const auto d = load(d_out.at(at.row, at.col), at.count);
+    float d_gate[8], d_up[8], product[8];
+    EACH(i, 8) {
+        const float s = sigmoid(gate[i]), silu = gate[i] * s;
+        d_gate[i] = d[i] * up[i] * fmaf(silu, 1.0f - s, s);
+        d_up[i] = d[i] * silu;
+        product[i] = silu * up[i];
+    }
+    store(gate_up.at(at.row, at.col), d_gate, at.count);
+    store(gate_up.at(at.row, cols + at.col), d_up, at.count);
+    if (out.data) store(out.at(at.row, at.col), product, at.count);
+}
+
+// tanh-GELU is x·sigmoid(LINEAR·x + CUBIC·x³).
+constexpr float LINEAR = 1.5957691f, CUBIC = 0.071354816f;
+
+INLINE float gelu_gate(float x) { return sigmoid(x * fmaf(CUBIC * x, x, LINEAR)); }
+
+extern "C" __global__ void gelu(Matrix<T> input, Matrix<T> out, Index rows, Index cols) {
+    const Spot<> at(rows, cols);
+    const auto x = load(input.at(at.row, at.col), at.count);
+    float y[8];
+    EACH(i, 8) y[i] = x[i] * gelu_gate(x[i]);
+    store(out.at(at.row, at.col), y, at.count);
+}
+
+extern "C" __global__ void gelu_backward(Matrix<T> input, Matrix<T> d_out, Matrix<T> out, Index rows, Index cols) {
+    const Spot<> at(rows, cols);
+    const auto x = load(input.at(at.row, at.col), at.count), d = load(d_out.at(at.row, at.col), at.count);
+    float dx[8], y[8];
+    EACH(i, 8) {
+        const float s = gelu_gate(x[i]);
+        y[i] = x[i] * s;
+        dx[i] = d[i] * fmaf(y[i] * (1.0f - s), fmaf(3.0f * CUBIC * x[i], x[i], LINEAR), s);
+    }
+    store(input.at(at.row, at.col), dx, at.count);
+    if (out.data) store(out.at(at.row, at.col), y, at.count);
+}

@@ -1,0 +1,114 @@
+//! SwiGLU and GELU. Their backward passes work in place and can write the output again, so it need not be kept.
+
+mod cpu;
+#[cfg(test)]
+mod tests;
+
+use super::check::Check;
+use super::launch::{Matrix, Source, source};
+use super::rows::{PIECE, Rows, on_cpu};
+use crate::cuda::CudaStream;
+use crate::{Result, Stream, View};
+
+pub(super) static SOURCE: Source = source!("activation");
+
+/// `out = silu(gate) * up`, where each row of `gate_up` is `[gate | up]`.
+pub fn swiglu(stream: &Stream, gate_up: View, out: View) -> Result<()> {
+    let check = Check::new("swiglu", stream);
+    check.elementwise(&[], &[("out", Some(out))])?;
+    check.matrix("gate_up", gate_up, out.dtype(), [out.rows(), 2 * out.cols()])?;
+    check.apart(&[("gate_up", gate_up), ("out", out)])?;
+    if let Some(cuda) = stream.cuda() {
+        return forward_on_cuda(cuda, "swiglu", gate_up, out);
+    }
+    let (width, [gate_up, out]) = (out.cols(), Rows::all([gate_up, out]));
+    on_cpu(stream, move |pool| {
+        pool.for_pieces(out.shape(), PIECE, |row, cols, [gate, up, buffer]| {
+            let (gate, up) = (gate_up.read(row, cols.start, gate), gate_up.read(row, width + cols.start, up));
+            out.overwrite(row, cols, buffer, |out| cpu::swiglu(gate, up, out));
+        });
+        Ok(())
+    })
+}
+
+/// Overwrites `gate_up` with its gradient. `out`, which may be `d_out`, gets the output of [`swiglu`] again.
+pub fn swiglu_backward(stream: &Stream, gate_up: View, d_out: View, out: Option<View>) -> Result<()> {
+    check_backward(Check::new("swiglu_backward", stream), ("gate_up", gate_up), 2, d_out, out)?;
+    if let Some(cuda) = stream.cuda() {
+        return backward_on_cuda(cuda, "swiglu_backward", gate_up, d_out, out);
+    }
+    let (width, [gate_up, d_out], out) = (d_out.cols(), Rows::all([gate_up, d_out]), Rows::optional(out));
+    on_cpu(stream, move |pool| {
+        pool.for_pieces(d_out.shape(), PIECE, |row, cols, [gate, up, d]| {
+            d_out.load(row, cols.start, d);
+            gate_up.update(row, cols.clone(), gate, |gate| {
+                gate_up.update(row, width + cols.start..width + cols.end, up, |up| cpu::swiglu_backward(gate, up, d));
+            });
+            out.iter().for_each(|out| out.store(row, cols.start, d));
+        });
+        Ok(())
+    })
+}
+
+/// GELU in its tanh approximation. `out` may be `x`.
+pub fn gelu(stream: &Stream, x: View, out: View) -> Result<()> {
+    Check::new("gelu", stream).elementwise(&[("x", Some(x))], &[("out", Some(out))])?;
+    if let Some(cuda) = stream.cuda() {
+        return forward_on_cuda(cuda, "gelu", x, out);
+    }
+    let [x, out] = Rows::all([x, out]);
+    on_cpu(stream, move |pool| {
+        pool.for_pieces(out.shape(), PIECE, |row, cols, [values]| {
+            x.load(row, cols.start, values);
+            cpu::gelu(values);
+            out.store(row, cols.start, values);
+        });
+        Ok(())
+    })
+}
+
+/// Overwrites `x` with its gradient. `out`, which may be `d_out`, gets the output of [`gelu`] again.
+pub fn gelu_backward(stream: &Stream, x: View, d_out: View, out: Option<View>) -> Result<()> {
+    check_backward(Check::new("gelu_backward", stream), ("x", x), 1, d_out, out)?;
+    if let Some(cuda) = stream.cuda() {
+        return backward_on_cuda(cuda, "gelu_backward", x, d_out, out);
+    }
+    let ([x, d_out], out) = (Rows::all([x, d_out]), Rows::optional(out));
+    on_cpu(stream, move |pool| {
+        pool.for_pieces(x.shape(), PIECE, |row, cols, [buffer, d]| {
+            d_out.load(row, cols.start, d);
+            x.update(row, cols.clone(), buffer, |x| cpu::gelu_backward(x, d));
+            out.iter().for_each(|out| out.store(row, cols.start, d));
+        });
+        Ok(())
+    })
+}
+
+/// The input has `parts` columns for each of the output's.
+fn check_backward(
+    check: Check,
+    (name, input): (&str, View),
+    parts: usize,
+    d_out: View,
+    out: Option<View>,
+) -> Result<()> {
+    check.elementwise(&[("d_out", Some(d_out))], &[("out", out)])?;
+    check.matrix(name, input, d_out.dtype(), [d_out.rows(), parts * d_out.cols()])?;
+    check.output(name, input)?;
+    check.apart(&[(name, input), ("d_out", d_out)])?;
+    out.map_or(Ok(()), |out| check.apart(&[(name, input), ("out", out)]))
+}
+
+fn forward_on_cuda(cuda: &CudaStream, name: &'static str, input: View, out: View) -> Result<()> {
+    SOURCE.kernel(name, out.dtype()).over(
+        cuda,
+        out,
+        8,
+        &[&Matrix::of(input), &Matrix::of(out), &out.rows(), &out.cols()],
+    )
+}
+
+fn backward_on_cuda(cuda: &CudaStream, name: &'static str, input: View, d: View, out: Option<View>) -> Result<()> {
+    let [input, d_out, out] = [Some(input), Some(d), out].map(Matrix::of);
+    SOURCE.kernel(name, d.dtype()).over(cuda, d, 8, &[&input, &d_out, &out, &d.rows(), &d.cols()])
+}

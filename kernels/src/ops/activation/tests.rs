@@ -1,0 +1,54 @@
+use std::f64::consts::FRAC_2_PI;
+
+use super::*;
+use crate::Device;
+use crate::ops::testing::{in_every_setting, slope};
+use crate::test_support::on_both_devices;
+
+/// Shapes, and the size of their values: the largest overflow a naive exponential.
+const CASES: [([usize; 2], f64); 4] = [([0, 4], 1.0), ([5, 37], 4.0), ([3, 64], 120.0), ([33, 2100], 4.0)];
+
+fn swiglu_and_its_gradient_match_f64(device: &Device) {
+    let silu = |x: f64| x / (1.0 + (-x).exp());
+    in_every_setting(device, |lab| {
+        for ([rows, cols], size) in CASES {
+            let (gate_up, d, out) =
+                (lab.random([rows, 2 * cols], size), lab.random([rows, cols], 1.0), lab.blank(lab.dtype, [rows, cols]));
+            let pair = |i: usize| [0, cols].map(|half| gate_up.values[i / cols * 2 * cols + half + i % cols]);
+            swiglu(lab.device.stream(), gate_up.view(), out.view()).unwrap();
+            lab.expect(
+                &out,
+                &(0..rows * cols).map(pair).map(|[gate, up]| silu(gate) * up).collect::<Vec<_>>(),
+                size * size / 2.0,
+            );
+
+            swiglu_backward(lab.device.stream(), gate_up.view(), d.view(), Some(d.view())).unwrap();
+            let gradient = |at: usize| {
+                let i = at / (2 * cols) * cols + at % cols;
+                let [gate, up] = pair(i);
+                d.values[i] * if at % (2 * cols) < cols { slope(silu, gate) * up } else { silu(gate) }
+            };
+            lab.expect(&gate_up, &(0..2 * rows * cols).map(gradient).collect::<Vec<_>>(), 2.0 * size);
+            assert!(lab.read(&d) == lab.read(&out), "the output made again differs from the first");
+        }
+    });
+}
+
+fn gelu_and_its_gradient_match_f64(device: &Device) {
+    let reference = |x: f64| 0.5 * x * (1.0 + (FRAC_2_PI.sqrt() * (x + 0.044715 * x.powi(3))).tanh());
+    in_every_setting(device, |lab| {
+        for (case, (shape, size)) in CASES.into_iter().enumerate() {
+            let (x, d, again) = (lab.random(shape, size), lab.random(shape, 1.0), case % 2 == 1);
+            let out = lab.blank(lab.dtype, shape);
+            gelu(lab.device.stream(), x.view(), out.view()).unwrap();
+            lab.expect(&out, &x.values.iter().map(|&x| reference(x)).collect::<Vec<_>>(), size);
+
+            gelu_backward(lab.device.stream(), x.view(), d.view(), again.then(|| d.view())).unwrap();
+            let gradient: Vec<f64> = x.values.iter().zip(&d.values).map(|(&x, d)| d * slope(reference, x)).collect();
+            lab.expect(&x, &gradient, 4.0);
+            assert!(lab.read(&d) == if again { lab.read(&out) } else { d.values });
+        }
+    });
+}
+
+on_both_devices!(swiglu_and_its_gradient_match_f64, gelu_and_its_gradient_match_f64);

@@ -1,0 +1,75 @@
+//! The checks of an operation's arguments, on which its raw memory accesses rely.
+
+use crate::{DType, Result, Stream, View, ensure};
+
+/// Checks views for one operation, and names it in errors. Every check of a type also checks the view's device.
+#[derive(Clone, Copy)]
+pub(super) struct Check<'s> {
+    operation: &'static str,
+    stream: &'s Stream,
+}
+
+impl<'s> Check<'s> {
+    pub(super) fn new(operation: &'static str, stream: &'s Stream) -> Self {
+        Self { operation, stream }
+    }
+
+    pub(super) fn output(self, name: &str, view: View) -> Result<()> {
+        ensure!(view.is_writable(), "{}: {name} is read-only", self.operation);
+        self.stream.check_views(self.operation, &[view], &[])
+    }
+
+    pub(super) fn float(self, name: &str, view: View) -> Result<()> {
+        ensure!(view.dtype().is_float(), "{}: {name} is {view:?}, not a floating-point matrix", self.operation);
+        self.stream.check_views(self.operation, &[view], &[])
+    }
+
+    pub(super) fn matrix(self, name: &str, view: View, dtype: DType, shape: [usize; 2]) -> Result<()> {
+        let fits = view.dtype() == dtype && [view.rows(), view.cols()] == shape;
+        ensure!(fits, "{}: {name} is {view:?}, not {dtype}{shape:?}", self.operation);
+        self.stream.check_views(self.operation, &[view], &[])
+    }
+
+    /// Returns a contiguous view of `len` elements as one row.
+    pub(super) fn flat<'a>(self, name: &str, view: View<'a>, dtype: DType, len: usize) -> Result<View<'a>> {
+        let fits = view.dtype() == dtype && view.len() == len && view.is_contiguous();
+        ensure!(fits, "{}: {name} is {view:?}, not {len} contiguous elements of {dtype}", self.operation);
+        self.stream.check_views(self.operation, &[view], &[])?;
+        view.reshape(1, len)
+    }
+
+    /// No two views share an element.
+    pub(super) fn apart(self, views: &[(&str, View)]) -> Result<()> {
+        for (index, (name, view)) in views.iter().enumerate() {
+            for (other_name, other) in &views[..index] {
+                ensure!(!view.overlaps(*other), "{}: {other_name} and {name} overlap", self.operation);
+            }
+        }
+        Ok(())
+    }
+
+    /// Two views of one shape are the same elements, or share none.
+    pub(super) fn same_or_apart(self, a: (&str, View), b: (&str, View)) -> Result<()> {
+        let place = |view: View| (view.address(), view.dtype(), if view.rows() > 1 { view.stride() } else { 0 });
+        if place(a.1) == place(b.1) { Ok(()) } else { self.apart(&[a, b]) }
+    }
+
+    /// All views that are present have one floating-point type and shape, and an output is an input or apart from it.
+    pub(super) fn elementwise(self, inputs: &[(&str, Option<View>)], outputs: &[(&str, Option<View>)]) -> Result<()> {
+        let Some((first_name, first)) = present(inputs).chain(present(outputs)).next() else { return Ok(()) };
+        self.float(first_name, first)?;
+        for (name, view) in present(inputs).chain(present(outputs)) {
+            self.matrix(name, view, first.dtype(), [first.rows(), first.cols()])?;
+        }
+        for (index, output) in present(outputs).enumerate() {
+            self.output(output.0, output.1)?;
+            present(inputs).try_for_each(|input| self.same_or_apart(input, output))?;
+            present(outputs).take(index).try_for_each(|earlier| self.apart(&[earlier, output]))?;
+        }
+        Ok(())
+    }
+}
+
+fn present<'a>(views: &[(&'a str, Option<View<'a>>)]) -> impl Iterator<Item = (&'a str, View<'a>)> {
+    views.iter().filter_map(|&(name, view)| Some((name, view?)))
+}

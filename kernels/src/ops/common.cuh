@@ -1,0 +1,131 @@
+// Shared by the kernels of this folder: wide memory accesses, thread placement and sums in a fixed order.
+
+typedef u64 Index;
+
+#define EACH(i, count) _Pragma("unroll") for (int i = 0; i < (count); ++i)
+#define INLINE static __device__ __forceinline__
+
+INLINE float not_a_number() { return __uint_as_float(0x7fc00000u); }
+INLINE float minus_infinity() { return __uint_as_float(0xff800000u); }
+
+// How elements of type E lie in 32-bit words.
+template <class E> struct Words;
+template <> struct Words<float> {
+    typedef unsigned Bits;
+    INLINE float get(const unsigned* words, int i) { return __uint_as_float(words[i]); }
+    INLINE unsigned make(const float* values, int word) { return __float_as_uint(values[word]); }
+};
+template <> struct Words<bf16> {
+    typedef unsigned short Bits;
+    INLINE float get(const unsigned* words, int i) {
+        return __uint_as_float(i % 2 ? words[i / 2] & 0xffff0000u : words[i / 2] << 16);
+    }
+    INLINE unsigned make(const float* values, int word) {
+        unsigned pair;
+        asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(values[2 * word + 1]), "f"(values[2 * word]));
+        return pair;
+    }
+};
+template <> struct Words<f16> {
+    typedef unsigned short Bits;
+    INLINE float get(const unsigned* words, int i) {
+        float value;
+        asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"((Bits)(words[i / 2] >> (i % 2 * 16))));
+        return value;
+    }
+    INLINE unsigned make(const float* values, int word) {
+        unsigned pair;
+        asm("{ .reg .b16 l, h; cvt.rn.f16.f32 l, %1; cvt.rn.f16.f32 h, %2; mov.b32 %0, {l, h}; }"
+            : "=r"(pair) : "f"(values[2 * word]), "f"(values[2 * word + 1]));
+        return pair;
+    }
+};
+
+// N neighbouring elements in registers. Only `load` and `store` know about alignment and ragged ends, so the
+// arithmetic between them is one piece of code and gives the same bits at any address.
+template <class E, int N = 8> struct Pack {
+    typedef typename Words<E>::Bits Bits;
+    static constexpr int WORDS = N * sizeof(E) / 4, PER_WORD = 4 / sizeof(E), ALIGN = WORDS == 2 ? 8 : 16;
+    unsigned words[WORDS];
+
+    __device__ __forceinline__ float operator[](int i) const { return Words<E>::get(words, i); }
+
+    INLINE Pack of(const float (&values)[N]) {
+        Pack pack;
+        EACH(w, WORDS) pack.words[w] = Words<E>::make(values, w);
+        return pack;
+    }
+
+    // Reads the first `count` elements; the others are zero.
+    INLINE Pack load(const E* from, int count) {
+        Pack pack;
+        if (count >= N && (Index)from % ALIGN == 0) {
+            if constexpr (WORDS == 2) {
+                const uint2 v = *(const uint2*)from;
+                pack.words[0] = v.x, pack.words[1] = v.y;
+            } else {
+                EACH(q, WORDS / 4) {
+                    const uint4 v = ((const uint4*)from)[q];
+                    unsigned* w = pack.words + 4 * q;
+                    w[0] = v.x, w[1] = v.y, w[2] = v.z, w[3] = v.w;
+                }
+            }
+        } else {
+            EACH(w, WORDS) pack.words[w] = 0;
+            EACH(i, N) if (i < count) pack.words[i / PER_WORD] |= (unsigned)((const Bits*)from)[i] << (i % PER_WORD * 16);
+        }
+        return pack;
+    }
+
+    // Writes the first `count` elements.
+    __device__ __forceinline__ void store(E* to, int count) const {
+        if (count >= N && (Index)to % ALIGN == 0) {
+            if constexpr (WORDS == 2) {
+                *(uint2*)to = make_uint2(words[0], words[1]);
+            } else {
+                EACH(q, WORDS / 4) {
+                    const unsigned* w = words + 4 * q;
+                    ((uint4*)to)[q] = make_uint4(w[0], w[1], w[2], w[3]);
+                }
+            }
+        } else {
+            EACH(i, N) if (i < count) ((Bits*)to)[i] = (Bits)(words[i / PER_WORD] >> (i % PER_WORD * 16));
+        }
+    }
+};
+
+template <int N = 8, class E> INLINE Pack<E, N> load(const E* from, int count) { return Pack<E, N>::load(from, count); }
+
+template <int N, class E> INLINE void store(E* to, const float (&values)[N], int count) {
+    Pack<E, N>::of(values).store(to, count);
+}
+
+// A matrix argument; `data` is null for an optional one that is absent.
+template <class E> struct Matrix {
+    E* data;
+    Index stride;
+    __device__ __forceinline__ E* at(Index row, Index col) const { return data + row * stride + col; }
+};
+
+// How many of the N elements from `start` on lie before `end`.
+template <int N = 8> INLINE int inside(Index start, Index end) {
+    return start >= end ? 0 : end - start < N ? (int)(end - start) : N;
+}
+
+// The N elements of a matrix that belong to this thread of a one-dimensional grid; `count` is 0 beyond the matrix.
+template <int N = 8> struct Spot {
+    Index row, col;
+    int count;
+    __device__ __forceinline__ Spot(Index rows, Index cols) {
+        const Index thread = (Index)blockIdx.x * blockDim.x + threadIdx.x, packs = (cols + N - 1) / N;
+        row = thread / packs;
+        col = (thread - row * packs) * N;
+        count = row < rows ? inside<N>(col, cols) : 0;
+    }
+};
+
+// The sum over each aligned group of LANES threads of a warp, in every one of them.
+template <int LANES = 32> INLINE float lane_sum(float value) {
+    _Pragma("unroll") for (int step = LANES / 2; step > 0; step /= 2) value += __shfl_xor_sync(~0u, value, step);
+    return value;
+}

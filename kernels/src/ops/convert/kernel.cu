@@ -1,0 +1,10 @@
+// From T to U.
+extern "C" __global__ void convert(Matrix<T> src, Matrix<U> dst, Index rows, Index cols, int add) {
+    constexpr int N = sizeof(T) == 2 && sizeof(U) == 2 ? 8 : 4;
+    const Spot<N> at(rows, cols);
+    const auto value = load<N>(src.at(at.row, at.col), at.count);
+    const auto old = load<N>(dst.at(at.row, at.col), add ? at.count : 0);
+    float values[N];
+    EACH(i, N) values[i] = add ? old[i] + value[i] : value[i];
+    store(dst.at(at.row, at.col), values, at.count);
+}

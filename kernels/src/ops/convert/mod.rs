@@ -1,0 +1,46 @@
+//! Copies and sums between floating-point types.
+
+#[cfg(test)]
+mod tests;
+
+use super::check::Check;
+use super::launch::{Matrix, Source, adds, source};
+use super::rows::{PIECE, Rows, on_cpu};
+use super::{flatten, simd};
+use crate::{Result, Stream, View, Write};
+
+pub(super) static SOURCE: Source = source!("convert");
+
+/// Writes `src` to `dst`, or adds it in fp32, and rounds to the type of `dst`.
+///
+/// The views have one shape, or are contiguous and of one length.
+pub fn convert(stream: &Stream, src: View, dst: View, write: Write) -> Result<()> {
+    let check = Check::new("convert", stream);
+    let [src, dst] = flatten([src, dst])?;
+    check.float("src", src)?;
+    check.float("dst", dst)?;
+    check.matrix("dst", dst, dst.dtype(), [src.rows(), src.cols()])?;
+    check.output("dst", dst)?;
+    check.same_or_apart(("src", src), ("dst", dst))?;
+    if let Some(cuda) = stream.cuda() {
+        let kernel = SOURCE.kernel("convert", src.dtype()).second_type(dst.dtype());
+        let pack = 16 / src.dtype().size().max(dst.dtype().size());
+        return kernel.over(
+            cuda,
+            dst,
+            pack,
+            &[&Matrix::of(src), &Matrix::of(dst), &dst.rows(), &dst.cols(), &adds(write)],
+        );
+    }
+    let (src, dst) = (Rows::new(src), Rows::new(dst));
+    on_cpu(stream, move |pool| {
+        pool.for_pieces(dst.shape(), PIECE, |row, cols, [values, buffer]| {
+            src.load(row, cols.start, values);
+            match write {
+                Write::Set => dst.store(row, cols.start, values),
+                Write::Add => dst.update(row, cols, buffer, |sums| simd::add_to(sums, values)),
+            }
+        });
+        Ok(())
+    })
+}

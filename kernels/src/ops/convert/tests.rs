@@ -1,0 +1,57 @@
+use super::*;
+use crate::ops::testing::in_every_setting;
+use crate::test_support::on_both_devices;
+use crate::{DType, Device};
+
+fn convert_rounds_once_to_nearest(device: &Device) {
+    in_every_setting(device, |lab| {
+        for (dtype, shape) in [(DType::F32, [3, 30_001]), (DType::BF16, [5, 64]), (DType::F16, [7, 13])] {
+            let (src, set, added) = (lab.random(shape, 9.0), lab.blank(dtype, shape), lab.random_of(dtype, shape, 9.0));
+            convert(lab.device.stream(), src.view(), set.view(), Write::Set).unwrap();
+            convert(lab.device.stream(), src.view(), added.view(), Write::Add).unwrap();
+            let rounded = |value: f64| f64::from(dtype.round(value as f32));
+            assert!(lab.read(&set).into_iter().eq(src.values.iter().map(|&value| rounded(value))));
+            assert!(lab.read(&added).into_iter().eq(src.values.iter().zip(&added.values).map(|(a, b)| rounded(a + b))));
+        }
+    });
+}
+
+fn ties_overflows_and_nans_convert_as_ieee_says(device: &Device) {
+    let edges =
+        [1.003_906_2, 1.011_718_8, 1.000_488_3, 65_520.0, f32::MAX, -0.0, 1e-40, 3e-8, f32::from_bits(0x7f80_0001)];
+    let src = device.tensor(&edges, 1, edges.len()).unwrap();
+    for dtype in [DType::BF16, DType::F16] {
+        let [narrow, wide] = [dtype, DType::F32].map(|dtype| device.zeros(dtype, 1, edges.len()).unwrap());
+        convert(device.stream(), src.view(), narrow.view(), Write::Set).unwrap();
+        convert(device.stream(), narrow.view(), wide.view(), Write::Set).unwrap();
+        for (found, edge) in device.stream().read::<f32>(wide.view()).unwrap().into_iter().zip(edges) {
+            assert!(
+                found.to_bits() == dtype.round(edge).to_bits() || found.is_nan() && edge.is_nan(),
+                "{edge} in {dtype}"
+            );
+        }
+    }
+}
+
+on_both_devices!(convert_rounds_once_to_nearest, ties_overflows_and_nans_convert_as_ieee_says);
+
+#[test]
+fn views_that_overlap_in_part_are_refused() {
+    let device = Device::cpu();
+    let tensor = device.zeros(DType::F32, 1, 8).unwrap();
+    let [a, b] = [0..4, 2..6].map(|range| tensor.view().slice(range).unwrap());
+    let error = convert(device.stream(), a, b, Write::Add).unwrap_err();
+    assert_eq!(error.to_string(), "convert: src and dst overlap");
+}
+
+#[test]
+#[ignore = "needs a CUDA GPU"]
+fn cuda_offsets_reach_beyond_four_billion_elements() {
+    let (device, len) = (Device::cuda(0).unwrap(), (1 << 32) + 11);
+    let (stream, [a, b]) = (device.stream(), [(); 2].map(|()| device.zeros(DType::BF16, 1, len).unwrap()));
+    let [a_end, b_end] = [&a, &b].map(|tensor| tensor.view().slice(len - 2..len).unwrap());
+    crate::ops::fill(stream, a.view(), 3.0).unwrap();
+    crate::ops::fill(stream, a_end.slice(1..2).unwrap(), 5.0).unwrap();
+    convert(stream, a.view(), b.view(), Write::Add).unwrap();
+    assert_eq!(stream.read::<crate::bf16>(b_end).unwrap(), [3.0, 5.0].map(crate::bf16::from_f32));
+}

@@ -1,0 +1,82 @@
+constexpr unsigned IGNORED = 0xffffffffu;
+constexpr int AHEAD = 4;
+
+// The fast exponential is good to 16-bit rounding; fp32 is for checking, and gets the exact one.
+INLINE float exponential(float x) {
+    if constexpr (sizeof(T) == 4) return expf(x);
+    float y;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x * 1.442695f));
+    return y;
+}
+
+// The sum of exp(x - top) over some logits, of which `top` is the largest.
+struct Softmax {
+    // Finite, so that a logit of minus infinity counts as zero.
+    float top = -3.0e38f, sum = 0.0f;
+
+    __device__ __forceinline__ void add(const Pack<T>& pack, int count) {
+        float x[8], new_top = top;
+        EACH(i, 8) x[i] = pack[i];
+        if (count < 8) EACH(i, 8) if (i >= count) x[i] = minus_infinity();
+        EACH(i, 8) new_top = fmaxf(new_top, x[i]);
+        float added = 0.0f;
+        EACH(i, 8) added += exponential(x[i] - new_top);
+        sum = fmaf(sum, exponential(top - new_top), added);
+        top = new_top;
+    }
+
+    __device__ __forceinline__ void merge_warp() {
+        float new_top = top;
+        EACH(level, 5) new_top = fmaxf(new_top, __shfl_xor_sync(~0u, new_top, 1 << level));
+        sum = lane_sum(sum * exponential(top - new_top));
+        top = new_top;
+    }
+};
+
+// One block for each token.
+extern "C" __global__ void __launch_bounds__(1024) cross_entropy(
+    Matrix<T> logits, const unsigned* targets, const float* weights, float* losses, unsigned vocab, float scale,
+    int with_gradient) {
+    __shared__ float tops[32], sums[32];
+    T* row = logits.at(blockIdx.x, 0);
+    const unsigned target = targets[blockIdx.x], lane = threadIdx.x % 32;
+    const unsigned first = threadIdx.x * 8, step = blockDim.x * 8, rounds = (vocab + step * AHEAD - 1) / (step * AHEAD);
+    if (target == IGNORED) {
+        const float zeros[8] = {};
+        if (with_gradient) for (unsigned col = first; col < vocab; col += step) store(row + col, zeros, inside(col, vocab));
+        if (threadIdx.x == 0) losses[blockIdx.x] = 0.0f;
+        return;
+    }
+    const float weight = target >= vocab ? not_a_number() : weights ? weights[blockIdx.x] : 1.0f;
+    const float target_logit = threadIdx.x == 0 && target < vocab ? load(row + target, 1)[0] : 0.0f;
+
+    Softmax softmax;
+    for (unsigned round = 0; round < rounds; ++round) {
+        const unsigned start = first + round * step * AHEAD;
+        Pack<T> packs[AHEAD];
+        EACH(k, AHEAD) packs[k] = load(row + start + k * step, inside(start + k * step, vocab));
+        EACH(k, AHEAD) if (start + k * step < vocab) softmax.add(packs[k], inside(start + k * step, vocab));
+    }
+    softmax.merge_warp();
+    if (lane == 0) tops[threadIdx.x / 32] = softmax.top, sums[threadIdx.x / 32] = softmax.sum;
+    __syncthreads();
+    softmax = Softmax();
+    if (lane < blockDim.x / 32) softmax.top = tops[lane], softmax.sum = sums[lane];
+    softmax.merge_warp();
+    if (threadIdx.x == 0) losses[blockIdx.x] = weight * (logf(softmax.sum) - (target_logit - softmax.top));
+    if (!with_gradient) return;
+
+    // Backwards, because the end of the row is the part that is still in the cache.
+    const float one = scale * weight, factor = one / softmax.sum;
+    for (unsigned round = rounds; round-- > 0;) {
+        const unsigned start = first + round * step * AHEAD;
+        Pack<T> packs[AHEAD];
+        EACH(k, AHEAD) packs[k] = load(row + start + k * step, inside(start + k * step, vocab));
+        EACH(k, AHEAD) if (const unsigned col = start + k * step; col < vocab) {
+            float gradient[8];
+            EACH(i, 8) gradient[i] = exponential(packs[k][i] - softmax.top) * factor;
+            if (target - col < 8) EACH(i, 8) if (col + i == target) gradient[i] -= one;
+            store(row + col, gradient, inside(col, vocab));
+        }
+    }
+}

@@ -1,0 +1,100 @@
+//! The language-model loss, whose gradient takes the place of the logits.
+
+#[cfg(test)]
+mod tests;
+
+use super::check::Check;
+use super::launch::{Matrix, Source, address, source};
+use super::rows::{Rows, on_cpu};
+use super::simd::{self, vectorised};
+use crate::{DType, Result, Stream, View, ensure};
+
+pub(super) static SOURCE: Source = source!("cross_entropy");
+
+/// The target of a token that does not count: its loss and gradient are zero.
+pub const IGNORED: u32 = u32::MAX;
+
+const MAX_VOCABULARY: usize = 1 << 30;
+
+/// Writes each token's cross-entropy, times its fp32 weight if there are `weights`, to `losses` (fp32).
+///
+/// With a `gradient_scale`, the logits are overwritten with that multiple of the summed losses' gradient.
+/// A target beyond the vocabulary, other than [`IGNORED`], is an error on a CPU and gives NaN on a GPU.
+pub fn cross_entropy(
+    stream: &Stream,
+    logits: View,
+    targets: View,
+    weights: Option<View>,
+    losses: View,
+    gradient_scale: Option<f32>,
+) -> Result<()> {
+    let check = Check::new("cross_entropy", stream);
+    let (tokens, vocab) = (logits.rows(), logits.cols());
+    check.float("logits", logits)?;
+    ensure!((1..=MAX_VOCABULARY).contains(&vocab), "cross_entropy: {vocab} logits a token, not 1 to {MAX_VOCABULARY}");
+    if gradient_scale.is_some() {
+        check.output("logits", logits)?;
+    }
+    check.output("losses", losses)?;
+    check.apart(&[("logits", logits), ("losses", losses)])?;
+    let targets = check.flat("targets", targets, DType::U32, tokens)?;
+    let weights = weights.map(|view| check.flat("weights", view, DType::F32, tokens)).transpose()?;
+    let losses = check.flat("losses", losses, DType::F32, tokens)?;
+    if let Some(cuda) = stream.cuda() {
+        let (kernel, threads) =
+            (SOURCE.kernel("cross_entropy", logits.dtype()), vocab.div_ceil(32).next_multiple_of(32).min(1024));
+        let [targets, weights, losses] = [Some(targets), weights, Some(losses)].map(address);
+        let (vocab, scale, wanted) = (vocab as u32, gradient_scale.unwrap_or(0.0), u32::from(gradient_scale.is_some()));
+        return kernel.launch(
+            cuda,
+            [tokens, 1],
+            threads,
+            &[&Matrix::of(logits), &targets, &weights, &losses, &vocab, &scale, &wanted],
+        );
+    }
+    let ([logits, targets, losses], weights) = (Rows::all([logits, targets, losses]), Rows::optional(weights));
+    on_cpu(stream, move |pool| {
+        let targets = targets.indices("cross_entropy: target", vocab, Some(IGNORED))?;
+        pool.for_pieces(logits.shape(), vocab, |token, cols, [buffer]| {
+            let weight = weights.as_ref().map_or(1.0, |weights| weights.slice(0, 0..tokens)[token]);
+            let target = targets[token] as usize;
+            let loss = match (targets[token], gradient_scale) {
+                (IGNORED, None) => 0.0,
+                (IGNORED, Some(_)) => {
+                    logits.overwrite(token, cols, buffer, |row| row.fill(0.0));
+                    0.0
+                }
+                (_, None) => {
+                    logits.load(token, 0, buffer);
+                    weight * loss_and_gradient(buffer, target, None)
+                }
+                (_, Some(scale)) => {
+                    weight
+                        * logits.update(token, cols, buffer, |row| loss_and_gradient(row, target, Some(scale * weight)))
+                }
+            };
+            losses.store(0, token, &[loss]);
+        });
+        Ok(())
+    })
+}
+
+vectorised! {
+    /// Returns the loss. `row` becomes `scale` times its gradient, or is used up if there is no scale.
+    fn loss_and_gradient(row: &mut [f32], target: usize, scale: Option<f32>) -> f32 {
+        let top = simd::max(row);
+        let target_logit = row[target] - top;
+        // Short sums added in f64: one long fp32 sum would lose the many small terms beside the few large ones.
+        let mut sum = 0.0;
+        for piece in row.chunks_mut(1024) {
+            piece.iter_mut().for_each(|logit| *logit = simd::exp(*logit - top));
+            sum += f64::from(simd::sum(piece));
+        }
+        if let Some(scale) = scale {
+            let factor = scale / sum as f32;
+            row.iter_mut().for_each(|value| *value *= factor);
+            row[target] -= scale;
+        }
+        sum.ln() as f32 - target_logit
+    }
+}

@@ -1,0 +1,118 @@
+//! Launching this folder's CUDA kernels.
+
+use crate::cuda::{CudaStream, KernelArg, Launch, Program};
+use crate::{DType, Result, View, Write};
+
+/// The `kernel.cu` of one folder, with `common.cuh` in front.
+pub(super) struct Source(pub(super) Program);
+
+/// The [`Source`] beside the file that calls this.
+macro_rules! source {
+    ($name:literal) => {
+        $crate::ops::launch::Source($crate::cuda::Program::new(
+            $name,
+            concat!(include_str!("../common.cuh"), "#line 1\n", include_str!("kernel.cu")),
+        ))
+    };
+}
+pub(super) use source;
+
+impl Source {
+    /// The kernel `entry`, with `T` standing for `dtype`.
+    pub(super) fn kernel(&self, entry: &'static str, dtype: DType) -> Kernel {
+        Kernel { program: self.0.clone().define_type("T", dtype), entry }
+    }
+}
+
+pub(super) struct Kernel {
+    pub(super) program: Program,
+    entry: &'static str,
+}
+
+impl Kernel {
+    /// Lets `U` stand for `dtype`.
+    pub(super) fn second_type(self, dtype: DType) -> Self {
+        Self { program: self.program.define_type("U", dtype), ..self }
+    }
+
+    pub(super) fn define(self, name: &str, value: usize) -> Self {
+        Self { program: self.program.define(name, value), ..self }
+    }
+
+    /// Launches one thread for each `pack` elements of `view`, as `Spot` in common.cuh expects.
+    pub(super) fn over(&self, cuda: &CudaStream, view: View, pack: usize, args: &[&dyn KernelArg]) -> Result<()> {
+        self.launch(cuda, [(view.rows() * view.cols().div_ceil(pack)).div_ceil(256), 1], 256, args)
+    }
+
+    /// The arguments must be the kernel's, and come from views that have passed the operation's checks.
+    pub(super) fn launch(
+        &self,
+        cuda: &CudaStream,
+        [x, y]: [usize; 2],
+        threads: usize,
+        args: &[&dyn KernelArg],
+    ) -> Result<()> {
+        let launch = Launch { grid: [x, y, 1], ..Launch::new(x, threads as u32) };
+        // SAFETY: only the operations of this folder call this, after checking that each view has the device, type and
+        // shape that the kernel is told. The kernels check indices that they read from memory.
+        unsafe { cuda.launch(&self.program, self.entry, launch, args) }
+    }
+}
+
+/// The same as `Matrix` in common.cuh.
+#[repr(C)]
+#[derive(Clone, Copy, bytemuck::NoUninit)]
+pub(super) struct Matrix {
+    data: u64,
+    stride: usize,
+}
+
+impl Matrix {
+    pub(super) fn of<'a>(view: impl Into<Option<View<'a>>>) -> Self {
+        let view = view.into();
+        Self { data: address(view), stride: view.map_or(0, View::stride) }
+    }
+}
+
+/// A pointer argument, null if there is no view.
+pub(super) fn address<'a>(view: impl Into<Option<View<'a>>>) -> u64 {
+    view.into().map_or(0, View::address)
+}
+
+/// A [`Write`] as a kernel's `add` argument.
+pub(super) fn adds(write: Write) -> u32 {
+    u32::from(write == Write::Add)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::norm::cuda::Block;
+    use super::super::*;
+    use crate::DType::{BF16, F16, F32};
+
+    #[test]
+    #[ignore = "needs NVRTC"]
+    fn nvrtc_compiles_every_kernel() {
+        let plain = [
+            &activation::SOURCE,
+            &cross_entropy::SOURCE,
+            &fill::SOURCE,
+            &optimizer::SOURCE,
+            &rope::SOURCE,
+            &sum::SOURCE,
+        ];
+        let mut kernels = vec![(exact_sum::SOURCE.kernel("", F32), 80)];
+        for (dtype, other, architecture) in [(F32, F16, 80), (BF16, BF16, 90), (F16, F32, 89)] {
+            let mixed =
+                [&bias::SOURCE, &convert::SOURCE, &embedding::SOURCE].map(|s| s.kernel("", dtype).second_type(other));
+            let norms = [(1, true), (128, false), (768, true), (8200, false)];
+            let norms = norms.map(|(width, centred)| Block::new(width).kernel("", dtype, other, centred));
+            let all = plain.map(|source| source.kernel("", dtype)).into_iter().chain(mixed).chain(norms);
+            kernels.extend(all.map(|kernel| (kernel, architecture)));
+        }
+        for (kernel, architecture) in kernels {
+            let cubin = crate::cuda::compile(&kernel.program, architecture).unwrap_or_else(|error| panic!("{error}"));
+            assert!(cubin.starts_with(b"\x7fELF"));
+        }
+    }
+}

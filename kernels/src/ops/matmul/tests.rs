@@ -1,0 +1,77 @@
+use super::*;
+use crate::Device;
+use crate::ops::testing::{Lab, Sample, results};
+use crate::test_support::on_both_devices;
+
+/// A random `rows × cols` operand, and its values row by row.
+fn operand(lab: &mut Lab, [rows, cols]: [usize; 2], transposed: bool) -> (Sample, Vec<f64>) {
+    let sample = lab.random(if transposed { [cols, rows] } else { [rows, cols] }, 1.0);
+    let at = |i: usize| sample.values[if transposed { i % cols * rows + i / cols } else { i }];
+    let values = (0..rows * cols).map(at).collect();
+    (sample, values)
+}
+
+fn check_product(lab: &mut Lab, [m, n, k]: [usize; 3], transposed: [bool; 2]) {
+    let ((a, left), (b, right)) = (operand(lab, [m, k], transposed[0]), operand(lab, [k, n], transposed[1]));
+    let [a, b] =
+        [(&a, transposed[0]), (&b, transposed[1])].map(|(x, t)| if t { x.view().t() } else { x.view().into() });
+    let product: Vec<f64> =
+        (0..m * n).map(|i| (0..k).map(|j| left[i / n * k + j] * right[j * n + i % n]).sum()).collect();
+    for dtype in [lab.dtype, DType::F32] {
+        let (set, added) = (lab.blank(dtype, [m, n]), lab.random_of(dtype, [m, n], 1.0));
+        matmul(lab.device.stream(), a, b, set.view(), Write::Set).unwrap();
+        matmul(lab.device.stream(), a, b, added.view(), Write::Add).unwrap();
+        // TF32 or a 16-bit partial sum would be off by ten times as much or more.
+        let size = 1.0 + k as f64 / 8.0;
+        lab.expect(&set, &product, size);
+        lab.expect(&added, &product.iter().zip(&added.values).map(|(a, b)| a + b).collect::<Vec<_>>(), size);
+    }
+}
+
+fn products_match_f64_for_every_layout_and_type(device: &Device) {
+    // Alignment may change cuBLASLt's algorithm, so the runs are not compared.
+    results(device, |lab| {
+        for transposed in [[false, false], [false, true], [true, false], [true, true]] {
+            for shape in
+                [[3, 5, 0], [0, 2, 3], [1, 1, 1], [1, 9, 33], [13, 1, 7], [17, 35, 2], [37, 19, 67], [32, 64, 48]]
+            {
+                check_product(lab, shape, transposed);
+            }
+        }
+        check_product(lab, [3, 1030, 5], [false, true]);
+        check_product(lab, [1030, 3, 5], [false, false]);
+        check_product(lab, [8, 16, 4099], [true, false]);
+    });
+}
+
+on_both_devices!(products_match_f64_for_every_layout_and_type);
+
+#[test]
+fn threads_and_alignment_change_no_bit_on_a_cpu() {
+    let runs = results(&Device::cpu_with_threads(3), |lab| {
+        for [m, n, k] in [[67, 131, 1100], [900, 70, 50], [2, 3000, 600]] {
+            let (x, w, dy) = (lab.random([m, k], 1.0), lab.random([n, k], 1.0), lab.random([m, n], 1.0));
+            for (a, b) in
+                [(x.view().into(), w.view().t()), (dy.view().into(), w.view().into()), (dy.view().t(), x.view().into())]
+            {
+                let (a, b): (Operand, Operand) = (a, b);
+                let out = lab.random_of(DType::F32, [a.shape().0, b.shape().1], 1.0);
+                matmul(lab.device.stream(), a, b, out.view(), Write::Add).unwrap();
+                lab.read(&out);
+            }
+        }
+    });
+    assert!(runs.iter().all(|[three, one]| three == one));
+}
+
+#[test]
+fn wrong_operands_are_named() {
+    let device = Device::cpu();
+    let [a, square] = [[2, 3], [3, 3]].map(|[rows, cols]| device.zeros(DType::BF16, rows, cols).unwrap());
+    let (a, square) = (a.view(), square.view());
+    let error = |a: View, b: View, out| matmul(device.stream(), a, b, out, Write::Set).unwrap_err().to_string();
+    assert_eq!(error(a, a, square), "matmul: cannot multiply bf16[2, 3] by bf16[2, 3]");
+    assert_eq!(error(a, square, square), "matmul: out is bf16[3, 3], not bf16[2, 3]");
+    assert_eq!(error(a, square, a), "matmul: a and out overlap");
+    assert_eq!(error(square, square, square.read_only()), "matmul: out is read-only");
+}

@@ -1,0 +1,79 @@
+use super::{Norm, NormGrads, Residual, SOURCE};
+use crate::cuda::{CudaStream, KernelArg};
+use crate::ops::launch::{Kernel, Matrix, address};
+use crate::{DType, Result, View};
+
+/// The same as `Shape` in kernel.cu.
+#[repr(C)]
+#[derive(Clone, Copy, bytemuck::NoUninit)]
+struct Shape {
+    groups: usize,
+    per_row: usize,
+    eps: f32,
+    padding: u32,
+}
+
+impl Shape {
+    fn of(norm: Norm, x: View) -> Self {
+        let per_row = x.cols() / norm.width();
+        Self { groups: x.rows() * per_row, per_row, eps: norm.eps, padding: 0 }
+    }
+}
+
+/// How a block's threads share out the columns: `teams` groups at a time, with `lanes` threads each.
+pub(in crate::ops) struct Block {
+    width: usize,
+    lanes: usize,
+    teams: usize,
+}
+
+impl Block {
+    pub(in crate::ops) fn new(width: usize) -> Self {
+        let packs = width.div_ceil(8);
+        let lanes = packs.div_ceil(packs.div_ceil(512));
+        let lanes = if lanes <= 32 { lanes.next_power_of_two() } else { lanes.next_multiple_of(32) };
+        Self { width, lanes, teams: (256 / lanes).max(1) }
+    }
+
+    pub(in crate::ops) fn kernel(&self, name: &'static str, x: DType, weight: DType, centred: bool) -> Kernel {
+        (SOURCE.kernel(name, x).second_type(weight).define("CENTRED", centred.into()))
+            .define("WIDTH", self.width)
+            .define("LANES", self.lanes)
+            .define("TEAMS", self.teams)
+    }
+}
+
+fn launch(
+    cuda: &CudaStream,
+    name: &'static str,
+    norm: Norm,
+    x: View,
+    teams: usize,
+    args: &[&dyn KernelArg],
+) -> Result<()> {
+    let block = Block::new(norm.width());
+    let kernel = block.kernel(name, x.dtype(), norm.weight.dtype(), norm.bias.is_some());
+    kernel.launch(cuda, [teams.div_ceil(block.teams), 1], block.lanes * block.teams, args)
+}
+
+pub(super) fn forward(cuda: &CudaStream, norm: Norm, x: View, residual: Option<Residual>, out: View) -> Result<()> {
+    let (shape, weight, bias) = (Shape::of(norm, x), address(norm.weight), address(norm.bias));
+    let [input, other, sum, out] =
+        [Some(x), residual.map(|r| r.other), residual.map(|r| r.sum), Some(out)].map(Matrix::of);
+    launch(cuda, "norm_forward", norm, x, shape.groups, &[&input, &other, &sum, &out, &weight, &bias, &shape])
+}
+
+pub(super) fn backward(cuda: &CudaStream, norm: Norm, x: View, dy: View, grads: NormGrads) -> Result<()> {
+    let (shape, weight, bias) = (Shape::of(norm, x), address(norm.weight), address(norm.bias));
+    let [input, dy, residual, dx, out] =
+        [Some(x), Some(dy), grads.residual, Some(grads.dx), grads.output].map(Matrix::of);
+    let (partials, teams) = (Matrix::of(grads.partials), grads.partials.rows());
+    launch(
+        cuda,
+        "norm_backward",
+        norm,
+        x,
+        teams,
+        &[&input, &dy, &residual, &dx, &out, &weight, &bias, &partials, &teams, &shape],
+    )
+}

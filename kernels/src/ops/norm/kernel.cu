@@ -1,0 +1,135 @@
+// RMSNorm, or LayerNorm if CENTRED, of activations T with weights U.
+// A team of LANES threads holds one group of WIDTH columns in registers; a block has TEAMS teams.
+
+constexpr int PACKS = (WIDTH + 8 * LANES - 1) / (8 * LANES);
+
+struct Shape {
+    Index groups, per_row;
+    float eps;
+};
+
+struct Team {
+    int lane, team;
+    Index index;
+    int parity = 0;
+
+    __device__ __forceinline__ Team() : lane(threadIdx.x % LANES), team(threadIdx.x / LANES) {
+        index = (Index)blockIdx.x * TEAMS + team;
+    }
+    __device__ __forceinline__ int col(int pack) const { return (pack * LANES + lane) * 8; }
+    __device__ __forceinline__ int count(int pack, bool active = true) const {
+        return !active ? 0 : WIDTH % (8 * LANES) == 0 ? 8 : inside(col(pack), WIDTH);
+    }
+
+    // Replaces each value by its mean over the group. Two buffers take turns, so one barrier is enough.
+    template <int K> __device__ __forceinline__ void means(float (&values)[K]) {
+        EACH(k, K) values[k] = lane_sum<(LANES < 32 ? LANES : 32)>(values[k]);
+        if constexpr (LANES > 32) {
+            __shared__ float by_warp[2][TEAMS][K][LANES / 32];
+            parity ^= 1;
+            if (lane % 32 == 0) EACH(k, K) by_warp[parity][team][k][lane / 32] = values[k];
+            __syncthreads();
+            EACH(k, K) {
+                values[k] = 0.0f;
+                EACH(w, LANES / 32) values[k] += by_warp[parity][team][k][w];
+            }
+        }
+        EACH(k, K) values[k] = __fmul_rn(values[k], 1.0f / WIDTH);
+    }
+
+    // Subtracts the mean if CENTRED, and returns this thread's share of the sum of squares.
+    __device__ __forceinline__ float centre(const Pack<T> (&x)[PACKS], float (&centred)[PACKS][8]) {
+        float mean[1] = {};
+        if constexpr (CENTRED) {
+            EACH(p, PACKS) EACH(i, 8) mean[0] += x[p][i];
+            means(mean);
+        }
+        float squares = 0.0f;
+        EACH(p, PACKS) EACH(i, 8) {
+            centred[p][i] = !CENTRED ? x[p][i] : i < count(p) ? __fsub_rn(x[p][i], mean[0]) : 0.0f;
+            squares = fmaf(centred[p][i], centred[p][i], squares);
+        }
+        return squares;
+    }
+};
+
+INLINE float inverse_deviation(float variance, float eps) { return __frsqrt_rn(__fadd_rn(variance, eps)); }
+
+INLINE void store_output(T* to, const float (&centred)[8], float scale, Pack<U> weight, const U* bias, int count) {
+    const auto shift = load(bias, CENTRED ? count : 0);
+    float values[8];
+    EACH(i, 8) values[i] = fmaf(__fmul_rn(centred[i], scale), weight[i], shift[i]);
+    store(to, values, count);
+}
+
+extern "C" __global__ void __launch_bounds__(LANES * TEAMS) norm_forward(
+    Matrix<T> x, Matrix<T> residual, Matrix<T> sum, Matrix<T> out, const U* weight, const U* bias, Shape shape) {
+    Team team;
+    const bool active = team.index < shape.groups;
+    const Index row = team.index / shape.per_row, first = team.index % shape.per_row * WIDTH;
+    Pack<T> input[PACKS], other[PACKS];
+    Pack<U> w[PACKS];
+    EACH(p, PACKS) {
+        input[p] = load(x.at(row, first + team.col(p)), team.count(p, active));
+        other[p] = load(residual.at(row, first + team.col(p)), team.count(p, active && residual.data));
+        w[p] = load(weight + team.col(p), team.count(p));
+    }
+    if (residual.data) EACH(p, PACKS) {
+        float values[8];
+        EACH(i, 8) values[i] = input[p][i] + other[p][i];
+        // The rounded sum is normalised, since that is what the backward pass reads.
+        input[p] = Pack<T>::of(values);
+        input[p].store(sum.at(row, first + team.col(p)), team.count(p, active));
+    }
+    float centred[PACKS][8];
+    float variance[1] = {team.centre(input, centred)};
+    team.means(variance);
+    const float scale = inverse_deviation(variance[0], shape.eps);
+    EACH(p, PACKS) {
+        store_output(out.at(row, first + team.col(p)), centred[p], scale, w[p], bias + team.col(p), team.count(p, active));
+    }
+}
+
+// Team t takes the groups t, t + teams, ... and leaves their weight gradient in row t of `partials`.
+extern "C" __global__ void __launch_bounds__(LANES * TEAMS) norm_backward(
+    Matrix<T> x, Matrix<T> dy, Matrix<T> residual, Matrix<T> dx, Matrix<T> out, const U* weight, const U* bias,
+    Matrix<float> partials, Index teams, Shape shape) {
+    Team team;
+    Pack<U> w[PACKS];
+    EACH(p, PACKS) w[p] = load(weight + team.col(p), team.count(p));
+    float dw[PACKS][8] = {};
+    for (Index base = 0; base < shape.groups; base += teams) {
+        const Index group = base + team.index;
+        const bool active = team.index < teams && group < shape.groups;
+        const Index row = group / shape.per_row, first = group % shape.per_row * WIDTH;
+        Pack<T> input[PACKS], d[PACKS], skip[PACKS];
+        EACH(p, PACKS) {
+            input[p] = load(x.at(row, first + team.col(p)), team.count(p, active));
+            d[p] = load(dy.at(row, first + team.col(p)), team.count(p, active));
+            skip[p] = load(residual.at(row, first + team.col(p)), team.count(p, active && residual.data));
+        }
+        float centred[PACKS][8];
+        // The means of x², of dy·w·x and, for LayerNorm, of dy·w.
+        float means[2 + CENTRED] = {team.centre(input, centred)};
+        EACH(p, PACKS) EACH(i, 8) {
+            const float g = d[p][i] * w[p][i];
+            means[1] = fmaf(g, centred[p][i], means[1]);
+            if constexpr (CENTRED) means[1 + CENTRED] += g;
+        }
+        team.means(means);
+        if (!active) continue;
+        const float scale = inverse_deviation(means[0], shape.eps);
+        const float along = means[1] * scale * scale, shift = CENTRED ? means[1 + CENTRED] : 0.0f;
+        EACH(p, PACKS) {
+            float values[8];
+            EACH(i, 8) {
+                values[i] = fmaf(d[p][i] * w[p][i] - shift - centred[p][i] * along, scale, skip[p][i]);
+                dw[p][i] = fmaf(d[p][i], centred[p][i] * scale, dw[p][i]);
+            }
+            const Index col = first + team.col(p);
+            store(dx.at(row, col), values, team.count(p));
+            if (out.data) store_output(out.at(row, col), centred[p], scale, w[p], bias + team.col(p), team.count(p));
+        }
+    }
+    EACH(p, PACKS) store(partials.at(team.index, team.col(p)), dw[p], team.count(p, team.index < teams));
+}

@@ -1,0 +1,119 @@
+//! RMSNorm and LayerNorm, with the residual connection fused in.
+
+mod cpu;
+pub(super) mod cuda;
+#[cfg(test)]
+mod tests;
+
+use super::check::Check;
+use super::launch::{Source, source};
+use crate::{DType, Result, Stream, View, ensure};
+
+pub(super) static SOURCE: Source = source!("norm");
+
+/// The most columns that are normalised together: a GPU holds them in one block's registers.
+const MAX_WIDTH: usize = 1 << 16;
+
+/// A normalisation of each row, or of each group of `weight.len()` columns if a row holds several, as heads do.
+///
+/// The weight is fp32 or has the activations' type. Nothing is saved for the backward pass but the input.
+#[derive(Clone, Copy, Debug)]
+pub struct Norm<'a> {
+    weight: View<'a>,
+    /// Present for LayerNorm.
+    bias: Option<View<'a>>,
+    eps: f32,
+}
+
+/// What [`Norm::backward`] adds in and writes.
+#[derive(Clone, Copy, Debug)]
+pub struct NormGrads<'a> {
+    /// The gradient that reaches the input along the residual connection; it is added to `dx`.
+    pub residual: Option<View<'a>>,
+    /// Gets the input's gradient. It may be `dy` or `residual`.
+    pub dx: View<'a>,
+    /// Gets the forward pass's output again, which then need not be kept. It may be `dy`.
+    pub output: Option<View<'a>>,
+    /// Gets [`Norm::partial_rows`] fp32 rows whose [`sum_rows`](super::sum_rows) is the weight's gradient.
+    pub partials: View<'a>,
+}
+
+/// A residual connection: its branch's output, and where the sum goes.
+#[derive(Clone, Copy)]
+struct Residual<'a> {
+    other: View<'a>,
+    sum: View<'a>,
+}
+
+impl<'a> Norm<'a> {
+    /// RMSNorm: `x / sqrt(mean(x²) + eps) * weight`.
+    pub fn rms(weight: View<'a>, eps: f32) -> Self {
+        Self { weight, bias: None, eps }
+    }
+
+    /// LayerNorm: RMSNorm of `x - mean(x)`, plus `bias`. The bias's gradient is the sum of the rows of `dy`.
+    pub fn layer(weight: View<'a>, bias: View<'a>, eps: f32) -> Self {
+        Self { weight, bias: Some(bias), eps }
+    }
+
+    /// How many rows [`NormGrads::partials`] has for a `rows × cols` input and a weight of `width` elements.
+    pub fn partial_rows(rows: usize, cols: usize, width: usize) -> usize {
+        let width = width.max(1);
+        // Enough to fill a large GPU, and few enough to be summed from its cache.
+        (rows * (cols / width)).div_ceil(4).clamp(1, ((1 << 20) / width).max(512))
+    }
+
+    /// Normalises `x` into `out`, which may be `x`.
+    pub fn forward(self, stream: &Stream, x: View, out: View) -> Result<()> {
+        self.run_forward(stream, x, None, out)
+    }
+
+    /// Writes `x + residual` to `sum`, which may be either of them, and normalises that into `out`.
+    pub fn add_forward(self, stream: &Stream, x: View, residual: View, sum: View, out: View) -> Result<()> {
+        self.run_forward(stream, x, Some(Residual { other: residual, sum }), out)
+    }
+
+    /// The backward pass for input `x` (the sum, after [`Norm::add_forward`]) and output gradient `dy`.
+    pub fn backward(self, stream: &Stream, x: View, dy: View, grads: NormGrads) -> Result<()> {
+        let check = Check::new("norm backward", stream);
+        let norm = self.checked(check, x)?;
+        let inputs = [("x", Some(x)), ("dy", Some(dy)), ("residual", grads.residual)];
+        check.elementwise(&inputs, &[("dx", Some(grads.dx)), ("output", grads.output)])?;
+        let shape = [Self::partial_rows(x.rows(), x.cols(), norm.width()), norm.width()];
+        check.matrix("partials", grads.partials, DType::F32, shape)?;
+        check.output("partials", grads.partials)?;
+        match stream.cuda() {
+            Some(cuda) => cuda::backward(cuda, norm, x, dy, grads),
+            None => cpu::backward(stream, norm, x, dy, grads),
+        }
+    }
+
+    fn run_forward(self, stream: &Stream, x: View, residual: Option<Residual>, out: View) -> Result<()> {
+        let check = Check::new("norm", stream);
+        let norm = self.checked(check, x)?;
+        let inputs = [("x", Some(x)), ("residual", residual.map(|r| r.other))];
+        check.elementwise(&inputs, &[("sum", residual.map(|r| r.sum)), ("out", Some(out))])?;
+        match stream.cuda() {
+            Some(cuda) => cuda::forward(cuda, norm, x, residual, out),
+            None => cpu::forward(stream, norm, x, residual, out),
+        }
+    }
+
+    fn width(self) -> usize {
+        self.weight.len()
+    }
+
+    /// The same norm, with its weight and bias as single rows.
+    fn checked(self, check: Check, x: View) -> Result<Self> {
+        let width = self.width();
+        ensure!((1..=MAX_WIDTH).contains(&width), "norm: the weight has {width} elements, not 1 to {MAX_WIDTH}");
+        ensure!(
+            x.cols() >= width && x.cols().is_multiple_of(width),
+            "norm: {} columns are not whole groups of the weight's {width}",
+            x.cols()
+        );
+        check.float("weight", self.weight)?;
+        let flat = |name, view| check.flat(name, view, self.weight.dtype(), width);
+        Ok(Self { weight: flat("weight", self.weight)?, bias: self.bias.map(|b| flat("bias", b)).transpose()?, ..self })
+    }
+}

@@ -1,0 +1,101 @@
+use super::*;
+use crate::ops::sum_rows;
+use crate::ops::testing::{Lab, in_every_setting, slope};
+use crate::test_support::on_both_devices;
+use crate::{Device, Write};
+
+const EPS: f32 = 0.01;
+
+fn normalised(x: &[f64], centred: bool) -> Vec<f64> {
+    let mean = if centred { x.iter().sum::<f64>() / x.len() as f64 } else { 0.0 };
+    let variance = x.iter().map(|x| (x - mean).powi(2)).sum::<f64>() / x.len() as f64;
+    x.iter().map(|x| (x - mean) / (variance + f64::from(EPS)).sqrt()).collect()
+}
+
+/// The input's gradient for one group, given that of its normalised values.
+fn input_gradient(x: &[f64], g: &[f64], centred: bool) -> Vec<f64> {
+    let (normal, width) = (normalised(x, centred), x.len() as f64);
+    let scale = ((1.0 - normal.iter().map(|n| n * n).sum::<f64>() / width) / f64::from(EPS)).sqrt();
+    let along = g.iter().zip(&normal).map(|(g, n)| g * n).sum::<f64>() / width;
+    let shift = if centred { g.iter().sum::<f64>() / width } else { 0.0 };
+    g.iter().zip(&normal).map(|(g, n)| (g - shift - n * along) * scale).collect()
+}
+
+#[test]
+fn the_reference_gradient_matches_finite_differences() {
+    let (x, g) = ([0.3, -1.0, 0.8], [1.0, 0.5, -2.0]);
+    for centred in [false, true] {
+        for (i, found) in input_gradient(&x, &g, centred).into_iter().enumerate() {
+            let loss = |value| {
+                let moved: [f64; 3] = std::array::from_fn(|j| if j == i { value } else { x[j] });
+                normalised(&moved, centred).iter().zip(g).map(|(n, g)| n * g).sum()
+            };
+            assert!((found - slope(loss, x[i])).abs() < 1e-8);
+        }
+    }
+}
+
+/// With `fused`, there is a residual connection, and every output that may take an input's place does.
+fn check(lab: &mut Lab, shape: [usize; 2], width: usize, weight_type: DType, centred: bool, fused: bool) {
+    let (stream, len) = (&lab.device.stream().clone(), shape[0] * shape[1]);
+    let [weight, bias] = [(); 2].map(|()| lab.random_of(weight_type, [1, width], 1.0));
+    let norm = if centred { Norm::layer(weight.view(), bias.view(), EPS) } else { Norm::rms(weight.view(), EPS) };
+    let [x, other, dy, skip] = [(); 4].map(|()| lab.random(shape, 2.0));
+    let [out, dx] = [(); 2].map(|()| lab.blank(lab.dtype, shape));
+    if fused {
+        norm.add_forward(stream, x.view(), other.view(), x.view(), out.view()).unwrap();
+        lab.expect(&x, &(0..len).map(|i| x.values[i] + other.values[i]).collect::<Vec<_>>(), 0.1);
+    } else {
+        norm.forward(stream, x.view(), out.view()).unwrap();
+    }
+    let input = lab.read(&x);
+    let normal: Vec<f64> = input.chunks(width).flat_map(|group| normalised(group, centred)).collect();
+    let shift = |i: usize| if centred { bias.values[i % width] } else { 0.0 };
+    lab.expect(&out, &(0..len).map(|i| normal[i] * weight.values[i % width] + shift(i)).collect::<Vec<_>>(), 2.0);
+
+    let partials = lab.blank(DType::F32, [Norm::partial_rows(shape[0], shape[1], width), width]);
+    let (d_weight, dx) = (lab.blank(DType::F32, [1, width]), if fused { &skip } else { &dx });
+    let (residual, output) = (fused.then(|| skip.view()), fused.then(|| dy.view()));
+    norm.backward(
+        stream,
+        x.view(),
+        dy.view(),
+        NormGrads { residual, dx: dx.view(), output, partials: partials.view() },
+    )
+    .unwrap();
+    sum_rows(stream, partials.view(), d_weight.view(), Write::Set).unwrap();
+
+    let g: Vec<f64> = (0..len).map(|i| dy.values[i] * weight.values[i % width]).collect();
+    let gradient = input.chunks(width).zip(g.chunks(width)).flat_map(|(x, g)| input_gradient(x, g, centred));
+    let expected: Vec<f64> = gradient.zip(&skip.values).map(|(d, skip)| if fused { d + skip } else { d }).collect();
+    lab.expect(dx, &expected, 5.0);
+    let sums: Vec<f64> =
+        (0..width).map(|col| (col..len).step_by(width).map(|i| dy.values[i] * normal[i]).sum()).collect();
+    lab.expect(&d_weight, &sums, 2.0 + (len / width) as f64 / 2.0);
+    lab.read(&partials);
+    if fused {
+        assert!(lab.read(&dy) == lab.read(&out), "the output made again differs from the first");
+    }
+}
+
+fn rms_norm_matches_f64(device: &Device) {
+    in_every_setting(device, |lab| {
+        check(lab, [0, 37], 37, lab.dtype, false, true);
+        check(lab, [131, 577], 577, lab.dtype, false, true);
+        check(lab, [9, 577], 577, lab.dtype, false, false);
+        check(lab, [6, 8192], 8192, DType::F32, false, true);
+    });
+}
+
+fn each_head_is_normalised_alone(device: &Device) {
+    in_every_setting(device, |lab| check(lab, [41, 3 * 37], 37, lab.dtype, false, false));
+}
+
+fn layer_norm_matches_f64(device: &Device) {
+    in_every_setting(device, |lab| {
+        check(lab, [35, 3], 3, DType::F32, true, false);
+        check(lab, [19, 771], 771, lab.dtype, true, true);
+    });
+}
+
+on_both_devices!(rms_norm_matches_f64, each_head_is_normalised_alone, layer_norm_matches_f64);

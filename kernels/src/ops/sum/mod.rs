@@ -1,0 +1,83 @@
+//! Sums down the columns of a matrix.
+
+#[cfg(test)]
+mod tests;
+
+use super::check::Check;
+use super::launch::{Matrix, Source, address, adds, source};
+use super::rows::{PIECE, Rows, on_cpu};
+use super::simd;
+use crate::{DType, Result, Stream, View, Write, ensure};
+
+pub(super) static SOURCE: Source = source!("sum");
+
+/// Adds the rows of `src` one at a time, in fp32, to `dst` (or to +0.0 for [`Write::Set`]).
+///
+/// With `n = interleave`, the `t`-th row added is row `(t % n) * (rows / n) + t / n`; `n = rows` is the plain order.
+pub fn sum_slices(stream: &Stream, src: View, dst: View, write: Write, interleave: usize) -> Result<()> {
+    let dst = check(Check::new("sum_slices", stream), src, dst)?;
+    let count = src.rows();
+    ensure!(count.is_multiple_of(interleave), "sum_slices: {count} rows cannot be interleaved {interleave} ways");
+    ensure!(u32::try_from(count).is_ok(), "sum_slices: {count} rows are more than the limit of {}", u32::MAX);
+    if let Some(cuda) = stream.cuda() {
+        let (count, interleave) = (count as u32, interleave as u32);
+        let kernel = SOURCE.kernel("sum_slices", src.dtype());
+        return kernel.over(
+            cuda,
+            dst,
+            4,
+            &[&Matrix::of(src), &address(dst), &count, &dst.len(), &interleave, &adds(write)],
+        );
+    }
+    let (src, dst) = (Rows::new(src), Rows::new(dst));
+    on_cpu(stream, move |pool| {
+        pool.for_pieces(dst.shape(), PIECE, |_, cols, [buffer, slice]| {
+            dst.update(0, cols.clone(), buffer, |sums| {
+                if write == Write::Set {
+                    sums.fill(0.0);
+                }
+                for t in 0..count {
+                    let row = t % interleave * (count / interleave) + t / interleave;
+                    simd::add_to(sums, src.read(row, cols.start, slice));
+                }
+            });
+        });
+        Ok(())
+    })
+}
+
+/// Writes or adds the sum of the rows of `src` to `dst` (fp32), in an order that depends only on the shape.
+///
+/// This is the gradient of a bias. It suits a tall matrix, where [`sum_slices`] suits a wide one.
+pub fn sum_rows(stream: &Stream, src: View, dst: View, write: Write) -> Result<()> {
+    let dst = check(Check::new("sum_rows", stream), src, dst)?;
+    if let Some(cuda) = stream.cuda() {
+        let (kernel, blocks) = (SOURCE.kernel("sum_rows", src.dtype()), [src.cols().div_ceil(32), 1]);
+        return kernel.launch(
+            cuda,
+            blocks,
+            1024,
+            &[&Matrix::of(src), &address(dst), &src.rows(), &src.cols(), &adds(write)],
+        );
+    }
+    let (count, src, dst) = (src.rows(), Rows::new(src), Rows::new(dst));
+    on_cpu(stream, move |pool| {
+        pool.for_pieces(dst.shape(), PIECE, |_, cols, [sums, buffer]| {
+            sums.fill(0.0);
+            (0..count).for_each(|row| simd::add_to(sums, src.read(row, cols.start, buffer)));
+            match write {
+                Write::Set => dst.store(0, cols.start, sums),
+                Write::Add => dst.update(0, cols, buffer, |old| simd::add_to(old, sums)),
+            }
+        });
+        Ok(())
+    })
+}
+
+/// Returns `dst` as one row.
+fn check<'a>(check: Check, src: View, dst: View<'a>) -> Result<View<'a>> {
+    check.float("src", src)?;
+    check.output("dst", dst)?;
+    check.apart(&[("src", src), ("dst", dst)])?;
+    check.flat("dst", dst, DType::F32, src.cols())
+}
