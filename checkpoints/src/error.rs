@@ -3,11 +3,13 @@
 use std::path::Path;
 use std::{fmt, io};
 
+use serde::{Deserialize, Serialize};
+
 /// A result with this crate's [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// What kind of thing went wrong.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum ErrorKind {
     /// The operating system refused to read or write.
@@ -20,12 +22,16 @@ pub enum ErrorKind {
     Unsupported,
     /// Another live run writes to the folder.
     Locked,
+    /// The folder holds the work of another run.
+    Occupied,
+    /// The ranks lost touch with each other.
+    Peer,
     /// An argument cannot work.
     InvalidInput,
 }
 
 /// A failure, with a message that names the file and, where there is one, the remedy.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Error {
     kind: ErrorKind,
     message: String,

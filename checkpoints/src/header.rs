@@ -14,7 +14,7 @@ use crate::error::{Error, IoContext, Result};
 
 /// The limit that the safetensors library sets too.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
-const METADATA: &str = "__metadata__";
+pub(crate) const METADATA: &str = "__metadata__";
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Entry {
@@ -31,6 +31,33 @@ pub(crate) struct Header {
 }
 
 impl Header {
+    /// Places a tensor after the `filled` bytes of those before it, and moves `filled` on.
+    pub fn push(&mut self, name: String, dtype: DType, shape: Vec<u64>, bytes: u64, filled: &mut u64) {
+        self.entries.insert(name, Entry { dtype, shape, data_offsets: [*filled, *filled + bytes] });
+        *filled += bytes;
+    }
+
+    /// The length and the JSON, padded so that the data starts at a multiple of 8 bytes.
+    pub fn encode(&self) -> Result<Vec<u8>> {
+        #[derive(Serialize)]
+        struct Json<'a> {
+            __metadata__: &'a BTreeMap<String, String>,
+            #[serde(flatten)]
+            entries: &'a BTreeMap<String, Entry>,
+        }
+        let mut bytes = vec![0; 8];
+        serde_json::to_writer(&mut bytes, &Json { __metadata__: &self.metadata, entries: &self.entries })
+            .map_err(Error::invalid)?;
+        bytes.resize(bytes.len().next_multiple_of(8), b' ');
+        let length = bytes.len() as u64 - 8;
+        if length > MAX_HEADER_BYTES {
+            let count = self.entries.len();
+            return Err(Error::invalid(format_args!("{count} tensors are too many for one safetensors file")));
+        }
+        bytes[..8].copy_from_slice(&length.to_le_bytes());
+        Ok(bytes)
+    }
+
     /// Reads a header whose tensors exactly fill the rest of the file, and says where their data starts.
     pub fn read(file: &File, path: &Path) -> Result<(Self, u64)> {
         let size = file.metadata().to("read", path)?.len();

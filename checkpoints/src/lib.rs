@@ -1,5 +1,7 @@
 //! The checkpoint file format of flatshard.
 //!
+//! `docs/checkpoint-format.md` specifies it. [`Writer`] commits checkpoints, and [`Checkpoint`] reads them.
+//!
 //! Only what the `flatshard` crate re-exports is stable.
 
 #![forbid(unsafe_code)]
@@ -7,11 +9,37 @@
 #[cfg(target_endian = "big")]
 compile_error!("checkpoints are little-endian, and tensors are copied to and from them as they lie in memory");
 
+mod commit;
+pub mod disk;
 mod dtype;
 mod error;
+mod folder;
 mod header;
 pub mod hf;
 mod json;
+mod lock;
+mod manifest;
+mod ranks;
+mod read;
+mod region;
+mod shard;
+mod tidy;
 
+pub use commit::{Contents, Saved, Writer};
 pub use dtype::DType;
 pub use error::{Error, ErrorKind, Result};
+pub use folder::{find, list};
+pub use manifest::{VERSION, check_file_name};
+pub use ranks::{Alone, Ranks, settle};
+pub use read::{Checkpoint, Tensor};
+pub use region::Region;
+pub use shard::Piece;
+
+/// What the names of main weights start with; the parameter's name follows.
+pub const WEIGHTS: &str = "weights/";
+/// What the names of optimizer state start with; the state's name, a slash and the parameter's name follow.
+pub const OPTIMIZER: &str = "optimizer/";
+/// The attached file with the engine's own state.
+pub const ENGINE_FILE: &str = "engine.json";
+/// The attached file with the caller's state.
+pub const STATE_FILE: &str = "state.json";

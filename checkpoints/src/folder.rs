@@ -1,0 +1,77 @@
+//! The names in a run's folder, and which of them are committed checkpoints.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use crate::disk::{names, taken};
+use crate::error::{Error, ErrorKind, Result};
+use crate::manifest::MANIFEST;
+use crate::shard::is_shard_name;
+
+/// What the name of a folder that is being written starts with.
+pub(crate) const PARTIAL: &str = ".flatshard-partial-";
+/// What stands before a checkpoint's name while another of the same step takes its place.
+pub(crate) const REPLACED: &str = ".flatshard-replaced-";
+/// The manifest's name while its checkpoint is being removed.
+pub(crate) const REMOVING: &str = ".flatshard-removing";
+
+pub(crate) fn step_name(step: u64) -> String {
+    format!("step-{step:08}")
+}
+
+pub(crate) fn parse_step(name: &str) -> Option<u64> {
+    name.strip_prefix("step-")?.parse().ok().filter(|&step| step_name(step) == name)
+}
+
+pub(crate) fn has_shards(folder: &Path) -> Result<bool> {
+    Ok(names(folder)?.iter().filter_map(|name| name.to_str()).any(is_shard_name))
+}
+
+/// Whether a folder is a checkpoint, be it damaged. One that cannot be listed counts, so that its error is seen.
+pub(crate) fn is_checkpoint(folder: &Path) -> bool {
+    folder.is_dir()
+        && !taken(&folder.join(REMOVING))
+        && (taken(&folder.join(MANIFEST)) || has_shards(folder).unwrap_or(true))
+}
+
+/// The committed checkpoints in a run's folder by step, damaged ones too.
+pub(crate) fn steps(folder: &Path) -> Result<BTreeMap<u64, PathBuf>> {
+    let mut steps = BTreeMap::new();
+    for name in names(folder)?.iter().filter_map(|name| name.to_str()) {
+        // A crash between the two renames that replace a checkpoint leaves the old one under this name.
+        let replaced = name.strip_prefix(REPLACED).filter(|own| !taken(&folder.join(own)));
+        if let Some(step) = parse_step(replaced.unwrap_or(name)).filter(|_| is_checkpoint(&folder.join(name))) {
+            steps.insert(step, folder.join(name));
+        }
+    }
+    Ok(steps)
+}
+
+/// The checkpoints at `path`, oldest first: all in a run's folder, or the one that it names. Damaged ones count.
+pub fn list(path: impl AsRef<Path>) -> Result<Vec<PathBuf>> {
+    let path = path.as_ref();
+    if path.is_file() {
+        let path = path.display();
+        return Err(Error::invalid(format_args!("{path} is a file; name the folder of a run or of one of its steps")));
+    }
+    let steps = match steps(path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
+        steps => steps?,
+    };
+    Ok(if steps.is_empty() && is_checkpoint(path) { vec![path.to_owned()] } else { steps.into_values().collect() })
+}
+
+/// The newest checkpoint at `path`, which is a run's folder or one step's.
+pub fn find(path: impl AsRef<Path>) -> Result<PathBuf> {
+    let path = path.as_ref();
+    list(path)?.pop().ok_or_else(|| {
+        let why = if !path.exists() {
+            "it does not exist"
+        } else if path.join("config.json").exists() {
+            "it is a model folder, which --model takes"
+        } else {
+            "it has no folder named like step-00000100, and no manifest.json"
+        };
+        Error::new(ErrorKind::NotFound, format_args!("there is no checkpoint in {}: {why}", path.display()))
+    })
+}

@@ -1,0 +1,249 @@
+//! A checkpoint's weights as a Hugging Face folder.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use half::slice::HalfFloatSliceExt;
+use half::{bf16, f16};
+use serde_json::json;
+
+use super::config::{self, Config};
+use super::weights::{INDEX, SINGLE};
+use crate::disk::{Disk, names, taken};
+use crate::dtype::DType;
+use crate::error::{Error, ErrorKind, Result};
+use crate::folder::{self, PARTIAL};
+use crate::header::Header;
+use crate::read::{Checkpoint, Tensor};
+use crate::{WEIGHTS, json};
+
+const CONFIG: &str = "config.json";
+const GENERATION_CONFIG: &str = "generation_config.json";
+
+/// The files of a model folder, besides its weights, that an export takes from a checkpoint's attached files.
+pub const FILES: &[&str] = &[
+    CONFIG,
+    GENERATION_CONFIG,
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "merges.txt",
+    "special_tokens_map.json",
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "vocab.json",
+    "vocab.txt",
+];
+
+const BLOCK_ELEMENTS: u64 = 4 << 20;
+
+/// How to export.
+#[derive(Clone, Debug)]
+pub struct Export {
+    /// F32, BF16 or F16.
+    pub dtype: DType,
+    /// The weights are split into files of at most this size; a larger tensor gets a file of its own.
+    pub max_file_bytes: u64,
+    /// Whether a model that is in the folder already may be replaced.
+    pub overwrite: bool,
+}
+
+impl Default for Export {
+    fn default() -> Self {
+        Self { dtype: DType::F32, max_file_bytes: 5_000_000_000, overwrite: false }
+    }
+}
+
+/// A finished export.
+#[derive(Clone, Debug)]
+pub struct Exported {
+    /// The names of the files that were written.
+    pub files: Vec<String>,
+    /// The elements of all weights together.
+    pub parameters: u64,
+}
+
+/// Whether a file of this name is part of a model, so that a stale one would spoil an export.
+fn is_model_file(name: &str) -> bool {
+    FILES.contains(&name)
+        || name == SINGLE
+        || name == INDEX
+        || (name.starts_with("model-") && name.ends_with(".safetensors"))
+}
+
+fn weights(checkpoint: &Checkpoint) -> impl Iterator<Item = (&str, Tensor<'_>)> {
+    checkpoint.tensors().filter_map(|tensor| Some((tensor.name.strip_prefix(WEIGHTS)?, tensor)))
+}
+
+fn pretty(value: &impl serde::Serialize) -> Result<Vec<u8>> {
+    Ok((serde_json::to_string_pretty(value).map_err(Error::invalid)? + "\n").into_bytes())
+}
+
+impl Export {
+    /// The bytes of weights that [`run`](Self::run) will write.
+    pub fn bytes(&self, checkpoint: &Checkpoint) -> u64 {
+        weights(checkpoint).fold(0, |sum, (_, tensor)| sum.saturating_add(self.tensor_bytes(&tensor)))
+    }
+
+    fn tensor_bytes(&self, tensor: &Tensor<'_>) -> u64 {
+        tensor.elements().saturating_mul(self.dtype.size())
+    }
+
+    /// Writes the folder `out`, a few megabytes at a time. `progress` is told each number of bytes done. The files
+    /// get their names only when all are complete, so a failure leaves no model that looks whole.
+    pub fn run(&self, checkpoint: &Checkpoint, out: &Path, progress: &mut dyn FnMut(u64)) -> Result<Exported> {
+        let stale = self.check(checkpoint, out)?;
+        checkpoint.open_shards()?;
+        let small_files = self.small_files(checkpoint)?;
+
+        let (disk, staging) = (Disk::default(), out.join(format!("{PARTIAL}export")));
+        let existed = taken(out);
+        disk.ensure_folder(out)?;
+        if taken(&staging) {
+            disk.remove_temporary(&staging)?;
+        }
+        disk.create_folder(&staging)?;
+        let files = self.write_weights(checkpoint, &disk, &staging, progress).and_then(|mut files| {
+            for (name, bytes) in &small_files {
+                disk.write_file(&staging.join(name), bytes)?;
+                files.push(name.to_string());
+            }
+            // Without its config a folder does not load, so that goes first and comes last.
+            stale.iter().try_for_each(|name| disk.remove_file(&out.join(name)))?;
+            files.sort_by_key(|name| name == CONFIG);
+            files.iter().try_for_each(|name| disk.rename(&staging.join(name), &out.join(name)))?;
+            Ok(files)
+        });
+        let tidied = disk.remove_temporary(&staging).and_then(|()| disk.sync_folder(out));
+        if files.is_err() && !existed {
+            let _ = disk.remove_empty_folder(out);
+        }
+        let files = files?;
+        tidied.map(|()| Exported { files, parameters: weights(checkpoint).map(|(_, tensor)| tensor.elements()).sum() })
+    }
+
+    /// Checks the request, and returns the files in `out` that must go, the config first.
+    fn check(&self, checkpoint: &Checkpoint, out: &Path) -> Result<Vec<String>> {
+        if !self.dtype.widens_to_f32() {
+            return Err(Error::invalid(format_args!(
+                "weights cannot be exported as {}; use F32, BF16 or F16",
+                self.dtype
+            )));
+        }
+        if weights(checkpoint).next().is_none() {
+            return Err(Error::invalid(format_args!("{} holds no weights", checkpoint.path().display())));
+        }
+        if !out.is_dir() {
+            return Ok(Vec::new());
+        }
+        if folder::has_shards(out)? {
+            return Err(Error::invalid(format_args!("{} is a checkpoint; export to another folder", out.display())));
+        }
+        let names = names(out)?;
+        let names = names.iter().filter_map(|name| name.to_str());
+        let mut stale: Vec<String> = names.filter(|name| is_model_file(name)).map(Into::into).collect();
+        stale.sort_by_key(|name| name != CONFIG);
+        match stale.first().filter(|_| !self.overwrite) {
+            Some(name) => Err(Error::new(
+                ErrorKind::Occupied,
+                format_args!("{} already holds {name}; export to another folder, or pass --overwrite", out.display()),
+            )),
+            None => Ok(stale),
+        }
+    }
+
+    fn small_files(&self, checkpoint: &Checkpoint) -> Result<BTreeMap<&'static str, Vec<u8>>> {
+        let mut files = BTreeMap::new();
+        for &name in FILES {
+            files.extend(checkpoint.file(name)?.map(|bytes| (name, bytes)));
+        }
+        if let Some(text) = files.get(CONFIG) {
+            let mut config: Config = serde_json::from_slice(&json::utf8(text))
+                .map_err(|cause| Error::damaged(&checkpoint.path().join(CONFIG), cause))?;
+            config::set_dtype(&mut config, self.dtype);
+            config::spell_rope_both_ways(&mut config);
+            files.insert(CONFIG, pretty(&config)?);
+            let generation = match files.get(GENERATION_CONFIG) {
+                Some(text) => json::utf8(text).into_owned(),
+                None => pretty(&config::generation_config(&config))?,
+            };
+            files.insert(GENERATION_CONFIG, generation);
+        }
+        Ok(files)
+    }
+
+    fn write_weights(
+        &self,
+        checkpoint: &Checkpoint,
+        disk: &Disk,
+        folder: &Path,
+        progress: &mut dyn FnMut(u64),
+    ) -> Result<Vec<String>> {
+        let mut parts: Vec<(Header, u64, Vec<Tensor<'_>>)> = Vec::new();
+        for (name, tensor) in weights(checkpoint) {
+            let bytes = self.tensor_bytes(&tensor);
+            if parts.last().is_none_or(|(_, filled, _)| filled + bytes > self.max_file_bytes) {
+                // Transformers 4 refuses a file whose metadata names no framework.
+                let metadata = BTreeMap::from([("format".into(), "pt".into())]);
+                parts.push((Header { metadata, ..Header::default() }, 0, Vec::new()));
+            }
+            let last = parts.len() - 1;
+            let (header, filled, tensors) = &mut parts[last];
+            header.push(name.into(), self.dtype, tensor.shape.to_vec(), bytes, filled);
+            tensors.push(tensor);
+        }
+
+        let (mut files, mut weight_map) = (Vec::new(), BTreeMap::new());
+        let (mut wide, mut narrow) = (Vec::new(), Vec::new());
+        for (index, (header, _, tensors)) in parts.iter().enumerate() {
+            let file = match parts.len() {
+                1 => SINGLE.into(),
+                count => format!("model-{:05}-of-{count:05}.safetensors", index + 1),
+            };
+            disk.write_stream(&folder.join(&file), |append| {
+                append(&header.encode()?)?;
+                for tensor in tensors {
+                    for start in (0..tensor.elements()).step_by(BLOCK_ELEMENTS as usize) {
+                        wide.resize((tensor.elements() - start).min(BLOCK_ELEMENTS) as usize, 0.0);
+                        checkpoint.read_f32(tensor.name, start, &mut wide)?;
+                        let bytes = self.convert(tensor.name, &wide, &mut narrow)?;
+                        append(bytes)?;
+                        progress(bytes.len() as u64);
+                    }
+                }
+                Ok(())
+            })?;
+            weight_map.extend(header.entries.keys().map(|name| (name, file.clone())));
+            files.push(file);
+        }
+        if parts.len() > 1 {
+            let index = json!({ "metadata": { "total_size": self.bytes(checkpoint) }, "weight_map": weight_map });
+            disk.write_file(&folder.join(INDEX), &pretty(&index)?)?;
+            files.push(INDEX.into());
+        }
+        Ok(files)
+    }
+
+    /// Rounds to the nearest value of the export's type, ties to even.
+    fn convert<'a>(&self, name: &str, wide: &'a [f32], narrow: &'a mut Vec<u16>) -> Result<&'a [u8]> {
+        if self.dtype == DType::F32 {
+            return Ok(bytemuck::cast_slice(wide));
+        }
+        narrow.resize(wide.len(), 0);
+        let infinity = if self.dtype == DType::F16 {
+            bytemuck::cast_slice_mut::<u16, f16>(narrow).convert_from_f32_slice(wide);
+            f16::INFINITY.to_bits()
+        } else {
+            bytemuck::cast_slice_mut::<u16, bf16>(narrow).convert_from_f32_slice(wide);
+            bf16::INFINITY.to_bits()
+        };
+        match wide.iter().zip(narrow.iter()).find(|&(wide, narrow)| narrow & 0x7FFF == infinity && wide.is_finite()) {
+            Some((value, _)) => Err(Error::invalid(format_args!(
+                "{name} holds {value}, which is too large for {}; export in a wider type",
+                self.dtype
+            ))),
+            None => Ok(bytemuck::cast_slice(narrow)),
+        }
+    }
+}

@@ -1,0 +1,141 @@
+//! Writing one rank's share of a checkpoint.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+
+use crate::disk::Disk;
+use crate::dtype::DType;
+use crate::error::{Error, Result};
+use crate::header::{Header, METADATA};
+use crate::manifest::{BoxEntry, Manifest, PieceEntry, Shard, TensorEntry, crc32};
+use crate::region::Region;
+
+/// Elements of a tensor that one rank saves: a flat range within a box.
+#[derive(Clone, Debug)]
+pub struct Piece<'a> {
+    /// The tensor's name.
+    pub name: String,
+    /// The type of its elements.
+    pub dtype: DType,
+    /// The sides of the whole tensor.
+    pub shape: Vec<u64>,
+    /// The box that `start` counts in.
+    pub region: Region,
+    /// The first element, in the box's row-major order.
+    pub start: u64,
+    /// The elements. A piece without any only says that the tensor exists.
+    pub data: &'a [u8],
+}
+
+impl<'a> Piece<'a> {
+    /// Elements of the whole tensor from `start` on.
+    pub fn flat(name: impl Into<String>, dtype: DType, shape: &[u64], start: u64, data: &'a [u8]) -> Self {
+        Self { name: name.into(), dtype, shape: shape.to_vec(), region: Region::whole(shape), start, data }
+    }
+}
+
+/// What one rank wrote: its part of the manifest.
+#[derive(Default, Serialize, Deserialize)]
+pub(crate) struct Share {
+    pub shard: Option<(String, Shard)>,
+    tensors: Vec<(String, TensorEntry)>,
+}
+
+pub(crate) fn shard_name(rank: usize) -> String {
+    format!("rank-{rank:05}.safetensors")
+}
+
+pub(crate) fn is_shard_name(name: &str) -> bool {
+    name.starts_with("rank-") && name.ends_with(".safetensors")
+}
+
+/// Writes and syncs `rank`'s file in `folder`. A rank without elements writes none.
+pub(crate) fn write(
+    disk: &Disk,
+    folder: &Path,
+    rank: usize,
+    step: u64,
+    chunk_bytes: usize,
+    pieces: &[Piece<'_>],
+) -> Result<Share> {
+    let file = shard_name(rank);
+    let mut pieces: Vec<&Piece<'_>> = pieces.iter().collect();
+    // Wide elements first, so that all are aligned for readers that map the file.
+    pieces.sort_by_key(|piece| Reverse(piece.dtype.size()));
+
+    let mut header = Header { metadata: BTreeMap::from([("step".into(), step.to_string())]), ..Header::default() };
+    let (mut share, mut data_bytes) = (Share::default(), 0);
+    for (index, piece) in pieces.iter().enumerate() {
+        let &&Piece { ref name, dtype, ref shape, ref region, start, data } = piece;
+        let count = data.len() as u64 / dtype.size();
+        let end = start.checked_add(count).filter(|_| count * dtype.size() == data.len() as u64);
+        let end = end.ok_or_else(|| {
+            Error::invalid(format_args!(
+                "{} bytes from element {start} on are no piece of {name} ({dtype})",
+                data.len()
+            ))
+        })?;
+        let mut tensor = TensorEntry { dtype, shape: shape.clone(), boxes: Vec::new() };
+        if count > 0 {
+            let mut key = name.clone();
+            while key == METADATA || header.entries.contains_key(&key) {
+                key = format!("{key}#{index}");
+            }
+            header.push(key.clone(), dtype, vec![count], data.len() as u64, &mut data_bytes);
+            let key = (key != *name).then_some(key);
+            let pieces = vec![PieceEntry { start, end, shard: file.clone(), key, crc32: String::new() }];
+            tensor.boxes.push(BoxEntry { region: region.clone(), pieces });
+        }
+        share.tensors.push((name.clone(), tensor));
+    }
+    if data_bytes == 0 {
+        return Ok(share);
+    }
+
+    let header = header.encode()?;
+    disk.write_stream(&folder.join(&file), |append| {
+        append(&header)?;
+        for (piece, (_, tensor)) in pieces.iter().zip(&mut share.tensors) {
+            // Chunk by chunk, so that the write finds each in the processor's cache.
+            for chunk in piece.data.chunks(chunk_bytes) {
+                tensor.boxes[0].pieces[0].crc32 += &crc32(chunk);
+                append(chunk)?;
+            }
+        }
+        Ok(())
+    })?;
+    let header_bytes = header.len() as u64;
+    share.shard = Some((file, Shard { bytes: header_bytes + data_bytes, header_bytes, header_crc32: crc32(&header) }));
+    Ok(share)
+}
+
+impl Share {
+    /// Adds this rank's pieces to those of the ranks before it.
+    pub fn add_to(self, manifest: &mut Manifest) -> Result<()> {
+        manifest.shards.extend(self.shard);
+        for (name, TensorEntry { dtype, shape, boxes }) in self.tensors {
+            let first = || TensorEntry { dtype, shape: shape.clone(), boxes: Vec::new() };
+            let tensor = manifest.tensors.entry(name.clone()).or_insert_with(first);
+            if (tensor.dtype, &tensor.shape) != (dtype, &shape) {
+                let (first_dtype, first_shape) = (tensor.dtype, &tensor.shape);
+                return Err(Error::invalid(format_args!(
+                    "{name} is saved both as {first_dtype} {first_shape:?} and as {dtype} {shape:?}"
+                )));
+            }
+            for BoxEntry { region, pieces } in boxes {
+                let at = tensor.boxes.binary_search_by(|entry| entry.region.cmp(&region)).unwrap_or_else(|at| {
+                    tensor.boxes.insert(at, BoxEntry { region, pieces: Vec::new() });
+                    at
+                });
+                let known = &mut tensor.boxes[at].pieces;
+                for piece in pieces {
+                    known.insert(known.partition_point(|other| other.start < piece.start), piece);
+                }
+            }
+        }
+        Ok(())
+    }
+}
