@@ -1,5 +1,7 @@
 //! The subcommands, one module each.
 
+mod checkpoint;
+mod size;
 mod train;
 
 use std::process::ExitCode;
@@ -19,12 +21,16 @@ pub(crate) struct Cli {
 enum Command {
     /// Train or fine-tune a language model
     Train(Box<train::Args>),
+    /// Inspect, verify or export a checkpoint, without a GPU
+    #[command(subcommand)]
+    Checkpoint(checkpoint::Command),
 }
 
 impl Cli {
     pub(crate) fn run(self) -> Result<ExitCode> {
         match self.command {
             Command::Train(args) => train::run(*args),
+            Command::Checkpoint(command) => checkpoint::run(command),
         }
     }
 }

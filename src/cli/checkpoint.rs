@@ -1,0 +1,192 @@
+//! `flatshard checkpoint inspect | verify | export`.
+
+use std::collections::BTreeMap;
+use std::fmt::Write as _;
+use std::io::Write as _;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use flatshard_checkpoints::hf::Export;
+use flatshard_checkpoints::{Checkpoint, DType, ENGINE_FILE, OPTIMIZER, Result, STATE_FILE, find, list};
+use flatshard_kernels::{Error, ErrorKind};
+use indicatif::{HumanBytes, HumanCount, ProgressBar, ProgressStyle};
+use serde_json::{Value, json};
+
+#[derive(clap::Subcommand)]
+pub(super) enum Command {
+    /// Show what a checkpoint holds
+    Inspect {
+        /// A run's folder, for its newest checkpoint, or one step's folder
+        dir: PathBuf,
+        /// List every tensor
+        #[arg(long)]
+        tensors: bool,
+        /// Print everything as JSON, the saved state included
+        #[arg(long)]
+        json: bool,
+    },
+    /// Read every byte and compare it with its checksum
+    Verify {
+        /// A run's folder, for all its checkpoints, or one step's folder
+        dir: PathBuf,
+    },
+    /// Write the weights as a Hugging Face model folder
+    #[command(after_help = "Example:\n  flatshard checkpoint export runs/demo my-model --dtype bf16")]
+    Export {
+        /// A run's folder, for its newest checkpoint, or one step's folder
+        dir: PathBuf,
+        /// The folder to write
+        out: PathBuf,
+        /// The type of the weights; 16 bits halve the size, and can round a short fine-tune away
+        #[arg(long, value_enum, default_value = "fp32")]
+        dtype: ExportType,
+        /// Split the weights into files of at most this size
+        #[arg(long, value_name = "SIZE", default_value = "5GB", value_parser = super::size::parse)]
+        max_shard_size: u64,
+        /// Replace a model that is in OUT already; other files stay
+        #[arg(long)]
+        overwrite: bool,
+    },
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub(super) enum ExportType {
+    #[value(alias = "float32", alias = "f32")]
+    Fp32,
+    #[value(alias = "bfloat16")]
+    Bf16,
+    #[value(alias = "float16", alias = "f16")]
+    Fp16,
+}
+
+pub(super) fn run(command: Command) -> flatshard_kernels::Result<ExitCode> {
+    let outcome = match command {
+        Command::Inspect { dir, tensors, json } => inspect(&dir, tensors, json),
+        Command::Verify { dir } => verify(&dir),
+        Command::Export { dir, out, dtype, max_shard_size, overwrite } => {
+            let dtype = match dtype {
+                ExportType::Fp32 => DType::F32,
+                ExportType::Bf16 => DType::BF16,
+                ExportType::Fp16 => DType::F16,
+            };
+            export(&dir, &out, &Export { dtype, max_file_bytes: max_shard_size, overwrite })
+        }
+    };
+    outcome.map_err(|error| Error::new(ErrorKind::Checkpoint, error))
+}
+
+/// Prints a line. A reader that has gone, as `head` does, is no failure.
+fn say(text: impl std::fmt::Display) {
+    let _ = writeln!(std::io::stdout(), "{text}");
+}
+
+/// A bar on stderr, if that is a terminal.
+fn progress_bar(action: String, bytes: u64) -> ProgressBar {
+    let style = ProgressStyle::with_template("{msg} {wide_bar} {bytes}/{total_bytes}, {bytes_per_sec}, {eta} left");
+    let bar = ProgressBar::new(bytes).with_message(action).with_finish(indicatif::ProgressFinish::AndClear);
+    bar.with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()))
+}
+
+fn inspect(dir: &Path, each_tensor: bool, as_json: bool) -> Result<ExitCode> {
+    let (all, checkpoint) = (list(dir)?, Checkpoint::open(dir)?);
+    checkpoint.check_sizes()?;
+    say(if as_json {
+        format!("{:#}", describe(&checkpoint, &all)?)
+    } else {
+        summarise(&checkpoint, &all, each_tensor)
+    });
+    Ok(ExitCode::SUCCESS)
+}
+
+fn describe(checkpoint: &Checkpoint, all: &[PathBuf]) -> Result<Value> {
+    let state = |name| Ok(checkpoint.file(name)?.and_then(|text| serde_json::from_slice::<Value>(&text).ok()));
+    let tensors =
+        checkpoint.tensors().map(|tensor| (tensor.name, json!({ "dtype": tensor.dtype, "shape": tensor.shape })));
+    Ok(json!({
+        "path": checkpoint.path().to_string_lossy(),
+        "step": checkpoint.step(),
+        "run": checkpoint.run(),
+        "writer": checkpoint.writer(),
+        "bytes": checkpoint.bytes(),
+        "shards": checkpoint.shards().collect::<BTreeMap<_, _>>(),
+        "files": checkpoint.files().collect::<BTreeMap<_, _>>(),
+        "tensors": tensors.collect::<BTreeMap<_, _>>(),
+        "engine": state(ENGINE_FILE)?,
+        "state": state(STATE_FILE)?,
+        "checkpoints": all.iter().map(|path| path.to_string_lossy()).collect::<Vec<_>>(),
+    }))
+}
+
+fn summarise(checkpoint: &Checkpoint, all: &[PathBuf], each_tensor: bool) -> String {
+    let mut groups: BTreeMap<&str, [u64; 3]> = BTreeMap::new();
+    for tensor in checkpoint.tensors() {
+        let slashes = if tensor.name.starts_with(OPTIMIZER) { 2 } else { 1 };
+        let group = tensor.name.match_indices('/').nth(slashes - 1).map_or("other", |(at, _)| &tensor.name[..at]);
+        let [count, elements, bytes] = groups.entry(group).or_default();
+        (*count, *elements, *bytes) = (*count + 1, *elements + tensor.elements(), *bytes + tensor.bytes());
+    }
+    let mut rows = vec![
+        ("step", checkpoint.step().to_string()),
+        ("written by", checkpoint.writer().escape_debug().to_string()),
+        ("size", format!("{} in {} shard file(s)", HumanBytes(checkpoint.bytes()), checkpoint.shards().count())),
+    ];
+    for (group, [count, elements, bytes]) in groups.into_iter().rev() {
+        rows.push((group, format!("{count} tensors, {} elements, {}", HumanCount(elements), HumanBytes(bytes))));
+    }
+    rows.push(("files", checkpoint.files().map(|(name, _)| name).collect::<Vec<_>>().join(", ")));
+    let older = all.iter().rev().skip(1).filter_map(|path| path.file_name()?.to_str());
+    rows.extend((all.len() > 1).then(|| ("older", older.collect::<Vec<_>>().join(", "))));
+
+    let mut text = checkpoint.path().display().to_string();
+    for (label, value) in rows {
+        let _ = write!(text, "\n  {:<22}{value}", label.escape_debug().to_string());
+    }
+    for tensor in checkpoint.tensors().filter(|_| each_tensor) {
+        let _ = write!(text, "\n{}  {} {:?}", tensor.name.escape_debug(), tensor.dtype, tensor.shape);
+    }
+    text
+}
+
+fn verify(dir: &Path) -> Result<ExitCode> {
+    find(dir)?;
+    let (mut whole, mut failed) = (None, false);
+    for path in list(dir)? {
+        let errors = Checkpoint::open(&path).map(|checkpoint| {
+            let bar = progress_bar(format!("verifying step {}", checkpoint.step()), checkpoint.bytes());
+            (checkpoint.verify(&mut |bytes| bar.inc(bytes)), checkpoint.bytes())
+        });
+        match errors.unwrap_or_else(|error| (vec![error], 0)) {
+            (errors, bytes) if errors.is_empty() => {
+                say(format_args!("{}: ok, {}", path.display(), HumanBytes(bytes)));
+                whole = Some(path);
+            }
+            _ if !list(dir)?.contains(&path) && path != dir => {
+                say(format_args!("{}: removed meanwhile by a live run", path.display()));
+            }
+            (errors, _) => {
+                errors.iter().for_each(|error| eprintln!("error: {error}"));
+                failed = true;
+            }
+        }
+    }
+    if let Some(whole) = whole.filter(|_| failed) {
+        eprintln!("the newest whole checkpoint is {}", whole.display());
+    }
+    Ok(if failed { ExitCode::FAILURE } else { ExitCode::SUCCESS })
+}
+
+fn export(dir: &Path, out: &Path, export: &Export) -> Result<ExitCode> {
+    let checkpoint = Checkpoint::open(dir)?;
+    let (step, bytes) = (checkpoint.step(), export.bytes(&checkpoint));
+    let bar = progress_bar(format!("exporting step {step}"), bytes);
+    let exported = export.run(&checkpoint, out, &mut |bytes| bar.inc(bytes))?;
+    drop(bar);
+    let (parameters, dtype, bytes) = (HumanCount(exported.parameters), export.dtype, HumanBytes(bytes));
+    say(format_args!("exported step {step} to {}: {parameters} parameters in {dtype}, {bytes}", out.display()));
+    for name in
+        ["config.json", "tokenizer.json"].into_iter().filter(|name| !exported.files.iter().any(|file| file == name))
+    {
+        eprintln!("note: the checkpoint has no {name}, so the export has none either");
+    }
+    Ok(ExitCode::SUCCESS)
+}
