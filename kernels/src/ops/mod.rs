@@ -4,6 +4,7 @@
 //! All arithmetic is in fp32. Neither the thread count nor the timing changes a bit of any result.
 
 mod activation;
+mod attention;
 mod bias;
 mod check;
 mod convert;
@@ -23,6 +24,7 @@ mod sum;
 mod testing;
 
 pub use activation::{gelu, gelu_backward, swiglu, swiglu_backward};
+pub use attention::Attention;
 pub use bias::add_bias;
 pub use convert::convert;
 pub use cross_entropy::{IGNORED, cross_entropy};

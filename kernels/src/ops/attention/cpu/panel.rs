@@ -1,0 +1,149 @@
+//! Small fp32 matrices that stay in the cache, and their products.
+
+use std::ops::{Deref, DerefMut};
+
+use pulp::{Simd, WithSimd};
+
+/// Widths of panels are multiples of this: one cache line, and the widest vector.
+pub(super) const LINE: usize = 16;
+/// Products have a multiple of this many rows.
+pub(super) const ROWS: usize = 8;
+
+/// A row-major matrix whose rows start on cache lines.
+pub(super) struct Panel {
+    storage: Vec<f32>,
+    start: usize,
+    width: usize,
+}
+
+impl Panel {
+    pub(super) fn zeros(rows: usize, width: usize) -> Self {
+        assert!(width.is_multiple_of(LINE));
+        let mut storage = vec![0.0f32; rows * width + LINE];
+        let start = storage.as_ptr().addr().wrapping_neg() / size_of::<f32>() % LINE;
+        storage.truncate(start + rows * width);
+        Self { storage, start, width }
+    }
+
+    pub(super) fn rows_mut(&mut self, first: usize, count: usize) -> &mut [f32] {
+        let width = self.width;
+        &mut self[first * width..][..count * width]
+    }
+
+    /// The rows from `first` on, as a product's left side.
+    pub(super) fn left(&self, first: usize) -> Left<'_> {
+        Left { values: &self[first * self.width..], row_step: self.width, depth_step: 1 }
+    }
+
+    pub(super) fn transpose_into(&self, other: &mut Panel) {
+        let (width, height) = (self.width, other.width);
+        assert_eq!(self.len(), other.len());
+        for (column, to) in other.chunks_exact_mut(height).enumerate() {
+            for (to, row) in to.iter_mut().zip(self.chunks_exact(width)) {
+                *to = row[column];
+            }
+        }
+    }
+}
+
+impl Deref for Panel {
+    type Target = [f32];
+
+    fn deref(&self) -> &[f32] {
+        &self.storage[self.start..]
+    }
+}
+
+impl DerefMut for Panel {
+    fn deref_mut(&mut self) -> &mut [f32] {
+        &mut self.storage[self.start..]
+    }
+}
+
+/// A product's left side. Its elements are read one at a time, so a transpose costs nothing.
+#[derive(Clone, Copy)]
+pub(super) struct Left<'a> {
+    values: &'a [f32],
+    row_step: usize,
+    depth_step: usize,
+}
+
+impl Left<'_> {
+    pub(super) fn t(self) -> Self {
+        Self { row_step: self.depth_step, depth_step: self.row_step, ..self }
+    }
+}
+
+/// `out = left · right` or, with `add`, `out += left · right`, over the first `depth` rows of `right`. `out` has the
+/// width of `right`. Each element is one chain of fused multiply-adds, so the vector width changes no bit.
+pub(super) fn multiply(out: &mut [f32], left: Left, right: &Panel, depth: usize, add: bool) {
+    let (width, rows) = (right.width, out.len() / right.width);
+    assert!(out.len().is_multiple_of(ROWS * width) && rows > 0 && depth > 0);
+    assert!((rows - 1) * left.row_step + (depth - 1) * left.depth_step < left.values.len());
+    pulp::Arch::new().dispatch(Product { out, left, right: &right[..depth * width], width, add });
+}
+
+/// The operands of [`multiply`], once it has checked their sizes.
+struct Product<'a> {
+    out: &'a mut [f32],
+    left: Left<'a>,
+    right: &'a [f32],
+    width: usize,
+    add: bool,
+}
+
+impl WithSimd for Product<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn with_simd<S: Simd>(mut self, simd: S) {
+        let paired = self.width / (2 * S::F32_LANES) * 2 * S::F32_LANES;
+        for column in (0..paired).step_by(2 * S::F32_LANES) {
+            if S::REGISTER_COUNT >= 32 {
+                self.columns::<S, ROWS, 2>(simd, column);
+            } else {
+                self.columns::<S, { ROWS / 2 }, 2>(simd, column);
+            }
+        }
+        if paired < self.width {
+            self.columns::<S, ROWS, 1>(simd, paired);
+        }
+    }
+}
+
+impl Product<'_> {
+    /// Computes `N` vectors of every row, `M` rows at a time, in registers.
+    #[inline(always)]
+    fn columns<S: Simd, const M: usize, const N: usize>(&mut self, simd: S, column: usize) {
+        let (width, depth, Left { values, row_step, depth_step }) =
+            (self.width, self.right.len() / self.width, self.left);
+        assert!(column + N * S::F32_LANES <= width);
+        for row in (0..self.out.len() / width).step_by(M) {
+            // SAFETY: `multiply` checked that the three operands cover all rows, a multiple of `M`, and the whole depth.
+            // The columns were checked above.
+            unsafe {
+                let out = self.out.as_mut_ptr().add(row * width + column);
+                let out = |m: usize| out.add(m * width).cast::<[S::f32s; N]>();
+                let mut sums = [[simd.splat_f32s(0.0); N]; M];
+                if self.add {
+                    for (m, sums) in sums.iter_mut().enumerate() {
+                        *sums = out(m).read_unaligned();
+                    }
+                }
+                for k in 0..depth {
+                    let right = self.right.as_ptr().add(k * width + column).cast::<[S::f32s; N]>().read_unaligned();
+                    let left = values.as_ptr().add(row * row_step + k * depth_step);
+                    for (m, sums) in sums.iter_mut().enumerate() {
+                        let left = simd.splat_f32s(*left.add(m * row_step));
+                        for n in 0..N {
+                            sums[n] = simd.mul_add_f32s(left, right[n], sums[n]);
+                        }
+                    }
+                }
+                for (m, sums) in sums.into_iter().enumerate() {
+                    out(m).write_unaligned(sums);
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,91 @@
+//! The elementwise steps, on scores with one row for each key and one SIMD lane for each query.
+
+use crate::ops::simd::{dot, exp, vectorised};
+
+/// Queries in a tile.
+pub(super) const QUERIES: usize = 32;
+
+/// A number for each query of a tile.
+pub(super) type Lanes<T = f32> = [T; QUERIES];
+
+/// The keys that each query of a tile sees: `first..=last`.
+pub(super) struct Mask {
+    pub(super) first: Lanes<u32>,
+    pub(super) last: Lanes<u32>,
+}
+
+/// The running softmax of a tile of queries.
+pub(super) struct Softmax {
+    pub(super) top: Lanes,
+    pub(super) sum: Lanes,
+}
+
+impl Softmax {
+    /// The maximum starts finite, so that keys that a query does not see give zeros and not NaN.
+    pub(super) const EMPTY: Self = Self { top: [f32::MIN; QUERIES], sum: [0.0; QUERIES] };
+}
+
+vectorised! {
+    /// Hides the scores that queries may not see. The first row belongs to `first_key`.
+    pub(super) fn hide(scores: &mut [f32], first_key: usize, mask: &Mask) {
+        for (key, row) in (first_key as u32..).zip(scores.as_chunks_mut::<QUERIES>().0) {
+            if key < mask.first[QUERIES - 1] || key > mask.last[0] {
+                for (i, score) in row.iter_mut().enumerate() {
+                    *score = if (key < mask.first[i]) | (key > mask.last[i]) { f32::NEG_INFINITY } else { *score };
+                }
+            }
+        }
+    }
+
+    /// Turns scores into weights relative to the highest so far, and brings `out` to that maximum too.
+    pub(super) fn weigh(scores: &mut [f32], out: &mut [f32], softmax: &mut Softmax) {
+        let (scores, mut top) = (scores.as_chunks_mut::<QUERIES>().0, softmax.top);
+        for row in scores.iter() {
+            for i in 0..QUERIES {
+                top[i] = if row[i] > top[i] { row[i] } else { top[i] };
+            }
+        }
+        let mut sum = [0.0; QUERIES];
+        for row in scores {
+            for i in 0..QUERIES {
+                row[i] = exp(row[i] - top[i]);
+                sum[i] += row[i];
+            }
+        }
+        let mut shrink = [0.0; QUERIES];
+        for i in 0..QUERIES {
+            shrink[i] = exp(softmax.top[i] - top[i]);
+            softmax.sum[i] = softmax.sum[i].mul_add(shrink[i], sum[i]);
+        }
+        softmax.top = top;
+        scale_lanes(out, &shrink);
+    }
+
+    /// Multiplies each query's lane by its factor.
+    pub(super) fn scale_lanes(values: &mut [f32], factors: &Lanes) {
+        for row in values.as_chunks_mut::<QUERIES>().0 {
+            for i in 0..QUERIES {
+                row[i] *= factors[i];
+            }
+        }
+    }
+
+    /// The scalar products of the first `len` columns of two panels that have one row for each query.
+    pub(super) fn row_products(a: &[f32], b: &[f32], len: usize) -> Lanes {
+        let (width, mut products) = (a.len() / QUERIES, [0.0; QUERIES]);
+        for (i, product) in products.iter_mut().enumerate() {
+            *product = dot(&a[i * width..][..len], &b[i * width..][..len]);
+        }
+        products
+    }
+
+    /// Turns scores into probabilities, and gradients of probabilities into gradients of scores.
+    pub(super) fn differentiate(scores: &mut [f32], gradients: &mut [f32], lse: &Lanes, delta: &Lanes) {
+        for (p, dp) in scores.as_chunks_mut::<QUERIES>().0.iter_mut().zip(gradients.as_chunks_mut::<QUERIES>().0) {
+            for i in 0..QUERIES {
+                p[i] = exp(p[i] - lse[i]);
+                dp[i] = p[i] * (dp[i] - delta[i]);
+            }
+        }
+    }
+}

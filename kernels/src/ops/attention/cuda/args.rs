@@ -1,0 +1,94 @@
+//! The one argument that all attention kernels take.
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::View;
+use crate::ops::attention::{Backward, Forward, Shape};
+
+/// The workspace holds whole tiles of per-query numbers, so that kernels read them without checks.
+const PADDING: usize = 128;
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Matrix {
+    pub(super) address: u64,
+    pub(super) stride: u64,
+}
+
+impl From<View<'_>> for Matrix {
+    fn from(view: View<'_>) -> Self {
+        Self { address: view.address(), stride: view.stride() as u64 }
+    }
+}
+
+/// Mirrors `Args` in common.cuh, which says what the fields hold.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Args {
+    pub(super) q: Matrix,
+    pub(super) k: Matrix,
+    pub(super) v: Matrix,
+    out: Matrix,
+    pub(super) d_out: Matrix,
+    dq: Matrix,
+    dk: Matrix,
+    dv: Matrix,
+    lse: u64,
+    starts: u64,
+    lse2: u64,
+    delta: u64,
+    last_queries: u64,
+    next_item: u64,
+    batch: u32,
+    seq: u32,
+    pub(super) padded_seq: u32,
+    heads: u32,
+    kv_heads: u32,
+    window: u32,
+    scale: f32,
+    group: u32,
+}
+
+/// Two padded numbers for each query of each head, one for each token, the counter, and room to align the start.
+pub(in crate::ops::attention) fn workspace_len(shape: Shape) -> usize {
+    let padded_seq = shape.seq.div_ceil(PADDING).saturating_mul(PADDING);
+    let per_sequence = padded_seq.saturating_mul(shape.heads).saturating_mul(2).saturating_add(shape.seq);
+    per_sequence.saturating_mul(shape.batch).saturating_add(4)
+}
+
+impl Args {
+    pub(super) fn new(shape: Shape, views: &Forward<View>) -> Self {
+        Self {
+            q: views.q.into(),
+            k: views.k.into(),
+            v: views.v.into(),
+            out: views.out.into(),
+            lse: views.lse.address(),
+            starts: views.starts.map_or(0, View::address),
+            batch: shape.batch as u32,
+            seq: shape.seq as u32,
+            padded_seq: shape.seq.next_multiple_of(PADDING) as u32,
+            heads: shape.heads as u32,
+            kv_heads: shape.kv_heads as u32,
+            window: shape.window as u32,
+            scale: shape.scale(),
+            group: shape.group() as u32,
+            ..Self::zeroed()
+        }
+    }
+
+    pub(super) fn with_backward(self, views: &Backward<View>, workspace: View) -> Self {
+        let [d_out, dq, dk, dv] = [views.d_out, views.dq, views.dk, views.dv].map(Matrix::from);
+        let [batch, seq, padded_seq, heads] = [self.batch, self.seq, self.padded_seq, self.heads].map(u64::from);
+        let lse2 = workspace.address().next_multiple_of(16);
+        let delta = lse2 + 4 * batch * heads * padded_seq;
+        let last_queries = delta + (delta - lse2);
+        Self { d_out, dq, dk, dv, lse2, delta, last_queries, next_item: last_queries + 4 * batch * seq, ..self }
+    }
+
+    /// Whether every row of every matrix starts on a multiple of 16 bytes.
+    pub(super) fn rows_are_aligned(&self, element_bytes: usize) -> bool {
+        let matrices = [self.q, self.k, self.v, self.out, self.d_out, self.dq, self.dk, self.dv];
+        matrices.iter().all(|matrix| (matrix.address | (matrix.stride * element_bytes as u64)).is_multiple_of(16))
+    }
+}

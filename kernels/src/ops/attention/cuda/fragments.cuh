@@ -1,0 +1,145 @@
+// Math on tensor-core accumulators, which `mma.sync` and `wgmma` lay out alike: of 16 rows and 2·N columns, a thread
+// holds N values, and value i lies in row `lane / 4 + 8 * row_of(i)` and column `2 * (lane % 4) + column_of(i)`.
+// `TYPE` is the name of `T` in PTX.
+
+DEVICE constexpr int row_of(int i) { return i / 2 % 2; }
+DEVICE constexpr int column_of(int i) { return i / 4 * 8 + i % 2; }
+DEVICE int lane_row() { return threadIdx.x % 32 / 4; }
+DEVICE int lane_column() { return threadIdx.x % 4 * 2; }
+
+DEVICE u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
+
+DEVICE float fast_exp2(float x) {
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
+DEVICE u32 pack_pair(float low, float high) {
+    u32 pair;
+    asm("cvt.rn." TYPE "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+}
+
+// Rounds accumulators to `T`. Each four results are the left operand for 16 steps of the next product.
+template <int N>
+DEVICE void pack_operand(const float (&values)[N], u32 (&operand)[N / 2]) {
+    UNROLL for (int i = 0; i < N / 2; i++) operand[i] = pack_pair(values[2 * i], values[2 * i + 1]);
+}
+
+DEVICE void load_matrices(u32* to, u32 address) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                 : "r"(address)
+                 : "memory");
+}
+
+// Which columns a thread's two rows meet.
+struct Mask {
+    Span rows[2], all;
+
+    // `row` is the first of the warp's 16.
+    template <bool KEYS>
+    DEVICE static Mask of(const Args& a, int batch, int row) {
+        return {{span_of<KEYS>(a, batch, row + lane_row()), span_of<KEYS>(a, batch, row + lane_row() + 8)},
+                span_of_all<KEYS>(a, batch, row, 16)};
+    }
+
+    // Hides scores of the tile that starts at `column`.
+    template <int N>
+    DEVICE void apply(float (&scores)[N], int column) const {
+        if (all.first <= column && column + 2 * N - 1 <= all.last) return;
+        UNROLL for (int r = 0; r < 2; r++) {
+            u32 seen = bits_before(rows[r].last + 1 - column) & ~bits_before(rows[r].first - column);
+            UNROLL for (int bit = 0; bit < N / 2; bit++) {
+                if (!(seen & (1u << bit))) scores[bit / 2 * 4 + 2 * r + bit % 2] = MINUS_INFINITY;
+            }
+        }
+    }
+
+    // One bit for each of the thread's values in a row that lie before this column. Bits turn into predicates eight at
+    // a time, which is much cheaper than comparing each column.
+    DEVICE static u32 bits_before(int column) {
+        u32 own = max(column - lane_column(), 0);
+        return __funnelshift_lc(~0u, 0, own / 8 * 2 + min(own % 8, 2u));
+    }
+};
+
+// The running softmax of a thread's two rows.
+struct Softmax {
+    float top[2] = {LOWEST_SCORE, LOWEST_SCORE}, sum[2] = {0, 0}, shrink[2];
+
+    // Turns scores into weights relative to the highest score so far. `scale2` is the scale times log2(e).
+    template <int N>
+    DEVICE void weigh(float (&scores)[N], float scale2) {
+        float high[2] = {top[0], top[1]}, shift[2];
+        UNROLL for (int i = 0; i < N; i++) high[row_of(i)] = fmaxf(high[row_of(i)], scores[i]);
+        UNROLL for (int r = 0; r < 2; r++) {
+            high[r] = fmaxf(high[r], __shfl_xor_sync(~0u, high[r], 1));
+            high[r] = fmaxf(high[r], __shfl_xor_sync(~0u, high[r], 2));
+            shrink[r] = fast_exp2((top[r] - high[r]) * scale2);
+            top[r] = high[r];
+            shift[r] = -high[r] * scale2;
+            sum[r] *= shrink[r];
+        }
+        UNROLL for (int i = 0; i < N; i++) {
+            scores[i] = fast_exp2(fmaf(scores[i], scale2, shift[row_of(i)]));
+            sum[row_of(i)] += scores[i];
+        }
+    }
+
+    // Brings earlier output to the maximum of the last `weigh`.
+    template <int N>
+    DEVICE void rescale(float (&out)[N]) const {
+        UNROLL for (int i = 0; i < N; i++) out[i] *= shrink[row_of(i)];
+    }
+
+    // Normalises the output and stores the log-sum-exp. `row` is the first of the warp's 16.
+    template <int N>
+    DEVICE void finish(float (&out)[N], const Args& a, int batch, int head, int row) {
+        UNROLL for (int r = 0; r < 2; r++) {
+            float total = lanes_sum<4>(sum[r]);
+            shrink[r] = __fdividef(1, total);
+            int own = row + lane_row() + 8 * r;
+            if (lane_column() == 0 && own < a.seq) a.lse[lse_index(a, batch, head, own)] = top[r] * a.scale + __logf(total);
+        }
+        rescale(out);
+    }
+};
+
+// A number for each query of a tile: queries are the rows or, with `KEYS`, the columns.
+template <bool KEYS>
+struct PerQuery {
+    float rows[2];
+    const float* columns;
+
+    // `values` starts at the first query of the tile.
+    DEVICE static PerQuery at(const float* values) {
+        if (KEYS) return {{}, values + lane_column()};
+        return {{values[lane_row()], values[lane_row() + 8]}, nullptr};
+    }
+
+    // For accumulators i and i + 1.
+    DEVICE float2 pair(int i) const {
+        return KEYS ? *(const float2*)(columns + column_of(i)) : make_float2(rows[row_of(i)], rows[row_of(i)]);
+    }
+};
+
+// Turns scores into the forward pass's probabilities.
+template <bool KEYS, int N>
+DEVICE void probabilities(float (&scores)[N], float scale2, const PerQuery<KEYS>& lse2) {
+    UNROLL for (int i = 0; i < N; i += 2) {
+        float2 shift = lse2.pair(i);
+        scores[i] = fast_exp2(fmaf(scores[i], scale2, -shift.x));
+        scores[i + 1] = fast_exp2(fmaf(scores[i + 1], scale2, -shift.y));
+    }
+}
+
+// Turns gradients of probabilities into gradients of scaled scores.
+template <bool KEYS, int N>
+DEVICE void score_gradients(float (&dp)[N], const float (&p)[N], const PerQuery<KEYS>& delta) {
+    UNROLL for (int i = 0; i < N; i += 2) {
+        float2 mean = delta.pair(i);
+        dp[i] = p[i] * (dp[i] - mean.x);
+        dp[i + 1] = p[i + 1] * (dp[i + 1] - mean.y);
+    }
+}

@@ -1,0 +1,335 @@
+use super::Attention;
+use crate::test_support::on_both_devices;
+use crate::{DType, Device, Tensor, View, bf16, f16};
+
+/// Fills the columns around the matrices, which must stay as they are.
+const GUARD: f32 = 7.0;
+
+/// A problem whose matrices are column ranges, `margin` columns in from either side of wider ones.
+#[derive(Clone, Copy, Debug)]
+struct Case {
+    dtype: DType,
+    batch: usize,
+    seq: usize,
+    heads: usize,
+    kv_heads: usize,
+    head_dim: usize,
+    window: Option<usize>,
+    /// The mean length of packed samples.
+    sample_len: Option<u64>,
+    margin: usize,
+    /// The largest element of q.
+    amplitude: f32,
+    portable: bool,
+}
+
+/// `out`, `lse`, `dq`, `dk` and `dv`.
+type Results<T> = [Vec<T>; 5];
+
+/// An exact result, and the sum of its terms' squares, from which its rounding error follows.
+#[derive(Clone, Copy, Default)]
+struct Sum {
+    value: f64,
+    squares: f64,
+}
+
+fn case(dtype: DType, [batch, seq, heads, kv_heads, head_dim]: [usize; 5]) -> Case {
+    Case {
+        dtype,
+        batch,
+        seq,
+        heads,
+        kv_heads,
+        head_dim,
+        window: None,
+        sample_len: None,
+        margin: 8,
+        amplitude: 4.0,
+        portable: false,
+    }
+}
+
+fn random(seed: u64) -> impl Iterator<Item = u64> {
+    (0u64..).map(move |index| xxhash_rust::xxh3::xxh3_64_with_seed(&index.to_le_bytes(), seed))
+}
+
+fn upload(device: &Device, dtype: DType, values: &[f32], rows: usize) -> Tensor {
+    let (cols, each) = (values.len() / rows, values.iter().copied());
+    match dtype {
+        DType::BF16 => device.tensor(&each.map(bf16::from_f32).collect::<Vec<_>>(), rows, cols).unwrap(),
+        DType::F16 => device.tensor(&each.map(f16::from_f32).collect::<Vec<_>>(), rows, cols).unwrap(),
+        _ => device.tensor(values, rows, cols).unwrap(),
+    }
+}
+
+fn download(device: &Device, view: View) -> Vec<f32> {
+    match view.dtype() {
+        DType::BF16 => device.stream().read(view).unwrap().into_iter().map(bf16::to_f32).collect(),
+        DType::F16 => device.stream().read(view).unwrap().into_iter().map(f16::to_f32).collect(),
+        _ => device.stream().read(view).unwrap(),
+    }
+}
+
+impl Case {
+    fn widths(&self) -> [usize; 3] {
+        [self.heads, self.kv_heads, self.kv_heads].map(|heads| heads * self.head_dim)
+    }
+
+    /// q, k, v and the gradient of the output.
+    fn inputs(&self) -> [Vec<f32>; 4] {
+        let [q, k, v] = self.widths();
+        [(0, q, self.amplitude), (1, k, 1.0), (2, v, 1.0), (3, q, 1.0)].map(|(seed, width, amplitude)| {
+            let value = |bits: u64| self.dtype.round(amplitude * ((bits >> 40) as f32 / (1 << 23) as f32 - 1.0));
+            random(seed).take(self.batch * self.seq * width).map(value).collect()
+        })
+    }
+
+    fn starts(&self) -> Option<Vec<u32>> {
+        let (sample_len, mut start) = (self.sample_len?, 0);
+        let starts = (0..self.batch * self.seq).zip(random(4)).map(|(token, bits)| {
+            if token % self.seq == 0 || bits % sample_len == 0 {
+                start = (token % self.seq) as u32;
+            }
+            start
+        });
+        Some(starts.collect())
+    }
+
+    /// The matrices side by side, between guards.
+    fn merge(&self, device: &Device, matrices: &[&[f32]]) -> Tensor {
+        let (rows, margin) = (self.batch * self.seq, vec![GUARD; self.margin]);
+        let mut values = Vec::new();
+        for row in 0..rows {
+            values.extend(&margin);
+            matrices
+                .iter()
+                .for_each(|matrix| values.extend(&matrix[row * matrix.len() / rows..][..matrix.len() / rows]));
+            values.extend(&margin);
+        }
+        upload(device, self.dtype, &values, rows)
+    }
+
+    fn split<'a, const N: usize>(&self, merged: &'a Tensor) -> [View<'a>; N] {
+        let (widths, mut end) = (self.widths(), self.margin);
+        std::array::from_fn(|index| {
+            end += widths[index];
+            merged.view().slice_cols(end - widths[index]..end).unwrap()
+        })
+    }
+
+    fn run(&self, device: &Device) -> Results<f32> {
+        let starts = self.starts().map(|starts| device.tensor(&starts, self.batch, self.seq).unwrap());
+        let attention = Attention::new(self.batch, self.seq, self.heads, self.kv_heads, self.head_dim);
+        let attention = attention.portable(self.portable).window(self.window).starts(starts.as_ref().map(Tensor::view));
+        let [q, k, v, d_out] = self.inputs();
+        let (qkv, d_out) = (self.merge(device, &[&q, &k, &v]), self.merge(device, &[&d_out]));
+        // Outputs start as NaN, which shows any element that is read or left out.
+        let [nan_q, nan_k] = [q.len(), k.len()].map(|len| vec![f32::NAN; len]);
+        let (outs, gradients) = (self.merge(device, &[&nan_q]), self.merge(device, &[&nan_q, &nan_k, &nan_k]));
+        let [lse, workspace] = [attention.lse_len(), attention.workspace_len() + 1]
+            .map(|len| upload(device, DType::F32, &vec![f32::NAN; len], 1));
+        let (lse, workspace) = (lse.view(), workspace.view().slice(1..attention.workspace_len() + 1).unwrap());
+        let ([q, k, v], [dq, dk, dv]) = (self.split(&qkv), self.split(&gradients));
+        let ([out], [d_out]) = (self.split(&outs), self.split(&d_out));
+
+        attention.forward(device.stream(), q, k, v, out, lse).unwrap();
+        attention.backward(device.stream(), q, k, v, out, lse, d_out, dq, dk, dv, workspace).unwrap();
+        for merged in [outs.view(), gradients.view()] {
+            for row in download(device, merged).chunks(merged.cols()) {
+                let mut margins = row[..self.margin].iter().chain(&row[row.len() - self.margin..]);
+                assert!(margins.all(|&value| value == GUARD), "{self:?} wrote beside its outputs");
+            }
+        }
+        [out, lse, dq, dk, dv].map(|view| download(device, view))
+    }
+
+    /// The textbook's formulas in f64.
+    fn reference(&self) -> Results<Sum> {
+        let Self { batch, seq, heads, kv_heads, head_dim, .. } = *self;
+        let [q, k, v, d_out] = self.inputs().map(|values| values.into_iter().map(f64::from).collect::<Vec<_>>());
+        let mut results =
+            [q.len(), batch * heads * seq, q.len(), k.len(), v.len()].map(|len| vec![Sum::default(); len]);
+        let ([out, lse, dq, dk, dv], starts, scale) = (&mut results, self.starts(), (head_dim as f64).powf(-0.5));
+        let dot = |a: &[f64], b: &[f64]| a[..head_dim].iter().zip(b).map(|(a, b)| a * b).sum::<f64>();
+        let add = |sums: &mut [Sum], weight: f64, weight_size: f64, row: &[f64]| {
+            for (sum, element) in sums.iter_mut().zip(&row[..head_dim]) {
+                sum.value += weight * element;
+                sum.squares += (weight_size * element).powi(2);
+            }
+        };
+        for (index, lse) in lse.iter_mut().enumerate() {
+            let (sequence, head, query) = (index / seq / heads, index / seq % heads, index % seq);
+            let start = starts.as_ref().map_or(0, |starts| starts[sequence * seq + query] as usize);
+            let keys = (start..=query).filter(|key| self.window.is_none_or(|window| query - key < window));
+            let keys: Vec<_> =
+                keys.map(|key| ((sequence * seq + key) * kv_heads + head * kv_heads / heads) * head_dim).collect();
+            let row = ((sequence * seq + query) * heads + head) * head_dim;
+            let scores: Vec<_> = keys.iter().map(|&key| scale * dot(&q[row..], &k[key..])).collect();
+            *lse = Sum { value: scores.iter().map(|score| score.exp()).sum::<f64>().ln(), squares: 1.0 };
+            let p: Vec<_> = scores.iter().map(|score| (score - lse.value).exp()).collect();
+            let dp: Vec<_> = keys.iter().map(|&key| dot(&d_out[row..], &v[key..])).collect();
+            let mean = p.iter().zip(&dp).map(|(p, dp)| p * dp).sum::<f64>();
+            for ((&key, p), dp) in keys.iter().zip(p).zip(dp) {
+                // The difference can cancel, but its error stays that of a scaled product of two heads: about 1 / 3.
+                let (ds, ds_size) = (scale * p * (dp - mean), p * (scale * (dp - mean).abs() + 1.0 / 3.0));
+                add(&mut out[row..], p, p, &v[key..]);
+                add(&mut dv[key..], p, p, &d_out[row..]);
+                add(&mut dq[row..], ds, ds_size, &k[key..]);
+                add(&mut dk[key..], ds, ds_size, &q[row..]);
+            }
+        }
+        results
+    }
+
+    fn check(&self, device: &Device) {
+        let reference = self.reference();
+        if device.is_cuda() {
+            Self { portable: true, ..*self }.compare(device, &reference);
+        }
+        self.compare(device, &reference);
+    }
+
+    /// Allows each element one rounding of its own, and independent roundings of its terms.
+    fn compare(&self, device: &Device, reference: &Results<Sum>) {
+        // In fp32, a score's own rounding grows by `exp` to some tens of units in the last place.
+        let fp32 = (2f64.powi(-19), 0.0);
+        let units = match self.dtype {
+            DType::BF16 => (2f64.powi(-8), 0.0),
+            // Small weights are subnormal, in steps of 2⁻²⁴.
+            DType::F16 => (2f64.powi(-11), 2f64.powi(-20)),
+            _ => fp32,
+        };
+        let names = ["out", "lse", "dq", "dk", "dv"];
+        for ((name, actual), expected) in names.into_iter().zip(self.run(device)).zip(reference) {
+            let (unit, floor) = if name == "lse" { fp32 } else { units };
+            for (index, (actual, Sum { value, squares })) in actual.into_iter().zip(expected).enumerate() {
+                let allowed = unit * (value.abs() + 4.0 * squares.sqrt()) + floor;
+                let close = (f64::from(actual) - value).abs() <= allowed;
+                assert!(close, "{self:?}: {name}[{index}] is {actual}, not within {allowed} of {value}");
+            }
+        }
+    }
+}
+
+const FLOATS: [DType; 3] = [DType::F32, DType::BF16, DType::F16];
+
+fn odd_shapes_match_the_reference(device: &Device) {
+    for dtype in FLOATS {
+        for shape in [[2, 1, 2, 1, 16], [3, 37, 3, 3, 16], [2, 131, 6, 2, 40], [1, 200, 2, 1, 96], [1, 77, 2, 2, 256]] {
+            case(dtype, shape).check(device);
+        }
+    }
+    case(DType::BF16, [1, 70, 2, 1, 208]).check(device);
+}
+
+fn common_head_sizes_match_the_reference_at_tile_edges(device: &Device) {
+    for head_dim in [64, 128] {
+        for [batch, seq, heads, kv_heads] in
+            [[2, 1, 1, 1], [2, 64, 3, 1], [1, 129, 4, 1], [2, 256, 2, 2], [1, 449, 5, 1]]
+        {
+            case(DType::BF16, [batch, seq, heads, kv_heads, head_dim]).check(device);
+        }
+        case(DType::F16, [2, 191, 4, 2, head_dim]).check(device);
+        case(DType::F32, [1, 191, 4, 2, head_dim]).check(device);
+    }
+}
+
+fn unaligned_views_match_the_reference(device: &Device) {
+    for dtype in [DType::F32, DType::BF16] {
+        Case { margin: 1, ..case(dtype, [2, 70, 2, 1, 64]) }.check(device);
+        Case { margin: 0, ..case(dtype, [2, 70, 3, 1, 19]) }.check(device);
+    }
+}
+
+fn windows_and_packed_samples_hide_earlier_tokens(device: &Device) {
+    for (dtype, head_dim) in [(DType::F32, 16), (DType::BF16, 16), (DType::BF16, 64), (DType::BF16, 128)] {
+        let masks = [
+            (Some(1), None),
+            (Some(130), None),
+            (Some(999), None),
+            (None, Some(5)),
+            (None, Some(200)),
+            (Some(40), Some(60)),
+        ];
+        for (window, sample_len) in masks {
+            Case { window, sample_len, ..case(dtype, [2, 400, 2, 1, head_dim]) }.check(device);
+        }
+    }
+}
+
+/// More work items than a GPU has multiprocessors, so that persistent blocks take several of each kind.
+fn many_short_sequences_match_the_reference(device: &Device) {
+    for head_dim in [64, 128] {
+        Case { sample_len: Some(30), ..case(DType::BF16, [40, 140, 4, 4, head_dim]) }.check(device);
+    }
+}
+
+/// Scores in the hundreds overflow `exp` unless the maximum is taken out first.
+fn huge_scores_do_not_overflow(device: &Device) {
+    for (dtype, head_dim) in [(DType::F32, 64), (DType::BF16, 16), (DType::BF16, 64), (DType::F16, 128)] {
+        let case = Case { amplitude: 300.0, ..case(dtype, [1, 300, 2, 1, head_dim]) };
+        let (actual, [out, lse, ..]) = (case.run(device), case.reference());
+        assert!(lse.iter().any(|lse| lse.value > 200.0) && actual.iter().flatten().all(|value| value.is_finite()));
+        assert!(actual[0].iter().zip(out).all(|(&actual, expected)| (f64::from(actual) - expected.value).abs() < 0.01));
+    }
+}
+
+fn bits(results: Results<f32>) -> Vec<u32> {
+    results.into_iter().flatten().map(f32::to_bits).collect()
+}
+
+fn repeated_runs_give_the_same_bits(device: &Device) {
+    for head_dim in [16, 64, 128] {
+        let case = case(DType::BF16, [3, 700, 6, 2, head_dim]);
+        assert!(bits(case.run(device)) == bits(case.run(device)), "{case:?}");
+    }
+}
+
+on_both_devices!(
+    odd_shapes_match_the_reference,
+    common_head_sizes_match_the_reference_at_tile_edges,
+    unaligned_views_match_the_reference,
+    windows_and_packed_samples_hide_earlier_tokens,
+    many_short_sequences_match_the_reference,
+    huge_scores_do_not_overflow,
+    repeated_runs_give_the_same_bits,
+);
+
+#[test]
+fn the_thread_count_changes_no_bit() {
+    let case = case(DType::F32, [1, 333, 6, 2, 24]);
+    let [one, two, seven] = [1, 2, 7].map(|threads| bits(case.run(&Device::cpu_with_threads(threads))));
+    assert!(one == two && one == seven);
+}
+
+#[test]
+fn bad_arguments_are_refused_by_name() {
+    let device = Device::cpu_with_threads(1);
+    let zeros = |dtype, rows, cols| device.zeros(dtype, rows, cols).unwrap();
+    let (x, y, lse, half) =
+        (zeros(DType::F32, 4, 32), zeros(DType::F32, 4, 32), zeros(DType::F32, 2, 4), zeros(DType::F16, 4, 32));
+    let (x, y, lse, good) = (x.view(), y.view(), lse.view(), Attention::new(1, 4, 2, 2, 16));
+    let refusal =
+        |attention: Attention, out| attention.forward(device.stream(), x, x, x, out, lse).unwrap_err().to_string();
+    for (attention, out, cause) in [
+        (Attention::new(1, 4, 2, 2, 257), y, "head size is 257"),
+        (Attention::new(1, 4, 2, 0, 16), y, "0 key and value heads"),
+        (Attention::new(1, 4, 3, 2, 16), y, "3 query heads"),
+        (Attention::new(usize::MAX, 4, 2, 2, 16), y, "smaller micro-batch"),
+        (Attention::new(1, 4, 2, 1, 16), y, "k is fp32[4, 32], but must be fp32[4, 16]"),
+        (Attention::new(1, 4, 1, 1, 32), y, "lse is"),
+        (good.window(Some(0)), y, "window"),
+        (good.starts(Some(lse)), y, "starts is"),
+        (good, half.view(), "out is fp16"),
+        (good, x, "overlaps"),
+        (good, y.read_only(), "read-only"),
+    ] {
+        assert!(refusal(attention, out).contains(cause), "{}", refusal(attention, out));
+    }
+    let small_workspace = good.backward(device.stream(), x, x, x, x, lse, x, y, y, y, lse);
+    assert!(small_workspace.unwrap_err().to_string().contains("workspace"));
+
+    let falling = device.tensor(&[0u32, 1, 0, 3], 1, 4).unwrap();
+    good.starts(Some(falling.view())).forward(device.stream(), x, x, x, y, lse).unwrap();
+    assert!(device.stream().synchronize().unwrap_err().to_string().contains("token 2 of sequence 0"));
+}
