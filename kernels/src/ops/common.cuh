@@ -3,24 +3,31 @@
 typedef u64 Index;
 
 #define EACH(i, count) _Pragma("unroll") for (int i = 0; i < (count); ++i)
-#define INLINE static __device__ __forceinline__
 
-INLINE float not_a_number() { return __uint_as_float(0x7fc00000u); }
-INLINE float minus_infinity() { return __uint_as_float(0xff800000u); }
+DEVICE float not_a_number() { return __uint_as_float(0x7fc00000u); }
+DEVICE float minus_infinity() { return __uint_as_float(0xff800000u); }
+
+// The fast exponential is good to 16-bit rounding; fp32 is for checking, and gets the exact one.
+DEVICE float exponential(float x) {
+    if constexpr (sizeof(T) == 4) return expf(x);
+    float y;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x * 1.442695f));
+    return y;
+}
 
 // How elements of type E lie in 32-bit words.
 template <class E> struct Words;
 template <> struct Words<float> {
     typedef unsigned Bits;
-    INLINE float get(const unsigned* words, int i) { return __uint_as_float(words[i]); }
-    INLINE unsigned make(const float* values, int word) { return __float_as_uint(values[word]); }
+    static DEVICE float get(const unsigned* words, int i) { return __uint_as_float(words[i]); }
+    static DEVICE unsigned make(const float* values, int word) { return __float_as_uint(values[word]); }
 };
 template <> struct Words<bf16> {
     typedef unsigned short Bits;
-    INLINE float get(const unsigned* words, int i) {
+    static DEVICE float get(const unsigned* words, int i) {
         return __uint_as_float(i % 2 ? words[i / 2] & 0xffff0000u : words[i / 2] << 16);
     }
-    INLINE unsigned make(const float* values, int word) {
+    static DEVICE unsigned make(const float* values, int word) {
         unsigned pair;
         asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(values[2 * word + 1]), "f"(values[2 * word]));
         return pair;
@@ -28,12 +35,12 @@ template <> struct Words<bf16> {
 };
 template <> struct Words<f16> {
     typedef unsigned short Bits;
-    INLINE float get(const unsigned* words, int i) {
+    static DEVICE float get(const unsigned* words, int i) {
         float value;
         asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"((Bits)(words[i / 2] >> (i % 2 * 16))));
         return value;
     }
-    INLINE unsigned make(const float* values, int word) {
+    static DEVICE unsigned make(const float* values, int word) {
         unsigned pair;
         asm("{ .reg .b16 l, h; cvt.rn.f16.f32 l, %1; cvt.rn.f16.f32 h, %2; mov.b32 %0, {l, h}; }"
             : "=r"(pair) : "f"(values[2 * word]), "f"(values[2 * word + 1]));
@@ -48,16 +55,16 @@ template <class E, int N = 8> struct Pack {
     static constexpr int WORDS = N * sizeof(E) / 4, PER_WORD = 4 / sizeof(E), ALIGN = WORDS == 2 ? 8 : 16;
     unsigned words[WORDS];
 
-    __device__ __forceinline__ float operator[](int i) const { return Words<E>::get(words, i); }
+    DEVICE float operator[](int i) const { return Words<E>::get(words, i); }
 
-    INLINE Pack of(const float (&values)[N]) {
+    static DEVICE Pack of(const float (&values)[N]) {
         Pack pack;
         EACH(w, WORDS) pack.words[w] = Words<E>::make(values, w);
         return pack;
     }
 
     // Reads the first `count` elements; the others are zero.
-    INLINE Pack load(const E* from, int count) {
+    static DEVICE Pack load(const E* from, int count) {
         Pack pack;
         if (count >= N && (Index)from % ALIGN == 0) {
             if constexpr (WORDS == 2) {
@@ -78,7 +85,7 @@ template <class E, int N = 8> struct Pack {
     }
 
     // Writes the first `count` elements.
-    __device__ __forceinline__ void store(E* to, int count) const {
+    DEVICE void store(E* to, int count) const {
         if (count >= N && (Index)to % ALIGN == 0) {
             if constexpr (WORDS == 2) {
                 *(uint2*)to = make_uint2(words[0], words[1]);
@@ -94,9 +101,9 @@ template <class E, int N = 8> struct Pack {
     }
 };
 
-template <int N = 8, class E> INLINE Pack<E, N> load(const E* from, int count) { return Pack<E, N>::load(from, count); }
+template <int N = 8, class E> DEVICE Pack<E, N> load(const E* from, int count) { return Pack<E, N>::load(from, count); }
 
-template <int N, class E> INLINE void store(E* to, const float (&values)[N], int count) {
+template <int N, class E> DEVICE void store(E* to, const float (&values)[N], int count) {
     Pack<E, N>::of(values).store(to, count);
 }
 
@@ -104,11 +111,11 @@ template <int N, class E> INLINE void store(E* to, const float (&values)[N], int
 template <class E> struct Matrix {
     E* data;
     Index stride;
-    __device__ __forceinline__ E* at(Index row, Index col) const { return data + row * stride + col; }
+    DEVICE E* at(Index row, Index col) const { return data + row * stride + col; }
 };
 
 // How many of the N elements from `start` on lie before `end`.
-template <int N = 8> INLINE int inside(Index start, Index end) {
+template <int N = 8> DEVICE int inside(Index start, Index end) {
     return start >= end ? 0 : end - start < N ? (int)(end - start) : N;
 }
 
@@ -116,7 +123,7 @@ template <int N = 8> INLINE int inside(Index start, Index end) {
 template <int N = 8> struct Spot {
     Index row, col;
     int count;
-    __device__ __forceinline__ Spot(Index rows, Index cols) {
+    DEVICE Spot(Index rows, Index cols) {
         const Index thread = (Index)blockIdx.x * blockDim.x + threadIdx.x, packs = (cols + N - 1) / N;
         row = thread / packs;
         col = (thread - row * packs) * N;
@@ -124,8 +131,8 @@ template <int N = 8> struct Spot {
     }
 };
 
-// The sum over each aligned group of LANES threads of a warp, in every one of them.
-template <int LANES = 32> INLINE float lane_sum(float value) {
-    _Pragma("unroll") for (int step = LANES / 2; step > 0; step /= 2) value += __shfl_xor_sync(~0u, value, step);
+// The sum over each aligned group of GROUP threads of a warp, in every one of them.
+template <int GROUP = 32> DEVICE float lane_sum(float value) {
+    _Pragma("unroll") for (int step = GROUP / 2; step > 0; step /= 2) value += __shfl_xor_sync(~0u, value, step);
     return value;
 }

@@ -1,6 +1,8 @@
-// The fast exponential is good to 16-bit rounding; fp32 is for checking, and gets the exact one.
-INLINE float sigmoid(float x) {
-    return sizeof(T) == 2 ? __fdividef(1.0f, 1.0f + __expf(-x)) : 1.0f / (1.0f + expf(-x));
+DEVICE float sigmoid(float x) {
+    float y = 1.0f + exponential(-x);
+    if constexpr (sizeof(T) == 4) return 1.0f / y;
+    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(y));
+    return y;
 }
 
 extern "C" __global__ void swiglu(Matrix<T> gate_up, Matrix<T> out, Index rows, Index cols) {
@@ -30,7 +32,7 @@ extern "C" __global__ void swiglu_backward(Matrix<T> gate_up, Matrix<T> d_out, M
 // tanh-GELU is x·sigmoid(LINEAR·x + CUBIC·x³).
 constexpr float LINEAR = 1.5957691f, CUBIC = 0.071354816f;
 
-INLINE float gelu_gate(float x) { return sigmoid(x * fmaf(CUBIC * x, x, LINEAR)); }
+DEVICE float gelu_gate(float x) { return sigmoid(x * fmaf(CUBIC * x, x, LINEAR)); }
 
 extern "C" __global__ void gelu(Matrix<T> input, Matrix<T> out, Index rows, Index cols) {
     const Spot<> at(rows, cols);

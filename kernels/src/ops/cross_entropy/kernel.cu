@@ -1,20 +1,12 @@
 constexpr unsigned IGNORED = 0xffffffffu;
 constexpr int AHEAD = 4;
 
-// The fast exponential is good to 16-bit rounding; fp32 is for checking, and gets the exact one.
-INLINE float exponential(float x) {
-    if constexpr (sizeof(T) == 4) return expf(x);
-    float y;
-    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x * 1.442695f));
-    return y;
-}
-
 // The sum of exp(x - top) over some logits, of which `top` is the largest.
 struct Softmax {
     // Finite, so that a logit of minus infinity counts as zero.
     float top = -3.0e38f, sum = 0.0f;
 
-    __device__ __forceinline__ void add(const Pack<T>& pack, int count) {
+    DEVICE void add(const Pack<T>& pack, int count) {
         float x[8], new_top = top;
         EACH(i, 8) x[i] = pack[i];
         if (count < 8) EACH(i, 8) if (i >= count) x[i] = minus_infinity();
@@ -25,7 +17,7 @@ struct Softmax {
         top = new_top;
     }
 
-    __device__ __forceinline__ void merge_warp() {
+    DEVICE void merge_warp() {
         float new_top = top;
         EACH(level, 5) new_top = fmaxf(new_top, __shfl_xor_sync(~0u, new_top, 1 << level));
         sum = lane_sum(sum * exponential(top - new_top));

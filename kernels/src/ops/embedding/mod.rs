@@ -6,7 +6,7 @@ mod tests;
 use super::check::Check;
 use super::launch::{Matrix, Source, address, adds, source};
 use super::rows::{PIECE, Rows, on_cpu};
-use super::simd;
+use super::{IGNORED, simd};
 use crate::{DType, Result, Stream, View, Write, ensure};
 
 pub(super) static SOURCE: Source = source!("embedding");
@@ -43,6 +43,8 @@ pub fn embedding(stream: &Stream, table: View, ids: View, out: View, write: Writ
 }
 
 /// Adds row `t` of `d_out` to row `ids[t]` of `d_table` (fp32), in the order of `t` on every device.
+///
+/// Tokens whose id is [`IGNORED`] are left out.
 pub fn embedding_backward(stream: &Stream, d_out: View, ids: View, d_table: View) -> Result<()> {
     let check = Check::new("embedding_backward", stream);
     let (known, ids) = (d_table.rows(), check_lookup(check, d_table, ids, d_out)?);
@@ -66,10 +68,10 @@ pub fn embedding_backward(stream: &Stream, d_out: View, ids: View, d_table: View
     }
     let [d_out, ids, d_table] = Rows::all([d_out, ids, d_table]);
     on_cpu(stream, move |pool| {
-        let ids = ids.indices("embedding_backward: id", known, None)?;
+        let ids = ids.indices("embedding_backward: id", known, Some(IGNORED))?;
         // Threads share out the columns, so that each element keeps its order.
         pool.for_pieces([1, width], PIECE, |_, cols, [buffer]| {
-            for (token, &id) in ids.iter().enumerate() {
+            for (token, &id) in ids.iter().enumerate().filter(|(_, id)| **id != IGNORED) {
                 let d = d_out.read(token, cols.start, buffer);
                 d_table.modify(id as usize, cols.clone(), |sums| simd::add_to(sums, d));
             }

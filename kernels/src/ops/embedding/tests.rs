@@ -31,11 +31,12 @@ fn rows_are_looked_up_or_added(device: &Device) {
 fn gradients_are_added_in_token_order(device: &Device) {
     in_every_setting(device, |lab| {
         for [tokens, known, cols] in CASES {
-            let (d_out, ids) = (lab.random([tokens, cols], 1.0), random_ids(lab, tokens, known));
+            let (d_out, mut ids) = (lab.random([tokens, cols], 1.0), random_ids(lab, tokens, known));
+            ids.iter_mut().step_by(7).for_each(|id| *id = IGNORED);
             let d_table = lab.random_of(DType::F32, [known, cols], 1.0);
             embedding_backward(lab.device.stream(), d_out.view(), lab.indices(&ids).view(), d_table.view()).unwrap();
             let mut expected = d_table.values.clone();
-            for (i, &d) in d_out.values.iter().enumerate() {
+            for (i, &d) in d_out.values.iter().enumerate().filter(|(i, _)| ids[i / cols] != IGNORED) {
                 let sum = &mut expected[ids[i / cols] as usize * cols + i % cols];
                 *sum = f64::from(*sum as f32 + d as f32);
             }

@@ -4,7 +4,7 @@ constexpr int BINS = 64;
 struct Term {
     int word;
     long long amount;
-    __device__ __forceinline__ explicit Term(float value) {
+    DEVICE explicit Term(float value) {
         const unsigned bits = __float_as_uint(value), stored = bits >> 23 & 255, exponent = max(stored, 1u);
         const int size = ((bits & 0x7fffff) | (stored ? 0x800000 : 0)) << exponent % 4;
         word = stored == 255 ? BINS : exponent / 4;
@@ -12,7 +12,7 @@ struct Term {
     }
 };
 
-INLINE void add_word(Index* acc, int word, long long amount) {
+DEVICE void add_word(Index* acc, int word, long long amount) {
     if (amount != 0) atomicAdd(acc + word, (Index)amount);
 }
 

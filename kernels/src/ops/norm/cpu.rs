@@ -25,15 +25,24 @@ impl Parameters {
     }
 }
 
+/// The mean of the products. Short sums are added in f64, so that wide rows lose no precision.
+#[inline(always)]
+fn mean_product(a: &[f32], b: &[f32]) -> f32 {
+    let mut sum = 0.0;
+    for (a, b) in a.chunks(1024).zip(b.chunks(1024)) {
+        sum += f64::from(simd::dot(a, b));
+    }
+    (sum / a.len() as f64) as f32
+}
+
 vectorised! {
     /// Normalises `x` in place, without the weight, and returns the factor that it applied.
     fn normalise(x: &mut [f32], parameters: &Parameters) -> f32 {
-        let width = x.len() as f32;
         if parameters.centred {
-            let mean = simd::sum(x) / width;
+            let mean = simd::sum(x) / x.len() as f32;
             x.iter_mut().for_each(|x| *x -= mean);
         }
-        let scale = (simd::dot(x, x) / width + parameters.eps).sqrt().recip();
+        let scale = (mean_product(x, x) + parameters.eps).sqrt().recip();
         x.iter_mut().for_each(|x| *x *= scale);
         scale
     }
@@ -50,9 +59,8 @@ vectorised! {
             *d_weight = d.mul_add(*normal, *d_weight);
             *d *= weight;
         }
-        let width = d.len() as f32;
-        let along = simd::dot(d, normal) / width;
-        let shift = if parameters.centred { simd::sum(d) / width } else { 0.0 };
+        let along = mean_product(d, normal);
+        let shift = if parameters.centred { simd::sum(d) / d.len() as f32 } else { 0.0 };
         for (d, normal) in d.iter_mut().zip(normal) {
             *d = normal.mul_add(-along, *d - shift) * scale;
         }

@@ -13,19 +13,19 @@ struct Team {
     Index index;
     int parity = 0;
 
-    __device__ __forceinline__ Team() : lane(threadIdx.x % LANES), team(threadIdx.x / LANES) {
+    DEVICE Team() : lane(threadIdx.x % LANES), team(threadIdx.x / LANES) {
         index = (Index)blockIdx.x * TEAMS + team;
     }
-    __device__ __forceinline__ int col(int pack) const { return (pack * LANES + lane) * 8; }
-    __device__ __forceinline__ int count(int pack, bool active = true) const {
+    DEVICE int col(int pack) const { return (pack * LANES + lane) * 8; }
+    DEVICE int count(int pack, bool active = true) const {
         return !active ? 0 : WIDTH % (8 * LANES) == 0 ? 8 : inside(col(pack), WIDTH);
     }
 
     // Replaces each value by its mean over the group. Two buffers take turns, so one barrier is enough.
-    template <int K> __device__ __forceinline__ void means(float (&values)[K]) {
+    template <int K> DEVICE void means(float (&values)[K]) {
         EACH(k, K) values[k] = lane_sum<(LANES < 32 ? LANES : 32)>(values[k]);
         if constexpr (LANES > 32) {
-            __shared__ float by_warp[2][TEAMS][K][LANES / 32];
+            __shared__ float by_warp[2][TEAMS][K][(LANES + 31) / 32];
             parity ^= 1;
             if (lane % 32 == 0) EACH(k, K) by_warp[parity][team][k][lane / 32] = values[k];
             __syncthreads();
@@ -38,7 +38,7 @@ struct Team {
     }
 
     // Subtracts the mean if CENTRED, and returns this thread's share of the sum of squares.
-    __device__ __forceinline__ float centre(const Pack<T> (&x)[PACKS], float (&centred)[PACKS][8]) {
+    DEVICE float centre(const Pack<T> (&x)[PACKS], float (&centred)[PACKS][8]) {
         float mean[1] = {};
         if constexpr (CENTRED) {
             EACH(p, PACKS) EACH(i, 8) mean[0] += x[p][i];
@@ -53,9 +53,9 @@ struct Team {
     }
 };
 
-INLINE float inverse_deviation(float variance, float eps) { return __frsqrt_rn(__fadd_rn(variance, eps)); }
+DEVICE float inverse_deviation(float variance, float eps) { return __frsqrt_rn(__fadd_rn(variance, eps)); }
 
-INLINE void store_output(T* to, const float (&centred)[8], float scale, Pack<U> weight, const U* bias, int count) {
+DEVICE void store_output(T* to, const float (&centred)[8], float scale, Pack<U> weight, const U* bias, int count) {
     const auto shift = load(bias, CENTRED ? count : 0);
     float values[8];
     EACH(i, 8) values[i] = fmaf(__fmul_rn(centred[i], scale), weight[i], shift[i]);
