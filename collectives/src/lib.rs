@@ -1,3 +1,30 @@
 //! Ranks and how they talk, for flatshard.
 //!
+//! A [`World`] is one rank's membership in a job. Small messages, heartbeats and failures travel through rank 0
+//! (`control`), over the connections that the `rendezvous` made. Tensors travel within a [`Group`] (`backend`).
+//!
 //! Only what the `flatshard` crate re-exports is stable.
+
+#[cfg(not(target_os = "linux"))]
+compile_error!("flatshard runs on Linux only: it needs futexes, memfd and /proc");
+
+mod agreement;
+mod backend;
+mod channel;
+mod collective;
+mod control;
+mod environment;
+mod group;
+mod identity;
+mod launch;
+mod rendezvous;
+mod run;
+mod world;
+
+pub use backend::{cuda_programs, nccl_version};
+pub use channel::{Busy, Channel};
+pub use collective::{Collective, Traffic};
+pub use environment::{Launcher, restart_count};
+pub use group::Group;
+pub use launch::Launch;
+pub use world::World;

@@ -145,6 +145,11 @@ impl Stream {
         Ok(())
     }
 
+    /// See [`Device::new_event`](crate::Device::new_event).
+    pub fn new_event(&self) -> Result<Event> {
+        Event::new(&self.shared, false)
+    }
+
     /// Marks the place after all that is queued now.
     pub fn record(&self, event: &Event) -> Result<()> {
         match (&*self.queue, &*event.kind) {

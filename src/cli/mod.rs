@@ -1,6 +1,7 @@
 //! The subcommands, one module each.
 
 mod checkpoint;
+mod launch;
 mod size;
 mod train;
 
@@ -21,6 +22,8 @@ pub(crate) struct Cli {
 enum Command {
     /// Train or fine-tune a language model
     Train(Box<train::Args>),
+    /// Start the ranks of any program, on one node or many
+    Launch(launch::Args),
     /// Inspect, verify or export a checkpoint, without a GPU
     #[command(subcommand)]
     Checkpoint(checkpoint::Command),
@@ -30,6 +33,7 @@ impl Cli {
     pub(crate) fn run(self) -> Result<ExitCode> {
         match self.command {
             Command::Train(args) => train::run(*args),
+            Command::Launch(args) => launch::run(args),
             Command::Checkpoint(command) => checkpoint::run(command),
         }
     }

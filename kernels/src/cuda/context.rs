@@ -122,6 +122,14 @@ impl Context {
         &self.name
     }
 
+    /// What tells the GPU from every other, in any process and on any host.
+    pub fn uuid(&self) -> Result<[u8; 16]> {
+        let mut uuid = [0; 16];
+        // SAFETY: the pointer is to a live `CUuuid`.
+        self.call("identifying the GPU", |d| unsafe { (d.cuDeviceGetUuid_v2)(&mut uuid, self.ordinal as c_int) })?;
+        Ok(uuid)
+    }
+
     /// The compute capability: 90 for Hopper.
     pub fn architecture(&self) -> u32 {
         self.architecture

@@ -66,6 +66,7 @@ crate::library_functions! {
         fn cuDeviceGetCount(*mut c_int) -> c_int;
         fn cuDeviceGet(*mut c_int, c_int) -> c_int;
         fn cuDeviceGetName(*mut c_char, c_int, c_int) -> c_int;
+        fn cuDeviceGetUuid_v2(*mut [u8; 16], c_int) -> c_int;
         fn cuDeviceGetAttribute(*mut c_int, c_int, c_int) -> c_int;
         fn cuDevicePrimaryCtxRetain(*mut Handle, c_int) -> c_int;
         fn cuCtxSetCurrent(Handle) -> c_int;

@@ -1,0 +1,45 @@
+//! Checking that all ranks were started alike.
+
+use std::collections::{HashMap, HashSet};
+
+use flatshard_kernels::{Error, ErrorKind, Result};
+
+use crate::World;
+use crate::control::message::{decode, encode};
+use crate::identity::some_of;
+
+type Settings = Vec<(String, String)>;
+
+impl World {
+    /// Checks that every rank has the same named settings, in the same order. If not, every rank gets one
+    /// [`ErrorKind::Mismatch`] error that names the first differences.
+    pub fn agree(&self, what: &str, settings: &[(String, String)]) -> Result<()> {
+        // Digests first: a model's settings from thousands of ranks would not fit into one exchange.
+        let own = encode(&settings);
+        let digests = self.exchange(what, &xxhash_rust::xxh3::xxh3_128(&own).to_le_bytes())?;
+        let Some(other) = digests.iter().position(|digest| *digest != digests[0]) else { return Ok(()) };
+        let all = self.exchange(what, if [0, other].contains(&self.rank()) { &own } else { &[] })?;
+        let [first, second] = [0, other].map(|rank| decode::<Settings>(&all[rank]).unwrap_or_default());
+        let (ranks, differences) = (&self.control().ranks, differences(&first, &second));
+        let message =
+            format!("{} and {} differ in {what}: {differences}; start every rank alike", ranks[0], ranks[other]);
+        Err(Error::new(ErrorKind::Mismatch, message))
+    }
+}
+
+fn differences(first: &Settings, second: &Settings) -> String {
+    fn values(settings: &Settings) -> HashMap<&String, &str> {
+        settings.iter().map(|(name, value)| (name, value.as_str())).collect()
+    }
+    let (firsts, seconds, mut seen) = (values(first), values(second), HashSet::new());
+    let names = first.iter().chain(second).map(|(name, _)| name).filter(|name| seen.insert(*name));
+    let listed = some_of(names.filter_map(|name| {
+        let [a, b] = [&firsts, &seconds].map(|values| values.get(name).copied());
+        (a != b).then(|| format!("{name} is {} and {}", a.unwrap_or("absent"), b.unwrap_or("absent")))
+    }));
+    match first.iter().zip(second).find(|(a, b)| a != b) {
+        Some(((a, x), (b, y))) if listed.is_empty() => format!("one has {a} = {x} where the other has {b} = {y}"),
+        None if listed.is_empty() => "one repeats a setting".into(),
+        _ => listed,
+    }
+}

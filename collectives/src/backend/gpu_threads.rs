@@ -1,0 +1,114 @@
+//! Collectives between thread ranks on one GPU, made of copies and events, so that tests run on real CUDA streams
+//! without a process for each rank. The hosts meet to swap buffers and events; the streams only wait for events.
+
+use std::sync::Arc;
+
+use flatshard_kernels::cuda::{Launch, Program};
+use flatshard_kernels::{DType, Device, Error, Event, Result, Stream, Tensor, View, ensure};
+use parking_lot::Mutex;
+
+use super::barrier::Barrier;
+use crate::collective::{Call, Collective};
+
+/// The kernel takes every member's address as an argument.
+const MAX_MEMBERS: usize = 64;
+
+fn program(dtype: DType) -> Program {
+    let program = Program::new("sum_ranks", include_str!("gpu_threads.cu"));
+    program.define_type("T", dtype).define("MAX_MEMBERS", MAX_MEMBERS)
+}
+
+pub(super) fn programs() -> Vec<Program> {
+    [DType::F32, DType::I64].map(program).into()
+}
+
+/// What each member shows the others during a collective.
+pub(super) struct Posts(Mutex<Vec<Option<Post>>>);
+
+impl Posts {
+    pub fn new(members: usize) -> Self {
+        Self(Mutex::new(vec![None; members]))
+    }
+}
+
+#[derive(Clone)]
+struct Post {
+    send: Tensor,
+    ready: Event,
+    done: Event,
+}
+
+pub(crate) struct GpuThreads {
+    barrier: Barrier,
+    posts: Arc<Posts>,
+    ready: Event,
+    done: Event,
+}
+
+impl GpuThreads {
+    pub(super) fn new(barrier: Barrier, posts: Arc<Posts>, device: &Device) -> Result<Self> {
+        ensure!(barrier.members.len() <= MAX_MEMBERS, "at most {MAX_MEMBERS} thread ranks can form a group on a GPU");
+        Ok(Self { barrier, posts, ready: device.new_event()?, done: device.new_event()? })
+    }
+
+    pub fn enqueue(&self, stream: &Stream, call: &Call) -> Result<()> {
+        let outcome = self.try_enqueue(stream, call);
+        self.posts.0.lock()[self.barrier.index] = None;
+        outcome.map_err(|error| self.barrier.control.abort(&error)).inspect_err(|error| stream.fail(error.clone()))
+    }
+
+    fn try_enqueue(&self, stream: &Stream, call: &Call) -> Result<()> {
+        stream.record(&self.ready)?;
+        let post = Post { send: call.send.clone(), ready: self.ready.clone(), done: self.done.clone() };
+        self.posts.0.lock()[self.barrier.index] = Some(post);
+        self.barrier.meet_and_compare(call)?;
+        let posts: Option<Vec<_>> = self.posts.0.lock().iter().cloned().collect();
+        // A member takes its post back early only after the job has failed.
+        let Some(posts) = posts else { return self.barrier.meet(call) };
+        posts.iter().try_for_each(|post| stream.wait(&post.ready))?;
+        self.take_own_share(stream, call, &posts)?;
+        stream.record(&self.done)?;
+        // Nobody's stream may go on, and overwrite its buffer, while another's still reads it.
+        self.barrier.meet(call)?;
+        // `done` is recorded again only after the next meeting, to which this member comes after these waits.
+        posts.iter().try_for_each(|post| stream.wait(&post.done))
+    }
+
+    fn take_own_share(&self, stream: &Stream, call: &Call, posts: &[Post]) -> Result<()> {
+        let (index, recv, len) = (self.barrier.index, call.recv.view(), call.part_bytes() / call.dtype().size());
+        fn part(whole: View<'_>, member: usize, len: usize) -> Result<View<'_>> {
+            whole.slice((member * len).min(whole.len())..((member + 1) * len).min(whole.len()))
+        }
+        let sources = posts.iter().map(|post| match call.kind {
+            Collective::AllGather => Ok(post.send.view()),
+            _ => part(post.send.view(), index, len),
+        });
+        let sources = sources.collect::<Result<Vec<_>>>()?;
+        match call.kind {
+            Collective::AllGather | Collective::AllToAll => {
+                sources.iter().enumerate().try_for_each(|(member, from)| stream.copy(*from, part(recv, member, len)?))
+            }
+            Collective::ReduceScatter => sum(stream, &sources, &[recv]),
+            Collective::AllReduce => sum(stream, &sources, &sources),
+        }
+    }
+}
+
+fn sum(stream: &Stream, sources: &[View<'_>], targets: &[View<'_>]) -> Result<()> {
+    let cuda = stream.cuda().ok_or_else(|| Error::invalid("a GPU group was given a CPU stream"))?;
+    let addresses = |views: &[View<'_>]| -> [u64; MAX_MEMBERS] {
+        std::array::from_fn(|i| views.get(i).map_or(0, |view| view.address()))
+    };
+    let (len, program) = (targets[0].len(), program(targets[0].dtype()));
+    let launch = Launch::new(len.div_ceil(256).min(4096), 256);
+    let (source_count, target_count) = (sources.len() as u32, targets.len() as u32);
+    // SAFETY: the arguments are the kernel's, and the members have compared their sizes, so every view holds `len`.
+    unsafe {
+        cuda.launch(
+            &program,
+            "sum_ranks",
+            launch,
+            &[&addresses(sources), &source_count, &addresses(targets), &target_count, &(len as u64)],
+        )
+    }
+}

@@ -1,0 +1,106 @@
+//! One NCCL communicator.
+
+use std::ffi::c_int;
+use std::sync::Arc;
+use std::time::Duration;
+
+use flatshard_kernels::cuda::Context;
+use flatshard_kernels::cuda::driver::Handle;
+use flatshard_kernels::{Error, ErrorKind, Result};
+use parking_lot::Mutex;
+
+use super::sys::{Api, IN_PROGRESS, SUM, UniqueId, wire_type};
+use crate::collective::{Call, Collective};
+
+/// A call that has not returned after this long waits inside NCCL for a rank that is gone.
+const STUCK: Duration = Duration::from_millis(300);
+
+pub(crate) struct Communicator {
+    api: &'static Api,
+    context: Arc<Context>,
+    pub(super) members: Vec<usize>,
+    /// `None` once it is ended.
+    handle: Mutex<Option<Handle>>,
+    /// Held through each call that uses the handle.
+    in_use: Mutex<()>,
+}
+
+impl Communicator {
+    /// Blocks until every member has called it.
+    pub(super) fn new(
+        api: &'static Api,
+        context: Arc<Context>,
+        id: UniqueId,
+        members: Vec<usize>,
+        index: usize,
+    ) -> Result<Self> {
+        let mut handle = Handle::NULL;
+        context.enter()?;
+        // SAFETY: the pointer is to a live handle, and the GPU's context is current.
+        let code = unsafe { (api.ncclCommInitRank)(&mut handle, members.len() as c_int, id, index as c_int) };
+        api.check("connecting the ranks", code)?;
+        Ok(Self { api, context, members, handle: Mutex::new(Some(handle)), in_use: Mutex::new(()) })
+    }
+
+    /// Queues a collective on a `CUstream` of this GPU. The first of its kind blocks while the members connect.
+    pub(super) fn launch(&self, stream: Handle, call: &Call) -> Result<()> {
+        let _in_use = self.in_use.lock();
+        let comm = self.handle.lock().ok_or_else(|| Error::new(ErrorKind::Peer, "the job has ended"))?;
+        self.context.enter()?;
+        let (api, send, recv) = (self.api, call.send.view().address(), call.recv.view().address());
+        let ((dtype, size), part) = (wire_type(call.dtype()), call.part_bytes());
+        // SAFETY: the communicator is alive, `Call::new` has checked the buffers against these counts, and GPU memory
+        // is not freed while work on it is queued.
+        let code = unsafe {
+            match call.kind {
+                Collective::AllGather => (api.ncclAllGather)(send, recv, part / size, dtype, comm, stream),
+                Collective::ReduceScatter => (api.ncclReduceScatter)(send, recv, part / size, dtype, SUM, comm, stream),
+                Collective::AllReduce => {
+                    (api.ncclAllReduce)(send, recv, call.whole_bytes() / size, dtype, SUM, comm, stream)
+                }
+                Collective::AllToAll => {
+                    api.check(&call.label, (api.ncclGroupStart)())?;
+                    let mut code = 0;
+                    for peer in 0..call.members {
+                        let (offset, peer) = ((peer * part) as u64, peer as c_int);
+                        code = code.max((api.ncclSend)(send + offset, part / size, dtype, peer, comm, stream));
+                        code = code.max((api.ncclRecv)(recv + offset, part / size, dtype, peer, comm, stream));
+                    }
+                    // The group is closed even after an error, or it would swallow this thread's later calls.
+                    code.max((api.ncclGroupEnd)())
+                }
+            }
+        };
+        api.check(&call.label, code)
+    }
+
+    /// Whether NCCL's own threads have met an error, such as a broken connection.
+    pub(super) fn check(&self, doing: &str) -> Result<()> {
+        let Some(_in_use) = self.in_use.try_lock() else { return Ok(()) };
+        let (Some(comm), mut state) = (*self.handle.lock(), 0) else { return Ok(()) };
+        // SAFETY: the communicator is alive, and the pointer is to a live integer.
+        self.api.check(doing, unsafe { (self.api.ncclCommGetAsyncError)(comm, &mut state) })?;
+        self.api.check(doing, if state == IN_PROGRESS { 0 } else { state })
+    }
+
+    /// Makes its kernels return at once, with garbage in their buffers, and frees it.
+    pub(super) fn abort(&self) {
+        // An abort is also the one thing that releases a stuck call, so it cannot wait for that.
+        let _in_use = self.in_use.try_lock_for(STUCK);
+        self.end(self.api.ncclCommAbort);
+    }
+
+    /// Sends what is still on its way, and frees it. Every collective must have finished.
+    pub(super) fn destroy(&self) {
+        let _in_use = self.in_use.lock();
+        self.end(self.api.ncclCommDestroy);
+    }
+
+    fn end(&self, how: unsafe extern "C" fn(Handle) -> c_int) {
+        let handle = self.handle.lock().take();
+        if let (Some(comm), Ok(_)) = (handle, self.context.enter()) {
+            // SAFETY: the communicator is alive, and taking it makes this the only end of it.
+            unsafe { how(comm) };
+        }
+    }
+}

@@ -1,0 +1,241 @@
+//! Collectives between GPU processes. NCCL waits for ever, so a thread watches what is queued and aborts it.
+
+mod communicator;
+mod sys;
+
+use std::collections::VecDeque;
+use std::sync::{Arc, Weak, mpsc};
+use std::time::{Duration, Instant};
+use std::{env, thread};
+
+use flatshard_kernels::cuda::driver::Handle;
+use flatshard_kernels::{Device, Error, Event, Result, Stream};
+use parking_lot::Mutex;
+
+pub(crate) use self::communicator::Communicator;
+pub use self::sys::version;
+use self::sys::{Api, UniqueId};
+use super::system_error;
+use crate::collective::Call;
+use crate::control::{Control, WaitGuard};
+
+const POLL: Duration = Duration::from_millis(20);
+/// NCCL's error about a dead rank can come before the hub's word, which names that rank. It waits this long.
+const ECHO: Duration = Duration::from_millis(500);
+/// A collective that a member has finished ends soon for all. If it outlasts a member by this much, that one never came.
+const LEFT_BEHIND: Duration = Duration::from_secs(10);
+/// How long the end of the communicators may take before they are left to the process's exit.
+const TEARDOWN: Duration = Duration::from_secs(10);
+
+/// One rank's communicators and queued collectives.
+pub(crate) struct Nccl {
+    api: &'static Api,
+    watched: Arc<Watched>,
+}
+
+struct Watched {
+    control: Arc<Control>,
+    communicators: Mutex<Vec<Arc<Communicator>>>,
+    queue: Mutex<Queue>,
+}
+
+#[derive(Default)]
+struct Queue {
+    pending: VecDeque<Pending>,
+    spare_events: Vec<(usize, Event)>,
+}
+
+struct Pending {
+    label: Arc<str>,
+    communicator: Arc<Communicator>,
+    stream: Stream,
+    gpu: usize,
+    done: Event,
+    /// Set when it becomes the oldest: the timeout is for each collective, not for the queue.
+    waiting: Option<WaitGuard>,
+    deserted: Option<Instant>,
+}
+
+impl Nccl {
+    /// `ranks` of the job use `gpus` different GPUs.
+    pub fn start(control: &Arc<Control>, ranks: usize, gpus: usize) -> Result<Arc<Self>> {
+        let api = Api::get()?;
+        if gpus < ranks {
+            share_gpus(control, ranks, gpus);
+        }
+        let watched =
+            Arc::new(Watched { control: control.clone(), communicators: Mutex::default(), queue: Mutex::default() });
+        let weak = Arc::downgrade(&watched);
+        background("flatshard-nccl", move || watch(&weak))?;
+        Ok(Arc::new(Self { api, watched }))
+    }
+
+    /// What the first member of a new group sends to the others.
+    pub fn invitation(&self) -> Result<Vec<u8>> {
+        let mut id = UniqueId([0; _]);
+        // SAFETY: the pointer is to a live id.
+        self.api.check("opening a group", unsafe { (self.api.ncclGetUniqueId)(&mut id) })?;
+        Ok(id.0.into())
+    }
+
+    pub fn join(
+        &self,
+        device: &Device,
+        invitation: &[u8],
+        members: &[usize],
+        index: usize,
+    ) -> Result<Arc<Communicator>> {
+        let (Ok(id), Some(context)) = (invitation.try_into().map(UniqueId), device.context().cloned()) else {
+            return Err(Error::invalid("a GPU group's first member sent no NCCL address"));
+        };
+        // On another thread, because nothing can interrupt the call if a member dies meanwhile.
+        let (api, members, mailbox) = (self.api, members.to_vec(), &self.watched.control.mailbox);
+        let joined = background("flatshard-nccl-init", move || Communicator::new(api, context, id, members, index))?;
+        let _waiting = mailbox.waiting(&"NCCL's start".into(), false);
+        let communicator = loop {
+            match joined.recv_timeout(POLL) {
+                Ok(outcome) => break Arc::new(outcome.map_err(|error| self.watched.fail(&error))?),
+                Err(mpsc::RecvTimeoutError::Timeout) => mailbox.check()?,
+                Err(mpsc::RecvTimeoutError::Disconnected) => return Err(Error::caller("NCCL's start panicked")),
+            }
+        };
+        self.watched.communicators.lock().push(communicator.clone());
+        Ok(communicator)
+    }
+
+    pub fn enqueue(&self, communicator: &Arc<Communicator>, stream: &Stream, call: &Call) -> Result<()> {
+        if call.whole_bytes() == 0 {
+            return Ok(());
+        }
+        let queued = self.try_enqueue(communicator, stream, call).map_err(|error| self.watched.fail(&error));
+        // A failure that came before the collective was listed has not reached its device.
+        queued.and_then(|()| self.watched.control.mailbox.check()).inspect_err(|error| stream.fail(error.clone()))
+    }
+
+    fn try_enqueue(&self, communicator: &Arc<Communicator>, stream: &Stream, call: &Call) -> Result<()> {
+        let Watched { control, queue, .. } = &*self.watched;
+        let cuda = stream.cuda().ok_or_else(|| Error::invalid("a GPU group was given a CPU stream"))?;
+        let gpu = cuda.context().ordinal();
+        let spare = {
+            let mut queue = queue.lock();
+            if queue.pending.is_empty() {
+                control.mailbox.set_last_collective(&call.label);
+            }
+            queue.spare_events.pop().filter(|(of, _)| *of == gpu)
+        };
+        let done = spare.map_or_else(|| stream.new_event(), |(_, event)| Ok(event))?;
+        let waiting = control.mailbox.waiting(&call.label, false);
+        communicator.launch(Handle(cuda.handle()), call)?;
+        drop(waiting);
+        stream.record(&done)?;
+        let (label, communicator, stream) = (call.label.clone(), communicator.clone(), stream.clone());
+        queue.lock().pending.push_back(Pending {
+            label,
+            communicator,
+            stream,
+            gpu,
+            done,
+            waiting: None,
+            deserted: None,
+        });
+        Ok(())
+    }
+
+    /// Waits for every queued collective.
+    pub fn drain(&self) -> Result<()> {
+        while !self.watched.queue.lock().pending.is_empty() {
+            self.watched.control.mailbox.sleep(POLL)?;
+        }
+        self.watched.control.mailbox.check()
+    }
+}
+
+impl Drop for Nccl {
+    fn drop(&mut self) {
+        let ended = match self.drain() {
+            Ok(()) => self.watched.end_all(Communicator::destroy),
+            Err(cause) => self.watched.abort_all(&cause),
+        };
+        let deadline = Instant::now() + TEARDOWN;
+        for one in ended {
+            let _ = one.recv_timeout(deadline.saturating_duration_since(Instant::now()));
+        }
+    }
+}
+
+fn watch(watched: &Weak<Watched>) {
+    while let Some(watched) = watched.upgrade() {
+        if let Err(cause) = watched.control.mailbox.check().and_then(|()| watched.look()) {
+            watched.abort_all(&watched.fail(&cause));
+            return;
+        }
+        drop(watched);
+        thread::sleep(POLL);
+    }
+}
+
+impl Watched {
+    /// Forgets the collectives that have finished, and looks at the oldest that has not.
+    fn look(&self) -> Result<()> {
+        let (mailbox, mut queue) = (&self.control.mailbox, self.queue.lock());
+        while let Some(oldest) = queue.pending.front_mut() {
+            mailbox.set_last_collective(&oldest.label);
+            if oldest.done.is_done().map_err(|error| error.context(&oldest.label))? {
+                let finished = queue.pending.pop_front();
+                queue.spare_events.extend(finished.map(|finished| (finished.gpu, finished.done)));
+                continue;
+            }
+            oldest.waiting.get_or_insert_with(|| mailbox.waiting(&oldest.label, false));
+            let gone = oldest.communicator.members.iter().copied().find(|member| mailbox.has_left(*member));
+            let gone = gone.filter(|_| oldest.deserted.get_or_insert_with(Instant::now).elapsed() > LEFT_BEHIND);
+            let (label, communicator) = (oldest.label.clone(), oldest.communicator.clone());
+            drop(queue);
+            return gone.map_or_else(|| communicator.check(&label), |rank| Err(self.control.missed(rank, &label)));
+        }
+        Ok(())
+    }
+
+    /// Ends the job with an error of NCCL's, unless it turns out to be an echo. Returns the first cause.
+    fn fail(&self, error: &Error) -> Error {
+        self.control.mailbox.sleep(ECHO).err().unwrap_or_else(|| self.control.abort(error))
+    }
+
+    fn abort_all(&self, cause: &Error) -> Vec<mpsc::Receiver<()>> {
+        // The devices first: once the kernels return, no wait may take their garbage for a result.
+        self.queue.lock().pending.iter().for_each(|pending| pending.stream.fail(cause.clone()));
+        self.end_all(Communicator::abort)
+    }
+
+    /// All at once, since the end of one can wait for a kernel of another.
+    fn end_all(&self, end: fn(&Communicator)) -> Vec<mpsc::Receiver<()>> {
+        let communicators = self.communicators.lock().clone();
+        communicators.into_iter().filter_map(|one| background("flatshard-nccl-end", move || end(&one)).ok()).collect()
+    }
+}
+
+/// NCCL refuses two ranks of one host on one GPU, so each rank poses as a host of its own, and they talk over sockets.
+fn share_gpus(control: &Control, ranks: usize, gpus: usize) {
+    if control.rank == 0 {
+        let gpus = if gpus == 1 { "1 GPU".into() } else { format!("{gpus} GPUs") };
+        eprintln!("note: {ranks} ranks share {gpus}, so NCCL sends through sockets: the results are right, but slow");
+    }
+    let mut settings = vec![("NCCL_HOSTID", format!("flatshard-rank-{}", control.rank))];
+    if control.ranks.iter().all(|other| other.shares_loopback(&control.ranks[0])) {
+        let local = [("NCCL_SOCKET_IFNAME", "lo".into()), ("NCCL_IB_DISABLE", "1".into())];
+        settings.extend(local.into_iter().filter(|(name, _)| env::var_os(name).is_none()));
+    }
+    for (name, value) in settings {
+        // SAFETY: NCCL takes these settings from the environment only. It has not started its threads yet, Rust's own
+        // readers take a lock, and flatshard runs no C code on another thread while groups are made.
+        unsafe { env::set_var(name, value) };
+    }
+}
+
+/// Runs `body` on a thread that nobody has to wait for.
+fn background<T: Send + 'static>(name: &str, body: impl FnOnce() -> T + Send + 'static) -> Result<mpsc::Receiver<T>> {
+    let (sender, result) = mpsc::channel();
+    // NCCL keeps large structures on the stack, and expects the 8 MiB that C threads get.
+    let started =
+        thread::Builder::new().name(name.into()).stack_size(16 << 20).spawn(move || drop(sender.send(body())));
+    started.map(|_| result).map_err(|error| system_error("start a thread", error))
+}

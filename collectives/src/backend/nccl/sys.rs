@@ -1,0 +1,76 @@
+//! NCCL's functions, as `nccl.h` declares them from version 2.14 on.
+
+use std::ffi::{CStr, c_char, c_int};
+use std::sync::OnceLock;
+
+use flatshard_kernels::cuda::driver::Handle;
+use flatshard_kernels::cuda::libraries::{self, Library};
+use flatshard_kernels::{DType, Error, ErrorKind, Result, library_functions};
+
+/// `ncclUniqueId`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(super) struct UniqueId(pub [u8; 128]);
+
+pub(super) const SUM: c_int = 0;
+pub(super) const IN_PROGRESS: c_int = 7;
+
+// Buffers are `CUdeviceptr`s, which are passed as pointers are.
+library_functions! {
+    pub(super) struct Api {
+        fn ncclGetVersion(*mut c_int) -> c_int;
+        fn ncclGetErrorString(c_int) -> *const c_char;
+        fn ncclGetLastError(Handle) -> *const c_char;
+        fn ncclGetUniqueId(*mut UniqueId) -> c_int;
+        fn ncclCommInitRank(*mut Handle, c_int, UniqueId, c_int) -> c_int;
+        fn ncclCommGetAsyncError(Handle, *mut c_int) -> c_int;
+        fn ncclCommDestroy(Handle) -> c_int;
+        fn ncclCommAbort(Handle) -> c_int;
+        fn ncclAllGather(u64, u64, usize, c_int, Handle, Handle) -> c_int;
+        fn ncclReduceScatter(u64, u64, usize, c_int, c_int, Handle, Handle) -> c_int;
+        fn ncclAllReduce(u64, u64, usize, c_int, c_int, Handle, Handle) -> c_int;
+        fn ncclSend(u64, usize, c_int, c_int, Handle, Handle) -> c_int;
+        fn ncclRecv(u64, usize, c_int, c_int, Handle, Handle) -> c_int;
+        fn ncclGroupStart() -> c_int;
+        fn ncclGroupEnd() -> c_int;
+    }
+}
+
+impl Api {
+    pub fn get() -> Result<&'static Self> {
+        static API: OnceLock<Result<Api>> = OnceLock::new();
+        API.get_or_init(|| Self::bind(libraries::load(Library::Nccl)?)).as_ref().map_err(Error::clone)
+    }
+
+    /// Turns an `ncclResult_t` into an error that says what was being done.
+    pub fn check(&self, doing: &str, code: c_int) -> Result<()> {
+        if code == 0 {
+            return Ok(());
+        }
+        // SAFETY: both return null or a static C string, and the second ignores its communicator.
+        let [summary, detail] = unsafe {
+            [(self.ncclGetErrorString)(code), (self.ncclGetLastError)(Handle::NULL)]
+                .map(|text| if text.is_null() { "".into() } else { CStr::from_ptr(text).to_string_lossy() })
+        };
+        let kind = if detail.contains("out of memory") { ErrorKind::OutOfMemory } else { ErrorKind::Device };
+        let detail = if detail.trim().is_empty() { String::new() } else { format!(": {}", detail.trim()) };
+        Err(Error::new(kind, format_args!("NCCL failed in {doing}: {summary}{detail}")))
+    }
+}
+
+/// The `ncclDataType_t` to send a type as, and its size. What is not summed travels as bytes.
+pub(super) fn wire_type(dtype: DType) -> (c_int, usize) {
+    match dtype {
+        DType::F32 => (7, 4),
+        DType::I64 => (4, 8),
+        _ => (1, 1),
+    }
+}
+
+/// Loads NCCL, and returns its version, such as `2.28.9`.
+pub fn version() -> Result<String> {
+    let (api, mut code) = (Api::get()?, 0);
+    // SAFETY: the pointer is to a live integer.
+    api.check("telling its version", unsafe { (api.ncclGetVersion)(&mut code) })?;
+    Ok(format!("{}.{}.{}", code / 10_000, code / 100 % 100, code % 100))
+}

@@ -1,0 +1,125 @@
+//! The memory that a group's members share: a bell, and for each member a counter and two slots.
+//!
+//! Between processes it is a memfd, which has no name in any folder, so nothing is left behind however the job ends.
+//! The others open it through `/proc`, which the kernel allows to the same user only.
+
+use std::ffi::CString;
+use std::fs::{self, File};
+use std::os::fd::{AsRawFd, FromRawFd};
+use std::os::unix::fs::PermissionsExt;
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
+use std::time::Duration;
+use std::{io, process, ptr};
+
+use flatshard_kernels::{Error, Result};
+use memmap2::{MmapOptions, MmapRaw};
+
+use super::system_error;
+use crate::control::Sleeper;
+use crate::control::message::{decode, encode};
+use crate::identity::random_token;
+
+/// Small enough to stay in cache between its writer and its readers. Larger tensors pass in several rounds.
+pub(super) const SLOT_BYTES: usize = 1 << 20;
+pub(super) const NOTE_BYTES: usize = 256;
+/// Two cache lines on x86 and one on some Arm cores: counters this far apart never share one.
+const LINE: usize = 128;
+const MEMBER_BYTES: usize = LINE + 2 * NOTE_BYTES;
+
+pub(crate) struct Segment {
+    map: MmapRaw,
+    members: usize,
+    _open_for_others: Option<File>,
+}
+
+impl Segment {
+    fn bytes(members: usize) -> usize {
+        LINE + members * (MEMBER_BYTES + 2 * SLOT_BYTES)
+    }
+
+    /// For threads. Pages that are never touched cost nothing.
+    pub fn private(members: usize) -> Result<Self> {
+        let map = MmapOptions::new().len(Self::bytes(members)).map_anon();
+        let map = map.map_err(|error| system_error("map a group's memory", error))?;
+        Ok(Self { map: map.into(), members, _open_for_others: None })
+    }
+
+    /// For processes, with the invitation that [`Self::open`] takes.
+    pub fn shareable(members: usize) -> Result<(Self, Vec<u8>)> {
+        let name = format!("flatshard-{}", random_token()?);
+        let create = || {
+            let c_name = CString::new(name.as_str())?;
+            // SAFETY: the name is a C string, and a descriptor that is returned is new and ours.
+            let file = match unsafe { libc::memfd_create(c_name.as_ptr(), libc::MFD_CLOEXEC) } {
+                -1 => return Err(io::Error::last_os_error()),
+                // SAFETY: as above.
+                descriptor => unsafe { File::from_raw_fd(descriptor) },
+            };
+            file.set_permissions(fs::Permissions::from_mode(0o600))?;
+            file.set_len(Self::bytes(members) as u64)?;
+            let invitation = encode(&(process::id(), file.as_raw_fd(), &name));
+            Ok((Self { map: MmapRaw::map_raw(&file)?, members, _open_for_others: Some(file) }, invitation))
+        };
+        create().map_err(|error| system_error("make shared memory", error))
+    }
+
+    pub fn open(invitation: &[u8], members: usize) -> Result<Self> {
+        let (pid, descriptor, name): (u32, i32, String) = decode(invitation).map_err(Error::invalid)?;
+        let path = format!("/proc/{pid}/fd/{descriptor}");
+        let open = || {
+            // In another container, the same numbers can name a stranger's file.
+            if !fs::read_link(&path)?.to_string_lossy().contains(&name) {
+                return Err(io::ErrorKind::NotFound.into());
+            }
+            let map = MmapRaw::map_raw(&File::options().read(true).write(true).open(&path)?)?;
+            if map.len() == Self::bytes(members) { Ok(map) } else { Err(io::ErrorKind::InvalidData.into()) }
+        };
+        let doing = format!("open the shared memory of process {pid} (CPU ranks need one user and one container)");
+        Ok(Self { map: open().map_err(|error| system_error(doing, error))?, members, _open_for_others: None })
+    }
+
+    fn at(&self, offset: usize) -> *mut u8 {
+        assert!(offset < self.map.len());
+        self.map.as_mut_ptr().wrapping_add(offset)
+    }
+
+    /// Changes whenever a sleeper should look again.
+    pub fn bell(&self) -> &AtomicU32 {
+        // SAFETY: the place is aligned, lives as long as `self`, and is only ever used as this atomic.
+        unsafe { AtomicU32::from_ptr(self.at(0).cast()) }
+    }
+
+    /// How many rounds a member has arrived in.
+    pub fn arrivals(&self, member: usize) -> &AtomicU64 {
+        // SAFETY: as in `bell`.
+        unsafe { AtomicU64::from_ptr(self.at(LINE + member * MEMBER_BYTES).cast()) }
+    }
+
+    /// Where a member says what it is doing in this round: `NOTE_BYTES`.
+    pub fn note(&self, member: usize, round: u64) -> *mut u8 {
+        self.at(2 * LINE + member * MEMBER_BYTES + (round % 2) as usize * NOTE_BYTES)
+    }
+
+    /// Where a member puts its data in this round: `SLOT_BYTES`, aligned for every type.
+    pub fn slot(&self, member: usize, round: u64) -> *mut u8 {
+        self.at(LINE + self.members * MEMBER_BYTES + (2 * member + (round % 2) as usize) * SLOT_BYTES)
+    }
+
+    /// Sleeps until the bell has changed from `seen`. Returns false if `time` passed first.
+    pub fn sleep(&self, seen: u32, time: Duration) -> bool {
+        let time = libc::timespec { tv_sec: time.as_secs() as _, tv_nsec: time.subsec_nanos() as _ };
+        // SAFETY: both pointers are to live values of the types that a futex wait takes.
+        let code = unsafe {
+            libc::syscall(libc::SYS_futex, self.bell().as_ptr(), libc::FUTEX_WAIT, seen, ptr::from_ref(&time))
+        };
+        code == 0 || io::Error::last_os_error().raw_os_error() != Some(libc::ETIMEDOUT)
+    }
+}
+
+impl Sleeper for Segment {
+    fn wake(&self) {
+        self.bell().fetch_add(1, Ordering::SeqCst);
+        // SAFETY: the pointer is to a live futex word.
+        unsafe { libc::syscall(libc::SYS_futex, self.bell().as_ptr(), libc::FUTEX_WAKE, i32::MAX) };
+    }
+}

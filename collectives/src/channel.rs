@@ -1,0 +1,66 @@
+//! Exchanges from background threads, and the guard that excuses a slow rank.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use flatshard_kernels::{Error, Result};
+
+use crate::control::message::{MAX_EXCHANGE, Turn};
+use crate::control::{Control, Mailbox};
+
+/// A sequence of host exchanges with an order of its own, for a background thread. Clones share the sequence.
+#[derive(Clone)]
+pub struct Channel {
+    control: Arc<Control>,
+    /// Empty for the world's own sequence.
+    name: Arc<str>,
+    turns: Arc<AtomicU64>,
+}
+
+impl Channel {
+    pub(crate) fn new(control: &Arc<Control>, name: &str) -> Self {
+        Self { control: control.clone(), name: name.into(), turns: Arc::default() }
+    }
+
+    /// This rank's number.
+    pub fn rank(&self) -> usize {
+        self.control.rank
+    }
+
+    /// The number of ranks.
+    pub fn size(&self) -> usize {
+        self.control.ranks.len()
+    }
+
+    /// As [`World::exchange`](crate::World::exchange).
+    pub fn exchange(&self, what: &str, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
+        if bytes.len() > MAX_EXCHANGE {
+            let limit = format!("the exchange of {what} has {} bytes, and the limit is {MAX_EXCHANGE}", bytes.len());
+            return Err(self.control.abort(&Error::invalid(limit)));
+        }
+        let turn = Turn { channel: self.name.to_string(), number: self.turns.fetch_add(1, Ordering::Relaxed) };
+        self.control.exchange(turn, what, bytes, !self.name.is_empty())
+    }
+
+    /// As [`World::busy`](crate::World::busy).
+    pub fn busy(&self, doing: &str) -> Busy {
+        tracing::debug!("rank {} is {doing}; no wait times out meanwhile", self.rank());
+        self.control.mailbox.change_busy(1);
+        Busy(self.control.mailbox.clone())
+    }
+
+    /// As [`World::abort`](crate::World::abort).
+    pub fn abort(&self, cause: &Error) {
+        self.control.abort(cause);
+    }
+}
+
+/// Until this is dropped, no rank's wait times out. A rank that dies or stops is still noticed.
+#[must_use = "the rank is busy only until this is dropped"]
+pub struct Busy(Arc<Mailbox>);
+
+impl Drop for Busy {
+    fn drop(&mut self) {
+        self.0.change_busy(-1);
+    }
+}

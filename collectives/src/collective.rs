@@ -1,0 +1,129 @@
+//! The kinds of collective, one call of one, and their counts.
+
+use std::fmt;
+use std::sync::Arc;
+
+use flatshard_kernels::{DType, Result, Stream, Tensor, View, ensure};
+
+/// A kind of collective.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Collective {
+    /// Every member gets every member's part.
+    AllGather,
+    /// Every member gets the sum of its part.
+    ReduceScatter,
+    /// Every member gets the sum of the whole.
+    AllReduce,
+    /// Every member gets its part from every member.
+    AllToAll,
+}
+
+impl fmt::Display for Collective {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::AllGather => "all-gather",
+            Self::ReduceScatter => "reduce-scatter",
+            Self::AllReduce => "all-reduce",
+            Self::AllToAll => "all-to-all",
+        })
+    }
+}
+
+/// The collectives that one rank has queued in a group. A group of one member sends nothing, and counts nothing.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Traffic {
+    counts: [u64; 4],
+    bytes: [u64; 4],
+}
+
+impl Traffic {
+    /// How many of this kind.
+    pub fn count(&self, kind: Collective) -> u64 {
+        self.counts[kind as usize]
+    }
+
+    /// The bytes that this rank sends in a ring: (n − 1) / n of the larger buffer, and twice that in an all-reduce.
+    pub fn bytes(&self, kind: Collective) -> u64 {
+        self.bytes[kind as usize]
+    }
+
+    /// The bytes of all kinds.
+    pub fn total_bytes(&self) -> u64 {
+        self.bytes.iter().sum()
+    }
+
+    pub(crate) fn add(&mut self, call: &Call) {
+        let (passes, members) = (if call.kind == Collective::AllReduce { 2 } else { 1 }, call.members as u128);
+        self.counts[call.kind as usize] += 1;
+        self.bytes[call.kind as usize] += (passes * call.whole_bytes() as u128 * (members - 1) / members) as u64;
+    }
+}
+
+/// One collective, checked. It keeps its buffers alive.
+pub(crate) struct Call {
+    pub kind: Collective,
+    /// Such as "the all-gather of layers.7".
+    pub label: Arc<str>,
+    pub send: Tensor,
+    pub recv: Tensor,
+    pub members: usize,
+}
+
+impl Call {
+    /// `place` is this rank's index in the group, and the group's size.
+    pub fn new(
+        kind: Collective,
+        stream: &Stream,
+        send: View,
+        recv: View,
+        what: &str,
+        place: (usize, usize),
+    ) -> Result<Self> {
+        let (label, (index, members)) = (format!("the {kind} of {what}"), place);
+        stream.check_views(&label, &[send], &[recv])?;
+        ensure!(send.is_contiguous() && recv.is_contiguous(), "{label}: {send:?} and {recv:?} must be contiguous");
+        ensure!(send.dtype() == recv.dtype(), "{label}: {send:?} and {recv:?} must have one type");
+        if matches!(kind, Collective::ReduceScatter | Collective::AllReduce) {
+            let summable = matches!(send.dtype(), DType::F32 | DType::I64);
+            ensure!(
+                summable,
+                "{label}: sums travel as fp32 or i64, not {}; use an all-to-all and add in fp32",
+                send.dtype()
+            );
+        }
+        let own_part_of = |part: View, whole: View| part.address() == whole.address() + (index * part.bytes()) as u64;
+        let (fits, in_place) = match kind {
+            Collective::AllGather => (send.len().checked_mul(members) == Some(recv.len()), own_part_of(send, recv)),
+            Collective::ReduceScatter => (recv.len().checked_mul(members) == Some(send.len()), own_part_of(recv, send)),
+            Collective::AllReduce => (true, true),
+            Collective::AllToAll => (send.len() == recv.len() && send.len().is_multiple_of(members), false),
+        };
+        ensure!(fits, "{label}: {send:?} and {recv:?} do not split evenly over {members} ranks");
+        let (send, recv) = (send.reshape(1, send.len())?, recv.reshape(1, recv.len())?);
+        let allowed =
+            if kind == Collective::AllToAll { "" } else { ", unless the smaller is this rank's part of the larger" };
+        ensure!(in_place || !send.overlaps(recv), "{label}: the buffers may not overlap{allowed}");
+        Ok(Self { kind, label: label.into(), send: send.to_tensor(), recv: recv.to_tensor(), members })
+    }
+
+    pub fn dtype(&self) -> DType {
+        self.send.view().dtype()
+    }
+
+    /// The size of the larger buffer.
+    pub fn whole_bytes(&self) -> usize {
+        self.send.view().bytes().max(self.recv.view().bytes())
+    }
+
+    /// The size of one member's part. In an all-reduce the last parts may be shorter, or empty.
+    pub fn part_bytes(&self) -> usize {
+        let element = self.dtype().size();
+        (self.whole_bytes() / element).div_ceil(self.members) * element
+    }
+
+    /// Everything that the members must agree on.
+    pub fn description(&self) -> String {
+        format!("{} ({} × {})", self.label, self.whole_bytes() / self.dtype().size(), self.dtype())
+    }
+}

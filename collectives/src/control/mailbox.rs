@@ -1,0 +1,189 @@
+//! One rank's view of the job: what the hub has told it, and what it is waiting for.
+
+use std::collections::{BTreeSet, HashMap};
+use std::sync::{Arc, OnceLock, Weak};
+use std::time::{Duration, Instant};
+
+use flatshard_kernels::{Error, ErrorKind, Result};
+use parking_lot::{Condvar, Mutex};
+
+use super::message::{Blame, Down, Status, Turn, Verdict, Waiting};
+
+/// Something that sleeps elsewhere than on the mailbox, and must look again when a rank fails or leaves.
+pub(crate) trait Sleeper: Send + Sync {
+    fn wake(&self);
+}
+
+/// Runs once, with the first cause, before any wait returns it. The flag says that the hub was out of reach.
+pub(crate) type FailureHook = Box<dyn FnOnce(&Verdict, bool) + Send>;
+
+pub(crate) struct Mailbox {
+    rank: usize,
+    fault: OnceLock<Error>,
+    state: Mutex<State>,
+    changed: Condvar,
+}
+
+#[derive(Default)]
+struct State {
+    own_cause: Option<Error>,
+    verdict: Option<(Verdict, bool)>,
+    on_failure: Option<FailureHook>,
+    left: BTreeSet<usize>,
+    offers: HashMap<Turn, Arc<Vec<Vec<u8>>>>,
+    sleepers: Vec<Weak<dyn Sleeper>>,
+    step: Option<u64>,
+    last_collective: Option<Arc<str>>,
+    waits: Vec<Wait>,
+    next_wait: u64,
+    busy: usize,
+}
+
+struct Wait {
+    id: u64,
+    what: Arc<str>,
+    since: Instant,
+    background: bool,
+}
+
+/// While it lives, the rank counts as waiting, and the timeout runs.
+pub(crate) struct WaitGuard {
+    mailbox: Arc<Mailbox>,
+    id: u64,
+}
+
+impl Drop for WaitGuard {
+    fn drop(&mut self) {
+        self.mailbox.state.lock().waits.retain(|wait| wait.id != self.id);
+    }
+}
+
+impl Mailbox {
+    pub fn new(rank: usize) -> Arc<Self> {
+        Arc::new(Self { rank, fault: OnceLock::new(), state: Mutex::default(), changed: Condvar::new() })
+    }
+
+    pub fn deliver(&self, message: Down) {
+        match message {
+            Down::Heartbeat => {}
+            Down::Offers { turn, all } => {
+                self.state.lock().offers.insert(turn, all);
+                self.changed.notify_all();
+            }
+            Down::Fail(verdict) => self.fail(verdict, false),
+            Down::Left(rank) => {
+                self.state.lock().left.insert(rank);
+                self.wake_all();
+            }
+        }
+    }
+
+    /// Ends this rank's waits, unless an earlier cause has.
+    pub fn fail(&self, verdict: Verdict, without_hub: bool) {
+        let mut state = self.state.lock();
+        if state.verdict.is_some() {
+            return;
+        }
+        if let Some(hook) = state.on_failure.take() {
+            hook(&verdict, without_hub);
+        }
+        let error = match (verdict.blame, state.own_cause.take()) {
+            (Blame::Failed(rank), Some(own)) if rank == self.rank => own,
+            (Blame::Stalled, _) => Error::new(ErrorKind::Timeout, &verdict.message),
+            (Blame::Disagreement, _) => Error::new(ErrorKind::Mismatch, &verdict.message),
+            _ => Error::new(ErrorKind::Peer, &verdict.message),
+        };
+        self.fault.get_or_init(|| error);
+        state.verdict = Some((verdict, without_hub));
+        drop(state);
+        self.wake_all();
+    }
+
+    fn wake_all(&self) {
+        self.changed.notify_all();
+        let sleepers: Vec<_> = self.state.lock().sleepers.iter().filter_map(Weak::upgrade).collect();
+        sleepers.iter().for_each(|sleeper| sleeper.wake());
+    }
+
+    pub fn check(&self) -> Result<()> {
+        self.fault.get().cloned().map_or(Ok(()), Err)
+    }
+
+    /// Keeps the error with its kind, for this rank's own waits to return.
+    pub fn set_own_cause(&self, cause: &Error) {
+        self.state.lock().own_cause.get_or_insert_with(|| cause.clone());
+    }
+
+    pub fn on_failure(&self, hook: FailureHook) {
+        let mut state = self.state.lock();
+        match &state.verdict {
+            Some((verdict, without_hub)) => hook(verdict, *without_hub),
+            None => state.on_failure = Some(hook),
+        }
+    }
+
+    pub fn add_sleeper(&self, sleeper: Weak<dyn Sleeper>) {
+        self.state.lock().sleepers.push(sleeper);
+    }
+
+    pub fn has_left(&self, rank: usize) -> bool {
+        self.state.lock().left.contains(&rank)
+    }
+
+    /// The answer to an exchange, if it comes within `time`. One that has arrived wins over a later failure.
+    pub fn wait_for_offers(&self, turn: &Turn, time: Duration) -> Result<Option<Arc<Vec<Vec<u8>>>>> {
+        let mut state = self.state.lock();
+        self.changed.wait_while_for(&mut state, |s| s.verdict.is_none() && !s.offers.contains_key(turn), time);
+        match state.offers.remove(turn) {
+            Some(all) => Ok(Some(all)),
+            None => self.check().map(|()| None),
+        }
+    }
+
+    /// Sleeps for `time`, or until the job fails.
+    pub fn sleep(&self, time: Duration) -> Result<()> {
+        self.changed.wait_while_for(&mut self.state.lock(), |state| state.verdict.is_none(), time);
+        self.check()
+    }
+
+    pub fn wait_until_all_left(&self, size: usize) -> Result<()> {
+        self.changed.wait_while(&mut self.state.lock(), |state| state.verdict.is_none() && state.left.len() < size);
+        self.check()
+    }
+
+    pub fn waiting(self: &Arc<Self>, what: &Arc<str>, background: bool) -> WaitGuard {
+        let mut state = self.state.lock();
+        state.next_wait += 1;
+        let id = state.next_wait;
+        state.waits.push(Wait { id, what: what.clone(), since: Instant::now(), background });
+        WaitGuard { mailbox: self.clone(), id }
+    }
+
+    pub fn set_step(&self, step: u64) {
+        self.state.lock().step = Some(step);
+    }
+
+    pub fn set_last_collective(&self, what: &Arc<str>) {
+        self.state.lock().last_collective = Some(what.clone());
+    }
+
+    pub fn change_busy(&self, by: isize) {
+        let mut state = self.state.lock();
+        state.busy = state.busy.saturating_add_signed(by);
+    }
+
+    pub fn status(&self) -> Status {
+        let state = self.state.lock();
+        let oldest = state.waits.iter().min_by_key(|wait| (wait.background, wait.since));
+        Status {
+            step: state.step,
+            last_collective: state.last_collective.as_deref().map(str::to_owned),
+            waiting: oldest.map(|wait| Waiting {
+                what: wait.what.to_string(),
+                time: wait.since.elapsed(),
+                background: wait.background,
+            }),
+            busy: state.busy > 0,
+        }
+    }
+}

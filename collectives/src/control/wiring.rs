@@ -1,0 +1,186 @@
+//! Connecting ranks to their hub: directly for threads, over the rendezvous connections for processes.
+
+use std::io;
+use std::net::{Shutdown, TcpStream};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+use super::connection::{Outbox, listen, spawn};
+use super::hub::{Hub, Route};
+use super::mailbox::Mailbox;
+use super::message::{Down, Up, frame};
+use super::stall::{self, Seen};
+use super::{Control, LAST_WORDS, Link};
+use crate::identity::Identity;
+
+/// A process's connections and the threads that serve them. Dropping it closes them without losing what was sent.
+pub(super) struct Connections {
+    streams: Vec<(Arc<TcpStream>, Outbox)>,
+    closing: Arc<AtomicBool>,
+    hub_is_gone: Arc<AtomicBool>,
+    /// Disconnects when every reading thread has ended.
+    readers: Mutex<mpsc::Receiver<()>>,
+    /// Dropping it ends the heartbeats.
+    _heartbeats: mpsc::Sender<()>,
+}
+
+impl Connections {
+    pub fn hub_is_gone(&self) -> bool {
+        self.hub_is_gone.load(Ordering::Acquire)
+    }
+}
+
+impl Drop for Connections {
+    fn drop(&mut self) {
+        self.closing.store(true, Ordering::Release);
+        self.streams.iter().for_each(|(_, outbox)| outbox.close());
+        // Closing a socket with unread heartbeats resets it, and the peer could lose our last messages.
+        let _ = self.readers.get_mut().recv_timeout(LAST_WORDS);
+        for (stream, _) in &self.streams {
+            let _ = stream.shutdown(Shutdown::Both);
+        }
+    }
+}
+
+/// Calls `beat` once a tick, until the returned sender is dropped.
+fn every_tick(timeout: Duration, mut beat: impl FnMut() + Send + 'static) -> io::Result<mpsc::Sender<()>> {
+    let (running, stop) = mpsc::channel();
+    spawn("flatshard-watch", move || {
+        while stop.recv_timeout(stall::tick(timeout)) == Err(mpsc::RecvTimeoutError::Timeout) {
+            beat();
+        }
+    })?;
+    Ok(running)
+}
+
+impl Control {
+    pub fn of_threads(size: usize, timeout: Duration) -> Vec<Self> {
+        let ranks: Arc<[_]> = (0..size).map(|rank| Identity { rank, process: None }).collect();
+        let mailboxes: Vec<_> = (0..size).map(Mailbox::new).collect();
+        let hub = Hub::new(ranks.clone(), mailboxes.iter().cloned().map(Route::Local).collect(), timeout);
+        let control = |(rank, mailbox)| {
+            let (ranks, link) = (ranks.clone(), Link::Local(hub.clone()));
+            Self { rank, ranks, timeout, mailbox, link, connections: None, left: false.into() }
+        };
+        mailboxes.into_iter().enumerate().map(control).collect()
+    }
+
+    /// Rank 0, with a connection to each other rank in order.
+    pub fn of_hub(ranks: Arc<[Identity]>, streams: Vec<TcpStream>, timeout: Duration) -> io::Result<Self> {
+        let mailbox = Mailbox::new(0);
+        let open = |stream| Outbox::open(&stream).map(|outbox| (stream, outbox));
+        let streams = streams.into_iter().map(Arc::new).map(open).collect::<io::Result<Vec<_>>>()?;
+        let remote = streams.iter().map(|(_, outbox)| Route::Remote(outbox.clone()));
+        let hub = Hub::new(ranks.clone(), [Route::Local(mailbox.clone())].into_iter().chain(remote).collect(), timeout);
+
+        let closing = Arc::new(AtomicBool::new(false));
+        let (reading, readers) = mpsc::channel();
+        for (rank, (stream, outbox)) in (1..).zip(&streams) {
+            let (hub, outbox, closing, reading) = (hub.clone(), outbox.clone(), closing.clone(), reading.clone());
+            listen(stream.clone(), move |message| match message {
+                Some(message) => hub.handle(rank, message),
+                None => {
+                    let _held_until_now = &reading;
+                    if !closing.load(Ordering::Acquire) {
+                        hub.lost(rank);
+                    }
+                    outbox.close();
+                }
+            })?;
+        }
+        let watcher = hub.clone();
+        let _heartbeats = every_tick(timeout, move || watcher.watch())?;
+        let connections =
+            Connections { streams, closing, hub_is_gone: Arc::default(), readers: readers.into(), _heartbeats };
+        Ok(Self {
+            rank: 0,
+            ranks,
+            timeout,
+            mailbox,
+            link: Link::Local(hub),
+            connections: Some(connections),
+            left: false.into(),
+        })
+    }
+
+    /// Any other rank, with its connection to rank 0.
+    pub fn of_spoke(rank: usize, ranks: Arc<[Identity]>, stream: TcpStream, timeout: Duration) -> io::Result<Self> {
+        let stream = Arc::new(stream);
+        let spoke = Arc::new(Spoke {
+            rank,
+            ranks: ranks.clone(),
+            timeout,
+            mailbox: Mailbox::new(rank),
+            outbox: Outbox::open(&stream)?,
+            heard: Mutex::new(Instant::now()),
+            closing: Arc::default(),
+            hub_is_gone: Arc::default(),
+        });
+        let (reading, readers) = mpsc::channel();
+        let reader = spoke.clone();
+        listen(stream.clone(), move |message| {
+            let _held_until_the_end = &reading;
+            reader.receive(message);
+        })?;
+        let (watcher, mut last_beat) = (spoke.clone(), Instant::now());
+        let _heartbeats = every_tick(timeout, move || watcher.beat(&mut last_beat))?;
+        let connections = Some(Connections {
+            streams: vec![(stream, spoke.outbox.clone())],
+            closing: spoke.closing.clone(),
+            hub_is_gone: spoke.hub_is_gone.clone(),
+            readers: readers.into(),
+            _heartbeats,
+        });
+        let (mailbox, link) = (spoke.mailbox.clone(), Link::Remote(spoke.outbox.clone()));
+        Ok(Self { rank, ranks, timeout, mailbox, link, connections, left: false.into() })
+    }
+}
+
+/// The hub watches every rank but its own: that one is watched from here.
+struct Spoke {
+    rank: usize,
+    ranks: Arc<[Identity]>,
+    timeout: Duration,
+    mailbox: Arc<Mailbox>,
+    outbox: Outbox,
+    heard: Mutex<Instant>,
+    closing: Arc<AtomicBool>,
+    hub_is_gone: Arc<AtomicBool>,
+}
+
+impl Spoke {
+    fn receive(&self, message: Option<Down>) {
+        *self.heard.lock() = Instant::now();
+        if let Some(message) = message {
+            return self.mailbox.deliver(message);
+        }
+        if !self.mailbox.has_left(0) && !self.closing.load(Ordering::Acquire) {
+            self.mailbox.fail(stall::died(&self.ranks[0], &self.mailbox.status()), true);
+        }
+        self.hub_is_gone.store(true, Ordering::Release);
+        self.outbox.close();
+    }
+
+    fn beat(&self, last_beat: &mut Instant) {
+        let now = Instant::now();
+        if stall::overslept(now - std::mem::replace(last_beat, now), self.timeout) {
+            *self.heard.lock() = now;
+        }
+        let status = self.mailbox.status();
+        let silent = self.heard.lock().elapsed();
+        let verdict = if self.hub_is_gone.load(Ordering::Acquire) {
+            // Rank 0 has finished, and groups without it go on: only this rank's own wait can be judged.
+            let own = Seen { identity: &self.ranks[self.rank], status: &status, silent: Duration::ZERO };
+            stall::diagnose(&[own], silent, self.timeout)
+        } else {
+            (silent > self.timeout).then(|| stall::stopped_answering(&self.ranks[0], &status, self.timeout))
+        };
+        match verdict {
+            Some(verdict) => self.mailbox.fail(verdict, true),
+            None => self.outbox.send(Arc::new(frame(&Up::Heartbeat(status)))),
+        }
+    }
+}

@@ -1,0 +1,64 @@
+//! How ranks tell their launcher why the job failed, so that it prints one message for all.
+
+use std::io;
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixDatagram};
+
+use flatshard_kernels::{Error, Result};
+
+use crate::control::message::{Verdict, decode, encode};
+use crate::environment::Variables;
+use crate::identity::random_token;
+
+/// The socket's abstract name, which anyone can list, and a token that only the ranks know.
+pub(super) const VARIABLE: &str = "FLATSHARD_REPORT_TO";
+/// A longer message does not fit a datagram, and the rank prints it itself.
+const MAX_BYTES: usize = 64 << 10;
+
+pub(super) struct Inbox {
+    socket: UnixDatagram,
+    name: String,
+    token: String,
+}
+
+impl Inbox {
+    pub fn open() -> Result<Self> {
+        let (name, token) = (format!("flatshard-{}", random_token()?), random_token()?);
+        let bind = || {
+            let socket = UnixDatagram::bind_addr(&SocketAddr::from_abstract_name(&name)?)?;
+            socket.set_nonblocking(true).map(|()| socket)
+        };
+        let socket = bind()
+            .map_err(|error| Error::new(flatshard_kernels::ErrorKind::Io, error).context("cannot open a socket"))?;
+        Ok(Self { socket, name, token })
+    }
+
+    /// The value of [`VARIABLE`].
+    pub fn address(&self) -> String {
+        format!("{}:{}", self.name, self.token)
+    }
+
+    /// Empties the socket, and returns the first report in it.
+    pub fn take_first(&self) -> Option<Verdict> {
+        let (mut bytes, mut first) = ([0; MAX_BYTES], None);
+        while let Ok(length) = self.socket.recv(&mut bytes) {
+            let report = decode::<(String, Verdict)>(&bytes[..length]).ok().filter(|(token, _)| *token == self.token);
+            first = first.or(report.map(|(_, verdict)| verdict));
+        }
+        first
+    }
+}
+
+/// Returns whether a launcher has got the report.
+pub(crate) fn send(verdict: &Verdict) -> bool {
+    let Some(address) = Variables::PROCESS.text(VARIABLE) else { return false };
+    let Some((name, token)) = address.split_once(':') else { return false };
+    let report = encode(&(token, verdict));
+    let send = || {
+        let socket = UnixDatagram::unbound()?;
+        socket.set_nonblocking(true)?;
+        socket.send_to_addr(&report, &SocketAddr::from_abstract_name(name)?)
+    };
+    // A full socket already holds an earlier report.
+    report.len() <= MAX_BYTES && send().map_or_else(|error| error.kind() == io::ErrorKind::WouldBlock, |_| true)
+}

@@ -1,0 +1,94 @@
+//! Running a rank's whole life, so that a failure ends every rank and is printed once.
+
+use std::io::Write;
+use std::process::ExitCode;
+use std::time::Duration;
+use std::{backtrace, panic, thread};
+
+use flatshard_kernels::{Error, ErrorKind, Result, panic_message};
+
+use crate::control::message::{Blame, Verdict};
+use crate::environment::Kind;
+use crate::launch::report;
+use crate::{Launcher, World};
+
+/// After the job has failed, a rank has this long to return by itself. It may be stuck, or in a long computation.
+const TIME_TO_RETURN: Duration = Duration::from_millis(1500);
+
+impl World {
+    /// The `main` of a rank: joins the job as [`from_env`](Self::from_env) does, runs `body`, and waits for the other
+    /// ranks to finish.
+    ///
+    /// If any rank fails, panics, dies or stalls, the job prints that one cause on stderr, and every process exits
+    /// with status 1, within two seconds even if `body` does not return. It replaces the process's panic hook.
+    pub fn run(timeout: Option<Duration>, body: impl FnOnce(&World) -> Result<()>) -> ExitCode {
+        let launcher = Launcher::detect().ok().flatten();
+        let world = match timeout.map_or_else(Self::from_env, Self::from_env_with_timeout) {
+            Ok(world) => world,
+            Err(error) => {
+                let verdict = Verdict { blame: Blame::Disagreement, message: error.to_string() };
+                announce(&verdict, error.kind() != ErrorKind::Peer);
+                return ExitCode::FAILURE;
+            }
+        };
+        // torchrun keeps a log for each node; the other launchers merge them.
+        let rank = world.rank();
+        let leads_log = rank == 0 || (world.local_rank() == 0 && launcher.is_some_and(|l| l.kind == Kind::Torchrun));
+        world.control().mailbox.on_failure(Box::new(move |verdict, without_hub| {
+            announce(verdict, leads_log || (without_hub && (rank == 1 || verdict.blame == Blame::Failed(rank))));
+            let _ = thread::Builder::new().name("flatshard-exit".into()).spawn(|| {
+                thread::sleep(TIME_TO_RETURN);
+                // SAFETY: it takes no pointer. Exit handlers are skipped because a GPU library's may wait forever.
+                unsafe { libc::_exit(1) }
+            });
+        }));
+        let control = std::sync::Arc::downgrade(world.control());
+        let earlier_hook = panic::take_hook();
+        panic::set_hook(Box::new(move |info| {
+            let Some(control) = control.upgrade() else { return earlier_hook(info) };
+            let place = info.location().map(|place| format!(" at {place}")).unwrap_or_default();
+            let trace = backtrace::Backtrace::capture();
+            let trace = if trace.status() == backtrace::BacktraceStatus::Captured {
+                format!("\n{trace}")
+            } else {
+                String::new()
+            };
+            control.abort(&Error::caller(format_args!("panicked{place}: {}{trace}", panic_message(info.payload()))));
+        }));
+        match world.guard(body).and_then(|()| world.finish()) {
+            Ok(()) => ExitCode::SUCCESS,
+            Err(_) => ExitCode::FAILURE,
+        }
+    }
+
+    /// Runs `body` on `size` thread ranks, and returns their results. An error or a panic in one ends the others' waits.
+    pub fn run_threads<T: Send>(size: usize, body: impl Fn(&World) -> Result<T> + Sync) -> Vec<Result<T>> {
+        Self::run_each(Self::threads(size), body)
+    }
+
+    /// As [`run_threads`](Self::run_threads), on the ranks of [`threads_with_timeout`](Self::threads_with_timeout).
+    pub fn run_each<T: Send>(ranks: Vec<World>, body: impl Fn(&World) -> Result<T> + Sync) -> Vec<Result<T>> {
+        let body = &body;
+        thread::scope(|scope| {
+            let start = |world: World| {
+                let name = format!("rank {}", world.rank());
+                thread::Builder::new().name(name).spawn_scoped(scope, move || world.guard(body))
+            };
+            let threads: Vec<_> = ranks.into_iter().map(start).collect();
+            let join = |thread: std::io::Result<thread::ScopedJoinHandle<Result<T>>>| {
+                let thread = thread
+                    .map_err(|cause| Error::new(ErrorKind::Io, format_args!("cannot start a thread: {cause}")))?;
+                thread.join().unwrap_or_else(|panic| Err(Error::caller(panic_message(&*panic))))
+            };
+            threads.into_iter().map(join).collect()
+        })
+    }
+}
+
+/// flatshard's launcher hears from every rank, and prints the first. Under another, the chosen rank prints.
+fn announce(verdict: &Verdict, chosen: bool) {
+    if !report::send(verdict) && chosen {
+        // In one write, so that other ranks' output cannot split it.
+        let _ = std::io::stderr().write_all(format!("error: {}\n", verdict.message).as_bytes());
+    }
+}

@@ -1,0 +1,228 @@
+//! One rank's membership in a job.
+
+use std::collections::HashMap;
+use std::panic::{self, AssertUnwindSafe};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::time::Duration;
+use std::{fmt, thread};
+
+use flatshard_kernels::{Device, Error, Result, cuda, ensure, panic_message};
+use parking_lot::Mutex;
+
+use crate::backend::{Backends, Commons};
+use crate::control::Control;
+use crate::environment::Variables;
+use crate::group::Latest;
+use crate::rendezvous::Meeting;
+use crate::{Busy, Channel, Group, Launcher};
+
+/// Longer timeouts act as this one, so that no deadline overflows.
+const LONGEST_TIMEOUT: Duration = Duration::from_secs(10 * 365 * 86_400);
+
+/// The ranks of a job, as one of them sees it. Clones are the same rank.
+///
+/// The rank leaves the job when its last clone, group and channel are dropped. Whoever still waits for it then gets an
+/// error, as everybody does at once when a rank calls [`abort`](Self::abort), panics or dies.
+#[derive(Clone)]
+pub struct World {
+    inner: Arc<Inner>,
+    lane: u64,
+}
+
+struct Inner {
+    // Before `control`: queued GPU collectives finish before the rank leaves.
+    backends: Backends,
+    control: Arc<Control>,
+    main: Channel,
+    local_rank: usize,
+    local_size: usize,
+    channels: Mutex<HashMap<String, u64>>,
+    lanes: AtomicU64,
+    /// Somebody will catch a panic, and pass its message on.
+    guarded: AtomicBool,
+    latest: Mutex<Option<Latest>>,
+}
+
+impl World {
+    /// How long a rank waits for another, unless told otherwise.
+    pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(300);
+
+    /// A job of one rank.
+    pub fn alone() -> Self {
+        Self::threads(1).remove(0)
+    }
+
+    /// A job of `size` ranks in this process, each to be moved to a thread of its own. On a GPU they must all use the
+    /// same one, and a collective waits on the host until every member has issued it.
+    pub fn threads(size: usize) -> Vec<Self> {
+        Self::threads_with_timeout(size, Self::DEFAULT_TIMEOUT)
+    }
+
+    /// As [`threads`](Self::threads), with another timeout.
+    pub fn threads_with_timeout(size: usize, timeout: Duration) -> Vec<Self> {
+        let commons = Arc::new(Commons::default());
+        let controls = Control::of_threads(size, timeout.min(LONGEST_TIMEOUT));
+        controls.into_iter().map(|control| Self::new(control, Some(commons.clone()), None)).collect()
+    }
+
+    /// Joins the job that a launcher's environment describes, or runs alone if there is none. `FLATSHARD_TIMEOUT` can
+    /// give the timeout in seconds. Returns when every rank has joined.
+    pub fn from_env() -> Result<Self> {
+        Self::from_env_with_timeout(Variables::PROCESS.timeout()?.unwrap_or(Self::DEFAULT_TIMEOUT))
+    }
+
+    /// As [`from_env`](Self::from_env), with this timeout. Once the job runs, rank 0's timeout holds for all.
+    pub fn from_env_with_timeout(timeout: Duration) -> Result<Self> {
+        ensure!(!timeout.is_zero(), "the timeout must be more than 0 seconds");
+        match Launcher::detect()? {
+            Some(launcher) if launcher.size > 1 => {
+                Self::join(&launcher.meeting(Variables::PROCESS)?, Some(&launcher), timeout)
+            }
+            _ => Ok(Self::threads_with_timeout(1, timeout).remove(0)),
+        }
+    }
+
+    pub(crate) fn join(meeting: &Meeting, launcher: Option<&Launcher>, timeout: Duration) -> Result<Self> {
+        Ok(Self::new(meeting.join(timeout.min(LONGEST_TIMEOUT))?, None, launcher))
+    }
+
+    fn new(control: Control, commons: Option<Arc<Commons>>, launcher: Option<&Launcher>) -> Self {
+        let control = Arc::new(control);
+        let me = control.ranks[control.rank].clone();
+        let neighbours = |end| control.ranks[..end].iter().filter(|other| other.shares_machine(&me)).count();
+        let inner = Inner {
+            backends: Backends::new(&control, commons),
+            main: Channel::new(&control, ""),
+            local_rank: launcher.and_then(|l| l.local_rank).unwrap_or_else(|| neighbours(me.rank)),
+            local_size: launcher.and_then(|l| l.local_size).unwrap_or_else(|| neighbours(control.ranks.len())),
+            channels: Mutex::default(),
+            lanes: AtomicU64::new(1),
+            guarded: AtomicBool::new(false),
+            latest: Mutex::default(),
+            control,
+        };
+        Self { inner: Arc::new(inner), lane: 0 }
+    }
+
+    /// This rank's number, from 0.
+    pub fn rank(&self) -> usize {
+        self.control().rank
+    }
+
+    /// The number of ranks.
+    pub fn size(&self) -> usize {
+        self.control().ranks.len()
+    }
+
+    /// This rank's number among those of its node.
+    pub fn local_rank(&self) -> usize {
+        self.inner.local_rank
+    }
+
+    /// The number of ranks on this node.
+    pub fn local_size(&self) -> usize {
+        self.inner.local_size
+    }
+
+    /// How long a rank waits for another.
+    pub fn timeout(&self) -> Duration {
+        self.control().timeout
+    }
+
+    /// This rank's GPU. With more ranks on a node than GPUs, they share them in turn.
+    pub fn gpu(&self) -> Result<Device> {
+        let is_thread = self.control().ranks[0].process.is_none();
+        Device::cuda(if is_thread { 0 } else { self.local_rank() % cuda::gpu_count()?.max(1) })
+    }
+
+    /// Sends `bytes` to every rank, and returns what each has sent, in the order of ranks. It goes through rank 0 on
+    /// the host, up to 1 GiB in all. With no bytes it is a barrier. `what` names it, and must be the same everywhere.
+    pub fn exchange(&self, what: &str, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
+        self.inner.main.exchange(what, bytes)
+    }
+
+    /// A new sequence of exchanges. A rank's n-th channel of a name meets the other ranks' n-th of that name.
+    pub fn channel(&self, name: &str) -> Result<Channel> {
+        self.check()?;
+        let mut channels = self.inner.channels.lock();
+        let made = channels.entry(name.to_owned()).or_default();
+        *made += 1;
+        Ok(Channel::new(self.control(), &format!("{name}#{made}")))
+    }
+
+    /// The group of these ranks, which must include this one. All ranks of the world call this together, each with
+    /// the list of its own group. Groups of the same members and device share one communicator.
+    pub fn group(&self, device: &Device, members: &[usize]) -> Result<Group> {
+        Group::new(self, device, members, self.inner.backends.connect(self, device, members)?)
+    }
+
+    /// The same rank, for one of several independent users such as engines. Each orders the collectives of its own
+    /// groups; where the lane changes from one collective to the next, the world makes the second wait for the first.
+    #[must_use]
+    pub fn lane(&self) -> Self {
+        Self { inner: self.inner.clone(), lane: self.inner.lanes.fetch_add(1, Ordering::Relaxed) }
+    }
+
+    /// Says that this rank does something slow, such as "writing a checkpoint", which is not to be taken for a stall.
+    /// Do not wait for another rank meanwhile: nothing times out until the guard is dropped.
+    pub fn busy(&self, doing: &str) -> Busy {
+        self.inner.main.busy(doing)
+    }
+
+    /// Notes the training step, for the messages about a fault.
+    pub fn set_step(&self, step: u64) {
+        self.control().mailbox.set_step(step);
+    }
+
+    /// Ends the job: every rank's waits, now and later, return this cause, unless an earlier one has ended it.
+    pub fn abort(&self, cause: &Error) {
+        self.control().abort(cause);
+    }
+
+    /// The first cause of the job's end, if it has ended.
+    pub fn check(&self) -> Result<()> {
+        self.control().mailbox.check()
+    }
+
+    /// Leaves the job, and waits until every rank has. A rank that is still working may take as long as it needs.
+    pub(crate) fn finish(&self) -> Result<()> {
+        self.inner.backends.drain()?;
+        self.control().leave();
+        self.control().mailbox.wait_until_all_left(self.size())
+    }
+
+    /// Runs `body`, and ends the job with its error or panic.
+    pub(crate) fn guard<T>(&self, body: impl FnOnce(&World) -> Result<T>) -> Result<T> {
+        self.inner.guarded.store(true, Ordering::Relaxed);
+        panic::catch_unwind(AssertUnwindSafe(|| body(self)))
+            .unwrap_or_else(|panic| Err(Error::caller(format_args!("panicked: {}", panic_message(&*panic)))))
+            .inspect_err(|error| self.abort(error))
+    }
+
+    pub(crate) fn control(&self) -> &Arc<Control> {
+        &self.inner.control
+    }
+
+    pub(crate) fn lane_id(&self) -> u64 {
+        self.lane
+    }
+
+    pub(crate) fn latest_collective(&self) -> &Mutex<Option<Latest>> {
+        &self.inner.latest
+    }
+}
+
+impl Drop for World {
+    fn drop(&mut self) {
+        if thread::panicking() && self.size() > 1 && !self.inner.guarded.load(Ordering::Relaxed) {
+            self.abort(&Error::caller("it panicked"));
+        }
+    }
+}
+
+impl fmt::Debug for World {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "World(rank {} of {})", self.rank(), self.size())
+    }
+}

@@ -1,0 +1,5 @@
+//! Collectives, faults and launching, on thread ranks and on real processes.
+
+mod answers;
+mod thread_faults;
+mod threads;
