@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::ffi::{CString, c_int, c_void};
 use std::hash::{Hash, Hasher};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 
@@ -125,8 +125,8 @@ pub(super) struct Module {
 pub struct Kernel {
     entry: &'static str,
     handle: Handle,
-    /// Drivers before CUDA 12.4 cannot tell.
-    argument_sizes: Option<Vec<usize>>,
+    /// Asked for at the first launch. Drivers before CUDA 12.4 cannot tell.
+    argument_sizes: OnceLock<Option<Vec<usize>>>,
     allowed_shared_bytes: Mutex<usize>,
 }
 
@@ -154,8 +154,7 @@ impl Kernel {
         let doing = format!("finding the kernel {entry}");
         // SAFETY: the module is loaded, and the name is a C string.
         context.call(&doing, |d| unsafe { (d.cuModuleGetFunction)(&mut handle, module.handle, name.as_ptr()) })?;
-        let kernel =
-            Self { entry, handle, argument_sizes: argument_sizes(handle), allowed_shared_bytes: Mutex::new(0) };
+        let kernel = Self { entry, handle, argument_sizes: OnceLock::new(), allowed_shared_bytes: Mutex::new(0) };
         Ok(kernels.entry(entry).or_insert(Arc::new(kernel)).clone())
     }
 
@@ -170,7 +169,7 @@ impl Kernel {
         const MAX_DYNAMIC_SHARED_BYTES: c_int = 8;
         let (entry, Launch { grid, block: [bx, by, bz], shared_bytes }) = (self.entry, launch);
         let sizes = || arguments.iter().map(|argument| argument.as_bytes().len());
-        if let Some(wanted) = &self.argument_sizes {
+        if let Some(wanted) = self.argument_sizes.get_or_init(|| argument_sizes(self.handle, arguments.len())) {
             let agree = sizes().eq(wanted.iter().copied());
             ensure!(agree, "{entry} takes arguments of {wanted:?} bytes, not {:?}", sizes().collect::<Vec<_>>());
         }
@@ -198,13 +197,14 @@ impl Kernel {
     }
 }
 
-fn argument_sizes(kernel: Handle) -> Option<Vec<usize>> {
+/// The sizes of at most `count` arguments. Asking beyond the last one would be an error in compute-sanitizer's eyes.
+fn argument_sizes(kernel: Handle, count: usize) -> Option<Vec<usize>> {
     type GetParamInfo = unsafe extern "C" fn(Handle, usize, *mut usize, *mut usize) -> c_int;
     const INVALID_VALUE: c_int = 1;
     // SAFETY: the type follows cuda.h.
     let describe: GetParamInfo = unsafe { libraries::load(Library::Driver).ok()?.symbol("cuFuncGetParamInfo") }.ok()?;
     let mut sizes = Vec::new();
-    loop {
+    while sizes.len() < count {
         let (mut offset, mut size) = (0, 0);
         // SAFETY: the function is loaded, and the pointers are to live integers.
         match unsafe { describe(kernel, sizes.len(), &mut offset, &mut size) } {
@@ -212,4 +212,5 @@ fn argument_sizes(kernel: Handle) -> Option<Vec<usize>> {
             code => return (code == INVALID_VALUE).then_some(sizes),
         }
     }
+    Some(sizes)
 }
