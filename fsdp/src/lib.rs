@@ -1,3 +1,24 @@
 //! The sharding engine of flatshard.
 //!
+//! Three pure functions decide everything: `layout` places parameters in buckets, `plan` places buffers in memory,
+//! and `schedule` lists a step's operations. `engine` runs that list.
+//!
 //! Only what the `flatshard` crate re-exports is stable.
+
+mod engine;
+mod layout;
+mod mesh;
+mod optimizer;
+mod options;
+mod plan;
+mod schedule;
+mod spec;
+#[cfg(any(test, feature = "testing"))]
+pub mod testing;
+
+pub use engine::{BackwardUnit, Builder, Fsdp, MainGrad, MicroBatch, Perturbation, Report, Step, Unit};
+pub use optimizer::{AdamW, Optimizer, Sgd, Shard};
+pub use options::{Keep, Options, OuterStrategy, Precision, Strategy, Wire};
+pub use plan::{MemoryKind, Plan};
+pub use schedule::Lane;
+pub use spec::{ActivationId, Element, Init, ModelSpec, ParamId, ParamSpec, UnitId, Visit};

@@ -1,0 +1,240 @@
+//! Queues a schedule's operations on the device's streams. It decides nothing.
+
+use std::cell::RefCell;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::sync::{Arc, OnceLock};
+
+use flatshard_collectives::{Group, World};
+use flatshard_kernels::{DType, Device, Error, ErrorKind, Event, Result, Stream, Tensor, View, Write, ops};
+
+use super::Perturbation;
+use super::main_grad::Ledger;
+use crate::mesh::{Axis, Placement};
+use crate::plan::{Pass, Region, totals};
+use crate::schedule::{Action, Collective, Kind, Op, Schedule};
+use crate::{Lane, MemoryKind, Plan};
+
+pub(crate) struct Executor {
+    pub(crate) plan: Plan,
+    pub(crate) world: World,
+    pub(crate) device: Device,
+    /// The one allocation, which holds every region of the plan.
+    arena: Tensor,
+    streams: Vec<Stream>,
+    pub(crate) groups: BTreeMap<Axis, Group>,
+    events: Vec<Event>,
+    schedules: HashMap<Pass, Arc<Schedule>>,
+    perturbation: Perturbation,
+    pub(super) ledger: RefCell<Ledger>,
+    /// Whether main weights changed since the other ranks' copies of the compute weights were refreshed.
+    pub(super) stale: bool,
+    /// Counts training and evaluation passes, so that each gets other pauses.
+    passes: u64,
+    failure: OnceLock<Error>,
+}
+
+/// How far the host has come in a schedule.
+pub(super) struct Cursor {
+    pub(super) schedule: Arc<Schedule>,
+    pub(super) next: usize,
+}
+
+impl Cursor {
+    pub(super) fn op(&self) -> &Op {
+        &self.schedule.ops[self.next]
+    }
+}
+
+impl Executor {
+    pub(super) fn new(plan: Plan, world: &World, device: &Device, perturbation: Perturbation) -> Result<Self> {
+        let training = Arc::new(Schedule::new(&plan, Pass::Training, 1));
+        // One round already uses every group.
+        let mut axes: BTreeSet<_> = training.collectives().map(|call| call.axis).collect();
+        axes.extend(plan.spec.units.iter().any(|unit| unit.communicates).then_some(Axis::Expert));
+        let lane = world.lane();
+        let groups = axes.into_iter().map(|axis| Ok((axis, lane.group(device, &plan.mesh.members(axis))?)));
+        let groups = groups.collect::<Result<_>>()?;
+
+        let arena = device.zeros(DType::U8, 1, plan.peak_memory_bytes()).map_err(|error| explain(error, &plan))?;
+        let streams = Lane::ALL.iter().map(|&lane| match lane {
+            _ if !plan.options.overlap => Ok(device.stream().clone()),
+            Lane::Compute => Ok(device.stream().clone()),
+            _ => device.new_stream(&format!("{lane:?}").to_lowercase()),
+        });
+        let executor = Self {
+            world: world.clone(),
+            device: device.clone(),
+            arena,
+            streams: streams.collect::<Result<_>>()?,
+            groups,
+            events: plan.layout.buckets.iter().map(|_| device.new_event()).collect::<Result<_>>()?,
+            schedules: HashMap::from([(Pass::Training, training)]),
+            perturbation,
+            ledger: RefCell::new(Ledger::new(&plan)),
+            stale: false,
+            passes: 0,
+            failure: OnceLock::new(),
+            plan,
+        };
+        if executor.perturbation.poison {
+            // All bits set is a NaN in every float type.
+            device.stream().write(executor.view(executor.plan.pool)?, &vec![u8::MAX; executor.plan.pool.len])?;
+            device.stream().synchronize()?;
+        }
+        Ok(executor)
+    }
+
+    pub(crate) fn view(&self, region: Region) -> Result<View<'_>> {
+        self.arena.view().slice_cols(region.bytes())?.reinterpret(region.dtype)
+    }
+
+    /// Between steps, whatever reads or writes weights and optimizer state goes on [`Lane::Update`], behind the update.
+    pub(crate) fn stream(&self, lane: Lane) -> &Stream {
+        &self.streams[lane as usize]
+    }
+
+    pub(crate) fn synchronize(&self) -> Result<()> {
+        self.check()?;
+        self.streams.iter().try_for_each(Stream::synchronize)
+    }
+
+    pub(crate) fn check(&self) -> Result<()> {
+        self.failure.get().map_or_else(|| self.device.check(), |error| Err(error.clone()))
+    }
+
+    /// Ends this engine and every rank's waits, and returns the error to pass on.
+    pub(crate) fn abort(&self, error: Error) -> Error {
+        self.failure.get_or_init(|| {
+            self.world.abort(&error);
+            error.clone()
+        });
+        error
+    }
+
+    /// Marks the end of a bucket's update, for the next pass's [`Action::Updated`].
+    pub(super) fn record_update(&self, bucket: usize) -> Result<()> {
+        self.stream(Lane::Update).record(&self.events[bucket])
+    }
+
+    /// The pause that belongs before a bucket's update, which is the operation at `index` of the next schedule.
+    pub(super) fn pause_update(&self, index: usize) -> Result<()> {
+        self.pause(Lane::Update, index)
+    }
+
+    fn pause(&self, lane: Lane, index: usize) -> Result<()> {
+        let pause = self.perturbation.pause(lane, self.passes, index);
+        if pause.is_zero() { Ok(()) } else { self.stream(lane).delay(pause) }
+    }
+
+    pub(super) fn start(&mut self, pass: Pass, rounds: usize) -> Result<Cursor> {
+        let schedule = match self.schedules.get(&pass).filter(|schedule| schedule.rounds == rounds) {
+            Some(schedule) => schedule.clone(),
+            None => Arc::new(Schedule::new(&self.plan, pass, rounds)),
+        };
+        self.schedules.insert(pass, schedule.clone());
+        while self.events.len() < schedule.events {
+            self.events.push(self.device.new_event()?);
+        }
+        self.passes += 1;
+        self.ledger.get_mut().touched.fill(false);
+        let mut cursor = Cursor { schedule, next: 0 };
+        self.advance(&mut cursor)?;
+        Ok(cursor)
+    }
+
+    /// Queues operations up to the next one that needs the caller: a visit, or the tally.
+    pub(super) fn advance(&self, cursor: &mut Cursor) -> Result<()> {
+        while !matches!(cursor.op().action, Action::Visit { .. } | Action::Tally) {
+            self.run(cursor, |op| self.perform(op))?;
+        }
+        Ok(())
+    }
+
+    /// Queues the next operation: its waits, the `work` that it stands for, and its event.
+    pub(super) fn run<T>(&self, cursor: &mut Cursor, work: impl FnOnce(&Op) -> Result<T>) -> Result<T> {
+        let (index, op) = (cursor.next, cursor.op());
+        let (stream, queued_earlier) = (self.stream(op.lane), matches!(op.action, Action::Updated(_)));
+        let waits = op.waits.iter().filter(|&&earlier| self.perturbation.deleted_wait != Some((index, earlier)));
+        for event in waits.filter_map(|&earlier| cursor.schedule.ops[earlier].event) {
+            stream.wait(&self.events[event])?;
+        }
+        if !queued_earlier {
+            self.pause(op.lane, index)?;
+        }
+        let output = work(op)?;
+        for &region in op.releases.iter().filter(|_| self.perturbation.poison) {
+            ops::fill(stream, self.view(region)?, f32::NAN)?;
+        }
+        if let Some(event) = op.event.filter(|_| !queued_earlier) {
+            stream.record(&self.events[event])?;
+        }
+        cursor.next += 1;
+        Ok(output)
+    }
+
+    fn perform(&self, op: &Op) -> Result<()> {
+        let (stream, sums) = (self.stream(op.lane), self.plan.totals);
+        match op.action {
+            Action::Updated(_) | Action::Visit { .. } | Action::Tally => Ok(()),
+            Action::Begin => stream.write(self.view(sums.slice(0..totals::TOKENS))?, &[0i64; totals::TOKENS]),
+            Action::Seal { bucket, grad } => {
+                self.ledger.borrow_mut().seal(&self.plan, bucket, stream, self.view(grad)?)
+            }
+            Action::Refresh(_) if !self.stale => Ok(()),
+            Action::Collective(call) | Action::Refresh(call) => self.communicate(stream, call),
+            Action::Convert { from, to, write } => ops::convert(stream, self.view(from)?, self.view(to)?, write),
+            Action::SumSlices { from, to, write, inner } => {
+                let slices = self.view(from)?.reshape(from.len / to.len, to.len)?;
+                ops::sum_slices(stream, slices, self.view(to)?, write, inner)
+            }
+            Action::Norm(grad) => ops::add_squares(stream, self.view(grad)?, self.view(sums.slice(totals::NORM))?),
+        }
+    }
+
+    fn communicate(&self, stream: &Stream, call: Collective) -> Result<()> {
+        let (group, send, receive) = (&self.groups[&call.axis], self.view(call.send)?, self.view(call.receive)?);
+        let what = call.bucket.map_or("the step's totals", |bucket| self.plan.unit_name(bucket));
+        match call.kind {
+            Kind::AllGather => group.all_gather(stream, send, receive, what),
+            Kind::ReduceScatter => group.reduce_scatter(stream, send, receive, what),
+            Kind::AllReduce => group.all_reduce(stream, receive, what),
+            Kind::AllToAll => group.all_to_all(stream, send, receive, what),
+        }
+    }
+
+    /// Queues the tally and all that follows it, and waits for the sums over all ranks: a step's one wait.
+    pub(super) fn finish(&mut self, cursor: &mut Cursor, tokens: i64) -> Result<Vec<i64>> {
+        let sums = self.plan.totals;
+        self.run(cursor, |op| {
+            let touched = &self.ledger.borrow().touched;
+            let tally: Vec<_> = [tokens].into_iter().chain(touched.iter().map(|&flag| i64::from(flag))).collect();
+            self.stream(op.lane).write(self.view(sums.slice(totals::TOKENS..sums.len))?, &tally)
+        })?;
+        while cursor.next < cursor.schedule.ops.len() {
+            self.run(cursor, |op| self.perform(op))?;
+        }
+        self.stale = false;
+        self.stream(Lane::Reduce).read(self.view(sums)?)
+    }
+
+    /// Rounds main weights into this rank's part of the compute weights, unless they are the same memory.
+    pub(crate) fn round_weights(&self, main: Region, weights: Region) -> Result<()> {
+        if main == weights {
+            return Ok(());
+        }
+        ops::convert(self.stream(Lane::Update), self.view(main)?, self.view(weights)?, Write::Set)
+    }
+}
+
+/// Adds to a failed allocation what it was for, and what would make it smaller.
+fn explain(error: Error, plan: &Plan) -> Error {
+    if error.kind() != ErrorKind::OutOfMemory {
+        return error;
+    }
+    let gib = |bytes: usize| format!("{:.2} GiB", bytes as f64 / f64::from(1 << 30));
+    let kinds = MemoryKind::ALL.iter().map(|&kind| format!("{} {}", kind.name(), gib(plan.memory_bytes(kind))));
+    let (total, kinds) = (gib(plan.peak_memory_bytes()), kinds.collect::<Vec<_>>().join(", "));
+    let ranks = plan.mesh.size(Axis::Holders(Placement::Dense));
+    let remedy = "use more ranks, a smaller micro-batch or recomputation";
+    Error::new(error.kind(), format_args!("each of {ranks} ranks needs {total} ({kinds}): {remedy} ({error})"))
+}

@@ -1,0 +1,140 @@
+//! Fused gradient accumulation: writes into `main_grad`, with β chosen from what was written before.
+
+use std::ops::Range;
+
+use flatshard_kernels::{Result, Stream, View, Write, ensure, ops};
+
+use super::Executor;
+use crate::layout::Site;
+use crate::{Lane, Plan};
+
+/// What has been written in this step.
+pub(super) struct Ledger {
+    /// Of each gradient bucket since it was acquired: sorted and apart. The rest holds another unit's data.
+    written: Vec<Vec<Range<usize>>>,
+    /// The parameters that got a gradient on this rank.
+    pub(super) touched: Vec<bool>,
+}
+
+impl Ledger {
+    pub(super) fn new(plan: &Plan) -> Self {
+        Self { written: vec![Vec::new(); plan.layout.buckets.len()], touched: vec![false; plan.spec.params.len()] }
+    }
+
+    /// Marks a range as written, and returns its parts that were not.
+    fn claim(&mut self, bucket: usize, range: Range<usize>) -> Vec<Range<usize>> {
+        let written = &mut self.written[bucket];
+        let met =
+            written.partition_point(|old| old.end < range.start)..written.partition_point(|old| old.start <= range.end);
+        let (mut gaps, mut from, mut joined) = (Vec::new(), range.start, range.clone());
+        for old in &written[met.clone()] {
+            gaps.push(from..old.start);
+            (from, joined) = (old.end, joined.start.min(old.start)..joined.end.max(old.end));
+        }
+        gaps.push(from..range.end);
+        gaps.retain(|gap| !gap.is_empty());
+        written.splice(met, [joined]);
+        gaps
+    }
+
+    /// Before a bucket is reduced: zeroes what nobody wrote, and frozen parameters that lie in it for being adjacent.
+    pub(super) fn seal(&mut self, plan: &Plan, bucket: usize, stream: &Stream, grad: View<'_>) -> Result<()> {
+        let frozen = plan.layout.buckets[bucket].params.iter().filter(|&&param| plan.spec.params[param].frozen);
+        let gaps = self.claim(bucket, 0..grad.len());
+        self.written[bucket].clear();
+        zero(stream, grad, gaps.into_iter().chain(frozen.map(|&param| plan.layout.params[param].range())))
+    }
+}
+
+fn zero(stream: &Stream, bucket: View<'_>, ranges: impl IntoIterator<Item = Range<usize>>) -> Result<()> {
+    ranges.into_iter().try_for_each(|range| ops::fill(stream, bucket.slice(range)?, 0.0))
+}
+
+/// A parameter's fp32 gradient, open for one backward visit. Every write adds to what was written before.
+///
+/// The gradient is that of the summed loss, times [`MicroBatch::loss_scale`](crate::MicroBatch::loss_scale). For a
+/// frozen parameter every write does nothing.
+#[derive(Clone, Copy)]
+pub struct MainGrad<'a> {
+    pub(super) executor: &'a Executor,
+    /// The whole bucket, unless the parameter is frozen.
+    pub(super) bucket: Option<View<'a>>,
+    pub(super) site: Site,
+    pub(super) members: &'a [usize],
+    pub(super) name: &'a str,
+}
+
+impl MainGrad<'_> {
+    /// Some of its rows, such as one expert's.
+    pub fn slice_rows(self, rows: Range<usize>) -> Result<Self> {
+        let Self { site, name, .. } = self;
+        ensure!(rows.start <= rows.end && rows.end <= site.rows, "{name} has {} rows here, not {rows:?}", site.rows);
+        Ok(Self { site: Site { offset: site.offset + rows.start * site.cols, rows: rows.len(), ..site }, ..self })
+    }
+
+    /// Adds `dyᵀ · x`: the gradient of `y = x · Wᵀ`. For a weight stored as `[in, out]`, swap the arguments.
+    pub fn accumulate_matmul(self, dy: View<'_>, x: View<'_>) -> Result<()> {
+        let (Site { rows, cols, .. }, name) = (self.site, self.name);
+        let fits = dy.rows() == x.rows() && (dy.cols(), x.cols()) == (rows, cols);
+        ensure!(fits, "the gradient of {name} is [{rows}, {cols}], which {dy:?}ᵀ · {x:?} does not give");
+        let (executor, stream) = (self.executor, self.stream());
+        if executor.plan.options.fusion {
+            return self.write_dense(|grad, write| ops::matmul(stream, dy.t(), x, grad, write));
+        }
+        self.write_dense(|grad, write| {
+            let temporary = executor.view(executor.plan.unfused)?;
+            let row_bytes = cols * dy.dtype().size();
+            // One part, unless the inputs are of a wider type than the weights.
+            let part = temporary.len().checked_div(row_bytes).unwrap_or(rows).max(1);
+            (0..rows).step_by(part).map(|first| first..rows.min(first + part)).try_for_each(|part| {
+                let product = temporary.slice(0..part.len() * row_bytes)?.reinterpret(dy.dtype())?;
+                let product = product.reshape(part.len(), cols)?;
+                ops::matmul(stream, dy.slice_cols(part.clone())?.t(), x, product, Write::Set)?;
+                ops::convert(stream, product, grad.slice_rows(part)?, write)
+            })
+        })
+    }
+
+    /// Adds a gradient that was computed elsewhere: of the same shape, in any float type.
+    pub fn accumulate(self, gradient: View<'_>) -> Result<()> {
+        let (Site { rows, cols, .. }, name) = (self.site, self.name);
+        let fits = (gradient.rows(), gradient.cols()) == (rows, cols);
+        ensure!(fits, "the gradient of {name} is [{rows}, {cols}], not {gradient:?}");
+        self.write_dense(|grad, write| ops::convert(self.stream(), gradient, grad, write))
+    }
+
+    /// Runs a kernel that writes every element. With [`Write::Set`] it must not read them: they are another unit's.
+    pub fn write_dense(self, kernel: impl FnOnce(View<'_>, Write) -> Result<()>) -> Result<()> {
+        let Some(bucket) = self.bucket else { return Ok(()) };
+        let (range, gaps) = (self.site.range(), self.claim());
+        if gaps.first() == Some(&range) {
+            return kernel(self.matrix(bucket)?, Write::Set);
+        }
+        zero(self.stream(), bucket, gaps)?;
+        kernel(self.matrix(bucket)?, Write::Add)
+    }
+
+    /// Runs a kernel that adds to some elements, as an embedding's does.
+    pub fn write_sparse(self, kernel: impl FnOnce(View<'_>) -> Result<()>) -> Result<()> {
+        let Some(bucket) = self.bucket else { return Ok(()) };
+        zero(self.stream(), bucket, self.claim())?;
+        kernel(self.matrix(bucket)?)
+    }
+
+    fn claim(&self) -> Vec<Range<usize>> {
+        let (plan, range, mut ledger) = (&self.executor.plan, self.site.range(), self.executor.ledger.borrow_mut());
+        for &member in self.members {
+            let whole = plan.layout.params[member].range();
+            ledger.touched[member] |= whole.is_empty() || whole.start.max(range.start) < whole.end.min(range.end);
+        }
+        ledger.claim(self.site.bucket, range)
+    }
+
+    fn matrix<'v>(&self, bucket: View<'v>) -> Result<View<'v>> {
+        bucket.slice(self.site.range())?.reshape(self.site.rows, self.site.cols)
+    }
+
+    fn stream(&self) -> &Stream {
+        self.executor.stream(Lane::Compute)
+    }
+}

@@ -1,0 +1,180 @@
+//! The engine: it allocates the plan, and runs schedules on a device.
+
+mod executor;
+mod loss_scale;
+mod main_grad;
+mod perturbation;
+mod step;
+mod unit;
+mod update;
+mod weights;
+
+use std::fmt;
+
+pub(crate) use executor::Executor;
+use flatshard_collectives::World;
+use flatshard_kernels::{Device, Error, Result, Tensor};
+pub(crate) use loss_scale::LossScale;
+pub use main_grad::MainGrad;
+pub use perturbation::Perturbation;
+#[cfg(any(test, feature = "testing"))]
+pub(crate) use perturbation::mix;
+pub use step::{MicroBatch, Step};
+pub use unit::{BackwardUnit, Unit};
+pub use update::Report;
+
+use crate::optimizer::check_non_negative;
+use crate::plan::Pass;
+use crate::{ActivationId, ModelSpec, Optimizer, Options, Plan};
+
+/// Makes an [`Fsdp`].
+#[must_use]
+pub struct Builder {
+    spec: ModelSpec,
+    options: Options,
+    optimizer: Option<Box<dyn Optimizer>>,
+    perturbation: Perturbation,
+}
+
+impl Builder {
+    /// Replaces the default options.
+    pub fn options(self, options: Options) -> Self {
+        Self { options, ..self }
+    }
+
+    /// Sets the optimizer. Without one, every parameter is frozen, and the engine can only evaluate.
+    pub fn optimizer(self, optimizer: impl Optimizer + 'static) -> Self {
+        Self { optimizer: Some(Box::new(optimizer)), ..self }
+    }
+
+    /// Disturbs the engine in ways that must not change any result, to test a model or a machine.
+    pub fn perturb(self, perturbation: Perturbation) -> Self {
+        Self { perturbation, ..self }
+    }
+
+    /// Checks that all ranks agree, allocates this rank's share and gives it its first values. Every rank must call it.
+    pub fn build(self, world: &World, device: &Device) -> Result<Fsdp> {
+        let Self { mut spec, options, optimizer, perturbation } = self;
+        if optimizer.is_none() {
+            spec.params.iter_mut().for_each(|param| param.frozen = true);
+        }
+        let mut settings = options.settings();
+        settings.push(("optimizer".into(), format!("{optimizer:?}")));
+        settings.push(("device".into(), if device.is_cuda() { "cuda" } else { "cpu" }.into()));
+        settings.extend(spec.settings());
+        // First, so that a mistake in the settings is the same error on every rank.
+        world.agree("the model and options", &settings)?;
+
+        let (state_names, learning_rate) = match &optimizer {
+            Some(optimizer) => optimizer.validate().map(|()| (optimizer.state_names(), optimizer.learning_rate()))?,
+            None => (Vec::new(), 0.0),
+        };
+        check_non_negative("learning rate", learning_rate)?;
+        let plan = Plan::for_rank(spec, options, world.size(), world.rank(), state_names.len())?;
+        let (loss_scale, updates) = (LossScale::new(&plan.options), vec![0; plan.spec.params.len()]);
+        let executor = Executor::new(plan, world, device, perturbation).inspect_err(|error| world.abort(error))?;
+        let mut fsdp = Fsdp { executor, optimizer, state_names, learning_rate, loss_scale, updates, steps: 0 };
+        fsdp.guarded(Fsdp::initialise)?;
+        Ok(fsdp)
+    }
+}
+
+/// One rank's share of a model, and the means to train it.
+///
+/// Methods that say so are collective: every rank must call them, in one order. An error or panic in a step ends the
+/// work of every rank with that cause, and this engine returns it from then on.
+pub struct Fsdp {
+    pub(crate) executor: Executor,
+    optimizer: Option<Box<dyn Optimizer>>,
+    pub(crate) state_names: Vec<String>,
+    pub(crate) learning_rate: f64,
+    pub(crate) loss_scale: LossScale,
+    /// How many updates each parameter has had.
+    pub(crate) updates: Vec<u64>,
+    pub(crate) steps: u64,
+}
+
+impl Fsdp {
+    /// Starts to make an engine for a model.
+    pub fn builder(spec: ModelSpec) -> Builder {
+        Builder { spec, options: Options::new(), optimizer: None, perturbation: Perturbation::default() }
+    }
+
+    /// Starts a training step in which this rank runs this many micro-batches, which may be none. Collective.
+    pub fn step(&mut self, micro_batches: usize) -> Result<Step<'_>> {
+        let remedy = "give the builder one, or call `evaluate`";
+        flatshard_kernels::ensure!(self.optimizer.is_some(), "an engine without an optimizer cannot train: {remedy}");
+        Step::start(self, Pass::Training, micro_batches)
+    }
+
+    /// Starts a pass with only the forward visits, which changes nothing. Collective.
+    pub fn evaluate(&mut self, micro_batches: usize) -> Result<Step<'_>> {
+        Step::start(self, Pass::Evaluation, micro_batches)
+    }
+
+    /// Sets the rate for the following steps.
+    pub fn set_learning_rate(&mut self, learning_rate: f64) {
+        self.learning_rate = learning_rate;
+    }
+
+    /// The current rate.
+    pub fn learning_rate(&self) -> f64 {
+        self.learning_rate
+    }
+
+    /// How many training steps have finished, skipped ones included.
+    pub fn steps(&self) -> u64 {
+        self.steps
+    }
+
+    /// A buffer that the model declared.
+    pub fn activation(&self, id: ActivationId) -> Result<Tensor> {
+        let plan = self.plan();
+        let found = plan.activations.get(id.0).zip(plan.spec.activations.get(id.0));
+        let (region, spec) = found.ok_or_else(|| Error::invalid("the activation's id comes from another model"))?;
+        Ok(self.executor.view(*region)?.reshape(spec.rows, spec.cols)?.to_tensor())
+    }
+
+    /// Waits for all queued work, the last step's update included. Only timing needs it.
+    pub fn synchronize(&self) -> Result<()> {
+        self.executor.synchronize()
+    }
+
+    /// The model.
+    pub fn spec(&self) -> &ModelSpec {
+        &self.plan().spec
+    }
+
+    /// What this rank has allocated.
+    pub fn plan(&self) -> &Plan {
+        &self.executor.plan
+    }
+
+    /// The device.
+    pub fn device(&self) -> &Device {
+        &self.executor.device
+    }
+
+    /// The ranks.
+    pub fn world(&self) -> &World {
+        &self.executor.world
+    }
+
+    /// Which [expert group](Options::expert_groups) this rank is in, and so which share of the experts it sees.
+    pub fn expert_group(&self) -> usize {
+        self.plan().mesh.expert_group()
+    }
+
+    /// Runs work that other ranks wait for, so that its failure reaches them.
+    pub(crate) fn guarded<T>(&mut self, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        self.executor.check()?;
+        work(self).map_err(|error| self.executor.abort(error))
+    }
+}
+
+impl fmt::Debug for Fsdp {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut fields = f.debug_struct("Fsdp");
+        fields.field("device", self.device()).field("steps", &self.steps).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,54 @@
+//! Disturbances that a right engine and a right model do not notice.
+
+use std::time::Duration;
+
+use crate::Lane;
+
+/// Seeded pauses on streams, and NaN in every buffer that is given up. Each rank may have its own.
+#[derive(Clone, Debug, Default, PartialEq)]
+#[must_use]
+pub struct Perturbation {
+    seed: u64,
+    longest: [Duration; Lane::ALL.len()],
+    pub(crate) poison: bool,
+    /// For showing that the tests can fail: an operation of the training schedule, and one that it no longer waits for.
+    pub(crate) deleted_wait: Option<(usize, usize)>,
+}
+
+/// Long enough for an operation that no longer waits to run first, on a busy machine too.
+const DELETED_WAIT_PAUSE: Duration = Duration::from_millis(150);
+
+impl Perturbation {
+    /// No disturbance yet.
+    pub fn new(seed: u64) -> Self {
+        Self { seed, ..Self::default() }
+    }
+
+    /// Pauses a stream before about half of its operations, each time for up to `longest`.
+    pub fn delay(mut self, lane: Lane, longest: Duration) -> Self {
+        self.longest[lane as usize] = longest;
+        self
+    }
+
+    /// Fills pooled buckets with NaN whenever they are released.
+    pub fn poison(self, poison: bool) -> Self {
+        Self { poison, ..self }
+    }
+
+    /// The pause before an operation of a step's schedule.
+    pub(crate) fn pause(&self, lane: Lane, step: u64, op: usize) -> Duration {
+        if self.deleted_wait.is_some_and(|(_, awaited)| awaited == op) {
+            return DELETED_WAIT_PAUSE;
+        }
+        let draw = mix(mix(self.seed ^ mix(step)) ^ op as u64);
+        self.longest[lane as usize].mul_f64((draw % 2048).saturating_sub(1024) as f64 / 1024.0)
+    }
+}
+
+/// SplitMix64's finaliser. Seeds must give the same numbers in every version, which `std`'s hashers do not promise.
+pub(crate) fn mix(value: u64) -> u64 {
+    let value = value.wrapping_add(0x9e37_79b9_7f4a_7c15);
+    let value = (value ^ (value >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    let value = (value ^ (value >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
+    value ^ (value >> 31)
+}

@@ -1,0 +1,183 @@
+//! The caller's walk through a step: micro-batches, and in each the visits of the route.
+
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+
+use flatshard_kernels::{Error, ErrorKind, Result, Stream, View, ensure, panic_message};
+
+use super::executor::Cursor;
+use super::{BackwardUnit, Executor, Fsdp, Report, Unit, unit};
+use crate::plan::Pass;
+use crate::schedule::Action;
+use crate::{Lane, UnitId, Visit};
+
+/// The most visits in one step. Its schedule then takes about a gigabyte of host memory.
+const MAX_VISITS: usize = 1 << 21;
+
+/// A training step or an evaluation pass under way. Dropping it unfinished ends every rank with an error.
+#[must_use = "a step does nothing until `finish`"]
+pub struct Step<'a> {
+    fsdp: &'a mut Fsdp,
+    cursor: Cursor,
+    micro_batches: usize,
+    started: usize,
+    finished: bool,
+}
+
+impl<'a> Step<'a> {
+    pub(super) fn start(fsdp: &'a mut Fsdp, pass: Pass, micro_batches: usize) -> Result<Self> {
+        let cursor = fsdp.guarded(|fsdp| {
+            fsdp.world().set_step(fsdp.steps + 1);
+            let rounds = agree_on_rounds(&fsdp.executor, pass, micro_batches)?;
+            fsdp.executor.start(pass, rounds)
+        })?;
+        Ok(Self { fsdp, cursor, micro_batches, started: 0, finished: false })
+    }
+
+    /// Starts this rank's next micro-batch. What the one before left out of the route is skipped.
+    pub fn micro_batch(&mut self) -> Result<MicroBatch<'_>> {
+        let (round, announced, cursor) = (self.started, self.micro_batches, &mut self.cursor);
+        self.fsdp.guarded(|fsdp| {
+            ensure!(round < announced, "the step was started for {announced} micro-batches, and this is one more");
+            skip_to(&fsdp.executor, cursor, (round, 0))
+        })?;
+        self.started += 1;
+        let (executor, loss_scale) = (&self.fsdp.executor, self.fsdp.loss_scale.scale as f32);
+        Ok(MicroBatch { executor, cursor: &mut self.cursor, round, loss_scale, previous: None })
+    }
+
+    /// Ends the step: divides by the counted tokens of all ranks, takes the norm, clips, and queues the update.
+    ///
+    /// `tokens` is how many this rank's micro-batches counted in their loss. It waits for the gradients, but not for
+    /// the update, which overlaps the next step. After an evaluation it only sums the loss.
+    pub fn finish(mut self, tokens: u64) -> Result<Report> {
+        self.finished = true;
+        let cursor = &mut self.cursor;
+        self.fsdp.guarded(|fsdp| {
+            ensure!(tokens < 1 << 39, "{tokens} tokens pass the limit of 2^39 for one rank and step");
+            skip_to(&fsdp.executor, cursor, (usize::MAX, 0))?;
+            let totals = fsdp.executor.finish(cursor, tokens as i64)?;
+            fsdp.conclude(cursor.schedule.pass, &totals)
+        })
+    }
+}
+
+impl Drop for Step<'_> {
+    fn drop(&mut self) {
+        if !self.finished {
+            let cause = if std::thread::panicking() { "the caller panicked" } else { "`finish` was not called" };
+            self.fsdp.executor.abort(Error::caller(format_args!("a step was abandoned: {cause}")));
+        }
+    }
+}
+
+/// One micro-batch's way along the route. Visits that it leaves out contribute nothing.
+pub struct MicroBatch<'a> {
+    executor: &'a Executor,
+    cursor: &'a mut Cursor,
+    round: usize,
+    loss_scale: f32,
+    previous: Option<Visit>,
+}
+
+impl MicroBatch<'_> {
+    /// Runs `work` with the unit's weights gathered.
+    pub fn forward<T>(&mut self, unit: UnitId, work: impl FnOnce(&Unit<'_>) -> Result<T>) -> Result<T> {
+        self.visit(Visit::Forward(unit), |unit| work(&unit))
+    }
+
+    /// Runs `work` with the unit's weights gathered and its gradients open.
+    pub fn backward<T>(&mut self, unit: UnitId, work: impl FnOnce(&BackwardUnit<'_>) -> Result<T>) -> Result<T> {
+        self.visit(Visit::Backward(unit), |unit| work(&BackwardUnit(unit)))
+    }
+
+    /// Adds a contiguous fp32 view of losses, one for each token, to the step's loss.
+    pub fn add_loss(&self, losses: View<'_>) -> Result<()> {
+        unit::add_loss(self.executor, losses)
+    }
+
+    /// What the loss's gradient must be multiplied by before it goes backward. It is 1, except in fp16.
+    pub fn loss_scale(&self) -> f32 {
+        self.loss_scale
+    }
+
+    /// Whether backward visits follow, which is not so in an evaluation.
+    pub fn is_training(&self) -> bool {
+        self.cursor.schedule.pass == Pass::Training
+    }
+
+    /// The compute stream, for work between visits.
+    pub fn stream(&self) -> &Stream {
+        self.executor.stream(Lane::Compute)
+    }
+
+    fn visit<T>(&mut self, visit: Visit, work: impl FnOnce(Unit<'_>) -> Result<T>) -> Result<T> {
+        let executor = self.executor;
+        executor.check()?;
+        let place = || executor.plan.spec.describe(visit);
+        let outcome = catch_unwind(AssertUnwindSafe(|| {
+            let position = self.find(visit)?;
+            skip_to(executor, self.cursor, (self.round, position))?;
+            let stop = &executor.plan.route(self.cursor.schedule.pass).stops[position];
+            let output = executor.run(self.cursor, |_| work(Unit { executor, stop })).map_err(|error| {
+                // Another rank's failure already says where it happened.
+                if executor.device.check().as_ref() == Err(&error) { error } else { error.context(place()) }
+            })?;
+            self.previous = Some(visit);
+            executor.advance(self.cursor).map(|()| output)
+        }));
+        let outcome = outcome.unwrap_or_else(|panic| {
+            executor.abort(Error::caller(format_args!("{} panicked: {}", place(), panic_message(&*panic))));
+            resume_unwind(panic)
+        });
+        outcome.map_err(|error| executor.abort(error))
+    }
+
+    /// The next place on the route with this visit.
+    fn find(&self, visit: Visit) -> Result<usize> {
+        let (plan, stops) = (&self.executor.plan, &self.executor.plan.route(self.cursor.schedule.pass).stops);
+        let from = match self.cursor.op().action {
+            Action::Visit { round, position } if round == self.round => position,
+            _ => stops.len(),
+        };
+        (from..stops.len()).find(|&position| stops[position].visit == visit).ok_or_else(|| {
+            let previous = self.previous.map_or("the micro-batch's start".into(), |visit| plan.spec.describe(visit));
+            let remedy = match (self.is_training(), visit) {
+                (false, Visit::Backward(_)) => "an evaluation has only forward visits",
+                _ => "declare the order of visits with `ModelSpec::route`",
+            };
+            let message = format!("the route does not lead from {previous} to {}: {remedy}", plan.spec.describe(visit));
+            Error::new(ErrorKind::OffRoute, message)
+        })
+    }
+}
+
+/// Takes part in all that comes before a (round, position), without contributing.
+fn skip_to(executor: &Executor, cursor: &mut Cursor, goal: (usize, usize)) -> Result<()> {
+    while let Action::Visit { round, position } = cursor.op().action
+        && (round, position) < goal
+    {
+        let (plan, visit) = (&executor.plan, executor.plan.route(cursor.schedule.pass).stops[position].visit);
+        if plan.spec.units[visit.unit().0].communicates && plan.mesh.expert_groups > 1 {
+            let (visit, remedy) = (plan.spec.describe(visit), "run it on every rank, with no tokens if need be");
+            let message = format!("round {round} skips {visit}, whose collectives other ranks wait for: {remedy}");
+            return Err(Error::new(ErrorKind::OffRoute, message));
+        }
+        executor.run(cursor, |_| Ok(()))?;
+        executor.advance(cursor)?;
+    }
+    Ok(())
+}
+
+/// The most micro-batches of any rank.
+fn agree_on_rounds(executor: &Executor, pass: Pass, micro_batches: usize) -> Result<usize> {
+    let what = if pass == Pass::Training { "the start of a step" } else { "the start of an evaluation" };
+    let counts = executor.world.exchange(what, &(micro_batches as u64).to_le_bytes())?;
+    let counts = counts.iter().map(|count| count[..].try_into().map_or(u64::MAX, u64::from_le_bytes));
+    // Even without any micro-batch there is one round, so that every gradient is defined.
+    let (rounds, visits) = (counts.max().unwrap_or(0).max(1) as usize, executor.plan.route(pass).stops.len());
+    ensure!(
+        rounds.saturating_mul(visits) <= MAX_VISITS,
+        "{rounds} micro-batches of {visits} visits pass the limit of {MAX_VISITS} visits in a step: use fewer, larger ones"
+    );
+    Ok(rounds)
+}

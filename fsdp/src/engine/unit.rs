@@ -1,0 +1,106 @@
+//! What the caller's code can do during a visit. Everything borrows from the visit, so nothing outlives its bucket.
+
+use std::ops::Deref;
+
+use flatshard_collectives::Group;
+use flatshard_kernels::{Error, Result, Stream, View, ensure, ops};
+
+use super::{Executor, MainGrad};
+use crate::mesh::Axis;
+use crate::plan::{Stop, Use, totals};
+use crate::{Lane, ParamId};
+
+/// A unit whose weights are gathered.
+pub struct Unit<'a> {
+    pub(super) executor: &'a Executor,
+    pub(super) stop: &'a Stop,
+}
+
+impl Unit<'_> {
+    /// The stream on which all of the visit's work must be queued.
+    pub fn stream(&self) -> &Stream {
+        self.executor.stream(Lane::Compute)
+    }
+
+    /// A parameter's compute weights, read-only, as a matrix whose columns are its last dimension.
+    pub fn weight(&self, param: ParamId) -> Result<View<'_>> {
+        let (plan, site) = (&self.executor.plan, self.executor.plan.layout.site(param)?);
+        let used = self.find(&self.stop.weights, param, "weights")?;
+        Ok(self.executor.view(plan.weights(used).slice(site.range()))?.reshape(site.rows, site.cols)?.read_only())
+    }
+
+    /// Whether a gradient for it has any effect. If not, its computation can be left out.
+    pub fn is_trained(&self, param: ParamId) -> bool {
+        let spec = &self.executor.plan.spec;
+        spec.members(param).is_some_and(|members| members.iter().any(|&member| !spec.params[member].frozen))
+    }
+
+    /// Adds a contiguous fp32 view of losses, one for each token, to the step's loss.
+    pub fn add_loss(&self, losses: View<'_>) -> Result<()> {
+        add_loss(self.executor, losses)
+    }
+
+    /// Sends one equal slice of `send` to each expert group, and receives theirs in that order. The unit must have been
+    /// declared to [communicate](crate::ModelSpec::communicates).
+    pub fn all_to_all(&self, send: View<'_>, receive: View<'_>) -> Result<()> {
+        self.expert_axis().and_then(|(group, what)| group.all_to_all(self.stream(), send, receive, what))
+    }
+
+    /// Joins every expert group's `send` in `receive`, under the same condition.
+    pub fn all_gather(&self, send: View<'_>, receive: View<'_>) -> Result<()> {
+        self.expert_axis().and_then(|(group, what)| group.all_gather(self.stream(), send, receive, what))
+    }
+
+    /// Sums an fp32 view over the expert groups, under the same condition.
+    pub fn all_reduce(&self, values: View<'_>) -> Result<()> {
+        self.expert_axis().and_then(|(group, what)| group.all_reduce(self.stream(), values, what))
+    }
+
+    fn expert_axis(&self) -> Result<(&Group, &str)> {
+        let unit = &self.executor.plan.spec.units[self.stop.visit.unit().0];
+        ensure!(unit.communicates, "{} runs a collective: declare that with `ModelSpec::communicates`", unit.name);
+        Ok((&self.executor.groups[&Axis::Expert], &unit.name))
+    }
+
+    fn name(&self, param: ParamId) -> &str {
+        let spec = &self.executor.plan.spec;
+        spec.members(param).map_or("?", |members| &spec.params[members[0]].name)
+    }
+
+    fn find<'u>(&self, open: &'u [Use], param: ParamId, what: &str) -> Result<&'u Use> {
+        let (plan, bucket) = (&self.executor.plan, self.executor.plan.layout.site(param)?.bucket);
+        open.iter().find(|used| used.bucket == bucket).ok_or_else(|| {
+            let (visit, name, owner) = (plan.spec.describe(self.stop.visit), self.name(param), plan.unit_name(bucket));
+            let remedy = "see `ModelSpec::opens` and `ModelSpec::backward_without_weights`";
+            Error::invalid(format_args!("{visit} cannot reach the {what} of {name}, which is in {owner}: {remedy}"))
+        })
+    }
+}
+
+pub(super) fn add_loss(executor: &Executor, losses: View<'_>) -> Result<()> {
+    ops::add_values(executor.stream(Lane::Compute), losses, executor.view(executor.plan.totals.slice(totals::LOSS))?)
+}
+
+/// A unit in its backward visit: a [`Unit`] whose gradients can be written too.
+pub struct BackwardUnit<'a>(pub(super) Unit<'a>);
+
+impl BackwardUnit<'_> {
+    /// A parameter's gradient.
+    pub fn main_grad(&self, param: ParamId) -> Result<MainGrad<'_>> {
+        let (executor, plan) = (self.executor, &self.executor.plan);
+        let (site, members) = (plan.layout.site(param)?, plan.spec.members(param).unwrap_or_default());
+        let bucket = match self.is_trained(param) {
+            true => Some(executor.view(plan.grad(self.find(&self.stop.grads, param, "gradient")?))?),
+            false => None,
+        };
+        Ok(MainGrad { executor, bucket, site, members, name: self.name(param) })
+    }
+}
+
+impl<'a> Deref for BackwardUnit<'a> {
+    type Target = Unit<'a>;
+
+    fn deref(&self) -> &Unit<'a> {
+        &self.0
+    }
+}

@@ -1,0 +1,179 @@
+//! Where each parameter lies in the flat buckets.
+
+use std::collections::{BTreeMap, HashSet};
+use std::ops::Range;
+
+use flatshard_kernels::ops::BLOCK;
+use flatshard_kernels::{DType, Error, Result, ensure};
+
+use crate::mesh::{Axis, Mesh, Placement};
+use crate::spec::{Fill, Handle, ParamSpec};
+use crate::{ModelSpec, Options, ParamId, UnitId};
+
+/// The most elements in a model, or in its activations: 280 trillion. It keeps all byte counts far from overflow.
+pub(crate) const MAX_ELEMENTS: usize = 1 << 48;
+
+/// A unit's parameters of one type, trainability and placement, end to end.
+#[derive(Clone, Debug)]
+pub(crate) struct Bucket {
+    pub(crate) unit: UnitId,
+    pub(crate) dtype: DType,
+    pub(crate) trained: bool,
+    pub(crate) placement: Placement,
+    /// Padded, so that every holder owns the same whole number of blocks.
+    pub(crate) len: usize,
+    pub(crate) params: Vec<usize>,
+}
+
+/// A matrix in a bucket.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Site {
+    pub(crate) bucket: usize,
+    pub(crate) offset: usize,
+    pub(crate) rows: usize,
+    pub(crate) cols: usize,
+}
+
+impl Site {
+    pub(crate) fn range(&self) -> Range<usize> {
+        self.offset..self.offset + self.rows * self.cols
+    }
+}
+
+/// The part of one parameter that lies in some range of its bucket.
+#[derive(Clone, Debug)]
+pub(crate) struct Piece {
+    pub(crate) param: usize,
+    pub(crate) bucket: usize,
+    pub(crate) in_bucket: Range<usize>,
+    /// Counted through the whole tensor, other ranks' experts included.
+    pub(crate) in_param: Range<usize>,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Layout {
+    pub(crate) buckets: Vec<Bucket>,
+    pub(crate) unit_buckets: Vec<Range<usize>>,
+    pub(crate) params: Vec<Site>,
+    pub(crate) stacks: Vec<Site>,
+    expert_group: usize,
+}
+
+impl Layout {
+    pub(crate) fn new(spec: &ModelSpec, options: &Options, mesh: &Mesh) -> Result<Self> {
+        validate(spec, mesh)?;
+        let stack_of = stack_of_each_param(spec)?;
+        // A run is a stack, or a parameter on its own. Offsets follow from the spec alone, never from the rank count,
+        // which the deterministic norm relies on.
+        let mut runs: BTreeMap<_, Vec<&[usize]>> = BTreeMap::new();
+        for param in &spec.params {
+            let run = stack_of[param.index].map_or(std::slice::from_ref(&param.index), |stack| &spec.stacks[stack]);
+            if run[0] == param.index {
+                let dtype = if param.keep_f32 { DType::F32 } else { options.precision.dtype() };
+                let placement = if param.experts { Placement::Distinct } else { Placement::Dense };
+                let trained = run.iter().any(|&member| !spec.params[member].frozen);
+                runs.entry((param.unit, dtype, trained, placement)).or_default().push(run);
+            }
+        }
+
+        let (mut buckets, mut params) = (Vec::new(), vec![Site::default(); spec.params.len()]);
+        for ((unit, dtype, trained, placement), runs) in runs {
+            let mut end = 0usize;
+            for run in &runs {
+                end = end.next_multiple_of(BLOCK);
+                for &member in *run {
+                    let (rows, cols) = local_shape(&spec.params[member], mesh);
+                    params[member] = Site { bucket: buckets.len(), offset: end, rows, cols };
+                    end += rows * cols;
+                }
+            }
+            let len = end.max(1).next_multiple_of(BLOCK * mesh.size(Axis::Holders(placement)));
+            buckets.push(Bucket { unit, dtype, trained, placement, len, params: runs.concat() });
+        }
+
+        let stacks = spec.stacks.iter().map(|members| {
+            let (first, sites) = (params[members[0]], members.iter().map(|&member| params[member]));
+            match spec.params[members[0]].shape.len() {
+                0 | 1 => Site { cols: sites.map(|site| site.cols).sum(), ..first },
+                _ => Site { rows: sites.map(|site| site.rows).sum(), ..first },
+            }
+        });
+        let first_of = |unit| buckets.partition_point(|bucket| bucket.unit.0 < unit);
+        let unit_buckets = (0..spec.units.len()).map(|unit| first_of(unit)..first_of(unit + 1)).collect();
+        Ok(Self { stacks: stacks.collect(), unit_buckets, buckets, params, expert_group: mesh.expert_group() })
+    }
+
+    pub(crate) fn site(&self, param: ParamId) -> Result<Site> {
+        let site = match param.0 {
+            Handle::Single(index) => self.params.get(index),
+            Handle::Stack(index) => self.stacks.get(index),
+        };
+        site.copied().ok_or_else(|| Error::invalid("the parameter's id comes from another model"))
+    }
+
+    /// The part of a parameter inside a range of its bucket, unless there is none.
+    pub(crate) fn piece(&self, param: usize, within: &Range<usize>) -> Option<Piece> {
+        let (site, whole) = (self.params[param], self.params[param].range());
+        let in_bucket = whole.start.max(within.start)..whole.end.min(within.end);
+        let distinct = self.buckets[site.bucket].placement == Placement::Distinct;
+        let start = if distinct { self.expert_group * whole.len() } else { 0 } + in_bucket.start - whole.start;
+        let in_param = start..start + in_bucket.len();
+        (!in_bucket.is_empty()).then_some(Piece { param, bucket: site.bucket, in_bucket, in_param })
+    }
+}
+
+/// The matrix that one rank's operations see.
+fn local_shape(param: &ParamSpec, mesh: &Mesh) -> (usize, usize) {
+    let mut shape = param.shape.clone();
+    if param.experts {
+        shape[0] /= mesh.expert_groups;
+    }
+    let cols = shape.pop().unwrap_or(1);
+    (shape.iter().product(), cols)
+}
+
+fn validate(spec: &ModelSpec, mesh: &Mesh) -> Result<()> {
+    ensure!(!spec.foreign_id, "the model was given the id of a unit or parameter of another model");
+    let (mut names, mut total) = (HashSet::new(), 0usize);
+    for param in &spec.params {
+        let ParamSpec { name, shape, .. } = param;
+        ensure!(names.insert(name), "two parameters are named {name}: tie them by using one id, or rename one");
+        let bound = shape.iter().fold(1usize, |product, &size| product.saturating_mul(size.max(1)));
+        total = total.saturating_add(bound);
+        ensure!(total <= MAX_ELEMENTS, "with {name} {shape:?} the model passes the limit of 2^48 elements");
+        let groups = mesh.expert_groups;
+        ensure!(
+            !param.experts || shape.first().is_some_and(|experts| experts.is_multiple_of(groups)),
+            "{name} {shape:?} cannot be shared by {groups} expert groups: their number must divide its first dimension"
+        );
+        let (Fill::Constant(first) | Fill::Normal(first)) = param.init.0;
+        let numbers = [f64::from(first), param.rate_factor, param.weight_decay.unwrap_or(0.0)];
+        ensure!(numbers.iter().all(|number| number.is_finite()), "{name} has a non-finite first value, rate or decay");
+    }
+    Ok(())
+}
+
+fn stack_of_each_param(spec: &ModelSpec) -> Result<Vec<Option<usize>>> {
+    let kind = |param: &ParamSpec| {
+        let cols = param.shape.last().filter(|_| param.shape.len() > 1).copied();
+        (param.unit, param.keep_f32, param.experts, cols)
+    };
+    let mut stack_of = vec![None; spec.params.len()];
+    for (stack, members) in spec.stacks.iter().enumerate() {
+        ensure!(!members.is_empty(), "a list of adjacent parameters is empty");
+        let first = &spec.params[members[0]];
+        for param in members.iter().map(|&member| &spec.params[member]) {
+            let earlier = stack_of[param.index].replace(stack);
+            ensure!(earlier.is_none(), "{} is declared adjacent twice, but can lie in only one place", param.name);
+            ensure!(
+                kind(param) == kind(first),
+                "{} {:?} cannot be adjacent to {} {:?}: they need one unit, type, placement and row length",
+                param.name,
+                param.shape,
+                first.name,
+                first.shape
+            );
+        }
+    }
+    Ok(stack_of)
+}

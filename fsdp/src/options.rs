@@ -1,0 +1,269 @@
+//! How a model is cut across ranks and trained. Every combination works.
+
+use std::fmt;
+use std::str::FromStr;
+
+use flatshard_kernels::{DType, Error, Result, ensure};
+
+/// Declares an enum whose variants have names on a command line.
+macro_rules! named {
+    ($(#[$meta:meta])* $name:ident { $($(#[$variant_meta:meta])* $variant:ident = $text:literal,)+ }) => {
+        $(#[$meta])*
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+        #[non_exhaustive]
+        pub enum $name {
+            $($(#[$variant_meta])* $variant,)+
+        }
+
+        impl $name {
+            /// Every choice.
+            pub const ALL: &[Self] = &[$(Self::$variant),+];
+
+            /// The name that `parse` takes and `Display` prints.
+            pub fn name(self) -> &'static str {
+                match self {
+                    $(Self::$variant => $text,)+
+                }
+            }
+        }
+
+        impl fmt::Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.pad(self.name())
+            }
+        }
+
+        impl FromStr for $name {
+            type Err = Error;
+
+            fn from_str(text: &str) -> Result<Self> {
+                let found = Self::ALL.iter().copied().find(|choice| choice.name() == text);
+                found.ok_or_else(|| Error::invalid(format_args!("{text:?} is not one of {}", [$($text),+].join(", "))))
+            }
+        }
+    };
+}
+
+named! {
+    /// What is cut across the ranks of one replica.
+    Strategy {
+        /// Nothing: plain data parallelism.
+        NoShard = "no_shard",
+        /// Optimizer state and main weights.
+        Optim = "optim",
+        /// Those, and `main_grad`.
+        OptimGrads = "optim_grads",
+        /// Those, and the compute weights.
+        #[default]
+        OptimGradsParams = "optim_grads_params",
+    }
+}
+
+named! {
+    /// What is cut across replicas.
+    OuterStrategy {
+        /// Nothing.
+        #[default]
+        NoShard = "no_shard",
+        /// Optimizer state and main weights, which are then cut across all ranks.
+        Optim = "optim",
+    }
+}
+
+named! {
+    /// The type of the compute weights and activations. Main weights, `main_grad` and optimizer state are always fp32.
+    Precision {
+        /// True fp32, never TF32.
+        #[default]
+        Fp32 = "fp32",
+        /// bf16.
+        Bf16 = "bf16",
+        /// fp16, with dynamic loss scaling.
+        Fp16 = "fp16",
+    }
+}
+
+impl Precision {
+    /// The type of [`Element::Compute`](crate::Element::Compute).
+    pub fn dtype(self) -> DType {
+        match self {
+            Self::Fp32 => DType::F32,
+            Self::Bf16 => DType::BF16,
+            Self::Fp16 => DType::F16,
+        }
+    }
+}
+
+named! {
+    /// The type in which gradients travel. They are always summed in fp32.
+    Wire {
+        /// fp32.
+        #[default]
+        Fp32 = "fp32",
+        /// Each micro-batch's gradient is rounded to bf16 once, and sent to the rank that sums it.
+        Bf16 = "bf16",
+    }
+}
+
+named! {
+    /// How long gathered weights stay. Longer takes more memory and fewer gathers.
+    Keep {
+        /// Until the visit ends, unless the prefetch for the next one would start at once.
+        #[default]
+        Never = "never",
+        /// From a round's first visit of the unit to its last.
+        Backward = "backward",
+        /// For the whole step.
+        Step = "step",
+    }
+}
+
+/// The engine's settings, which must be the same on all ranks.
+#[derive(Clone, Debug, PartialEq)]
+#[must_use]
+pub struct Options {
+    pub(crate) strategy: Strategy,
+    pub(crate) outer_strategy: OuterStrategy,
+    pub(crate) replicas: usize,
+    pub(crate) expert_groups: usize,
+    pub(crate) precision: Precision,
+    pub(crate) wire: Wire,
+    pub(crate) fusion: bool,
+    pub(crate) overlap: bool,
+    pub(crate) prefetch: usize,
+    pub(crate) keep: Keep,
+    pub(crate) deterministic: bool,
+    pub(crate) clip_grad: f64,
+    pub(crate) seed: u64,
+    pub(crate) initial_loss_scale: f64,
+    pub(crate) loss_scale_window: u64,
+    pub(crate) max_skipped_steps: u64,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            strategy: Strategy::default(),
+            outer_strategy: OuterStrategy::default(),
+            replicas: 1,
+            expert_groups: 1,
+            precision: Precision::default(),
+            wire: Wire::default(),
+            fusion: true,
+            overlap: true,
+            prefetch: 1,
+            keep: Keep::default(),
+            deterministic: false,
+            clip_grad: 1.0,
+            seed: 0,
+            initial_loss_scale: 256.0,
+            loss_scale_window: 1000,
+            max_skipped_steps: 25,
+        }
+    }
+}
+
+impl Options {
+    /// Full sharding in fp32, fused and overlapped, with gradients clipped to a norm of 1.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// What is cut across the ranks of one replica.
+    pub fn strategy(self, strategy: Strategy) -> Self {
+        Self { strategy, ..self }
+    }
+
+    /// Hybrid sharding: splits the ranks into this many runs, each of which holds the whole model.
+    pub fn replicas(self, replicas: usize) -> Self {
+        Self { replicas, ..self }
+    }
+
+    /// What is cut across replicas.
+    pub fn outer_strategy(self, outer_strategy: OuterStrategy) -> Self {
+        Self { outer_strategy, ..self }
+    }
+
+    /// Splits each replica's ranks into this many runs, each with its own share of the
+    /// [experts](crate::ModelSpec::experts).
+    pub fn expert_groups(self, expert_groups: usize) -> Self {
+        Self { expert_groups, ..self }
+    }
+
+    /// The type of the compute weights.
+    pub fn precision(self, precision: Precision) -> Self {
+        Self { precision, ..self }
+    }
+
+    /// The type in which gradients travel.
+    pub fn wire(self, wire: Wire) -> Self {
+        Self { wire, ..self }
+    }
+
+    /// Whether the weight-gradient matmul writes `main_grad` itself. If not, it writes a temporary in the compute type,
+    /// which is then added.
+    pub fn fusion(self, fusion: bool) -> Self {
+        Self { fusion, ..self }
+    }
+
+    /// Whether collectives and the optimizer run beside the compute stream. If not, they run on it.
+    pub fn overlap(self, overlap: bool) -> Self {
+        Self { overlap, ..self }
+    }
+
+    /// How many visits ahead weights are gathered. The default is 1.
+    pub fn prefetch(self, prefetch: usize) -> Self {
+        Self { prefetch, ..self }
+    }
+
+    /// How long gathered weights stay.
+    pub fn keep_gathered(self, keep: Keep) -> Self {
+        Self { keep, ..self }
+    }
+
+    /// Gives the same bits on any number of ranks and under any strategy, if micro-batch j of a step runs on rank
+    /// j mod the number of ranks, and the model's own kernels are deterministic.
+    pub fn deterministic(self, deterministic: bool) -> Self {
+        Self { deterministic, ..self }
+    }
+
+    /// The norm to which a larger gradient is scaled down. 0 turns clipping off.
+    pub fn clip_grad(self, clip_grad: f64) -> Self {
+        Self { clip_grad, ..self }
+    }
+
+    /// The seed of the parameters' first values.
+    pub fn seed(self, seed: u64) -> Self {
+        Self { seed, ..self }
+    }
+
+    /// fp16's first loss scale. It multiplies a summed loss, not a mean, so the default is only 256.
+    pub fn initial_loss_scale(self, initial_loss_scale: f64) -> Self {
+        Self { initial_loss_scale, ..self }
+    }
+
+    /// After how many steps without an overflow fp16's loss scale doubles. The default is 1,000.
+    pub fn loss_scale_window(self, loss_scale_window: u64) -> Self {
+        Self { loss_scale_window, ..self }
+    }
+
+    /// How many steps in a row may be skipped for a non-finite gradient before the next is an error. The default is 25.
+    pub fn max_skipped_steps(self, max_skipped_steps: u64) -> Self {
+        Self { max_skipped_steps, ..self }
+    }
+
+    pub(crate) fn validate(&self) -> Result<()> {
+        ensure!(self.clip_grad >= 0.0, "the clipping norm is {}: give a positive one, or 0 for none", self.clip_grad);
+        let scale = self.initial_loss_scale;
+        ensure!(scale > 0.0 && (scale as f32).is_normal(), "the loss scale is {scale}: give a positive, finite one");
+        ensure!(self.loss_scale_window > 0, "the loss scale window is 0: give at least one step");
+        Ok(())
+    }
+
+    /// Each field's name and value, so that a new field cannot be left out of the ranks' comparison.
+    pub(crate) fn settings(&self) -> Vec<(String, String)> {
+        let text = format!("{self:#?}");
+        let fields = text.lines().filter_map(|line| line.trim().trim_end_matches(',').split_once(": "));
+        fields.map(|(name, value)| (name.to_owned(), value.to_owned())).collect()
+    }
+}

@@ -1,0 +1,335 @@
+//! Every buffer of a rank and its place, worked out without a device.
+
+mod placement;
+mod pool;
+
+use std::ops::Range;
+
+use flatshard_kernels::ops::ExactSum;
+use flatshard_kernels::{DType, Result, ensure};
+pub(crate) use placement::{Cuts, Path};
+pub(crate) use pool::{Route, Stop, Use};
+
+use crate::layout::{Layout, MAX_ELEMENTS, Piece};
+use crate::mesh::{Cut, Mesh};
+use crate::schedule::Schedule;
+use crate::{Element, ModelSpec, Options, Wire};
+
+/// Of every buffer, in bytes: what tensor cores and the widest loads want.
+const ALIGNMENT: usize = 256;
+
+/// Elements of the fp32 buffer through which 16-bit frozen weights get their values.
+const STAGING: usize = 1 << 20;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Pass {
+    Training,
+    Evaluation,
+}
+
+/// What a rank's memory is used for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum MemoryKind {
+    /// The weights that the model computes with, or this rank's shard of them.
+    ComputeWeights,
+    /// The optimizer's fp32 copy of them. In fp32 there is none.
+    MainWeights,
+    /// The fp32 gradient.
+    MainGrad,
+    /// Such as AdamW's moments.
+    OptimizerState,
+    /// Gathered weights, and gradients on their way to be reduced.
+    Buckets,
+    /// What the model declared.
+    Activations,
+    /// The step's totals, and the temporary gradient when fusion is off.
+    Scratch,
+}
+
+impl MemoryKind {
+    /// Every kind.
+    pub const ALL: &[Self] = &[
+        Self::ComputeWeights,
+        Self::MainWeights,
+        Self::MainGrad,
+        Self::OptimizerState,
+        Self::Buckets,
+        Self::Activations,
+        Self::Scratch,
+    ];
+
+    /// Its name in lower case, with underscores.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::ComputeWeights => "compute_weights",
+            Self::MainWeights => "main_weights",
+            Self::MainGrad => "main_grad",
+            Self::OptimizerState => "optimizer_state",
+            Self::Buckets => "buckets",
+            Self::Activations => "activations",
+            Self::Scratch => "scratch",
+        }
+    }
+}
+
+/// Elements in the one allocation that holds all of a rank's buffers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Region {
+    /// In bytes.
+    pub(crate) offset: usize,
+    pub(crate) len: usize,
+    pub(crate) dtype: DType,
+}
+
+impl Region {
+    pub(crate) fn bytes(self) -> Range<usize> {
+        self.offset..self.offset + self.len * self.dtype.size()
+    }
+
+    pub(crate) fn slice(self, range: Range<usize>) -> Self {
+        debug_assert!(range.start <= range.end && range.end <= self.len);
+        Self { offset: self.offset + range.start * self.dtype.size(), len: range.len(), ..self }
+    }
+}
+
+/// A region that holds a range of a bucket.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Held {
+    pub(crate) region: Region,
+    first: usize,
+}
+
+impl Held {
+    pub(crate) fn whole(region: Region) -> Self {
+        Self { region, first: 0 }
+    }
+
+    pub(crate) fn range(self) -> Range<usize> {
+        self.first..self.first + self.region.len
+    }
+
+    /// The place of some of the bucket's elements.
+    pub(crate) fn at(self, in_bucket: &Range<usize>) -> Region {
+        self.region.slice(in_bucket.start - self.first..in_bucket.end - self.first)
+    }
+}
+
+/// What a rank keeps of one bucket from step to step.
+#[derive(Clone, Debug)]
+pub(crate) struct Buffers {
+    pub(crate) weights: Held,
+    /// The most exact copy: the optimizer's, or for a frozen bucket the compute weights.
+    pub(crate) main: Held,
+    pub(crate) grad: Option<Held>,
+    pub(crate) states: Vec<Held>,
+}
+
+/// The integers that one all-reduce sums at the end of a step.
+pub(crate) mod totals {
+    use super::{ExactSum, Range};
+
+    pub(crate) const NORM: Range<usize> = 0..ExactSum::LEN;
+    pub(crate) const LOSS: Range<usize> = NORM.end..NORM.end + ExactSum::LEN;
+    /// The token count. After it comes a flag for each parameter that got a gradient.
+    pub(crate) const TOKENS: usize = LOSS.end;
+}
+
+/// The memory and traffic of each rank, for a model that need not fit on this machine.
+///
+/// An engine allocates exactly this, once. What CUDA's own libraries take comes on top.
+#[derive(Clone, Debug)]
+pub struct Plan {
+    pub(crate) spec: ModelSpec,
+    pub(crate) options: Options,
+    pub(crate) mesh: Mesh,
+    pub(crate) layout: Layout,
+    pub(crate) cuts: Vec<Cuts>,
+    pub(crate) buffers: Vec<Buffers>,
+    routes: [Route; 2],
+    pub(crate) pool: Region,
+    /// A bucket rounded for the wire, and the slices received for one.
+    pub(crate) send: Region,
+    pub(crate) receive: Region,
+    pub(crate) totals: Region,
+    pub(crate) unfused: Region,
+    pub(crate) staging: Region,
+    pub(crate) activations: Vec<Region>,
+    arena: Arena,
+}
+
+#[derive(Clone, Debug, Default)]
+struct Arena {
+    end: usize,
+    by_kind: [usize; MemoryKind::ALL.len()],
+}
+
+impl Arena {
+    fn take(&mut self, kind: MemoryKind, dtype: DType, len: usize) -> Region {
+        let (offset, bytes) = (self.end, (len * dtype.size()).next_multiple_of(ALIGNMENT));
+        self.end += bytes;
+        self.by_kind[kind as usize] += bytes;
+        Region { offset, len, dtype }
+    }
+
+    fn hold(&mut self, kind: MemoryKind, dtype: DType, range: &Range<usize>) -> Held {
+        Held { region: self.take(kind, dtype, range.len()), first: range.start }
+    }
+}
+
+impl Plan {
+    /// Plans for this many ranks, and an optimizer with this many fp32 values per element: 2 for AdamW.
+    pub fn new(spec: &ModelSpec, options: &Options, ranks: usize, optimizer_states: usize) -> Result<Self> {
+        Self::for_rank(spec.clone(), options.clone(), ranks, 0, optimizer_states)
+    }
+
+    pub(crate) fn for_rank(
+        spec: ModelSpec,
+        options: Options,
+        ranks: usize,
+        rank: usize,
+        states: usize,
+    ) -> Result<Self> {
+        ensure!(ranks <= 1 << 24, "{ranks} ranks are more than the limit of 2^24");
+        ensure!(states <= 64, "an optimizer with {states} states per element passes the limit of 64");
+        options.validate()?;
+        let mesh = Mesh::new(&options, ranks, rank)?;
+        let layout = Layout::new(&spec, &options, &mesh)?;
+        let cuts: Vec<_> = layout.buckets.iter().map(|bucket| Cuts::new(bucket, &options, &mesh)).collect();
+        let routes = [Pass::Training, Pass::Evaluation].map(|pass| Route::new(&spec, &options, &layout, &cuts, pass));
+
+        let mut arena = Arena::default();
+        let (mut buffers, mut send, mut receive, mut staging) = (Vec::new(), 0, 0, 0);
+        for (bucket, cuts) in layout.buckets.iter().zip(&cuts) {
+            let [weights, grad, state] =
+                [cuts.weights, cuts.grad, cuts.state].map(|cut| mesh.range(cut, bucket.placement, bucket.len));
+            let weights = arena.hold(MemoryKind::ComputeWeights, bucket.dtype, &weights);
+            if !bucket.trained {
+                staging = staging.max(if bucket.dtype == DType::F32 { 0 } else { weights.region.len.min(STAGING) });
+                buffers.push(Buffers { weights, main: weights, grad: None, states: Vec::new() });
+                continue;
+            }
+            let main = match bucket.dtype {
+                DType::F32 => Held { region: weights.at(&state), first: state.start },
+                _ => arena.hold(MemoryKind::MainWeights, DType::F32, &state),
+            };
+            let grad = Some(arena.hold(MemoryKind::MainGrad, DType::F32, &grad));
+            let states = (0..states).map(|_| arena.hold(MemoryKind::OptimizerState, DType::F32, &state)).collect();
+            buffers.push(Buffers { weights, main, grad, states });
+            if let Path::Exchange(cut) = cuts.path {
+                send = send.max(if options.wire == Wire::Bf16 { bucket.len } else { 0 });
+                receive = receive.max(mesh.between(cut, Cut::Whole, bucket.placement).map_or(0, |_| bucket.len));
+            }
+        }
+
+        let wire = if options.wire == Wire::Bf16 { DType::BF16 } else { DType::F32 };
+        let matrices = layout.params.iter().chain(&layout.stacks).filter(|site| layout.buckets[site.bucket].trained);
+        // Room for the matrix in its own type, and for one row in any.
+        let temporaries =
+            matrices.map(|site| site.cols * (site.rows * layout.buckets[site.bucket].dtype.size()).max(4));
+        let unfused = temporaries.max().filter(|_| !options.fusion).unwrap_or(0);
+
+        let mut activations = Vec::new();
+        let mut elements = 0usize;
+        for activation in &spec.activations {
+            let len = activation.rows.saturating_mul(activation.cols);
+            elements = elements.saturating_add(len);
+            ensure!(elements <= MAX_ELEMENTS, "with {} the activations pass 2^48 elements", activation.name);
+            let dtype = match activation.element {
+                Element::Compute => options.precision.dtype(),
+                Element::Fixed(dtype) => dtype,
+            };
+            activations.push(arena.take(MemoryKind::Activations, dtype, len));
+        }
+
+        Ok(Self {
+            pool: arena.take(MemoryKind::Buckets, DType::U8, routes[0].pool_bytes.max(routes[1].pool_bytes)),
+            send: arena.take(MemoryKind::Buckets, wire, send),
+            receive: arena.take(MemoryKind::Buckets, wire, receive),
+            totals: arena.take(MemoryKind::Scratch, DType::I64, totals::TOKENS + 1 + spec.params.len()),
+            unfused: arena.take(MemoryKind::Scratch, DType::U8, unfused),
+            staging: arena.take(MemoryKind::Scratch, DType::F32, staging),
+            activations,
+            arena,
+            routes,
+            buffers,
+            cuts,
+            layout,
+            mesh,
+            options,
+            spec,
+        })
+    }
+
+    /// All that one rank allocates.
+    pub fn peak_memory_bytes(&self) -> usize {
+        self.arena.end
+    }
+
+    /// One rank's bytes of one kind.
+    pub fn memory_bytes(&self, kind: MemoryKind) -> usize {
+        self.arena.by_kind[kind as usize]
+    }
+
+    /// What one rank sends in a training step of this many micro-batches per rank, with ring collectives.
+    pub fn bytes_sent(&self, micro_batches: usize) -> u64 {
+        let sent = |rounds| Schedule::new(self, Pass::Training, rounds).bytes_sent(&self.mesh);
+        // Every round after the first adds the same.
+        let (first, more) = (sent(1), micro_batches.saturating_sub(1) as u64);
+        first.saturating_add(more.saturating_mul(sent(2) - first))
+    }
+
+    /// The share of all buckets' elements that is padding.
+    pub fn padding(&self) -> f64 {
+        let padded: usize = self.layout.buckets.iter().map(|bucket| bucket.len).sum();
+        let used: usize = self.layout.params.iter().map(|site| site.range().len()).sum();
+        (padded - used) as f64 / padded.max(1) as f64
+    }
+
+    pub(crate) fn route(&self, pass: Pass) -> &Route {
+        &self.routes[pass as usize]
+    }
+
+    /// The trained buckets, in the order in which the next step needs their weights.
+    pub(crate) fn update_order(&self) -> Vec<usize> {
+        let mut listed = vec![false; self.layout.buckets.len()];
+        let used = self.route(Pass::Training).stops.iter().flat_map(|stop| &stop.weights).map(|used| used.bucket);
+        let all = used.chain(0..listed.len()).filter(|&bucket| self.layout.buckets[bucket].trained);
+        all.filter(|&bucket| !std::mem::replace(&mut listed[bucket], true)).collect()
+    }
+
+    /// This rank's part of a bucket.
+    pub(crate) fn range(&self, bucket: usize, cut: Cut) -> Range<usize> {
+        let bucket = &self.layout.buckets[bucket];
+        self.mesh.range(cut, bucket.placement, bucket.len)
+    }
+
+    /// The parts of a bucket's parameters that lie in a range of it.
+    pub(crate) fn pieces(&self, bucket: usize, within: Range<usize>) -> impl Iterator<Item = Piece> {
+        self.layout.buckets[bucket].params.iter().filter_map(move |&param| self.layout.piece(param, &within))
+    }
+
+    /// The whole bucket of weights that a visit reads.
+    pub(crate) fn weights(&self, used: &Use) -> Region {
+        let dtype = self.layout.buckets[used.bucket].dtype;
+        self.pooled(used, dtype).unwrap_or(self.buffers[used.bucket].weights.region)
+    }
+
+    /// The whole gradient bucket that a visit writes.
+    pub(crate) fn grad(&self, used: &Use) -> Region {
+        self.pooled(used, DType::F32).unwrap_or_else(|| self.main_grad(used.bucket).region)
+    }
+
+    pub(crate) fn main_grad(&self, trained_bucket: usize) -> Held {
+        self.buffers[trained_bucket].grad.expect("only trained buckets are asked for their gradient")
+    }
+
+    fn pooled(&self, used: &Use, dtype: DType) -> Option<Region> {
+        let len = self.layout.buckets[used.bucket].len;
+        used.pooled.map(|offset| Region { offset: self.pool.offset + offset, len, dtype })
+    }
+
+    pub(crate) fn unit_name(&self, bucket: usize) -> &str {
+        &self.spec.units[self.layout.buckets[bucket].unit.0].name
+    }
+}

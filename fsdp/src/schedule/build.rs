@@ -1,0 +1,169 @@
+//! The operations of a step, in the order that is right when they run one at a time.
+
+use flatshard_kernels::Write;
+
+use super::{Action, Collective, Kind, Lane, Op};
+use crate::Wire;
+use crate::mesh::{Axis, Cut, Placement};
+use crate::plan::{Held, Pass, Path, Plan, Region, Stop, Use};
+
+pub(super) fn operations(plan: &Plan, pass: Pass, rounds: usize) -> Vec<Op> {
+    let route = plan.route(pass);
+    let (period, buckets) = (route.stops.len(), plan.layout.buckets.len());
+    let mut builder = Builder { plan, ops: Vec::new(), gathered: vec![false; buckets] };
+
+    let order = plan.update_order();
+    order.iter().for_each(|&bucket| builder.push(Lane::Update, Action::Updated(bucket)));
+    builder.push(Lane::Compute, Action::Begin);
+    // A pooled bucket is refreshed just before its first gather instead, which then waits for no other.
+    let mut waits_for_gather = vec![false; buckets];
+    let uses = route.stops.iter().flat_map(|stop| &stop.weights);
+    uses.for_each(|used| waits_for_gather[used.bucket] = used.pooled.is_some());
+    order.iter().filter(|&&bucket| !waits_for_gather[bucket]).for_each(|&bucket| builder.refresh(bucket));
+
+    let mut prefetched = 0;
+    for time in 0..rounds * period {
+        while prefetched <= (time + route.prefetch).min(rounds * period - 1) {
+            route.stops[prefetched % period].weights.iter().for_each(|used| builder.gather(used));
+            prefetched += 1;
+        }
+        let (round, position) = (time / period, time % period);
+        builder.visit(&route.stops[position], round, position);
+        for used in route.stops[position].grads.iter().filter(|used| used.releases) {
+            builder.reduce(used, round == 0, round == rounds - 1);
+        }
+    }
+
+    builder.push(Lane::Compute, Action::Tally);
+    // Even with one rank: the host waits for this, and so for everything.
+    let (axis, totals) = (Axis::Holders(Placement::Dense), plan.totals);
+    let call = Collective { kind: Kind::AllReduce, axis, send: totals, receive: totals, bucket: None };
+    builder.push(Lane::Reduce, Action::Collective(call));
+    builder.ops
+}
+
+struct Builder<'a> {
+    plan: &'a Plan,
+    ops: Vec<Op>,
+    /// Whether each bucket was gathered yet in this step.
+    gathered: Vec<bool>,
+}
+
+impl Builder<'_> {
+    fn push(&mut self, lane: Lane, action: Action) {
+        let lane = if self.plan.options.overlap { lane } else { Lane::Compute };
+        self.ops.push(Op { lane, action, waits: Vec::new(), event: None, releases: Vec::new() });
+    }
+
+    fn release(&mut self, region: Region) {
+        self.ops.last_mut().into_iter().for_each(|op| op.releases.push(region));
+    }
+
+    /// A collective between two cuts of a bucket, unless they are the same on this mesh.
+    fn collective(&self, kind: Kind, bucket: usize, from: (Held, Cut), to: (Held, Cut)) -> Option<Collective> {
+        let plan = self.plan;
+        let axis = plan.mesh.between(from.1.max(to.1), from.1.min(to.1), plan.layout.buckets[bucket].placement)?;
+        let [send, receive] = [from, to].map(|(held, cut)| held.at(&plan.range(bucket, cut)));
+        Some(Collective { kind, axis, send, receive, bucket: Some(bucket) })
+    }
+
+    fn refresh(&mut self, bucket: usize) {
+        let (weights, cuts) = (self.plan.buffers[bucket].weights, self.plan.cuts[bucket]);
+        let call = self.collective(Kind::AllGather, bucket, (weights, cuts.state), (weights, cuts.weights));
+        if let Some(call) = call.filter(|_| self.plan.layout.buckets[bucket].trained) {
+            self.push(Lane::Gather, Action::Refresh(call));
+        }
+    }
+
+    fn gather(&mut self, used: &Use) {
+        let (bucket, first) = (used.bucket, !self.gathered[used.bucket]);
+        if used.pooled.is_none() || !(first || used.acquires) {
+            return;
+        }
+        if first {
+            self.gathered[bucket] = true;
+            self.refresh(bucket);
+        }
+        let (shard, whole) = (self.plan.buffers[bucket].weights, Held::whole(self.plan.weights(used)));
+        self.communicate(
+            Lane::Gather,
+            self.collective(Kind::AllGather, bucket, (shard, Cut::Shard), (whole, Cut::Whole)),
+        );
+    }
+
+    fn communicate(&mut self, lane: Lane, call: Option<Collective>) {
+        call.into_iter().for_each(|call| self.push(lane, Action::Collective(call)));
+    }
+
+    fn visit(&mut self, stop: &Stop, round: usize, position: usize) {
+        self.push(Lane::Compute, Action::Visit { round, position });
+        for used in stop.weights.iter().filter(|used| used.releases && used.pooled.is_some()) {
+            self.release(self.plan.weights(used));
+        }
+    }
+
+    /// After a round's last backward visit of a bucket.
+    fn reduce(&mut self, used: &Use, first_round: bool, last_round: bool) {
+        let (plan, bucket) = (self.plan, used.bucket);
+        let (path, grad, main_grad) = (plan.cuts[bucket].path, plan.grad(used), plan.main_grad(bucket));
+        if path == Path::Direct && !last_round {
+            return;
+        }
+        self.push(Lane::Reduce, Action::Seal { bucket, grad });
+        match path {
+            Path::Exchange(cut) => self.exchange(bucket, grad, cut, if first_round { Write::Set } else { Write::Add }),
+            Path::Direct | Path::Scatter => {
+                let (whole, adds) = (Held::whole(grad), path == Path::Scatter && !first_round);
+                let target = if adds { whole } else { main_grad };
+                let call = self.collective(Kind::ReduceScatter, bucket, (whole, Cut::Whole), (target, Cut::Shard));
+                self.communicate(Lane::Reduce, call);
+                if adds {
+                    let from = whole.at(&main_grad.range());
+                    self.push(Lane::Reduce, Action::Convert { from, to: main_grad.region, write: Write::Add });
+                }
+                if path == Path::Scatter {
+                    self.release(grad);
+                }
+            }
+        }
+        if last_round {
+            self.complete(bucket, if let Path::Exchange(cut) = path { cut } else { Cut::Shard });
+        }
+    }
+
+    fn exchange(&mut self, bucket: usize, grad: Region, cut: Cut, write: Write) {
+        let (plan, placement) = (self.plan, self.plan.layout.buckets[bucket].placement);
+        let (mut slices, first_reader) = (grad, self.ops.len());
+        if plan.options.wire == Wire::Bf16 {
+            slices = plan.send.slice(0..grad.len);
+            self.push(Lane::Reduce, Action::Convert { from: grad, to: slices, write: Write::Set });
+        }
+        if let Some(axis) = plan.mesh.between(cut, Cut::Whole, placement) {
+            let (send, receive) = (slices, plan.receive.slice(0..grad.len));
+            self.communicate(
+                Lane::Reduce,
+                Some(Collective { kind: Kind::AllToAll, axis, send, receive, bucket: Some(bucket) }),
+            );
+            slices = receive;
+        }
+        let (to, inner) = (plan.main_grad(bucket).at(&plan.range(bucket, cut)), plan.mesh.size(Axis::Inner(placement)));
+        self.push(Lane::Reduce, Action::SumSlices { from: slices, to, write, inner });
+        self.ops[first_reader].releases.push(grad);
+    }
+
+    /// Once a step: sums across replicas, takes the norm, and spreads the sum over all that the optimizer reads.
+    fn complete(&mut self, bucket: usize, mut summed: Cut) {
+        let (plan, grad, state) = (self.plan, self.plan.main_grad(bucket), self.plan.cuts[bucket].state);
+        if summed == Cut::Shard
+            && let Some(scatter) = self.collective(Kind::ReduceScatter, bucket, (grad, summed), (grad, Cut::Owned))
+        {
+            let everywhere = Collective { kind: Kind::AllReduce, receive: scatter.send, ..scatter };
+            self.communicate(Lane::Reduce, Some(if state == Cut::Owned { scatter } else { everywhere }));
+            summed = summed.max(state);
+        }
+        self.push(Lane::Reduce, Action::Norm(grad.at(&plan.range(bucket, Cut::Owned))));
+        if state < summed {
+            self.communicate(Lane::Reduce, self.collective(Kind::AllGather, bucket, (grad, summed), (grad, state)));
+        }
+    }
+}

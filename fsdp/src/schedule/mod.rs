@@ -1,0 +1,194 @@
+//! A step as a list of operations on streams. Prefetch, buffer reuse and overlap are all decided here, so they can be
+//! checked without running anything.
+
+mod build;
+mod waits;
+
+use std::ops::Range;
+
+use flatshard_kernels::Write;
+
+use crate::mesh::{Axis, Mesh};
+use crate::plan::{Pass, Plan, Region, totals};
+
+/// One of the engine's streams.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Lane {
+    /// The model's own work.
+    Compute,
+    /// All-gathers of weights.
+    Gather,
+    /// Gradient reduction, and the norm.
+    Reduce,
+    /// The optimizer.
+    Update,
+}
+
+impl Lane {
+    /// Every stream.
+    pub const ALL: &[Self] = &[Self::Compute, Self::Gather, Self::Reduce, Self::Update];
+}
+
+pub(crate) const LANES: usize = Lane::ALL.len();
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub(crate) enum Kind {
+    AllGather,
+    ReduceScatter,
+    AllReduce,
+    AllToAll,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Collective {
+    pub(crate) kind: Kind,
+    pub(crate) axis: Axis,
+    pub(crate) send: Region,
+    pub(crate) receive: Region,
+    /// None for the step's totals.
+    pub(crate) bucket: Option<usize>,
+}
+
+impl Collective {
+    pub(crate) fn bytes(&self) -> usize {
+        self.send.bytes().len().max(self.receive.bytes().len())
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(crate) enum Action {
+    /// The previous step's update of a bucket. It was queued when that step ended, and is listed to be waited for.
+    Updated(usize),
+    /// Clears the totals.
+    Begin,
+    /// The caller's code, or nothing if this rank skips the visit.
+    Visit {
+        round: usize,
+        position: usize,
+    },
+    /// Zeroes what no visit wrote of a gradient bucket.
+    Seal {
+        bucket: usize,
+        grad: Region,
+    },
+    Collective(Collective),
+    /// An all-gather of updated weights, left out when they have not changed.
+    Refresh(Collective),
+    Convert {
+        from: Region,
+        to: Region,
+        write: Write,
+    },
+    /// Adds equal slices in rank order; `inner` undoes the order in which the holders of a bucket are listed.
+    SumSlices {
+        from: Region,
+        to: Region,
+        write: Write,
+        inner: usize,
+    },
+    /// Adds squares to the totals.
+    Norm(Region),
+    /// Writes the token count and the touched flags into the totals.
+    Tally,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Op {
+    pub(crate) lane: Lane,
+    pub(crate) action: Action,
+    /// Earlier operations on other lanes. None is implied by the rest.
+    pub(crate) waits: Vec<usize>,
+    /// The event to record after it, if a later operation waits for it.
+    pub(crate) event: Option<usize>,
+    /// Pool memory that holds nothing of use after it.
+    pub(crate) releases: Vec<Region>,
+}
+
+/// The bytes that an operation touches.
+pub(crate) struct Access {
+    pub(crate) reads: Vec<Range<usize>>,
+    pub(crate) writes: Vec<Range<usize>>,
+    /// Collectives must not run at the same time, whatever they touch.
+    pub(crate) communicates: bool,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Schedule {
+    pub(crate) pass: Pass,
+    pub(crate) rounds: usize,
+    /// In the order in which the host queues them.
+    pub(crate) ops: Vec<Op>,
+    /// How many events it needs. The first ones are the buckets' [`Action::Updated`].
+    pub(crate) events: usize,
+}
+
+impl Schedule {
+    pub(crate) fn new(plan: &Plan, pass: Pass, rounds: usize) -> Self {
+        let mut schedule = Self { pass, rounds, ops: build::operations(plan, pass, rounds), events: 0 };
+        waits::add_waits(&mut schedule, plan);
+        waits::assign_events(&mut schedule, plan);
+        schedule
+    }
+
+    pub(crate) fn access(&self, plan: &Plan, op: &Op) -> Access {
+        let (reads, writes, communicates) = match op.action {
+            Action::Updated(bucket) => {
+                let buffers = &plan.buffers[bucket];
+                let written = [buffers.main.region, buffers.weights.at(&buffers.main.range())];
+                (vec![plan.main_grad(bucket).region], written.to_vec(), false)
+            }
+            Action::Begin => (vec![], vec![plan.totals], false),
+            Action::Visit { position, .. } => {
+                let stop = &plan.route(self.pass).stops[position];
+                let grads = stop.grads.iter().map(|used| plan.grad(used));
+                let writes = grads.chain([plan.totals.slice(totals::LOSS)]).collect();
+                let weights = stop.weights.iter().map(|used| plan.weights(used)).collect();
+                (weights, writes, plan.spec.units[stop.visit.unit().0].communicates)
+            }
+            Action::Seal { grad, .. } => (vec![], vec![grad], false),
+            Action::Collective(call) | Action::Refresh(call) => (vec![call.send], vec![call.receive], true),
+            Action::Convert { from, to, .. } | Action::SumSlices { from, to, .. } => (vec![from], vec![to], false),
+            Action::Norm(grad) => (vec![grad], vec![plan.totals.slice(totals::NORM)], false),
+            // The caller may add to the loss between visits too.
+            Action::Tally => (vec![], vec![plan.totals.slice(totals::LOSS.start..plan.totals.len)], false),
+        };
+        let bytes = |regions: Vec<Region>| regions.into_iter().map(Region::bytes).collect();
+        Access { reads: bytes(reads), writes: bytes(writes), communicates }
+    }
+
+    pub(crate) fn collectives(&self) -> impl Iterator<Item = &Collective> {
+        self.ops.iter().filter_map(|op| match &op.action {
+            Action::Collective(call) | Action::Refresh(call) => Some(call),
+            _ => None,
+        })
+    }
+
+    pub(crate) fn bytes_sent(&self, mesh: &Mesh) -> u64 {
+        let sent = |call: &Collective| {
+            let (ranks, passes) = (mesh.size(call.axis), if call.kind == Kind::AllReduce { 2 } else { 1 });
+            (passes * (call.bytes() - call.bytes() / ranks)) as u64
+        };
+        self.collectives().map(sent).sum()
+    }
+
+    /// An operation in words, for errors and traces.
+    pub(crate) fn describe(&self, plan: &Plan, op: &Op) -> String {
+        match op.action {
+            Action::Updated(bucket) => format!("the update of {}", plan.unit_name(bucket)),
+            Action::Begin => "the start of the step".into(),
+            Action::Visit { round, position } => {
+                format!("{} in round {round}", plan.spec.describe(plan.route(self.pass).stops[position].visit))
+            }
+            Action::Seal { bucket, .. } => format!("the sealing of {}", plan.unit_name(bucket)),
+            Action::Collective(call) | Action::Refresh(call) => {
+                let kind = ["all-gather", "reduce-scatter", "all-reduce", "all-to-all"][call.kind as usize];
+                format!("the {kind} of {}", call.bucket.map_or("the totals", |bucket| plan.unit_name(bucket)))
+            }
+            Action::Convert { .. } => "a gradient's rounding or addition".into(),
+            Action::SumSlices { .. } => "the sum of a gradient's slices".into(),
+            Action::Norm(_) => "a gradient's norm".into(),
+            Action::Tally => "the end of the step".into(),
+        }
+    }
+}

@@ -1,0 +1,297 @@
+//! A model as the engine knows it: names and shapes, never values.
+
+use flatshard_kernels::DType;
+
+/// Parameters that are gathered and reduced together, such as one transformer block.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct UnitId(pub(crate) usize);
+
+/// A parameter, or several [adjacent](ModelSpec::adjacent) ones taken as one matrix.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct ParamId(pub(crate) Handle);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Handle {
+    Single(usize),
+    Stack(usize),
+}
+
+/// A buffer that the engine plans and allocates for the model.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct ActivationId(pub(crate) usize);
+
+/// A parameter's first values. They depend only on the seed, its name and each element's index.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Init(pub(crate) Fill);
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Fill {
+    Constant(f32),
+    Normal(f32),
+}
+
+impl Init {
+    /// One value everywhere.
+    pub fn constant(value: f32) -> Self {
+        Self(Fill::Constant(value))
+    }
+
+    /// Normally distributed around zero.
+    pub fn normal(standard_deviation: f32) -> Self {
+        Self(Fill::Normal(standard_deviation))
+    }
+}
+
+/// The type of an activation's elements.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Element {
+    /// That of the compute weights, which the precision decides.
+    Compute,
+    /// This one, at every precision.
+    Fixed(DType),
+}
+
+/// One stop on the route of a micro-batch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Visit {
+    /// The unit's weights can be read.
+    Forward(UnitId),
+    /// Its weights can be read, and its `main_grad` written.
+    Backward(UnitId),
+}
+
+impl Visit {
+    pub(crate) fn unit(self) -> UnitId {
+        let (Self::Forward(unit) | Self::Backward(unit)) = self;
+        unit
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct UnitSpec {
+    pub(crate) name: String,
+    pub(crate) opens: Vec<UnitId>,
+    pub(crate) backward_without_weights: bool,
+    pub(crate) communicates: bool,
+}
+
+/// What was declared of one parameter.
+#[derive(Clone, Debug)]
+pub struct ParamSpec {
+    pub(crate) index: usize,
+    pub(crate) name: String,
+    pub(crate) unit: UnitId,
+    pub(crate) shape: Vec<usize>,
+    pub(crate) init: Init,
+    pub(crate) frozen: bool,
+    pub(crate) keep_f32: bool,
+    pub(crate) experts: bool,
+    pub(crate) rate_factor: f64,
+    pub(crate) weight_decay: Option<f64>,
+}
+
+impl ParamSpec {
+    /// Its handle.
+    pub fn id(&self) -> ParamId {
+        ParamId(Handle::Single(self.index))
+    }
+
+    /// Its name, which checkpoints use too.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The shape of the whole tensor.
+    pub fn shape(&self) -> &[usize] {
+        &self.shape
+    }
+
+    /// The number of elements of the whole tensor.
+    pub fn elements(&self) -> usize {
+        self.shape.iter().fold(1, |product, &size| product.saturating_mul(size))
+    }
+
+    /// Whether training leaves it alone.
+    pub fn is_frozen(&self) -> bool {
+        self.frozen
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct ActivationSpec {
+    pub(crate) name: String,
+    pub(crate) element: Element,
+    pub(crate) rows: usize,
+    pub(crate) cols: usize,
+}
+
+/// The units, parameters and activations of a model, and the order in which a micro-batch visits the units.
+///
+/// It holds only shapes, so no rank ever has the whole model. Mistakes in it are reported when it is planned or built.
+#[derive(Clone, Debug, Default)]
+pub struct ModelSpec {
+    pub(crate) units: Vec<UnitSpec>,
+    pub(crate) params: Vec<ParamSpec>,
+    pub(crate) stacks: Vec<Vec<usize>>,
+    pub(crate) activations: Vec<ActivationSpec>,
+    route: Option<Vec<Visit>>,
+    /// Whether an id of another spec was used.
+    pub(crate) foreign_id: bool,
+}
+
+impl ModelSpec {
+    /// An empty model.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Adds a unit. Unless a [route](Self::route) is given, units run forward in this order, and then backward.
+    pub fn unit(&mut self, name: impl Into<String>) -> UnitId {
+        self.units.push(UnitSpec { name: name.into(), ..UnitSpec::default() });
+        UnitId(self.units.len() - 1)
+    }
+
+    /// Adds a parameter. Operations see it as a matrix whose columns are its last dimension.
+    pub fn param(&mut self, unit: UnitId, name: impl Into<String>, shape: impl AsRef<[usize]>, init: Init) -> ParamId {
+        self.edit_unit(unit, |_| ());
+        let index = self.params.len();
+        self.params.push(ParamSpec {
+            index,
+            name: name.into(),
+            unit,
+            shape: shape.as_ref().to_vec(),
+            init,
+            frozen: false,
+            keep_f32: false,
+            experts: false,
+            rate_factor: 1.0,
+            weight_decay: None,
+        });
+        ParamId(Handle::Single(index))
+    }
+
+    /// Lays parameters of one unit out without a gap, and returns them as one: matrices stacked by rows, or vectors
+    /// joined. They keep their own names in checkpoints.
+    pub fn adjacent(&mut self, params: &[ParamId]) -> ParamId {
+        let mut members = Vec::new();
+        params.iter().for_each(|&param| self.edit(param, |member| members.push(member.index)));
+        self.stacks.push(members);
+        ParamId(Handle::Stack(self.stacks.len() - 1))
+    }
+
+    /// Excludes a parameter from training. It then has no gradient or optimizer memory, unless it is adjacent to a
+    /// trained one.
+    pub fn freeze(&mut self, param: ParamId) {
+        self.edit(param, |param| param.frozen = true);
+    }
+
+    /// Keeps a parameter's compute weights in fp32 at every precision.
+    pub fn keep_f32(&mut self, param: ParamId) {
+        self.edit(param, |param| param.keep_f32 = true);
+    }
+
+    /// Says that a parameter's first dimension counts experts. Each [expert group](crate::Options::expert_groups) of
+    /// ranks then holds and sees only its own equal share of them.
+    pub fn experts(&mut self, param: ParamId) {
+        self.edit(param, |param| param.experts = true);
+    }
+
+    /// Multiplies the learning rate for one parameter.
+    pub fn learning_rate_factor(&mut self, param: ParamId, factor: f64) {
+        self.edit(param, |param| param.rate_factor = factor);
+    }
+
+    /// Sets one parameter's weight decay. Otherwise it is the optimizer's with two or more dimensions, and 0 with fewer.
+    pub fn weight_decay(&mut self, param: ParamId, decay: f64) {
+        self.edit(param, |param| param.weight_decay = Some(decay));
+    }
+
+    /// Makes every visit of `unit` open `other` too, as a head does with the embedding that it is tied to.
+    pub fn opens(&mut self, unit: UnitId, other: UnitId) {
+        self.edit_unit(other, |_| ());
+        self.edit_unit(unit, |unit| unit.opens.push(other));
+    }
+
+    /// Says that the unit's backward visit reads no weights, as with an embedding. That saves a gather.
+    pub fn backward_without_weights(&mut self, unit: UnitId) {
+        self.edit_unit(unit, |unit| unit.backward_without_weights = true);
+    }
+
+    /// Lets the unit's visits run collectives, such as [`Unit::all_to_all`](crate::Unit::all_to_all). No rank may then
+    /// skip them.
+    pub fn communicates(&mut self, unit: UnitId) {
+        self.edit_unit(unit, |unit| unit.communicates = true);
+    }
+
+    /// Adds a buffer to the memory plan. It starts as zeros, and only the caller writes it.
+    pub fn activation(&mut self, name: impl Into<String>, element: Element, rows: usize, cols: usize) -> ActivationId {
+        self.activations.push(ActivationSpec { name: name.into(), element, rows, cols });
+        ActivationId(self.activations.len() - 1)
+    }
+
+    /// Sets the visits of a micro-batch. A unit may come any number of times, and a micro-batch may skip any visit.
+    pub fn route(&mut self, visits: impl IntoIterator<Item = Visit>) {
+        let visits: Vec<_> = visits.into_iter().collect();
+        visits.iter().for_each(|visit| self.edit_unit(visit.unit(), |_| ()));
+        self.route = Some(visits);
+    }
+
+    /// All parameters, in the order of their declaration.
+    pub fn params(&self) -> impl ExactSizeIterator<Item = &ParamSpec> {
+        self.params.iter()
+    }
+
+    pub(crate) fn visits(&self) -> Vec<Visit> {
+        let units = || (0..self.units.len()).map(UnitId);
+        let mirrored = || units().map(Visit::Forward).chain(units().rev().map(Visit::Backward)).collect();
+        self.route.clone().unwrap_or_else(mirrored)
+    }
+
+    /// The indices of the parameters that an id stands for.
+    pub(crate) fn members(&self, param: ParamId) -> Option<&[usize]> {
+        match param.0 {
+            Handle::Single(index) => self.params.get(index).map(|param| std::slice::from_ref(&param.index)),
+            Handle::Stack(index) => self.stacks.get(index).map(Vec::as_slice),
+        }
+    }
+
+    pub(crate) fn describe(&self, visit: Visit) -> String {
+        let name = self.units.get(visit.unit().0).map_or("a unit of another model", |unit| &unit.name);
+        match visit {
+            Visit::Forward(_) => format!("the forward visit of {name}"),
+            Visit::Backward(_) => format!("the backward visit of {name}"),
+        }
+    }
+
+    /// What all ranks must agree on. Activations may differ, as micro-batch sizes may.
+    pub(crate) fn settings(&self) -> Vec<(String, String)> {
+        let params = self.params.iter().map(|param| {
+            let ParamSpec {
+                index, name, unit: UnitId(unit), shape, init: Init(init), rate_factor, weight_decay, ..
+            } = param;
+            let flags = [(param.frozen, ", frozen"), (param.keep_f32, ", fp32"), (param.experts, ", experts")];
+            let flags: String = flags.iter().filter(|flag| flag.0).map(|flag| flag.1).collect();
+            let rest = format!("{init:?}, rate × {rate_factor}, decay {weight_decay:?}");
+            (format!("parameter {name}"), format!("{shape:?}{flags} (number {index}, unit {unit}, {rest})"))
+        });
+        let units = self.units.iter().enumerate().map(|(index, unit)| (format!("unit {index}"), format!("{unit:?}")));
+        let rest = [("adjacent parameters", format!("{:?}", self.stacks)), ("route", format!("{:?}", self.route))];
+        params.chain(units).chain(rest.map(|(name, value)| (name.to_owned(), value))).collect()
+    }
+
+    fn edit(&mut self, param: ParamId, mut change: impl FnMut(&mut ParamSpec)) {
+        match self.members(param).map(<[usize]>::to_vec) {
+            Some(members) => members.into_iter().for_each(|index| change(&mut self.params[index])),
+            None => self.foreign_id = true,
+        }
+    }
+
+    fn edit_unit(&mut self, unit: UnitId, change: impl FnOnce(&mut UnitSpec)) {
+        match self.units.get_mut(unit.0) {
+            Some(unit) => change(unit),
+            None => self.foreign_id = true,
+        }
+    }
+}

@@ -1,0 +1,258 @@
+//! One test of the engine against the reference.
+
+use std::fmt;
+
+use flatshard_collectives::World;
+use flatshard_kernels::ops::{self, SgdStep};
+use flatshard_kernels::{DType, Device, ErrorKind, Result, Tensor, View, Write, ensure};
+
+use super::check_schedule;
+use super::reference::{Outcome, Reference};
+use super::workload::{self, Batch, Kind, MAX_TOKENS, SHIFTS, Task};
+use crate::{
+    BackwardUnit, Element, Fsdp, MicroBatch, ModelSpec, Optimizer, Options, Perturbation, Plan, Report, Shard, Unit,
+    Visit,
+};
+
+/// A model, a mesh, options and delays, which [`run`](Self::run) tests against an unsharded reference.
+///
+/// The model's own kernels and activations take no part. Its units, shapes and route are driven with matmuls and
+/// scatters on small integers. Every rank holds the reference's whole model, so scale large models down.
+#[derive(Clone)]
+#[must_use]
+pub struct Case {
+    pub(super) spec: ModelSpec,
+    pub(super) options: Options,
+    pub(super) ranks: usize,
+    pub(super) micro_batches: usize,
+    pub(super) ragged: bool,
+    /// Whether each pass trains or evaluates.
+    pub(super) passes: Vec<bool>,
+    /// Rank r takes entry r, wrapping around.
+    pub(super) perturbations: Vec<Perturbation>,
+    pub(super) seed: u64,
+}
+
+impl Case {
+    /// Two steps of two micro-batches a rank, which use every parameter at every visit, with released buckets poisoned.
+    pub fn new(spec: &ModelSpec, options: &Options, ranks: usize) -> Self {
+        let (mut spec, options) = (spec.clone(), options.clone());
+        spec.activations.clear();
+        let perturbations = vec![Perturbation::new(0).poison(true)];
+        Self { spec, options, ranks, micro_batches: 2, ragged: false, passes: vec![true; 2], perturbations, seed: 0 }
+    }
+
+    /// The micro-batches of each rank in a step.
+    pub fn micro_batches(self, micro_batches: usize) -> Self {
+        Self { micro_batches, ..self }
+    }
+
+    /// Lets each rank skip visits, parameters and whole micro-batches at random, and write gradients in every way.
+    pub fn ragged(self, ragged: bool) -> Self {
+        Self { ragged, ..self }
+    }
+
+    /// Puts an evaluation between the steps.
+    pub fn evaluates(self, evaluates: bool) -> Self {
+        Self { passes: if evaluates { vec![true, false, true] } else { vec![true; 2] }, ..self }
+    }
+
+    /// Rank r takes entry r, wrapping around.
+    pub fn perturbations(self, perturbations: Vec<Perturbation>) -> Self {
+        Self { perturbations, ..self }
+    }
+
+    /// The seed of the data and of what is skipped.
+    pub fn seed(self, seed: u64) -> Self {
+        Self { seed, ..self }
+    }
+
+    /// Checks the schedule, and runs the case with ranks as threads, each on a device from `open`.
+    ///
+    /// Gradients, weights and losses must equal the reference's exactly, memory must equal the plan, and no step may
+    /// allocate. The error says what differed.
+    pub fn run(&self, open: impl Fn() -> Result<Device> + Sync) -> Result<()> {
+        ensure!((1..=256).contains(&self.ranks), "a case has 1 to 256 ranks, not {}", self.ranks);
+        // The schedule repeats from the third round on.
+        check_schedule(&self.spec, &self.options, self.ranks, self.micro_batches.min(3))?;
+        let reference = Reference::new(self);
+        let outcomes = World::run_threads(self.ranks, |world| self.run_rank(world, &open()?, &reference));
+        let errors = outcomes.into_iter().filter_map(Result::err);
+        errors.min_by_key(|error| error.kind() == ErrorKind::Peer).map_or(Ok(()), Err)
+    }
+
+    fn run_rank(&self, world: &World, device: &Device, reference: &Reference) -> Result<()> {
+        let (before, rank) = (device.memory(), world.rank());
+        let (mut fsdp, buffers, plan) = self.build(world, device)?;
+        let allocations = device.memory().allocations;
+        let mut reports = Vec::new();
+        // Nothing is read between the passes, since waiting for a stream would hide races.
+        for (pass, &training) in self.passes.iter().enumerate() {
+            let batches = workload::batches(self, pass, training, rank);
+            fsdp.set_learning_rate(pass as f64);
+            let mut step = if training { fsdp.step(batches.len())? } else { fsdp.evaluate(batches.len())? };
+            batches.iter().try_for_each(|batch| buffers.micro_batch(&mut step.micro_batch()?, batch, &self.spec))?;
+            reports.push(step.finish(batches.iter().map(|batch| batch.counted_tokens).sum())?);
+        }
+
+        let (after, planned) = (device.memory(), plan.peak_memory_bytes());
+        let peak = before.peak_bytes.max(before.bytes + planned);
+        ensure!(after.peak_bytes == peak, "peak memory is {} bytes, and the plan says {planned}", after.peak_bytes);
+        ensure!(after.allocations == allocations, "steps made {} allocations", after.allocations - allocations);
+        for (pass, (report, outcome)) in reports.iter().zip(&reference.passes).enumerate() {
+            self.compare_pass(&fsdp, pass, report, outcome)
+                .map_err(|error| error.context(format_args!("pass {pass}")))?;
+        }
+        for (param, want) in self.spec.params().zip(&reference.weights) {
+            compare(&format!("the final {}", param.name), &fsdp.read_param(param.id())?, want)?;
+        }
+        Ok(())
+    }
+
+    fn build(&self, world: &World, device: &Device) -> Result<(Fsdp, Buffers, Plan)> {
+        let mut spec = self.spec.clone();
+        let shapes = workload::ids(&self.spec).map(|param| workload::matrix(self, param));
+        let longest = shapes.map(|(rows, cols)| (rows + MAX_TOKENS) * (cols + MAX_TOKENS)).max().unwrap_or(0);
+        let elements = [Element::Compute, Element::Fixed(DType::F32)];
+        let tables = elements.map(|element| spec.activation("table", element, 1, SHIFTS + longest));
+        let outputs = elements.map(|element| spec.activation("output", element, 1, longest));
+        let ids = spec.activation("ids", Element::Fixed(DType::U32), 1, MAX_TOKENS);
+
+        let plan = Plan::new(&spec, &self.options, self.ranks, self.passes.len())?;
+        let perturbation = self.perturbations.iter().cycle().nth(world.rank()).cloned().unwrap_or_default();
+        let builder = Fsdp::builder(spec).options(self.options.clone()).perturb(perturbation);
+        let mut fsdp = builder.optimizer(Recorder { passes: self.passes.len() }).build(world, device)?;
+        fsdp.load_weights(|name, range, values| {
+            let param = self.spec.params().position(|param| param.name == name).unwrap_or(0);
+            values.iter_mut().zip(range).for_each(|(value, index)| *value = workload::first_weight(param, index));
+            Ok(())
+        })?;
+
+        let pair = |[compute, exact]: [_; 2]| {
+            Ok::<_, flatshard_kernels::Error>([fsdp.activation(compute)?, fsdp.activation(exact)?])
+        };
+        let buffers = Buffers { tables: pair(tables)?, outputs: pair(outputs)?, ids: fsdp.activation(ids)? };
+        let [compute, exact] = &buffers.tables;
+        device.stream().write(exact.view(), &(0..SHIFTS + longest).map(workload::input).collect::<Vec<_>>())?;
+        ops::convert(device.stream(), exact.view(), compute.view(), Write::Set)?;
+        Ok((fsdp, buffers, plan))
+    }
+
+    fn compare_pass(&self, fsdp: &Fsdp, pass: usize, report: &Report, want: &Outcome) -> Result<()> {
+        let tokens = want.tokens.max(1) as f64;
+        ensure!(report.tokens() == want.tokens, "{} tokens were counted, not {}", report.tokens(), want.tokens);
+        let loss_sum = report.loss() * tokens;
+        ensure!((loss_sum - want.loss_sum).abs() < 1e-3, "the summed loss is {loss_sum}, not {}", want.loss_sum);
+        if !self.passes[pass] {
+            return Ok(());
+        }
+        for (param, want) in self.spec.params().zip(&want.grads) {
+            let what = format!("main_grad of {}", param.name);
+            compare(&what, &fsdp.read_state(param.id(), &format!("grad_{pass}"))?, want)?;
+        }
+        let untouched = self.spec.params().filter(|param| !param.frozen && !want.touched[param.index]);
+        // An empty parameter has no element to write, so the workload never touches it.
+        let untouched: Vec<_> = untouched.map(|param| param.name.clone()).collect();
+        let named = |names: &[String]| {
+            let filled = |name: &&String| self.spec.params().any(|param| param.name == **name && param.elements() > 0);
+            names.iter().filter(filled).cloned().collect::<Vec<_>>()
+        };
+        let (got, untouched) = (named(report.untouched()), named(&untouched));
+        ensure!(got == untouched, "the untouched parameters are {got:?}, not {untouched:?}");
+        // The squares are summed in fp32 within a block, so this alone is not exact.
+        let norm =
+            want.grads.iter().flatten().map(|grad| grad * grad).sum::<f64>().sqrt() / tokens / report.loss_scale();
+        ensure!((report.grad_norm() - norm).abs() <= 1e-6 * norm, "the norm is {}, not {norm}", report.grad_norm());
+        Ok(())
+    }
+}
+
+fn compare(what: &str, got: &[f32], want: &[f64]) -> Result<()> {
+    ensure!(got.len() == want.len(), "{what} has {} elements, not {}", got.len(), want.len());
+    for (index, (&got, &want)) in got.iter().zip(want).enumerate() {
+        ensure!(f64::from(got) == want, "{what} is {got} at element {index}, and the reference has {want}");
+    }
+    Ok(())
+}
+
+/// An optimizer that keeps each pass's `main_grad` as a state, and multiplies the weights by -2.
+#[derive(Debug)]
+struct Recorder {
+    passes: usize,
+}
+
+impl Optimizer for Recorder {
+    fn state_names(&self) -> Vec<String> {
+        (0..self.passes).map(|pass| format!("grad_{pass}")).collect()
+    }
+
+    fn learning_rate(&self) -> f64 {
+        0.0
+    }
+
+    fn update(&mut self, shard: &Shard<'_>) -> Result<()> {
+        // The rate carries the number of the pass.
+        shard.stream().copy(shard.grad(), shard.state(shard.learning_rate as usize)?)?;
+        let step = SgdStep { lr: 1.0, momentum: 0.0, weight_decay: 3.0, grad_scale: 0.0 };
+        ops::sgd(shard.stream(), shard.grad(), shard.weights(), None, None, step)
+    }
+}
+
+/// The pairs are in the compute type, and in fp32.
+struct Buffers {
+    tables: [Tensor; 2],
+    outputs: [Tensor; 2],
+    ids: Tensor,
+}
+
+fn cut(tensor: &Tensor, first: usize, rows: usize, cols: usize) -> Result<View<'_>> {
+    tensor.view().slice(first..first + rows * cols)?.reshape(rows, cols)
+}
+
+impl Buffers {
+    fn micro_batch(&self, pass: &mut MicroBatch<'_>, batch: &Batch, spec: &ModelSpec) -> Result<()> {
+        let exact = |task: &Task| usize::from(spec.members(task.param).is_some_and(|all| spec.params[all[0]].keep_f32));
+        batch.visits.iter().try_for_each(|(visit, tasks)| match *visit {
+            Visit::Forward(id) => pass.forward(id, |unit| {
+                tasks.iter().try_for_each(|task| unit.add_loss(self.linear(unit, task, exact(task), 1)?))
+            }),
+            Visit::Backward(id) => {
+                pass.backward(id, |unit| tasks.iter().try_for_each(|task| self.backward(unit, task, exact(task))))
+            }
+        })
+    }
+
+    fn linear(&self, unit: &Unit<'_>, task: &Task, table: usize, output: usize) -> Result<View<'_>> {
+        let x = cut(&self.tables[table], task.shift, task.tokens, task.cols)?;
+        let y = cut(&self.outputs[output], 0, task.tokens, task.rows.len())?;
+        ops::matmul(unit.stream(), x, unit.weight(task.param)?.slice_rows(task.rows.clone())?.t(), y, Write::Set)?;
+        Ok(y)
+    }
+
+    fn backward(&self, unit: &BackwardUnit<'_>, task: &Task, exact: usize) -> Result<()> {
+        let (table, grad) = (&self.tables[exact], unit.main_grad(task.param)?.slice_rows(task.rows.clone())?);
+        let x = cut(table, task.shift, task.tokens, task.cols)?;
+        match task.kind {
+            Kind::Linear | Kind::Loss => grad.accumulate_matmul(self.linear(unit, task, exact, exact)?, x),
+            Kind::Matmul => grad.accumulate_matmul(cut(table, 0, task.tokens, task.rows.len())?, x),
+            Kind::Elsewhere => grad.accumulate(cut(table, task.shift, task.rows.len(), task.cols)?),
+            Kind::Scatter => {
+                let (ids, rows) = (cut(&self.ids, 0, 1, task.tokens)?, 0..task.tokens);
+                unit.stream().write(ids, &rows.map(|token| task.scattered_row(token) as u32).collect::<Vec<_>>())?;
+                grad.write_sparse(|grad| ops::embedding_backward(unit.stream(), x, ids, grad))
+            }
+        }
+    }
+}
+
+/// Short enough to read after shrinking: only what differs from the defaults.
+impl fmt::Debug for Case {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { spec, ranks, micro_batches, ragged, passes, seed, .. } = self;
+        writeln!(f, "{ranks} ranks, {micro_batches} micro-batches, ragged {ragged}, training {passes:?}, seed {seed}")?;
+        let defaults = Options::new().settings();
+        let changed = self.options.settings().into_iter().filter(|setting| !defaults.contains(setting));
+        changed.chain(spec.settings()).try_for_each(|(name, value)| writeln!(f, "{name}: {value}"))?;
+        self.perturbations.iter().try_for_each(|perturbation| writeln!(f, "{perturbation:?}"))
+    }
+}

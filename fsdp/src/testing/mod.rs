@@ -1,0 +1,21 @@
+//! Tools to prove that sharding, fusion and overlap change no gradient, on one's own model and machine.
+//!
+//! A [`Case`] is a model, a mesh, options and delays. Running it drives the real engine through the model's route on
+//! small integers, for which every sum is exact, and compares the result with an unsharded reference that shares no
+//! code with the engine. [`Stress`] runs many random cases and shrinks the first that fails. [`check_schedule`] looks
+//! for races without running anything. To disturb a real training run, see [`Perturbation`](crate::Perturbation).
+
+mod case;
+mod checker;
+mod reference;
+mod strategies;
+mod stress;
+mod workload;
+
+pub use case::Case;
+pub use checker::check_schedule;
+pub use strategies::{Mesh, cases, cases_of, meshes, models, options, perturbations, routes};
+pub use stress::{Failure, Stress};
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,106 @@
+//! What a case must compute: one whole copy of the model, plain loops and f64. It shares no code with the engine.
+
+use flatshard_kernels::DType;
+
+use super::Case;
+use super::workload::{self, Batch, Kind, Task, input};
+use crate::{ParamSpec, Wire};
+
+/// One `Vec` for each parameter.
+pub(super) type Tensors = Vec<Vec<f64>>;
+
+pub(super) struct Outcome {
+    pub(super) loss_sum: f64,
+    pub(super) tokens: u64,
+    pub(super) grads: Tensors,
+    pub(super) touched: Vec<bool>,
+}
+
+pub(super) struct Reference {
+    /// Of each training and evaluation pass, in order.
+    pub(super) passes: Vec<Outcome>,
+    pub(super) weights: Tensors,
+}
+
+impl Reference {
+    pub(super) fn new(case: &Case) -> Self {
+        let first = |param: &ParamSpec| {
+            (0..param.elements()).map(|index| f64::from(workload::first_weight(param.index, index))).collect()
+        };
+        let (mut weights, mut passes): (Tensors, _) = (case.spec.params().map(first).collect(), Vec::new());
+        for (pass, &training) in case.passes.iter().enumerate() {
+            let (grads, touched) = (zeros(case), vec![false; weights.len()]);
+            let mut outcome = Outcome { loss_sum: 0.0, tokens: 0, grads, touched };
+            for rank in 0..case.ranks {
+                for batch in workload::batches(case, pass, training, rank) {
+                    micro_batch(case, rank, &batch, &weights, &mut outcome);
+                }
+            }
+            // The cases' optimizer: it changes every weight, and keeps it a small integer.
+            let updated = weights.iter_mut().zip(&outcome.touched).filter(|(_, touched)| **touched);
+            updated.flat_map(|(weights, _)| weights).for_each(|weight| *weight *= -2.0);
+            passes.push(outcome);
+        }
+        Self { passes, weights }
+    }
+}
+
+fn zeros(case: &Case) -> Tensors {
+    case.spec.params().map(|param| vec![0.0; param.elements()]).collect()
+}
+
+fn round(dtype: DType, value: f64) -> f64 {
+    f64::from(dtype.round(value as f32))
+}
+
+fn micro_batch(case: &Case, rank: usize, batch: &Batch, weights: &Tensors, outcome: &mut Outcome) {
+    let (options, mut own) = (&case.options, zeros(case));
+    let replica_ranks = case.ranks / options.replicas;
+    let group_ranks = replica_ranks / options.expert_groups;
+    for task in batch.visits.iter().flat_map(|(_, tasks)| tasks) {
+        let places = places(case, task, rank % replica_ranks / group_ranks);
+        let dtype = if case.spec.params[places[0].0].keep_f32 { DType::F32 } else { options.precision.dtype() };
+        let x = |token: usize, col: usize| f64::from(input(task.shift + token * task.cols + col));
+        for (row, places) in places.chunks(task.cols).enumerate() {
+            let y =
+                |token| (0..task.cols).map(|col| x(token, col) * weights[places[col].0][places[col].1]).sum::<f64>();
+            let dy: Vec<_> = match task.kind {
+                Kind::Loss => {
+                    outcome.loss_sum += (0..task.tokens).map(y).sum::<f64>();
+                    continue;
+                }
+                Kind::Linear => (0..task.tokens).map(|token| round(dtype, y(token))).collect(),
+                Kind::Matmul => (0..task.tokens).map(|token| f64::from(input(token * task.rows.len() + row))).collect(),
+                Kind::Scatter => (0..task.tokens).map(|token| f64::from(task.scattered_row(token) == row)).collect(),
+                Kind::Elsewhere => Vec::new(),
+            };
+            for (col, &(param, index)) in places.iter().enumerate().filter(|(_, at)| !case.spec.params[at.0].frozen) {
+                let product = dy.iter().enumerate().map(|(token, dy)| dy * x(token, col)).sum();
+                own[param][index] += match task.kind {
+                    Kind::Elsewhere => x(row, col),
+                    Kind::Linear | Kind::Matmul if !options.fusion => round(dtype, product),
+                    _ => product,
+                };
+                outcome.touched[param] = true;
+            }
+        }
+    }
+    for (param, (sums, own)) in case.spec.params().zip(outcome.grads.iter_mut().zip(own)) {
+        let travels = options.deterministic || (if param.experts { group_ranks } else { replica_ranks }) > 1;
+        let wire = if options.wire == Wire::Bf16 && travels { DType::BF16 } else { DType::F32 };
+        sums.iter_mut().zip(own).for_each(|(sum, own)| *sum += round(wire, own));
+    }
+    outcome.tokens += batch.counted_tokens;
+}
+
+/// The (parameter, index) of each element of a task's rows, on a rank of this expert group.
+fn places(case: &Case, task: &Task, expert_group: usize) -> Vec<(usize, usize)> {
+    let seen = |&member: &usize| {
+        let param = &case.spec.params[member];
+        let (share, groups) = if param.experts { (expert_group, case.options.expert_groups) } else { (0, 1) };
+        let len = param.elements() / groups;
+        (share * len..(share + 1) * len).map(move |index| (member, index))
+    };
+    let all = case.spec.members(task.param).unwrap_or_default().iter().flat_map(seen);
+    all.skip(task.rows.start * task.cols).take(task.rows.len() * task.cols).collect()
+}

@@ -1,0 +1,142 @@
+//! proptest strategies. Each shrinks toward one rank, one small parameter and the default options.
+
+use std::time::Duration;
+
+use proptest::collection::vec;
+use proptest::prelude::{Just, any, prop_oneof};
+use proptest::sample::{Index, select};
+use proptest::strategy::Strategy as Generator;
+
+use super::Case;
+use crate::{
+    Init, Keep, Lane, ModelSpec, Options, OuterStrategy, Perturbation, Precision, Strategy, UnitId, Visit, Wire,
+};
+
+/// A number of ranks, and how they are split.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Mesh {
+    /// All ranks.
+    pub ranks: usize,
+    /// For [`Options::replicas`].
+    pub replicas: usize,
+    /// For [`Options::expert_groups`].
+    pub expert_groups: usize,
+}
+
+/// Every mesh of 1 to 8 ranks whose number of expert groups divides `experts`. Each rank count is equally likely.
+pub fn meshes(experts: usize) -> impl Generator<Value = Mesh> {
+    let divisor = |of: usize, pick: Index| *pick.get(&(1..=of).filter(|&d| of.is_multiple_of(d)).collect::<Vec<_>>());
+    (1..=8usize, any::<Index>(), any::<Index>()).prop_map(move |(ranks, replicas, groups)| {
+        let replicas = divisor(ranks, replicas);
+        Mesh { ranks, replicas, expert_groups: divisor(gcd(ranks / replicas, experts), groups) }
+    })
+}
+
+fn gcd(a: usize, b: usize) -> usize {
+    if b == 0 { a } else { gcd(b, a % b) }
+}
+
+/// True one time in `odds`, and false after shrinking.
+fn sometimes(odds: u32) -> impl Generator<Value = bool> {
+    proptest::bool::weighted(1.0 / f64::from(odds))
+}
+
+/// Every combination of options, with one replica and one expert group.
+pub fn options() -> impl Generator<Value = Options> {
+    let strategies = prop_oneof![1 => Just(Strategy::default()), 3 => select(Strategy::ALL)];
+    let cuts = (strategies, select(OuterStrategy::ALL), select(Keep::ALL), select(&[1, 0, 2, 5][..]));
+    let numerics = (select(Precision::ALL), select(Wire::ALL), sometimes(4), sometimes(4), sometimes(6));
+    (cuts, numerics).prop_map(|((strategy, outer, keep, prefetch), (precision, wire, ordered, unfused, serial))| {
+        let options = Options::new().strategy(strategy).outer_strategy(outer).keep_gathered(keep).prefetch(prefetch);
+        options.precision(precision).wire(wire).deterministic(ordered).fusion(!unfused).overlap(!serial)
+    })
+}
+
+/// Pauses of up to 0.4 ms on any of a rank's streams, and mostly poison.
+pub fn perturbations() -> impl Generator<Value = Perturbation> {
+    (any::<u8>(), vec(sometimes(4), Lane::ALL.len()), sometimes(4)).prop_map(|(seed, slow, clean)| {
+        let slow = Lane::ALL.iter().zip(slow).filter(|(_, slow)| *slow);
+        let calm = Perturbation::new(seed.into()).poison(!clean);
+        slow.fold(calm, |perturbation, (&lane, _)| perturbation.delay(lane, Duration::from_micros(400)))
+    })
+}
+
+/// Any sequence of up to 12 visits: units are left out, repeated, and run backward before forward.
+pub fn routes(units: Vec<UnitId>) -> impl Generator<Value = Vec<Visit>> {
+    steps().prop_map(move |steps| route(&units, &steps))
+}
+
+fn steps() -> impl Generator<Value = Vec<(Index, bool)>> {
+    vec((any::<Index>(), any::<bool>()), 0..=12)
+}
+
+fn route(units: &[UnitId], steps: &[(Index, bool)]) -> Vec<Visit> {
+    let visit =
+        |&(unit, backward): &(Index, bool)| if backward { Visit::Backward } else { Visit::Forward }(*unit.get(units));
+    if units.is_empty() { Vec::new() } else { steps.iter().map(visit).collect() }
+}
+
+/// Expert parameters have a multiple of this many rows.
+const EXPERTS: usize = 12;
+
+/// Up to five units with odd shapes: scalars, vectors, empty tensors, stacks, experts, frozen and fp32 parameters, units
+/// that open others, and half of the time a route of their own. Any divisor of 12 can be the number of expert groups.
+pub fn models() -> impl Generator<Value = ModelSpec> {
+    let size = || prop_oneof![12 => 1..8usize, 8 => 8..40usize, 1 => Just(0)];
+    let members = prop_oneof![3 => vec((size(), sometimes(6)), 1), 1 => vec((size(), sometimes(6)), 2..4)];
+    let run = (select(&[2, 2, 2, 1, 0, 3][..]), size(), members, sometimes(6), sometimes(4));
+    let unit = (vec(run, 0..4), proptest::option::weighted(0.25, any::<Index>()), sometimes(5), sometimes(12));
+    (vec(unit, 1..=5), proptest::option::of(steps())).prop_map(|(units, steps)| {
+        let mut spec = ModelSpec::new();
+        let ids: Vec<_> = (0..units.len()).map(|unit| spec.unit(format!("u{unit}"))).collect();
+        for (&unit, (runs, opens, without_weights, communicates)) in ids.iter().zip(units) {
+            for (dimensions, cols, members, exact, experts) in runs {
+                let experts = experts && dimensions > 1;
+                let mut stack = Vec::new();
+                for (rows, frozen) in members {
+                    let rows = if experts { rows.min(2) * EXPERTS } else { rows };
+                    let shape = [&[][..], &[rows], &[rows, cols], &[rows, 2, cols]][dimensions].to_vec();
+                    let param = spec.param(unit, format!("p{}", spec.params.len()), shape, Init::constant(0.0));
+                    let marks = [
+                        (frozen, ModelSpec::freeze as fn(&mut _, _)),
+                        (exact, ModelSpec::keep_f32),
+                        (experts, ModelSpec::experts),
+                    ];
+                    marks.into_iter().filter(|mark| mark.0).for_each(|mark| mark.1(&mut spec, param));
+                    stack.push(param);
+                }
+                if stack.len() > 1 {
+                    spec.adjacent(&stack);
+                }
+            }
+            opens.into_iter().for_each(|other| spec.opens(unit, *other.get(&ids)));
+            without_weights.then(|| spec.backward_without_weights(unit));
+            communicates.then(|| spec.communicates(unit));
+        }
+        steps.into_iter().for_each(|steps| spec.route(route(&ids, &steps)));
+        spec
+    })
+}
+
+/// Random models under random meshes, options and delays.
+pub fn cases() -> impl Generator<Value = Case> {
+    cases_from(models(), EXPERTS)
+}
+
+/// One model under random meshes, options and delays.
+pub fn cases_of(spec: &ModelSpec) -> impl Generator<Value = Case> + use<> {
+    let experts = spec.params().filter(|param| param.experts).filter_map(|param| param.shape.first().copied());
+    cases_from(Just(spec.clone()), experts.reduce(gcd).unwrap_or(1))
+}
+
+fn cases_from(models: impl Generator<Value = ModelSpec>, experts: usize) -> impl Generator<Value = Case> {
+    let work = (1..=4usize, proptest::bool::weighted(0.75), sometimes(3), any::<u16>());
+    (meshes(experts), options(), vec(perturbations(), 1..4), work, models).prop_map(
+        |(mesh, options, perturbations, (micro_batches, ragged, evaluates, seed), spec)| {
+            let options = options.replicas(mesh.replicas).expert_groups(mesh.expert_groups);
+            let case = Case::new(&spec, &options, mesh.ranks).micro_batches(micro_batches).ragged(ragged);
+            case.evaluates(evaluates).perturbations(perturbations).seed(seed.into())
+        },
+    )
+}
