@@ -12,7 +12,7 @@ from safetensors import safe_open
 
 
 def read_tensor(folder: Path, name: str) -> np.ndarray:
-    """Reads an F32 tensor, which is what weights and optimizer state are. Checksums are not compared."""
+    """Reads an F32 tensor, which is what trained weights and optimizer state are. Checksums are not compared."""
     tensor = json.loads((folder / "manifest.json").read_bytes())["tensors"][name]
     whole = np.empty(tensor["shape"], np.float32)
     for box in tensor["boxes"]:

@@ -30,7 +30,7 @@ pub use dtype::DType;
 pub use error::{Error, ErrorKind, Result};
 pub use folder::{find, list};
 pub use manifest::{VERSION, check_file_name};
-pub use ranks::{Alone, Ranks, settle};
+pub use ranks::{Alone, Ranks, on_first, settle, together};
 pub use read::{Checkpoint, Tensor};
 pub use region::Region;
 pub use shard::Piece;

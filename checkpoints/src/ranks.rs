@@ -41,8 +41,13 @@ pub fn settle<T: Serialize + DeserializeOwned>(ranks: &dyn Ranks, what: &str, mi
     each.collect()
 }
 
+/// Gives each rank its own value if all have one, or else all the same error.
+pub fn together<T>(ranks: &dyn Ranks, what: &str, mine: Result<T>) -> Result<T> {
+    settle(ranks, what, mine.as_ref().map(drop).map_err(Clone::clone)).and(mine)
+}
+
 /// Runs `act` on rank 0, and gives every rank its result.
-pub(crate) fn on_first<T: Serialize + DeserializeOwned>(
+pub fn on_first<T: Serialize + DeserializeOwned>(
     ranks: &dyn Ranks,
     what: &str,
     act: impl FnOnce() -> Result<T>,

@@ -4,9 +4,11 @@ use std::collections::HashMap;
 use std::fs::File;
 use std::io::Read;
 use std::os::unix::fs::FileExt;
+use std::panic::resume_unwind;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
+use std::thread;
 
 use crate::dtype::{DType, read_widened};
 use crate::error::{Error, ErrorKind, IoContext, Result};
@@ -18,6 +20,8 @@ use crate::manifest::{BoxEntry, MANIFEST, Manifest, PieceEntry, TensorEntry, crc
 const MAX_OPEN_SHARDS: usize = 256;
 /// The most that is read at a time where it cannot go straight to the caller's memory.
 const BLOCK_BYTES: u64 = 4 << 20;
+/// The least that is worth a thread.
+const THREAD_BYTES: usize = 1 << 20;
 
 /// One tensor of a checkpoint.
 #[derive(Clone, Copy, Debug)]
@@ -63,6 +67,7 @@ pub struct Checkpoint {
     checksum: String,
     shards: Mutex<HashMap<String, Arc<OpenShard>>>,
     bytes_read: AtomicU64,
+    threads: usize,
 }
 
 /// Opens a file that must have this size.
@@ -81,7 +86,20 @@ impl Checkpoint {
 
     pub(crate) fn open_step(path: &Path) -> Result<Self> {
         let (manifest, checksum) = Manifest::read(&path.join(MANIFEST))?;
-        Ok(Self { path: path.to_owned(), manifest, checksum, shards: Mutex::default(), bytes_read: 0.into() })
+        Ok(Self {
+            path: path.to_owned(),
+            manifest,
+            checksum,
+            shards: Mutex::default(),
+            bytes_read: 0.into(),
+            threads: 1,
+        })
+    }
+
+    /// Lets each large read use up to this many threads.
+    #[must_use]
+    pub fn threads(self, threads: usize) -> Self {
+        Self { threads, ..self }
     }
 
     /// Its own folder.
@@ -278,21 +296,21 @@ impl Checkpoint {
             let end = offset + chunk.len() as u64;
             Err(Error::damaged(&shard.path, format_args!("bytes {offset}..{end}, of {name:?}, fail their checksum")))
         };
-        let mut edge = Vec::new();
+        let (threads, mut parts) = (self.threads.min(out.len().div_ceil(THREAD_BYTES)), Vec::new());
         while !out.is_empty() {
             let (index, skipped) = (at / chunk_bytes, (at % chunk_bytes) as usize);
             let length = (count * dtype.size() - index * chunk_bytes).min(chunk_bytes) as usize;
             let (part, rest) = out.split_at_mut((length - skipped).min(out.len()));
-            if part.len() == length {
-                read_chunk(index, part)?;
-            } else {
-                edge.resize(length, 0);
-                read_chunk(index, &mut edge)?;
-                part.copy_from_slice(&edge[skipped..][..part.len()]);
-            }
             (at, out) = (at + part.len() as u64, rest);
+            parts.push((index, skipped, length, part));
         }
-        Ok(())
+        share_out(threads, parts, |(index, skipped, length, part)| {
+            if part.len() == length {
+                return read_chunk(index, part);
+            }
+            let mut chunk = vec![0; length];
+            read_chunk(index, &mut chunk).map(|()| part.copy_from_slice(&chunk[skipped..][..part.len()]))
+        })
     }
 
     fn shard(&self, name: &str) -> Result<Arc<OpenShard>> {
@@ -319,4 +337,17 @@ impl Checkpoint {
         shards.insert(name.into(), shard.clone());
         Ok(shard)
     }
+}
+
+/// Does all jobs, on this thread and on as many others of `threads` as can be started.
+fn share_out<J: Send>(threads: usize, jobs: Vec<J>, run: impl Fn(J) -> Result<()> + Sync) -> Result<()> {
+    let jobs = Mutex::new(jobs.into_iter());
+    let work = || std::iter::from_fn(|| jobs.lock().unwrap_or_else(PoisonError::into_inner).next()).try_for_each(&run);
+    thread::scope(|scope| {
+        let others: Vec<_> =
+            (1..threads).filter_map(|_| thread::Builder::new().spawn_scoped(scope, work).ok()).collect();
+        others
+            .into_iter()
+            .fold(work(), |first, other| first.and(other.join().unwrap_or_else(|panic| resume_unwind(panic))))
+    })
 }

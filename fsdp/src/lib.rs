@@ -5,6 +5,7 @@
 //!
 //! Only what the `flatshard` crate re-exports is stable.
 
+mod checkpoint;
 mod engine;
 mod layout;
 mod mesh;
@@ -16,6 +17,7 @@ mod spec;
 #[cfg(any(test, feature = "testing"))]
 pub mod testing;
 
+pub use checkpoint::{Checkpoint, Peers, SaveOptions, SavedCheckpoint, checkpoint_error};
 pub use engine::{BackwardUnit, Builder, Fsdp, MainGrad, MicroBatch, Perturbation, Report, Step, Unit};
 pub use optimizer::{AdamW, Optimizer, Sgd, Shard};
 pub use options::{Keep, Options, OuterStrategy, Precision, Strategy, Wire};

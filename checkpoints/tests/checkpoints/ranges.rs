@@ -94,7 +94,7 @@ fn large_column_boxes_and_awkward_names_read_back_and_suit_the_safetensors_libra
     let mut writer = Writer::open(root.path(), &Alone, Disk::default()).unwrap();
     let step = writer.save(&Alone, &Contents { pieces: &pieces, ..Contents::default() }).unwrap().path;
 
-    let (checkpoint, mut out, mut text) = (Checkpoint::open(&step).unwrap(), vec![0u32; 2_399_000], [0; 3]);
+    let (checkpoint, mut out, mut text) = (Checkpoint::open(&step).unwrap().threads(3), vec![0u32; 2_399_000], [0; 3]);
     checkpoint.read(&pieces[1].name, 999, bytemuck::cast_slice_mut(&mut out)).unwrap();
     checkpoint.read("__metadata__", 0, &mut text).unwrap();
     assert!(out.into_iter().eq(999..2_399_999) && &text == b"abc");

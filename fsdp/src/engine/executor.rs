@@ -31,6 +31,8 @@ pub(crate) struct Executor {
     /// Counts training and evaluation passes, so that each gets other pauses.
     passes: u64,
     failure: OnceLock<Error>,
+    /// Why the weights are a mix of old and new. Unlike a failure, it ends with the next load that succeeds.
+    pub(crate) half_loaded: Option<Error>,
 }
 
 /// How far the host has come in a schedule.
@@ -74,6 +76,7 @@ impl Executor {
             stale: false,
             passes: 0,
             failure: OnceLock::new(),
+            half_loaded: None,
             plan,
         };
         if executor.perturbation.poison {
@@ -99,7 +102,7 @@ impl Executor {
     }
 
     pub(crate) fn check(&self) -> Result<()> {
-        self.failure.get().map_or_else(|| self.device.check(), |error| Err(error.clone()))
+        self.failure.get().or(self.half_loaded.as_ref()).map_or_else(|| self.device.check(), |error| Err(error.clone()))
     }
 
     /// Ends this engine and every rank's waits, and returns the error to pass on.

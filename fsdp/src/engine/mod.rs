@@ -23,6 +23,7 @@ pub use step::{MicroBatch, Step};
 pub use unit::{BackwardUnit, Unit};
 pub use update::Report;
 
+use crate::checkpoint::Saver;
 use crate::optimizer::check_non_negative;
 use crate::plan::Pass;
 use crate::{ActivationId, ModelSpec, Optimizer, Options, Plan};
@@ -73,7 +74,8 @@ impl Builder {
         let plan = Plan::for_rank(spec, options, world.size(), world.rank(), state_names.len())?;
         let (loss_scale, updates) = (LossScale::new(&plan.options), vec![0; plan.spec.params.len()]);
         let executor = Executor::new(plan, world, device, perturbation).inspect_err(|error| world.abort(error))?;
-        let mut fsdp = Fsdp { executor, optimizer, state_names, learning_rate, loss_scale, updates, steps: 0 };
+        let saver = Saver::new(world)?;
+        let mut fsdp = Fsdp { saver, executor, optimizer, state_names, learning_rate, loss_scale, updates, steps: 0 };
         fsdp.guarded(Fsdp::initialise)?;
         Ok(fsdp)
     }
@@ -84,6 +86,8 @@ impl Builder {
 /// Methods that say so are collective: every rank must call them, in one order. An error or panic in a step ends the
 /// work of every rank with that cause, and this engine returns it from then on.
 pub struct Fsdp {
+    /// First, so that a save under way ends before the memory that it copies from is freed.
+    pub(crate) saver: Saver,
     pub(crate) executor: Executor,
     optimizer: Option<Box<dyn Optimizer>>,
     pub(crate) state_names: Vec<String>,

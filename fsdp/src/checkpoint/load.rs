@@ -1,0 +1,176 @@
+//! Loading: each rank reads the ranges that it keeps, whoever wrote them.
+
+use std::collections::BTreeSet;
+use std::ffi::OsString;
+use std::fmt::Write as _;
+use std::path::Path;
+
+use flatshard_checkpoints::{self as format, ENGINE_FILE, Ranks, STATE_FILE, WEIGHTS, on_first, settle, together};
+use flatshard_kernels::{Error, ErrorKind, Result, Stream, View, ops};
+use serde::de::DeserializeOwned;
+
+use super::state::{EngineState, state_name, weights_name};
+use super::{Peers, checkpoint_error, invalid, local, read_json};
+use crate::{Fsdp, Lane, ParamSpec};
+
+/// The most elements that pass through the host at once.
+const CHUNK: usize = 1 << 22;
+const MAX_THREADS: usize = 8;
+const LISTED_DIFFERENCES: usize = 20;
+
+impl Fsdp {
+    /// Restores all that [`save`](Self::save) saved, and returns the caller's state. `path` is a run's folder, for its
+    /// newest checkpoint, or one step's folder. Collective.
+    ///
+    /// Ranks, strategy, replicas, units, precision and device may all differ from the saved run's. The parameters' names
+    /// and shapes, and the kind of optimizer, may not. A parameter that was frozen starts with a new optimizer state.
+    ///
+    /// Every rank gets the same error. One that is found before the first tensor is read leaves the engine unchanged.
+    /// After any other, the engine refuses to work until a load succeeds.
+    pub fn load<S: DeserializeOwned>(&mut self, path: impl AsRef<Path>) -> Result<S> {
+        self.load_from(path.as_ref(), |checkpoint| {
+            Ok((Some(read_json(checkpoint, ENGINE_FILE)?), read_json(checkpoint, STATE_FILE)?))
+        })
+    }
+
+    /// Starts a new run from a checkpoint's weights: the step count, optimizer state and loss scale become those of a
+    /// new engine. In all else it is like [`load`](Self::load). Collective.
+    pub fn load_checkpoint_weights(&mut self, path: impl AsRef<Path>) -> Result<()> {
+        self.load_from(path.as_ref(), |_| Ok((None, ())))
+    }
+
+    fn load_from<S>(
+        &mut self,
+        path: &Path,
+        read_states: impl FnOnce(&format::Checkpoint) -> format::Result<(Option<EngineState>, S)>,
+    ) -> Result<S> {
+        self.wait_for_save()?;
+        let peers = Peers::new(&self.saver.channel);
+        let threads = std::thread::available_parallelism().map_or(1, usize::from) / self.world().local_size();
+        let checkpoint = open_on_all(&peers, path).map_err(checkpoint_error)?.threads(threads.min(MAX_THREADS));
+        let states = read_states(&checkpoint);
+        let states = states.and_then(|states| self.check_fit(&checkpoint, states.0.as_ref()).map(|()| states));
+        let (engine, state) = together(&peers, "a checkpoint's state", states).map_err(checkpoint_error)?;
+        let (resumes, engine) = (engine.is_some(), engine.unwrap_or_default());
+
+        self.executor.half_loaded = None;
+        let read = self.read_tensors(&checkpoint, &engine).map_err(local);
+        together(&peers, "a checkpoint's tensors", read).map_err(checkpoint_error).inspect_err(|cause| {
+            let message = format!("a load failed half-way, so the engine needs another before it can go on: {cause}");
+            self.executor.half_loaded = Some(Error::new(ErrorKind::Checkpoint, message));
+        })?;
+        engine.restore(self);
+        self.steps = if resumes { checkpoint.step() } else { 0 };
+        self.saver.continue_run(resumes.then(|| checkpoint.run()));
+        Ok(state)
+    }
+
+    /// Lists how the checkpoint's tensors differ from those that this engine needs.
+    fn check_fit(&self, checkpoint: &format::Checkpoint, engine: Option<&EngineState>) -> format::Result<()> {
+        let (params, path, mut differences) = (&self.spec().params, checkpoint.path().display(), Vec::new());
+        let mut compare = |tensor: &str, label: &str, shape: &[usize]| match checkpoint.tensor(tensor) {
+            None => differences.push(format!("{label} {shape:?} is not in the checkpoint")),
+            Some(saved) if !saved.shape.iter().copied().eq(shape.iter().map(|&side| side as u64)) => {
+                differences.push(format!("{label} is {:?} in the checkpoint, and {shape:?} in the model", saved.shape));
+            }
+            Some(saved) if !saved.dtype.widens_to_f32() => differences.push(format!("{label} is {}", saved.dtype)),
+            Some(_) => {}
+        };
+        params.iter().for_each(|param| compare(&weights_name(param), &param.name, &param.shape));
+        let names: BTreeSet<&str> = params.iter().map(|param| param.name.as_str()).collect();
+        for tensor in checkpoint.tensors() {
+            let unknown = tensor.name.strip_prefix(WEIGHTS).filter(|name| !names.contains(name));
+            differences.extend(unknown.map(|name| format!("{name} {:?} is not in the model", tensor.shape)));
+        }
+        if !differences.is_empty() {
+            let mut message = format!("{path} holds another model:");
+            for difference in differences.iter().take(LISTED_DIFFERENCES) {
+                let _ = write!(message, "\n  {difference}");
+            }
+            if differences.len() > LISTED_DIFFERENCES {
+                let _ = write!(message, "\n  and {} more", differences.len() - LISTED_DIFFERENCES);
+            }
+            return Err(invalid(message));
+        }
+        let Some(engine) = engine.filter(|engine| params.iter().any(|param| has_state(engine, param))) else {
+            return Ok(());
+        };
+        let (saved, needed) = (&engine.optimizer_states, &self.state_names);
+        if saved.iter().collect::<BTreeSet<_>>() != needed.iter().collect() {
+            return Err(invalid(format_args!(
+                "{path} holds the state {saved:?} of another optimizer, and this one has {needed:?}; use the same \
+                 optimizer, or load only the weights"
+            )));
+        }
+        Ok(())
+    }
+
+    fn read_tensors(&mut self, checkpoint: &format::Checkpoint, engine: &EngineState) -> Result<()> {
+        self.executor.synchronize()?;
+        let (stream, mut staged) = (self.executor.stream(Lane::Update).clone(), Vec::new());
+        let mut read = |name: &str, start: usize, to: View<'_>| {
+            fill(&stream, to, &mut staged, |out| checkpoint.read_f32(name, start as u64, out).map_err(checkpoint_error))
+        };
+        self.set_weights(&self.all_params(), |param, range, to| read(&weights_name(param), range.start, to))?;
+
+        let plan = self.plan();
+        for param in plan.spec.params.iter().filter(|param| !param.frozen) {
+            let buffers = &plan.buffers[plan.layout.params[param.index].bucket];
+            for (state, held) in self.state_names.iter().zip(&buffers.states) {
+                let Some(piece) = plan.layout.piece(param.index, &held.range()) else { continue };
+                let (name, region) = (state_name(state, param), held.at(&piece.in_bucket));
+                if !has_state(engine, param) {
+                    ops::fill(&stream, self.executor.view(region)?, 0.0)?;
+                    continue;
+                }
+                for first in (0..region.len).step_by(CHUNK) {
+                    let to = self.executor.view(region.slice(first..region.len.min(first + CHUNK)))?;
+                    read(&name, piece.in_param.start + first, to)?;
+                }
+            }
+        }
+        tracing::debug!("read {} bytes of {}", checkpoint.bytes_read(), checkpoint.path().display());
+        stream.synchronize()
+    }
+}
+
+fn has_state(engine: &EngineState, param: &ParamSpec) -> bool {
+    !param.frozen && engine.updates.contains_key(&param.name)
+}
+
+/// Rank 0 picks the checkpoint, since a live run may commit a newer one while the ranks look.
+fn open_on_all(peers: &Peers, path: &Path) -> format::Result<format::Checkpoint> {
+    let name: Option<OsString> = on_first(peers, "the choice of a checkpoint", || {
+        format::find(path).map(|found| found.file_name().filter(|_| found != path).map(Into::into))
+    })?;
+    let opened = format::Checkpoint::open(name.map_or(path.to_owned(), |name| path.join(name)));
+    let opened =
+        opened.and_then(|found| if peers.rank() == 0 { found.check_sizes().map(|()| found) } else { Ok(found) });
+    let checksum = opened.as_ref().map(|checkpoint| checkpoint.checksum().to_owned()).map_err(Clone::clone);
+    let checksums = settle(peers, "the opening of a checkpoint", checksum)?;
+    match checksums.iter().position(|checksum| *checksum != checksums[0]) {
+        Some(rank) => Err(invalid(format_args!(
+            "ranks 0 and {rank} see different checkpoints at {}; load from a file system that all nodes share",
+            path.display()
+        ))),
+        None => opened,
+    }
+}
+
+/// Has `read` fill a contiguous fp32 view: on a CPU in place, and on a GPU through `staged`.
+fn fill(
+    stream: &Stream,
+    to: View<'_>,
+    staged: &mut Vec<f32>,
+    read: impl FnOnce(&mut [f32]) -> Result<()>,
+) -> Result<()> {
+    if stream.cuda().is_some() {
+        staged.resize(to.len(), 0.0);
+        return read(staged).and_then(|()| stream.write(to, staged));
+    }
+    stream.synchronize()?;
+    let to = to.host();
+    // SAFETY: the engine is borrowed mutably, all its streams were idle when the load began, and the only one that has
+    // been used since is idle again. So nothing else touches the view.
+    read(unsafe { to.slice_mut() })
+}

@@ -1,0 +1,78 @@
+//! Saving and loading an engine. The format and the commit protocol are in `flatshard-checkpoints`.
+
+mod load;
+mod peers;
+mod save;
+mod snapshot;
+mod state;
+#[cfg(test)]
+mod tests;
+
+use std::path::{Path, PathBuf};
+
+use flatshard_checkpoints::{self as format, STATE_FILE};
+use flatshard_kernels::{Error, ErrorKind, Result};
+pub use peers::{Peers, checkpoint_error};
+pub(crate) use save::Saver;
+pub use save::{SaveOptions, SavedCheckpoint};
+use serde::de::DeserializeOwned;
+
+/// A checkpoint on the disk, to look into before an engine is built. [`Fsdp::load`](crate::Fsdp::load) needs only its path.
+#[derive(Debug)]
+pub struct Checkpoint(format::Checkpoint);
+
+impl Checkpoint {
+    /// The checkpoints at `path`, oldest first: all in a run's folder, or the one that it names. A folder that is
+    /// missing or empty has none. Damaged ones are listed too, so that no older one is taken by mistake.
+    pub fn list(path: impl AsRef<Path>) -> Result<Vec<PathBuf>> {
+        format::list(path).map_err(checkpoint_error)
+    }
+
+    /// Opens the newest checkpoint in a run's folder, or the one that `path` names. It reads only the manifest.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        format::Checkpoint::open(path).map(Self).map_err(checkpoint_error)
+    }
+
+    /// Its own folder.
+    pub fn path(&self) -> &Path {
+        self.0.path()
+    }
+
+    /// How many steps had been taken.
+    pub fn step(&self) -> u64 {
+        self.0.step()
+    }
+
+    /// The state that was given to [`Fsdp::save`](crate::Fsdp::save).
+    pub fn state<S: DeserializeOwned>(&self) -> Result<S> {
+        read_json(&self.0, STATE_FILE).map_err(checkpoint_error)
+    }
+
+    /// A file that was attached with [`SaveOptions::file`].
+    pub fn file(&self, name: &str) -> Result<Option<Vec<u8>>> {
+        self.0.file(name).map_err(checkpoint_error)
+    }
+
+    /// Reads every byte and compares it with its checksum. The error names each damaged file.
+    pub fn verify(&self) -> Result<()> {
+        let errors: Vec<String> = self.0.verify(&mut |_| ()).iter().map(ToString::to_string).collect();
+        if errors.is_empty() { Ok(()) } else { Err(Error::new(ErrorKind::Checkpoint, errors.join("\n"))) }
+    }
+}
+
+/// Errors of the device, in the form that travels between ranks.
+fn local(error: Error) -> format::Error {
+    format::Error::new(format::ErrorKind::Io, error)
+}
+
+fn invalid(message: impl std::fmt::Display) -> format::Error {
+    format::Error::new(format::ErrorKind::InvalidInput, message)
+}
+
+fn read_json<T: DeserializeOwned>(checkpoint: &format::Checkpoint, name: &str) -> format::Result<T> {
+    let path = checkpoint.path().display();
+    let text =
+        checkpoint.file(name)?.ok_or_else(|| invalid(format_args!("{path} has no {name}; load only its weights")))?;
+    serde_json::from_slice(&text)
+        .map_err(|cause| invalid(format_args!("{name} in {path} holds another state: {cause}")))
+}

@@ -1,0 +1,44 @@
+//! A rank's connection, as the commit protocol uses it.
+
+use std::cell::Cell;
+
+use flatshard_checkpoints::{self as format, Ranks};
+use flatshard_collectives::{Busy, Channel};
+use flatshard_kernels::{Error, ErrorKind};
+
+/// The engine's form of an error of the checkpoint format. For flatshard's other crates; not stable.
+#[doc(hidden)]
+pub fn checkpoint_error(error: format::Error) -> Error {
+    Error::new(if error.kind() == format::ErrorKind::Peer { ErrorKind::Peer } else { ErrorKind::Checkpoint }, error)
+}
+
+/// Between two exchanges the rank counts as busy, so that no other takes its slow disk for a stall.
+/// For flatshard's other crates; not stable.
+#[doc(hidden)]
+pub struct Peers {
+    channel: Channel,
+    busy: Cell<Option<Busy>>,
+}
+
+const DOING: &str = "reading or writing a checkpoint";
+
+impl Peers {
+    /// Only one thread at a time may use the channel.
+    pub fn new(channel: &Channel) -> Self {
+        Self { channel: channel.clone(), busy: Cell::new(Some(channel.busy(DOING))) }
+    }
+}
+
+impl Ranks for Peers {
+    fn rank(&self) -> usize {
+        self.channel.rank()
+    }
+
+    fn exchange(&self, what: &str, bytes: &[u8]) -> format::Result<Vec<Vec<u8>>> {
+        self.busy.set(None);
+        let all =
+            self.channel.exchange(what, bytes).map_err(|error| format::Error::new(format::ErrorKind::Peer, error))?;
+        self.busy.set(Some(self.channel.busy(DOING)));
+        Ok(all)
+    }
+}

@@ -1,0 +1,261 @@
+//! Saving: a snapshot now, and the writing in the background.
+
+use std::collections::BTreeMap;
+use std::io::Write;
+use std::num::NonZeroUsize;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use flatshard_checkpoints::disk::Disk;
+use flatshard_checkpoints::{self as format, Contents, ENGINE_FILE, STATE_FILE, Writer, settle, together};
+use flatshard_collectives::{Channel, World};
+use flatshard_kernels::{Error, ErrorKind, Result, panic_message};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::snapshot::Snapshot;
+use super::state::EngineState;
+use super::{Peers, checkpoint_error, invalid, local};
+use crate::Fsdp;
+
+/// What [`Fsdp::save_with`] does besides saving the engine.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct SaveOptions {
+    keep_last: Option<usize>,
+    files: BTreeMap<String, Arc<[u8]>>,
+}
+
+impl SaveOptions {
+    /// Keeps all checkpoints, and attaches no files.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Once the new checkpoint is committed, removes this run's earlier ones until this many remain, at least 1.
+    /// Files that flatshard did not write are never removed.
+    pub fn keep_last(self, checkpoints: usize) -> Self {
+        Self { keep_last: Some(checkpoints), ..self }
+    }
+
+    /// Attaches a file, whose name has only ASCII letters, digits, `.`, `_` and `-`. An export copies `config.json`
+    /// and a tokenizer's files. Rank 0's files are the ones that are saved.
+    pub fn file(mut self, name: impl Into<String>, bytes: impl AsRef<[u8]>) -> Self {
+        self.files.insert(name.into(), bytes.as_ref().into());
+        self
+    }
+
+    /// Adds the two files of state, after checking all that could fail the save in the background.
+    fn with_state<S: Serialize + DeserializeOwned>(&self, fsdp: &Fsdp, state: &S) -> format::Result<Self> {
+        if self.keep_last == Some(0) {
+            return Err(invalid("keeping the last 0 checkpoints would remove the new one; keep at least 1"));
+        }
+        for name in self.files.keys() {
+            format::check_file_name(name)?;
+            if [ENGINE_FILE, STATE_FILE].contains(&name.as_str()) {
+                return Err(invalid(format_args!("the name {name} is taken in a checkpoint; use another")));
+            }
+        }
+        let text = serde_json::to_vec(state).map_err(|cause| invalid(format_args!("the state is no JSON: {cause}")))?;
+        serde_json::from_slice::<S>(&text).map_err(|cause| {
+            invalid(format_args!("the state would not load again ({cause}); note that JSON has no NaN or infinity"))
+        })?;
+        let engine = serde_json::to_vec(&EngineState::of(fsdp)).map_err(invalid)?;
+        Ok(self.clone().file(STATE_FILE, text).file(ENGINE_FILE, engine))
+    }
+}
+
+/// A checkpoint that all ranks have written, and that now survives a crash.
+#[derive(Clone, Debug)]
+pub struct SavedCheckpoint {
+    saved: format::Saved,
+    step: u64,
+    duration: Duration,
+}
+
+impl SavedCheckpoint {
+    /// Its own folder.
+    pub fn path(&self) -> &Path {
+        &self.saved.path
+    }
+
+    /// How many steps had been taken.
+    pub fn step(&self) -> u64 {
+        self.step
+    }
+
+    /// The size of all ranks' files.
+    pub fn bytes(&self) -> u64 {
+        self.saved.bytes
+    }
+
+    /// The time from the call of `save` to the commit.
+    pub fn duration(&self) -> Duration {
+        self.duration
+    }
+}
+
+/// What a background save takes along, and hands back.
+struct Tools {
+    folder: PathBuf,
+    writer: Writer,
+    snapshot: Snapshot,
+}
+
+/// An engine's part in checkpoints.
+pub(crate) struct Saver {
+    /// Not NCCL or the world's own sequence, whose order a background thread would break.
+    pub(super) channel: Channel,
+    pub(super) disk: Disk,
+    /// The runs whose folders this engine may save to: those that it has loaded from or saved to.
+    runs: Vec<String>,
+    /// Whether the writer's claim to its folder still holds.
+    claimed: bool,
+    tools: Option<Tools>,
+    pending: Option<JoinHandle<(Tools, Result<SavedCheckpoint>)>>,
+}
+
+impl Saver {
+    pub(crate) fn new(world: &World) -> Result<Self> {
+        let channel = world.channel("checkpoints")?;
+        Ok(Self { channel, disk: Disk::default(), runs: Vec::new(), claimed: false, tools: None, pending: None })
+    }
+
+    /// Notes that the engine now goes on with this run, or with `None` starts a new one.
+    pub(super) fn continue_run(&mut self, run: Option<&str>) {
+        self.claimed = false;
+        match run {
+            Some(run) => self.runs.push(run.into()),
+            None => self.runs.clear(),
+        }
+    }
+
+    fn wait(&mut self) -> Result<Option<SavedCheckpoint>> {
+        let Some(pending) = self.pending.take() else { return Ok(None) };
+        let (tools, outcome) = pending.join().map_err(|panic| self.abort(panic_message(&*panic)))?;
+        self.tools = Some(tools);
+        outcome.map(Some)
+    }
+
+    /// For a failure that the other ranks cannot learn of through the protocol.
+    fn abort(&self, cause: impl std::fmt::Display) -> Error {
+        let error = Error::new(ErrorKind::Checkpoint, format_args!("the thread that saves failed: {cause}"));
+        self.channel.abort(&error);
+        error
+    }
+}
+
+impl Drop for Saver {
+    fn drop(&mut self) {
+        // There is no caller left to tell, and a lost checkpoint must not go unseen.
+        if let (Err(error), 0) = (self.wait(), self.channel.rank()) {
+            let _ = writeln!(std::io::stderr(), "flatshard: {error}");
+        }
+    }
+}
+
+fn log_warnings(writer: &mut Writer) {
+    writer.take_warnings().iter().for_each(|warning| tracing::warn!("{warning}"));
+}
+
+impl Fsdp {
+    /// Saves weights, optimizer state, step count, learning rate, loss scale and the caller's `state` as a checkpoint
+    /// in `folder`, named after the step. Collective.
+    ///
+    /// It queues a snapshot into host memory and returns, and a thread does the writing. Later steps cannot change what
+    /// is saved. A failure of the writing is returned, on every rank, by [`wait_for_save`](Self::wait_for_save) or by
+    /// the next `save` or `load`; training can go on after it. Dropping the engine waits for the writing too.
+    ///
+    /// `state` is saved as JSON, from rank 0. Leave out of it what depends on the number of ranks.
+    pub fn save<S: Serialize + DeserializeOwned>(&mut self, folder: impl AsRef<Path>, state: &S) -> Result<()> {
+        self.save_with(folder, state, &SaveOptions::new())
+    }
+
+    /// As [`save`](Self::save), with attached files or the removal of old checkpoints.
+    pub fn save_with<S: Serialize + DeserializeOwned>(
+        &mut self,
+        folder: impl AsRef<Path>,
+        state: &S,
+        options: &SaveOptions,
+    ) -> Result<()> {
+        self.wait_for_save()?;
+        self.executor.check()?;
+        let (start, step, peers) = (Instant::now(), self.steps, Peers::new(&self.saver.channel));
+        let options = together(&peers, "a save", options.with_state(self, state)).map_err(checkpoint_error)?;
+        let mut tools = self.take_tools(&peers, folder.as_ref()).map_err(checkpoint_error)?;
+        let queued = tools.snapshot.take(self);
+        let write = move || {
+            let outcome = tools.write(&peers, step, &options, queued);
+            let outcome =
+                outcome.map_err(|error| checkpoint_error(error).context(format_args!("step {step} was not saved")));
+            (tools, outcome.map(|saved| SavedCheckpoint { saved, step, duration: start.elapsed() }))
+        };
+        let thread = thread::Builder::new().name("flatshard-save".into()).spawn(write);
+        self.saver.pending = Some(thread.map_err(|cause| self.saver.abort(cause))?);
+        Ok(())
+    }
+
+    /// Does now what the first save to `folder` would, so that its errors come before the training: creates and locks
+    /// the folder, checks that all ranks see it and that it holds no other run's checkpoints, and allocates the
+    /// snapshot. To go on with the run in `folder`, [`load`](Self::load) from it first. Collective.
+    pub fn prepare_save(&mut self, folder: impl AsRef<Path>) -> Result<()> {
+        self.wait_for_save()?;
+        let peers = Peers::new(&self.saver.channel);
+        self.saver.tools = Some(self.take_tools(&peers, folder.as_ref()).map_err(checkpoint_error)?);
+        Ok(())
+    }
+
+    /// Waits until the last save is committed or has failed. Each save's result is returned once, and then `None`.
+    pub fn wait_for_save(&mut self) -> Result<Option<SavedCheckpoint>> {
+        self.saver.wait()
+    }
+
+    /// Whether a save is being written, so that [`wait_for_save`](Self::wait_for_save) would have to wait.
+    pub fn is_saving(&self) -> bool {
+        self.saver.pending.as_ref().is_some_and(|thread| !thread.is_finished())
+    }
+
+    /// The writer of `folder` and the snapshot, made where there are none yet.
+    fn take_tools(&mut self, peers: &Peers, folder: &Path) -> format::Result<Tools> {
+        let (writer, snapshot) = match self.saver.tools.take() {
+            // Someone may have removed the folder to make room.
+            Some(old) => (Some(old.writer).filter(|_| old.folder == folder && folder.is_dir()), Some(old.snapshot)),
+            None => (None, None),
+        };
+        let all_open = settle(peers, "the checkpoint folder", Ok(writer.is_some()))?.into_iter().all(|open| open);
+        let mut writer = match writer.filter(|_| all_open) {
+            Some(writer) => writer,
+            None => {
+                self.saver.claimed = false;
+                Writer::open(folder, peers, self.saver.disk.clone())?
+            }
+        };
+        log_warnings(&mut writer);
+        if !self.saver.claimed {
+            let run = writer.claim(peers, &self.saver.runs)?;
+            self.saver.runs.push(run);
+            self.saver.claimed = true;
+        }
+        let snapshot = snapshot.map_or_else(|| Snapshot::new(self).map_err(local), Ok);
+        Ok(Tools { folder: folder.to_owned(), writer, snapshot: together(peers, "the snapshot's memory", snapshot)? })
+    }
+}
+
+impl Tools {
+    fn write(
+        &mut self,
+        peers: &Peers,
+        step: u64,
+        options: &SaveOptions,
+        queued: Result<()>,
+    ) -> format::Result<format::Saved> {
+        let pieces = together(peers, "the snapshot", queued.and_then(|()| self.snapshot.pieces()).map_err(local))?;
+        let files: Vec<_> = options.files.iter().map(|(name, bytes)| (name.as_str(), &bytes[..])).collect();
+        let keep_last = options.keep_last.and_then(NonZeroUsize::new);
+        let saved = self.writer.save(peers, &Contents { step, pieces: &pieces, files: &files, keep_last });
+        log_warnings(&mut self.writer);
+        saved
+    }
+}

@@ -1,0 +1,74 @@
+//! A copy in host memory of all that this rank saves.
+
+use std::ops::Range;
+
+use flatshard_checkpoints::{self as format, Piece};
+use flatshard_kernels::{DType, HostBuffer, Result};
+
+use super::state::{state_name, weights_name};
+use crate::mesh::Cut;
+use crate::plan::Region;
+use crate::{Fsdp, Lane};
+
+struct Part {
+    /// All but the data.
+    piece: Piece<'static>,
+    region: Region,
+    in_buffer: Range<usize>,
+}
+
+/// Allocated once, and filled again for each save.
+pub(super) struct Snapshot {
+    parts: Vec<Part>,
+    buffer: HostBuffer,
+}
+
+impl Snapshot {
+    /// Each element has one owner, so replicas share the writing, and nothing is written twice.
+    pub fn new(fsdp: &Fsdp) -> Result<Self> {
+        let (plan, mut parts, mut bytes) = (fsdp.plan(), Vec::new(), 0);
+        for param in &plan.spec.params {
+            let bucket = plan.layout.params[param.index].bucket;
+            let (buffers, owned) =
+                (&plan.buffers[bucket], plan.layout.piece(param.index, &plan.range(bucket, Cut::Owned)));
+            // A parameter without elements has no owner, and must still be listed.
+            if owned.is_none() && param.elements() > 0 {
+                continue;
+            }
+            let shape: Vec<u64> = param.shape.iter().map(|&side| side as u64).collect();
+            let states = fsdp.state_names.iter().zip(&buffers.states).filter(|_| !param.frozen);
+            let states = states.map(|(state, held)| (state_name(state, param), held));
+            for (name, held) in [(weights_name(param), &buffers.main)].into_iter().chain(states) {
+                let (region, start) = match &owned {
+                    Some(piece) => (held.at(&piece.in_bucket), piece.in_param.start as u64),
+                    None => (held.region.slice(0..0), 0),
+                };
+                let dtype = match region.dtype {
+                    DType::BF16 => format::DType::BF16,
+                    DType::F16 => format::DType::F16,
+                    _ => format::DType::F32,
+                };
+                let in_buffer = bytes..bytes + region.bytes().len();
+                bytes = in_buffer.end.next_multiple_of(256);
+                parts.push(Part { piece: Piece::flat(name, dtype, &shape, start, &[]), region, in_buffer });
+            }
+        }
+        let buffer = fsdp.device().host_buffer(bytes).map_err(|error| error.context("a checkpoint's snapshot"))?;
+        Ok(Self { parts, buffer })
+    }
+
+    /// Queues the copies behind the last update and before the next one, which is all that could change their
+    /// sources. So the next step's forward and backward passes run beside them.
+    pub fn take(&mut self, fsdp: &Fsdp) -> Result<()> {
+        let (executor, mut parts) = (&fsdp.executor, self.parts.iter().filter(|part| !part.in_buffer.is_empty()));
+        parts.try_for_each(|part| {
+            self.buffer.copy_from(executor.stream(Lane::Update), executor.view(part.region)?, part.in_buffer.start)
+        })
+    }
+
+    /// Waits for the copies.
+    pub fn pieces(&self) -> Result<Vec<Piece<'_>>> {
+        let bytes = self.buffer.bytes()?;
+        Ok(self.parts.iter().map(|part| Piece { data: &bytes[part.in_buffer.clone()], ..part.piece.clone() }).collect())
+    }
+}

@@ -1,0 +1,58 @@
+//! The engine's state besides its tensors, and the names of those.
+
+use std::collections::BTreeMap;
+
+use flatshard_checkpoints::{OPTIMIZER, WEIGHTS};
+use serde::{Deserialize, Serialize};
+
+use crate::engine::LossScale;
+use crate::{Fsdp, ParamSpec, Precision};
+
+pub(super) fn weights_name(param: &ParamSpec) -> String {
+    format!("{WEIGHTS}{}", param.name)
+}
+
+pub(super) fn state_name(state: &str, param: &ParamSpec) -> String {
+    format!("{OPTIMIZER}{state}/{}", param.name)
+}
+
+/// `engine.json`. Its fields are part of the format: a new one needs a default. The default is a run's start.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub(super) struct EngineState {
+    /// Of each trained parameter. The others have no optimizer state.
+    pub updates: BTreeMap<String, u64>,
+    pub optimizer_states: Vec<String>,
+    learning_rate: Option<f64>,
+    /// `None` outside fp16.
+    loss_scale: Option<f64>,
+    good_steps: u64,
+    skipped_in_a_row: u64,
+}
+
+impl EngineState {
+    pub fn of(fsdp: &Fsdp) -> Self {
+        let trained = fsdp.spec().params.iter().filter(|param| !param.frozen);
+        let LossScale { scale, good_steps, skipped_in_a_row } = fsdp.loss_scale;
+        Self {
+            updates: trained.map(|param| (param.name.clone(), fsdp.updates[param.index])).collect(),
+            optimizer_states: fsdp.state_names.clone(),
+            learning_rate: Some(fsdp.learning_rate),
+            loss_scale: (fsdp.plan().options.precision == Precision::Fp16).then_some(scale),
+            good_steps,
+            skipped_in_a_row,
+        }
+    }
+
+    pub fn restore(&self, fsdp: &mut Fsdp) {
+        let updates = fsdp.spec().params.iter().map(|param| self.updates.get(&param.name).copied().unwrap_or(0));
+        fsdp.updates = updates.collect();
+        fsdp.learning_rate = self.learning_rate.unwrap_or(fsdp.learning_rate);
+        let options = &fsdp.plan().options;
+        let scale = self.loss_scale.filter(|&scale| scale > 0.0 && options.precision == Precision::Fp16);
+        let (first, good_steps, skipped_in_a_row) = (LossScale::new(options), self.good_steps, self.skipped_in_a_row);
+        fsdp.loss_scale = match scale {
+            Some(scale) => LossScale { scale, good_steps, skipped_in_a_row },
+            None => LossScale { skipped_in_a_row, ..first },
+        };
+    }
+}
