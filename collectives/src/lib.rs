@@ -21,7 +21,6 @@ mod rendezvous;
 mod run;
 mod world;
 
-pub use backend::{cuda_programs, nccl_version};
 pub use channel::{Busy, Channel};
 pub use collective::{Collective, Traffic};
 pub use environment::{Launcher, restart_count};

@@ -1,6 +1,7 @@
 //! The subcommands, one module each.
 
 mod checkpoint;
+mod doctor;
 mod launch;
 mod size;
 mod train;
@@ -24,6 +25,8 @@ enum Command {
     Train(Box<train::Args>),
     /// Start the ranks of any program, on one node or many
     Launch(launch::Args),
+    /// List GPUs, libraries and the launcher, and check that they compute the right answers
+    Doctor(doctor::Args),
     /// Inspect, verify or export a checkpoint, without a GPU
     #[command(subcommand)]
     Checkpoint(checkpoint::Command),
@@ -34,6 +37,7 @@ impl Cli {
         match self.command {
             Command::Train(args) => train::run(*args),
             Command::Launch(args) => launch::run(args),
+            Command::Doctor(args) => doctor::run(args),
             Command::Checkpoint(command) => checkpoint::run(command),
         }
     }

@@ -18,10 +18,6 @@ fn program(dtype: DType) -> Program {
     program.define_type("T", dtype).define("MAX_MEMBERS", MAX_MEMBERS)
 }
 
-pub(super) fn programs() -> Vec<Program> {
-    [DType::F32, DType::I64].map(program).into()
-}
-
 /// What each member shows the others during a collective.
 pub(super) struct Posts(Mutex<Vec<Option<Post>>>);
 
@@ -110,5 +106,18 @@ fn sum(stream: &Stream, sources: &[View<'_>], targets: &[View<'_>]) -> Result<()
             launch,
             &[&addresses(sources), &source_count, &addresses(targets), &target_count, &(len as u64)],
         )
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use flatshard_kernels::{DType, cuda};
+
+    #[test]
+    #[ignore = "needs NVRTC"]
+    fn nvrtc_compiles_the_sum_over_ranks() {
+        for (dtype, architecture) in [DType::F32, DType::I64].into_iter().flat_map(|d| [80, 90, 100].map(|a| (d, a))) {
+            assert!(cuda::compile(&super::program(dtype), architecture).unwrap().starts_with(b"\x7fELF"));
+        }
     }
 }

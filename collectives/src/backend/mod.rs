@@ -9,7 +9,6 @@ mod segment;
 use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, OnceLock};
 
-use flatshard_kernels::cuda::Program;
 use flatshard_kernels::{Device, Error, ErrorKind, Result, Stream};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
@@ -17,18 +16,12 @@ use serde::{Deserialize, Serialize};
 use self::barrier::Barrier;
 use self::gpu_threads::{GpuThreads, Posts};
 use self::host::{Host, IssueOrder};
-pub use self::nccl::version as nccl_version;
 use self::nccl::{Communicator, Nccl};
 use self::segment::Segment;
 use crate::World;
 use crate::collective::Call;
 use crate::control::Control;
 use crate::control::message::{decode, encode};
-
-/// Every CUDA program of this crate, for compiling them without a GPU.
-pub fn cuda_programs() -> Vec<Program> {
-    gpu_threads::programs()
-}
 
 #[derive(Clone)]
 pub(crate) enum Backend {

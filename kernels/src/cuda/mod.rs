@@ -6,14 +6,17 @@ mod context;
 pub mod driver;
 pub mod libraries;
 mod nvrtc;
+mod presence;
 mod program;
 mod staging;
 mod stream;
 
 use std::time::{Duration, Instant};
 
+pub use cache::cache_folder;
 pub use context::{Allocation, Context, Pinned, gpu_count};
 pub use nvrtc::compile;
+pub use presence::{require_gpus, usable_gpus};
 pub use program::{Kernel, KernelArg, Launch, Program};
 pub(crate) use stream::CudaEvent;
 pub use stream::{CudaStream, DELAY};

@@ -13,7 +13,6 @@ use flatshard_kernels::{Device, Error, Event, Result, Stream};
 use parking_lot::Mutex;
 
 pub(crate) use self::communicator::Communicator;
-pub use self::sys::version;
 use self::sys::{Api, UniqueId};
 use super::system_error;
 use crate::collective::Call;

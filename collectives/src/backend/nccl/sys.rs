@@ -18,7 +18,6 @@ pub(super) const IN_PROGRESS: c_int = 7;
 // Buffers are `CUdeviceptr`s, which are passed as pointers are.
 library_functions! {
     pub(super) struct Api {
-        fn ncclGetVersion(*mut c_int) -> c_int;
         fn ncclGetErrorString(c_int) -> *const c_char;
         fn ncclGetLastError(Handle) -> *const c_char;
         fn ncclGetUniqueId(*mut UniqueId) -> c_int;
@@ -65,12 +64,4 @@ pub(super) fn wire_type(dtype: DType) -> (c_int, usize) {
         DType::I64 => (4, 8),
         _ => (1, 1),
     }
-}
-
-/// Loads NCCL, and returns its version, such as `2.28.9`.
-pub fn version() -> Result<String> {
-    let (api, mut code) = (Api::get()?, 0);
-    // SAFETY: the pointer is to a live integer.
-    api.check("telling its version", unsafe { (api.ncclGetVersion)(&mut code) })?;
-    Ok(format!("{}.{}.{}", code / 10_000, code / 100 % 100, code % 100))
 }

@@ -1,0 +1,95 @@
+//! `flatshard doctor`: what this machine has, and whether it computes the right answers.
+
+mod checks;
+mod report;
+
+use std::process::ExitCode;
+use std::time::Duration;
+
+use flatshard_collectives::{Launch, Launcher, World};
+use flatshard_kernels::cuda::libraries::{self, Library};
+use flatshard_kernels::{Device, Error, Result, cuda};
+
+use self::report::Report;
+
+#[derive(clap::Args)]
+pub(super) struct Args {
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+    /// How long to wait for a rank
+    #[arg(long, value_name = "SECONDS", default_value = "60", value_parser = super::launch::seconds)]
+    timeout: Duration,
+    /// Be one of the ranks that the doctor starts, on this device
+    #[arg(long, hide = true, value_parser = ["cpu", "cuda"])]
+    rank_on: Option<String>,
+}
+
+pub(super) fn run(args: Args) -> Result<ExitCode> {
+    if let Some(device) = &args.rank_on {
+        return Ok(World::run(Some(args.timeout), |world| {
+            checks::collectives(world, &device_of(world, device == "cuda")?)
+        }));
+    }
+    let launcher = Launcher::detect();
+    if launcher.as_ref().is_ok_and(|launcher| launcher.as_ref().is_some_and(|launcher| launcher.size() > 1)) {
+        return Ok(World::run(Some(args.timeout), |world| examine_job(world, args.json)));
+    }
+    let mut report = Report::new(&launcher);
+    examine_machine(&mut report, args.timeout);
+    report.print(args.json)?;
+    report.outcome().map(|()| ExitCode::SUCCESS)
+}
+
+/// Every GPU, and ranks of the doctor's own. A failure is noted and the rest is still checked.
+fn examine_machine(report: &mut Report, timeout: Duration) {
+    let gpus = cuda::usable_gpus().inspect_err(|error| report.check("GPU", Err(error.clone()))).unwrap_or(0);
+    // Also those that lack a library, since the list helps to choose it.
+    for ordinal in 0..cuda::gpu_count().unwrap_or(0) {
+        match Device::cuda(ordinal) {
+            Ok(device) => {
+                report.add_gpu(&device);
+                if ordinal < gpus {
+                    report.check(format_args!("fused matmul on {device}"), checks::fused_matmul(&device));
+                }
+            }
+            Err(error) => report.check(format_args!("GPU {ordinal}"), Err(error)),
+        }
+    }
+    report.check("fused matmul on the CPU", checks::fused_matmul(&Device::cpu()));
+
+    let processes = |ranks, device| {
+        let program = std::env::current_exe().map_err(Error::invalid)?;
+        let args = ["doctor", "--rank-on", device, "--timeout", &timeout.as_secs_f64().to_string()].map(String::from);
+        Launch::new(program).args(args).nproc_per_node(ranks).run().map(drop)
+    };
+    if gpus == 0 {
+        report.check("collectives between 2 CPU processes", processes(2, "cpu"));
+    } else if gpus > 1 || libraries::load(Library::Nccl).is_ok() {
+        let ranks = gpus.max(2);
+        report.check(format_args!("collectives between {ranks} GPU processes, over NCCL"), processes(ranks, "cuda"));
+    } else {
+        // One GPU needs no NCCL, so its absence is no fault.
+        let outcomes = World::run_threads(2, |world| checks::collectives(world, &world.gpu()?));
+        report.check("collectives between 2 threads on the GPU, without NCCL", outcomes.into_iter().collect());
+    }
+}
+
+/// Under a launcher every rank checks its own device, and they check their connections together.
+fn examine_job(world: &World, json: bool) -> Result<()> {
+    let mut report = (world.rank() == 0).then(|| Report::new(&Launcher::detect()));
+    let device = device_of(world, cuda::usable_gpus()? > 0)?;
+    checks::fused_matmul(&device)?;
+    checks::collectives(world, &device)?;
+    world.exchange("the results", &[])?;
+    let Some(report) = &mut report else { return Ok(()) };
+    report.add_gpu(&device);
+    let ranks = format!("{} {} ranks", world.size(), if device.is_cuda() { "GPU" } else { "CPU" });
+    report.check(format_args!("fused matmul on each of {ranks}"), Ok(()));
+    report.check(format_args!("collectives between {ranks}"), Ok(()));
+    report.print(json)
+}
+
+fn device_of(world: &World, gpu: bool) -> Result<Device> {
+    if gpu { world.gpu() } else { Ok(Device::cpu_with_threads(1)) }
+}
