@@ -2,25 +2,33 @@
 
 use std::ffi::c_void;
 use std::fmt;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
 
 use parking_lot::Mutex;
 
 use crate::cuda::{Context, CudaStream};
 use crate::memory::Memory;
+use crate::timeline::{self, Timeline};
 use crate::{DType, Error, ErrorKind, Event, HostBuffer, MemoryUse, Result, Scalar, Stream, Tensor, Threads};
 
 /// What a device's streams have in common.
 pub(crate) struct Shared {
     pub(crate) cuda: Option<Arc<Context>>,
     pub(crate) threads: Threads,
+    pub(crate) timeline: Mutex<Weak<timeline::Queued>>,
     failure: OnceLock<Error>,
     counters: Arc<Mutex<MemoryUse>>,
 }
 
 impl Shared {
     fn new(cuda: Option<Arc<Context>>, threads: usize) -> Arc<Self> {
-        Arc::new(Self { cuda, threads: Threads::new(threads), failure: OnceLock::new(), counters: Arc::default() })
+        Arc::new(Self {
+            cuda,
+            threads: Threads::new(threads),
+            timeline: Mutex::default(),
+            failure: OnceLock::new(),
+            counters: Arc::default(),
+        })
     }
 
     pub(crate) fn fail(&self, error: Error) {
@@ -70,7 +78,7 @@ impl Device {
 
     fn on_gpu(stream: CudaStream) -> Self {
         let shared = Shared::new(Some(stream.context().clone()), 1);
-        Self { stream: Stream::on_gpu(&shared, stream), shared }
+        Self { stream: Stream::on_gpu(&shared, "compute", stream), shared }
     }
 
     /// Whether it is a GPU.
@@ -133,7 +141,7 @@ impl Device {
     /// Another stream. On a GPU it has high priority, so that collectives start between compute kernels.
     pub fn new_stream(&self, name: &str) -> Result<Stream> {
         Ok(match &self.shared.cuda {
-            Some(context) => Stream::on_gpu(&self.shared, CudaStream::new(context, true)?),
+            Some(context) => Stream::on_gpu(&self.shared, name, CudaStream::new(context, true)?),
             None => Stream::on_host(&self.shared, name),
         })
     }
@@ -146,6 +154,11 @@ impl Device {
     /// An event that also notes when the stream reached it.
     pub fn new_timed_event(&self) -> Result<Event> {
         Event::new(&self.shared, true)
+    }
+
+    /// Starts to note when work runs on each of the device's streams.
+    pub fn timeline(&self) -> Result<Timeline> {
+        Timeline::start(&self.shared, &self.stream)
     }
 
     /// Host memory that streams copy into without the host waiting: pinned, on a GPU.

@@ -16,6 +16,7 @@ mod tensor;
 #[cfg(test)]
 mod test_support;
 mod threads;
+mod timeline;
 
 pub use device::Device;
 pub use dtype::{DType, Scalar};
@@ -27,3 +28,4 @@ pub use memory::{HostView, MemoryUse};
 pub use stream::Stream;
 pub use tensor::{Operand, Tensor, View, Write};
 pub use threads::Threads;
+pub use timeline::{Activity, OpenSpan, Span, Timeline};

@@ -8,7 +8,7 @@ use crate::cuda::CudaStream;
 use crate::device::Shared;
 use crate::event::{Kind, Record};
 use crate::host_stream::HostStream;
-use crate::{Error, Event, HostView, Result, Scalar, Threads, View, ensure};
+use crate::{Activity, Error, Event, HostView, OpenSpan, Result, Scalar, Threads, View, ensure};
 
 enum Queue {
     Host(HostStream),
@@ -19,16 +19,17 @@ enum Queue {
 #[derive(Clone)]
 pub struct Stream {
     shared: Arc<Shared>,
+    name: Arc<str>,
     queue: Arc<Queue>,
 }
 
 impl Stream {
     pub(crate) fn on_host(shared: &Arc<Shared>, name: &str) -> Self {
-        Self { shared: shared.clone(), queue: Arc::new(Queue::Host(HostStream::new(name))) }
+        Self { shared: shared.clone(), name: name.into(), queue: Arc::new(Queue::Host(HostStream::new(name))) }
     }
 
-    pub(crate) fn on_gpu(shared: &Arc<Shared>, stream: CudaStream) -> Self {
-        Self { shared: shared.clone(), queue: Arc::new(Queue::Cuda(stream)) }
+    pub(crate) fn on_gpu(shared: &Arc<Shared>, name: &str, stream: CudaStream) -> Self {
+        Self { shared: shared.clone(), name: name.into(), queue: Arc::new(Queue::Cuda(stream)) }
     }
 
     /// The `CUstream`, for launching one's own kernels, or `None` on a CPU.
@@ -118,6 +119,16 @@ impl Stream {
             Queue::Host(_) => None,
             Queue::Cuda(cuda) => Some(cuda),
         }
+    }
+
+    /// What it is for, such as `compute`.
+    pub fn name(&self) -> &Arc<str> {
+        &self.name
+    }
+
+    /// Puts what is queued until the result is dropped on the device's [`Timeline`](crate::Timeline), if it has one.
+    pub fn span(&self, activity: Activity, name: impl FnOnce() -> String) -> OpenSpan<'_> {
+        OpenSpan::new(&self.shared, self, activity, name)
     }
 
     /// The threads that a CPU operation may spread over.

@@ -1,37 +1,47 @@
 //! The checks of an operation's arguments, on which its raw memory accesses rely.
 
-use crate::{DType, Result, Stream, View, ensure};
+use crate::{Activity, DType, OpenSpan, Result, Stream, View, ensure};
 
 /// Checks views for one operation, and names it in errors. Every check of a type also checks the view's device.
-#[derive(Clone, Copy)]
+/// The operation is one span of the device's timeline, until this is dropped.
 pub(super) struct Check<'s> {
     operation: &'static str,
     stream: &'s Stream,
+    _span: OpenSpan<'s>,
 }
 
 impl<'s> Check<'s> {
     pub(super) fn new(operation: &'static str, stream: &'s Stream) -> Self {
-        Self { operation, stream }
+        Self::with_sizes(operation, stream, &[])
     }
 
-    pub(super) fn output(self, name: &str, view: View) -> Result<()> {
+    /// The timeline shows the sizes behind the name.
+    pub(super) fn with_sizes(operation: &'static str, stream: &'s Stream, sizes: &[usize]) -> Self {
+        let name = || match sizes {
+            [] => operation.to_owned(),
+            _ => format!("{operation} {sizes:?}"),
+        };
+        Self { operation, stream, _span: stream.span(Activity::Kernel, name) }
+    }
+
+    pub(super) fn output(&self, name: &str, view: View) -> Result<()> {
         ensure!(view.is_writable(), "{}: {name} is read-only", self.operation);
         self.stream.check_views(self.operation, &[view], &[])
     }
 
-    pub(super) fn float(self, name: &str, view: View) -> Result<()> {
+    pub(super) fn float(&self, name: &str, view: View) -> Result<()> {
         ensure!(view.dtype().is_float(), "{}: {name} is {view:?}, not a floating-point matrix", self.operation);
         self.stream.check_views(self.operation, &[view], &[])
     }
 
-    pub(super) fn matrix(self, name: &str, view: View, dtype: DType, shape: [usize; 2]) -> Result<()> {
+    pub(super) fn matrix(&self, name: &str, view: View, dtype: DType, shape: [usize; 2]) -> Result<()> {
         let fits = view.dtype() == dtype && [view.rows(), view.cols()] == shape;
         ensure!(fits, "{}: {name} is {view:?}, not {dtype}{shape:?}", self.operation);
         self.stream.check_views(self.operation, &[view], &[])
     }
 
     /// Returns a contiguous view of `len` elements as one row.
-    pub(super) fn flat<'a>(self, name: &str, view: View<'a>, dtype: DType, len: usize) -> Result<View<'a>> {
+    pub(super) fn flat<'a>(&self, name: &str, view: View<'a>, dtype: DType, len: usize) -> Result<View<'a>> {
         let fits = view.dtype() == dtype && view.len() == len && view.is_contiguous();
         ensure!(fits, "{}: {name} is {view:?}, not {len} contiguous elements of {dtype}", self.operation);
         self.stream.check_views(self.operation, &[view], &[])?;
@@ -39,7 +49,7 @@ impl<'s> Check<'s> {
     }
 
     /// No two views share an element.
-    pub(super) fn apart(self, views: &[(&str, View)]) -> Result<()> {
+    pub(super) fn apart(&self, views: &[(&str, View)]) -> Result<()> {
         for (index, (name, view)) in views.iter().enumerate() {
             for (other_name, other) in &views[..index] {
                 ensure!(!view.overlaps(*other), "{}: {other_name} and {name} overlap", self.operation);
@@ -49,13 +59,13 @@ impl<'s> Check<'s> {
     }
 
     /// Two views of one shape are the same elements, or share none.
-    pub(super) fn same_or_apart(self, a: (&str, View), b: (&str, View)) -> Result<()> {
+    pub(super) fn same_or_apart(&self, a: (&str, View), b: (&str, View)) -> Result<()> {
         let place = |view: View| (view.address(), view.dtype(), if view.rows() > 1 { view.stride() } else { 0 });
         if place(a.1) == place(b.1) { Ok(()) } else { self.apart(&[a, b]) }
     }
 
     /// All views that are present have one floating-point type and shape, and an output is an input or apart from it.
-    pub(super) fn elementwise(self, inputs: &[(&str, Option<View>)], outputs: &[(&str, Option<View>)]) -> Result<()> {
+    pub(super) fn elementwise(&self, inputs: &[(&str, Option<View>)], outputs: &[(&str, Option<View>)]) -> Result<()> {
         let Some((first_name, first)) = present(inputs).chain(present(outputs)).next() else { return Ok(()) };
         self.float(first_name, first)?;
         for (name, view) in present(inputs).chain(present(outputs)) {

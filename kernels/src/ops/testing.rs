@@ -121,6 +121,18 @@ impl Lab {
     /// Allows one rounding to the matrix's type, and a few fp32 roundings of intermediate values as large as `size`.
     #[track_caller]
     pub(super) fn expect(&mut self, sample: &Sample, expected: &[f64], size: f64) {
+        self.expect_after_rounding(sample, expected, size, |_| 0.0);
+    }
+
+    /// Also allows for a `term` of each element that was rounded to the matrix's type on the way.
+    #[track_caller]
+    pub(super) fn expect_after_rounding(
+        &mut self,
+        sample: &Sample,
+        expected: &[f64],
+        size: f64,
+        term: impl Fn(usize) -> f64,
+    ) {
         let (view, found) = (sample.view(), self.read(sample));
         let (relative, tiniest) = match view.dtype() {
             DType::BF16 => (0.5f64.powi(8), 0.0),
@@ -129,7 +141,7 @@ impl Lab {
         };
         assert_eq!(found.len(), expected.len());
         for (index, (found, expected)) in found.iter().zip(expected).enumerate() {
-            let allowed = relative * expected.abs() + tiniest + 1e-6 * size;
+            let allowed = relative * (expected.abs() + term(index).abs()) + tiniest + 1e-6 * size;
             assert!((found - expected).abs() <= allowed, "element {index} of {view:?} is {found}, not {expected}");
         }
     }

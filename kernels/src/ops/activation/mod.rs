@@ -14,7 +14,7 @@ pub(super) static SOURCE: Source = source!("activation");
 
 /// `out = silu(gate) * up`, where each row of `gate_up` is `[gate | up]`.
 pub fn swiglu(stream: &Stream, gate_up: View, out: View) -> Result<()> {
-    let check = Check::new("swiglu", stream);
+    let check = &Check::new("swiglu", stream);
     check.elementwise(&[], &[("out", Some(out))])?;
     check.matrix("gate_up", gate_up, out.dtype(), [out.rows(), 2 * out.cols()])?;
     check.apart(&[("gate_up", gate_up), ("out", out)])?;
@@ -33,7 +33,8 @@ pub fn swiglu(stream: &Stream, gate_up: View, out: View) -> Result<()> {
 
 /// Overwrites `gate_up` with its gradient. `out`, which may be `d_out`, gets the output of [`swiglu`] again.
 pub fn swiglu_backward(stream: &Stream, gate_up: View, d_out: View, out: Option<View>) -> Result<()> {
-    check_backward(Check::new("swiglu_backward", stream), ("gate_up", gate_up), 2, d_out, out)?;
+    let check = &Check::new("swiglu_backward", stream);
+    check_backward(check, ("gate_up", gate_up), 2, d_out, out)?;
     if let Some(cuda) = stream.cuda() {
         return backward_on_cuda(cuda, "swiglu_backward", gate_up, d_out, out);
     }
@@ -52,7 +53,8 @@ pub fn swiglu_backward(stream: &Stream, gate_up: View, d_out: View, out: Option<
 
 /// GELU in its tanh approximation. `out` may be `x`.
 pub fn gelu(stream: &Stream, x: View, out: View) -> Result<()> {
-    Check::new("gelu", stream).elementwise(&[("x", Some(x))], &[("out", Some(out))])?;
+    let check = &Check::new("gelu", stream);
+    check.elementwise(&[("x", Some(x))], &[("out", Some(out))])?;
     if let Some(cuda) = stream.cuda() {
         return forward_on_cuda(cuda, "gelu", x, out);
     }
@@ -69,7 +71,8 @@ pub fn gelu(stream: &Stream, x: View, out: View) -> Result<()> {
 
 /// Overwrites `x` with its gradient. `out`, which may be `d_out`, gets the output of [`gelu`] again.
 pub fn gelu_backward(stream: &Stream, x: View, d_out: View, out: Option<View>) -> Result<()> {
-    check_backward(Check::new("gelu_backward", stream), ("x", x), 1, d_out, out)?;
+    let check = &Check::new("gelu_backward", stream);
+    check_backward(check, ("x", x), 1, d_out, out)?;
     if let Some(cuda) = stream.cuda() {
         return backward_on_cuda(cuda, "gelu_backward", x, d_out, out);
     }
@@ -86,7 +89,7 @@ pub fn gelu_backward(stream: &Stream, x: View, d_out: View, out: Option<View>) -
 
 /// The input has `parts` columns for each of the output's.
 fn check_backward(
-    check: Check,
+    check: &Check,
     (name, input): (&str, View),
     parts: usize,
     d_out: View,

@@ -5,7 +5,7 @@ mod cuda;
 #[cfg(test)]
 mod tests;
 
-use crate::{DType, Result, Stream, View, ensure};
+use crate::{Activity, DType, Result, Stream, View, ensure};
 
 const MAX_HEAD_DIM: usize = 256;
 /// GPU kernels count tokens, columns and work items in 32 bits.
@@ -107,6 +107,7 @@ impl Attention<'_> {
         let forward = Forward { q, k, v, out, lse, starts: self.starts };
         self.check(&forward)?;
         self.check_memory(stream, &[q, k, v], &[out, lse])?;
+        let _span = stream.span(Activity::Kernel, || "attention".into());
         match stream.cuda() {
             _ if q.is_empty() => {}
             Some(gpu) => cuda::forward(gpu, self.shape, &forward)?,
@@ -146,6 +147,7 @@ impl Attention<'_> {
             "attention: the workspace is {workspace:?}, but must be at least {needed} contiguous fp32 elements"
         );
         self.check_memory(stream, &[q, k, v, out, lse, d_out], &[dq, dk, dv, workspace])?;
+        let _span = stream.span(Activity::Kernel, || "attention_backward".into());
         match stream.cuda() {
             _ if q.is_empty() => {}
             Some(gpu) => cuda::backward(gpu, self.shape, &forward, &backward, workspace)?,

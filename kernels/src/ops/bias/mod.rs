@@ -13,7 +13,7 @@ pub(super) static SOURCE: Source = source!("bias");
 
 /// Adds `bias`, of any floating-point type, to every row of `x`.
 pub fn add_bias(stream: &Stream, x: View, bias: View) -> Result<()> {
-    let check = Check::new("add_bias", stream);
+    let check = &Check::new("add_bias", stream);
     check.elementwise(&[], &[("x", Some(x))])?;
     check.float("bias", bias)?;
     check.apart(&[("x", x), ("bias", bias)])?;

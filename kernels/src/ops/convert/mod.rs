@@ -15,7 +15,7 @@ pub(super) static SOURCE: Source = source!("convert");
 ///
 /// The views have one shape, or are contiguous and of one length.
 pub fn convert(stream: &Stream, src: View, dst: View, write: Write) -> Result<()> {
-    let check = Check::new("convert", stream);
+    let check = &Check::new("convert", stream);
     let [src, dst] = flatten([src, dst])?;
     check.float("src", src)?;
     check.float("dst", dst)?;

@@ -28,7 +28,7 @@ pub fn cross_entropy(
     losses: View,
     gradient_scale: Option<f32>,
 ) -> Result<()> {
-    let check = Check::new("cross_entropy", stream);
+    let check = &Check::new("cross_entropy", stream);
     let (tokens, vocab) = (logits.rows(), logits.cols());
     check.float("logits", logits)?;
     ensure!((1..=MAX_VOCABULARY).contains(&vocab), "cross_entropy: {vocab} logits a token, not 1 to {MAX_VOCABULARY}");

@@ -15,7 +15,7 @@ pub(super) static SOURCE: Source = source!("embedding");
 ///
 /// An id beyond the table is an error on a CPU, and gives a row of NaN on a GPU.
 pub fn embedding(stream: &Stream, table: View, ids: View, out: View, write: Write) -> Result<()> {
-    let check = Check::new("embedding", stream);
+    let check = &Check::new("embedding", stream);
     let (known, ids) = (table.rows(), check_lookup(check, table, ids, out)?);
     check.output("out", out)?;
     if let Some(cuda) = stream.cuda() {
@@ -46,7 +46,7 @@ pub fn embedding(stream: &Stream, table: View, ids: View, out: View, write: Writ
 ///
 /// Tokens whose id is [`IGNORED`] are left out.
 pub fn embedding_backward(stream: &Stream, d_out: View, ids: View, d_table: View) -> Result<()> {
-    let check = Check::new("embedding_backward", stream);
+    let check = &Check::new("embedding_backward", stream);
     let (known, ids) = (d_table.rows(), check_lookup(check, d_table, ids, d_out)?);
     let (tokens, width) = (d_out.rows(), d_out.cols());
     check.matrix("d_table", d_table, DType::F32, [known, width])?;
@@ -81,7 +81,7 @@ pub fn embedding_backward(stream: &Stream, d_out: View, ids: View, d_table: View
 }
 
 /// Returns the ids as one row.
-fn check_lookup<'a>(check: Check, table: View, ids: View<'a>, rows: View) -> Result<View<'a>> {
+fn check_lookup<'a>(check: &Check, table: View, ids: View<'a>, rows: View) -> Result<View<'a>> {
     check.float("the table", table)?;
     check.float("the tokens' rows", rows)?;
     check.matrix("the tokens' rows", rows, rows.dtype(), [ids.len(), table.cols()])?;

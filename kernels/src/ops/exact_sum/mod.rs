@@ -70,7 +70,8 @@ vectorised! {
 
 /// Adds the squares of `src` (fp32, whole [`BLOCK`]s) to the [`ExactSum`] in `acc`.
 pub fn add_squares(stream: &Stream, src: View, acc: View) -> Result<()> {
-    let [src, acc] = check(Check::new("add_squares", stream), src, acc)?;
+    let check = &Check::new("add_squares", stream);
+    let [src, acc] = check_views(check, src, acc)?;
     ensure!(src.len().is_multiple_of(BLOCK), "add_squares: {} values are not whole blocks of {BLOCK}", src.len());
     if let Some(cuda) = stream.cuda() {
         let blocks = src.len() / BLOCK;
@@ -87,7 +88,8 @@ pub fn add_squares(stream: &Stream, src: View, acc: View) -> Result<()> {
 
 /// Adds the values of `src` (fp32) to the [`ExactSum`] in `acc`.
 pub fn add_values(stream: &Stream, src: View, acc: View) -> Result<()> {
-    let [src, acc] = check(Check::new("add_values", stream), src, acc)?;
+    let check = &Check::new("add_values", stream);
+    let [src, acc] = check_views(check, src, acc)?;
     if let Some(cuda) = stream.cuda() {
         let grid = [src.len().div_ceil(256).min(1024), 1];
         return SOURCE.kernel("add_values", DType::F32).launch(
@@ -100,7 +102,7 @@ pub fn add_values(stream: &Stream, src: View, acc: View) -> Result<()> {
     accumulate_on_cpu(stream, src, acc, |words, values| values.iter().for_each(|&value| add_term(words, value)))
 }
 
-fn check<'a>(check: Check, src: View<'a>, acc: View<'a>) -> Result<[View<'a>; 2]> {
+fn check_views<'a>(check: &Check, src: View<'a>, acc: View<'a>) -> Result<[View<'a>; 2]> {
     check.output("acc", acc)?;
     Ok([check.flat("src", src, DType::F32, src.len())?, check.flat("acc", acc, DType::I64, ExactSum::LEN)?])
 }

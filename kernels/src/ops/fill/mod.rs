@@ -14,7 +14,7 @@ pub(super) static SOURCE: Source = source!("fill");
 
 /// Sets every element of `dst` to `value`. An integer view must be contiguous, and can only be filled with zero.
 pub fn fill(stream: &Stream, dst: View, value: f32) -> Result<()> {
-    let check = Check::new("fill", stream);
+    let check = &Check::new("fill", stream);
     check.output("dst", dst)?;
     if value == 0.0 && value.is_sign_positive() && !dst.dtype().is_float() {
         return zero_bytes(stream, dst.reinterpret(DType::U8)?);
@@ -50,7 +50,7 @@ fn zero_bytes(stream: &Stream, bytes: View) -> Result<()> {
 ///
 /// Element `i` depends only on `key` and `first_index + i`, and has the same bits on every device.
 pub fn fill_normal(stream: &Stream, dst: View, key: u64, first_index: u64, std: f32) -> Result<()> {
-    let check = Check::new("fill_normal", stream);
+    let check = &Check::new("fill_normal", stream);
     check.output("dst", dst)?;
     let dst = check.flat("dst", dst, DType::F32, dst.len())?;
     let seed = cpu::seed(key);

@@ -14,7 +14,7 @@ pub const MATMUL_WORKSPACE_BYTES: usize = 32 << 20;
 /// Writes or adds `a · b` to `out`, which is fp32 or has the inputs' type. Products are summed in fp32.
 ///
 /// fp32 inputs are multiplied in full precision, never as TF32. The algorithm follows from the shapes, strides and
-/// alignments alone, so equal calls give equal bits.
+/// alignments alone, so equal calls give equal bits. When it adds to a 16-bit `out`, a GPU may round the product first.
 pub fn matmul<'a, 'b>(
     stream: &Stream,
     a: impl Into<Operand<'a>>,
@@ -26,8 +26,8 @@ pub fn matmul<'a, 'b>(
 }
 
 fn multiply(stream: &Stream, a: Operand, b: Operand, out: View, write: Write) -> Result<()> {
-    let check = Check::new("matmul", stream);
     let ((m, k), (b_rows, n), dtype) = (a.shape(), b.shape(), a.view.dtype());
+    let check = &Check::with_sizes("matmul", stream, &[m, k, n]);
     check.float("a", a.view)?;
     check.float("b", b.view)?;
     ensure!(

@@ -24,7 +24,13 @@ fn check_product(lab: &mut Lab, [m, n, k]: [usize; 3], transposed: [bool; 2]) {
         // TF32 or a 16-bit partial sum would be off by ten times as much or more.
         let size = 1.0 + k as f64 / 8.0;
         lab.expect(&set, &product, size);
-        lab.expect(&added, &product.iter().zip(&added.values).map(|(a, b)| a + b).collect::<Vec<_>>(), size);
+        let sums: Vec<f64> = product.iter().zip(&added.values).map(|(a, b)| a + b).collect();
+        if lab.device.is_cuda() && dtype != DType::F32 {
+            // Some of cuBLASLt's kernels add in the output's type, and so round twice.
+            lab.expect_after_rounding(&added, &sums, size, |i| product[i]);
+        } else {
+            lab.expect(&added, &sums, size);
+        }
     }
 }
 

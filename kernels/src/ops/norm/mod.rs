@@ -75,7 +75,7 @@ impl<'a> Norm<'a> {
 
     /// The backward pass for input `x` (the sum, after [`Norm::add_forward`]) and output gradient `dy`.
     pub fn backward(self, stream: &Stream, x: View, dy: View, grads: NormGrads) -> Result<()> {
-        let check = Check::new("norm backward", stream);
+        let check = &Check::new("norm_backward", stream);
         let norm = self.checked(check, x)?;
         let inputs = [("x", Some(x)), ("dy", Some(dy)), ("residual", grads.residual)];
         check.elementwise(&inputs, &[("dx", Some(grads.dx)), ("output", grads.output)])?;
@@ -89,7 +89,7 @@ impl<'a> Norm<'a> {
     }
 
     fn run_forward(self, stream: &Stream, x: View, residual: Option<Residual>, out: View) -> Result<()> {
-        let check = Check::new("norm", stream);
+        let check = &Check::new("norm", stream);
         let norm = self.checked(check, x)?;
         let inputs = [("x", Some(x)), ("residual", residual.map(|r| r.other))];
         check.elementwise(&inputs, &[("sum", residual.map(|r| r.sum)), ("out", Some(out))])?;
@@ -104,7 +104,7 @@ impl<'a> Norm<'a> {
     }
 
     /// The same norm, with its weight and bias as single rows.
-    fn checked(self, check: Check, x: View) -> Result<Self> {
+    fn checked(self, check: &Check, x: View) -> Result<Self> {
         let width = self.width();
         ensure!((1..=MAX_WIDTH).contains(&width), "norm: the weight has {width} elements, not 1 to {MAX_WIDTH}");
         ensure!(

@@ -77,7 +77,7 @@ pub fn adamw(
     compute: Option<View>,
     step: AdamWStep,
 ) -> Result<()> {
-    let check = Check::new("adamw", stream);
+    let check = &Check::new("adamw", stream);
     ensure!(step.step > 0, "adamw: steps count from 1");
     let (len, compute) = (main.len(), compute_weights(check, main, compute)?);
     let grad = check.flat("grad", grad, DType::F32, len)?;
@@ -122,7 +122,7 @@ pub fn sgd(
     compute: Option<View>,
     step: SgdStep,
 ) -> Result<()> {
-    let check = Check::new("sgd", stream);
+    let check = &Check::new("sgd", stream);
     let (len, compute) = (main.len(), compute_weights(check, main, compute)?);
     let (grad, main) = (check.flat("grad", grad, DType::F32, len)?, state(check, "main", main, len)?);
     let velocity = momentum.map(|view| state(check, "momentum", view, len)).transpose()?;
@@ -158,13 +158,13 @@ pub fn sgd(
     })
 }
 
-fn state<'a>(check: Check, name: &str, view: View<'a>, len: usize) -> Result<View<'a>> {
+fn state<'a>(check: &Check, name: &str, view: View<'a>, len: usize) -> Result<View<'a>> {
     check.output(name, view)?;
     check.flat(name, view, DType::F32, len)
 }
 
 /// The compute weights as one row, unless they are the main weights themselves.
-fn compute_weights<'a>(check: Check, main: View, compute: Option<View<'a>>) -> Result<Option<View<'a>>> {
+fn compute_weights<'a>(check: &Check, main: View, compute: Option<View<'a>>) -> Result<Option<View<'a>>> {
     let Some(compute) = compute else { return Ok(None) };
     check.float("compute", compute)?;
     check.output("compute", compute)?;

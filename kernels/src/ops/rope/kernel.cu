@@ -1,20 +1,33 @@
-// A thread turns eight pairs of one head. `direction` is 1 forward and -1 backward.
+// The same as in mod.rs.
+constexpr int HEADS = 4;
+
+// A thread turns eight pairs in each of HEADS heads, so that it reads their angles once.
+// `direction` is 1 forward and -1 backward.
 extern "C" __global__ void rope(Matrix<T> x, Matrix<float> table, const unsigned* positions, Index table_rows,
                                 Index seq_len, Index tokens, Index heads, Index half, float direction) {
-    const Spot<> at(tokens * heads, half);
+    const Index teams = (heads + HEADS - 1) / HEADS;
+    const Spot<> at(tokens * teams, half);
     if (at.count == 0) return;
-    const Index token = at.row / heads, position = positions ? positions[token] : token % seq_len;
-    const bool known = position < table_rows;
-    T* first = x.at(token, (at.row - token * heads) * 2 * half + at.col);
-    const auto a = load(first, at.count), b = load(first + half, at.count);
-    const auto cos = load(table.at(position, at.col), known ? at.count : 0);
-    const auto sin = load(table.at(position, half + at.col), known ? at.count : 0);
-    if (!known) direction = not_a_number();
-    float new_a[8], new_b[8];
-    EACH(i, 8) {
-        new_a[i] = a[i] * cos[i] - b[i] * (sin[i] * direction);
-        new_b[i] = b[i] * cos[i] + a[i] * (sin[i] * direction);
+    const Index token = at.row / teams, first_head = (at.row - token * teams) * HEADS;
+    T* first = x.at(token, first_head * 2 * half + at.col);
+    Pack<T> a[HEADS], b[HEADS];
+    EACH(h, HEADS) if (first_head + h < heads) {
+        a[h] = load(first + 2 * h * half, at.count);
+        b[h] = load(first + (2 * h + 1) * half, at.count);
     }
-    store(first, new_a, at.count);
-    store(first + half, new_b, at.count);
+    const Index position = positions ? positions[token] : token % seq_len;
+    const bool known = position < table_rows;
+    const auto cos = load(table.at(position, at.col), known ? at.count : 0);
+    const auto unsigned_sin = load(table.at(position, half + at.col), known ? at.count : 0);
+    float sin[8];
+    EACH(i, 8) sin[i] = unsigned_sin[i] * (known ? direction : not_a_number());
+    EACH(h, HEADS) if (first_head + h < heads) {
+        float new_a[8], new_b[8];
+        EACH(i, 8) {
+            new_a[i] = a[h][i] * cos[i] - b[h][i] * sin[i];
+            new_b[i] = b[h][i] * cos[i] + a[h][i] * sin[i];
+        }
+        store(first + 2 * h * half, new_a, at.count);
+        store(first + (2 * h + 1) * half, new_b, at.count);
+    }
 }

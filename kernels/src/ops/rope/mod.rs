@@ -11,6 +11,9 @@ use crate::{DType, Result, Stream, View, ensure};
 
 pub(super) static SOURCE: Source = source!("rope");
 
+/// The heads that one GPU thread turns; the same as in kernel.cu.
+const HEADS: usize = 4;
+
 /// Where each token stands in its sequence.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
@@ -34,7 +37,7 @@ pub fn rope_backward(stream: &Stream, dx: View, table: View, positions: Position
 }
 
 fn rotate(stream: &Stream, x: View, table: View, positions: Positions, direction: f32) -> Result<()> {
-    let check = Check::new("rope", stream);
+    let check = &Check::new("rope", stream);
     let (known, head_dim) = (table.rows(), table.cols());
     check.elementwise(&[], &[("x", Some(x))])?;
     check.matrix("table", table, DType::F32, [known, head_dim])?;
@@ -53,7 +56,8 @@ fn rotate(stream: &Stream, x: View, table: View, positions: Positions, direction
     };
     if let Some(cuda) = stream.cuda() {
         let (tokens, heads, half) = (x.rows(), x.cols() / head_dim, head_dim / 2);
-        let (kernel, blocks) = (SOURCE.kernel("rope", x.dtype()), (tokens * heads * half.div_ceil(8)).div_ceil(256));
+        let (kernel, blocks) =
+            (SOURCE.kernel("rope", x.dtype()), (tokens * heads.div_ceil(HEADS) * half.div_ceil(8)).div_ceil(256));
         let (x, table, positions) = (Matrix::of(x), Matrix::of(table), address(positions));
         return kernel.launch(
             cuda,

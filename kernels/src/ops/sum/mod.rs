@@ -15,7 +15,8 @@ pub(super) static SOURCE: Source = source!("sum");
 ///
 /// With `n = interleave`, the `t`-th row added is row `(t % n) * (rows / n) + t / n`; `n = rows` is the plain order.
 pub fn sum_slices(stream: &Stream, src: View, dst: View, write: Write, interleave: usize) -> Result<()> {
-    let dst = check(Check::new("sum_slices", stream), src, dst)?;
+    let check = &Check::new("sum_slices", stream);
+    let dst = check_views(check, src, dst)?;
     let count = src.rows();
     ensure!(count.is_multiple_of(interleave), "sum_slices: {count} rows cannot be interleaved {interleave} ways");
     ensure!(u32::try_from(count).is_ok(), "sum_slices: {count} rows are more than the limit of {}", u32::MAX);
@@ -50,7 +51,8 @@ pub fn sum_slices(stream: &Stream, src: View, dst: View, write: Write, interleav
 ///
 /// This is the gradient of a bias. It suits a tall matrix, where [`sum_slices`] suits a wide one.
 pub fn sum_rows(stream: &Stream, src: View, dst: View, write: Write) -> Result<()> {
-    let dst = check(Check::new("sum_rows", stream), src, dst)?;
+    let check = &Check::new("sum_rows", stream);
+    let dst = check_views(check, src, dst)?;
     if let Some(cuda) = stream.cuda() {
         let (kernel, blocks) = (SOURCE.kernel("sum_rows", src.dtype()), [src.cols().div_ceil(32), 1]);
         return kernel.launch(
@@ -75,7 +77,7 @@ pub fn sum_rows(stream: &Stream, src: View, dst: View, write: Write) -> Result<(
 }
 
 /// Returns `dst` as one row.
-fn check<'a>(check: Check, src: View, dst: View<'a>) -> Result<View<'a>> {
+fn check_views<'a>(check: &Check, src: View, dst: View<'a>) -> Result<View<'a>> {
     check.float("src", src)?;
     check.output("dst", dst)?;
     check.apart(&[("src", src), ("dst", dst)])?;

@@ -1,0 +1,129 @@
+//! When each piece of queued work ran, by the device's clock.
+
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
+
+use crate::device::Shared;
+use crate::{Event, Result, Stream};
+
+/// What a stream is doing during a [`Span`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Activity {
+    /// A visit or an update of a unit. Its kernels lie inside it.
+    Unit,
+    /// One operation.
+    Kernel,
+    /// Communication.
+    Collective,
+}
+
+/// A stretch of one stream's time, in seconds from the start of its [`Timeline`].
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Span {
+    /// The stream's name.
+    pub stream: Arc<str>,
+    /// The kind of work.
+    pub activity: Activity,
+    /// Such as `matmul [8, 16, 4]`. A kernel's name is its first word.
+    pub name: String,
+    /// When the stream reached it.
+    pub start: f64,
+    /// When it was done.
+    pub end: f64,
+}
+
+pub(crate) type Queued = Mutex<Vec<(Span, Result<[Event; 2]>)>>;
+
+/// Notes the spans of all streams of a device, for as long as it lives.
+pub struct Timeline {
+    origin: Event,
+    queued: Arc<Queued>,
+}
+
+impl Timeline {
+    pub(crate) fn start(device: &Arc<Shared>, stream: &Stream) -> Result<Self> {
+        let (origin, queued) = (timestamp(device, stream)?, Arc::default());
+        *device.timeline.lock() = Arc::downgrade(&queued);
+        Ok(Self { origin, queued })
+    }
+
+    /// Waits for the noted work, and returns its spans.
+    pub fn finish(self) -> Result<Vec<Span>> {
+        let queued = std::mem::take(&mut *self.queued.lock());
+        let timed = queued.into_iter().map(|(span, events)| {
+            let [start, end] = events?.map(|event| event.seconds_since(&self.origin));
+            Ok(Span { start: start?, end: end?, ..span })
+        });
+        timed.collect()
+    }
+}
+
+fn timestamp(device: &Arc<Shared>, stream: &Stream) -> Result<Event> {
+    let event = Event::new(device, true)?;
+    stream.record(&event).map(|()| event)
+}
+
+/// A span that ends behind whatever is queued when this is dropped.
+#[must_use = "the span ends when this is dropped"]
+pub struct OpenSpan<'a> {
+    device: &'a Arc<Shared>,
+    stream: &'a Stream,
+    queued: Weak<Queued>,
+    begun: Option<(Span, Result<Event>)>,
+}
+
+impl<'a> OpenSpan<'a> {
+    pub(crate) fn new(
+        device: &'a Arc<Shared>,
+        stream: &'a Stream,
+        activity: Activity,
+        name: impl FnOnce() -> String,
+    ) -> Self {
+        let queued = device.timeline.lock().clone();
+        let begun = (queued.strong_count() > 0).then(|| {
+            (
+                Span { stream: stream.name().clone(), activity, name: name(), start: 0.0, end: 0.0 },
+                timestamp(device, stream),
+            )
+        });
+        Self { device, stream, queued, begun }
+    }
+}
+
+impl Drop for OpenSpan<'_> {
+    fn drop(&mut self) {
+        if let Some(((span, start), queued)) = self.begun.take().zip(self.queued.upgrade()) {
+            let events = start.and_then(|start| Ok([start, timestamp(self.device, self.stream)?]));
+            queued.lock().push((span, events));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::Activity;
+    use crate::test_support::on_both_devices;
+    use crate::{DType, Device, ops};
+
+    fn spans_nest_and_take_the_time_of_their_work(device: &Device) {
+        let (stream, tensor) = (device.new_stream("side").unwrap(), device.zeros(DType::F32, 1, 8).unwrap());
+        ops::fill(&stream, tensor.view(), 1.0).unwrap();
+        let timeline = device.timeline().unwrap();
+        device.stream().synchronize().unwrap();
+        {
+            let _span = stream.span(Activity::Unit, || "both".into());
+            stream.delay(Duration::from_millis(20)).unwrap();
+            ops::fill(&stream, tensor.view(), 2.0).unwrap();
+        }
+        let [inner, outer] = &timeline.finish().unwrap()[..] else { panic!("not two spans") };
+        assert_eq!([&*inner.name, &*outer.name, &*outer.stream], ["fill", "both", "side"]);
+        assert!(0.0 <= outer.start && outer.start + 0.019 <= inner.start && inner.end <= outer.end);
+        drop(stream.span(Activity::Unit, || unreachable!("nothing is noted after the timeline has ended")));
+    }
+
+    on_both_devices!(spans_nest_and_take_the_time_of_their_work);
+}
