@@ -54,9 +54,8 @@ impl Traffic {
     }
 
     pub(crate) fn add(&mut self, call: &Call) {
-        let (passes, members) = (if call.kind == Collective::AllReduce { 2 } else { 1 }, call.members as u128);
         self.counts[call.kind as usize] += 1;
-        self.bytes[call.kind as usize] += (passes * call.whole_bytes() as u128 * (members - 1) / members) as u64;
+        self.bytes[call.kind as usize] += call.bytes_sent();
     }
 }
 
@@ -114,6 +113,12 @@ impl Call {
     /// The size of the larger buffer.
     pub fn whole_bytes(&self) -> usize {
         self.send.view().bytes().max(self.recv.view().bytes())
+    }
+
+    /// What each rank sends in a ring.
+    pub fn bytes_sent(&self) -> u64 {
+        let (passes, members) = (if self.kind == Collective::AllReduce { 2 } else { 1 }, self.members as u128);
+        (passes * self.whole_bytes() as u128 * (members - 1) / members) as u64
     }
 
     /// The size of one member's part. In an all-reduce the last parts may be shorter, or empty.

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use flatshard_kernels::{Device, Event, Result, Stream, View, ensure};
+use flatshard_kernels::{Activity, Device, Event, Result, Stream, View, ensure};
 use parking_lot::Mutex;
 
 use crate::World;
@@ -108,6 +108,7 @@ impl Group {
             None => {}
         }
         traffic.lock().add(&call);
+        let _span = stream.span(Activity::Collective, || format!("{kind} of {what}"));
         backend.enqueue(stream, call)?;
         *latest = Some(Latest { lane: world.lane_id(), gpu: *gpu, done: done.clone() });
         stream.record(done)

@@ -10,7 +10,7 @@ use std::{fmt, thread};
 use flatshard_kernels::{Device, Error, Result, cuda, ensure, panic_message};
 use parking_lot::Mutex;
 
-use crate::backend::{Backends, Commons};
+use crate::backend::{Backends, Commons, Pretence};
 use crate::control::Control;
 use crate::environment::Variables;
 use crate::group::Latest;
@@ -20,6 +20,8 @@ use crate::{Busy, Channel, Group, Launcher};
 /// Longer timeouts act as this one, so that no deadline overflows.
 const LONGEST_TIMEOUT: Duration = Duration::from_secs(10 * 365 * 86_400);
 
+const MOST_PRETENDED: usize = 1 << 16;
+
 /// The ranks of a job, as one of them sees it. Clones are the same rank.
 ///
 /// The rank leaves the job when its last clone, group and channel are dropped. Whoever still waits for it then gets an
@@ -28,6 +30,7 @@ const LONGEST_TIMEOUT: Duration = Duration::from_secs(10 * 365 * 86_400);
 pub struct World {
     inner: Arc<Inner>,
     lane: u64,
+    pretence: Option<Pretence>,
 }
 
 struct Inner {
@@ -102,7 +105,27 @@ impl World {
             latest: Mutex::default(),
             control,
         };
-        Self { inner: Arc::new(inner), lane: 0 }
+        Self { inner: Arc::new(inner), lane: 0, pretence: None }
+    }
+
+    /// This lone rank as the first of `size`, for benchmarks. It is a simulation: memory and local work are those of a
+    /// real job, but what is computed means nothing, and cannot be saved. Collectives copy this rank's own data, as
+    /// slowly as a link of `bytes_per_second` would carry it, if one is given.
+    pub fn pretend(&self, size: usize, bytes_per_second: Option<f64>) -> Result<Self> {
+        ensure!(self.size() == 1, "only a lone rank can pretend to have company, and this job has {}", self.size());
+        ensure!((1..=MOST_PRETENDED).contains(&size), "a pretended world has 1 to {MOST_PRETENDED} ranks, not {size}");
+        ensure!(
+            bytes_per_second.is_none_or(|speed| speed >= 1e3),
+            "a pretended link carries at least 1000 bytes a second"
+        );
+        let mut world = self.clone();
+        world.pretence = Some(Pretence { size, bytes_per_second });
+        Ok(world)
+    }
+
+    /// Whether the other ranks are only [pretended](Self::pretend).
+    pub fn is_pretended(&self) -> bool {
+        self.pretence.is_some()
     }
 
     /// This rank's number, from 0.
@@ -112,7 +135,7 @@ impl World {
 
     /// The number of ranks.
     pub fn size(&self) -> usize {
-        self.control().ranks.len()
+        self.pretence.map_or(self.control().ranks.len(), |pretence| pretence.size)
     }
 
     /// This rank's number among those of its node.
@@ -139,7 +162,8 @@ impl World {
     /// Sends `bytes` to every rank, and returns what each has sent, in the order of ranks. It goes through rank 0 on
     /// the host, up to 1 GiB in all. With no bytes it is a barrier. `what` names it, and must be the same everywhere.
     pub fn exchange(&self, what: &str, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
-        self.inner.main.exchange(what, bytes)
+        let answers = self.inner.main.exchange(what, bytes)?;
+        Ok(self.pretence.map_or(answers, |pretence| vec![bytes.to_vec(); pretence.size]))
     }
 
     /// A new sequence of exchanges. A rank's n-th channel of a name meets the other ranks' n-th of that name.
@@ -161,7 +185,9 @@ impl World {
     /// groups; where the lane changes from one collective to the next, the world makes the second wait for the first.
     #[must_use]
     pub fn lane(&self) -> Self {
-        Self { inner: self.inner.clone(), lane: self.inner.lanes.fetch_add(1, Ordering::Relaxed) }
+        let mut world = self.clone();
+        world.lane = self.inner.lanes.fetch_add(1, Ordering::Relaxed);
+        world
     }
 
     /// Says that this rank does something slow, such as "writing a checkpoint", which is not to be taken for a stall.
@@ -189,7 +215,7 @@ impl World {
     pub(crate) fn finish(&self) -> Result<()> {
         self.inner.backends.drain()?;
         self.control().leave();
-        self.control().mailbox.wait_until_all_left(self.size())
+        self.control().mailbox.wait_until_all_left(self.control().ranks.len())
     }
 
     /// Runs `body`, and ends the job with its error or panic.
@@ -202,6 +228,10 @@ impl World {
 
     pub(crate) fn control(&self) -> &Arc<Control> {
         &self.inner.control
+    }
+
+    pub(crate) fn pretence(&self) -> Option<Pretence> {
+        self.pretence
     }
 
     pub(crate) fn lane_id(&self) -> u64 {

@@ -4,12 +4,13 @@ mod barrier;
 mod gpu_threads;
 mod host;
 mod nccl;
+mod pretend;
 mod segment;
 
 use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, OnceLock};
 
-use flatshard_kernels::{Device, Error, ErrorKind, Result, Stream};
+use flatshard_kernels::{Device, Error, ErrorKind, Result, Stream, ensure};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
@@ -17,6 +18,7 @@ use self::barrier::Barrier;
 use self::gpu_threads::{GpuThreads, Posts};
 use self::host::{Host, IssueOrder};
 use self::nccl::{Communicator, Nccl};
+pub(crate) use self::pretend::Pretence;
 use self::segment::Segment;
 use crate::World;
 use crate::collective::Call;
@@ -30,6 +32,8 @@ pub(crate) enum Backend {
     /// Thread ranks on one GPU.
     GpuThreads(Arc<GpuThreads>),
     Nccl(Arc<Nccl>, Arc<Communicator>),
+    /// The other members do not exist.
+    Pretend(Pretence),
 }
 
 impl Backend {
@@ -38,6 +42,7 @@ impl Backend {
             Self::Host(host) => host.enqueue(stream, call),
             Self::GpuThreads(threads) => threads.enqueue(stream, &call),
             Self::Nccl(nccl, communicator) => nccl.enqueue(communicator, stream, &call),
+            Self::Pretend(pretence) => pretence.enqueue(stream, &call),
         }
     }
 }
@@ -95,6 +100,10 @@ impl Backends {
             let rule = format!("a group lists distinct ranks below {size}, with the caller's own ({rank}) among them");
             return Err(Error::invalid(format_args!("{members:?} is no group: {rule}")));
         };
+        if let Some(pretence) = world.pretence() {
+            ensure!(index == 0, "{members:?} is no group of a pretended world, where the one real rank comes first");
+            return Ok((members.len() > 1).then_some(Backend::Pretend(pretence)));
+        }
         let gpu = device.context().map(|context| context.uuid()).transpose()?;
         let wish = Wish { members: xxhash_rust::xxh3::xxh3_128(&encode(&members)), gpu };
         let wishes = world.exchange("the members of a group", &encode(&wish))?;

@@ -1,0 +1,32 @@
+// Stands in for a collective on a link of limited speed: it holds as many SMs as NCCL would, for as long, and moves
+// as many bytes through this GPU's memory.
+
+// Reads `members` parts of `len` vectors, `from_step` apart, and writes the first `written` of them side by side.
+extern "C" __global__ void __launch_bounds__(512) paced_copy(
+    const uint4* from, uint4* to, u64 from_step, u64 len, u64 members, u64 written, u64 nanoseconds) {
+    constexpr int AHEAD = 8;
+    const u64 begun = global_nanoseconds(), stride = (u64)gridDim.x * blockDim.x;
+    const u64 rounds = (len + AHEAD * stride - 1) / (AHEAD * stride);
+    const float nanoseconds_per_round = (float)nanoseconds / (float)(members * rounds);
+    for (u64 member = 0; member < members; ++member) {
+        for (u64 round = 0; round < rounds; ++round) {
+            const u64 first = round * AHEAD * stride + (u64)blockIdx.x * blockDim.x + threadIdx.x;
+            uint4 values[AHEAD];
+#pragma unroll
+            for (int k = 0; k < AHEAD; ++k) {
+                // Volatile, so that parts which are not written are still read.
+                if (first + k * stride < len) {
+                    asm volatile("ld.volatile.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+                                 : "=r"(values[k].x), "=r"(values[k].y), "=r"(values[k].z), "=r"(values[k].w)
+                                 : "l"(from + member * from_step + first + k * stride));
+                }
+            }
+#pragma unroll
+            for (int k = 0; k < AHEAD; ++k) {
+                if (member < written && first + k * stride < len) to[member * len + first + k * stride] = values[k];
+            }
+            const u64 due = (u64)((float)(member * rounds + round + 1) * nanoseconds_per_round);
+            while (global_nanoseconds() - begun < due) __nanosleep(200);
+        }
+    }
+}

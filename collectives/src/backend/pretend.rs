@@ -1,0 +1,64 @@
+//! Collectives with ranks that do not exist, for benchmarks.
+//!
+//! Every absent rank seems to hold the same weights as this one, since zeros would multiply faster than real values,
+//! and to add nothing to a sum.
+
+use std::time::Duration;
+
+use flatshard_kernels::cuda::{Launch, Program};
+use flatshard_kernels::{Result, Stream, View};
+
+use crate::collective::{Call, Collective};
+
+pub(super) const PACED_COPY: Program = Program::new("paced_copy", include_str!("pretend.cu"));
+
+/// The SMs that a simulated collective takes. NCCL takes one for each of its channels, of which it has up to 32.
+const CHANNELS: usize = 24;
+const VECTOR_BYTES: usize = 16;
+
+/// The world that a lone rank pretends to be the first of.
+#[derive(Clone, Copy)]
+pub(crate) struct Pretence {
+    pub size: usize,
+    /// `None` if sending takes no time.
+    pub bytes_per_second: Option<f64>,
+}
+
+impl Pretence {
+    /// This rank is the group's first member.
+    pub fn enqueue(self, stream: &Stream, call: &Call) -> Result<()> {
+        let (send, recv) = (call.send.view(), call.recv.view());
+        let (len, spreads) = match call.kind {
+            Collective::AllReduce => (0, false),
+            Collective::ReduceScatter => (recv.len(), false),
+            Collective::AllGather | Collective::AllToAll => (recv.len() / call.members, true),
+        };
+        let written = if spreads { call.members } else { 1 };
+        if let Some(speed) = self.bytes_per_second {
+            let pause = Duration::from_secs_f64(call.bytes_sent() as f64 / speed);
+            let aligned = |view: View| view.address().is_multiple_of(VECTOR_BYTES as u64);
+            let in_vectors = call.part_bytes().is_multiple_of(VECTOR_BYTES)
+                && call.part_bytes() * call.members == call.whole_bytes();
+            if let Some(cuda) = stream.cuda().filter(|_| in_vectors && aligned(send) && aligned(recv)) {
+                let vectors = call.part_bytes() / VECTOR_BYTES;
+                let (from_step, nanoseconds) = (if spreads { 0 } else { vectors }, pause.as_nanos() as u64);
+                // So much shared memory that no two blocks share an SM.
+                let launch = Launch { shared_bytes: cuda.context().max_shared_bytes(), ..Launch::new(CHANNELS, 512) };
+                let (from, to) = (send.address(), recv.address());
+                // SAFETY: the arguments are the kernel's, and the call's sizes were checked: `send` holds all parts
+                // unless one is spread, and `recv` holds those that are written.
+                return unsafe {
+                    cuda.launch(
+                        &PACED_COPY,
+                        "paced_copy",
+                        launch,
+                        &[&from, &to, &from_step, &vectors, &call.members, &written, &nanoseconds],
+                    )
+                };
+            }
+            stream.delay(pause)?;
+        }
+        (0..written)
+            .try_for_each(|member| stream.copy(send.slice(0..len)?, recv.slice(member * len..(member + 1) * len)?))
+    }
+}
