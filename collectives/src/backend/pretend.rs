@@ -10,7 +10,7 @@ use flatshard_kernels::{Result, Stream, View};
 
 use crate::collective::{Call, Collective};
 
-pub(super) const PACED_COPY: Program = Program::new("paced_copy", include_str!("pretend.cu"));
+const PACED_COPY: Program = Program::new("paced_copy", include_str!("pretend.cu"));
 
 /// The SMs that a simulated collective takes. NCCL takes one for each of its channels, of which it has up to 32.
 const CHANNELS: usize = 24;
@@ -60,5 +60,14 @@ impl Pretence {
         }
         (0..written)
             .try_for_each(|member| stream.copy(send.slice(0..len)?, recv.slice(member * len..(member + 1) * len)?))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    #[ignore = "needs NVRTC"]
+    fn nvrtc_compiles_the_paced_copy() {
+        assert!(flatshard_kernels::cuda::compile(&super::PACED_COPY, 80).unwrap().starts_with(b"\x7fELF"));
     }
 }

@@ -180,6 +180,7 @@ impl Fsdp {
         state: &S,
         options: &SaveOptions,
     ) -> Result<()> {
+        self.check_ranks_are_real()?;
         self.wait_for_save()?;
         self.executor.check()?;
         let (start, step, peers) = (Instant::now(), self.steps, Peers::new(&self.saver.channel));
@@ -201,9 +202,19 @@ impl Fsdp {
     /// the folder, checks that all ranks see it and that it holds no other run's checkpoints, and allocates the
     /// snapshot. To go on with the run in `folder`, [`load`](Self::load) from it first. Collective.
     pub fn prepare_save(&mut self, folder: impl AsRef<Path>) -> Result<()> {
+        self.check_ranks_are_real()?;
         self.wait_for_save()?;
         let peers = Peers::new(&self.saver.channel);
         self.saver.tools = Some(self.take_tools(&peers, folder.as_ref()).map_err(checkpoint_error)?);
+        Ok(())
+    }
+
+    fn check_ranks_are_real(&self) -> Result<()> {
+        let reason = "the other ranks' shards do not exist";
+        flatshard_kernels::ensure!(
+            !self.world().is_pretended(),
+            "a pretended world cannot save a checkpoint: {reason}"
+        );
         Ok(())
     }
 

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::{Arc, OnceLock};
 
 use flatshard_collectives::{Group, World};
-use flatshard_kernels::{DType, Device, Error, ErrorKind, Event, Result, Stream, Tensor, View, Write, ops};
+use flatshard_kernels::{Activity, DType, Device, Error, ErrorKind, Event, Result, Stream, Tensor, View, Write, ops};
 
 use super::Perturbation;
 use super::main_grad::Ledger;
@@ -164,7 +164,10 @@ impl Executor {
         if !queued_earlier {
             self.pause(op.lane, index)?;
         }
+        let is_visit = matches!(op.action, Action::Visit { .. });
+        let span = is_visit.then(|| stream.span(Activity::Unit, || cursor.schedule.describe(&self.plan, op)));
         let output = work(op)?;
+        drop(span);
         for &region in op.releases.iter().filter(|_| self.perturbation.poison) {
             ops::fill(stream, self.view(region)?, f32::NAN)?;
         }

@@ -3,7 +3,7 @@
 use std::cell::Cell;
 
 use flatshard_kernels::ops::ExactSum;
-use flatshard_kernels::{Error, ErrorKind, Result};
+use flatshard_kernels::{Activity, Error, ErrorKind, Result};
 
 use super::Fsdp;
 use crate::mesh::Cut;
@@ -97,6 +97,8 @@ impl Fsdp {
         let Some(optimizer) = &mut self.optimizer else { return Ok(()) };
         for (index, bucket) in plan.update_order().into_iter().enumerate() {
             executor.pause_update(index)?;
+            let name = || format!("the update of {}", plan.unit_name(bucket));
+            let _span = executor.stream(Lane::Update).span(Activity::Unit, name);
             let buffers = &plan.buffers[bucket];
             for piece in plan.pieces(bucket, buffers.main.range()).filter(|piece| due[piece.param]) {
                 let (param, at) = (&plan.spec.params[piece.param], &piece.in_bucket);
