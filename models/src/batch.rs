@@ -1,0 +1,55 @@
+//! The tokens of one micro-batch.
+
+use flatshard_kernels::ops::IGNORED;
+use flatshard_kernels::{Result, ensure};
+
+/// Sequences of equal length, one after the other.
+#[derive(Clone, Copy, Debug)]
+pub struct Batch<'a> {
+    pub(crate) seq_length: usize,
+    pub(crate) tokens: &'a [u32],
+    pub(crate) targets: &'a [u32],
+    pub(crate) positions: Option<&'a [u32]>,
+}
+
+impl<'a> Batch<'a> {
+    /// The target of a token whose prediction does not count.
+    pub const IGNORED: u32 = IGNORED;
+
+    /// Sequences of `seq_length` tokens. `targets` holds the token that should follow each, or [`Batch::IGNORED`].
+    pub fn new(seq_length: usize, tokens: &'a [u32], targets: &'a [u32]) -> Self {
+        Self { seq_length, tokens, targets, positions: None }
+    }
+
+    /// Packs several samples into a sequence, without attention between them. `positions` holds each token's place
+    /// within its sample, so a 0 starts a sample.
+    #[must_use]
+    pub fn packed(self, positions: &'a [u32]) -> Self {
+        Self { positions: Some(positions), ..self }
+    }
+
+    pub(crate) fn sequences(&self) -> usize {
+        self.tokens.len() / self.seq_length
+    }
+
+    pub(crate) fn check(&self, vocab: usize, most_sequences: usize, longest: usize) -> Result<()> {
+        let (length, count) = (self.seq_length, self.tokens.len());
+        ensure!(count > 0 && count.is_multiple_of(length), "{count} tokens are not one or more sequences of {length}");
+        ensure!(
+            length <= longest && self.sequences() <= most_sequences,
+            "a batch of {} x {length} tokens exceeds the {most_sequences} x {longest} that the model was declared for",
+            self.sequences()
+        );
+        ensure!(self.targets.len() == count, "the batch has {count} tokens and {} targets", self.targets.len());
+        let targets = self.targets.iter().filter(|&&target| target != IGNORED);
+        let highest = self.tokens.iter().chain(targets).max().map_or(0, |&id| id as usize);
+        ensure!(highest < vocab, "token {highest} is outside the model's vocabulary of {vocab}");
+        let Some(positions) = self.positions else { return Ok(()) };
+        let counts_up = |row: &[u32]| row[0] == 0 && row.windows(2).all(|pair| pair[1] == 0 || pair[1] == pair[0] + 1);
+        ensure!(
+            positions.len() == count && positions.chunks(length).all(counts_up),
+            "there must be one position for each token, counting up from 0 in each sequence and each sample"
+        );
+        Ok(())
+    }
+}

@@ -1,0 +1,118 @@
+//! The first half of a block: norm, one matmul for queries, keys and values, attention, and the output matmul.
+
+use flatshard_fsdp::{BackwardUnit, Unit, UnitId};
+use flatshard_kernels::{Result, View, ops};
+
+use super::linear::{Linear, Shape};
+use super::norm::Norm;
+use super::{Parameters, Saved};
+use crate::buffers::Frame;
+use crate::config::Family;
+
+#[derive(Debug)]
+pub(super) struct SelfAttention {
+    pub norm: Norm,
+    qkv: Linear,
+    /// Qwen3's norms on each head's queries and keys.
+    head_norms: Option<[Norm; 2]>,
+    out: Linear,
+    window: Option<usize>,
+}
+
+impl SelfAttention {
+    pub fn declare(params: &mut Parameters, unit: UnitId, prefix: &str, window: Option<usize>) -> Self {
+        let config = params.config;
+        let (q, kv, name) = (config.q_width(), config.kv_width(), |name: &str| format!("{prefix}.{name}"));
+        let (norm, qkv, out) = match config.family {
+            Family::Llama => {
+                let qkv = [("self_attn.q_proj", q), ("self_attn.k_proj", kv), ("self_attn.v_proj", kv)];
+                ("input_layernorm", qkv.to_vec(), "self_attn.o_proj")
+            }
+            Family::Gpt2 => ("ln_1", vec![("attn.c_attn", 3 * q)], "attn.c_proj"),
+        };
+        let qkv: Vec<_> = qkv.into_iter().map(|(layer, outputs)| (name(layer), outputs)).collect();
+        let qkv_shape = Shape { inputs: config.hidden, bias: config.biases.qkv, residual: false };
+        let out_shape = Shape { inputs: q, bias: config.biases.attention_out, residual: true };
+        Self {
+            norm: Norm::declare(params, unit, &name(norm), config.hidden),
+            qkv: Linear::declare(params, unit, &qkv, qkv_shape),
+            head_norms: config.qk_norm.then(|| {
+                ["self_attn.q_norm", "self_attn.k_norm"]
+                    .map(|norm| Norm::declare(params, unit, &name(norm), config.head_dim))
+            }),
+            out: Linear::declare(params, unit, &[(name(out), config.hidden)], out_shape),
+            window,
+        }
+    }
+
+    /// From `normed` to `output`.
+    pub fn forward(&self, unit: &Unit, frame: Frame, saved: &Saved, output: View) -> Result<()> {
+        let (qkv, attended) = (frame.rows(saved.qkv)?, frame.rows(saved.attended)?);
+        self.qkv.forward(unit, frame.rows(frame.shared.normed)?, qkv)?;
+        let [q, k] = split_qk(frame, self.rotate(unit, frame, qkv)?)?;
+        let attention = frame.attention(self.window)?;
+        let lse = frame.whole(saved.lse).slice(0..attention.lse_len())?;
+        attention.forward(unit.stream(), q, k, values(frame, qkv)?, attended, lse)?;
+        self.out.forward(unit, attended, output)
+    }
+
+    /// Takes the gradient of the residual stream from after this half of the block to before it.
+    pub fn backward(&self, unit: &BackwardUnit, frame: Frame, saved: &Saved) -> Result<()> {
+        let shared = frame.shared;
+        let (qkv, attended, d_residual) =
+            (frame.rows(saved.qkv)?, frame.rows(saved.attended)?, frame.rows(shared.residual)?);
+        let (d_qkv, d_attended, normed) =
+            (frame.rows(shared.d_qkv)?, frame.rows(shared.d_attended)?, frame.rows(shared.normed)?);
+        self.out.backward(unit, d_residual, d_attended)?;
+        self.out.accumulate(unit, d_residual, attended)?;
+
+        // Without head norms, the forward pass rotated the saved queries and keys in place.
+        let rotated = if self.head_norms.is_some() { self.rotate(unit, frame, qkv)? } else { qkv };
+        let ([q, k], [dq, dk]) = (split_qk(frame, rotated)?, split_qk(frame, d_qkv)?);
+        let (v, dv) = (values(frame, qkv)?, values(frame, d_qkv)?);
+        let attention = frame.attention(self.window)?;
+        let lse = frame.whole(saved.lse).slice(0..attention.lse_len())?;
+        let workspace = frame.whole(shared.attention_workspace).slice(0..attention.workspace_len())?;
+        attention.backward(unit.stream(), q, k, v, attended, lse, d_attended, dq, dk, dv, workspace)?;
+        if frame.config.rope.is_some() {
+            ops::rope_backward(
+                unit.stream(),
+                joined_qk(frame, d_qkv)?,
+                frame.whole(shared.rope_table),
+                frame.positions()?,
+            )?;
+        }
+        for ((norm, x), dy) in self.head_norms.iter().flatten().zip(split_qk(frame, qkv)?).zip([dq, dk]) {
+            norm.backward_into(unit, frame, x, dy, dy)?;
+        }
+
+        self.qkv.backward(unit, d_qkv, normed)?;
+        self.norm.backward_into_residual(unit, frame, frame.rows(saved.input)?)?;
+        self.qkv.accumulate(unit, d_qkv, normed)
+    }
+
+    /// Applies the head norms and RoPE, where the model has them, and returns the queries and keys side by side.
+    fn rotate<'a>(&self, unit: &Unit, frame: Frame<'a>, qkv: View<'a>) -> Result<View<'a>> {
+        let qk = if self.head_norms.is_some() { frame.rows(frame.shared.normed_qk)? } else { joined_qk(frame, qkv)? };
+        for ((norm, x), y) in self.head_norms.iter().flatten().zip(split_qk(frame, qkv)?).zip(split_qk(frame, qk)?) {
+            norm.op(unit)?.forward(unit.stream(), x, y)?;
+        }
+        if frame.config.rope.is_some() {
+            ops::rope(unit.stream(), qk, frame.whole(frame.shared.rope_table), frame.positions()?)?;
+        }
+        Ok(qk)
+    }
+}
+
+fn joined_qk<'a>(frame: Frame, qkv: View<'a>) -> Result<View<'a>> {
+    qkv.slice_cols(0..frame.config.q_width() + frame.config.kv_width())
+}
+
+fn split_qk<'a>(frame: Frame, qk: View<'a>) -> Result<[View<'a>; 2]> {
+    let (q, kv) = (frame.config.q_width(), frame.config.kv_width());
+    Ok([qk.slice_cols(0..q)?, qk.slice_cols(q..q + kv)?])
+}
+
+fn values<'a>(frame: Frame, qkv: View<'a>) -> Result<View<'a>> {
+    qkv.slice_cols(qkv.cols() - frame.config.kv_width()..qkv.cols())
+}

@@ -1,0 +1,69 @@
+//! Loading a Hugging Face folder into the engine.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+
+use flatshard_checkpoints::hf::Weights;
+use flatshard_fsdp::Fsdp;
+use flatshard_kernels::{Error, Result};
+
+use crate::LanguageModel;
+use crate::layers::Parameter;
+
+/// Tensors that old files hold and that are no parameters.
+const BUFFERS: [&str; 3] = [".attn.bias", ".attn.masked_bias", ".rotary_emb.inv_freq"];
+
+const HEAD: &str = "lm_head.weight";
+
+impl LanguageModel {
+    /// Loads the safetensors files of a model folder. Each rank reads only its own shards.
+    pub fn load_weights(&self, fsdp: &mut Fsdp, folder: impl AsRef<Path>) -> Result<()> {
+        let weights = Weights::open(&folder).map_err(Error::invalid)?;
+        check(&weights, &self.blueprint.parameters).map_err(|error| error.context(folder.as_ref().display()))?;
+        fsdp.load_weights(|name, range, out| {
+            weights.read_f32(stored_name(&weights, name), range.start, out).map_err(Error::invalid)
+        })
+    }
+}
+
+/// A model that was saved without its head lacks the first part of each name.
+fn stored_name<'a>(weights: &Weights, name: &'a str) -> &'a str {
+    let short = name.strip_prefix("model.").or(name.strip_prefix("transformer."));
+    short.filter(|short| weights.tensor(short).is_some()).unwrap_or(name)
+}
+
+fn check(weights: &Weights, parameters: &[Parameter]) -> Result<()> {
+    let mut differences = Vec::new();
+    let mut left: BTreeSet<&str> = weights.tensors().iter().map(|tensor| tensor.name.as_str()).collect();
+    for Parameter { name, shape, .. } in parameters {
+        let name = stored_name(weights, name);
+        left.remove(name);
+        match weights.tensor(name) {
+            None => differences.push(format!("{name} is missing")),
+            Some(found) if found.shape != *shape => {
+                differences.push(format!("{name} is {:?}, not {shape:?}", found.shape))
+            }
+            Some(_) => {}
+        }
+    }
+    // A tied model's file may repeat the embedding as its head.
+    if left.remove(HEAD) && !start_alike(weights, HEAD, stored_name(weights, &parameters[0].name)) {
+        differences.push(format!("{HEAD} differs from the embedding, but tie_word_embeddings is true"));
+    }
+    left.retain(|name| !BUFFERS.iter().any(|ending| name.ends_with(ending)));
+    differences.extend(left.iter().map(|name| format!("{name} has no place in the model")));
+    let (count, shown) = (differences.len(), differences.len().min(4));
+    if count == 0 {
+        return Ok(());
+    }
+    let more = if count > shown { format!("; and {} more", count - shown) } else { String::new() };
+    Err(Error::invalid(format_args!("the weights do not fit config.json: {}{more}", differences[..shown].join("; "))))
+}
+
+fn start_alike(weights: &Weights, a: &str, b: &str) -> bool {
+    let start = |name| {
+        let mut values = vec![0.0; weights.tensor(name)?.elements().min(1 << 20)];
+        weights.read_f32(name, 0, &mut values).ok().map(|()| values)
+    };
+    start(a) == start(b)
+}

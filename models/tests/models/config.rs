@@ -1,0 +1,50 @@
+use flatshard_fsdp::ModelSpec;
+use flatshard_kernels::Result;
+use flatshard_models::{Blueprint, Config, ModelOptions};
+use serde_json::{Value, json};
+
+pub fn small(changes: Value) -> Result<Config> {
+    let mut config = json!({
+        "model_type": "llama", "vocab_size": 31, "hidden_size": 12, "intermediate_size": 20, "num_hidden_layers": 2,
+        "num_attention_heads": 2, "num_key_value_heads": 1, "initializer_range": 0.3,
+    });
+    changes.as_object().unwrap().iter().for_each(|(key, value)| config[key] = value.clone());
+    Config::from_json(&config.to_string())
+}
+
+#[test]
+fn what_changes_the_math_and_is_not_supported_is_refused_by_name() {
+    let cases = [
+        (json!({ "model_type": "gemma" }), "model_type is \"gemma\""),
+        (json!({ "hidden_act": "gelu" }), "hidden_act = \"gelu\""),
+        (json!({ "rope_scaling": { "type": "yarn", "factor": 4 } }), "rope_scaling: rope_type \"yarn\""),
+        (json!({ "rope_parameters": { "rope_type": "llama3" } }), "rope_parameters: low_freq_factor is missing"),
+        (json!({ "rope_theta": 1e4, "rope_parameters": { "rope_theta": 5e5 } }), "rope_theta is 10000, but 500000"),
+        (json!({ "partial_rotary_factor": 0.5 }), "partial_rotary_factor = 0.5"),
+        (json!({ "quantization_config": {} }), "quantization_config"),
+        (json!({ "num_key_value_heads": 3 }), "num_attention_heads (2) must be a multiple"),
+        (json!({ "hidden_size": 0 }), "hidden_size must be a whole number"),
+        (json!({ "vocab_size": null }), "vocab_size is missing"),
+        (json!({ "head_dim": 512 }), "a head size (head_dim) of 512"),
+        (json!({ "model_type": "mistral", "layer_types": ["linear", "linear"] }), "\"linear\" in layer_types"),
+        (json!({ "model_type": "gpt2", "scale_attn_by_inverse_layer_idx": true }), "scale_attn_by_inverse_layer_idx"),
+    ];
+    for (changes, want) in cases {
+        let message = small(changes).unwrap_err().to_string();
+        assert!(message.starts_with(want), "{message}");
+    }
+}
+
+#[test]
+fn published_models_have_their_published_sizes() {
+    let count = |config: Value| {
+        let config = Config::from_json(&config.to_string()).unwrap();
+        Blueprint::new(&mut ModelSpec::new(), &config, &ModelOptions::new(1, 8)).unwrap().parameter_count()
+    };
+    assert_eq!(count(json!({ "model_type": "gpt2" })), 124_439_808);
+    let mistral_7b = json!({
+        "model_type": "mistral", "vocab_size": 32000, "hidden_size": 4096, "intermediate_size": 14336,
+        "num_hidden_layers": 32, "num_attention_heads": 32,
+    });
+    assert_eq!(count(mistral_7b), 7_241_732_096);
+}

@@ -1,0 +1,4 @@
+//! The models as library types. `tests/train` in the workspace's root checks their numbers against PyTorch.
+
+mod config;
+mod own_loss;
