@@ -30,7 +30,6 @@ pub(super) struct Nodes {
 
 impl Nodes {
     /// Whether even a single rank on this node needs a launcher above it.
-    #[allow(dead_code, reason = "for `train`")]
     pub(super) fn need_launcher(&self) -> bool {
         self.nnodes != 1 || self.node_rank != 0 || self.max_restarts > 0
     }

@@ -1,12 +1,54 @@
 //! `flatshard train`.
 
 use std::process::ExitCode;
+use std::time::Duration;
 
-use flatshard_kernels::{Error, Result};
+use flatshard_collectives::{Launch, Launcher, World};
+use flatshard_kernels::Result;
+use flatshard_trainer::settings::Settings;
+
+use super::launch::{Nodes, seconds};
+use super::log;
+
+const EXAMPLES: &str = "\
+Examples:
+  flatshard train
+      Train the built-in model on the built-in text.
+  flatshard train --model HuggingFaceTB/SmolLM2-135M-Instruct --data-path chats.jsonl --pack --epochs 3
+      Fine-tune a model from the hub on chats.
+  flatshard train --model config.json --data-path 0.7 web.npy 0.3 code.npy --nproc-per-node 8 \\
+      --seq-length 2048 --micro-batch-size 4 --global-batch-size 256 --train-iters 10000 --split 99,1
+      Train from scratch on a blend, on eight GPUs.";
 
 #[derive(clap::Args)]
-pub(super) struct Args {}
+#[command(after_help = EXAMPLES)]
+pub(super) struct Args {
+    /// Ranks to start on this node; under a launcher, its environment decides [default: 1; 2 for the built-in model on a CPU]
+    #[arg(long, value_name = "N", alias = "nproc_per_node")]
+    nproc_per_node: Option<usize>,
+    /// How long to wait for a rank or a node [default: 300]
+    #[arg(long, value_name = "SECONDS", value_parser = seconds)]
+    timeout: Option<Duration>,
+    #[command(flatten)]
+    settings: Settings,
+    #[command(flatten)]
+    nodes: Nodes,
+}
 
-pub(super) fn run(_: Args) -> Result<ExitCode> {
-    Err(Error::invalid("training is not built yet"))
+pub(super) fn run(args: Args) -> Result<ExitCode> {
+    let settings = &args.settings;
+    if Launcher::detect()?.is_none() {
+        let gpus = settings.engine.device.gpus()?;
+        let ranks = args.nproc_per_node.unwrap_or(if gpus == 0 && settings.model.model.is_none() { 2 } else { 1 });
+        if args.nproc_per_node.is_none() && gpus > 1 {
+            tracing::info!("using 1 of {gpus} GPUs; --nproc-per-node {gpus} uses all");
+        }
+        if ranks != 1 || args.nodes.need_launcher() {
+            return args.nodes.launch(Launch::of_this_program()?, ranks, args.timeout);
+        }
+    }
+    Ok(World::run(args.timeout, |world| {
+        log::set_rank(world.rank());
+        flatshard_trainer::train(settings, world)
+    }))
 }

@@ -1,3 +1,32 @@
 //! Data, the training loop and metrics of the flatshard command.
 //!
 //! Only what the `flatshard` crate re-exports is stable.
+
+pub mod chat;
+mod course;
+pub mod data;
+mod files;
+mod job;
+mod memory;
+mod progress;
+mod schedule;
+pub mod settings;
+pub mod source;
+mod text;
+mod tokenizer;
+mod trainer;
+mod watch;
+
+pub use course::{Course, Position};
+pub use job::Job;
+pub use schedule::Schedule;
+pub use text::read_text;
+pub use tokenizer::Tokenizer;
+pub use trainer::{Trainer, train};
+
+/// Property tests run the same cases every time.
+#[cfg(test)]
+fn seeded_cases(cases: u32) -> proptest::test_runner::Config {
+    use proptest::test_runner::{Config, RngSeed};
+    Config { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
+}

@@ -1,0 +1,150 @@
+#!/usr/bin/env python3
+"""Checks `flatshard train` on one GPU, in about a minute. Ranks beyond the first are NCCL ranks that share it.
+
+  gpu_checks.py --flatshard target/release/flatshard --tokens text.npy
+
+The token file holds at least 1.7 million tokens of real text, with ids below 49,152. Needs torch and transformers.
+"""
+
+import argparse
+import json
+import math
+import runpy
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+FIXTURES = ROOT / "tests/fixtures/models"
+FIXTURE_FLAGS = f"--data-path {FIXTURES / 'tokens.npy'} {(FIXTURES / 'flags.txt').read_text()}"
+
+Steps = list[dict[str, float]]
+
+
+class Failure(Exception):
+    pass
+
+
+def read_steps(path: Path) -> Steps:
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def within(got: Steps, want: Steps, keys: tuple[str, ...], tolerance: float) -> str:
+    pairs = [(a[key], b[key]) for a, b in zip(got, want, strict=True) for key in keys]
+    gap = max(math.inf if a is None else abs(a - b) / b for a, b in pairs)
+    verdict = f"largest relative difference {gap:.1e}, allowed {tolerance:.0e}"
+    if gap > tolerance:
+        raise Failure(verdict)
+    return verdict
+
+
+class Checks:
+    def __init__(self, args: argparse.Namespace, scratch: Path) -> None:
+        self.args, self.scratch = args, scratch
+
+    def run(self, flags: str) -> subprocess.CompletedProcess[str]:
+        command = [self.args.flatshard, "train", "--device", self.args.device, *flags.split()]
+        return subprocess.run(command, capture_output=True, text=True, timeout=self.args.timeout, check=False)
+
+    def train(self, flags: str) -> Steps:
+        metrics = Path(tempfile.mkdtemp(dir=self.scratch), "metrics.jsonl")
+        result = self.run(f"{flags} --metrics {metrics}")
+        if result.returncode != 0:
+            raise Failure(result.stderr[-800:])
+        return read_steps(metrics)
+
+    def fixture(self, model: str, flags: str, tolerance: float) -> str:
+        got = self.train(f"--model {FIXTURES / model} {FIXTURE_FLAGS} {flags}")
+        return within(got, read_steps(FIXTURES / model / "pytorch.jsonl"), ("loss", "grad_norm"), tolerance)
+
+    def same_bits(self, precision: str) -> str:
+        flags = f"--model {FIXTURES / 'mistral'} --mock-data --seq-length 70 --global-batch-size 4 --train-iters 20"
+        flags += f" --lr 1e-2 --deterministic-mode --precision {precision}"
+        with ThreadPoolExecutor() as pool:
+            alone, *others = pool.map(self.train, [f"{flags} --nproc-per-node {ranks}" for ranks in (1, 2, 3)])
+        return "; ".join(within(other, alone, ("loss", "grad_norm"), 0.0) for other in others)
+
+    def packing(self) -> str:
+        flags = f"--data-path {ROOT / 'trainer/tests/fixtures/chats.jsonl'} --data-cache-path {self.scratch}"
+        flags += " --train-iters 3 --nproc-per-node 1 --precision fp32"
+        padded = self.train(f"{flags} --seq-length 200 --global-batch-size 6")
+        packed = self.train(f"{flags} --seq-length 900 --global-batch-size 1 --pack")
+        return within(packed, padded, ("loss", "grad_norm"), 1e-4)
+
+    def too_large(self) -> str:
+        result = self.run(f"--model {ROOT / 'benches/models/llama-8b.json'} --mock-data --seq-length 2048")
+        if result.returncode != 1 or "it would fit" not in result.stderr:
+            raise Failure(result.stderr)
+        return result.stderr.strip()
+
+    def real_text(self, others: list[Future[bool]]) -> str:
+        import torch
+        from transformers import AutoConfig, AutoModelForCausalLM
+
+        model, metrics = self.scratch / "initial", self.scratch / "pytorch.jsonl"
+        torch.manual_seed(0)
+        with torch.device(self.args.device):
+            AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(self.args.config)).save_pretrained(model)
+        flags = f"""--model {model} --data-path {self.args.tokens} --no-shuffle --precision bf16 --train-iters 200
+            --seq-length {self.args.seq_length} --micro-batch-size 16 --global-batch-size 16
+            --lr 3e-4 --min-lr 3e-5 --lr-warmup-iters 20 --lr-decay-style cosine"""
+        # Ranks that wait for each other on a shared GPU would take most of its time.
+        wait(others)
+        with ThreadPoolExecutor() as pool:
+            ours = pool.submit(self.train, flags)
+            sys.argv = ["reference.py", "train", "--device", self.args.device, "--metrics", str(metrics), *flags.split()]
+            runpy.run_path(str(ROOT / "scripts/reference.py"), run_name="__main__")
+        got, want = ours.result(), read_steps(metrics)
+        ends = [f"{steps[0]['loss']:.3f} to {steps[-1]['loss']:.3f}" for steps in (got, want)]
+        print(f"       loss {ends[0]}; PyTorch {ends[1]}")
+        return within(got[-20:], want[-20:], ("loss",), 0.02)
+
+
+def report(name: str, check: Callable[..., str], *arguments: object) -> bool:
+    begun = time.monotonic()
+    try:
+        passed, detail = True, check(*arguments)
+    except (Failure, subprocess.TimeoutExpired) as cause:
+        passed, detail = False, str(cause)
+    print(f"{'ok    ' if passed else 'FAILED'} {name} ({time.monotonic() - begun:.0f} s): {detail}\n", end="", flush=True)
+    return passed
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--flatshard", required=True)
+    parser.add_argument("--tokens", help="without them, the 200 steps on real text are left out")
+    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
+    parser.add_argument("--config", default=str(ROOT / "benches/models/llama-135m.json"))
+    parser.add_argument("--seq-length", type=int, default=512)
+    parser.add_argument("--timeout", type=float, default=60, help="seconds for one run of flatshard")
+    args = parser.parse_args()
+
+    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(8) as pool:
+        checks, results = Checks(args, Path(scratch)), []
+
+        def start(name: str, check: Callable[..., str], *arguments: object) -> None:
+            results.append(pool.submit(report, name, check, *arguments))
+
+        for ranks in (4, 2):
+            flags = f"--precision fp32 --nproc-per-node {ranks}"
+            start(f"llama, fp32, {ranks} ranks", checks.fixture, "llama", flags, 1e-4)
+        for precision in ("fp32", "bf16"):
+            start(f"same bits on 1, 2 and 3 ranks, {precision}", checks.same_bits, precision)
+        for model in ("llama", "llama3", "mistral", "qwen2", "qwen3", "gpt2"):
+            start(f"{model}, fp32", checks.fixture, model, "--precision fp32", 1e-4)
+        start("qwen3, bf16", checks.fixture, "qwen3", "--precision bf16 --recompute", 2e-2)
+        start("gpt2, bf16", checks.fixture, "gpt2", "--precision bf16", 2e-2)
+        start("llama, fp16", checks.fixture, "llama", "--precision fp16", 5e-3)
+        start("packed chats equal padded ones", checks.packing)
+        start("a model that is too large", checks.too_large)
+        passed = not args.tokens or report("200 steps on real text, bf16", checks.real_text, results)
+        sys.exit(0 if passed and all(result.result() for result in results) else 1)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,78 @@
+#!/usr/bin/env python3
+"""Writes tests/fixtures/models: small random models, and PyTorch's losses and gradient norms for 10 steps on each.
+
+Needs torch, transformers and numpy.
+"""
+
+import json
+import runpy
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors.torch import load_file, save_file
+
+ROOT = Path(__file__).resolve().parent.parent
+FIXTURES = ROOT / "tests/fixtures/models"
+
+# 7 samples in micro-batches of 2 leave a short one, and divide by no rank count that the tests use.
+FLAGS = """--seq-length 37 --micro-batch-size 2 --global-batch-size 7 --train-iters 10
+--lr 3e-3 --min-lr 3e-4 --lr-warmup-iters 2 --lr-decay-style cosine --no-shuffle
+"""
+
+SMALL = {"num_hidden_layers": 2, "intermediate_size": 56}
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 500.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 32,
+}
+MODELS: dict[str, tuple[str, dict[str, Any]]] = {
+    "llama": ("llama", {}),
+    "llama3": (
+        "llama",
+        {**SMALL, "rope_parameters": LLAMA3_ROPE, "attention_bias": True, "mlp_bias": True, "pad_token_id": 7},
+    ),
+    "mistral": ("mistral", SMALL),
+    "qwen2": ("qwen2", {**SMALL, "use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}),
+    "qwen3": ("qwen3", {**SMALL, "num_attention_heads": 4, "num_key_value_heads": 2}),
+    "gpt2": ("gpt2", {"n_layer": 2, "n_inner": 56}),
+}
+
+
+def reference(*arguments: object) -> None:
+    sys.argv = ["reference.py", *map(str, arguments)]
+    runpy.run_path(str(ROOT / "scripts/reference.py"), run_name="__main__")
+
+
+def make(name: str, architecture: str, config: dict[str, Any], scratch: Path) -> None:
+    folder, tokens, metrics = FIXTURES / name, FIXTURES / "tokens.npy", scratch / "metrics.jsonl"
+    folder.mkdir(parents=True, exist_ok=True)
+    reference("make", architecture, scratch, "--config", json.dumps(config))
+    (folder / "config.json").write_text((scratch / "config.json").read_text())
+    # Both trainers widen the weights, so bf16 halves the files and costs no accuracy.
+    weights = {key: value.to(torch.bfloat16) for key, value in load_file(scratch / "model.safetensors").items()}
+    save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
+    # Fewer samples than the run takes, so that it wraps around.
+    np.save(tokens, np.load(scratch / "tokens.npy")[:2000].astype(np.uint16))
+
+    reference("train", "--model", folder, "--data-path", tokens, "--metrics", metrics, *FLAGS.split())
+    steps = [json.loads(line) for line in metrics.read_text().splitlines()]
+    kept = [json.dumps({key: step[key] for key in ("step", "loss", "grad_norm", "lr")}) for step in steps]
+    (folder / "pytorch.jsonl").write_text("\n".join(kept) + "\n")
+
+
+def main() -> None:
+    for name, (architecture, config) in MODELS.items():
+        with tempfile.TemporaryDirectory() as scratch:
+            make(name, architecture, config, Path(scratch))
+    (FIXTURES / "flags.txt").write_text(FLAGS)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,7 @@
+//! The `train` and `data` commands, run as a user runs them.
+
+mod hub;
+mod pytorch;
+mod refusals;
+mod support;
+mod usage;

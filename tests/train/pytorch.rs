@@ -1,0 +1,59 @@
+//! Ten steps against PyTorch's, which `scripts/make_fixtures.py` recorded.
+
+use std::fs;
+
+use serde_json::Value;
+
+use crate::support::{Folder, assert_matches_pytorch, fixture, fixture_flags, succeed};
+
+const MODELS: [&str; 6] = ["llama", "llama3", "mistral", "qwen2", "qwen3", "gpt2"];
+
+fn check(model: &str, flags: &str, tolerance: f64) {
+    let folder = Folder::new();
+    succeed(&mut folder.command(&format!("train --model @{model} {} {flags}", fixture_flags())));
+    assert_matches_pytorch(&folder.path("metrics.jsonl"), model, tolerance);
+}
+
+#[test]
+fn every_architecture_matches_alone() {
+    MODELS.into_iter().for_each(|model| check(model, "", 1e-4));
+}
+
+#[test]
+fn every_architecture_matches_on_three_ranks_with_recomputation() {
+    MODELS.into_iter().for_each(|model| check(model, "--nproc-per-node 3 --recompute", 1e-4));
+}
+
+#[test]
+fn the_engines_options_change_nothing() {
+    let options = [
+        "--nproc-per-node 2",
+        "--nproc-per-node 2 --data-parallel-sharding-strategy no_shard --no-gradient-accumulation-fusion",
+        "--nproc-per-node 2 --data-parallel-sharding-strategy optim --no-overlap",
+        "--nproc-per-node 5 --data-parallel-sharding-strategy optim_grads --deterministic-mode",
+        "--nproc-per-node 4 --replicas 2 --outer-dp-sharding-strategy optim --keep-gathered step --prefetch 2",
+        "--use-megatron-fsdp --overlap-grad-reduce --overlap-param-gather --tensor-model-parallel-size 1",
+    ];
+    options.into_iter().for_each(|flags| check("llama", flags, 1e-4));
+}
+
+#[test]
+fn sixteen_bits_stay_near_fp32() {
+    for model in ["llama", "qwen3", "gpt2"] {
+        check(model, "--nproc-per-node 2 --bf16 --grad-reduce-in-bf16", 2e-2);
+        check(model, "--fp16", 5e-3);
+    }
+}
+
+#[test]
+fn an_old_config_saved_on_windows_means_the_same() {
+    let folder = Folder::new();
+    let mut config: Value = fs::read_to_string(fixture("llama3/config.json")).unwrap().parse().unwrap();
+    config["rope_scaling"] = config["rope_parameters"].take();
+    config["rope_theta"] = config["rope_scaling"]["rope_theta"].take();
+    let text = format!("\u{feff}{config:#}").replace('\n', "\r\n");
+    folder.write("old/config.json", text.encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>());
+    folder.write("old/model.safetensors", fs::read(fixture("llama3/model.safetensors")).unwrap());
+    succeed(&mut folder.command(&format!("train --model old {}", fixture_flags())));
+    assert_matches_pytorch(&folder.path("metrics.jsonl"), "llama3", 1e-4);
+}

@@ -1,0 +1,56 @@
+//! Each mistake gives one message that names it, however many ranks there are.
+
+use std::fs;
+
+use serde_json::{Value, json};
+
+use crate::support::{Folder, fail, fixture};
+
+fn changed_config(changes: Value) -> String {
+    let mut config: Value = fs::read_to_string(fixture("llama/config.json")).unwrap().parse().unwrap();
+    changes.as_object().unwrap().iter().for_each(|(key, value)| config[key] = value.clone());
+    config.to_string()
+}
+
+#[test]
+fn mistakes_in_flags_and_files_are_named() {
+    let folder = Folder::new();
+    folder.write("few.json", changed_config(json!({ "vocab_size": 100 })));
+    folder.write(
+        "huge.json",
+        changed_config(json!({ "hidden_size": 65536, "intermediate_size": 1 << 20, "num_hidden_layers": 100 })),
+    );
+    folder.write("other/config.json", changed_config(json!({ "intermediate_size": 96 })));
+    folder.write("other/model.safetensors", fs::read(fixture("llama/model.safetensors")).unwrap());
+    folder.write("a.txt", "some text");
+    let cases = [
+        ("--data-path missing.txt", "cannot open missing.txt"),
+        ("--model ./missing/config.json --mock-data", "cannot open ./missing/config.json"),
+        ("--model some/name --mock-data", "HF_HUB_OFFLINE is set"),
+        ("--model few.json --data-path @tokens.npy", "is outside the model's vocabulary of 100"),
+        ("--model @llama --data-path @tokens.npy --seq-length 2000", "has 2000 tokens, and one sample needs 2001"),
+        ("--seq-length 0", "--seq-length"),
+        ("--micro-batch-size 0", "--micro-batch-size"),
+        ("--global-batch-size 0", "--global-batch-size"),
+        ("--train-iters 0", "--train-iters"),
+        ("--lr nan", "--lr"),
+        ("--model huge.json --mock-data", "of memory on each rank"),
+        ("--device cuda", "--device cpu needs no GPU"),
+        ("--model @llama", "--model needs data"),
+        ("--model @llama --data-path a.txt", "name one with --tokenizer-model"),
+        ("--model other --mock-data", "model.layers.0.mlp.gate_proj.weight is [104, 48], not [96, 48]"),
+        ("--model @gpt2 --mock-data --seq-length 129", "embeddings for 128 positions"),
+        ("--freeze layers.9", "no parameter to freeze matches \"layers.9\""),
+        ("--freeze *", "every parameter is frozen"),
+        ("--eval-interval 5", "give --split or --valid-data-path"),
+        ("--replicas 3", "replicas"),
+        ("--metrics a.txt/metrics", "a.txt"),
+        ("--tensor-model-parallel-size 2", "data-parallel only"),
+    ];
+    for (flags, want) in cases {
+        for ranks in [1, 2] {
+            let message = fail(&mut folder.command(&format!("train --nproc-per-node {ranks} {flags}")));
+            assert!(message.contains(want), "{flags}: {message}");
+        }
+    }
+}

@@ -1,0 +1,30 @@
+//! What a new user sees.
+
+use crate::support::{Folder, column, succeed};
+
+#[test]
+fn with_no_model_or_data_two_ranks_learn_the_built_in_text() {
+    let folder = Folder::new();
+    let (stdout, stderr) =
+        succeed(&mut folder.command("train --train-iters 30 --seq-length 32 --metrics runs/metrics.jsonl"));
+    assert_eq!((stdout.lines().count(), stderr.matches("ranks: 2 x CPU, fp32").count()), (30, 1), "{stdout}{stderr}");
+    let losses = column(&folder.path("runs/metrics.jsonl"), "loss");
+    assert!(losses[0] > 5.0 && losses[29] < 3.2, "{losses:?}");
+}
+
+#[test]
+fn data_show_marks_what_counts_and_says_what_was_cut() {
+    let folder = Folder::new();
+    let chat = |reply| {
+        format!(
+            r#"{{"messages": [{{"role": "user", "content": "Hi"}}, {{"role": "assistant", "content": "{reply}"}}]}}"#
+        )
+    };
+    folder.write("chats.jsonl", [chat("Ahoy"), chat("A very long reply")].join("\n"));
+    let (stdout, stderr) =
+        succeed(&mut folder.command("data show --data-path chats.jsonl --seq-length 25 --no-shuffle"));
+    let want = "--- sample 1: 5 of 25 tokens count, shown ⟦so⟧\nuser: Hi<|end|>assistant: ⟦Ahoy<|end|>⟧\n\
+                --- sample 2: 6 of 25 tokens count, shown ⟦so⟧\nuser: Hi<|end|>assistant: ⟦A very⟧\n";
+    assert_eq!(stdout, want);
+    assert!(stderr.contains("1 of 2 samples are cut short"), "{stderr}");
+}

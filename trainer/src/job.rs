@@ -1,0 +1,76 @@
+//! What a run's settings amount to before any data is read or memory taken.
+
+use flatshard_fsdp::{ModelSpec, Options, Plan};
+use flatshard_kernels::Result;
+use flatshard_models::{Blueprint, Config, ModelOptions};
+
+use crate::settings::{OptimizerKind, Settings};
+
+/// The settings with their defaults filled in, for one model, kind of device and number of ranks.
+#[derive(Clone, Debug)]
+pub struct Job {
+    /// What the user said.
+    pub settings: Settings,
+    /// The model's shape.
+    pub config: Config,
+    /// How many ranks share the work.
+    pub ranks: usize,
+    /// Whether they are GPUs.
+    pub on_gpu: bool,
+}
+
+impl Job {
+    /// Whether this is the built-in model, whose defaults make a short demonstration.
+    pub(crate) fn is_builtin(&self) -> bool {
+        self.settings.model.model.is_none()
+    }
+
+    /// Tokens in a sample.
+    pub fn seq_length(&self) -> usize {
+        self.settings.data.seq_length(&self.config)
+    }
+
+    /// Samples that a rank computes at once.
+    pub fn micro_batch_size(&self) -> usize {
+        let run = &self.settings.run;
+        let size = run.micro_batch_size.unwrap_or(if self.is_builtin() { 4 } else { 1 });
+        size.min(run.global_batch_size.unwrap_or(size))
+    }
+
+    /// Samples in a step.
+    pub fn global_batch_size(&self) -> usize {
+        let micro = self.micro_batch_size();
+        self.settings.run.global_batch_size.unwrap_or(micro * self.ranks.max(8_usize.div_ceil(micro)))
+    }
+
+    /// The most micro-batches that a rank has in a step.
+    pub fn rounds(&self) -> usize {
+        self.global_batch_size().div_ceil(self.micro_batch_size() * self.ranks)
+    }
+
+    /// The engine's options.
+    pub fn options(&self) -> Options {
+        let Settings { engine, optimizer, run, .. } = &self.settings;
+        engine.options(self.on_gpu).clip_grad(optimizer.clip_grad).seed(run.seed)
+    }
+
+    /// Declares the model.
+    pub fn declare(&self) -> Result<(ModelSpec, Blueprint)> {
+        let options =
+            ModelOptions::new(self.micro_batch_size(), self.seq_length()).recompute(self.settings.engine.recompute());
+        let options = self.settings.run.freeze.iter().fold(options, ModelOptions::freeze);
+        let mut spec = ModelSpec::new();
+        let blueprint = Blueprint::new(&mut spec, &self.config, &options)?;
+        Ok((spec, blueprint))
+    }
+
+    /// Every buffer that a rank will allocate.
+    pub fn plan(&self) -> Result<Plan> {
+        let optimizer = &self.settings.optimizer;
+        let states = match optimizer.optimizer {
+            OptimizerKind::Adam => 2,
+            OptimizerKind::Sgd => usize::from(optimizer.sgd_momentum > 0.0),
+        };
+        Plan::new(&self.declare()?.0, &self.options(), self.ranks, states)
+    }
+}

@@ -1,0 +1,170 @@
+//! Flags about the device and the engine.
+
+use std::str::FromStr;
+
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use flatshard_fsdp::{Keep, Options, OuterStrategy, Precision, Strategy, Wire};
+use flatshard_kernels::{Error, Result, cuda};
+
+use super::values::{count, positive};
+
+/// Where to compute.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum DeviceChoice {
+    /// A GPU if there is one
+    Auto,
+    /// The CPU
+    Cpu,
+    /// NVIDIA GPUs
+    Cuda,
+}
+
+impl DeviceChoice {
+    /// How many GPUs are there to use. None means the CPU.
+    pub fn gpus(self) -> Result<usize> {
+        let found = match self {
+            Self::Cpu => Ok(0),
+            Self::Auto => cuda::usable_gpus(),
+            Self::Cuda => cuda::require_gpus(),
+        };
+        found.map_err(|cause| Error::new(cause.kind(), format_args!("{cause}; --device cpu needs no GPU")))
+    }
+}
+
+fn one_of<T>(all: &[T], name: fn(T) -> &'static str) -> impl TypedValueParser<Value = T> + use<T>
+where
+    T: Copy + FromStr<Err = Error> + Send + Sync + 'static,
+{
+    PossibleValuesParser::new(all.iter().map(|&choice| name(choice))).try_map(|text| text.parse())
+}
+
+/// Where and how the work is done.
+#[derive(Clone, Debug, clap::Args)]
+#[command(next_help_heading = "Device and sharding")]
+pub struct EngineSettings {
+    /// Where to compute
+    #[arg(long, default_value = "auto")]
+    pub device: DeviceChoice,
+
+    /// Compute threads of each CPU rank [default: the cores, shared among this node's ranks]
+    #[arg(long, value_parser = clap::value_parser!(u16).range(1..=1024))]
+    pub threads: Option<u16>,
+
+    /// The type of compute weights and activations [default: bf16 on a GPU, fp32 on a CPU]
+    #[arg(long, value_parser = one_of(Precision::ALL, Precision::name))]
+    pub precision: Option<Precision>,
+
+    /// The same as --precision bf16
+    #[arg(long, hide = true, conflicts_with_all = ["precision", "fp16"])]
+    pub bf16: bool,
+
+    /// The same as --precision fp16
+    #[arg(long, hide = true, conflicts_with = "precision")]
+    pub fp16: bool,
+
+    /// What is cut across ranks
+    #[arg(long, value_name = "STRATEGY", default_value_t, value_parser = one_of(Strategy::ALL, Strategy::name))]
+    pub data_parallel_sharding_strategy: Strategy,
+
+    /// Hybrid sharding: split the ranks into this many groups, each with the whole model
+    #[arg(long, alias = "num-distributed-optimizer-instances", default_value_t = 1, value_parser = count)]
+    pub replicas: usize,
+
+    /// What is cut across replicas
+    #[arg(long, value_name = "STRATEGY", default_value_t, value_parser = one_of(OuterStrategy::ALL, OuterStrategy::name))]
+    pub outer_dp_sharding_strategy: OuterStrategy,
+
+    /// The type in which gradients travel; they are always summed in fp32
+    #[arg(long, value_name = "TYPE", default_value_t, value_parser = one_of(Wire::ALL, Wire::name))]
+    pub gradient_wire: Wire,
+
+    /// The same as --gradient-wire bf16
+    #[arg(long, hide = true, conflicts_with = "gradient_wire")]
+    pub grad_reduce_in_bf16: bool,
+
+    /// Keep gathered weights until the backward pass, or for the whole step: more memory, fewer gathers
+    #[arg(long, value_name = "UNTIL", default_value_t, value_parser = one_of(Keep::ALL, Keep::name))]
+    pub keep_gathered: Keep,
+
+    /// How many units ahead weights are gathered
+    #[arg(long, value_name = "UNITS", default_value_t = 1)]
+    pub prefetch: u16,
+
+    /// Compute each block's activations again in the backward pass: less memory, more work
+    #[arg(long)]
+    pub recompute: bool,
+
+    /// The same as --recompute
+    #[arg(long, hide = true, value_parser = ["full"])]
+    pub recompute_granularity: Option<String>,
+
+    /// Write weight gradients to a temporary and add that to main_grad, for comparison
+    #[arg(long)]
+    pub no_gradient_accumulation_fusion: bool,
+
+    /// Run collectives on the compute stream, for comparison
+    #[arg(long)]
+    pub no_overlap: bool,
+
+    /// Give the same bits on any number of ranks and under any strategy
+    #[arg(long)]
+    pub deterministic_mode: bool,
+
+    /// fp16's first loss scale, which multiplies the summed loss [default: 256]
+    #[arg(long, value_name = "SCALE", value_parser = positive)]
+    pub initial_loss_scale: Option<f64>,
+
+    /// Steps without an overflow after which fp16's loss scale doubles [default: 1000]
+    #[arg(long, value_name = "STEPS", value_parser = count)]
+    pub loss_scale_window: Option<usize>,
+
+    /// Steps in a row that may be skipped for a non-finite gradient before the run stops [default: 25]
+    #[arg(long, value_name = "STEPS")]
+    pub max_skipped_steps: Option<u64>,
+}
+
+impl EngineSettings {
+    /// The compute precision, on a GPU or a CPU.
+    pub fn precision(&self, on_gpu: bool) -> Precision {
+        match self.precision {
+            Some(precision) => precision,
+            None if self.fp16 => Precision::Fp16,
+            None if self.bf16 || on_gpu => Precision::Bf16,
+            None => Precision::Fp32,
+        }
+    }
+
+    /// The type in which gradients travel.
+    pub fn wire(&self) -> Wire {
+        if self.grad_reduce_in_bf16 { Wire::Bf16 } else { self.gradient_wire }
+    }
+
+    /// Whether blocks are computed again in the backward pass.
+    pub fn recompute(&self) -> bool {
+        self.recompute || self.recompute_granularity.is_some()
+    }
+
+    pub(crate) fn options(&self, on_gpu: bool) -> Options {
+        let mut options = Options::new()
+            .strategy(self.data_parallel_sharding_strategy)
+            .replicas(self.replicas)
+            .outer_strategy(self.outer_dp_sharding_strategy)
+            .precision(self.precision(on_gpu))
+            .wire(self.wire())
+            .keep_gathered(self.keep_gathered)
+            .prefetch(self.prefetch.into())
+            .fusion(!self.no_gradient_accumulation_fusion)
+            .overlap(!self.no_overlap)
+            .deterministic(self.deterministic_mode);
+        if let Some(scale) = self.initial_loss_scale {
+            options = options.initial_loss_scale(scale);
+        }
+        if let Some(steps) = self.loss_scale_window {
+            options = options.loss_scale_window(steps as u64);
+        }
+        if let Some(steps) = self.max_skipped_steps {
+            options = options.max_skipped_steps(steps);
+        }
+        options
+    }
+}

@@ -1,0 +1,37 @@
+//! Megatron's flags that ask for what flatshard always does. They are accepted, so that a command line carries over.
+
+#[derive(Clone, Debug, clap::Args)]
+pub(super) struct MegatronSwitches {
+    #[arg(long, hide = true)]
+    use_megatron_fsdp: bool,
+    #[arg(long, hide = true)]
+    use_distributed_optimizer: bool,
+    #[arg(long, hide = true, conflicts_with = "no_overlap")]
+    overlap_grad_reduce: bool,
+    #[arg(long, hide = true, conflicts_with = "no_overlap")]
+    overlap_param_gather: bool,
+    #[arg(long, hide = true)]
+    accumulate_allreduce_grads_in_fp32: bool,
+    #[arg(long, hide = true)]
+    calculate_per_token_loss: bool,
+    #[arg(long, hide = true)]
+    init_model_with_meta_device: bool,
+    #[arg(long, hide = true)]
+    fsdp_double_buffer: bool,
+    #[arg(long, hide = true)]
+    use_flash_attn: bool,
+    #[arg(long, hide = true)]
+    log_throughput: bool,
+    #[arg(long, hide = true, value_parser = ["HuggingFaceTokenizer"])]
+    tokenizer_type: Option<String>,
+    #[arg(long, hide = true, value_parser = one)]
+    tensor_model_parallel_size: Option<u8>,
+    #[arg(long, hide = true, value_parser = one)]
+    pipeline_model_parallel_size: Option<u8>,
+    #[arg(long, hide = true, value_parser = one)]
+    context_parallel_size: Option<u8>,
+}
+
+fn one(text: &str) -> Result<u8, &'static str> {
+    if text == "1" { Ok(1) } else { Err("flatshard is data-parallel only, so it must be 1") }
+}

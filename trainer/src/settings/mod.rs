@@ -1,0 +1,139 @@
+//! The flags of `flatshard train`, in the groups that `--help` shows. They carry Megatron's names where it has one.
+
+mod data;
+mod engine;
+mod megatron;
+mod optimizer;
+mod values;
+
+use std::path::PathBuf;
+
+use flatshard_kernels::Result;
+
+pub use self::data::DataSettings;
+pub use self::engine::{DeviceChoice, EngineSettings};
+use self::megatron::MegatronSwitches;
+pub use self::optimizer::{DecayStyle, OptimizerKind, OptimizerSettings};
+use self::values::{count, positive};
+use crate::source::ModelSource;
+
+/// Everything that a user can say about a run.
+#[derive(Clone, Debug, clap::Args)]
+pub struct Settings {
+    /// The model and its tokenizer.
+    #[command(flatten)]
+    pub model: ModelSettings,
+    /// What to train on.
+    #[command(flatten)]
+    pub data: DataSettings,
+    /// How much to train.
+    #[command(flatten)]
+    pub run: RunSettings,
+    /// How weights change.
+    #[command(flatten)]
+    pub optimizer: OptimizerSettings,
+    /// Where and how the work is done.
+    #[command(flatten)]
+    pub engine: EngineSettings,
+    /// What is reported.
+    #[command(flatten)]
+    pub watch: WatchSettings,
+    #[command(flatten)]
+    megatron: MegatronSwitches,
+}
+
+/// The model and its tokenizer.
+#[derive(Clone, Debug, clap::Args)]
+#[command(next_help_heading = "Model")]
+pub struct ModelSettings {
+    /// A Hugging Face folder or hub name to fine-tune, or a config.json to train from scratch [default: built in]
+    #[arg(long)]
+    pub model: Option<String>,
+
+    /// The branch, tag or commit of a model on the hub
+    #[arg(long, default_value = "main")]
+    pub revision: String,
+
+    /// A folder, hub name or tokenizer.json whose tokenizer replaces the model's
+    #[arg(long, alias = "tokenizer", value_name = "MODEL")]
+    pub tokenizer_model: Option<String>,
+
+    /// A Jinja file, or another model's folder or hub name, whose chat template replaces the model's
+    #[arg(long, value_name = "FILE")]
+    pub chat_template: Option<String>,
+}
+
+impl ModelSettings {
+    /// Finds the model, and reads its small files.
+    pub fn open(&self) -> Result<ModelSource> {
+        let mut source = match &self.model {
+            Some(name) => ModelSource::open(name, &self.revision)?,
+            None => ModelSource::builtin(),
+        };
+        if let Some(name) = &self.tokenizer_model {
+            source.files.replace_tokenizer(name).map_err(|error| error.context("--tokenizer-model"))?;
+        }
+        if let Some(name) = &self.chat_template {
+            source.files.replace_chat_template(name).map_err(|error| error.context("--chat-template"))?;
+        }
+        Ok(source)
+    }
+}
+
+/// How much to train.
+#[derive(Clone, Debug, clap::Args)]
+#[command(next_help_heading = "Training")]
+pub struct RunSettings {
+    /// Samples that a rank computes at once [default: 1]
+    #[arg(long, value_name = "SAMPLES", value_parser = count)]
+    pub micro_batch_size: Option<usize>,
+
+    /// Samples in a step, on all ranks together; need not divide evenly [default: 8, or one micro-batch a rank if more]
+    #[arg(long, value_name = "SAMPLES", value_parser = count)]
+    pub global_batch_size: Option<usize>,
+
+    /// Steps of the whole run [default: one epoch]
+    #[arg(long, value_name = "STEPS", value_parser = count)]
+    pub train_iters: Option<usize>,
+
+    /// Passes over the data, which may be a fraction, instead of --train-iters
+    #[arg(long, value_parser = positive, conflicts_with_all = ["train_iters", "mock_data"])]
+    pub epochs: Option<f64>,
+
+    /// Samples of the whole run, instead of --train-iters
+    #[arg(long, value_name = "SAMPLES", value_parser = count, conflicts_with_all = ["train_iters", "epochs"])]
+    pub train_samples: Option<usize>,
+
+    /// Leave the parameters that match unchanged, such as 'embed_tokens', 'layers.0' or '*norm'
+    #[arg(long, value_name = "PATTERN", num_args = 1..)]
+    pub freeze: Vec<String>,
+
+    /// Decides the initial weights and the order of the data
+    #[arg(long, default_value_t = 1234)]
+    pub seed: u64,
+}
+
+/// What is reported.
+#[derive(Clone, Debug, clap::Args)]
+#[command(next_help_heading = "Watching a run")]
+pub struct WatchSettings {
+    /// Write one line of JSON for each step
+    #[arg(long, value_name = "FILE")]
+    pub metrics: Option<PathBuf>,
+
+    /// Print a line every so many steps [default: 1, or 10 under the progress bar of a terminal]
+    #[arg(long, value_name = "STEPS", value_parser = count)]
+    pub log_interval: Option<usize>,
+
+    /// Evaluate every so many steps, besides after the last one; needs --split or --valid-data-path
+    #[arg(long, value_name = "STEPS", value_parser = count)]
+    pub eval_interval: Option<usize>,
+
+    /// The most global batches of validation data in one evaluation; 0 turns evaluation off
+    #[arg(long, value_name = "BATCHES", default_value_t = 100)]
+    pub eval_iters: u32,
+
+    /// One device's peak TFLOP/s, for MFU [default: known for NVIDIA's data-centre GPUs]
+    #[arg(long, value_name = "TFLOPS", value_parser = positive)]
+    pub peak_tflops: Option<f64>,
+}

@@ -1,0 +1,81 @@
+//! Flags about the optimizer and its learning rate.
+
+use super::values::{count, fraction, not_negative, positive};
+
+/// Which optimizer runs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum OptimizerKind {
+    /// AdamW
+    #[value(alias = "adamw")]
+    Adam,
+    /// Stochastic gradient descent with momentum
+    Sgd,
+}
+
+/// How the learning rate falls after the warm-up.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum DecayStyle {
+    /// Not at all
+    Constant,
+    /// In a straight line
+    Linear,
+    /// Along half a cosine
+    Cosine,
+}
+
+/// How weights change.
+#[derive(Clone, Debug, clap::Args)]
+#[command(next_help_heading = "Optimizer")]
+pub struct OptimizerSettings {
+    /// The highest learning rate [default: 2e-5 to fine-tune, 3e-4 from scratch]
+    #[arg(long, value_parser = not_negative)]
+    pub lr: Option<f64>,
+
+    /// The learning rate at the end of the decay
+    #[arg(long, value_name = "LR", default_value_t = 0.0, value_parser = not_negative)]
+    pub min_lr: f64,
+
+    /// Steps in which the rate rises linearly [default: 0]
+    #[arg(long, value_name = "STEPS")]
+    pub lr_warmup_iters: Option<u64>,
+
+    /// The warm-up as a share of the decay's steps
+    #[arg(long, value_name = "SHARE", value_parser = fraction, conflicts_with = "lr_warmup_iters")]
+    pub lr_warmup_fraction: Option<f64>,
+
+    /// How the rate falls after the warm-up
+    #[arg(long, value_name = "STYLE", default_value = "linear")]
+    pub lr_decay_style: DecayStyle,
+
+    /// The step at which the decay ends [default: the last one]
+    #[arg(long, value_name = "STEP", value_parser = count)]
+    pub lr_decay_iters: Option<usize>,
+
+    /// Which optimizer runs
+    #[arg(long, default_value = "adam")]
+    pub optimizer: OptimizerKind,
+
+    /// Weight decay, on tensors of two or more dimensions
+    #[arg(long, value_name = "DECAY", default_value_t = 0.1, value_parser = not_negative)]
+    pub weight_decay: f64,
+
+    /// How slowly Adam's mean of gradients moves
+    #[arg(long, value_name = "BETA", default_value_t = 0.9, value_parser = fraction)]
+    pub adam_beta1: f64,
+
+    /// How slowly Adam's mean of squared gradients moves
+    #[arg(long, value_name = "BETA", default_value_t = 0.95, value_parser = fraction)]
+    pub adam_beta2: f64,
+
+    /// What Adam adds to its denominator
+    #[arg(long, value_name = "EPS", default_value = "1e-8", value_parser = positive)]
+    pub adam_eps: f64,
+
+    /// The momentum of SGD
+    #[arg(long, value_name = "MOMENTUM", default_value_t = 0.9, value_parser = fraction)]
+    pub sgd_momentum: f64,
+
+    /// The largest gradient norm; 0 turns clipping off
+    #[arg(long, value_name = "NORM", default_value_t = 1.0, value_parser = not_negative)]
+    pub clip_grad: f64,
+}

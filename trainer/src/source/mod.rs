@@ -1,0 +1,194 @@
+//! Where a model comes from: a folder, a bare config, the hub, or this program.
+
+mod builtin;
+mod hub;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use flatshard_kernels::{Error, Result, ensure};
+use flatshard_models::Config;
+use serde_json::Value;
+
+pub(crate) use self::builtin::TEXT as BUILTIN_TEXT;
+use self::hub::Repository;
+use crate::files::IoContext;
+use crate::text;
+
+const CONFIG: &str = "config.json";
+const WEIGHTS: &str = "model.safetensors";
+const WEIGHTS_INDEX: &str = "model.safetensors.index.json";
+pub(crate) const TOKENIZER: &str = "tokenizer.json";
+pub(crate) const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
+pub(crate) const CHAT_TEMPLATE: &str = "chat_template.jinja";
+const TOKENIZER_FILES: [&str; 4] = [TOKENIZER, TOKENIZER_CONFIG, "special_tokens_map.json", CHAT_TEMPLATE];
+
+/// The small files that make a model folder out of weights: its config and its tokenizer.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct ModelFiles {
+    /// Where they came from, for messages.
+    pub origin: String,
+    /// Each file's text, by its name in a model folder.
+    pub texts: BTreeMap<String, String>,
+}
+
+impl ModelFiles {
+    /// The model's config.
+    pub fn config(&self) -> Result<Config> {
+        let text = self.text(CONFIG).ok_or_else(|| Error::invalid(format_args!("{} has no {CONFIG}", self.origin)))?;
+        Config::from_json(text).map_err(|error| error.context(self.place(CONFIG)))
+    }
+
+    pub(crate) fn text(&self, name: &str) -> Option<&str> {
+        self.texts.get(name).map(String::as_str)
+    }
+
+    /// A JSON file's content, or null if it is absent.
+    pub(crate) fn json(&self, name: &str) -> Result<Value> {
+        let parsed = self.text(name).map_or(Ok(Value::Null), serde_json::from_str);
+        parsed.map_err(|cause| Error::invalid(cause).context(self.place(name)))
+    }
+
+    pub(crate) fn place(&self, name: &str) -> String {
+        if self.origin.ends_with(name) { self.origin.clone() } else { format!("{name} of {}", self.origin) }
+    }
+
+    fn add(&mut self, place: &Place, names: &[&str]) -> Result<()> {
+        for &name in names {
+            if let Some(path) = place.file(name)? {
+                self.texts.insert(name.to_owned(), text::read_text(&path)?);
+            }
+        }
+        Ok(())
+    }
+
+    /// Replaces the tokenizer by that of a folder, a hub name or a `tokenizer.json`.
+    pub fn replace_tokenizer(&mut self, name: &str) -> Result<()> {
+        self.texts.retain(|file, _| !TOKENIZER_FILES.contains(&file.as_str()));
+        let path = Path::new(name);
+        if path.is_file() {
+            self.add(&Place::beside(path), &TOKENIZER_FILES[1..])?;
+            self.texts.insert(TOKENIZER.to_owned(), text::read_text(path)?);
+        } else {
+            self.add(&Place::find(name, "main", TOKENIZER)?, &TOKENIZER_FILES)?;
+        }
+        ensure!(self.text(TOKENIZER).is_some(), "{name} has no {TOKENIZER}");
+        Ok(())
+    }
+
+    /// Replaces the chat template by a Jinja file, or by that of another model's folder or hub name.
+    pub fn replace_chat_template(&mut self, name: &str) -> Result<()> {
+        let template = if Path::new(name).is_file() {
+            text::read_text(Path::new(name))?
+        } else {
+            ensure!(!name.ends_with(".jinja"), "the chat template {name} does not exist");
+            let mut other = Self { origin: name.to_owned(), ..Self::default() };
+            other.add(&Place::find(name, "main", TOKENIZER_CONFIG)?, &[TOKENIZER_CONFIG, CHAT_TEMPLATE])?;
+            other.chat_template()?.ok_or_else(|| Error::invalid(format_args!("{name} has no chat template")))?
+        };
+        self.texts.insert(CHAT_TEMPLATE.to_owned(), template);
+        Ok(())
+    }
+
+    /// The Jinja source of the chat template, if there is one.
+    pub(crate) fn chat_template(&self) -> Result<Option<String>> {
+        let config = self.json(TOKENIZER_CONFIG)?;
+        let inside = match &config["chat_template"] {
+            Value::Array(named) => {
+                named.iter().find(|entry| entry["name"] == "default").map(|entry| &entry["template"])
+            }
+            single => Some(single),
+        };
+        Ok(self.text(CHAT_TEMPLATE).or(inside.and_then(Value::as_str)).map(str::to_owned))
+    }
+}
+
+#[derive(Debug)]
+enum Place {
+    Folder(PathBuf),
+    Hub(Box<Repository>),
+}
+
+impl Place {
+    fn find(name: &str, revision: &str, probe: &str) -> Result<Self> {
+        if !Path::new(name).exists() && hub::is_name(name) {
+            return Ok(Self::Hub(Box::new(Repository::open(name, revision, probe)?)));
+        }
+        fs::read_dir(name).to("open", Path::new(name))?;
+        Ok(Self::Folder(name.into()))
+    }
+
+    fn beside(file: &Path) -> Self {
+        Self::Folder(file.parent().map(Path::to_owned).unwrap_or_default())
+    }
+
+    fn file(&self, name: &str) -> Result<Option<PathBuf>> {
+        Ok(match self {
+            Self::Folder(folder) => Some(folder.join(name)).filter(|path| path.exists()),
+            Self::Hub(repository) => repository.fetch(name)?.then(|| repository.folder().join(name)),
+        })
+    }
+}
+
+/// A model's files, and the way to its weights.
+#[derive(Debug)]
+pub struct ModelSource {
+    /// Its config and tokenizer.
+    pub files: ModelFiles,
+    weights: Option<Place>,
+}
+
+impl ModelSource {
+    /// Opens a model folder, a hub name at `revision`, or a bare config, which takes the tokenizer beside it.
+    /// No weights are downloaded yet.
+    pub fn open(name: &str, revision: &str) -> Result<Self> {
+        let path = Path::new(name);
+        let mut files = ModelFiles { origin: name.to_owned(), ..ModelFiles::default() };
+        let bare = path.is_file();
+        let place = if bare { Place::beside(path) } else { Place::find(name, revision, CONFIG)? };
+        if bare {
+            ensure!(!name.ends_with(".safetensors"), "{name} holds only weights; name the folder that it lies in");
+            files.texts.insert(CONFIG.to_owned(), text::read_text(path)?);
+        } else {
+            files.add(&place, &[CONFIG])?;
+        }
+        files.add(&place, &["generation_config.json"])?;
+        files.add(&place, &TOKENIZER_FILES)?;
+        Ok(Self { files, weights: (!bare).then_some(place) })
+    }
+
+    /// A model without weights of its own.
+    pub fn from_files(files: ModelFiles) -> Self {
+        Self { files, weights: None }
+    }
+
+    /// The built-in model, whose tokens are bytes.
+    pub fn builtin() -> Self {
+        Self::from_files(builtin::files())
+    }
+
+    /// Whether the model comes with weights.
+    pub fn has_weights(&self) -> bool {
+        self.weights.is_some()
+    }
+
+    /// The folder that holds the weights, after downloading them if need be.
+    pub fn weights_folder(&self) -> Result<Option<PathBuf>> {
+        let repository = match &self.weights {
+            None => return Ok(None),
+            Some(Place::Folder(folder)) => return Ok(Some(folder.clone())),
+            Some(Place::Hub(repository)) => repository,
+        };
+        if !repository.fetch(WEIGHTS)? && repository.fetch(WEIGHTS_INDEX)? {
+            let path = repository.folder().join(WEIGHTS_INDEX);
+            let index: Value = serde_json::from_str(&text::read_text(&path)?)
+                .map_err(|cause| Error::invalid(cause).context(path.display()))?;
+            let places = index["weight_map"].as_object().into_iter().flat_map(|map| map.values());
+            for file in places.filter_map(Value::as_str).collect::<BTreeSet<_>>() {
+                repository.fetch(file)?;
+            }
+        }
+        Ok(Some(repository.folder()))
+    }
+}

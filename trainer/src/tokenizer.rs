@@ -1,0 +1,138 @@
+//! A model's tokenizer, with the tokens that begin and end a text.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use flatshard_kernels::{Error, Result};
+use serde_json::Value;
+use xxhash_rust::xxh3::xxh3_128;
+
+use crate::source::{ModelFiles, TOKENIZER, TOKENIZER_CONFIG};
+
+/// Stands for the text before a cut. See [`Tokenizer::encode_continuation`].
+const ANCHOR: &str = "a";
+
+/// Turns text into tokens and back, as the model's `tokenizer.json` says.
+pub struct Tokenizer {
+    inner: tokenizers::Tokenizer,
+    start: Vec<u32>,
+    anchor: Vec<u32>,
+    /// The end token comes first.
+    stops: Vec<u32>,
+    named: BTreeMap<String, String>,
+    hash: u128,
+}
+
+impl Tokenizer {
+    /// The tokenizer among a model's files.
+    pub fn new(files: &ModelFiles) -> Result<Self> {
+        let text = files.text(TOKENIZER).ok_or_else(|| {
+            Error::invalid(format_args!(
+                "text needs a tokenizer, and {} has no {TOKENIZER}; name one with --tokenizer-model, or use token files",
+                files.origin
+            ))
+        })?;
+        let unreadable = |cause| Error::invalid(cause).context(files.place(TOKENIZER));
+        let mut inner: tokenizers::Tokenizer = text.parse().map_err(unreadable)?;
+        inner.with_padding(None).with_truncation(None).map_err(unreadable)?;
+
+        let mut named = BTreeMap::new();
+        for file in ["special_tokens_map.json", TOKENIZER_CONFIG] {
+            for (name, value) in files.json(file)?.as_object().into_iter().flatten() {
+                let content = value.as_str().or(value["content"].as_str()).filter(|_| name.ends_with("_token"));
+                named.extend(content.map(|content| (name.clone(), content.to_owned())));
+            }
+        }
+        let mut stops = Vec::from_iter(named.get("eos_token").and_then(|token| inner.token_to_id(token)));
+        for file in ["config.json", "generation_config.json"] {
+            let ids = &files.json(file)?["eos_token_id"];
+            let ids = ids.as_array().map_or(std::slice::from_ref(ids), Vec::as_slice);
+            stops.extend(ids.iter().filter_map(Value::as_u64).filter_map(|id| u32::try_from(id).ok()));
+        }
+        stops.retain(|&id| inner.id_to_token(id).is_some());
+        if let Some(end) = stops.first().and_then(|&id| inner.id_to_token(id)) {
+            named.entry("eos_token".to_owned()).or_insert(end);
+        }
+
+        let framed = inner.encode(ANCHOR, true).map_err(unreadable)?;
+        let added = framed.get_special_tokens_mask().iter().take_while(|&&added| added == 1).count();
+        let anchor = inner.encode(ANCHOR, false).map_err(unreadable)?.get_ids().to_vec();
+        Ok(Self {
+            start: framed.get_ids()[..added].to_vec(),
+            anchor,
+            stops,
+            named,
+            hash: xxh3_128(text.as_bytes()),
+            inner,
+        })
+    }
+
+    /// The tokens that the tokenizer puts before a text, such as Llama's beginning-of-text token.
+    pub fn start_tokens(&self) -> &[u32] {
+        &self.start
+    }
+
+    /// The tokens at which the model stops writing.
+    pub fn stop_tokens(&self) -> &[u32] {
+        &self.stops
+    }
+
+    /// The token that ends a document.
+    pub fn end_token(&self) -> Result<u32> {
+        self.stops.first().copied().ok_or_else(|| {
+            Error::invalid(
+                "the model names no end token; set eos_token in tokenizer_config.json, or eos_token_id in config.json",
+            )
+        })
+    }
+
+    /// The tokens of `text`, with none added.
+    pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
+        Ok(self.inner.encode_fast(text, false).map_err(Error::invalid)?.get_ids().to_vec())
+    }
+
+    /// The text of `tokens`, special ones included.
+    pub fn decode(&self, tokens: &[u32]) -> Result<String> {
+        self.inner.decode(tokens, false).map_err(Error::invalid)
+    }
+
+    /// The tokens of `text` where it follows a word. Some tokenizers mark the start of a text, and a long document
+    /// that is tokenised in pieces must get that mark only once.
+    pub(crate) fn encode_continuation(&self, text: &str) -> Result<Vec<u32>> {
+        match self.encode(&format!("{ANCHOR}{text}"))?.strip_prefix(&self.anchor[..]) {
+            Some(tokens) => Ok(tokens.to_vec()),
+            None => self.encode(text),
+        }
+    }
+
+    /// Each token of `text` with its bytes. The ranges leave no gaps, also where a tokenizer trims white space off them.
+    pub(crate) fn encode_with_ranges(&self, text: &str) -> Result<Vec<(u32, Range<usize>)>> {
+        use tokenizers::{Model, OffsetType, PreTokenizer};
+        // The steps of `encode` without its post-processor, which is what trims.
+        let mut pieces = self.inner.get_added_vocabulary().extract_and_normalize(self.inner.get_normalizer(), text);
+        if let Some(splitter) = self.inner.get_pre_tokenizer() {
+            splitter.pre_tokenize(&mut pieces).map_err(Error::invalid)?;
+        }
+        pieces.tokenize(|piece| self.inner.get_model().tokenize(piece.get())).map_err(Error::invalid)?;
+        let encoding = pieces.into_encoding(None, 0, OffsetType::Byte).map_err(Error::invalid)?;
+        Ok(encoding.get_ids().iter().zip(encoding.get_offsets()).map(|(&id, &(start, end))| (id, start..end)).collect())
+    }
+
+    /// Everything that decides which tokens a text gets.
+    pub(crate) fn fingerprint(&self) -> String {
+        format!("{:x} {:?} {:?}", self.hash, self.stops, self.named)
+    }
+
+    pub(crate) fn highest_token(&self) -> u32 {
+        self.inner.get_vocab(true).into_values().max().unwrap_or(0)
+    }
+
+    pub(crate) fn is_special(&self, token: u32) -> bool {
+        self.inner.get_added_vocabulary().get_added_tokens_decoder().get(&token).is_some_and(|added| added.special)
+    }
+
+    /// Special tokens by the names that chat templates use, such as `eos_token`.
+    pub(crate) fn named_tokens(&self) -> &BTreeMap<String, String> {
+        &self.named
+    }
+}

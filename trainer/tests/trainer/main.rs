@@ -1,0 +1,6 @@
+//! Data, chats and training, through the trainer's public items.
+
+mod chats;
+mod data;
+mod support;
+mod training;

@@ -1,0 +1,68 @@
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use clap::Parser;
+use flatshard_kernels::Result;
+use flatshard_trainer::data::{Data, Dataset};
+use flatshard_trainer::settings::Settings;
+use tempfile::TempDir;
+
+#[derive(Parser)]
+struct Flags {
+    #[command(flatten)]
+    settings: Settings,
+}
+
+pub fn fixture(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures").join(name)
+}
+
+/// A folder for a test's files and its cache.
+pub struct Scratch(TempDir);
+
+impl Scratch {
+    pub fn new() -> Self {
+        Self(tempfile::tempdir().unwrap())
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    pub fn write(&self, name: &str, content: impl AsRef<[u8]>) {
+        fs::create_dir_all(self.path(name).parent().unwrap()).unwrap();
+        fs::write(self.path(name), content).unwrap();
+    }
+
+    /// Parses flags, in which `./x` is a file here and `@x` a fixture.
+    pub fn settings(&self, flags: &str) -> Settings {
+        let word = |word: &str| match (word.strip_prefix("./"), word.strip_prefix('@')) {
+            (Some(name), _) => self.path(name),
+            (_, Some(name)) => fixture(name),
+            _ => word.into(),
+        };
+        Flags::parse_from(format!("train --device cpu --data-cache-path ./.cache {flags}").split_whitespace().map(word))
+            .settings
+    }
+
+    pub fn data(&self, flags: &str) -> Result<Data> {
+        let settings = self.settings(flags);
+        let files = settings.model.open()?.files;
+        Data::open(&settings.data, &files, settings.data.seq_length(&files.config()?), settings.run.seed)
+    }
+
+    /// The error that opening the data ends with.
+    pub fn refusal(&self, flags: &str) -> String {
+        self.data(flags).unwrap_err().to_string().replace(&format!("{}/", self.0.path().display()), "")
+    }
+}
+
+/// Each sample of an epoch, as text of the built-in model: `$` is the end token, and what counts lies in brackets.
+pub fn shown(data: &Dataset) -> Vec<String> {
+    let run = |run: &[(u32, bool)]| {
+        let text: String = run.iter().map(|&(id, _)| u8::try_from(id).map_or('$', char::from)).collect();
+        if run[0].1 { format!("[{text}]") } else { text }
+    };
+    let batch = data.read(0..data.samples()).unwrap();
+    batch.samples().map(|tokens| tokens.chunk_by(|a, b| a.1 == b.1).map(run).collect()).collect()
+}
