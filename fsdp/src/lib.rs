@@ -16,6 +16,8 @@ mod schedule;
 mod spec;
 #[cfg(any(test, feature = "testing"))]
 pub mod testing;
+#[cfg(test)]
+mod tests;
 
 pub use checkpoint::{Checkpoint, Peers, SaveOptions, SavedCheckpoint, checkpoint_error};
 pub use engine::{BackwardUnit, Builder, Fsdp, MainGrad, MicroBatch, Perturbation, Report, Step, Unit};

@@ -154,7 +154,8 @@ impl Schedule {
             Action::Tally => (vec![], vec![plan.totals.slice(totals::LOSS.start..plan.totals.len)], false),
         };
         let bytes = |regions: Vec<Region>| regions.into_iter().map(Region::bytes).collect();
-        Access { reads: bytes(reads), writes: bytes(writes), communicates }
+        // A release counts as a write, since it may poison.
+        Access { reads: bytes(reads), writes: bytes([writes, op.releases.clone()].concat()), communicates }
     }
 
     pub(crate) fn collectives(&self) -> impl Iterator<Item = &Collective> {
@@ -167,7 +168,7 @@ impl Schedule {
     pub(crate) fn bytes_sent(&self, mesh: &Mesh) -> u64 {
         let sent = |call: &Collective| {
             let (ranks, passes) = (mesh.size(call.axis), if call.kind == Kind::AllReduce { 2 } else { 1 });
-            (passes * (call.bytes() - call.bytes() / ranks)) as u64
+            (passes * call.bytes() as u128 * (ranks as u128 - 1) / ranks as u128) as u64
         };
         self.collectives().map(sent).sum()
     }

@@ -146,6 +146,7 @@ impl Case {
         if !self.passes[pass] {
             return Ok(());
         }
+        ensure!(report.grad_norm().is_finite(), "a gradient is not finite");
         for (param, want) in self.spec.params().zip(&want.grads) {
             let what = format!("main_grad of {}", param.name);
             compare(&what, &fsdp.read_state(param.id(), &format!("grad_{pass}"))?, want)?;

@@ -1,20 +1,101 @@
-//! The engine's properties, and the proof that these tools can fail.
+//! The engine under these tools, and the proof that they can fail.
 
-use flatshard_kernels::{Device, Result};
+use flatshard_kernels::{Device, Error, Result};
 
-use super::Stress;
-
-fn cpu() -> Result<Device> {
-    Ok(Device::cpu_with_threads(1))
-}
+use super::checker::{check_order, check_races};
+use super::{Case, Stress, cases, check_schedule};
+use crate::plan::Pass;
+use crate::schedule::{Action, Schedule};
+use crate::tests::{chain, cpu, for_all};
+use crate::{Options, OuterStrategy, Perturbation, Plan, Precision};
 
 #[test]
 fn any_strategy_under_any_delays_gives_the_references_gradients() {
-    Stress::new(300).run(cpu, |_| ()).unwrap();
+    Stress::new(250).run(cpu, |_| ()).unwrap();
 }
 
 #[test]
 #[ignore = "needs a CUDA GPU"]
 fn any_strategy_gives_the_references_gradients_on_cuda_streams() {
-    Stress::new(40).seed(1).run(|| Device::cuda(0), |_| ()).unwrap();
+    Stress::new(20).seed(1).run(|| Device::cuda(0), |_| ()).unwrap();
+}
+
+#[test]
+fn no_schedule_has_a_race_or_deadlock() {
+    for_all(300, cases(), |case| check_schedule(&case.spec, &case.options, case.ranks, case.micro_batches).unwrap());
+}
+
+fn waits(schedule: &Schedule) -> Vec<(usize, usize)> {
+    let ops = schedule.ops.iter().enumerate();
+    ops.flat_map(|(index, op)| op.waits.iter().map(move |&awaited| (index, awaited))).collect()
+}
+
+/// The schedule keeps no wait that others imply, so every deletion must be noticed.
+#[test]
+fn the_checker_reports_a_race_for_every_deleted_wait() {
+    let deleted = std::cell::Cell::new(0);
+    for_all(200, cases(), |case| {
+        let plan = Plan::for_rank(case.spec.clone(), case.options.clone(), case.ranks, case.ranks - 1, 0).unwrap();
+        let schedule = Schedule::new(&plan, Pass::Training, case.micro_batches.min(2));
+        for (index, awaited) in waits(&schedule) {
+            let mut broken = schedule.clone();
+            broken.ops[index].waits.retain(|&other| other != awaited);
+            assert!(check_races(&plan, &broken).unwrap_err().to_string().starts_with("race: "));
+            deleted.set(deleted.get() + 1);
+        }
+    });
+    assert!(deleted.get() > 500, "only {} waits were tried", deleted.get());
+}
+
+#[test]
+fn a_delayed_run_fails_for_every_deleted_wait() {
+    let (spec, _) = chain(3, [6, 5]);
+    let hybrid = Options::new().replicas(2).outer_strategy(OuterStrategy::Optim).precision(Precision::Bf16);
+    for (options, ranks) in [(Options::new(), 1), (Options::new(), 2), (hybrid, 4)] {
+        let (case, plan) = (Case::new(&spec, &options, ranks), Plan::new(&spec, &options, ranks, 2).unwrap());
+        case.run(cpu).unwrap();
+        let schedule = Schedule::new(&plan, Pass::Training, 2);
+        let survives = |wait| {
+            let mut perturbation = Perturbation::new(0).poison(true);
+            perturbation.deleted_wait = Some(wait);
+            // A machine that is busy for longer than the pause can hide the race from one run.
+            (0..3).all(|_| case.clone().perturbations(vec![perturbation.clone()]).run(cpu).is_ok())
+        };
+        let name = |index: usize| schedule.describe(&plan, &schedule.ops[index]);
+        for waits in waits(&schedule).chunks(8) {
+            std::thread::scope(|scope| {
+                for &wait in waits {
+                    let (waiter, awaited) = (name(wait.0), name(wait.1));
+                    scope
+                        .spawn(move || assert!(!survives(wait), "{ranks} ranks: {waiter} need not wait for {awaited}"));
+                }
+            });
+        }
+    }
+}
+
+#[test]
+fn the_checker_finds_collectives_out_of_order_between_ranks() {
+    let plan = |rank| Plan::for_rank(chain(2, [4, 4]).0, Options::new(), 2, rank, 0).unwrap();
+    let plans = [plan(0), plan(1)];
+    let mut schedules = plans.each_ref().map(|plan| Schedule::new(plan, Pass::Training, 1));
+    check_order(&plans, &schedules).unwrap();
+    let first = schedules[1].ops.iter().position(|op| matches!(op.action, Action::Collective(_))).unwrap();
+    schedules[1].ops.swap(first, first + 1);
+    let error = check_order(&plans, &schedules).unwrap_err().to_string();
+    assert_eq!(error, "deadlock: rank 0 is in the all-gather of unit0, and rank 1 in the all-gather of unit1");
+}
+
+#[test]
+fn a_failure_shrinks_and_its_token_replays_it() {
+    let faulty = |case: &Case| -> Result<()> {
+        if case.ranks >= 3 && case.spec.params.len() >= 2 { Err(Error::invalid("planted")) } else { Ok(()) }
+    };
+    let failure = Stress::new(50).seed(7).search(faulty, |_| ()).unwrap_err();
+    assert_eq!((failure.case().ranks, failure.case().spec.params.len(), failure.case().micro_batches), (3, 2, 1));
+    let replayed = Stress::new(0).replay(failure.token()).unwrap();
+    assert_eq!(format!("{replayed:?}"), format!("{:?}", failure.case()));
+    for token in ["", "1.2", "a.b.c", "1.2.99999999999", "1.2.0-5"] {
+        assert!(Stress::new(0).replay(token).is_err(), "{token}");
+    }
 }

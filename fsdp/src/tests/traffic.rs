@@ -1,0 +1,77 @@
+//! The collectives that really run, against a formula that knows nothing of the schedule.
+
+use flatshard_collectives::Collective::{self, AllGather, AllReduce, AllToAll, ReduceScatter};
+use flatshard_kernels::ops::ExactSum;
+
+use super::{chain, cpu, for_all, on_ranks, step_with};
+use crate::testing::{meshes, options};
+use crate::{Keep, Options, OuterStrategy, Strategy, Wire};
+
+/// Elements of each unit: whole blocks on any number of ranks up to 8.
+const LEN: usize = 128 * 840;
+const KINDS: [Collective; 4] = [AllGather, ReduceScatter, AllReduce, AllToAll];
+
+/// Each kind's count and bytes in a step that follows an update.
+fn formula(options: &Options, ranks: usize, units: usize, rounds: usize) -> [(u64, u64); 4] {
+    let mut expected = [(0, 0); 4];
+    let mut add = |kind: Collective, times: usize, group: usize, bytes: usize| {
+        let (entry, passes) =
+            (&mut expected[KINDS.iter().position(|&k| k == kind).unwrap()], 1 + usize::from(kind == AllReduce));
+        if group > 1 {
+            *entry = (entry.0 + times as u64, entry.1 + (times * (passes * bytes * (group - 1) / group)) as u64);
+        }
+    };
+    let (replicas, inner, strategy) = (options.replicas, ranks / options.replicas, options.strategy);
+    let (weights, grad) = (LEN * options.precision.dtype().size(), LEN * 4);
+    let wire = if options.wire == Wire::Bf16 { LEN * 2 } else { grad };
+    let outer = options.outer_strategy == OuterStrategy::Optim && replicas > 1;
+    let whole_state = strategy == Strategy::NoShard && !outer;
+    let reach = 1 + if options.overlap { options.prefetch } else { 0 };
+    for unit in 0..units {
+        if strategy == Strategy::OptimGradsParams {
+            let through_turn = options.keep != Keep::Never || 2 * (units - unit) - 1 <= reach;
+            let into_next_round = options.keep == Keep::Step || 2 * unit < reach;
+            let gathers = 1 + usize::from(!through_turn) * rounds + usize::from(!into_next_round) * (rounds - 1);
+            add(AllGather, gathers, inner, weights);
+            add(AllGather, usize::from(outer), replicas, weights / inner);
+        } else if !whole_state {
+            add(AllGather, 1, if outer { ranks } else { inner }, weights);
+        }
+        if options.deterministic {
+            add(AllToAll, rounds, ranks, wire);
+            add(AllGather, usize::from(whole_state), ranks, grad);
+            add(AllGather, usize::from(!whole_state && !outer), replicas, grad / inner);
+            continue;
+        }
+        match (options.wire, strategy) {
+            (Wire::Bf16, _) => add(AllToAll, rounds, inner, wire),
+            (_, Strategy::NoShard | Strategy::Optim) => add(ReduceScatter, 1, inner, grad),
+            _ => add(ReduceScatter, rounds, inner, grad),
+        }
+        add(if outer { ReduceScatter } else { AllReduce }, 1, replicas, grad / inner);
+        add(AllGather, usize::from(whole_state), inner, grad);
+    }
+    add(AllReduce, 1, ranks, 8 * (2 * ExactSum::LEN + 1 + units));
+    expected
+}
+
+#[test]
+fn the_count_and_bytes_of_collectives_match_the_formula() {
+    for_all(80, (options(), meshes(1), 1..5usize, 1..4usize), |(options, mesh, units, rounds)| {
+        let ((spec, ids), options) = (chain(units, [840, 128]), options.replicas(mesh.replicas));
+        let (counted, planned) = on_ranks((cpu, mesh.ranks), &spec, &options, |fsdp, _| {
+            let mut after_step = || {
+                step_with(fsdp, ids[0], &vec![1.0; rounds])?;
+                let groups = || fsdp.executor.groups.values().filter(|group| group.size() > 1).map(|g| g.traffic());
+                let sums =
+                    |kind| groups().fold((0, 0), |(count, bytes), t| (count + t.count(kind), bytes + t.bytes(kind)));
+                Ok::<_, flatshard_kernels::Error>(KINDS.map(sums))
+            };
+            let (first, second) = (after_step()?, after_step()?);
+            let counted = [0, 1, 2, 3].map(|kind| (second[kind].0 - first[kind].0, second[kind].1 - first[kind].1));
+            Ok((counted, fsdp.plan().bytes_sent(rounds)))
+        });
+        assert_eq!(counted, formula(&options, mesh.ranks, units, rounds));
+        assert_eq!(planned, counted.iter().map(|kind| kind.1).sum::<u64>());
+    });
+}
