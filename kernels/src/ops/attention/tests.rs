@@ -20,6 +20,8 @@ struct Case {
     margin: usize,
     /// The largest element of q.
     amplitude: f32,
+    /// Keys from this position on are multiplied by 16.
+    loud_from: usize,
     portable: bool,
 }
 
@@ -45,6 +47,7 @@ fn case(dtype: DType, [batch, seq, heads, kv_heads, head_dim]: [usize; 5]) -> Ca
         sample_len: None,
         margin: 8,
         amplitude: 4.0,
+        loud_from: seq,
         portable: false,
     }
 }
@@ -80,7 +83,11 @@ impl Case {
         let [q, k, v] = self.widths();
         [(0, q, self.amplitude), (1, k, 1.0), (2, v, 1.0), (3, q, 1.0)].map(|(seed, width, amplitude)| {
             let value = |bits: u64| self.dtype.round(amplitude * ((bits >> 40) as f32 / (1 << 23) as f32 - 1.0));
-            random(seed).take(self.batch * self.seq * width).map(value).collect()
+            let gain = |index: usize| if seed == 1 && index / width % self.seq >= self.loud_from { 16.0 } else { 1.0 };
+            (0..self.batch * self.seq * width)
+                .zip(random(seed))
+                .map(|(index, bits)| gain(index) * value(bits))
+                .collect()
         })
     }
 
@@ -285,7 +292,17 @@ fn repeated_runs_give_the_same_bits(device: &Device) {
     }
 }
 
+fn later_tokens_change_no_bit_of_earlier_ones(device: &Device) {
+    for head_dim in [16, 64, 128] {
+        let quiet = Case { amplitude: 12.0, ..case(DType::BF16, [1, 400, 2, 1, head_dim]) };
+        let ([before, ..], [after, ..]) = (quiet.run(device), Case { loud_from: 333, ..quiet }.run(device));
+        let earlier = 333 * 2 * head_dim;
+        assert!(before[..earlier] == after[..earlier] && before[earlier..] != after[earlier..], "{quiet:?}");
+    }
+}
+
 on_both_devices!(
+    later_tokens_change_no_bit_of_earlier_ones,
     odd_shapes_match_the_reference,
     common_head_sizes_match_the_reference_at_tile_edges,
     unaligned_views_match_the_reference,

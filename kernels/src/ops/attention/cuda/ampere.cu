@@ -8,25 +8,45 @@ constexpr int PITCH = PADDED + 8;
 
 extern __shared__ __align__(16) u8 shared_bytes[];
 
+// Starts to copy 16 bytes, or to write zeros without reading.
+DEVICE void copy_async(void* to, const void* from, bool real = true) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(real ? 16 : 0)
+                 : "memory");
+}
+
 // Starts to copy rows `row..row + ROWS` of a head. Rows past the end of the sequence become zeros.
 template <int ROWS>
 DEVICE void fetch(T* tile, const Args& a, Matrix m, int batch, int row, int head) {
-    constexpr int WIDTH = ALIGNED ? 8 : 1, CHUNKS = PADDED / WIDTH;
     const T* origin = head_at(a, m, batch, row, head);
+    if constexpr (ALIGNED) {
+        // Eight threads take 128 bytes of a row at a time.
+        int r = threadIdx.x / 8, column = threadIdx.x % 8 * 8;
+        const T* from = origin + r * m.stride + column;
+        UNROLL for (int down = 0; down < ROWS; down += THREADS / 8, from += THREADS / 8 * m.stride) {
+            UNROLL for (int across = 0; across < PADDED; across += 64) {
+                if (across + 64 > PADDED && across + column >= PADDED) continue;
+                bool real = r + down < a.seq - row && (across + 64 <= D || across + column < D);
+                copy_async(tile + (r + down) * PITCH + across + column, from + across, real);
+            }
+        }
+    } else {
 #pragma unroll 4
-    for (int i = threadIdx.x; i < ROWS * CHUNKS; i += THREADS) {
-        int r = i / CHUNKS, column = i % CHUNKS * WIDTH;
-        bool real = row + r < a.seq && column < D;
-        const T* from = real ? origin + r * m.stride + column : m.data;
-        T* to = tile + r * PITCH + column;
-        if (ALIGNED) {
-            asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
-                         "r"(real ? 16 : 0)
-                         : "memory");
-        } else {
-            *(u16*)to = real ? *(const u16*)from : 0;
+        for (int i = threadIdx.x; i < ROWS * PADDED; i += THREADS) {
+            int r = i / PADDED, column = i % PADDED;
+            tile[r * PITCH + column] = row + r < a.seq && column < D ? origin[r * m.stride + column] : T{};
         }
     }
+}
+
+// A number for each row of a tile fits in the spare bytes of its first rows, four to a row.
+template <int ROWS>
+DEVICE void fetch_numbers(T* tile, const float* from) {
+    if (threadIdx.x < ROWS / 4) copy_async(tile + threadIdx.x * PITCH + PADDED, from + 4 * threadIdx.x);
+}
+
+template <bool KEYS>
+DEVICE PerQuery<KEYS> numbers_of(const T* tile) {
+    return PerQuery<KEYS>::of_columns((const float*)(tile + lane_column() / 4 * PITCH + PADDED) + lane_column() % 4, PITCH);
 }
 
 DEVICE void await_fetches() {
@@ -166,8 +186,12 @@ DEVICE void backward(const Args& a) {
     int heads = KEYS ? a.group : 1, first_head = KEYS ? at.head * a.group : at.head / a.group;
     T *x = (T*)shared_bytes, *stages = x + 2 * ROWS * PITCH;
     auto fetch_tile = [&](int stage, int tile, int head) {
-        fetch<COLUMNS>(stages + stage * 2 * TILE, a, KEYS ? a.q : a.k, at.batch, tile * COLUMNS, head);
-        fetch<COLUMNS>(stages + stage * 2 * TILE + TILE, a, KEYS ? a.d_out : a.v, at.batch, tile * COLUMNS, head);
+        T* y = stages + stage * 2 * TILE;
+        fetch<COLUMNS>(y, a, KEYS ? a.q : a.k, at.batch, tile * COLUMNS, head);
+        fetch<COLUMNS>(y + TILE, a, KEYS ? a.d_out : a.v, at.batch, tile * COLUMNS, head);
+        if (!KEYS) return;
+        fetch_numbers<COLUMNS>(y, a.lse2 + padded_index(a, at.batch, head, tile * COLUMNS));
+        fetch_numbers<COLUMNS>(y + TILE, a.delta + padded_index(a, at.batch, head, tile * COLUMNS));
     };
     fetch<ROWS>(x, a, KEYS ? a.k : a.q, at.batch, at.row, at.head);
     fetch<ROWS>(x + ROWS * PITCH, a, KEYS ? a.v : a.d_out, at.batch, at.row, at.head);
@@ -178,8 +202,8 @@ DEVICE void backward(const Args& a) {
     UNROLL for (int m = 0; m < M; m++) {
         masks[m] = Mask::of<KEYS>(a, at.batch, at.warp_row + 16 * m);
         if (KEYS) continue;
-        lse2[m] = PerQuery<KEYS>::at(a.lse2 + padded_index(a, at.batch, at.head, at.warp_row + 16 * m));
-        delta[m] = PerQuery<KEYS>::at(a.delta + padded_index(a, at.batch, at.head, at.warp_row + 16 * m));
+        lse2[m] = PerQuery<KEYS>::of_rows(a.lse2 + padded_index(a, at.batch, at.head, at.warp_row + 16 * m));
+        delta[m] = PerQuery<KEYS>::of_rows(a.delta + padded_index(a, at.batch, at.head, at.warp_row + 16 * m));
     }
     float dx[M][SLICE / 2] = {}, dv[M][SLICE / 2] = {}, p[M][COLUMNS / 2], dp[M][COLUMNS / 2];
     const T* own = x + (at.warp_row - at.row) * PITCH;
@@ -195,12 +219,8 @@ DEVICE void backward(const Args& a) {
             UNROLL for (int m = 0; m < M; m++) masks[m].apply(p[m], tile * COLUMNS);
             multiply_transposed(dp, own + ROWS * PITCH, y + TILE);
             UNROLL for (int m = 0; m < M; m++) {
-                if (KEYS) {
-                    lse2[m] = PerQuery<KEYS>::at(a.lse2 + padded_index(a, at.batch, head, tile * COLUMNS));
-                    delta[m] = PerQuery<KEYS>::at(a.delta + padded_index(a, at.batch, head, tile * COLUMNS));
-                }
-                probabilities(p[m], a.scale * LOG2_E, lse2[m]);
-                score_gradients(dp[m], p[m], delta[m]);
+                probabilities(p[m], a.scale * LOG2_E, KEYS ? numbers_of<KEYS>(y) : lse2[m]);
+                score_gradients(dp[m], p[m], KEYS ? numbers_of<KEYS>(y + TILE) : delta[m]);
             }
             if (KEYS) accumulate(dv, p, y + TILE + slice);
             accumulate(dx, dp, y + slice);

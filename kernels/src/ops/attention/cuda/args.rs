@@ -38,7 +38,6 @@ pub(super) struct Args {
     lse2: u64,
     delta: u64,
     last_queries: u64,
-    next_item: u64,
     batch: u32,
     seq: u32,
     pub(super) padded_seq: u32,
@@ -49,11 +48,11 @@ pub(super) struct Args {
     group: u32,
 }
 
-/// Two padded numbers for each query of each head, one for each token, the counter, and room to align the start.
+/// Two padded numbers for each query of each head, one for each token, and room to align the start.
 pub(in crate::ops::attention) fn workspace_len(shape: Shape) -> usize {
     let padded_seq = shape.seq.div_ceil(PADDING).saturating_mul(PADDING);
     let per_sequence = padded_seq.saturating_mul(shape.heads).saturating_mul(2).saturating_add(shape.seq);
-    per_sequence.saturating_mul(shape.batch).saturating_add(4)
+    per_sequence.saturating_mul(shape.batch).saturating_add(3)
 }
 
 impl Args {
@@ -79,11 +78,11 @@ impl Args {
 
     pub(super) fn with_backward(self, views: &Backward<View>, workspace: View) -> Self {
         let [d_out, dq, dk, dv] = [views.d_out, views.dq, views.dk, views.dv].map(Matrix::from);
-        let [batch, seq, padded_seq, heads] = [self.batch, self.seq, self.padded_seq, self.heads].map(u64::from);
+        let [batch, padded_seq, heads] = [self.batch, self.padded_seq, self.heads].map(u64::from);
         let lse2 = workspace.address().next_multiple_of(16);
         let delta = lse2 + 4 * batch * heads * padded_seq;
         let last_queries = delta + (delta - lse2);
-        Self { d_out, dq, dk, dv, lse2, delta, last_queries, next_item: last_queries + 4 * batch * seq, ..self }
+        Self { d_out, dq, dk, dv, lse2, delta, last_queries, ..self }
     }
 
     /// Whether every row of every matrix starts on a multiple of 16 bytes.

@@ -21,7 +21,6 @@ struct Args {
     float* lse2;             // [batch, heads, padded_seq]: lse in base 2
     float* delta;            // [batch, heads, padded_seq]: out · d_out
     int* last_queries;       // [batch, seq]: the last query that sees each key, if there are `starts`
-    int* next_item;          // the work counter of a persistent grid
     int batch, seq, padded_seq, heads, kv_heads, window;
     float scale;
     int group;  // heads / kv_heads
@@ -99,7 +98,6 @@ extern "C" __global__ void __launch_bounds__(256) attention_prepare(const Args a
     if (lane != 0) return;
     a.delta[padded_index(a, batch, head, row)] = delta;
     a.lse2[padded_index(a, batch, head, row)] = lse * LOG2_E;
-    if (blockIdx.x == 0 && threadIdx.x == 0) *a.next_item = 0;
     if (a.starts && head == 0 && row < a.seq) {
         int seen = row, unseen = a.seq;
         while (unseen - seen > 1) {

@@ -64,32 +64,39 @@ struct Mask {
     }
 };
 
-// The running softmax of a thread's two rows.
+// The running softmax of a thread's two rows. Weights are relative to `top`, which follows the highest score only when
+// that pulls ahead by a factor of 2⁸: the quotient comes out the same, and most tiles need no rescaling.
 struct Softmax {
     float top[2] = {LOWEST_SCORE, LOWEST_SCORE}, sum[2] = {0, 0}, shrink[2];
+    bool moved;
 
-    // Turns scores into weights relative to the highest score so far. `scale2` is the scale times log2(e).
+    // Turns scores into weights. `scale2` is the scale times log2(e).
     template <int N>
     DEVICE void weigh(float (&scores)[N], float scale2) {
-        float high[2] = {top[0], top[1]}, shift[2];
+        float high[2] = {top[0], top[1]};
         UNROLL for (int i = 0; i < N; i++) high[row_of(i)] = fmaxf(high[row_of(i)], scores[i]);
-        UNROLL for (int r = 0; r < 2; r++) {
-            high[r] = fmaxf(high[r], __shfl_xor_sync(~0u, high[r], 1));
-            high[r] = fmaxf(high[r], __shfl_xor_sync(~0u, high[r], 2));
-            shrink[r] = fast_exp2((top[r] - high[r]) * scale2);
-            top[r] = high[r];
-            shift[r] = -high[r] * scale2;
-            sum[r] *= shrink[r];
+        moved = __any_sync(~0u, fmaxf(high[0] - top[0], high[1] - top[1]) * scale2 > 8);
+        if (moved) {
+            UNROLL for (int r = 0; r < 2; r++) {
+                high[r] = fmaxf(high[r], __shfl_xor_sync(~0u, high[r], 1));
+                high[r] = fmaxf(high[r], __shfl_xor_sync(~0u, high[r], 2));
+                // Each row decides for itself, so that later tokens change no bit of an earlier one.
+                bool ahead = (high[r] - top[r]) * scale2 > 8;
+                shrink[r] = ahead ? fast_exp2((top[r] - high[r]) * scale2) : 1;
+                top[r] = ahead ? high[r] : top[r];
+                sum[r] *= shrink[r];
+            }
         }
         UNROLL for (int i = 0; i < N; i++) {
-            scores[i] = fast_exp2(fmaf(scores[i], scale2, shift[row_of(i)]));
+            scores[i] = fast_exp2(fmaf(scores[i], scale2, -top[row_of(i)] * scale2));
             sum[row_of(i)] += scores[i];
         }
     }
 
-    // Brings earlier output to the maximum of the last `weigh`.
+    // Brings earlier output to the `top` of the last `weigh`.
     template <int N>
     DEVICE void rescale(float (&out)[N]) const {
+        if (!moved) return;
         UNROLL for (int i = 0; i < N; i++) out[i] *= shrink[row_of(i)];
     }
 
@@ -102,7 +109,7 @@ struct Softmax {
             int own = row + lane_row() + 8 * r;
             if (lane_column() == 0 && own < a.seq) a.lse[lse_index(a, batch, head, own)] = top[r] * a.scale + __logf(total);
         }
-        rescale(out);
+        UNROLL for (int i = 0; i < N; i++) out[i] *= shrink[row_of(i)];
     }
 };
 
@@ -111,16 +118,17 @@ template <bool KEYS>
 struct PerQuery {
     float rows[2];
     const float* columns;
+    int step;
 
-    // `values` starts at the first query of the tile.
-    DEVICE static PerQuery at(const float* values) {
-        if (KEYS) return {{}, values + lane_column()};
-        return {{values[lane_row()], values[lane_row() + 8]}, nullptr};
-    }
+    // `values` starts at the first of the warp's 16 rows.
+    DEVICE static PerQuery of_rows(const float* values) { return {{values[lane_row()], values[lane_row() + 8]}}; }
+
+    // `values` starts at the thread's first column, and each next pair of its columns lies `step` further.
+    DEVICE static PerQuery of_columns(const float* values, int step) { return {{}, values, step}; }
 
     // For accumulators i and i + 1.
     DEVICE float2 pair(int i) const {
-        return KEYS ? *(const float2*)(columns + column_of(i)) : make_float2(rows[row_of(i)], rows[row_of(i)]);
+        return KEYS ? *(const float2*)(columns + i / 4 * step) : make_float2(rows[row_of(i)], rows[row_of(i)]);
     }
 };
 

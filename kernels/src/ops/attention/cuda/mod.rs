@@ -1,6 +1,7 @@
 //! Attention on a GPU: which kernels run, on which grids.
 
 mod args;
+mod hopper;
 
 use self::args::Args;
 pub(super) use self::args::workspace_len;
@@ -87,6 +88,9 @@ pub(super) fn forward(gpu: &CudaStream, shape: Shape, views: &Forward<View>) -> 
     let variant = Variant::new(shape, views.q.dtype(), &args);
     // SAFETY: the views were checked against the shape, and the kernels stay inside them.
     unsafe {
+        if !shape.portable && hopper::runs(gpu, variant) {
+            return hopper::forward(gpu, shape, variant, &args);
+        }
         let Portable { program, forward, .. } = Portable::new(variant);
         gpu.launch(&program, "attention_forward", forward.launch(shape, shape.heads, 1), &[&args])
     }
@@ -104,6 +108,9 @@ pub(super) fn backward(
     let prepare = Launch::new(shape.batch * shape.heads * (args.padded_seq as usize / 32), 256);
     // SAFETY: the views and the workspace were checked against the shape, and the kernels stay inside them.
     unsafe {
+        if !shape.portable && hopper::runs(gpu, variant) {
+            return hopper::backward(gpu, shape, variant, &args, prepare);
+        }
         let Portable { program, backward: tile, key_slices, .. } = Portable::new(variant);
         gpu.launch(&program, "attention_prepare", prepare, &[&args])?;
         gpu.launch(&program, "attention_backward_keys", tile.launch(shape, shape.kv_heads, key_slices), &[&args])?;
@@ -127,9 +134,16 @@ mod tests {
     #[ignore = "needs NVRTC"]
     fn nvrtc_compiles_every_kernel() {
         let variant = |dtype, head_dim, aligned| Variant { dtype, head_dim, aligned };
-        for variant in [variant(DType::F32, 19, false), variant(DType::BF16, 64, true), variant(DType::F16, 201, false)]
-        {
-            let (program, architecture) = (Portable::new(variant).program, 80);
+        let (narrow, wide) = (variant(DType::BF16, 64, true), variant(DType::F16, 128, true));
+        let portable = [(variant(DType::F32, 19, false), 80), (narrow, 80), (variant(DType::F16, 201, false), 89)];
+        let mut programs = Vec::from(portable.map(|(variant, gpu)| (Portable::new(variant).program, gpu)));
+        for variant in [narrow, wide] {
+            programs.extend(
+                [hopper::Persistent::forward(variant), hopper::Persistent::backward(variant)]
+                    .map(|kernels| (kernels.program, 90)),
+            );
+        }
+        for (program, architecture) in programs {
             let cubin = crate::cuda::compile(&program, architecture).unwrap_or_else(|error| panic!("{error}"));
             assert!(cubin.starts_with(b"\x7fELF"));
         }

@@ -1,0 +1,266 @@
+// Hopper's asynchronous parts: barriers, the copy engine (TMA) and warpgroup products (`wgmma`).
+//
+// A block has one warpgroup in which a single thread fetches tiles of `COLUMNS` positions, and `WORKERS` warpgroups that
+// take 64 rows each. A tile of R rows lies in shared memory as D / 64 panels of R × 128 bytes, with the 16-byte chunk c
+// of row r at chunk c ^ (r % 8).
+
+extern __shared__ __align__(1024) u8 shared_bytes[];
+
+// A `CUtensorMap` over [batch, seq, columns] with boxes of 64 × 64. Rows past the end of a sequence read as zeros.
+struct alignas(64) TensorMap {
+    u64 opaque[16];
+};
+
+// Mirrors `Tiling` in hopper.rs.
+struct Tiling {
+    TensorMap q, k, v, d_out;
+    u32* next_item;  // zero between launches
+    // How many (batch, kv head) pairs are worked on together, so that what they stream stays in the L2 cache.
+    int query_section, key_section;
+};
+
+DEVICE constexpr int tile_bytes(int rows) { return rows * D * 2; }
+
+// The compiler keeps a shuffled value in uniform registers, where `wgmma` wants its addresses.
+DEVICE int uniform(int x) { return __shfl_sync(~0u, x, 0); }
+
+// True in one lane. The compiler knows that, and keeps what this lane does in uniform registers.
+DEVICE bool elect() {
+    u32 elected;
+    asm volatile("{\n.reg .pred leader;\nelect.sync _|leader, ~0;\nselp.u32 %0, 1, 0, leader;\n}" : "=r"(elected));
+    return elected;
+}
+
+DEVICE void await_phase(u32 barrier, u32 parity) {
+    asm volatile("{\n.reg .pred done;\nagain:\n"
+                 "mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+                 "@!done bra again;\n}" ::"r"(barrier), "r"(parity)
+                 : "memory");
+}
+
+// A position in a ring of `COUNT` buffers of `BYTES` at `DATA`, whose barriers are at `BARRIERS`.
+template <int COUNT, int BYTES, int DATA, int BARRIERS>
+struct Ring {
+    static constexpr int DATA_END = DATA + COUNT * BYTES, BARRIERS_END = BARRIERS + 16 * COUNT;
+    u32 stage = 0, parity = 0;
+
+    DEVICE u32 data() const { return shared_address(shared_bytes) + DATA + stage * BYTES; }
+    DEVICE u32 full() const { return shared_address(shared_bytes) + BARRIERS + 16 * stage; }
+    DEVICE u32 empty() const { return full() + 8; }
+
+    DEVICE static void create() {
+        for (Ring ring; !ring.parity; ring.advance()) {
+            asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(ring.full()) : "memory");
+            asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(ring.empty()), "r"(4 * WORKERS) : "memory");
+        }
+        asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+    }
+
+    DEVICE void advance() {
+        if (++stage == COUNT) stage = 0, parity ^= 1;
+    }
+
+    // The fetching thread waits for a buffer, then says how many bytes will fill it.
+    DEVICE void await_empty() const { await_phase(empty(), parity ^ 1); }
+    DEVICE void expect(int bytes) const {
+        asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(full()), "r"(bytes) : "memory");
+    }
+
+    // A worker takes the next buffer once it is full, and later releases it.
+    DEVICE Ring take() {
+        Ring taken = *this;
+        await_phase(full(), parity);
+        advance();
+        return taken;
+    }
+    DEVICE void release() const {
+        asm volatile("{\n.reg .pred leader;\nelect.sync _|leader, ~0;\n"
+                     "@leader mbarrier.arrive.shared::cta.b64 _, [%0];\n}" ::"r"(empty())
+                     : "memory");
+    }
+};
+
+template <int ROWS>
+DEVICE void fetch_tile(u32 tile, u32 barrier, const TensorMap& map, int batch, int row, int head) {
+    UNROLL for (int panel = 0; panel < D / 64; panel++) {
+        UNROLL for (int r = 0; r < ROWS; r += 64) {
+            asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes "
+                         "[%0], [%1, {%3, %4, %5}], [%2];" ::"r"(tile + (panel * ROWS + r) * 128),
+                         "l"(&map), "r"(barrier), "r"(head * D + panel * 64), "r"(row + r), "r"(batch)
+                         : "memory");
+        }
+    }
+}
+
+DEVICE void fetch_floats(u32 to, u32 barrier, const float* from, int count) {
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to),
+                 "l"(from), "r"(4 * count), "r"(barrier)
+                 : "memory");
+}
+
+// Moves registers from the fetching warpgroup to the workers.
+DEVICE void give_registers() {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(WORKERS == 2 ? 24 : 32));
+}
+
+DEVICE void take_registers() {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(WORKERS == 2 ? 240 : 160));
+}
+
+// Workers start their products in turn, so that one's exponentials run while another has the tensor cores.
+struct Turns {
+    int worker;
+
+    DEVICE Turns(int worker) : worker(worker) {
+        if (worker == WORKERS - 1) pass();
+    }
+    DEVICE void await() const {
+        asm volatile("bar.sync %0, 256;" ::"r"(1 + worker) : "memory");
+    }
+    DEVICE void pass() const {
+        asm volatile("bar.arrive %0, 256;" ::"r"(worker == WORKERS - 1 ? 1 : 2 + worker) : "memory");
+    }
+};
+
+// Keeps the compiler from moving uses of registers across the start or end of an asynchronous product.
+template <int N>
+DEVICE void pin(float (&values)[N]) {
+    UNROLL for (int i = 0; i < N; i++) asm volatile("" : "+f"(values[i])::"memory");
+}
+
+template <int N>
+DEVICE void pin(u32 (&values)[N]) {
+    UNROLL for (int i = 0; i < N; i++) asm volatile("" : "+r"(values[i])::"memory");
+}
+
+// Waits until at most `PENDING` products are running. They end in order.
+template <int PENDING, int N>
+DEVICE void await_product(float (&result)[N]) {
+    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+    pin(result);
+}
+
+// The assembler moves a wait for a product to the top of its basic block, ahead of the math that should overlap it.
+// Asking again for a buffer that this warp holds costs next to nothing, and ends the block.
+template <int N, class Held>
+DEVICE void finish_before_waiting(float (&values)[N], const Held& buffer) {
+    pin(values);
+    await_phase(buffer.full(), buffer.parity);
+}
+
+// Describes swizzled panels, `panel_bytes` apart, with 1024 bytes from eight rows to the next eight.
+DEVICE u64 describe(u32 tile, int offset, int panel_bytes) {
+    u32 low = tile / 16 + (offset / 16 + (panel_bytes / 16 << 16));
+    return (1ull << 62) | (64ull << 32) | low;
+}
+
+#define FOUR(i) "+f"(c[i]), "+f"(c[i + 1]), "+f"(c[i + 2]), "+f"(c[i + 3])
+#define THIRTY_TWO(i) FOUR(i), FOUR(i + 4), FOUR(i + 8), FOUR(i + 12), FOUR(i + 16), FOUR(i + 20), FOUR(i + 24), FOUR(i + 28)
+#define TEN(d) "%" #d "0, %" #d "1, %" #d "2, %" #d "3, %" #d "4, %" #d "5, %" #d "6, %" #d "7, %" #d "8, %" #d "9, "
+#define WGMMA(n) "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." TYPE "." TYPE
+#define WGMMA_64 WGMMA(64) " {" TEN() TEN(1) TEN(2) "%30, %31}, "
+#define WGMMA_128 WGMMA(128) " {" TEN() TEN(1) TEN(2) TEN(3) TEN(4) TEN(5) "%60, %61, %62, %63}, "
+
+// One step of 16, with the left operand in shared memory.
+template <int ADD, int N>
+DEVICE void wgmma(float (&c)[N], u64 a, u64 b) {
+    if constexpr (N == 32) {
+        asm volatile(WGMMA_64 "%32, %33, %34, 1, 1, 0, 0;" : THIRTY_TWO(0) : "l"(a), "l"(b), "n"(ADD));
+    } else {
+        asm volatile(WGMMA_128 "%64, %65, %66, 1, 1, 0, 0;" : THIRTY_TWO(0), THIRTY_TWO(32) : "l"(a), "l"(b), "n"(ADD));
+    }
+}
+
+// One step of 16, with the left operand in registers. With `DOWN` the sum runs down the rows of the right one.
+template <int ADD, int DOWN = 0, int N>
+DEVICE void wgmma(float (&c)[N], const u32* a, u64 b) {
+    if constexpr (N == 32) {
+        asm volatile(WGMMA_64 "{%32, %33, %34, %35}, %36, %37, 1, 1, %38;"
+                     : THIRTY_TWO(0)
+                     : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(ADD), "n"(DOWN));
+    } else {
+        asm volatile(WGMMA_128 "{%64, %65, %66, %67}, %68, %69, 1, 1, %70;"
+                     : THIRTY_TWO(0), THIRTY_TWO(32)
+                     : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(ADD), "n"(DOWN));
+    }
+}
+
+// Columns `16 * step..` of a tile, for a sum along its rows.
+template <int ROWS>
+DEVICE u64 describe_step(u32 tile, int step) {
+    return describe(tile, step / 4 * ROWS * 128 + step % 4 * 32, 16);
+}
+
+// A worker's own 64 rows. In registers they spare shared memory's bandwidth, and free their buffer at once.
+template <bool HELD>
+struct OwnRows {
+    u32 tile, registers[D / 4];
+
+    DEVICE OwnRows(u32 tile) : tile(tile) {
+        if (!HELD) return;
+        int lane = threadIdx.x % 32, row = threadIdx.x / 32 % 4 * 16 + lane % 16;
+        UNROLL for (int step = 0; step < D / 16; step++) {
+            int chunk = (step % 4 * 2 + lane / 16) ^ (lane % 8);
+            load_matrices(registers + 4 * step, tile + (step / 4 * 64 + row) * 128 + chunk * 16);
+        }
+    }
+
+    DEVICE auto operand(int step) const {
+        if constexpr (HELD) return registers + 4 * step;
+        else return describe_step<64>(tile, step);
+    }
+
+    // Starts c = these rows · yᵀ.
+    template <int N>
+    DEVICE void start_scores(float (&c)[N], u32 y) const {
+        asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+        wgmma<0>(c, operand(0), describe_step<2 * N>(y, 0));
+        UNROLL for (int step = 1; step < D / 16; step++) wgmma<1>(c, operand(step), describe_step<2 * N>(y, step));
+        asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+    }
+};
+
+// Starts c += weights · y.
+template <int K>
+DEVICE void start_sum(float (&c)[D / 2], u32 (&weights)[K], u32 y) {
+    pin(c);
+    pin(weights);
+    asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+    UNROLL for (int step = 0; step < K / 4; step++) {
+        wgmma<1, 1>(c, weights + 4 * step, describe(y, step * 16 * 128, 4 * K * 128));
+    }
+    asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+constexpr int STAGING_BYTES = 4 * 16 * 128;
+
+// Stores a warp's 16 rows, from `row` on, through its part of `staging`, so that global memory gets whole lines.
+DEVICE void store_rows(const float (&c)[D / 2], int staging, const Args& a, Matrix m, int batch, int row, int head) {
+    int lane = threadIdx.x % 32;
+    u8* own = shared_bytes + staging + (threadIdx.x / 32 - 4) * 16 * 128;
+    T* to = head_at(a, m, batch, row + lane / 8, head) + lane % 8 * 8;
+    u32 pairs[D / 4];
+    pack_operand(c, pairs);
+    UNROLL for (int panel = 0; panel < D / 64; panel++) {
+        UNROLL for (int step = 0; step < 4; step++) {
+            const u32* from = pairs + 16 * panel + 4 * step;
+            u32 address = shared_address(own) + lane % 16 * 128 + ((2 * step + lane / 16) ^ (lane % 8)) * 16;
+            asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(from[0]),
+                         "r"(from[1]), "r"(from[2]), "r"(from[3])
+                         : "memory");
+        }
+        __syncwarp();
+        uint4 chunks[4];
+        UNROLL for (int i = 0; i < 4; i++) {
+            int r = 4 * i + lane / 8;
+            chunks[i] = *(const uint4*)(own + r * 128 + ((lane % 8) ^ (r % 8)) * 16);
+        }
+        UNROLL for (int i = 0; i < 4; i++) {
+            // Predicated by hand, since the compiler would branch around each store and its address.
+            asm volatile("{\n.reg .pred real;\nsetp.lt.s32 real, %0, %1;\n@real st.global.v4.b32 [%2], {%3, %4, %5, %6};\n}"
+                         :: "r"(row + 4 * i + lane / 8), "r"(a.seq), "l"(to + 4 * i * m.stride + 64 * panel),
+                         "r"(chunks[i].x), "r"(chunks[i].y), "r"(chunks[i].z), "r"(chunks[i].w));
+        }
+        __syncwarp();
+    }
+}
