@@ -111,6 +111,10 @@ impl Hub {
         Ok(())
     }
 
+    pub fn finish_broadcast(&self) {
+        drop(self.state.lock());
+    }
+
     /// The connection to `rank` has ended.
     pub fn lost(&self, rank: usize) {
         let state = &mut *self.state.lock();

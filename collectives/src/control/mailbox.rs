@@ -30,6 +30,7 @@ struct State {
     verdict: Option<(Verdict, bool)>,
     on_failure: Option<FailureHook>,
     left: BTreeSet<usize>,
+    hub_is_gone: bool,
     offers: HashMap<Turn, Arc<Vec<Vec<u8>>>>,
     sleepers: Vec<Weak<dyn Sleeper>>,
     step: Option<u64>,
@@ -126,6 +127,16 @@ impl Mailbox {
         self.state.lock().sleepers.push(sleeper);
     }
 
+    /// Nothing more will be delivered.
+    pub fn lose_hub(&self) {
+        self.state.lock().hub_is_gone = true;
+        self.changed.notify_all();
+    }
+
+    pub fn hub_is_gone(&self) -> bool {
+        self.state.lock().hub_is_gone
+    }
+
     pub fn has_left(&self, rank: usize) -> bool {
         self.state.lock().left.contains(&rank)
     }
@@ -147,7 +158,8 @@ impl Mailbox {
     }
 
     pub fn wait_until_all_left(&self, size: usize) -> Result<()> {
-        self.changed.wait_while(&mut self.state.lock(), |state| state.verdict.is_none() && state.left.len() < size);
+        self.changed
+            .wait_while(&mut self.state.lock(), |s| s.verdict.is_none() && s.left.len() < size && !s.hub_is_gone);
         self.check()
     }
 

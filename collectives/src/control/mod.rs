@@ -53,7 +53,7 @@ impl Control {
         let _waiting = self.mailbox.waiting(&what, background);
         self.send(Up::Offer { turn: turn.clone(), what: what.to_string(), bytes: bytes.to_vec() });
         loop {
-            let hub_is_gone = self.connections.as_ref().is_some_and(wiring::Connections::hub_is_gone);
+            let hub_is_gone = self.mailbox.hub_is_gone();
             if let Some(all) = self.mailbox.wait_for_offers(&turn, self.tick())? {
                 return Ok(Arc::unwrap_or_clone(all));
             }
@@ -121,5 +121,9 @@ impl Control {
 impl Drop for Control {
     fn drop(&mut self) {
         self.leave();
+        // Rank 0 hears everything first, and must not close the connections before the others are told too.
+        if let Link::Local(hub) = &self.link {
+            hub.finish_broadcast();
+        }
     }
 }

@@ -20,17 +20,10 @@ use crate::identity::Identity;
 pub(super) struct Connections {
     streams: Vec<(Arc<TcpStream>, Outbox)>,
     closing: Arc<AtomicBool>,
-    hub_is_gone: Arc<AtomicBool>,
     /// Disconnects when every reading thread has ended.
     readers: Mutex<mpsc::Receiver<()>>,
     /// Dropping it ends the heartbeats.
     _heartbeats: mpsc::Sender<()>,
-}
-
-impl Connections {
-    pub fn hub_is_gone(&self) -> bool {
-        self.hub_is_gone.load(Ordering::Acquire)
-    }
 }
 
 impl Drop for Connections {
@@ -93,8 +86,7 @@ impl Control {
         }
         let watcher = hub.clone();
         let _heartbeats = every_tick(timeout, move || watcher.watch())?;
-        let connections =
-            Connections { streams, closing, hub_is_gone: Arc::default(), readers: readers.into(), _heartbeats };
+        let connections = Connections { streams, closing, readers: readers.into(), _heartbeats };
         Ok(Self {
             rank: 0,
             ranks,
@@ -117,7 +109,6 @@ impl Control {
             outbox: Outbox::open(&stream)?,
             heard: Mutex::new(Instant::now()),
             closing: Arc::default(),
-            hub_is_gone: Arc::default(),
         });
         let (reading, readers) = mpsc::channel();
         let reader = spoke.clone();
@@ -130,7 +121,6 @@ impl Control {
         let connections = Some(Connections {
             streams: vec![(stream, spoke.outbox.clone())],
             closing: spoke.closing.clone(),
-            hub_is_gone: spoke.hub_is_gone.clone(),
             readers: readers.into(),
             _heartbeats,
         });
@@ -148,7 +138,6 @@ struct Spoke {
     outbox: Outbox,
     heard: Mutex<Instant>,
     closing: Arc<AtomicBool>,
-    hub_is_gone: Arc<AtomicBool>,
 }
 
 impl Spoke {
@@ -160,7 +149,7 @@ impl Spoke {
         if !self.mailbox.has_left(0) && !self.closing.load(Ordering::Acquire) {
             self.mailbox.fail(stall::died(&self.ranks[0], &self.mailbox.status()), true);
         }
-        self.hub_is_gone.store(true, Ordering::Release);
+        self.mailbox.lose_hub();
         self.outbox.close();
     }
 
@@ -171,7 +160,7 @@ impl Spoke {
         }
         let status = self.mailbox.status();
         let silent = self.heard.lock().elapsed();
-        let verdict = if self.hub_is_gone.load(Ordering::Acquire) {
+        let verdict = if self.mailbox.hub_is_gone() {
             // Rank 0 has finished, and groups without it go on: only this rank's own wait can be judged.
             let own = Seen { identity: &self.ranks[self.rank], status: &status, silent: Duration::ZERO };
             stall::diagnose(&[own], silent, self.timeout)

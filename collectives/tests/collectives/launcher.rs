@@ -1,0 +1,100 @@
+//! The launcher: restarts, signals, and programs that know nothing of flatshard.
+
+use std::thread::sleep;
+use std::time::Duration;
+
+use flatshard_collectives::Launch;
+
+use crate::job::{Job, assert_gone, eventually, reserve_port, signal, state};
+
+/// Each rank starts a child of its own, and names that one.
+const WITH_A_CHILD: &str = "TEST_SCRIPT=sleep 300 & echo ready $RANK $! && wait";
+
+#[test]
+fn nothing_outlives_a_killed_launcher() {
+    for variables in ["TEST_RANKS=2".into(), format!("TEST_RANKS=2; {WITH_A_CHILD}")] {
+        let mut job = Job::start("endless", &variables);
+        let pids = job.ready(2);
+        signal(job.pid(), libc::SIGKILL);
+        assert_gone(&pids);
+    }
+}
+
+#[test]
+fn a_job_is_restarted_as_often_as_allowed() {
+    let ending = Job::start("fails twice", "TEST_RANKS=2; TEST_RESTARTS=3").end();
+    assert!(ending.success && ending.stderr.matches("no room").count() == 2, "{}", ending.stderr);
+    assert!(ending.stderr.ends_with("restarting all ranks (2 of 3)\n"));
+    let ending = Job::start("fails twice", "TEST_RANKS=2; TEST_RESTARTS=1").end();
+    assert!(!ending.success && ending.stderr.lines().last().unwrap().starts_with("error: rank 1"), "{}", ending.stderr);
+}
+
+#[test]
+fn a_failure_on_one_node_restarts_any_program_on_both() {
+    let (port, _reserved) = reserve_port();
+    let script = "TEST_SCRIPT=[ $FLATSHARD_RESTART_COUNT = 1 ] && exit 0\n[ $RANK = 1 ] && exit 7\nsleep 300";
+    let start = |node| {
+        Job::start("any", &format!("TEST_RANKS=1; TEST_RESTARTS=1; TEST_NODE={node}; TEST_PORT={port}; {script}"))
+    };
+    for ending in [0, 1].map(start).map(Job::end) {
+        let stderr = &ending.stderr;
+        assert!(
+            ending.success && stderr.starts_with("warning: rank 1 (") && stderr.contains("exited with status 7"),
+            "{stderr}"
+        );
+    }
+}
+
+#[test]
+fn a_killed_launcher_ends_the_other_node() {
+    let (port, _reserved) = reserve_port();
+    let start = |node| Job::start("any", &format!("TEST_RANKS=1; TEST_NODE={node}; TEST_PORT={port}; {WITH_A_CHILD}"));
+    let [mut first, mut second] = [0, 1].map(start);
+    let pids = [first.ready(1), second.ready(1)].concat();
+    signal(second.pid(), libc::SIGKILL);
+    first.end().assert_one_message(&["node 1 (host ", "died"]);
+    assert_gone(&pids);
+}
+
+#[test]
+fn a_signal_to_end_reaches_the_ranks_and_causes_no_restart() {
+    let script = "TEST_SCRIPT=trap 'echo saved && exit 0' TERM\necho ready $RANK $$\nwhile :\ndo sleep 0.1\ndone";
+    let mut job = Job::start("any", &format!("TEST_RANKS=2; {script}"));
+    job.ready(2);
+    signal(job.pid(), libc::SIGTERM);
+    let ending = job.end();
+    assert!(ending.success && ending.stdout == "saved\nsaved\n", "{}{}", ending.stdout, ending.stderr);
+
+    let mut job = Job::start("any", &format!("TEST_RANKS=2; TEST_RESTARTS=5; {WITH_A_CHILD}"));
+    job.ready(2);
+    signal(job.pid(), libc::SIGTERM);
+    job.end().assert_one_message(&["was killed by SIGTERM"]);
+}
+
+#[test]
+fn a_job_that_was_suspended_for_longer_than_the_timeout_goes_on() {
+    let mut job = Job::start("endless", "TEST_RANKS=2; FLATSHARD_TIMEOUT=2");
+    let pids = job.ready(2);
+    signal(job.pid(), libc::SIGTSTP);
+    eventually("all have stopped", || [job.pid(), pids[0], pids[1]].iter().all(|pid| state(*pid) == Some('T')));
+    sleep(Duration::from_millis(2500));
+    signal(job.pid(), libc::SIGCONT);
+    sleep(Duration::from_millis(700));
+    signal(pids[1], libc::SIGKILL);
+    job.end().assert_one_message(&["rank 1 (host ", "died"]);
+}
+
+#[test]
+fn flags_that_cannot_work_are_explained() {
+    let launch = || Launch::new("true");
+    for (launch, expected) in [
+        (launch().nproc_per_node(0), "--nproc-per-node is 0"),
+        (launch().nnodes(0), "--nnodes is 0"),
+        (launch().nnodes(2), "need --master-addr"),
+        (launch().node_rank(1), "nodes count from 0"),
+        (Launch::new("no such program; true").max_restarts(9), "cannot start no such program; true: No such file"),
+    ] {
+        let error = launch.run().unwrap_err().to_string();
+        assert!(error.contains(expected), "{error}");
+    }
+}
