@@ -1,5 +1,9 @@
 //! What the tests of all kernels share.
 
+use rayon::prelude::*;
+
+use crate::cuda::{Program, compile};
+
 /// Makes a CPU test and an ignored GPU test of each function that takes a `&Device`.
 macro_rules! on_both_devices {
     ($($test:ident),+ $(,)?) => {$(
@@ -18,3 +22,11 @@ macro_rules! on_both_devices {
     )+};
 }
 pub(crate) use on_both_devices;
+
+/// Compiles each program for Ampere, Hopper and Blackwell, where it runs on them.
+pub(crate) fn assert_compile(programs: impl IntoIterator<Item = Program>) {
+    let jobs: Vec<_> = programs.into_iter().flat_map(|p| [80, 90, 100].map(|gpu| (p.clone(), gpu))).collect();
+    jobs.par_iter().filter(|(program, gpu)| program.runs_on(*gpu)).for_each(|(program, gpu)| {
+        assert!(compile(program, *gpu).unwrap_or_else(|error| panic!("{error}")).starts_with(b"\x7fELF"));
+    });
+}

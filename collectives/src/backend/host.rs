@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::{ptr, slice};
 
-use flatshard_kernels::{DType, Error, Result, Stream, ensure};
+use flatshard_kernels::{DType, Error, Result, Stream, ensure, ops};
 use parking_lot::Mutex;
 
 use super::barrier::Barrier;
@@ -192,16 +192,18 @@ unsafe fn sum(dtype: DType, from: &[*const u8], to: *mut u8, bytes: usize) {
     // SAFETY: passed on to the caller.
     unsafe {
         match dtype {
-            DType::F32 => sum_as(from, to.cast(), bytes / size_of::<f32>(), |a: f32, b| a + b),
-            _ => sum_as(from, to.cast(), bytes / size_of::<i64>(), i64::wrapping_add),
+            DType::F32 => sum_as(from, to.cast(), bytes / size_of::<f32>(), ops::add_to),
+            _ => sum_as(from, to.cast(), bytes / size_of::<i64>(), |sums: &mut [i64], values| {
+                sums.iter_mut().zip(values).for_each(|(sum, value)| *sum = sum.wrapping_add(*value))
+            }),
         }
     }
 }
 
 /// # Safety
 /// As [`sum`].
-unsafe fn sum_as<T: Copy + Default>(from: &[*const u8], to: *mut T, len: usize, add: impl Fn(T, T) -> T) {
-    const BLOCK: usize = 1024;
+unsafe fn sum_as<T: Copy + Default>(from: &[*const u8], to: *mut T, len: usize, add: impl Fn(&mut [T], &[T])) {
+    const BLOCK: usize = 4096;
     let mut sums = [T::default(); BLOCK];
     for block in chunks(len, BLOCK) {
         let sums = &mut sums[..block.len()];
@@ -210,7 +212,7 @@ unsafe fn sum_as<T: Copy + Default>(from: &[*const u8], to: *mut T, len: usize, 
             |source: &*const u8| unsafe { slice::from_raw_parts(source.cast::<T>().add(block.start), block.len()) };
         sums.copy_from_slice(values(&from[0]));
         for source in &from[1..] {
-            sums.iter_mut().zip(values(source)).for_each(|(sum, value)| *sum = add(*sum, *value));
+            add(sums, values(source));
         }
         // SAFETY: the block lies inside `to`.
         unsafe { ptr::copy_nonoverlapping(sums.as_ptr(), to.add(block.start), sums.len()) };

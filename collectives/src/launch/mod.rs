@@ -14,6 +14,7 @@ use flatshard_kernels::{Error, ErrorKind, Result, ensure};
 
 use self::crew::Crew;
 use self::report::Inbox;
+use self::signals::Signals;
 use self::supervise::Supervisor;
 use crate::World;
 use crate::control::message::{Blame, Verdict, decode, encode};
@@ -116,11 +117,15 @@ impl Launch {
             // Neither nodes that disagree nor a program that cannot start get better by trying again.
             let nodes = self.meet_other_nodes()?;
             let plan = self.plan(&nodes, restarts).inspect_err(|error| nodes.abort(error))?;
+            // Only while there are ranks to pass them on to: a wait for other nodes ends on a signal as usual.
+            let signals = Signals::catch();
             let (crew, inbox) = self.start(&plan).inspect_err(|error| nodes.abort(error))?;
             // Nodes may finish hours apart; a dead one is still noticed.
             let _busy = nodes.busy("running its ranks");
             let supervisor = Supervisor { crew, inbox, nodes: &nodes, first_rank: plan.first_rank, stops: &mut stops };
-            let Err(cause) = supervisor.run().and_then(|()| nodes.finish()) else { return Ok(ExitCode::SUCCESS) };
+            let Err(cause) = supervisor.run(signals).and_then(|()| nodes.finish()) else {
+                return Ok(ExitCode::SUCCESS);
+            };
             nodes.control().fail(Verdict { blame: Blame::Gone(self.node_rank), message: cause.to_string() });
             restarts = plan.restarts + 1;
             if stops > 0 || restarts > self.max_restarts {

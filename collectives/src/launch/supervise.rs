@@ -35,8 +35,7 @@ struct Exit {
 }
 
 impl Supervisor<'_> {
-    pub fn run(mut self) -> Result<()> {
-        let signals = Signals::catch();
+    pub fn run(mut self, signals: Signals) -> Result<()> {
         let (mut report, mut exits, mut failed_at) = (None, Vec::<Exit>::new(), None);
         loop {
             self.forward(&signals)?;

@@ -94,7 +94,7 @@ mod tests {
     #[test]
     #[ignore = "needs NVRTC"]
     fn nvrtc_compiles_good_source_and_names_the_line_of_bad_source() {
-        assert!(compile(&crate::cuda::DELAY, 90).unwrap().starts_with(b"\x7fELF"));
+        crate::test_support::assert_compile([crate::cuda::DELAY]);
         let error = compile(&Program::new("broken", "\nnonsense;"), 80).unwrap_err();
         assert!(error.to_string().contains("broken.cu(2)"), "{error}");
     }

@@ -101,18 +101,15 @@ mod tests {
             &rope::SOURCE,
             &sum::SOURCE,
         ];
-        let mut kernels = vec![(exact_sum::SOURCE.kernel("", F32), 80)];
-        for (dtype, other, architecture) in [(F32, F16, 80), (BF16, BF16, 90), (F16, F32, 89)] {
+        let mut kernels = vec![exact_sum::SOURCE.kernel("", F32)];
+        for (dtype, other) in [(F32, F16), (BF16, BF16), (F16, F32)] {
             let mixed =
                 [&bias::SOURCE, &convert::SOURCE, &embedding::SOURCE].map(|s| s.kernel("", dtype).second_type(other));
             let norms = [(1, true), (128, false), (768, true), (8200, false)];
             let norms = norms.map(|(width, centred)| Block::new(width).kernel("", dtype, other, centred));
             let all = plain.map(|source| source.kernel("", dtype)).into_iter().chain(mixed).chain(norms);
-            kernels.extend(all.map(|kernel| (kernel, architecture)));
+            kernels.extend(all);
         }
-        for (kernel, architecture) in kernels {
-            let cubin = crate::cuda::compile(&kernel.program, architecture).unwrap_or_else(|error| panic!("{error}"));
-            assert!(cubin.starts_with(b"\x7fELF"));
-        }
+        crate::test_support::assert_compile(kernels.into_iter().map(|kernel| kernel.program));
     }
 }

@@ -35,6 +35,8 @@ pub use matmul::{MATMUL_WORKSPACE_BYTES, matmul};
 pub use norm::{Norm, NormGrads};
 pub use optimizer::{AdamWStep, SgdStep, adamw, sgd};
 pub use rope::{Positions, rope, rope_backward};
+#[doc(hidden)]
+pub use simd::add_to;
 pub use sum::{sum_rows, sum_slices};
 
 use crate::{Result, View};

@@ -85,7 +85,7 @@ pub(crate) fn max(values: &[f32]) -> f32 {
 
 vectorised! {
     /// `sums += values`.
-    pub(crate) fn add_to(sums: &mut [f32], values: &[f32]) {
+    pub fn add_to(sums: &mut [f32], values: &[f32]) {
         for (sum, value) in sums.iter_mut().zip(values) {
             *sum += value;
         }

@@ -135,17 +135,9 @@ mod tests {
     fn nvrtc_compiles_every_kernel() {
         let variant = |dtype, head_dim, aligned| Variant { dtype, head_dim, aligned };
         let (narrow, wide) = (variant(DType::BF16, 64, true), variant(DType::F16, 128, true));
-        let portable = [(variant(DType::F32, 19, false), 80), (narrow, 80), (variant(DType::F16, 201, false), 89)];
-        let mut programs = Vec::from(portable.map(|(variant, gpu)| (Portable::new(variant).program, gpu)));
-        for variant in [narrow, wide] {
-            programs.extend(
-                [hopper::Persistent::forward(variant), hopper::Persistent::backward(variant)]
-                    .map(|kernels| (kernels.program, 90)),
-            );
-        }
-        for (program, architecture) in programs {
-            let cubin = crate::cuda::compile(&program, architecture).unwrap_or_else(|error| panic!("{error}"));
-            assert!(cubin.starts_with(b"\x7fELF"));
-        }
+        let portable = [variant(DType::F32, 19, false), narrow, variant(DType::F16, 201, false)];
+        let hopper = [narrow, wide].map(|v| [hopper::Persistent::forward(v), hopper::Persistent::backward(v)]);
+        let hopper = hopper.into_iter().flatten().map(|kernels| kernels.program);
+        crate::test_support::assert_compile(portable.map(|v| Portable::new(v).program).into_iter().chain(hopper));
     }
 }
