@@ -20,7 +20,6 @@ pub enum Activity {
 
 /// A stretch of one stream's time, in seconds from the start of its [`Timeline`].
 #[derive(Clone, Debug)]
-#[non_exhaustive]
 pub struct Span {
     /// The stream's name.
     pub stream: Arc<str>,

@@ -39,8 +39,9 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
     let settings = &args.settings;
     if Launcher::detect()?.is_none() {
         let gpus = settings.engine.device.gpus()?;
-        let ranks = args.nproc_per_node.unwrap_or(if gpus == 0 && settings.model.model.is_none() { 2 } else { 1 });
-        if args.nproc_per_node.is_none() && gpus > 1 {
+        let is_demonstration = gpus == 0 && settings.model.model.is_none() && settings.engine.pretend_world.is_none();
+        let ranks = args.nproc_per_node.unwrap_or(if is_demonstration { 2 } else { 1 });
+        if args.nproc_per_node.is_none() && gpus > 1 && settings.engine.pretend_world.is_none() {
             tracing::info!("using 1 of {gpus} GPUs; --nproc-per-node {gpus} uses all");
         }
         if ranks != 1 || args.nodes.need_launcher() {

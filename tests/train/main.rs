@@ -1,6 +1,7 @@
 //! The `train` and `data` commands, run as a user runs them.
 
 mod hub;
+mod profiling;
 mod pytorch;
 mod refusals;
 mod support;

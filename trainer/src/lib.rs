@@ -14,6 +14,7 @@ pub mod settings;
 pub mod source;
 mod text;
 mod tokenizer;
+mod trace;
 mod trainer;
 mod watch;
 

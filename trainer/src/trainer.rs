@@ -11,6 +11,7 @@ use flatshard_models::{Batch, LanguageModel};
 use crate::data::{Data, Dataset, Loader, MicroBatch, Share};
 use crate::settings::{OptimizerKind, Settings};
 use crate::source::ModelSource;
+use crate::trace::Trace;
 use crate::watch::{StepMetrics, Watch};
 use crate::{Course, Job, Position, memory};
 
@@ -44,6 +45,7 @@ pub struct Trainer {
 impl Trainer {
     /// Opens the model and the data, and builds the engine, with random weights.
     pub fn new(settings: &Settings, world: &World) -> Result<Self> {
+        let world = &settings.engine.world(world)?;
         let on_gpu = settings.engine.device.gpus()? > 0;
         let has_data = settings.data.mock_data || !settings.data.data_path.is_empty();
         ensure!(has_data || settings.model.model.is_none(), "--model needs data: give --data-path, or --mock-data");
@@ -103,7 +105,9 @@ impl Trainer {
         let mut watch = Watch::new(&self.job, &self.course, self.position, &self.device, self.world.rank())?;
         let loader =
             Loader::start(self.data.train.clone(), self.share(), self.position.samples, self.job.global_batch_size())?;
+        let mut trace = Trace::new(&self.job.settings.watch, self.course.train_iters, &self.fsdp)?;
         while self.position.step < self.course.train_iters {
+            trace.as_mut().map_or(Ok(()), |trace| trace.before_step(&self.fsdp))?;
             let mut metrics = self.step(&loader)?;
             let interval = self.job.settings.watch.eval_interval;
             let is_due = interval.is_some_and(|interval| metrics.step.is_multiple_of(interval as u64));
@@ -111,8 +115,9 @@ impl Trainer {
                 metrics.valid_loss = self.evaluate()?;
             }
             watch.record(&metrics)?;
+            trace.as_mut().map_or(Ok(()), |trace| trace.after_step(&self.fsdp))?;
         }
-        Ok(())
+        trace.as_mut().map_or(Ok(()), |trace| trace.finish(&self.fsdp))
     }
 
     fn step(&mut self, loader: &Loader) -> Result<StepMetrics> {
@@ -180,7 +185,7 @@ fn open_device(job: &Job, world: &World) -> Result<(Device, usize)> {
         let device = world.gpu()?;
         let id = device.context().map(|gpu| gpu.uuid()).transpose()?.unwrap_or_default();
         let sharing = world.exchange("the choice of GPUs", &id)?.iter().filter(|other| other[..] == id).count();
-        return Ok((device, sharing));
+        return Ok((device, if world.is_pretended() { 1 } else { sharing }));
     }
     let cores = std::thread::available_parallelism().map_or(1, NonZero::get);
     let threads = job.settings.engine.threads.map_or(cores / neighbours, usize::from);

@@ -3,6 +3,7 @@
 use std::str::FromStr;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
+use flatshard_collectives::World;
 use flatshard_fsdp::{Keep, Options, OuterStrategy, Precision, Strategy, Wire};
 use flatshard_kernels::{Error, Result, cuda};
 
@@ -110,6 +111,14 @@ pub struct EngineSettings {
     #[arg(long)]
     pub deterministic_mode: bool,
 
+    /// For benchmarks: run rank 0 of so many alone. Its speed and memory are simulated, and its losses mean nothing
+    #[arg(long, value_name = "RANKS", value_parser = count)]
+    pub pretend_world: Option<usize>,
+
+    /// The speed of the simulated link between those ranks [default: no limit]
+    #[arg(long, value_name = "GB/S", value_parser = positive, requires = "pretend_world")]
+    pub pretend_link: Option<f64>,
+
     /// fp16's first loss scale, which multiplies the summed loss [default: 256]
     #[arg(long, value_name = "SCALE", value_parser = positive)]
     pub initial_loss_scale: Option<f64>,
@@ -132,6 +141,13 @@ impl EngineSettings {
             None if self.bf16 || on_gpu => Precision::Bf16,
             None => Precision::Fp32,
         }
+    }
+
+    /// The ranks to train with: the `real` ones, unless others are to be pretended.
+    pub(crate) fn world(&self, real: &World) -> Result<World> {
+        let Some(ranks) = self.pretend_world else { return Ok(real.clone()) };
+        real.pretend(ranks, self.pretend_link.map(|speed| speed * 1e9))
+            .map_err(|error| error.context("--pretend-world"))
     }
 
     /// The type in which gradients travel.

@@ -121,6 +121,14 @@ pub struct WatchSettings {
     #[arg(long, value_name = "FILE")]
     pub metrics: Option<PathBuf>,
 
+    /// Write a timeline of every rank's streams for ui.perfetto.dev, and print where a step's time goes
+    #[arg(long, value_name = "FILE")]
+    pub trace: Option<PathBuf>,
+
+    /// How many steps the timeline holds; the first two are left out if there are enough others
+    #[arg(long, value_name = "STEPS", default_value_t = 3, value_parser = count, requires = "trace")]
+    pub trace_steps: usize,
+
     /// Print a line every so many steps [default: 1, or 10 under the progress bar of a terminal]
     #[arg(long, value_name = "STEPS", value_parser = count)]
     pub log_interval: Option<usize>,

@@ -72,6 +72,10 @@ pub(crate) fn announce(job: &Job, origin: &str, model: &Blueprint, data: &Data, 
     let (engine, name) = (&job.settings.engine, device.context().map_or("CPU", |gpu| gpu.name()));
     let (precision, strategy) = (engine.precision(job.on_gpu), engine.data_parallel_sharding_strategy);
     tracing::info!("ranks: {} x {name}, {precision}, {strategy}", job.ranks);
+    if engine.pretend_world.is_some() {
+        let link = engine.pretend_link.map_or("no limit".to_owned(), |speed| format!("{speed} GB/s"));
+        tracing::info!("simulation: only rank 0 runs, on a link with {link}; the losses mean nothing");
+    }
 }
 
 /// Reports steps. It does nothing on any rank but the first.
@@ -83,6 +87,7 @@ pub(crate) struct Watch {
     log_interval: u64,
     last_step: u64,
     scales_loss: bool,
+    simulated: bool,
     /// MFU for each token a second.
     mfu_factor: Option<f64>,
     step_tokens: f64,
@@ -110,6 +115,7 @@ impl Watch {
             bar: if has_bar { progress::steps(course.train_iters) } else { ProgressBar::hidden() },
             log_interval: settings.log_interval.unwrap_or(if has_bar { 10 } else { 1 }) as u64,
             last_step: course.train_iters,
+            simulated: job.settings.engine.pretend_world.is_some(),
             scales_loss: precision == Precision::Fp16,
             mfu_factor: settings.peak_tflops.or(known_peak).map(|peak| flops / (peak * 1e12 * job.ranks as f64)),
             step_tokens: (job.global_batch_size() * job.seq_length()) as f64,
@@ -159,6 +165,7 @@ impl Watch {
             ("mfu", self.mfu_factor.map(|factor| json!(factor * metrics.tokens_per_s))),
             ("gpu_memory_bytes", self.gpu_bytes.map(|bytes| json!(bytes))),
             ("loss_scale", self.scales_loss.then(|| json!(metrics.loss_scale))),
+            ("simulated", self.simulated.then(|| json!(true))),
             ("skipped", metrics.skipped.then(|| json!(true))),
             ("valid_loss", metrics.valid_loss.map(|loss| json!(loss))),
             ("valid_perplexity", metrics.valid_loss.map(|loss| json!(loss.exp()))),
@@ -179,6 +186,7 @@ impl Watch {
             self.mfu_factor.map(|factor| format!("MFU {:.1}%", 100.0 * factor * tokens_per_s)),
             Some(format!("{} | {} left", HumanBytes(metrics.peak_memory_bytes as u64), FormattedDuration(left))),
             self.scales_loss.then(|| format!("loss scale {}", metrics.loss_scale)),
+            self.simulated.then(|| "simulated".to_owned()),
             metrics.skipped.then(|| "skipped: a gradient is not finite".to_owned()),
             metrics.valid_loss.map(|loss| format!("validation loss {loss:.4}, perplexity {:.2}", loss.exp())),
         ];

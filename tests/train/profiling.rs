@@ -1,0 +1,74 @@
+//! `--trace` and `--pretend-world`.
+
+use std::fs;
+
+use serde_json::Value;
+
+use crate::support::{Folder, assert_matches_pytorch, column, fail, fixture_flags, succeed};
+
+fn read_trace(folder: &Folder) -> Value {
+    fs::read_to_string(folder.path("trace.json")).unwrap().parse().unwrap()
+}
+
+#[test]
+fn a_trace_holds_every_rank_and_changes_no_result() {
+    let folder = Folder::new();
+    let words =
+        format!("train --model @llama {} --nproc-per-node 2 --trace trace.json --trace-steps 2", fixture_flags());
+    let (_, stderr) = succeed(&mut folder.command(&words));
+    assert_matches_pytorch(&folder.path("metrics.jsonl"), "llama", 1e-4);
+    assert!(stderr.contains("steps 3 to 4") && stderr.contains("exposed communication"), "{stderr}");
+
+    let trace = read_trace(&folder);
+    for rank in 0..2 {
+        let events: Vec<_> =
+            trace["traceEvents"].as_array().unwrap().iter().filter(|event| event["pid"] == rank).collect();
+        let named = |name: &str| events.iter().filter(|event| event["name"] == name).collect::<Vec<_>>();
+        let streams: Vec<_> =
+            named("thread_name").iter().map(|event| event["args"]["name"].as_str().unwrap()).collect();
+        assert!(["compute", "gather", "reduce", "update"].iter().all(|name| streams.contains(name)), "{streams:?}");
+        assert_eq!(named("the update of layers.1").len(), 2);
+
+        let (gather, visit) =
+            (named("all-gather of layers.1")[0], named("the forward visit of layers.1 in round 0")[0]);
+        let number = |event: &Value, key: &str| event[key].as_f64().unwrap();
+        assert!(number(gather, "ts") + number(gather, "dur") <= number(visit, "ts"), "{gather} {visit}");
+    }
+}
+
+#[test]
+fn a_pretended_world_says_so_and_takes_a_real_ranks_memory() {
+    let (folder, train) = (Folder::new(), "train --model @llama --mock-data --seq-length 16 --train-iters 1");
+    succeed(&mut folder.command(&format!("{train} --nproc-per-node 3 --metrics real")));
+    let flags = "--pretend-world 3 --pretend-link 0.1 --no-overlap --metrics pretended --trace trace.json";
+    let (stdout, stderr) = succeed(&mut folder.command(&format!("{train} {flags}")));
+    assert!(stdout.contains("simulated") && stderr.contains("simulation: only rank 0 runs"), "{stdout}{stderr}");
+    assert!(fs::read_to_string(folder.path("pretended")).unwrap().contains("\"simulated\":true"));
+    assert!(column(&folder.path("pretended"), "loss")[0] > 0.0);
+
+    // Without overlap, all of the communication is exposed.
+    let summary = &read_trace(&folder)["summary"];
+    let sent: f64 = ["all-gather", "reduce-scatter", "all-reduce"]
+        .iter()
+        .map(|kind| summary["seconds"][kind].as_f64().unwrap())
+        .sum();
+    assert!(sent > 0.0 && (summary["exposed_communication_seconds"].as_f64().unwrap() - sent).abs() < 1e-9);
+
+    succeed(&mut folder.command(&format!("{train} --pretend-world 3 --metrics pretended")));
+    let [real, pretended] = ["real", "pretended"].map(|name| column(&folder.path(name), "peak_memory_bytes"));
+    assert_eq!(real, pretended);
+}
+
+#[test]
+fn what_cannot_be_traced_or_pretended_is_refused() {
+    let folder = Folder::new();
+    folder.write("file", "");
+    for (flags, cause) in [
+        ("--pretend-world 4 --nproc-per-node 2", "only a lone rank can pretend"),
+        ("--pretend-world 100000000", "1 to 65536 ranks"),
+        ("--trace file/trace.json", "file"),
+    ] {
+        let error = fail(&mut folder.command(&format!("train --model @llama --mock-data --seq-length 16 {flags}")));
+        assert!(error.contains(cause), "{error}");
+    }
+}
