@@ -1,1 +1,122 @@
-//! Fully sharded data-parallel training.
+//! Fully sharded data-parallel training, on CUDA GPUs and CPUs.
+//!
+//! Parameters, gradients and optimizer state live in flat buckets that are cut across ranks. All-gathers and
+//! reduce-scatters overlap with compute, and the weight-gradient matmul accumulates straight into the fp32 `main_grad`.
+//!
+//! # A training loop
+//!
+//! Describe the model's shapes in a [`ModelSpec`], build an [`Fsdp`] on every rank of a [`World`], and walk each
+//! micro-batch through the units. A unit's weights exist only inside its visit.
+//!
+//! ```
+//! use flatshard::{Device, Element, Fsdp, Init, ModelSpec, Sgd, World, Write, ops};
+//!
+//! // Two ranks as threads. `World::from_env` joins the processes of any launcher instead.
+//! let losses = World::run_threads(2, |world| {
+//!     let device = Device::cpu();
+//!     let mut spec = ModelSpec::new();
+//!     let layer = spec.unit("layer");
+//!     let weight = spec.param(layer, "layer.weight", [2, 2], Init::normal(0.1));
+//!     let logits = spec.activation("logits", Element::Compute, 1, 2);
+//!     let mut fsdp = Fsdp::builder(spec).optimizer(Sgd::new(1.0)).build(world, &device)?;
+//!
+//!     // Each rank has one sample of its own.
+//!     let x = device.tensor(&[[1.0f32, 0.0], [0.0, 1.0]][world.rank()], 1, 2)?;
+//!     let target = device.tensor(&[world.rank() as u32], 1, 1)?;
+//!     let (logits, loss) = (fsdp.activation(logits)?, device.tensor(&[0.0f32], 1, 1)?);
+//!     let mut mean = 0.0;
+//!     for _ in 0..30 {
+//!         let mut step = fsdp.step(1)?;
+//!         let mut pass = step.micro_batch()?;
+//!         pass.forward(layer, |unit| {
+//!             ops::matmul(unit.stream(), x.view(), unit.weight(weight)?.t(), logits.view(), Write::Set)
+//!         })?;
+//!         // This turns the logits into their gradient.
+//!         ops::cross_entropy(pass.stream(), logits.view(), target.view(), None, loss.view(), Some(pass.loss_scale()))?;
+//!         pass.add_loss(loss.view())?;
+//!         pass.backward(layer, |unit| unit.main_grad(weight)?.accumulate_matmul(logits.view(), x.view()))?;
+//!         mean = step.finish(1)?.loss();
+//!     }
+//!     Ok(mean)
+//! });
+//! assert!(losses[0].clone()? < 0.05 && losses[0] == losses[1]);
+//! # Ok::<(), flatshard::Error>(())
+//! ```
+//!
+//! # Where to look
+//!
+//! | to | see |
+//! |---|---|
+//! | choose a strategy, precision or determinism | [`Options`] |
+//! | know the memory before the job starts | [`Plan`] |
+//! | tie weights, freeze, declare experts or parameter groups | [`ModelSpec`] |
+//! | run one's own kernels, or add gradients from elsewhere | [`MainGrad`], [`View::address`], [`Device::from_cuda_stream`] |
+//! | write an optimizer | [`Optimizer`] |
+//! | read, set or stream out weights | [`Fsdp::read_param`], [`Fsdp::load_weights`], [`Fsdp::stream_weights`] |
+//! | save and resume | [`Fsdp::save`], [`Fsdp::load`] |
+//! | start ranks, and reduce a metric | [`World`], [`Launch`], [`World::sum`] |
+//!
+//! # Features
+//!
+//! | feature | adds |
+//! |---|---|
+//! | `cli` (default) | the `flatshard` command; a program that embeds the engine turns it off |
+//! | `models` | `flatshard::models`: Llama, Mistral, Qwen2, Qwen3 and GPT-2 |
+//! | `testing` | `flatshard::testing`: stress tests for one's own model |
+//! | `candle` | `flatshard::candle`: models written in candle, with its autograd |
+//!
+//! Everything that is documented here keeps working in later releases. The `flatshard-*` crates behind it make no such
+//! promise.
+
+#![forbid(unsafe_code)]
+
+pub use flatshard_collectives::{Launch, World};
+#[cfg(feature = "testing")]
+pub use flatshard_fsdp::testing;
+pub use flatshard_fsdp::{
+    ActivationId, AdamW, BackwardUnit, Builder, Checkpoint, Element, Fsdp, Init, Keep, Lane, MainGrad, MemoryKind,
+    MicroBatch, ModelSpec, Optimizer, Options, OuterStrategy, ParamId, ParamSpec, Perturbation, Plan, Precision,
+    Report, SaveOptions, SavedCheckpoint, Sgd, Shard, Step, Strategy, StreamedWeight, Unit, UnitId, Visit, Wire,
+};
+pub use flatshard_kernels::{
+    DType, Device, Error, ErrorKind, MemoryUse, Operand, Result, Scalar, Stream, Tensor, View, Write, bf16, f16,
+};
+
+/// Math for hand-written models, the same on both devices.
+///
+/// Each operation checks its shapes and then only queues work on the stream. Inputs come before outputs, and all
+/// arithmetic is in fp32.
+pub mod ops {
+    pub use flatshard_kernels::ops::{
+        IGNORED, add_bias, convert, cross_entropy, embedding, embedding_backward, fill, fill_normal, gelu,
+        gelu_backward, matmul, sum_rows, swiglu, swiglu_backward,
+    };
+}
+
+/// Llama, Mistral, Qwen2, Qwen3 and GPT-2, with the cross-entropy loss or one's own.
+///
+/// ```
+/// use flatshard::models::{Batch, Blueprint, Config, LanguageModel, ModelOptions};
+/// use flatshard::{AdamW, Device, Fsdp, ModelSpec, World};
+///
+/// let config = Config::from_json(
+///     r#"{"model_type": "llama", "vocab_size": 16, "hidden_size": 32, "intermediate_size": 64,
+///         "num_hidden_layers": 2, "num_attention_heads": 2}"#,
+/// )?;
+/// let mut spec = ModelSpec::new();
+/// let blueprint = Blueprint::new(&mut spec, &config, &ModelOptions::new(1, 4))?;
+/// let mut fsdp = Fsdp::builder(spec).optimizer(AdamW::new(1e-3)).build(&World::alone(), &Device::cpu())?;
+/// let model = LanguageModel::new(blueprint, &fsdp)?;
+///
+/// let mut step = fsdp.step(1)?;
+/// model.train(&mut step.micro_batch()?, Batch::new(4, &[1, 2, 3, 4], &[2, 3, 4, 5]))?;
+/// assert!((step.finish(4)?.loss() - 16f64.ln()).abs() < 0.3);
+/// # Ok::<(), flatshard::Error>(())
+/// ```
+#[cfg(feature = "models")]
+pub mod models {
+    pub use flatshard_models::{Batch, Blueprint, Config, LanguageModel, ModelOptions};
+}
+
+#[cfg(doctest)]
+mod doctests;

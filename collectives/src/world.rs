@@ -166,6 +166,16 @@ impl World {
         Ok(self.pretence.map_or(answers, |pretence| vec![bytes.to_vec(); pretence.size]))
     }
 
+    /// Adds up each of `values` over all ranks, in the order of ranks, so that all get the same bits. It goes through the
+    /// host, and is meant for a few metrics between steps.
+    pub fn sum<const N: usize>(&self, values: [f64; N]) -> Result<[f64; N]> {
+        let mut sums = [0.0; N];
+        for theirs in self.exchange(&format!("a sum of {N} values"), values.map(f64::to_le_bytes).as_flattened())? {
+            sums.iter_mut().zip(theirs.as_chunks().0).for_each(|(sum, value)| *sum += f64::from_le_bytes(*value));
+        }
+        Ok(sums)
+    }
+
     /// A new sequence of exchanges. A rank's n-th channel of a name meets the other ranks' n-th of that name.
     pub fn channel(&self, name: &str) -> Result<Channel> {
         self.check()?;

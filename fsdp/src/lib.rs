@@ -20,7 +20,7 @@ pub mod testing;
 mod tests;
 
 pub use checkpoint::{Checkpoint, Peers, SaveOptions, SavedCheckpoint, checkpoint_error};
-pub use engine::{BackwardUnit, Builder, Fsdp, MainGrad, MicroBatch, Perturbation, Report, Step, Unit};
+pub use engine::{BackwardUnit, Builder, Fsdp, MainGrad, MicroBatch, Perturbation, Report, Step, StreamedWeight, Unit};
 pub use optimizer::{AdamW, Optimizer, Sgd, Shard};
 pub use options::{Keep, Options, OuterStrategy, Precision, Strategy, Wire};
 pub use plan::{MemoryKind, Plan};

@@ -6,6 +6,7 @@ mod doctor;
 mod launch;
 mod log;
 mod size;
+mod stress;
 mod train;
 
 use std::process::ExitCode;
@@ -36,6 +37,8 @@ enum Command {
     Launch(launch::Args),
     /// List GPUs, libraries and the launcher, and check that they compute the right answers
     Doctor(doctor::Args),
+    /// Test overlap and fusion on this machine: random models under random delays, against an unsharded reference
+    Stress(stress::Args),
     /// Inspect, verify or export a checkpoint, without a GPU
     #[command(subcommand)]
     Checkpoint(checkpoint::Command),
@@ -49,6 +52,7 @@ impl Cli {
             Command::Data(command) => data::run(command),
             Command::Launch(args) => launch::run(args),
             Command::Doctor(args) => doctor::run(args),
+            Command::Stress(args) => stress::run(args),
             Command::Checkpoint(command) => checkpoint::run(command),
         }
     }

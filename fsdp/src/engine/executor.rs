@@ -9,7 +9,7 @@ use flatshard_kernels::{Activity, DType, Device, Error, ErrorKind, Event, Result
 
 use super::Perturbation;
 use super::main_grad::Ledger;
-use crate::mesh::{Axis, Placement};
+use crate::mesh::{Axis, Cut, Placement};
 use crate::plan::{Pass, Region, totals};
 use crate::schedule::{Action, Collective, Kind, Op, Schedule};
 use crate::{Lane, MemoryKind, Plan};
@@ -50,8 +50,10 @@ impl Cursor {
 impl Executor {
     pub(super) fn new(plan: Plan, world: &World, device: &Device, perturbation: Perturbation) -> Result<Self> {
         let training = Arc::new(Schedule::new(&plan, Pass::Training, 1));
-        // One round already uses every group.
+        // One round uses every group, but for that of weights which no visit reads and which can still be streamed out.
         let mut axes: BTreeSet<_> = training.collectives().map(|call| call.axis).collect();
+        let buckets = plan.layout.buckets.iter().zip(&plan.cuts);
+        axes.extend(buckets.filter_map(|(bucket, cuts)| plan.mesh.between(cuts.weights, Cut::Whole, bucket.placement)));
         axes.extend(plan.spec.units.iter().any(|unit| unit.communicates).then_some(Axis::Expert));
         let lane = world.lane();
         let groups = axes.into_iter().map(|axis| Ok((axis, lane.group(device, &plan.mesh.members(axis))?)));
@@ -197,7 +199,7 @@ impl Executor {
         }
     }
 
-    fn communicate(&self, stream: &Stream, call: Collective) -> Result<()> {
+    pub(super) fn communicate(&self, stream: &Stream, call: Collective) -> Result<()> {
         let (group, send, receive) = (&self.groups[&call.axis], self.view(call.send)?, self.view(call.receive)?);
         let what = call.bucket.map_or("the step's totals", |bucket| self.plan.unit_name(bucket));
         match call.kind {

@@ -5,6 +5,7 @@ mod loss_scale;
 mod main_grad;
 mod perturbation;
 mod step;
+mod streaming;
 mod unit;
 mod update;
 mod weights;
@@ -20,6 +21,7 @@ pub use perturbation::Perturbation;
 #[cfg(any(test, feature = "testing"))]
 pub(crate) use perturbation::mix;
 pub use step::{MicroBatch, Step};
+pub use streaming::StreamedWeight;
 pub use unit::{BackwardUnit, Unit};
 pub use update::Report;
 

@@ -242,8 +242,13 @@ impl Plan {
             activations.push(arena.take(MemoryKind::Activations, dtype, len));
         }
 
+        // Any sharded bucket fits, on the route or not, so that all weights can be streamed out.
+        let sharded = layout.buckets.iter().zip(&cuts).filter(|(_, cuts)| cuts.weights != Cut::Whole);
+        let sharded = sharded.map(|(bucket, _)| bucket.len * bucket.dtype.size());
+        let pool = sharded.chain(routes.iter().map(|route| route.pool_bytes)).max().unwrap_or(0);
+
         Ok(Self {
-            pool: arena.take(MemoryKind::Buckets, DType::U8, routes[0].pool_bytes.max(routes[1].pool_bytes)),
+            pool: arena.take(MemoryKind::Buckets, DType::U8, pool),
             send: arena.take(MemoryKind::Buckets, wire, send),
             receive: arena.take(MemoryKind::Buckets, wire, receive),
             totals: arena.take(MemoryKind::Scratch, DType::I64, totals::TOKENS + 1 + spec.params.len()),

@@ -59,20 +59,10 @@ impl Builder<'_> {
         self.ops.last_mut().into_iter().for_each(|op| op.releases.push(region));
     }
 
-    /// A collective between two cuts of a bucket, unless they are the same on this mesh.
-    fn collective(&self, kind: Kind, bucket: usize, from: (Held, Cut), to: (Held, Cut)) -> Option<Collective> {
-        let plan = self.plan;
-        let axis = plan.mesh.between(from.1.max(to.1), from.1.min(to.1), plan.layout.buckets[bucket].placement)?;
-        let [send, receive] = [from, to].map(|(held, cut)| held.at(&plan.range(bucket, cut)));
-        Some(Collective { kind, axis, send, receive, bucket: Some(bucket) })
-    }
-
     fn refresh(&mut self, bucket: usize) {
-        let (weights, cuts) = (self.plan.buffers[bucket].weights, self.plan.cuts[bucket]);
-        let call = self.collective(Kind::AllGather, bucket, (weights, cuts.state), (weights, cuts.weights));
-        if let Some(call) = call.filter(|_| self.plan.layout.buckets[bucket].trained) {
-            self.push(Lane::Gather, Action::Refresh(call));
-        }
+        Collective::refresh(self.plan, bucket)
+            .into_iter()
+            .for_each(|call| self.push(Lane::Gather, Action::Refresh(call)));
     }
 
     fn gather(&mut self, used: &Use) {
@@ -87,7 +77,7 @@ impl Builder<'_> {
         let (shard, whole) = (self.plan.buffers[bucket].weights, Held::whole(self.plan.weights(used)));
         self.communicate(
             Lane::Gather,
-            self.collective(Kind::AllGather, bucket, (shard, Cut::Shard), (whole, Cut::Whole)),
+            Collective::between(self.plan, Kind::AllGather, bucket, (shard, Cut::Shard), (whole, Cut::Whole)),
         );
     }
 
@@ -115,7 +105,13 @@ impl Builder<'_> {
             Path::Direct | Path::Scatter => {
                 let (whole, adds) = (Held::whole(grad), path == Path::Scatter && !first_round);
                 let target = if adds { whole } else { main_grad };
-                let call = self.collective(Kind::ReduceScatter, bucket, (whole, Cut::Whole), (target, Cut::Shard));
+                let call = Collective::between(
+                    self.plan,
+                    Kind::ReduceScatter,
+                    bucket,
+                    (whole, Cut::Whole),
+                    (target, Cut::Shard),
+                );
                 self.communicate(Lane::Reduce, call);
                 if adds {
                     let from = whole.at(&main_grad.range());
@@ -155,7 +151,8 @@ impl Builder<'_> {
     fn complete(&mut self, bucket: usize, mut summed: Cut) {
         let (plan, grad, state) = (self.plan, self.plan.main_grad(bucket), self.plan.cuts[bucket].state);
         if summed == Cut::Shard
-            && let Some(scatter) = self.collective(Kind::ReduceScatter, bucket, (grad, summed), (grad, Cut::Owned))
+            && let Some(scatter) =
+                Collective::between(self.plan, Kind::ReduceScatter, bucket, (grad, summed), (grad, Cut::Owned))
         {
             let everywhere = Collective { kind: Kind::AllReduce, receive: scatter.send, ..scatter };
             self.communicate(Lane::Reduce, Some(if state == Cut::Owned { scatter } else { everywhere }));
@@ -163,7 +160,10 @@ impl Builder<'_> {
         }
         self.push(Lane::Reduce, Action::Norm(grad.at(&plan.range(bucket, Cut::Owned))));
         if state < summed {
-            self.communicate(Lane::Reduce, self.collective(Kind::AllGather, bucket, (grad, summed), (grad, state)));
+            self.communicate(
+                Lane::Reduce,
+                Collective::between(self.plan, Kind::AllGather, bucket, (grad, summed), (grad, state)),
+            );
         }
     }
 }

@@ -8,8 +8,8 @@ use std::ops::Range;
 
 use flatshard_kernels::Write;
 
-use crate::mesh::{Axis, Mesh};
-use crate::plan::{Pass, Plan, Region, totals};
+use crate::mesh::{Axis, Cut, Mesh};
+use crate::plan::{Held, Pass, Plan, Region, totals};
 
 /// One of the engine's streams.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -51,6 +51,20 @@ pub(crate) struct Collective {
 }
 
 impl Collective {
+    /// Between two cuts of a bucket, unless they are the same on this mesh.
+    pub(crate) fn between(plan: &Plan, kind: Kind, bucket: usize, from: (Held, Cut), to: (Held, Cut)) -> Option<Self> {
+        let axis = plan.mesh.between(from.1.max(to.1), from.1.min(to.1), plan.layout.buckets[bucket].placement)?;
+        let [send, receive] = [from, to].map(|(held, cut)| held.at(&plan.range(bucket, cut)));
+        Some(Self { kind, axis, send, receive, bucket: Some(bucket) })
+    }
+
+    /// Spreads updated compute weights to the ranks that keep them but do not update them, if there are any.
+    pub(crate) fn refresh(plan: &Plan, bucket: usize) -> Option<Self> {
+        let (weights, cuts) = (plan.buffers[bucket].weights, plan.cuts[bucket]);
+        let call = Self::between(plan, Kind::AllGather, bucket, (weights, cuts.state), (weights, cuts.weights));
+        call.filter(|_| plan.layout.buckets[bucket].trained)
+    }
+
     pub(crate) fn bytes(&self) -> usize {
         self.send.bytes().len().max(self.receive.bytes().len())
     }

@@ -106,7 +106,13 @@ impl Case {
         for (param, want) in self.spec.params().zip(&reference.weights) {
             compare(&format!("the final {}", param.name), &fsdp.read_param(param.id())?, want)?;
         }
-        Ok(())
+        fsdp.stream_weights(|weight| {
+            let (param, copy) =
+                (weight.param(), cut(&buffers.outputs[1], 0, weight.view().rows(), weight.view().cols())?);
+            ops::convert(weight.stream(), weight.view(), copy, Write::Set)?;
+            let want = &reference.weights[param.index][weight.range()];
+            compare(&format!("the streamed {}", param.name), &weight.stream().read(copy)?, want)
+        })
     }
 
     fn build(&self, world: &World, device: &Device) -> Result<(Fsdp, Buffers, Plan)> {

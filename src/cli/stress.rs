@@ -1,0 +1,50 @@
+//! `flatshard stress`: random models, meshes, options and delays against the unsharded reference.
+
+use std::process::ExitCode;
+use std::time::Instant;
+
+use flatshard_fsdp::testing::Stress;
+use flatshard_kernels::{Device, Error, Result};
+use flatshard_trainer::settings::DeviceChoice;
+use indicatif::ProgressBar;
+
+#[derive(clap::Args)]
+pub(super) struct Args {
+    /// How many random cases to run
+    #[arg(long, default_value_t = 300, value_parser = clap::value_parser!(u64).range(1..))]
+    cases: u64,
+    /// Picks other cases
+    #[arg(long, default_value_t = 0)]
+    seed: u64,
+    /// Whose streams to test; ranks are threads, and share the first GPU
+    #[arg(long, default_value = "auto")]
+    device: DeviceChoice,
+    /// Run only the case that a failure printed
+    #[arg(long, value_name = "TOKEN", conflicts_with_all = ["cases", "seed"])]
+    replay: Option<String>,
+}
+
+pub(super) fn run(args: Args) -> Result<ExitCode> {
+    let on_gpu = args.device.gpus()? > 0;
+    let open = || if on_gpu { Device::cuda(0) } else { Ok(Device::cpu_with_threads(1)) };
+    let (device, stress) = (open()?, Stress::new(args.cases).seed(args.seed));
+    if let Some(token) = &args.replay {
+        let case = stress.replay(token)?;
+        print!("{case:?}");
+        case.run(open)?;
+        println!("passed on {device}; a race may need several tries to show again");
+        return Ok(ExitCode::SUCCESS);
+    }
+
+    let (bar, begun) = (ProgressBar::new(args.cases), Instant::now());
+    let outcome = stress.run(open, |passed| bar.set_position(passed));
+    bar.finish_and_clear();
+    outcome.map_err(|failure| {
+        let (error, case, token, device) =
+            (failure.error(), failure.case(), failure.token(), if on_gpu { "cuda" } else { "cpu" });
+        let replay = format!("flatshard stress --device {device} --replay {token}");
+        Error::new(error.kind(), format_args!("{error}\nin this case:\n{case:?}replay it with: {replay}"))
+    })?;
+    println!("{} cases from seed {} passed on {device} in {:.1?}", args.cases, args.seed, begun.elapsed());
+    Ok(ExitCode::SUCCESS)
+}
