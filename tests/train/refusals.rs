@@ -35,7 +35,7 @@ fn mistakes_in_flags_and_files_are_named() {
         ("--train-iters 0", "--train-iters"),
         ("--lr nan", "--lr"),
         ("--model huge.json --mock-data", "of memory on each rank"),
-        ("--device cuda", "--device cpu needs no GPU"),
+        ("--device cuda", "or pass --device cpu"),
         ("--model @llama", "--model needs data"),
         ("--model @llama --data-path a.txt", "name one with --tokenizer-model"),
         ("--model other --mock-data", "model.layers.0.mlp.gate_proj.weight is [104, 48], not [96, 48]"),

@@ -39,15 +39,14 @@ impl ChatTemplate {
         Ok(marked)
     }
 
-    /// The bytes of `text` from the end of a turn's header to the end of the turn.
+    /// The bytes of `text` that the model would have to write after the prompt for this turn.
     fn turn_span(&self, chat: &Chat, turn: usize, text: &str) -> Result<Range<usize>> {
         let Chat { messages, tools, .. } = chat;
         let prefix = |count: usize, open_reply: bool| {
             let rendered = self.render(&messages[..count], tools, open_reply).ok()?;
             text.starts_with(&rendered).then_some(rendered.len())
         };
-        // A template that ignores the request for an open reply says nothing about where the header ends.
-        let start = prefix(turn, true).filter(|&start| Some(start) != prefix(turn, false));
+        let start = prefix(turn, true);
         if let (Some(start), Some(end)) = (start, prefix(turn + 1, false)) {
             return Ok(start..end);
         }

@@ -23,12 +23,11 @@ pub enum DeviceChoice {
 impl DeviceChoice {
     /// How many GPUs are there to use. None means the CPU.
     pub fn gpus(self) -> Result<usize> {
-        let found = match self {
+        match self {
             Self::Cpu => Ok(0),
             Self::Auto => cuda::usable_gpus(),
             Self::Cuda => cuda::require_gpus(),
-        };
-        found.map_err(|cause| Error::new(cause.kind(), format_args!("{cause}; --device cpu needs no GPU")))
+        }
     }
 }
 

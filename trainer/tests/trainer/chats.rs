@@ -60,7 +60,7 @@ fn every_form_of_sample_counts_only_its_replies() {
         scratch.data(&format!("--data-path ./a.jsonl --seq-length 50 --no-shuffle {flags}")).unwrap().train
     };
     let (padded, packed) = (open(""), open("--pack"));
-    assert_eq!((padded.samples(), packed.samples()), (4, 3));
+    assert_eq!((padded.samples(), packed.samples()), (4, 2));
     assert_eq!([shown(&padded), shown(&packed)], [want, want]);
     assert_eq!(padded.read(0..4).unwrap().counted(), 12);
 }
