@@ -27,3 +27,5 @@ pub use environment::{Launcher, restart_count};
 pub use group::Group;
 pub use launch::Launch;
 pub use world::World;
+#[cfg(feature = "fuzzing")]
+pub use {environment::fuzz::fuzz_environment, rendezvous::fuzz::fuzz_rendezvous};

@@ -1,5 +1,7 @@
 //! What each launcher's environment variables say about this process.
 
+#[cfg(any(test, feature = "fuzzing"))]
+pub(crate) mod fuzz;
 mod nodelist;
 #[cfg(test)]
 mod tests;

@@ -111,10 +111,8 @@ proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
 
     #[test]
-    fn any_text_gives_a_clean_host_name_or_an_error(list in r"([a-z0-9\[\],\- ]|\PC){0,24}") {
-        if let Ok(host) = first_host(&list) {
-            prop_assert!(!host.is_empty() && host.bytes().all(|b| b.is_ascii_alphanumeric() || b"-_.".contains(&b)));
-        }
+    fn any_text_gives_a_clean_host_name_and_a_possible_rank_or_an_error(text in r"([0-3]\n){0,3}([a-z0-9\[\],\- \n]|\PC){0,24}") {
+        fuzz::fuzz_environment(&text);
     }
 
     #[test]

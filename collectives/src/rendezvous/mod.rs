@@ -1,5 +1,7 @@
 //! How the processes of a job find each other: rank 0 listens, and the others connect and prove that they belong.
 
+#[cfg(any(test, feature = "fuzzing"))]
+pub(crate) mod fuzz;
 mod guest;
 mod handshake;
 mod host;

@@ -1,4 +1,3 @@
-use std::io::Cursor;
 use std::net::TcpListener;
 use std::thread;
 
@@ -121,25 +120,6 @@ fn a_taken_port_is_passed_over_or_explained() {
     }
 }
 
-/// A peer that says these bytes, whatever it is told.
-struct Script(Cursor<Vec<u8>>);
-
-impl Read for Script {
-    fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
-        self.0.read(bytes)
-    }
-}
-
-impl Write for Script {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        Ok(bytes.len())
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
-}
-
 /// Noise, and real messages with some bytes changed and the end cut off.
 fn damaged_input() -> impl Strategy<Value = Vec<u8>> {
     let (identity, turn) = (Identity::of_this_process(1, false), Turn { channel: "save#1".into(), number: 3 });
@@ -163,25 +143,11 @@ fn damaged_input() -> impl Strategy<Value = Vec<u8>> {
     prop_oneof![1 => prop::collection::vec(any::<u8>(), 0..100), 4 => damaged]
 }
 
-/// What parses must be written back as something that parses alike.
-fn is_stable<T: serde::Serialize + serde::de::DeserializeOwned + PartialEq>(bytes: &[u8]) -> bool {
-    read_frame::<T>(&mut &*bytes)
-        .ok()
-        .is_none_or(|value| read_frame::<T>(&mut &*frame(&value)).is_ok_and(|again| again == value))
-}
-
 proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
 
     #[test]
     fn damaged_input_never_passes_the_handshake_or_breaks_a_parser(bytes in damaged_input()) {
-        let (key, script) = (Key::new("job", "secret"), || Script(Cursor::new(bytes.clone())));
-        prop_assert!(handshake::challenge(&mut script(), &key, [1; 16]).is_err());
-        prop_assert!(handshake::respond(&mut script(), &key, [2; 16]).is_err());
-        prop_assert!(is_stable::<Hello>(&bytes) && is_stable::<Welcome>(&bytes));
-        prop_assert!(is_stable::<Up>(&bytes) && is_stable::<Down>(&bytes));
-        if let Ok(notice) = torch_store::fetch(&mut script(), "key") {
-            prop_assert!(notice.token.len() + notice.hosts.len() < bytes.len());
-        }
+        fuzz::fuzz_rendezvous(&bytes);
     }
 }
