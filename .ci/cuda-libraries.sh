@@ -8,7 +8,7 @@ flatshard=$PWD/target/debug/flatshard
 unset FLATSHARD_CUDA_PATH CUDA_VISIBLE_DEVICES
 cargo build -q --locked
 
-# A driver of this CUDA version that sees one GPU and can do nothing else.
+# A driver of this CUDA version that sees one GPU and can do nothing else, beside a damaged NVRTC.
 fake_driver() {
     mkdir -p "$tools/driver-$1"
     {
@@ -17,13 +17,15 @@ fake_driver() {
         grep -oP '^\s+fn \Kcu\w+' kernels/src/cuda/driver.rs | grep -vxE 'cuInit|cuDeviceGetCount|cuDriverGetVersion' |
             sed 's/.*/int &() { return 999; }/'
     } | cc -shared -x c -o "$tools/driver-$1/libcuda.so.1" -
+    : > "$tools/driver-$1/libnvrtc.so.$1"
     echo "$tools/driver-$1"
 }
 
 for cuda in 12 13; do
     # The wheels are those that flatshard asks for, so its advice is tested too.
-    advice=$(! env -i LD_LIBRARY_PATH="$(fake_driver $cuda)" "$flatshard" train 2>&1)
-    read -ra wheels <<< "$(grep -oP "^error: NVRTC for CUDA $cuda was not found: run .pip install \K[^\`]+" <<< "$advice" | tr -d "'")"
+    driver=$(fake_driver $cuda)
+    advice=$(! LD_LIBRARY_PATH=$driver FLATSHARD_CUDA_PATH=$driver "$flatshard" train 2>&1)
+    read -ra wheels <<< "$(grep -oP "^error: NVRTC for CUDA $cuda cannot be loaded .* run .pip install \K[^\`]+" <<< "$advice" | tr -d "'")"
     [ ${#wheels[@]} = 3 ] || { echo "no install command for CUDA $cuda in: $advice" && exit 1; }
     site=$tools/cuda-$cuda/lib/python3/site-packages
     [ -d "$site/nvidia" ] || python3 -m pip install -q --disable-pip-version-check --root-user-action ignore \

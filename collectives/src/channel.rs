@@ -44,7 +44,7 @@ impl Channel {
 
     /// As [`World::busy`](crate::World::busy).
     pub fn busy(&self, doing: &str) -> Busy {
-        tracing::debug!("rank {} is {doing}; no wait times out meanwhile", self.rank());
+        tracing::trace!("rank {} is {doing}; no wait times out meanwhile", self.rank());
         self.control.mailbox.change_busy(1);
         Busy(self.control.mailbox.clone())
     }

@@ -37,7 +37,8 @@ pub(super) struct Args {
 
 pub(super) fn run(args: Args) -> Result<ExitCode> {
     let settings = &args.settings;
-    if Launcher::detect()?.is_none() {
+    let launcher = Launcher::detect()?;
+    if launcher.is_none() {
         let gpus = settings.engine.device.gpus()?;
         let is_demonstration = gpus == 0 && settings.model.model.is_none() && settings.engine.pretend_world.is_none();
         let ranks = args.nproc_per_node.unwrap_or(if is_demonstration { 2 } else { 1 });
@@ -50,6 +51,13 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
     }
     Ok(World::run(args.timeout, |world| {
         log::set_rank(world.rank());
+        let (started, asked) = (world.local_size(), args.nproc_per_node);
+        if let Some((launcher, asked)) = launcher.zip(asked).filter(|(_, asked)| *asked != started) {
+            tracing::warn!(
+                "--nproc-per-node {asked} is ignored: {} has started {started} on this node",
+                launcher.name()
+            );
+        }
         flatshard_trainer::train(settings, world)
     }))
 }

@@ -132,7 +132,7 @@ impl Hub {
         state.last_watch = now;
         for (member, route) in state.members.iter_mut().zip(&self.routes) {
             if let Route::Local(mailbox) = route {
-                member.status = mailbox.status();
+                member.status = mailbox.heartbeat();
             }
             if overslept || matches!(route, Route::Local(_)) {
                 member.heard = now;

@@ -38,6 +38,8 @@ struct State {
     waits: Vec<Wait>,
     next_wait: u64,
     busy: usize,
+    /// Many short spells of work would slip between heartbeats, so each is reported at least once.
+    was_busy: bool,
 }
 
 struct Wait {
@@ -182,6 +184,13 @@ impl Mailbox {
     pub fn change_busy(&self, by: isize) {
         let mut state = self.state.lock();
         state.busy = state.busy.saturating_add_signed(by);
+        state.was_busy = true;
+    }
+
+    /// The status, for the one who watches for stalls.
+    pub fn heartbeat(&self) -> Status {
+        let (status, was_busy) = (self.status(), std::mem::take(&mut self.state.lock().was_busy));
+        Status { busy: status.busy || was_busy, ..status }
     }
 
     pub fn status(&self) -> Status {

@@ -158,7 +158,7 @@ impl Spoke {
         if stall::overslept(now - std::mem::replace(last_beat, now), self.timeout) {
             *self.heard.lock() = now;
         }
-        let status = self.mailbox.status();
+        let status = self.mailbox.heartbeat();
         let silent = self.heard.lock().elapsed();
         let verdict = if self.mailbox.hub_is_gone() {
             // Rank 0 has finished, and groups without it go on: only this rank's own wait can be judged.

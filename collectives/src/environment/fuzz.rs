@@ -10,10 +10,13 @@ pub fn fuzz_environment(text: &str) {
     if let Ok(host) = first_host(text) {
         assert!(!host.is_empty() && host.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte)));
     }
-    let slurm = "SLURM_PROCID SLURM_NTASKS SLURM_STEP_ID SLURM_STEP_NODELIST SLURM_LOCALID SLURM_STEP_NUM_NODES MASTER_PORT";
-    let open_mpi = "OMPI_COMM_WORLD_RANK OMPI_COMM_WORLD_SIZE OMPI_MCA_orte_hnp_uri OMPI_COMM_WORLD_LOCAL_SIZE MASTER_ADDR";
+    let slurm =
+        "SLURM_PROCID SLURM_NTASKS SLURM_STEP_ID SLURM_STEP_NODELIST SLURM_LOCALID SLURM_STEP_NUM_NODES MASTER_PORT";
+    let open_mpi =
+        "OMPI_COMM_WORLD_RANK OMPI_COMM_WORLD_SIZE OMPI_MCA_orte_hnp_uri OMPI_COMM_WORLD_LOCAL_SIZE MASTER_ADDR";
     for names in [slurm, open_mpi] {
-        let value = |name: &str| names.split(' ').zip(text.lines()).find(|(key, _)| *key == name).map(|(_, line)| line.into());
+        let value =
+            |name: &str| names.split(' ').zip(text.lines()).find(|(key, _)| *key == name).map(|(_, line)| line.into());
         let Ok(Some(launcher)) = Launcher::read(Variables(&value)) else { continue };
         assert!(launcher.rank < launcher.size && launcher.local_size <= Some(launcher.size));
         if let Ok(Place::Direct { hosts, ports }) = launcher.meeting(Variables(&value)).map(|meeting| meeting.place) {

@@ -14,7 +14,9 @@ pub fn fuzz_rendezvous(bytes: &[u8]) {
     let key = Key::new("job", "secret");
     assert!(handshake::challenge(&mut Script(bytes), &key, [1; 16]).is_err());
     assert!(handshake::respond(&mut Script(bytes), &key, [2; 16]).is_err());
-    assert!(is_stable::<Hello>(bytes) && is_stable::<Welcome>(bytes) && is_stable::<Up>(bytes) && is_stable::<Down>(bytes));
+    assert!(
+        is_stable::<Hello>(bytes) && is_stable::<Welcome>(bytes) && is_stable::<Up>(bytes) && is_stable::<Down>(bytes)
+    );
     if let Ok(notice) = torch_store::fetch(&mut Script(bytes), "key") {
         assert!(notice.token.len() + notice.hosts.len() < bytes.len());
     }

@@ -76,6 +76,10 @@ fn a_busy_rank_is_no_stall() {
         let busy = (world.rank() == 1).then(|| world.busy("downloading"));
         busy.iter().for_each(|_| sleep(3 * SHORT));
         drop(busy);
+        for _ in 0..12 * world.rank() {
+            drop(world.busy("reading one of many files"));
+            sleep(SHORT / 6);
+        }
         world.exchange("the model", &[]).map(drop)
     });
     assert_eq!(outcomes, [Ok(()), Ok(())]);

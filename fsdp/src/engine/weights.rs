@@ -21,9 +21,12 @@ impl Fsdp {
     pub fn load_weights(&mut self, mut source: impl FnMut(&str, Range<usize>, &mut [f32]) -> Result<()>) -> Result<()> {
         self.guarded(|fsdp| {
             let (stream, mut values) = (fsdp.executor.stream(Lane::Update).clone(), Vec::new());
+            let world = fsdp.world().clone();
             fsdp.set_weights(&fsdp.all_params(), |param, range, to| {
                 values.resize(range.len(), 0.0);
+                let busy = world.busy("reading weights");
                 source(&param.name, range, &mut values)?;
+                drop(busy);
                 stream.write(to, &values)?;
                 // A CPU stream keeps a copy of all that it has not written yet.
                 if stream.cuda_handle().is_none() { stream.synchronize() } else { Ok(()) }
