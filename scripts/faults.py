@@ -19,6 +19,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Self
 
 FIXTURES = Path(__file__).resolve().parent.parent / "tests/fixtures/models"
 RANKS = 3
@@ -56,7 +57,7 @@ class Job:
         with self.log.open("w") as log:
             self.launcher = subprocess.Popen(command, cwd=folder, stdout=subprocess.DEVNULL, stderr=log)
 
-    def __enter__(self) -> "Job":
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -65,7 +66,7 @@ class Job:
 
     def ranks(self) -> dict[int, int]:
         """The process id of each rank that the launcher has started."""
-        found = {}
+        found: dict[int, int] = {}
         for process in Path("/proc").glob("[0-9]*"):
             try:
                 if int((process / "stat").read_text().rsplit(") ", 1)[1].split()[1]) == self.launcher.pid:
