@@ -15,7 +15,7 @@ macro_rules! vectorised {
             #[inline(always)]
             fn body($($arg: $type),*) $(-> $result)? $body
 
-            pulp::Arch::new().dispatch(
+            $crate::ops::simd::dispatch(
                 #[inline(always)]
                 move || body($($arg),*),
             )
@@ -23,6 +23,13 @@ macro_rules! vectorised {
     )*};
 }
 pub(crate) use vectorised;
+
+/// The bound makes the closure a plain `FnOnce`. Any other kind is called through a shim that need not be inlined, and
+/// is then compiled without SIMD or fused multiply-adds.
+#[inline(always)]
+pub(crate) fn dispatch<R>(body: impl FnOnce() -> R) -> R {
+    pulp::Arch::new().dispatch(body)
+}
 
 /// `e^x`, within 2 units in the last place; zero below -87, and infinite above 88.3.
 #[inline(always)]
