@@ -46,7 +46,8 @@ DEVICE void fetch_numbers(T* tile, const float* from) {
 
 template <bool KEYS>
 DEVICE PerQuery<KEYS> numbers_of(const T* tile) {
-    return PerQuery<KEYS>::of_columns((const float*)(tile + lane_column() / 4 * PITCH + PADDED) + lane_column() % 4, PITCH);
+    const float* four = (const float*)(tile + lane_column() / 4 * PITCH + PADDED);
+    return PerQuery<KEYS>::of_columns(four + lane_column() % 4, PITCH);
 }
 
 DEVICE void await_fetches() {

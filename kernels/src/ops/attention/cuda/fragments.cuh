@@ -107,7 +107,9 @@ struct Softmax {
             float total = lanes_sum<4>(sum[r]);
             shrink[r] = __fdividef(1, total);
             int own = row + lane_row() + 8 * r;
-            if (lane_column() == 0 && own < a.seq) a.lse[lse_index(a, batch, head, own)] = top[r] * a.scale + __logf(total);
+            if (lane_column() == 0 && own < a.seq) {
+                a.lse[lse_index(a, batch, head, own)] = top[r] * a.scale + __logf(total);
+            }
         }
         UNROLL for (int i = 0; i < N; i++) out[i] *= shrink[row_of(i)];
     }

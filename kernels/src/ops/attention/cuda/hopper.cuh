@@ -155,7 +155,8 @@ DEVICE u64 describe(u32 tile, int offset, int panel_bytes) {
 }
 
 #define FOUR(i) "+f"(c[i]), "+f"(c[i + 1]), "+f"(c[i + 2]), "+f"(c[i + 3])
-#define THIRTY_TWO(i) FOUR(i), FOUR(i + 4), FOUR(i + 8), FOUR(i + 12), FOUR(i + 16), FOUR(i + 20), FOUR(i + 24), FOUR(i + 28)
+#define THIRTY_TWO(i) \
+    FOUR(i), FOUR(i + 4), FOUR(i + 8), FOUR(i + 12), FOUR(i + 16), FOUR(i + 20), FOUR(i + 24), FOUR(i + 28)
 #define TEN(d) "%" #d "0, %" #d "1, %" #d "2, %" #d "3, %" #d "4, %" #d "5, %" #d "6, %" #d "7, %" #d "8, %" #d "9, "
 #define WGMMA(n) "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." TYPE "." TYPE
 #define WGMMA_64 WGMMA(64) " {" TEN() TEN(1) TEN(2) "%30, %31}, "
@@ -257,9 +258,10 @@ DEVICE void store_rows(const float (&c)[D / 2], int staging, const Args& a, Matr
         }
         UNROLL for (int i = 0; i < 4; i++) {
             // Predicated by hand, since the compiler would branch around each store and its address.
-            asm volatile("{\n.reg .pred real;\nsetp.lt.s32 real, %0, %1;\n@real st.global.v4.b32 [%2], {%3, %4, %5, %6};\n}"
-                         :: "r"(row + 4 * i + lane / 8), "r"(a.seq), "l"(to + 4 * i * m.stride + 64 * panel),
-                         "r"(chunks[i].x), "r"(chunks[i].y), "r"(chunks[i].z), "r"(chunks[i].w));
+            asm volatile("{\n.reg .pred real;\nsetp.lt.s32 real, %0, %1;\n"
+                         "@real st.global.v4.b32 [%2], {%3, %4, %5, %6};\n}" ::"r"(row + 4 * i + lane / 8),
+                         "r"(a.seq), "l"(to + 4 * i * m.stride + 64 * panel), "r"(chunks[i].x),
+                         "r"(chunks[i].y), "r"(chunks[i].z), "r"(chunks[i].w));
         }
         __syncwarp();
     }
