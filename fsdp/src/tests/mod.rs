@@ -5,6 +5,7 @@ mod failures;
 mod gradients;
 mod memory;
 mod order;
+mod own_kernels;
 mod traffic;
 mod updates;
 

@@ -1,0 +1,10 @@
+#!/usr/bin/env bash
+# Runs the examples that `cargo test` has built. Each fails by itself if it does not learn, or differs.
+set -euo pipefail
+built=${CARGO_TARGET_DIR:-target}/debug
+for example in experts resume stress; do
+    "$built/examples/$example" | tail -n 1
+done
+for example in mlp dpo candle_transformer; do
+    "$built/flatshard" launch --nproc-per-node 2 "$built/examples/$example" | tail -n 1
+done
