@@ -48,6 +48,14 @@ template <> struct Words<f16> {
     }
 };
 
+// Spelt out, because the compiler splits a vector store that stands beside a narrow one in another branch.
+DEVICE void store_words(void* to, u32 a, u32 b) {
+    asm volatile("st.global.v2.b32 [%0], {%1, %2};" ::"l"(to), "r"(a), "r"(b) : "memory");
+}
+DEVICE void store_words(void* to, u32 a, u32 b, u32 c, u32 d) {
+    asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(a), "r"(b), "r"(c), "r"(d) : "memory");
+}
+
 // N neighbouring elements in registers. Only `load` and `store` know about alignment and ragged ends, so the
 // arithmetic between them is one piece of code and gives the same bits at any address.
 template <class E, int N = 8> struct Pack {
@@ -88,11 +96,11 @@ template <class E, int N = 8> struct Pack {
     DEVICE void store(E* to, int count) const {
         if (count >= N && (Index)to % ALIGN == 0) {
             if constexpr (WORDS == 2) {
-                *(uint2*)to = make_uint2(words[0], words[1]);
+                store_words(to, words[0], words[1]);
             } else {
                 EACH(q, WORDS / 4) {
                     const unsigned* w = words + 4 * q;
-                    ((uint4*)to)[q] = make_uint4(w[0], w[1], w[2], w[3]);
+                    store_words((uint4*)to + q, w[0], w[1], w[2], w[3]);
                 }
             }
         } else {
