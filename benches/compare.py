@@ -1,0 +1,228 @@
+"""Trains with flatshard and its peers in turn, and prints their speed and memory as tables.
+
+Usage: python benches/compare.py [WORK[:ENGINE,...]]...
+
+Every figure is taken from outside the engine, in one way for all: speed from the moments at which steps are reported,
+and GPU memory from the driver. Without arguments it runs all work for a GPU, with all engines.
+"""
+
+import argparse
+import ctypes
+import json
+import math
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+WARM_UP_STEPS = 2
+CPU_MODEL = "HuggingFaceTB/SmolLM2-135M"
+
+PEERS = ("fsdp2-tuned", "fsdp2-tuned-keep-gathered", "megatron", "megatron-liger", "fsdp2")
+# flatshard's variants, by the flags that make them.
+VARIANTS = {
+    "flatshard": "",
+    "flatshard-unfused": "--no-gradient-accumulation-fusion",
+    "flatshard-deterministic": "--deterministic-mode",
+    "flatshard-keep-gathered": "--keep-gathered step",
+    "flatshard-350GB/s": "--pretend-link 350",
+    "flatshard-350GB/s-no-overlap": "--pretend-link 350 --no-overlap",
+    "flatshard-50GB/s": "--pretend-link 50",
+    "flatshard-2-ranks": "--nproc-per-node 2",
+}
+ON_ONE_GPU = ("flatshard", "flatshard-unfused", "flatshard-deterministic", *PEERS, "floor")
+ON_PRETENDED_GPUS = (*ON_ONE_GPU, "flatshard-keep-gathered", *(name for name in VARIANTS if "GB/s" in name))
+
+
+@dataclass(frozen=True)
+class Work:
+    """One rank's step: `rounds` micro-batches of `samples` samples of `length` tokens."""
+
+    model: str
+    rounds: int
+    samples: int
+    length: int
+    engines: tuple[str, ...] = ON_ONE_GPU
+    world: int = 1
+
+    def __str__(self) -> str:
+        simulated = f", as rank 0 of a simulated {self.world}" if self.world > 1 else ""
+        return f"{self.model}, {self.rounds} × {self.samples} × {self.length} tokens{simulated}"
+
+
+WORKS = {
+    "1b": Work("llama-1b", 4, 4, 2048),
+    "3b": Work("llama-3b", 8, 1, 2048),
+    "135m": Work("llama-135m", 4, 8, 2048),
+    "8b": Work("llama-8b", 2, 1, 4096, ON_PRETENDED_GPUS, world=8),
+    "cpu": Work(CPU_MODEL, 2, 4, 256, ("flatshard", "flatshard-2-ranks", "pytorch")),
+}
+
+
+@dataclass(frozen=True)
+class Result:
+    tokens_per_s: float
+    first_step_seconds: float
+    gpu_bytes: int | None
+    exposed_communication: float | None
+
+
+class Gpu:
+    """The first visible GPU, as NVIDIA's management library sees it."""
+
+    def __init__(self) -> None:
+        self.nvml, self.handle = ctypes.CDLL("libnvidia-ml.so.1"), ctypes.c_void_p()
+        os.environ["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
+        first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+        self.call("nvmlInit_v2")
+        if first.isdigit():
+            self.call("nvmlDeviceGetHandleByIndex_v2", int(first), ctypes.byref(self.handle))
+        else:
+            self.call("nvmlDeviceGetHandleByUUID", first.encode(), ctypes.byref(self.handle))
+
+    def call(self, function: str, *arguments: object) -> None:
+        if status := getattr(self.nvml, function)(*arguments):
+            raise OSError(f"{function} failed with status {status}")
+
+    def used_bytes(self) -> int:
+        total_free_used = (ctypes.c_ulonglong * 3)()
+        self.call("nvmlDeviceGetMemoryInfo", self.handle, total_free_used)
+        return int(total_free_used[2])
+
+    def __str__(self) -> str:
+        name, driver = ctypes.create_string_buffer(96), ctypes.create_string_buffer(96)
+        self.call("nvmlDeviceGetName", self.handle, name, len(name))
+        self.call("nvmlSystemGetDriverVersion", driver, len(driver))
+        return f"{name.value.decode()}, driver {driver.value.decode()}"
+
+
+def command(engine: str, work: Work, steps: int, flatshard: Path, folder: Path) -> list[str]:
+    flags = f"--seq-length {work.length} --micro-batch-size {work.samples} --train-iters {steps}".split()
+    flags += ["--global-batch-size", str(work.rounds * work.samples * work.world)]
+    flags += ["--metrics", str(folder / "metrics")]
+    flags += ["--pretend-world", str(work.world)] if work.world > 1 else []
+    rate = ["--lr", "1e-4", "--lr-decay-style", "constant"]
+    if work.model == CPU_MODEL:
+        import numpy as np
+
+        np.save(folder / "tokens.npy", np.random.default_rng(0).integers(0, 49152, 1 << 16, dtype=np.int32))
+        flags += ["--model", work.model, "--data-path", str(folder / "tokens.npy"), "--device", "cpu"]
+    else:
+        flags += ["--model", str(ROOT / "benches" / "models" / f"{work.model}.json")]
+        flags += ["--mock-data", "--device", "cuda"] if engine in VARIANTS else []
+
+    if engine in VARIANTS:
+        trace = ["--trace", str(folder / "trace"), "--trace-steps", str(steps - WARM_UP_STEPS)]
+        return [str(flatshard), "train", *flags, *rate, *VARIANTS[engine].split(), *(trace if "GB/s" in engine else [])]
+    if engine == "pytorch":
+        return [sys.executable, str(ROOT / "scripts" / "reference.py"), "train", *flags, *rate]
+    if engine == "floor":
+        return [sys.executable, str(ROOT / "benches" / "peers" / "floor.py"), *flags]
+    words = engine.replace("-keep-gathered", " --keep-gathered").split()
+    return [sys.executable, str(ROOT / "benches" / "peers" / "throughput.py"), *words, *flags]
+
+
+def measure(engine: str, work: Work, steps: int, flatshard: Path, gpu: Gpu | None) -> Result:
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        words = command(engine, work, steps, flatshard, folder)
+        metrics, log = folder / "metrics", folder / "log"
+        metrics.touch()
+        idle_bytes, most_bytes = gpu.used_bytes() if gpu else 0, 0
+        ends: list[float] = []
+        begun = time.perf_counter()
+        with log.open("w") as output, subprocess.Popen(words, stdout=output, stderr=output) as process:
+            while process.poll() is None:
+                time.sleep(0.001 if gpu else 0.01)
+                reported = metrics.read_text().count("\n") - len(ends)
+                ends += [time.perf_counter()] * reported
+                if gpu and reported and len(ends) >= WARM_UP_STEPS:
+                    most_bytes = max(most_bytes, gpu.used_bytes() - idle_bytes)
+        if process.returncode or len(ends) < steps:
+            raise RuntimeError("\n".join(log.read_text().splitlines()[-8:]))
+        losses = [json.loads(line).get("loss", 0.0) for line in metrics.read_text().splitlines()]
+        if not all(loss is not None and math.isfinite(loss) for loss in losses):
+            raise RuntimeError(f"the loss is not finite, and such numbers multiply faster: {losses}")
+        summary = json.loads((folder / "trace").read_text())["summary"] if (folder / "trace").exists() else None
+
+    tokens = (steps - WARM_UP_STEPS) * work.rounds * work.samples * work.length
+    return Result(
+        tokens_per_s=tokens / (ends[steps - 1] - ends[WARM_UP_STEPS - 1]),
+        first_step_seconds=ends[0] - begun,
+        gpu_bytes=most_bytes if gpu else None,
+        exposed_communication=summary["exposed_communication_seconds"] / summary["step_seconds"] if summary else None,
+    )
+
+
+def row(engine: str, result: Result, own: Result | None) -> str:
+    is_limit = engine == "floor"
+    cells = [
+        engine,
+        f"{result.tokens_per_s:,.0f}",
+        f"{own.tokens_per_s / result.tokens_per_s:.2f}×" if own else "",
+        f"{result.gpu_bytes / 2**30:.1f}" if result.gpu_bytes and not is_limit else "",
+        "" if is_limit else f"{result.first_step_seconds:.1f}",
+        "" if result.exposed_communication is None else f"{result.exposed_communication:.1%}",
+    ]
+    return f"| {' | '.join(cells)} |"
+
+
+def choice(text: str) -> tuple[Work, list[str]]:
+    name, _, engines = text.partition(":")
+    if name not in WORKS:
+        raise argparse.ArgumentTypeError(f"{name} is none of {', '.join(WORKS)}")
+    work = WORKS[name]
+    chosen = engines.split(",") if engines else list(work.engines)
+    if not set(chosen) <= set(work.engines):
+        raise argparse.ArgumentTypeError(f"the engines of {name} are {', '.join(work.engines)}")
+    return work, chosen
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument(
+        "work", nargs="*", type=choice, help=f"any of {', '.join(WORKS)}, such as 1b:flatshard,megatron"
+    )
+    parser.add_argument("--steps", type=int, default=8, help=f"timed steps, after {WARM_UP_STEPS} to warm up")
+    parser.add_argument("--binary", type=Path, help="the flatshard command; without it, Cargo builds one")
+    parser.add_argument("--json", type=Path, help="a file that gets each result as a line of JSON")
+    args = parser.parse_args()
+    if args.steps < 1:
+        parser.error("--steps must be at least 1")
+    chosen = args.work or [choice(name) for name in WORKS if name != "cpu"]
+    try:
+        gpu = Gpu() if any(work.model != CPU_MODEL for work, _ in chosen) else None
+    except OSError as error:
+        parser.error(f"no NVIDIA GPU was found ({error}); the work called cpu needs none")
+    if not args.binary:
+        subprocess.run(["cargo", "build", "--release"], cwd=ROOT, check=True)
+    built = ROOT / os.environ.get("CARGO_TARGET_DIR", "target") / "release" / "flatshard"
+    flatshard = (args.binary or built).resolve()
+
+    failures = 0
+    for work, engines in chosen:
+        device, own = None if work.model == CPU_MODEL else gpu, None
+        print(f"\n{work}, on {device or f'{len(os.sched_getaffinity(0))} CPU cores'}\n")
+        print("| engine | tokens/s | flatshard is | GiB | s to first step | exposed communication |")
+        print("|---|--:|--:|--:|--:|--:|", flush=True)
+        for engine in engines:
+            try:
+                result = measure(engine, work, WARM_UP_STEPS + args.steps, flatshard, device)
+            except (OSError, RuntimeError) as error:
+                print(f"{engine} failed:\n{error}", file=sys.stderr, flush=True)
+                failures += 1
+                continue
+            print(row(engine, result, own), flush=True)
+            own = result if engine == "flatshard" else own
+            if args.json:
+                with args.json.open("a") as lines:
+                    print(json.dumps({"work": str(work), "engine": engine, **asdict(result)}), file=lines)
+    return 1 if failures else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
