@@ -30,6 +30,8 @@ pub enum ErrorKind {
     NonFinite,
     /// A checkpoint could not be written or read.
     Checkpoint,
+    /// A checkpoint's file is missing, cut short or changed. An older checkpoint may still be whole.
+    DamagedCheckpoint,
     /// The caller's own code failed or panicked.
     Caller,
 }

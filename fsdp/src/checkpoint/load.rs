@@ -10,7 +10,7 @@ use flatshard_kernels::{Error, ErrorKind, Result, Stream, View, ops};
 use serde::de::DeserializeOwned;
 
 use super::state::{EngineState, state_name, weights_name};
-use super::{Peers, checkpoint_error, invalid, local, read_json};
+use super::{Peers, checkpoint_error, invalid, read_json};
 use crate::{Fsdp, Lane, ParamSpec};
 
 /// The most elements that pass through the host at once.
@@ -54,8 +54,7 @@ impl Fsdp {
         let (resumes, engine) = (engine.is_some(), engine.unwrap_or_default());
 
         self.executor.half_loaded = None;
-        let read = self.read_tensors(&checkpoint, &engine).map_err(local);
-        together(&peers, "a checkpoint's tensors", read).map_err(checkpoint_error).inspect_err(|cause| {
+        peers.together("a checkpoint's tensors", self.read_tensors(&checkpoint, &engine)).inspect_err(|cause| {
             let message = format!("a load failed half-way, so the engine needs another before it can go on: {cause}");
             self.executor.half_loaded = Some(Error::new(ErrorKind::Checkpoint, message));
         })?;

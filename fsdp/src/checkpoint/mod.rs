@@ -43,6 +43,11 @@ impl Checkpoint {
         self.0.step()
     }
 
+    /// The id that it shares with the other checkpoints of its run's folder.
+    pub fn run(&self) -> &str {
+        self.0.run()
+    }
+
     /// The state that was given to [`Fsdp::save`](crate::Fsdp::save).
     pub fn state<S: DeserializeOwned>(&self) -> Result<S> {
         read_json(&self.0, STATE_FILE).map_err(checkpoint_error)
@@ -56,13 +61,14 @@ impl Checkpoint {
     /// Reads every byte and compares it with its checksum. The error names each damaged file.
     pub fn verify(&self) -> Result<()> {
         let errors: Vec<String> = self.0.verify(&mut |_| ()).iter().map(ToString::to_string).collect();
-        if errors.is_empty() { Ok(()) } else { Err(Error::new(ErrorKind::Checkpoint, errors.join("\n"))) }
+        if errors.is_empty() { Ok(()) } else { Err(Error::new(ErrorKind::DamagedCheckpoint, errors.join("\n"))) }
     }
 }
 
-/// Errors of the device, in the form that travels between ranks.
+/// An error of this rank, in the form that travels between ranks.
 fn local(error: Error) -> format::Error {
-    format::Error::new(format::ErrorKind::Io, error)
+    let damaged = error.kind() == ErrorKind::DamagedCheckpoint;
+    format::Error::new(if damaged { format::ErrorKind::Damaged } else { format::ErrorKind::Io }, error)
 }
 
 fn invalid(message: impl std::fmt::Display) -> format::Error {

@@ -9,7 +9,12 @@ use flatshard_kernels::{Error, ErrorKind};
 /// The engine's form of an error of the checkpoint format. For flatshard's other crates; not stable.
 #[doc(hidden)]
 pub fn checkpoint_error(error: format::Error) -> Error {
-    Error::new(if error.kind() == format::ErrorKind::Peer { ErrorKind::Peer } else { ErrorKind::Checkpoint }, error)
+    let kind = match error.kind() {
+        format::ErrorKind::Peer => ErrorKind::Peer,
+        format::ErrorKind::Damaged => ErrorKind::DamagedCheckpoint,
+        _ => ErrorKind::Checkpoint,
+    };
+    Error::new(kind, error)
 }
 
 /// Between two exchanges the rank counts as busy, so that no other takes its slow disk for a stall.
@@ -26,6 +31,11 @@ impl Peers {
     /// Only one thread at a time may use the channel.
     pub fn new(channel: &Channel) -> Self {
         Self { channel: channel.clone(), busy: Cell::new(Some(channel.busy(DOING))) }
+    }
+
+    /// Gives each rank its own value if all have one, or else all the same error.
+    pub fn together<T>(&self, what: &str, mine: Result<T, Error>) -> Result<T, Error> {
+        format::together(self, what, mine.map_err(super::local)).map_err(checkpoint_error)
     }
 }
 

@@ -337,7 +337,8 @@ fn after_a_load_that_fails_half_way_all_ranks_refuse_to_work_until_one_succeeds(
     fs::write(&shard, bytes).unwrap();
     let resumed = on_ranks(3, |world| {
         let mut fsdp = engine(world)?;
-        assert!(fsdp.load::<()>(bad.path()).unwrap_err().to_string().contains(shard.to_str().unwrap()));
+        let error = fsdp.load::<()>(bad.path()).unwrap_err();
+        assert!(error.kind() == ErrorKind::DamagedCheckpoint && error.to_string().contains(shard.to_str().unwrap()));
         for refusal in [fsdp.step(0).map(drop), fsdp.evaluate(0).map(drop), fsdp.save(good.path(), &())] {
             assert!(refusal.unwrap_err().to_string().contains("failed half-way"));
         }
