@@ -19,6 +19,8 @@ pub(super) enum Command {
 
 #[derive(clap::Args)]
 pub(super) struct Input {
+    #[command(flatten)]
+    config: super::config_file::ConfigFile,
     /// Decides the order of the data
     #[arg(long, default_value_t = 1234)]
     seed: u64,

@@ -29,6 +29,10 @@ pub(super) struct Nodes {
 }
 
 impl Nodes {
+    pub(super) fn count(&self) -> usize {
+        self.nnodes
+    }
+
     /// Whether even a single rank on this node needs a launcher above it.
     pub(super) fn need_launcher(&self) -> bool {
         self.nnodes != 1 || self.node_rank != 0 || self.max_restarts > 0

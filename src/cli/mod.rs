@@ -1,24 +1,28 @@
 //! The subcommands, one module each.
 
 mod checkpoint;
+mod config_file;
 mod data;
 mod doctor;
+mod generate;
 mod launch;
 mod log;
+mod plan;
 mod size;
 mod stress;
 mod train;
 
+use std::io::Write;
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 use flatshard_kernels::Result;
 use tracing::level_filters::LevelFilter;
 
 /// Fully sharded data-parallel training, on CUDA GPUs and CPUs.
 #[derive(Parser)]
 #[command(name = "flatshard", version, max_term_width = 120)]
-pub(crate) struct Cli {
+struct Cli {
     #[command(subcommand)]
     command: Command,
     /// How much to say on stderr: off, error, warn, info, debug or trace; from debug on, every rank speaks
@@ -30,6 +34,10 @@ pub(crate) struct Cli {
 enum Command {
     /// Train or fine-tune a language model
     Train(Box<train::Args>),
+    /// Show the memory and traffic of a run under every strategy, without a GPU, weights or data
+    Plan(Box<plan::Args>),
+    /// Sample text from a checkpoint or a model folder
+    Generate(generate::Args),
     /// Look at data as a run would see it, or tokenise it ahead
     #[command(subcommand)]
     Data(data::Command),
@@ -42,18 +50,33 @@ enum Command {
     /// Inspect, verify or export a checkpoint, without a GPU
     #[command(subcommand)]
     Checkpoint(checkpoint::Command),
+    /// Print a script that completes commands and flags in a shell
+    #[command(after_help = "Example:\n  source <(flatshard completions bash)")]
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
 }
 
-impl Cli {
-    pub(crate) fn run(self) -> Result<ExitCode> {
-        log::start(self.log_level);
-        match self.command {
-            Command::Train(args) => train::run(*args),
-            Command::Data(command) => data::run(command),
-            Command::Launch(args) => launch::run(args),
-            Command::Doctor(args) => doctor::run(args),
-            Command::Stress(args) => stress::run(args),
-            Command::Checkpoint(command) => checkpoint::run(command),
+pub(crate) fn run() -> Result<ExitCode> {
+    let arguments = config_file::expand(Cli::command(), std::env::args_os().collect())?;
+    let cli = Cli::parse_from(&arguments);
+    log::start(cli.log_level);
+    match cli.command {
+        Command::Train(args) => train::run(*args, &arguments[1..]),
+        Command::Plan(args) => plan::run(*args),
+        Command::Generate(args) => generate::run(args),
+        Command::Data(command) => data::run(command),
+        Command::Launch(args) => launch::run(args),
+        Command::Doctor(args) => doctor::run(args),
+        Command::Stress(args) => stress::run(args),
+        Command::Checkpoint(command) => checkpoint::run(command),
+        Command::Completions { shell } => {
+            // Through memory, because the generator panics when a reader such as `head` has gone.
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "flatshard", &mut script);
+            let _ = std::io::stdout().write_all(&script);
+            Ok(ExitCode::SUCCESS)
         }
     }
 }

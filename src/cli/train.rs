@@ -1,12 +1,14 @@
 //! `flatshard train`.
 
+use std::ffi::OsString;
 use std::process::ExitCode;
 use std::time::Duration;
 
 use flatshard_collectives::{Launch, Launcher, World};
-use flatshard_kernels::Result;
+use flatshard_kernels::{Error, ErrorKind, Result};
 use flatshard_trainer::settings::Settings;
 
+use super::config_file::ConfigFile;
 use super::launch::{Nodes, seconds};
 use super::log;
 
@@ -30,23 +32,35 @@ pub(super) struct Args {
     #[arg(long, value_name = "SECONDS", value_parser = seconds)]
     timeout: Option<Duration>,
     #[command(flatten)]
-    settings: Settings,
+    config: ConfigFile,
     #[command(flatten)]
-    nodes: Nodes,
+    pub settings: Settings,
+    #[command(flatten)]
+    pub nodes: Nodes,
 }
 
-pub(super) fn run(args: Args) -> Result<ExitCode> {
+impl Args {
+    pub fn ranks_per_node(&self, on_gpu: bool) -> usize {
+        let Settings { model, engine, .. } = &self.settings;
+        let is_demonstration = !on_gpu && model.model.is_none() && engine.pretend_world.is_none();
+        self.nproc_per_node.unwrap_or(if is_demonstration { 2 } else { 1 })
+    }
+}
+
+/// `arguments` are those that `args` were parsed from, for the ranks.
+pub(super) fn run(args: Args, arguments: &[OsString]) -> Result<ExitCode> {
     let settings = &args.settings;
     let launcher = Launcher::detect()?;
     if launcher.is_none() {
         let gpus = settings.engine.device.gpus()?;
-        let is_demonstration = gpus == 0 && settings.model.model.is_none() && settings.engine.pretend_world.is_none();
-        let ranks = args.nproc_per_node.unwrap_or(if is_demonstration { 2 } else { 1 });
+        let ranks = args.ranks_per_node(gpus > 0);
         if args.nproc_per_node.is_none() && gpus > 1 && settings.engine.pretend_world.is_none() {
             tracing::info!("using 1 of {gpus} GPUs; --nproc-per-node {gpus} uses all");
         }
         if ranks != 1 || args.nodes.need_launcher() {
-            return args.nodes.launch(Launch::of_this_program()?, ranks, args.timeout);
+            let program = std::env::current_exe()
+                .map_err(|cause| Error::new(ErrorKind::Io, cause).context("cannot find this program"))?;
+            return args.nodes.launch(Launch::new(program).args(arguments), ranks, args.timeout);
         }
     }
     Ok(World::run(args.timeout, |world| {

@@ -1,8 +1,11 @@
-//! The `train` and `data` commands, run as a user runs them.
+//! `train` and the commands around it, run as a user runs them.
 
+mod export;
 mod hub;
+mod plan;
 mod profiling;
 mod pytorch;
 mod refusals;
+mod resume;
 mod support;
 mod usage;

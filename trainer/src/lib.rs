@@ -3,9 +3,12 @@
 //! Only what the `flatshard` crate re-exports is stable.
 
 pub mod chat;
+mod checkpoint;
 mod course;
 pub mod data;
 mod files;
+mod forecast;
+mod generate;
 mod job;
 mod memory;
 mod progress;
@@ -19,9 +22,12 @@ mod trainer;
 mod watch;
 
 pub use course::{Course, Position};
+pub use forecast::Forecast;
+pub use generate::Generation;
 pub use job::Job;
+pub use memory::free_bytes;
 pub use schedule::Schedule;
-pub use text::read_text;
+pub use text::{decode as decode_text, read_text};
 pub use tokenizer::Tokenizer;
 pub use trainer::{Trainer, train};
 

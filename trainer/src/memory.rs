@@ -13,7 +13,7 @@ use crate::Job;
 const MOST_RANKS: usize = 1 << 14;
 
 /// The free bytes of the GPU, or of this machine as far as this process may use them.
-pub(crate) fn free_bytes(device: &Device) -> Result<Option<usize>> {
+pub fn free_bytes(device: &Device) -> Result<Option<usize>> {
     if let Some(context) = device.context() {
         return Ok(Some(context.free_and_total_bytes()?.0));
     }
@@ -44,7 +44,7 @@ pub(crate) fn check(job: &Job, free: usize) -> Result<()> {
 }
 
 /// The savings that cost least come first.
-fn remedy(job: &Job, free: usize) -> String {
+pub(crate) fn remedy(job: &Job, free: usize) -> String {
     let fits = |job: &Job| job.plan().is_ok_and(|plan| plan.peak_memory_bytes() <= free);
     let savings: [(&str, fn(&mut Job)); 5] = [
         ("--keep-gathered never", |job| job.settings.engine.keep_gathered = Keep::Never),

@@ -119,7 +119,7 @@ impl<R: Read> Read for TextReader<R> {
 }
 
 /// The text in `bytes`.
-pub(crate) fn decode(bytes: &[u8]) -> Result<String> {
+pub fn decode(bytes: &[u8]) -> Result<String> {
     io::read_to_string(TextReader::new(bytes)).map_err(Error::invalid)
 }
 

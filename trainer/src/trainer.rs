@@ -8,6 +8,7 @@ use flatshard_fsdp::{AdamW, Fsdp, Sgd};
 use flatshard_kernels::{Device, Result, ensure};
 use flatshard_models::{Batch, LanguageModel};
 
+use crate::checkpoint::{self, Saving};
 use crate::data::{Data, Dataset, Loader, MicroBatch, Share};
 use crate::settings::{OptimizerKind, Settings};
 use crate::source::ModelSource;
@@ -15,11 +16,12 @@ use crate::trace::Trace;
 use crate::watch::{StepMetrics, Watch};
 use crate::{Course, Job, Position, memory};
 
-/// Trains as this rank of `world`, from the first step to the last.
+/// Trains as this rank of `world`, from the first step or a checkpoint, until the last step or a stop.
 pub fn train(settings: &Settings, world: &World) -> Result<()> {
-    let mut trainer = Trainer::new(settings, world)?;
-    trainer.load_pretrained_weights()?;
-    trainer.run()
+    let begun = Instant::now();
+    let mut trainer = checkpoint::start(settings, world)?;
+    let mut saving = Saving::new(&trainer, settings, begun);
+    trainer.run_until(|trainer| saving.after_step(trainer))
 }
 
 /// One rank's part of a run.
@@ -38,6 +40,8 @@ pub struct Trainer {
     pub position: Position,
     /// The weights and the optimizer's state.
     pub fsdp: Fsdp,
+    /// Whether the run began with trained weights.
+    pub(crate) fine_tunes: bool,
     model: LanguageModel,
     data: Data,
 }
@@ -45,11 +49,19 @@ pub struct Trainer {
 impl Trainer {
     /// Opens the model and the data, and builds the engine, with random weights.
     pub fn new(settings: &Settings, world: &World) -> Result<Self> {
+        let source = open_model(settings, world)?;
+        let fine_tunes = source.has_weights();
+        Self::with_source(settings, world, source, fine_tunes)
+    }
+
+    pub(crate) fn with_source(
+        settings: &Settings,
+        world: &World,
+        source: ModelSource,
+        fine_tunes: bool,
+    ) -> Result<Self> {
         let world = &settings.engine.world(world)?;
         let on_gpu = settings.engine.device.gpus()? > 0;
-        let has_data = settings.data.mock_data || !settings.data.data_path.is_empty();
-        ensure!(has_data || settings.model.model.is_none(), "--model needs data: give --data-path, or --mock-data");
-        let source = while_busy(world, "fetching the model", || settings.model.open())?;
         let job = Job { settings: settings.clone(), config: source.files.config()?, ranks: world.size(), on_gpu };
 
         let (device, sharing) = open_device(&job, world)?;
@@ -64,7 +76,7 @@ impl Trainer {
             !evaluates || data.validation.is_some(),
             "--eval-interval needs data: give --split or --valid-data-path"
         );
-        let course = Course::new(&job, &data.train, source.has_weights())?;
+        let course = Course::new(&job, &data.train, fine_tunes)?;
 
         // No rank allocates before this, so each has measured the same free memory.
         let mut shared = course.settings.clone();
@@ -89,7 +101,18 @@ impl Trainer {
         };
         let fsdp = builder.build(world, &device)?;
         let model = LanguageModel::new(blueprint, &fsdp)?;
-        Ok(Self { world: world.clone(), device, source, job, course, position: Position::default(), fsdp, model, data })
+        Ok(Self {
+            world: world.clone(),
+            device,
+            source,
+            job,
+            course,
+            position: Position::default(),
+            fsdp,
+            fine_tunes,
+            model,
+            data,
+        })
     }
 
     /// Loads the model's own weights, if it has any.
@@ -102,6 +125,11 @@ impl Trainer {
 
     /// Trains from the current position to the last step.
     pub fn run(&mut self) -> Result<()> {
+        self.run_until(|_| Ok(false))
+    }
+
+    /// Calls `after_step` after each step, and ends early if that returns true.
+    fn run_until(&mut self, mut after_step: impl FnMut(&mut Self) -> Result<bool>) -> Result<()> {
         let mut watch = Watch::new(&self.job, &self.course, self.position, &self.device, self.world.rank())?;
         let loader =
             Loader::start(self.data.train.clone(), self.share(), self.position.samples, self.job.global_batch_size())?;
@@ -116,6 +144,9 @@ impl Trainer {
             }
             watch.record(&metrics)?;
             trace.as_mut().map_or(Ok(()), |trace| trace.after_step(&self.fsdp))?;
+            if after_step(self)? {
+                break;
+            }
         }
         trace.as_mut().map_or(Ok(()), |trace| trace.finish(&self.fsdp))
     }
@@ -164,6 +195,15 @@ impl Trainer {
     fn share(&self) -> Share {
         Share { micro_batch_size: self.job.micro_batch_size(), rank: self.world.rank(), ranks: self.world.size() }
     }
+}
+
+/// The model that `--model` names, or the built-in one.
+pub(crate) fn open_model(settings: &Settings, world: &World) -> Result<ModelSource> {
+    ensure!(
+        settings.data.is_given() || settings.model.model.is_none(),
+        "--model needs data: give --data-path, or --mock-data"
+    );
+    while_busy(world, "fetching the model", || settings.model.open())
 }
 
 fn model_batch(batch: &MicroBatch) -> Batch<'_> {

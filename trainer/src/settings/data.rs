@@ -48,6 +48,11 @@ pub struct DataSettings {
 }
 
 impl DataSettings {
+    /// Whether there is any data but the built-in text.
+    pub(crate) fn is_given(&self) -> bool {
+        self.mock_data || !self.data_path.is_empty()
+    }
+
     /// The tokens in a sample for this model.
     pub fn seq_length(&self, config: &Config) -> usize {
         self.seq_length.unwrap_or(config.max_positions().min(1024))

@@ -1,15 +1,17 @@
 //! The flags of `flatshard train`, in the groups that `--help` shows. They carry Megatron's names where it has one.
 
+mod checkpoint;
 mod data;
 mod engine;
 mod megatron;
 mod optimizer;
-mod values;
+pub(crate) mod values;
 
 use std::path::PathBuf;
 
 use flatshard_kernels::Result;
 
+pub use self::checkpoint::CheckpointSettings;
 pub use self::data::DataSettings;
 pub use self::engine::{DeviceChoice, EngineSettings};
 use self::megatron::MegatronSwitches;
@@ -35,6 +37,9 @@ pub struct Settings {
     /// Where and how the work is done.
     #[command(flatten)]
     pub engine: EngineSettings,
+    /// Saving, stopping and resuming.
+    #[command(flatten)]
+    pub checkpoint: CheckpointSettings,
     /// What is reported.
     #[command(flatten)]
     pub watch: WatchSettings,
@@ -66,10 +71,14 @@ pub struct ModelSettings {
 impl ModelSettings {
     /// Finds the model, and reads its small files.
     pub fn open(&self) -> Result<ModelSource> {
-        let mut source = match &self.model {
+        self.with_overrides(match &self.model {
             Some(name) => ModelSource::open(name, &self.revision)?,
             None => ModelSource::builtin(),
-        };
+        })
+    }
+
+    /// Puts the tokenizer and chat template that the flags name in place of the model's own.
+    pub(crate) fn with_overrides(&self, mut source: ModelSource) -> Result<ModelSource> {
         if let Some(name) = &self.tokenizer_model {
             source.files.replace_tokenizer(name).map_err(|error| error.context("--tokenizer-model"))?;
         }
@@ -120,6 +129,10 @@ pub struct WatchSettings {
     /// Write one line of JSON for each step
     #[arg(long, value_name = "FILE")]
     pub metrics: Option<PathBuf>,
+
+    /// Write the same metrics as TensorBoard events
+    #[arg(long, value_name = "DIR")]
+    pub tensorboard_dir: Option<PathBuf>,
 
     /// Write a timeline of every rank's streams for ui.perfetto.dev, and print where a step's time goes
     #[arg(long, value_name = "FILE")]

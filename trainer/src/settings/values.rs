@@ -3,7 +3,7 @@
 /// The largest count that a flag takes, which keeps products of two from overflowing.
 const MAX_COUNT: usize = u32::MAX as usize;
 
-pub(super) fn count(text: &str) -> Result<usize, String> {
+pub(crate) fn count(text: &str) -> Result<usize, String> {
     let valid = text.parse().ok().filter(|count| (1..=MAX_COUNT).contains(count));
     valid.ok_or_else(|| format!("it must be a whole number from 1 to {MAX_COUNT}"))
 }
@@ -13,20 +13,20 @@ fn number(text: &str, wanted: &str, is_valid: fn(f64) -> bool) -> Result<f64, St
     valid.ok_or_else(|| format!("it must be a number {wanted}"))
 }
 
-pub(super) fn positive(text: &str) -> Result<f64, String> {
+pub(crate) fn positive(text: &str) -> Result<f64, String> {
     number(text, "above 0", |number| number > 0.0)
 }
 
-pub(super) fn not_negative(text: &str) -> Result<f64, String> {
+pub(crate) fn not_negative(text: &str) -> Result<f64, String> {
     number(text, "that is 0 or more", |number| number >= 0.0)
 }
 
-pub(super) fn fraction(text: &str) -> Result<f64, String> {
+pub(crate) fn fraction(text: &str) -> Result<f64, String> {
     number(text, "from 0 up to, but not including, 1", |number| (0.0..1.0).contains(&number))
 }
 
 /// The shares of training and validation in Megatron's `969,30,1`.
-pub(super) fn split(text: &str) -> Result<[f64; 2], String> {
+pub(crate) fn split(text: &str) -> Result<[f64; 2], String> {
     let parts: Result<Vec<_>, _> = text.split([',', '/']).map(|part| not_negative(part.trim())).collect();
     match parts.as_deref() {
         Ok(parts @ [train, rest @ ..]) if *train > 0.0 && rest.len() <= 2 => {

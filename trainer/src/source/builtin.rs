@@ -31,7 +31,7 @@ pub(super) fn files() -> ModelFiles {
         json!({ "tokenizer_class": "PreTrainedTokenizerFast", "eos_token": END, "chat_template": TEMPLATE });
     let files = [(CONFIG, config), (TOKENIZER, byte_tokenizer()), (TOKENIZER_CONFIG, tokenizer_config)];
     let texts = files.into_iter().map(|(name, json)| (name.to_owned(), format!("{json:#}\n"))).collect();
-    ModelFiles { origin: "the built-in model".to_owned(), texts }
+    ModelFiles { origin: "the built-in model".to_owned(), texts, ..ModelFiles::default() }
 }
 
 /// A `tokenizer.json` in which token n is byte n, and token 256 ends a document.

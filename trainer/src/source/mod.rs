@@ -1,6 +1,7 @@
 //! Where a model comes from: a folder, a bare config, the hub, or this program.
 
 mod builtin;
+mod contents;
 mod hub;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -31,6 +32,8 @@ pub struct ModelFiles {
     pub origin: String,
     /// Each file's text, by its name in a model folder.
     pub texts: BTreeMap<String, String>,
+    /// The tokenizer's files as they lie on the disk, for exports.
+    pub originals: BTreeMap<String, Vec<u8>>,
 }
 
 impl ModelFiles {
@@ -69,9 +72,16 @@ impl ModelFiles {
         let path = Path::new(name);
         if path.is_file() {
             self.add(&Place::beside(path), &TOKENIZER_FILES[1..])?;
+            // The vocabulary beside a file of another name may be that of another tokenizer.
+            self.originals.clear();
+            if path.ends_with(TOKENIZER) {
+                self.keep_originals(&Place::beside(path))?;
+            }
             self.texts.insert(TOKENIZER.to_owned(), text::read_text(path)?);
         } else {
-            self.add(&Place::find(name, "main", TOKENIZER)?, &TOKENIZER_FILES)?;
+            let place = Place::find(name, "main", TOKENIZER)?;
+            self.add(&place, &TOKENIZER_FILES)?;
+            self.keep_originals(&place)?;
         }
         ensure!(self.text(TOKENIZER).is_some(), "{name} has no {TOKENIZER}");
         Ok(())
@@ -155,6 +165,7 @@ impl ModelSource {
         }
         files.add(&place, &["generation_config.json"])?;
         files.add(&place, &TOKENIZER_FILES)?;
+        files.keep_originals(&place)?;
         Ok(Self { files, weights: (!bare).then_some(place) })
     }
 

@@ -1,6 +1,7 @@
 //! What a user sees of a run: a line a step or a progress bar, and the metrics file.
 
 mod metrics_file;
+mod tensorboard;
 
 use std::io::{IsTerminal, Write};
 use std::time::Duration;
@@ -12,6 +13,7 @@ use indicatif::{FormattedDuration, HumanBytes, HumanCount, ProgressBar};
 use serde_json::json;
 
 use self::metrics_file::MetricsFile;
+use self::tensorboard::Events;
 use crate::data::Data;
 use crate::{Course, Job, Position, progress};
 
@@ -78,11 +80,18 @@ pub(crate) fn announce(job: &Job, origin: &str, model: &Blueprint, data: &Data, 
     }
 }
 
+/// A step's metrics as plain numbers. JSON has null for one that is not finite.
+fn scalars(json: &serde_json::Value) -> impl Iterator<Item = (&str, f64)> {
+    let fields = json.as_object().into_iter().flatten().filter(|(key, _)| *key != "step");
+    fields.map(|(key, value)| (key.as_str(), value.as_f64().or(value.as_bool().map(f64::from)).unwrap_or(f64::NAN)))
+}
+
 /// Reports steps. It does nothing on any rank but the first.
 pub(crate) struct Watch {
     is_first_rank: bool,
     device: Device,
     file: Option<MetricsFile>,
+    events: Option<Events>,
     bar: ProgressBar,
     log_interval: u64,
     last_step: u64,
@@ -108,10 +117,12 @@ impl Watch {
         let flops = job.config.training_flops_per_token(job.seq_length());
         let has_bar = rank == 0 && std::io::stdout().is_terminal() && std::io::stderr().is_terminal();
         let path = settings.metrics.as_ref().filter(|_| rank == 0);
+        let events = settings.tensorboard_dir.as_ref().filter(|_| rank == 0);
         Ok(Self {
             is_first_rank: rank == 0,
             device: device.clone(),
             file: path.map(|path| MetricsFile::open(path, position.step)).transpose()?,
+            events: events.map(|folder| Events::create(folder, position.step + 1)).transpose()?,
             bar: if has_bar { progress::steps(course.train_iters) } else { ProgressBar::hidden() },
             log_interval: settings.log_interval.unwrap_or(if has_bar { 10 } else { 1 }) as u64,
             last_step: course.train_iters,
@@ -138,6 +149,7 @@ impl Watch {
 
         let json = self.json(metrics);
         self.file.as_mut().map_or(Ok(()), |file| file.append(&json))?;
+        self.events.as_mut().map_or(Ok(()), |events| events.scalars(metrics.step, scalars(&json)))?;
         let line = self.line(metrics);
         let is_due =
             metrics.step.is_multiple_of(self.log_interval) || self.steps_seen == 1 || metrics.step == self.last_step;

@@ -1,0 +1,164 @@
+//! `flatshard plan`.
+
+use std::io::Write as _;
+use std::process::ExitCode;
+
+use flatshard_fsdp::{Keep, MemoryKind};
+use flatshard_kernels::{Device, Result, ensure};
+use flatshard_trainer::settings::DeviceChoice;
+use flatshard_trainer::{Forecast, Job, free_bytes};
+use indicatif::{HumanBytes, HumanCount};
+use serde_json::{Map, Value, json};
+
+use super::train;
+
+const EXAMPLES: &str = "\
+Examples:
+  flatshard plan --model config.json --nproc-per-node 8 --nnodes 4 --gpu-memory 80GiB --seq-length 4096
+      Does it fit on 32 GPUs, and how is it best sharded? Only the config is read.
+  flatshard plan --config run.toml --json
+      What `flatshard train --config run.toml` would allocate on this machine.";
+
+#[derive(clap::Args)]
+#[group(id = "plan")]
+#[command(after_help = EXAMPLES)]
+pub(super) struct Args {
+    /// Plan for GPUs of this size, such as 80GiB [default: this machine's device; 80GiB if --device cuda finds none]
+    #[arg(long, value_name = "SIZE", value_parser = gpu_memory)]
+    gpu_memory: Option<u64>,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    train: train::Args,
+}
+
+/// No GPU has so few bytes, so a small bare number means GiB.
+fn gpu_memory(text: &str) -> Result<u64, String> {
+    let is_bare = text.parse::<f64>().is_ok_and(|number| number < 1e4);
+    super::size::parse(&format!("{text}{}", if is_bare { "GiB" } else { "" }))
+}
+
+struct Answer<'a> {
+    asked: &'a Forecast,
+    ways: &'a [[Forecast; 2]],
+    fastest: Option<&'a Forecast>,
+    nodes: usize,
+    /// Of each rank.
+    memory: usize,
+    parameters: u64,
+}
+
+pub(super) fn run(args: Args) -> Result<ExitCode> {
+    let (settings, nodes) = (&args.train.settings, args.train.nodes.count());
+    let device = settings.engine.device;
+    ensure!(args.gpu_memory.is_none() || device != DeviceChoice::Cpu, "--gpu-memory contradicts --device cpu");
+    let on_gpu = args.gpu_memory.is_some() || device == DeviceChoice::Cuda || device.gpus()? > 0;
+    let per_node = args.train.ranks_per_node(on_gpu);
+    let ranks = settings.engine.pretend_world.unwrap_or(per_node.saturating_mul(nodes));
+    ensure!(ranks.is_multiple_of(nodes), "{ranks} ranks cannot be spread over {nodes} nodes");
+    let memory = match args.gpu_memory {
+        Some(bytes) => usize::try_from(bytes).unwrap_or(usize::MAX),
+        None if on_gpu => {
+            let gpu = Device::cuda(0).ok().and_then(|gpu| gpu.context()?.free_and_total_bytes().ok());
+            gpu.map_or(80 << 30, |(_, total)| total)
+        }
+        None => free_bytes(&Device::cpu())?.map_or(usize::MAX, |free| free / per_node.max(1)),
+    };
+    let config = settings.model.open()?.files.config()?;
+    let job = Job { settings: settings.clone(), config, ranks, on_gpu };
+    let (asked, parameters) = (Forecast::new(job.clone())?, job.declare()?.1.parameter_count());
+    let ways = asked.alternatives(nodes)?;
+    let fastest = Forecast::fastest(&ways, nodes, memory)?;
+    let answer = Answer { asked: &asked, ways: &ways, fastest, nodes, memory, parameters };
+    // A reader that has gone, such as `head`, is no failure.
+    let _ = writeln!(std::io::stdout(), "{}", if args.json { format!("{:#}", answer.json()) } else { answer.text() });
+    Ok(ExitCode::SUCCESS)
+}
+
+fn bytes(count: usize) -> String {
+    HumanBytes(count as u64).to_string()
+}
+
+impl Answer<'_> {
+    fn way_json(&self, way: &Forecast) -> Value {
+        let kinds = MemoryKind::ALL.iter().map(|&kind| (kind.name().to_owned(), json!(way.plan.memory_bytes(kind))));
+        json!({
+            "flags": way.flags(),
+            "peak_memory_bytes": way.plan.peak_memory_bytes(),
+            "memory_bytes": kinds.collect::<Map<_, _>>(),
+            "estimated_library_bytes": way.library_bytes(),
+            "total_memory_bytes": way.total_bytes(),
+            "bytes_sent_per_step": way.bytes_sent,
+            "fits": way.total_bytes() <= self.memory,
+        })
+    }
+
+    fn json(&self) -> Value {
+        let (job, mut json) = (&self.asked.job, self.way_json(self.asked));
+        for (key, value) in [
+            ("parameters", json!(self.parameters)),
+            ("ranks", json!(job.ranks)),
+            ("device", json!(if job.on_gpu { "cuda" } else { "cpu" })),
+            ("precision", json!(job.settings.engine.precision(job.on_gpu).name())),
+            ("available_memory_bytes", json!(self.memory)),
+            ("fastest_flags", json!(self.fastest.map(Forecast::flags))),
+            ("strategies", self.ways.iter().flatten().map(|way| self.way_json(way)).collect()),
+        ] {
+            json[key] = value;
+        }
+        json
+    }
+
+    fn text(&self) -> String {
+        let (Forecast { job, plan, bytes_sent }, total) = (self.asked, self.asked.total_bytes());
+        let (device, precision) = (if job.on_gpu { "GPU" } else { "CPU" }, job.settings.engine.precision(job.on_gpu));
+        let (samples, length, rounds) = (job.global_batch_size(), job.seq_length(), job.rounds());
+        let mut lines = vec![
+            format!("model: {}, {} parameters", job.config.model_type(), HumanCount(self.parameters)),
+            format!(
+                "ranks: {} x {device} with {} each, {precision}, on {} node(s)",
+                job.ranks,
+                bytes(self.memory),
+                self.nodes
+            ),
+            format!(
+                "step:  {samples} samples of {length} tokens; up to {rounds} micro-batch(es) of {} a rank",
+                job.micro_batch_size()
+            ),
+            format!("\neach rank, with {}:", self.asked.flags()),
+        ];
+        let kinds = MemoryKind::ALL.iter().map(|&kind| (kind.name().replace('_', " "), plan.memory_bytes(kind)));
+        let libraries =
+            [("CUDA (an estimate)".to_owned(), self.asked.library_bytes())].into_iter().filter(|_| job.on_gpu);
+        lines.extend(kinds.chain(libraries).map(|(name, size)| format!("  {name:<20}{:>12}", bytes(size))));
+        let verdict = if total <= self.memory { "fits" } else { "does not fit" };
+        lines.push(format!("  {:<20}{:>12}  {verdict}", "total", bytes(total)));
+        lines.push(format!("  {:<20}{:>12}", "sent a step", HumanBytes(*bytes_sent).to_string()));
+
+        let row = |[a, b, c, d, e, f]: [&str; 6]| format!("{a:<20}{b:<15}{c:>8}{d:>15}{e:>18}{f:>15}");
+        lines.push(format!(
+            "\n{}",
+            row(["strategy", "keep gathered", "replicas", "memory ", "with --recompute ", "sent a step"])
+        ));
+        for [plain, recomputed] in self.ways {
+            let memory =
+                |way: &Forecast| bytes(way.total_bytes()) + if way.total_bytes() <= self.memory { " " } else { "*" };
+            let (engine, sent) = (&plain.job.settings.engine, HumanBytes(plain.bytes_sent).to_string());
+            let keep = if engine.keep_gathered == Keep::Never { "" } else { engine.keep_gathered.name() };
+            let (strategy, replicas) = (engine.data_parallel_sharding_strategy.name(), engine.replicas.to_string());
+            lines.push(row([strategy, keep, &replicas, &memory(plain), &memory(recomputed), &sent]));
+        }
+        if self.ways.iter().flatten().any(|way| way.total_bytes() > self.memory) {
+            lines.push("* does not fit".to_owned());
+        }
+        lines.push(match self.fastest {
+            Some(way) => format!("\nfastest that fits, by its traffic: {}", way.flags()),
+            None => format!("\nnone fits; {}", self.asked.remedy(self.memory)),
+        });
+        if !job.on_gpu && job.settings.engine.device == DeviceChoice::Auto {
+            lines.push("this machine has no GPU; --gpu-memory 80GiB plans for GPUs of that size".to_owned());
+        }
+        lines.join("\n")
+    }
+}

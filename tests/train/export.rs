@@ -1,0 +1,96 @@
+//! `flatshard checkpoint` and `flatshard generate`, on what `train` saves.
+
+use std::fs;
+
+use flatshard_checkpoints::hf::Weights;
+use serde_json::Value;
+
+use crate::support::{Folder, fail, fixture, succeed};
+
+#[test]
+fn import_and_export_return_every_parameter_bit_for_bit() {
+    for model in ["llama", "mistral", "qwen2", "qwen3", "gpt2"] {
+        let folder = Folder::new();
+        let flags = "--mock-data --seq-length 8 --train-iters 1 --lr 0 --nproc-per-node 3 --save run";
+        succeed(&mut folder.command(&format!("train --model @{model} {flags}")));
+        succeed(&mut folder.command("checkpoint export run out --max-shard-size 10kB"));
+        assert!(folder.path("out/model.safetensors.index.json").exists());
+        let all = |weights: Weights| {
+            let parameters = weights.tensors().iter().filter(|tensor| !tensor.name.ends_with(".attn.bias"));
+            let read = parameters.map(|tensor| {
+                let mut values = vec![0.0; tensor.elements()];
+                weights.read_f32(&tensor.name, 0, &mut values).unwrap();
+                let bits: Vec<u32> = values.into_iter().map(f32::to_bits).collect();
+                (tensor.name.trim_start_matches("transformer.").to_owned(), tensor.shape.clone(), bits)
+            });
+            read.collect::<Vec<_>>()
+        };
+        assert!(
+            all(Weights::open(folder.path("out")).unwrap()) == all(Weights::open(fixture(model)).unwrap()),
+            "{model}"
+        );
+    }
+}
+
+#[test]
+fn a_model_learns_a_reply_which_its_checkpoint_and_its_export_both_give() {
+    let folder = Folder::new();
+    let chat = r#"{"messages": [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "Grüß 🦀"}]}"#;
+    folder.write("chat.jsonl", format!("{chat}\n").repeat(4));
+    let flags = "--data-path chat.jsonl --seq-length 40 --global-batch-size 1 --train-iters 40 --nproc-per-node 1";
+    succeed(&mut folder.command(&format!("train {flags} --save run")));
+    succeed(&mut folder.command("checkpoint export run model"));
+    let generate = |flags: &str| succeed(&mut folder.command(&format!("generate {flags}"))).0;
+    for model in ["run", "run/step-00000040", "model", "model --precision bf16"] {
+        assert_eq!(generate(&format!("--prompt hi --model {model}")), "Grüß 🦀\n", "{model}");
+    }
+    assert_eq!(generate("--prompt hi --load run --max-new-tokens 2"), "Gr\n");
+    folder.write("prompt.txt", "\u{FEFF}user: hi<|end|>assistant: Gr\r\n");
+    let piped =
+        succeed(folder.command("generate --model run --raw").stdin(fs::File::open(folder.path("prompt.txt")).unwrap()));
+    assert_eq!(piped.0, "üß 🦀\n");
+
+    let sample = |seed| generate(&format!("--prompt hi --model run --temperature 5 --max-new-tokens 12 --seed {seed}"));
+    assert!(sample(1) == sample(1) && sample(1) != sample(2));
+    for (flags, cause) in [
+        (format!("--model run --prompt {}", "x".repeat(200)), "the model was made for 128"),
+        ("--model model/config.json --prompt x".into(), "only a config"),
+        ("--model . --prompt x".into(), "no checkpoint in ."),
+        ("--model run --prompt x --top-p 2".into(), "at most 1"),
+    ] {
+        let error = fail(&mut folder.command(&format!("generate {flags}")));
+        assert!(error.contains(cause), "{error}");
+    }
+}
+
+#[test]
+fn a_tokenizers_files_come_out_as_they_went_in_and_inspect_lists_them() {
+    let folder = Folder::new();
+    succeed(&mut folder.command("train --seq-length 8 --train-iters 1 --save first"));
+    succeed(&mut folder.command("checkpoint export first model"));
+    let windows = fs::read_to_string(folder.path("model/tokenizer.json")).unwrap().replace('\n', "\r\n");
+    folder.write("model/tokenizer.json", windows);
+    folder.write("model/tokenizer.model", b"\0\xFF\r\n");
+    succeed(
+        &mut folder
+            .command("train --model model --mock-data --seq-length 8 --train-iters 2 --exit-interval 1 --save run"),
+    );
+    succeed(&mut folder.command("train --mock-data --seq-length 8 --train-iters 2 --load run --save run"));
+    succeed(&mut folder.command("checkpoint export run out"));
+    for name in ["tokenizer.json", "tokenizer_config.json", "tokenizer.model", "generation_config.json"] {
+        assert!(
+            fs::read(folder.path("out").join(name)).unwrap() == fs::read(folder.path("model").join(name)).unwrap(),
+            "{name}"
+        );
+    }
+
+    let (text, _) = succeed(&mut folder.command("checkpoint inspect run --tensors"));
+    for part in ["run/step-00000002", "tokenizer.model", "step-00000001", "weights/model.norm.weight  F32 [128]"] {
+        assert!(text.contains(part), "{text}");
+    }
+    let json: Value = succeed(&mut folder.command("checkpoint inspect run/step-00000001 --json")).0.parse().unwrap();
+    assert_eq!(
+        [&json["step"], &json["state"]["position"]["samples"], &json["engine"]["updates"]["model.norm.weight"]],
+        [1, 8, 1]
+    );
+}

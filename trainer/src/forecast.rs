@@ -1,0 +1,118 @@
+//! What a job would need, and which way to shard it, without a device, weights or data.
+
+use flatshard_fsdp::{Keep, OuterStrategy, Plan, Strategy};
+use flatshard_kernels::Result;
+
+use crate::{Job, memory};
+
+/// A GPU's context, its loaded kernels, and cuBLASLt with its workspace.
+const CUDA_BYTES: usize = 768 << 20;
+/// The buffers of one NCCL communicator.
+const NCCL_BYTES: usize = 512 << 20;
+/// A byte between nodes takes about this many times as long as one within a node: 50 against 450 GB/s for an H100.
+const NETWORK_COST: u64 = 9;
+
+/// One way to run a job, and what it takes on each rank.
+#[derive(Clone, Debug)]
+pub struct Forecast {
+    /// The job, with this way's settings.
+    pub job: Job,
+    /// Every buffer.
+    pub plan: Plan,
+    /// What a rank sends in a step.
+    pub bytes_sent: u64,
+}
+
+impl Forecast {
+    /// Of a job as it is.
+    pub fn new(job: Job) -> Result<Self> {
+        let plan = job.plan()?;
+        Ok(Self { bytes_sent: plan.bytes_sent(job.rounds()), plan, job })
+    }
+
+    /// An estimate of what CUDA's libraries take besides the buffers.
+    pub fn library_bytes(&self) -> usize {
+        let Job { ranks, on_gpu, settings, .. } = &self.job;
+        // With replicas there are groups within one, across them, and of all ranks.
+        let groups = match settings.engine.replicas {
+            _ if *ranks == 1 => 0,
+            replicas if replicas == 1 || replicas == *ranks => 1,
+            _ => 3,
+        };
+        if *on_gpu { CUDA_BYTES + groups * NCCL_BYTES } else { 0 }
+    }
+
+    /// The buffers and the libraries together.
+    pub fn total_bytes(&self) -> usize {
+        self.plan.peak_memory_bytes() + self.library_bytes()
+    }
+
+    /// The flags that set this way apart from the defaults.
+    pub fn flags(&self) -> String {
+        let engine = &self.job.settings.engine;
+        let flags = [
+            Some(format!("--data-parallel-sharding-strategy {}", engine.data_parallel_sharding_strategy)),
+            (engine.keep_gathered != Keep::Never).then(|| format!("--keep-gathered {}", engine.keep_gathered)),
+            (engine.replicas > 1).then(|| format!("--replicas {}", engine.replicas)),
+            (engine.replicas > 1)
+                .then(|| format!("--outer-dp-sharding-strategy {}", engine.outer_dp_sharding_strategy)),
+            engine.recompute().then(|| "--recompute".to_owned()),
+        ];
+        flags.into_iter().flatten().collect::<Vec<_>>().join(" ")
+    }
+
+    /// Every way to shard the job on this many nodes, each without and with recomputation.
+    pub fn alternatives(&self, nodes: usize) -> Result<Vec<[Self; 2]>> {
+        let full = Strategy::OptimGradsParams;
+        let plain = Strategy::ALL.iter().map(|&strategy| (strategy, Keep::Never));
+        let ways: Vec<_> = plain.chain([(full, Keep::Backward), (full, Keep::Step)]).collect();
+        let ways = if self.job.ranks == 1 { &ways[..Strategy::ALL.len()] } else { &ways };
+        let hybrids =
+            ways.iter().filter(|(strategy, _)| *strategy != Strategy::NoShard && (2..self.job.ranks).contains(&nodes));
+        let ways = ways.iter().map(|way| (way, 1)).chain(hybrids.map(|way| (way, nodes)));
+        let forecasts = ways.map(|(&(strategy, keep), replicas)| {
+            let [plain, recomputed] = [false, true].map(|recompute| {
+                let mut job = self.job.clone();
+                let engine = &mut job.settings.engine;
+                (engine.data_parallel_sharding_strategy, engine.keep_gathered) = (strategy, keep);
+                (engine.replicas, engine.outer_dp_sharding_strategy) = (replicas, OuterStrategy::Optim);
+                (engine.recompute, engine.recompute_granularity) = (recompute, None);
+                Self::new(job)
+            });
+            Ok([plain?, recomputed?])
+        });
+        forecasts.collect()
+    }
+
+    /// Among the ways that fit, one without recomputation if there is one, then the one whose traffic takes least
+    /// time, then the smallest. Nothing is timed.
+    pub fn fastest(ways: &[[Self; 2]], nodes: usize, memory: usize) -> Result<Option<&Self>> {
+        let fitting = ways.iter().flatten().filter(|way| way.total_bytes() <= memory);
+        let ranked = fitting
+            .map(|way| Ok(((way.job.settings.engine.recompute, way.traffic_cost(nodes)?, way.total_bytes()), way)));
+        // On a tie the last wins, which is the most sharded.
+        Ok(ranked.collect::<Result<Vec<_>>>()?.into_iter().rev().min_by_key(|(rank, _)| *rank).map(|(_, way)| way))
+    }
+
+    fn traffic_cost(&self, nodes: usize) -> Result<u64> {
+        let per_node = self.job.ranks / nodes;
+        let between_nodes = match self.job.settings.engine.replicas {
+            _ if nodes == 1 => 0,
+            // A ring leaves each node once, and the node's ranks share that among their network cards.
+            1 => self.bytes_sent / per_node as u64,
+            _ => {
+                let mut one_node = Job { ranks: per_node, ..self.job.clone() };
+                one_node.settings.engine.replicas = 1;
+                self.bytes_sent.saturating_sub(one_node.plan()?.bytes_sent(self.job.rounds()))
+            }
+        };
+        Ok(self.bytes_sent.saturating_add(between_nodes.saturating_mul(NETWORK_COST - 1)))
+    }
+
+    /// What would make the job fit in `memory`, when no way to shard it does.
+    pub fn remedy(&self, memory: usize) -> String {
+        // More ranks would bring a communicator.
+        let libraries = self.library_bytes().max(if self.job.on_gpu { CUDA_BYTES + NCCL_BYTES } else { 0 });
+        memory::remedy(&self.job, memory.saturating_sub(libraries))
+    }
+}

@@ -1,0 +1,168 @@
+//! Sampling text from a checkpoint or a model folder, on one device.
+
+mod sampler;
+
+use std::hash::{BuildHasher, RandomState};
+use std::path::Path;
+
+use clap::builder::TypedValueParser;
+use flatshard_collectives::World;
+use flatshard_fsdp::{Checkpoint, Fsdp, ModelSpec, Options, Precision};
+use flatshard_kernels::{Device, Result, ensure};
+use flatshard_models::{Blueprint, LanguageModel, ModelOptions};
+use serde_json::{Value, json};
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+use self::sampler::Sampler;
+use crate::Tokenizer;
+use crate::chat::ChatTemplate;
+use crate::checkpoint::model_files;
+use crate::settings::DeviceChoice;
+use crate::settings::values::{count, not_negative, positive};
+use crate::source::{ModelFiles, ModelSource};
+
+/// The flags of `flatshard generate`, but for the prompt.
+#[derive(Clone, Debug, clap::Args)]
+pub struct Generation {
+    /// A run's folder, for its newest checkpoint; one step's folder; or a Hugging Face folder or hub name
+    #[arg(long, visible_alias = "load")]
+    model: String,
+
+    /// The branch, tag or commit of a model on the hub
+    #[arg(long, default_value = "main")]
+    revision: String,
+
+    /// The system message of the chat
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    system: Option<String>,
+
+    /// Continue the prompt as it is, without the model's chat template
+    #[arg(long, conflicts_with = "system")]
+    raw: bool,
+
+    /// Stop after this many tokens, if the model has not stopped by then
+    #[arg(long, value_name = "TOKENS", default_value_t = 128, value_parser = count)]
+    max_new_tokens: usize,
+
+    /// 0 takes the likeliest token each time [default: from generation_config.json if that samples, else 0]
+    #[arg(long, value_parser = not_negative)]
+    temperature: Option<f64>,
+
+    /// Sample among only the K likeliest tokens; 0 means all [default: from generation_config.json, else 0]
+    #[arg(long, value_name = "K")]
+    top_k: Option<usize>,
+
+    /// Sample among only the likeliest tokens that add up to this probability [default: from generation_config.json, else 1]
+    #[arg(long, value_name = "P", value_parser = positive.try_map(|p: f64| if p <= 1.0 { Ok(p) } else { Err("a probability is at most 1") }))]
+    top_p: Option<f64>,
+
+    /// Makes sampling repeat [default: random]
+    #[arg(long)]
+    seed: Option<u64>,
+
+    /// Where to compute
+    #[arg(long, default_value = "auto")]
+    device: DeviceChoice,
+
+    /// fp32, bf16 or fp16; 16 bits halve the memory, and can round a short fine-tune away
+    #[arg(long, default_value = "fp32")]
+    precision: Precision,
+}
+
+impl Generation {
+    /// Answers or continues `prompt`, and hands the new text to `write` as it grows, until that returns false.
+    pub fn run(&self, prompt: &str, mut write: impl FnMut(&str) -> bool) -> Result<()> {
+        let (source, checkpoint) = self.open()?;
+        let (config, tokenizer) = (source.files.config()?, Tokenizer::new(&source.files)?);
+        let (mut tokens, limit) = (self.encode(prompt, &source.files, &tokenizer)?, config.max_positions());
+        let first_new = tokens.len();
+        ensure!(
+            first_new <= limit,
+            "the prompt has {first_new} tokens, and the model was made for {limit}; shorten it"
+        );
+        let (sampler, seed) =
+            (self.sampler(&source.files)?, self.seed.unwrap_or_else(|| RandomState::new().hash_one(0)));
+
+        let (world, mut spec) = (World::alone(), ModelSpec::new());
+        let device = if self.device.gpus()? > 0 { world.gpu()? } else { Device::cpu() };
+        let context = first_new.saturating_add(self.max_new_tokens).min(limit);
+        let options = ModelOptions::new(1, context).forward_only(true).logits_at_once(config.vocab_size());
+        let blueprint = Blueprint::new(&mut spec, &config, &options)?;
+        let mut fsdp = Fsdp::builder(spec).options(Options::new().precision(self.precision)).build(&world, &device)?;
+        let model = LanguageModel::new(blueprint, &fsdp)?;
+        if let Some(checkpoint) = checkpoint {
+            fsdp.load_checkpoint_weights(checkpoint.path())?;
+        } else if let Some(folder) = source.weights_folder()? {
+            model.load_weights(&mut fsdp, folder)?;
+        }
+
+        // A token's text can depend on those before it, so the whole is decoded, and only what is new is written.
+        let mut shown = tokenizer.decode(&tokens)?;
+        let mut show = |tokens: &[u32], is_last: bool| {
+            let text = tokenizer.decode(tokens)?;
+            // A character may be split between tokens.
+            let text = if is_last { &text } else { text.trim_end_matches(char::REPLACEMENT_CHARACTER) };
+            let same = text.chars().zip(shown.chars()).take_while(|(a, b)| a == b).map(|(a, _)| a.len_utf8()).sum();
+            let is_wanted = same == text.len() || write(&text[same..]);
+            shown = if same < text.len() { text.to_owned() } else { std::mem::take(&mut shown) };
+            Result::Ok(is_wanted)
+        };
+        for index in 0..self.max_new_tokens as u64 {
+            let mut pass = fsdp.evaluate(1)?;
+            let logits =
+                model.next_logits(&mut pass.micro_batch()?, &tokens[tokens.len().saturating_sub(context)..])?;
+            pass.finish(0)?;
+            let draw = (xxh3_64_with_seed(&index.to_le_bytes(), seed) >> 11) as f64 / (1u64 << 53) as f64;
+            let token = sampler.choose(&logits, draw)?;
+            if tokenizer.stop_tokens().contains(&token) {
+                break;
+            }
+            tokens.push(token);
+            if !show(&tokens, false)? {
+                break;
+            }
+        }
+        show(&tokens, true).map(drop)
+    }
+
+    fn open(&self) -> Result<(ModelSource, Option<Checkpoint>)> {
+        let path = Path::new(&self.model);
+        let has_weights =
+            ["model.safetensors", "model.safetensors.index.json"].iter().any(|name| path.join(name).exists());
+        if path.is_dir() && !has_weights && (!path.join("config.json").exists() || !Checkpoint::list(path)?.is_empty())
+        {
+            let checkpoint = Checkpoint::open(path)?;
+            return Ok((ModelSource::from_files(model_files(&checkpoint)?), Some(checkpoint)));
+        }
+        let source = ModelSource::open(&self.model, &self.revision)?;
+        ensure!(source.has_weights(), "{} is only a config; name a model's folder or a checkpoint", self.model);
+        Ok((source, None))
+    }
+
+    fn encode(&self, prompt: &str, files: &ModelFiles, tokenizer: &Tokenizer) -> Result<Vec<u32>> {
+        let tokens = if !self.raw && (self.system.is_some() || files.chat_template()?.is_some()) {
+            let turns = [("system", self.system.as_deref()), ("user", Some(prompt))];
+            let messages = turns.into_iter().filter_map(|(role, text)| Some(json!({ "role": role, "content": text? })));
+            tokenizer.encode(&ChatTemplate::new(files, tokenizer)?.render(
+                &Vec::from_iter(messages),
+                &Value::Null,
+                true,
+            )?)?
+        } else {
+            [tokenizer.start_tokens(), &tokenizer.encode(prompt)?].concat()
+        };
+        // In training, a document follows the end of the one before.
+        if tokens.is_empty() { Ok(vec![tokenizer.end_token()?]) } else { Ok(tokens) }
+    }
+
+    fn sampler(&self, files: &ModelFiles) -> Result<Sampler> {
+        let config = files.json("generation_config.json")?;
+        let number = |key: &str| config[key].as_f64().filter(|number| *number >= 0.0);
+        let samples = config["do_sample"] == true || self.top_k.is_some() || self.top_p.is_some();
+        Ok(Sampler {
+            temperature: self.temperature.unwrap_or(if samples { number("temperature").unwrap_or(1.0) } else { 0.0 }),
+            top_k: self.top_k.or(number("top_k").map(|count| count as usize)).unwrap_or(0),
+            top_p: self.top_p.or(number("top_p")).unwrap_or(1.0),
+        })
+    }
+}
