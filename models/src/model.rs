@@ -1,5 +1,8 @@
 //! A whole model's way through the engine's units.
 
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::sync::atomic::{AtomicU64, Ordering};
+
 use flatshard_fsdp::{Fsdp, MicroBatch, Unit};
 use flatshard_kernels::{Result, Tensor, Write, ensure, ops};
 
@@ -11,6 +14,8 @@ use crate::{Batch, Blueprint};
 pub struct LanguageModel {
     pub(crate) blueprint: Blueprint,
     tensors: Vec<Tensor>,
+    /// The hash of the batch whose activations wait for [`Self::backward`], or 0.
+    waiting: AtomicU64,
 }
 
 impl LanguageModel {
@@ -21,7 +26,7 @@ impl LanguageModel {
             let table = rope.table(blueprint.options.seq_length, blueprint.config.head_dim);
             fsdp.device().stream().write(blueprint.shared.rope_table.of(&tensors), &table)?;
         }
-        Ok(Self { blueprint, tensors })
+        Ok(Self { blueprint, tensors, waiting: AtomicU64::new(0) })
     }
 
     /// Runs the forward and backward pass of the cross-entropy loss, and adds that loss to the step's.
@@ -46,6 +51,7 @@ impl LanguageModel {
             self.blueprint.head.losses(unit, frame)?;
             unit.stream().read::<f32>(frame.rows(frame.shared.losses)?)
         })?;
+        self.waiting.store(if pass.is_training() { hash(batch) } else { 0 }, Ordering::Relaxed);
         Ok(losses.into_iter().map(|loss| 0.0 - loss).collect())
     }
 
@@ -57,6 +63,10 @@ impl LanguageModel {
             gradients.len() == tokens,
             "the batch has {tokens} tokens, and there are {} gradients",
             gradients.len()
+        );
+        ensure!(
+            self.waiting.swap(0, Ordering::Relaxed) == hash(batch),
+            "backward must follow log_probabilities of the same batch, in the same micro-batch of a step"
         );
         let weights: Vec<f32> = gradients.iter().map(|gradient| -gradient).collect();
         self.backward_from_head(pass, self.frame(batch)?, Some(&weights))
@@ -82,6 +92,7 @@ impl LanguageModel {
     /// Visits each unit, and runs `at_head` after the final norm.
     fn forward<T>(&self, pass: &mut MicroBatch, frame: Frame, at_head: impl FnOnce(&Unit) -> Result<T>) -> Result<T> {
         let Blueprint { embedding, blocks, head, head_input, .. } = &self.blueprint;
+        self.waiting.store(0, Ordering::Relaxed);
         pass.forward(embedding.unit, |unit| embedding.forward(unit, frame, frame.rows(blocks[0].1.input)?))?;
         let mut previous = None;
         for (block, saved) in blocks {
@@ -117,4 +128,8 @@ impl LanguageModel {
         }
         pass.backward(embedding.unit, |unit| embedding.backward(unit, frame))
     }
+}
+
+fn hash(batch: Batch) -> u64 {
+    BuildHasherDefault::<DefaultHasher>::new().hash_one(batch) | 1
 }

@@ -45,6 +45,8 @@ fn mistakes_in_flags_and_files_are_named() {
         ("--eval-interval 5", "give --split or --valid-data-path"),
         ("--replicas 3", "replicas"),
         ("--metrics a.txt/metrics", "a.txt"),
+        ("--metrics a.txt", "a.txt holds something else than metrics"),
+        ("--global-batch-size 4000000000", "lower --global-batch-size"),
         ("--tensor-model-parallel-size 2", "data-parallel only"),
     ];
     for (flags, want) in cases {

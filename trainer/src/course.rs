@@ -6,6 +6,9 @@ use crate::data::Dataset;
 use crate::settings::OptimizerKind;
 use crate::{Job, Schedule};
 
+/// A rank holds its tokens of a few steps in the host's memory.
+const MAX_STEP_TOKENS: usize = 1 << 27;
+
 /// How far a run has come. With the engine's state and the same [`Course`], this is all that a resume needs.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Position {
@@ -30,6 +33,11 @@ impl Course {
     /// The course of `job` on `data`. A model with weights of its own gets a lower learning rate by default.
     pub fn new(job: &Job, data: &Dataset, fine_tunes: bool) -> Result<Self> {
         let (run, optimizer, engine) = (&job.settings.run, &job.settings.optimizer, &job.settings.engine);
+        let tokens = job.global_batch_size().div_ceil(job.ranks).saturating_mul(job.seq_length());
+        ensure!(
+            tokens <= MAX_STEP_TOKENS,
+            "a step has {tokens} tokens for each rank, and the most is {MAX_STEP_TOKENS}; lower --global-batch-size"
+        );
         let steps_for = |samples: f64| (samples / job.global_batch_size() as f64).ceil() as u64;
         let train_iters = match (run.train_iters, run.train_samples, run.epochs) {
             (Some(steps), ..) => steps as u64,

@@ -83,5 +83,8 @@ fn a_batch_that_does_not_fit_the_model_is_refused() -> Result<()> {
         let message = model.train(&mut pass, batch).unwrap_err().to_string();
         assert!(message.starts_with(want), "{message}");
     }
+    model.log_probabilities(&mut pass, Batch::new(5, &TOKENS, &TOKENS))?;
+    let other_batch = model.backward(&mut pass, Batch::new(5, &TOKENS, &TARGETS), &[1.0; 10]).unwrap_err();
+    assert!(other_batch.to_string().starts_with("backward must follow"));
     Ok(())
 }

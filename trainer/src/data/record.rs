@@ -85,9 +85,10 @@ impl Record {
 }
 
 /// A message with a role and a content, which ShareGPT's files call `from` and `value`.
-fn message((index, message): (usize, Value)) -> Result<Value> {
+fn message((index, mut message): (usize, Value)) -> Result<Value> {
     if let (Some(from), Value::Null) = (message["from"].as_str(), &message["role"]) {
-        let role = match from {
+        let from = from.trim().to_lowercase();
+        let role = match from.as_str() {
             "human" => "user",
             "gpt" => "assistant",
             other => other,
@@ -96,5 +97,10 @@ fn message((index, message): (usize, Value)) -> Result<Value> {
     }
     let complete = message["role"].is_string() && (message["content"].is_string() || message["tool_calls"].is_array());
     ensure!(complete, "message {} needs a role and a content, both strings", index + 1);
+    // A template would copy "Assistant" into the text, and the reply would not count.
+    let spelled = message["role"].as_str().unwrap_or_default().trim();
+    if let Some(role) = ["system", "user", "assistant", "tool"].iter().find(|role| role.eq_ignore_ascii_case(spelled)) {
+        message["role"] = json!(role);
+    }
     Ok(message)
 }

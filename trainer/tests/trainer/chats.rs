@@ -47,7 +47,7 @@ fn every_form_of_sample_counts_only_its_replies() {
     let lines = [
         r#"{"prompt": "1+1=", "completion": "2"}"#,
         r#"{"conversations": [{"from": "human", "value": "a"}, {"from": "gpt", "value": "b"}]}"#,
-        r#"{"prompt": [{"role": "assistant", "content": "a"}], "completion": [{"role": "assistant", "content": "b"}]}"#,
+        r#"{"prompt": [{"role": "assistant", "content": "a"}], "completion": [{"role": "Assistant ", "content": "b"}]}"#,
     ];
     scratch.write("a.jsonl", chat(&["a", "\n b", "c", "d"]) + &lines.join("\n"));
     let want = [
