@@ -1,0 +1,109 @@
+#!/usr/bin/env python3
+"""Checks flatshard against Transformers, on the CPU. Needs torch and transformers.
+
+  exports   each small fixture model is trained and exported; Transformers must load it and agree on its loss
+  chats     SmolLM2-135M-Instruct's own template gives the tokens of apply_chat_template
+  models    real models from the hub train like scripts/reference.py, from text
+"""
+
+import argparse
+import json
+import runpy
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import torch
+from huggingface_hub import hf_hub_download
+from tokenizers import Tokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+ROOT = Path(__file__).resolve().parent.parent
+FIXTURES = ROOT / "tests/fixtures/models"
+INSTRUCT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+# Each model with the rank counts that it runs on.
+REAL_MODELS = {"HuggingFaceTB/SmolLM2-135M": (1, 2, 3), INSTRUCT: (2,), "openai-community/gpt2": (2,)}
+
+
+def flatshard(args: argparse.Namespace, words: str) -> str:
+    return subprocess.run([args.flatshard, *words.split()], check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+def read_lines(text: str) -> list[dict[str, float]]:
+    return [json.loads(line) for line in text.splitlines()]
+
+
+def require(name: str, gap: float, tolerance: float) -> None:
+    print(f"{name}: largest relative difference {gap:.1e}", flush=True)
+    if not gap <= tolerance:
+        sys.exit(f"{name} differs by more than {tolerance}")
+
+
+def exports(args: argparse.Namespace, scratch: Path) -> None:
+    tokens, metrics = scratch / "tokens.npy", scratch / "metrics.jsonl"
+    np.save(tokens, np.load(FIXTURES / "tokens.npy")[:38])
+    sample = torch.from_numpy(np.load(tokens).astype(np.int64))[None]
+    for config in sorted(FIXTURES.glob("*/config.json")):
+        name = config.parent.name
+        run, out = scratch / f"{name}-run", scratch / name
+        flags = f"--model {config.parent} --data-path {tokens} --valid-data-path {tokens} --seq-length 37 --lr 3e-3"
+        flatshard(args, f"train {flags} --train-iters 3 --device cpu --nproc-per-node 2 --save {run} --metrics {metrics}")
+        flatshard(args, f"checkpoint export {run} {out}")
+        model, problems = AutoModelForCausalLM.from_pretrained(out, output_loading_info=True)
+        if any(problems.values()):
+            sys.exit(f"{name}: {problems}")
+        loss = model.eval()(sample, labels=sample).loss.item()
+        require(f"export of {name}", abs(read_lines(metrics.read_text())[-1]["valid_loss"] - loss) / loss, 1e-5)
+
+
+def chats(args: argparse.Namespace, scratch: Path) -> None:
+    path = ROOT / "trainer/tests/fixtures/chats.jsonl"
+    template = AutoTokenizer.from_pretrained(INSTRUCT)
+    # Transformers 5 drops a step of this tokenizer, so the tokens come from tokenizer.json itself.
+    tokenizer = Tokenizer.from_file(hf_hub_download(INSTRUCT, "tokenizer.json"))
+    flags = f"--model {INSTRUCT} --data-path {path} --data-cache-path {scratch} --no-shuffle"
+    samples = flatshard(args, f"data show {flags} --samples 100 --json").splitlines()
+    for line, sample in zip(path.read_text().splitlines(), map(json.loads, samples), strict=True):
+        messages = json.loads(line)["messages"]
+        want = tokenizer.encode(template.apply_chat_template(messages, tokenize=False)).ids[:-1]
+        counted = tokenizer.decode([token for token in sample["targets"] if token is not None], False)
+        replies = [turn["content"].lstrip() for turn in messages if turn["role"] == "assistant"]
+        if sample["tokens"][: len(want)] != want or [*replies, ""] != [r.lstrip() for r in counted.split("<|im_end|>")]:
+            sys.exit(f"the tokens or the mask of {line} differ: {sample}")
+    print(f"chats: {len(samples)} have the same tokens, and exactly their replies count")
+
+
+def models(args: argparse.Namespace, scratch: Path) -> None:
+    tokens, want, got = scratch / "tokens.npy", scratch / "want.jsonl", scratch / "got.jsonl"
+    for name, rank_counts in REAL_MODELS.items():
+        tokenizer = Tokenizer.from_file(hf_hub_download(name, "tokenizer.json"))
+        np.save(tokens, tokenizer.encode(args.text.read_text()).ids[:2000])
+        flags = f"""--model {name} --seq-length 24 --micro-batch-size 1 --global-batch-size 3 --train-iters 10
+            --lr 5e-5 --lr-warmup-iters 2 --lr-decay-style cosine --no-shuffle --device cpu"""
+        sys.argv = f"reference.py train {flags} --data-path {tokens} --metrics {want}".split()
+        runpy.run_path(str(ROOT / "scripts/reference.py"), run_name="__main__")
+        for ranks in rank_counts:
+            data = f"--data-path {args.text} --data-cache-path {scratch}"
+            flatshard(args, f"train {flags} {data} --metrics {got} --nproc-per-node {ranks}")
+            steps = zip(read_lines(got.read_text()), read_lines(want.read_text()), strict=True)
+            gap = max(abs(a[key] - b[key]) / b[key] for a, b in steps for key in ("loss", "grad_norm"))
+            require(f"{name} on {ranks} ranks", gap, 1e-4)
+
+
+def main() -> None:
+    checks = {"exports": exports, "chats": chats, "models": models}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("checks", nargs="+", choices=checks)
+    parser.add_argument("--flatshard", required=True)
+    parser.add_argument("--text", type=Path, default=ROOT / "trainer/assets/lighthouse.txt", help="800 tokens or more")
+    args = parser.parse_args()
+    for name in args.checks:
+        with tempfile.TemporaryDirectory() as scratch:
+            checks[name](args, Path(scratch))
+
+
+if __name__ == "__main__":
+    main()
