@@ -120,7 +120,7 @@ impl Product<'_> {
         assert!(column + N * S::F32_LANES <= width);
         for row in (0..self.out.len() / width).step_by(M) {
             // SAFETY: `multiply` checked that the three operands cover all rows, a multiple of `M`, and the whole depth.
-            // The columns were checked above.
+            // The columns were checked above, and those of `right`, a panel, start on a multiple of the vector's size.
             unsafe {
                 let out = self.out.as_mut_ptr().add(row * width + column);
                 let out = |m: usize| out.add(m * width).cast::<[S::f32s; N]>();
@@ -130,13 +130,16 @@ impl Product<'_> {
                         *sums = out(m).read_unaligned();
                     }
                 }
-                for k in 0..depth {
-                    let right = self.right.as_ptr().add(k * width + column).cast::<[S::f32s; N]>().read_unaligned();
-                    let left = values.as_ptr().add(row * row_step + k * depth_step);
-                    for (m, sums) in sums.iter_mut().enumerate() {
-                        let left = simd.splat_f32s(*left.add(m * row_step));
+                // Stepping pointers keeps a debug build's overflow checks out of this loop.
+                let (mut left, mut right) = (values.as_ptr().add(row * row_step), self.right.as_ptr().add(column));
+                for _ in 0..depth {
+                    let (mut element, vectors) = (left, *right.cast::<[S::f32s; N]>());
+                    (left, right) = (left.wrapping_add(depth_step), right.wrapping_add(width));
+                    for sums in &mut sums {
+                        let factor = simd.splat_f32s(*element);
+                        element = element.wrapping_add(row_step);
                         for n in 0..N {
-                            sums[n] = simd.mul_add_f32s(left, right[n], sums[n]);
+                            sums[n] = simd.mul_add_f32s(factor, vectors[n], sums[n]);
                         }
                     }
                 }

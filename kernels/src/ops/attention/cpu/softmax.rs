@@ -25,13 +25,20 @@ impl Softmax {
     pub(super) const EMPTY: Self = Self { top: [f32::MIN; QUERIES], sum: [0.0; QUERIES] };
 }
 
+/// Hiding each row's address keeps the compiler from vectorising down the rows, with gathers, instead of along them.
+#[inline(always)]
+fn rows(values: &mut [f32]) -> impl Iterator<Item = &mut Lanes> {
+    values.as_chunks_mut().0.iter_mut().map(std::hint::black_box)
+}
+
 vectorised! {
     /// Hides the scores that queries may not see. The first row belongs to `first_key`.
     pub(super) fn hide(scores: &mut [f32], first_key: usize, mask: &Mask) {
-        for (key, row) in (first_key as u32..).zip(scores.as_chunks_mut::<QUERIES>().0) {
-            if key < mask.first[QUERIES - 1] || key > mask.last[0] {
+        let Mask { first, last } = *mask;
+        for (key, row) in (first_key as u32..).zip(rows(scores)) {
+            if key < first[QUERIES - 1] || key > last[0] {
                 for (i, score) in row.iter_mut().enumerate() {
-                    *score = if (key < mask.first[i]) | (key > mask.last[i]) { f32::NEG_INFINITY } else { *score };
+                    *score = if (key < first[i]) | (key > last[i]) { f32::NEG_INFINITY } else { *score };
                 }
             }
         }
@@ -39,14 +46,14 @@ vectorised! {
 
     /// Turns scores into weights relative to the highest so far, and brings `out` to that maximum too.
     pub(super) fn weigh(scores: &mut [f32], out: &mut [f32], softmax: &mut Softmax) {
-        let (scores, mut top) = (scores.as_chunks_mut::<QUERIES>().0, softmax.top);
-        for row in scores.iter() {
+        let mut top = softmax.top;
+        for row in rows(scores) {
             for i in 0..QUERIES {
                 top[i] = if row[i] > top[i] { row[i] } else { top[i] };
             }
         }
         let mut sum = [0.0; QUERIES];
-        for row in scores {
+        for row in rows(scores) {
             for i in 0..QUERIES {
                 row[i] = exp(row[i] - top[i]);
                 sum[i] += row[i];
@@ -63,7 +70,8 @@ vectorised! {
 
     /// Multiplies each query's lane by its factor.
     pub(super) fn scale_lanes(values: &mut [f32], factors: &Lanes) {
-        for row in values.as_chunks_mut::<QUERIES>().0 {
+        let factors = *factors;
+        for row in rows(values) {
             for i in 0..QUERIES {
                 row[i] *= factors[i];
             }
@@ -81,11 +89,14 @@ vectorised! {
 
     /// Turns scores into probabilities, and gradients of probabilities into gradients of scores.
     pub(super) fn differentiate(scores: &mut [f32], gradients: &mut [f32], lse: &Lanes, delta: &Lanes) {
-        for (p, dp) in scores.as_chunks_mut::<QUERIES>().0.iter_mut().zip(gradients.as_chunks_mut::<QUERIES>().0) {
+        let (lse, delta) = (*lse, *delta);
+        for (scores, gradients) in rows(scores).zip(rows(gradients)) {
+            let (mut p, mut dp) = (*scores, *gradients);
             for i in 0..QUERIES {
                 p[i] = exp(p[i] - lse[i]);
                 dp[i] = p[i] * (dp[i] - delta[i]);
             }
+            (*scores, *gradients) = (p, dp);
         }
     }
 }
