@@ -43,7 +43,8 @@ def round_seconds(device: str, run: Callable[[], object]) -> float:
         return (time.perf_counter() - begun) / 2
     start, end = (torch.Event(device, enable_timing=True) for _ in range(2))
     # The calls queue up behind a pause of about 20 ms, so the host's launches do not count.
-    torch.cuda._sleep(40_000_000)
+    pause: Callable[[int], None] = torch.cuda._sleep
+    pause(40_000_000)
     start.record()
     for _ in range(20):
         run()
@@ -85,9 +86,8 @@ def main() -> None:
     for kernels, backend in PEERS[options.device]:
         arguments = [kernels, *(",".join(map(str, shape)) for shape in shapes)]
         lines = subprocess.run([*command, *arguments], check=True, stdout=subprocess.PIPE, text=True).stdout
-        print(
-            f"\n{kernels} / {backend.name}\n\n| shape | forward, µs | backward, µs | speed-up of both |\n|---|---|---|---|"
-        )
+        print(f"\n{kernels} / {backend.name}\n")
+        print("| shape | forward, µs | backward, µs | speed-up of both |\n|---|---|---|---|")
         for (model, batch, seq), shape, line in zip(WORK[options.device], shapes, lines.splitlines(), strict=True):
             own, peer = [float(word) for word in line.split()], peer_seconds(options.device, backend, shape)
             times = " | ".join(f"{ours * 1e6:.0f} / {theirs * 1e6:.0f}" for ours, theirs in zip(own, peer, strict=True))

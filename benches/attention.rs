@@ -54,7 +54,10 @@ fn main() -> Result<()> {
     // Cargo adds `--bench`.
     let mut arguments = std::env::args().skip(1).filter(|argument| argument != "--bench");
     let (device, portable) = match arguments.next().as_deref() {
-        None => return Ok(println!("{USAGE}")),
+        None => {
+            println!("{USAGE}");
+            return Ok(());
+        }
         Some("cpu") => (Device::cpu(), false),
         Some("cuda") => (Device::cuda(0)?, false),
         Some("cuda-portable") => (Device::cuda(0)?, true),
