@@ -6,7 +6,9 @@ cd "$(dirname "$0")/.."
 tools=${CI_TOOLS:-$PWD/target/ci-tools}
 flatshard=$PWD/target/debug/flatshard
 unset FLATSHARD_CUDA_PATH CUDA_VISIBLE_DEVICES
-cargo build -q --locked
+# As in `run`, whose build this reuses.
+packages=(--locked --workspace --features candle)
+cargo test -q "${packages[@]}" --no-run
 
 # A driver of this CUDA version that sees one GPU and can do nothing else, beside a damaged NVRTC.
 fake_driver() {
@@ -39,5 +41,5 @@ for name, major in (("nvrtc", cuda), ("cublaslt", cuda), ("nccl", "2")):
     print(name, found[name]["version"])
     assert found[name]["version"].startswith(major + ".") and found[name]["path"].startswith(site), found[name]
 ' $cuda "$site"
-    FLATSHARD_CUDA_PATH=$site cargo test -q --locked --workspace --lib nvrtc -- --ignored
+    FLATSHARD_CUDA_PATH=$site cargo test -q "${packages[@]}" --lib nvrtc -- --ignored
 done

@@ -70,7 +70,7 @@
 
 #![forbid(unsafe_code)]
 
-pub use flatshard_collectives::{Launch, World};
+pub use flatshard_collectives::{Busy, Launch, World};
 #[cfg(feature = "testing")]
 pub use flatshard_fsdp::testing;
 pub use flatshard_fsdp::{

@@ -13,6 +13,7 @@ type Settings = Vec<(String, String)>;
 impl World {
     /// Checks that every rank has the same named settings, in the same order. If not, every rank gets one
     /// [`ErrorKind::Mismatch`] error that names the first differences.
+    #[doc(hidden)]
     pub fn agree(&self, what: &str, settings: &[(String, String)]) -> Result<()> {
         // Digests first: a model's settings from thousands of ranks would not fit into one exchange.
         let own = encode(&settings);

@@ -67,6 +67,7 @@ impl World {
     }
 
     /// As [`run_threads`](Self::run_threads), on the ranks of [`threads_with_timeout`](Self::threads_with_timeout).
+    #[doc(hidden)]
     pub fn run_each<T: Send>(ranks: Vec<World>, body: impl Fn(&World) -> Result<T> + Sync) -> Vec<Result<T>> {
         let body = &body;
         thread::scope(|scope| {

@@ -24,7 +24,7 @@ const MOST_PRETENDED: usize = 1 << 16;
 
 /// The ranks of a job, as one of them sees it. Clones are the same rank.
 ///
-/// The rank leaves the job when its last clone, group and channel are dropped. Whoever still waits for it then gets an
+/// The rank leaves the job when its last clone, and every engine built on it, is dropped. Whoever still waits for it then gets an
 /// error, as everybody does at once when a rank calls [`abort`](Self::abort), panics or dies.
 #[derive(Clone)]
 pub struct World {
@@ -58,11 +58,13 @@ impl World {
 
     /// A job of `size` ranks in this process, each to be moved to a thread of its own. On a GPU they must all use the
     /// same one, and a collective waits on the host until every member has issued it.
+    #[doc(hidden)]
     pub fn threads(size: usize) -> Vec<Self> {
         Self::threads_with_timeout(size, Self::DEFAULT_TIMEOUT)
     }
 
     /// As [`threads`](Self::threads), with another timeout.
+    #[doc(hidden)]
     pub fn threads_with_timeout(size: usize, timeout: Duration) -> Vec<Self> {
         let commons = Arc::new(Commons::default());
         let controls = Control::of_threads(size, timeout.min(LONGEST_TIMEOUT));
@@ -111,6 +113,7 @@ impl World {
     /// This lone rank as the first of `size`, for benchmarks. It is a simulation: memory and local work are those of a
     /// real job, but what is computed means nothing, and cannot be saved. Collectives copy this rank's own data, as
     /// slowly as a link of `bytes_per_second` would carry it, if one is given.
+    #[doc(hidden)]
     pub fn pretend(&self, size: usize, bytes_per_second: Option<f64>) -> Result<Self> {
         ensure!(self.size() == 1, "only a lone rank can pretend to have company, and this job has {}", self.size());
         ensure!((1..=MOST_PRETENDED).contains(&size), "a pretended world has 1 to {MOST_PRETENDED} ranks, not {size}");
@@ -124,6 +127,7 @@ impl World {
     }
 
     /// Whether the other ranks are only [pretended](Self::pretend).
+    #[doc(hidden)]
     pub fn is_pretended(&self) -> bool {
         self.pretence.is_some()
     }
@@ -177,6 +181,7 @@ impl World {
     }
 
     /// A new sequence of exchanges. A rank's n-th channel of a name meets the other ranks' n-th of that name.
+    #[doc(hidden)]
     pub fn channel(&self, name: &str) -> Result<Channel> {
         self.check()?;
         let mut channels = self.inner.channels.lock();
@@ -187,6 +192,7 @@ impl World {
 
     /// The group of these ranks, which must include this one. All ranks of the world call this together, each with
     /// the list of its own group. Groups of the same members and device share one communicator.
+    #[doc(hidden)]
     pub fn group(&self, device: &Device, members: &[usize]) -> Result<Group> {
         Group::new(self, device, members, self.inner.backends.connect(self, device, members)?)
     }
@@ -194,6 +200,7 @@ impl World {
     /// The same rank, for one of several independent users such as engines. Each orders the collectives of its own
     /// groups; where the lane changes from one collective to the next, the world makes the second wait for the first.
     #[must_use]
+    #[doc(hidden)]
     pub fn lane(&self) -> Self {
         let mut world = self.clone();
         world.lane = self.inner.lanes.fetch_add(1, Ordering::Relaxed);
@@ -207,6 +214,7 @@ impl World {
     }
 
     /// Notes the training step, for the messages about a fault.
+    #[doc(hidden)]
     pub fn set_step(&self, step: u64) {
         self.control().mailbox.set_step(step);
     }

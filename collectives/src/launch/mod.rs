@@ -16,11 +16,11 @@ use self::crew::Crew;
 use self::report::Inbox;
 use self::signals::Signals;
 use self::supervise::Supervisor;
-use crate::World;
 use crate::control::message::{Blame, Verdict, decode, encode};
 use crate::environment::{self, MAX_RANKS, Variables};
 use crate::identity::random_token;
 use crate::rendezvous::{self, Meeting, Place};
+use crate::{Launcher, World};
 
 const DEFAULT_PORT: u16 = 29_500;
 /// Beyond any real node, and below where a slip of the finger would exhaust the machine.
@@ -57,8 +57,12 @@ impl Launch {
         }
     }
 
-    /// Ranks of the running program, with its own arguments. They see [`Launcher::detect`](crate::Launcher::detect)
-    /// succeed, and so know not to launch again.
+    /// Whether this process is a rank that some launcher has started, and so should not launch ranks itself.
+    pub fn is_rank() -> Result<bool> {
+        Launcher::detect().map(|launcher| launcher.is_some())
+    }
+
+    /// Ranks of the running program, with its own arguments. In them, [`is_rank`](Self::is_rank) is true.
     pub fn of_this_program() -> Result<Self> {
         let program = std::env::current_exe()
             .map_err(|error| Error::new(ErrorKind::Io, error).context("cannot find this program"))?;

@@ -5,14 +5,14 @@ use std::process::{Child, ChildStdout, Command, ExitCode, Stdio, exit};
 use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
-use flatshard_collectives::{Launch, Launcher, World, restart_count};
+use flatshard_collectives::{Launch, World, restart_count};
 use flatshard_kernels::{DType, Device, Error, ErrorKind, Result};
 
 use crate::answers::{LARGE, SMALL, check_world_and_halves};
 
 const AGAIN: [&str; 5] = ["job::process", "--exact", "--ignored", "--nocapture", "--quiet"];
 /// Only so that a broken build fails instead of hanging. How fast a job ends is measured by `scripts/faults.py`.
-const PATIENCE: Duration = Duration::from_secs(90);
+const PATIENCE: Duration = Duration::from_secs(45);
 
 fn setting<T: std::str::FromStr>(name: &str) -> Option<T> {
     env::var(format!("TEST_{name}")).ok()?.parse().ok()
@@ -22,8 +22,14 @@ fn setting<T: std::str::FromStr>(name: &str) -> Option<T> {
 #[ignore = "the launchers and ranks that other tests start"]
 fn process() {
     let Some(scene) = setting::<String>("SCENE") else { return };
-    let code =
-        if Launcher::detect().unwrap().is_some() { World::run(None, |world| rank(world, &scene)) } else { launch() };
+    let code = match (Launch::is_rank().unwrap(), scene.as_str()) {
+        (false, _) => launch(),
+        // As a program that exits by itself: its waits must return, and its GPU memory and NCCL must let go.
+        (true, "embedded") => {
+            print(World::from_env().and_then(|world| rank(&world, "endless")).map(|()| ExitCode::SUCCESS))
+        }
+        (true, _) => World::run(None, |world| rank(world, &scene)),
+    };
     exit(i32::from(code != ExitCode::SUCCESS));
 }
 
@@ -36,7 +42,11 @@ fn launch() -> ExitCode {
     if let Some((node, port)) = setting("NODE").zip(setting("PORT")) {
         launch = launch.nnodes(2).node_rank(node).master_addr("localhost").master_port(port);
     }
-    launch.run().unwrap_or_else(|error| {
+    print(launch.run())
+}
+
+fn print(outcome: Result<ExitCode>) -> ExitCode {
+    outcome.unwrap_or_else(|error| {
         eprintln!("error: {error}");
         ExitCode::FAILURE
     })

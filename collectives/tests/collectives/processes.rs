@@ -41,6 +41,32 @@ fn a_hanging_rank_is_named(device: &str, timeout: u32) {
     ]);
 }
 
+fn waits_return_the_cause_to_an_embedding_program(device: &str, sent: i32, expected: &str) {
+    let (port, _reserved) = reserve_port();
+    let place = format!("{device}; WORLD_SIZE=2; MASTER_ADDR=localhost; MASTER_PORT={port}; FLATSHARD_TIMEOUT=8");
+    let [mut survivor, mut victim] = [0, 1].map(|rank| Job::start("embedded", &format!("RANK={rank}; {place}")));
+    survivor.ready(1);
+    signal(victim.ready(1)[0], sent);
+    survivor.end().assert_one_message(&["rank 1 (host ", expected]);
+}
+
+#[test]
+fn an_embedding_program_gets_the_cause_as_an_error() {
+    waits_return_the_cause_to_an_embedding_program(CPU, libc::SIGKILL, "died");
+}
+
+#[test]
+#[ignore = "needs a CUDA GPU"]
+fn an_embedding_program_gets_out_of_nccl_after_a_kill_on_cuda() {
+    waits_return_the_cause_to_an_embedding_program(CUDA, libc::SIGKILL, "died");
+}
+
+#[test]
+#[ignore = "needs a CUDA GPU"]
+fn an_embedding_program_gets_out_of_nccl_after_a_stop_on_cuda() {
+    waits_return_the_cause_to_an_embedding_program(CUDA, libc::SIGSTOP, "stopped answering");
+}
+
 #[test]
 fn shared_memory_gives_the_right_answers() {
     answers_are_right(CPU, 4);
