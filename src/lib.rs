@@ -64,12 +64,16 @@
 //! | `models` | `flatshard::models`: Llama, Mistral, Qwen2, Qwen3 and GPT-2 |
 //! | `testing` | `flatshard::testing`: stress tests for one's own model |
 //! | `candle` | `flatshard::candle`: models written in candle, with its autograd |
+//! | `candle-cuda` | the same on GPUs; building it needs nvcc |
 //!
 //! Everything that is documented here keeps working in later releases. The `flatshard-*` crates behind it make no such
 //! promise.
 
 #![forbid(unsafe_code)]
 
+#[cfg(feature = "candle")]
+#[doc(inline)]
+pub use flatshard_adapters::candle;
 pub use flatshard_collectives::{Busy, Launch, World};
 #[cfg(feature = "testing")]
 pub use flatshard_fsdp::testing;

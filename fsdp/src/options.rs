@@ -252,6 +252,12 @@ impl Options {
         Self { max_skipped_steps, ..self }
     }
 
+    /// For flatshard's other crates. Not stable.
+    #[doc(hidden)]
+    pub fn chosen_precision(&self) -> Precision {
+        self.precision
+    }
+
     pub(crate) fn validate(&self) -> Result<()> {
         ensure!(self.clip_grad >= 0.0, "the clipping norm is {}: give a positive one, or 0 for none", self.clip_grad);
         let scale = self.initial_loss_scale;
