@@ -18,6 +18,7 @@ import tempfile
 import time
 import warnings
 from collections.abc import Callable
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -113,7 +114,7 @@ def speed(args: argparse.Namespace, folder: Path) -> None:
     print(f"{size / 1e9:.2f} GB; median seconds of {args.repeats}; load average {os.getloadavg()[0]:.1f}")
     print(f"{'':16}{'flatshard':>10}{'torch':>8}{'plain file':>12}{'x torch':>9}{'% of disk':>11}")
     for task, times in runs.items():
-        ours, peer, disk = map(statistics.median, zip(*times))
+        ours, peer, disk = map(statistics.median, zip(*times, strict=True))
         print(f"{task:16}{ours:10.2f}{peer:8.2f}{disk:12.2f}{peer / ours:9.2f}{100 * disk / ours:11.0f}")
 
 
@@ -138,7 +139,7 @@ def flatshard_stalls(args: argparse.Namespace, folder: Path) -> None:
                 break
     used = json.loads((folder / "metrics").read_text().splitlines()[1]).get("gpu_memory_bytes", 0)
     print(f"flatshard: the driver counts {used / 2**30:.2f} GiB of GPU memory as used")
-    steps = [after - before for before, after in zip(ends, ends[1:])]
+    steps = [after - before for before, after in pairwise(ends)]
     usual = statistics.median(steps[: interval - 1])
     print(f"flatshard: a step takes {usual:.3f} s; all steps, in ms: {[round(1000 * step) for step in steps]}")
     for save in (1, 2):

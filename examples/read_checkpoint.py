@@ -20,7 +20,7 @@ def read_tensor(folder: Path, name: str) -> np.ndarray:
         for piece in box["pieces"]:
             with safe_open(folder / piece["shard"], "numpy") as shard:
                 pieces.append(shard.get_tensor(piece.get("key", name)))
-        place = tuple(slice(start, start + side) for start, side in zip(box["offset"], box["shape"]))
+        place = tuple(slice(start, start + side) for start, side in zip(box["offset"], box["shape"], strict=True))
         whole[place] = np.concatenate(pieces).reshape(box["shape"])
     return whole
 

@@ -16,7 +16,7 @@ const ID: &str = "config_file";
 #[derive(clap::Args)]
 pub(super) struct ConfigFile {
     /// A TOML file of settings, with the flags' names as keys; the command line wins over it
-    #[arg(id = ID, long = "config", value_name = "FILE", help_heading = "Options")]
+    #[arg(id = ID, long = "config", value_name = "FILE")]
     _path: Option<PathBuf>,
 }
 

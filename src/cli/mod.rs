@@ -26,7 +26,7 @@ struct Cli {
     #[command(subcommand)]
     command: Command,
     /// How much to say on stderr: off, error, warn, info, debug or trace; from debug on, every rank speaks
-    #[arg(long, global = true, value_name = "LEVEL", default_value = "info", help_heading = "Options")]
+    #[arg(long, global = true, value_name = "LEVEL", default_value = "info", help_heading = "Logging")]
     log_level: LevelFilter,
 }
 

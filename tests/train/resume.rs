@@ -75,6 +75,16 @@ fn the_same_command_on_other_ranks_keeps_its_default_batch_size_and_needs_no_mod
 }
 
 #[test]
+fn a_launchers_restart_resumes_from_save_also_where_load_names_other_weights() {
+    let folder = Folder::new();
+    notes(&folder, "--train-iters 5 --save base");
+    let mut run = train(&folder, "--train-iters 4 --exit-interval 2 --load base --finetune --save run");
+    assert!(succeed(run.env("TORCHELASTIC_RESTART_COUNT", "1")).1.contains("a new run from the weights of base"));
+    assert!(succeed(run.env("TORCHELASTIC_RESTART_COUNT", "2")).1.contains("resuming after step 2"));
+    assert_eq!(steps(&folder, "run"), [2, 4]);
+}
+
+#[test]
 fn changed_settings_and_data_are_reported() {
     let folder = Folder::new();
     let run = |flags| {

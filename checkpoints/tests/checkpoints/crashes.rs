@@ -180,8 +180,8 @@ fn replay(names: &mut BTreeMap<PathBuf, usize>, change: &[(PathBuf, Option<usize
     }
 }
 
-#[test]
-fn a_power_cut_at_any_operation_leaves_the_last_committed_checkpoint() {
+/// Cuts the power at each operation of each scenario, on a disk that drops the syncs of the paths that it `ignores`.
+fn cut_power_at_each_operation(ignores: fn(&Path) -> bool) {
     for (before, save) in scenarios() {
         let root = fast_tempdir();
         let folder = root.path().join("runs/demo");
@@ -190,7 +190,9 @@ fn a_power_cut_at_any_operation_leaves_the_last_committed_checkpoint() {
         let disk = Disk::watched(move |operation| {
             let mut history = recorded.lock().unwrap();
             let mut next = history.last().unwrap().clone();
-            next.apply(operation);
+            if !matches!(operation, Operation::Sync(path) if ignores(path)) {
+                next.apply(operation);
+            }
             history.push(next);
             Ok(())
         });
@@ -214,6 +216,26 @@ fn a_power_cut_at_any_operation_leaves_the_last_committed_checkpoint() {
             }
         }
         assert_eq!(outcomes.len(), 2);
+    }
+}
+
+#[test]
+fn a_power_cut_at_any_operation_leaves_the_last_committed_checkpoint() {
+    cut_power_at_each_operation(|_| false);
+}
+
+#[test]
+fn the_simulated_power_cut_notices_each_sync_that_is_left_out() {
+    let omissions: [fn(&Path) -> bool; 6] = [
+        |path| path.ends_with("rank-00001.safetensors"),
+        |path| path.ends_with("manifest.json"),
+        |path| path.ends_with("runs"),
+        |path| path.ends_with("demo"),
+        |path| path.ends_with("step-00000001"),
+        |path| path.is_dir() && path.to_string_lossy().contains("partial"),
+    ];
+    for (index, ignores) in omissions.into_iter().enumerate() {
+        assert!(std::panic::catch_unwind(|| cut_power_at_each_operation(ignores)).is_err(), "omission {index}");
     }
 }
 
