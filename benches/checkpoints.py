@@ -126,15 +126,15 @@ def flatshard_stalls(args: argparse.Namespace, folder: Path) -> None:
     command = [args.flatshard, "train", "--model", args.config, *flags.split(), "--save", folder / "flatshard"]
     command += ["--metrics", folder / "metrics"]
     ends: list[float] = []
-    written: list[int] = []
+    is_written = False
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as run:
         for line in run.stdout or []:
             if line.startswith("step "):
                 ends.append(time.perf_counter())
             else:
-                written += [len(ends)] * line.startswith("saved ")
+                is_written |= line.startswith("saved ")
                 print(f"flatshard: {line}", end="", flush=True)
-            if len(ends) == 2 * interval + window:
+            if len(ends) == 2 * interval + (window if is_written else -1):
                 run.kill()
                 break
     used = json.loads((folder / "metrics").read_text().splitlines()[1]).get("gpu_memory_bytes", 0)
@@ -142,10 +142,10 @@ def flatshard_stalls(args: argparse.Namespace, folder: Path) -> None:
     steps = [after - before for before, after in pairwise(ends)]
     usual = statistics.median(steps[: interval - 1])
     print(f"flatshard: a step takes {usual:.3f} s; all steps, in ms: {[round(1000 * step) for step in steps]}")
-    for save in (1, 2):
-        stall = sum(steps[save * interval - 1 :][:window]) - window * usual
-        waited = save == 2 and (not written or written[0] >= 2 * interval)
-        print(f"flatshard, save {save}: stall {stall:.3f} s" + waited * ", with a wait for the disk to finish save 1")
+    for save in range(1, 1 + len(ends) // interval):
+        print(f"flatshard, save {save}: stall {sum(steps[save * interval - 1 :][:window]) - window * usual:.3f} s")
+    if not is_written:
+        print("flatshard: a second save would have waited for the disk; raise --save-interval")
 
 
 class StagingOnly(dcp.FileSystemWriter):
@@ -163,14 +163,13 @@ class StagingOnly(dcp.FileSystemWriter):
 def stall(args: argparse.Namespace, folder: Path) -> None:
     flatshard_stalls(args, folder)
     state = {name: torch.ones(shape, device=args.device) for name, shape in state_shapes(args.config).items()}
-    for label, cached in [("defaults", False), ("a cached pinned snapshot", True)][: 1 + (args.device == "cuda")]:
-        writer, stalls = StagingOnly(folder / "torch", cache_staged_state_dict=cached), []
-        for _ in range(2):
+    for label, cached in [("a cached pinned snapshot", True), ("defaults", False)][args.device != "cuda" :]:
+        writer = StagingOnly(folder / "torch", cache_staged_state_dict=cached)
+        for save in (1, 2):
             start = time.perf_counter()
             pending: Any = dcp.async_save(state, storage_writer=writer, no_dist=True)
-            stalls.append(time.perf_counter() - start)
+            print(f"async_save with {label}, save {save}: stall {time.perf_counter() - start:.3f} s", flush=True)
             pending.result()
-        print(f"async_save with {label}: stall {stalls[0]:.3f} s, then {stalls[1]:.3f} s", flush=True)
 
 
 def main() -> None:
