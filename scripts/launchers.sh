@@ -83,6 +83,14 @@ END
 chmod +x doomed
 death='rank 1 (host node[12], pid [0-9]*) died at step'
 
+# ends_with_launcher LAUNCHER...: after its SIGKILL, no rank is left within 5 s.
+ends_with_launcher() {
+    "$@" "$flatshard" train --device cpu --train-iters 100000 --metrics metrics.jsonl &
+    until [ -s metrics.jsonl ]; do kill -0 $! && sleep 0.1 || return 1; done
+    kill -KILL $!
+    timeout 5 sh -c 'while pgrep -f "train-iters 10000[0]"; do sleep 0.1; done'
+}
+
 report "flatshard launch, two nodes" trains 4 on_both \
     "$flatshard" launch --nnodes 2 --node-rank NODE --master-addr node1 --nproc-per-node 2 "${train[@]}"
 report "flatshard train, two nodes with a secret" trains 2 on_both \
@@ -102,6 +110,7 @@ torchrun=(torchrun --no-python --nproc-per-node 2)
 report "torchrun, one node" trains 2 "${torchrun[@]}" "${train[@]}"
 report "torchrun --standalone, with a restart" trains 2 "${torchrun[@]}" --standalone --max-restarts 1 ./doomed "${train[@]}"
 report "torchrun, a killed rank" says_once "$death" "${torchrun[@]}" ./doomed "${train[@]}"
+report "torchrun, itself killed" ends_with_launcher "${torchrun[@]}"
 report "torchrun, two nodes" trains 4 on_both "${torchrun[@]}" --nnodes 2 --node-rank NODE --master-addr node1 "${train[@]}"
 report "torchrun, two nodes through c10d" trains 4 on_both \
     "${torchrun[@]}" --nnodes 2 --rdzv-backend c10d --rdzv-endpoint node1:29400 --rdzv-id job "${train[@]}"
@@ -109,6 +118,7 @@ report "torchrun, two nodes through c10d" trains 4 on_both \
 mpirun=(mpirun --allow-run-as-root --oversubscribe --bind-to none --mca plm_rsh_agent "$work/remote-shell")
 report "mpirun, one node" trains 3 "${mpirun[@]}" -n 3 "${train[@]}"
 report "mpirun, a killed rank" says_once "$death" "${mpirun[@]}" -n 3 ./doomed "${train[@]}"
+report "mpirun, itself killed" ends_with_launcher "${mpirun[@]}" -n 2
 report "mpirun, two nodes" trains 4 "${mpirun[@]}" --host node1:2,node2:2 "${train[@]}"
 
 mkdir -p /run/munge state

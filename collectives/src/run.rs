@@ -1,12 +1,15 @@
 //! Running a rank's whole life, so that a failure ends every rank and is printed once.
 
 use std::io::Write;
+use std::os::unix::process::parent_id;
 use std::process::ExitCode;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 use std::{backtrace, panic, thread};
 
 use flatshard_kernels::{Error, ErrorKind, Result, panic_message};
 
+use crate::control::Control;
 use crate::control::message::{Blame, Verdict};
 use crate::environment::Kind;
 use crate::launch::report;
@@ -22,7 +25,7 @@ impl World {
     /// If any rank fails, panics, dies or stalls, the job prints that one cause on stderr, and every process exits
     /// with status 1, within two seconds even if `body` does not return. It replaces the process's panic hook.
     pub fn run(timeout: Option<Duration>, body: impl FnOnce(&World) -> Result<()>) -> ExitCode {
-        let launcher = Launcher::detect().ok().flatten();
+        let (launcher, parent) = (Launcher::detect().ok().flatten(), parent_id());
         let world = match timeout.map_or_else(Self::from_env, Self::from_env_with_timeout) {
             Ok(world) => world,
             Err(error) => {
@@ -31,6 +34,10 @@ impl World {
                 return ExitCode::FAILURE;
             }
         };
+        // A script that only set the variables may well exit, and flatshard's launcher takes its ranks with it.
+        if let Some(launcher) = launcher.as_ref().filter(|l| ![Kind::Variables, Kind::Flatshard].contains(&l.kind)) {
+            end_with_parent(Arc::downgrade(world.control()), parent, launcher.name());
+        }
         // torchrun keeps a log for each node; the other launchers merge them.
         let rank = world.rank();
         let leads_log = rank == 0 || (world.local_rank() == 0 && launcher.is_some_and(|l| l.kind == Kind::Torchrun));
@@ -42,7 +49,7 @@ impl World {
                 unsafe { libc::_exit(1) }
             });
         }));
-        let control = std::sync::Arc::downgrade(world.control());
+        let control = Arc::downgrade(world.control());
         let earlier_hook = panic::take_hook();
         panic::set_hook(Box::new(move |info| {
             let Some(control) = control.upgrade() else { return earlier_hook(info) };
@@ -84,6 +91,18 @@ impl World {
             threads.into_iter().map(join).collect()
         })
     }
+}
+
+/// Killed with SIGKILL, torchrun and mpirun leave their ranks running, and holding their GPUs.
+fn end_with_parent(control: Weak<Control>, parent: u32, launcher: &'static str) {
+    let _ = thread::Builder::new().name("flatshard-parent".into()).spawn(move || {
+        while parent_id() == parent && control.strong_count() > 0 {
+            thread::sleep(Duration::from_millis(200));
+        }
+        if let Some(control) = control.upgrade() {
+            control.abort(&Error::caller(format_args!("its launcher ({launcher}, pid {parent}) has died")));
+        }
+    });
 }
 
 /// flatshard's launcher hears from every rank, and prints the first. Under another, the chosen rank prints.

@@ -10,7 +10,7 @@ use flatshard_kernels::{DType, Device, Error, ErrorKind, Result};
 
 use crate::answers::{LARGE, SMALL, check_world_and_halves};
 
-const AGAIN: [&str; 5] = ["job::process", "--exact", "--ignored", "--nocapture", "--quiet"];
+pub const AGAIN: [&str; 5] = ["job::process", "--exact", "--ignored", "--nocapture", "--quiet"];
 /// Only so that a broken build fails instead of hanging. How fast a job ends is measured by `scripts/faults.py`.
 const PATIENCE: Duration = Duration::from_secs(45);
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use flatshard_collectives::Launch;
 
-use crate::job::{Job, assert_gone, eventually, reserve_port, signal, state};
+use crate::job::{AGAIN, Job, assert_gone, eventually, reserve_port, signal, state};
 
 /// Each rank starts a child of its own, and names that one.
 const WITH_A_CHILD: &str = "TEST_SCRIPT=sleep 300 & echo ready $RANK $! && wait";
@@ -18,6 +18,19 @@ fn nothing_outlives_a_killed_launcher() {
         signal(job.pid(), libc::SIGKILL);
         assert_gone(&pids);
     }
+}
+
+#[test]
+fn ranks_end_when_another_launcher_is_killed() {
+    // The shell stands in for torchrun: it is the ranks' parent, and nothing ends them with it.
+    let rank = format!("{} {}", std::env::current_exe().unwrap().display(), AGAIN.join(" "));
+    let script = format!("TEST_SCRIPT=TORCHELASTIC_RUN_ID=id sh -c '{rank} & wait'\nsleep 300");
+    let mut job = Job::start("endless", &format!("TEST_RANKS=2; {script}"));
+    let status = std::fs::read_to_string(format!("/proc/{}/status", job.ready(2)[1])).unwrap();
+    let parent = status.lines().find_map(|line| line.strip_prefix("PPid:")).unwrap().trim().parse().unwrap();
+    signal(parent, libc::SIGKILL);
+    let stderr = job.end().stderr;
+    assert!(stderr.contains(&format!("its launcher (torchrun, pid {parent}) has died")), "{stderr}");
 }
 
 #[test]
