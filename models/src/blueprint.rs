@@ -70,6 +70,8 @@ pub struct Blueprint {
     pub(crate) config: Config,
     pub(crate) options: ModelOptions,
     pub(crate) parameters: Vec<Parameter>,
+    /// How many units, from the embedding on, are wholly frozen. They need no backward pass.
+    pub(crate) frozen_units: usize,
     pub(crate) embedding: Embedding,
     pub(crate) blocks: Vec<(Block, Saved)>,
     pub(crate) head: Head,
@@ -100,7 +102,11 @@ impl Blueprint {
         let is_frozen = |name: &str| options.forward_only || patterns.iter().any(|pattern| matches(pattern, name));
         let mut params = Parameters { spec, config, is_frozen: &is_frozen, list: Vec::new() };
         let embedding = Embedding::declare(&mut params);
-        let blocks: Vec<_> = (0..config.layers()).map(|layer| Block::declare(&mut params, layer)).collect();
+        let (mut blocks, mut ends) = (Vec::new(), vec![params.list.len()]);
+        for layer in 0..config.layers() {
+            blocks.push(Block::declare(&mut params, layer));
+            ends.push(params.list.len());
+        }
         let head = Head::declare(&mut params, &embedding);
         let parameters = params.list;
         for (pattern, text) in patterns.iter().zip(&options.frozen) {
@@ -116,12 +122,26 @@ impl Blueprint {
             "every parameter is frozen"
         );
 
+        let first_trained = parameters.iter().take_while(|parameter| !parameter.trained).count();
+        let frozen_units = ends.partition_point(|&end| end <= first_trained);
+
         let mut slots = Slots { spec, ids: Vec::new(), tokens };
         let blocks = blocks.into_iter().zip(Saved::declare(&mut slots, config, options)).collect();
         let (head_input, shared) =
             (slots.per_token("head input", config.hidden), Shared::declare(&mut slots, config, options));
         let (config, options) = (config.clone(), options.clone());
-        Ok(Self { config, options, parameters, embedding, blocks, head, head_input, shared, activations: slots.ids })
+        Ok(Self {
+            config,
+            options,
+            parameters,
+            frozen_units,
+            embedding,
+            blocks,
+            head,
+            head_input,
+            shared,
+            activations: slots.ids,
+        })
     }
 
     /// The elements of all parameters.

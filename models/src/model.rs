@@ -107,7 +107,7 @@ impl LanguageModel {
 
     /// With `weights` on the tokens' losses, the caller has its own loss and reports it.
     fn backward_from_head(&self, pass: &mut MicroBatch, frame: Frame, weights: Option<&[f32]>) -> Result<()> {
-        let Blueprint { embedding, blocks, head, head_input, options, .. } = &self.blueprint;
+        let Blueprint { embedding, blocks, head, head_input, options, frozen_units, .. } = &self.blueprint;
         ensure!(!options.forward_only, "the model was declared as forward_only, so it has no backward pass");
         let (scale, on_device) = (pass.loss_scale(), frame.rows(frame.shared.loss_weights)?);
         pass.backward(head.unit, |unit| {
@@ -117,7 +117,7 @@ impl LanguageModel {
         if weights.is_none() {
             pass.add_loss(frame.rows(frame.shared.losses)?)?;
         }
-        for (layer, (block, saved)) in blocks.iter().enumerate().rev() {
+        for (layer, (block, saved)) in blocks.iter().enumerate().skip(frozen_units.saturating_sub(1)).rev() {
             pass.backward(block.unit, |unit| {
                 // The shared activations still hold the last block's values.
                 if options.recompute && layer + 1 < blocks.len() {
@@ -126,7 +126,7 @@ impl LanguageModel {
                 block.backward(unit, frame, saved)
             })?;
         }
-        pass.backward(embedding.unit, |unit| embedding.backward(unit, frame))
+        if *frozen_units > 0 { Ok(()) } else { pass.backward(embedding.unit, |unit| embedding.backward(unit, frame)) }
     }
 }
 

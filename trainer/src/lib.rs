@@ -31,9 +31,10 @@ pub use text::{decode as decode_text, read_text};
 pub use tokenizer::Tokenizer;
 pub use trainer::{Trainer, train};
 
-/// Property tests run the same cases every time.
+/// Property tests run the same cases every time. `FLATSHARD_FUZZ` multiplies their number.
 #[cfg(test)]
 fn seeded_cases(cases: u32) -> proptest::test_runner::Config {
     use proptest::test_runner::{Config, RngSeed};
+    let cases = cases * files::variable("FLATSHARD_FUZZ").map_or(1, |factor| factor.parse().unwrap());
     Config { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
 }

@@ -130,7 +130,21 @@ pub fn read_text(path: &Path) -> Result<String> {
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+
     use super::*;
+
+    proptest! {
+        #![proptest_config(crate::seeded_cases(2000))]
+
+        #[test]
+        fn any_bytes_give_clean_text_or_an_error(bytes in prop::collection::vec(prop::sample::select(&b"a\r\n\0\xff\xfe\xd8\xdc\xc3\xa9"[..]), 0..12)) {
+            match decode(&bytes) {
+                Ok(text) => prop_assert!(!text.contains(['\r', '\0'])),
+                Err(error) => prop_assert!(error.to_string().starts_with("line ")),
+            }
+        }
+    }
 
     #[test]
     fn every_spelling_reads_like_the_clean_text_across_blocks() {

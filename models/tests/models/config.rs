@@ -1,4 +1,4 @@
-use flatshard_fsdp::ModelSpec;
+use flatshard_fsdp::{ModelSpec, Options, Plan};
 use flatshard_kernels::Result;
 use flatshard_models::{Blueprint, Config, ModelOptions};
 use serde_json::{Value, json};
@@ -47,4 +47,28 @@ fn published_models_have_their_published_sizes() {
         "num_hidden_layers": 32, "num_attention_heads": 32,
     });
     assert_eq!(count(mistral_7b), 7_241_732_096);
+}
+
+#[test]
+fn no_pair_of_odd_values_makes_reading_or_planning_panic() {
+    let keys = "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads head_dim \
+                max_position_embeddings sliding_window pad_token_id rope_theta rope_scaling layer_types n_inner";
+    let keys: Vec<_> = keys.split_whitespace().collect();
+    let values =
+        [json!(0), json!(-1), json!(1), json!(1 << 24), json!(u64::MAX), json!(0.5), json!("x"), json!([]), json!({})];
+    let mut outcomes = [0, 0];
+    for model_type in ["mistral", "qwen3", "gpt2"] {
+        for (index, first) in keys.iter().enumerate() {
+            for (second, value) in keys[index..].iter().flat_map(|key| values.iter().map(move |value| (key, value))) {
+                let planned =
+                    small(json!({ "model_type": model_type, *first: value, *second: value })).and_then(|config| {
+                        let mut spec = ModelSpec::new();
+                        Blueprint::new(&mut spec, &config, &ModelOptions::new(1, 8))?;
+                        Plan::new(&spec, &Options::new(), 2, 2)
+                    });
+                outcomes[usize::from(planned.is_ok())] += 1;
+            }
+        }
+    }
+    assert!(outcomes.iter().all(|&count| count > 100), "{outcomes:?}");
 }

@@ -131,6 +131,23 @@ fn frozen_parameters_stay_and_all_others_move() {
 }
 
 #[test]
+fn freezing_leaves_the_other_gradients_as_they_were() {
+    let scratch = Scratch::new();
+    let common =
+        "--mock-data --seq-length 8 --train-iters 1 --optimizer sgd --clip-grad 0 --lr 0.1 --lr-decay-style constant";
+    let (start, whole) =
+        (train(&scratch, 1, "--mock-data --seq-length 8 --train-iters 1 --lr 0"), train(&scratch, 2, common));
+    assert!(start.weights.iter().zip(&whole.weights).all(|(start, whole)| start != whole));
+    for frozen in ["layers.0", "embed_tokens", "embed_tokens layers.0 --recompute", "embed_tokens layers"] {
+        let run = train(&scratch, 2, &format!("{common} --freeze {frozen}"));
+        for ((got, start), whole) in run.weights.iter().zip(&start.weights).zip(&whole.weights) {
+            let is_frozen = frozen.split(' ').any(|part| got.0.contains(part));
+            assert!(got == if is_frozen { start } else { whole }, "{} with {frozen} frozen", got.0);
+        }
+    }
+}
+
+#[test]
 fn epochs_decide_the_number_of_steps() {
     let flags =
         "--model @bytelevel/config.json --data-path @big-endian.npy --seq-length 7 --global-batch-size 2 --epochs 1.5";
