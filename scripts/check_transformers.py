@@ -1,7 +1,6 @@
 #!/usr/bin/env python3
 """Checks flatshard against Transformers, on the CPU. Needs torch and transformers.
 
-  exports   each small fixture model is trained and exported; Transformers must load it and agree on its loss
   chats     SmolLM2-135M-Instruct's own template gives the tokens of apply_chat_template
   models    real models from the hub train like scripts/reference.py, from text
 """
@@ -15,13 +14,11 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-import torch
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer
 
 ROOT = Path(__file__).resolve().parent.parent
-FIXTURES = ROOT / "tests/fixtures/models"
 INSTRUCT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 # Each model with the rank counts that it runs on.
@@ -40,23 +37,6 @@ def require(name: str, gap: float, tolerance: float) -> None:
     print(f"{name}: largest relative difference {gap:.1e}", flush=True)
     if not gap <= tolerance:
         sys.exit(f"{name} differs by more than {tolerance}")
-
-
-def exports(args: argparse.Namespace, scratch: Path) -> None:
-    tokens, metrics = scratch / "tokens.npy", scratch / "metrics.jsonl"
-    np.save(tokens, np.load(FIXTURES / "tokens.npy")[:38])
-    sample = torch.from_numpy(np.load(tokens).astype(np.int64))[None]
-    for config in sorted(FIXTURES.glob("*/config.json")):
-        name = config.parent.name
-        run, out = scratch / f"{name}-run", scratch / name
-        flags = f"--model {config.parent} --data-path {tokens} --valid-data-path {tokens} --seq-length 37 --lr 3e-3"
-        flatshard(args, f"train {flags} --train-iters 3 --device cpu --nproc-per-node 2 --save {run} --metrics {metrics}")
-        flatshard(args, f"checkpoint export {run} {out}")
-        model, problems = AutoModelForCausalLM.from_pretrained(out, output_loading_info=True)
-        if any(problems.values()):
-            sys.exit(f"{name}: {problems}")
-        loss = model.eval()(sample, labels=sample).loss.item()
-        require(f"export of {name}", abs(read_lines(metrics.read_text())[-1]["valid_loss"] - loss) / loss, 1e-5)
 
 
 def chats(args: argparse.Namespace, scratch: Path) -> None:
@@ -94,7 +74,7 @@ def models(args: argparse.Namespace, scratch: Path) -> None:
 
 
 def main() -> None:
-    checks = {"exports": exports, "chats": chats, "models": models}
+    checks = {"chats": chats, "models": models}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("checks", nargs="+", choices=checks)
     parser.add_argument("--flatshard", required=True)

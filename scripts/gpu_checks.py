@@ -64,9 +64,20 @@ class Checks:
     def same_bits(self, precision: str) -> str:
         flags = f"--model {FIXTURES / 'mistral'} --mock-data --seq-length 70 --global-batch-size 4 --train-iters 20"
         flags += f" --lr 1e-2 --deterministic-mode --precision {precision}"
+
+        def outcome(ranks: int) -> tuple[list[tuple[float, float]], bytes]:
+            run = self.scratch / f"{precision}-{ranks}"
+            steps = self.train(f"{flags} --nproc-per-node {ranks} --save {run}")
+            export = [self.args.flatshard, "checkpoint", "export", str(run), f"{run}-model"]
+            subprocess.run(export, check=True, capture_output=True)
+            weights = Path(f"{run}-model", "model.safetensors").read_bytes()
+            return [(step["loss"], step["grad_norm"]) for step in steps], weights
+
         with ThreadPoolExecutor() as pool:
-            alone, *others = pool.map(self.train, [f"{flags} --nproc-per-node {ranks}" for ranks in (1, 2, 3)])
-        return "; ".join(within(other, alone, ("loss", "grad_norm"), 0.0) for other in others)
+            alone, *others = pool.map(outcome, (1, 2, 3))
+        if any(other != alone for other in others):
+            raise Failure(f"metrics equal: {[other[0] == alone[0] for other in others]}; if so, the weights differ")
+        return f"{len(alone[0])} losses and gradient norms, and {len(alone[1])} bytes of weights"
 
     def packing(self) -> str:
         flags = f"--data-path {ROOT / 'trainer/tests/fixtures/chats.jsonl'} --data-cache-path {self.scratch}"
@@ -108,7 +119,7 @@ def report(name: str, check: Callable[..., str], *arguments: object) -> bool:
     begun = time.monotonic()
     try:
         passed, detail = True, check(*arguments)
-    except (Failure, subprocess.TimeoutExpired) as cause:
+    except (Failure, subprocess.SubprocessError) as cause:
         passed, detail = False, str(cause)
     print(f"{'ok    ' if passed else 'FAILED'} {name} ({time.monotonic() - begun:.0f} s): {detail}\n", end="", flush=True)
     return passed
