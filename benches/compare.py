@@ -20,12 +20,12 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 WARM_UP_STEPS = 2
-CPU_MODEL = "HuggingFaceTB/SmolLM2-135M"
 
 PEERS = ("fsdp2-tuned", "fsdp2-tuned-keep-gathered", "megatron", "megatron-liger", "fsdp2")
 # flatshard's variants, by the flags that make them.
 VARIANTS = {
     "flatshard": "",
+    "flatshard-fp8": "--precision fp8",
     "flatshard-unfused": "--no-gradient-accumulation-fusion",
     "flatshard-deterministic": "--deterministic-mode",
     "flatshard-keep-gathered": "--keep-gathered step",
@@ -34,7 +34,7 @@ VARIANTS = {
     "flatshard-50GB/s": "--pretend-link 50",
     "flatshard-2-ranks": "--nproc-per-node 2",
 }
-ON_ONE_GPU = ("flatshard", "flatshard-unfused", "flatshard-deterministic", *PEERS, "floor")
+ON_ONE_GPU = ("flatshard", "flatshard-fp8", "flatshard-unfused", "flatshard-deterministic", *PEERS, "floor")
 ON_PRETENDED_GPUS = (*ON_ONE_GPU, "flatshard-keep-gathered", *(name for name in VARIANTS if "GB/s" in name))
 
 
@@ -48,6 +48,7 @@ class Work:
     length: int
     engines: tuple[str, ...] = ON_ONE_GPU
     world: int = 1
+    on_cpu: bool = False
 
     def __str__(self) -> str:
         simulated = f", as rank 0 of a simulated {self.world}" if self.world > 1 else ""
@@ -59,7 +60,7 @@ WORKS = {
     "3b": Work("llama-3b", 8, 1, 2048),
     "135m": Work("llama-135m", 4, 8, 2048),
     "8b": Work("llama-8b", 2, 1, 4096, ON_PRETENDED_GPUS, world=8),
-    "cpu": Work(CPU_MODEL, 2, 4, 256, ("flatshard", "flatshard-2-ranks", "pytorch")),
+    "cpu": Work("llama-135m", 2, 4, 256, ("flatshard", "flatshard-2-ranks", "pytorch"), on_cpu=True),
 }
 
 
@@ -68,6 +69,7 @@ class Result:
     tokens_per_s: float
     first_step_seconds: float
     gpu_bytes: int | None
+    planned_bytes: int | None
     exposed_communication: float | None
 
 
@@ -100,19 +102,30 @@ class Gpu:
         return f"{name.value.decode()}, driver {driver.value.decode()}"
 
 
+def save_random_model(config: Path, folder: Path) -> None:
+    """The PyTorch reference trains only a saved model, on saved tokens."""
+    import numpy as np
+    import transformers
+
+    transformers.logging.disable_progress_bar()
+    settings = transformers.AutoConfig.from_pretrained(config)
+    transformers.AutoModelForCausalLM.from_config(settings).save_pretrained(folder)
+    np.save(folder / "tokens.npy", np.random.default_rng(0).integers(0, settings.vocab_size, 1 << 16, dtype=np.int32))
+
+
 def command(engine: str, work: Work, steps: int, flatshard: Path, folder: Path) -> list[str]:
     flags = f"--seq-length {work.length} --micro-batch-size {work.samples} --train-iters {steps}".split()
     flags += ["--global-batch-size", str(work.rounds * work.samples * work.world)]
     flags += ["--metrics", str(folder / "metrics")]
     flags += ["--pretend-world", str(work.world)] if work.world > 1 else []
-    rate = ["--lr", "1e-4", "--lr-decay-style", "constant"]
-    if work.model == CPU_MODEL:
-        import numpy as np
-
-        np.save(folder / "tokens.npy", np.random.default_rng(0).integers(0, 49152, 1 << 16, dtype=np.int32))
-        flags += ["--model", work.model, "--data-path", str(folder / "tokens.npy"), "--device", "cpu"]
+    # So low a rate keeps the weights realistic, also where a pretended world repeats one shard.
+    rate = ["--lr", "1e-7", "--lr-decay-style", "constant"]
+    config = ROOT / "benches" / "models" / f"{work.model}.json"
+    if work.on_cpu:
+        save_random_model(config, folder)
+        flags += ["--model", str(folder), "--data-path", str(folder / "tokens.npy"), "--device", "cpu"]
     else:
-        flags += ["--model", str(ROOT / "benches" / "models" / f"{work.model}.json")]
+        flags += ["--model", str(config)]
         flags += ["--mock-data", "--device", "cuda"] if engine in VARIANTS else []
 
     if engine in VARIANTS:
@@ -144,7 +157,8 @@ def measure(engine: str, work: Work, steps: int, flatshard: Path, gpu: Gpu | Non
                     most_bytes = max(most_bytes, gpu.used_bytes() - idle_bytes)
         if process.returncode or len(ends) < steps:
             raise RuntimeError("\n".join(log.read_text().splitlines()[-8:]))
-        losses = [json.loads(line).get("loss", 0.0) for line in metrics.read_text().splitlines()]
+        reports = [json.loads(line) for line in metrics.read_text().splitlines()]
+        losses = [report.get("loss", 0.0) for report in reports]
         if not all(loss is not None and math.isfinite(loss) for loss in losses):
             raise RuntimeError(f"the loss is not finite, and such numbers multiply faster: {losses}")
         summary = json.loads((folder / "trace").read_text())["summary"] if (folder / "trace").exists() else None
@@ -154,6 +168,7 @@ def measure(engine: str, work: Work, steps: int, flatshard: Path, gpu: Gpu | Non
         tokens_per_s=tokens / (ends[steps - 1] - ends[WARM_UP_STEPS - 1]),
         first_step_seconds=ends[0] - begun,
         gpu_bytes=most_bytes if gpu else None,
+        planned_bytes=reports[-1].get("peak_memory_bytes"),
         exposed_communication=summary["exposed_communication_seconds"] / summary["step_seconds"] if summary else None,
     )
 
@@ -195,7 +210,7 @@ def main() -> int:
         parser.error("--steps must be at least 1")
     chosen = args.work or [choice(name) for name in WORKS if name != "cpu"]
     try:
-        gpu = Gpu() if any(work.model != CPU_MODEL for work, _ in chosen) else None
+        gpu = Gpu() if any(not work.on_cpu for work, _ in chosen) else None
     except OSError as error:
         parser.error(f"no NVIDIA GPU was found ({error}); the work called cpu needs none")
     if not args.binary:
@@ -205,7 +220,7 @@ def main() -> int:
 
     failures = 0
     for work, engines in chosen:
-        device, own = None if work.model == CPU_MODEL else gpu, None
+        device, own = None if work.on_cpu else gpu, None
         print(f"\n{work}, on {device or f'{len(os.sched_getaffinity(0))} CPU cores'}\n")
         print("| engine | tokens/s | flatshard is | GiB | s to first step | exposed communication |")
         print("|---|--:|--:|--:|--:|--:|", flush=True)

@@ -8,7 +8,7 @@ use flatshard_kernels::{DType, Error, Result, ensure};
 
 use crate::mesh::{Axis, Mesh, Placement};
 use crate::spec::{Fill, Handle, ParamSpec};
-use crate::{ModelSpec, Options, ParamId, UnitId};
+use crate::{ModelSpec, Options, ParamId, Precision, UnitId};
 
 /// The most elements in a model, or in its activations: 280 trillion. It keeps all byte counts far from overflow.
 pub(crate) const MAX_ELEMENTS: usize = 1 << 48;
@@ -32,6 +32,8 @@ pub(crate) struct Site {
     pub(crate) offset: usize,
     pub(crate) rows: usize,
     pub(crate) cols: usize,
+    /// In an FP8 bucket, the number of its scale.
+    pub(crate) scale: usize,
 }
 
 impl Site {
@@ -56,6 +58,8 @@ pub(crate) struct Layout {
     pub(crate) unit_buckets: Vec<Range<usize>>,
     pub(crate) params: Vec<Site>,
     pub(crate) stacks: Vec<Site>,
+    /// How many FP8 scales there are.
+    pub(crate) scales: usize,
     expert_group: usize,
 }
 
@@ -69,23 +73,30 @@ impl Layout {
         for param in &spec.params {
             let run = stack_of[param.index].map_or(std::slice::from_ref(&param.index), |stack| &spec.stacks[stack]);
             if run[0] == param.index {
-                let dtype = if param.keep_f32 { DType::F32 } else { options.precision.dtype() };
                 let placement = if param.experts { Placement::Distinct } else { Placement::Dense };
                 let trained = run.iter().any(|&member| !spec.params[member].frozen);
+                // A frozen bucket has no main weights, so FP8 would be all that a checkpoint keeps of it.
+                let fp8 = options.precision == Precision::Fp8
+                    && trained
+                    && run.iter().all(|&member| spec.params[member].allows_fp8);
+                let narrow = if fp8 { DType::F8E4M3 } else { options.precision.dtype() };
+                let dtype = if param.keep_f32 { DType::F32 } else { narrow };
                 runs.entry((param.unit, dtype, trained, placement)).or_default().push(run);
             }
         }
 
         let (mut buckets, mut params) = (Vec::new(), vec![Site::default(); spec.params.len()]);
+        let mut scales = 0;
         for ((unit, dtype, trained, placement), runs) in runs {
             let mut end = 0usize;
             for run in &runs {
                 end = end.next_multiple_of(BLOCK);
                 for &member in *run {
                     let (rows, cols) = local_shape(&spec.params[member], mesh);
-                    params[member] = Site { bucket: buckets.len(), offset: end, rows, cols };
+                    params[member] = Site { bucket: buckets.len(), offset: end, rows, cols, scale: scales };
                     end += rows * cols;
                 }
+                scales += usize::from(dtype == DType::F8E4M3);
             }
             let len = end.max(1).next_multiple_of(BLOCK * mesh.size(Axis::Holders(placement)));
             buckets.push(Bucket { unit, dtype, trained, placement, len, params: runs.concat() });
@@ -100,7 +111,7 @@ impl Layout {
         });
         let first_of = |unit| buckets.partition_point(|bucket| bucket.unit.0 < unit);
         let unit_buckets = (0..spec.units.len()).map(|unit| first_of(unit)..first_of(unit + 1)).collect();
-        Ok(Self { stacks: stacks.collect(), unit_buckets, buckets, params, expert_group: mesh.expert_group() })
+        Ok(Self { stacks: stacks.collect(), unit_buckets, buckets, params, scales, expert_group: mesh.expert_group() })
     }
 
     pub(crate) fn site(&self, param: ParamId) -> Result<Site> {

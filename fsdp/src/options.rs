@@ -80,6 +80,8 @@ named! {
         Bf16 = "bf16",
         /// fp16, with dynamic loss scaling.
         Fp16 = "fp16",
+        /// bf16, with FP8 for the weights that [allow it](crate::ModelSpec::allow_fp8).
+        Fp8 = "fp8",
     }
 }
 
@@ -88,7 +90,7 @@ impl Precision {
     pub fn dtype(self) -> DType {
         match self {
             Self::Fp32 => DType::F32,
-            Self::Bf16 => DType::BF16,
+            Self::Bf16 | Self::Fp8 => DType::BF16,
             Self::Fp16 => DType::F16,
         }
     }

@@ -87,6 +87,7 @@ pub struct ParamSpec {
     pub(crate) init: Init,
     pub(crate) frozen: bool,
     pub(crate) keep_f32: bool,
+    pub(crate) allows_fp8: bool,
     pub(crate) experts: bool,
     pub(crate) rate_factor: f64,
     pub(crate) weight_decay: Option<f64>,
@@ -165,6 +166,7 @@ impl ModelSpec {
             init,
             frozen: false,
             keep_f32: false,
+            allows_fp8: false,
             experts: false,
             rate_factor: 1.0,
             weight_decay: None,
@@ -190,6 +192,12 @@ impl ModelSpec {
     /// Keeps a parameter's compute weights in fp32 at every precision.
     pub fn keep_f32(&mut self, param: ParamId) {
         self.edit(param, |param| param.keep_f32 = true);
+    }
+
+    /// Lets [`Precision::Fp8`](crate::Precision::Fp8) keep and gather a trained parameter's compute weights in FP8, with
+    /// one [scale](crate::Unit::weight_scale). Adjacent parameters share it, so all of them must allow this.
+    pub fn allow_fp8(&mut self, param: ParamId) {
+        self.edit(param, |param| param.allows_fp8 = true);
     }
 
     /// Says that a parameter's first dimension counts experts. Each [expert group](crate::Options::expert_groups) of
@@ -271,7 +279,12 @@ impl ModelSpec {
             let ParamSpec {
                 index, name, unit: UnitId(unit), shape, init: Init(init), rate_factor, weight_decay, ..
             } = param;
-            let flags = [(param.frozen, ", frozen"), (param.keep_f32, ", fp32"), (param.experts, ", experts")];
+            let flags = [
+                (param.frozen, ", frozen"),
+                (param.keep_f32, ", fp32"),
+                (param.allows_fp8, ", fp8"),
+                (param.experts, ", experts"),
+            ];
             let flags: String = flags.iter().filter(|flag| flag.0).map(|flag| flag.1).collect();
             let rest = format!("{init:?}, rate × {rate_factor}, decay {weight_decay:?}");
             (format!("parameter {name}"), format!("{shape:?}{flags} (number {index}, unit {unit}, {rest})"))

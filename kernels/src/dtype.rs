@@ -14,6 +14,8 @@ pub enum DType {
     BF16,
     /// IEEE 16-bit float.
     F16,
+    /// 8-bit float with four bits of exponent. Its tensors have a scale, so only `matmul` and the FP8 operations take it.
+    F8E4M3,
     /// Token ids and positions.
     U32,
     /// Counters and exact sums.
@@ -26,14 +28,14 @@ impl DType {
     /// Bytes per element.
     pub const fn size(self) -> usize {
         match self {
-            Self::U8 => 1,
+            Self::U8 | Self::F8E4M3 => 1,
             Self::BF16 | Self::F16 => 2,
             Self::F32 | Self::U32 => 4,
             Self::I64 => 8,
         }
     }
 
-    /// Whether the math operations take this type.
+    /// Whether all the math operations take this type, which is not so with FP8.
     pub const fn is_float(self) -> bool {
         matches!(self, Self::F32 | Self::BF16 | Self::F16)
     }
@@ -54,6 +56,7 @@ impl fmt::Display for DType {
             Self::F32 => "fp32",
             Self::BF16 => "bf16",
             Self::F16 => "fp16",
+            Self::F8E4M3 => "fp8",
             Self::U32 => "u32",
             Self::I64 => "i64",
             Self::U8 => "u8",

@@ -150,7 +150,12 @@ impl<'a> View<'a> {
 
     /// The transpose, for a matmul. Nothing is copied.
     pub fn t(self) -> Operand<'a> {
-        Operand { view: self, transposed: true }
+        Operand::from(self).t()
+    }
+
+    /// An FP8 matrix with its scale, one fp32 on the same device, for a matmul.
+    pub fn scaled(self, scale: View<'a>) -> Operand<'a> {
+        Operand { scale: Some(scale), ..self.into() }
     }
 
     /// Whether two views can share an element.
@@ -210,12 +215,23 @@ impl fmt::Debug for View<'_> {
 #[non_exhaustive]
 pub struct Operand<'a> {
     /// The matrix as it lies in memory.
+    #[doc(hidden)]
     pub view: View<'a>,
     /// Whether the matmul takes its transpose.
+    #[doc(hidden)]
     pub transposed: bool,
+    /// What the elements of an FP8 matrix are multiplied by.
+    #[doc(hidden)]
+    pub scale: Option<View<'a>>,
 }
 
 impl Operand<'_> {
+    /// The transpose. Nothing is copied.
+    #[must_use]
+    pub fn t(self) -> Self {
+        Self { transposed: !self.transposed, ..self }
+    }
+
     /// Rows and columns, after any transpose.
     pub fn shape(self) -> (usize, usize) {
         let (rows, cols) = (self.view.rows(), self.view.cols());
@@ -225,7 +241,7 @@ impl Operand<'_> {
 
 impl<'a> From<View<'a>> for Operand<'a> {
     fn from(view: View<'a>) -> Self {
-        Self { view, transposed: false }
+        Self { view, transposed: false, scale: None }
     }
 }
 

@@ -19,6 +19,7 @@ pub struct ModelOptions {
     pub(crate) seq_length: usize,
     pub(crate) recompute: bool,
     pub(crate) forward_only: bool,
+    pub(crate) fp8: bool,
     pub(crate) logits_at_once: usize,
     frozen: Vec<String>,
 }
@@ -31,6 +32,7 @@ impl ModelOptions {
             seq_length,
             recompute: false,
             forward_only: false,
+            fp8: false,
             logits_at_once: 1 << 29,
             frozen: Vec::new(),
         }
@@ -46,6 +48,12 @@ impl ModelOptions {
     #[must_use]
     pub fn forward_only(self, forward_only: bool) -> Self {
         Self { forward_only, ..self }
+    }
+
+    /// Lets the blocks' matmuls run in FP8 if that is the engine's precision, and plans the memory for it.
+    #[must_use]
+    pub fn fp8(self, fp8: bool) -> Self {
+        Self { fp8, ..self }
     }
 
     /// How many logits may exist at once: 2²⁹ by default. Fewer save memory, and make the head's matmuls smaller.
@@ -100,7 +108,7 @@ impl Blueprint {
         let patterns: Vec<_> = patterns.collect();
         let matches = |pattern: &WildMatch, name: &str| pattern.matches(&format!(".{name}."));
         let is_frozen = |name: &str| options.forward_only || patterns.iter().any(|pattern| matches(pattern, name));
-        let mut params = Parameters { spec, config, is_frozen: &is_frozen, list: Vec::new() };
+        let mut params = Parameters { spec, config, is_frozen: &is_frozen, fp8: options.fp8, list: Vec::new() };
         let embedding = Embedding::declare(&mut params);
         let (mut blocks, mut ends) = (Vec::new(), vec![params.list.len()]);
         for layer in 0..config.layers() {

@@ -4,6 +4,7 @@ use flatshard_fsdp::{ActivationId, Element, ModelSpec};
 use flatshard_kernels::ops::{self, Attention, Positions};
 use flatshard_kernels::{DType, Result, Tensor, View};
 
+use crate::layers::fp8;
 use crate::{Batch, Config, ModelOptions};
 
 /// Rows of logits start at multiples of this many elements, as tensor cores need.
@@ -66,6 +67,7 @@ pub(crate) struct Shared {
     pub d_qkv: Slot,
     pub attention_workspace: Slot,
     pub norm_partials: Slot,
+    pub fp8: fp8::Shared,
 }
 
 impl Shared {
@@ -96,6 +98,7 @@ impl Shared {
             d_qkv: slots.per_token("gradient of qkv", backward(qk_width + config.kv_width())),
             attention_workspace: slots.f32("attention workspace", 1, backward(workspace)),
             norm_partials: slots.f32("norm partials", 1, backward(most_partials)),
+            fp8: fp8::Shared::declare(slots, config, options),
         }
     }
 }

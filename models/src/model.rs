@@ -121,7 +121,7 @@ impl LanguageModel {
             pass.backward(block.unit, |unit| {
                 // The shared activations still hold the last block's values.
                 if options.recompute && layer + 1 < blocks.len() {
-                    block.fill(unit, frame, saved, None)?;
+                    block.recompute(unit, frame, saved)?;
                 }
                 block.backward(unit, frame, saved)
             })?;

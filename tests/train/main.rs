@@ -1,6 +1,7 @@
 //! `train` and the commands around it, run as a user runs them.
 
 mod export;
+mod fp8;
 mod hub;
 mod plan;
 mod profiling;

@@ -1,6 +1,6 @@
 //! What a run's settings amount to before any data is read or memory taken.
 
-use flatshard_fsdp::{ModelSpec, Options, Plan};
+use flatshard_fsdp::{ModelSpec, Options, Plan, Precision};
 use flatshard_kernels::Result;
 use flatshard_models::{Blueprint, Config, ModelOptions};
 
@@ -58,6 +58,7 @@ impl Job {
     pub fn declare(&self) -> Result<(ModelSpec, Blueprint)> {
         let options =
             ModelOptions::new(self.micro_batch_size(), self.seq_length()).recompute(self.settings.engine.recompute());
+        let options = options.fp8(self.settings.engine.precision(self.on_gpu) == Precision::Fp8);
         let options = self.settings.run.freeze.iter().fold(options, ModelOptions::freeze);
         let mut spec = ModelSpec::new();
         let blueprint = Blueprint::new(&mut spec, &self.config, &options)?;

@@ -171,7 +171,7 @@ impl Executor {
         let output = work(op)?;
         drop(span);
         for &region in op.releases.iter().filter(|_| self.perturbation.poison) {
-            ops::fill(stream, self.view(region)?, f32::NAN)?;
+            ops::fill(stream, self.view(region)?.reinterpret(DType::F32)?, f32::from_bits(u32::MAX))?;
         }
         if let Some(event) = op.event.filter(|_| !queued_earlier) {
             stream.record(&self.events[event])?;
@@ -188,7 +188,9 @@ impl Executor {
             Action::Seal { bucket, grad } => {
                 self.ledger.borrow_mut().seal(&self.plan, bucket, stream, self.view(grad)?)
             }
-            Action::Refresh(_) if !self.stale => Ok(()),
+            Action::Refresh(_) | Action::FitScales | Action::Quantise if !self.stale => Ok(()),
+            Action::FitScales => self.fit_scales(stream),
+            Action::Quantise => self.quantise(stream),
             Action::Collective(call) | Action::Refresh(call) => self.communicate(stream, call),
             Action::Convert { from, to, write } => ops::convert(stream, self.view(from)?, self.view(to)?, write),
             Action::SumSlices { from, to, write, inner } => {
@@ -201,7 +203,7 @@ impl Executor {
 
     pub(super) fn communicate(&self, stream: &Stream, call: Collective) -> Result<()> {
         let (group, send, receive) = (&self.groups[&call.axis], self.view(call.send)?, self.view(call.receive)?);
-        let what = call.bucket.map_or("the step's totals", |bucket| self.plan.unit_name(bucket));
+        let what = call.subject(&self.plan);
         match call.kind {
             Kind::AllGather => group.all_gather(stream, send, receive, what),
             Kind::ReduceScatter => group.reduce_scatter(stream, send, receive, what),
@@ -226,8 +228,9 @@ impl Executor {
     }
 
     /// Rounds main weights into this rank's part of the compute weights, unless they are the same memory.
+    /// FP8 weights wait for their scales, at the start of the next pass.
     pub(crate) fn round_weights(&self, main: Region, weights: Region) -> Result<()> {
-        if main == weights {
+        if main == weights || weights.dtype == DType::F8E4M3 {
             return Ok(());
         }
         ops::convert(self.stream(Lane::Update), self.view(main)?, self.view(weights)?, Write::Set)

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use flatshard_kernels::{Result, Stream, View, Write, ensure, ops};
+use flatshard_kernels::{DType, Operand, Result, Stream, View, Write, ensure, ops};
 
 use super::Executor;
 use crate::layout::Site;
@@ -73,23 +73,32 @@ impl MainGrad<'_> {
     }
 
     /// Adds `dyᵀ · x`: the gradient of `y = x · Wᵀ`. For a weight stored as `[in, out]`, swap the arguments.
-    pub fn accumulate_matmul(self, dy: View<'_>, x: View<'_>) -> Result<()> {
+    pub fn accumulate_matmul<'d, 'x>(self, dy: impl Into<Operand<'d>>, x: impl Into<Operand<'x>>) -> Result<()> {
+        self.accumulate_product(dy.into(), x.into())
+    }
+
+    fn accumulate_product(self, dy: Operand<'_>, x: Operand<'_>) -> Result<()> {
         let (Site { rows, cols, .. }, name) = (self.site, self.name);
-        let fits = dy.rows() == x.rows() && (dy.cols(), x.cols()) == (rows, cols);
-        ensure!(fits, "the gradient of {name} is [{rows}, {cols}], which {dy:?}ᵀ · {x:?} does not give");
+        let [dy_shape, x_shape] = [dy, x].map(|operand| <[usize; 2]>::from(operand.shape()));
+        let fits = dy_shape == [x_shape[0], rows] && x_shape[1] == cols;
+        ensure!(fits, "the gradient of {name} is [{rows}, {cols}], which {dy_shape:?}ᵀ · {x_shape:?} does not give");
         let (executor, stream) = (self.executor, self.stream());
         if executor.plan.options.fusion {
             return self.write_dense(|grad, write| ops::matmul(stream, dy.t(), x, grad, write));
         }
         self.write_dense(|grad, write| {
             let temporary = executor.view(executor.plan.unfused)?;
-            let row_bytes = cols * dy.dtype().size();
+            let dtype = if dy.scale.is_some() { DType::BF16 } else { dy.view.dtype() };
+            let row_bytes = cols * dtype.size();
             // One part, unless the inputs are of a wider type than the weights.
             let part = temporary.len().checked_div(row_bytes).unwrap_or(rows).max(1);
             (0..rows).step_by(part).map(|first| first..rows.min(first + part)).try_for_each(|part| {
-                let product = temporary.slice(0..part.len() * row_bytes)?.reinterpret(dy.dtype())?;
+                let product = temporary.slice(0..part.len() * row_bytes)?.reinterpret(dtype)?;
                 let product = product.reshape(part.len(), cols)?;
-                ops::matmul(stream, dy.slice_cols(part.clone())?.t(), x, product, Write::Set)?;
+                let mut some = dy;
+                some.view =
+                    if dy.transposed { dy.view.slice_rows(part.clone()) } else { dy.view.slice_cols(part.clone()) }?;
+                ops::matmul(stream, some.t(), x, product, Write::Set)?;
                 ops::convert(stream, product, grad.slice_rows(part)?, write)
             })
         })

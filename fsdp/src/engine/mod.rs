@@ -1,6 +1,7 @@
 //! The engine: it allocates the plan, and runs schedules on a device.
 
 mod executor;
+mod fp8;
 mod loss_scale;
 mod main_grad;
 mod perturbation;

@@ -15,6 +15,7 @@ pub struct StreamedWeight<'a> {
     param: &'a ParamSpec,
     range: Range<usize>,
     view: View<'a>,
+    scale: Option<View<'a>>,
     stream: &'a Stream,
 }
 
@@ -34,6 +35,11 @@ impl StreamedWeight<'_> {
         self.view
     }
 
+    /// What the values are multiplied by, if they are in FP8.
+    pub fn scale(&self) -> Option<View<'_>> {
+        self.scale
+    }
+
     /// The stream on which to copy or read them.
     pub fn stream(&self) -> &Stream {
         self.stream
@@ -49,6 +55,11 @@ impl Fsdp {
             // All on one stream, between two waits, so no event is needed.
             let stream = executor.stream(Lane::Compute);
             executor.synchronize()?;
+            if executor.stale && plan.layout.scales > 0 {
+                executor.fit_scales(stream)?;
+                Collective::of_scales(plan).map_or(Ok(()), |call| executor.communicate(stream, call))?;
+                executor.quantise(stream)?;
+            }
             for (bucket, layout) in plan.layout.buckets.iter().enumerate() {
                 let (held, cut) = (plan.buffers[bucket].weights, plan.cuts[bucket].weights);
                 let pooled = (cut != Cut::Whole).then_some(0);
@@ -60,7 +71,7 @@ impl Fsdp {
                     let (param, site) = (&plan.spec.params[index], plan.layout.params[index]);
                     let range = plan.layout.piece(index, &site.range()).map_or(0..0, |piece| piece.in_param);
                     let view = executor.view(whole.at(&site.range()))?.reshape(site.rows, site.cols)?.read_only();
-                    sink(&StreamedWeight { param, range, view, stream })?;
+                    sink(&StreamedWeight { param, range, view, scale: executor.weight_scale(site)?, stream })?;
                 }
             }
             stream.synchronize()?;

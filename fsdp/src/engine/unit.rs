@@ -29,6 +29,11 @@ impl Unit<'_> {
         Ok(self.executor.view(plan.weights(used).slice(site.range()))?.reshape(site.rows, site.cols)?.read_only())
     }
 
+    /// The scale of a [weight](Self::weight) that is in FP8, for [`View::scaled`]. `None` for any other.
+    pub fn weight_scale(&self, param: ParamId) -> Result<Option<View<'_>>> {
+        self.executor.weight_scale(self.executor.plan.layout.site(param)?)
+    }
+
     /// Whether a gradient for it has any effect. If not, its computation can be left out.
     pub fn is_trained(&self, param: ParamId) -> bool {
         let spec = &self.executor.plan.spec;

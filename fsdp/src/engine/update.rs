@@ -3,7 +3,7 @@
 use std::cell::Cell;
 
 use flatshard_kernels::ops::ExactSum;
-use flatshard_kernels::{Activity, Error, ErrorKind, Result};
+use flatshard_kernels::{Activity, DType, Error, ErrorKind, Result};
 
 use super::Fsdp;
 use crate::mesh::Cut;
@@ -110,7 +110,9 @@ impl Fsdp {
                     weights: executor.view(main)?,
                     grad: executor.view(plan.main_grad(bucket).at(at))?.read_only(),
                     states: buffers.states.iter().map(|state| executor.view(state.at(at))).collect::<Result<_>>()?,
-                    compute_weights: Cell::new((main != weights).then_some(executor.view(weights)?)),
+                    compute_weights: Cell::new(
+                        (main != weights && weights.dtype != DType::F8E4M3).then_some(executor.view(weights)?),
+                    ),
                     grad_scale,
                     learning_rate: self.learning_rate,
                     step: self.updates[piece.param],

@@ -5,13 +5,13 @@ mod pool;
 
 use std::ops::Range;
 
-use flatshard_kernels::ops::ExactSum;
+use flatshard_kernels::ops::{ExactSum, FP8_MULTIPLE};
 use flatshard_kernels::{DType, Result, ensure};
 pub(crate) use placement::{Cuts, Path};
 pub(crate) use pool::{Route, Stop, Use};
 
 use crate::layout::{Layout, MAX_ELEMENTS, Piece};
-use crate::mesh::{Cut, Mesh};
+use crate::mesh::{Cut, Mesh, Placement};
 use crate::schedule::Schedule;
 use crate::{Element, ModelSpec, Options, Wire};
 
@@ -20,6 +20,9 @@ const ALIGNMENT: usize = 256;
 
 /// Elements of the fp32 buffer through which 16-bit frozen weights get their values.
 const STAGING: usize = 1 << 20;
+
+/// The fp32 elements from one FP8 scale to the next.
+pub(crate) const SCALE_STRIDE: usize = FP8_MULTIPLE / size_of::<f32>();
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Pass {
@@ -152,6 +155,9 @@ pub struct Plan {
     pub(crate) send: Region,
     pub(crate) receive: Region,
     pub(crate) totals: Region,
+    /// The scales of FP8 weights, and a row of them for every rank's own part.
+    pub(crate) scales: Region,
+    pub(crate) candidate_scales: Region,
     pub(crate) unfused: Region,
     pub(crate) staging: Region,
     pub(crate) activations: Vec<Region>,
@@ -224,9 +230,9 @@ impl Plan {
 
         let wire = if options.wire == Wire::Bf16 { DType::BF16 } else { DType::F32 };
         let matrices = layout.params.iter().chain(&layout.stacks).filter(|site| layout.buckets[site.bucket].trained);
-        // Room for the matrix in its own type, and for one row in any.
+        // Room for the matrix in its own type (bf16 for FP8), and for one row in any.
         let temporaries =
-            matrices.map(|site| site.cols * (site.rows * layout.buckets[site.bucket].dtype.size()).max(4));
+            matrices.map(|site| site.cols * (site.rows * layout.buckets[site.bucket].dtype.size().max(2)).max(4));
         let unfused = temporaries.max().filter(|_| !options.fusion).unwrap_or(0);
 
         let mut activations = Vec::new();
@@ -252,6 +258,8 @@ impl Plan {
             send: arena.take(MemoryKind::Buckets, wire, send),
             receive: arena.take(MemoryKind::Buckets, wire, receive),
             totals: arena.take(MemoryKind::Scratch, DType::I64, totals::TOKENS + 1 + spec.params.len()),
+            scales: arena.take(MemoryKind::ComputeWeights, DType::F32, layout.scales * SCALE_STRIDE),
+            candidate_scales: arena.take(MemoryKind::Scratch, DType::F32, ranks * layout.scales * SCALE_STRIDE),
             unfused: arena.take(MemoryKind::Scratch, DType::U8, unfused),
             staging: arena.take(MemoryKind::Scratch, DType::F32, staging),
             activations,
@@ -301,6 +309,14 @@ impl Plan {
         let used = self.route(Pass::Training).stops.iter().flat_map(|stop| &stop.weights).map(|used| used.bucket);
         let all = used.chain(0..listed.len()).filter(|&bucket| self.layout.buckets[bucket].trained);
         all.filter(|&bucket| !std::mem::replace(&mut listed[bucket], true)).collect()
+    }
+
+    pub(crate) fn fp8_buckets(&self) -> impl Iterator<Item = usize> {
+        (0..self.layout.buckets.len()).filter(|&bucket| self.layout.buckets[bucket].dtype == DType::F8E4M3)
+    }
+
+    pub(crate) fn own_candidate_scales(&self) -> Region {
+        self.candidate_scales.slice(self.mesh.range(Cut::Owned, Placement::Dense, self.candidate_scales.len))
     }
 
     /// This rank's part of a bucket.

@@ -15,6 +15,9 @@ pub(super) fn operations(plan: &Plan, pass: Pass, rounds: usize) -> Vec<Op> {
     let order = plan.update_order();
     order.iter().for_each(|&bucket| builder.push(Lane::Update, Action::Updated(bucket)));
     builder.push(Lane::Compute, Action::Begin);
+    if plan.layout.scales > 0 {
+        builder.quantise();
+    }
     // A pooled bucket is refreshed just before its first gather instead, which then waits for no other.
     let mut waits_for_gather = vec![false; buckets];
     let uses = route.stops.iter().flat_map(|stop| &stop.weights);
@@ -57,6 +60,13 @@ impl Builder<'_> {
 
     fn release(&mut self, region: Region) {
         self.ops.last_mut().into_iter().for_each(|op| op.releases.push(region));
+    }
+
+    /// On the compute lane, which has nothing to do until the first weights are ready.
+    fn quantise(&mut self) {
+        self.push(Lane::Compute, Action::FitScales);
+        Collective::of_scales(self.plan).into_iter().for_each(|call| self.push(Lane::Compute, Action::Refresh(call)));
+        self.push(Lane::Compute, Action::Quantise);
     }
 
     fn refresh(&mut self, bucket: usize) {

@@ -8,7 +8,7 @@ use std::ops::Range;
 
 use flatshard_kernels::Write;
 
-use crate::mesh::{Axis, Cut, Mesh};
+use crate::mesh::{Axis, Cut, Mesh, Placement};
 use crate::plan::{Held, Pass, Plan, Region, totals};
 
 /// One of the engine's streams.
@@ -46,11 +46,27 @@ pub(crate) struct Collective {
     pub(crate) axis: Axis,
     pub(crate) send: Region,
     pub(crate) receive: Region,
-    /// None for the step's totals.
+    /// None for the step's totals and the FP8 scales.
     pub(crate) bucket: Option<usize>,
 }
 
 impl Collective {
+    /// The all-gather of every rank's candidate FP8 scales, unless this rank is alone.
+    pub(crate) fn of_scales(plan: &Plan) -> Option<Self> {
+        let axis = plan.mesh.between(Cut::Owned, Cut::Whole, Placement::Dense)?;
+        let (send, receive) = (plan.own_candidate_scales(), plan.candidate_scales);
+        Some(Self { kind: Kind::AllGather, axis, send, receive, bucket: None })
+    }
+
+    /// What it carries, in words.
+    pub(crate) fn subject(self, plan: &Plan) -> &str {
+        match self.bucket {
+            Some(bucket) => plan.unit_name(bucket),
+            None if self.receive == plan.totals => "the step's totals",
+            None => "the FP8 scales",
+        }
+    }
+
     /// Between two cuts of a bucket, unless they are the same on this mesh.
     pub(crate) fn between(plan: &Plan, kind: Kind, bucket: usize, from: (Held, Cut), to: (Held, Cut)) -> Option<Self> {
         let axis = plan.mesh.between(from.1.max(to.1), from.1.min(to.1), plan.layout.buckets[bucket].placement)?;
@@ -76,6 +92,10 @@ pub(crate) enum Action {
     Updated(usize),
     /// Clears the totals.
     Begin,
+    /// After main weights have changed: finds the FP8 scales that this rank's part of them needs.
+    FitScales,
+    /// Then, with every rank's scales: rounds them to FP8.
+    Quantise,
     /// The caller's code, or nothing if this rank skips the visit.
     Visit {
         round: usize,
@@ -146,6 +166,8 @@ impl Schedule {
     }
 
     pub(crate) fn access(&self, plan: &Plan, op: &Op) -> Access {
+        let fp8 = || plan.fp8_buckets().map(|bucket| &plan.buffers[bucket]);
+        let mains = || fp8().map(|buffers| buffers.main.region);
         let (reads, writes, communicates) = match op.action {
             Action::Updated(bucket) => {
                 let buffers = &plan.buffers[bucket];
@@ -153,6 +175,11 @@ impl Schedule {
                 (vec![plan.main_grad(bucket).region], written.to_vec(), false)
             }
             Action::Begin => (vec![], vec![plan.totals], false),
+            Action::FitScales => (mains().collect(), vec![plan.own_candidate_scales()], false),
+            Action::Quantise => {
+                let weights = fp8().map(|buffers| buffers.weights.at(&buffers.main.range()));
+                (mains().chain([plan.candidate_scales]).collect(), weights.chain([plan.scales]).collect(), false)
+            }
             Action::Visit { position, .. } => {
                 let stop = &plan.route(self.pass).stops[position];
                 let grads = stop.grads.iter().map(|used| plan.grad(used));
@@ -192,13 +219,15 @@ impl Schedule {
         match op.action {
             Action::Updated(bucket) => format!("the update of {}", plan.unit_name(bucket)),
             Action::Begin => "the start of the step".into(),
+            Action::FitScales => "the search for the FP8 scales".into(),
+            Action::Quantise => "the rounding of weights to FP8".into(),
             Action::Visit { round, position } => {
                 format!("{} in round {round}", plan.spec.describe(plan.route(self.pass).stops[position].visit))
             }
             Action::Seal { bucket, .. } => format!("the sealing of {}", plan.unit_name(bucket)),
             Action::Collective(call) | Action::Refresh(call) => {
                 let kind = ["all-gather", "reduce-scatter", "all-reduce", "all-to-all"][call.kind as usize];
-                format!("the {kind} of {}", call.bucket.map_or("the totals", |bucket| plan.unit_name(bucket)))
+                format!("the {kind} of {}", call.subject(plan))
             }
             Action::Convert { .. } => "a gradient's rounding or addition".into(),
             Action::SumSlices { .. } => "the sum of a gradient's slices".into(),

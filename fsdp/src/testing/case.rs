@@ -109,7 +109,10 @@ impl Case {
         fsdp.stream_weights(|weight| {
             let (param, copy) =
                 (weight.param(), cut(&buffers.outputs[1], 0, weight.view().rows(), weight.view().cols())?);
-            ops::convert(weight.stream(), weight.view(), copy, Write::Set)?;
+            match weight.scale() {
+                Some(scale) => ops::dequantise(weight.stream(), weight.view(), scale, copy),
+                None => ops::convert(weight.stream(), weight.view(), copy, Write::Set),
+            }?;
             let want = &reference.weights[param.index][weight.range()];
             compare(&format!("the streamed {}", param.name), &weight.stream().read(copy)?, want)
         })
@@ -122,6 +125,7 @@ impl Case {
         let elements = [Element::Compute, Element::Fixed(DType::F32)];
         let tables = elements.map(|element| spec.activation("table", element, 1, SHIFTS + longest));
         let outputs = elements.map(|element| spec.activation("output", element, 1, longest));
+        let widened = spec.activation("FP8 weights", Element::Compute, 1, longest);
         let ids = spec.activation("ids", Element::Fixed(DType::U32), 1, MAX_TOKENS);
 
         let plan = Plan::new(&spec, &self.options, self.ranks, self.passes.len())?;
@@ -137,7 +141,12 @@ impl Case {
         let pair = |[compute, exact]: [_; 2]| {
             Ok::<_, flatshard_kernels::Error>([fsdp.activation(compute)?, fsdp.activation(exact)?])
         };
-        let buffers = Buffers { tables: pair(tables)?, outputs: pair(outputs)?, ids: fsdp.activation(ids)? };
+        let buffers = Buffers {
+            tables: pair(tables)?,
+            outputs: pair(outputs)?,
+            widened: fsdp.activation(widened)?,
+            ids: fsdp.activation(ids)?,
+        };
         let [compute, exact] = &buffers.tables;
         device.stream().write(exact.view(), &(0..SHIFTS + longest).map(workload::input).collect::<Vec<_>>())?;
         ops::convert(device.stream(), exact.view(), compute.view(), Write::Set)?;
@@ -209,6 +218,7 @@ impl Optimizer for Recorder {
 struct Buffers {
     tables: [Tensor; 2],
     outputs: [Tensor; 2],
+    widened: Tensor,
     ids: Tensor,
 }
 
@@ -232,7 +242,14 @@ impl Buffers {
     fn linear(&self, unit: &Unit<'_>, task: &Task, table: usize, output: usize) -> Result<View<'_>> {
         let x = cut(&self.tables[table], task.shift, task.tokens, task.cols)?;
         let y = cut(&self.outputs[output], 0, task.tokens, task.rows.len())?;
-        ops::matmul(unit.stream(), x, unit.weight(task.param)?.slice_rows(task.rows.clone())?.t(), y, Write::Set)?;
+        let mut weight = unit.weight(task.param)?.slice_rows(task.rows.clone())?;
+        if let Some(scale) = unit.weight_scale(task.param)? {
+            // A GPU multiplies no FP8 matrices of odd sizes.
+            let widened = cut(&self.widened, 0, weight.rows(), weight.cols())?;
+            ops::dequantise(unit.stream(), weight, scale, widened)?;
+            weight = widened;
+        }
+        ops::matmul(unit.stream(), x, weight.t(), y, Write::Set)?;
         Ok(y)
     }
 

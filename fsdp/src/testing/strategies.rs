@@ -80,18 +80,18 @@ fn route(units: &[UnitId], steps: &[(Index, bool)]) -> Vec<Visit> {
 /// Expert parameters have a multiple of this many rows.
 const EXPERTS: usize = 12;
 
-/// Up to five units with odd shapes: scalars, vectors, empty tensors, stacks, experts, frozen and fp32 parameters, units
+/// Up to five units with odd shapes: scalars, vectors, empty tensors, stacks, experts, frozen, fp32 and FP8 parameters, units
 /// that open others, and half of the time a route of their own. Any divisor of 12 can be the number of expert groups.
 pub fn models() -> impl Generator<Value = ModelSpec> {
     let size = || prop_oneof![12 => 1..8usize, 8 => 8..40usize, 1 => Just(0)];
     let members = prop_oneof![3 => vec((size(), sometimes(6)), 1), 1 => vec((size(), sometimes(6)), 2..4)];
-    let run = (select(&[2, 2, 2, 1, 0, 3][..]), size(), members, sometimes(6), sometimes(4));
+    let run = (select(&[2, 2, 2, 1, 0, 3][..]), size(), members, sometimes(6), sometimes(4), sometimes(2));
     let unit = (vec(run, 0..4), proptest::option::weighted(0.25, any::<Index>()), sometimes(5), sometimes(12));
     (vec(unit, 1..=5), proptest::option::of(steps())).prop_map(|(units, steps)| {
         let mut spec = ModelSpec::new();
         let ids: Vec<_> = (0..units.len()).map(|unit| spec.unit(format!("u{unit}"))).collect();
         for (&unit, (runs, opens, without_weights, communicates)) in ids.iter().zip(units) {
-            for (dimensions, cols, members, exact, experts) in runs {
+            for (dimensions, cols, members, exact, experts, fp8) in runs {
                 let experts = experts && dimensions > 1;
                 let mut stack = Vec::new();
                 for (rows, frozen) in members {
@@ -102,6 +102,7 @@ pub fn models() -> impl Generator<Value = ModelSpec> {
                         (frozen, ModelSpec::freeze as fn(&mut _, _)),
                         (exact, ModelSpec::keep_f32),
                         (experts, ModelSpec::experts),
+                        (fp8, ModelSpec::allow_fp8),
                     ];
                     marks.into_iter().filter(|mark| mark.0).for_each(|mark| mark.1(&mut spec, param));
                     stack.push(param);

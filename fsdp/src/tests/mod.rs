@@ -2,6 +2,7 @@
 
 mod determinism;
 mod failures;
+mod fp8;
 mod gradients;
 mod memory;
 mod order;

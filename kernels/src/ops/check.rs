@@ -48,6 +48,13 @@ impl<'s> Check<'s> {
         view.reshape(1, len)
     }
 
+    /// An FP8 scale that is fitted to `tensor`.
+    pub(super) fn raised_scale(&self, scale: View, tensor: View) -> Result<()> {
+        self.flat("scale", scale, DType::F32, 1)?;
+        self.output("scale", scale)?;
+        self.apart(&[("scale", scale), ("its tensor", tensor)])
+    }
+
     /// No two views share an element.
     pub(super) fn apart(&self, views: &[(&str, View)]) -> Result<()> {
         for (index, (name, view)) in views.iter().enumerate() {

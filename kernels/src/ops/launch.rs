@@ -97,6 +97,7 @@ mod tests {
             &activation::SOURCE,
             &cross_entropy::SOURCE,
             &fill::SOURCE,
+            &fp8::SOURCE,
             &optimizer::SOURCE,
             &rope::SOURCE,
             &sum::SOURCE,

@@ -12,6 +12,7 @@ mod cross_entropy;
 mod embedding;
 mod exact_sum;
 mod fill;
+mod fp8;
 mod launch;
 mod matmul;
 mod norm;
@@ -23,7 +24,7 @@ mod sum;
 #[cfg(test)]
 mod testing;
 
-pub use activation::{gelu, gelu_backward, swiglu, swiglu_backward};
+pub use activation::{gelu, gelu_backward, swiglu, swiglu_backward, swiglu_backward_fitting, swiglu_fitting};
 pub use attention::Attention;
 pub use bias::add_bias;
 pub use convert::convert;
@@ -31,6 +32,7 @@ pub use cross_entropy::{IGNORED, cross_entropy};
 pub use embedding::{embedding, embedding_backward};
 pub use exact_sum::{BLOCK, ExactSum, add_squares, add_values};
 pub use fill::{fill, fill_normal};
+pub use fp8::{FP8_MULTIPLE, dequantise, fit_scale, largest_scales, quantise, transpose};
 pub use matmul::{MATMUL_WORKSPACE_BYTES, matmul};
 pub use norm::{Norm, NormGrads};
 pub use optimizer::{AdamWStep, SgdStep, adamw, sgd};

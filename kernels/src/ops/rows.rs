@@ -86,20 +86,25 @@ impl Rows {
     }
 
     fn span<T: Scalar>(&self, row: usize, cols: Range<usize>) -> *mut [T] {
-        assert!(T::DTYPE == self.0.dtype && row < self.0.rows && cols.end <= self.0.cols);
+        assert!(size_of::<T>() == self.0.dtype.size() && row < self.0.rows && cols.end <= self.0.cols);
         let first = self.0.pointer::<T>().wrapping_add(row * self.0.stride + cols.start);
         std::ptr::slice_from_raw_parts_mut(first, cols.len())
     }
 
     /// Part of a row, in its own type.
     pub(super) fn slice<T: Scalar>(&self, row: usize, cols: Range<usize>) -> &[T] {
-        // SAFETY: `span` checks the type and bounds; see the type's rules for why nothing writes it.
+        // SAFETY: `span` checks the type and the bounds; see the type's rules for why nothing writes it.
         unsafe { &*self.span(row, cols) }
+    }
+
+    /// The first element of an fp32 view.
+    pub(super) fn scalar(&self) -> f32 {
+        self.slice(0, 0..1)[0]
     }
 
     /// Changes part of a row, in its own type.
     pub(super) fn modify<T: Scalar, R>(&self, row: usize, cols: Range<usize>, change: impl FnOnce(&mut [T]) -> R) -> R {
-        // SAFETY: `span` checks the type and bounds; see the type's rules for why nothing else touches it.
+        // SAFETY: `span` checks the type and the bounds; see the type's rules for why nothing else touches it.
         change(unsafe { &mut *self.span(row, cols) })
     }
 

@@ -3,6 +3,7 @@
 use flatshard_fsdp::{BackwardUnit, Unit, UnitId};
 use flatshard_kernels::{Result, View, ops};
 
+use super::fp8::Role;
 use super::linear::{Linear, Shape};
 use super::norm::Norm;
 use super::{Parameters, Saved};
@@ -31,8 +32,8 @@ impl SelfAttention {
             Family::Gpt2 => ("ln_1", vec![("attn.c_attn", 3 * q)], "attn.c_proj"),
         };
         let qkv: Vec<_> = qkv.into_iter().map(|(layer, outputs)| (name(layer), outputs)).collect();
-        let qkv_shape = Shape { inputs: config.hidden, bias: config.biases.qkv, residual: false };
-        let out_shape = Shape { inputs: q, bias: config.biases.attention_out, residual: true };
+        let qkv_shape = Shape { inputs: config.hidden, bias: config.biases.qkv, role: Role::Qkv };
+        let out_shape = Shape { inputs: q, bias: config.biases.attention_out, role: Role::Out };
         Self {
             norm: Norm::declare(params, unit, &name(norm), config.hidden),
             qkv: Linear::declare(params, unit, &qkv, qkv_shape),
@@ -48,12 +49,12 @@ impl SelfAttention {
     /// From `normed` to `output`.
     pub fn forward(&self, unit: &Unit, frame: Frame, saved: &Saved, output: View) -> Result<()> {
         let (qkv, attended) = (frame.rows(saved.qkv)?, frame.rows(saved.attended)?);
-        self.qkv.forward(unit, frame.rows(frame.shared.normed)?, qkv)?;
+        self.qkv.forward(unit, frame, saved, frame.rows(frame.shared.normed)?, qkv)?;
         let [q, k] = split_qk(frame, self.rotate(unit, frame, qkv)?)?;
         let attention = frame.attention(self.window)?;
         let lse = frame.whole(saved.lse).slice(0..attention.lse_len())?;
         attention.forward(unit.stream(), q, k, values(frame, qkv)?, attended, lse)?;
-        self.out.forward(unit, attended, output)
+        self.out.forward(unit, frame, saved, attended, output)
     }
 
     /// Takes the gradient of the residual stream from after this half of the block to before it.
@@ -63,8 +64,8 @@ impl SelfAttention {
             (frame.rows(saved.qkv)?, frame.rows(saved.attended)?, frame.rows(shared.residual)?);
         let (d_qkv, d_attended, normed) =
             (frame.rows(shared.d_qkv)?, frame.rows(shared.d_attended)?, frame.rows(shared.normed)?);
-        self.out.backward(unit, d_residual, d_attended)?;
-        self.out.accumulate(unit, d_residual, attended)?;
+        let fp8 = self.out.fp8(unit, frame, saved)?;
+        self.out.backward(unit, fp8, d_residual, d_attended, false)?.accumulate(unit, attended)?;
 
         // Without head norms, the forward pass rotated the saved queries and keys in place.
         let rotated = if self.head_norms.is_some() { self.rotate(unit, frame, qkv)? } else { qkv };
@@ -86,9 +87,9 @@ impl SelfAttention {
             norm.backward_into(unit, frame, x, dy, dy)?;
         }
 
-        self.qkv.backward(unit, d_qkv, normed)?;
-        self.norm.backward_into_residual(unit, frame, frame.rows(saved.input)?)?;
-        self.qkv.accumulate(unit, d_qkv, normed)
+        let gradient = self.qkv.backward(unit, self.qkv.fp8(unit, frame, saved)?, d_qkv, normed, false)?;
+        self.norm.backward_into_residual(unit, frame, frame.rows(saved.input)?, gradient.needs_input())?;
+        gradient.accumulate(unit, normed)
     }
 
     /// Applies the head norms and RoPE, where the model has them, and returns the queries and keys side by side.

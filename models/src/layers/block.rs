@@ -5,9 +5,9 @@
 use flatshard_fsdp::{BackwardUnit, Unit, UnitId};
 use flatshard_kernels::Result;
 
-use super::Parameters;
 use super::attention::SelfAttention;
 use super::mlp::Mlp;
+use super::{Parameters, fp8};
 use crate::buffers::{self, Frame, Slot, Slots};
 use crate::config::Family;
 use crate::{Config, ModelOptions};
@@ -24,6 +24,7 @@ pub(crate) struct Saved {
     /// The residual stream after attention.
     pub middle: Slot,
     pub up: Slot,
+    pub fp8: fp8::Saved,
 }
 
 impl Saved {
@@ -45,6 +46,7 @@ impl Saved {
                     lse: slots.f32(&name("lse"), 1, lse_len),
                     middle: slots.per_token(&name("middle"), config.hidden),
                     up: slots.per_token(&name("up"), config.up_width()),
+                    fp8: fp8::Saved::declare(slots, config, options, layer),
                 },
             });
         }
@@ -76,8 +78,15 @@ impl Block {
         self.mlp.forward_down(unit, frame, saved)
     }
 
-    /// Computes all of `saved`. From a complete input it leaves `residual` alone, so it can run in the backward pass.
-    pub fn fill(&self, unit: &Unit, frame: Frame, saved: &Saved, previous: Option<&Saved>) -> Result<()> {
+    /// Computes `saved` again from the block's input.
+    pub fn recompute(&self, unit: &Unit, frame: Frame, saved: &Saved) -> Result<()> {
+        self.fill(unit, frame, saved, None)?;
+        self.mlp.recompute_down(unit, frame, saved)
+    }
+
+    /// Runs up to `saved.up`. From a complete input it leaves `residual` alone, so it can run in the backward pass.
+    fn fill(&self, unit: &Unit, frame: Frame, saved: &Saved, previous: Option<&Saved>) -> Result<()> {
+        saved.fp8.clear_scales(unit, frame)?;
         let (stream, norm) = (unit.stream(), self.attention.norm.op(unit)?);
         let (input, middle, normed) =
             (frame.rows(saved.input)?, frame.rows(saved.middle)?, frame.rows(frame.shared.normed)?);

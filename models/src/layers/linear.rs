@@ -3,7 +3,9 @@
 use flatshard_fsdp::{BackwardUnit, Init, ParamId, Unit, UnitId};
 use flatshard_kernels::{Operand, Result, View, Write, ops};
 
-use super::Parameters;
+use super::fp8::{Fp8Linear, Role};
+use super::{Parameters, Saved};
+use crate::buffers::Frame;
 use crate::config::Family;
 
 #[derive(Debug)]
@@ -12,52 +14,103 @@ pub(super) struct Linear {
     bias: Option<ParamId>,
     /// GPT-2 stores `[in, out]`.
     input_major: bool,
+    role: Role,
 }
 
 /// What the layers of a [`Linear`] have in common.
 pub(super) struct Shape {
     pub inputs: usize,
     pub bias: bool,
-    /// Whether the output joins the residual stream, for which GPT-2 starts with smaller weights.
-    pub residual: bool,
+    pub role: Role,
 }
 
 impl Linear {
     /// Declares `layers`, given by name and outputs, with their outputs side by side.
     pub fn declare(params: &mut Parameters, unit: UnitId, layers: &[(String, usize)], shape: Shape) -> Self {
         let input_major = params.config.family == Family::Gpt2;
-        let depth = if input_major && shape.residual { 2 * params.config.layers() } else { 1 };
+        // GPT-2 starts with smaller weights where the output joins the residual stream.
+        let depth =
+            if input_major && matches!(shape.role, Role::Out | Role::Down) { 2 * params.config.layers() } else { 1 };
         let init = Init::normal(params.config.init_std / (depth as f32).sqrt());
         let weight = merged(params, layers, |params, name, outputs| {
             let sides = if input_major { [shape.inputs, outputs] } else { [outputs, shape.inputs] };
             params.add(unit, format!("{name}.weight"), &sides, init)
         });
+        if params.fp8 {
+            params.spec.allow_fp8(weight);
+        }
         let bias = |params: &mut Parameters, name: &str, outputs| {
             params.add(unit, format!("{name}.bias"), &[outputs], Init::constant(0.0))
         };
-        Self { weight, bias: shape.bias.then(|| merged(params, layers, bias)), input_major }
+        Self { weight, bias: shape.bias.then(|| merged(params, layers, bias)), input_major, role: shape.role }
     }
 
-    pub fn forward(&self, unit: &Unit, x: View, y: View) -> Result<()> {
-        let weight = unit.weight(self.weight)?;
-        let weight = if self.input_major { Operand::from(weight) } else { weight.t() };
-        ops::matmul(unit.stream(), x, weight, y, Write::Set)?;
+    /// The layer in FP8, if that is how it runs.
+    pub fn fp8<'a>(&self, unit: &'a Unit, frame: Frame<'a>, saved: &Saved) -> Result<Option<Fp8Linear<'a>>> {
+        Fp8Linear::of(unit, frame, &saved.fp8, self.role, self.weight, self.input_major)
+    }
+
+    pub fn forward(&self, unit: &Unit, frame: Frame, saved: &Saved, x: View, y: View) -> Result<()> {
+        let fp8 = self.fp8(unit, frame, saved)?;
+        if let Some(fp8) = &fp8 {
+            ops::fit_scale(unit.stream(), x, fp8.input_scale)?;
+            fp8.take_input(x)?;
+        }
+        self.multiply(unit, fp8, x, y)
+    }
+
+    /// The forward pass, for an `x` that `fp8` has already taken.
+    pub fn multiply(&self, unit: &Unit, fp8: Option<Fp8Linear>, x: View, y: View) -> Result<()> {
+        match fp8 {
+            Some(fp8) => fp8.multiply(y),
+            None => ops::matmul(unit.stream(), x, self.output_major(unit)?.t(), y, Write::Set),
+        }?;
         self.bias.map_or(Ok(()), |bias| ops::add_bias(unit.stream(), y, unit.weight(bias)?))
     }
 
-    /// Writes the input's gradient. It is apart from [`Self::accumulate`] because the input is usually not kept: the
-    /// kernel that takes `dx` further also makes the input again.
-    pub fn backward(&self, unit: &Unit, dy: View, dx: View) -> Result<()> {
-        let weight = unit.weight(self.weight)?;
-        let weight = if self.input_major { weight.t() } else { Operand::from(weight) };
-        ops::matmul(unit.stream(), dy, weight, dx, Write::Set)
+    /// Writes the input's gradient and adds to the bias's. The weight's may have to wait, because the input is usually
+    /// not kept: the kernel that takes `dx` further also makes the input again. With `fitted`, the kernel that wrote
+    /// `dy` has fitted its FP8 scale.
+    pub fn backward<'a>(
+        &'a self,
+        unit: &BackwardUnit,
+        fp8: Option<Fp8Linear>,
+        dy: View<'a>,
+        dx: View,
+        fitted: bool,
+    ) -> Result<WeightGradient<'a>> {
+        self.bias.map_or(Ok(()), |bias| accumulate_rows(unit, bias, dy))?;
+        let Some(fp8) = fp8 else {
+            ops::matmul(unit.stream(), dy, self.output_major(unit)?, dx, Write::Set)?;
+            return Ok(WeightGradient(Some((self, dy))));
+        };
+        if !fitted {
+            ops::fit_scale(unit.stream(), dy, fp8.gradient_scale)?;
+        }
+        fp8.backward(unit, dy, dx).map(|()| WeightGradient(None))
     }
 
-    /// Adds to the gradients of the weight and the bias.
-    pub fn accumulate(&self, unit: &BackwardUnit, dy: View, x: View) -> Result<()> {
-        let (left, right) = if self.input_major { (x, dy) } else { (dy, x) };
-        unit.main_grad(self.weight)?.accumulate_matmul(left, right)?;
-        self.bias.map_or(Ok(()), |bias| accumulate_rows(unit, bias, dy))
+    /// The weight as `[out, in]`.
+    fn output_major<'a>(&self, unit: &'a Unit) -> Result<Operand<'a>> {
+        let weight = unit.weight(self.weight)?;
+        Ok(if self.input_major { weight.t() } else { weight.into() })
+    }
+}
+
+/// What is left of a layer's backward pass. In FP8 nothing is, since the quantised input was kept.
+#[must_use]
+pub(super) struct WeightGradient<'a>(Option<(&'a Linear, View<'a>)>);
+
+impl WeightGradient<'_> {
+    pub fn needs_input(&self) -> bool {
+        self.0.is_some()
+    }
+
+    /// The output's gradient must not have changed since [`Linear::backward`].
+    pub fn accumulate(self, unit: &BackwardUnit, x: View) -> Result<()> {
+        let Some((layer, dy)) = self.0 else { return Ok(()) };
+        let (left, right) = if layer.input_major { (x, dy) } else { (dy, x) };
+        unit.main_grad(layer.weight)?.accumulate_matmul(left, right)
     }
 }
 

@@ -3,6 +3,7 @@
 mod attention;
 mod block;
 mod embedding;
+pub(crate) mod fp8;
 mod head;
 mod linear;
 mod mlp;
@@ -28,6 +29,7 @@ pub(crate) struct Parameters<'a> {
     pub spec: &'a mut ModelSpec,
     pub config: &'a Config,
     pub is_frozen: &'a dyn Fn(&str) -> bool,
+    pub fp8: bool,
     pub list: Vec<Parameter>,
 }
 

@@ -35,15 +35,15 @@ impl Norm {
     }
 
     /// For a norm that reads the residual stream `x`. It takes its output's gradient from `normed`, adds its input's to
-    /// `residual`, and leaves its output in `normed` again.
-    pub fn backward_into_residual(&self, unit: &BackwardUnit, frame: Frame, x: View) -> Result<()> {
+    /// `residual`, and `with_output` leaves its output in `normed` again.
+    pub fn backward_into_residual(&self, unit: &BackwardUnit, frame: Frame, x: View, with_output: bool) -> Result<()> {
         let (normed, residual) = (frame.rows(frame.shared.normed)?, frame.rows(frame.shared.residual)?);
         let partials = self.partials(frame, x)?;
         self.backward(
             unit,
             x,
             normed,
-            NormGrads { residual: Some(residual), dx: residual, output: Some(normed), partials },
+            NormGrads { residual: Some(residual), dx: residual, output: with_output.then_some(normed), partials },
         )
     }
 

@@ -5,15 +5,25 @@ DEVICE float sigmoid(float x) {
     return y;
 }
 
-extern "C" __global__ void swiglu(Matrix<T> gate_up, Matrix<T> out, Index rows, Index cols) {
+// Raises an FP8 scale to fit the values as they are stored. Beyond the matrix they are zero.
+DEVICE void fit_rounded(float* scale, const float (&a)[8], const float (&b)[8]) {
+    Largest exact, rounded;
+    EACH(i, 8) exact.add(a[i]), exact.add(b[i]);
+    rounded.add(to_float(from_float<T>(__uint_as_float(exact.bits))));
+    rounded.fit(scale);
+}
+
+extern "C" __global__ void swiglu(Matrix<T> gate_up, Matrix<T> out, Index rows, Index cols, float* scale) {
     const Spot<> at(rows, cols);
     const auto gate = load(gate_up.at(at.row, at.col), at.count), up = load(gate_up.at(at.row, cols + at.col), at.count);
     float product[8];
     EACH(i, 8) product[i] = gate[i] * sigmoid(gate[i]) * up[i];
     store(out.at(at.row, at.col), product, at.count);
+    if (scale) fit_rounded(scale, product, product);
 }
 
-extern "C" __global__ void swiglu_backward(Matrix<T> gate_up, Matrix<T> d_out, Matrix<T> out, Index rows, Index cols) {
+extern "C" __global__ void swiglu_backward(
+    Matrix<T> gate_up, Matrix<T> d_out, Matrix<T> out, Index rows, Index cols, float* scale) {
     const Spot<> at(rows, cols);
     const auto gate = load(gate_up.at(at.row, at.col), at.count), up = load(gate_up.at(at.row, cols + at.col), at.count);
     const auto d = load(d_out.at(at.row, at.col), at.count);
@@ -27,6 +37,7 @@ extern "C" __global__ void swiglu_backward(Matrix<T> gate_up, Matrix<T> d_out, M
     store(gate_up.at(at.row, at.col), d_gate, at.count);
     store(gate_up.at(at.row, cols + at.col), d_up, at.count);
     if (out.data) store(out.at(at.row, at.col), product, at.count);
+    if (scale) fit_rounded(scale, d_gate, d_up);
 }
 
 // tanh-GELU is x·sigmoid(LINEAR·x + CUBIC·x³).

@@ -5,21 +5,33 @@ mod cpu;
 mod tests;
 
 use super::check::Check;
-use super::launch::{Matrix, Source, source};
+use super::fit_scale;
+use super::launch::{Matrix, Source, address, source};
 use super::rows::{PIECE, Rows, on_cpu};
-use crate::cuda::CudaStream;
 use crate::{Result, Stream, View};
 
 pub(super) static SOURCE: Source = source!("activation");
 
 /// `out = silu(gate) * up`, where each row of `gate_up` is `[gate | up]`.
 pub fn swiglu(stream: &Stream, gate_up: View, out: View) -> Result<()> {
+    run_swiglu(stream, gate_up, out, None)
+}
+
+/// [`swiglu`], and [`fit_scale`] of `out`. A GPU does both in one pass.
+pub fn swiglu_fitting(stream: &Stream, gate_up: View, out: View, scale: View) -> Result<()> {
+    run_swiglu(stream, gate_up, out, Some(scale))?;
+    if stream.cuda().is_some() { Ok(()) } else { fit_scale(stream, out, scale) }
+}
+
+fn run_swiglu(stream: &Stream, gate_up: View, out: View, scale: Option<View>) -> Result<()> {
     let check = &Check::new("swiglu", stream);
+    scale.map_or(Ok(()), |scale| check.raised_scale(scale, out))?;
     check.elementwise(&[], &[("out", Some(out))])?;
     check.matrix("gate_up", gate_up, out.dtype(), [out.rows(), 2 * out.cols()])?;
     check.apart(&[("gate_up", gate_up), ("out", out)])?;
     if let Some(cuda) = stream.cuda() {
-        return forward_on_cuda(cuda, "swiglu", gate_up, out);
+        let (kernel, [from, to]) = (SOURCE.kernel("swiglu", out.dtype()), [gate_up, out].map(Matrix::of));
+        return kernel.over(cuda, out, 8, &[&from, &to, &out.rows(), &out.cols(), &address(scale)]);
     }
     let (width, [gate_up, out]) = (out.cols(), Rows::all([gate_up, out]));
     on_cpu(stream, move |pool| {
@@ -33,10 +45,29 @@ pub fn swiglu(stream: &Stream, gate_up: View, out: View) -> Result<()> {
 
 /// Overwrites `gate_up` with its gradient. `out`, which may be `d_out`, gets the output of [`swiglu`] again.
 pub fn swiglu_backward(stream: &Stream, gate_up: View, d_out: View, out: Option<View>) -> Result<()> {
+    run_swiglu_backward(stream, gate_up, d_out, out, None)
+}
+
+/// [`swiglu_backward`] without its output, and [`fit_scale`] of the gradient. A GPU does both in one pass.
+pub fn swiglu_backward_fitting(stream: &Stream, gate_up: View, d_out: View, scale: View) -> Result<()> {
+    run_swiglu_backward(stream, gate_up, d_out, None, Some(scale))?;
+    if stream.cuda().is_some() { Ok(()) } else { fit_scale(stream, gate_up, scale) }
+}
+
+fn run_swiglu_backward(
+    stream: &Stream,
+    gate_up: View,
+    d_out: View,
+    out: Option<View>,
+    scale: Option<View>,
+) -> Result<()> {
     let check = &Check::new("swiglu_backward", stream);
+    scale.map_or(Ok(()), |scale| check.raised_scale(scale, gate_up))?;
     check_backward(check, ("gate_up", gate_up), 2, d_out, out)?;
     if let Some(cuda) = stream.cuda() {
-        return backward_on_cuda(cuda, "swiglu_backward", gate_up, d_out, out);
+        let (kernel, [input, d, out]) =
+            (SOURCE.kernel("swiglu_backward", d_out.dtype()), [Some(gate_up), Some(d_out), out].map(Matrix::of));
+        return kernel.over(cuda, d_out, 8, &[&input, &d, &out, &d_out.rows(), &d_out.cols(), &address(scale)]);
     }
     let (width, [gate_up, d_out], out) = (d_out.cols(), Rows::all([gate_up, d_out]), Rows::optional(out));
     on_cpu(stream, move |pool| {
@@ -56,7 +87,8 @@ pub fn gelu(stream: &Stream, x: View, out: View) -> Result<()> {
     let check = &Check::new("gelu", stream);
     check.elementwise(&[("x", Some(x))], &[("out", Some(out))])?;
     if let Some(cuda) = stream.cuda() {
-        return forward_on_cuda(cuda, "gelu", x, out);
+        let (kernel, [from, to]) = (SOURCE.kernel("gelu", out.dtype()), [x, out].map(Matrix::of));
+        return kernel.over(cuda, out, 8, &[&from, &to, &out.rows(), &out.cols()]);
     }
     let [x, out] = Rows::all([x, out]);
     on_cpu(stream, move |pool| {
@@ -74,7 +106,9 @@ pub fn gelu_backward(stream: &Stream, x: View, d_out: View, out: Option<View>) -
     let check = &Check::new("gelu_backward", stream);
     check_backward(check, ("x", x), 1, d_out, out)?;
     if let Some(cuda) = stream.cuda() {
-        return backward_on_cuda(cuda, "gelu_backward", x, d_out, out);
+        let (kernel, [input, d, out]) =
+            (SOURCE.kernel("gelu_backward", x.dtype()), [Some(x), Some(d_out), out].map(Matrix::of));
+        return kernel.over(cuda, x, 8, &[&input, &d, &out, &x.rows(), &x.cols()]);
     }
     let ([x, d_out], out) = (Rows::all([x, d_out]), Rows::optional(out));
     on_cpu(stream, move |pool| {
@@ -100,18 +134,4 @@ fn check_backward(
     check.output(name, input)?;
     check.apart(&[(name, input), ("d_out", d_out)])?;
     out.map_or(Ok(()), |out| check.apart(&[(name, input), ("out", out)]))
-}
-
-fn forward_on_cuda(cuda: &CudaStream, name: &'static str, input: View, out: View) -> Result<()> {
-    SOURCE.kernel(name, out.dtype()).over(
-        cuda,
-        out,
-        8,
-        &[&Matrix::of(input), &Matrix::of(out), &out.rows(), &out.cols()],
-    )
-}
-
-fn backward_on_cuda(cuda: &CudaStream, name: &'static str, input: View, d: View, out: Option<View>) -> Result<()> {
-    let [input, d_out, out] = [Some(input), Some(d), out].map(Matrix::of);
-    SOURCE.kernel(name, d.dtype()).over(cuda, d, 8, &[&input, &d_out, &out, &d.rows(), &d.cols()])
 }

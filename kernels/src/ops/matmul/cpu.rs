@@ -1,9 +1,10 @@
-//! fp32 goes straight to the `gemm` kernels; 16-bit matrices go through fp32 panels.
+//! fp32 goes straight to the `gemm` kernels; narrower matrices go through fp32 panels.
 
 use std::ops::Range;
 
 use gemm_common::Parallelism;
 
+use crate::ops::fp8;
 use crate::ops::rows::{Pool, Rows, on_cpu};
 use crate::{DType, Operand, Result, Stream, View, Write};
 
@@ -65,11 +66,12 @@ unsafe fn gemm(pool: &Pool, [m, n, k]: [usize; 3], matrices: [Strided; 3], write
 struct Input {
     rows: Rows,
     transposed: bool,
+    scale: Option<Rows>,
 }
 
 impl Input {
     fn new(operand: Operand) -> Self {
-        Self { rows: Rows::new(operand.view), transposed: operand.transposed }
+        Self { rows: Rows::new(operand.view), transposed: operand.transposed, scale: Rows::optional(operand.scale) }
     }
 
     fn in_place(&self) -> Strided {
@@ -81,7 +83,10 @@ impl Input {
         let (rows, cols) = if self.transposed { (cols, rows) } else { (rows, cols) };
         panel.resize(rows.len() * cols.len(), 0.0);
         for (row, values) in rows.clone().zip(panel.chunks_exact_mut(cols.len())) {
-            self.rows.load(row, cols.start, values);
+            match &self.scale {
+                Some(scale) => fp8::cpu::dequantise(self.rows.slice(row, cols.clone()), scale.scalar(), values),
+                None => self.rows.load(row, cols.start, values),
+            }
         }
         Strided::new(panel.as_mut_ptr(), cols.len(), self.transposed)
     }

@@ -17,6 +17,7 @@ use crate::{DType, Error, ErrorKind, Operand, Result, View, Write};
 const COMPUTE_32F: c_int = 68;
 const ALLOCATION_FAILED: c_int = 3;
 const TRANSPOSE: [c_int; 2] = [3, 4];
+const SCALE_POINTER: [c_int; 2] = [17, 18];
 const MAX_WORKSPACE_BYTES: c_int = 1;
 const REDUCTION_SCHEME_MASK: c_int = 3;
 const MIN_ALIGNMENT: [c_int; 4] = [5, 6, 7, 8];
@@ -135,6 +136,7 @@ fn data_type(dtype: DType) -> c_int {
     match dtype {
         DType::F16 => 2,
         DType::BF16 => 14,
+        DType::F8E4M3 => 28,
         _ => 0,
     }
 }
@@ -154,7 +156,7 @@ struct Plan {
 
 impl Plan {
     /// Takes the heuristic's first choice. Timing the candidates would make the result's bits depend on chance.
-    fn new(lt: &CublasLt, library: &Object, problem: Problem) -> Result<Self> {
+    fn new(lt: &CublasLt, library: &Object, problem: Problem, scales: Scales) -> Result<Self> {
         let [a, b, out] = problem.layouts;
         let layouts = [a.describe(lt)?, b.describe(lt)?, out.describe(lt)?];
         let (mut best, mut found) = (Heuristic::default(), 0);
@@ -165,6 +167,7 @@ impl Plan {
             for (attribute, transposed) in TRANSPOSE.into_iter().zip(problem.transposed) {
                 lt.set(lt.cublasLtMatmulDescSetAttribute, &operation, attribute, c_int::from(transposed))?;
             }
+            set_scales(lt, &operation, scales)?;
             let wishes =
                 lt.create(|made| (lt.cublasLtMatmulPreferenceCreate)(made), lt.cublasLtMatmulPreferenceDestroy)?;
             let wish = lt.cublasLtMatmulPreferenceSetAttribute;
@@ -195,6 +198,17 @@ impl Plan {
     }
 }
 
+/// The addresses of FP8 operands' scales.
+type Scales = [Option<u64>; 2];
+
+fn set_scales(lt: &CublasLt, operation: &Object, scales: Scales) -> Result<()> {
+    let mut given = SCALE_POINTER.into_iter().zip(scales).filter_map(|(attribute, scale)| Some((attribute, scale?)));
+    // SAFETY: the object describes a matmul.
+    given.try_for_each(|(attribute, scale)| unsafe {
+        lt.set(lt.cublasLtMatmulDescSetAttribute, operation, attribute, scale)
+    })
+}
+
 /// Kept for each stream, since products on different streams run at once and cannot share a workspace.
 struct State {
     plans: Mutex<HashMap<Problem, Plan>>,
@@ -215,11 +229,13 @@ pub(super) fn matmul(cuda: &CudaStream, a: Operand, b: Operand, out: View, write
 
     // In column-major terms this is outᵀ = bᵀ·aᵀ.
     let problem = Problem { layouts: [b.view, a.view, out].map(Layout::of), transposed: [b.transposed, a.transposed] };
+    let scales = [b.scale, a.scale].map(|scale| scale.map(View::address));
     let mut plans = state.plans.lock();
     let plan = match plans.entry(problem) {
         Entry::Occupied(known) => known.into_mut(),
-        Entry::Vacant(new) => new.insert(Plan::new(lt, &state.library, problem).map_err(in_context)?),
+        Entry::Vacant(new) => new.insert(Plan::new(lt, &state.library, problem, scales).map_err(in_context)?),
     };
+    set_scales(lt, &plan.operation, scales)?;
     let [b_layout, a_layout, out_layout] = plan.layouts.each_ref().map(|layout| layout.handle);
     let beta = if write == Write::Add { 1.0 } else { 0.0 };
     // SAFETY: the layouts describe these views, which are on this stream's GPU, and the workspace has the stated size.

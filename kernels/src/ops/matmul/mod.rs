@@ -15,6 +15,9 @@ pub const MATMUL_WORKSPACE_BYTES: usize = 32 << 20;
 ///
 /// fp32 inputs are multiplied in full precision, never as TF32. The algorithm follows from the shapes, strides and
 /// alignments alone, so equal calls give equal bits. When it adds to a 16-bit `out`, a GPU may round the product first.
+///
+/// FP8 inputs are [`scaled`](View::scaled), and allow any type of `out`. A GPU multiplies them only as `a · bᵀ`, with the
+/// sides of `b` multiples of [`FP8_MULTIPLE`](super::FP8_MULTIPLE).
 pub fn matmul<'a, 'b>(
     stream: &Stream,
     a: impl Into<Operand<'a>>,
@@ -28,22 +31,44 @@ pub fn matmul<'a, 'b>(
 fn multiply(stream: &Stream, a: Operand, b: Operand, out: View, write: Write) -> Result<()> {
     let ((m, k), (b_rows, n), dtype) = (a.shape(), b.shape(), a.view.dtype());
     let check = &Check::with_sizes("matmul", stream, &[m, k, n]);
-    check.float("a", a.view)?;
-    check.float("b", b.view)?;
     ensure!(
         k == b_rows && b.view.dtype() == dtype,
         "matmul: cannot multiply {dtype}[{m}, {k}] by {}[{b_rows}, {n}]",
         b.view.dtype()
     );
-    check.matrix("out", out, if out.dtype() == DType::F32 { DType::F32 } else { dtype }, [m, n])?;
+    check.float("out", out)?;
+    check.matrix(
+        "out",
+        out,
+        if out.dtype() == DType::F32 || dtype == DType::F8E4M3 { out.dtype() } else { dtype },
+        [m, n],
+    )?;
     check.output("out", out)?;
-    check.apart(&[("a", a.view), ("out", out)])?;
-    check.apart(&[("b", b.view), ("out", out)])?;
+    for (name, operand) in [("a", a), ("b", b)] {
+        check_operand(check, name, operand, out)?;
+    }
     if out.is_empty() || k == 0 {
         return if write == Write::Set { super::fill(stream, out, 0.0) } else { Ok(()) };
     }
     match stream.cuda() {
-        Some(cuda) => cublas::matmul(cuda, a, b, out, write),
+        Some(cuda) => {
+            if dtype == DType::F8E4M3 {
+                super::fp8::check_gpu_matmul(cuda.context(), a, b, out)?;
+            }
+            cublas::matmul(cuda, a, b, out, write)
+        }
         None => cpu::matmul(stream, a, b, out, write),
     }
+}
+
+fn check_operand(check: &Check, name: &str, Operand { view, scale, .. }: Operand, out: View) -> Result<()> {
+    if let Some(scale) = scale {
+        check.matrix(name, view, DType::F8E4M3, [view.rows(), view.cols()])?;
+        check.flat("a scale", scale, DType::F32, 1)?;
+        check.apart(&[("a scale", scale), ("out", out)])?;
+    } else {
+        ensure!(view.dtype() != DType::F8E4M3, "matmul: {name} is FP8, and needs its scale: see `View::scaled`");
+        check.float(name, view)?;
+    }
+    check.apart(&[(name, view), ("out", out)])
 }

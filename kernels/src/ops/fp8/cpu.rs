@@ -1,0 +1,51 @@
+//! The same roundings as kernel.cu.
+
+use crate::ops::simd::vectorised;
+
+const LARGEST: f32 = 448.0;
+const NAN: u8 = 0x7f;
+
+#[inline(always)]
+fn encode(value: f32) -> u8 {
+    let size = value.abs().min(LARGEST);
+    let bits = size.to_bits();
+    let normal = (bits.wrapping_add(0x7_ffff + (bits >> 20 & 1)) >> 20).wrapping_sub(120 << 3);
+    // Below 2⁻⁶ the step is 2⁻⁹, which is also that of an fp32 near 2¹⁴.
+    let code = if size < 0.015_625 { (size + 16384.0).to_bits() } else { normal };
+    if value.is_nan() { NAN } else { (code | value.to_bits() >> 31 << 7) as u8 }
+}
+
+#[inline(always)]
+fn decode(code: u8) -> f32 {
+    let size = u32::from(code & 0x7f);
+    let value = if size < 8 { size as f32 / 512.0 } else { f32::from_bits((size + (120 << 3)) << 20) };
+    if code & 0x7f == NAN { f32::NAN } else { f32::from_bits(value.to_bits() | u32::from(code >> 7) << 31) }
+}
+
+vectorised! {
+    /// The bits of the scale that fits `values`. Of two scales, the larger has the larger bits, and NaN the largest.
+    pub(super) fn scale_bits(values: &[f32]) -> u32 {
+        let mut largest = 0;
+        for value in values {
+            largest = largest.max(value.abs().to_bits());
+        }
+        if largest >= f32::INFINITY.to_bits() {
+            return f32::NAN.to_bits();
+        }
+        // 448 is 1.75·2⁸, so a mantissa above 1.75 carries into the next exponent.
+        (((largest + 0x1f_ffff) >> 23).max(9) - 8) << 23
+    }
+
+    pub(super) fn quantise(values: &[f32], scale: f32, codes: &mut [u8]) {
+        let factor = if scale == 0.0 { 0.0 } else { scale.recip() };
+        for (value, code) in values.iter().zip(codes) {
+            *code = encode(value * factor);
+        }
+    }
+
+    pub(in crate::ops) fn dequantise(codes: &[u8], scale: f32, values: &mut [f32]) {
+        for (code, value) in codes.iter().zip(values) {
+            *value = decode(*code) * scale;
+        }
+    }
+}

@@ -1,0 +1,169 @@
+use super::*;
+use crate::ops::testing::{Lab, in_every_setting, results};
+use crate::ops::{fill, matmul, swiglu_backward_fitting, swiglu_fitting};
+use crate::test_support::on_both_devices;
+use crate::{Device, Tensor, Write};
+
+/// E4M3 as its specification words it.
+fn value_of(code: u8) -> f64 {
+    let (exponent, mantissa) = (i32::from(code >> 3 & 15), f64::from(code & 7) / 8.0);
+    let size = if exponent == 0 { mantissa / 64.0 } else { (1.0 + mantissa) * 2f64.powi(exponent - 7) };
+    if code >= 128 { -size } else { size }
+}
+
+/// The nearest value, and of two the one with the even code.
+fn nearest(value: f64) -> f64 {
+    let above = (1..127).find(|&code| value_of(code) >= value.abs()).unwrap_or(126);
+    let [down, up] = [above - 1, above].map(|code| (value_of(code) - value.abs()).abs());
+    value_of(if down < up || (down == up && above % 2 == 1) { above - 1 } else { above }).copysign(value)
+}
+
+fn scale_for(values: &[f64]) -> f64 {
+    let largest = values.iter().fold(0.0, |largest: f64, value| largest.max(value.abs()));
+    (-126..128).map(|exponent| 2f64.powi(exponent)).find(|scale| largest / scale <= 448.0).unwrap()
+}
+
+/// FP8 tensors, whose transpose starts as NaN.
+struct Quantised {
+    scale: Tensor,
+    plain: Tensor,
+    transposed: Tensor,
+}
+
+fn quantised(device: &Device, src: View) -> Quantised {
+    let (rows, cols, padded) = (src.rows(), src.cols(), src.rows().next_multiple_of(FP8_MULTIPLE));
+    let (scale, plain) = (device.zeros(DType::F32, 1, 1).unwrap(), device.zeros(DType::F8E4M3, rows, cols).unwrap());
+    let (stream, transposed) = (device.stream(), device.zeros(DType::F8E4M3, cols, padded).unwrap());
+    stream.write(transposed.view().reinterpret(DType::U8).unwrap(), &vec![u8::MAX; cols * padded]).unwrap();
+    fit_scale(stream, src, scale.view()).unwrap();
+    quantise(stream, src, scale.view(), plain.view(), Some(transposed.view())).unwrap();
+    Quantised { scale, plain, transposed }
+}
+
+fn values(lab: &mut Lab, codes: View, scale: &Tensor) -> Vec<f64> {
+    let out = lab.blank(DType::F32, [codes.rows(), codes.cols()]);
+    dequantise(lab.device.stream(), codes, scale.view(), out.view()).unwrap();
+    lab.read(&out)
+}
+
+fn every_code_and_every_tie_rounds_as_specified(device: &Device) {
+    let steps = (0..126)
+        .flat_map(|code| [0.0, 0.49, 0.5, 0.51].map(|part| value_of(code) * (1.0 - part) + value_of(code + 1) * part));
+    let inputs: Vec<f32> = steps.chain([448.0, 470.0, 1e30]).flat_map(|value| [value as f32, -value as f32]).collect();
+    let (src, one) = (device.tensor(&inputs, 1, inputs.len()).unwrap(), device.tensor(&[1.0f32], 1, 1).unwrap());
+    let (stream, codes) = (device.stream(), device.zeros(DType::F8E4M3, 1, inputs.len()).unwrap());
+    quantise(stream, src.view(), one.view(), codes.view(), None).unwrap();
+    dequantise(stream, codes.view(), one.view(), src.view()).unwrap();
+    let codes = stream.read::<u8>(codes.view().reinterpret(DType::U8).unwrap()).unwrap();
+    for ((input, code), back) in inputs.into_iter().zip(codes).zip(stream.read::<f32>(src.view()).unwrap()) {
+        assert_eq!([value_of(code), back.into()], [nearest(f64::from(input).clamp(-448.0, 448.0)); 2], "{input}");
+    }
+}
+
+fn a_tensor_and_its_transpose_share_the_fitted_scale(device: &Device) {
+    in_every_setting(device, |lab| {
+        for ([rows, cols], size) in [([1, 1], 448.0), ([5, 37], 1e-3), ([131, 136], 900.0)] {
+            let src = lab.random([rows, cols], size);
+            let (Quantised { scale, plain, transposed }, factor) =
+                (quantised(&lab.device, src.view()), scale_for(&src.values));
+            assert_eq!(lab.device.stream().read::<f32>(scale.view()).unwrap(), [factor as f32]);
+            let expected: Vec<f64> = src.values.iter().map(|value| nearest(value / factor) * factor).collect();
+            assert!(values(lab, plain.view(), &scale) == expected);
+
+            let flipped = |width: usize| {
+                let at = |i: usize| expected.get(i % width * cols + i / width).copied().unwrap_or(0.0);
+                (0..cols * width).map(at).collect::<Vec<_>>()
+            };
+            assert!(values(lab, transposed.view(), &scale) == flipped(transposed.view().cols()));
+            let copy = lab.device.zeros(DType::F8E4M3, cols, rows).unwrap();
+            transpose(lab.device.stream(), plain.view(), copy.view()).unwrap();
+            assert!(values(lab, copy.view(), &scale) == flipped(rows));
+        }
+    });
+}
+
+fn all_three_products_of_a_layer_match_f64(device: &Device) {
+    results(device, |lab| {
+        let (tokens, inputs, outputs, stream) = (21, 48, 32, &lab.device.stream().clone());
+        let samples = [([tokens, inputs], 30.0), ([outputs, inputs], 0.01), ([tokens, outputs], 2.0)];
+        let [x, w, dy] = samples.map(|(shape, size)| quantised(&lab.device.clone(), lab.random(shape, size).view()));
+        let products = [
+            ([&x.plain, &w.plain], [&x.scale, &w.scale], lab.dtype, Write::Set),
+            ([&dy.plain, &w.transposed], [&dy.scale, &w.scale], lab.dtype, Write::Set),
+            ([&dy.transposed, &x.transposed], [&dy.scale, &x.scale], DType::F32, Write::Add),
+        ];
+        for ([a, b], [a_scale, b_scale], dtype, write) in products {
+            let (a, b) = (a.view(), b.view());
+            let (left, right, n, k) = (values(lab, a, a_scale), values(lab, b, b_scale), b.rows(), b.cols());
+            let out = lab.random_of(dtype, [a.rows(), n], 1.0);
+            let queued = matmul(stream, a.scaled(a_scale.view()), b.scaled(b_scale.view()).t(), out.view(), write);
+            if lab.device.is_cuda() && !out.view().is_contiguous() {
+                assert!(queued.unwrap_err().to_string().contains("multiple of 16 bytes"));
+                continue;
+            }
+            queued.unwrap();
+            let terms = |i: usize| left[i / n * k..][..k].iter().zip(&right[i % n * k..]).map(|(a, b)| a * b);
+            let old = |i: usize| if write == Write::Add { out.values[i] } else { 0.0 };
+            let expected: Vec<f64> = (0..out.values.len()).map(|i| old(i) + terms(i).sum::<f64>()).collect();
+            let largest = (0..expected.len()).flat_map(terms).fold(0.0, |largest: f64, term| largest.max(term.abs()));
+            // FP8 tensor cores keep 14 bits, not 24, of each term beside the largest.
+            lab.expect(&out, &expected, largest * if lab.device.is_cuda() { k as f64 * 128.0 } else { 4.0 });
+        }
+    });
+}
+
+fn zeros_and_a_lone_huge_value_give_no_nan_and_infinity_does(device: &Device) {
+    let ones = quantised(device, device.tensor(&[1.0f32; 256], 16, 16).unwrap().view());
+    let first_sums = |first: f32, rest: f32| {
+        let values: [f32; 256] = std::array::from_fn(|i| if i == 0 { first } else { rest });
+        let x = quantised(device, device.tensor(&values, 16, 16).unwrap().view());
+        let (a, b) = (x.plain.view().scaled(x.scale.view()), ones.plain.view().scaled(ones.scale.view()));
+        let out = device.zeros(DType::F32, 16, 16).unwrap();
+        matmul(device.stream(), a, b.t(), out.view(), Write::Set).unwrap();
+        device.stream().read::<f32>(out.view().slice_cols(0..1).unwrap()).unwrap()
+    };
+    assert_eq!(first_sums(0.0, 0.0), [0.0; 16]);
+    assert_eq!(first_sums(2f32.powi(126), 1.0)[..2], [2f32.powi(126), 0.0]);
+    assert!(first_sums(f32::INFINITY, 1.0).iter().chain(&first_sums(f32::NAN, 1.0)).all(|sum| sum.is_nan()));
+}
+
+fn swiglu_fits_the_scale_of_what_it_writes(device: &Device) {
+    in_every_setting(device, |lab| {
+        let (gate_up, out) = (lab.random([9, 2 * 301], 9.0), lab.blank(lab.dtype, [9, 301]));
+        let (stream, scale) = (&lab.device.stream().clone(), lab.device.zeros(DType::F32, 1, 1).unwrap());
+        swiglu_fitting(stream, gate_up.view(), out.view(), scale.view()).unwrap();
+        assert_eq!(stream.read::<f32>(scale.view()).unwrap(), [scale_for(&lab.read(&out)) as f32]);
+        fill(stream, scale.view(), 0.0).unwrap();
+        swiglu_backward_fitting(stream, gate_up.view(), out.view(), scale.view()).unwrap();
+        assert_eq!(stream.read::<f32>(scale.view()).unwrap(), [scale_for(&lab.read(&gate_up)) as f32]);
+    });
+}
+
+fn the_largest_scale_of_each_column_wins_and_nan_beats_all(device: &Device) {
+    let candidates = device.tensor(&[1.0, 0.0, f32::NAN, 0.5, 4.0, 8.0], 2, 3).unwrap();
+    let scales = device.tensor(&[64.0f32; 3], 1, 3).unwrap();
+    largest_scales(device.stream(), candidates.view(), scales.view()).unwrap();
+    let scales = device.stream().read::<f32>(scales.view()).unwrap();
+    assert!(scales[..2] == [1.0, 4.0] && scales[2].is_nan());
+}
+
+fn fp8_operands_need_scales_and_on_a_gpu_round_sizes(device: &Device) {
+    let (codes, scale) = (device.zeros(DType::F8E4M3, 3, 3).unwrap(), device.zeros(DType::F32, 1, 1).unwrap());
+    let (scaled, out) = (codes.view().scaled(scale.view()), device.zeros(DType::F32, 3, 3).unwrap());
+    let error = matmul(device.stream(), codes.view(), scaled.t(), out.view(), Write::Set).unwrap_err();
+    assert!(error.to_string().contains("needs its scale"), "{error}");
+    match matmul(device.stream(), scaled, scaled.t(), out.view(), Write::Set) {
+        Ok(()) => assert!(!device.is_cuda()),
+        Err(error) => assert!(device.is_cuda() && error.to_string().contains("multiples of 16"), "{error}"),
+    }
+}
+
+on_both_devices!(
+    every_code_and_every_tie_rounds_as_specified,
+    a_tensor_and_its_transpose_share_the_fitted_scale,
+    all_three_products_of_a_layer_match_f64,
+    zeros_and_a_lone_huge_value_give_no_nan_and_infinity_does,
+    swiglu_fits_the_scale_of_what_it_writes,
+    the_largest_scale_of_each_column_wins_and_nan_beats_all,
+    fp8_operands_need_scales_and_on_a_gpu_round_sizes
+);

@@ -1,0 +1,152 @@
+//! A linear layer's three matmuls in FP8. Each tensor gets the scale that fits its present values.
+//!
+//! A GPU multiplies FP8 only as `a · bᵀ`, so the input and the output's gradient are quantised in both layouts, and the
+//! weight is transposed for one of the two passes.
+
+use flatshard_fsdp::{BackwardUnit, Element, ParamId, Unit};
+use flatshard_kernels::ops::{self, FP8_MULTIPLE};
+use flatshard_kernels::{DType, Operand, Result, View, Write};
+
+use crate::buffers::{Frame, Slot, Slots};
+use crate::{Config, ModelOptions};
+
+const F8: Element = Element::Fixed(DType::F8E4M3);
+
+/// A block's linear layers.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Role {
+    Qkv,
+    Out,
+    Up,
+    Down,
+}
+
+/// The inputs and outputs of each [`Role`], or zeros without FP8.
+fn sizes(config: &Config, options: &ModelOptions) -> [[usize; 2]; 4] {
+    let (hidden, q, kv) = (config.hidden, config.q_width(), config.kv_width());
+    let sizes = [[hidden, q + 2 * kv], [q, hidden], [hidden, config.up_width()], [config.intermediate, hidden]];
+    if options.fp8 && !options.forward_only { sizes } else { [[0; 2]; 4] }
+}
+
+/// What one block keeps for its backward pass.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Saved {
+    /// Each layer's input, transposed.
+    inputs: [Slot; 4],
+    /// Two rows for each layer, which start with the scales of its input and of its output's gradient.
+    scales: Slot,
+}
+
+impl Saved {
+    pub fn declare(slots: &mut Slots, config: &Config, options: &ModelOptions, layer: usize) -> Self {
+        let (sizes, tokens) = (sizes(config, options), slots.tokens.next_multiple_of(FP8_MULTIPLE));
+        let rows = if sizes[0][0] > 0 { 2 * sizes.len() } else { 0 };
+        Self {
+            inputs: sizes.map(|[inputs, _]| slots.add(&format!("layers.{layer} FP8 input"), F8, inputs, tokens)),
+            scales: slots.f32(&format!("layers.{layer} FP8 scales"), rows, FP8_MULTIPLE / size_of::<f32>()),
+        }
+    }
+
+    /// Before a block's forward pass, since scales are only ever raised.
+    pub fn clear_scales(&self, unit: &Unit, frame: Frame) -> Result<()> {
+        let scales = frame.whole(self.scales);
+        if scales.is_empty() { Ok(()) } else { ops::fill(unit.stream(), scales, 0.0) }
+    }
+}
+
+/// What all layers share.
+#[derive(Debug)]
+pub(crate) struct Shared {
+    /// A layer's input, or its output's gradient.
+    plain: Slot,
+    transposed_gradient: Slot,
+    transposed_weight: Slot,
+}
+
+impl Shared {
+    pub fn declare(slots: &mut Slots, config: &Config, options: &ModelOptions) -> Self {
+        let (sizes, tokens) = (sizes(config, options), slots.tokens.next_multiple_of(FP8_MULTIPLE));
+        let most = |size: fn([usize; 2]) -> usize| sizes.map(size).into_iter().max().unwrap_or(0);
+        Self {
+            plain: slots.add("FP8 operand", F8, tokens, most(|[inputs, outputs]| inputs.max(outputs))),
+            transposed_gradient: slots.add("transposed FP8 gradient", F8, most(|[_, outputs]| outputs), tokens),
+            transposed_weight: slots.add("transposed FP8 weight", F8, 1, most(|[inputs, outputs]| inputs * outputs)),
+        }
+    }
+}
+
+/// One FP8 layer during one visit.
+pub(super) struct Fp8Linear<'a> {
+    unit: &'a Unit<'a>,
+    frame: Frame<'a>,
+    id: ParamId,
+    input_major: bool,
+    weight_scale: View<'a>,
+    transposed_input: View<'a>,
+    pub input_scale: View<'a>,
+    pub gradient_scale: View<'a>,
+}
+
+impl<'a> Fp8Linear<'a> {
+    /// `None` unless the engine holds the weight in FP8.
+    pub fn of(
+        unit: &'a Unit,
+        frame: Frame<'a>,
+        saved: &Saved,
+        role: Role,
+        id: ParamId,
+        input_major: bool,
+    ) -> Result<Option<Self>> {
+        let Some(weight_scale) = unit.weight_scale(id)? else { return Ok(None) };
+        let (input, scales) = (saved.inputs[role as usize], frame.whole(saved.scales));
+        let scale = |row: usize| scales.slice_rows(row..row + 1)?.slice_cols(0..1);
+        let transposed_input = corner(frame, input, frame.whole(input).rows(), padded_tokens(frame))?;
+        let (input_scale, gradient_scale) = (scale(2 * role as usize)?, scale(2 * role as usize + 1)?);
+        Ok(Some(Self { unit, frame, id, input_major, weight_scale, transposed_input, input_scale, gradient_scale }))
+    }
+
+    /// Quantises the input, whose scale has been fitted.
+    pub fn take_input(&self, x: View) -> Result<()> {
+        ops::quantise(self.unit.stream(), x, self.input_scale, self.plain(x.cols())?, Some(self.transposed_input))
+    }
+
+    /// Multiplies the input that was taken last.
+    pub fn multiply(&self, y: View) -> Result<()> {
+        let x = self.plain(self.transposed_input.rows())?.scaled(self.input_scale);
+        ops::matmul(self.unit.stream(), x, self.weight(self.input_major)?.t(), y, Write::Set)
+    }
+
+    /// Writes `dx` and adds to the weight's gradient. The scale of `dy` has been fitted.
+    pub fn backward(&self, unit: &BackwardUnit, dy: View, dx: View) -> Result<()> {
+        let (stream, plain, slot) = (unit.stream(), self.plain(dy.cols())?, self.frame.shared.fp8.transposed_gradient);
+        let transposed = corner(self.frame, slot, dy.cols(), padded_tokens(self.frame))?;
+        ops::quantise(stream, dy, self.gradient_scale, plain, Some(transposed))?;
+        ops::matmul(stream, plain.scaled(self.gradient_scale), self.weight(!self.input_major)?.t(), dx, Write::Set)?;
+        let (dy, x) = (transposed.scaled(self.gradient_scale).t(), self.transposed_input.scaled(self.input_scale).t());
+        let (left, right) = if self.input_major { (x, dy) } else { (dy, x) };
+        unit.main_grad(self.id)?.accumulate_matmul(left, right)
+    }
+
+    fn plain(&self, cols: usize) -> Result<View<'a>> {
+        corner(self.frame, self.frame.shared.fp8.plain, self.frame.batch.tokens.len(), cols)
+    }
+
+    /// The weight as it is stored, or a transposed copy.
+    fn weight(&self, transposed: bool) -> Result<Operand<'a>> {
+        let weight = self.unit.weight(self.id)?;
+        if !transposed {
+            return Ok(weight.scaled(self.weight_scale));
+        }
+        let copy = corner(self.frame, self.frame.shared.fp8.transposed_weight, weight.cols(), weight.rows())?;
+        ops::transpose(self.unit.stream(), weight, copy).map(|()| copy.scaled(self.weight_scale))
+    }
+}
+
+fn padded_tokens(frame: Frame) -> usize {
+    frame.batch.tokens.len().next_multiple_of(FP8_MULTIPLE)
+}
+
+/// The start of a buffer, as a contiguous matrix.
+fn corner(frame: Frame<'_>, slot: Slot, rows: usize, cols: usize) -> Result<View<'_>> {
+    frame.whole(slot).slice(0..rows * cols)?.reshape(rows, cols)
+}
