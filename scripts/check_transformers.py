@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
 """Checks flatshard against Transformers, on the CPU. Needs torch and transformers.
 
-  chats     SmolLM2-135M-Instruct's own template gives the tokens of apply_chat_template
-  models    real models from the hub train like scripts/reference.py, from text
+chats     SmolLM2-135M-Instruct's own template gives the tokens of apply_chat_template
+models    real models from the hub train like scripts/reference.py, from text
 """
 
 import argparse

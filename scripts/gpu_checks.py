@@ -107,7 +107,15 @@ class Checks:
         wait(others)
         with ThreadPoolExecutor() as pool:
             ours = pool.submit(self.train, flags)
-            sys.argv = ["reference.py", "train", "--device", self.args.device, "--metrics", str(metrics), *flags.split()]
+            sys.argv = [
+                "reference.py",
+                "train",
+                "--device",
+                self.args.device,
+                "--metrics",
+                str(metrics),
+                *flags.split(),
+            ]
             runpy.run_path(str(ROOT / "scripts/reference.py"), run_name="__main__")
         got, want = ours.result(), read_steps(metrics)
         ends = [f"{steps[0]['loss']:.3f} to {steps[-1]['loss']:.3f}" for steps in (got, want)]
@@ -121,7 +129,9 @@ def report(name: str, check: Callable[..., str], *arguments: object) -> bool:
         passed, detail = True, check(*arguments)
     except (Failure, subprocess.SubprocessError) as cause:
         passed, detail = False, str(cause)
-    print(f"{'ok    ' if passed else 'FAILED'} {name} ({time.monotonic() - begun:.0f} s): {detail}\n", end="", flush=True)
+    print(
+        f"{'ok    ' if passed else 'FAILED'} {name} ({time.monotonic() - begun:.0f} s): {detail}\n", end="", flush=True
+    )
     return passed
 
 

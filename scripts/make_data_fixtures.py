@@ -56,7 +56,11 @@ def rendered_chats(inner: Tokenizer) -> None:
     for template in (FIXTURES / "templates").glob("*.jinja"):
         with template.with_suffix(".jsonl").open("w") as out:
             for chat in chats:
-                given = {"conversation": chat["messages"], "tools": chat.get("tools"), "chat_template": template.read_text()}
+                given = {
+                    "conversation": chat["messages"],
+                    "tools": chat.get("tools"),
+                    "chat_template": template.read_text(),
+                }
                 encoded = tokenizer.apply_chat_template(**given, return_dict=True, return_assistant_tokens_mask=True)
                 text = tokenizer.apply_chat_template(**given, tokenize=False)
                 line = {"text": text, "tokens": encoded["input_ids"], "counts": encoded["assistant_masks"]}

@@ -19,7 +19,9 @@ def main() -> None:
     script = f"echo '{SEPARATOR}'\n".join(commands for commands, _ in blocks)
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "docs").symlink_to(DOCS)
-        printed = subprocess.run(["bash", "-ec", script], cwd=folder, stdout=subprocess.PIPE, text=True, check=True).stdout
+        printed = subprocess.run(
+            ["bash", "-ec", script], cwd=folder, stdout=subprocess.PIPE, text=True, check=True
+        ).stdout
     print(printed)
     for (commands, shown), output in zip(blocks, printed.split(SEPARATOR), strict=True):
         if shown not in output:
