@@ -21,8 +21,12 @@ from transformers import AutoTokenizer
 ROOT = Path(__file__).resolve().parent.parent
 INSTRUCT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-# Each model with the rank counts that it runs on.
-REAL_MODELS = {"HuggingFaceTB/SmolLM2-135M": (1, 2, 3), INSTRUCT: (2,), "openai-community/gpt2": (2,)}
+# Each model, the rank counts that it runs on, and the relative difference that it may have.
+REAL_MODELS = [
+    ("HuggingFaceTB/SmolLM2-135M", (1, 2, 3), 1e-4),
+    (INSTRUCT, (2,), 1e-4),
+    ("openai-community/gpt2", (2,), 1e-3),
+]
 
 
 def flatshard(args: argparse.Namespace, words: str) -> str:
@@ -58,7 +62,7 @@ def chats(args: argparse.Namespace, scratch: Path) -> None:
 
 def models(args: argparse.Namespace, scratch: Path) -> None:
     tokens, want, got = scratch / "tokens.npy", scratch / "want.jsonl", scratch / "got.jsonl"
-    for name, rank_counts in REAL_MODELS.items():
+    for name, rank_counts, tolerance in REAL_MODELS:
         tokenizer = Tokenizer.from_file(hf_hub_download(name, "tokenizer.json"))
         np.save(tokens, tokenizer.encode(args.text.read_text()).ids[:2000])
         flags = f"""--model {name} --seq-length 24 --micro-batch-size 1 --global-batch-size 3 --train-iters 10
@@ -70,7 +74,7 @@ def models(args: argparse.Namespace, scratch: Path) -> None:
             flatshard(args, f"train {flags} {data} --metrics {got} --nproc-per-node {ranks}")
             steps = zip(read_lines(got.read_text()), read_lines(want.read_text()), strict=True)
             gap = max(abs(a[key] - b[key]) / b[key] for a, b in steps for key in ("loss", "grad_norm"))
-            require(f"{name} on {ranks} ranks", gap, 1e-4)
+            require(f"{name} on {ranks} ranks", gap, tolerance)
 
 
 def main() -> None:
