@@ -2,6 +2,7 @@
 
 use std::ffi::c_void;
 use std::fmt;
+use std::hash::{BuildHasher, RandomState};
 use std::sync::{Arc, OnceLock, Weak};
 
 use parking_lot::Mutex;
@@ -13,16 +14,18 @@ use crate::{DType, Error, ErrorKind, Event, HostBuffer, MemoryUse, Result, Scala
 
 /// What a device's streams have in common.
 pub(crate) struct Shared {
+    pub(crate) id: u64,
     pub(crate) cuda: Option<Arc<Context>>,
     pub(crate) threads: Threads,
     pub(crate) timeline: Mutex<Weak<timeline::Queued>>,
     failure: OnceLock<Error>,
-    counters: Arc<Mutex<MemoryUse>>,
+    pub(crate) counters: Arc<Mutex<MemoryUse>>,
 }
 
 impl Shared {
     fn new(cuda: Option<Arc<Context>>, threads: usize) -> Arc<Self> {
         Arc::new(Self {
+            id: RandomState::new().hash_one(()),
             cuda,
             threads: Threads::new(threads),
             timeline: Mutex::default(),
@@ -41,7 +44,10 @@ impl Shared {
     }
 }
 
-/// Where a rank computes: the CPU or one CUDA GPU. Clones are the same device.
+/// Where a rank computes: the CPU or one CUDA GPU.
+///
+/// Clones are the same device. Each constructor makes a new one, also on the same processor, and a tensor works only
+/// with the streams of the device that made it. Every rank needs its own.
 #[derive(Clone)]
 pub struct Device {
     shared: Arc<Shared>,
@@ -96,7 +102,7 @@ impl Device {
         let bytes = rows.checked_mul(cols).and_then(|len| len.checked_mul(dtype.size())).ok_or_else(|| {
             Error::new(ErrorKind::OutOfMemory, format_args!("a [{rows}, {cols}] matrix is too large for any memory"))
         })?;
-        let memory = Memory::new(self.shared.cuda.as_ref(), bytes, &self.shared.counters)?;
+        let memory = Memory::new(&self.shared, bytes)?;
         let tensor = Tensor::new(memory, dtype, rows, cols);
         if let Some(cuda) = self.stream.cuda() {
             cuda.zero(tensor.view())?;
@@ -120,8 +126,7 @@ impl Device {
     /// `address` must be aligned for `dtype` and hold `rows × cols` elements. They must stay valid, and be touched only
     /// in the order of [`Device::stream`], until the tensor is dropped and all work queued on it has finished.
     pub unsafe fn borrow_tensor(&self, address: u64, dtype: DType, rows: usize, cols: usize) -> Tensor {
-        let ordinal = self.shared.cuda.as_ref().map(|context| context.ordinal());
-        Tensor::new(Memory::borrowed(address as usize, ordinal), dtype, rows, cols)
+        Tensor::new(Memory::borrowed(&self.shared, address as usize), dtype, rows, cols)
     }
 
     /// What this device's allocator has handed out. CUDA's libraries take more, which it does not see.
@@ -176,9 +181,9 @@ impl Device {
         self.shared.check()
     }
 
-    /// Whether both are clones of one device.
-    pub fn is_same(&self, other: &Device) -> bool {
-        Arc::ptr_eq(&self.shared, &other.shared)
+    /// A random number that its clones share, and that tells it from the devices of other processes too.
+    pub fn id(&self) -> u64 {
+        self.shared.id
     }
 }
 

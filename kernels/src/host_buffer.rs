@@ -31,11 +31,6 @@ impl HostBuffer {
         Ok(Self { storage, len, filled: Event::new(shared, false)? })
     }
 
-    /// Its size in bytes.
-    pub fn capacity(&self) -> usize {
-        self.len
-    }
-
     /// Queues a copy of a contiguous view to this byte offset.
     pub fn copy_from(&mut self, stream: &Stream, from: View<'_>, offset: usize) -> Result<()> {
         stream.check_views("snapshot", &[from], &[])?;

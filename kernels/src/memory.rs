@@ -5,7 +5,8 @@ use std::sync::Arc;
 use memmap2::{MmapOptions, MmapRaw};
 use parking_lot::Mutex;
 
-use crate::cuda::{Allocation, Context};
+use crate::cuda::Allocation;
+use crate::device::Shared;
 use crate::{DType, Error, ErrorKind, Result, Scalar};
 
 /// What a device's allocator has handed out.
@@ -32,6 +33,8 @@ pub(crate) struct Memory {
     pub(crate) address: usize,
     /// The GPU that holds it.
     pub(crate) ordinal: Option<usize>,
+    /// The id of the device that made it.
+    pub(crate) device: u64,
     counted_bytes: usize,
     counters: Arc<Mutex<MemoryUse>>,
     _owner: Owner,
@@ -42,8 +45,8 @@ const DANGLING: usize = 256;
 
 impl Memory {
     /// Host memory comes zeroed; GPU memory does not.
-    pub(crate) fn new(cuda: Option<&Arc<Context>>, bytes: usize, counters: &Arc<Mutex<MemoryUse>>) -> Result<Self> {
-        let (address, owner) = match cuda {
+    pub(crate) fn new(device: &Shared, bytes: usize) -> Result<Self> {
+        let (address, owner) = match &device.cuda {
             _ if bytes == 0 => (DANGLING, Owner::Nobody),
             Some(context) => {
                 let allocation = context.allocate(bytes)?;
@@ -54,16 +57,20 @@ impl Memory {
                 (map.as_mut_ptr().expose_provenance(), Owner::Host(map))
             }
         };
-        let mut used = counters.lock();
+        let mut used = device.counters.lock();
         used.bytes += bytes;
         used.peak_bytes = used.peak_bytes.max(used.bytes);
         used.allocations += 1;
-        let ordinal = cuda.map(|context| context.ordinal());
-        Ok(Self { address, ordinal, counted_bytes: bytes, counters: counters.clone(), _owner: owner })
+        Ok(Self::of(device, address, bytes, owner))
     }
 
-    pub(crate) fn borrowed(address: usize, ordinal: Option<usize>) -> Self {
-        Self { address, ordinal, counted_bytes: 0, counters: Arc::default(), _owner: Owner::Nobody }
+    pub(crate) fn borrowed(device: &Shared, address: usize) -> Self {
+        Self::of(device, address, 0, Owner::Nobody)
+    }
+
+    fn of(device: &Shared, address: usize, counted_bytes: usize, owner: Owner) -> Self {
+        let ordinal = device.cuda.as_ref().map(|context| context.ordinal());
+        Self { address, ordinal, device: device.id, counted_bytes, counters: device.counters.clone(), _owner: owner }
     }
 }
 

@@ -88,7 +88,9 @@ impl Stream {
 
     /// Queues a copy between views of one type, and of one shape unless both are contiguous.
     pub fn copy(&self, from: View<'_>, to: View<'_>) -> Result<()> {
-        self.check_views("copy", &[from], &[to])?;
+        // Thread ranks on one GPU copy from each other's devices, and order that with events.
+        let same_gpu = self.cuda().is_some_and(|cuda| from.memory().ordinal == Some(cuda.context().ordinal()));
+        self.check_views("copy", (!same_gpu).then_some(from).as_slice(), &[to])?;
         let flat = from.is_contiguous() && to.is_contiguous();
         let fits = from.dtype() == to.dtype() && from.len() == to.len() && (flat || from.rows() == to.rows());
         ensure!(fits, "copy: {from:?} does not fit {to:?}");
@@ -146,9 +148,12 @@ impl Stream {
 
     /// Checks that an operation's views are on this device, and that its outputs may be written.
     pub fn check_views(&self, operation: &str, inputs: &[View<'_>], outputs: &[View<'_>]) -> Result<()> {
-        let here = self.shared.cuda.as_ref().map(|context| context.ordinal());
         for view in inputs.iter().chain(outputs) {
-            ensure!(view.ordinal() == here, "{operation}: {view:?} is on another device than the stream");
+            // Also on one processor: nothing orders two devices' streams, so their work would race.
+            ensure!(
+                view.memory().device == self.shared.id,
+                "{operation}: {view:?} is on another device than the stream: make one `Device`, and clone it"
+            );
         }
         for view in outputs {
             ensure!(view.is_writable(), "{operation}: the output {view:?} is read-only");

@@ -177,9 +177,8 @@ impl<'a> View<'a> {
         column < low.cols() || column + high.cols() > low.stride()
     }
 
-    /// The GPU that holds it, or `None` for host memory.
-    pub(crate) fn ordinal(self) -> Option<usize> {
-        self.memory.ordinal
+    pub(crate) fn memory(self) -> &'a Memory {
+        self.memory
     }
 
     /// An owning handle on the same window. Not stable: it would let a weight outlive its unit.
