@@ -44,6 +44,7 @@ impl Fsdp {
         path: &Path,
         read_states: impl FnOnce(&format::Checkpoint) -> format::Result<(Option<EngineState>, S)>,
     ) -> Result<S> {
+        self.world().exchange("the start of a load", &[])?;
         self.wait_for_save()?;
         let peers = Peers::new(&self.saver.channel);
         let threads = std::thread::available_parallelism().map_or(1, usize::from) / self.world().local_size();

@@ -181,6 +181,8 @@ impl Fsdp {
         options: &SaveOptions,
     ) -> Result<()> {
         self.check_ranks_are_real()?;
+        // In the world's own sequence, so that a rank that saves alone gets an error now, and not at the timeout.
+        self.world().exchange("the start of a save", &[])?;
         self.wait_for_save()?;
         self.executor.check()?;
         let (start, step, peers) = (Instant::now(), self.steps, Peers::new(&self.saver.channel));
@@ -203,6 +205,7 @@ impl Fsdp {
     /// snapshot. To go on with the run in `folder`, [`load`](Self::load) from it first. Collective.
     pub fn prepare_save(&mut self, folder: impl AsRef<Path>) -> Result<()> {
         self.check_ranks_are_real()?;
+        self.world().exchange("preparing a save", &[])?;
         self.wait_for_save()?;
         let peers = Peers::new(&self.saver.channel);
         self.saver.tools = Some(self.take_tools(&peers, folder.as_ref()).map_err(checkpoint_error)?);
