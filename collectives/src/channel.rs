@@ -59,6 +59,12 @@ impl Channel {
 #[must_use = "the rank is busy only until this is dropped"]
 pub struct Busy(Arc<Mailbox>);
 
+impl std::fmt::Debug for Busy {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("Busy")
+    }
+}
+
 impl Drop for Busy {
     fn drop(&mut self) {
         self.0.change_busy(-1);

@@ -13,7 +13,7 @@ use crate::ParamSpec;
 ///
 /// Its `Debug` text stands for its settings: ranks compare it at start.
 pub trait Optimizer: fmt::Debug + Send {
-    /// The names of its fp32 values per element, which start as zeros.
+    /// The names of its fp32 values per element, which start as zeros. They must differ, and hold no `/`.
     fn state_names(&self) -> Vec<String>;
 
     /// The rate until [`Fsdp::set_learning_rate`](crate::Fsdp::set_learning_rate) sets another.
@@ -25,10 +25,33 @@ pub trait Optimizer: fmt::Debug + Send {
     }
 
     /// Queues the update of [`Shard::weights`] on [`Shard::stream`].
+    ///
+    /// Only the ranks that keep a part of the parameter are called for it, so this must not communicate. What it keeps
+    /// in `self` is not saved.
     fn update(&mut self, shard: &Shard<'_>) -> Result<()>;
 }
 
+/// For an optimizer that is chosen at run time.
+impl<T: Optimizer + ?Sized> Optimizer for Box<T> {
+    fn state_names(&self) -> Vec<String> {
+        (**self).state_names()
+    }
+
+    fn learning_rate(&self) -> f64 {
+        (**self).learning_rate()
+    }
+
+    fn validate(&self) -> Result<()> {
+        (**self).validate()
+    }
+
+    fn update(&mut self, shard: &Shard<'_>) -> Result<()> {
+        (**self).update(shard)
+    }
+}
+
 /// This rank's part of one parameter that got a gradient in this step. All its views are one row of equal length.
+#[derive(Debug)]
 pub struct Shard<'a> {
     pub(crate) stream: &'a Stream,
     pub(crate) param: &'a ParamSpec,
@@ -43,7 +66,8 @@ pub struct Shard<'a> {
 }
 
 impl Shard<'_> {
-    /// The stream to work on.
+    /// The stream to work on. It runs beside [`Device::stream`](flatshard_kernels::Device::stream), so use no other
+    /// here, and share no tensor between the two.
     pub fn stream(&self) -> &Stream {
         self.stream
     }
@@ -217,5 +241,14 @@ impl Optimizer for Sgd {
 
 pub(crate) fn check_non_negative(name: &str, value: f64) -> Result<()> {
     ensure!(value >= 0.0 && value.is_finite(), "the {name} is {value}: give a finite one of at least 0");
+    Ok(())
+}
+
+/// A checkpoint's tensors are named `optimizer/STATE/PARAMETER`, and no two may get one name.
+pub(crate) fn check_state_names(names: &[String]) -> Result<()> {
+    for (index, name) in names.iter().enumerate() {
+        ensure!(!name.contains('/'), "the optimizer's state {name:?} has a slash in its name: rename it");
+        ensure!(!names[..index].contains(name), "the optimizer has two states named {name:?}: rename one");
+    }
     Ok(())
 }

@@ -43,7 +43,7 @@ impl Init {
 }
 
 /// The type of an activation's elements.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Element {
     /// That of the compute weights, which the precision decides.
@@ -53,7 +53,7 @@ pub enum Element {
 }
 
 /// One stop on the route of a micro-batch.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Visit {
     /// The unit's weights can be read.
@@ -131,6 +131,9 @@ pub(crate) struct ActivationSpec {
 /// The units, parameters and activations of a model, and the order in which a micro-batch visits the units.
 ///
 /// It holds only shapes, so no rank ever has the whole model. Mistakes in it are reported when it is planned or built.
+///
+/// An id is a place in the order of declaration. It holds for every spec that is declared alike, such as a clone, and
+/// in any other spec it can name something else.
 #[derive(Clone, Debug, Default)]
 pub struct ModelSpec {
     pub(crate) units: Vec<UnitSpec>,
@@ -240,6 +243,8 @@ impl ModelSpec {
     }
 
     /// Sets the visits of a micro-batch. A unit may come any number of times, and a micro-batch may skip any visit.
+    ///
+    /// A call of `forward` or `backward` goes to the next such visit. An evaluation has only the forward visits.
     pub fn route(&mut self, visits: impl IntoIterator<Item = Visit>) {
         let visits: Vec<_> = visits.into_iter().collect();
         visits.iter().for_each(|visit| self.edit_unit(visit.unit(), |_| ()));

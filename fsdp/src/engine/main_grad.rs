@@ -1,5 +1,6 @@
 //! Fused gradient accumulation: writes into `main_grad`, with β chosen from what was written before.
 
+use std::fmt;
 use std::ops::Range;
 
 use flatshard_kernels::{DType, Operand, Result, Stream, View, Write, ensure, ops};
@@ -117,7 +118,9 @@ impl MainGrad<'_> {
         let Some(bucket) = self.bucket else { return Ok(()) };
         let (range, gaps) = (self.site.range(), self.claim());
         if gaps.first() == Some(&range) {
-            return kernel(self.matrix(bucket)?, Write::Set);
+            // The range now counts as written, and the caller may try another way after an error.
+            return kernel(self.matrix(bucket)?, Write::Set)
+                .or_else(|error| zero(self.stream(), bucket, gaps).and(Err(error)));
         }
         zero(self.stream(), bucket, gaps)?;
         kernel(self.matrix(bucket)?, Write::Add)
@@ -145,5 +148,11 @@ impl MainGrad<'_> {
 
     fn stream(&self) -> &Stream {
         self.executor.stream(Lane::Compute)
+    }
+}
+
+impl fmt::Debug for MainGrad<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "MainGrad({}, [{}, {}])", self.name, self.site.rows, self.site.cols)
     }
 }

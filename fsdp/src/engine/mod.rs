@@ -11,11 +11,13 @@ mod unit;
 mod update;
 mod weights;
 
+use std::collections::HashMap;
 use std::fmt;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
 pub(crate) use executor::Executor;
 use flatshard_collectives::World;
-use flatshard_kernels::{Device, Error, Result, Tensor};
+use flatshard_kernels::{Device, Error, Result, Tensor, panic_message};
 pub(crate) use loss_scale::LossScale;
 pub use main_grad::MainGrad;
 pub use perturbation::Perturbation;
@@ -27,11 +29,12 @@ pub use unit::{BackwardUnit, Unit};
 pub use update::Report;
 
 use crate::checkpoint::Saver;
-use crate::optimizer::check_non_negative;
+use crate::optimizer::{check_non_negative, check_state_names};
 use crate::plan::Pass;
 use crate::{ActivationId, ModelSpec, Optimizer, Options, Plan};
 
 /// Makes an [`Fsdp`].
+#[derive(Debug)]
 #[must_use]
 pub struct Builder {
     spec: ModelSpec,
@@ -68,12 +71,14 @@ impl Builder {
         settings.extend(spec.settings());
         // First, so that a mistake in the settings is the same error on every rank.
         world.agree("the model and options", &settings)?;
+        check_device_is_own(world, device)?;
 
         let (state_names, learning_rate) = match &optimizer {
             Some(optimizer) => optimizer.validate().map(|()| (optimizer.state_names(), optimizer.learning_rate()))?,
             None => (Vec::new(), 0.0),
         };
         check_non_negative("learning rate", learning_rate)?;
+        check_state_names(&state_names)?;
         let plan = Plan::for_rank(spec, options, world.size(), world.rank(), state_names.len())?;
         let (loss_scale, updates) = (LossScale::new(&plan.options), vec![0; plan.spec.params.len()]);
         let executor = Executor::new(plan, world, device, perturbation).inspect_err(|error| world.abort(error))?;
@@ -84,10 +89,20 @@ impl Builder {
     }
 }
 
+/// Thread ranks on one device would queue their work behind each other's waits, and hang.
+fn check_device_is_own(world: &World, device: &Device) -> Result<()> {
+    let (ids, mut holders) = (world.exchange("the choice of devices", &device.id().to_le_bytes())?, HashMap::new());
+    let shared = ids.iter().enumerate().find_map(|(rank, id)| Some((holders.insert(id, rank)?, rank)));
+    let Some((first, second)) = shared.filter(|_| !world.is_pretended()) else { return Ok(()) };
+    Err(Error::invalid(format_args!("ranks {first} and {second} share one `Device`: make one inside each rank")))
+}
+
 /// One rank's share of a model, and the means to train it.
 ///
 /// Methods that say so are collective: every rank must call them, in one order. An error or panic in a step ends the
 /// work of every rank with that cause, and this engine returns it from then on.
+///
+/// It can move to another thread, but not be shared between threads.
 pub struct Fsdp {
     /// First, so that a save under way ends before the memory that it copies from is freed.
     pub(crate) saver: Saver,
@@ -107,7 +122,7 @@ impl Fsdp {
         Builder { spec, options: Options::new(), optimizer: None, perturbation: Perturbation::default() }
     }
 
-    /// Starts a training step in which this rank runs this many micro-batches, which may be none. Collective.
+    /// Starts a training step in which this rank runs up to this many micro-batches, which may be none. Collective.
     pub fn step(&mut self, micro_batches: usize) -> Result<Step<'_>> {
         let remedy = "give the builder one, or call `evaluate`";
         flatshard_kernels::ensure!(self.optimizer.is_some(), "an engine without an optimizer cannot train: {remedy}");
@@ -119,7 +134,7 @@ impl Fsdp {
         Step::start(self, Pass::Evaluation, micro_batches)
     }
 
-    /// Sets the rate for the following steps.
+    /// Sets the rate for the following steps. The next one fails unless every rank has the same, finite and at least 0.
     pub fn set_learning_rate(&mut self, learning_rate: f64) {
         self.learning_rate = learning_rate;
     }
@@ -175,7 +190,12 @@ impl Fsdp {
     /// Runs work that other ranks wait for, so that its failure reaches them.
     pub(crate) fn guarded<T>(&mut self, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
         self.executor.check()?;
-        work(self).map_err(|error| self.executor.abort(error))
+        let outcome = catch_unwind(AssertUnwindSafe(|| work(self))).unwrap_or_else(|panic| {
+            // Some weights may be new and others old, so a caller who catches the panic must not go on.
+            self.executor.abort(Error::caller(format_args!("panicked: {}", panic_message(&*panic))));
+            resume_unwind(panic)
+        });
+        outcome.map_err(|error| self.executor.abort(error))
     }
 }
 

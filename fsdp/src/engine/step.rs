@@ -1,11 +1,13 @@
 //! The caller's walk through a step: micro-batches, and in each the visits of the route.
 
+use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
 use flatshard_kernels::{Error, ErrorKind, Result, Stream, View, ensure, panic_message};
 
 use super::executor::Cursor;
 use super::{BackwardUnit, Executor, Fsdp, Report, Unit, unit};
+use crate::optimizer::check_non_negative;
 use crate::plan::Pass;
 use crate::schedule::Action;
 use crate::{Lane, UnitId, Visit};
@@ -27,7 +29,7 @@ impl<'a> Step<'a> {
     pub(super) fn start(fsdp: &'a mut Fsdp, pass: Pass, micro_batches: usize) -> Result<Self> {
         let cursor = fsdp.guarded(|fsdp| {
             fsdp.world().set_step(fsdp.steps + 1);
-            let rounds = agree_on_rounds(&fsdp.executor, pass, micro_batches)?;
+            let rounds = fsdp.agree_on_start(pass, micro_batches)?;
             fsdp.executor.start(pass, rounds)
         })?;
         Ok(Self { fsdp, cursor, micro_batches, started: 0, finished: false })
@@ -58,6 +60,15 @@ impl<'a> Step<'a> {
             let totals = fsdp.executor.finish(cursor, tokens as i64)?;
             fsdp.conclude(cursor.schedule.pass, &totals)
         })
+    }
+}
+
+impl fmt::Debug for Step<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Step")
+            .field("micro_batches", &self.micro_batches)
+            .field("started", &self.started)
+            .finish_non_exhaustive()
     }
 }
 
@@ -151,6 +162,15 @@ impl MicroBatch<'_> {
     }
 }
 
+impl fmt::Debug for MicroBatch<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("MicroBatch")
+            .field("round", &self.round)
+            .field("previous", &self.previous)
+            .finish_non_exhaustive()
+    }
+}
+
 /// Takes part in all that comes before a (round, position), without contributing.
 fn skip_to(executor: &Executor, cursor: &mut Cursor, goal: (usize, usize)) -> Result<()> {
     while let Action::Visit { round, position } = cursor.op().action
@@ -168,16 +188,36 @@ fn skip_to(executor: &Executor, cursor: &mut Cursor, goal: (usize, usize)) -> Re
     Ok(())
 }
 
-/// The most micro-batches of any rank.
-fn agree_on_rounds(executor: &Executor, pass: Pass, micro_batches: usize) -> Result<usize> {
-    let what = if pass == Pass::Training { "the start of a step" } else { "the start of an evaluation" };
-    let counts = executor.world.exchange(what, &(micro_batches as u64).to_le_bytes())?;
-    let counts = counts.iter().map(|count| count[..].try_into().map_or(u64::MAX, u64::from_le_bytes));
-    // Even without any micro-batch there is one round, so that every gradient is defined.
-    let (rounds, visits) = (counts.max().unwrap_or(0).max(1) as usize, executor.plan.route(pass).stops.len());
-    ensure!(
-        rounds.saturating_mul(visits) <= MAX_VISITS,
-        "{rounds} micro-batches of {visits} visits pass the limit of {MAX_VISITS} visits in a step: use fewer, larger ones"
-    );
-    Ok(rounds)
+impl Fsdp {
+    /// Settles the learning rate, and returns the most micro-batches of any rank.
+    fn agree_on_start(&mut self, pass: Pass, micro_batches: usize) -> Result<usize> {
+        let what = if pass == Pass::Training { "the start of a step" } else { "the start of an evaluation" };
+        let own = [(micro_batches as u64).to_le_bytes(), self.learning_rate.to_le_bytes()];
+        let decode = |message: &Vec<u8>| match message.as_chunks().0 {
+            &[count, rate] => (u64::from_le_bytes(count), f64::from_le_bytes(rate)),
+            _ => (u64::MAX, f64::NAN),
+        };
+        let (counts, rates): (Vec<_>, Vec<_>) =
+            self.world().exchange(what, own.as_flattened())?.iter().map(decode).unzip();
+        if pass == Pass::Training {
+            self.learning_rate = common_rate(&rates)?;
+        }
+        // Even without any micro-batch there is one round, so that every gradient is defined.
+        let (rounds, visits) = (counts.into_iter().fold(1, u64::max) as usize, self.plan().route(pass).stops.len());
+        ensure!(
+            rounds.saturating_mul(visits) <= MAX_VISITS,
+            "{rounds} micro-batches of {visits} visits pass the limit of {MAX_VISITS} visits in a step: use fewer, larger ones"
+        );
+        Ok(rounds)
+    }
+}
+
+/// Rank 0's rate. The others' may differ by rounding, as two machines' cosines do.
+fn common_rate(rates: &[f64]) -> Result<f64> {
+    rates.iter().try_for_each(|&rate| check_non_negative("learning rate", rate))?;
+    let first = rates[0];
+    let Some(rank) = rates.iter().position(|rate| (rate - first).abs() > 1e-6 * first) else { return Ok(first) };
+    let remedy = "call `set_learning_rate` alike on every rank";
+    let message = format!("the learning rate is {first} on rank 0, and {} on rank {rank}: {remedy}", rates[rank]);
+    Err(Error::new(ErrorKind::Mismatch, message))
 }

@@ -11,6 +11,7 @@ use crate::schedule::{Collective, Kind};
 use crate::{Lane, ParamSpec};
 
 /// One parameter's compute weights, lent by [`Fsdp::stream_weights`].
+#[derive(Debug)]
 pub struct StreamedWeight<'a> {
     param: &'a ParamSpec,
     range: Range<usize>,
@@ -52,6 +53,7 @@ impl Fsdp {
     pub fn stream_weights(&mut self, mut sink: impl FnMut(&StreamedWeight<'_>) -> Result<()>) -> Result<()> {
         self.guarded(|fsdp| {
             let (executor, plan) = (&fsdp.executor, &fsdp.executor.plan);
+            executor.world.exchange("streaming weights", &[])?;
             // All on one stream, between two waits, so no event is needed.
             let stream = executor.stream(Lane::Compute);
             executor.synchronize()?;

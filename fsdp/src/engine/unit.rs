@@ -1,5 +1,6 @@
 //! What the caller's code can do during a visit. Everything borrows from the visit, so nothing outlives its bucket.
 
+use std::fmt;
 use std::ops::Deref;
 
 use flatshard_collectives::Group;
@@ -75,10 +76,16 @@ impl Unit<'_> {
     fn find<'u>(&self, open: &'u [Use], param: ParamId, what: &str) -> Result<&'u Use> {
         let (plan, bucket) = (&self.executor.plan, self.executor.plan.layout.site(param)?.bucket);
         open.iter().find(|used| used.bucket == bucket).ok_or_else(|| {
-            let (visit, name, owner) = (plan.spec.describe(self.stop.visit), self.name(param), plan.unit_name(bucket));
+            let (name, owner) = (self.name(param), plan.unit_name(bucket));
             let remedy = "see `ModelSpec::opens` and `ModelSpec::backward_without_weights`";
-            Error::invalid(format_args!("{visit} cannot reach the {what} of {name}, which is in {owner}: {remedy}"))
+            Error::invalid(format_args!("it cannot reach the {what} of {name}, which is in {owner}: {remedy}"))
         })
+    }
+}
+
+impl fmt::Debug for Unit<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Unit({})", self.executor.plan.spec.describe(self.stop.visit))
     }
 }
 
@@ -87,6 +94,7 @@ pub(super) fn add_loss(executor: &Executor, losses: View<'_>) -> Result<()> {
 }
 
 /// A unit in its backward visit: a [`Unit`] whose gradients can be written too.
+#[derive(Debug)]
 pub struct BackwardUnit<'a>(pub(super) Unit<'a>);
 
 impl BackwardUnit<'_> {

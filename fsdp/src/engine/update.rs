@@ -7,7 +7,6 @@ use flatshard_kernels::{Activity, DType, Error, ErrorKind, Result};
 
 use super::Fsdp;
 use crate::mesh::Cut;
-use crate::optimizer::check_non_negative;
 use crate::plan::{Pass, totals};
 use crate::{Lane, Shard};
 
@@ -33,7 +32,8 @@ impl Report {
         self.tokens
     }
 
-    /// The norm of the mean loss's gradient, before clipping. It is NaN if a gradient was not finite.
+    /// The norm of the mean loss's gradient, before clipping. It is NaN if a gradient was not finite, and 0 after an
+    /// evaluation.
     pub fn grad_norm(&self) -> f64 {
         self.grad_norm
     }
@@ -91,7 +91,6 @@ impl Fsdp {
     }
 
     fn update(&mut self, due: &[bool], grad_scale: f64) -> Result<()> {
-        check_non_negative("learning rate", self.learning_rate)?;
         self.executor.stale = true;
         let (executor, plan) = (&self.executor, &self.executor.plan);
         let Some(optimizer) = &mut self.optimizer else { return Ok(()) };

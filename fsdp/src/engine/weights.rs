@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use flatshard_kernels::{DType, Error, Result, View, Write, bf16, ensure, f16, ops};
+use flatshard_kernels::{DType, Error, ErrorKind, Result, View, Write, bf16, ensure, f16, ops};
 
 use super::Fsdp;
 use super::perturbation::mix;
@@ -22,6 +22,7 @@ impl Fsdp {
         self.guarded(|fsdp| {
             let (stream, mut values) = (fsdp.executor.stream(Lane::Update).clone(), Vec::new());
             let world = fsdp.world().clone();
+            world.exchange("loading weights", &[])?;
             fsdp.set_weights(&fsdp.all_params(), |param, range, to| {
                 values.resize(range.len(), 0.0);
                 let busy = world.busy("reading weights");
@@ -39,6 +40,14 @@ impl Fsdp {
         let (members, starts) = self.members_and_starts(param)?;
         let (name, elements) = (&self.spec().params[members[0]].name, starts[members.len()]);
         ensure!(values.len() == elements, "{name} has {elements} elements, not {}", values.len());
+        self.executor.check()?;
+        // Each rank keeps only its own part, so values that differ would be mixed in silence.
+        let digest = values.iter().fold(0, |digest, value| mix(digest ^ u64::from(value.to_bits())));
+        let digests = self.world().exchange(&format!("writing {name}"), &digest.to_le_bytes())?;
+        if let Some(rank) = digests.iter().position(|digest| *digest != digests[0]) {
+            let message = format!("ranks 0 and {rank} write different values to {name}: give all the whole parameter");
+            return Err(Error::new(ErrorKind::Mismatch, message));
+        }
         let stream = self.executor.stream(Lane::Update).clone();
         self.guarded(|fsdp| {
             members.iter().zip(starts).try_for_each(|(&member, start)| {

@@ -7,7 +7,7 @@ use super::{chain, cpu, step_with, try_ranks};
 use crate::{AdamW, Element, Fsdp, Init, ModelSpec, Options, Plan, Precision, Strategy};
 
 #[track_caller]
-fn assert_all_say<T: std::fmt::Debug>(outcomes: Vec<Result<T>>, words: &[&str]) {
+pub(super) fn assert_all_say<T: std::fmt::Debug>(outcomes: Vec<Result<T>>, words: &[&str]) {
     for error in outcomes.into_iter().map(|outcome| outcome.unwrap_err().to_string()) {
         assert!(words.iter().all(|word| error.contains(word)), "{words:?} is not in: {error}");
     }

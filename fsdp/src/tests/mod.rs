@@ -1,5 +1,6 @@
 //! The engine's behaviour, mostly on gradients that are small integers, which must come out exactly.
 
+mod callers;
 mod determinism;
 mod failures;
 mod fp8;
