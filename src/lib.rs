@@ -66,8 +66,8 @@
 //! | `candle` | `flatshard::candle`: models written in candle, with its autograd |
 //! | `candle-cuda` | the same on GPUs; building it needs nvcc |
 //!
-//! Everything that is documented here keeps working in later releases. The `flatshard-*` crates behind it make no such
-//! promise.
+//! Everything that is documented here keeps working in later releases. That promise leaves out the `flatshard-*`
+//! crates behind it, hidden items, and the wording of errors and of `Debug` output.
 
 #![forbid(unsafe_code)]
 
