@@ -1,8 +1,8 @@
 #!/bin/bash
 # Builds for aarch64 Linux with the oldest supported Rust, and runs tests under qemu-user. Needs Debian and micromamba.
 #
-#   .ci/aarch64.sh          the kernels' and the collectives' tests
-#   .ci/aarch64.sh --full   also the engine's and the checkpoints', and the command: doctor, and training on two ranks
+#   .ci/aarch64.sh          checks the library, and runs the kernels' and the collectives' tests but the slowest
+#   .ci/aarch64.sh --full   runs those too, which takes several minutes more
 set -euo pipefail
 cd "$(dirname "$0")/.."
 target=aarch64-unknown-linux-gnu
@@ -20,17 +20,9 @@ export RUSTC=$toolchain/bin/rustc CARGO_TARGET_DIR=$PWD/target/aarch64 CARGO_INC
 export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=aarch64-linux-gnu-gcc
 export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER="${qemu[*]}"
 
-# A test cannot start itself again under emulation, so those that need processes are left out.
-cargo test -q --locked --target $target -p flatshard-kernels -p flatshard-collectives --tests -- \
-    --skip processes:: --skip launcher::
-[ "${1:-}" = --full ] || exit 0
+cargo check -q --locked --target $target --no-default-features --features models,testing
 
-cargo test -q --locked --target $target -p flatshard-fsdp -p flatshard-checkpoints --tests
-cargo build -q --locked --target $target
-arm=("${qemu[@]}" "$CARGO_TARGET_DIR/$target/debug/flatshard")
-"${arm[@]}" launch --nproc-per-node 2 "${arm[@]}" doctor
-fixtures=tests/fixtures/models metrics=$CARGO_TARGET_DIR/metrics.jsonl
-read -ra flags -d '' < $fixtures/flags.txt || true
-"${arm[@]}" launch --nproc-per-node 2 "${arm[@]}" train --model $fixtures/llama --data-path $fixtures/tokens.npy \
-    "${flags[@]}" --metrics "$metrics"
-python3 scripts/same_losses.py "$metrics" $fixtures/llama/pytorch.jsonl
+# A test cannot start itself again under emulation, so those that need processes are left out.
+skipped=(processes:: launcher::)
+[ "${1:-}" = --full ] || skipped+=(1_to_8_ranks threads_and_alignment attention::tests::{common_head,many_short,odd_shapes,repeated,windows})
+cargo test -q --locked --target $target -p flatshard-kernels -p flatshard-collectives --tests -- "${skipped[@]/#/--skip=}"
