@@ -3,7 +3,8 @@
     python benches/checkpoints.py speed target/release/flatshard benches/models/llama-135m.json SCRATCH
     python benches/checkpoints.py stall target/release/flatshard benches/models/llama-1b.json SCRATCH
 
-`speed` saves on 2 CPU ranks, and loads on 2 and on 3 with a cold page cache. `stall` measures how long a save holds up
+`speed` times the second of two saves on 2 CPU ranks, since flatshard's first also waits for the first use of the
+optimizer's memory, and loads on 2 and on 3 ranks with a cold page cache. `stall` measures how long a save holds up
 training on one device. SCRATCH is a folder on the disk to test.
 """
 
@@ -76,8 +77,10 @@ def torch_rank(rank: int, ranks: int, config: Path, folder: Path, saves: bool) -
     make, mesh = dtensor.ones if saves else dtensor.empty, init_device_mesh("cpu", (ranks,))
     shapes = state_shapes(config)
     state = {name: make(shape, device_mesh=mesh, placements=[dtensor.Shard(0)]) for name, shape in shapes.items()}
-    dist.barrier()
     call: Callable[..., object] = dcp.save if saves else dcp.load
+    if saves:
+        call(state, checkpoint_id=folder / "torch-first")
+    dist.barrier()
     seconds = timed(lambda: (call(state, checkpoint_id=folder / "torch"), dist.barrier()))
     if rank == 0:
         (folder / "seconds").write_text(str(seconds))
@@ -94,10 +97,10 @@ def torch_seconds(config: Path, folder: Path, ranks: int, saves: bool) -> float:
 def flatshard_seconds(args: argparse.Namespace, folder: Path, ranks: int, saves: bool) -> float:
     drop_from_cache(folder)
     flags = f"--device cpu --mock-data --seq-length 8 --global-batch-size 2 --nproc-per-node {ranks} --train-iters"
-    where = ["1", "--save"] if saves else ["2", "--load"]
+    where = ["2", "--save-interval", "1", "--save"] if saves else ["3", "--load"]
     command = [args.flatshard, "train", "--model", args.config, *flags.split(), *where, folder / "flatshard"]
     log = subprocess.run(command, check=True, capture_output=True, text=True).stderr
-    return float(re.findall(r" in ([\d.]+) s\)", log)[0])
+    return float(re.findall(r" in ([\d.]+) s\)", log)[-1])
 
 
 def speed(args: argparse.Namespace, folder: Path) -> None:
@@ -109,7 +112,7 @@ def speed(args: argparse.Namespace, folder: Path) -> None:
         for task, (ranks, saves) in tasks.items():
             ours = flatshard_seconds(args, folder, ranks, saves)
             runs[task].append((ours, torch_seconds(args.config, folder, ranks, saves), write if saves else read))
-        for name in ("flatshard", "torch"):
+        for name in ("flatshard", "torch", "torch-first"):
             shutil.rmtree(folder / name)
     print(f"{size / 1e9:.2f} GB; median seconds of {args.repeats}; load average {os.getloadavg()[0]:.1f}")
     print(f"{'':16}{'flatshard':>10}{'torch':>8}{'plain file':>12}{'x torch':>9}{'% of disk':>11}")
