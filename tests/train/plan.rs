@@ -1,5 +1,7 @@
 //! `flatshard plan`, settings from a file, and completions.
 
+use flatshard::models::{Blueprint, Config, ModelOptions};
+use flatshard::{ModelSpec, Options, Plan};
 use serde_json::{Value, json};
 
 use crate::support::{Folder, column, fail, succeed};
@@ -137,5 +139,17 @@ fn completions_know_the_commands_and_their_flags() {
             ["save-interval", "max-shard-size", "optim_grads_params"].iter().all(|word| script.contains(word)),
             "{shell}"
         );
+    }
+}
+
+#[test]
+fn the_benchmark_models_have_under_a_thousandth_of_padding_on_8_ranks() {
+    for size in ["135m", "1b", "3b", "8b"] {
+        let path = format!("{}/benches/models/llama-{size}.json", env!("CARGO_MANIFEST_DIR"));
+        let (config, mut spec) =
+            (Config::from_json(&std::fs::read_to_string(path).unwrap()).unwrap(), ModelSpec::new());
+        Blueprint::new(&mut spec, &config, &ModelOptions::new(1, 8)).unwrap();
+        let padding = Plan::new(&spec, &Options::new(), 8, 2).unwrap().padding();
+        assert!(padding < 1e-3, "{size}: {padding}");
     }
 }

@@ -46,6 +46,7 @@ fn mistakes_in_flags_and_files_are_named() {
         ("--replicas 3", "replicas"),
         ("--metrics a.txt/metrics", "a.txt"),
         ("--metrics a.txt", "a.txt holds something else than metrics"),
+        ("--trace a.txt", "a.txt holds something else than trace"),
         ("--global-batch-size 4000000000", "lower --global-batch-size"),
         ("--tensor-model-parallel-size 2", "data-parallel only"),
     ];

@@ -1,10 +1,11 @@
 //! Small helpers for files: errors that name the path, cache folders and locks.
 
+use std::env;
 use std::fs::{self, File, TryLockError};
+use std::io::{self, Read};
 use std::path::{Path, PathBuf};
-use std::{env, io};
 
-use flatshard_kernels::{Error, ErrorKind, Result};
+use flatshard_kernels::{Error, ErrorKind, Result, ensure};
 
 /// Says which file an I/O error is about, as the operating system does not.
 pub(crate) trait IoContext<T> {
@@ -50,4 +51,15 @@ pub(crate) fn lock(path: &Path) -> Result<File> {
         Err(TryLockError::Error(cause)) => return Err(cause).to("lock", path),
     }
     Ok(file)
+}
+
+/// Refuses to write over a file that the flag `--{kind}` did not write, as told by how such files start.
+pub(crate) fn check_replaceable(path: &Path, kind: &str, expected: &[u8]) -> Result<()> {
+    let mut start = Vec::new();
+    if path.is_file() {
+        File::open(path).and_then(|file| file.take(expected.len() as u64).read_to_end(&mut start)).to("read", path)?;
+    }
+    let path = path.display();
+    ensure!(expected.starts_with(&start), "{path} holds something else than {kind} output; give --{kind} another name");
+    Ok(())
 }

@@ -30,7 +30,8 @@ impl Trace {
         if fsdp.world().rank() == 0 {
             // A bad path fails now, and a run that ends early still leaves a file that opens.
             files::create_parent(&path)?;
-            fs::write(&path, "{\"traceEvents\":[]}\n").to("write", &path)?;
+            files::check_replaceable(&path, "trace", b"{\"summary\":")?;
+            fs::write(&path, "{\"summary\":null,\"traceEvents\":[]}\n").to("write", &path)?;
         }
         let (done, count) = (fsdp.steps(), settings.trace_steps as u64);
         let before = last.saturating_sub(count).clamp(done, done + WARM_UP_STEPS);

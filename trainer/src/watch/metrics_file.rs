@@ -1,10 +1,10 @@
 //! The file of `--metrics`: one line of JSON a step.
 
 use std::fs::File;
-use std::io::{self, BufRead, BufReader, Read, Write};
+use std::io::{self, BufRead, BufReader, Write};
 use std::path::{Path, PathBuf};
 
-use flatshard_kernels::{Result, ensure};
+use flatshard_kernels::Result;
 use serde_json::Value;
 
 use crate::files::{self, IoContext};
@@ -24,13 +24,7 @@ impl MetricsFile {
         files::create_parent(path)?;
         let file = File::options().create(true).append(true).open(path).to("write", path)?;
         if path.is_file() {
-            let mut start = Vec::new();
-            File::open(path).and_then(|file| file.take(START.len() as u64).read_to_end(&mut start)).to("read", path)?;
-            ensure!(
-                START.starts_with(&start),
-                "{} holds something else than metrics; give --metrics another name",
-                path.display()
-            );
+            files::check_replaceable(path, "metrics", START)?;
             length_up_to(path, done).and_then(|length| file.set_len(length)).to("write", path)?;
         }
         Ok(Self { file, path: path.to_owned() })
