@@ -1,5 +1,6 @@
 //! fp32 goes straight to the `gemm` kernels; narrower matrices go through fp32 panels.
 
+use std::cmp::Reverse;
 use std::ops::Range;
 
 use gemm_common::Parallelism;
@@ -14,6 +15,9 @@ const PANEL: usize = 1024;
 /// The fewest multiplications that are worth a second thread.
 const PARALLEL_WORK: usize = 1 << 21;
 
+/// `gemm` sums in another order for outputs of up to 64 × 64, so no part of a larger one may be that small.
+const SMALLEST_PART: usize = 96;
+
 /// An fp32 matrix with any strides.
 #[derive(Clone, Copy)]
 struct Strided {
@@ -23,44 +27,62 @@ struct Strided {
 }
 
 // SAFETY: it is only an address, which `gemm` uses before it returns.
-unsafe impl Send for Strided {}
+unsafe impl Sync for Strided {}
 
 impl Strided {
     fn new(data: *mut f32, stride: usize, transposed: bool) -> Self {
         let (row_stride, col_stride) = if transposed { (1, stride) } else { (stride, 1) };
         Self { data, row_stride, col_stride }
     }
+
+    fn at(&self, row: usize, col: usize) -> *mut f32 {
+        self.data.wrapping_add(row * self.row_stride + col * self.col_stride)
+    }
 }
 
-/// `gemm` cuts the sum over `k` by the shape alone, so the thread count changes no bit.
+/// How many parts the `m × n` output is cut into along each side, so that every thread gets one as square as can be.
+fn grid(sides: [usize; 2], k: usize, threads: usize) -> [usize; 2] {
+    let mut best = [1, 1];
+    if sides.contains(&1) || (sides[0] * sides[1]).saturating_mul(k) < PARALLEL_WORK {
+        return best;
+    }
+    let most = sides.map(|side| (side / SMALLEST_PART).max(1));
+    let cost = |[down, across]: [usize; 2]| (Reverse(down * across), sides[0] / down + sides[1] / across);
+    for down in 1..=most[0].min(threads) {
+        best = std::cmp::min_by_key(best, [down, (threads / down).min(most[1])], |&parts| cost(parts));
+    }
+    best
+}
+
+/// Each thread multiplies its own part of the output, so that none waits while another packs an operand.
+/// `gemm` cuts the sum over `k` by that length alone, so the thread count changes no bit.
 ///
 /// # Safety
 /// `a`, `b` and `out` must be `m × k`, `k × n` and `m × n` matrices, and nothing else may touch `out`.
 unsafe fn gemm(pool: &Pool, [m, n, k]: [usize; 3], matrices: [Strided; 3], write: Write) {
-    let run = move |parallelism| {
-        let [a, b, out] = matrices;
+    let [down, across] = grid([m, n], k, pool.0.count());
+    let part = |len: usize, parts: usize, index: usize| {
+        let edge = |index: usize| if index == parts { len } else { len * index / parts / 16 * 16 };
+        edge(index)..edge(index + 1)
+    };
+    pool.0.for_each(down * across, |index| {
+        let (rows, cols, [a, b, out]) = (part(m, down, index / across), part(n, across, index % across), &matrices);
         let [[a_rs, a_cs], [b_rs, b_cs], [out_rs, out_cs]] =
             matrices.map(|x| [x.row_stride as isize, x.col_stride as isize]);
         let (gemm, add) = (gemm_f32::gemm::f32::get_gemm_fn(), write == Write::Add);
         // Its kernels want contiguous columns in the output, so it is given outᵀ = bᵀ·aᵀ.
-        // SAFETY: passed on to the caller.
+        // SAFETY: the parts lie inside the caller's matrices, and no two tasks share an element of `out`.
         #[rustfmt::skip]
         unsafe {
             gemm(
-                n, m, k,
-                out.data, out_rs, out_cs, add,
-                b.data, b_rs, b_cs,
-                a.data, a_rs, a_cs,
-                1.0, 1.0, false, false, false, parallelism,
+                cols.len(), rows.len(), k,
+                out.at(rows.start, cols.start), out_rs, out_cs, add,
+                b.at(0, cols.start), b_rs, b_cs,
+                a.at(rows.start, 0), a_rs, a_cs,
+                1.0, 1.0, false, false, false, Parallelism::None,
             );
         };
-    };
-    match pool.0.count() {
-        threads @ 2.. if (m * n).saturating_mul(k) >= PARALLEL_WORK => {
-            pool.0.install(move || run(Parallelism::Rayon(threads)))
-        }
-        _ => run(Parallelism::None),
-    }
+    });
 }
 
 struct Input {

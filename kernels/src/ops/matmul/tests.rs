@@ -54,8 +54,8 @@ on_both_devices!(products_match_f64_for_every_layout_and_type);
 
 #[test]
 fn threads_and_alignment_change_no_bit_on_a_cpu() {
-    let runs = results(&Device::cpu_with_threads(3), |lab| {
-        for [m, n, k] in [[67, 131, 1100], [900, 70, 50], [2, 3000, 600]] {
+    let runs = results(&Device::cpu_with_threads(4), |lab| {
+        for [m, n, k] in [[67, 131, 1100], [201, 293, 600], [900, 70, 50], [2, 3000, 600]] {
             let (x, w, dy) = (lab.random([m, k], 1.0), lab.random([n, k], 1.0), lab.random([m, n], 1.0));
             for (a, b) in
                 [(x.view().into(), w.view().t()), (dy.view().into(), w.view().into()), (dy.view().t(), x.view().into())]
@@ -67,7 +67,7 @@ fn threads_and_alignment_change_no_bit_on_a_cpu() {
             }
         }
     });
-    assert!(runs.iter().all(|[three, one]| three == one));
+    assert!(runs.iter().all(|[four, one]| four == one));
 }
 
 #[test]
