@@ -92,8 +92,8 @@ pub use flatshard_kernels::{
 /// arithmetic is in fp32.
 pub mod ops {
     pub use flatshard_kernels::ops::{
-        FP8_MULTIPLE, IGNORED, add_bias, convert, cross_entropy, dequantise, embedding, embedding_backward, fill,
-        fill_normal, fit_scale, gelu, gelu_backward, matmul, quantise, sum_rows, swiglu, swiglu_backward, transpose,
+        FP8_MULTIPLE, IGNORED, add_bias, convert, cross_entropy, dequantize, embedding, embedding_backward, fill,
+        fill_normal, fit_scale, gelu, gelu_backward, matmul, quantize, sum_rows, swiglu, swiglu_backward, transpose,
     };
 }
 

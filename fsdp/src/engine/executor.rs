@@ -188,9 +188,9 @@ impl Executor {
             Action::Seal { bucket, grad } => {
                 self.ledger.borrow_mut().seal(&self.plan, bucket, stream, self.view(grad)?)
             }
-            Action::Refresh(_) | Action::FitScales | Action::Quantise if !self.stale => Ok(()),
+            Action::Refresh(_) | Action::FitScales | Action::Quantize if !self.stale => Ok(()),
             Action::FitScales => self.fit_scales(stream),
-            Action::Quantise => self.quantise(stream),
+            Action::Quantize => self.quantize(stream),
             Action::Collective(call) | Action::Refresh(call) => self.communicate(stream, call),
             Action::Convert { from, to, write } => ops::convert(stream, self.view(from)?, self.view(to)?, write),
             Action::SumSlices { from, to, write, inner } => {

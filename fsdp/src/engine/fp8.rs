@@ -23,7 +23,7 @@ impl Executor {
     }
 
     /// Settles the scales, and rounds this rank's main weights into its part of the compute weights.
-    pub(super) fn quantise(&self, stream: &Stream) -> Result<()> {
+    pub(super) fn quantize(&self, stream: &Stream) -> Result<()> {
         let (plan, width) = (&self.plan, self.plan.scales.len);
         let candidates = self.view(plan.candidate_scales)?.reshape(plan.candidate_scales.len / width, width)?;
         ops::largest_scales(stream, candidates, self.view(plan.scales)?)?;
@@ -31,7 +31,7 @@ impl Executor {
             let buffers = &plan.buffers[bucket];
             for piece in plan.pieces(bucket, buffers.main.range()) {
                 let [main, weights] = [buffers.main, buffers.weights].map(|held| self.view(held.at(&piece.in_bucket)));
-                ops::quantise(
+                ops::quantize(
                     stream,
                     main?,
                     self.scale(plan.scales, plan.layout.params[piece.param].scale)?,

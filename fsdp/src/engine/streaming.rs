@@ -60,7 +60,7 @@ impl Fsdp {
             if executor.stale && plan.layout.scales > 0 {
                 executor.fit_scales(stream)?;
                 Collective::of_scales(plan).map_or(Ok(()), |call| executor.communicate(stream, call))?;
-                executor.quantise(stream)?;
+                executor.quantize(stream)?;
             }
             for (bucket, layout) in plan.layout.buckets.iter().enumerate() {
                 let (held, cut) = (plan.buffers[bucket].weights, plan.cuts[bucket].weights);

@@ -16,7 +16,7 @@ pub(super) fn operations(plan: &Plan, pass: Pass, rounds: usize) -> Vec<Op> {
     order.iter().for_each(|&bucket| builder.push(Lane::Update, Action::Updated(bucket)));
     builder.push(Lane::Compute, Action::Begin);
     if plan.layout.scales > 0 {
-        builder.quantise();
+        builder.quantize();
     }
     // A pooled bucket is refreshed just before its first gather instead, which then waits for no other.
     let mut waits_for_gather = vec![false; buckets];
@@ -63,10 +63,10 @@ impl Builder<'_> {
     }
 
     /// On the compute lane, which has nothing to do until the first weights are ready.
-    fn quantise(&mut self) {
+    fn quantize(&mut self) {
         self.push(Lane::Compute, Action::FitScales);
         Collective::of_scales(self.plan).into_iter().for_each(|call| self.push(Lane::Compute, Action::Refresh(call)));
-        self.push(Lane::Compute, Action::Quantise);
+        self.push(Lane::Compute, Action::Quantize);
     }
 
     fn refresh(&mut self, bucket: usize) {

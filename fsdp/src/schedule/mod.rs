@@ -95,7 +95,7 @@ pub(crate) enum Action {
     /// After main weights have changed: finds the FP8 scales that this rank's part of them needs.
     FitScales,
     /// Then, with every rank's scales: rounds them to FP8.
-    Quantise,
+    Quantize,
     /// The caller's code, or nothing if this rank skips the visit.
     Visit {
         round: usize,
@@ -176,7 +176,7 @@ impl Schedule {
             }
             Action::Begin => (vec![], vec![plan.totals], false),
             Action::FitScales => (mains().collect(), vec![plan.own_candidate_scales()], false),
-            Action::Quantise => {
+            Action::Quantize => {
                 let weights = fp8().map(|buffers| buffers.weights.at(&buffers.main.range()));
                 (mains().chain([plan.candidate_scales]).collect(), weights.chain([plan.scales]).collect(), false)
             }
@@ -220,7 +220,7 @@ impl Schedule {
             Action::Updated(bucket) => format!("the update of {}", plan.unit_name(bucket)),
             Action::Begin => "the start of the step".into(),
             Action::FitScales => "the search for the FP8 scales".into(),
-            Action::Quantise => "the rounding of weights to FP8".into(),
+            Action::Quantize => "the rounding of weights to FP8".into(),
             Action::Visit { round, position } => {
                 format!("{} in round {round}", plan.spec.describe(plan.route(self.pass).stops[position].visit))
             }

@@ -110,7 +110,7 @@ impl Case {
             let (param, copy) =
                 (weight.param(), cut(&buffers.outputs[1], 0, weight.view().rows(), weight.view().cols())?);
             match weight.scale() {
-                Some(scale) => ops::dequantise(weight.stream(), weight.view(), scale, copy),
+                Some(scale) => ops::dequantize(weight.stream(), weight.view(), scale, copy),
                 None => ops::convert(weight.stream(), weight.view(), copy, Write::Set),
             }?;
             let want = &reference.weights[param.index][weight.range()];
@@ -246,7 +246,7 @@ impl Buffers {
         if let Some(scale) = unit.weight_scale(task.param)? {
             // A GPU multiplies no FP8 matrices of odd sizes.
             let widened = cut(&self.widened, 0, weight.rows(), weight.cols())?;
-            ops::dequantise(unit.stream(), weight, scale, widened)?;
+            ops::dequantize(unit.stream(), weight, scale, widened)?;
             weight = widened;
         }
         ops::matmul(unit.stream(), x, weight.t(), y, Write::Set)?;

@@ -12,7 +12,7 @@ fn seen(fsdp: &mut Fsdp, unit: UnitId, param: ParamId) -> Result<(Vec<f32>, Vec<
     let seen = evaluation.micro_batch()?.forward(unit, |unit| {
         let (weight, scale) = (unit.weight(param)?, unit.weight_scale(param)?.unwrap());
         let values = device.zeros(DType::F32, weight.rows(), weight.cols())?;
-        ops::dequantise(unit.stream(), weight, scale, values.view())?;
+        ops::dequantize(unit.stream(), weight, scale, values.view())?;
         Ok((unit.stream().read(scale)?, unit.stream().read(values.view())?))
     })?;
     evaluation.finish(1).map(|_| seen)

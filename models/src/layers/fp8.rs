@@ -1,6 +1,6 @@
 //! A linear layer's three matmuls in FP8. Each tensor gets the scale that fits its present values.
 //!
-//! A GPU multiplies FP8 only as `a · bᵀ`, so the input and the output's gradient are quantised in both layouts, and the
+//! A GPU multiplies FP8 only as `a · bᵀ`, so the input and the output's gradient are quantized in both layouts, and the
 //! weight is transposed for one of the two passes.
 
 use flatshard_fsdp::{BackwardUnit, Element, ParamId, Unit};
@@ -105,9 +105,9 @@ impl<'a> Fp8Linear<'a> {
         Ok(Some(Self { unit, frame, id, input_major, weight_scale, transposed_input, input_scale, gradient_scale }))
     }
 
-    /// Quantises the input, whose scale has been fitted.
+    /// Quantizes the input, whose scale has been fitted.
     pub fn take_input(&self, x: View) -> Result<()> {
-        ops::quantise(self.unit.stream(), x, self.input_scale, self.plain(x.cols())?, Some(self.transposed_input))
+        ops::quantize(self.unit.stream(), x, self.input_scale, self.plain(x.cols())?, Some(self.transposed_input))
     }
 
     /// Multiplies the input that was taken last.
@@ -120,7 +120,7 @@ impl<'a> Fp8Linear<'a> {
     pub fn backward(&self, unit: &BackwardUnit, dy: View, dx: View) -> Result<()> {
         let (stream, plain, slot) = (unit.stream(), self.plain(dy.cols())?, self.frame.shared.fp8.transposed_gradient);
         let transposed = corner(self.frame, slot, dy.cols(), padded_tokens(self.frame))?;
-        ops::quantise(stream, dy, self.gradient_scale, plain, Some(transposed))?;
+        ops::quantize(stream, dy, self.gradient_scale, plain, Some(transposed))?;
         ops::matmul(stream, plain.scaled(self.gradient_scale), self.weight(!self.input_major)?.t(), dx, Write::Set)?;
         let (dy, x) = (transposed.scaled(self.gradient_scale).t(), self.transposed_input.scaled(self.input_scale).t());
         let (left, right) = if self.input_major { (x, dy) } else { (dy, x) };

@@ -97,7 +97,7 @@ impl Linear {
     }
 }
 
-/// What is left of a layer's backward pass. In FP8 nothing is, since the quantised input was kept.
+/// What is left of a layer's backward pass. In FP8 nothing is, since the quantized input was kept.
 #[must_use]
 pub(super) struct WeightGradient<'a>(Option<(&'a Linear, View<'a>)>);
 

@@ -45,7 +45,7 @@ impl Mlp {
         self.down.multiply(unit, fp8, frame.rows(frame.shared.activated)?, frame.rows(frame.shared.residual)?)
     }
 
-    /// What the backward pass needs of that: in FP8, the quantised activation.
+    /// What the backward pass needs of that: in FP8, the quantized activation.
     pub fn recompute_down(&self, unit: &Unit, frame: Frame, saved: &Saved) -> Result<()> {
         self.down.fp8(unit, frame, saved)?.map_or(Ok(()), |fp8| activate(unit, frame, saved, Some(&fp8)))
     }

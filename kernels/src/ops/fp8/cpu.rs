@@ -36,14 +36,14 @@ vectorised! {
         (((largest + 0x1f_ffff) >> 23).max(9) - 8) << 23
     }
 
-    pub(super) fn quantise(values: &[f32], scale: f32, codes: &mut [u8]) {
+    pub(super) fn quantize(values: &[f32], scale: f32, codes: &mut [u8]) {
         let factor = if scale == 0.0 { 0.0 } else { scale.recip() };
         for (value, code) in values.iter().zip(codes) {
             *code = encode(value * factor);
         }
     }
 
-    pub(in crate::ops) fn dequantise(codes: &[u8], scale: f32, values: &mut [f32]) {
+    pub(in crate::ops) fn dequantize(codes: &[u8], scale: f32, values: &mut [f32]) {
         for (code, value) in codes.iter().zip(values) {
             *value = decode(*code) * scale;
         }

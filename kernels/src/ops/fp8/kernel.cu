@@ -61,12 +61,12 @@ extern "C" __global__ void largest_scales(Matrix<u32> candidates, u32* scales, I
     scales[col] = largest;
 }
 
-extern "C" __global__ void quantise(Matrix<T> src, const float* scale, Matrix<u8> out, Index rows, Index cols) {
+extern "C" __global__ void quantize(Matrix<T> src, const float* scale, Matrix<u8> out, Index rows, Index cols) {
     const Spot<> at(rows, cols);
     store_bytes(out.at(at.row, at.col), encode(load(src.at(at.row, at.col), at.count), inverse(scale)), at.count);
 }
 
-extern "C" __global__ void dequantise(Matrix<u8> src, const float* scale, Matrix<T> out, Index rows, Index cols) {
+extern "C" __global__ void dequantize(Matrix<u8> src, const float* scale, Matrix<T> out, Index rows, Index cols) {
     const Spot<> at(rows, cols);
     const uint2 bytes = load_bytes(src.at(at.row, at.col), at.count);
     float values[8];
@@ -115,7 +115,7 @@ struct Square {
     }
 };
 
-extern "C" __global__ void __launch_bounds__(256) quantise_and_transpose(
+extern "C" __global__ void __launch_bounds__(256) quantize_and_transpose(
     Matrix<T> src, const float* scale, Matrix<u8> out, Matrix<u8> transposed, Index rows, Index cols, Index padded_rows) {
     Square square(cols);
     const int count = inside(square.col, cols);

@@ -72,8 +72,8 @@ pub fn largest_scales(stream: &Stream, candidates: View, scales: View) -> Result
 /// Rounds `src / scale` to FP8 in `out`, and in `transposed` too if there is one.
 ///
 /// `transposed` may have more columns than `src` has rows, to reach a multiple of [`FP8_MULTIPLE`]; they get zeros.
-pub fn quantise(stream: &Stream, src: View, scale: View, out: View, transposed: Option<View>) -> Result<()> {
-    let (check, rows, cols) = (&Check::new("quantise", stream), src.rows(), src.cols());
+pub fn quantize(stream: &Stream, src: View, scale: View, out: View, transposed: Option<View>) -> Result<()> {
+    let (check, rows, cols) = (&Check::new("quantize", stream), src.rows(), src.cols());
     check_conversion(check, [("src", src), ("out", out)], scale)?;
     check.output("out", out)?;
     if let Some(transposed) = transposed {
@@ -84,9 +84,9 @@ pub fn quantise(stream: &Stream, src: View, scale: View, out: View, transposed: 
     if let Some(cuda) = stream.cuda() {
         let (dtype, scale, [from, to]) = (src.dtype(), address(scale), [src, out].map(Matrix::of));
         let Some(transposed) = transposed else {
-            return SOURCE.kernel("quantise", dtype).over(cuda, src, 8, &[&from, &scale, &to, &rows, &cols]);
+            return SOURCE.kernel("quantize", dtype).over(cuda, src, 8, &[&from, &scale, &to, &rows, &cols]);
         };
-        let (kernel, padded) = (SOURCE.kernel("quantise_and_transpose", dtype), transposed.cols());
+        let (kernel, padded) = (SOURCE.kernel("quantize_and_transpose", dtype), transposed.cols());
         let arguments: [&dyn KernelArg; _] = [&from, &scale, &to, &Matrix::of(transposed), &rows, &cols, &padded];
         return kernel.launch(cuda, squares(transposed), 256, &arguments);
     }
@@ -94,7 +94,7 @@ pub fn quantise(stream: &Stream, src: View, scale: View, out: View, transposed: 
     on_cpu(stream, move |pool| {
         pool.for_pieces(src.shape(), PIECE, |row, cols, [buffer]| {
             let values = src.read(row, cols.start, buffer);
-            out.modify(row, cols, |codes| cpu::quantise(values, scale.scalar(), codes));
+            out.modify(row, cols, |codes| cpu::quantize(values, scale.scalar(), codes));
         });
         transposed.iter().for_each(|transposed| transpose_on_cpu(pool, &out, transposed));
         Ok(())
@@ -102,19 +102,19 @@ pub fn quantise(stream: &Stream, src: View, scale: View, out: View, transposed: 
 }
 
 /// Writes the values of an FP8 tensor to `out`, of any floating-point type.
-pub fn dequantise(stream: &Stream, src: View, scale: View, out: View) -> Result<()> {
-    let check = &Check::new("dequantise", stream);
+pub fn dequantize(stream: &Stream, src: View, scale: View, out: View) -> Result<()> {
+    let check = &Check::new("dequantize", stream);
     check_conversion(check, [("out", out), ("src", src)], scale)?;
     check.output("out", out)?;
     if let Some(cuda) = stream.cuda() {
-        let (kernel, [from, to]) = (SOURCE.kernel("dequantise", out.dtype()), [src, out].map(Matrix::of));
+        let (kernel, [from, to]) = (SOURCE.kernel("dequantize", out.dtype()), [src, out].map(Matrix::of));
         return kernel.over(cuda, out, 8, &[&from, &address(scale), &to, &out.rows(), &out.cols()]);
     }
     let [src, scale, out] = Rows::all([src, scale, out]);
     on_cpu(stream, move |pool| {
         pool.for_pieces(src.shape(), PIECE, |row, cols, [buffer]| {
             let codes = src.slice(row, cols.clone());
-            out.overwrite(row, cols, buffer, |values| cpu::dequantise(codes, scale.scalar(), values));
+            out.overwrite(row, cols, buffer, |values| cpu::dequantize(codes, scale.scalar(), values));
         });
         Ok(())
     })

@@ -24,25 +24,25 @@ fn scale_for(values: &[f64]) -> f64 {
 }
 
 /// FP8 tensors, whose transpose starts as NaN.
-struct Quantised {
+struct Quantized {
     scale: Tensor,
     plain: Tensor,
     transposed: Tensor,
 }
 
-fn quantised(device: &Device, src: View) -> Quantised {
+fn quantized(device: &Device, src: View) -> Quantized {
     let (rows, cols, padded) = (src.rows(), src.cols(), src.rows().next_multiple_of(FP8_MULTIPLE));
     let (scale, plain) = (device.zeros(DType::F32, 1, 1).unwrap(), device.zeros(DType::F8E4M3, rows, cols).unwrap());
     let (stream, transposed) = (device.stream(), device.zeros(DType::F8E4M3, cols, padded).unwrap());
     stream.write(transposed.view().reinterpret(DType::U8).unwrap(), &vec![u8::MAX; cols * padded]).unwrap();
     fit_scale(stream, src, scale.view()).unwrap();
-    quantise(stream, src, scale.view(), plain.view(), Some(transposed.view())).unwrap();
-    Quantised { scale, plain, transposed }
+    quantize(stream, src, scale.view(), plain.view(), Some(transposed.view())).unwrap();
+    Quantized { scale, plain, transposed }
 }
 
 fn values(lab: &mut Lab, codes: View, scale: &Tensor) -> Vec<f64> {
     let out = lab.blank(DType::F32, [codes.rows(), codes.cols()]);
-    dequantise(lab.device.stream(), codes, scale.view(), out.view()).unwrap();
+    dequantize(lab.device.stream(), codes, scale.view(), out.view()).unwrap();
     lab.read(&out)
 }
 
@@ -52,8 +52,8 @@ fn every_code_and_every_tie_rounds_as_specified(device: &Device) {
     let inputs: Vec<f32> = steps.chain([448.0, 470.0, 1e30]).flat_map(|value| [value as f32, -value as f32]).collect();
     let (src, one) = (device.tensor(&inputs, 1, inputs.len()).unwrap(), device.tensor(&[1.0f32], 1, 1).unwrap());
     let (stream, codes) = (device.stream(), device.zeros(DType::F8E4M3, 1, inputs.len()).unwrap());
-    quantise(stream, src.view(), one.view(), codes.view(), None).unwrap();
-    dequantise(stream, codes.view(), one.view(), src.view()).unwrap();
+    quantize(stream, src.view(), one.view(), codes.view(), None).unwrap();
+    dequantize(stream, codes.view(), one.view(), src.view()).unwrap();
     let codes = stream.read::<u8>(codes.view().reinterpret(DType::U8).unwrap()).unwrap();
     for ((input, code), back) in inputs.into_iter().zip(codes).zip(stream.read::<f32>(src.view()).unwrap()) {
         assert_eq!([value_of(code), back.into()], [nearest(f64::from(input).clamp(-448.0, 448.0)); 2], "{input}");
@@ -64,8 +64,8 @@ fn a_tensor_and_its_transpose_share_the_fitted_scale(device: &Device) {
     in_every_setting(device, |lab| {
         for ([rows, cols], size) in [([1, 1], 448.0), ([5, 37], 1e-3), ([131, 136], 900.0)] {
             let src = lab.random([rows, cols], size);
-            let (Quantised { scale, plain, transposed }, factor) =
-                (quantised(&lab.device, src.view()), scale_for(&src.values));
+            let (Quantized { scale, plain, transposed }, factor) =
+                (quantized(&lab.device, src.view()), scale_for(&src.values));
             assert_eq!(lab.device.stream().read::<f32>(scale.view()).unwrap(), [factor as f32]);
             let expected: Vec<f64> = src.values.iter().map(|value| nearest(value / factor) * factor).collect();
             assert!(values(lab, plain.view(), &scale) == expected);
@@ -86,7 +86,7 @@ fn all_three_products_of_a_layer_match_f64(device: &Device) {
     results(device, |lab| {
         let (tokens, inputs, outputs, stream) = (21, 48, 32, &lab.device.stream().clone());
         let samples = [([tokens, inputs], 30.0), ([outputs, inputs], 0.01), ([tokens, outputs], 2.0)];
-        let [x, w, dy] = samples.map(|(shape, size)| quantised(&lab.device.clone(), lab.random(shape, size).view()));
+        let [x, w, dy] = samples.map(|(shape, size)| quantized(&lab.device.clone(), lab.random(shape, size).view()));
         let products = [
             ([&x.plain, &w.plain], [&x.scale, &w.scale], lab.dtype, Write::Set),
             ([&dy.plain, &w.transposed], [&dy.scale, &w.scale], lab.dtype, Write::Set),
@@ -113,10 +113,10 @@ fn all_three_products_of_a_layer_match_f64(device: &Device) {
 }
 
 fn zeros_and_a_lone_huge_value_give_no_nan_and_infinity_does(device: &Device) {
-    let ones = quantised(device, device.tensor(&[1.0f32; 256], 16, 16).unwrap().view());
+    let ones = quantized(device, device.tensor(&[1.0f32; 256], 16, 16).unwrap().view());
     let first_sums = |first: f32, rest: f32| {
         let values: [f32; 256] = std::array::from_fn(|i| if i == 0 { first } else { rest });
-        let x = quantised(device, device.tensor(&values, 16, 16).unwrap().view());
+        let x = quantized(device, device.tensor(&values, 16, 16).unwrap().view());
         let (a, b) = (x.plain.view().scaled(x.scale.view()), ones.plain.view().scaled(ones.scale.view()));
         let out = device.zeros(DType::F32, 16, 16).unwrap();
         matmul(device.stream(), a, b.t(), out.view(), Write::Set).unwrap();

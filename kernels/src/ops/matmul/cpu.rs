@@ -106,7 +106,7 @@ impl Input {
         panel.resize(rows.len() * cols.len(), 0.0);
         for (row, values) in rows.clone().zip(panel.chunks_exact_mut(cols.len())) {
             match &self.scale {
-                Some(scale) => fp8::cpu::dequantise(self.rows.slice(row, cols.clone()), scale.scalar(), values),
+                Some(scale) => fp8::cpu::dequantize(self.rows.slice(row, cols.clone()), scale.scalar(), values),
                 None => self.rows.load(row, cols.start, values),
             }
         }
