@@ -2,7 +2,7 @@
 # Builds for aarch64 Linux with the oldest supported Rust, and runs tests under qemu-user. Needs Debian and micromamba.
 #
 #   .ci/aarch64.sh          checks the library, and runs the kernels' and the collectives' tests but the slowest
-#   .ci/aarch64.sh --full   runs those too, which takes several minutes more
+#   .ci/aarch64.sh --full   runs those too, and trains with the command, which takes several minutes more
 set -euo pipefail
 cd "$(dirname "$0")/.."
 target=aarch64-unknown-linux-gnu
@@ -26,3 +26,12 @@ cargo check -q --locked --target $target --no-default-features --features models
 skipped=(processes:: launcher::)
 [ "${1:-}" = --full ] || skipped+=(1_to_8_ranks threads_and_alignment attention::tests::{common_head,many_short,odd_shapes,repeated,windows})
 cargo test -q --locked --target $target -p flatshard-kernels -p flatshard-collectives --tests -- "${skipped[@]/#/--skip=}"
+[ "${1:-}" = --full ] || exit 0
+
+CC_aarch64_unknown_linux_gnu=aarch64-linux-gnu-gcc cargo build -q --locked --target $target
+arm=("${qemu[@]}" "$CARGO_TARGET_DIR/$target/debug/flatshard")
+fixtures=tests/fixtures/models metrics=$CARGO_TARGET_DIR/metrics.jsonl
+read -ra flags -d '' < $fixtures/flags.txt || true
+"${arm[@]}" launch --nproc-per-node 2 "${arm[@]}" train --model $fixtures/llama --data-path $fixtures/tokens.npy \
+    "${flags[@]}" --metrics "$metrics"
+python3 scripts/same_losses.py "$metrics" $fixtures/llama/pytorch.jsonl
