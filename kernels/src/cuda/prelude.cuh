@@ -10,6 +10,7 @@ struct bf16 { u16 bits; };
 struct f16 { u16 bits; };
 
 #define DEVICE __device__ __forceinline__
+#define UNROLL _Pragma("unroll")
 
 DEVICE float to_float(float x) { return x; }
 DEVICE float to_float(bf16 x) { return __uint_as_float((u32)x.bits << 16); }
@@ -37,4 +38,14 @@ DEVICE u64 global_nanoseconds() {
     u64 now;
     asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
     return now;
+}
+
+DEVICE u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
+
+// Four 8 × 8 matrices of 16-bit elements from shared memory, as tensor cores take them. Each lane names one row.
+DEVICE void load_matrices(u32* to, u32 address) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                 : "r"(address)
+                 : "memory");
 }

@@ -6,12 +6,12 @@ use crate::{DType, Result, View, Write};
 /// The `kernel.cu` of one folder, with `common.cuh` in front.
 pub(super) struct Source(pub(super) Program);
 
-/// The [`Source`] beside the file that calls this.
+/// The [`Source`] beside the file that calls this, after any further headers.
 macro_rules! source {
-    ($name:literal) => {
+    ($name:literal $(, $header:literal)*) => {
         $crate::ops::launch::Source($crate::cuda::Program::new(
             $name,
-            concat!(include_str!("../common.cuh"), "#line 1\n", include_str!("kernel.cu")),
+            concat!(include_str!("../common.cuh"), $(include_str!($header),)* "#line 1\n", include_str!("kernel.cu")),
         ))
     };
 }

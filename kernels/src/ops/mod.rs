@@ -13,6 +13,7 @@ mod embedding;
 mod exact_sum;
 mod fill;
 mod fp8;
+mod hopper;
 mod launch;
 mod matmul;
 mod norm;

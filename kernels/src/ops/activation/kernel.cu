@@ -1,10 +1,3 @@
-DEVICE float sigmoid(float x) {
-    float y = 1.0f + exponential(-x);
-    if constexpr (sizeof(T) == 4) return 1.0f / y;
-    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(y));
-    return y;
-}
-
 // Raises an FP8 scale to fit the values as they are stored. Beyond the matrix they are zero.
 DEVICE void fit_rounded(float* scale, const float (&a)[8], const float (&b)[8]) {
     Largest exact, rounded;
@@ -17,7 +10,7 @@ extern "C" __global__ void swiglu(Matrix<T> gate_up, Matrix<T> out, Index rows, 
     const Spot<> at(rows, cols);
     const auto gate = load(gate_up.at(at.row, at.col), at.count), up = load(gate_up.at(at.row, cols + at.col), at.count);
     float product[8];
-    EACH(i, 8) product[i] = gate[i] * sigmoid(gate[i]) * up[i];
+    EACH(i, 8) product[i] = Gated(gate[i], up[i]).output();
     store(out.at(at.row, at.col), product, at.count);
     if (scale) fit_rounded(scale, product, product);
 }
@@ -29,10 +22,8 @@ extern "C" __global__ void swiglu_backward(
     const auto d = load(d_out.at(at.row, at.col), at.count);
     float d_gate[8], d_up[8], product[8];
     EACH(i, 8) {
-        const float s = sigmoid(gate[i]), silu = gate[i] * s;
-        d_gate[i] = d[i] * up[i] * fmaf(silu, 1.0f - s, s);
-        d_up[i] = d[i] * silu;
-        product[i] = silu * up[i];
+        const Gated unit(gate[i], up[i]);
+        d_gate[i] = unit.d_gate(d[i]), d_up[i] = unit.d_up(d[i]), product[i] = unit.output();
     }
     store(gate_up.at(at.row, at.col), d_gate, at.count);
     store(gate_up.at(at.row, cols + at.col), d_up, at.count);

@@ -10,7 +10,7 @@ use super::launch::{Matrix, Source, address, source};
 use super::rows::{PIECE, Rows, on_cpu};
 use crate::{Result, Stream, View};
 
-pub(super) static SOURCE: Source = source!("activation");
+pub(super) static SOURCE: Source = source!("activation", "math.cuh");
 
 /// `out = silu(gate) * up`, where each row of `gate_up` is `[gate | up]`.
 pub fn swiglu(stream: &Stream, gate_up: View, out: View) -> Result<()> {

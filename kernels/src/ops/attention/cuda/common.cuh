@@ -1,7 +1,6 @@
 // What all attention kernels share. `T` is the element type, `D` the head size, and `ALIGNED` says that every head of
 // every row starts and ends on a multiple of 16 bytes.
 
-#define UNROLL _Pragma("unroll")
 #define MINUS_INFINITY __int_as_float(0xff800000)
 
 constexpr float LOG2_E = 1.4426950408889634f;

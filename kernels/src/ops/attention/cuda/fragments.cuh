@@ -7,8 +7,6 @@ DEVICE constexpr int column_of(int i) { return i / 4 * 8 + i % 2; }
 DEVICE int lane_row() { return threadIdx.x % 32 / 4; }
 DEVICE int lane_column() { return threadIdx.x % 4 * 2; }
 
-DEVICE u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
-
 DEVICE float fast_exp2(float x) {
     asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
     return x;
@@ -24,13 +22,6 @@ DEVICE u32 pack_pair(float low, float high) {
 template <int N>
 DEVICE void pack_operand(const float (&values)[N], u32 (&operand)[N / 2]) {
     UNROLL for (int i = 0; i < N / 2; i++) operand[i] = pack_pair(values[2 * i], values[2 * i + 1]);
-}
-
-DEVICE void load_matrices(u32* to, u32 address) {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
-                 : "r"(address)
-                 : "memory");
 }
 
 // Which columns a thread's two rows meet.

@@ -1,23 +1,20 @@
 //! The launch of Hopper's kernels, which cover 16-bit heads of 64 and 128 elements.
 
-use std::ffi::{c_int, c_uint};
-use std::sync::OnceLock;
-
 use bytemuck::{Pod, Zeroable};
 
 use super::Variant;
 use super::args::{Args, Matrix};
-use crate::cuda::driver::Handle;
-use crate::cuda::libraries::{self, Library};
-use crate::cuda::{Allocation, CudaStream, Launch, Program};
+use crate::cuda::{CudaStream, Launch, Program};
 use crate::ops::attention::Shape;
-use crate::{DType, Error, Result};
+use crate::ops::hopper::{SHARED_BYTES, TensorMap, item_counter};
+use crate::{DType, Result};
 
 macro_rules! source {
     ($file:literal) => {
         concat!(
             include_str!("common.cuh"),
             include_str!("fragments.cuh"),
+            include_str!("../../hopper/common.cuh"),
             include_str!("hopper.cuh"),
             include_str!("hopper_items.cuh"),
             include_str!($file)
@@ -28,8 +25,6 @@ macro_rules! source {
 const FORWARD: Program = Program::new("attention_hopper_forward", source!("hopper_forward.cu"));
 const BACKWARD: Program = Program::new("attention_hopper_backward", source!("hopper_backward.cu"));
 
-/// All that a block can have, since each multiprocessor runs one.
-const SHARED_BYTES: usize = 227 << 10;
 /// How much of what blocks stream can be counted on to stay in the L2 cache.
 const CACHED_BYTES: usize = 20 << 20;
 
@@ -114,13 +109,13 @@ impl Tiling {
             let (pairs, pair_bytes) = (shape.batch * shape.kv_heads, streamed_heads * shape.seq * shape.head_dim * 2);
             pairs.div_ceil((pairs * pair_bytes).div_ceil(CACHED_BYTES)) as u32
         };
-        let map = |matrix, heads| TensorMap::new(gpu, shape, matrix, heads);
+        let map = |matrix, heads| tensor_map(gpu, shape, matrix, heads);
         Ok(Self {
             q: map(args.q, shape.heads)?,
             k: map(args.k, shape.kv_heads)?,
             v: map(args.v, shape.kv_heads)?,
             d_out: if args.d_out.address == 0 { TensorMap::zeroed() } else { map(args.d_out, shape.heads)? },
-            next_item: gpu.attachment(|| ItemCounter::new(gpu))?.0.address(),
+            next_item: item_counter(gpu)?,
             query_section: section(2),
             key_section: section(2 * shape.group()),
             padding: [0; 12],
@@ -128,64 +123,7 @@ impl Tiling {
     }
 }
 
-/// Where blocks draw their work. Kernels leave it at zero, and those of one stream never run at once.
-struct ItemCounter(Allocation);
-
-impl ItemCounter {
-    fn new(gpu: &CudaStream) -> Result<Self> {
-        let (counter, stream) = (gpu.context().allocate(4)?, Handle(gpu.handle()));
-        // SAFETY: the four bytes were just allocated.
-        gpu.context().call("zeroing", |driver| unsafe { (driver.cuMemsetD8Async)(counter.address(), 0, 4, stream) })?;
-        Ok(Self(counter))
-    }
-}
-
-/// A `CUtensorMap`.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C, align(64))]
-struct TensorMap([u64; 16]);
-
-crate::library_functions! {
-    struct TensorMaps {
-        fn cuTensorMapEncodeTiled(
-            *mut TensorMap, c_int, c_uint, u64, *const u64, *const u64, *const u32, *const u32, c_int, c_int, c_int, c_int
-        ) -> c_int;
-    }
-}
-
-impl TensorMap {
-    fn new(gpu: &CudaStream, shape: Shape, matrix: Matrix, heads: usize) -> Result<Self> {
-        const U16: c_int = 1;
-        const NOT_INTERLEAVED: c_int = 0;
-        const SWIZZLE_128_BYTES: c_int = 3;
-        const PROMOTE_128_BYTES: c_int = 2;
-        const FILL_WITH_ZEROS: c_int = 0;
-        static FUNCTIONS: OnceLock<Result<TensorMaps>> = OnceLock::new();
-        let functions = FUNCTIONS.get_or_init(|| TensorMaps::bind(libraries::load(Library::Driver)?));
-        let encode = functions.as_ref().map_err(Error::clone)?.cuTensorMapEncodeTiled;
-
-        let sizes = [heads * shape.head_dim, shape.seq, shape.batch].map(|size| size as u64);
-        let (strides, tile, steps) = ([2 * matrix.stride, 2 * matrix.stride * sizes[1]], [64, 64, 1], [1, 1, 1]);
-        let mut map = Self::zeroed();
-        // SAFETY: the arrays have the lengths that three dimensions call for, and the map is aligned.
-        gpu.context().call("describing attention's tiles", |_| unsafe {
-            let (sizes, strides, tile, steps) = (sizes.as_ptr(), strides.as_ptr(), tile.as_ptr(), steps.as_ptr());
-            let (swizzle, promote, fill) = (SWIZZLE_128_BYTES, PROMOTE_128_BYTES, FILL_WITH_ZEROS);
-            encode(
-                &mut map,
-                U16,
-                3,
-                matrix.address,
-                sizes,
-                strides,
-                tile,
-                steps,
-                NOT_INTERLEAVED,
-                swizzle,
-                promote,
-                fill,
-            )
-        })?;
-        Ok(map)
-    }
+fn tensor_map(gpu: &CudaStream, shape: Shape, matrix: Matrix, heads: usize) -> Result<TensorMap> {
+    let sizes = [heads * shape.head_dim, shape.seq, shape.batch];
+    TensorMap::new(gpu, matrix.address, DType::BF16, &sizes, matrix.stride as usize, 64)
 }

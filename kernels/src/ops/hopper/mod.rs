@@ -1,0 +1,80 @@
+//! What Hopper's persistent kernels, attention and the matmul, need from the host.
+
+use std::ffi::{c_int, c_uint};
+use std::sync::OnceLock;
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::cuda::driver::Handle;
+use crate::cuda::libraries::{self, Library};
+use crate::cuda::{Allocation, CudaStream};
+use crate::{DType, Error, Result};
+
+/// All that a block can have, since each multiprocessor runs one.
+pub(super) const SHARED_BYTES: usize = 227 << 10;
+
+/// Where blocks draw their work. Kernels leave it at zero, and those of one stream never run at once.
+pub(super) fn item_counter(gpu: &CudaStream) -> Result<u64> {
+    struct Counter(Allocation);
+    let counter = gpu.attachment(|| {
+        let (counter, stream) = (gpu.context().allocate(4)?, Handle(gpu.handle()));
+        // SAFETY: the four bytes were just allocated.
+        gpu.context().call("zeroing", |driver| unsafe { (driver.cuMemsetD8Async)(counter.address(), 0, 4, stream) })?;
+        Ok(Counter(counter))
+    })?;
+    Ok(counter.0.address())
+}
+
+/// A `CUtensorMap`.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C, align(64))]
+pub(super) struct TensorMap([u64; 16]);
+
+crate::library_functions! {
+    struct TensorMaps {
+        fn cuTensorMapEncodeTiled(
+            *mut TensorMap, c_int, c_uint, u64, *const u64, *const u64, *const u32, *const u32, c_int, c_int, c_int, c_int
+        ) -> c_int;
+    }
+}
+
+impl TensorMap {
+    /// Describes columns, rows and perhaps batches of them, with `stride` elements from each row to the next. They move
+    /// in swizzled panels of `panel_rows` × 128 bytes. What lies outside reads as zeros, and is not written.
+    ///
+    /// Of `dtype` it matters only whether it is fp32 or has 16 bits.
+    pub(super) fn new(
+        gpu: &CudaStream,
+        address: u64,
+        dtype: DType,
+        sizes: &[usize],
+        stride: usize,
+        panel_rows: u32,
+    ) -> Result<Self> {
+        const U16: c_int = 1;
+        const F32: c_int = 7;
+        const NOT_INTERLEAVED: c_int = 0;
+        const SWIZZLE_128_BYTES: c_int = 3;
+        const PROMOTE_128_BYTES: c_int = 2;
+        const FILL_WITH_ZEROS: c_int = 0;
+        static FUNCTIONS: OnceLock<Result<TensorMaps>> = OnceLock::new();
+        let functions = FUNCTIONS.get_or_init(|| TensorMaps::bind(libraries::load(Library::Driver)?));
+        let encode = functions.as_ref().map_err(Error::clone)?.cuTensorMapEncodeTiled;
+
+        let (element, rank) = (if dtype == DType::F32 { F32 } else { U16 }, sizes.len().min(3) as c_uint);
+        let sizes: [u64; 3] = std::array::from_fn(|axis| sizes.get(axis).map_or(1, |&size| size as u64));
+        let row_bytes = (stride * dtype.size()) as u64;
+        let (strides, steps) = ([row_bytes, row_bytes * sizes[1]], [1; 3]);
+        let panel = [128 / dtype.size() as u32, panel_rows, 1];
+        let mut map = Self::zeroed();
+        // SAFETY: the arrays have the lengths that three dimensions call for, and the map is aligned.
+        #[rustfmt::skip]
+        gpu.context().call("describing a kernel's tiles", |_| unsafe {
+            encode(
+                &mut map, element, rank, address, sizes.as_ptr(), strides.as_ptr(), panel.as_ptr(), steps.as_ptr(),
+                NOT_INTERLEAVED, SWIZZLE_128_BYTES, PROMOTE_128_BYTES, FILL_WITH_ZEROS,
+            )
+        })?;
+        Ok(map)
+    }
+}
