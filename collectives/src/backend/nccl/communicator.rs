@@ -7,22 +7,21 @@ use std::time::Duration;
 use flatshard_kernels::cuda::Context;
 use flatshard_kernels::cuda::driver::Handle;
 use flatshard_kernels::{Error, ErrorKind, Result};
-use parking_lot::Mutex;
 
+use super::guarded::Guarded;
 use super::sys::{Api, IN_PROGRESS, SUM, UniqueId, wire_type};
 use crate::collective::{Call, Collective};
 
-/// A call that has not returned after this long waits inside NCCL for a rank that is gone.
-const STUCK: Duration = Duration::from_millis(300);
+/// A call that has not returned this long after a failure waits inside NCCL for a rank that is gone. Only an abort
+/// releases it, but that frees the communicator under it, which can crash. So it is the last resort against a hang, and
+/// comes well after `World::run` has ended the process.
+const STUCK: Duration = Duration::from_secs(5);
 
 pub(crate) struct Communicator {
     api: &'static Api,
     context: Arc<Context>,
     pub(super) members: Vec<usize>,
-    /// `None` once it is ended.
-    handle: Mutex<Option<Handle>>,
-    /// Held through each call that uses the handle.
-    in_use: Mutex<()>,
+    handle: Guarded<Handle>,
 }
 
 impl Communicator {
@@ -39,13 +38,16 @@ impl Communicator {
         // SAFETY: the pointer is to a live handle, and the GPU's context is current.
         let code = unsafe { (api.ncclCommInitRank)(&mut handle, members.len() as c_int, id, index as c_int) };
         api.check("connecting the ranks", code)?;
-        Ok(Self { api, context, members, handle: Mutex::new(Some(handle)), in_use: Mutex::new(()) })
+        Ok(Self { api, context, members, handle: Guarded::new(handle) })
     }
 
     /// Queues a collective on a `CUstream` of this GPU. The first of its kind blocks while the members connect.
     pub(super) fn launch(&self, stream: Handle, call: &Call) -> Result<()> {
-        let _in_use = self.in_use.lock();
-        let comm = self.handle.lock().ok_or_else(|| Error::new(ErrorKind::Peer, "the job has ended"))?;
+        let launched = self.handle.call(|comm| self.launch_in(comm, stream, call));
+        launched.unwrap_or_else(|| Err(Error::new(ErrorKind::Peer, "the job has ended")))
+    }
+
+    fn launch_in(&self, comm: Handle, stream: Handle, call: &Call) -> Result<()> {
         self.context.enter()?;
         let (api, send, recv) = (self.api, call.send.view().address(), call.recv.view().address());
         let ((dtype, size), part) = (wire_type(call.dtype()), call.part_bytes());
@@ -76,31 +78,29 @@ impl Communicator {
 
     /// Whether NCCL's own threads have met an error, such as a broken connection.
     pub(super) fn check(&self, doing: &str) -> Result<()> {
-        let Some(_in_use) = self.in_use.try_lock() else { return Ok(()) };
-        let (Some(comm), mut state) = (*self.handle.lock(), 0) else { return Ok(()) };
+        let mut state = 0;
         // SAFETY: the communicator is alive, and the pointer is to a live integer.
-        self.api.check(doing, unsafe { (self.api.ncclCommGetAsyncError)(comm, &mut state) })?;
+        let code = self.handle.try_call(|comm| unsafe { (self.api.ncclCommGetAsyncError)(comm, &mut state) });
+        self.api.check(doing, code.unwrap_or(0))?;
         self.api.check(doing, if state == IN_PROGRESS { 0 } else { state })
     }
 
     /// Makes its kernels return at once, with garbage in their buffers, and frees it.
     pub(super) fn abort(&self) {
-        // An abort is also the one thing that releases a stuck call, so it cannot wait for that.
-        let _in_use = self.in_use.try_lock_for(STUCK);
         self.end(self.api.ncclCommAbort);
     }
 
     /// Sends what is still on its way, and frees it. Every collective must have finished.
     pub(super) fn destroy(&self) {
-        let _in_use = self.in_use.lock();
         self.end(self.api.ncclCommDestroy);
     }
 
     fn end(&self, how: unsafe extern "C" fn(Handle) -> c_int) {
-        let handle = self.handle.lock().take();
-        if let (Some(comm), Ok(_)) = (handle, self.context.enter()) {
-            // SAFETY: the communicator is alive, and taking it makes this the only end of it.
-            unsafe { how(comm) };
-        }
+        self.handle.end(STUCK, |comm| {
+            if self.context.enter().is_ok() {
+                // SAFETY: the communicator is alive, this is its only end, and no call is inside it unless it is stuck.
+                unsafe { how(comm) };
+            }
+        });
     }
 }

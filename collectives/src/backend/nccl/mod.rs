@@ -1,6 +1,7 @@
 //! Collectives between GPU processes. NCCL waits for ever, so a thread watches what is queued and aborts it.
 
 mod communicator;
+mod guarded;
 mod sys;
 
 use std::collections::VecDeque;
@@ -23,7 +24,7 @@ const POLL: Duration = Duration::from_millis(20);
 const ECHO: Duration = Duration::from_millis(500);
 /// A collective that a member has finished ends soon for all. If it outlasts a member by this much, that one never came.
 const LEFT_BEHIND: Duration = Duration::from_secs(10);
-/// How long the end of the communicators may take before they are left to the process's exit.
+/// How long the end of the communicators may take, whoever began it, before they are left to the process's exit.
 const TEARDOWN: Duration = Duration::from_secs(10);
 
 /// One rank's communicators and queued collectives.
