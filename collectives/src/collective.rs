@@ -103,7 +103,9 @@ impl Call {
         let allowed =
             if kind == Collective::AllToAll { "" } else { ", unless the smaller is this rank's part of the larger" };
         ensure!(in_place || !send.overlaps(recv), "{label}: the buffers may not overlap{allowed}");
-        Ok(Self { kind, label: label.into(), send: send.to_tensor(), recv: recv.to_tensor(), members })
+        // SAFETY: a backend queues all its work on them now, in the order of `stream`.
+        let (send, recv) = unsafe { (send.to_tensor(), recv.to_tensor()) };
+        Ok(Self { kind, label: label.into(), send, recv, members })
     }
 
     pub fn dtype(&self) -> DType {

@@ -4,11 +4,11 @@ use std::collections::{BTreeMap, HashSet};
 use std::ops::Range;
 
 use flatshard_kernels::ops::BLOCK;
-use flatshard_kernels::{DType, Error, Result, ensure};
+use flatshard_kernels::{DType, Result, ensure};
 
 use crate::mesh::{Axis, Mesh, Placement};
-use crate::spec::{Fill, Handle, ParamSpec};
-use crate::{ModelSpec, Options, ParamId, Precision, UnitId};
+use crate::spec::{Fill, ParamSpec, Stack};
+use crate::{ModelSpec, Options, Precision, UnitId};
 
 /// The most elements in a model, or in its activations: 280 trillion. It keeps all byte counts far from overflow.
 pub(crate) const MAX_ELEMENTS: usize = 1 << 48;
@@ -71,7 +71,8 @@ impl Layout {
         // which the deterministic norm relies on.
         let mut runs: BTreeMap<_, Vec<&[usize]>> = BTreeMap::new();
         for param in &spec.params {
-            let run = stack_of[param.index].map_or(std::slice::from_ref(&param.index), |stack| &spec.stacks[stack]);
+            let run =
+                stack_of[param.index].map_or(std::slice::from_ref(&param.index), |stack| &spec.stacks[stack].members);
             if run[0] == param.index {
                 let placement = if param.experts { Placement::Distinct } else { Placement::Dense };
                 let trained = run.iter().any(|&member| !spec.params[member].frozen);
@@ -102,7 +103,7 @@ impl Layout {
             buckets.push(Bucket { unit, dtype, trained, placement, len, params: runs.concat() });
         }
 
-        let stacks = spec.stacks.iter().map(|members| {
+        let stacks = spec.stacks.iter().map(|Stack { members, .. }| {
             let (first, sites) = (params[members[0]], members.iter().map(|&member| params[member]));
             match spec.params[members[0]].shape.len() {
                 0 | 1 => Site { cols: sites.map(|site| site.cols).sum(), ..first },
@@ -112,14 +113,6 @@ impl Layout {
         let first_of = |unit| buckets.partition_point(|bucket| bucket.unit.0 < unit);
         let unit_buckets = (0..spec.units.len()).map(|unit| first_of(unit)..first_of(unit + 1)).collect();
         Ok(Self { stacks: stacks.collect(), unit_buckets, buckets, params, scales, expert_group: mesh.expert_group() })
-    }
-
-    pub(crate) fn site(&self, param: ParamId) -> Result<Site> {
-        let site = match param.0 {
-            Handle::Single(index) => self.params.get(index),
-            Handle::Stack(index) => self.stacks.get(index),
-        };
-        site.copied().ok_or_else(|| Error::invalid("the parameter's id comes from another model"))
     }
 
     /// The part of a parameter inside a range of its bucket, unless there is none.
@@ -144,7 +137,7 @@ fn local_shape(param: &ParamSpec, mesh: &Mesh) -> (usize, usize) {
 }
 
 fn validate(spec: &ModelSpec, mesh: &Mesh) -> Result<()> {
-    ensure!(!spec.foreign_id, "the model was given the id of a unit or parameter of another model");
+    spec.mistake.clone().map_or(Ok(()), Err)?;
     let (mut names, mut total) = (HashSet::new(), 0usize);
     for param in &spec.params {
         let ParamSpec { name, shape, .. } = param;
@@ -170,7 +163,7 @@ fn stack_of_each_param(spec: &ModelSpec) -> Result<Vec<Option<usize>>> {
         (param.unit, param.keep_f32, param.experts, cols)
     };
     let mut stack_of = vec![None; spec.params.len()];
-    for (stack, members) in spec.stacks.iter().enumerate() {
+    for (stack, Stack { members, .. }) in spec.stacks.iter().enumerate() {
         ensure!(!members.is_empty(), "a list of adjacent parameters is empty");
         let first = &spec.params[members[0]];
         for param in members.iter().map(|&member| &spec.params[member]) {

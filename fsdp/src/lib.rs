@@ -7,6 +7,7 @@
 
 mod checkpoint;
 mod engine;
+mod ids;
 mod layout;
 mod mesh;
 mod optimizer;
@@ -21,8 +22,9 @@ mod tests;
 
 pub use checkpoint::{Checkpoint, Peers, SaveOptions, SavedCheckpoint, checkpoint_error};
 pub use engine::{BackwardUnit, Builder, Fsdp, MainGrad, MicroBatch, Perturbation, Report, Step, StreamedWeight, Unit};
+pub use ids::{ActivationId, ParamId, UnitId};
 pub use optimizer::{AdamW, Optimizer, Sgd, Shard};
 pub use options::{Keep, Options, OuterStrategy, Precision, Strategy, Wire};
 pub use plan::{MemoryKind, Plan};
 pub use schedule::Lane;
-pub use spec::{ActivationId, Element, Init, ModelSpec, ParamId, ParamSpec, UnitId, Visit};
+pub use spec::{Element, Init, ModelSpec, ParamSpec, Visit};

@@ -66,8 +66,8 @@ pub struct Shard<'a> {
 }
 
 impl Shard<'_> {
-    /// The stream to work on. It runs beside [`Device::stream`](flatshard_kernels::Device::stream), so use no other
-    /// here, and share no tensor between the two.
+    /// The stream to work on. It runs beside [`Device::stream`](flatshard_kernels::Device::stream), so each of the two
+    /// refuses what the other works on: the shard's views, and tensors of one's own.
     pub fn stream(&self) -> &Stream {
         self.stream
     }

@@ -1,24 +1,8 @@
 //! A model as the engine knows it: names and shapes, never values.
 
-use flatshard_kernels::DType;
+use flatshard_kernels::{DType, Error, Result};
 
-/// Parameters that are gathered and reduced together, such as one transformer block.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct UnitId(pub(crate) usize);
-
-/// A parameter, or several [adjacent](ModelSpec::adjacent) ones taken as one matrix.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct ParamId(pub(crate) Handle);
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Handle {
-    Single(usize),
-    Stack(usize),
-}
-
-/// A buffer that the engine plans and allocates for the model.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct ActivationId(pub(crate) usize);
+use crate::ids::{ActivationId, Handle, ParamId, Tag, UnitId, foreign};
 
 /// A parameter's first values. They depend only on the seed, its name and each element's index.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -69,8 +53,9 @@ impl Visit {
     }
 }
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug)]
 pub(crate) struct UnitSpec {
+    pub(crate) id: UnitId,
     pub(crate) name: String,
     pub(crate) opens: Vec<UnitId>,
     pub(crate) backward_without_weights: bool,
@@ -80,6 +65,7 @@ pub(crate) struct UnitSpec {
 /// What was declared of one parameter.
 #[derive(Clone, Debug)]
 pub struct ParamSpec {
+    id: ParamId,
     pub(crate) index: usize,
     pub(crate) name: String,
     pub(crate) unit: UnitId,
@@ -96,7 +82,7 @@ pub struct ParamSpec {
 impl ParamSpec {
     /// Its handle.
     pub fn id(&self) -> ParamId {
-        ParamId(Handle::Single(self.index))
+        self.id
     }
 
     /// Its name, which checkpoints use too.
@@ -121,7 +107,14 @@ impl ParamSpec {
 }
 
 #[derive(Clone, Debug)]
+pub(crate) struct Stack {
+    pub(crate) id: ParamId,
+    pub(crate) members: Vec<usize>,
+}
+
+#[derive(Clone, Debug)]
 pub(crate) struct ActivationSpec {
+    id: ActivationId,
     pub(crate) name: String,
     pub(crate) element: Element,
     pub(crate) rows: usize,
@@ -132,17 +125,35 @@ pub(crate) struct ActivationSpec {
 ///
 /// It holds only shapes, so no rank ever has the whole model. Mistakes in it are reported when it is planned or built.
 ///
-/// An id is a place in the order of declaration. It holds for every spec that is declared alike, such as a clone, and
-/// in any other spec it can name something else.
+/// An id holds for the spec that returned it, and for later clones of that. With any other spec or its engine it is an
+/// [`InvalidInput`](flatshard_kernels::ErrorKind::InvalidInput) error, even if the two were declared alike.
+///
+/// ```
+/// # extern crate self as flatshard;
+/// # pub use flatshard_fsdp::*;
+/// use flatshard::{Init, ModelSpec};
+///
+/// # fn main() {
+/// let mut spec = ModelSpec::new();
+/// let [embed, block, head] = ["embed", "block", "head"].map(|name| spec.unit(name));
+/// spec.param(embed, "embed.weight", [1000, 64], Init::normal(0.02));
+/// spec.opens(head, embed); // a tied head
+///
+/// let parts = ["q", "k", "v"].map(|name| spec.param(block, format!("block.{name}"), [64, 64], Init::normal(0.02)));
+/// let qkv = spec.adjacent(&parts); // one [192, 64] matrix, for one matmul
+/// spec.learning_rate_factor(qkv, 0.5);
+/// assert_eq!(spec.params().map(|param| param.elements()).sum::<usize>(), 1192 * 64);
+/// # }
+/// ```
 #[derive(Clone, Debug, Default)]
 pub struct ModelSpec {
     pub(crate) units: Vec<UnitSpec>,
     pub(crate) params: Vec<ParamSpec>,
-    pub(crate) stacks: Vec<Vec<usize>>,
+    pub(crate) stacks: Vec<Stack>,
     pub(crate) activations: Vec<ActivationSpec>,
     route: Option<Vec<Visit>>,
-    /// Whether an id of another spec was used.
-    pub(crate) foreign_id: bool,
+    /// The first use of another spec's id.
+    pub(crate) mistake: Option<Error>,
 }
 
 impl ModelSpec {
@@ -153,15 +164,18 @@ impl ModelSpec {
 
     /// Adds a unit. Unless a [route](Self::route) is given, units run forward in this order, and then backward.
     pub fn unit(&mut self, name: impl Into<String>) -> UnitId {
-        self.units.push(UnitSpec { name: name.into(), ..UnitSpec::default() });
-        UnitId(self.units.len() - 1)
+        let (id, name) = (UnitId(self.units.len(), Tag::new()), name.into());
+        self.units.push(UnitSpec { id, name, opens: Vec::new(), backward_without_weights: false, communicates: false });
+        id
     }
 
     /// Adds a parameter. Operations see it as a matrix whose columns are its last dimension.
     pub fn param(&mut self, unit: UnitId, name: impl Into<String>, shape: impl AsRef<[usize]>, init: Init) -> ParamId {
         self.edit_unit(unit, |_| ());
         let index = self.params.len();
+        let id = ParamId(Handle::Single(index), Tag::new());
         self.params.push(ParamSpec {
+            id,
             index,
             name: name.into(),
             unit,
@@ -174,7 +188,7 @@ impl ModelSpec {
             rate_factor: 1.0,
             weight_decay: None,
         });
-        ParamId(Handle::Single(index))
+        id
     }
 
     /// Lays parameters of one unit out without a gap, and returns them as one: matrices stacked by rows, or vectors
@@ -182,8 +196,9 @@ impl ModelSpec {
     pub fn adjacent(&mut self, params: &[ParamId]) -> ParamId {
         let mut members = Vec::new();
         params.iter().for_each(|&param| self.edit(param, |member| members.push(member.index)));
-        self.stacks.push(members);
-        ParamId(Handle::Stack(self.stacks.len() - 1))
+        let id = ParamId(Handle::Stack(self.stacks.len()), Tag::new());
+        self.stacks.push(Stack { id, members });
+        id
     }
 
     /// Excludes a parameter from training. It then has no gradient or optimizer memory, unless it is adjacent to a
@@ -238,8 +253,9 @@ impl ModelSpec {
 
     /// Adds a buffer to the memory plan. It starts as zeros, and only the caller writes it.
     pub fn activation(&mut self, name: impl Into<String>, element: Element, rows: usize, cols: usize) -> ActivationId {
-        self.activations.push(ActivationSpec { name: name.into(), element, rows, cols });
-        ActivationId(self.activations.len() - 1)
+        let id = ActivationId(self.activations.len(), Tag::new());
+        self.activations.push(ActivationSpec { id, name: name.into(), element, rows, cols });
+        id
     }
 
     /// Sets the visits of a micro-batch. A unit may come any number of times, and a micro-batch may skip any visit.
@@ -257,21 +273,30 @@ impl ModelSpec {
     }
 
     pub(crate) fn visits(&self) -> Vec<Visit> {
-        let units = || (0..self.units.len()).map(UnitId);
+        let units = || self.units.iter().map(|unit| unit.id);
         let mirrored = || units().map(Visit::Forward).chain(units().rev().map(Visit::Backward)).collect();
         self.route.clone().unwrap_or_else(mirrored)
     }
 
     /// The indices of the parameters that an id stands for.
-    pub(crate) fn members(&self, param: ParamId) -> Option<&[usize]> {
-        match param.0 {
-            Handle::Single(index) => self.params.get(index).map(|param| std::slice::from_ref(&param.index)),
-            Handle::Stack(index) => self.stacks.get(index).map(Vec::as_slice),
-        }
+    pub(crate) fn members(&self, param: ParamId) -> Result<&[usize]> {
+        let found = match param.0 {
+            Handle::Single(index) => self.params.get(index).map(|own| (own.id, std::slice::from_ref(&own.index))),
+            Handle::Stack(index) => self.stacks.get(index).map(|own| (own.id, &own.members[..])),
+        };
+        found.filter(|(id, _)| *id == param).map(|(_, members)| members).ok_or_else(|| foreign(param))
+    }
+
+    pub(crate) fn unit_spec(&self, id: UnitId) -> Result<&UnitSpec> {
+        self.units.get(id.0).filter(|unit| unit.id == id).ok_or_else(|| foreign(id))
+    }
+
+    pub(crate) fn activation_spec(&self, id: ActivationId) -> Result<&ActivationSpec> {
+        self.activations.get(id.0).filter(|activation| activation.id == id).ok_or_else(|| foreign(id))
     }
 
     pub(crate) fn describe(&self, visit: Visit) -> String {
-        let name = self.units.get(visit.unit().0).map_or("a unit of another model", |unit| &unit.name);
+        let name = self.unit_spec(visit.unit()).map_or("a unit of another model", |unit| &unit.name);
         match visit {
             Visit::Forward(_) => format!("the forward visit of {name}"),
             Visit::Backward(_) => format!("the backward visit of {name}"),
@@ -282,7 +307,14 @@ impl ModelSpec {
     pub(crate) fn settings(&self) -> Vec<(String, String)> {
         let params = self.params.iter().map(|param| {
             let ParamSpec {
-                index, name, unit: UnitId(unit), shape, init: Init(init), rate_factor, weight_decay, ..
+                index,
+                name,
+                unit: UnitId(unit, _),
+                shape,
+                init: Init(init),
+                rate_factor,
+                weight_decay,
+                ..
             } = param;
             let flags = [
                 (param.frozen, ", frozen"),
@@ -301,15 +333,15 @@ impl ModelSpec {
 
     fn edit(&mut self, param: ParamId, mut change: impl FnMut(&mut ParamSpec)) {
         match self.members(param).map(<[usize]>::to_vec) {
-            Some(members) => members.into_iter().for_each(|index| change(&mut self.params[index])),
-            None => self.foreign_id = true,
+            Ok(members) => members.into_iter().for_each(|index| change(&mut self.params[index])),
+            Err(error) => _ = self.mistake.get_or_insert(error),
         }
     }
 
     fn edit_unit(&mut self, unit: UnitId, change: impl FnOnce(&mut UnitSpec)) {
-        match self.units.get_mut(unit.0) {
-            Some(unit) => change(unit),
-            None => self.foreign_id = true,
+        match self.unit_spec(unit) {
+            Ok(_) => change(&mut self.units[unit.0]),
+            Err(error) => _ = self.mistake.get_or_insert(error),
         }
     }
 }

@@ -115,7 +115,8 @@ impl Device {
     /// A new matrix that holds `values`, row by row.
     pub fn tensor<T: Scalar>(&self, values: &[T], rows: usize, cols: usize) -> Result<Tensor> {
         let tensor = self.zeros(T::DTYPE, rows, cols)?;
-        self.stream.write(tensor.view(), values)?;
+        // SAFETY: nobody else has the tensor before the wait. So it need not belong to this stream.
+        self.stream.write(unsafe { tensor.for_all_streams() }.view(), values)?;
         self.stream.synchronize()?;
         Ok(tensor)
     }

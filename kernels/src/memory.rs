@@ -1,6 +1,6 @@
 //! Allocations, their counters, and raw access to those on the host.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use memmap2::{MmapOptions, MmapRaw};
 use parking_lot::Mutex;
@@ -35,6 +35,8 @@ pub(crate) struct Memory {
     pub(crate) ordinal: Option<usize>,
     /// The id of the device that made it.
     pub(crate) device: u64,
+    /// The id of the stream that was first given work on it.
+    pub(crate) first_stream: OnceLock<u64>,
     counted_bytes: usize,
     counters: Arc<Mutex<MemoryUse>>,
     _owner: Owner,
@@ -70,7 +72,8 @@ impl Memory {
 
     fn of(device: &Shared, address: usize, counted_bytes: usize, owner: Owner) -> Self {
         let ordinal = device.cuda.as_ref().map(|context| context.ordinal());
-        Self { address, ordinal, device: device.id, counted_bytes, counters: device.counters.clone(), _owner: owner }
+        let (first_stream, counters) = (OnceLock::new(), device.counters.clone());
+        Self { address, ordinal, device: device.id, first_stream, counted_bytes, counters, _owner: owner }
     }
 }
 

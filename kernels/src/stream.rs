@@ -1,6 +1,7 @@
 //! Ordered queues of device work.
 
 use std::ffi::c_void;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
@@ -16,8 +17,24 @@ enum Queue {
 }
 
 /// A queue of work on a device, run in order while the host goes on: a CUDA stream, or a CPU thread with its rules.
+///
+/// Clones are the same stream.
+///
+/// ```
+/// # extern crate self as flatshard;
+/// # pub use flatshard_kernels::*;
+/// # fn main() -> Result<()> {
+/// let device = flatshard::Device::cpu();
+/// let (matrix, stream) = (device.tensor(&[1.0f32, 2.0, 3.0, 4.0], 2, 2)?, device.stream());
+/// let (top, bottom) = (matrix.view().slice_rows(0..1)?, matrix.view().slice_rows(1..2)?);
+/// stream.copy(top, bottom)?; // only queued
+/// assert_eq!(stream.read::<f32>(matrix.view())?, [1.0, 2.0, 1.0, 2.0]); // waits
+/// # Ok(()) }
+/// ```
 #[derive(Clone)]
 pub struct Stream {
+    /// No other stream of the process ever has it.
+    pub(crate) id: u64,
     shared: Arc<Shared>,
     name: Arc<str>,
     queue: Arc<Queue>,
@@ -25,11 +42,17 @@ pub struct Stream {
 
 impl Stream {
     pub(crate) fn on_host(shared: &Arc<Shared>, name: &str) -> Self {
-        Self { shared: shared.clone(), name: name.into(), queue: Arc::new(Queue::Host(HostStream::new(name))) }
+        Self::new(shared, name, Queue::Host(HostStream::new(name)))
     }
 
     pub(crate) fn on_gpu(shared: &Arc<Shared>, name: &str, stream: CudaStream) -> Self {
-        Self { shared: shared.clone(), name: name.into(), queue: Arc::new(Queue::Cuda(stream)) }
+        Self::new(shared, name, Queue::Cuda(stream))
+    }
+
+    fn new(shared: &Arc<Shared>, name: &str, queue: Queue) -> Self {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+        let id = NEXT_ID.fetch_add(1, Ordering::Relaxed);
+        Self { id, shared: shared.clone(), name: name.into(), queue: Arc::new(queue) }
     }
 
     /// The `CUstream`, for launching one's own kernels, or `None` on a CPU.
@@ -90,7 +113,8 @@ impl Stream {
     pub fn copy(&self, from: View<'_>, to: View<'_>) -> Result<()> {
         // Thread ranks on one GPU copy from each other's devices, and order that with events.
         let same_gpu = self.cuda().is_some_and(|cuda| from.memory().ordinal == Some(cuda.context().ordinal()));
-        self.check_views("copy", (!same_gpu).then_some(from).as_slice(), &[to])?;
+        let from_peer = same_gpu && from.memory().device != self.shared.id;
+        self.check_views("copy", (!from_peer).then_some(from).as_slice(), &[to])?;
         let flat = from.is_contiguous() && to.is_contiguous();
         let fits = from.dtype() == to.dtype() && from.len() == to.len() && (flat || from.rows() == to.rows());
         ensure!(fits, "copy: {from:?} does not fit {to:?}");
@@ -146,13 +170,19 @@ impl Stream {
         }
     }
 
-    /// Checks that an operation's views are on this device, and that its outputs may be written.
+    /// Checks that an operation's views are this stream's to work on, and that its outputs may be written.
     pub fn check_views(&self, operation: &str, inputs: &[View<'_>], outputs: &[View<'_>]) -> Result<()> {
         for view in inputs.iter().chain(outputs) {
             // Also on one processor: nothing orders two devices' streams, so their work would race.
             ensure!(
                 view.memory().device == self.shared.id,
                 "{operation}: {view:?} is on another device than the stream: make one `Device`, and clone it"
+            );
+            ensure!(
+                view.admits(self.id),
+                "{operation}: {view:?} belongs to another stream than `{}`, and the two would race: an optimizer works \
+                 only on `Shard::stream`, and shares no tensor with the model",
+                self.name
             );
         }
         for view in outputs {
@@ -258,12 +288,24 @@ mod tests {
     fn only_a_wait_orders_two_streams(device: &Device) {
         let (slow, event) = (device.new_stream("slow").unwrap(), device.new_event().unwrap());
         let (one, cell) = (device.tensor(&[1u32], 1, 1).unwrap(), device.zeros(DType::U32, 1, 1).unwrap());
+        // SAFETY: the pause keeps the first read from the copy, and the event orders the second.
+        let cell = unsafe { cell.for_all_streams() };
         slow.delay(Duration::from_millis(400)).unwrap();
         slow.copy(one.view(), cell.view()).unwrap();
         slow.record(&event).unwrap();
         assert_eq!(device.stream().read::<u32>(cell.view()).unwrap(), [0]);
         device.stream().wait(&event).unwrap();
         assert_eq!(device.stream().read::<u32>(cell.view()).unwrap(), [1]);
+    }
+
+    fn a_tensor_belongs_to_the_first_stream_that_works_on_it(device: &Device) {
+        let (side, tensor) = (device.new_stream("side").unwrap(), device.tensor(&[1u32, 2], 1, 2).unwrap());
+        side.write(tensor.view().slice(0..1).unwrap(), &[3u32]).unwrap();
+        let (rest, own) = (tensor.view().slice(1..2).unwrap(), device.zeros(DType::U32, 1, 1).unwrap());
+        for refused in [device.stream().write(rest, &[4u32]), device.stream().copy(rest, own.view())] {
+            assert!(refused.unwrap_err().to_string().contains("belongs to another stream than `compute`"));
+        }
+        assert_eq!(side.clone().read::<u32>(tensor.view()).unwrap(), [3, 2]);
     }
 
     fn a_host_buffer_waits_for_its_copies(device: &Device) {
@@ -277,6 +319,7 @@ mod tests {
         strided_copies_move_only_their_columns,
         a_write_larger_than_the_staging_ring_arrives_whole,
         only_a_wait_orders_two_streams,
+        a_tensor_belongs_to_the_first_stream_that_works_on_it,
         a_host_buffer_waits_for_its_copies
     );
 

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use crate::memory::Memory;
-use crate::{DType, HostView, Result, ensure};
+use crate::{DType, HostView, Result, Stream, ensure};
 
 /// Whether an operation replaces its destination or adds to it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -14,6 +14,15 @@ pub enum Write {
     Set,
     /// Add to it: β = 1.
     Add,
+}
+
+/// The streams that may work on a window. Two would race, unless events order them.
+#[derive(Clone, Copy)]
+enum Users {
+    /// The one that is first given work on its allocation.
+    First,
+    Only(u64),
+    All,
 }
 
 #[derive(Clone, Copy)]
@@ -25,9 +34,12 @@ struct Window {
     cols: usize,
     stride: usize,
     writable: bool,
+    users: Users,
 }
 
 /// A row-major matrix that keeps its device memory alive. Clones share the memory.
+///
+/// It belongs to the first [`Stream`] that works on it, and any other refuses it. So no two can race for it.
 #[derive(Clone)]
 pub struct Tensor {
     memory: Arc<Memory>,
@@ -36,12 +48,23 @@ pub struct Tensor {
 
 impl Tensor {
     pub(crate) fn new(memory: Memory, dtype: DType, rows: usize, cols: usize) -> Self {
-        Self { memory: Arc::new(memory), window: Window { offset: 0, dtype, rows, cols, stride: cols, writable: true } }
+        let window = Window { offset: 0, dtype, rows, cols, stride: cols, writable: true, users: Users::First };
+        Self { memory: Arc::new(memory), window }
     }
 
     /// The whole matrix, as operations take it.
     pub fn view(&self) -> View<'_> {
         View { memory: &self.memory, window: self.window }
+    }
+
+    /// A handle on the same memory that every stream of the device accepts. Not stable.
+    ///
+    /// # Safety
+    /// Events or waits must order every write before or after all other streams' work on the same bytes. Code that
+    /// does not know this may get only views that are [lent](View::lent_to) to one stream.
+    #[doc(hidden)]
+    pub unsafe fn for_all_streams(&self) -> Self {
+        Self { memory: self.memory.clone(), window: Window { users: Users::All, ..self.window } }
     }
 }
 
@@ -181,9 +204,31 @@ impl<'a> View<'a> {
         self.memory
     }
 
-    /// An owning handle on the same window. Not stable: it would let a weight outlive its unit.
+    /// Whether the stream with this id may work on it. If it belongs to none yet, it now does to that one.
+    pub(crate) fn admits(self, stream: u64) -> bool {
+        match self.window.users {
+            Users::First => *self.memory.first_stream.get_or_init(|| stream) == stream,
+            Users::Only(only) => only == stream,
+            Users::All => true,
+        }
+    }
+
+    /// Narrows a view [for all streams](Tensor::for_all_streams) to one. Not stable.
     #[doc(hidden)]
-    pub fn to_tensor(self) -> Tensor {
+    #[must_use]
+    pub fn lent_to(self, stream: &Stream) -> Self {
+        match self.window.users {
+            Users::All => self.with(Window { users: Users::Only(stream.id), ..self.window }),
+            _ => self,
+        }
+    }
+
+    /// An owning handle on the same window. Not stable.
+    ///
+    /// # Safety
+    /// Work on it may be queued only while the view's lender allows that: a weight's bucket is reused after its visit.
+    #[doc(hidden)]
+    pub unsafe fn to_tensor(self) -> Tensor {
         Tensor { memory: self.memory.clone(), window: self.window }
     }
 

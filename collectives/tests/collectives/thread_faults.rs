@@ -145,7 +145,7 @@ fn collectives_on_two_streams_without_an_event_between_are_refused() {
         let (open, gate) = std::sync::mpsc::channel::<()>();
         other.enqueue_host(move || gate.recv().or(Ok(())));
         group.all_reduce(&other, value.view(), "first")?;
-        group.all_reduce(device.stream(), value.view(), "second")?;
+        group.all_reduce(device.stream(), device.zeros(DType::F32, 1, 1)?.view(), "second")?;
         let outcome = device.stream().synchronize();
         drop(open);
         outcome

@@ -60,14 +60,14 @@ fn on_ranks<T: Send + PartialEq + std::fmt::Debug>(ranks: usize, body: impl Fn(&
 
 /// A gradient is the compute weights plus data. Each parameter sits out some steps, and step 2 overflows.
 fn train(fsdp: &mut Fsdp, steps: u64) -> Result<()> {
-    let (params, units) = (fsdp.spec().params.clone(), fsdp.spec().units.len());
+    let (params, units) = (fsdp.spec().params.clone(), fsdp.spec().units.clone());
     let (device, world) = (fsdp.device().clone(), fsdp.world().clone());
     for _ in 0..steps {
         let (number, mine) = (fsdp.steps() as usize + 1, (world.rank()..MICRO_BATCHES).step_by(world.size()));
         let mut step = fsdp.step(mine.len())?;
         for batch in mine.clone() {
             let mut pass = step.micro_batch()?;
-            for unit in (0..units).rev().map(crate::UnitId) {
+            for unit in units.iter().rev().map(|unit| unit.id) {
                 pass.backward(unit, |visit| {
                     for param in params.iter().filter(|param| param.unit == unit && (param.index + number) % 4 != 0) {
                         let weight = visit.weight(param.id())?;

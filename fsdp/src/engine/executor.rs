@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::{Arc, OnceLock};
 
 use flatshard_collectives::{Group, World};
-use flatshard_kernels::{Activity, DType, Device, Error, ErrorKind, Event, Result, Stream, Tensor, View, Write, ops};
+use flatshard_kernels::{Activity, DType, Device, Error, ErrorKind, Event, Result, Stream, Tensor, View, ensure, ops};
 
 use super::Perturbation;
 use super::main_grad::Ledger;
@@ -20,6 +20,8 @@ pub(crate) struct Executor {
     pub(crate) device: Device,
     /// The one allocation, which holds every region of the plan.
     arena: Tensor,
+    /// Whether a pass was started and not finished.
+    in_pass: bool,
     streams: Vec<Stream>,
     pub(crate) groups: BTreeMap<Axis, Group>,
     events: Vec<Event>,
@@ -60,6 +62,8 @@ impl Executor {
         let groups = groups.collect::<Result<_>>()?;
 
         let arena = device.zeros(DType::U8, 1, plan.peak_memory_bytes()).map_err(|error| explain(error, &plan))?;
+        // SAFETY: the schedule's waits order the streams' work on it, and the caller's code gets views only from `lend`.
+        let arena = unsafe { arena.for_all_streams() };
         let streams = Lane::ALL.iter().map(|&lane| match lane {
             _ if !plan.options.overlap => Ok(device.stream().clone()),
             Lane::Compute => Ok(device.stream().clone()),
@@ -69,6 +73,7 @@ impl Executor {
             world: world.clone(),
             device: device.clone(),
             arena,
+            in_pass: false,
             streams: streams.collect::<Result<_>>()?,
             groups,
             events: plan.layout.buckets.iter().map(|_| device.new_event()).collect::<Result<_>>()?,
@@ -93,6 +98,11 @@ impl Executor {
         self.arena.view().slice_cols(region.bytes())?.reinterpret(region.dtype)
     }
 
+    /// A view for the caller's code, which no other stream than the lane's accepts.
+    pub(super) fn lend(&self, region: Region, lane: Lane) -> Result<View<'_>> {
+        Ok(self.view(region)?.lent_to(self.stream(lane)))
+    }
+
     /// Between steps, whatever reads or writes weights and optimizer state goes on [`Lane::Update`], behind the update.
     pub(crate) fn stream(&self, lane: Lane) -> &Stream {
         &self.streams[lane as usize]
@@ -105,6 +115,12 @@ impl Executor {
 
     pub(crate) fn check(&self) -> Result<()> {
         self.failure.get().or(self.half_loaded.as_ref()).map_or_else(|| self.device.check(), |error| Err(error.clone()))
+    }
+
+    /// A step's borrow keeps other calls out, unless it was leaked. They would race with what it has queued.
+    pub(super) fn check_between_passes(&self) -> Result<()> {
+        ensure!(!self.in_pass, "the last step was forgotten instead of finished: end each with `Step::finish`");
+        Ok(())
     }
 
     /// Ends this engine and every rank's waits, and returns the error to pass on.
@@ -132,6 +148,8 @@ impl Executor {
     }
 
     pub(super) fn start(&mut self, pass: Pass, rounds: usize) -> Result<Cursor> {
+        self.check_between_passes()?;
+        self.in_pass = true;
         let schedule = match self.schedules.get(&pass).filter(|schedule| schedule.rounds == rounds) {
             Some(schedule) => schedule.clone(),
             None => Arc::new(Schedule::new(&self.plan, pass, rounds)),
@@ -223,17 +241,8 @@ impl Executor {
         while cursor.next < cursor.schedule.ops.len() {
             self.run(cursor, |op| self.perform(op))?;
         }
-        self.stale = false;
+        (self.stale, self.in_pass) = (false, false);
         self.stream(Lane::Reduce).read(self.view(sums)?)
-    }
-
-    /// Rounds main weights into this rank's part of the compute weights, unless they are the same memory.
-    /// FP8 weights wait for their scales, at the start of the next pass.
-    pub(crate) fn round_weights(&self, main: Region, weights: Region) -> Result<()> {
-        if main == weights || weights.dtype == DType::F8E4M3 {
-            return Ok(());
-        }
-        ops::convert(self.stream(Lane::Update), self.view(main)?, self.view(weights)?, Write::Set)
     }
 }
 

@@ -31,7 +31,7 @@ pub use update::Report;
 use crate::checkpoint::Saver;
 use crate::optimizer::{check_non_negative, check_state_names};
 use crate::plan::Pass;
-use crate::{ActivationId, ModelSpec, Optimizer, Options, Plan};
+use crate::{ActivationId, Lane, ModelSpec, Optimizer, Options, Plan};
 
 /// Makes an [`Fsdp`].
 #[derive(Debug)]
@@ -151,10 +151,10 @@ impl Fsdp {
 
     /// A buffer that the model declared.
     pub fn activation(&self, id: ActivationId) -> Result<Tensor> {
-        let plan = self.plan();
-        let found = plan.activations.get(id.0).zip(plan.spec.activations.get(id.0));
-        let (region, spec) = found.ok_or_else(|| Error::invalid("the activation's id comes from another model"))?;
-        Ok(self.executor.view(*region)?.reshape(spec.rows, spec.cols)?.to_tensor())
+        let spec = self.spec().activation_spec(id)?;
+        let view = self.executor.lend(self.plan().activations[id.0], Lane::Compute)?.reshape(spec.rows, spec.cols)?;
+        // SAFETY: the engine never touches an activation, and only the compute stream accepts this one.
+        Ok(unsafe { view.to_tensor() })
     }
 
     /// Waits for all queued work, the last step's update included. Only timing needs it.

@@ -146,6 +146,7 @@ impl MicroBatch<'_> {
     /// The next place on the route with this visit.
     fn find(&self, visit: Visit) -> Result<usize> {
         let (plan, stops) = (&self.executor.plan, &self.executor.plan.route(self.cursor.schedule.pass).stops);
+        plan.spec.unit_spec(visit.unit())?;
         let from = match self.cursor.op().action {
             Action::Visit { round, position } if round == self.round => position,
             _ => stops.len(),

@@ -72,8 +72,8 @@ impl Fsdp {
                 for &index in &layout.params {
                     let (param, site) = (&plan.spec.params[index], plan.layout.params[index]);
                     let range = plan.layout.piece(index, &site.range()).map_or(0..0, |piece| piece.in_param);
-                    let view = executor.view(whole.at(&site.range()))?.reshape(site.rows, site.cols)?.read_only();
-                    sink(&StreamedWeight { param, range, view, scale: executor.weight_scale(site)?, stream })?;
+                    let (view, scale) = (executor.lend_weight(whole.region, site)?, executor.lend_scale(site)?);
+                    sink(&StreamedWeight { param, range, view, scale, stream })?;
                 }
             }
             stream.synchronize()?;

@@ -7,8 +7,9 @@ use flatshard_collectives::Group;
 use flatshard_kernels::{Error, Result, Stream, View, ensure, ops};
 
 use super::{Executor, MainGrad};
+use crate::layout::Site;
 use crate::mesh::Axis;
-use crate::plan::{Stop, Use, totals};
+use crate::plan::{Region, Stop, Use, totals};
 use crate::{Lane, ParamId};
 
 /// A unit whose weights are gathered.
@@ -25,20 +26,19 @@ impl Unit<'_> {
 
     /// A parameter's compute weights, read-only, as a matrix whose columns are its last dimension.
     pub fn weight(&self, param: ParamId) -> Result<View<'_>> {
-        let (plan, site) = (&self.executor.plan, self.executor.plan.layout.site(param)?);
-        let used = self.find(&self.stop.weights, param, "weights")?;
-        Ok(self.executor.view(plan.weights(used).slice(site.range()))?.reshape(site.rows, site.cols)?.read_only())
+        let (plan, used) = (&self.executor.plan, self.find(&self.stop.weights, param, "weights")?);
+        self.executor.lend_weight(plan.weights(used), plan.site(param)?)
     }
 
     /// The scale of a [weight](Self::weight) that is in FP8, for [`View::scaled`]. `None` for any other.
     pub fn weight_scale(&self, param: ParamId) -> Result<Option<View<'_>>> {
-        self.executor.weight_scale(self.executor.plan.layout.site(param)?)
+        self.executor.lend_scale(self.executor.plan.site(param)?)
     }
 
     /// Whether a gradient for it has any effect. If not, its computation can be left out.
-    pub fn is_trained(&self, param: ParamId) -> bool {
+    pub fn is_trained(&self, param: ParamId) -> Result<bool> {
         let spec = &self.executor.plan.spec;
-        spec.members(param).is_some_and(|members| members.iter().any(|&member| !spec.params[member].frozen))
+        Ok(spec.members(param)?.iter().any(|&member| !spec.params[member].frozen))
     }
 
     /// Adds a contiguous fp32 view of losses, one for each token, to the step's loss.
@@ -74,7 +74,7 @@ impl Unit<'_> {
     }
 
     fn find<'u>(&self, open: &'u [Use], param: ParamId, what: &str) -> Result<&'u Use> {
-        let (plan, bucket) = (&self.executor.plan, self.executor.plan.layout.site(param)?.bucket);
+        let (plan, bucket) = (&self.executor.plan, self.executor.plan.site(param)?.bucket);
         open.iter().find(|used| used.bucket == bucket).ok_or_else(|| {
             let (name, owner) = (self.name(param), plan.unit_name(bucket));
             let remedy = "see `ModelSpec::opens` and `ModelSpec::backward_without_weights`";
@@ -86,6 +86,17 @@ impl Unit<'_> {
 impl fmt::Debug for Unit<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Unit({})", self.executor.plan.spec.describe(self.stop.visit))
+    }
+}
+
+impl Executor {
+    /// A matrix in a whole bucket of compute weights.
+    pub(super) fn lend_weight(&self, bucket: Region, site: Site) -> Result<View<'_>> {
+        Ok(self.lend(bucket.slice(site.range()), Lane::Compute)?.reshape(site.rows, site.cols)?.read_only())
+    }
+
+    pub(super) fn lend_scale(&self, site: Site) -> Result<Option<View<'_>>> {
+        Ok(self.weight_scale(site)?.map(|scale| scale.lent_to(self.stream(Lane::Compute))))
     }
 }
 
@@ -101,9 +112,9 @@ impl BackwardUnit<'_> {
     /// A parameter's gradient.
     pub fn main_grad(&self, param: ParamId) -> Result<MainGrad<'_>> {
         let (executor, plan) = (self.executor, &self.executor.plan);
-        let (site, members) = (plan.layout.site(param)?, plan.spec.members(param).unwrap_or_default());
-        let bucket = match self.is_trained(param) {
-            true => Some(executor.view(plan.grad(self.find(&self.stop.grads, param, "gradient")?))?),
+        let (site, members) = (plan.site(param)?, plan.spec.members(param)?);
+        let bucket = match self.is_trained(param)? {
+            true => Some(executor.lend(plan.grad(self.find(&self.stop.grads, param, "gradient")?), Lane::Compute)?),
             false => None,
         };
         Ok(MainGrad { executor, bucket, site, members, name: self.name(param) })

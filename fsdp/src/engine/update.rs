@@ -3,7 +3,7 @@
 use std::cell::Cell;
 
 use flatshard_kernels::ops::ExactSum;
-use flatshard_kernels::{Activity, DType, Error, ErrorKind, Result};
+use flatshard_kernels::{Activity, Error, ErrorKind, Result, Write, ops};
 
 use super::Fsdp;
 use crate::mesh::Cut;
@@ -94,31 +94,29 @@ impl Fsdp {
         self.executor.stale = true;
         let (executor, plan) = (&self.executor, &self.executor.plan);
         let Some(optimizer) = &mut self.optimizer else { return Ok(()) };
-        for (index, bucket) in plan.update_order().into_iter().enumerate() {
+        for (index, &bucket) in plan.update_order.iter().enumerate() {
             executor.pause_update(index)?;
             let name = || format!("the update of {}", plan.unit_name(bucket));
             let _span = executor.stream(Lane::Update).span(Activity::Unit, name);
             let buffers = &plan.buffers[bucket];
             for piece in plan.pieces(bucket, buffers.main.range()).filter(|piece| due[piece.param]) {
                 let (param, at) = (&plan.spec.params[piece.param], &piece.in_bucket);
-                let (main, weights) = (buffers.main.at(at), buffers.weights.at(at));
+                let lend = |region| executor.lend(region, Lane::Update);
                 let shard = Shard {
                     stream: executor.stream(Lane::Update),
                     param,
                     range: piece.in_param,
-                    weights: executor.view(main)?,
-                    grad: executor.view(plan.main_grad(bucket).at(at))?.read_only(),
-                    states: buffers.states.iter().map(|state| executor.view(state.at(at))).collect::<Result<_>>()?,
-                    compute_weights: Cell::new(
-                        (main != weights && weights.dtype != DType::F8E4M3).then_some(executor.view(weights)?),
-                    ),
+                    weights: lend(buffers.main.at(at))?,
+                    grad: lend(plan.main_grad(bucket).at(at))?.read_only(),
+                    states: buffers.states.iter().map(|state| lend(state.at(at))).collect::<Result<_>>()?,
+                    compute_weights: Cell::new(buffers.rounded(at).map(lend).transpose()?),
                     grad_scale,
                     learning_rate: self.learning_rate,
                     step: self.updates[piece.param],
                 };
                 optimizer.update(&shard).map_err(|error| error.context(format_args!("updating {}", param.name)))?;
-                if shard.take_compute_weights().is_some() {
-                    executor.round_weights(main, weights)?;
+                if let Some(rounded) = shard.take_compute_weights() {
+                    ops::convert(shard.stream, shard.weights, rounded, Write::Set)?;
                 }
             }
             executor.record_update(bucket)?;
@@ -131,7 +129,7 @@ impl Fsdp {
         // A block of larger values overflows the fp32 sum of its squares.
         const LARGEST: f32 = 1e18;
         let (executor, plan, mut first) = (&self.executor, self.plan(), u64::MAX);
-        for bucket in plan.update_order() {
+        for &bucket in &plan.update_order {
             for piece in plan.pieces(bucket, plan.range(bucket, Cut::Owned)) {
                 let grad = executor.view(plan.main_grad(bucket).at(&piece.in_bucket))?;
                 if !executor.stream(Lane::Update).read::<f32>(grad)?.iter().all(|value| value.abs() < LARGEST) {

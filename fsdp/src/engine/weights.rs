@@ -100,6 +100,7 @@ impl Fsdp {
         params: &[usize],
         mut fill: impl FnMut(&ParamSpec, Range<usize>, View<'_>) -> Result<()>,
     ) -> Result<()> {
+        self.executor.check_between_passes()?;
         self.executor.stale = true;
         let (executor, plan) = (&self.executor, &self.executor.plan);
         let stream = executor.stream(Lane::Update);
@@ -116,15 +117,16 @@ impl Fsdp {
                     ops::convert(stream, executor.view(to)?, executor.view(main.slice(part))?, Write::Set)?;
                 }
             }
-            executor.round_weights(main, buffers.weights.at(&piece.in_bucket))?;
+            if let Some(rounded) = buffers.rounded(&piece.in_bucket) {
+                ops::convert(stream, executor.view(main)?, executor.view(rounded)?, Write::Set)?;
+            }
         }
         stream.synchronize()
     }
 
     /// The parameters behind an id, and where each starts when they are joined; last, their total.
     fn members_and_starts(&self, param: ParamId) -> Result<(Vec<usize>, Vec<usize>)> {
-        self.plan().layout.site(param)?;
-        let (members, mut starts) = (self.spec().members(param).unwrap_or_default(), vec![0]);
+        let (members, mut starts) = (self.spec().members(param)?, vec![0]);
         members
             .iter()
             .for_each(|&member| starts.push(starts[starts.len() - 1] + self.spec().params[member].elements()));
@@ -133,7 +135,7 @@ impl Fsdp {
 
     /// Collects the owners' pieces through the host. Where `locate` finds none, the result is zero.
     fn gather(&self, param: ParamId, locate: impl Fn(&Piece) -> Option<Region>) -> Result<Vec<f32>> {
-        self.executor.check()?;
+        self.executor.check().and(self.executor.check_between_passes())?;
         let (plan, (members, starts)) = (self.plan(), self.members_and_starts(param)?);
         let mut whole = vec![0.0; starts[members.len()]];
         for (&member, start) in members.iter().zip(starts) {

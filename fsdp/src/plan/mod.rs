@@ -10,10 +10,11 @@ use flatshard_kernels::{DType, Result, ensure};
 pub(crate) use placement::{Cuts, Path};
 pub(crate) use pool::{Route, Stop, Use};
 
-use crate::layout::{Layout, MAX_ELEMENTS, Piece};
+use crate::ids::Handle;
+use crate::layout::{Layout, MAX_ELEMENTS, Piece, Site};
 use crate::mesh::{Cut, Mesh, Placement};
 use crate::schedule::Schedule;
-use crate::{Element, ModelSpec, Options, Wire};
+use crate::{Element, ModelSpec, Options, ParamId, Wire};
 
 /// Of every buffer, in bytes: what tensor cores and the widest loads want.
 const ALIGNMENT: usize = 256;
@@ -128,6 +129,15 @@ pub(crate) struct Buffers {
     pub(crate) states: Vec<Held>,
 }
 
+impl Buffers {
+    /// The compute weights into which a change of these main weights must be rounded. There are none if both are the
+    /// same memory, and FP8 weights wait for their scales, at the start of the next pass.
+    pub(crate) fn rounded(&self, in_bucket: &Range<usize>) -> Option<Region> {
+        let weights = self.weights.at(in_bucket);
+        (weights != self.main.at(in_bucket) && weights.dtype != DType::F8E4M3).then_some(weights)
+    }
+}
+
 /// The integers that one all-reduce sums at the end of a step.
 pub(crate) mod totals {
     use super::{ExactSum, Range};
@@ -150,6 +160,8 @@ pub struct Plan {
     pub(crate) cuts: Vec<Cuts>,
     pub(crate) buffers: Vec<Buffers>,
     routes: [Route; 2],
+    /// The trained buckets, in the order in which the next step needs their weights.
+    pub(crate) update_order: Vec<usize>,
     pub(crate) pool: Region,
     /// A bucket rounded for the wire, and the slices received for one.
     pub(crate) send: Region,
@@ -264,6 +276,7 @@ impl Plan {
             staging: arena.take(MemoryKind::Scratch, DType::F32, staging),
             activations,
             arena,
+            update_order: update_order(&layout, &routes[Pass::Training as usize]),
             routes,
             buffers,
             cuts,
@@ -303,14 +316,6 @@ impl Plan {
         &self.routes[pass as usize]
     }
 
-    /// The trained buckets, in the order in which the next step needs their weights.
-    pub(crate) fn update_order(&self) -> Vec<usize> {
-        let mut listed = vec![false; self.layout.buckets.len()];
-        let used = self.route(Pass::Training).stops.iter().flat_map(|stop| &stop.weights).map(|used| used.bucket);
-        let all = used.chain(0..listed.len()).filter(|&bucket| self.layout.buckets[bucket].trained);
-        all.filter(|&bucket| !std::mem::replace(&mut listed[bucket], true)).collect()
-    }
-
     pub(crate) fn fp8_buckets(&self) -> impl Iterator<Item = usize> {
         (0..self.layout.buckets.len()).filter(|&bucket| self.layout.buckets[bucket].dtype == DType::F8E4M3)
     }
@@ -328,6 +333,15 @@ impl Plan {
     /// The parts of a bucket's parameters that lie in a range of it.
     pub(crate) fn pieces(&self, bucket: usize, within: Range<usize>) -> impl Iterator<Item = Piece> {
         self.layout.buckets[bucket].params.iter().filter_map(move |&param| self.layout.piece(param, &within))
+    }
+
+    /// Where a parameter, or several adjacent ones, lie in their bucket.
+    pub(crate) fn site(&self, param: ParamId) -> Result<Site> {
+        self.spec.members(param)?;
+        Ok(match param.0 {
+            Handle::Single(index) => self.layout.params[index],
+            Handle::Stack(index) => self.layout.stacks[index],
+        })
     }
 
     /// The whole bucket of weights that a visit reads.
@@ -353,4 +367,11 @@ impl Plan {
     pub(crate) fn unit_name(&self, bucket: usize) -> &str {
         &self.spec.units[self.layout.buckets[bucket].unit.0].name
     }
+}
+
+fn update_order(layout: &Layout, route: &Route) -> Vec<usize> {
+    let mut listed = vec![false; layout.buckets.len()];
+    let used = route.stops.iter().flat_map(|stop| &stop.weights).map(|used| used.bucket);
+    let all = used.chain(0..listed.len()).filter(|&bucket| layout.buckets[bucket].trained);
+    all.filter(|&bucket| !std::mem::replace(&mut listed[bucket], true)).collect()
 }

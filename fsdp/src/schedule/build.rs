@@ -12,7 +12,7 @@ pub(super) fn operations(plan: &Plan, pass: Pass, rounds: usize) -> Vec<Op> {
     let (period, buckets) = (route.stops.len(), plan.layout.buckets.len());
     let mut builder = Builder { plan, ops: Vec::new(), gathered: vec![false; buckets] };
 
-    let order = plan.update_order();
+    let order = &plan.update_order;
     order.iter().for_each(|&bucket| builder.push(Lane::Update, Action::Updated(bucket)));
     builder.push(Lane::Compute, Action::Begin);
     if plan.layout.scales > 0 {

@@ -228,7 +228,7 @@ fn cut(tensor: &Tensor, first: usize, rows: usize, cols: usize) -> Result<View<'
 
 impl Buffers {
     fn micro_batch(&self, pass: &mut MicroBatch<'_>, batch: &Batch, spec: &ModelSpec) -> Result<()> {
-        let exact = |task: &Task| usize::from(spec.members(task.param).is_some_and(|all| spec.params[all[0]].keep_f32));
+        let exact = |task: &Task| usize::from(spec.members(task.param).is_ok_and(|all| spec.params[all[0]].keep_f32));
         batch.visits.iter().try_for_each(|(visit, tasks)| match *visit {
             Visit::Forward(id) => pass.forward(id, |unit| {
                 tasks.iter().try_for_each(|task| unit.add_loss(self.linear(unit, task, exact(task), 1)?))

@@ -4,7 +4,6 @@ use std::ops::Range;
 
 use super::Case;
 use crate::engine::mix;
-use crate::spec::Handle;
 use crate::{ModelSpec, ParamId, Visit};
 
 /// The most rows of input in one operation.
@@ -70,7 +69,7 @@ impl Dice {
 
 /// Every id of the model, stacks included.
 pub(super) fn ids(spec: &ModelSpec) -> impl Iterator<Item = ParamId> {
-    (0..spec.params.len()).map(Handle::Single).chain((0..spec.stacks.len()).map(Handle::Stack)).map(ParamId)
+    spec.params().map(|param| param.id()).chain(spec.stacks.iter().map(|stack| stack.id))
 }
 
 /// The rows and columns that one rank sees of a parameter or stack.

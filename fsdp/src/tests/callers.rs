@@ -7,7 +7,7 @@ use flatshard_kernels::{DType, ErrorKind, Result};
 
 use super::failures::assert_all_say;
 use super::{Constant, Open, chain, cpu, on_cpu_and_cuda, on_ranks, step_with, try_ranks};
-use crate::{Fsdp, Optimizer, Options, Shard, Strategy};
+use crate::{Fsdp, ModelSpec, Optimizer, Options, Shard, Strategy};
 
 #[test]
 fn a_gradient_write_that_is_refused_can_be_tried_again() {
@@ -108,19 +108,21 @@ impl Optimizer for Broken {
     }
 }
 
-fn engine_with(optimizer: Box<dyn Optimizer>) -> Result<Fsdp> {
-    Fsdp::builder(chain(1, [2, 2]).0).optimizer(optimizer).build(&World::alone(), &cpu()?)
+fn engine_with(spec: &ModelSpec, optimizer: Box<dyn Optimizer>) -> Result<Fsdp> {
+    Fsdp::builder(spec.clone()).optimizer(optimizer).build(&World::alone(), &cpu()?)
 }
 
 #[test]
 fn a_caught_panic_of_the_optimizer_leaves_the_engine_stopped() {
-    let (mut fsdp, ids) = (engine_with(Box::new(Broken(["a", "b"]))).unwrap(), chain(1, [2, 2]).1);
+    let (spec, ids) = chain(1, [2, 2]);
+    let mut fsdp = engine_with(&spec, Box::new(Broken(["a", "b"]))).unwrap();
     assert!(catch_unwind(AssertUnwindSafe(|| step_with(&mut fsdp, ids[0], &[1.0]))).is_err());
     assert_all_say(vec![fsdp.read_param(ids[0].1)], &["broken update"]);
 }
 
 #[test]
 fn state_names_that_could_collide_in_a_checkpoint_are_refused_at_the_start() {
-    assert_all_say(vec![engine_with(Box::new(Broken(["a", "a"])))], &["two states named \"a\""]);
-    assert_all_say(vec![engine_with(Box::new(Broken(["a", "a/b"])))], &["slash"]);
+    let spec = chain(1, [2, 2]).0;
+    assert_all_say(vec![engine_with(&spec, Box::new(Broken(["a", "a"])))], &["two states named \"a\""]);
+    assert_all_say(vec![engine_with(&spec, Box::new(Broken(["a", "a/b"])))], &["slash"]);
 }

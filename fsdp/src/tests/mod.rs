@@ -5,9 +5,11 @@ mod determinism;
 mod failures;
 mod fp8;
 mod gradients;
+mod ids;
 mod memory;
 mod order;
 mod own_kernels;
+mod streams;
 mod traffic;
 mod updates;
 
@@ -115,7 +117,7 @@ impl Constant {
 
 /// One step of one token, in which each of this rank's micro-batches adds one of `values` to the parameter's gradient.
 fn step_with(fsdp: &mut Fsdp, (unit, param): (UnitId, ParamId), values: &[f32]) -> Result<crate::Report> {
-    let site = fsdp.plan().layout.site(param)?;
+    let site = fsdp.plan().site(param)?;
     let (constant, tokens) = (Constant::new(fsdp, [site.rows, site.cols])?, u64::from(fsdp.world().rank() == 0));
     let mut step = fsdp.step(values.len())?;
     for &value in values {
