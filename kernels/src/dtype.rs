@@ -56,7 +56,7 @@ impl fmt::Display for DType {
             Self::F32 => "fp32",
             Self::BF16 => "bf16",
             Self::F16 => "fp16",
-            Self::F8E4M3 => "fp8",
+            Self::F8E4M3 => "fp8-e4m3",
             Self::U32 => "u32",
             Self::I64 => "i64",
             Self::U8 => "u8",

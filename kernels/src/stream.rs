@@ -187,6 +187,7 @@ impl Stream {
         }
         for view in outputs {
             ensure!(view.is_writable(), "{operation}: the output {view:?} is read-only");
+            ensure!(!view.is_fitting(), "{operation} cannot fit an FP8 scale to {view:?}: use `fit_scale`");
         }
         Ok(())
     }

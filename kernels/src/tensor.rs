@@ -54,7 +54,7 @@ impl Tensor {
 
     /// The whole matrix, as operations take it.
     pub fn view(&self) -> View<'_> {
-        View { memory: &self.memory, window: self.window }
+        View { memory: &self.memory, window: self.window, scale: None }
     }
 
     /// A handle on the same memory that every stream of the device accepts. Not stable.
@@ -79,6 +79,8 @@ impl fmt::Debug for Tensor {
 pub struct View<'a> {
     memory: &'a Arc<Memory>,
     window: Window,
+    /// The memory, offset and users of the scale of [`Self::fitting`].
+    scale: Option<(&'a Arc<Memory>, usize, Users)>,
 }
 
 impl<'a> View<'a> {
@@ -200,6 +202,25 @@ impl<'a> View<'a> {
         column < low.cols() || column + high.cols() > low.stride()
     }
 
+    /// The same window, as an output whose FP8 scale the operation raises to fit what it writes, as `fit_scale` would.
+    /// Slices keep the scale. An operation that cannot do so refuses the view. Not stable.
+    #[doc(hidden)]
+    pub fn fitting(self, scale: Self) -> Result<Self> {
+        let fits = scale.dtype() == DType::F32 && scale.len() == 1 && scale.is_writable() && !scale.overlaps(self);
+        ensure!(fits, "the scale is {scale:?}, but must be one writable fp32 outside its tensor");
+        Ok(Self { scale: Some((scale.memory, scale.window.offset, scale.window.users)), ..self })
+    }
+
+    pub(crate) fn take_scale(&mut self) -> Option<Self> {
+        let (memory, offset, users) = self.scale.take()?;
+        let window = Window { offset, dtype: DType::F32, rows: 1, cols: 1, stride: 1, writable: true, users };
+        Some(Self { memory, window, scale: None })
+    }
+
+    pub(crate) fn is_fitting(self) -> bool {
+        self.scale.is_some()
+    }
+
     pub(crate) fn memory(self) -> &'a Memory {
         self.memory
     }
@@ -244,7 +265,7 @@ impl<'a> View<'a> {
     }
 
     fn with(self, window: Window) -> Self {
-        Self { memory: self.memory, window }
+        Self { window, ..self }
     }
 }
 

@@ -20,10 +20,13 @@ fn largest_gap(got: &[f64], want: &[f64]) -> f64 {
 
 #[test]
 fn fp8_stays_near_fp32_and_is_not_bf16() {
-    // Qwen2 has biases, and GPT-2 stores its weights the other way round.
-    for (model, flags) in
-        [("llama", ""), ("qwen2", "--no-gradient-accumulation-fusion"), ("gpt2", "--nproc-per-node 2")]
-    {
+    // Qwen2 has biases, Qwen3 has head norms, and GPT-2 stores its weights the other way round.
+    for (model, flags) in [
+        ("llama", ""),
+        ("qwen2", "--no-gradient-accumulation-fusion"),
+        ("qwen3", "--recompute"),
+        ("gpt2", "--nproc-per-node 2"),
+    ] {
         let [losses, norms] = train(model, &format!("--precision fp8 {flags}"));
         let [want_losses, want_norms] =
             ["loss", "grad_norm"].map(|key| column(&fixture(model).join("pytorch.jsonl"), key));

@@ -16,7 +16,8 @@ impl Executor {
         for bucket in plan.fp8_buckets() {
             for piece in plan.pieces(bucket, plan.range(bucket, Cut::Owned)) {
                 let main = self.view(plan.buffers[bucket].main.at(&piece.in_bucket))?;
-                ops::fit_scale(stream, main, self.scale(candidates, plan.layout.params[piece.param].scale)?)?;
+                let scale = self.scale(candidates, plan.layout.params[piece.param].scale)?;
+                ops::fit_scale(stream, main, DType::F8E4M3, scale)?;
             }
         }
         Ok(())

@@ -34,6 +34,46 @@ template <> DEVICE f16 from_float<f16>(float x) {
     return y;
 }
 
+// Raises an FP8 scale to fit the values that a kernel stores as E, as `scale_bits` in ops/fp8/cpu.rs does. With a null
+// scale it does nothing. Of two magnitudes or scales, the larger has the larger bits, and NaN the largest.
+template <class E> struct Fit {
+    u32* scale;
+    u32 known = 0;
+    float largest = 0.0f;
+
+    // Most blocks find the scale large enough, and skip their atomic. That pays if they `look` before their other loads.
+    DEVICE explicit Fit(float* to_raise, bool look = true) : scale((u32*)to_raise) {
+        if (look && scale && threadIdx.x == 0) known = *(volatile u32*)scale;
+    }
+
+    DEVICE void add(float value) { asm("max.NaN.f32 %0, %0, %1;" : "+f"(largest) : "f"(fabsf(value))); }
+
+    template <int N> DEVICE void add(const float (&values)[N], int count = N) {
+        if (!scale) return;
+        _Pragma("unroll") for (int i = 0; i < N; i++) if (i < count) add(values[i]);
+    }
+
+    // All threads of a warp end with this, or all threads of a block with `finish_block`.
+    DEVICE void finish_warp() const {
+        if (scale) raise(__reduce_max_sync(~0u, __float_as_uint(largest)));
+    }
+
+    DEVICE void finish_block() const {
+        if (!scale) return;
+        __shared__ u32 by_warp[32];
+        const u32 of_warp = __reduce_max_sync(~0u, __float_as_uint(largest));
+        if (threadIdx.x % 32 == 0) by_warp[threadIdx.x / 32] = of_warp;
+        __syncthreads();
+        if (threadIdx.x < 32) raise(__reduce_max_sync(~0u, threadIdx.x < blockDim.x / 32 ? by_warp[threadIdx.x] : 0));
+    }
+
+    DEVICE void raise(u32 exact) const {
+        const u32 bits = __float_as_uint(to_float(from_float<E>(__uint_as_float(exact))));
+        const u32 fitting = bits >= 0x7f800000 ? 0x7fc00000 : (max((bits + 0x1fffff) >> 23, 9u) - 8) << 23;
+        if (threadIdx.x % 32 == 0 && fitting > known) atomicMax(scale, fitting);
+    }
+};
+
 DEVICE u64 global_nanoseconds() {
     u64 now;
     asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));

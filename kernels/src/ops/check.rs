@@ -26,7 +26,7 @@ impl<'s> Check<'s> {
 
     pub(super) fn output(&self, name: &str, view: View) -> Result<()> {
         ensure!(view.is_writable(), "{}: {name} is read-only", self.operation);
-        self.stream.check_views(self.operation, &[view], &[])
+        self.stream.check_views(self.operation, &[], &[view])
     }
 
     pub(super) fn float(&self, name: &str, view: View) -> Result<()> {
@@ -46,13 +46,6 @@ impl<'s> Check<'s> {
         ensure!(fits, "{}: {name} is {view:?}, not {len} contiguous elements of {dtype}", self.operation);
         self.stream.check_views(self.operation, &[view], &[])?;
         view.reshape(1, len)
-    }
-
-    /// An FP8 scale that is fitted to `tensor`.
-    pub(super) fn raised_scale(&self, scale: View, tensor: View) -> Result<()> {
-        self.flat("scale", scale, DType::F32, 1)?;
-        self.output("scale", scale)?;
-        self.apart(&[("scale", scale), ("its tensor", tensor)])
     }
 
     /// No two views share an element.

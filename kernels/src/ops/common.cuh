@@ -144,23 +144,3 @@ template <int GROUP = 32> DEVICE float lane_sum(float value) {
     _Pragma("unroll") for (int step = GROUP / 2; step > 0; step /= 2) value += __shfl_xor_sync(~0u, value, step);
     return value;
 }
-
-// The largest magnitude that a thread has seen, as bits: they are ordered as the magnitudes are, with NaN on top.
-struct Largest {
-    u32 bits = 0;
-
-    DEVICE void add(float value) { bits = max(bits, __float_as_uint(value) & 0x7fffffff); }
-
-    // Raises an FP8 scale to fit what the whole block has seen, as `scale_bits` in fp8/cpu.rs does.
-    DEVICE void fit(float* scale) const {
-        __shared__ u32 by_warp[32];
-        const u32 of_warp = __reduce_max_sync(~0u, bits);
-        if (threadIdx.x % 32 == 0) by_warp[threadIdx.x / 32] = of_warp;
-        __syncthreads();
-        if (threadIdx.x >= 32) return;
-        const u32 largest = __reduce_max_sync(~0u, threadIdx.x < blockDim.x / 32 ? by_warp[threadIdx.x] : 0);
-        const u32 fitting = largest >= 0x7f800000 ? 0x7fc00000 : (max((largest + 0x1fffff) >> 23, 9u) - 8) << 23;
-        // Nearly every block finds the scale large enough already, and a read is cheaper than an atomic.
-        if (threadIdx.x == 0 && fitting > *(volatile u32*)scale) atomicMax((u32*)scale, fitting);
-    }
-};

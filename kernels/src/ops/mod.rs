@@ -25,7 +25,7 @@ mod sum;
 #[cfg(test)]
 mod testing;
 
-pub use activation::{gelu, gelu_backward, swiglu, swiglu_backward, swiglu_backward_fitting, swiglu_fitting};
+pub use activation::{gelu, gelu_backward, swiglu, swiglu_backward};
 pub use attention::Attention;
 pub use bias::add_bias;
 pub use convert::convert;

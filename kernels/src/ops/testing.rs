@@ -147,6 +147,12 @@ impl Lab {
     }
 }
 
+/// The least power of two with which `values` fit in FP8.
+pub(super) fn scale_for(values: &[f64]) -> f64 {
+    let largest = values.iter().fold(0.0, |largest: f64, value| largest.max(value.abs()));
+    (-126..128).map(|exponent| 2f64.powi(exponent)).find(|scale| largest / scale <= 448.0).unwrap()
+}
+
 /// The slope of `function` at `x`, by central differences.
 pub(super) fn slope(function: impl Fn(f64) -> f64, x: f64) -> f64 {
     (function(x + 1e-5) - function(x - 1e-5)) / 2e-5

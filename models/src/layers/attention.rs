@@ -3,7 +3,7 @@
 use flatshard_fsdp::{BackwardUnit, Unit, UnitId};
 use flatshard_kernels::{Result, View, ops};
 
-use super::fp8::Role;
+use super::fp8::{Role, residual_gradient};
 use super::linear::{Linear, Shape};
 use super::norm::Norm;
 use super::{Parameters, Saved};
@@ -13,15 +13,15 @@ use crate::config::Family;
 #[derive(Debug)]
 pub(super) struct SelfAttention {
     pub norm: Norm,
-    qkv: Linear,
+    pub qkv: Linear,
     /// Qwen3's norms on each head's queries and keys.
     head_norms: Option<[Norm; 2]>,
-    out: Linear,
+    pub out: Linear,
     window: Option<usize>,
 }
 
 impl SelfAttention {
-    pub fn declare(params: &mut Parameters, unit: UnitId, prefix: &str, window: Option<usize>) -> Self {
+    pub fn declare(params: &mut Parameters, unit: UnitId, prefix: &str, block: usize) -> Self {
         let config = params.config;
         let (q, kv, name) = (config.q_width(), config.kv_width(), |name: &str| format!("{prefix}.{name}"));
         let (norm, qkv, out) = match config.family {
@@ -32,8 +32,8 @@ impl SelfAttention {
             Family::Gpt2 => ("ln_1", vec![("attn.c_attn", 3 * q)], "attn.c_proj"),
         };
         let qkv: Vec<_> = qkv.into_iter().map(|(layer, outputs)| (name(layer), outputs)).collect();
-        let qkv_shape = Shape { inputs: config.hidden, bias: config.biases.qkv, role: Role::Qkv };
-        let out_shape = Shape { inputs: q, bias: config.biases.attention_out, role: Role::Out };
+        let qkv_shape = Shape { inputs: config.hidden, bias: config.biases.qkv, block, role: Role::Qkv };
+        let out_shape = Shape { inputs: q, bias: config.biases.attention_out, block, role: Role::Out };
         Self {
             norm: Norm::declare(params, unit, &name(norm), config.hidden),
             qkv: Linear::declare(params, unit, &qkv, qkv_shape),
@@ -42,7 +42,7 @@ impl SelfAttention {
                     .map(|norm| Norm::declare(params, unit, &name(norm), config.head_dim))
             }),
             out: Linear::declare(params, unit, &[(name(out), config.hidden)], out_shape),
-            window,
+            window: config.windows[block],
         }
     }
 
@@ -53,7 +53,7 @@ impl SelfAttention {
         let [q, k] = split_qk(frame, self.rotate(unit, frame, qkv)?)?;
         let attention = frame.attention(self.window)?;
         let lse = frame.whole(saved.lse).slice(0..attention.lse_len())?;
-        attention.forward(unit.stream(), q, k, values(frame, qkv)?, attended, lse)?;
+        attention.forward(unit.stream(), q, k, values(frame, qkv)?, self.out.scales.input(frame, attended)?, lse)?;
         self.out.forward(unit, frame, saved, attended, output)
     }
 
@@ -64,13 +64,17 @@ impl SelfAttention {
             (frame.rows(saved.qkv)?, frame.rows(saved.attended)?, frame.rows(shared.residual)?);
         let (d_qkv, d_attended, normed) =
             (frame.rows(shared.d_qkv)?, frame.rows(shared.d_attended)?, frame.rows(shared.normed)?);
-        let fp8 = self.out.fp8(unit, frame, saved)?;
-        self.out.backward(unit, fp8, d_residual, d_attended, false)?.accumulate(unit, attended)?;
+        self.out.backward(unit, frame, saved, d_residual, d_attended)?.accumulate(unit, attended)?;
+
+        // Each part of `d_qkv` has its FP8 scale fitted by the last operation that writes it.
+        let (last, has_norms) = (self.qkv.scales.gradient(frame, d_qkv)?, self.head_norms.is_some());
+        let for_rope = if has_norms { d_qkv } else { last };
+        let for_attention = if frame.config.rope.is_some() { d_qkv } else { for_rope };
 
         // Without head norms, the forward pass rotated the saved queries and keys in place.
-        let rotated = if self.head_norms.is_some() { self.rotate(unit, frame, qkv)? } else { qkv };
-        let ([q, k], [dq, dk]) = (split_qk(frame, rotated)?, split_qk(frame, d_qkv)?);
-        let (v, dv) = (values(frame, qkv)?, values(frame, d_qkv)?);
+        let rotated = if has_norms { self.rotate(unit, frame, qkv)? } else { qkv };
+        let ([q, k], [dq, dk]) = (split_qk(frame, rotated)?, split_qk(frame, for_attention)?);
+        let (v, dv) = (values(frame, qkv)?, values(frame, last)?);
         let attention = frame.attention(self.window)?;
         let lse = frame.whole(saved.lse).slice(0..attention.lse_len())?;
         let workspace = frame.whole(shared.attention_workspace).slice(0..attention.workspace_len())?;
@@ -78,17 +82,18 @@ impl SelfAttention {
         if frame.config.rope.is_some() {
             ops::rope_backward(
                 unit.stream(),
-                joined_qk(frame, d_qkv)?,
+                joined_qk(frame, for_rope)?,
                 frame.whole(shared.rope_table),
                 frame.positions()?,
             )?;
         }
-        for ((norm, x), dy) in self.head_norms.iter().flatten().zip(split_qk(frame, qkv)?).zip([dq, dk]) {
+        for ((norm, x), dy) in self.head_norms.iter().flatten().zip(split_qk(frame, qkv)?).zip(split_qk(frame, last)?) {
             norm.backward_into(unit, frame, x, dy, dy)?;
         }
 
-        let gradient = self.qkv.backward(unit, self.qkv.fp8(unit, frame, saved)?, d_qkv, normed, false)?;
-        self.norm.backward_into_residual(unit, frame, frame.rows(saved.input)?, gradient.needs_input())?;
+        let gradient = self.qkv.backward(unit, frame, saved, d_qkv, normed)?;
+        let d_input = residual_gradient(frame, self.qkv.scales.block)?;
+        self.norm.backward_into_residual(unit, frame, frame.rows(saved.input)?, d_input, gradient.needs_input())?;
         gradient.accumulate(unit, normed)
     }
 

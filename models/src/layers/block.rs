@@ -68,12 +68,15 @@ impl Block {
             Family::Llama => format!("model.layers.{layer}"),
             Family::Gpt2 => format!("transformer.h.{layer}"),
         };
-        let attention = SelfAttention::declare(params, unit, &prefix, params.config.windows[layer]);
-        Self { unit, attention, mlp: Mlp::declare(params, unit, &prefix) }
+        let attention = SelfAttention::declare(params, unit, &prefix, layer);
+        Self { unit, attention, mlp: Mlp::declare(params, unit, &prefix, layer) }
     }
 
     /// `previous` is the block before this one. Without one, the input is already complete.
     pub fn forward(&self, unit: &Unit, frame: Frame, saved: &Saved, previous: Option<&Saved>) -> Result<()> {
+        if previous.is_none() {
+            fp8::Scales::clear(unit, frame)?;
+        }
         self.fill(unit, frame, saved, previous)?;
         self.mlp.forward_down(unit, frame, saved)
     }
@@ -86,27 +89,29 @@ impl Block {
 
     /// Runs up to `saved.up`. From a complete input it leaves `residual` alone, so it can run in the backward pass.
     fn fill(&self, unit: &Unit, frame: Frame, saved: &Saved, previous: Option<&Saved>) -> Result<()> {
-        saved.fp8.clear_scales(unit, frame)?;
         let (stream, norm) = (unit.stream(), self.attention.norm.op(unit)?);
         let (input, middle, normed) =
             (frame.rows(saved.input)?, frame.rows(saved.middle)?, frame.rows(frame.shared.normed)?);
+        let (for_qkv, for_up) =
+            (self.attention.qkv.scales.input(frame, normed)?, self.mlp.up.scales.input(frame, normed)?);
         match previous {
             Some(previous) => norm.add_forward(
                 stream,
                 frame.rows(frame.shared.residual)?,
                 frame.rows(previous.middle)?,
                 input,
-                normed,
+                for_qkv,
             ),
-            None => norm.forward(stream, input, normed),
+            None => norm.forward(stream, input, for_qkv),
         }?;
         self.attention.forward(unit, frame, saved, middle)?;
-        self.mlp.norm.op(unit)?.add_forward(stream, middle, input, middle, normed)?;
+        self.mlp.norm.op(unit)?.add_forward(stream, middle, input, middle, for_up)?;
         self.mlp.forward_up(unit, frame, saved)
     }
 
     pub fn backward(&self, unit: &BackwardUnit, frame: Frame, saved: &Saved) -> Result<()> {
-        self.mlp.backward(unit, frame, saved)?;
+        let d_middle = self.attention.out.scales.gradient(frame, frame.rows(frame.shared.residual)?)?;
+        self.mlp.backward(unit, frame, saved, d_middle)?;
         self.attention.backward(unit, frame, saved)
     }
 }

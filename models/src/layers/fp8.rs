@@ -33,25 +33,51 @@ fn sizes(config: &Config, options: &ModelOptions) -> [[usize; 2]; 4] {
 pub(crate) struct Saved {
     /// Each layer's input, transposed.
     inputs: [Slot; 4],
-    /// Two rows for each layer, which start with the scales of its input and of its output's gradient.
-    scales: Slot,
 }
 
 impl Saved {
     pub fn declare(slots: &mut Slots, config: &Config, options: &ModelOptions, layer: usize) -> Self {
-        let (sizes, tokens) = (sizes(config, options), slots.tokens.next_multiple_of(FP8_MULTIPLE));
-        let rows = if sizes[0][0] > 0 { 2 * sizes.len() } else { 0 };
-        Self {
-            inputs: sizes.map(|[inputs, _]| slots.add(&format!("layers.{layer} FP8 input"), F8, inputs, tokens)),
-            scales: slots.f32(&format!("layers.{layer} FP8 scales"), rows, FP8_MULTIPLE / size_of::<f32>()),
-        }
+        let (name, tokens) = (format!("layers.{layer} FP8 input"), slots.tokens.next_multiple_of(FP8_MULTIPLE));
+        Self { inputs: sizes(config, options).map(|[inputs, _]| slots.add(&name, F8, inputs, tokens)) }
     }
+}
 
-    /// Before a block's forward pass, since scales are only ever raised.
-    pub fn clear_scales(&self, unit: &Unit, frame: Frame) -> Result<()> {
-        let scales = frame.whole(self.scales);
+/// Names a linear layer's two scales. The kernels that write its input and its output's gradient fit them.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Scales {
+    pub block: usize,
+    pub role: Role,
+}
+
+impl Scales {
+    /// Before a forward pass, since scales are only ever raised. Recomputing finds the same ones again.
+    pub fn clear(unit: &Unit, frame: Frame) -> Result<()> {
+        let scales = frame.whole(frame.shared.fp8.scales);
         if scales.is_empty() { Ok(()) } else { ops::fill(unit.stream(), scales, 0.0) }
     }
+
+    /// `x`, for the operation that writes it as the layer's input.
+    pub fn input<'a>(self, frame: Frame<'a>, x: View<'a>) -> Result<View<'a>> {
+        self.both(frame)?.map_or(Ok(x), |[input, _]| x.fitting(input))
+    }
+
+    /// `dy`, for the last operations that write it as the gradient of the layer's output.
+    pub fn gradient<'a>(self, frame: Frame<'a>, dy: View<'a>) -> Result<View<'a>> {
+        self.both(frame)?.map_or(Ok(dy), |[_, gradient]| dy.fitting(gradient))
+    }
+
+    /// `None` without FP8.
+    fn both(self, frame: Frame<'_>) -> Result<Option<[View<'_>; 2]>> {
+        let (scales, first) = (frame.whole(frame.shared.fp8.scales), 2 * (4 * self.block + self.role as usize));
+        let scale = |row: usize| scales.slice_rows(row..row + 1)?.slice_cols(0..1);
+        Ok(if scales.is_empty() { None } else { Some([scale(first)?, scale(first + 1)?]) })
+    }
+}
+
+/// The gradient of the residual stream after `blocks` blocks, for the operation that writes it.
+pub(super) fn residual_gradient(frame: Frame<'_>, blocks: usize) -> Result<View<'_>> {
+    let dy = frame.rows(frame.shared.residual)?;
+    blocks.checked_sub(1).map_or(Ok(dy), |block| Scales { block, role: Role::Down }.gradient(frame, dy))
 }
 
 /// What all layers share.
@@ -61,13 +87,17 @@ pub(crate) struct Shared {
     plain: Slot,
     transposed_gradient: Slot,
     transposed_weight: Slot,
+    /// Each row starts with one of the [`Scales`].
+    scales: Slot,
 }
 
 impl Shared {
     pub fn declare(slots: &mut Slots, config: &Config, options: &ModelOptions) -> Self {
         let (sizes, tokens) = (sizes(config, options), slots.tokens.next_multiple_of(FP8_MULTIPLE));
         let most = |size: fn([usize; 2]) -> usize| sizes.map(size).into_iter().max().unwrap_or(0);
+        let scales = if sizes[0][0] > 0 { 2 * sizes.len() * config.layers() } else { 0 };
         Self {
+            scales: slots.f32("FP8 scales", scales, FP8_MULTIPLE / size_of::<f32>()),
             plain: slots.add("FP8 operand", F8, tokens, most(|[inputs, outputs]| inputs.max(outputs))),
             transposed_gradient: slots.add("transposed FP8 gradient", F8, most(|[_, outputs]| outputs), tokens),
             transposed_weight: slots.add("transposed FP8 weight", F8, 1, most(|[inputs, outputs]| inputs * outputs)),
@@ -83,8 +113,8 @@ pub(super) struct Fp8Linear<'a> {
     input_major: bool,
     weight_scale: View<'a>,
     transposed_input: View<'a>,
-    pub input_scale: View<'a>,
-    pub gradient_scale: View<'a>,
+    input_scale: View<'a>,
+    gradient_scale: View<'a>,
 }
 
 impl<'a> Fp8Linear<'a> {
@@ -93,15 +123,16 @@ impl<'a> Fp8Linear<'a> {
         unit: &'a Unit,
         frame: Frame<'a>,
         saved: &Saved,
-        role: Role,
+        scales: Scales,
         id: ParamId,
         input_major: bool,
     ) -> Result<Option<Self>> {
-        let Some(weight_scale) = unit.weight_scale(id)? else { return Ok(None) };
-        let (input, scales) = (saved.inputs[role as usize], frame.whole(saved.scales));
-        let scale = |row: usize| scales.slice_rows(row..row + 1)?.slice_cols(0..1);
+        let (Some(weight_scale), Some([input_scale, gradient_scale])) = (unit.weight_scale(id)?, scales.both(frame)?)
+        else {
+            return Ok(None);
+        };
+        let input = saved.inputs[scales.role as usize];
         let transposed_input = corner(frame, input, frame.whole(input).rows(), padded_tokens(frame))?;
-        let (input_scale, gradient_scale) = (scale(2 * role as usize)?, scale(2 * role as usize + 1)?);
         Ok(Some(Self { unit, frame, id, input_major, weight_scale, transposed_input, input_scale, gradient_scale }))
     }
 

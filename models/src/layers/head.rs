@@ -8,6 +8,7 @@ use std::ops::Range;
 use flatshard_fsdp::{BackwardUnit, Init, ParamId, Unit, UnitId};
 use flatshard_kernels::{Result, View, Write, ops};
 
+use super::fp8::residual_gradient;
 use super::norm::Norm;
 use super::{Embedding, Parameters};
 use crate::buffers::Frame;
@@ -74,7 +75,7 @@ impl Head {
             )?;
             unit.main_grad(self.weight)?.accumulate_matmul(d_logits, normed.slice_rows(tokens)?)?;
         }
-        self.norm.backward_into(unit, frame, input, d_residual, d_residual)
+        self.norm.backward_into(unit, frame, input, d_residual, residual_gradient(frame, frame.config.layers())?)
     }
 
     fn chunk_losses<'a>(

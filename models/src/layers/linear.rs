@@ -3,7 +3,7 @@
 use flatshard_fsdp::{BackwardUnit, Init, ParamId, Unit, UnitId};
 use flatshard_kernels::{Operand, Result, View, Write, ops};
 
-use super::fp8::{Fp8Linear, Role};
+use super::fp8::{Fp8Linear, Role, Scales};
 use super::{Parameters, Saved};
 use crate::buffers::Frame;
 use crate::config::Family;
@@ -14,13 +14,14 @@ pub(super) struct Linear {
     bias: Option<ParamId>,
     /// GPT-2 stores `[in, out]`.
     input_major: bool,
-    role: Role,
+    pub scales: Scales,
 }
 
 /// What the layers of a [`Linear`] have in common.
 pub(super) struct Shape {
     pub inputs: usize,
     pub bias: bool,
+    pub block: usize,
     pub role: Role,
 }
 
@@ -42,51 +43,40 @@ impl Linear {
         let bias = |params: &mut Parameters, name: &str, outputs| {
             params.add(unit, format!("{name}.bias"), &[outputs], Init::constant(0.0))
         };
-        Self { weight, bias: shape.bias.then(|| merged(params, layers, bias)), input_major, role: shape.role }
+        let scales = Scales { block: shape.block, role: shape.role };
+        Self { weight, bias: shape.bias.then(|| merged(params, layers, bias)), input_major, scales }
     }
 
     /// The layer in FP8, if that is how it runs.
     pub fn fp8<'a>(&self, unit: &'a Unit, frame: Frame<'a>, saved: &Saved) -> Result<Option<Fp8Linear<'a>>> {
-        Fp8Linear::of(unit, frame, &saved.fp8, self.role, self.weight, self.input_major)
+        Fp8Linear::of(unit, frame, &saved.fp8, self.scales, self.weight, self.input_major)
     }
 
+    /// Whatever wrote `x` must have been given it through [`Scales::input`].
     pub fn forward(&self, unit: &Unit, frame: Frame, saved: &Saved, x: View, y: View) -> Result<()> {
-        let fp8 = self.fp8(unit, frame, saved)?;
-        if let Some(fp8) = &fp8 {
-            ops::fit_scale(unit.stream(), x, fp8.input_scale)?;
-            fp8.take_input(x)?;
-        }
-        self.multiply(unit, fp8, x, y)
-    }
-
-    /// The forward pass, for an `x` that `fp8` has already taken.
-    pub fn multiply(&self, unit: &Unit, fp8: Option<Fp8Linear>, x: View, y: View) -> Result<()> {
-        match fp8 {
-            Some(fp8) => fp8.multiply(y),
+        match self.fp8(unit, frame, saved)? {
+            Some(fp8) => fp8.take_input(x).and_then(|()| fp8.multiply(y)),
             None => ops::matmul(unit.stream(), x, self.output_major(unit)?.t(), y, Write::Set),
         }?;
         self.bias.map_or(Ok(()), |bias| ops::add_bias(unit.stream(), y, unit.weight(bias)?))
     }
 
     /// Writes the input's gradient and adds to the bias's. The weight's may have to wait, because the input is usually
-    /// not kept: the kernel that takes `dx` further also makes the input again. With `fitted`, the kernel that wrote
-    /// `dy` has fitted its FP8 scale.
+    /// not kept: the kernel that takes `dx` further also makes the input again. Whatever wrote `dy` must have
+    /// been given it through [`Scales::gradient`].
     pub fn backward<'a>(
         &'a self,
         unit: &BackwardUnit,
-        fp8: Option<Fp8Linear>,
+        frame: Frame,
+        saved: &Saved,
         dy: View<'a>,
         dx: View,
-        fitted: bool,
     ) -> Result<WeightGradient<'a>> {
         self.bias.map_or(Ok(()), |bias| accumulate_rows(unit, bias, dy))?;
-        let Some(fp8) = fp8 else {
+        let Some(fp8) = self.fp8(unit, frame, saved)? else {
             ops::matmul(unit.stream(), dy, self.output_major(unit)?, dx, Write::Set)?;
             return Ok(WeightGradient(Some((self, dy))));
         };
-        if !fitted {
-            ops::fit_scale(unit.stream(), dy, fp8.gradient_scale)?;
-        }
         fp8.backward(unit, dy, dx).map(|()| WeightGradient(None))
     }
 

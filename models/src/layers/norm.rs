@@ -35,10 +35,16 @@ impl Norm {
     }
 
     /// For a norm that reads the residual stream `x`. It takes its output's gradient from `normed`, adds its input's to
-    /// `residual`, and `with_output` leaves its output in `normed` again.
-    pub fn backward_into_residual(&self, unit: &BackwardUnit, frame: Frame, x: View, with_output: bool) -> Result<()> {
-        let (normed, residual) = (frame.rows(frame.shared.normed)?, frame.rows(frame.shared.residual)?);
-        let partials = self.partials(frame, x)?;
+    /// `residual`, the stream's gradient, and `with_output` leaves its output in `normed` again.
+    pub fn backward_into_residual(
+        &self,
+        unit: &BackwardUnit,
+        frame: Frame,
+        x: View,
+        residual: View,
+        with_output: bool,
+    ) -> Result<()> {
+        let (normed, partials) = (frame.rows(frame.shared.normed)?, self.partials(frame, x)?);
         self.backward(
             unit,
             x,

@@ -5,33 +5,22 @@ mod cpu;
 mod tests;
 
 use super::check::Check;
-use super::fit_scale;
-use super::launch::{Matrix, Source, address, source};
+use super::fp8::Fit;
+use super::launch::{Matrix, Source, source};
 use super::rows::{PIECE, Rows, on_cpu};
 use crate::{Result, Stream, View};
 
 pub(super) static SOURCE: Source = source!("activation", "math.cuh");
 
 /// `out = silu(gate) * up`, where each row of `gate_up` is `[gate | up]`.
-pub fn swiglu(stream: &Stream, gate_up: View, out: View) -> Result<()> {
-    run_swiglu(stream, gate_up, out, None)
-}
-
-/// [`swiglu`], and [`fit_scale`] of `out`. A GPU does both in one pass.
-pub fn swiglu_fitting(stream: &Stream, gate_up: View, out: View, scale: View) -> Result<()> {
-    run_swiglu(stream, gate_up, out, Some(scale))?;
-    if stream.cuda().is_some() { Ok(()) } else { fit_scale(stream, out, scale) }
-}
-
-fn run_swiglu(stream: &Stream, gate_up: View, out: View, scale: Option<View>) -> Result<()> {
-    let check = &Check::new("swiglu", stream);
-    scale.map_or(Ok(()), |scale| check.raised_scale(scale, out))?;
+pub fn swiglu(stream: &Stream, gate_up: View, mut out: View) -> Result<()> {
+    let (check, fit) = (&Check::new("swiglu", stream), Fit::take(stream, &mut out)?);
     check.elementwise(&[], &[("out", Some(out))])?;
     check.matrix("gate_up", gate_up, out.dtype(), [out.rows(), 2 * out.cols()])?;
     check.apart(&[("gate_up", gate_up), ("out", out)])?;
     if let Some(cuda) = stream.cuda() {
         let (kernel, [from, to]) = (SOURCE.kernel("swiglu", out.dtype()), [gate_up, out].map(Matrix::of));
-        return kernel.over(cuda, out, 8, &[&from, &to, &out.rows(), &out.cols(), &address(scale)]);
+        return kernel.over(cuda, out, 8, &[&from, &to, &out.rows(), &out.cols(), &fit.address()]);
     }
     let (width, [gate_up, out]) = (out.cols(), Rows::all([gate_up, out]));
     on_cpu(stream, move |pool| {
@@ -40,34 +29,18 @@ fn run_swiglu(stream: &Stream, gate_up: View, out: View, scale: Option<View>) ->
             out.overwrite(row, cols, buffer, |out| cpu::swiglu(gate, up, out));
         });
         Ok(())
-    })
+    })?;
+    fit.on_cpu(stream)
 }
 
 /// Overwrites `gate_up` with its gradient. `out`, which may be `d_out`, gets the output of [`swiglu`] again.
-pub fn swiglu_backward(stream: &Stream, gate_up: View, d_out: View, out: Option<View>) -> Result<()> {
-    run_swiglu_backward(stream, gate_up, d_out, out, None)
-}
-
-/// [`swiglu_backward`] without its output, and [`fit_scale`] of the gradient. A GPU does both in one pass.
-pub fn swiglu_backward_fitting(stream: &Stream, gate_up: View, d_out: View, scale: View) -> Result<()> {
-    run_swiglu_backward(stream, gate_up, d_out, None, Some(scale))?;
-    if stream.cuda().is_some() { Ok(()) } else { fit_scale(stream, gate_up, scale) }
-}
-
-fn run_swiglu_backward(
-    stream: &Stream,
-    gate_up: View,
-    d_out: View,
-    out: Option<View>,
-    scale: Option<View>,
-) -> Result<()> {
-    let check = &Check::new("swiglu_backward", stream);
-    scale.map_or(Ok(()), |scale| check.raised_scale(scale, gate_up))?;
+pub fn swiglu_backward(stream: &Stream, mut gate_up: View, d_out: View, out: Option<View>) -> Result<()> {
+    let (check, fit) = (&Check::new("swiglu_backward", stream), Fit::take(stream, &mut gate_up)?);
     check_backward(check, ("gate_up", gate_up), 2, d_out, out)?;
     if let Some(cuda) = stream.cuda() {
         let (kernel, [input, d, out]) =
             (SOURCE.kernel("swiglu_backward", d_out.dtype()), [Some(gate_up), Some(d_out), out].map(Matrix::of));
-        return kernel.over(cuda, d_out, 8, &[&input, &d, &out, &d_out.rows(), &d_out.cols(), &address(scale)]);
+        return kernel.over(cuda, d_out, 8, &[&input, &d, &out, &d_out.rows(), &d_out.cols(), &fit.address()]);
     }
     let (width, [gate_up, d_out], out) = (d_out.cols(), Rows::all([gate_up, d_out]), Rows::optional(out));
     on_cpu(stream, move |pool| {
@@ -79,16 +52,17 @@ fn run_swiglu_backward(
             out.iter().for_each(|out| out.store(row, cols.start, d));
         });
         Ok(())
-    })
+    })?;
+    fit.on_cpu(stream)
 }
 
 /// GELU in its tanh approximation. `out` may be `x`.
-pub fn gelu(stream: &Stream, x: View, out: View) -> Result<()> {
-    let check = &Check::new("gelu", stream);
+pub fn gelu(stream: &Stream, x: View, mut out: View) -> Result<()> {
+    let (check, fit) = (&Check::new("gelu", stream), Fit::take(stream, &mut out)?);
     check.elementwise(&[("x", Some(x))], &[("out", Some(out))])?;
     if let Some(cuda) = stream.cuda() {
         let (kernel, [from, to]) = (SOURCE.kernel("gelu", out.dtype()), [x, out].map(Matrix::of));
-        return kernel.over(cuda, out, 8, &[&from, &to, &out.rows(), &out.cols()]);
+        return kernel.over(cuda, out, 8, &[&from, &to, &out.rows(), &out.cols(), &fit.address()]);
     }
     let [x, out] = Rows::all([x, out]);
     on_cpu(stream, move |pool| {
@@ -98,17 +72,18 @@ pub fn gelu(stream: &Stream, x: View, out: View) -> Result<()> {
             out.store(row, cols.start, values);
         });
         Ok(())
-    })
+    })?;
+    fit.on_cpu(stream)
 }
 
 /// Overwrites `x` with its gradient. `out`, which may be `d_out`, gets the output of [`gelu`] again.
-pub fn gelu_backward(stream: &Stream, x: View, d_out: View, out: Option<View>) -> Result<()> {
-    let check = &Check::new("gelu_backward", stream);
+pub fn gelu_backward(stream: &Stream, mut x: View, d_out: View, out: Option<View>) -> Result<()> {
+    let (check, fit) = (&Check::new("gelu_backward", stream), Fit::take(stream, &mut x)?);
     check_backward(check, ("x", x), 1, d_out, out)?;
     if let Some(cuda) = stream.cuda() {
         let (kernel, [input, d, out]) =
             (SOURCE.kernel("gelu_backward", x.dtype()), [Some(x), Some(d_out), out].map(Matrix::of));
-        return kernel.over(cuda, x, 8, &[&input, &d, &out, &x.rows(), &x.cols()]);
+        return kernel.over(cuda, x, 8, &[&input, &d, &out, &x.rows(), &x.cols(), &fit.address()]);
     }
     let ([x, d_out], out) = (Rows::all([x, d_out]), Rows::optional(out));
     on_cpu(stream, move |pool| {
@@ -118,7 +93,8 @@ pub fn gelu_backward(stream: &Stream, x: View, d_out: View, out: Option<View>) -
             out.iter().for_each(|out| out.store(row, cols.start, d));
         });
         Ok(())
-    })
+    })?;
+    fit.on_cpu(stream)
 }
 
 /// The input has `parts` columns for each of the output's.

@@ -5,6 +5,7 @@ mod cuda;
 #[cfg(test)]
 mod tests;
 
+use super::fp8::Fit;
 use crate::{Activity, DType, Result, Stream, View, ensure};
 
 const MAX_HEAD_DIM: usize = 256;
@@ -103,15 +104,19 @@ impl Attention<'_> {
     }
 
     /// Writes `out`, and `lse` for the backward pass.
-    pub fn forward(&self, stream: &Stream, q: View, k: View, v: View, out: View, lse: View) -> Result<()> {
+    pub fn forward(&self, stream: &Stream, q: View, k: View, v: View, mut out: View, lse: View) -> Result<()> {
+        let fit = Fit::take(stream, &mut out)?;
         let forward = Forward { q, k, v, out, lse, starts: self.starts };
         self.check(&forward)?;
         self.check_memory(stream, &[q, k, v], &[out, lse])?;
         let _span = stream.span(Activity::Kernel, || "attention".into());
         match stream.cuda() {
             _ if q.is_empty() => {}
-            Some(gpu) => cuda::forward(gpu, self.shape, &forward)?,
-            None => cpu::forward(stream, self.shape, &forward),
+            Some(gpu) => cuda::forward(gpu, self.shape, &forward, fit)?,
+            None => {
+                cpu::forward(stream, self.shape, &forward);
+                fit.on_cpu(stream)?;
+            }
         }
         Ok(())
     }
@@ -127,11 +132,12 @@ impl Attention<'_> {
         out: View,
         lse: View,
         d_out: View,
-        dq: View,
-        dk: View,
-        dv: View,
+        mut dq: View,
+        mut dk: View,
+        mut dv: View,
         workspace: View,
     ) -> Result<()> {
+        let fits = [Fit::take(stream, &mut dq)?, Fit::take(stream, &mut dk)?, Fit::take(stream, &mut dv)?];
         let forward = Forward { q, k, v, out, lse, starts: self.starts };
         let backward = Backward { d_out, dq, dk, dv };
         self.check(&forward)?;
@@ -150,8 +156,11 @@ impl Attention<'_> {
         let _span = stream.span(Activity::Kernel, || "attention_backward".into());
         match stream.cuda() {
             _ if q.is_empty() => {}
-            Some(gpu) => cuda::backward(gpu, self.shape, &forward, &backward, workspace)?,
-            None => cpu::backward(stream, self.shape, &forward, &backward),
+            Some(gpu) => cuda::backward(gpu, self.shape, &forward, &backward, workspace, fits)?,
+            None => {
+                cpu::backward(stream, self.shape, &forward, &backward);
+                fits.into_iter().try_for_each(|fit| fit.on_cpu(stream))?;
+            }
         }
         Ok(())
     }

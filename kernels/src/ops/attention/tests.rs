@@ -1,4 +1,5 @@
 use super::Attention;
+use crate::ops::testing::scale_for;
 use crate::test_support::on_both_devices;
 use crate::{DType, Device, Tensor, View, bf16, f16};
 
@@ -138,6 +139,9 @@ impl Case {
         let (lse, workspace) = (lse.view(), workspace.view().slice(1..attention.workspace_len() + 1).unwrap());
         let ([q, k, v], [dq, dk, dv]) = (self.split(&qkv), self.split(&gradients));
         let ([out], [d_out]) = (self.split(&outs), self.split(&d_out));
+        let scales = [(); 4].map(|()| device.zeros(DType::F32, 1, 1).unwrap());
+        let written = [out, dq, dk, dv];
+        let [out, dq, dk, dv] = std::array::from_fn(|i| written[i].fitting(scales[i].view()).unwrap());
 
         attention.forward(device.stream(), q, k, v, out, lse).unwrap();
         attention.backward(device.stream(), q, k, v, out, lse, d_out, dq, dk, dv, workspace).unwrap();
@@ -146,6 +150,10 @@ impl Case {
                 let mut margins = row[..self.margin].iter().chain(&row[row.len() - self.margin..]);
                 assert!(margins.all(|&value| value == GUARD), "{self:?} wrote beside its outputs");
             }
+        }
+        for (view, scale) in written.into_iter().zip(&scales) {
+            let values: Vec<f64> = download(device, view).into_iter().map(f64::from).collect();
+            assert_eq!(download(device, scale.view()), [scale_for(&values) as f32], "{self:?}: an FP8 scale");
         }
         [out, lse, dq, dk, dv].map(|view| download(device, view))
     }

@@ -42,15 +42,15 @@ DEVICE void store_bytes(u8* to, uint2 bytes, int count) {
 extern "C" __global__ void fit_scale(Matrix<T> src, Index rows, Index cols, float* scale) {
     constexpr int AHEAD = 4;
     const Index packs = (cols + 7) / 8;
+    Fit<T> fit(scale);
     Pack<T> values[AHEAD];
     EACH(k, AHEAD) {
         const Index pack = ((Index)blockIdx.x * AHEAD + k) * blockDim.x + threadIdx.x;
         const Index row = rows == 1 ? 0 : pack / packs, col = (pack - row * packs) * 8;
         values[k] = load(src.at(row, col), row < rows ? inside(col, cols) : 0);
     }
-    Largest largest;
-    EACH(k, AHEAD) EACH(i, 8) largest.add(values[k][i]);
-    largest.fit(scale);
+    EACH(k, AHEAD) EACH(i, 8) fit.add(values[k][i]);
+    fit.finish_block();
 }
 
 extern "C" __global__ void largest_scales(Matrix<u32> candidates, u32* scales, Index rows, Index cols) {

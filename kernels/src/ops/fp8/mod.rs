@@ -4,16 +4,16 @@
 //! a tensor are fitted does not matter.
 
 pub(super) mod cpu;
+mod fit;
 #[cfg(test)]
 mod tests;
 
-use std::sync::atomic::{AtomicU32, Ordering};
-
+pub(super) use self::fit::Fit;
 use super::check::Check;
 use super::flatten;
 use super::launch::{Matrix, Source, address, source};
 use super::rows::{PIECE, Pool, Rows, on_cpu};
-use crate::cuda::{Context, KernelArg};
+use crate::cuda::KernelArg;
 use crate::{DType, Operand, Result, Stream, View, ensure};
 
 pub(super) static SOURCE: Source = source!("fp8");
@@ -24,28 +24,19 @@ pub const FP8_MULTIPLE: usize = 16;
 /// The side of the square that one GPU block, or one CPU task, transposes.
 const SQUARE: usize = 128;
 
-/// Raises `scale` to the least power of two with which no element of `src` overflows FP8. Start it at zero.
+/// Raises `scale` to the least power of two with which no element of `src` overflows `format`. Start it at zero.
 ///
 /// An element that is not finite makes it NaN, and with it every product that the tensor takes part in.
-pub fn fit_scale(stream: &Stream, src: View, scale: View) -> Result<()> {
+pub fn fit_scale(stream: &Stream, src: View, format: DType, scale: View) -> Result<()> {
     let check = &Check::new("fit_scale", stream);
+    ensure!(format == DType::F8E4M3, "fit_scale: the format must be {}, not {format}", DType::F8E4M3);
     check.float("src", src)?;
-    check.raised_scale(scale, src)?;
-    let [src] = flatten([src])?;
-    if let Some(cuda) = stream.cuda() {
-        let blocks = [(src.rows() * src.cols().div_ceil(8)).div_ceil(4 * 256), 1];
-        let kernel = SOURCE.kernel("fit_scale", src.dtype());
-        return kernel.launch(cuda, blocks, 256, &[&Matrix::of(src), &src.rows(), &src.cols(), &address(scale)]);
-    }
-    let [src, scale] = Rows::all([src, scale]);
-    on_cpu(stream, move |pool| {
-        let bits = AtomicU32::new(scale.scalar().to_bits());
-        pool.for_pieces(src.shape(), PIECE, |row, cols, [buffer]| {
-            bits.fetch_max(cpu::scale_bits(src.read(row, cols.start, buffer)), Ordering::Relaxed);
-        });
-        scale.store(0, 0, &[f32::from_bits(bits.into_inner())]);
-        Ok(())
-    })
+    let [mut src] = flatten([src.fitting(scale)?])?;
+    let fit = Fit::take(stream, &mut src)?;
+    let Some(cuda) = stream.cuda() else { return fit.on_cpu(stream) };
+    let blocks = [(src.rows() * src.cols().div_ceil(8)).div_ceil(4 * 256), 1];
+    let kernel = SOURCE.kernel("fit_scale", src.dtype());
+    kernel.launch(cuda, blocks, 256, &[&Matrix::of(src), &src.rows(), &src.cols(), &fit.address()])
 }
 
 /// Writes the largest scale in each column of `candidates` to `scales`: the one that fits every rank's part.
@@ -165,9 +156,9 @@ fn transpose_on_cpu(pool: &Pool, src: &Rows, out: &Rows) {
     });
 }
 
-/// Refuses what a GPU's FP8 matmul cannot take.
-pub(super) fn check_gpu_matmul(gpu: &Context, a: Operand, b: Operand, out: View) -> Result<()> {
-    let (name, architecture, (m, k), n) = (gpu.name(), gpu.architecture(), a.shape(), out.cols());
+/// Refuses what the FP8 matmul of a GPU, given by its name and compute capability, cannot take.
+pub(super) fn check_gpu_matmul((name, architecture): (&str, u32), a: Operand, b: Operand, out: View) -> Result<()> {
+    let ((m, k), n) = (a.shape(), out.cols());
     ensure!(
         architecture >= 89,
         "{name} (sm_{architecture}) cannot multiply in FP8, which needs Ada, Hopper or later: use bf16"

@@ -1,8 +1,8 @@
 use super::*;
-use crate::ops::testing::{Lab, in_every_setting, results};
-use crate::ops::{fill, matmul, swiglu_backward_fitting, swiglu_fitting};
+use crate::ops::testing::{Lab, Sample, in_every_setting, results, scale_for};
+use crate::ops::{self, Norm, NormGrads, Positions, matmul};
 use crate::test_support::on_both_devices;
-use crate::{Device, Tensor, Write};
+use crate::{Device, Tensor, Write, bf16};
 
 /// E4M3 as its specification words it.
 fn value_of(code: u8) -> f64 {
@@ -18,11 +18,6 @@ fn nearest(value: f64) -> f64 {
     value_of(if down < up || (down == up && above % 2 == 1) { above - 1 } else { above }).copysign(value)
 }
 
-fn scale_for(values: &[f64]) -> f64 {
-    let largest = values.iter().fold(0.0, |largest: f64, value| largest.max(value.abs()));
-    (-126..128).map(|exponent| 2f64.powi(exponent)).find(|scale| largest / scale <= 448.0).unwrap()
-}
-
 /// FP8 tensors, whose transpose starts as NaN.
 struct Quantized {
     scale: Tensor,
@@ -35,7 +30,7 @@ fn quantized(device: &Device, src: View) -> Quantized {
     let (scale, plain) = (device.zeros(DType::F32, 1, 1).unwrap(), device.zeros(DType::F8E4M3, rows, cols).unwrap());
     let (stream, transposed) = (device.stream(), device.zeros(DType::F8E4M3, cols, padded).unwrap());
     stream.write(transposed.view().reinterpret(DType::U8).unwrap(), &vec![u8::MAX; cols * padded]).unwrap();
-    fit_scale(stream, src, scale.view()).unwrap();
+    fit_scale(stream, src, DType::F8E4M3, scale.view()).unwrap();
     quantize(stream, src, scale.view(), plain.view(), Some(transposed.view())).unwrap();
     Quantized { scale, plain, transposed }
 }
@@ -127,16 +122,85 @@ fn zeros_and_a_lone_huge_value_give_no_nan_and_infinity_does(device: &Device) {
     assert!(first_sums(f32::INFINITY, 1.0).iter().chain(&first_sums(f32::NAN, 1.0)).all(|sum| sum.is_nan()));
 }
 
-fn swiglu_fits_the_scale_of_what_it_writes(device: &Device) {
+/// Runs `write` on `out` with a scale to fit, and checks that scale.
+#[track_caller]
+fn expect_fit(lab: &mut Lab, out: &Sample, write: impl FnOnce(&Stream, View) -> Result<()>) {
+    let (stream, scale) = (&lab.device.stream().clone(), lab.device.zeros(DType::F32, 1, 1).unwrap());
+    write(stream, out.view().fitting(scale.view()).unwrap()).unwrap();
+    assert_eq!(stream.read::<f32>(scale.view()).unwrap(), [scale_for(&lab.read(out)) as f32]);
+}
+
+/// Attention's own tests check its scales.
+fn producers_fit_the_scale_of_what_they_write(device: &Device) {
+    const ROWS: usize = 19;
+    const COLS: usize = 6 * 50;
     in_every_setting(device, |lab| {
-        let (gate_up, out) = (lab.random([9, 2 * 301], 9.0), lab.blank(lab.dtype, [9, 301]));
-        let (stream, scale) = (&lab.device.stream().clone(), lab.device.zeros(DType::F32, 1, 1).unwrap());
-        swiglu_fitting(stream, gate_up.view(), out.view(), scale.view()).unwrap();
-        assert_eq!(stream.read::<f32>(scale.view()).unwrap(), [scale_for(&lab.read(&out)) as f32]);
-        fill(stream, scale.view(), 0.0).unwrap();
-        swiglu_backward_fitting(stream, gate_up.view(), out.view(), scale.view()).unwrap();
-        assert_eq!(stream.read::<f32>(scale.view()).unwrap(), [scale_for(&lab.read(&gate_up)) as f32]);
+        // One element decides each scale: the first, one at the ragged end, and some between.
+        for peak in [0, 1234, 3 * COLS + 37, 5555, ROWS * COLS - 1] {
+            let mut peaked = |parts: usize| {
+                let size = |i: usize| if i / (parts * COLS) * COLS + i % COLS == peak { 40.0 } else { 0.5 };
+                let values: Vec<f64> = (0..ROWS * parts * COLS).map(|i| size(i) + lab.uniform()).collect();
+                lab.matrix(lab.dtype, [ROWS, parts * COLS], &values)
+            };
+            let [gate_up, x, d] = [2, 1, 1].map(&mut peaked);
+            let (out, plain) = (lab.blank(lab.dtype, [ROWS, COLS]), lab.random([ROWS, COLS], 1.0));
+            expect_fit(lab, &out, |stream, out| ops::swiglu(stream, gate_up.view(), out));
+            expect_fit(lab, &out, |stream, out| ops::gelu(stream, x.view(), out));
+
+            let [weight, bias] = [1.0, 0.1].map(|value| lab.matrix(lab.dtype, [1, COLS], &[value; COLS]));
+            let partials = lab.blank(DType::F32, [Norm::partial_rows(ROWS, COLS, COLS), COLS]);
+            for norm in [Norm::rms(weight.view(), 1e-5), Norm::layer(weight.view(), bias.view(), 1e-5)] {
+                expect_fit(lab, &out, |stream, out| norm.forward(stream, x.view(), out));
+                expect_fit(lab, &out, |stream, dx| {
+                    let grads = NormGrads { residual: Some(d.view()), dx, output: None, partials: partials.view() };
+                    norm.backward(stream, plain.view(), plain.view(), grads)
+                });
+            }
+
+            let table = lab.random_of(DType::F32, [ROWS, 50], 1.0);
+            expect_fit(lab, &gate_up, |stream, gate_up| ops::swiglu_backward(stream, gate_up, d.view(), None));
+            expect_fit(lab, &x, |stream, x| ops::gelu_backward(stream, x, d.view(), None));
+            expect_fit(lab, &d, |stream, d| ops::rope_backward(stream, d, table.view(), Positions::Sequences(ROWS)));
+        }
     });
+}
+
+fn a_scale_fits_the_rounded_value_and_never_falls(device: &Device) {
+    let (stream, scale) = (device.stream(), device.zeros(DType::F32, 1, 1).unwrap());
+    let fitted = |gate: f32, up: f32| {
+        let gate_up = device.tensor(&[gate, up].map(bf16::from_f32), 1, 2).unwrap();
+        let out = device.zeros(DType::BF16, 1, 1).unwrap();
+        ops::swiglu(stream, gate_up.view(), out.view().fitting(scale.view()).unwrap()).unwrap();
+        stream.read::<f32>(scale.view()).unwrap()[0]
+    };
+    // 448.5 is stored as 448.
+    assert_eq!([fitted(23.0, 19.5), fitted(1.0, 1.0), fitted(30.0, -15.0)], [1.0, 1.0, 2.0]);
+    assert!(fitted(1.0, f32::NAN).is_nan() && fitted(1.0, 1.0).is_nan());
+}
+
+#[test]
+fn an_operation_that_cannot_fit_a_scale_refuses_it() {
+    let device = Device::cpu_with_threads(1);
+    let [x, y, scale] = [2, 2, 1].map(|cols| device.zeros(DType::F32, 1, cols).unwrap());
+    let (stream, x, out) = (device.stream(), x.view(), y.view().fitting(scale.view()).unwrap());
+    for refused in [ops::fill(stream, out, 1.0), ops::convert(stream, x, out, Write::Set), stream.copy(x, out)] {
+        assert!(refused.unwrap_err().to_string().contains("cannot fit an FP8 scale"));
+    }
+    for scale in [y.view(), scale.view().read_only(), x.slice(0..1).unwrap()] {
+        assert!(fit_scale(stream, x, DType::F8E4M3, scale).unwrap_err().to_string().contains("one writable fp32"));
+    }
+    assert!(fit_scale(stream, x, DType::BF16, scale.view()).unwrap_err().to_string().contains("format"));
+}
+
+#[test]
+fn a_gpu_before_ada_is_refused_by_name() {
+    let zeros = |dtype, side| Device::cpu_with_threads(1).zeros(dtype, side, side).unwrap();
+    let (codes, scale, out) = (zeros(DType::F8E4M3, 16), zeros(DType::F32, 1), zeros(DType::BF16, 16));
+    let scaled = codes.view().scaled(scale.view());
+    let check = |gpu| check_gpu_matmul(gpu, scaled, scaled.t(), out.view()).map_err(|error| error.to_string());
+    let refusal = "NVIDIA A100 (sm_80) cannot multiply in FP8, which needs Ada, Hopper or later: use bf16";
+    assert_eq!(check(("NVIDIA A100", 80)), Err(refusal.into()));
+    assert_eq!([86, 89, 90, 100, 120].map(|gpu| check(("", gpu)).is_ok()), [false, true, true, true, true]);
 }
 
 fn the_largest_scale_of_each_column_wins_and_nan_beats_all(device: &Device) {
@@ -163,7 +227,8 @@ on_both_devices!(
     a_tensor_and_its_transpose_share_the_fitted_scale,
     all_three_products_of_a_layer_match_f64,
     zeros_and_a_lone_huge_value_give_no_nan_and_infinity_does,
-    swiglu_fits_the_scale_of_what_it_writes,
+    producers_fit_the_scale_of_what_they_write,
+    a_scale_fits_the_rounded_value_and_never_falls,
     the_largest_scale_of_each_column_wins_and_nan_beats_all,
     fp8_operands_need_scales_and_on_a_gpu_round_sizes
 );

@@ -53,7 +53,7 @@ fn multiply(stream: &Stream, a: Operand, b: Operand, out: View, write: Write) ->
     match stream.cuda() {
         Some(cuda) => {
             if dtype == DType::F8E4M3 {
-                super::fp8::check_gpu_matmul(cuda.context(), a, b, out)?;
+                super::fp8::check_gpu_matmul((cuda.context().name(), cuda.context().architecture()), a, b, out)?;
             }
             cublas::matmul(cuda, a, b, out, write)
         }

@@ -1,5 +1,6 @@
 use super::{Norm, NormGrads, Residual, SOURCE};
 use crate::cuda::{CudaStream, KernelArg};
+use crate::ops::fp8::Fit;
 use crate::ops::launch::{Kernel, Matrix, address};
 use crate::{DType, Result, View};
 
@@ -56,14 +57,28 @@ fn launch(
     kernel.launch(cuda, [teams.div_ceil(block.teams), 1], block.lanes * block.teams, args)
 }
 
-pub(super) fn forward(cuda: &CudaStream, norm: Norm, x: View, residual: Option<Residual>, out: View) -> Result<()> {
+pub(super) fn forward(
+    cuda: &CudaStream,
+    norm: Norm,
+    x: View,
+    residual: Option<Residual>,
+    out: View,
+    fit: Fit,
+) -> Result<()> {
     let (shape, weight, bias) = (Shape::of(norm, x), address(norm.weight), address(norm.bias));
     let [input, other, sum, out] =
         [Some(x), residual.map(|r| r.other), residual.map(|r| r.sum), Some(out)].map(Matrix::of);
-    launch(cuda, "norm_forward", norm, x, shape.groups, &[&input, &other, &sum, &out, &weight, &bias, &shape])
+    launch(
+        cuda,
+        "norm_forward",
+        norm,
+        x,
+        shape.groups,
+        &[&input, &other, &sum, &out, &weight, &bias, &shape, &fit.address()],
+    )
 }
 
-pub(super) fn backward(cuda: &CudaStream, norm: Norm, x: View, dy: View, grads: NormGrads) -> Result<()> {
+pub(super) fn backward(cuda: &CudaStream, norm: Norm, x: View, dy: View, grads: NormGrads, fit: Fit) -> Result<()> {
     let (shape, weight, bias) = (Shape::of(norm, x), address(norm.weight), address(norm.bias));
     let [input, dy, residual, dx, out] =
         [Some(x), Some(dy), grads.residual, Some(grads.dx), grads.output].map(Matrix::of);
@@ -74,6 +89,6 @@ pub(super) fn backward(cuda: &CudaStream, norm: Norm, x: View, dy: View, grads: 
         norm,
         x,
         teams,
-        &[&input, &dy, &residual, &dx, &out, &weight, &bias, &partials, &teams, &shape],
+        &[&input, &dy, &residual, &dx, &out, &weight, &bias, &partials, &teams, &shape, &fit.address()],
     )
 }

@@ -55,16 +55,20 @@ struct Team {
 
 DEVICE float inverse_deviation(float variance, float eps) { return __frsqrt_rn(__fadd_rn(variance, eps)); }
 
-DEVICE void store_output(T* to, const float (&centred)[8], float scale, Pack<U> weight, const U* bias, int count) {
+DEVICE void store_output(
+    T* to, const float (&centred)[8], float scale, Pack<U> weight, const U* bias, int count, Fit<T>* fit = nullptr) {
     const auto shift = load(bias, CENTRED ? count : 0);
     float values[8];
     EACH(i, 8) values[i] = fmaf(__fmul_rn(centred[i], scale), weight[i], shift[i]);
     store(to, values, count);
+    if (fit) fit->add(values, count);
 }
 
 extern "C" __global__ void __launch_bounds__(LANES * TEAMS) norm_forward(
-    Matrix<T> x, Matrix<T> residual, Matrix<T> sum, Matrix<T> out, const U* weight, const U* bias, Shape shape) {
+    Matrix<T> x, Matrix<T> residual, Matrix<T> sum, Matrix<T> out, const U* weight, const U* bias, Shape shape,
+    float* out_scale) {
     Team team;
+    Fit<T> fit(out_scale);
     const bool active = team.index < shape.groups;
     const Index row = team.index / shape.per_row, first = team.index % shape.per_row * WIDTH;
     Pack<T> input[PACKS], other[PACKS];
@@ -86,15 +90,18 @@ extern "C" __global__ void __launch_bounds__(LANES * TEAMS) norm_forward(
     team.means(variance);
     const float scale = inverse_deviation(variance[0], shape.eps);
     EACH(p, PACKS) {
-        store_output(out.at(row, first + team.col(p)), centred[p], scale, w[p], bias + team.col(p), team.count(p, active));
+        T* to = out.at(row, first + team.col(p));
+        store_output(to, centred[p], scale, w[p], bias + team.col(p), team.count(p, active), &fit);
     }
+    fit.finish_block();
 }
 
 // Team t takes the groups t, t + teams, ... and leaves their weight gradient in row t of `partials`.
 extern "C" __global__ void __launch_bounds__(LANES * TEAMS) norm_backward(
     Matrix<T> x, Matrix<T> dy, Matrix<T> residual, Matrix<T> dx, Matrix<T> out, const U* weight, const U* bias,
-    Matrix<float> partials, Index teams, Shape shape) {
+    Matrix<float> partials, Index teams, Shape shape, float* dx_scale) {
     Team team;
+    Fit<T> fit(dx_scale);
     Pack<U> w[PACKS];
     EACH(p, PACKS) w[p] = load(weight + team.col(p), team.count(p));
     float dw[PACKS][8] = {};
@@ -128,8 +135,10 @@ extern "C" __global__ void __launch_bounds__(LANES * TEAMS) norm_backward(
             }
             const Index col = first + team.col(p);
             store(dx.at(row, col), values, team.count(p));
+            fit.add(values, team.count(p));
             if (out.data) store_output(out.at(row, col), centred[p], scale, w[p], bias + team.col(p), team.count(p));
         }
     }
     EACH(p, PACKS) store(partials.at(team.index, team.col(p)), dw[p], team.count(p, team.index < teams));
+    fit.finish_block();
 }

@@ -6,6 +6,7 @@ pub(super) mod cuda;
 mod tests;
 
 use super::check::Check;
+use super::fp8::Fit;
 use super::launch::{Source, source};
 use crate::{DType, Result, Stream, View, ensure};
 
@@ -74,8 +75,8 @@ impl<'a> Norm<'a> {
     }
 
     /// The backward pass for input `x` (the sum, after [`Norm::add_forward`]) and output gradient `dy`.
-    pub fn backward(self, stream: &Stream, x: View, dy: View, grads: NormGrads) -> Result<()> {
-        let check = &Check::new("norm_backward", stream);
+    pub fn backward(self, stream: &Stream, x: View, dy: View, mut grads: NormGrads) -> Result<()> {
+        let (check, fit) = (&Check::new("norm_backward", stream), Fit::take(stream, &mut grads.dx)?);
         let norm = self.checked(check, x)?;
         let inputs = [("x", Some(x)), ("dy", Some(dy)), ("residual", grads.residual)];
         check.elementwise(&inputs, &[("dx", Some(grads.dx)), ("output", grads.output)])?;
@@ -83,19 +84,19 @@ impl<'a> Norm<'a> {
         check.matrix("partials", grads.partials, DType::F32, shape)?;
         check.output("partials", grads.partials)?;
         match stream.cuda() {
-            Some(cuda) => cuda::backward(cuda, norm, x, dy, grads),
-            None => cpu::backward(stream, norm, x, dy, grads),
+            Some(cuda) => cuda::backward(cuda, norm, x, dy, grads, fit),
+            None => cpu::backward(stream, norm, x, dy, grads).and_then(|()| fit.on_cpu(stream)),
         }
     }
 
-    fn run_forward(self, stream: &Stream, x: View, residual: Option<Residual>, out: View) -> Result<()> {
-        let check = &Check::new("norm", stream);
+    fn run_forward(self, stream: &Stream, x: View, residual: Option<Residual>, mut out: View) -> Result<()> {
+        let (check, fit) = (&Check::new("norm", stream), Fit::take(stream, &mut out)?);
         let norm = self.checked(check, x)?;
         let inputs = [("x", Some(x)), ("residual", residual.map(|r| r.other))];
         check.elementwise(&inputs, &[("sum", residual.map(|r| r.sum)), ("out", Some(out))])?;
         match stream.cuda() {
-            Some(cuda) => cuda::forward(cuda, norm, x, residual, out),
-            None => cpu::forward(stream, norm, x, residual, out),
+            Some(cuda) => cuda::forward(cuda, norm, x, residual, out, fit),
+            None => cpu::forward(stream, norm, x, residual, out).and_then(|()| fit.on_cpu(stream)),
         }
     }
 

@@ -4,10 +4,11 @@ constexpr int HEADS = 4;
 // A thread turns eight pairs in each of HEADS heads, so that it reads their angles once.
 // `direction` is 1 forward and -1 backward.
 extern "C" __global__ void rope(Matrix<T> x, Matrix<float> table, const unsigned* positions, Index table_rows,
-                                Index seq_len, Index tokens, Index heads, Index half, float direction) {
+                                Index seq_len, Index tokens, Index heads, Index half, float direction,
+                                float* scale) {
     const Index teams = (heads + HEADS - 1) / HEADS;
     const Spot<> at(tokens * teams, half);
-    if (at.count == 0) return;
+    Fit<T> fit(scale);
     const Index token = at.row / teams, first_head = (at.row - token * teams) * HEADS;
     T* first = x.at(token, first_head * 2 * half + at.col);
     Pack<T> a[HEADS], b[HEADS];
@@ -15,7 +16,7 @@ extern "C" __global__ void rope(Matrix<T> x, Matrix<float> table, const unsigned
         a[h] = load(first + 2 * h * half, at.count);
         b[h] = load(first + (2 * h + 1) * half, at.count);
     }
-    const Index position = positions ? positions[token] : token % seq_len;
+    const Index position = positions && at.count ? positions[token] : token % seq_len;
     const bool known = position < table_rows;
     const auto cos = load(table.at(position, at.col), known ? at.count : 0);
     const auto unsigned_sin = load(table.at(position, half + at.col), known ? at.count : 0);
@@ -29,5 +30,7 @@ extern "C" __global__ void rope(Matrix<T> x, Matrix<float> table, const unsigned
         }
         store(first + 2 * h * half, new_a, at.count);
         store(first + (2 * h + 1) * half, new_b, at.count);
+        fit.add(new_a, at.count), fit.add(new_b, at.count);
     }
+    fit.finish_block();
 }

@@ -4,6 +4,7 @@
 mod tests;
 
 use super::check::Check;
+use super::fp8::Fit;
 use super::launch::{Matrix, Source, address, source};
 use super::rows::{Rows, on_cpu};
 use super::simd::vectorised;
@@ -36,8 +37,8 @@ pub fn rope_backward(stream: &Stream, dx: View, table: View, positions: Position
     rotate(stream, dx, table, positions, -1.0)
 }
 
-fn rotate(stream: &Stream, x: View, table: View, positions: Positions, direction: f32) -> Result<()> {
-    let check = &Check::new("rope", stream);
+fn rotate(stream: &Stream, mut x: View, table: View, positions: Positions, direction: f32) -> Result<()> {
+    let (check, fit) = (&Check::new("rope", stream), Fit::take(stream, &mut x)?);
     let (known, head_dim) = (table.rows(), table.cols());
     check.elementwise(&[], &[("x", Some(x))])?;
     check.matrix("table", table, DType::F32, [known, head_dim])?;
@@ -63,7 +64,7 @@ fn rotate(stream: &Stream, x: View, table: View, positions: Positions, direction
             cuda,
             [blocks, 1],
             256,
-            &[&x, &table, &positions, &known, &seq_len, &tokens, &heads, &half, &direction],
+            &[&x, &table, &positions, &known, &seq_len, &tokens, &heads, &half, &direction, &fit.address()],
         );
     }
     let (width, [x, table], positions) = (x.cols(), Rows::all([x, table]), Rows::optional(positions));
@@ -74,7 +75,8 @@ fn rotate(stream: &Stream, x: View, table: View, positions: Positions, direction
             x.update(row, cols, buffer, |heads| rotate_heads(heads, table.slice(position, 0..head_dim), direction));
         });
         Ok(())
-    })
+    })?;
+    fit.on_cpu(stream)
 }
 
 vectorised! {

@@ -173,6 +173,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention_forward(const Ar
     UNROLL for (int m = 0; m < M; m++) {
         softmax[m].finish(out[m], a, at.batch, at.head, at.warp_row + 16 * m);
         store(out[m], 1, a, a.out, at.batch, at.warp_row + 16 * m, at.head, 0);
+        fit_rows(a.out_scale, out[m], a, at.warp_row + 16 * m);
     }
 }
 
@@ -230,6 +231,8 @@ DEVICE void backward(const Args& a) {
     UNROLL for (int m = 0; m < M; m++) {
         store(dx[m], a.scale, a, KEYS ? a.dk : a.dq, at.batch, at.warp_row + 16 * m, at.head, slice);
         if (KEYS) store(dv[m], 1, a, a.dv, at.batch, at.warp_row + 16 * m, at.head, slice);
+        fit_rows(KEYS ? a.dk_scale : a.dq_scale, dx[m], a, at.warp_row + 16 * m, a.scale);
+        if (KEYS) fit_rows(a.dv_scale, dv[m], a, at.warp_row + 16 * m);
     }
 }
 

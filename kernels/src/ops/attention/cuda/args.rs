@@ -4,6 +4,7 @@ use bytemuck::{Pod, Zeroable};
 
 use crate::View;
 use crate::ops::attention::{Backward, Forward, Shape};
+use crate::ops::fp8::Fit;
 
 /// The workspace holds whole tiles of per-query numbers, so that kernels read them without checks.
 const PADDING: usize = 128;
@@ -33,6 +34,10 @@ pub(super) struct Args {
     dq: Matrix,
     dk: Matrix,
     dv: Matrix,
+    out_scale: u64,
+    dq_scale: u64,
+    dk_scale: u64,
+    dv_scale: u64,
     lse: u64,
     starts: u64,
     lse2: u64,
@@ -76,13 +81,18 @@ impl Args {
         }
     }
 
-    pub(super) fn with_backward(self, views: &Backward<View>, workspace: View) -> Self {
+    pub(super) fn with_fit(self, fit: Fit) -> Self {
+        Self { out_scale: fit.address(), ..self }
+    }
+
+    pub(super) fn with_backward(self, views: &Backward<View>, workspace: View, fits: [Fit; 3]) -> Self {
+        let [dq_scale, dk_scale, dv_scale] = fits.map(|fit| fit.address());
         let [d_out, dq, dk, dv] = [views.d_out, views.dq, views.dk, views.dv].map(Matrix::from);
         let [batch, padded_seq, heads] = [self.batch, self.padded_seq, self.heads].map(u64::from);
         let lse2 = workspace.address().next_multiple_of(16);
         let delta = lse2 + 4 * batch * heads * padded_seq;
         let last_queries = delta + (delta - lse2);
-        Self { d_out, dq, dk, dv, lse2, delta, last_queries, ..self }
+        Self { d_out, dq, dk, dv, dq_scale, dk_scale, dv_scale, lse2, delta, last_queries, ..self }
     }
 
     /// Whether every row of every matrix starts on a multiple of 16 bytes.

@@ -15,6 +15,7 @@ struct Matrix {
 // Mirrors `Args` in args.rs.
 struct Args {
     Matrix q, k, v, out, d_out, dq, dk, dv;
+    float *out_scale, *dq_scale, *dk_scale, *dv_scale;  // FP8 scales to fit, or null
     float* lse;              // [batch, heads, seq]
     const u32* starts;  // [batch, seq], or null
     float* lse2;             // [batch, heads, padded_seq]: lse in base 2

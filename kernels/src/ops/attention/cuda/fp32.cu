@@ -14,8 +14,11 @@ struct Row {
         return row;
     }
 
-    DEVICE void store(float* head, float factor) const {
-        UNROLL for (int i = 0; i < SHARE; i++) if (column(i) < D) head[column(i)] = at[i] * factor;
+    // The whole warp calls this, also for rows that are not `real`.
+    DEVICE void store(float* head, float factor, bool real, float* scale) const {
+        Fit<float> fit(scale, false);
+        UNROLL for (int i = 0; i < SHARE; i++) if (real && column(i) < D) fit.add(head[column(i)] = at[i] * factor);
+        fit.finish_warp();
     }
 
     DEVICE float dot(const Row& other) const {
@@ -65,9 +68,8 @@ extern "C" __global__ void __launch_bounds__(128) attention_forward(const Args a
         sum += p;
         out.add(p, Row::load(head_at(a, a.v, at.batch, key, at.head / a.group)));
     }
-    if (!at.real) return;
-    out.store(head_at(a, a.out, at.batch, at.row, at.head), 1 / sum);
-    if (threadIdx.x % LANES == 0) a.lse[lse_index(a, at.batch, at.head, at.row)] = top + logf(sum);
+    out.store(head_at(a, a.out, at.batch, at.row, at.head), 1 / sum, at.real, a.out_scale);
+    if (at.real && threadIdx.x % LANES == 0) a.lse[lse_index(a, at.batch, at.head, at.row)] = top + logf(sum);
 }
 
 extern "C" __global__ void __launch_bounds__(128) attention_backward_queries(const Args a) {
@@ -82,7 +84,7 @@ extern "C" __global__ void __launch_bounds__(128) attention_backward_queries(con
         float dp = d_out.dot(Row::load(head_at(a, a.v, at.batch, key, at.head / a.group)));
         if (at.own.has(key)) dq.add(p * (dp - delta), k);
     }
-    if (at.real) dq.store(head_at(a, a.dq, at.batch, at.row, at.head), a.scale);
+    dq.store(head_at(a, a.dq, at.batch, at.row, at.head), a.scale, at.real, a.dq_scale);
 }
 
 extern "C" __global__ void __launch_bounds__(128) attention_backward_keys(const Args a) {
@@ -100,7 +102,6 @@ extern "C" __global__ void __launch_bounds__(128) attention_backward_keys(const 
             dv.add(p, d_out);
         }
     }
-    if (!at.real) return;
-    dk.store(head_at(a, a.dk, at.batch, at.row, at.head), a.scale);
-    dv.store(head_at(a, a.dv, at.batch, at.row, at.head), 1);
+    dk.store(head_at(a, a.dk, at.batch, at.row, at.head), a.scale, at.real, a.dk_scale);
+    dv.store(head_at(a, a.dv, at.batch, at.row, at.head), 1, at.real, a.dv_scale);
 }

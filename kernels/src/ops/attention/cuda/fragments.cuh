@@ -24,6 +24,16 @@ DEVICE void pack_operand(const float (&values)[N], u32 (&operand)[N / 2]) {
     UNROLL for (int i = 0; i < N / 2; i++) operand[i] = pack_pair(values[2 * i], values[2 * i + 1]);
 }
 
+// Raises an FP8 scale, if there is one, to fit a warp's 16 rows from `row` on, times `factor`.
+template <int N>
+DEVICE void fit_rows(float* scale, const float (&c)[N], const Args& a, int row, float factor = 1) {
+    if (!scale) return;
+    Fit<T> fit(scale, false);
+    UNROLL for (int i = 0; i < N; i++) if (row + lane_row() + 8 * row_of(i) < a.seq) fit.add(c[i]);
+    fit.largest *= factor;
+    fit.finish_warp();
+}
+
 // Which columns a thread's two rows meet.
 struct Mask {
     Span rows[2], all;

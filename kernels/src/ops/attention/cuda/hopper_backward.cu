@@ -136,6 +136,8 @@ DEVICE void work(const Args& a, int worker, const OwnRing& own, TileRing& tiles,
     if (KEYS) pin(dv);
     tile.release();
     UNROLL for (int i = 0; i < D / 2; i++) dx[i] *= a.scale;
+    fit_rows(KEYS ? a.dk_scale : a.dq_scale, dx, a, task.row);
+    if (KEYS) fit_rows(a.dv_scale, dv, a, task.row);
     store_rows(dx, STAGING, a, KEYS ? a.dk : a.dq, task.batch, task.row, task.head);
     if (KEYS) store_rows(dv, STAGING, a, a.dv, task.batch, task.row, task.head);
 }

@@ -97,6 +97,7 @@ DEVICE void work(const Args& a, int worker) {
         await_product<0>(out);
         v.release();
         softmax.finish(out, a, task.batch, task.head, task.row);
+        fit_rows(a.out_scale, out, a, task.row);
         store_rows(out, STAGING, a, a.out, task.batch, task.row, task.head);
     }
 }

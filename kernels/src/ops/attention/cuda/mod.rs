@@ -7,6 +7,7 @@ use self::args::Args;
 pub(super) use self::args::workspace_len;
 use super::{Backward, Forward, Shape};
 use crate::cuda::{CudaStream, Launch, Program};
+use crate::ops::fp8::Fit;
 use crate::{DType, Result, View};
 
 const FP32: Program = Program::new("attention_fp32", concat!(include_str!("common.cuh"), include_str!("fp32.cu")));
@@ -83,8 +84,8 @@ impl Tile {
     }
 }
 
-pub(super) fn forward(gpu: &CudaStream, shape: Shape, views: &Forward<View>) -> Result<()> {
-    let args = Args::new(shape, views);
+pub(super) fn forward(gpu: &CudaStream, shape: Shape, views: &Forward<View>, fit: Fit) -> Result<()> {
+    let args = Args::new(shape, views).with_fit(fit);
     let variant = Variant::new(shape, views.q.dtype(), &args);
     // SAFETY: the views were checked against the shape, and the kernels stay inside them.
     unsafe {
@@ -102,8 +103,9 @@ pub(super) fn backward(
     forward: &Forward<View>,
     backward: &Backward<View>,
     workspace: View,
+    fits: [Fit; 3],
 ) -> Result<()> {
-    let args = Args::new(shape, forward).with_backward(backward, workspace);
+    let args = Args::new(shape, forward).with_backward(backward, workspace, fits);
     let variant = Variant::new(shape, forward.q.dtype(), &args);
     let prepare = Launch::new(shape.batch * shape.heads * (args.padded_seq as usize / 32), 256);
     // SAFETY: the views and the workspace were checked against the shape, and the kernels stay inside them.
