@@ -142,28 +142,20 @@ DEVICE void work(const Args& a, int worker, const OwnRing& own, TileRing& tiles,
     if (KEYS) store_rows(dv, STAGING, a, a.dv, task.batch, task.row, task.head);
 }
 
+DEVICE void work_on_items(const Args& a, int worker) {
+    OwnRing own_ring;
+    TileRing tiles;
+    Turns turns(worker);
+    for (;;) {
+        OwnRing own = own_ring.take();
+        int role = uniform(item_at(own).role);
+        if (role == FINISHED) break;
+        if (role == KEY_ROWS) work<true>(a, worker, own, tiles, turns);
+        else work<false>(a, worker, own, tiles, turns);
+    }
+}
+
 extern "C" __global__ void __launch_bounds__(128 * (WORKERS + 1), 1)
     attention_backward(const __grid_constant__ Args a, const __grid_constant__ Tiling tiling) {
-    if (threadIdx.x == 0) {
-        OwnRing::create();
-        TileRing::create();
-    }
-    __syncthreads();
-    int worker = uniform(threadIdx.x / 128) - 1;
-    if (worker < 0) {
-        give_registers();
-        if (uniform(threadIdx.x / 32) == 0 && elect()) fetch_items(a, tiling);
-    } else {
-        take_registers();
-        OwnRing own_ring;
-        TileRing tiles;
-        Turns turns(worker);
-        for (;;) {
-            OwnRing own = own_ring.take();
-            int role = uniform(item_at(own).role);
-            if (role == FINISHED) break;
-            if (role == KEY_ROWS) work<true>(a, worker, own, tiles, turns);
-            else work<false>(a, worker, own, tiles, turns);
-        }
-    }
+    run_roles<OwnRing, TileRing>([&] { fetch_items(a, tiling); }, [&](int worker) { work_on_items(a, worker); });
 }

@@ -104,17 +104,5 @@ DEVICE void work(const Args& a, int worker) {
 
 extern "C" __global__ void __launch_bounds__(128 * (WORKERS + 1), 1)
     attention_forward(const __grid_constant__ Args a, const __grid_constant__ Tiling tiling) {
-    if (threadIdx.x == 0) {
-        OwnRing::create();
-        TileRing::create();
-    }
-    __syncthreads();
-    int worker = uniform(threadIdx.x / 128) - 1;
-    if (worker < 0) {
-        give_registers();
-        if (uniform(threadIdx.x / 32) == 0 && elect()) fetch_items(a, tiling);
-    } else {
-        take_registers();
-        work(a, worker);
-    }
+    run_roles<OwnRing, TileRing>([&] { fetch_items(a, tiling); }, [&](int worker) { work(a, worker); });
 }

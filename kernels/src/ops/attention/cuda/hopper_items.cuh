@@ -71,3 +71,21 @@ struct Task {
           first_tile(uniform(item.first_tile)),
           last_tile(uniform(item.last_tile)) {}
 };
+
+// A whole kernel: it creates the rings, then one thread fetches items while each worker warpgroup works on them.
+template <class OwnRing, class TileRing, class Fetch, class Work>
+DEVICE void run_roles(Fetch fetch, Work work) {
+    if (threadIdx.x == 0) {
+        OwnRing::create();
+        TileRing::create();
+    }
+    __syncthreads();
+    int worker = uniform(threadIdx.x / 128) - 1;
+    if (worker < 0) {
+        give_registers();
+        if (uniform(threadIdx.x / 32) == 0 && elect()) fetch();
+    } else {
+        take_registers();
+        work(worker);
+    }
+}
