@@ -21,7 +21,15 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 WARM_UP_STEPS = 2
 
-PEERS = ("fsdp2-tuned", "fsdp2-tuned-keep-gathered", "megatron", "megatron-liger", "fsdp2")
+PEERS = (
+    "fsdp2-tuned",
+    "fsdp2-tuned-keep-gathered",
+    "fsdp2-float8",
+    "fsdp2-float8-keep-gathered",
+    "megatron",
+    "megatron-liger",
+    "fsdp2",
+)
 # flatshard's variants, by the flags that make them.
 VARIANTS = {
     "flatshard": "",
