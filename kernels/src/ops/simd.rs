@@ -1,7 +1,12 @@
 //! CPU loops that the compiler turns into SIMD for the processor at hand.
 //!
-//! They are plain scalar code with a fixed number of partial sums, so the vector width, the alignment and the
+//! Most are plain scalar code with a fixed number of partial sums, so the vector width, the alignment and the
 //! position of an element in its slice never change a bit of the result.
+
+use pulp::{Arch, Simd};
+
+/// The fp32 elements of a cache line.
+pub(crate) const LINE: usize = 16;
 
 /// Partial sums of a reduction.
 const LANES: usize = 16;
@@ -28,7 +33,109 @@ pub(crate) use vectorised;
 /// is then compiled without SIMD or fused multiply-adds.
 #[inline(always)]
 pub(crate) fn dispatch<R>(body: impl FnOnce() -> R) -> R {
-    pulp::Arch::new().dispatch(body)
+    arch().dispatch(body)
+}
+
+/// The best SIMD of this processor.
+#[inline(always)]
+pub(crate) fn arch() -> Arch {
+    #[cfg(test)]
+    if let Some(arch) = levels::CHOSEN.get() {
+        return arch;
+    }
+    Arch::new()
+}
+
+/// Lets tests run the code for lesser processors.
+#[cfg(test)]
+pub(crate) mod levels {
+    use std::cell::Cell;
+
+    use pulp::Arch;
+
+    use crate::Device;
+
+    thread_local!(pub(super) static CHOSEN: Cell<Option<Arch>> = const { Cell::new(None) });
+
+    /// The narrowest vectors that this processor can run.
+    pub(crate) fn narrowest() -> Arch {
+        #[cfg(target_arch = "x86_64")]
+        if let Some(avx2) = pulp::x86::V3::try_new() {
+            return Arch::V3(avx2);
+        }
+        Arch::new()
+    }
+
+    /// A CPU with one thread, whose operations use `arch`.
+    pub(crate) fn cpu_with(arch: Arch) -> Device {
+        let device = Device::cpu_with_threads(1);
+        device.stream().enqueue_host(move || {
+            CHOSEN.set(Some(arch));
+            Ok(())
+        });
+        device
+    }
+}
+
+/// Where [`prefetch`] puts a line.
+#[derive(Clone, Copy)]
+pub(crate) enum Cache {
+    L1,
+    L2,
+}
+
+/// Asks for the cache line at `address`, which need not be valid. Only x86 has a stable way to ask.
+#[inline(always)]
+pub(crate) fn prefetch<T>(address: *const T, cache: Cache) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 processor has SSE, and a prefetch never faults.
+    unsafe {
+        use std::arch::x86_64::{_MM_HINT_T0, _MM_HINT_T1, _mm_prefetch};
+        match cache {
+            Cache::L1 => _mm_prefetch::<_MM_HINT_T0>(address.cast()),
+            Cache::L2 => _mm_prefetch::<_MM_HINT_T1>(address.cast()),
+        }
+    }
+    let _ = (address, cache);
+}
+
+/// Writes the eight columns of `rows` from `col` on as the starts of the rows of `to`, which are `stride` apart.
+#[inline(always)]
+pub(crate) fn transpose_8x8<S: Simd>(_: S, rows: &[&[f32]; 8], col: usize, to: &mut [f32], stride: usize) {
+    let to = &mut to[..7 * stride + 8];
+    #[cfg(target_arch = "x86_64")]
+    if S::F32_LANES >= 8
+        && let Some(simd) = pulp::x86::V3::try_new()
+    {
+        let avx = simd.avx;
+        for half in [0, 4] {
+            // Each vector holds four columns of two rows, so that no shuffle has to cross its middle.
+            let mut pairs = [avx._mm256_setzero_ps(); 4];
+            for (row, pair) in pairs.iter_mut().enumerate() {
+                let low = bytemuck::pod_read_unaligned(bytemuck::cast_slice(&rows[row][col + half..][..4]));
+                let high = bytemuck::pod_read_unaligned(bytemuck::cast_slice(&rows[row + 4][col + half..][..4]));
+                *pair = avx._mm256_set_m128(high, low);
+            }
+            let [a, b, c, d] = pairs;
+            let (ab_low, ab_high) = (avx._mm256_unpacklo_ps(a, b), avx._mm256_unpackhi_ps(a, b));
+            let (cd_low, cd_high) = (avx._mm256_unpacklo_ps(c, d), avx._mm256_unpackhi_ps(c, d));
+            let columns = [
+                avx._mm256_shuffle_ps::<0x44>(ab_low, cd_low),
+                avx._mm256_shuffle_ps::<0xee>(ab_low, cd_low),
+                avx._mm256_shuffle_ps::<0x44>(ab_high, cd_high),
+                avx._mm256_shuffle_ps::<0xee>(ab_high, cd_high),
+            ];
+            for (index, column) in columns.into_iter().enumerate() {
+                to[(half + index) * stride..][..8].copy_from_slice(&bytemuck::cast::<_, [f32; 8]>(column));
+            }
+        }
+        return;
+    }
+    for (index, row) in rows.iter().enumerate() {
+        for (step, &value) in row[col..col + 8].iter().enumerate() {
+            to[step * stride + index] = value;
+        }
+    }
 }
 
 /// `e^x`, within 2 units in the last place; zero below -87, and infinite above 88.3.

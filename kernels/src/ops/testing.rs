@@ -1,5 +1,6 @@
 //! Matrices for the operations' tests, made and read without the operations' help.
 
+use super::simd::levels;
 use crate::{DType, Device, Scalar, Tensor, View, bf16, f16};
 
 const FLOATS: [DType; 3] = [DType::F32, DType::BF16, DType::F16];
@@ -8,16 +9,16 @@ const FLOATS: [DType; 3] = [DType::F32, DType::BF16, DType::F16];
 const FENCE: f32 = -96.0;
 
 /// Runs `test` for each floating-point type, on aligned contiguous matrices and on misaligned strided ones, which a CPU
-/// gets with another thread count. Both must give the same bits.
+/// gets with another thread count and its narrowest vectors. Both must give the same bits.
 pub(super) fn in_every_setting(device: &Device, test: impl Fn(&mut Lab)) {
     for [plain, odd] in results(device, test) {
-        assert!(plain == odd, "alignment or the thread count changed a result");
+        assert!(plain == odd, "alignment, the thread count or the vector width changed a result");
     }
 }
 
 /// The same runs, without comparing them: all that each has checked, by type.
 pub(super) fn results(device: &Device, test: impl Fn(&mut Lab)) -> [[Vec<u64>; 2]; 3] {
-    let other = if device.is_cuda() { device.clone() } else { Device::cpu_with_threads(1) };
+    let other = if device.is_cuda() { device.clone() } else { levels::cpu_with(levels::narrowest()) };
     FLOATS.map(|dtype| {
         [(device, 0), (&other, 1)].map(|(device, margin)| {
             let mut lab = Lab { device: device.clone(), dtype, margin, state: 1, seen: Vec::new() };

@@ -4,6 +4,8 @@ use std::ops::{Deref, DerefMut};
 
 use pulp::{Simd, WithSimd};
 
+use crate::ops::simd;
+
 /// Widths of panels are multiples of this: one cache line, and the widest vector.
 pub(super) const LINE: usize = 16;
 /// Products have a multiple of this many rows.
@@ -80,7 +82,7 @@ pub(super) fn multiply(out: &mut [f32], left: Left, right: &Panel, depth: usize,
     let (width, rows) = (right.width, out.len() / right.width);
     assert!(out.len().is_multiple_of(ROWS * width) && rows > 0 && depth > 0);
     assert!((rows - 1) * left.row_step + (depth - 1) * left.depth_step < left.values.len());
-    pulp::Arch::new().dispatch(Product { out, left, right: &right[..depth * width], width, add });
+    simd::arch().dispatch(Product { out, left, right: &right[..depth * width], width, add });
 }
 
 /// The operands of [`multiply`], once it has checked their sizes.
