@@ -34,7 +34,7 @@ pub use embedding::{embedding, embedding_backward};
 pub use exact_sum::{BLOCK, ExactSum, add_squares, add_values};
 pub use fill::{fill, fill_normal};
 pub use fp8::{FP8_MULTIPLE, dequantize, fit_scale, largest_scales, quantize, transpose};
-pub use matmul::{MATMUL_WORKSPACE_BYTES, matmul};
+pub use matmul::{MATMUL_WORKSPACE_BYTES, matmul, matmul_swiglu, matmul_swiglu_backward};
 pub use norm::{Norm, NormGrads};
 pub use optimizer::{AdamWStep, SgdStep, adamw, sgd};
 pub use rope::{Positions, rope, rope_backward};

@@ -21,7 +21,7 @@ pub(super) fn results(device: &Device, test: impl Fn(&mut Lab)) -> [[Vec<u64>; 2
     let other = if device.is_cuda() { device.clone() } else { levels::cpu_with(levels::narrowest()) };
     FLOATS.map(|dtype| {
         [(device, 0), (&other, 1)].map(|(device, margin)| {
-            let mut lab = Lab { device: device.clone(), dtype, margin, state: 1, seen: Vec::new() };
+            let mut lab = Lab::new(device, dtype, margin);
             test(&mut lab);
             lab.seen
         })
@@ -54,6 +54,10 @@ impl Sample {
 }
 
 impl Lab {
+    pub(super) fn new(device: &Device, dtype: DType, margin: usize) -> Self {
+        Self { device: device.clone(), dtype, margin, state: 1, seen: Vec::new() }
+    }
+
     /// Uniform in (-1, 1).
     pub(super) fn uniform(&mut self) -> f64 {
         self.state = self.state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);

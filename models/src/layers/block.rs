@@ -87,7 +87,7 @@ impl Block {
         self.mlp.recompute_down(unit, frame, saved)
     }
 
-    /// Runs up to `saved.up`. From a complete input it leaves `residual` alone, so it can run in the backward pass.
+    /// Runs up to the MLP's activation. From a complete input it leaves `residual` alone, so it can run in the backward pass.
     fn fill(&self, unit: &Unit, frame: Frame, saved: &Saved, previous: Option<&Saved>) -> Result<()> {
         let (stream, norm) = (unit.stream(), self.attention.norm.op(unit)?);
         let (input, middle, normed) =

@@ -75,9 +75,20 @@ impl Linear {
         self.bias.map_or(Ok(()), |bias| accumulate_rows(unit, bias, dy))?;
         let Some(fp8) = self.fp8(unit, frame, saved)? else {
             ops::matmul(unit.stream(), dy, self.output_major(unit)?, dx, Write::Set)?;
-            return Ok(WeightGradient(Some((self, dy))));
+            return Ok(self.weight_gradient(dy));
         };
         fp8.backward(unit, dy, dx).map(|()| WeightGradient(None))
+    }
+
+    /// The weight, if the layer is no more than `x · weightᵀ` in the compute precision.
+    pub fn bare_weight<'a>(&self, unit: &'a Unit) -> Result<Option<View<'a>>> {
+        let bare = self.bias.is_none() && !self.input_major && unit.weight_scale(self.weight)?.is_none();
+        bare.then(|| unit.weight(self.weight)).transpose()
+    }
+
+    /// What is left of the backward pass after the input's gradient.
+    pub fn weight_gradient<'a>(&'a self, dy: View<'a>) -> WeightGradient<'a> {
+        WeightGradient(Some((self, dy)))
     }
 
     /// The weight as `[out, in]`.

@@ -33,45 +33,58 @@ impl Mlp {
         }
     }
 
-    /// From `normed` to the last value that the backward pass needs.
+    /// From `normed` to `saved.up` and `activated`.
     pub fn forward_up(&self, unit: &Unit, frame: Frame, saved: &Saved) -> Result<()> {
-        self.up.forward(unit, frame, saved, frame.rows(frame.shared.normed)?, frame.rows(saved.up)?)
+        let (stream, normed, up) = (unit.stream(), frame.rows(frame.shared.normed)?, frame.rows(saved.up)?);
+        let activated = self.down.scales.input(frame, frame.rows(frame.shared.activated)?)?;
+        if let Some(weight) = beside_swiglu(unit, frame, &self.up)? {
+            return ops::matmul_swiglu(stream, normed, weight, up, activated);
+        }
+        self.up.forward(unit, frame, saved, normed, up)?;
+        match frame.config.family {
+            Family::Llama => ops::swiglu(stream, up, activated),
+            Family::Gpt2 => ops::gelu(stream, up, activated),
+        }
     }
 
     /// From there to `residual`.
     pub fn forward_down(&self, unit: &Unit, frame: Frame, saved: &Saved) -> Result<()> {
-        let activated = self.activate(unit, frame, saved)?;
-        self.down.forward(unit, frame, saved, activated, frame.rows(frame.shared.residual)?)
+        self.down.forward(unit, frame, saved, frame.rows(frame.shared.activated)?, frame.rows(frame.shared.residual)?)
     }
 
     /// What the backward pass needs of that: in FP8, the quantized activation.
     pub fn recompute_down(&self, unit: &Unit, frame: Frame, saved: &Saved) -> Result<()> {
-        self.down.fp8(unit, frame, saved)?.map_or(Ok(()), |fp8| fp8.take_input(self.activate(unit, frame, saved)?))
+        self.down.fp8(unit, frame, saved)?.map_or(Ok(()), |fp8| fp8.take_input(frame.rows(frame.shared.activated)?))
     }
 
     /// Takes the gradient of the residual stream from after this half of the block to before it, in `d_middle`.
     pub fn backward(&self, unit: &BackwardUnit, frame: Frame, saved: &Saved, d_middle: View) -> Result<()> {
         let (stream, up, activated) = (unit.stream(), frame.rows(saved.up)?, frame.rows(frame.shared.activated)?);
         let (d_residual, normed) = (frame.rows(frame.shared.residual)?, frame.rows(frame.shared.normed)?);
-        let gradient = self.down.backward(unit, frame, saved, d_residual, activated)?;
 
         // `up` becomes its own gradient, and `activated` turns from a gradient back into the value, if that is needed.
-        let (d_up, again) = (self.up.scales.gradient(frame, up)?, gradient.needs_input().then_some(activated));
-        match frame.config.family {
-            Family::Llama => ops::swiglu_backward(stream, d_up, activated, again),
-            Family::Gpt2 => ops::gelu_backward(stream, d_up, activated, again),
-        }?;
+        let d_up = self.up.scales.gradient(frame, up)?;
+        let gradient = if let Some(weight) = beside_swiglu(unit, frame, &self.down)? {
+            ops::matmul_swiglu_backward(stream, d_residual, weight, d_up, activated)?;
+            self.down.weight_gradient(d_residual)
+        } else {
+            let gradient = self.down.backward(unit, frame, saved, d_residual, activated)?;
+            let again = gradient.needs_input().then_some(activated);
+            match frame.config.family {
+                Family::Llama => ops::swiglu_backward(stream, d_up, activated, again),
+                Family::Gpt2 => ops::gelu_backward(stream, d_up, activated, again),
+            }?;
+            gradient
+        };
         gradient.accumulate(unit, activated)?;
 
         let gradient = self.up.backward(unit, frame, saved, up, normed)?;
         self.norm.backward_into_residual(unit, frame, frame.rows(saved.middle)?, d_middle, gradient.needs_input())?;
         gradient.accumulate(unit, normed)
     }
+}
 
-    /// Writes `activated`, and returns it.
-    fn activate<'a>(&self, unit: &Unit, frame: Frame<'a>, saved: &Saved) -> Result<View<'a>> {
-        let (up, activated) = (frame.rows(saved.up)?, frame.rows(frame.shared.activated)?);
-        let activation = if frame.config.family == Family::Llama { ops::swiglu } else { ops::gelu };
-        activation(unit.stream(), up, self.down.scales.input(frame, activated)?).map(|()| activated)
-    }
+/// The layer's weight, if one operation can do both its matmul and SwiGLU.
+fn beside_swiglu<'a>(unit: &'a Unit, frame: Frame, layer: &Linear) -> Result<Option<View<'a>>> {
+    if frame.config.family == Family::Llama { layer.bare_weight(unit) } else { Ok(None) }
 }

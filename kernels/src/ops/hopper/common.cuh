@@ -20,6 +20,15 @@ DEVICE bool elect() {
     return elected;
 }
 
+DEVICE void create_barrier(u32 barrier, int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+}
+
+// Arrives, and makes the phase also wait for that many bytes.
+DEVICE void expect_bytes(u32 barrier, int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+}
+
 DEVICE void await_phase(u32 barrier, u32 parity) {
     asm volatile("{\n.reg .pred done;\nagain:\n"
                  "mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
@@ -40,8 +49,8 @@ struct Ring {
     // `readers` warps release each buffer.
     DEVICE static void create(int readers = 4 * WORKERS) {
         for (Ring ring; !ring.parity; ring.advance()) {
-            asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(ring.full()) : "memory");
-            asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(ring.empty()), "r"(readers) : "memory");
+            create_barrier(ring.full(), 1);
+            create_barrier(ring.empty(), readers);
         }
         asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
     }
@@ -52,9 +61,7 @@ struct Ring {
 
     // The fetching thread waits for a buffer, then says how many bytes will fill it.
     DEVICE void await_empty() const { await_phase(empty(), parity ^ 1); }
-    DEVICE void expect(int bytes) const {
-        asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(full()), "r"(bytes) : "memory");
-    }
+    DEVICE void expect(int bytes) const { expect_bytes(full(), bytes); }
 
     // A worker takes the next buffer once it is full, and later releases it.
     DEVICE Ring take() {

@@ -12,6 +12,13 @@ use crate::{DType, Error, Result};
 
 /// All that a block can have, since each multiprocessor runs one.
 pub(super) const SHARED_BYTES: usize = 227 << 10;
+/// How much of what blocks stream can be counted on to stay in the L2 cache.
+pub(super) const CACHED_BYTES: usize = 20 << 20;
+
+/// The value of `TYPE`: PTX's name of a 16-bit type, as a string literal.
+pub(super) fn ptx_type(dtype: DType) -> &'static str {
+    if dtype == DType::F16 { "\"f16\"" } else { "\"bf16\"" }
+}
 
 /// Where blocks draw their work. Kernels leave it at zero, and those of one stream never run at once.
 pub(super) fn item_counter(gpu: &CudaStream) -> Result<u64> {

@@ -2,9 +2,12 @@
 
 mod cpu;
 mod cublas;
+mod gated;
+mod hopper;
 #[cfg(test)]
 mod tests;
 
+pub use self::gated::{matmul_swiglu, matmul_swiglu_backward};
 use super::check::Check;
 use crate::{DType, Operand, Result, Stream, View, Write, ensure};
 
@@ -15,6 +18,7 @@ pub const MATMUL_WORKSPACE_BYTES: usize = 32 << 20;
 ///
 /// fp32 inputs are multiplied in full precision, never as TF32. The algorithm follows from the shapes, strides and
 /// alignments alone, so equal calls give equal bits. When it adds to a 16-bit `out`, a GPU may round the product first.
+/// When it adds to an fp32 one, it may take subnormal numbers for zero.
 ///
 /// FP8 inputs are [`scaled`](View::scaled), and allow any type of `out`. A GPU multiplies them only as `a · bᵀ`, with the
 /// sides of `b` multiples of [`FP8_MULTIPLE`](super::FP8_MULTIPLE).
@@ -55,7 +59,10 @@ fn multiply(stream: &Stream, a: Operand, b: Operand, out: View, write: Write) ->
             if dtype == DType::F8E4M3 {
                 super::fp8::check_gpu_matmul((cuda.context().name(), cuda.context().architecture()), a, b, out)?;
             }
-            cublas::matmul(cuda, a, b, out, write)
+            match hopper::Job::plain(cuda, a, b, out, write) {
+                Some(job) => job.launch(cuda),
+                None => cublas::matmul(cuda, a, b, out, write),
+            }
         }
         None => cpu::matmul(stream, a, b, out, write),
     }

@@ -11,20 +11,43 @@ fn operand(lab: &mut Lab, [rows, cols]: [usize; 2], transposed: bool) -> (Sample
     (sample, values)
 }
 
+/// Random operands, and their product in f64.
+pub(super) struct Case {
+    operands: [(Sample, bool); 2],
+    pub(super) product: Vec<f64>,
+    /// For `Lab::expect`. TF32 or a 16-bit partial sum would be off by ten times as much or more.
+    pub(super) size: f64,
+}
+
+impl Case {
+    pub(super) fn new(lab: &mut Lab, [m, n, k]: [usize; 3], transposed: [bool; 2]) -> Self {
+        let ((a, left), (b, right)) = (operand(lab, [m, k], transposed[0]), operand(lab, [k, n], transposed[1]));
+        let mut product = vec![0.0; m * n];
+        for (index, left) in left.iter().enumerate() {
+            let (sums, right) = (&mut product[index / k * n..][..n], &right[index % k * n..][..n]);
+            sums.iter_mut().zip(right).for_each(|(sum, right)| *sum += left * right);
+        }
+        Self { operands: [(a, transposed[0]), (b, transposed[1])], product, size: 1.0 + k as f64 / 8.0 }
+    }
+
+    pub(super) fn operands(&self) -> [Operand<'_>; 2] {
+        self.operands.each_ref().map(|(x, transposed)| if *transposed { x.view().t() } else { x.view().into() })
+    }
+
+    pub(super) fn added_to(&self, sample: &Sample) -> Vec<f64> {
+        self.product.iter().zip(&sample.values).map(|(a, b)| a + b).collect()
+    }
+}
+
 fn check_product(lab: &mut Lab, [m, n, k]: [usize; 3], transposed: [bool; 2]) {
-    let ((a, left), (b, right)) = (operand(lab, [m, k], transposed[0]), operand(lab, [k, n], transposed[1]));
-    let [a, b] =
-        [(&a, transposed[0]), (&b, transposed[1])].map(|(x, t)| if t { x.view().t() } else { x.view().into() });
-    let product: Vec<f64> =
-        (0..m * n).map(|i| (0..k).map(|j| left[i / n * k + j] * right[j * n + i % n]).sum()).collect();
+    let case = Case::new(lab, [m, n, k], transposed);
+    let ([a, b], product, size) = (case.operands(), &case.product, case.size);
     for dtype in [lab.dtype, DType::F32] {
         let (set, added) = (lab.blank(dtype, [m, n]), lab.random_of(dtype, [m, n], 1.0));
         matmul(lab.device.stream(), a, b, set.view(), Write::Set).unwrap();
         matmul(lab.device.stream(), a, b, added.view(), Write::Add).unwrap();
-        // TF32 or a 16-bit partial sum would be off by ten times as much or more.
-        let size = 1.0 + k as f64 / 8.0;
-        lab.expect(&set, &product, size);
-        let sums: Vec<f64> = product.iter().zip(&added.values).map(|(a, b)| a + b).collect();
+        lab.expect(&set, product, size);
+        let sums = case.added_to(&added);
         if lab.device.is_cuda() && dtype != DType::F32 {
             // Some of cuBLASLt's kernels add in the output's type, and so round twice.
             lab.expect_after_rounding(&added, &sums, size, |i| product[i]);

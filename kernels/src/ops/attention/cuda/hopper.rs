@@ -6,7 +6,7 @@ use super::Variant;
 use super::args::{Args, Matrix};
 use crate::cuda::{CudaStream, Launch, Program};
 use crate::ops::attention::Shape;
-use crate::ops::hopper::{SHARED_BYTES, TensorMap, item_counter};
+use crate::ops::hopper::{CACHED_BYTES, SHARED_BYTES, TensorMap, item_counter};
 use crate::{DType, Result};
 
 macro_rules! source {
@@ -24,9 +24,6 @@ macro_rules! source {
 
 const FORWARD: Program = Program::new("attention_hopper_forward", source!("hopper_forward.cu"));
 const BACKWARD: Program = Program::new("attention_hopper_backward", source!("hopper_backward.cu"));
-
-/// How much of what blocks stream can be counted on to stay in the L2 cache.
-const CACHED_BYTES: usize = 20 << 20;
 
 pub(super) fn runs(gpu: &CudaStream, variant: Variant) -> bool {
     let covered = variant.aligned && variant.dtype != DType::F32 && matches!(variant.head_dim, 64 | 128);

@@ -8,6 +8,7 @@ pub(super) use self::args::workspace_len;
 use super::{Backward, Forward, Shape};
 use crate::cuda::{CudaStream, Launch, Program};
 use crate::ops::fp8::Fit;
+use crate::ops::hopper::ptx_type;
 use crate::{DType, Result, View};
 
 const FP32: Program = Program::new("attention_fp32", concat!(include_str!("common.cuh"), include_str!("fp32.cu")));
@@ -32,8 +33,7 @@ impl Variant {
     }
 
     fn define(self, program: Program) -> Program {
-        let ptx_type = if self.dtype == DType::F16 { "\"f16\"" } else { "\"bf16\"" };
-        let program = program.define_type("T", self.dtype).define("TYPE", ptx_type);
+        let program = program.define_type("T", self.dtype).define("TYPE", ptx_type(self.dtype));
         program.define("D", self.head_dim).define("ALIGNED", self.aligned)
     }
 }

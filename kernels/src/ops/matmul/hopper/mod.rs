@@ -1,0 +1,197 @@
+//! Our own 16-bit matmul for Hopper, which finishes one tile while it multiplies the next. That hides what cuBLASLt
+//! cannot: adding to an fp32 gradient, and SwiGLU.
+
+#[cfg(test)]
+mod tests;
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::cuda::{CudaStream, Launch, Program};
+use crate::ops::hopper::{CACHED_BYTES, SHARED_BYTES, TensorMap, item_counter, ptx_type};
+use crate::{DType, Operand, Result, View, Write};
+
+const PROGRAM: Program = Program::new(
+    "matmul_hopper",
+    concat!(
+        include_str!("../../common.cuh"),
+        include_str!("../../activation/math.cuh"),
+        include_str!("../../hopper/common.cuh"),
+        include_str!("product.cuh"),
+        include_str!("endings.cuh"),
+        include_str!("kernel.cu"),
+    ),
+);
+
+/// The rows of the tile that a cluster of two blocks takes.
+const TILE_ROWS: usize = 256;
+/// The columns of a panel, and the length of a step along the sum.
+const PANEL: usize = 64;
+/// The band in which all clusters together work on a square, which reads the least memory if nothing stays cached.
+const SQUARE_BAND: usize = 8;
+
+/// What becomes of the sums: the structs of endings.cuh.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Ending {
+    Narrow,
+    Wide(Write),
+    Swiglu,
+    SwigluBackward,
+}
+
+/// What a program is compiled for.
+#[derive(Clone, Copy, Debug)]
+struct Variant {
+    dtype: DType,
+    transposed: [bool; 2],
+    ending: Ending,
+    /// 3 or 4, side by side in a tile.
+    panels: usize,
+}
+
+impl Variant {
+    fn program(self) -> Program {
+        let ending = match self.ending {
+            Ending::Wide(write) => format!("Wide<{}>", write == Write::Add),
+            other => format!("{other:?}"),
+        };
+        let program = PROGRAM.hopper_only().starts_early().define_type("T", self.dtype);
+        let program = program.define("TYPE", ptx_type(self.dtype));
+        let program = program.define("WORKERS", 2).define("SHARED_BYTES", SHARED_BYTES).define("PANELS", self.panels);
+        let [a_down, b_down] = [self.transposed[0], !self.transposed[1]].map(u8::from);
+        program.define("A_DOWN", a_down).define("B_DOWN", b_down).define("ENDING", ending)
+    }
+
+    /// Of a tile of the output.
+    fn columns(self) -> usize {
+        self.panels * PANEL / if self.ending == Ending::Swiglu { 2 } else { 1 }
+    }
+}
+
+/// A product that the kernel can compute.
+pub(super) struct Job<'a> {
+    variant: Variant,
+    a: Operand<'a>,
+    b: Operand<'a>,
+    out: View<'a>,
+    gate_up: Option<View<'a>>,
+    /// How many fit on the GPU.
+    clusters: usize,
+}
+
+impl<'a> Job<'a> {
+    /// `None` where cuBLASLt is the better choice, or the only one.
+    pub(super) fn plain(gpu: &CudaStream, a: Operand<'a>, b: Operand<'a>, out: View<'a>, write: Write) -> Option<Self> {
+        let ending = match (out.dtype(), write) {
+            (DType::F32, _) => Ending::Wide(write),
+            (_, Write::Set) => Ending::Narrow,
+            (_, Write::Add) => return None,
+        };
+        // With nothing to hide, only the wide tile is ahead of cuBLASLt's.
+        let job = Self::new(gpu, ending, a, b, out, None).filter(Self::is_worthwhile);
+        job.filter(|job| ending != Ending::Narrow || job.variant.panels == 4)
+    }
+
+    /// The same for the endings with SwiGLU.
+    pub(super) fn gated(
+        gpu: &CudaStream,
+        ending: Ending,
+        a: Operand<'a>,
+        b: Operand<'a>,
+        gate_up: View<'a>,
+        out: View<'a>,
+    ) -> Option<Self> {
+        let fits_scales = gate_up.is_fitting() || out.is_fitting();
+        Self::new(gpu, ending, a, b, out, Some(gate_up)).filter(|job| !fits_scales && job.is_worthwhile())
+    }
+
+    fn new(
+        gpu: &CudaStream,
+        ending: Ending,
+        a: Operand<'a>,
+        b: Operand<'a>,
+        out: View<'a>,
+        gate_up: Option<View<'a>>,
+    ) -> Option<Self> {
+        let (dtype, transposed) = (a.view.dtype(), [a.transposed, b.transposed]);
+        let covered = PROGRAM.hopper_only().runs_on(gpu.context().architecture())
+            && matches!(dtype, DType::BF16 | DType::F16)
+            && [a.view, b.view, out].into_iter().chain(gate_up).all(suits_the_copy_engine)
+            // No piece may reach from the gates into the ups.
+            && (gate_up.is_none() || out.cols().is_multiple_of(PANEL));
+        let clusters = gpu.context().multiprocessors().div_ceil(2);
+        let widths: &[usize] = if ending == Ending::Swiglu { &[4] } else { &[4, 3] };
+        let jobs = widths.iter().map(|&panels| Self {
+            variant: Variant { dtype, transposed, ending, panels },
+            a,
+            b,
+            out,
+            gate_up,
+            clusters,
+        });
+        // Three panels cost 5% more than their share, since they use each row of `a` less often.
+        jobs.filter(|_| covered).min_by_key(|job| job.waves() * if job.variant.panels == 4 { 400 } else { 315 })
+    }
+
+    fn tiles(&self) -> [usize; 2] {
+        [self.out.rows().div_ceil(TILE_ROWS), self.out.cols().div_ceil(self.variant.columns())]
+    }
+
+    /// How many tiles the busiest cluster takes.
+    fn waves(&self) -> usize {
+        self.tiles().iter().product::<usize>().div_ceil(self.clusters)
+    }
+
+    /// Whether the tiles keep the GPU busy. cuBLASLt has more sizes, and can split the sum.
+    fn is_worthwhile(&self) -> bool {
+        100 * self.out.len() >= 85 * self.waves() * self.clusters * TILE_ROWS * self.variant.columns()
+    }
+
+    /// The views must have passed the operation's checks.
+    pub(super) fn launch(&self, gpu: &CudaStream) -> Result<()> {
+        let map = |view: View, panel_rows| {
+            TensorMap::new(gpu, view.address(), view.dtype(), &[view.cols(), view.rows()], view.stride(), panel_rows)
+        };
+        let [tiles_down, tiles_across] = self.tiles();
+        let band = (CACHED_BYTES / (TILE_ROWS * self.a.shape().1 * 2)).max(SQUARE_BAND);
+        let product = Product {
+            a: map(self.a.view, 64)?,
+            b: map(self.b.view, 32)?,
+            out: map(self.out, 16)?,
+            gate_up: self.gate_up.map_or(Ok(TensorMap::zeroed()), |gate_up| map(gate_up, 16))?,
+            next_tile: item_counter(gpu)?,
+            tiles_down: tiles_down as u32,
+            tiles_across: tiles_across as u32,
+            band: band.min(tiles_down) as u32,
+            steps: self.a.shape().1.div_ceil(PANEL) as u32,
+            width: self.out.cols() as u32,
+            padding: [0; 9],
+        };
+        let blocks = Launch::new(2 * self.clusters.min(tiles_down * tiles_across), 384);
+        let launch = Launch { shared_bytes: SHARED_BYTES, ..blocks };
+        // SAFETY: apart from the counter, the kernel reaches global memory only through the maps of these views.
+        unsafe { gpu.launch(&self.variant.program(), "matmul", launch, &[&product]) }
+    }
+}
+
+/// Rows start and end at multiples of 16 bytes, and the kernel's 32-bit indices reach them all.
+fn suits_the_copy_engine(view: View) -> bool {
+    let ends = [view.address() as usize, view.stride() * view.dtype().size(), view.cols() * view.dtype().size()];
+    !view.is_empty() && view.rows().max(view.stride()) < 1 << 30 && ends.iter().all(|bytes| bytes.is_multiple_of(16))
+}
+
+/// Mirrors `Product` in product.cuh.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Product {
+    a: TensorMap,
+    b: TensorMap,
+    out: TensorMap,
+    gate_up: TensorMap,
+    next_tile: u64,
+    tiles_down: u32,
+    tiles_across: u32,
+    band: u32,
+    steps: u32,
+    width: u32,
+    padding: [u32; 9],
+}

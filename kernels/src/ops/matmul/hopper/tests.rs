@@ -1,0 +1,101 @@
+//! The kernel is called directly, since `matmul` gives it only large products.
+
+use super::*;
+use crate::Device;
+use crate::ops::testing::Lab;
+use crate::ops::{matmul, swiglu, swiglu_backward};
+
+/// Ragged in each direction; more steps than an ending has turns, and fewer; more than one band, and ring, of tiles.
+const SHAPES: [[usize; 3]; 3] = [[8, 8, 8], [264, 264, 1160], [2312, 264, 24]];
+
+/// Runs `test` on strided matrices of both 16-bit types, if the GPU is a Hopper.
+fn on_hopper(test: impl Fn(&mut Lab, &CudaStream)) {
+    let device = Device::cuda(0).unwrap();
+    let gpu = device.stream().cuda().unwrap();
+    assert_eq!(gpu.context().architecture(), 90, "this test needs a Hopper GPU");
+    for dtype in [DType::BF16, DType::F16] {
+        test(&mut Lab::new(&device, dtype, 8), gpu);
+    }
+}
+
+/// On few clusters, so that each takes several tiles.
+fn run(gpu: &CudaStream, job: Option<Job>, panels: usize) {
+    let job = job.unwrap();
+    Job { variant: Variant { panels, ..job.variant }, clusters: 2, ..job }.launch(gpu).unwrap();
+}
+
+#[test]
+#[ignore = "needs a Hopper GPU"]
+fn cuda_products_match_f64_for_every_layout_and_ending() {
+    on_hopper(|lab, gpu| {
+        for [m, n, k] in SHAPES {
+            // The layout concerns only the operands, so one type is enough for the rarer ones.
+            let layouts = [[true, false], [false, true], [false, false], [true, true]];
+            for transposed in layouts.into_iter().take(if lab.dtype == DType::BF16 { 4 } else { 1 }) {
+                let case = super::super::tests::Case::new(lab, [m, n, k], transposed);
+                let [a, b] = case.operands();
+                for panels in [3, 4] {
+                    let (narrow, wide) = (lab.blank(lab.dtype, [m, n]), lab.blank(DType::F32, [m, n]));
+                    let added = lab.random_of(DType::F32, [m, n], 1.0);
+                    let endings = [Ending::Narrow, Ending::Wide(Write::Set), Ending::Wide(Write::Add)];
+                    for (ending, out) in endings.into_iter().zip([&narrow, &wide, &added]) {
+                        run(gpu, Job::new(gpu, ending, a, b, out.view(), None), panels);
+                    }
+                    lab.expect(&narrow, &case.product, case.size);
+                    lab.expect(&wide, &case.product, case.size);
+                    lab.expect(&added, &case.added_to(&added), case.size);
+                }
+            }
+        }
+    });
+}
+
+/// Both sides sum a product in the same order, and the separate kernels are checked against f64 and finite differences.
+#[test]
+#[ignore = "needs a Hopper GPU"]
+fn cuda_swiglu_in_the_ending_gives_the_bits_of_the_separate_kernels() {
+    on_hopper(|lab, gpu| {
+        let stream = &lab.device.stream().clone();
+        for [m, n, k] in SHAPES.map(|[m, n, k]| [m, n.next_multiple_of(PANEL), k]) {
+            let size = 3.0 / (k as f64).sqrt();
+            let (x, up, down) = (lab.random([m, k], 3.0), lab.random([2 * n, k], size), lab.random([k, n], size));
+            let [fused, apart] = [(); 2].map(|()| [2 * n, n].map(|cols| lab.blank(lab.dtype, [m, cols])));
+            let ([gate_up, out], [gate_up_apart, out_apart]) =
+                (fused.each_ref().map(|x| x.view()), apart.each_ref().map(|x| x.view()));
+            let compare = |lab: &mut Lab, pass: &str| {
+                for (fused, apart) in fused.iter().zip(&apart) {
+                    assert!(lab.read(fused) == lab.read(apart), "{pass}: {:?} of {:?}", fused.view(), [m, n, k]);
+                }
+            };
+
+            run(gpu, Job::new(gpu, Ending::Swiglu, x.view().into(), up.view().t(), out, Some(gate_up)), 4);
+            run(gpu, Job::new(gpu, Ending::Narrow, x.view().into(), up.view().t(), gate_up_apart, None), 4);
+            swiglu(stream, gate_up_apart, out_apart).unwrap();
+            compare(lab, "forward");
+
+            for panels in [3, 4] {
+                let (dy, down) = (x.view().into(), down.view().into());
+                for gate_up in [gate_up, gate_up_apart] {
+                    matmul(stream, x.view(), up.view().t(), gate_up, Write::Set).unwrap();
+                }
+                run(gpu, Job::new(gpu, Ending::SwigluBackward, dy, down, out, Some(gate_up)), panels);
+                run(gpu, Job::new(gpu, Ending::Narrow, dy, down, out_apart, None), 4);
+                swiglu_backward(stream, gate_up_apart, out_apart, Some(out_apart)).unwrap();
+                compare(lab, "backward");
+            }
+        }
+    });
+}
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn nvrtc_compiles_every_ending() {
+    let variants = [
+        (DType::F16, [false, true], Ending::Narrow, 3),
+        (DType::BF16, [true, false], Ending::Wide(Write::Add), 4),
+        (DType::BF16, [false, true], Ending::Swiglu, 4),
+        (DType::F16, [false, false], Ending::SwigluBackward, 3),
+    ];
+    let variants = variants.map(|(dtype, transposed, ending, panels)| Variant { dtype, transposed, ending, panels });
+    crate::test_support::assert_compile(variants.map(Variant::program));
+}
