@@ -7,6 +7,7 @@
 
 mod case;
 mod checker;
+mod driver;
 mod reference;
 mod strategies;
 mod stress;

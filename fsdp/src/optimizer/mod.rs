@@ -1,0 +1,103 @@
+//! Optimizers, which see one shard of one parameter at a time.
+
+mod adamw;
+mod sgd;
+mod shard;
+
+use std::fmt;
+
+pub use adamw::AdamW;
+use flatshard_kernels::{Result, ensure};
+pub use sgd::Sgd;
+pub use shard::Shard;
+
+/// An update rule whose state the engine allocates, shards and saves.
+///
+/// Its `Debug` text stands for its settings: ranks compare it at start.
+///
+/// ```
+/// # use {flatshard_collectives::*, flatshard_fsdp::*, flatshard_kernels::*};
+/// /// Moves each weight against the sign of its gradient.
+/// #[derive(Debug)]
+/// struct SignSgd;
+///
+/// impl Optimizer for SignSgd {
+///     fn state_names(&self) -> Vec<String> {
+///         Vec::new()
+///     }
+///
+///     fn learning_rate(&self) -> f64 {
+///         0.25
+///     }
+///
+///     fn update(&mut self, shard: &Shard<'_>) -> Result<()> {
+///         let (stream, rate) = (shard.stream(), shard.learning_rate() as f32);
+///         let mut weights = stream.read::<f32>(shard.weights())?;
+///         let grads = stream.read::<f32>(shard.grad())?;
+///         weights.iter_mut().zip(grads).for_each(|(weight, grad)| *weight -= rate * grad.signum());
+///         stream.write(shard.weights(), &weights)
+///     }
+/// }
+///
+/// # let (mut spec, device) = (ModelSpec::new(), Device::cpu());
+/// # let layer = spec.unit("layer");
+/// # let weight = spec.param(layer, "weight", [1, 2], Init::constant(1.0));
+/// let mut fsdp = Fsdp::builder(spec).optimizer(SignSgd).build(&World::alone(), &device)?;
+/// # let gradient = device.tensor(&[3.0f32, -7.0], 1, 2)?;
+/// # let mut step = fsdp.step(1)?;
+/// # step.micro_batch()?.backward(layer, |unit| unit.main_grad(weight)?.accumulate(gradient.view()))?;
+/// # step.finish(1)?;
+/// # assert_eq!(fsdp.read_param(weight)?, [0.75, 1.25]);
+/// # Ok::<(), Error>(())
+/// ```
+pub trait Optimizer: fmt::Debug + Send {
+    /// The names of its fp32 values per element, which start as zeros. They must differ, and hold no `/`.
+    fn state_names(&self) -> Vec<String>;
+
+    /// The rate until [`Fsdp::set_learning_rate`](crate::Fsdp::set_learning_rate) sets another.
+    fn learning_rate(&self) -> f64;
+
+    /// Refuses settings that cannot work, before anything is allocated.
+    fn validate(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Queues the update of [`Shard::weights`] on [`Shard::stream`].
+    ///
+    /// Only the ranks that keep a part of the parameter are called for it, so this must not communicate. What it keeps
+    /// in `self` is not saved.
+    fn update(&mut self, shard: &Shard<'_>) -> Result<()>;
+}
+
+/// For an optimizer that is chosen at run time.
+impl<T: Optimizer + ?Sized> Optimizer for Box<T> {
+    fn state_names(&self) -> Vec<String> {
+        (**self).state_names()
+    }
+
+    fn learning_rate(&self) -> f64 {
+        (**self).learning_rate()
+    }
+
+    fn validate(&self) -> Result<()> {
+        (**self).validate()
+    }
+
+    fn update(&mut self, shard: &Shard<'_>) -> Result<()> {
+        (**self).update(shard)
+    }
+}
+
+pub(crate) fn check_non_negative(name: &str, value: f64) -> Result<()> {
+    ensure!(value >= 0.0 && value.is_finite(), "the {name} is {value}: give a finite one of at least 0");
+    Ok(())
+}
+
+/// A checkpoint's tensors are named `optimizer/STATE/PARAMETER`, and no two may get one name.
+pub(crate) fn check_state_names(names: &[String]) -> Result<()> {
+    for (index, name) in names.iter().enumerate() {
+        ensure!(!name.contains('/'), "the optimizer's state {name:?} has a slash in its name: rename it");
+        ensure!(!names[..index].contains(name), "the optimizer has two states named {name:?}: rename one");
+    }
+    Ok(())
+}

@@ -1,0 +1,56 @@
+//! SGD's settings. Its arithmetic is a kernel.
+
+use flatshard_kernels::Result;
+use flatshard_kernels::ops::{self, SgdStep};
+
+use super::{Optimizer, Shard, check_non_negative};
+
+/// Stochastic gradient descent, as `torch.optim.SGD` computes it.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Sgd {
+    learning_rate: f64,
+    momentum: f64,
+    weight_decay: f64,
+}
+
+impl Sgd {
+    /// Without momentum or weight decay.
+    pub fn new(learning_rate: f64) -> Self {
+        Self { learning_rate, momentum: 0.0, weight_decay: 0.0 }
+    }
+
+    /// The momentum. Any but 0 takes one fp32 value per element.
+    pub fn momentum(self, momentum: f64) -> Self {
+        Self { momentum, ..self }
+    }
+
+    /// The decay of parameters with two or more dimensions, which is added to their gradient.
+    pub fn weight_decay(self, weight_decay: f64) -> Self {
+        Self { weight_decay, ..self }
+    }
+}
+
+impl Optimizer for Sgd {
+    fn state_names(&self) -> Vec<String> {
+        (self.momentum != 0.0).then(|| "momentum_buffer".into()).into_iter().collect()
+    }
+
+    fn learning_rate(&self) -> f64 {
+        self.learning_rate
+    }
+
+    fn validate(&self) -> Result<()> {
+        check_non_negative("momentum", self.momentum).and(check_non_negative("weight decay", self.weight_decay))
+    }
+
+    fn update(&mut self, shard: &Shard<'_>) -> Result<()> {
+        let step = SgdStep {
+            lr: shard.learning_rate(),
+            momentum: self.momentum,
+            weight_decay: shard.weight_decay(self.weight_decay),
+            grad_scale: shard.grad_scale(),
+        };
+        ops::sgd(shard.stream(), shard.grad(), shard.weights(), shard.state(0).ok(), shard.take_compute_weights(), step)
+    }
+}

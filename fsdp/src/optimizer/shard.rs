@@ -1,0 +1,83 @@
+//! What an optimizer is given to update.
+
+use std::cell::Cell;
+use std::ops::Range;
+
+use flatshard_kernels::{Error, Result, Stream, View};
+
+use crate::ParamSpec;
+
+/// This rank's part of one parameter that got a gradient in this step. All its views are one row of equal length.
+#[derive(Debug)]
+pub struct Shard<'a> {
+    pub(crate) stream: &'a Stream,
+    pub(crate) param: &'a ParamSpec,
+    pub(crate) range: Range<usize>,
+    pub(crate) weights: View<'a>,
+    pub(crate) grad: View<'a>,
+    pub(crate) states: Vec<View<'a>>,
+    pub(crate) compute_weights: Cell<Option<View<'a>>>,
+    pub(crate) grad_scale: f64,
+    pub(crate) learning_rate: f64,
+    pub(crate) step: u64,
+}
+
+impl Shard<'_> {
+    /// The stream to work on. It runs beside [`Device::stream`](flatshard_kernels::Device::stream), so each of the two
+    /// refuses what the other works on: the shard's views, and tensors of one's own.
+    pub fn stream(&self) -> &Stream {
+        self.stream
+    }
+
+    /// The parameter.
+    pub fn param(&self) -> &ParamSpec {
+        self.param
+    }
+
+    /// Which of its elements these are, counted row by row through the whole tensor.
+    pub fn range(&self) -> Range<usize> {
+        self.range.clone()
+    }
+
+    /// The fp32 main weights.
+    pub fn weights(&self) -> View<'_> {
+        self.weights
+    }
+
+    /// The summed `main_grad`. Multiply it by [`grad_scale`](Self::grad_scale).
+    pub fn grad(&self) -> View<'_> {
+        self.grad
+    }
+
+    /// The factor that divides by the token count and the loss scale, and clips.
+    pub fn grad_scale(&self) -> f64 {
+        self.grad_scale
+    }
+
+    /// The state at this index of [`Optimizer::state_names`](super::Optimizer::state_names).
+    pub fn state(&self, index: usize) -> Result<View<'_>> {
+        let state = self.states.get(index).copied();
+        state.ok_or_else(|| Error::invalid(format_args!("the optimizer named no state with the index {index}")))
+    }
+
+    /// The current rate, times the parameter's factor.
+    pub fn learning_rate(&self) -> f64 {
+        self.learning_rate * self.param.rate_factor
+    }
+
+    /// The parameter's own decay if it has one; otherwise `default` with two or more dimensions, and 0 with fewer.
+    pub fn weight_decay(&self, default: f64) -> f64 {
+        self.param.weight_decay.unwrap_or(if self.param.shape.len() >= 2 { default } else { 0.0 })
+    }
+
+    /// How many updates the parameter has had, this one included.
+    pub fn step(&self) -> u64 {
+        self.step
+    }
+
+    /// The 16-bit compute weights, for a kernel that writes them in the same pass; `None` in fp32. Unless they are
+    /// taken, the engine converts the main weights afterwards.
+    pub fn take_compute_weights(&self) -> Option<View<'_>> {
+        self.compute_weights.take()
+    }
+}

@@ -1,0 +1,135 @@
+//! Carries a case's workload out on the real engine, as `reference` does without it.
+
+use flatshard_collectives::World;
+use flatshard_kernels::ops::{self, SgdStep};
+use flatshard_kernels::{DType, Device, Result, Tensor, View, Write};
+
+use super::Case;
+use super::workload::{self, Batch, Kind, MAX_TOKENS, SHIFTS, Task};
+use crate::{BackwardUnit, Element, Fsdp, MicroBatch, ModelSpec, Optimizer, Plan, Shard, StreamedWeight, Unit, Visit};
+
+impl Case {
+    pub(super) fn build(&self, world: &World, device: &Device) -> Result<(Fsdp, Buffers, Plan)> {
+        let mut spec = self.spec.clone();
+        let shapes = workload::ids(&self.spec).map(|param| workload::matrix(self, param));
+        let longest = shapes.map(|(rows, cols)| (rows + MAX_TOKENS) * (cols + MAX_TOKENS)).max().unwrap_or(0);
+        let elements = [Element::Compute, Element::Fixed(DType::F32)];
+        let tables = elements.map(|element| spec.activation("table", element, 1, SHIFTS + longest));
+        let outputs = elements.map(|element| spec.activation("output", element, 1, longest));
+        let widened = spec.activation("FP8 weights", Element::Compute, 1, longest);
+        let ids = spec.activation("ids", Element::Fixed(DType::U32), 1, MAX_TOKENS);
+
+        let plan = Plan::new(&spec, &self.options, self.ranks, self.passes.len())?;
+        let perturbation = self.perturbations.iter().cycle().nth(world.rank()).cloned().unwrap_or_default();
+        let builder = Fsdp::builder(spec).options(self.options.clone()).perturb(perturbation);
+        let mut fsdp = builder.optimizer(Recorder { passes: self.passes.len() }).build(world, device)?;
+        fsdp.load_weights(|name, range, values| {
+            let param = self.spec.params().position(|param| param.name == name).unwrap_or(0);
+            values.iter_mut().zip(range).for_each(|(value, index)| *value = workload::first_weight(param, index));
+            Ok(())
+        })?;
+
+        let pair = |[compute, exact]: [_; 2]| {
+            Ok::<_, flatshard_kernels::Error>([fsdp.activation(compute)?, fsdp.activation(exact)?])
+        };
+        let buffers = Buffers {
+            tables: pair(tables)?,
+            outputs: pair(outputs)?,
+            widened: fsdp.activation(widened)?,
+            ids: fsdp.activation(ids)?,
+        };
+        let [compute, exact] = &buffers.tables;
+        device.stream().write(exact.view(), &(0..SHIFTS + longest).map(workload::input).collect::<Vec<_>>())?;
+        ops::convert(device.stream(), exact.view(), compute.view(), Write::Set)?;
+        Ok((fsdp, buffers, plan))
+    }
+}
+
+/// An optimizer that keeps each pass's `main_grad` as a state, and multiplies the weights by -2.
+#[derive(Debug)]
+struct Recorder {
+    passes: usize,
+}
+
+impl Optimizer for Recorder {
+    fn state_names(&self) -> Vec<String> {
+        (0..self.passes).map(|pass| format!("grad_{pass}")).collect()
+    }
+
+    fn learning_rate(&self) -> f64 {
+        0.0
+    }
+
+    fn update(&mut self, shard: &Shard<'_>) -> Result<()> {
+        // The rate carries the number of the pass.
+        shard.stream().copy(shard.grad(), shard.state(shard.learning_rate as usize)?)?;
+        let step = SgdStep { lr: 1.0, momentum: 0.0, weight_decay: 3.0, grad_scale: 0.0 };
+        ops::sgd(shard.stream(), shard.grad(), shard.weights(), None, None, step)
+    }
+}
+
+/// The pairs are in the compute type, and in fp32.
+pub(super) struct Buffers {
+    tables: [Tensor; 2],
+    outputs: [Tensor; 2],
+    widened: Tensor,
+    ids: Tensor,
+}
+
+fn cut(tensor: &Tensor, first: usize, rows: usize, cols: usize) -> Result<View<'_>> {
+    tensor.view().slice(first..first + rows * cols)?.reshape(rows, cols)
+}
+
+impl Buffers {
+    /// A streamed weight's values, whatever their type.
+    pub(super) fn read(&self, weight: &StreamedWeight<'_>) -> Result<Vec<f32>> {
+        let (stream, view) = (weight.stream(), weight.view());
+        let copy = cut(&self.outputs[1], 0, view.rows(), view.cols())?;
+        match weight.scale() {
+            Some(scale) => ops::dequantize(stream, view, scale, copy),
+            None => ops::convert(stream, view, copy, Write::Set),
+        }?;
+        stream.read(copy)
+    }
+
+    pub(super) fn micro_batch(&self, pass: &mut MicroBatch<'_>, batch: &Batch, spec: &ModelSpec) -> Result<()> {
+        let exact = |task: &Task| usize::from(spec.members(task.param).is_ok_and(|all| spec.params[all[0]].keep_f32));
+        batch.visits.iter().try_for_each(|(visit, tasks)| match *visit {
+            Visit::Forward(id) => pass.forward(id, |unit| {
+                tasks.iter().try_for_each(|task| unit.add_loss(self.linear(unit, task, exact(task), 1)?))
+            }),
+            Visit::Backward(id) => {
+                pass.backward(id, |unit| tasks.iter().try_for_each(|task| self.backward(unit, task, exact(task))))
+            }
+        })
+    }
+
+    fn linear(&self, unit: &Unit<'_>, task: &Task, table: usize, output: usize) -> Result<View<'_>> {
+        let x = cut(&self.tables[table], task.shift, task.tokens, task.cols)?;
+        let y = cut(&self.outputs[output], 0, task.tokens, task.rows.len())?;
+        let mut weight = unit.weight(task.param)?.slice_rows(task.rows.clone())?;
+        if let Some(scale) = unit.weight_scale(task.param)? {
+            // A GPU multiplies no FP8 matrices of odd sizes.
+            let widened = cut(&self.widened, 0, weight.rows(), weight.cols())?;
+            ops::dequantize(unit.stream(), weight, scale, widened)?;
+            weight = widened;
+        }
+        ops::matmul(unit.stream(), x, weight.t(), y, Write::Set)?;
+        Ok(y)
+    }
+
+    fn backward(&self, unit: &BackwardUnit<'_>, task: &Task, exact: usize) -> Result<()> {
+        let (table, grad) = (&self.tables[exact], unit.main_grad(task.param)?.slice_rows(task.rows.clone())?);
+        let x = cut(table, task.shift, task.tokens, task.cols)?;
+        match task.kind {
+            Kind::Linear | Kind::Loss => grad.accumulate_matmul(self.linear(unit, task, exact, exact)?, x),
+            Kind::Matmul => grad.accumulate_matmul(cut(table, 0, task.tokens, task.rows.len())?, x),
+            Kind::Elsewhere => grad.accumulate(cut(table, task.shift, task.rows.len(), task.cols)?),
+            Kind::Scatter => {
+                let (ids, rows) = (cut(&self.ids, 0, 1, task.tokens)?, 0..task.tokens);
+                unit.stream().write(ids, &rows.map(|token| task.scattered_row(token) as u32).collect::<Vec<_>>())?;
+                grad.write_sparse(|grad| ops::embedding_backward(unit.stream(), x, ids, grad))
+            }
+        }
+    }
+}
