@@ -67,7 +67,8 @@
 //! | `candle-cuda` | the same on GPUs; building it needs nvcc |
 //!
 //! Everything that is documented here keeps working in later releases. That promise leaves out the `flatshard-*`
-//! crates behind it, hidden items, and the wording of errors and of `Debug` output.
+//! crates behind it, hidden items, and the wording of errors and of `Debug` output. The only other crates in its
+//! signatures are half 2, serde 1, proptest 1 in `testing`, and candle 0.11 in `candle`.
 
 #![forbid(unsafe_code)]
 

@@ -26,6 +26,15 @@ const MOST_PRETENDED: usize = 1 << 16;
 ///
 /// The rank leaves the job when its last clone, and every engine built on it, is dropped. Whoever still waits for it then gets an
 /// error, as everybody does at once when a rank calls [`abort`](Self::abort), panics or dies.
+///
+/// ```
+/// # use flatshard_collectives::*;
+/// let means = World::run_threads(3, |world| {
+///     let [sum, count] = world.sum([world.rank() as f64, 1.0])?;
+///     Ok(sum / count)
+/// });
+/// assert_eq!(means, [Ok(1.0), Ok(1.0), Ok(1.0)]);
+/// ```
 #[derive(Clone)]
 pub struct World {
     inner: Arc<Inner>,

@@ -121,6 +121,16 @@ named! {
 }
 
 /// The engine's settings, which must be the same on all ranks.
+///
+/// ```
+/// # use {flatshard_collectives::*, flatshard_fsdp::*, flatshard_kernels::*};
+/// # let (mut spec, device) = (ModelSpec::new(), Device::cpu());
+/// # let layer = spec.unit("layer");
+/// # let weight = spec.param(layer, "weight", [1, 2], Init::constant(1.0));
+/// let options = Options::new().strategy(Strategy::OptimGrads).precision(Precision::Bf16).clip_grad(0.0);
+/// let fsdp = Fsdp::builder(spec).options(options).optimizer(AdamW::new(3e-4)).build(&World::alone(), &device)?;
+/// # Ok::<(), Error>(())
+/// ```
 #[derive(Clone, Debug, PartialEq)]
 #[must_use]
 pub struct Options {

@@ -129,11 +129,7 @@ pub(crate) struct ActivationSpec {
 /// [`InvalidInput`](flatshard_kernels::ErrorKind::InvalidInput) error, even if the two were declared alike.
 ///
 /// ```
-/// # extern crate self as flatshard;
-/// # pub use flatshard_fsdp::*;
-/// use flatshard::{Init, ModelSpec};
-///
-/// # fn main() {
+/// # use flatshard_fsdp::*;
 /// let mut spec = ModelSpec::new();
 /// let [embed, block, head] = ["embed", "block", "head"].map(|name| spec.unit(name));
 /// spec.param(embed, "embed.weight", [1000, 64], Init::normal(0.02));
@@ -143,7 +139,6 @@ pub(crate) struct ActivationSpec {
 /// let qkv = spec.adjacent(&parts); // one [192, 64] matrix, for one matmul
 /// spec.learning_rate_factor(qkv, 0.5);
 /// assert_eq!(spec.params().map(|param| param.elements()).sum::<usize>(), 1192 * 64);
-/// # }
 /// ```
 #[derive(Clone, Debug, Default)]
 pub struct ModelSpec {

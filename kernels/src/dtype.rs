@@ -40,7 +40,8 @@ impl DType {
         matches!(self, Self::F32 | Self::BF16 | Self::F16)
     }
 
-    /// The nearest value that this type holds. Types that are not 16-bit floats leave it as it is.
+    /// The nearest value that this type holds. Types that are not 16-bit floats leave it as it is. For tests; not stable.
+    #[doc(hidden)]
     pub fn round(self, value: f32) -> f32 {
         match self {
             Self::BF16 => bf16::from_f32(value).to_f32(),
@@ -65,13 +66,13 @@ impl fmt::Display for DType {
 }
 
 /// A Rust type that can be copied to and from a tensor: `f32`, `bf16`, `f16`, `u32`, `i64` or `u8`.
-pub trait Scalar: bytemuck::Pod + Send + Sync + sealed::Sealed {
+pub trait Scalar: Copy + Send + Sync + sealed::Sealed {
     /// The matching element type.
     const DTYPE: DType;
 }
 
 mod sealed {
-    pub trait Sealed {}
+    pub trait Sealed: bytemuck::Pod {}
 }
 
 macro_rules! scalars {

@@ -21,15 +21,13 @@ enum Queue {
 /// Clones are the same stream.
 ///
 /// ```
-/// # extern crate self as flatshard;
-/// # pub use flatshard_kernels::*;
-/// # fn main() -> Result<()> {
-/// let device = flatshard::Device::cpu();
+/// # use flatshard_kernels::*;
+/// let device = Device::cpu();
 /// let (matrix, stream) = (device.tensor(&[1.0f32, 2.0, 3.0, 4.0], 2, 2)?, device.stream());
 /// let (top, bottom) = (matrix.view().slice_rows(0..1)?, matrix.view().slice_rows(1..2)?);
 /// stream.copy(top, bottom)?; // only queued
 /// assert_eq!(stream.read::<f32>(matrix.view())?, [1.0, 2.0, 1.0, 2.0]); // waits
-/// # Ok(()) }
+/// # Ok::<(), Error>(())
 /// ```
 #[derive(Clone)]
 pub struct Stream {

@@ -75,6 +75,16 @@ impl fmt::Debug for Tensor {
 }
 
 /// A borrowed window on a matrix: what operations read and write.
+///
+/// ```
+/// # use flatshard_kernels::*;
+/// let device = Device::cpu();
+/// let (x, y) = (device.tensor(&[1.0f32, 2.0, 3.0, 4.0], 2, 2)?, device.zeros(DType::F32, 1, 1)?);
+/// let column = x.view().slice_cols(1..2)?;
+/// ops::matmul(device.stream(), column.t(), column, y.view(), Write::Set)?;
+/// assert_eq!(device.stream().read::<f32>(y.view())?, [2.0 * 2.0 + 4.0 * 4.0]);
+/// # Ok::<(), Error>(())
+/// ```
 #[derive(Clone, Copy)]
 pub struct View<'a> {
     memory: &'a Arc<Memory>,

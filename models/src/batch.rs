@@ -4,7 +4,7 @@ use flatshard_kernels::ops::IGNORED;
 use flatshard_kernels::{Result, ensure};
 
 /// Sequences of equal length, one after the other.
-#[derive(Clone, Copy, Debug, Hash)]
+#[derive(Clone, Copy, Debug)]
 pub struct Batch<'a> {
     pub(crate) seq_length: usize,
     pub(crate) tokens: &'a [u32],

@@ -1,6 +1,7 @@
 //! The caller's walk through a step.
 
 use std::cell::Cell;
+use std::fmt;
 
 use candle_core::{DType, Tensor};
 use flatshard_fsdp::Report;
@@ -69,6 +70,12 @@ impl<'a> Step<'a> {
     }
 }
 
+impl fmt::Debug for Step<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.step.fmt(f)
+    }
+}
+
 /// One micro-batch's way through the units, in the order in which they were added. It may leave any of them out.
 ///
 /// An error in it ends the work of every rank with that cause.
@@ -78,6 +85,12 @@ pub struct MicroBatch<'a> {
     model: &'a Model,
     tally: &'a Tally,
     tape: Tape<'a>,
+}
+
+impl fmt::Debug for MicroBatch<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.pass.fmt(f)
+    }
 }
 
 impl MicroBatch<'_> {

@@ -27,6 +27,16 @@ const DEFAULT_PORT: u16 = 29_500;
 const MAX_PER_NODE: usize = 1024;
 
 /// Starts a node's ranks with torchrun's environment variables, and watches them.
+///
+/// ```no_run
+/// # use {flatshard_collectives::*, flatshard_kernels::Result};
+/// fn main() -> Result<std::process::ExitCode> {
+///     if !Launch::is_rank()? {
+///         return Launch::of_this_program()?.nproc_per_node(4).run();
+///     }
+///     Ok(World::run(None, |world| Ok(println!("rank {} of {}", world.rank(), world.size()))))
+/// }
+/// ```
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Launch {

@@ -169,6 +169,24 @@ impl Fsdp {
     /// the next `save` or `load`; training can go on after it. Dropping the engine waits for the writing too.
     ///
     /// `state` is saved as JSON, from rank 0. Leave out of it what depends on the number of ranks.
+    ///
+    /// ```
+    /// # use {flatshard_collectives::*, flatshard_fsdp::*, flatshard_kernels::*};
+    /// # let (mut spec, device) = (ModelSpec::new(), Device::cpu());
+    /// # let layer = spec.unit("layer");
+    /// # let weight = spec.param(layer, "weight", [1, 2], Init::constant(1.0));
+    /// # let mut fsdp = Fsdp::builder(spec).optimizer(Sgd::new(1.0)).build(&World::alone(), &device)?;
+    /// # let scratch = tempfile::tempdir().unwrap();
+    /// # let folder = scratch.path();
+    /// let samples_seen = 800_u64;
+    /// fsdp.save(folder, &samples_seen)?; // returns at once, and training can go on
+    /// fsdp.wait_for_save()?;
+    ///
+    /// // In a later run, on any number of ranks:
+    /// let samples_seen: u64 = if Checkpoint::list(folder)?.is_empty() { 0 } else { fsdp.load(folder)? };
+    /// assert_eq!(samples_seen, 800);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn save<S: Serialize + DeserializeOwned>(&mut self, folder: impl AsRef<Path>, state: &S) -> Result<()> {
         self.save_with(folder, state, &SaveOptions::new())
     }

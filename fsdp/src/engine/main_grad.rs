@@ -55,6 +55,23 @@ fn zero(stream: &Stream, bucket: View<'_>, ranges: impl IntoIterator<Item = Rang
 ///
 /// The gradient is that of the summed loss, times [`MicroBatch::loss_scale`](crate::MicroBatch::loss_scale). For a
 /// frozen parameter every write does nothing.
+///
+/// ```
+/// # use {flatshard_collectives::*, flatshard_fsdp::*, flatshard_kernels::*};
+/// # let (mut spec, device) = (ModelSpec::new(), Device::cpu());
+/// # let layer = spec.unit("layer");
+/// # let weight = spec.param(layer, "weight", [1, 2], Init::constant(1.0));
+/// # let mut fsdp = Fsdp::builder(spec).optimizer(Sgd::new(1.0)).build(&World::alone(), &device)?;
+/// let (dy, x) = (device.tensor(&[2.0f32], 1, 1)?, device.tensor(&[3.0f32, 4.0], 1, 2)?);
+/// let mut step = fsdp.step(1)?;
+/// step.micro_batch()?.backward(layer, |unit| {
+///     unit.main_grad(weight)?.accumulate_matmul(dy.view(), x.view())?; // dyᵀ · x, with no temporary
+///     unit.main_grad(weight)?.accumulate(x.view()) // a gradient from elsewhere
+/// })?;
+/// step.finish(1)?;
+/// assert_eq!(fsdp.read_main_grad(weight)?, [9.0, 12.0]);
+/// # Ok::<(), Error>(())
+/// ```
 #[derive(Clone, Copy)]
 pub struct MainGrad<'a> {
     pub(super) executor: &'a Executor,

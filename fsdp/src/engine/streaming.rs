@@ -50,6 +50,22 @@ impl StreamedWeight<'_> {
 impl Fsdp {
     /// Hands every parameter's current compute weights to `sink` on every rank, unit by unit, as an inference engine
     /// needs them. They are gathered into the engine's pooled buckets, so it takes no more memory. Collective.
+    ///
+    /// ```
+    /// # use {flatshard_collectives::*, flatshard_fsdp::*, flatshard_kernels::*};
+    /// # let (mut spec, device) = (ModelSpec::new(), Device::cpu());
+    /// # let layer = spec.unit("layer");
+    /// # let weight = spec.param(layer, "weight", [1, 2], Init::constant(1.0));
+    /// # let mut fsdp = Fsdp::builder(spec).optimizer(Sgd::new(1.0)).build(&World::alone(), &device)?;
+    /// let mut copies = std::collections::HashMap::new();
+    /// fsdp.stream_weights(|weight| {
+    ///     // Or `weight.stream().copy` it into the inference engine's memory, on the device.
+    ///     copies.insert(weight.param().name().to_owned(), weight.stream().read::<f32>(weight.view())?);
+    ///     Ok(())
+    /// })?;
+    /// assert_eq!(copies["weight"], [1.0, 1.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn stream_weights(&mut self, mut sink: impl FnMut(&StreamedWeight<'_>) -> Result<()>) -> Result<()> {
         self.guarded(|fsdp| {
             let (executor, plan) = (&fsdp.executor, &fsdp.executor.plan);

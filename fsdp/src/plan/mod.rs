@@ -151,6 +151,19 @@ pub(crate) mod totals {
 /// The memory and traffic of each rank, for a model that need not fit on this machine.
 ///
 /// An engine allocates exactly this, once. What CUDA's own libraries take comes on top.
+///
+/// ```
+/// # use {flatshard_collectives::*, flatshard_fsdp::*, flatshard_kernels::*};
+/// let mut spec = ModelSpec::new();
+/// for layer in 0..64 {
+///     let unit = spec.unit(format!("layers.{layer}"));
+///     spec.param(unit, format!("layers.{layer}.weight"), [32_768, 32_768], Init::normal(0.02));
+/// }
+/// // 2³⁶ parameters on 512 ranks, with AdamW's two moments of 4 bytes.
+/// let plan = Plan::new(&spec, &Options::new().precision(Precision::Bf16), 512, 2)?;
+/// assert_eq!(plan.memory_bytes(MemoryKind::OptimizerState), 1 << 30);
+/// # Ok::<(), Error>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct Plan {
     pub(crate) spec: ModelSpec,

@@ -13,6 +13,15 @@ use crate::ModelSpec;
 const MAX_SHRINKS: usize = 400;
 
 /// A seeded run of random [`Case`]s.
+///
+/// ```
+/// # use {flatshard_fsdp::testing::*, flatshard_fsdp::*, flatshard_kernels::*};
+/// let mut spec = ModelSpec::new();
+/// let unit = spec.unit("layer");
+/// spec.param(unit, "layer.weight", [7, 33], Init::normal(0.02));
+/// Stress::new(3).model(&spec).run(|| Ok(Device::cpu_with_threads(1)), |passed| println!("{passed} passed"))?;
+/// # Ok::<(), Failure>(())
+/// ```
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Stress {

@@ -18,7 +18,7 @@ use crate::Tokenizer;
 use crate::chat::ChatTemplate;
 use crate::checkpoint::model_files;
 use crate::settings::DeviceChoice;
-use crate::settings::values::{count, not_negative, positive};
+use crate::settings::values::{count, not_negative, one_of, positive};
 use crate::source::{ModelFiles, ModelSource};
 
 /// The flags of `flatshard generate`, but for the prompt.
@@ -64,8 +64,8 @@ pub struct Generation {
     #[arg(long, default_value = "auto")]
     device: DeviceChoice,
 
-    /// fp32, bf16 or fp16; 16 bits halve the memory, and can round a short fine-tune away
-    #[arg(long, default_value = "fp32")]
+    /// 16 bits halve the memory, and can round a short fine-tune away
+    #[arg(long, default_value_t, value_parser = one_of(&[Precision::Fp32, Precision::Bf16, Precision::Fp16], Precision::name))]
     precision: Precision,
 }
 

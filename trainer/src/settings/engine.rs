@@ -1,13 +1,10 @@
 //! Flags about the device and the engine.
 
-use std::str::FromStr;
-
-use clap::builder::{PossibleValuesParser, TypedValueParser};
 use flatshard_collectives::World;
 use flatshard_fsdp::{Keep, Options, OuterStrategy, Precision, Strategy, Wire};
-use flatshard_kernels::{Error, Result, cuda};
+use flatshard_kernels::{Result, cuda};
 
-use super::values::{count, positive};
+use super::values::{count, one_of, positive};
 
 /// Where to compute.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
@@ -29,13 +26,6 @@ impl DeviceChoice {
             Self::Cuda => cuda::require_gpus(),
         }
     }
-}
-
-fn one_of<T>(all: &[T], name: fn(T) -> &'static str) -> impl TypedValueParser<Value = T> + use<T>
-where
-    T: Copy + FromStr<Err = Error> + Send + Sync + 'static,
-{
-    PossibleValuesParser::new(all.iter().map(|&choice| name(choice))).try_map(|text| text.parse())
 }
 
 /// Where and how the work is done.

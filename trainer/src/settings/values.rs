@@ -1,5 +1,10 @@
 //! Parsers of flag values, whose errors say what is wanted.
 
+use std::str::FromStr;
+
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use flatshard_kernels::Error;
+
 /// The largest count that a flag takes, which keeps products of two from overflowing.
 const MAX_COUNT: usize = u32::MAX as usize;
 
@@ -23,6 +28,13 @@ pub(crate) fn not_negative(text: &str) -> Result<f64, String> {
 
 pub(crate) fn fraction(text: &str) -> Result<f64, String> {
     number(text, "from 0 up to, but not including, 1", |number| (0.0..1.0).contains(&number))
+}
+
+pub(crate) fn one_of<T>(all: &[T], name: fn(T) -> &'static str) -> impl TypedValueParser<Value = T> + use<T>
+where
+    T: Copy + FromStr<Err = Error> + Send + Sync + 'static,
+{
+    PossibleValuesParser::new(all.iter().map(|&choice| name(choice))).try_map(|text| text.parse())
 }
 
 /// The shares of training and validation in Megatron's `969,30,1`.
