@@ -7,6 +7,7 @@ mod plan;
 mod profiling;
 mod pytorch;
 mod refusals;
+mod released;
 mod resume;
 mod support;
 mod usage;
