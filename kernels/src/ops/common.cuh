@@ -2,6 +2,11 @@
 
 typedef u64 Index;
 
+// The host may promise that every pack is aligned, and lies wholly inside its matrix or wholly outside.
+#ifndef WHOLE_PACKS
+#define WHOLE_PACKS 0
+#endif
+
 #define EACH(i, count) _Pragma("unroll") for (int i = 0; i < (count); ++i)
 
 DEVICE float not_a_number() { return __uint_as_float(0x7fc00000u); }
@@ -58,7 +63,7 @@ DEVICE void store_words(void* to, u32 a, u32 b, u32 c, u32 d) {
 
 // N neighbouring elements in registers. Only `load` and `store` know about alignment and ragged ends, so the
 // arithmetic between them is one piece of code and gives the same bits at any address.
-template <class E, int N = 8> struct Pack {
+template <class E, int N = 8> struct alignas(N * sizeof(E) < 16 ? 8 : 16) Pack {
     typedef typename Words<E>::Bits Bits;
     static constexpr int WORDS = N * sizeof(E) / 4, PER_WORD = 4 / sizeof(E), ALIGN = WORDS == 2 ? 8 : 16;
     unsigned words[WORDS];
@@ -71,10 +76,14 @@ template <class E, int N = 8> struct Pack {
         return pack;
     }
 
+    static DEVICE bool is_whole(const E* at, int count) {
+        return WHOLE_PACKS ? count > 0 : count >= N && (Index)at % ALIGN == 0;
+    }
+
     // Reads the first `count` elements; the others are zero.
     static DEVICE Pack load(const E* from, int count) {
         Pack pack;
-        if (count >= N && (Index)from % ALIGN == 0) {
+        if (is_whole(from, count)) {
             if constexpr (WORDS == 2) {
                 const uint2 v = *(const uint2*)from;
                 pack.words[0] = v.x, pack.words[1] = v.y;
@@ -87,14 +96,16 @@ template <class E, int N = 8> struct Pack {
             }
         } else {
             EACH(w, WORDS) pack.words[w] = 0;
-            EACH(i, N) if (i < count) pack.words[i / PER_WORD] |= (unsigned)((const Bits*)from)[i] << (i % PER_WORD * 16);
+            EACH(i, N) if (!WHOLE_PACKS && i < count) {
+                pack.words[i / PER_WORD] |= (unsigned)((const Bits*)from)[i] << (i % PER_WORD * 16);
+            }
         }
         return pack;
     }
 
     // Writes the first `count` elements.
     DEVICE void store(E* to, int count) const {
-        if (count >= N && (Index)to % ALIGN == 0) {
+        if (is_whole(to, count)) {
             if constexpr (WORDS == 2) {
                 store_words(to, words[0], words[1]);
             } else {
@@ -103,7 +114,7 @@ template <class E, int N = 8> struct Pack {
                     store_words((uint4*)to + q, w[0], w[1], w[2], w[3]);
                 }
             }
-        } else {
+        } else if (!WHOLE_PACKS) {
             EACH(i, N) if (i < count) ((Bits*)to)[i] = (Bits)(words[i / PER_WORD] >> (i % PER_WORD * 16));
         }
     }
@@ -122,17 +133,21 @@ template <class E> struct Matrix {
     DEVICE E* at(Index row, Index col) const { return data + row * stride + col; }
 };
 
+// A kernel between two matmuls goes from the last rows to the first, so that it and the second matmul each start on
+// what is still in the L2 cache.
+DEVICE u32 block_from_end() { return gridDim.x - 1 - blockIdx.x; }
+
 // How many of the N elements from `start` on lie before `end`.
 template <int N = 8> DEVICE int inside(Index start, Index end) {
-    return start >= end ? 0 : end - start < N ? (int)(end - start) : N;
+    return start >= end ? 0 : !WHOLE_PACKS && end - start < N ? (int)(end - start) : N;
 }
 
 // The N elements of a matrix that belong to this thread of a one-dimensional grid; `count` is 0 beyond the matrix.
 template <int N = 8> struct Spot {
     Index row, col;
     int count;
-    DEVICE Spot(Index rows, Index cols) {
-        const Index thread = (Index)blockIdx.x * blockDim.x + threadIdx.x, packs = (cols + N - 1) / N;
+    DEVICE Spot(Index rows, Index cols, u32 block = blockIdx.x) {
+        const Index thread = (Index)block * blockDim.x + threadIdx.x, packs = (cols + N - 1) / N;
         row = thread / packs;
         col = (thread - row * packs) * N;
         count = row < rows ? inside<N>(col, cols) : 0;

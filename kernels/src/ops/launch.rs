@@ -20,13 +20,14 @@ pub(super) use source;
 impl Source {
     /// The kernel `entry`, with `T` standing for `dtype`.
     pub(super) fn kernel(&self, entry: &'static str, dtype: DType) -> Kernel {
-        Kernel { program: self.0.clone().define_type("T", dtype), entry }
+        Kernel { program: self.0.clone().define_type("T", dtype), entry, shared_bytes: 0 }
     }
 }
 
 pub(super) struct Kernel {
     pub(super) program: Program,
     entry: &'static str,
+    shared_bytes: usize,
 }
 
 impl Kernel {
@@ -37,6 +38,18 @@ impl Kernel {
 
     pub(super) fn define(self, name: &str, value: usize) -> Self {
         Self { program: self.program.define(name, value), ..self }
+    }
+
+    /// Leaves out the code for ragged and unaligned packs, if groups of `width` columns in these views have none. It
+    /// must be given every view that the kernel loads or stores in packs.
+    pub(super) fn whole_packs<'a>(self, width: usize, views: impl IntoIterator<Item = Option<View<'a>>>) -> Self {
+        let aligned = |view: View| (view.address() as usize | (view.stride() * view.dtype().size())).is_multiple_of(16);
+        let whole = width.is_multiple_of(8) && views.into_iter().flatten().all(aligned);
+        self.define("WHOLE_PACKS", whole.into())
+    }
+
+    pub(super) fn shared_bytes(self, shared_bytes: usize) -> Self {
+        Self { shared_bytes, ..self }
     }
 
     /// Launches one thread for each `pack` elements of `view`, as `Spot` in common.cuh expects.
@@ -52,7 +65,7 @@ impl Kernel {
         threads: usize,
         args: &[&dyn KernelArg],
     ) -> Result<()> {
-        let launch = Launch { grid: [x, y, 1], ..Launch::new(x, threads as u32) };
+        let launch = Launch { grid: [x, y, 1], shared_bytes: self.shared_bytes, ..Launch::new(x, threads as u32) };
         // SAFETY: only the operations of this folder call this, after checking that each view has the device, type and
         // shape that the kernel is told. The kernels check indices that they read from memory.
         unsafe { cuda.launch(&self.program, self.entry, launch, args) }
@@ -107,7 +120,12 @@ mod tests {
             let mixed =
                 [&bias::SOURCE, &convert::SOURCE, &embedding::SOURCE].map(|s| s.kernel("", dtype).second_type(other));
             let norms = [(1, true), (128, false), (768, true), (8200, false)];
-            let norms = norms.map(|(width, centred)| Block::new(width).kernel("", dtype, other, centred));
+            let norms = norms.map(|(width, centred)| {
+                Block::new(width)
+                    .kernel("", dtype, other, centred)
+                    .define("WHOLE_ROWS", centred.into())
+                    .whole_packs(width, [])
+            });
             let all = plain.map(|source| source.kernel("", dtype)).into_iter().chain(mixed).chain(norms);
             kernels.extend(all);
         }

@@ -9,7 +9,7 @@ struct Softmax {
     DEVICE void add(const Pack<T>& pack, int count) {
         float x[8], new_top = top;
         EACH(i, 8) x[i] = pack[i];
-        if (count < 8) EACH(i, 8) if (i >= count) x[i] = minus_infinity();
+        if (!WHOLE_PACKS && count < 8) EACH(i, 8) if (i >= count) x[i] = minus_infinity();
         EACH(i, 8) new_top = fmaxf(new_top, x[i]);
         float added = 0.0f;
         EACH(i, 8) added += exponential(x[i] - new_top);
@@ -26,27 +26,34 @@ struct Softmax {
 };
 
 // One block for each token.
-extern "C" __global__ void __launch_bounds__(1024) cross_entropy(
+extern "C" __global__ void __launch_bounds__(512) cross_entropy(
     Matrix<T> logits, const unsigned* targets, const float* weights, float* losses, unsigned vocab, float scale,
-    int with_gradient) {
+    int with_gradient, unsigned kept_rounds) {
     __shared__ float tops[32], sums[32];
-    T* row = logits.at(blockIdx.x, 0);
-    const unsigned target = targets[blockIdx.x], lane = threadIdx.x % 32;
+    extern __shared__ __align__(16) u8 kept_bytes[];
+    // Each thread keeps its own packs of the first rounds for the second pass.
+    auto kept = [&](unsigned round, int k) -> Pack<T>& {
+        return ((Pack<T>*)kept_bytes)[(round * AHEAD + k) * blockDim.x + threadIdx.x];
+    };
+    const unsigned token = block_from_end();
+    T* row = logits.at(token, 0);
+    const unsigned target = targets[token], lane = threadIdx.x % 32;
     const unsigned first = threadIdx.x * 8, step = blockDim.x * 8, rounds = (vocab + step * AHEAD - 1) / (step * AHEAD);
     if (target == IGNORED) {
         const float zeros[8] = {};
         if (with_gradient) for (unsigned col = first; col < vocab; col += step) store(row + col, zeros, inside(col, vocab));
-        if (threadIdx.x == 0) losses[blockIdx.x] = 0.0f;
+        if (threadIdx.x == 0) losses[token] = 0.0f;
         return;
     }
-    const float weight = target >= vocab ? not_a_number() : weights ? weights[blockIdx.x] : 1.0f;
-    const float target_logit = threadIdx.x == 0 && target < vocab ? load(row + target, 1)[0] : 0.0f;
+    const float weight = target >= vocab ? not_a_number() : weights ? weights[token] : 1.0f;
+    const float target_logit = threadIdx.x == 0 && target < vocab ? to_float(row[target]) : 0.0f;
 
     Softmax softmax;
     for (unsigned round = 0; round < rounds; ++round) {
         const unsigned start = first + round * step * AHEAD;
         Pack<T> packs[AHEAD];
         EACH(k, AHEAD) packs[k] = load(row + start + k * step, inside(start + k * step, vocab));
+        if (round < kept_rounds) EACH(k, AHEAD) kept(round, k) = packs[k];
         EACH(k, AHEAD) if (start + k * step < vocab) softmax.add(packs[k], inside(start + k * step, vocab));
     }
     softmax.merge_warp();
@@ -55,7 +62,7 @@ extern "C" __global__ void __launch_bounds__(1024) cross_entropy(
     softmax = Softmax();
     if (lane < blockDim.x / 32) softmax.top = tops[lane], softmax.sum = sums[lane];
     softmax.merge_warp();
-    if (threadIdx.x == 0) losses[blockIdx.x] = weight * (logf(softmax.sum) - (target_logit - softmax.top));
+    if (threadIdx.x == 0) losses[token] = weight * (logf(softmax.sum) - (target_logit - softmax.top));
     if (!with_gradient) return;
 
     // Backwards, because the end of the row is the part that is still in the cache.
@@ -63,7 +70,8 @@ extern "C" __global__ void __launch_bounds__(1024) cross_entropy(
     for (unsigned round = rounds; round-- > 0;) {
         const unsigned start = first + round * step * AHEAD;
         Pack<T> packs[AHEAD];
-        EACH(k, AHEAD) packs[k] = load(row + start + k * step, inside(start + k * step, vocab));
+        if (round < kept_rounds) EACH(k, AHEAD) packs[k] = kept(round, k);
+        else EACH(k, AHEAD) packs[k] = load(row + start + k * step, inside(start + k * step, vocab));
         EACH(k, AHEAD) if (const unsigned col = start + k * step; col < vocab) {
             float gradient[8];
             EACH(i, 8) gradient[i] = exponential(packs[k][i] - softmax.top) * factor;

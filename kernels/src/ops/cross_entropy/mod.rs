@@ -41,15 +41,20 @@ pub fn cross_entropy(
     let weights = weights.map(|view| check.flat("weights", view, DType::F32, tokens)).transpose()?;
     let losses = check.flat("losses", losses, DType::F32, tokens)?;
     if let Some(cuda) = stream.cuda() {
-        let (kernel, threads) =
-            (SOURCE.kernel("cross_entropy", logits.dtype()), vocab.div_ceil(32).next_multiple_of(32).min(1024));
+        let threads = vocab.div_ceil(32).next_multiple_of(32).min(512);
+        let round_bytes = threads * 32 * logits.dtype().size();
+        // Two blocks share a multiprocessor, so that one reads while the other writes.
+        let room = if gradient_scale.is_some() { cuda.context().max_shared_bytes() / 2 - 1024 } else { 0 };
+        let kept_rounds = (room / round_bytes).min(vocab.div_ceil(threads * 32));
+        let kernel = SOURCE.kernel("cross_entropy", logits.dtype()).whole_packs(vocab, [Some(logits)]);
+        let kernel = kernel.shared_bytes(kept_rounds * round_bytes);
         let [targets, weights, losses] = [Some(targets), weights, Some(losses)].map(address);
         let (vocab, scale, wanted) = (vocab as u32, gradient_scale.unwrap_or(0.0), u32::from(gradient_scale.is_some()));
         return kernel.launch(
             cuda,
             [tokens, 1],
             threads,
-            &[&Matrix::of(logits), &targets, &weights, &losses, &vocab, &scale, &wanted],
+            &[&Matrix::of(logits), &targets, &weights, &losses, &vocab, &scale, &wanted, &(kept_rounds as u32)],
         );
     }
     let ([logits, targets, losses], weights) = (Rows::all([logits, targets, losses]), Rows::optional(weights));

@@ -48,12 +48,14 @@ fn launch(
     cuda: &CudaStream,
     name: &'static str,
     norm: Norm,
-    x: View,
+    (x, others): (View, &[Option<View>]),
     teams: usize,
     args: &[&dyn KernelArg],
 ) -> Result<()> {
     let block = Block::new(norm.width());
     let kernel = block.kernel(name, x.dtype(), norm.weight.dtype(), norm.bias.is_some());
+    let views = others.iter().copied().chain([Some(x), Some(norm.weight), norm.bias]);
+    let kernel = kernel.whole_packs(norm.width(), views).define("WHOLE_ROWS", (x.cols() == norm.width()).into());
     kernel.launch(cuda, [teams.div_ceil(block.teams), 1], block.lanes * block.teams, args)
 }
 
@@ -66,13 +68,13 @@ pub(super) fn forward(
     fit: Fit,
 ) -> Result<()> {
     let (shape, weight, bias) = (Shape::of(norm, x), address(norm.weight), address(norm.bias));
-    let [input, other, sum, out] =
-        [Some(x), residual.map(|r| r.other), residual.map(|r| r.sum), Some(out)].map(Matrix::of);
+    let others = [residual.map(|r| r.other), residual.map(|r| r.sum), Some(out)];
+    let (input, [other, sum, out]) = (Matrix::of(x), others.map(Matrix::of));
     launch(
         cuda,
         "norm_forward",
         norm,
-        x,
+        (x, &others),
         shape.groups,
         &[&input, &other, &sum, &out, &weight, &bias, &shape, &fit.address()],
     )
@@ -80,14 +82,14 @@ pub(super) fn forward(
 
 pub(super) fn backward(cuda: &CudaStream, norm: Norm, x: View, dy: View, grads: NormGrads, fit: Fit) -> Result<()> {
     let (shape, weight, bias) = (Shape::of(norm, x), address(norm.weight), address(norm.bias));
-    let [input, dy, residual, dx, out] =
-        [Some(x), Some(dy), grads.residual, Some(grads.dx), grads.output].map(Matrix::of);
-    let (partials, teams) = (Matrix::of(grads.partials), grads.partials.rows());
+    let others = [Some(dy), grads.residual, Some(grads.dx), grads.output, Some(grads.partials)];
+    let (input, [dy, residual, dx, out, partials]) = (Matrix::of(x), others.map(Matrix::of));
+    let teams = grads.partials.rows();
     launch(
         cuda,
         "norm_backward",
         norm,
-        x,
+        (x, &others),
         teams,
         &[&input, &dy, &residual, &dx, &out, &weight, &bias, &partials, &teams, &shape, &fit.address()],
     )

@@ -1,11 +1,15 @@
 // RMSNorm, or LayerNorm if CENTRED, of activations T with weights U.
 // A team of LANES threads holds one group of WIDTH columns in registers; a block has TEAMS teams.
+// With WHOLE_ROWS a group is a row.
 
 constexpr int PACKS = (WIDTH + 8 * LANES - 1) / (8 * LANES);
 
 struct Shape {
     Index groups, per_row;
     float eps;
+
+    DEVICE Index row(Index group) const { return WHOLE_ROWS ? group : group / per_row; }
+    DEVICE Index first_col(Index group) const { return WHOLE_ROWS ? 0 : group % per_row * WIDTH; }
 };
 
 struct Team {
@@ -13,8 +17,8 @@ struct Team {
     Index index;
     int parity = 0;
 
-    DEVICE Team() : lane(threadIdx.x % LANES), team(threadIdx.x / LANES) {
-        index = (Index)blockIdx.x * TEAMS + team;
+    DEVICE Team(u32 block) : lane(threadIdx.x % LANES), team(threadIdx.x / LANES) {
+        index = (Index)block * TEAMS + team;
     }
     DEVICE int col(int pack) const { return (pack * LANES + lane) * 8; }
     DEVICE int count(int pack, bool active = true) const {
@@ -67,10 +71,10 @@ DEVICE void store_output(
 extern "C" __global__ void __launch_bounds__(LANES * TEAMS) norm_forward(
     Matrix<T> x, Matrix<T> residual, Matrix<T> sum, Matrix<T> out, const U* weight, const U* bias, Shape shape,
     float* out_scale) {
-    Team team;
+    Team team(block_from_end());
     Fit<T> fit(out_scale);
     const bool active = team.index < shape.groups;
-    const Index row = team.index / shape.per_row, first = team.index % shape.per_row * WIDTH;
+    const Index row = shape.row(team.index), first = shape.first_col(team.index);
     Pack<T> input[PACKS], other[PACKS];
     Pack<U> w[PACKS];
     EACH(p, PACKS) {
@@ -96,19 +100,19 @@ extern "C" __global__ void __launch_bounds__(LANES * TEAMS) norm_forward(
     fit.finish_block();
 }
 
-// Team t takes the groups t, t + teams, ... and leaves their weight gradient in row t of `partials`.
+// Team t takes the groups t, t + teams, ... from the end, and leaves their weight gradient in row t of `partials`.
 extern "C" __global__ void __launch_bounds__(LANES * TEAMS) norm_backward(
     Matrix<T> x, Matrix<T> dy, Matrix<T> residual, Matrix<T> dx, Matrix<T> out, const U* weight, const U* bias,
     Matrix<float> partials, Index teams, Shape shape, float* dx_scale) {
-    Team team;
+    Team team(blockIdx.x);
     Fit<T> fit(dx_scale);
     Pack<U> w[PACKS];
     EACH(p, PACKS) w[p] = load(weight + team.col(p), team.count(p));
     float dw[PACKS][8] = {};
     for (Index base = 0; base < shape.groups; base += teams) {
-        const Index group = base + team.index;
-        const bool active = team.index < teams && group < shape.groups;
-        const Index row = group / shape.per_row, first = group % shape.per_row * WIDTH;
+        const bool active = team.index < teams && base + team.index < shape.groups;
+        const Index group = shape.groups - 1 - base - team.index;
+        const Index row = shape.row(group), first = shape.first_col(group);
         Pack<T> input[PACKS], d[PACKS], skip[PACKS];
         EACH(p, PACKS) {
             input[p] = load(x.at(row, first + team.col(p)), team.count(p, active));

@@ -57,8 +57,10 @@ fn rotate(stream: &Stream, mut x: View, table: View, positions: Positions, direc
     };
     if let Some(cuda) = stream.cuda() {
         let (tokens, heads, half) = (x.rows(), x.cols() / head_dim, head_dim / 2);
-        let (kernel, blocks) =
-            (SOURCE.kernel("rope", x.dtype()), (tokens * heads.div_ceil(HEADS) * half.div_ceil(8)).div_ceil(256));
+        let (kernel, blocks) = (
+            SOURCE.kernel("rope", x.dtype()).whole_packs(half, [Some(x), Some(table)]),
+            (tokens * heads.div_ceil(HEADS) * half.div_ceil(8)).div_ceil(256),
+        );
         let (x, table, positions) = (Matrix::of(x), Matrix::of(table), address(positions));
         return kernel.launch(
             cuda,
