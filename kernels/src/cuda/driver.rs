@@ -52,24 +52,6 @@ pub struct Copy2d {
     pub(super) rows: usize,
 }
 
-/// `CUlaunchAttribute`, for those whose value is one integer.
-#[repr(C, align(8))]
-pub(super) struct LaunchAttribute {
-    pub(super) id: [c_int; 2],
-    pub(super) value: [c_int; 16],
-}
-
-/// `CUlaunchConfig`.
-#[repr(C)]
-pub struct LaunchConfig {
-    pub(super) grid: [c_uint; 3],
-    pub(super) block: [c_uint; 3],
-    pub(super) shared_bytes: c_uint,
-    pub(super) stream: Handle,
-    pub(super) attributes: *const LaunchAttribute,
-    pub(super) attribute_count: c_uint,
-}
-
 const OUT_OF_MEMORY: c_int = 2;
 pub(super) const NO_DEVICE: c_int = 100;
 pub(super) const NOT_READY: c_int = 600;
@@ -113,7 +95,9 @@ crate::library_functions! {
         fn cuModuleLoadData(*mut Handle, *const c_void) -> c_int;
         fn cuModuleGetFunction(*mut Handle, Handle, *const c_char) -> c_int;
         fn cuFuncSetAttribute(Handle, c_int, c_int) -> c_int;
-        fn cuLaunchKernelEx(*const LaunchConfig, Handle, *mut *const c_void, *mut *mut c_void) -> c_int;
+        fn cuLaunchKernel(
+            Handle, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, Handle, *mut *const c_void, *mut *mut c_void
+        ) -> c_int;
     }
 }
 

@@ -89,11 +89,3 @@ DEVICE void load_matrices(u32* to, u32 address) {
                  : "r"(address)
                  : "memory");
 }
-
-// A kernel of a program that `starts_early` calls this before it touches global memory. It waits until the kernel before
-// it has ended, and lets the next one start in the same way.
-DEVICE void await_previous() {
-#if __CUDA_ARCH__ >= 900
-    asm volatile("griddepcontrol.wait;\ngriddepcontrol.launch_dependents;" ::: "memory");
-#endif
-}

@@ -7,7 +7,7 @@ use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 
-use super::driver::{Handle, LaunchAttribute, LaunchConfig};
+use super::driver::Handle;
 use super::libraries::{self, Library};
 use super::{Context, CudaStream, cache};
 use crate::{DType, Error, Result, ensure};
@@ -19,13 +19,12 @@ pub struct Program {
     pub(super) source: &'static str,
     pub(super) options: Vec<String>,
     pub(super) hopper_only: bool,
-    starts_early: bool,
 }
 
 impl Program {
     /// A source, which gets `prelude.cuh` in front of it. Join several files with `concat!`.
     pub const fn new(name: &'static str, source: &'static str) -> Self {
-        Self { name, source, options: Vec::new(), hopper_only: false, starts_early: false }
+        Self { name, source, options: Vec::new(), hopper_only: false }
     }
 
     /// Adds a `#define`.
@@ -59,14 +58,6 @@ impl Program {
     #[must_use]
     pub fn hopper_only(self) -> Self {
         Self { hopper_only: true, ..self }
-    }
-
-    /// From Hopper on, its kernels may start while the one before them ends, which hides their launch. Every thread of
-    /// every one of them must call `await_previous` first.
-    #[must_use]
-    pub(crate) const fn starts_early(mut self) -> Self {
-        self.starts_early = true;
-        self
     }
 
     /// Whether it can be compiled for this compute capability.
@@ -134,7 +125,6 @@ pub(super) struct Module {
 pub struct Kernel {
     entry: &'static str,
     handle: Handle,
-    starts_early: bool,
     /// Asked for at the first launch. Drivers before CUDA 12.4 cannot tell.
     argument_sizes: OnceLock<Option<Vec<usize>>>,
     allowed_shared_bytes: Mutex<usize>,
@@ -164,9 +154,7 @@ impl Kernel {
         let doing = format!("finding the kernel {entry}");
         // SAFETY: the module is loaded, and the name is a C string.
         context.call(&doing, |d| unsafe { (d.cuModuleGetFunction)(&mut handle, module.handle, name.as_ptr()) })?;
-        let starts_early = program.starts_early && context.architecture() >= 90;
-        let kernel =
-            Self { entry, handle, starts_early, argument_sizes: OnceLock::new(), allowed_shared_bytes: Mutex::new(0) };
+        let kernel = Self { entry, handle, argument_sizes: OnceLock::new(), allowed_shared_bytes: Mutex::new(0) };
         Ok(kernels.entry(entry).or_insert(Arc::new(kernel)).clone())
     }
 
@@ -179,8 +167,7 @@ impl Kernel {
         arguments: &[&dyn KernelArg],
     ) -> Result<()> {
         const MAX_DYNAMIC_SHARED_BYTES: c_int = 8;
-        const PROGRAMMATIC_STREAM_SERIALIZATION: c_int = 6;
-        let (entry, Launch { grid, block, shared_bytes }) = (self.entry, launch);
+        let (entry, Launch { grid, block: [bx, by, bz], shared_bytes }) = (self.entry, launch);
         let sizes = || arguments.iter().map(|argument| argument.as_bytes().len());
         if let Some(wanted) = self.argument_sizes.get_or_init(|| argument_sizes(self.handle, arguments.len())) {
             let agree = sizes().eq(wanted.iter().copied());
@@ -189,7 +176,7 @@ impl Kernel {
         let fits = grid[0] <= i32::MAX as usize && grid[1].max(grid[2]) <= usize::from(u16::MAX);
         ensure!(fits, "{entry}: a grid of {grid:?} blocks is beyond CUDA's limits; use a smaller micro-batch");
 
-        let driver = stream.context().enter()?;
+        let (driver, [gx, gy, gz]) = (stream.context().enter()?, grid.map(|blocks| blocks as u32));
         let mut allowed = self.allowed_shared_bytes.lock();
         if shared_bytes > *allowed {
             // SAFETY: the function is loaded.
@@ -199,17 +186,11 @@ impl Kernel {
         }
         drop(allowed);
         let mut pointers: Vec<*const c_void> = arguments.iter().map(|value| value.as_bytes().as_ptr().cast()).collect();
-        let early = LaunchAttribute { id: [PROGRAMMATIC_STREAM_SERIALIZATION, 0], value: [1; 16] };
-        let config = LaunchConfig {
-            grid: grid.map(|blocks| blocks as u32),
-            block,
-            shared_bytes: shared_bytes as u32,
-            stream: Handle(stream.handle()),
-            attributes: &early,
-            attribute_count: self.starts_early.into(),
-        };
+        let (queue, shared, extra) = (Handle(stream.handle()), shared_bytes as u32, std::ptr::null_mut());
         // SAFETY: the caller vouches for the arguments, which the driver copies before it returns.
-        match unsafe { (driver.cuLaunchKernelEx)(&config, self.handle, pointers.as_mut_ptr(), std::ptr::null_mut()) } {
+        match unsafe {
+            (driver.cuLaunchKernel)(self.handle, gx, gy, gz, bx, by, bz, shared, queue, pointers.as_mut_ptr(), extra)
+        } {
             0 => Ok(()),
             code => driver.check(&format!("launching {entry}"), code),
         }

@@ -6,7 +6,9 @@ use crate::test_support::on_both_devices;
 fn losses_and_gradients_match_f64(device: &Device) {
     const TOKENS: usize = 5;
     in_every_setting(device, |lab| {
-        for (vocab, size, weighted) in [(1, 1.0, false), (37, 200.0, false), (2048, 5.0, true), (50_257, 8.0, true)] {
+        for (vocab, size, weighted) in
+            [(1, 1.0, false), (37, 200.0, false), (2048, 5.0, true), (50_257, 8.0, true), (65_544, 8.0, false)]
+        {
             let (logits, weights) = (lab.random([TOKENS, vocab], size), lab.random_of(DType::F32, [1, TOKENS], 1.0));
             let targets = [0, vocab as u32 - 1, IGNORED, vocab as u32 / 2, vocab as u32 / 3];
             let (mut expected, mut gradient) = (Vec::new(), Vec::new());

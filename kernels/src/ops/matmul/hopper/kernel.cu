@@ -144,7 +144,6 @@ extern "C" __global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(128 * (WO
     }
     __syncthreads();
     await_cluster();
-    await_previous();
     const int worker = uniform(threadIdx.x / 128) - 1;
     // Neither block may end while the other can still write to it.
     if (worker < 0) {

@@ -54,7 +54,7 @@ impl Variant {
             Ending::Wide(write) => format!("Wide<{}>", write == Write::Add),
             other => format!("{other:?}"),
         };
-        let program = PROGRAM.hopper_only().starts_early().define_type("T", self.dtype);
+        let program = PROGRAM.hopper_only().define_type("T", self.dtype);
         let program = program.define("TYPE", ptx_type(self.dtype));
         let program = program.define("WORKERS", 2).define("SHARED_BYTES", SHARED_BYTES).define("PANELS", self.panels);
         let [a_down, b_down] = [self.transposed[0], !self.transposed[1]].map(u8::from);
@@ -86,9 +86,7 @@ impl<'a> Job<'a> {
             (_, Write::Set) => Ending::Narrow,
             (_, Write::Add) => return None,
         };
-        // With nothing to hide, only the wide tile is ahead of cuBLASLt's.
-        let job = Self::new(gpu, ending, a, b, out, None).filter(Self::is_worthwhile);
-        job.filter(|job| ending != Ending::Narrow || job.variant.panels == 4)
+        Self::new(gpu, ending, a, b, out, None).filter(Self::is_worthwhile)
     }
 
     /// The same for the endings with SwiGLU.
