@@ -1,19 +1,28 @@
 //! Matrix products on a CPU, in fp32 whatever the matrices hold.
 //!
 //! Each thread computes parts of the output (`part.rs`): it copies blocks of the operands into its cache (`pack.rs`) and
-//! sums tiles in registers (`tile.rs`). Threads share no buffer, so none waits for another.
+//! sums tiles in registers (`tile.rs`). Threads share no buffer, and one that runs out of parts takes over rows of
+//! another's (`progress.rs`).
 
 mod pack;
 mod part;
+mod progress;
 #[cfg(test)]
 mod tests;
 mod tile;
 
+use std::ops::Range;
 use std::sync::OnceLock;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+
+use parking_lot::Mutex;
 
 use self::pack::Factor;
+use self::part::{DEPTH, HELD_ROWS, most_cols};
+use self::progress::{Part, Progress};
 use crate::ops::rows::{Rows, on_cpu};
-use crate::{Operand, Result, Stream, View, Write};
+use crate::{DType, Operand, Result, Stream, View, Write};
 
 /// The fewest multiplications that are worth a thread.
 const THREAD_WORK: usize = 1 << 21;
@@ -31,7 +40,7 @@ struct Product {
 }
 
 impl Product {
-    /// How many parts the output is cut into along each side, so that the thread with the largest ends soonest.
+    /// How many threads share each side of the output, so that the one with the largest cell ends soonest.
     fn grid(&self, threads: usize) -> [usize; 2] {
         let [m, n] = self.out.shape();
         let threads = threads.min((m * n).saturating_mul(self.depth) / THREAD_WORK).max(1);
@@ -44,6 +53,25 @@ impl Product {
         let most = [m, n].map(|len| len.div_ceil(NARROWEST_PART));
         (1..=threads.min(most[0])).map(|down| [down, (threads / down).min(most[1])]).min_by_key(cost).unwrap_or([1, 1])
     }
+
+    /// The cells of `grid`, cut further until they fit a thread's buffers.
+    fn parts(&self, [down, across]: [usize; 2]) -> Vec<Part> {
+        let [m, n] = self.out.shape();
+        let most_rows = if self.out.host().dtype == DType::F32 { m } else { HELD_ROWS };
+        let cut = |len: usize, most: usize, cells: usize| {
+            let parts = len.div_ceil(most).next_multiple_of(cells);
+            (0..parts).map(move |index| edge(len, parts, index)..edge(len, parts, index + 1))
+        };
+        let part = |rows, cols| Part { rows, cols, passes: 0..self.depth.div_ceil(DEPTH) };
+        let row_of_parts = |rows: Range<usize>| cut(n, most_cols(), across).map(move |cols| part(rows.clone(), cols));
+        cut(m, most_rows, down).flat_map(row_of_parts).collect()
+    }
+
+    /// The terms that a pass adds. They follow from the depth alone, so neither threads nor vectors change a bit.
+    fn stretch(&self, pass: usize) -> Range<usize> {
+        let passes = self.depth.div_ceil(DEPTH);
+        edge(self.depth, passes, pass)..edge(self.depth, passes, pass + 1)
+    }
 }
 
 /// Where part `index` of a side starts. The first part is the largest.
@@ -55,15 +83,34 @@ pub(super) fn matmul(stream: &Stream, a: Operand, b: Operand, out: View, write: 
     let (left, right) = (Factor::left(a), Factor::right(b));
     let product = Product { left, right, depth: a.shape().1, out: Rows::new(out), write };
     on_cpu(stream, move |pool| {
-        let ([m, n], [down, across], failure) = (product.out.shape(), product.grid(pool.0.count()), OnceLock::new());
-        let piece = |len, parts, index| edge(len, parts, index)..edge(len, parts, index + 1);
-        pool.0.for_each(down * across, |index| {
-            let (rows, cols) = (piece(m, down, index / across), piece(n, across, index % across));
-            // SAFETY: the stream's order gives the output to this job, it overlaps no input, and no two parts overlap.
-            if let Err(error) = unsafe { part::compute(&product, rows, cols) } {
-                failure.get_or_init(|| error);
+        let (grid, failure) = (product.grid(pool.0.count()), OnceLock::new());
+        let (parts, started) = (product.parts(grid), AtomicUsize::new(0));
+        let threads: Vec<Slot> = (0..grid[0] * grid[1]).map(|_| Slot::default()).collect();
+        pool.0.for_each(threads.len(), |thread| {
+            while let Some(part) = parts.get(started.fetch_add(1, Relaxed)).cloned().or_else(|| take_over(&threads)) {
+                // SAFETY: the stream's order gives the output to this job, it overlaps no input, and each part has one
+                // thread at a time.
+                if let Err(error) = unsafe { part::compute(&product, part, &threads[thread].0) } {
+                    failure.get_or_init(|| error);
+                }
             }
         });
         failure.into_inner().map_or(Ok(()), Err)
     })
+}
+
+/// A thread's progress, on cache lines of its own.
+#[derive(Default)]
+#[repr(align(128))]
+struct Slot(Mutex<Progress>);
+
+/// Relieves the thread that can spare most.
+fn take_over(threads: &[Slot]) -> Option<Part> {
+    loop {
+        let offers = threads.iter().filter_map(|slot| Some((slot.0.lock().spare()?.work(), slot)));
+        let (_, slot) = offers.max_by_key(|&(work, _)| work)?;
+        if let Some(part) = slot.0.lock().give() {
+            return Some(part);
+        }
+    }
 }

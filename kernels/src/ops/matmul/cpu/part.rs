@@ -1,38 +1,44 @@
-//! One thread's part of a product, cut into blocks that stay in its caches.
+//! One thread's part of a product.
 //!
-//! A block of the right side is packed into the L2 cache, and all rows of the left side pass by it.
+//! Each pass packs a block of the right side into the L2 cache, and multiplies all rows of the left side by it.
 
 use std::cell::RefCell;
-use std::ops::Range;
 
 use memmap2::MmapRaw;
+use parking_lot::Mutex;
 use pulp::{Simd, WithSimd};
 
 use super::Product;
 use super::pack::GROUP;
+use super::progress::{Part, Progress};
 use super::tile::{Sums, Tile, Upcoming};
 use crate::memory::map_zeros;
 use crate::ops::simd;
 use crate::{DType, Result, Write};
 
 /// The most terms that are summed in registers.
-const DEPTH: usize = 288;
-/// The most columns of a block, with AVX-512: such processors have at least 1 MiB of L2 cache.
+pub(super) const DEPTH: usize = 288;
+/// The most columns of a part, with AVX-512: such processors have at least 1 MiB of L2 cache.
 const COLS: usize = 576;
 /// The same for other processors, some of which have 256 KiB.
 const FEWER_COLS: usize = 192;
 /// The rows of the left side that are packed at once: a multiple of every tile's, and whole cache lines if transposed.
 const ROWS: usize = 48;
-/// The rows of a 16-bit output whose fp32 sums are held at once.
-const HELD_ROWS: usize = 576;
+/// The most rows of a part of a 16-bit output, whose sums are held in fp32.
+pub(super) const HELD_ROWS: usize = 576;
 
 /// A thread's buffers. Each starts on a cache line, and any bits are a valid value.
 #[repr(C, align(64))]
 struct Scratch {
+    buffers: Buffers,
+    held: [f32; HELD_ROWS * COLS],
+}
+
+#[repr(C)]
+struct Buffers {
     right: [f32; DEPTH * COLS],
     left: [f32; ROWS * DEPTH],
     converted: [f32; GROUP * DEPTH],
-    held: [f32; HELD_ROWS * COLS],
 }
 
 /// Lends this thread's buffers. They lie on a huge page, if the system has those, where they fill the cache evenly.
@@ -51,102 +57,89 @@ fn with_scratch(work: impl FnOnce(&mut Scratch)) -> Result<()> {
     })
 }
 
-/// Pieces of `range` with at most `most` elements, as even as can be if all but the last are multiples of `multiple`.
-fn even_pieces(range: Range<usize>, most: usize, multiple: usize) -> impl Iterator<Item = Range<usize>> + Clone {
-    let size = range.len().div_ceil(range.len().div_ceil(most)).next_multiple_of(multiple);
-    pieces(range, size)
+/// The most columns of a part.
+pub(super) fn most_cols() -> usize {
+    match simd::arch() {
+        #[cfg(target_arch = "x86_64")]
+        pulp::Arch::V4(_) => COLS,
+        _ => FEWER_COLS,
+    }
 }
 
-fn pieces(range: Range<usize>, size: usize) -> impl Iterator<Item = Range<usize>> + Clone {
-    range.clone().step_by(size).map(move |start| start..range.end.min(start + size))
-}
-
-/// Computes these rows and columns of the output.
+/// Computes a part. If the output is fp32, others may take over some of it through `progress`.
 ///
 /// # Safety
-/// They must lie inside the output, and nothing else may touch them.
-pub(super) unsafe fn compute(product: &Product, rows: Range<usize>, cols: Range<usize>) -> Result<()> {
-    with_scratch(|scratch| simd::arch().dispatch(Part { product, rows, cols, scratch }))
+/// The part must lie inside the output, and nothing else may touch it but those who take over.
+pub(super) unsafe fn compute(product: &Product, part: Part, progress: &Mutex<Progress>) -> Result<()> {
+    let (out, Part { rows, cols, .. }) = (&product.out, part.clone());
+    assert!(cols.len() <= COLS);
+    with_scratch(|Scratch { buffers, held }| {
+        if out.host().dtype == DType::F32 {
+            let sums = Sums { first: out.host().pointer(), stride: out.host().stride }.at(rows.start, cols.start);
+            return simd::arch().dispatch(Passes { product, part, progress, sums, buffers });
+        }
+        let held = &mut held[..rows.len() * COLS];
+        if product.write == Write::Add {
+            let held = rows.clone().zip(held.chunks_exact_mut(COLS));
+            held.for_each(|(row, sums)| out.load(row, cols.start, &mut sums[..cols.len()]));
+        }
+        let sums = Sums { first: held.as_mut_ptr(), stride: COLS };
+        simd::arch().dispatch(Passes { product, part, progress: &Mutex::default(), sums, buffers });
+        rows.zip(held.chunks_exact(COLS)).for_each(|(row, sums)| out.store(row, cols.start, &sums[..cols.len()]));
+    })
 }
 
-struct Part<'a> {
+struct Passes<'a> {
     product: &'a Product,
-    rows: Range<usize>,
-    cols: Range<usize>,
-    scratch: &'a mut Scratch,
+    part: Part,
+    progress: &'a Mutex<Progress>,
+    /// The part's rows and columns.
+    sums: Sums,
+    buffers: &'a mut Buffers,
 }
 
-impl WithSimd for Part<'_> {
+impl WithSimd for Passes<'_> {
     type Output = ();
 
     /// A tile's sums, one step of its right side and one element of its left side fill the registers.
     #[inline(always)]
-    fn with_simd<S: Simd>(mut self, simd: S) {
+    fn with_simd<S: Simd>(self, simd: S) {
         if const { S::REGISTER_COUNT >= 32 } {
-            self.blocks::<S, 8, 3>(simd);
+            self.run::<S, 8, 3>(simd);
         } else if const { S::F32_LANES > 1 } {
-            self.blocks::<S, 6, 2>(simd);
+            self.run::<S, 6, 2>(simd);
         } else {
-            self.blocks::<S, 4, 8>(simd);
+            self.run::<S, 4, 8>(simd);
         }
     }
 }
 
-impl Part<'_> {
+impl Passes<'_> {
     #[inline(always)]
-    fn blocks<S: Simd, const M: usize, const N: usize>(&mut self, simd: S) {
-        let (Product { out, depth, write, .. }, width) = (self.product, N * S::F32_LANES);
-        // The sum is cut by its length alone, so that neither the threads nor the vector width change a bit.
-        let depths = even_pieces(0..*depth, DEPTH, 16);
-        let most_cols = if S::F32_LANES >= 16 { COLS } else { FEWER_COLS };
-        let in_place = out.host().dtype == DType::F32;
-        for cols in even_pieces(self.cols.clone(), most_cols, width) {
-            for rows in even_pieces(self.rows.clone(), if in_place { usize::MAX } else { HELD_ROWS }, M) {
-                if !in_place && *write == Write::Add {
-                    let held = rows.clone().zip(self.scratch.held.chunks_exact_mut(COLS));
-                    held.for_each(|(row, sums)| out.load(row, cols.start, &mut sums[..cols.len()]));
-                }
-                let sums = if in_place {
-                    Sums { first: out.host().pointer(), stride: out.host().stride }.at(rows.start, cols.start)
-                } else {
-                    Sums { first: self.scratch.held.as_mut_ptr(), stride: COLS }
-                };
-                for depth in depths.clone() {
-                    self.block::<S, M, N>(simd, rows.clone(), cols.clone(), depth, sums);
-                }
-                if !in_place {
-                    let held = rows.zip(self.scratch.held.chunks_exact(COLS));
-                    held.for_each(|(row, sums)| out.store(row, cols.start, &sums[..cols.len()]));
-                }
-            }
-        }
-    }
-
-    /// Adds one stretch of the depth to `sums`, which has these rows and columns.
-    #[inline(always)]
-    fn block<S: Simd, const M: usize, const N: usize>(
-        &mut self,
-        simd: S,
-        rows: Range<usize>,
-        cols: Range<usize>,
-        depth: Range<usize>,
-        sums: Sums,
-    ) {
-        let (Product { left, right, write, .. }, width) = (self.product, N * S::F32_LANES);
-        let Scratch { right: strips, left: packed, converted, .. } = self.scratch;
-        right.pack(simd, width, cols.clone(), depth.clone(), strips, converted);
+    fn run<S: Simd, const M: usize, const N: usize>(self, simd: S) {
+        let Self { product, part, progress, sums, buffers: Buffers { right: strips, left: packed, converted } } = self;
+        let (Product { left, right, write, .. }, width) = (product, N * S::F32_LANES);
         let together = if left.needs_no_packing() { M } else { ROWS };
-        let add = depth.start > 0 || *write == Write::Add;
-        for group in pieces(rows.clone(), together) {
-            let (mut tile_left, step) = left.as_left::<S, M>(simd, group.clone(), depth.clone(), packed, converted);
-            let turns = together * cols.len().div_ceil(width);
-            let mut upcoming = left.upcoming(group.end..rows.end.min(group.end + together), depth.clone(), turns);
-            for tile_rows in pieces(group, M) {
-                let out = sums.at(tile_rows.start - rows.start, 0);
-                let shape = [tile_rows.len(), cols.len()];
-                let tile = Tile { left: tile_left, right: strips.as_ptr(), depth: depth.len(), out, shape, add };
+        let (turns, mut packed_pass) = (together * part.cols.len().div_ceil(width), None);
+        *progress.lock() = Progress::new(part.clone());
+        loop {
+            let mut progress = progress.lock();
+            let Some((rows, pass)) = progress.advance(together) else { return };
+            let (next_rows, next_pass) = progress.peek(together).unwrap_or_default();
+            drop(progress);
+
+            let depth = product.stretch(pass);
+            if packed_pass.replace(pass) != Some(pass) {
+                right.pack(simd, width, part.cols.clone(), depth.clone(), strips, converted);
+            }
+            let mut upcoming = left.upcoming(next_rows, product.stretch(next_pass), turns);
+            let (mut left, step) = left.as_left::<S, M>(simd, rows.clone(), depth.clone(), packed, converted);
+            for row in rows.clone().step_by(M) {
+                let (out, shape) = (sums.at(row - part.rows.start, 0), [M.min(rows.end - row), part.cols.len()]);
+                let add = pass > 0 || *write == Write::Add;
+                let tile = Tile { left, right: strips.as_ptr(), depth: depth.len(), out, shape, add };
                 simd.vectorize(TileRow::<M, N> { tile, upcoming: &mut upcoming });
-                tile_left.first = tile_left.first.wrapping_add(step);
+                left.first = left.first.wrapping_add(step);
             }
         }
     }
@@ -167,7 +160,7 @@ impl<const M: usize, const N: usize> WithSimd for TileRow<'_, M, N> {
         let (width, mut cols) = (N * S::F32_LANES, tile.shape[1]);
         while cols > 0 {
             tile.shape[1] = cols.min(width);
-            // SAFETY: `block` made both sides for this shape, and `compute` was promised the output.
+            // SAFETY: `run` made both sides for this shape, and `compute` was promised the output.
             unsafe {
                 match tile.shape[1].div_ceil(S::F32_LANES) {
                     1 => tile.compute::<S, M, N, 1>(simd, upcoming),
