@@ -94,7 +94,7 @@ pub use flatshard_kernels::{
 pub mod ops {
     pub use flatshard_kernels::ops::{
         FP8_MULTIPLE, IGNORED, add_bias, convert, cross_entropy, dequantize, embedding, embedding_backward, fill,
-        fill_normal, fit_scale, gelu, gelu_backward, matmul, quantize, sum_rows, swiglu, swiglu_backward, transpose,
+        fill_normal, fit_scale, gelu, gelu_backward, matmul, quantize, sum_rows, swiglu, swiglu_backward,
     };
 }
 

@@ -1,6 +1,6 @@
 //! Queues a schedule's operations on the device's streams. It decides nothing.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::{Arc, OnceLock};
 
@@ -30,6 +30,8 @@ pub(crate) struct Executor {
     pub(super) ledger: RefCell<Ledger>,
     /// Whether main weights changed since the other ranks' copies of the compute weights were refreshed.
     pub(super) stale: bool,
+    /// Which of the plan's transposes hold the present weights.
+    pub(super) transposed: Vec<Cell<bool>>,
     /// Counts training and evaluation passes, so that each gets other pauses.
     passes: u64,
     failure: OnceLock<Error>,
@@ -81,6 +83,7 @@ impl Executor {
             perturbation,
             ledger: RefCell::new(Ledger::new(&plan)),
             stale: false,
+            transposed: vec![Cell::new(false); plan.transposes.len()],
             passes: 0,
             failure: OnceLock::new(),
             half_loaded: None,

@@ -4,6 +4,7 @@
 use flatshard_kernels::{DType, Result, Stream, View, ops};
 
 use super::Executor;
+use crate::Lane;
 use crate::layout::Site;
 use crate::mesh::Cut;
 use crate::plan::{Region, SCALE_STRIDE};
@@ -28,6 +29,7 @@ impl Executor {
         let (plan, width) = (&self.plan, self.plan.scales.len);
         let candidates = self.view(plan.candidate_scales)?.reshape(plan.candidate_scales.len / width, width)?;
         ops::largest_scales(stream, candidates, self.view(plan.scales)?)?;
+        self.transposed.iter().for_each(|current| current.set(false));
         for bucket in plan.fp8_buckets() {
             let buffers = &plan.buffers[bucket];
             for piece in plan.pieces(bucket, buffers.main.range()) {
@@ -48,6 +50,20 @@ impl Executor {
     pub(super) fn weight_scale(&self, site: Site) -> Result<Option<View<'_>>> {
         let is_fp8 = self.plan.layout.buckets[site.bucket].dtype == DType::F8E4M3;
         is_fp8.then(|| self.scale(self.plan.scales, site.scale).map(View::read_only)).transpose()
+    }
+
+    /// The transpose of a `weight` that this rank holds whole, made once after each change. `None` for any other.
+    pub(super) fn kept_transpose(&self, site: Site, weight: View) -> Result<Option<View<'_>>> {
+        let room = self.plan.transposes[site.scale];
+        if room.len != weight.len() {
+            return Ok(None);
+        }
+        let kept = self.lend(room, Lane::Compute)?.reshape(site.cols, site.rows)?;
+        if !self.transposed[site.scale].get() {
+            ops::transpose(self.stream(Lane::Compute), weight, kept)?;
+            self.transposed[site.scale].set(true);
+        }
+        Ok(Some(kept))
     }
 
     fn scale(&self, scales: Region, index: usize) -> Result<View<'_>> {

@@ -4,7 +4,7 @@ use std::fmt;
 use std::ops::Deref;
 
 use flatshard_collectives::Group;
-use flatshard_kernels::{Error, Result, Stream, View, ensure, ops};
+use flatshard_kernels::{DType, Error, Result, Stream, View, ensure, ops};
 
 use super::{Executor, MainGrad};
 use crate::layout::Site;
@@ -33,6 +33,21 @@ impl Unit<'_> {
     /// The scale of a [weight](Self::weight) that is in FP8, for [`View::scaled`]. `None` for any other.
     pub fn weight_scale(&self, param: ParamId) -> Result<Option<View<'_>>> {
         self.executor.lend_scale(self.executor.plan.site(param)?)
+    }
+
+    /// The transpose of a [weight](Self::weight) that is in FP8, with the same scale: a GPU multiplies FP8 only as
+    /// `a · bᵀ`. It is written to the start of `buffer`, which is contiguous and of the weight's type, unless the engine
+    /// has kept one. It does so for a weight that is not sharded, until the next update.
+    pub fn transposed_weight<'v>(&'v self, param: ParamId, buffer: View<'v>) -> Result<View<'v>> {
+        let (weight, name) = (self.weight(param)?, self.name(param));
+        ensure!(weight.dtype() == DType::F8E4M3, "{name} is {weight:?}, not FP8: multiply by `weight.t()` instead");
+        let fits = buffer.dtype() == weight.dtype() && buffer.is_contiguous() && buffer.is_writable();
+        ensure!(fits && buffer.len() >= weight.len(), "the transpose of {name}, {weight:?}, cannot go to {buffer:?}");
+        if let Some(kept) = self.executor.kept_transpose(self.executor.plan.site(param)?, weight)? {
+            return Ok(kept.read_only());
+        }
+        let copy = buffer.slice(0..weight.len())?.reshape(weight.cols(), weight.rows())?;
+        ops::transpose(self.stream(), weight, copy).map(|()| copy.read_only())
     }
 
     /// Whether a gradient for it has any effect. If not, its computation can be left out.

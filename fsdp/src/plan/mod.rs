@@ -183,6 +183,8 @@ pub struct Plan {
     /// The scales of FP8 weights, and a row of them for every rank's own part.
     pub(crate) scales: Region,
     pub(crate) candidate_scales: Region,
+    /// For each of those scales, room for its matrix's transpose. It is empty if the matrix is sharded.
+    pub(crate) transposes: Vec<Region>,
     pub(crate) unfused: Region,
     pub(crate) staging: Region,
     pub(crate) activations: Vec<Region>,
@@ -278,7 +280,16 @@ impl Plan {
         let sharded = sharded.map(|(bucket, _)| bucket.len * bucket.dtype.size());
         let pool = sharded.chain(routes.iter().map(|route| route.pool_bytes)).max().unwrap_or(0);
 
+        let mut transposes = vec![0; layout.scales];
+        for site in &layout.params {
+            if layout.buckets[site.bucket].dtype == DType::F8E4M3 && cuts[site.bucket].weights == Cut::Whole {
+                transposes[site.scale] += site.range().len();
+            }
+        }
+        let transposes = transposes.into_iter().map(|len| arena.take(MemoryKind::ComputeWeights, DType::F8E4M3, len));
+
         Ok(Self {
+            transposes: transposes.collect(),
             pool: arena.take(MemoryKind::Buckets, DType::U8, pool),
             send: arena.take(MemoryKind::Buckets, wire, send),
             receive: arena.take(MemoryKind::Buckets, wire, receive),

@@ -1,10 +1,10 @@
 //! Weights that are kept and gathered in FP8.
 
 use flatshard_collectives::Collective::AllGather;
-use flatshard_kernels::{DType, Result, ops};
+use flatshard_kernels::{DType, Result, View, ops};
 
 use super::{Open, chain, cpu, on_cpu_and_cuda, on_ranks, step_with, strategies};
-use crate::{Fsdp, Init, ModelSpec, Options, ParamId, Precision, UnitId};
+use crate::{Fsdp, Init, MemoryKind, ModelSpec, Options, ParamId, Plan, Precision, UnitId};
 
 /// The scale and the values of a weight, as a forward visit sees them.
 fn seen(fsdp: &mut Fsdp, unit: UnitId, param: ParamId) -> Result<(Vec<f32>, Vec<f32>)> {
@@ -45,7 +45,56 @@ fn adjacent_tensors_cut_across_ranks_have_one_scale_that_follows_them(open: Open
     }
 }
 
-on_cpu_and_cuda!(adjacent_tensors_cut_across_ranks_have_one_scale_that_follows_them);
+fn a_transposed_weight_follows_every_change(open: Open) {
+    let mut spec = ModelSpec::new();
+    let unit = spec.unit("unit");
+    let [upper, lower] = ["upper", "lower"].map(|name| spec.param(unit, name, [5, 77], Init::normal(1.0)));
+    let both = spec.adjacent(&[upper, lower]);
+    spec.allow_fp8(both);
+    let check = |fsdp: &mut Fsdp| -> Result<()> {
+        let (buffer, mut evaluation) = (fsdp.device().zeros(DType::F8E4M3, 1, 800)?, fsdp.evaluate(1)?);
+        evaluation.micro_batch()?.forward(unit, |unit| {
+            let codes = |view: View| unit.stream().read::<u8>(view.reinterpret(DType::U8)?);
+            for param in [both, lower, both] {
+                let (weight, transposed) = (unit.weight(param)?, unit.transposed_weight(param, buffer.view())?);
+                let (rows, plain) = (weight.rows(), codes(weight)?);
+                let expected: Vec<u8> = (0..plain.len()).map(|i| plain[i % rows * 77 + i / rows]).collect();
+                assert!(transposed.cols() == rows && codes(transposed)? == expected);
+            }
+            let error = unit.transposed_weight(both, buffer.view().slice(0..769)?).unwrap_err();
+            assert!(error.to_string().contains("cannot go to"), "{error}");
+            Ok(())
+        })?;
+        evaluation.finish(1).map(drop)
+    };
+    for options in strategies() {
+        on_ranks((open, 2), &spec, &options.precision(Precision::Fp8), |fsdp, _| {
+            check(fsdp)?;
+            step_with(fsdp, (unit, both), &[1.0])?;
+            check(fsdp)?;
+            fsdp.write_param(lower, &[0.0; 385])?;
+            check(fsdp)
+        });
+    }
+}
+
+on_cpu_and_cuda!(
+    adjacent_tensors_cut_across_ranks_have_one_scale_that_follows_them,
+    a_transposed_weight_follows_every_change
+);
+
+#[test]
+fn only_weights_that_stay_whole_keep_their_transposes() {
+    let (mut spec, ids) = chain(4, [64, 64]);
+    ids.iter().for_each(|&(_, param)| spec.allow_fp8(param));
+    let bytes = |ranks| {
+        Plan::new(&spec, &Options::new().precision(Precision::Fp8), ranks, 2)
+            .unwrap()
+            .memory_bytes(MemoryKind::ComputeWeights)
+    };
+    // The scales take one aligned block.
+    assert_eq!([bytes(1), bytes(2)], [2 * 4 * 4096 + 256, 4 * 4096 / 2 + 256]);
+}
 
 #[test]
 fn gathered_bytes_are_halved_at_the_price_of_one_small_collective() {

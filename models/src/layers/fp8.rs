@@ -164,12 +164,9 @@ impl<'a> Fp8Linear<'a> {
 
     /// The weight as it is stored, or a transposed copy.
     fn weight(&self, transposed: bool) -> Result<Operand<'a>> {
-        let weight = self.unit.weight(self.id)?;
-        if !transposed {
-            return Ok(weight.scaled(self.weight_scale));
-        }
-        let copy = corner(self.frame, self.frame.shared.fp8.transposed_weight, weight.cols(), weight.rows())?;
-        ops::transpose(self.unit.stream(), weight, copy).map(|()| copy.scaled(self.weight_scale))
+        let buffer = self.frame.whole(self.frame.shared.fp8.transposed_weight);
+        let weight = if transposed { self.unit.transposed_weight(self.id, buffer) } else { self.unit.weight(self.id) };
+        Ok(weight?.scaled(self.weight_scale))
     }
 }
 

@@ -163,7 +163,10 @@ pub(super) fn check_gpu_matmul((name, architecture): (&str, u32), a: Operand, b:
         architecture >= 89,
         "{name} (sm_{architecture}) cannot multiply in FP8, which needs Ada, Hopper or later: use bf16"
     );
-    ensure!(!a.transposed && b.transposed, "matmul: a GPU multiplies FP8 only as a · bᵀ: see `ops::transpose`");
+    ensure!(
+        !a.transposed && b.transposed,
+        "matmul: a GPU multiplies FP8 only as a · bᵀ: see `Unit::transposed_weight`"
+    );
     ensure!(
         k.is_multiple_of(FP8_MULTIPLE) && n.is_multiple_of(FP8_MULTIPLE),
         "a GPU cannot multiply [{m}, {k}] by [{k}, {n}] in FP8, where a layer's sizes must be multiples of \
