@@ -5,8 +5,9 @@
 
 use flatshard_fsdp::{BackwardUnit, Element, ParamId, Unit};
 use flatshard_kernels::ops::{self, FP8_MULTIPLE};
-use flatshard_kernels::{DType, Operand, Result, View, Write};
+use flatshard_kernels::{DType, Operand, Result, View};
 
+use super::linear::Multiply;
 use crate::buffers::{Frame, Slot, Slots};
 use crate::{Config, ModelOptions};
 
@@ -141,18 +142,17 @@ impl<'a> Fp8Linear<'a> {
         ops::quantize(self.unit.stream(), x, self.input_scale, self.plain(x.cols())?, Some(self.transposed_input))
     }
 
-    /// Multiplies the input that was taken last.
-    pub fn multiply(&self, y: View) -> Result<()> {
-        let x = self.plain(self.transposed_input.rows())?.scaled(self.input_scale);
-        ops::matmul(self.unit.stream(), x, self.weight(self.input_major)?.t(), y, Write::Set)
+    /// The operands of the forward matmul, for the input that was taken last.
+    pub fn operands(&self) -> Result<[Operand<'a>; 2]> {
+        Ok([self.plain(self.transposed_input.rows())?.scaled(self.input_scale), self.weight(self.input_major)?.t()])
     }
 
-    /// Writes `dx` and adds to the weight's gradient. The scale of `dy` has been fitted.
-    pub fn backward(&self, unit: &BackwardUnit, dy: View, dx: View) -> Result<()> {
+    /// Has the input's gradient multiplied, and adds to the weight's. The scale of `dy` has been fitted.
+    pub fn backward(&self, unit: &BackwardUnit, dy: View, multiply: impl Multiply) -> Result<()> {
         let (stream, plain, slot) = (unit.stream(), self.plain(dy.cols())?, self.frame.shared.fp8.transposed_gradient);
         let transposed = corner(self.frame, slot, dy.cols(), padded_tokens(self.frame))?;
         ops::quantize(stream, dy, self.gradient_scale, plain, Some(transposed))?;
-        ops::matmul(stream, plain.scaled(self.gradient_scale), self.weight(!self.input_major)?.t(), dx, Write::Set)?;
+        multiply(plain.scaled(self.gradient_scale), self.weight(!self.input_major)?.t())?;
         let (dy, x) = (transposed.scaled(self.gradient_scale).t(), self.transposed_input.scaled(self.input_scale).t());
         let (left, right) = if self.input_major { (x, dy) } else { (dy, x) };
         unit.main_grad(self.id)?.accumulate_matmul(left, right)

@@ -25,6 +25,11 @@ pub(super) struct Shape {
     pub role: Role,
 }
 
+/// Queues the product of two operands.
+pub(super) trait Multiply: FnOnce(Operand, Operand) -> Result<()> {}
+
+impl<F: FnOnce(Operand, Operand) -> Result<()>> Multiply for F {}
+
 impl Linear {
     /// Declares `layers`, given by name and outputs, with their outputs side by side.
     pub fn declare(params: &mut Parameters, unit: UnitId, layers: &[(String, usize)], shape: Shape) -> Self {
@@ -54,11 +59,23 @@ impl Linear {
 
     /// Whatever wrote `x` must have been given it through [`Scales::input`].
     pub fn forward(&self, unit: &Unit, frame: Frame, saved: &Saved, x: View, y: View) -> Result<()> {
-        match self.fp8(unit, frame, saved)? {
-            Some(fp8) => fp8.take_input(x).and_then(|()| fp8.multiply(y)),
-            None => ops::matmul(unit.stream(), x, self.output_major(unit)?.t(), y, Write::Set),
-        }?;
+        let [a, b] = self.operands(unit, frame, saved, x)?;
+        ops::matmul(unit.stream(), a, b, y, Write::Set)?;
         self.bias.map_or(Ok(()), |bias| ops::add_bias(unit.stream(), y, unit.weight(bias)?))
+    }
+
+    /// What the forward pass multiplies. Without a bias that is all of it.
+    pub fn operands<'a>(
+        &self,
+        unit: &'a Unit,
+        frame: Frame<'a>,
+        saved: &Saved,
+        x: View<'a>,
+    ) -> Result<[Operand<'a>; 2]> {
+        match self.fp8(unit, frame, saved)? {
+            Some(fp8) => fp8.take_input(x).and_then(|()| fp8.operands()),
+            None => Ok([x.into(), self.output_major(unit)?.t()]),
+        }
     }
 
     /// Writes the input's gradient and adds to the bias's. The weight's may have to wait, because the input is usually
@@ -72,23 +89,24 @@ impl Linear {
         dy: View<'a>,
         dx: View,
     ) -> Result<WeightGradient<'a>> {
+        self.backward_with(unit, frame, saved, dy, |a, b| ops::matmul(unit.stream(), a, b, dx, Write::Set))
+    }
+
+    /// The same, with the caller's own matmul for the input's gradient.
+    pub fn backward_with<'a>(
+        &'a self,
+        unit: &BackwardUnit,
+        frame: Frame,
+        saved: &Saved,
+        dy: View<'a>,
+        multiply: impl Multiply,
+    ) -> Result<WeightGradient<'a>> {
         self.bias.map_or(Ok(()), |bias| accumulate_rows(unit, bias, dy))?;
         let Some(fp8) = self.fp8(unit, frame, saved)? else {
-            ops::matmul(unit.stream(), dy, self.output_major(unit)?, dx, Write::Set)?;
-            return Ok(self.weight_gradient(dy));
+            multiply(dy.into(), self.output_major(unit)?)?;
+            return Ok(WeightGradient(Some((self, dy))));
         };
-        fp8.backward(unit, dy, dx).map(|()| WeightGradient(None))
-    }
-
-    /// The weight, if the layer is no more than `x · weightᵀ` in the compute precision.
-    pub fn bare_weight<'a>(&self, unit: &'a Unit) -> Result<Option<View<'a>>> {
-        let bare = self.bias.is_none() && !self.input_major && unit.weight_scale(self.weight)?.is_none();
-        bare.then(|| unit.weight(self.weight)).transpose()
-    }
-
-    /// What is left of the backward pass after the input's gradient.
-    pub fn weight_gradient<'a>(&'a self, dy: View<'a>) -> WeightGradient<'a> {
-        WeightGradient(Some((self, dy)))
+        fp8.backward(unit, dy, multiply).map(|()| WeightGradient(None))
     }
 
     /// The weight as `[out, in]`.

@@ -37,8 +37,9 @@ impl Mlp {
     pub fn forward_up(&self, unit: &Unit, frame: Frame, saved: &Saved) -> Result<()> {
         let (stream, normed, up) = (unit.stream(), frame.rows(frame.shared.normed)?, frame.rows(saved.up)?);
         let activated = self.down.scales.input(frame, frame.rows(frame.shared.activated)?)?;
-        if let Some(weight) = beside_swiglu(unit, frame, &self.up)? {
-            return ops::matmul_swiglu(stream, normed, weight, up, activated);
+        if frame.config.family == Family::Llama && !frame.config.biases.mlp {
+            let [a, b] = self.up.operands(unit, frame, saved, normed)?;
+            return ops::matmul_swiglu(stream, a, b, up, activated);
         }
         self.up.forward(unit, frame, saved, normed, up)?;
         match frame.config.family {
@@ -64,16 +65,13 @@ impl Mlp {
 
         // `up` becomes its own gradient, and `activated` turns from a gradient back into the value, if that is needed.
         let d_up = self.up.scales.gradient(frame, up)?;
-        let gradient = if let Some(weight) = beside_swiglu(unit, frame, &self.down)? {
-            ops::matmul_swiglu_backward(stream, d_residual, weight, d_up, activated)?;
-            self.down.weight_gradient(d_residual)
+        let gradient = if frame.config.family == Family::Llama {
+            self.down.backward_with(unit, frame, saved, d_residual, |a, b| {
+                ops::matmul_swiglu_backward(stream, a, b, d_up, activated)
+            })?
         } else {
             let gradient = self.down.backward(unit, frame, saved, d_residual, activated)?;
-            let again = gradient.needs_input().then_some(activated);
-            match frame.config.family {
-                Family::Llama => ops::swiglu_backward(stream, d_up, activated, again),
-                Family::Gpt2 => ops::gelu_backward(stream, d_up, activated, again),
-            }?;
+            ops::gelu_backward(stream, d_up, activated, gradient.needs_input().then_some(activated))?;
             gradient
         };
         gradient.accumulate(unit, activated)?;
@@ -82,9 +80,4 @@ impl Mlp {
         self.norm.backward_into_residual(unit, frame, frame.rows(saved.middle)?, d_middle, gradient.needs_input())?;
         gradient.accumulate(unit, normed)
     }
-}
-
-/// The layer's weight, if one operation can do both its matmul and SwiGLU.
-fn beside_swiglu<'a>(unit: &'a Unit, frame: Frame, layer: &Linear) -> Result<Option<View<'a>>> {
-    if frame.config.family == Family::Llama { layer.bare_weight(unit) } else { Ok(None) }
 }

@@ -49,7 +49,7 @@ impl TensorMap {
     /// Describes columns, rows and perhaps batches of them, with `stride` elements from each row to the next. They move
     /// in swizzled panels of `panel_rows` × 128 bytes. What lies outside reads as zeros, and is not written.
     ///
-    /// Of `dtype` it matters only whether it is fp32 or has 16 bits.
+    /// Of `dtype` it matters only whether it is fp32 or has 8 or 16 bits.
     pub(super) fn new(
         gpu: &CudaStream,
         address: u64,
@@ -58,6 +58,7 @@ impl TensorMap {
         stride: usize,
         panel_rows: u32,
     ) -> Result<Self> {
+        const U8: c_int = 0;
         const U16: c_int = 1;
         const F32: c_int = 7;
         const NOT_INTERLEAVED: c_int = 0;
@@ -68,7 +69,12 @@ impl TensorMap {
         let functions = FUNCTIONS.get_or_init(|| TensorMaps::bind(libraries::load(Library::Driver)?));
         let encode = functions.as_ref().map_err(Error::clone)?.cuTensorMapEncodeTiled;
 
-        let (element, rank) = (if dtype == DType::F32 { F32 } else { U16 }, sizes.len().min(3) as c_uint);
+        let element = match dtype.size() {
+            1 => U8,
+            2 => U16,
+            _ => F32,
+        };
+        let rank = sizes.len().min(3) as c_uint;
         let sizes: [u64; 3] = std::array::from_fn(|axis| sizes.get(axis).map_or(1, |&size| size as u64));
         let row_bytes = (stride * dtype.size()) as u64;
         let (strides, steps) = ([row_bytes, row_bytes * sizes[1]], [1; 3]);

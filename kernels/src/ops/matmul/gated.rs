@@ -1,52 +1,56 @@
 //! The matmuls on either side of SwiGLU. On Hopper they apply it to their own results, before those reach memory.
 
 use super::hopper::{Ending, Job};
-use super::matmul;
+use super::{check_product, matmul};
 use crate::ops::check::Check;
+use crate::ops::fp8::Fit;
 use crate::ops::{swiglu, swiglu_backward};
-use crate::{Result, Stream, View, Write};
+use crate::{Operand, Result, Stream, View, Write};
 
-/// `gate_up = x · weightᵀ`, and then [`swiglu`] of it into `out`.
-pub fn matmul_swiglu(stream: &Stream, x: View, weight: View, gate_up: View, out: View) -> Result<()> {
+/// `gate_up = a · b`, and then [`swiglu`] of it into `out`.
+pub fn matmul_swiglu(stream: &Stream, a: Operand, b: Operand, gate_up: View, out: View) -> Result<()> {
+    let mut bare_out = out;
+    let fit = Fit::take(stream, &mut bare_out)?;
     if let Some(cuda) = stream.cuda()
-        && let Some(job) = Job::gated(cuda, Ending::Swiglu, x.into(), weight.t(), gate_up, out)
+        && let Some(job) = Job::gated(cuda, Ending::Swiglu, a, b, gate_up, bare_out, &fit)
     {
-        let _check = check("matmul_swiglu", stream, x, (weight, [gate_up.cols(), x.cols()]), gate_up, out)?;
+        let check = &check("matmul_swiglu", stream, [a, b], gate_up, bare_out)?;
+        check_product(check, stream, a, b, gate_up)?;
         return job.launch(cuda);
     }
-    matmul(stream, x, weight.t(), gate_up, Write::Set)?;
+    matmul(stream, a, b, gate_up, Write::Set)?;
     swiglu(stream, gate_up, out)
 }
 
-/// [`swiglu_backward`] of the gradient `dy · weight`: `gate_up` becomes its own gradient, and `out` SwiGLU's output.
-pub fn matmul_swiglu_backward(stream: &Stream, dy: View, weight: View, gate_up: View, out: View) -> Result<()> {
+/// [`swiglu_backward`] of the gradient `a · b`: `gate_up` becomes its own gradient, and `out` SwiGLU's output. With FP8
+/// operands, whose layer keeps its input, `out` is only a workspace.
+pub fn matmul_swiglu_backward(stream: &Stream, a: Operand, b: Operand, gate_up: View, out: View) -> Result<()> {
+    let mut bare_gate_up = gate_up;
+    let fit = Fit::take(stream, &mut bare_gate_up)?;
     if let Some(cuda) = stream.cuda()
-        && let Some(job) = Job::gated(cuda, Ending::SwigluBackward, dy.into(), weight.into(), gate_up, out)
+        && let Some(job) = Job::gated(cuda, Ending::SwigluBackward, a, b, bare_gate_up, out, &fit)
     {
-        let _check = check("matmul_swiglu_backward", stream, dy, (weight, [dy.cols(), out.cols()]), gate_up, out)?;
+        let check = &check("matmul_swiglu_backward", stream, [a, b], bare_gate_up, out)?;
+        check_product(check, stream, a, b, out)?;
         return job.launch(cuda);
     }
-    matmul(stream, dy, weight, out, Write::Set)?;
-    swiglu_backward(stream, gate_up, out, Some(out))
+    matmul(stream, a, b, out, Write::Set)?;
+    swiglu_backward(stream, gate_up, out, a.scale.is_none().then_some(out))
 }
 
 fn check<'s>(
     operation: &'static str,
     stream: &'s Stream,
-    input: View,
-    (weight, weight_shape): (View, [usize; 2]),
+    operands: [Operand; 2],
     gate_up: View,
     out: View,
 ) -> Result<Check<'s>> {
-    let (check, dtype) = (Check::with_sizes(operation, stream, &[out.rows(), input.cols(), out.cols()]), input.dtype());
-    check.float("the input", input)?;
-    check.matrix("weight", weight, dtype, weight_shape)?;
-    check.matrix("out", out, dtype, [input.rows(), out.cols()])?;
-    check.matrix("gate_up", gate_up, dtype, [input.rows(), 2 * out.cols()])?;
+    let check = Check::with_sizes(operation, stream, &[out.rows(), operands[0].shape().1, out.cols()]);
+    check.matrix("gate_up", gate_up, out.dtype(), [out.rows(), 2 * out.cols()])?;
     check.output("out", out)?;
     check.output("gate_up", gate_up)?;
-    for read in [("the input", input), ("weight", weight)] {
-        check.apart(&[read, ("gate_up", gate_up), ("out", out)])?;
+    for read in operands.into_iter().flat_map(|operand| [Some(operand.view), operand.scale]).flatten() {
+        check.apart(&[("an operand", read), ("gate_up", gate_up), ("out", out)])?;
     }
     Ok(check)
 }

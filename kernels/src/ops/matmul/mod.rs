@@ -33,8 +33,21 @@ pub fn matmul<'a, 'b>(
 }
 
 fn multiply(stream: &Stream, a: Operand, b: Operand, out: View, write: Write) -> Result<()> {
-    let ((m, k), (b_rows, n), dtype) = (a.shape(), b.shape(), a.view.dtype());
+    let ((m, k), (_, n)) = (a.shape(), b.shape());
     let check = &Check::with_sizes("matmul", stream, &[m, k, n]);
+    check_product(check, stream, a, b, out)?;
+    if out.is_empty() || k == 0 {
+        return if write == Write::Set { super::fill(stream, out, 0.0) } else { Ok(()) };
+    }
+    let Some(cuda) = stream.cuda() else { return cpu::matmul(stream, a, b, out, write) };
+    match hopper::Job::plain(cuda, a, b, out, write) {
+        Some(job) => job.launch(cuda),
+        None => cublas::matmul(cuda, a, b, out, write),
+    }
+}
+
+fn check_product(check: &Check, stream: &Stream, a: Operand, b: Operand, out: View) -> Result<()> {
+    let ((m, k), (b_rows, n), dtype) = (a.shape(), b.shape(), a.view.dtype());
     ensure!(
         k == b_rows && b.view.dtype() == dtype,
         "matmul: cannot multiply {dtype}[{m}, {k}] by {}[{b_rows}, {n}]",
@@ -51,20 +64,11 @@ fn multiply(stream: &Stream, a: Operand, b: Operand, out: View, write: Write) ->
     for (name, operand) in [("a", a), ("b", b)] {
         check_operand(check, name, operand, out)?;
     }
-    if out.is_empty() || k == 0 {
-        return if write == Write::Set { super::fill(stream, out, 0.0) } else { Ok(()) };
-    }
-    match stream.cuda() {
-        Some(cuda) => {
-            if dtype == DType::F8E4M3 {
-                super::fp8::check_gpu_matmul((cuda.context().name(), cuda.context().architecture()), a, b, out)?;
-            }
-            match hopper::Job::plain(cuda, a, b, out, write) {
-                Some(job) => job.launch(cuda),
-                None => cublas::matmul(cuda, a, b, out, write),
-            }
+    match stream.cuda().map(|cuda| cuda.context()) {
+        Some(gpu) if dtype == DType::F8E4M3 && !out.is_empty() && k > 0 => {
+            super::fp8::check_gpu_matmul((gpu.name(), gpu.architecture()), a, b, out)
         }
-        None => cpu::matmul(stream, a, b, out, write),
+        _ => Ok(()),
     }
 }
 

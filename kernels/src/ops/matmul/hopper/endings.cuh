@@ -8,8 +8,16 @@ struct Staging {
     const Product& product;
     const int warp = uniform(threadIdx.x / 32) - 4;
     Corner corner;
+    // Only with FP8 operands. What lies beyond the matrices comes out as zeros.
+    Fit<T> fit;
 
-    DEVICE Staging(const Product& product) : product(product) {}
+    DEVICE Staging(const Product& product) : product(product), fit(FP8 ? product.fitted : nullptr, false) {}
+
+    DEVICE void finish() const {
+        fit.finish_warp();
+        await_sent<0>();
+    }
+
 
     DEVICE u32 buffer(int index) const {
         return shared_address(shared_bytes) + STAGING + (2 * warp + index) * PIECE_BYTES;
@@ -54,7 +62,12 @@ struct Rounded : Staging {
     using Staging::Staging;
     u32 pairs[SUMS / 2];
 
-    DEVICE void hold(const float (&sums)[SUMS]) { EACH(i, SUMS / 2) pairs[i] = Words<T>::make(sums, i); }
+    DEVICE void hold(const float (&sums)[SUMS], float scale) {
+        EACH(i, SUMS / 2) {
+            const float pair[2] = {sums[2 * i] * scale, sums[2 * i + 1] * scale};
+            pairs[i] = Words<T>::make(pair, 0);
+        }
+    }
 
     DEVICE void write(int index, int panel) const {
         EACH(step, 4) store_matrices(matrices(index, step), pairs + 16 * panel + 4 * step);
@@ -93,10 +106,14 @@ struct Wide : Staging {
         send<ADD>(piece % 2, product.out, 32 * piece);
     }
 
-    DEVICE void hold(const float (&sums)[SUMS]) {
+    DEVICE void hold(const float (&sums)[SUMS], float scale) {
         await_sent<0>();
-        EACH(piece, 2) pass_on(piece, sums + 16 * piece);
-        EACH(i, 16 * TURNS) asm volatile("mov.f32 %0, %1;" : "=f"(rest[i]) : "f"(sums[32 + i]));
+        EACH(piece, 2) {
+            float values[16];
+            EACH(i, 16) values[i] = sums[16 * piece + i] * scale;
+            pass_on(piece, values);
+        }
+        EACH(i, 16 * TURNS) asm volatile("mov.f32 %0, %1;" : "=f"(rest[i]) : "f"(sums[32 + i] * scale));
     }
 
     DEVICE void turn(int index) {
@@ -115,6 +132,7 @@ struct Swiglu : Rounded {
             u32* gate = pairs + 16 * panel + first_pair + i;
             float out[2];
             EACH(j, 2) out[j] = Gated(Words<T>::get(gate, j), Words<T>::get(gate + 32, j)).output();
+            if (FP8) EACH(j, 2) fit.add(out[j]);
             *gate = Words<T>::make(out, 0);
         }
     }
@@ -130,7 +148,8 @@ struct Swiglu : Rounded {
     }
 };
 
-// The sums are the gradient of SwiGLU's output. gate_up becomes its own gradient, and `out` gets that output.
+// The sums are the gradient of SwiGLU's output. gate_up becomes its own gradient, and `out` gets that output,
+// unless the operands are FP8: such a layer keeps its input.
 struct SwigluBackward : Rounded {
     using Rounded::Rounded;
     static constexpr int TURNS = 4 * PANELS, COLUMNS = 64 * PANELS;
@@ -155,6 +174,7 @@ struct SwigluBackward : Rounded {
                 const Gated unit(Words<T>::get(gate + i, j), Words<T>::get(up + i, j));
                 const float d_out = Words<T>::get(d + i, j);
                 d_gate[j] = unit.d_gate(d_out), d_up[j] = unit.d_up(d_out), out[j] = unit.output();
+                if (FP8) fit.add(d_gate[j]), fit.add(d_up[j]);
             }
             gate[i] = Words<T>::make(d_gate, 0), up[i] = Words<T>::make(d_up, 0), d[i] = Words<T>::make(out, 0);
         }
@@ -175,7 +195,7 @@ struct SwigluBackward : Rounded {
         } else if (part == 2) {
             EACH(step, 2) differentiate(panel, 2 + step);
             EACH(i, 2) send(i, product.gate_up, 64 * panel + i * product.width);
-        } else {
+        } else if (!FP8) {
             await_sent<1>();
             write(0, panel);
             send(0, product.out, 64 * panel);

@@ -1,5 +1,6 @@
-// a · b for 16-bit operands, finished by the `ENDING`. `A_DOWN` and `B_DOWN` say that the sum runs down the rows of
-// that operand as it is stored. Each element is summed by one thread in order, so the schedule changes no bit.
+// a · b for 16-bit or `FP8` operands, finished by the `ENDING`. `A_DOWN` and `B_DOWN` say that the sum runs down the
+// rows of that operand as it is stored, which FP8 cannot. Each element is summed by one thread in order, so the
+// schedule changes no bit.
 
 using Ending = ENDING;
 constexpr bool GATES_AND_UPS = Ending::COLUMNS < 64 * PANELS;
@@ -56,25 +57,32 @@ DEVICE void fetch_tiles(const Product& product) {
         for (int step = 0; step < product.steps; step++, steps.advance()) {
             steps.await_empty();
             steps.expect((WORKERS + PANELS) * PANEL_BYTES);
-            fetch_step(product, steps, corner, 64 * step);
+            fetch_step(product, steps, corner, (FP8 ? 128 : 64) * step);
         }
     }
 }
 
 #define NINETY TEN() TEN(1) TEN(2) TEN(3) TEN(4) TEN(5) TEN(6) TEN(7) TEN(8)
 #define WGMMA_INPUTS "l"(a), "l"(b), "r"(add), "n"(A_DOWN), "n"(B_DOWN)
+#if FP8
+#define MULTIPLY(n) "wgmma.mma_async.sync.aligned.m64n" #n "k32.f32.e4m3.e4m3"
+#define LAYOUTS(operands)
+#else
+#define MULTIPLY(n) WGMMA(n)
+#define LAYOUTS(operands) operands
+#endif
 
 DEVICE void wgmma(float (&c)[96], u64 a, u64 b, int add) {
     asm volatile("{\n.reg .pred add;\nsetp.ne.b32 add, %98, 0;\n"  //
-                 WGMMA(192) " {" NINETY "%90, %91, %92, %93, %94, %95}, %96, %97, add, 1, 1, %99, %100;\n}"
+                 MULTIPLY(192) " {" NINETY "%90, %91, %92, %93, %94, %95}, %96, %97, add, 1, 1" LAYOUTS(", %99, %100") ";\n}"
                  : THIRTY_TWO(0), THIRTY_TWO(32), THIRTY_TWO(64)
                  : WGMMA_INPUTS);
 }
 
 DEVICE void wgmma(float (&c)[128], u64 a, u64 b, int add) {
     asm volatile("{\n.reg .pred add;\nsetp.ne.b32 add, %130, 0;\n"  //
-                 WGMMA(256) " {" NINETY TEN(9) TEN(10) TEN(11) "%120, %121, %122, %123, %124, %125, %126, %127}, "
-                 "%128, %129, add, 1, 1, %131, %132;\n}"
+                 MULTIPLY(256) " {" NINETY TEN(9) TEN(10) TEN(11) "%120, %121, %122, %123, %124, %125, %126, %127}, "
+                 "%128, %129, add, 1, 1" LAYOUTS(", %131, %132") ";\n}"
                  : THIRTY_TWO(0), THIRTY_TWO(32), THIRTY_TWO(64), THIRTY_TWO(96)
                  : WGMMA_INPUTS);
 }
@@ -104,6 +112,7 @@ DEVICE void work(const Product& product, int worker) {
     CornerRing corners;
     StepRing ring;
     Ending ending(product);
+    const float scale = FP8 ? *product.a_scale * *product.b_scale : 1;
     for (bool holding = false;; holding = true) {
         const Corner any = next_corner(corners), corner = {uniform(any.row), uniform(any.col)};
         const int steps = corner.row < 0 ? 0 : product.steps;
@@ -122,10 +131,10 @@ DEVICE void work(const Product& product, int worker) {
             if (holding && turn < Ending::TURNS) ending.turn(turn);
         }
         await_product<0>(sums);
-        if (steps == 0) return ending.await_sent<0>();
+        if (steps == 0) return ending.finish();
         release_in_cluster(running, true);
         ending.corner = {corner.row + 16 * ending.warp, corner.col};
-        ending.hold(sums);
+        ending.hold(sums, scale);
     }
 }
 

@@ -1,4 +1,4 @@
-//! Our own 16-bit matmul for Hopper, which finishes one tile while it multiplies the next. That hides what cuBLASLt
+//! Our own 16-bit and FP8 matmul for Hopper, which finishes one tile while it multiplies the next. That hides what cuBLASLt
 //! cannot: adding to an fp32 gradient, and SwiGLU.
 
 #[cfg(test)]
@@ -7,7 +7,9 @@ mod tests;
 use bytemuck::{Pod, Zeroable};
 
 use crate::cuda::{CudaStream, Launch, Program};
+use crate::ops::fp8::Fit;
 use crate::ops::hopper::{CACHED_BYTES, SHARED_BYTES, TensorMap, item_counter, ptx_type};
+use crate::ops::launch::address;
 use crate::{DType, Operand, Result, View, Write};
 
 const PROGRAM: Program = Program::new(
@@ -24,8 +26,10 @@ const PROGRAM: Program = Program::new(
 
 /// The rows of the tile that a cluster of two blocks takes.
 const TILE_ROWS: usize = 256;
-/// The columns of a panel, and the length of a step along the sum.
+/// The columns of a panel.
 const PANEL: usize = 64;
+/// The length of a step along the sum.
+const STEP_BYTES: usize = 128;
 /// The band in which all clusters together work on a square, which reads the least memory if nothing stays cached.
 const SQUARE_BAND: usize = 8;
 
@@ -41,7 +45,9 @@ pub(super) enum Ending {
 /// What a program is compiled for.
 #[derive(Clone, Copy, Debug)]
 struct Variant {
+    /// Of the operands, unless they are FP8, and of any 16-bit output.
     dtype: DType,
+    fp8: bool,
     transposed: [bool; 2],
     ending: Ending,
     /// 3 or 4, side by side in a tile.
@@ -55,7 +61,7 @@ impl Variant {
             other => format!("{other:?}"),
         };
         let program = PROGRAM.hopper_only().define_type("T", self.dtype);
-        let program = program.define("TYPE", ptx_type(self.dtype));
+        let program = program.define("TYPE", ptx_type(self.dtype)).define("FP8", u8::from(self.fp8));
         let program = program.define("WORKERS", 2).define("SHARED_BYTES", SHARED_BYTES).define("PANELS", self.panels);
         let [a_down, b_down] = [self.transposed[0], !self.transposed[1]].map(u8::from);
         program.define("A_DOWN", a_down).define("B_DOWN", b_down).define("ENDING", ending)
@@ -74,6 +80,8 @@ pub(super) struct Job<'a> {
     b: Operand<'a>,
     out: View<'a>,
     gate_up: Option<View<'a>>,
+    /// The address of the FP8 scale that an ending with SwiGLU fits, or 0.
+    fitted: u64,
     /// How many fit on the GPU.
     clusters: usize,
 }
@@ -89,7 +97,7 @@ impl<'a> Job<'a> {
         Self::new(gpu, ending, a, b, out, None).filter(Self::is_worthwhile)
     }
 
-    /// The same for the endings with SwiGLU.
+    /// The same for the endings with SwiGLU, which fit a scale only in FP8.
     pub(super) fn gated(
         gpu: &CudaStream,
         ending: Ending,
@@ -97,9 +105,10 @@ impl<'a> Job<'a> {
         b: Operand<'a>,
         gate_up: View<'a>,
         out: View<'a>,
+        fit: &Fit,
     ) -> Option<Self> {
-        let fits_scales = gate_up.is_fitting() || out.is_fitting();
-        Self::new(gpu, ending, a, b, out, Some(gate_up)).filter(|job| !fits_scales && job.is_worthwhile())
+        let job = Self { fitted: fit.address(), ..Self::new(gpu, ending, a, b, out, Some(gate_up))? };
+        (job.is_worthwhile() && (job.variant.fp8 || job.fitted == 0)).then_some(job)
     }
 
     fn new(
@@ -110,20 +119,27 @@ impl<'a> Job<'a> {
         out: View<'a>,
         gate_up: Option<View<'a>>,
     ) -> Option<Self> {
-        let (dtype, transposed) = (a.view.dtype(), [a.transposed, b.transposed]);
+        let (fp8, transposed) = (a.view.dtype() == DType::F8E4M3, [a.transposed, b.transposed]);
+        let dtype = match out.dtype() {
+            _ if !fp8 => a.view.dtype(),
+            DType::F32 => DType::BF16,
+            narrow => narrow,
+        };
         let covered = PROGRAM.hopper_only().runs_on(gpu.context().architecture())
             && matches!(dtype, DType::BF16 | DType::F16)
+ && (gate_up.is_none() || out.dtype() == dtype)
             && [a.view, b.view, out].into_iter().chain(gate_up).all(suits_the_copy_engine)
             // No piece may reach from the gates into the ups.
             && (gate_up.is_none() || out.cols().is_multiple_of(PANEL));
         let clusters = gpu.context().multiprocessors().div_ceil(2);
         let widths: &[usize] = if ending == Ending::Swiglu { &[4] } else { &[4, 3] };
         let jobs = widths.iter().map(|&panels| Self {
-            variant: Variant { dtype, transposed, ending, panels },
+            variant: Variant { dtype, fp8, transposed, ending, panels },
             a,
             b,
             out,
             gate_up,
+            fitted: 0,
             clusters,
         });
         // Three panels cost 5% more than their share, since they use each row of `a` less often.
@@ -150,19 +166,22 @@ impl<'a> Job<'a> {
             TensorMap::new(gpu, view.address(), view.dtype(), &[view.cols(), view.rows()], view.stride(), panel_rows)
         };
         let [tiles_down, tiles_across] = self.tiles();
-        let band = (CACHED_BYTES / (TILE_ROWS * self.a.shape().1 * 2)).max(SQUARE_BAND);
+        let sum_bytes = self.a.shape().1 * self.a.view.dtype().size();
+        let band = (CACHED_BYTES / (TILE_ROWS * sum_bytes)).max(SQUARE_BAND);
         let product = Product {
             a: map(self.a.view, 64)?,
             b: map(self.b.view, 32)?,
             out: map(self.out, 16)?,
             gate_up: self.gate_up.map_or(Ok(TensorMap::zeroed()), |gate_up| map(gate_up, 16))?,
+            scales: [self.a.scale, self.b.scale].map(address),
+            fitted: self.fitted,
             next_tile: item_counter(gpu)?,
             tiles_down: tiles_down as u32,
             tiles_across: tiles_across as u32,
             band: band.min(tiles_down) as u32,
-            steps: self.a.shape().1.div_ceil(PANEL) as u32,
+            steps: sum_bytes.div_ceil(STEP_BYTES) as u32,
             width: self.out.cols() as u32,
-            padding: [0; 9],
+            padding: [0; 3],
         };
         let blocks = Launch::new(2 * self.clusters.min(tiles_down * tiles_across), 384);
         let launch = Launch { shared_bytes: SHARED_BYTES, ..blocks };
@@ -185,11 +204,13 @@ struct Product {
     b: TensorMap,
     out: TensorMap,
     gate_up: TensorMap,
+    scales: [u64; 2],
+    fitted: u64,
     next_tile: u64,
     tiles_down: u32,
     tiles_across: u32,
     band: u32,
     steps: u32,
     width: u32,
-    padding: [u32; 9],
+    padding: [u32; 3],
 }

@@ -8,10 +8,12 @@ constexpr int PANEL_BYTES = 64 * 128, SUMS = 32 * PANELS;
 // Mirrors `Product` in mod.rs.
 struct Product {
     TensorMap a, b, out, gate_up;
+    const float *a_scale, *b_scale;  // of FP8 operands
+    float* fitted;                   // the FP8 scale of what SwiGLU or its backward pass gives, or null
     u32* next_tile;  // zero between launches
     int tiles_down, tiles_across;
     int band;   // how many tiles above one another are worked on together, so that their rows stay in the L2 cache
-    int steps;  // of 64, along the sum
+    int steps;  // of 128 bytes, along the sum
     int width;  // of `out`
 };
 

@@ -1,9 +1,9 @@
 //! The kernel is called directly, since `matmul` gives it only large products.
 
 use super::*;
-use crate::Device;
-use crate::ops::testing::Lab;
-use crate::ops::{matmul, swiglu, swiglu_backward};
+use crate::ops::testing::{Lab, scale_for};
+use crate::ops::{matmul, quantize, swiglu, swiglu_backward};
+use crate::{Device, Tensor};
 
 /// Ragged in each direction; more steps than an ending has turns, and fewer; more than one band, and ring, of tiles.
 const SHAPES: [[usize; 3]; 3] = [[8, 8, 8], [264, 264, 1160], [2312, 264, 24]];
@@ -87,6 +87,58 @@ fn cuda_swiglu_in_the_ending_gives_the_bits_of_the_separate_kernels() {
     });
 }
 
+/// An FP8 matrix of whole numbers up to ±3 times `scale`, and those values. Tensor cores sum such products exactly.
+fn small_fp8(lab: &mut Lab, [rows, cols]: [usize; 2], scale: f32) -> ([Tensor; 2], Vec<f64>) {
+    let values: Vec<f64> = (0..rows * cols).map(|_| (3.4 * lab.uniform()).round() * f64::from(scale)).collect();
+    let (wide, scale) = (lab.matrix(DType::F32, [rows, cols], &values), lab.device.tensor(&[scale], 1, 1).unwrap());
+    let codes = lab.device.zeros(DType::F8E4M3, rows, cols).unwrap();
+    quantize(lab.device.stream(), wide.view(), scale.view(), codes.view(), None).unwrap();
+    ([codes, scale], values)
+}
+
+#[test]
+#[ignore = "needs a Hopper GPU"]
+fn cuda_fp8_products_are_exact_for_every_ending() {
+    on_hopper(|lab, gpu| {
+        let stream = &lab.device.stream().clone();
+        for [m, n, k] in [[8, 64, 16], [264, 192, 2320], [2312, 2112, 144]] {
+            let [([x, x_scale], left), ([w, w_scale], right)] =
+                [(m, 0.5), (2 * n, 1.0 / 64.0)].map(|(rows, scale)| small_fp8(lab, [rows, k], scale));
+            let weight = |rows| w.view().slice_rows(0..rows).unwrap().scaled(w_scale.view()).t();
+            let job = |ending, rows, out, gate_up| {
+                Job::new(gpu, ending, x.view().scaled(x_scale.view()), weight(rows), out, gate_up)
+            };
+            let dot = |i: usize| left[i / n * k..][..k].iter().zip(&right[i % n * k..]).map(|(a, b)| a * b).sum();
+            let product: Vec<f64> = (0..m * n).map(dot).collect();
+            let (narrow, added) = (lab.blank(lab.dtype, [m, n]), lab.random_of(DType::F32, [m, n], 1.0));
+            let [fused, apart] = [(); 2].map(|()| [2 * n, n].map(|cols| lab.blank(lab.dtype, [m, cols])));
+            let scales = [(); 2].map(|()| lab.device.zeros(DType::F32, 1, 1).unwrap());
+
+            run(gpu, job(Ending::Narrow, n, narrow.view(), None), 3);
+            lab.expect(&narrow, &product, 0.0);
+            run(gpu, job(Ending::Wide(Write::Add), n, added.view(), None), 4);
+            lab.expect(&added, &product.iter().zip(&added.values).map(|(a, b)| a + b).collect::<Vec<_>>(), 0.0);
+
+            run(
+                gpu,
+                job(Ending::Swiglu, 2 * n, fused[1].view(), Some(fused[0].view()))
+                    .map(|job| Job { fitted: scales[0].view().address(), ..job }),
+                4,
+            );
+            run(gpu, job(Ending::Narrow, 2 * n, apart[0].view(), None), 4);
+            swiglu(stream, apart[0].view(), apart[1].view()).unwrap();
+            let backward = job(Ending::SwigluBackward, n, fused[1].view(), Some(fused[0].view()));
+            run(gpu, backward.map(|job| Job { fitted: scales[1].view().address(), ..job }), 4);
+            swiglu_backward(stream, apart[0].view(), narrow.view(), None).unwrap();
+            for (index, scale) in [1, 0].into_iter().zip(&scales) {
+                let values = lab.read(&fused[index]);
+                assert!(values == lab.read(&apart[index]), "{:?} of {:?}", fused[index].view(), [m, n, k]);
+                assert_eq!(stream.read::<f32>(scale.view()).unwrap(), [scale_for(&values) as f32]);
+            }
+        }
+    });
+}
+
 #[test]
 #[ignore = "needs NVRTC"]
 fn nvrtc_compiles_every_ending() {
@@ -96,6 +148,8 @@ fn nvrtc_compiles_every_ending() {
         (DType::BF16, [false, true], Ending::Swiglu, 4),
         (DType::F16, [false, false], Ending::SwigluBackward, 3),
     ];
-    let variants = variants.map(|(dtype, transposed, ending, panels)| Variant { dtype, transposed, ending, panels });
-    crate::test_support::assert_compile(variants.map(Variant::program));
+    let variants =
+        variants.map(|(dtype, transposed, ending, panels)| Variant { dtype, fp8: false, transposed, ending, panels });
+    let in_fp8 = variants.map(|variant| Variant { fp8: true, transposed: [false, true], ..variant });
+    crate::test_support::assert_compile(variants.into_iter().chain(in_fp8).map(Variant::program));
 }
