@@ -57,7 +57,9 @@ fn every_code_and_every_tie_rounds_as_specified(device: &Device) {
 
 fn a_tensor_and_its_transpose_share_the_fitted_scale(device: &Device) {
     in_every_setting(device, |lab| {
-        for ([rows, cols], size) in [([1, 1], 448.0), ([5, 37], 1e-3), ([131, 136], 900.0)] {
+        for ([rows, cols], size) in
+            [([1, 1], 448.0), ([5, 37], 1e-3), ([131, 136], 900.0), ([152, 272], 7.0), ([2176, 16], 1.0)]
+        {
             let src = lab.random([rows, cols], size);
             let (Quantized { scale, plain, transposed }, factor) =
                 (quantized(&lab.device, src.view()), scale_for(&src.values));
