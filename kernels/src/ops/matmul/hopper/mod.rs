@@ -30,6 +30,9 @@ const TILE_ROWS: usize = 256;
 const PANEL: usize = 64;
 /// The length of a step along the sum.
 const STEP_BYTES: usize = 128;
+/// The longest FP8 sum. Tensor cores keep 14 bits of it, and only cuBLASLt moves it to fp32 on the way. At this length
+/// that costs mixed signs a twentieth of FP8's own error, and like signs 7% of their sum.
+const LONGEST_FP8_SUM: usize = 4096;
 /// The band in which all clusters together work on a square, which reads the least memory if nothing stays cached.
 const SQUARE_BAND: usize = 8;
 
@@ -124,10 +127,11 @@ impl<'a> Job<'a> {
             _ if !fp8 => a.view.dtype(),
             DType::F32 => DType::BF16,
             narrow => narrow,
-        };
+            };
         let covered = PROGRAM.hopper_only().runs_on(gpu.context().architecture())
             && matches!(dtype, DType::BF16 | DType::F16)
  && (gate_up.is_none() || out.dtype() == dtype)
+            && (!fp8 || a.shape().1 <= LONGEST_FP8_SUM)
             && [a.view, b.view, out].into_iter().chain(gate_up).all(suits_the_copy_engine)
             // No piece may reach from the gates into the ups.
             && (gate_up.is_none() || out.cols().is_multiple_of(PANEL));

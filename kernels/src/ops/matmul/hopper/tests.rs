@@ -2,7 +2,7 @@
 
 use super::*;
 use crate::ops::testing::{Lab, scale_for};
-use crate::ops::{matmul, quantize, swiglu, swiglu_backward};
+use crate::ops::{fill, matmul, quantize, swiglu, swiglu_backward};
 use crate::{Device, Tensor};
 
 /// Ragged in each direction; more steps than an ending has turns, and fewer; more than one band, and ring, of tiles.
@@ -101,7 +101,7 @@ fn small_fp8(lab: &mut Lab, [rows, cols]: [usize; 2], scale: f32) -> ([Tensor; 2
 fn cuda_fp8_products_are_exact_for_every_ending() {
     on_hopper(|lab, gpu| {
         let stream = &lab.device.stream().clone();
-        for [m, n, k] in [[8, 64, 16], [264, 192, 2320], [2312, 2112, 144]] {
+        for [m, n, k] in [[8, 64, 16], [136, 192, 2320], [17_160, 64, 48]] {
             let [([x, x_scale], left), ([w, w_scale], right)] =
                 [(m, 0.5), (2 * n, 1.0 / 64.0)].map(|(rows, scale)| small_fp8(lab, [rows, k], scale));
             let weight = |rows| w.view().slice_rows(0..rows).unwrap().scaled(w_scale.view()).t();
@@ -136,6 +136,23 @@ fn cuda_fp8_products_are_exact_for_every_ending() {
                 assert_eq!(stream.read::<f32>(scale.view()).unwrap(), [scale_for(&values) as f32]);
             }
         }
+    });
+}
+
+/// Equal terms are the worst case: in one run of 32,768, the later ones would not reach the sum at all.
+#[test]
+#[ignore = "needs a Hopper GPU"]
+fn cuda_long_fp8_sums_keep_their_last_terms() {
+    on_hopper(|lab, _| {
+        let (stream, [side, k]) = (lab.device.stream(), [2048, 32_768]);
+        let zeros = |dtype, cols| lab.device.zeros(dtype, side, cols).unwrap();
+        let (wide, codes, out) = (zeros(lab.dtype, k), zeros(DType::F8E4M3, k), zeros(DType::F32, side));
+        let one = lab.device.tensor(&[1.0f32], 1, 1).unwrap();
+        fill(stream, wide.view(), 1.0).unwrap();
+        quantize(stream, wide.view(), one.view(), codes.view(), None).unwrap();
+        let ones = codes.view().scaled(one.view());
+        matmul(stream, ones, ones.t(), out.view(), Write::Set).unwrap();
+        assert!(stream.read::<f32>(out.view()).unwrap().iter().all(|&sum| sum == k as f32));
     });
 }
 
