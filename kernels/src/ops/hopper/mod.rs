@@ -63,7 +63,7 @@ impl TensorMap {
         const F32: c_int = 7;
         const NOT_INTERLEAVED: c_int = 0;
         const SWIZZLE_128_BYTES: c_int = 3;
-        const PROMOTE_128_BYTES: c_int = 2;
+        const PROMOTE_256_BYTES: c_int = 3;
         const FILL_WITH_ZEROS: c_int = 0;
         static FUNCTIONS: OnceLock<Result<TensorMaps>> = OnceLock::new();
         let functions = FUNCTIONS.get_or_init(|| TensorMaps::bind(libraries::load(Library::Driver)?));
@@ -85,7 +85,7 @@ impl TensorMap {
         gpu.context().call("describing a kernel's tiles", |_| unsafe {
             encode(
                 &mut map, element, rank, address, sizes.as_ptr(), strides.as_ptr(), panel.as_ptr(), steps.as_ptr(),
-                NOT_INTERLEAVED, SWIZZLE_128_BYTES, PROMOTE_128_BYTES, FILL_WITH_ZEROS,
+                NOT_INTERLEAVED, SWIZZLE_128_BYTES, PROMOTE_256_BYTES, FILL_WITH_ZEROS,
             )
         })?;
         Ok(map)
