@@ -83,3 +83,24 @@ impl<'s> Check<'s> {
 fn present<'a>(views: &[(&'a str, Option<View<'a>>)]) -> impl Iterator<Item = (&'a str, View<'a>)> {
     views.iter().filter_map(|&(name, view)| Some((name, view?)))
 }
+
+#[cfg(test)]
+mod tests {
+    use crate::{DType, Device, Write, ops};
+
+    #[test]
+    fn no_output_may_hold_the_ids_targets_or_weights_that_it_is_made_from() {
+        let device = Device::cpu();
+        let tensors = [(); 4].map(|()| device.zeros(DType::F32, 2, 1).unwrap());
+        let ([a, b, c, d], stream) = (tensors.each_ref().map(|tensor| tensor.view()), device.stream());
+        let [a_as_ids, b_as_ids, c_as_ids] = [a, b, c].map(|view| view.reinterpret(DType::U32).unwrap());
+        let loss = |targets, weights| ops::cross_entropy(stream, a, targets, Some(weights), b, Some(1.0));
+        let lookup = |ids| ops::embedding(stream, a, ids, b, Write::Set);
+        let scatter = |ids| ops::embedding_backward(stream, a, ids, b);
+        let refused = [loss(a_as_ids, d), loss(b_as_ids, d), loss(c_as_ids, a), loss(c_as_ids, b)];
+        for outcome in refused.into_iter().chain([lookup(b_as_ids), scatter(b_as_ids)]) {
+            assert!(outcome.unwrap_err().to_string().ends_with("overlap"));
+        }
+        loss(c_as_ids, d).and(lookup(c_as_ids)).and(scatter(c_as_ids)).and(stream.synchronize()).unwrap();
+    }
+}

@@ -18,6 +18,7 @@ const MAX_VOCABULARY: usize = 1 << 30;
 
 /// Writes each token's cross-entropy, times its fp32 weight if there are `weights`, to `losses` (fp32).
 ///
+/// `logits` has a row for each token. `targets` (u32), `weights` and `losses` are contiguous, with an element for each.
 /// With a `gradient_scale`, the logits are overwritten with that multiple of the summed losses' gradient.
 /// A target beyond the vocabulary, other than [`IGNORED`], is an error on a CPU and gives NaN on a GPU.
 pub fn cross_entropy(
@@ -36,7 +37,8 @@ pub fn cross_entropy(
         check.output("logits", logits)?;
     }
     check.output("losses", losses)?;
-    check.apart(&[("logits", logits), ("losses", losses)])?;
+    check.apart(&[("logits", logits), ("losses", losses), ("targets", targets)])?;
+    weights.map_or(Ok(()), |weights| check.apart(&[("logits", logits), ("losses", losses), ("weights", weights)]))?;
     let targets = check.flat("targets", targets, DType::U32, tokens)?;
     let weights = weights.map(|view| check.flat("weights", view, DType::F32, tokens)).transpose()?;
     let losses = check.flat("losses", losses, DType::F32, tokens)?;

@@ -13,7 +13,7 @@ pub(super) static SOURCE: Source = source!("embedding");
 
 /// Writes or adds row `ids[t]` of `table` to row `t` of `out`.
 ///
-/// An id beyond the table is an error on a CPU, and gives a row of NaN on a GPU.
+/// `ids` is contiguous, in u32. An id beyond the table is an error on a CPU, and gives a row of NaN on a GPU.
 pub fn embedding(stream: &Stream, table: View, ids: View, out: View, write: Write) -> Result<()> {
     let check = &Check::new("embedding", stream);
     let (known, ids) = (table.rows(), check_lookup(check, table, ids, out)?);
@@ -85,6 +85,6 @@ fn check_lookup<'a>(check: &Check, table: View, ids: View<'a>, rows: View) -> Re
     check.float("the table", table)?;
     check.float("the tokens' rows", rows)?;
     check.matrix("the tokens' rows", rows, rows.dtype(), [ids.len(), table.cols()])?;
-    check.apart(&[("the table", table), ("the tokens' rows", rows)])?;
+    check.apart(&[("the table", table), ("the tokens' rows", rows), ("ids", ids)])?;
     check.flat("ids", ids, DType::U32, rows.rows())
 }

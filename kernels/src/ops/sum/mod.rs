@@ -49,7 +49,7 @@ pub fn sum_slices(stream: &Stream, src: View, dst: View, write: Write, interleav
 
 /// Writes or adds the sum of the rows of `src` to `dst` (fp32), in an order that depends only on the shape.
 ///
-/// This is the gradient of a bias. It suits a tall matrix, where [`sum_slices`] suits a wide one.
+/// This is the gradient of a bias. It suits a tall matrix.
 pub fn sum_rows(stream: &Stream, src: View, dst: View, write: Write) -> Result<()> {
     let check = &Check::new("sum_rows", stream);
     let dst = check_views(check, src, dst)?;
