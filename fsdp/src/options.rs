@@ -273,7 +273,7 @@ impl Options {
     pub(crate) fn validate(&self) -> Result<()> {
         ensure!(self.clip_grad >= 0.0, "the clipping norm is {}: give a positive one, or 0 for none", self.clip_grad);
         let scale = self.initial_loss_scale;
-        ensure!(scale > 0.0 && (scale as f32).is_normal(), "the loss scale is {scale}: give a positive, finite one");
+        ensure!(scale > 0.0 && (scale as f32).is_normal(), "the loss scale is {scale:?}: give a positive, finite one");
         ensure!(self.loss_scale_window > 0, "the loss scale window is 0: give at least one step");
         Ok(())
     }

@@ -50,6 +50,14 @@ fn a_model_learns_a_reply_which_its_checkpoint_and_its_export_both_give() {
         succeed(folder.command("generate --model run --raw").stdin(fs::File::open(folder.path("prompt.txt")).unwrap()));
     assert_eq!(piped.0, "üß 🦀\n");
 
+    // As after training on token files.
+    fs::create_dir(folder.path("bare")).unwrap();
+    for name in ["config.json", "model.safetensors"] {
+        fs::copy(folder.path("model").join(name), folder.path("bare").join(name)).unwrap();
+    }
+    assert!(fail(&mut folder.command("generate --prompt hi --model bare")).contains("--tokenizer-model"));
+    assert_eq!(generate("--prompt hi --model bare --tokenizer-model model"), "Grüß 🦀\n");
+
     let sample = |seed| generate(&format!("--prompt hi --model run --temperature 5 --max-new-tokens 12 --seed {seed}"));
     assert!(sample(1) == sample(1) && sample(1) != sample(2));
     for (flags, cause) in [

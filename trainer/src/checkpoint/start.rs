@@ -151,7 +151,7 @@ fn resume(settings: &Settings, world: &World, path: &Path, saved: Saved, weights
                 "{} holds no data: {remedy}",
                 path.display()
             );
-            settings.model.with_overrides(ModelSource::from_files(files.clone()))?
+            settings.model.tokenizer.apply(ModelSource::from_files(files.clone()))?
         }
     };
     if weights_only {

@@ -17,8 +17,8 @@ use self::sampler::Sampler;
 use crate::Tokenizer;
 use crate::chat::ChatTemplate;
 use crate::checkpoint::model_files;
-use crate::settings::DeviceChoice;
 use crate::settings::values::{count, not_negative, one_of, positive};
+use crate::settings::{DeviceChoice, TokenizerSettings};
 use crate::source::{ModelFiles, ModelSource};
 
 /// The flags of `flatshard generate`, but for the prompt.
@@ -31,6 +31,9 @@ pub struct Generation {
     /// The branch, tag or commit of a model on the hub
     #[arg(long, default_value = "main")]
     revision: String,
+
+    #[command(flatten)]
+    tokenizer: TokenizerSettings,
 
     /// The system message of the chat
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
@@ -73,6 +76,7 @@ impl Generation {
     /// Answers or continues `prompt`, and hands the new text to `write` as it grows, until that returns false.
     pub fn run(&self, prompt: &str, mut write: impl FnMut(&str) -> bool) -> Result<()> {
         let (source, checkpoint) = self.open()?;
+        let source = self.tokenizer.apply(source)?;
         let (config, tokenizer) = (source.files.config()?, Tokenizer::new(&source.files)?);
         let (mut tokens, limit) = (self.encode(prompt, &source.files, &tokenizer)?, config.max_positions());
         let first_new = tokens.len();

@@ -4,20 +4,19 @@ mod checkpoint;
 mod data;
 mod engine;
 mod megatron;
+mod model;
 mod optimizer;
 pub(crate) mod values;
 
 use std::path::PathBuf;
 
-use flatshard_kernels::Result;
-
 pub use self::checkpoint::CheckpointSettings;
 pub use self::data::DataSettings;
 pub use self::engine::{DeviceChoice, EngineSettings};
 use self::megatron::MegatronSwitches;
+pub use self::model::{ModelSettings, TokenizerSettings};
 pub use self::optimizer::{DecayStyle, OptimizerKind, OptimizerSettings};
 use self::values::{count, positive};
-use crate::source::ModelSource;
 
 /// Everything that a user can say about a run.
 #[derive(Clone, Debug, clap::Args)]
@@ -45,48 +44,6 @@ pub struct Settings {
     pub watch: WatchSettings,
     #[command(flatten)]
     megatron: MegatronSwitches,
-}
-
-/// The model and its tokenizer.
-#[derive(Clone, Debug, clap::Args)]
-#[command(next_help_heading = "Model")]
-pub struct ModelSettings {
-    /// A Hugging Face folder or hub name to fine-tune, or a config.json to train from scratch [default: built in]
-    #[arg(long)]
-    pub model: Option<String>,
-
-    /// The branch, tag or commit of a model on the hub
-    #[arg(long, default_value = "main")]
-    pub revision: String,
-
-    /// A folder, hub name or tokenizer.json whose tokenizer replaces the model's
-    #[arg(long, alias = "tokenizer", value_name = "MODEL")]
-    pub tokenizer_model: Option<String>,
-
-    /// A Jinja file, or another model's folder or hub name, whose chat template replaces the model's
-    #[arg(long, value_name = "FILE")]
-    pub chat_template: Option<String>,
-}
-
-impl ModelSettings {
-    /// Finds the model, and reads its small files.
-    pub fn open(&self) -> Result<ModelSource> {
-        self.with_overrides(match &self.model {
-            Some(name) => ModelSource::open(name, &self.revision)?,
-            None => ModelSource::builtin(),
-        })
-    }
-
-    /// Puts the tokenizer and chat template that the flags name in place of the model's own.
-    pub(crate) fn with_overrides(&self, mut source: ModelSource) -> Result<ModelSource> {
-        if let Some(name) = &self.tokenizer_model {
-            source.files.replace_tokenizer(name).map_err(|error| error.context("--tokenizer-model"))?;
-        }
-        if let Some(name) = &self.chat_template {
-            source.files.replace_chat_template(name).map_err(|error| error.context("--chat-template"))?;
-        }
-        Ok(source)
-    }
 }
 
 /// How much to train.
