@@ -48,6 +48,7 @@
 //! | to | see |
 //! |---|---|
 //! | choose a strategy, precision or determinism | [`Options`] |
+//! | train in FP8 | [`ModelSpec::allow_fp8`], [`Unit::weight_scale`], [`View::scaled`], [`ops::quantize`] |
 //! | know the memory before the job starts | [`Plan`] |
 //! | tie weights, freeze, declare experts or parameter groups | [`ModelSpec`] |
 //! | run one's own kernels, or add gradients from elsewhere | [`MainGrad`], [`View::address`], [`Device::from_cuda_stream`] |

@@ -1,23 +1,25 @@
 //! Every buffer of a rank and its place, worked out without a device.
 
+mod arena;
 mod placement;
 mod pool;
+mod region;
 
 use std::ops::Range;
 
+use arena::Arena;
+pub use arena::MemoryKind;
 use flatshard_kernels::ops::{ExactSum, FP8_MULTIPLE};
 use flatshard_kernels::{DType, Result, ensure};
 pub(crate) use placement::{Cuts, Path};
 pub(crate) use pool::{Route, Stop, Use};
+pub(crate) use region::{Buffers, Held, Region};
 
 use crate::ids::Handle;
 use crate::layout::{Layout, MAX_ELEMENTS, Piece, Site};
 use crate::mesh::{Cut, Mesh, Placement};
 use crate::schedule::Schedule;
 use crate::{Element, ModelSpec, Options, ParamId, Wire};
-
-/// Of every buffer, in bytes: what tensor cores and the widest loads want.
-const ALIGNMENT: usize = 256;
 
 /// Elements of the fp32 buffer through which 16-bit frozen weights get their values.
 const STAGING: usize = 1 << 20;
@@ -29,113 +31,6 @@ pub(crate) const SCALE_STRIDE: usize = FP8_MULTIPLE / size_of::<f32>();
 pub(crate) enum Pass {
     Training,
     Evaluation,
-}
-
-/// What a rank's memory is used for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum MemoryKind {
-    /// The weights that the model computes with, or this rank's shard of them.
-    ComputeWeights,
-    /// The optimizer's fp32 copy of them. In fp32 there is none.
-    MainWeights,
-    /// The fp32 gradient.
-    MainGrad,
-    /// Such as AdamW's moments.
-    OptimizerState,
-    /// Gathered weights, and gradients on their way to be reduced.
-    Buckets,
-    /// What the model declared.
-    Activations,
-    /// The step's totals, and the temporary gradient when fusion is off.
-    Scratch,
-}
-
-impl MemoryKind {
-    /// Every kind.
-    pub const ALL: &[Self] = &[
-        Self::ComputeWeights,
-        Self::MainWeights,
-        Self::MainGrad,
-        Self::OptimizerState,
-        Self::Buckets,
-        Self::Activations,
-        Self::Scratch,
-    ];
-
-    /// Its name in lower case, with underscores.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::ComputeWeights => "compute_weights",
-            Self::MainWeights => "main_weights",
-            Self::MainGrad => "main_grad",
-            Self::OptimizerState => "optimizer_state",
-            Self::Buckets => "buckets",
-            Self::Activations => "activations",
-            Self::Scratch => "scratch",
-        }
-    }
-}
-
-/// Elements in the one allocation that holds all of a rank's buffers.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Region {
-    /// In bytes.
-    pub(crate) offset: usize,
-    pub(crate) len: usize,
-    pub(crate) dtype: DType,
-}
-
-impl Region {
-    pub(crate) fn bytes(self) -> Range<usize> {
-        self.offset..self.offset + self.len * self.dtype.size()
-    }
-
-    pub(crate) fn slice(self, range: Range<usize>) -> Self {
-        debug_assert!(range.start <= range.end && range.end <= self.len);
-        Self { offset: self.offset + range.start * self.dtype.size(), len: range.len(), ..self }
-    }
-}
-
-/// A region that holds a range of a bucket.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Held {
-    pub(crate) region: Region,
-    first: usize,
-}
-
-impl Held {
-    pub(crate) fn whole(region: Region) -> Self {
-        Self { region, first: 0 }
-    }
-
-    pub(crate) fn range(self) -> Range<usize> {
-        self.first..self.first + self.region.len
-    }
-
-    /// The place of some of the bucket's elements.
-    pub(crate) fn at(self, in_bucket: &Range<usize>) -> Region {
-        self.region.slice(in_bucket.start - self.first..in_bucket.end - self.first)
-    }
-}
-
-/// What a rank keeps of one bucket from step to step.
-#[derive(Clone, Debug)]
-pub(crate) struct Buffers {
-    pub(crate) weights: Held,
-    /// The most exact copy: the optimizer's, or for a frozen bucket the compute weights.
-    pub(crate) main: Held,
-    pub(crate) grad: Option<Held>,
-    pub(crate) states: Vec<Held>,
-}
-
-impl Buffers {
-    /// The compute weights into which a change of these main weights must be rounded. There are none if both are the
-    /// same memory, and FP8 weights wait for their scales, at the start of the next pass.
-    pub(crate) fn rounded(&self, in_bucket: &Range<usize>) -> Option<Region> {
-        let weights = self.weights.at(in_bucket);
-        (weights != self.main.at(in_bucket) && weights.dtype != DType::F8E4M3).then_some(weights)
-    }
 }
 
 /// The integers that one all-reduce sums at the end of a step.
@@ -189,25 +84,6 @@ pub struct Plan {
     pub(crate) staging: Region,
     pub(crate) activations: Vec<Region>,
     arena: Arena,
-}
-
-#[derive(Clone, Debug, Default)]
-struct Arena {
-    end: usize,
-    by_kind: [usize; MemoryKind::ALL.len()],
-}
-
-impl Arena {
-    fn take(&mut self, kind: MemoryKind, dtype: DType, len: usize) -> Region {
-        let (offset, bytes) = (self.end, (len * dtype.size()).next_multiple_of(ALIGNMENT));
-        self.end += bytes;
-        self.by_kind[kind as usize] += bytes;
-        Region { offset, len, dtype }
-    }
-
-    fn hold(&mut self, kind: MemoryKind, dtype: DType, range: &Range<usize>) -> Held {
-        Held { region: self.take(kind, dtype, range.len()), first: range.start }
-    }
 }
 
 impl Plan {

@@ -5,8 +5,9 @@
 
 use std::cmp::Reverse;
 
+use super::Pass;
+use super::arena::ALIGNMENT;
 use super::placement::{Cuts, Path};
-use super::{ALIGNMENT, Pass};
 use crate::layout::Layout;
 use crate::mesh::Cut;
 use crate::{Keep, ModelSpec, Options, Visit};

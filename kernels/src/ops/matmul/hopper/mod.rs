@@ -127,7 +127,7 @@ impl<'a> Job<'a> {
             _ if !fp8 => a.view.dtype(),
             DType::F32 => DType::BF16,
             narrow => narrow,
-            };
+        };
         let covered = PROGRAM.hopper_only().runs_on(gpu.context().architecture())
             && matches!(dtype, DType::BF16 | DType::F16)
  && (gate_up.is_none() || out.dtype() == dtype)

@@ -1,0 +1,76 @@
+//! The growth of a rank's one allocation, counted by what it is for.
+
+use std::ops::Range;
+
+use flatshard_kernels::DType;
+
+use super::{Held, Region};
+
+/// Of every buffer, in bytes: what tensor cores and the widest loads want.
+pub(super) const ALIGNMENT: usize = 256;
+
+/// What a rank's memory is used for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum MemoryKind {
+    /// The weights that the model computes with, or this rank's shard of them.
+    ComputeWeights,
+    /// The optimizer's fp32 copy of them. In fp32 there is none.
+    MainWeights,
+    /// The fp32 gradient.
+    MainGrad,
+    /// Such as AdamW's moments.
+    OptimizerState,
+    /// Gathered weights, and gradients on their way to be reduced.
+    Buckets,
+    /// What the model declared.
+    Activations,
+    /// The step's totals, and the temporary gradient when fusion is off.
+    Scratch,
+}
+
+impl MemoryKind {
+    /// Every kind.
+    pub const ALL: &[Self] = &[
+        Self::ComputeWeights,
+        Self::MainWeights,
+        Self::MainGrad,
+        Self::OptimizerState,
+        Self::Buckets,
+        Self::Activations,
+        Self::Scratch,
+    ];
+
+    /// Its name in lower case, with underscores.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::ComputeWeights => "compute_weights",
+            Self::MainWeights => "main_weights",
+            Self::MainGrad => "main_grad",
+            Self::OptimizerState => "optimizer_state",
+            Self::Buckets => "buckets",
+            Self::Activations => "activations",
+            Self::Scratch => "scratch",
+        }
+    }
+}
+
+/// Hands out regions one after the other.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Arena {
+    pub(super) end: usize,
+    pub(super) by_kind: [usize; MemoryKind::ALL.len()],
+}
+
+impl Arena {
+    pub(super) fn take(&mut self, kind: MemoryKind, dtype: DType, len: usize) -> Region {
+        let (offset, bytes) = (self.end, (len * dtype.size()).next_multiple_of(ALIGNMENT));
+        self.end += bytes;
+        self.by_kind[kind as usize] += bytes;
+        Region { offset, len, dtype }
+    }
+
+    pub(super) fn hold(&mut self, kind: MemoryKind, dtype: DType, range: &Range<usize>) -> Held {
+        Held { region: self.take(kind, dtype, range.len()), first: range.start }
+    }
+}
