@@ -123,7 +123,7 @@ extern "C" __global__ void __launch_bounds__(LANES * TEAMS) norm_backward(
         // The means of x², of dy·w·x and, for LayerNorm, of dy·w.
         float means[2 + CENTRED] = {team.centre(input, centred)};
         EACH(p, PACKS) EACH(i, 8) {
-            const float g = d[p][i] * w[p][i];
+            const float g = __fmul_rn(d[p][i], w[p][i]);
             means[1] = fmaf(g, centred[p][i], means[1]);
             if constexpr (CENTRED) means[1 + CENTRED] += g;
         }
@@ -134,7 +134,9 @@ extern "C" __global__ void __launch_bounds__(LANES * TEAMS) norm_backward(
         EACH(p, PACKS) {
             float values[8];
             EACH(i, 8) {
-                values[i] = fmaf(d[p][i] * w[p][i] - shift - centred[p][i] * along, scale, skip[p][i]);
+                // Spelt out, or each variant of the kernel would fuse a product of its own choice.
+                const float across = fmaf(d[p][i], w[p][i], -fmaf(centred[p][i], along, shift));
+                values[i] = fmaf(across, scale, skip[p][i]);
                 dw[p][i] = fmaf(d[p][i], centred[p][i] * scale, dw[p][i]);
             }
             const Index col = first + team.col(p);

@@ -25,8 +25,8 @@ extern "C" __global__ void rope(Matrix<T> x, Matrix<float> table, const unsigned
     EACH(h, HEADS) if (first_head + h < heads) {
         float new_a[8], new_b[8];
         EACH(i, 8) {
-            new_a[i] = a[h][i] * cos[i] - b[h][i] * sin[i];
-            new_b[i] = b[h][i] * cos[i] + a[h][i] * sin[i];
+            new_a[i] = fmaf(a[h][i], cos[i], -b[h][i] * sin[i]);
+            new_b[i] = fmaf(b[h][i], cos[i], a[h][i] * sin[i]);
         }
         store(first + 2 * h * half, new_a, at.count);
         store(first + (2 * h + 1) * half, new_b, at.count);
