@@ -24,19 +24,17 @@ DEVICE uint2 encode(const Pack<T>& x, float factor) {
 
 DEVICE float inverse(const float* scale) { return *scale == 0.0f ? 0.0f : 1.0f / *scale; }
 
-DEVICE bool is_whole(const u8* at, int count) { return WHOLE_PACKS ? count > 0 : count == 8 && (Index)at % 8 == 0; }
-
 DEVICE uint2 load_bytes(const u8* from, int count) {
-    if (is_whole(from, count)) return *(const uint2*)from;
+    if (count == 8 && (Index)from % 8 == 0) return *(const uint2*)from;
     u32 words[2] = {};
-    EACH(i, 8) if (!WHOLE_PACKS && i < count) words[i / 4] |= (u32)from[i] << i % 4 * 8;
+    EACH(i, 8) if (i < count) words[i / 4] |= (u32)from[i] << i % 4 * 8;
     return make_uint2(words[0], words[1]);
 }
 
 DEVICE void store_bytes(u8* to, uint2 bytes, int count) {
-    if (is_whole(to, count)) {
+    if (count == 8 && (Index)to % 8 == 0) {
         store_words(to, bytes.x, bytes.y);
-    } else if (!WHOLE_PACKS) {
+    } else {
         EACH(i, 8) if (i < count) to[i] = (i < 4 ? bytes.x : bytes.y) >> i % 4 * 8;
     }
 }
@@ -84,18 +82,13 @@ extern "C" __global__ void dequantize(Matrix<u8> src, const float* scale, Matrix
 struct Square {
     u32 across, down;
     Index top, left, row, col;
-    int height, width;
-    uint2 bytes[8] = {};
+    uint2 bytes[8];
 
-    DEVICE Square(Index rows, Index cols) : across(threadIdx.x % 16), down(threadIdx.x / 16) {
+    DEVICE explicit Square(Index cols) : across(threadIdx.x % 16), down(threadIdx.x / 16) {
         const u32 per_row = (cols + 127) / 128;
         top = (Index)(blockIdx.x / per_row) * 128, left = (Index)(blockIdx.x % per_row) * 128;
         row = top + 8 * down, col = left + 8 * across;
-        height = inside(row, rows), width = inside(col, cols);
     }
-
-    DEVICE bool is_inside() const { return height > 0 && width > 0; }
-    DEVICE bool has_row(int i) const { return WHOLE_PACKS || i < height; }
 
     // Each thread transposes its part in registers. The parts then swap places in shared memory, so that writes are as
     // long as reads; the XOR spreads both of its accesses over all banks.
@@ -116,8 +109,7 @@ struct Square {
         __syncthreads();
         const Index out_row = left + 8 * down, out_col = top + 8 * across;
         const int count = inside(out_col, out_cols);
-        if (count == 0 || out_row >= out_rows) return;
-        EACH(i, 8) if (WHOLE_PACKS || out_row + i < out_rows) {
+        EACH(i, 8) if (out_row + i < out_rows) {
             store_bytes(out.at(out_row + i, out_col), swapped[8 * down + i][across ^ down], count);
         }
     }
@@ -125,23 +117,24 @@ struct Square {
 
 extern "C" __global__ void __launch_bounds__(256) quantize_and_transpose(
     Matrix<T> src, const float* scale, Matrix<u8> out, Matrix<u8> transposed, Index rows, Index cols, Index padded_rows) {
-    Square square(rows, cols);
-    if (square.is_inside()) {
-        Pack<T> values[8];
-        EACH(i, 8) values[i] = load(src.at(square.row + i, square.col), square.has_row(i) ? square.width : 0);
-        const float factor = inverse(scale);
-        EACH(i, 8) if (square.has_row(i)) {
+    Square square(cols);
+    const int count = inside(square.col, cols);
+    Pack<T> values[8];
+    EACH(i, 8) values[i] = load(src.at(square.row + i, square.col), square.row + i < rows ? count : 0);
+    const float factor = inverse(scale);
+    EACH(i, 8) {
+        square.bytes[i] = make_uint2(0, 0);
+        if (square.row + i < rows) {
             square.bytes[i] = encode(values[i], factor);
-            store_bytes(out.at(square.row + i, square.col), square.bytes[i], square.width);
+            store_bytes(out.at(square.row + i, square.col), square.bytes[i], count);
         }
     }
     square.store_transposed(transposed, cols, padded_rows);
 }
 
 extern "C" __global__ void __launch_bounds__(256) transpose(Matrix<u8> src, Matrix<u8> out, Index rows, Index cols) {
-    Square square(rows, cols);
-    if (square.is_inside()) {
-        EACH(i, 8) if (square.has_row(i)) square.bytes[i] = load_bytes(src.at(square.row + i, square.col), square.width);
-    }
+    Square square(cols);
+    const int count = inside(square.col, cols);
+    EACH(i, 8) square.bytes[i] = load_bytes(src.at(square.row + i, square.col), square.row + i < rows ? count : 0);
     square.store_transposed(out, cols, rows);
 }

@@ -11,7 +11,7 @@ mod tests;
 pub(super) use self::fit::Fit;
 use super::check::Check;
 use super::flatten;
-use super::launch::{Kernel, Matrix, Source, address, source};
+use super::launch::{Matrix, Source, address, source};
 use super::rows::{PIECE, Pool, Rows, on_cpu};
 use crate::cuda::KernelArg;
 use crate::{DType, Operand, Result, Stream, View, ensure};
@@ -77,8 +77,7 @@ pub fn quantize(stream: &Stream, src: View, scale: View, out: View, transposed: 
         let Some(transposed) = transposed else {
             return SOURCE.kernel("quantize", dtype).over(cuda, src, 8, &[&from, &scale, &to, &rows, &cols]);
         };
-        let (kernel, padded) =
-            (square_kernel("quantize_and_transpose", dtype, [src, out, transposed]), transposed.cols());
+        let (kernel, padded) = (SOURCE.kernel("quantize_and_transpose", dtype), transposed.cols());
         let arguments: [&dyn KernelArg; _] = [&from, &scale, &to, &Matrix::of(transposed), &rows, &cols, &padded];
         return kernel.launch(cuda, squares(transposed), 256, &arguments);
     }
@@ -120,7 +119,7 @@ pub fn transpose(stream: &Stream, src: View, out: View) -> Result<()> {
     check.output("out", out)?;
     check.apart(&[("src", src), ("out", out)])?;
     if let Some(cuda) = stream.cuda() {
-        let kernel = square_kernel("transpose", DType::BF16, [src, out]);
+        let kernel = SOURCE.kernel("transpose", DType::BF16);
         return kernel.launch(cuda, squares(out), 256, &[&Matrix::of(src), &Matrix::of(out), &rows, &cols]);
     }
     let [src, out] = Rows::all([src, out]);
@@ -135,11 +134,6 @@ fn check_conversion(check: &Check, [wide, narrow]: [(&str, View); 2], scale: Vie
     check.matrix(narrow.0, narrow.1, DType::F8E4M3, [wide.1.rows(), wide.1.cols()])?;
     check.flat("scale", scale, DType::F32, 1)?;
     check.apart(&[wide, narrow, ("scale", scale)])
-}
-
-fn square_kernel<const N: usize>(entry: &'static str, dtype: DType, views: [View; N]) -> Kernel {
-    let all_sides = views.iter().fold(0, |sides, view| sides | view.rows() | view.cols());
-    SOURCE.kernel(entry, dtype).whole_packs(all_sides, views.map(Some))
 }
 
 fn squares(view: View) -> [usize; 2] {
