@@ -62,7 +62,10 @@ class Checks:
         return within(got, read_steps(FIXTURES / model / "pytorch.jsonl"), ("loss", "grad_norm"), tolerance)
 
     def same_bits(self, precision: str) -> str:
-        flags = f"--model {FIXTURES / 'mistral'} --mock-data --seq-length 70 --global-batch-size 4 --train-iters 20"
+        # FP8 needs sizes that are multiples of 16.
+        model, config = self.scratch / f"{precision}.json", json.loads((FIXTURES / "mistral/config.json").read_text())
+        model.write_text(json.dumps(config | {"intermediate_size": 64} if precision == "fp8" else config))
+        flags = f"--model {model} --mock-data --seq-length 70 --global-batch-size 4 --train-iters 20"
         flags += f" --lr 1e-2 --deterministic-mode --precision {precision}"
 
         def outcome(ranks: int) -> tuple[list[tuple[float, float]], bytes]:
@@ -154,7 +157,7 @@ def main() -> None:
         for ranks in (4, 2):
             flags = f"--precision fp32 --nproc-per-node {ranks}"
             start(f"llama, fp32, {ranks} ranks", checks.fixture, "llama", flags, 1e-4)
-        for precision in ("fp32", "bf16"):
+        for precision in ("fp32", "bf16", "fp8"):
             start(f"same bits on 1, 2 and 3 ranks, {precision}", checks.same_bits, precision)
         for model in ("llama", "llama3", "mistral", "qwen2", "qwen3", "gpt2"):
             start(f"{model}, fp32", checks.fixture, model, "--precision fp32", 1e-4)
