@@ -1,5 +1,6 @@
 //! Small fp32 matrices that stay in the cache, and their products.
 
+use std::cell::RefCell;
 use std::ops::{Deref, DerefMut};
 
 use pulp::{Simd, WithSimd};
@@ -11,6 +12,15 @@ pub(super) const LINE: usize = 16;
 /// Products have a multiple of this many rows.
 pub(super) const ROWS: usize = 8;
 
+/// How many dropped panels a thread keeps, and of how many elements at most.
+const SPARE_PANELS: usize = 16;
+const LARGEST_SPARE: usize = 1 << 16;
+
+thread_local! {
+    /// The allocator would give these back to the system after every head, and the next one would fault them in again.
+    static SPARE: RefCell<Vec<Vec<f32>>> = const { RefCell::new(Vec::new()) };
+}
+
 /// A row-major matrix whose rows start on cache lines.
 pub(super) struct Panel {
     storage: Vec<f32>,
@@ -21,7 +31,9 @@ pub(super) struct Panel {
 impl Panel {
     pub(super) fn zeros(rows: usize, width: usize) -> Self {
         assert!(width.is_multiple_of(LINE));
-        let mut storage = vec![0.0f32; rows * width + LINE];
+        let mut storage = SPARE.with_borrow_mut(Vec::pop).unwrap_or_default();
+        storage.clear();
+        storage.resize(rows * width + LINE, 0.0);
         let start = storage.as_ptr().addr().wrapping_neg() / size_of::<f32>() % LINE;
         storage.truncate(start + rows * width);
         Self { storage, start, width }
@@ -38,11 +50,36 @@ impl Panel {
     }
 
     pub(super) fn transpose_into(&self, other: &mut Panel) {
-        let (width, height) = (self.width, other.width);
-        assert_eq!(self.len(), other.len());
-        for (column, to) in other.chunks_exact_mut(height).enumerate() {
-            for (to, row) in to.iter_mut().zip(self.chunks_exact(width)) {
-                *to = row[column];
+        assert_eq!([self.len(), other.len()], [self.width * other.width; 2]);
+        simd::arch().dispatch(Transpose { from: self, to: other });
+    }
+}
+
+impl Drop for Panel {
+    fn drop(&mut self) {
+        SPARE.with_borrow_mut(|spare| {
+            if spare.len() < SPARE_PANELS && self.storage.capacity() <= LARGEST_SPARE {
+                spare.push(std::mem::take(&mut self.storage));
+            }
+        });
+    }
+}
+
+struct Transpose<'a> {
+    from: &'a Panel,
+    to: &'a mut Panel,
+}
+
+impl WithSimd for Transpose<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn with_simd<S: Simd>(self, simd: S) {
+        let (width, height, to) = (self.from.width, self.to.width, &mut **self.to);
+        for (row, rows) in (0..).step_by(8).zip(self.from.chunks_exact(8 * width)) {
+            let rows = std::array::from_fn(|index| &rows[index * width..][..width]);
+            for col in (0..width).step_by(8) {
+                simd::transpose_8x8(simd, &rows, col, &mut to[col * height + row..], height);
             }
         }
     }
