@@ -24,6 +24,8 @@ const COLS: usize = 576;
 const FEWER_COLS: usize = 192;
 /// The rows of the left side that are packed at once: a multiple of every tile's, and whole cache lines if transposed.
 const ROWS: usize = 48;
+/// While a pass is at so many last rows, the right side of the next one is fetched.
+const LAST_ROWS: usize = 128;
 /// The most rows of a part of a 16-bit output, whose sums are held in fp32.
 pub(super) const HELD_ROWS: usize = 576;
 
@@ -120,7 +122,7 @@ impl Passes<'_> {
         let Self { product, part, progress, sums, buffers: Buffers { right: strips, left: packed, converted } } = self;
         let (Product { left, right, write, .. }, width) = (product, N * S::F32_LANES);
         let together = if left.needs_no_packing() { M } else { ROWS };
-        let (turns, mut packed_pass) = (together * part.cols.len().div_ceil(width), None);
+        let (across, mut packed_pass, mut upcoming) = (part.cols.len().div_ceil(width), None, [Upcoming::NOTHING; 2]);
         *progress.lock() = Progress::new(part.clone());
         loop {
             let mut progress = progress.lock();
@@ -132,7 +134,10 @@ impl Passes<'_> {
             if packed_pass.replace(pass) != Some(pass) {
                 right.pack(simd, width, part.cols.clone(), depth.clone(), strips, converted);
             }
-            let mut upcoming = left.upcoming(next_rows, product.stretch(next_pass), turns);
+            upcoming[0] = left.upcoming(next_rows, product.stretch(next_pass), together * across);
+            if pass + 1 < part.passes.end && rows.contains(&part.rows.end.saturating_sub(LAST_ROWS)) {
+                upcoming[1] = right.upcoming(part.cols.clone(), product.stretch(pass + 1), LAST_ROWS * across);
+            }
             let (mut left, step) = left.as_left::<S, M>(simd, rows.clone(), depth.clone(), packed, converted);
             for row in rows.clone().step_by(M) {
                 let (out, shape) = (sums.at(row - part.rows.start, 0), [M.min(rows.end - row), part.cols.len()]);
@@ -148,7 +153,7 @@ impl Passes<'_> {
 /// All tiles that share their rows: `tile` has the width of the block.
 struct TileRow<'a, const M: usize, const N: usize> {
     tile: Tile,
-    upcoming: &'a mut Upcoming,
+    upcoming: &'a mut [Upcoming; 2],
 }
 
 impl<const M: usize, const N: usize> WithSimd for TileRow<'_, M, N> {

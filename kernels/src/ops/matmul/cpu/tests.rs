@@ -1,9 +1,9 @@
 use pulp::Arch;
 
 use super::edge;
-use crate::ops::matmul;
 use crate::ops::simd::levels;
-use crate::ops::testing::{Lab, results};
+use crate::ops::testing::{Lab, in_every_setting};
+use crate::ops::{dequantize, matmul};
 use crate::{DType, Device, Operand, Write};
 
 /// Between them they leave every kind of ragged tile, and cross each block's size.
@@ -12,11 +12,11 @@ const SHAPES: [[usize; 3]; 9] = [
     [7, 15, 9],
     [8, 16, 8],
     [24, 32, 17],
-    [9, 33, 289],
+    [9, 33, 577],
     [50, 68, 7],
-    [101, 149, 600],
+    [131, 101, 320],
     [11, 603, 31],
-    [590, 10, 300],
+    [590, 5, 290],
 ];
 
 fn check_all_layouts(lab: &mut Lab) {
@@ -43,13 +43,41 @@ fn check_all_layouts(lab: &mut Lab) {
 
 #[test]
 fn every_vector_width_matches_f64_with_the_same_bits() {
-    let runs = results(&Device::cpu_with_threads(3), check_all_layouts);
-    assert!(runs.iter().all(|[widest, narrowest]| widest == narrowest));
+    in_every_setting(&Device::cpu_with_threads(3), check_all_layouts);
 }
 
 #[test]
 fn a_processor_without_vectors_matches_f64() {
-    results(&levels::cpu_with(Arch::Scalar), check_all_layouts);
+    in_every_setting(&Device::cpu_with_threads(1), |lab| {
+        lab.device = levels::cpu_with(Arch::Scalar);
+        check_all_layouts(lab);
+    });
+}
+
+#[test]
+fn fp8_gives_the_bits_of_its_values_in_every_layout() {
+    in_every_setting(&Device::cpu_with_threads(1), |lab| {
+        let (device, [m, n, k]) = (lab.device.clone(), [51, 59, 301]);
+        let (stream, scale) = (device.stream(), device.tensor(&[0.125f32], 1, 1).unwrap());
+        for (a_t, b_t) in [(false, false), (false, true), (true, false), (true, true)] {
+            let [a, b] = [if a_t { [k, m] } else { [m, k] }, if b_t { [n, k] } else { [k, n] }].map(|[rows, cols]| {
+                let bytes: Vec<u8> = (0..rows * cols).map(|_| ((lab.uniform() + 1.0) * 128.0) as u8 & 0xbf).collect();
+                let (codes, values) =
+                    (device.zeros(DType::F8E4M3, rows, cols).unwrap(), lab.blank(DType::F32, [rows, cols]));
+                stream.write(codes.view().reinterpret(DType::U8).unwrap(), &bytes).unwrap();
+                dequantize(stream, codes.view(), scale.view(), values.view()).unwrap();
+                (codes, values)
+            });
+            let narrow = [&a, &b].map(|(codes, _)| codes.view().scaled(scale.view()));
+            let [narrow, wide] = [narrow, [&a, &b].map(|(_, values)| values.view().into())].map(|[a, b]| {
+                let out = lab.blank(DType::F32, [m, n]);
+                matmul(stream, if a_t { a.t() } else { a }, if b_t { b.t() } else { b }, out.view(), Write::Set)
+                    .unwrap();
+                lab.read(&out)
+            });
+            assert!(narrow == wide && wide.iter().any(|&sum| sum != 0.0));
+        }
+    });
 }
 
 #[test]

@@ -5,7 +5,7 @@ use pulp::Simd;
 use crate::ops::simd::{Cache, LINE, prefetch};
 
 /// How many elements ahead of its use the right side is called into the L1 cache.
-const RIGHT_AHEAD: usize = 24 * LINE;
+const RIGHT_AHEAD: usize = 64 * LINE;
 
 /// Memory that will soon be read. Tiles call it into the L2 cache a few lines at a time, so that no load waits for it.
 #[derive(Clone, Copy)]
@@ -20,6 +20,8 @@ pub(super) struct Upcoming {
 }
 
 impl Upcoming {
+    pub(super) const NOTHING: Self = Self { row: std::ptr::null(), stride: 0, rows: 0, lines: 0, line: 0, pace: 0 };
+
     /// The first `bytes` of `rows` rows, `stride` bytes apart, spread over so many `turns`.
     pub(super) fn new(first: *const u8, stride: usize, rows: usize, bytes: usize, turns: usize) -> Self {
         let lines = (first.addr() % 64 + bytes).div_ceil(64);
@@ -86,32 +88,36 @@ impl Tile {
     pub(super) unsafe fn compute<S: Simd, const M: usize, const N: usize, const V: usize>(
         &self,
         simd: S,
-        upcoming: &mut Upcoming,
+        upcoming: &mut [Upcoming; 2],
     ) {
         let Left { first: mut left, row_step, depth_step } = self.left;
+        // If the compiler knew how these come about, it would spend an addition on each, in every step.
+        let rows: [usize; M] = std::hint::black_box(std::array::from_fn(|row| row * row_step));
         let (mut right, mut sums) = (self.right, [[simd.splat_f32s(0.0); V]; M]);
         let (mut out_row, mut remaining, share) = (self.out.first, self.depth, self.depth.div_ceil(M + 1));
         // Requests to memory are spread over the tile: many at once would hold up the loads of `right`.
         for turn in 0..=M {
             if turn < M {
-                upcoming.turn();
+                upcoming[0].turn();
+                upcoming[1].turn();
                 for col in (0..V * S::F32_LANES).step_by(LINE) {
                     prefetch(out_row.wrapping_add(col), Cache::L2);
                 }
                 out_row = out_row.wrapping_add(self.out.stride);
             }
             let steps = share.min(remaining);
+            let end = right.wrapping_add(steps * N * S::F32_LANES);
             remaining -= steps;
             // Wrapping arithmetic and `read` keep a debug build's checks out of this loop.
-            for _ in 0..steps {
+            while right != end {
                 // SAFETY: the caller's promise.
                 let vectors = unsafe { right.cast::<[S::f32s; V]>().read() };
                 for line in 0..(N * S::F32_LANES).div_ceil(LINE) {
                     prefetch(right.wrapping_add(RIGHT_AHEAD + line * LINE), Cache::L1);
                 }
-                for (row, sums) in sums.iter_mut().enumerate() {
+                for (&row, sums) in rows.iter().zip(&mut sums) {
                     // SAFETY: the caller's promise.
-                    let factor = simd.splat_f32s(unsafe { left.wrapping_add(row.wrapping_mul(row_step)).read() });
+                    let factor = simd.splat_f32s(unsafe { left.wrapping_add(row).read() });
                     for v in 0..V {
                         sums[v] = simd.mul_add_e_f32s(factor, vectors[v], sums[v]);
                     }
