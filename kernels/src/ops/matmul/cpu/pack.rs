@@ -10,7 +10,7 @@ use crate::ops::rows::Rows;
 use crate::ops::simd::{Cache, prefetch, transpose_8x8};
 use crate::{DType, Operand};
 
-/// The stored rows that are converted or transposed together.
+/// The stored rows that are converted and copied together.
 pub(super) const GROUP: usize = 8;
 
 /// One side of a product. Its *lanes* are the rows of the left side or the columns of the right one, and its *depth* is
@@ -67,6 +67,22 @@ impl Factor {
         buffer
     }
 
+    /// The same for `count` rows. The others are empty.
+    #[inline(always)]
+    fn read_group<'a>(
+        &'a self,
+        first: usize,
+        count: usize,
+        cols: &Range<usize>,
+        buffer: &'a mut [f32],
+    ) -> [&'a [f32]; GROUP] {
+        let mut rows = [&[][..]; GROUP];
+        for (index, buffer) in buffer[..count * cols.len()].chunks_exact_mut(cols.len()).enumerate() {
+            rows[index] = self.read(first + index, cols, buffer);
+        }
+        rows
+    }
+
     /// Makes a block the left side of tiles of `M` rows. Returns the first tile's, and the step to the next one's.
     #[inline(always)]
     pub(super) fn as_left<S: Simd, const M: usize>(
@@ -96,7 +112,7 @@ impl Factor {
     }
 
     /// Copies a block into strips of `width` lanes, each with all lanes of one step in depth side by side. Zeros fill the
-    /// last strip. `buffer` holds a stored row of the block, or a [`GROUP`] of them if they are lanes.
+    /// last strip. `buffer` holds a [`GROUP`] of the block's stored rows.
     #[inline(always)]
     pub(super) fn pack<S: Simd>(
         &self,
@@ -111,15 +127,19 @@ impl Factor {
         let packed = &mut packed[..lanes.len().div_ceil(width) * strip];
         packed[lanes.len() / width * strip..].fill(0.0);
         if !self.rows_are_lanes {
-            for (step, row) in depth.enumerate() {
-                let pieces = self.read(row, &lanes, buffer).chunks_exact(width);
-                let (rest, mut at) = (pieces.remainder(), step * width);
-                for piece in pieces {
-                    packed[at..][..width].copy_from_slice(piece);
-                    at += strip;
-                }
-                if !rest.is_empty() {
-                    packed[at..][..rest.len()].copy_from_slice(rest);
+            for step in (0..steps).step_by(GROUP) {
+                let count = GROUP.min(steps - step);
+                let rows = self.read_group(depth.start + step, count, &lanes, buffer);
+                for (lane, strip) in (0..).step_by(width).zip(packed.chunks_exact_mut(strip)) {
+                    let pairs = strip[step * width..][..count * width].chunks_exact_mut(width).zip(rows);
+                    // Copies of a constant length become a few vector moves.
+                    if lane + width <= lanes.len() {
+                        for (to, row) in pairs {
+                            to.copy_from_slice(&row[lane..][..width]);
+                        }
+                    } else {
+                        pairs.for_each(|(to, row)| to[..lanes.len() - lane].copy_from_slice(&row[lane..]));
+                    }
                 }
             }
             return;
@@ -127,10 +147,8 @@ impl Factor {
         for (first, strip) in lanes.clone().step_by(width).zip(packed.chunks_exact_mut(strip)) {
             let filled = width.min(lanes.end - first);
             for lane in (0..filled).step_by(GROUP) {
-                let (count, mut rows) = (GROUP.min(filled - lane), [&[][..]; GROUP]);
-                for (index, buffer) in buffer.chunks_exact_mut(steps).take(count).enumerate() {
-                    rows[index] = self.read(first + lane + index, &depth, buffer);
-                }
+                let count = GROUP.min(filled - lane);
+                let rows = self.read_group(first + lane, count, &depth, buffer);
                 let whole = if count == GROUP { steps / 8 * 8 } else { 0 };
                 for step in (0..whole).step_by(8) {
                     transpose_8x8(simd, &rows, step, &mut strip[step * width + lane..], width);

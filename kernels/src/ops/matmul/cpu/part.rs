@@ -40,7 +40,7 @@ struct Scratch {
 struct Buffers {
     right: [f32; DEPTH * COLS],
     left: [f32; ROWS * DEPTH],
-    converted: [f32; GROUP * DEPTH],
+    converted: [f32; GROUP * COLS],
 }
 
 /// Lends this thread's buffers. They lie on a huge page, if the system has those, where they fill the cache evenly.
