@@ -82,18 +82,23 @@ pub(crate) mod levels {
 pub(crate) enum Cache {
     L1,
     L2,
+    /// This core's alone, so that it can be written at once.
+    Own,
 }
 
 /// Asks for the cache line at `address`, which need not be valid. Only x86 has a stable way to ask.
 #[inline(always)]
 pub(crate) fn prefetch<T>(address: *const T, cache: Cache) {
     #[cfg(target_arch = "x86_64")]
-    // SAFETY: every x86-64 processor has SSE, and a prefetch never faults.
+    // SAFETY: x86-64 processors run or ignore these instructions, which never fault.
     unsafe {
         use std::arch::x86_64::{_MM_HINT_T0, _MM_HINT_T1, _mm_prefetch};
         match cache {
             Cache::L1 => _mm_prefetch::<_MM_HINT_T0>(address.cast()),
             Cache::L2 => _mm_prefetch::<_MM_HINT_T1>(address.cast()),
+            Cache::Own => {
+                std::arch::asm!("prefetchw [{}]", in(reg) address, options(nostack, preserves_flags, readonly))
+            }
         }
     }
     let _ = (address, cache);

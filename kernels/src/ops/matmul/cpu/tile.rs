@@ -101,7 +101,7 @@ impl Tile {
                 upcoming[0].turn();
                 upcoming[1].turn();
                 for col in (0..V * S::F32_LANES).step_by(LINE) {
-                    prefetch(out_row.wrapping_add(col), Cache::L2);
+                    prefetch(out_row.wrapping_add(col), Cache::Own);
                 }
                 out_row = out_row.wrapping_add(self.out.stride);
             }
