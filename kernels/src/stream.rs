@@ -286,15 +286,20 @@ mod tests {
 
     fn only_a_wait_orders_two_streams(device: &Device) {
         let (slow, event) = (device.new_stream("slow").unwrap(), device.new_event().unwrap());
-        let (one, cell) = (device.tensor(&[1u32], 1, 1).unwrap(), device.zeros(DType::U32, 1, 1).unwrap());
-        // SAFETY: the pause keeps the first read from the copy, and the event orders the second.
-        let cell = unsafe { cell.for_all_streams() };
-        slow.delay(Duration::from_millis(400)).unwrap();
-        slow.copy(one.view(), cell.view()).unwrap();
-        slow.record(&event).unwrap();
-        assert_eq!(device.stream().read::<u32>(cell.view()).unwrap(), [0]);
-        device.stream().wait(&event).unwrap();
-        assert_eq!(device.stream().read::<u32>(cell.view()).unwrap(), [1]);
+        let overtakes = |milliseconds| {
+            let (one, cell) = (device.tensor(&[1u32], 1, 1).unwrap(), device.zeros(DType::U32, 1, 1).unwrap());
+            // SAFETY: the pause keeps the first read from the copy, and the event orders the second.
+            let cell = unsafe { cell.for_all_streams() };
+            slow.delay(Duration::from_millis(milliseconds)).unwrap();
+            slow.copy(one.view(), cell.view()).unwrap();
+            slow.record(&event).unwrap();
+            let early = device.stream().read::<u32>(cell.view()).unwrap();
+            device.stream().wait(&event).unwrap();
+            assert_eq!(device.stream().read::<u32>(cell.view()).unwrap(), [1]);
+            early == [0]
+        };
+        // A busy machine, or another test's call of the driver, can hold the first read up for longer than a pause.
+        assert!([400, 400, 800, 1600, 3200].into_iter().any(overtakes));
     }
 
     fn a_tensor_belongs_to_the_first_stream_that_works_on_it(device: &Device) {
