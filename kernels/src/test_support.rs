@@ -2,7 +2,8 @@
 
 use rayon::prelude::*;
 
-use crate::cuda::{Program, compile};
+use crate::cuda::Program;
+use crate::cuda::nvrtc::compile_with_log;
 
 /// Makes a CPU test and an ignored GPU test of each function that takes a `&Device`.
 macro_rules! on_both_devices {
@@ -23,10 +24,13 @@ macro_rules! on_both_devices {
 }
 pub(crate) use on_both_devices;
 
-/// Compiles each program for Ampere, Hopper and Blackwell, where it runs on them.
+/// Compiles each program for Ampere, Hopper and Blackwell, where it runs on them. The assembler must not give up
+/// overlapping a kernel's products, which it does without an error.
 pub(crate) fn assert_compile(programs: impl IntoIterator<Item = Program>) {
     let jobs: Vec<_> = programs.into_iter().flat_map(|p| [80, 90, 100].map(|gpu| (p.clone(), gpu))).collect();
     jobs.par_iter().filter(|(program, gpu)| program.runs_on(*gpu)).for_each(|(program, gpu)| {
-        assert!(compile(program, *gpu).unwrap_or_else(|error| panic!("{error}")).starts_with(b"\x7fELF"));
+        let talkative = program.clone().option("--ptxas-options=-v");
+        let (cubin, log) = compile_with_log(&talkative, *gpu).unwrap_or_else(|error| panic!("{error}"));
+        assert!(cubin.starts_with(b"\x7fELF") && !log.contains("Potential Performance Loss"), "{log}");
     });
 }

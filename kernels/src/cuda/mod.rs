@@ -5,7 +5,7 @@ mod cache;
 mod context;
 pub mod driver;
 pub mod libraries;
-mod nvrtc;
+pub(crate) mod nvrtc;
 mod presence;
 mod program;
 mod staging;

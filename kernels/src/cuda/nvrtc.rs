@@ -27,7 +27,7 @@ fn nvrtc() -> Result<&'static Nvrtc> {
 }
 
 /// NVRTC's major and minor version.
-pub(super) fn version() -> Result<(c_int, c_int)> {
+pub(crate) fn version() -> Result<(c_int, c_int)> {
     let (nvrtc, mut major, mut minor) = (nvrtc()?, 0, 0);
     // SAFETY: the pointers are to live integers, which is the call's one way to fail.
     unsafe { (nvrtc.nvrtcVersion)(&mut major, &mut minor) };
@@ -47,6 +47,14 @@ pub(super) fn inputs(program: &Program, architecture: u32) -> (String, Vec<Strin
 
 /// Machine code for one compute capability. Unlike PTX, it loads on a driver that is older than NVRTC.
 pub fn compile(program: &Program, architecture: u32) -> Result<Vec<u8>> {
+    let (cubin, log) = compile_with_log(program, architecture)?;
+    if !log.is_empty() {
+        tracing::debug!("NVRTC on {}: {log}", program.name);
+    }
+    Ok(cubin)
+}
+
+pub(crate) fn compile_with_log(program: &Program, architecture: u32) -> Result<(Vec<u8>, String)> {
     let (nvrtc, (text, options)) = (nvrtc()?, inputs(program, architecture));
     let c_string = |text: String| CString::new(text).map_err(Error::invalid);
     let (text, name) = (c_string(text)?, c_string(format!("{}.cu", program.name))?);
@@ -81,10 +89,7 @@ pub fn compile(program: &Program, architecture: u32) -> Result<Vec<u8>> {
         let message = format!("NVRTC {major}.{minor} cannot compile {name} for sm_{architecture} (code {code}): {log}");
         return Err(Error::new(ErrorKind::Device, message));
     }
-    if !log.is_empty() {
-        tracing::debug!("NVRTC on {}: {log}", program.name);
-    }
-    Ok(cubin)
+    Ok((cubin, log.to_owned()))
 }
 
 #[cfg(test)]

@@ -113,10 +113,12 @@ DEVICE void work(const Product& product, int worker) {
     StepRing ring;
     Ending ending(product);
     const float scale = FP8 ? *product.a_scale * *product.b_scale : 1;
+    // Were these undefined, CUDA 12's assembler would wait for each product before it starts the next.
+    float sums[SUMS] = {};
+    pin(sums);
     for (bool holding = false;; holding = true) {
         const Corner any = next_corner(corners), corner = {uniform(any.row), uniform(any.col)};
         const int steps = corner.row < 0 ? 0 : product.steps;
-        float sums[SUMS];
         u32 running = ring.empty();
         int step = 0;
         EACH(turn, Ending::TURNS + 1) {
