@@ -156,7 +156,15 @@ impl Bench {
             time("input gradient", &|i| ops::matmul(s, y.get(i), w.get(i), dx.view(), Write::Set))?;
             time("weight gradient added to fp32", &|i| ops::matmul(s, y.get(i).t(), x.get(i), dw.view(), Write::Add))?;
         }
-        Ok(())
+        let [x, gate_up, out] = [hidden, 2 * intermediate, intermediate].map(|cols| self.matrix(tokens, cols));
+        let (x, gate_up, out, work) = (x?, gate_up?, out?, 2 * tokens * hidden * intermediate);
+        let (up, down) = (self.matrix(2 * intermediate, hidden)?, self.matrix(hidden, intermediate)?);
+        self.time("gate and up, forward with SwiGLU", 2 * work, |i| {
+            ops::matmul_swiglu(s, x.get(i).into(), up.get(i).t(), gate_up.get(i), out.get(i))
+        })?;
+        self.time("down, input gradient with SwiGLU's", work, |i| {
+            ops::matmul_swiglu_backward(s, x.get(i).into(), down.get(i).into(), gate_up.get(i), out.get(i))
+        })
     }
 }
 

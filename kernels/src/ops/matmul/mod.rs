@@ -21,8 +21,8 @@ pub const MATMUL_WORKSPACE_BYTES: usize = 32 << 20;
 /// When it adds to an fp32 one, it may take subnormal numbers for zero.
 ///
 /// FP8 inputs are [`scaled`](View::scaled), and allow any type of `out`. A GPU multiplies them only as `a · bᵀ`, with the
-/// sides of `b` multiples of [`FP8_MULTIPLE`](super::FP8_MULTIPLE). It may keep as few as 14 bits of a partial sum, for
-/// up to 4,096 terms.
+/// sides of `b` multiples of [`FP8_MULTIPLE`](super::FP8_MULTIPLE). For a 16-bit `out` it may sum up to 4,096 terms in
+/// as few as 14 bits.
 pub fn matmul<'a, 'b>(
     stream: &Stream,
     a: impl Into<Operand<'a>>,

@@ -106,14 +106,11 @@ struct Wide : Staging {
         send<ADD>(piece % 2, product.out, 32 * piece);
     }
 
-    DEVICE void hold(const float (&sums)[SUMS], float scale) {
+    // There is no scale, since FP8 never ends here.
+    DEVICE void hold(const float (&sums)[SUMS], float) {
         await_sent<0>();
-        EACH(piece, 2) {
-            float values[16];
-            EACH(i, 16) values[i] = sums[16 * piece + i] * scale;
-            pass_on(piece, values);
-        }
-        EACH(i, 16 * TURNS) asm volatile("mov.f32 %0, %1;" : "=f"(rest[i]) : "f"(sums[32 + i] * scale));
+        EACH(piece, 2) pass_on(piece, sums + 16 * piece);
+        EACH(i, 16 * TURNS) asm volatile("mov.f32 %0, %1;" : "=f"(rest[i]) : "f"(sums[32 + i]));
     }
 
     DEVICE void turn(int index) {

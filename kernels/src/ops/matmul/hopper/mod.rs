@@ -1,12 +1,12 @@
-//! Our own 16-bit and FP8 matmul for Hopper, which finishes one tile while it multiplies the next. That hides what cuBLASLt
-//! cannot: adding to an fp32 gradient, and SwiGLU.
+//! Our own 16-bit and FP8 matmul for Hopper, which finishes one tile while it multiplies the next. That hides what
+//! cuBLASLt cannot: adding to an fp32 gradient, and SwiGLU.
 
 #[cfg(test)]
 mod tests;
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::cuda::{CudaStream, Launch, Program};
+use crate::cuda::{CudaStream, Launch, Program, nvrtc};
 use crate::ops::fp8::Fit;
 use crate::ops::hopper::{CACHED_BYTES, SHARED_BYTES, TensorMap, item_counter, ptx_type};
 use crate::ops::launch::address;
@@ -123,18 +123,15 @@ impl<'a> Job<'a> {
         gate_up: Option<View<'a>>,
     ) -> Option<Self> {
         let (fp8, transposed) = (a.view.dtype() == DType::F8E4M3, [a.transposed, b.transposed]);
-        let dtype = match out.dtype() {
-            _ if !fp8 => a.view.dtype(),
-            DType::F32 => DType::BF16,
-            narrow => narrow,
-        };
-        let covered = PROGRAM.hopper_only().runs_on(gpu.context().architecture())
-            && matches!(dtype, DType::BF16 | DType::F16)
- && (gate_up.is_none() || out.dtype() == dtype)
-            && (!fp8 || a.shape().1 <= LONGEST_FP8_SUM)
-            && [a.view, b.view, out].into_iter().chain(gate_up).all(suits_the_copy_engine)
-            // No piece may reach from the gates into the ups.
-            && (gate_up.is_none() || out.cols().is_multiple_of(PANEL));
+        // This leaves FP8 weight gradients, whose terms often share a sign, to cuBLASLt.
+        let dtype = if fp8 { out.dtype() } else { a.view.dtype() };
+        let accurate = !fp8 || a.shape().1 <= LONGEST_FP8_SUM;
+        // No piece may reach from the gates into the ups.
+        let whole_pieces = gate_up.is_none() || (out.dtype() == dtype && out.cols().is_multiple_of(PANEL));
+        let reachable = [a.view, b.view, out].into_iter().chain(gate_up).all(suits_the_copy_engine);
+        if !(runs_on(gpu) && matches!(dtype, DType::BF16 | DType::F16) && accurate && whole_pieces && reachable) {
+            return None;
+        }
         let clusters = gpu.context().multiprocessors().div_ceil(2);
         let widths: &[usize] = if ending == Ending::Swiglu { &[4] } else { &[4, 3] };
         let jobs = widths.iter().map(|&panels| Self {
@@ -147,7 +144,7 @@ impl<'a> Job<'a> {
             clusters,
         });
         // Three panels cost 5% more than their share, since they use each row of `a` less often.
-        jobs.filter(|_| covered).min_by_key(|job| job.waves() * if job.variant.panels == 4 { 400 } else { 315 })
+        jobs.min_by_key(|job| job.waves() * if job.variant.panels == 4 { 400 } else { 315 })
     }
 
     fn tiles(&self) -> [usize; 2] {
@@ -189,9 +186,14 @@ impl<'a> Job<'a> {
         };
         let blocks = Launch::new(2 * self.clusters.min(tiles_down * tiles_across), 384);
         let launch = Launch { shared_bytes: SHARED_BYTES, ..blocks };
-        // SAFETY: apart from the counter, the kernel reaches global memory only through the maps of these views.
+        // SAFETY: apart from the counter and the checked scales, the kernel reaches only what these views' maps do.
         unsafe { gpu.launch(&self.variant.program(), "matmul", launch, &[&product]) }
     }
+}
+
+/// NVRTC 12.0 lacks `st.async`.
+fn runs_on(gpu: &CudaStream) -> bool {
+    PROGRAM.hopper_only().runs_on(gpu.context().architecture()) && nvrtc::version().is_ok_and(|found| found >= (12, 1))
 }
 
 /// Rows start and end at multiples of 16 bytes, and the kernel's 32-bit indices reach them all.

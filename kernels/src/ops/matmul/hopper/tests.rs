@@ -2,7 +2,7 @@
 
 use super::*;
 use crate::ops::testing::{Lab, scale_for};
-use crate::ops::{fill, matmul, quantize, swiglu, swiglu_backward};
+use crate::ops::{convert, fill, matmul, quantize, swiglu, swiglu_backward};
 use crate::{Device, Tensor};
 
 /// Ragged in each direction; more steps than an ending has turns, and fewer; more than one band, and ring, of tiles.
@@ -98,7 +98,7 @@ fn small_fp8(lab: &mut Lab, [rows, cols]: [usize; 2], scale: f32) -> ([Tensor; 2
 
 #[test]
 #[ignore = "needs a Hopper GPU"]
-fn cuda_fp8_products_are_exact_for_every_ending() {
+fn cuda_fp8_products_are_exact_for_every_16_bit_ending() {
     on_hopper(|lab, gpu| {
         let stream = &lab.device.stream().clone();
         for [m, n, k] in [[8, 64, 16], [136, 192, 2320], [17_160, 64, 48]] {
@@ -110,14 +110,12 @@ fn cuda_fp8_products_are_exact_for_every_ending() {
             };
             let dot = |i: usize| left[i / n * k..][..k].iter().zip(&right[i % n * k..]).map(|(a, b)| a * b).sum();
             let product: Vec<f64> = (0..m * n).map(dot).collect();
-            let (narrow, added) = (lab.blank(lab.dtype, [m, n]), lab.random_of(DType::F32, [m, n], 1.0));
+            let narrow = lab.blank(lab.dtype, [m, n]);
             let [fused, apart] = [(); 2].map(|()| [2 * n, n].map(|cols| lab.blank(lab.dtype, [m, cols])));
             let scales = [(); 2].map(|()| lab.device.zeros(DType::F32, 1, 1).unwrap());
 
             run(gpu, job(Ending::Narrow, n, narrow.view(), None), 3);
             lab.expect(&narrow, &product, 0.0);
-            run(gpu, job(Ending::Wide(Write::Add), n, added.view(), None), 4);
-            lab.expect(&added, &product.iter().zip(&added.values).map(|(a, b)| a + b).collect::<Vec<_>>(), 0.0);
 
             run(
                 gpu,
@@ -139,20 +137,28 @@ fn cuda_fp8_products_are_exact_for_every_ending() {
     });
 }
 
-/// Equal terms are the worst case: in one run of 32,768, the later ones would not reach the sum at all.
+/// Equal terms are the worst case for a 14-bit sum. In one run of 32,768, the later ones would not reach it at all.
 #[test]
 #[ignore = "needs a Hopper GPU"]
-fn cuda_long_fp8_sums_keep_their_last_terms() {
+fn cuda_long_fp8_sums_and_weight_gradients_keep_their_last_terms() {
     on_hopper(|lab, _| {
-        let (stream, [side, k]) = (lab.device.stream(), [2048, 32_768]);
+        let (stream, side) = (lab.device.stream(), 2048);
         let zeros = |dtype, cols| lab.device.zeros(dtype, side, cols).unwrap();
-        let (wide, codes, out) = (zeros(lab.dtype, k), zeros(DType::F8E4M3, k), zeros(DType::F32, side));
-        let one = lab.device.tensor(&[1.0f32], 1, 1).unwrap();
-        fill(stream, wide.view(), 1.0).unwrap();
-        quantize(stream, wide.view(), one.view(), codes.view(), None).unwrap();
-        let ones = codes.view().scaled(one.view());
-        matmul(stream, ones, ones.t(), out.view(), Write::Set).unwrap();
-        assert!(stream.read::<f32>(out.view()).unwrap().iter().all(|&sum| sum == k as f32));
+        let (one, sums) = (lab.device.tensor(&[1.0f32], 1, 1).unwrap(), zeros(DType::F32, side));
+        for (k, dtype, value) in [(32_768, lab.dtype, 1.0), (LONGEST_FP8_SUM, DType::F32, 1.875)] {
+            let (wide, codes, out) = (zeros(lab.dtype, k), zeros(DType::F8E4M3, k), zeros(dtype, side));
+            fill(stream, wide.view(), value).unwrap();
+            quantize(stream, wide.view(), one.view(), codes.view(), None).unwrap();
+            let equal = codes.view().scaled(one.view());
+            matmul(stream, equal, equal.t(), out.view(), Write::Set).unwrap();
+            convert(stream, out.view(), sums.view(), Write::Set).unwrap();
+            let exact = k as f32 * value * value;
+            // cuBLASLt too sums each few terms in 14 bits, which matters only if they need more.
+            let allowed = if value == 1.0 { 0.0 } else { exact / 256.0 };
+            for sum in stream.read::<f32>(sums.view()).unwrap() {
+                assert!((sum - exact).abs() <= allowed, "{k} terms into {dtype} give {sum}, not {exact}");
+            }
+        }
     });
 }
 
@@ -167,6 +173,7 @@ fn nvrtc_compiles_every_ending() {
     ];
     let variants =
         variants.map(|(dtype, transposed, ending, panels)| Variant { dtype, fp8: false, transposed, ending, panels });
-    let in_fp8 = variants.map(|variant| Variant { fp8: true, transposed: [false, true], ..variant });
+    let narrow = variants.into_iter().filter(|variant| !matches!(variant.ending, Ending::Wide(_)));
+    let in_fp8 = narrow.map(|variant| Variant { fp8: true, transposed: [false, true], ..variant });
     crate::test_support::assert_compile(variants.into_iter().chain(in_fp8).map(Variant::program));
 }
