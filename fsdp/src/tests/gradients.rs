@@ -253,9 +253,13 @@ fn offsets_beyond_two_to_the_31_are_right() {
 }
 
 /// Both optimizers take a first step of 1 on a gradient of 1.
-fn train_huge_bucket(builder: crate::Builder, device: &Device) {
-    let (_, unit, [huge, tail]) = huge_model();
-    let mut fsdp = builder.build(&World::alone(), device).unwrap();
+fn train_huge_bucket(options: Options, optimizer: impl crate::Optimizer + 'static, device: &Device) {
+    let (spec, unit, [huge, tail]) = huge_model();
+    let mut fsdp = Fsdp::builder(spec)
+        .options(options.clip_grad(0.0))
+        .optimizer(optimizer)
+        .build(&World::alone(), device)
+        .unwrap();
     let report = step_with(&mut fsdp, (unit, huge), &[-1.0, 2.0]).unwrap();
     assert_eq!(report.grad_norm(), ((HUGE[0] * HUGE[1]) as f64).sqrt());
     step_with(&mut fsdp, (unit, tail), &[1.0]).unwrap();
@@ -274,14 +278,12 @@ fn train_huge_bucket(builder: crate::Builder, device: &Device) {
 #[test]
 #[ignore = "needs 17 GiB of memory"]
 fn a_bucket_beyond_two_to_the_31_trains_on_the_cpu() {
-    let builder = Fsdp::builder(huge_model().0).options(Options::new().clip_grad(0.0));
-    train_huge_bucket(builder.optimizer(Sgd::new(1.0)), &cpu().unwrap());
+    train_huge_bucket(Options::new(), Sgd::new(1.0), &cpu().unwrap());
 }
 
 #[test]
 #[ignore = "needs a CUDA GPU"]
 fn a_bucket_beyond_two_to_the_31_trains_on_cuda() {
-    let options = Options::new().clip_grad(0.0).precision(Precision::Bf16).deterministic(true);
-    let builder = Fsdp::builder(huge_model().0).options(options);
-    train_huge_bucket(builder.optimizer(AdamW::new(1.0).weight_decay(0.0)), &Device::cuda(0).unwrap());
+    let options = Options::new().precision(Precision::Bf16).deterministic(true);
+    train_huge_bucket(options, AdamW::new(1.0).weight_decay(0.0), &Device::cuda(0).unwrap());
 }
