@@ -157,6 +157,8 @@ impl Product<'_> {
         let (width, depth, Left { values, row_step, depth_step }) =
             (self.width, self.right.len() / self.width, self.left);
         assert!(column + N * S::F32_LANES <= width);
+        // If the compiler knew how these come about, it would spend an addition on each, in every step.
+        let offsets: [usize; M] = std::hint::black_box(std::array::from_fn(|row| row * row_step));
         for row in (0..self.out.len() / width).step_by(M) {
             // SAFETY: `multiply` checked that the three operands cover all rows, a multiple of `M`, and the whole depth.
             // The columns were checked above, and those of `right`, a panel, start on a multiple of the vector's size.
@@ -172,11 +174,10 @@ impl Product<'_> {
                 // Stepping pointers keeps a debug build's overflow checks out of this loop.
                 let (mut left, mut right) = (values.as_ptr().add(row * row_step), self.right.as_ptr().add(column));
                 for _ in 0..depth {
-                    let (mut element, vectors) = (left, *right.cast::<[S::f32s; N]>());
+                    let (first, vectors) = (left, *right.cast::<[S::f32s; N]>());
                     (left, right) = (left.wrapping_add(depth_step), right.wrapping_add(width));
-                    for sums in &mut sums {
-                        let factor = simd.splat_f32s(*element);
-                        element = element.wrapping_add(row_step);
+                    for (&offset, sums) in offsets.iter().zip(&mut sums) {
+                        let factor = simd.splat_f32s(*first.wrapping_add(offset));
                         for n in 0..N {
                             sums[n] = simd.mul_add_f32s(factor, vectors[n], sums[n]);
                         }
