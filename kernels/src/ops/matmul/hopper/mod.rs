@@ -97,7 +97,10 @@ impl<'a> Job<'a> {
             (_, Write::Set) => Ending::Narrow,
             (_, Write::Add) => return None,
         };
-        Self::new(gpu, ending, a, b, out, None).filter(Self::is_worthwhile)
+        let job = Self::new(gpu, ending, a, b, out, None).filter(Self::is_worthwhile)?;
+        // A long sum leaves little to hide, and on shapes that suit wide tiles cuBLASLt is then slightly ahead.
+        let behind = ending == Ending::Narrow && job.variant.panels == 4 && a.shape().1 > 8192;
+        (!behind).then_some(job)
     }
 
     /// The same for the endings with SwiGLU, which fit a scale only in FP8.
