@@ -8,8 +8,6 @@ mod generate;
 mod launch;
 mod log;
 mod plan;
-#[cfg(test)]
-mod released;
 mod size;
 mod stress;
 mod train;

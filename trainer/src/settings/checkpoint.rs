@@ -29,7 +29,7 @@ pub struct CheckpointSettings {
     pub load_fallback: bool,
 
     /// Take only the weights from --load, and start a new run at step 1
-    #[arg(long, alias = "load-weights-only", requires = "load")]
+    #[arg(long, requires = "load")]
     pub finetune: bool,
 
     /// Save and stop at the next multiple of this many steps
