@@ -16,12 +16,21 @@ const BUFFERS: [&str; 3] = [".attn.bias", ".attn.masked_bias", ".rotary_emb.inv_
 const HEAD: &str = "lm_head.weight";
 
 impl LanguageModel {
-    /// Loads the safetensors files of a model folder. Each rank reads only its own shards.
+    /// Loads the safetensors files of a model folder. Each rank reads only its own shards, and refuses a weight that is
+    /// not finite.
     pub fn load_weights(&self, fsdp: &mut Fsdp, folder: impl AsRef<Path>) -> Result<()> {
         let weights = Weights::open(&folder).map_err(Error::invalid)?;
         check(&weights, &self.blueprint.parameters).map_err(|error| error.context(folder.as_ref().display()))?;
         fsdp.load_weights(|name, range, out| {
-            weights.read_f32(stored_name(&weights, name), range.start, out).map_err(Error::invalid)
+            let name = stored_name(&weights, name);
+            weights.read_f32(name, range.start, out).map_err(Error::invalid)?;
+            let Some(at) = out.iter().position(|value| !value.is_finite()) else { return Ok(()) };
+            Err(Error::invalid(format_args!(
+                "{}: {name} is {} at element {}, and weights must be finite; download or export the model again",
+                folder.as_ref().display(),
+                out[at],
+                range.start + at
+            )))
         })
     }
 }

@@ -46,13 +46,23 @@ impl<'a> Step<'a> {
     /// If a trained parameter got no gradient on any rank, and is not [allowed](super::Builder::allow_unused) to, every
     /// rank gets an error that names it. The other parameters have then been updated, and training can go on.
     pub fn finish(self) -> Result<Report> {
+        self.end(flatshard_fsdp::Step::finish)
+    }
+
+    /// As [`finish`](Self::finish), but the update is made only if `accept`, having seen the loss and the norms,
+    /// returns true on every rank. If one rank calls this, all must.
+    pub fn finish_if(self, accept: impl FnOnce(&Report) -> bool) -> Result<Report> {
+        self.end(|step, tokens| step.finish_if(tokens, accept))
+    }
+
+    fn end(self, finish: impl FnOnce(flatshard_fsdp::Step<'a>, u64) -> Result<Report>) -> Result<Report> {
         if self.tally.unfinished.get() > 0 {
             let error = Error::invalid("a micro-batch never got its loss: end each with `MicroBatch::finish`");
             self.model.world.abort(&error);
             // An earlier failure is why it was left.
             return self.model.world.check().and(Err(error));
         }
-        let report = self.step.finish(self.tally.tokens.get())?;
+        let report = finish(self.step, self.tally.tokens.get())?;
         if report.untouched().is_empty() || report.tokens() == 0 {
             return Ok(report);
         }

@@ -9,6 +9,7 @@ use flatshard_kernels::{Activity, DType, Device, Error, ErrorKind, Event, Result
 
 use super::Perturbation;
 use super::main_grad::Ledger;
+use super::visit_timer::VisitTimer;
 use crate::mesh::{Axis, Cut, Placement};
 use crate::plan::{Pass, Region, totals};
 use crate::schedule::{Action, Collective, Kind, Op, Schedule};
@@ -28,6 +29,7 @@ pub(crate) struct Executor {
     schedules: HashMap<Pass, Arc<Schedule>>,
     perturbation: Perturbation,
     pub(super) ledger: RefCell<Ledger>,
+    pub(super) visit_timer: Option<VisitTimer>,
     /// Whether main weights changed since the other ranks' copies of the compute weights were refreshed.
     pub(super) stale: bool,
     /// Which of the plan's transposes hold the present weights.
@@ -82,6 +84,7 @@ impl Executor {
             schedules: HashMap::from([(Pass::Training, training)]),
             perturbation,
             ledger: RefCell::new(Ledger::new(&plan)),
+            visit_timer: None,
             stale: false,
             transposed: vec![Cell::new(false); plan.transposes.len()],
             passes: 0,
@@ -163,6 +166,9 @@ impl Executor {
         }
         self.passes += 1;
         self.ledger.get_mut().touched.fill(false);
+        if let Some(timer) = &mut self.visit_timer {
+            timer.restart(&self.device, rounds * self.plan.route(pass).stops.len())?;
+        }
         let mut cursor = Cursor { schedule, next: 0 };
         self.advance(&mut cursor)?;
         Ok(cursor)
@@ -189,7 +195,10 @@ impl Executor {
         }
         let is_visit = matches!(op.action, Action::Visit { .. });
         let span = is_visit.then(|| stream.span(Activity::Unit, || cursor.schedule.describe(&self.plan, op)));
-        let output = work(op)?;
+        let output = match &self.visit_timer {
+            Some(timer) if is_visit => timer.time(stream, || work(op))?,
+            _ => work(op)?,
+        };
         drop(span);
         for &region in op.releases.iter().filter(|_| self.perturbation.poison) {
             ops::fill(stream, self.view(region)?.reinterpret(DType::F32)?, f32::from_bits(u32::MAX))?;
@@ -205,7 +214,7 @@ impl Executor {
         let (stream, sums) = (self.stream(op.lane), self.plan.totals);
         match op.action {
             Action::Updated(_) | Action::Visit { .. } | Action::Tally => Ok(()),
-            Action::Begin => stream.write(self.view(sums.slice(0..totals::TOKENS))?, &[0i64; totals::TOKENS]),
+            Action::Begin => stream.write(self.view(sums)?, &vec![0i64; sums.len]),
             Action::Seal { bucket, grad } => {
                 self.ledger.borrow_mut().seal(&self.plan, bucket, stream, self.view(grad)?)
             }
@@ -218,7 +227,7 @@ impl Executor {
                 let slices = self.view(from)?.reshape(from.len / to.len, to.len)?;
                 ops::sum_slices(stream, slices, self.view(to)?, write, inner)
             }
-            Action::Norm(grad) => ops::add_squares(stream, self.view(grad)?, self.view(sums.slice(totals::NORM))?),
+            Action::Norm { grad, squares } => ops::add_squares(stream, self.view(grad)?, self.view(squares)?),
         }
     }
 
@@ -239,7 +248,7 @@ impl Executor {
         self.run(cursor, |op| {
             let touched = &self.ledger.borrow().touched;
             let tally: Vec<_> = [tokens].into_iter().chain(touched.iter().map(|&flag| i64::from(flag))).collect();
-            self.stream(op.lane).write(self.view(sums.slice(totals::TOKENS..sums.len))?, &tally)
+            self.stream(op.lane).write(self.view(sums.slice(totals::TOKENS..totals::TOKENS + tally.len()))?, &tally)
         })?;
         while cursor.next < cursor.schedule.ops.len() {
             self.run(cursor, |op| self.perform(op))?;

@@ -1,14 +1,17 @@
 //! The engine: it allocates the plan, and runs schedules on a device.
 
+mod diagnosis;
 mod executor;
 mod fp8;
 mod loss_scale;
 mod main_grad;
 mod perturbation;
+mod report;
 mod step;
 mod streaming;
 mod unit;
 mod update;
+mod visit_timer;
 mod weights;
 
 use std::collections::HashMap;
@@ -23,10 +26,10 @@ pub use main_grad::MainGrad;
 pub use perturbation::Perturbation;
 #[cfg(any(test, feature = "testing"))]
 pub(crate) use perturbation::mix;
+pub use report::Report;
 pub use step::{MicroBatch, Step};
 pub use streaming::StreamedWeight;
 pub use unit::{BackwardUnit, Unit};
-pub use update::Report;
 
 use crate::checkpoint::Saver;
 use crate::optimizer::{check_non_negative, check_state_names};

@@ -51,14 +51,77 @@ impl<'a> Step<'a> {
     ///
     /// `tokens` is how many this rank's micro-batches counted in their loss. It waits for the gradients, but not for
     /// the update, which overlaps the next step. After an evaluation it only sums the loss.
-    pub fn finish(mut self, tokens: u64) -> Result<Report> {
+    ///
+    /// After more skipped steps in a row than [`Options::max_skipped_steps`](crate::Options::max_skipped_steps), every
+    /// rank gets an [`ErrorKind::NonFinite`] error with the cause. That step counts, and the engine can still save, or
+    /// load an earlier checkpoint.
+    pub fn finish(self, tokens: u64) -> Result<Report> {
+        self.finish_unless(tokens, |_, _| Ok(false))
+    }
+
+    /// As [`finish`](Self::finish), but the update is made only if `accept`, having seen the loss and the norms,
+    /// returns true on every rank. A declined step counts as a skipped one. If one rank calls this, all must.
+    ///
+    /// ```
+    /// # use {flatshard_collectives::*, flatshard_fsdp::*, flatshard_kernels::*};
+    /// # let (mut spec, device) = (ModelSpec::new(), Device::cpu());
+    /// # let layer = spec.unit("layer");
+    /// # let weight = spec.param(layer, "weight", [1, 2], Init::constant(1.0));
+    /// # let mut fsdp = Fsdp::builder(spec).optimizer(Sgd::new(1.0)).build(&World::alone(), &device)?;
+    /// let spike = device.tensor(&[300.0f32, 400.0], 1, 2)?;
+    /// let mut step = fsdp.step(1)?;
+    /// step.micro_batch()?.backward(layer, |unit| unit.main_grad(weight)?.accumulate(spike.view()))?;
+    /// let report = step.finish_if(1, |report| report.grad_norm() < 10.0)?;
+    /// assert!(report.skipped() && report.grad_norm() == 500.0);
+    /// assert_eq!(fsdp.read_param(weight)?, [1.0, 1.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    pub fn finish_if(self, tokens: u64, accept: impl FnOnce(&Report) -> bool) -> Result<Report> {
+        self.finish_unless(tokens, |fsdp, report| {
+            let vote = [u8::from(accept(report))];
+            let votes = fsdp.world().exchange("the decision on an update", &vote)?;
+            Ok(votes.iter().any(|vote| vote[..] != [1]))
+        })
+    }
+
+    /// Ends the step as if it had not been taken: the weights, the step count and the loss scale stay as they were.
+    /// The report shows whether the model still computes finite numbers, such as before a save.
+    pub fn discard(mut self, tokens: u64) -> Result<Report> {
+        let (mut report, _) = self.reduce(tokens)?;
+        report.skipped = self.cursor.schedule.pass == Pass::Training;
+        Ok(report)
+    }
+
+    fn finish_unless(mut self, tokens: u64, declines: impl FnOnce(&Fsdp, &Report) -> Result<bool>) -> Result<Report> {
+        let (mut report, sums) = self.reduce(tokens)?;
+        if self.cursor.schedule.pass == Pass::Evaluation {
+            return Ok(report);
+        }
+        self.fsdp.guarded(|fsdp| {
+            report.skipped |= declines(fsdp, &report)?;
+            fsdp.conclude(&report, &sums)
+        })?;
+
+        let skipped = self.fsdp.loss_scale.skipped_in_a_row;
+        if skipped <= self.fsdp.plan().options.max_skipped_steps {
+            return Ok(report);
+        }
+        let cause = self.fsdp.guarded(|fsdp| fsdp.diagnose(&report))?;
+        let step = self.fsdp.steps;
+        let message =
+            format!("{skipped} steps in a row, up to step {step}, had a gradient that is not finite: {cause}");
+        Err(Error::new(ErrorKind::NonFinite, message))
+    }
+
+    /// Runs the rest of the schedule, and returns what it found and the totals behind that.
+    fn reduce(&mut self, tokens: u64) -> Result<(Report, Vec<i64>)> {
         self.finished = true;
         let cursor = &mut self.cursor;
         self.fsdp.guarded(|fsdp| {
             ensure!(tokens < 1 << 39, "{tokens} tokens pass the limit of 2^39 for one rank and step");
             skip_to(&fsdp.executor, cursor, (usize::MAX, 0))?;
-            let totals = fsdp.executor.finish(cursor, tokens as i64)?;
-            fsdp.conclude(cursor.schedule.pass, &totals)
+            let sums = fsdp.executor.finish(cursor, tokens as i64)?;
+            Ok((Report::new(fsdp.spec(), cursor.schedule.pass, &sums, fsdp.loss_scale.scale), sums))
         })
     }
 }

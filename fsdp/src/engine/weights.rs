@@ -13,7 +13,7 @@ use crate::spec::{Fill, ParamSpec};
 use crate::{Lane, ParamId};
 
 /// The most elements that pass through the host at once.
-const CHUNK: usize = 1 << 22;
+pub(super) const CHUNK: usize = 1 << 22;
 
 impl Fsdp {
     /// Replaces all weights. `source` gets a parameter's name and a range of its elements, counted row by row, and fills
@@ -162,7 +162,7 @@ impl Fsdp {
         Ok(whole)
     }
 
-    fn read_floats(&self, region: Region) -> Result<Vec<f32>> {
+    pub(super) fn read_floats(&self, region: Region) -> Result<Vec<f32>> {
         let (stream, view) = (self.executor.stream(Lane::Update), self.executor.view(region)?);
         Ok(match region.dtype {
             DType::BF16 => stream.read(view)?.into_iter().map(bf16::to_f32).collect(),

@@ -4,12 +4,13 @@ mod arena;
 mod placement;
 mod pool;
 mod region;
+pub(crate) mod totals;
 
 use std::ops::Range;
 
 use arena::Arena;
 pub use arena::MemoryKind;
-use flatshard_kernels::ops::{ExactSum, FP8_MULTIPLE};
+use flatshard_kernels::ops::FP8_MULTIPLE;
 use flatshard_kernels::{DType, Result, ensure};
 pub(crate) use placement::{Cuts, Path};
 pub(crate) use pool::{Route, Stop, Use};
@@ -31,16 +32,6 @@ pub(crate) const SCALE_STRIDE: usize = FP8_MULTIPLE / size_of::<f32>();
 pub(crate) enum Pass {
     Training,
     Evaluation,
-}
-
-/// The integers that one all-reduce sums at the end of a step.
-pub(crate) mod totals {
-    use super::{ExactSum, Range};
-
-    pub(crate) const NORM: Range<usize> = 0..ExactSum::LEN;
-    pub(crate) const LOSS: Range<usize> = NORM.end..NORM.end + ExactSum::LEN;
-    /// The token count. After it comes a flag for each parameter that got a gradient.
-    pub(crate) const TOKENS: usize = LOSS.end;
 }
 
 /// The memory and traffic of each rank, for a model that need not fit on this machine.
@@ -169,7 +160,7 @@ impl Plan {
             pool: arena.take(MemoryKind::Buckets, DType::U8, pool),
             send: arena.take(MemoryKind::Buckets, wire, send),
             receive: arena.take(MemoryKind::Buckets, wire, receive),
-            totals: arena.take(MemoryKind::Scratch, DType::I64, totals::TOKENS + 1 + spec.params.len()),
+            totals: arena.take(MemoryKind::Scratch, DType::I64, totals::len(&spec)),
             scales: arena.take(MemoryKind::ComputeWeights, DType::F32, layout.scales * SCALE_STRIDE),
             candidate_scales: arena.take(MemoryKind::Scratch, DType::F32, ranks * layout.scales * SCALE_STRIDE),
             unfused: arena.take(MemoryKind::Scratch, DType::U8, unfused),

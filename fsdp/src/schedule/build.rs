@@ -5,7 +5,7 @@ use flatshard_kernels::Write;
 use super::{Action, Collective, Kind, Lane, Op};
 use crate::Wire;
 use crate::mesh::{Axis, Cut, Placement};
-use crate::plan::{Held, Pass, Path, Plan, Region, Stop, Use};
+use crate::plan::{Held, Pass, Path, Plan, Region, Stop, Use, totals};
 
 pub(super) fn operations(plan: &Plan, pass: Pass, rounds: usize) -> Vec<Op> {
     let route = plan.route(pass);
@@ -168,7 +168,8 @@ impl Builder<'_> {
             self.communicate(Lane::Reduce, Some(if state == Cut::Owned { scatter } else { everywhere }));
             summed = summed.max(state);
         }
-        self.push(Lane::Reduce, Action::Norm(grad.at(&plan.range(bucket, Cut::Owned))));
+        let squares = plan.totals.slice(totals::squares(&plan.spec, plan.layout.buckets[bucket].unit));
+        self.push(Lane::Reduce, Action::Norm { grad: grad.at(&plan.range(bucket, Cut::Owned)), squares });
         if state < summed {
             self.communicate(
                 Lane::Reduce,

@@ -121,8 +121,11 @@ pub(crate) enum Action {
         write: Write,
         inner: usize,
     },
-    /// Adds squares to the totals.
-    Norm(Region),
+    /// Adds the squares of `grad` to its unit's sum among the totals.
+    Norm {
+        grad: Region,
+        squares: Region,
+    },
     /// Writes the token count and the touched flags into the totals.
     Tally,
 }
@@ -190,9 +193,9 @@ impl Schedule {
             Action::Seal { grad, .. } => (vec![], vec![grad], false),
             Action::Collective(call) | Action::Refresh(call) => (vec![call.send], vec![call.receive], true),
             Action::Convert { from, to, .. } | Action::SumSlices { from, to, .. } => (vec![from], vec![to], false),
-            Action::Norm(grad) => (vec![grad], vec![plan.totals.slice(totals::NORM)], false),
+            Action::Norm { grad, squares } => (vec![grad], vec![squares], false),
             // The caller may add to the loss between visits too.
-            Action::Tally => (vec![], vec![plan.totals.slice(totals::LOSS.start..plan.totals.len)], false),
+            Action::Tally => (vec![], vec![plan.totals.slice(0..totals::touched(&plan.spec).end)], false),
         };
         let bytes = |regions: Vec<Region>| regions.into_iter().map(Region::bytes).collect();
         // A release counts as a write, since it may poison.
@@ -231,7 +234,7 @@ impl Schedule {
             }
             Action::Convert { .. } => "a gradient's rounding or addition".into(),
             Action::SumSlices { .. } => "the sum of a gradient's slices".into(),
-            Action::Norm(_) => "a gradient's norm".into(),
+            Action::Norm { .. } => "a gradient's norm".into(),
             Action::Tally => "the end of the step".into(),
         }
     }

@@ -7,7 +7,7 @@ use flatshard_kernels::{Device, ErrorKind, Result, ensure};
 
 use super::reference::{Outcome, Reference};
 use super::{check_schedule, workload};
-use crate::{Fsdp, ModelSpec, Options, Perturbation, Report};
+use crate::{Fsdp, ModelSpec, Options, ParamSpec, Perturbation, Report};
 
 /// A model, a mesh, options and delays, which [`run`](Self::run) tests against an unsharded reference.
 ///
@@ -23,6 +23,8 @@ pub struct Case {
     pub(super) ragged: bool,
     /// Whether each pass trains or evaluates.
     pub(super) passes: Vec<bool>,
+    /// Whether the last rank declines the first step's update.
+    pub(super) declines: bool,
     /// Rank r takes entry r, wrapping around.
     pub(super) perturbations: Vec<Perturbation>,
     pub(super) seed: u64,
@@ -34,7 +36,17 @@ impl Case {
         let (mut spec, options) = (spec.clone(), options.clone());
         spec.activations.clear();
         let perturbations = vec![Perturbation::new(0).poison(true)];
-        Self { spec, options, ranks, micro_batches: 2, ragged: false, passes: vec![true; 2], perturbations, seed: 0 }
+        Self {
+            spec,
+            options,
+            ranks,
+            micro_batches: 2,
+            ragged: false,
+            passes: vec![true; 2],
+            declines: false,
+            perturbations,
+            seed: 0,
+        }
     }
 
     /// The micro-batches of each rank in a step.
@@ -50,6 +62,11 @@ impl Case {
     /// Puts an evaluation between the steps.
     pub fn evaluates(self, evaluates: bool) -> Self {
         Self { passes: if evaluates { vec![true, false, true] } else { vec![true; 2] }, ..self }
+    }
+
+    /// Lets one rank decline the first step's update, which must then happen on none.
+    pub fn declines(self, declines: bool) -> Self {
+        Self { declines, ..self }
     }
 
     /// Rank r takes entry r, wrapping around.
@@ -76,6 +93,10 @@ impl Case {
         errors.min_by_key(|error| error.kind() == ErrorKind::Peer).map_or(Ok(()), Err)
     }
 
+    pub(super) fn is_declined(&self, pass: usize) -> bool {
+        self.declines && pass == 0
+    }
+
     fn run_rank(&self, world: &World, device: &Device, reference: &Reference) -> Result<()> {
         let (before, rank) = (device.memory(), world.rank());
         let (mut fsdp, buffers, plan) = self.build(world, device)?;
@@ -87,7 +108,11 @@ impl Case {
             fsdp.set_learning_rate(pass as f64);
             let mut step = if training { fsdp.step(batches.len())? } else { fsdp.evaluate(batches.len())? };
             batches.iter().try_for_each(|batch| buffers.micro_batch(&mut step.micro_batch()?, batch, &self.spec))?;
-            reports.push(step.finish(batches.iter().map(|batch| batch.counted_tokens).sum())?);
+            let tokens = batches.iter().map(|batch| batch.counted_tokens).sum();
+            reports.push(match self.is_declined(pass) {
+                true => step.finish_if(tokens, |_| rank + 1 < self.ranks)?,
+                false => step.finish(tokens)?,
+            });
         }
 
         let (after, planned) = (device.memory(), plan.peak_memory_bytes());
@@ -119,6 +144,8 @@ impl Case {
         ensure!(report.grad_norm().is_finite(), "a gradient is not finite");
         for (param, want) in self.spec.params().zip(&want.grads) {
             let what = format!("main_grad of {}", param.name);
+            // The optimizer is what records a gradient.
+            let want = if self.is_declined(pass) { &vec![0.0; want.len()] } else { want };
             compare(&what, &fsdp.read_state(param.id(), &format!("grad_{pass}"))?, want)?;
         }
         let untouched = self.spec.params().filter(|param| !param.frozen && !want.touched[param.index]);
@@ -130,11 +157,17 @@ impl Case {
         };
         let (got, untouched) = (named(report.untouched()), named(&untouched));
         ensure!(got == untouched, "the untouched parameters are {got:?}, not {untouched:?}");
-        // The squares are summed in fp32 within a block, so this alone is not exact.
-        let norm =
-            want.grads.iter().flatten().map(|grad| grad * grad).sum::<f64>().sqrt() / tokens / report.loss_scale();
-        ensure!((report.grad_norm() - norm).abs() <= 1e-6 * norm, "the norm is {}, not {norm}", report.grad_norm());
-        Ok(())
+        let check_norm = |what: &str, got: f64, counts: &dyn Fn(&ParamSpec) -> bool| {
+            let grads = self.spec.params().filter(|param| counts(param)).flat_map(|param| &want.grads[param.index]);
+            let norm = grads.map(|grad| grad * grad).sum::<f64>().sqrt() / tokens / report.loss_scale();
+            // The squares are summed in fp32 within a block, so this alone is not exact.
+            ensure!((got - norm).abs() <= 1e-6 * norm, "the norm of {what} is {got}, not {norm}");
+            Ok(())
+        };
+        for (unit, norm) in report.unit_grad_norms() {
+            check_norm(unit, *norm, &|param| self.spec.units[param.unit.0].name == *unit)?;
+        }
+        check_norm("the gradient", report.grad_norm(), &|_| true)
     }
 }
 
@@ -151,6 +184,9 @@ impl fmt::Debug for Case {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { spec, ranks, micro_batches, ragged, passes, seed, .. } = self;
         writeln!(f, "{ranks} ranks, {micro_batches} micro-batches, ragged {ragged}, training {passes:?}, seed {seed}")?;
+        if self.declines {
+            writeln!(f, "the first update is declined")?;
+        }
         let defaults = Options::new().settings();
         let changed = self.options.settings().into_iter().filter(|setting| !defaults.contains(setting));
         changed.chain(spec.settings()).try_for_each(|(name, value)| writeln!(f, "{name}: {value}"))?;

@@ -37,8 +37,10 @@ impl Reference {
                 }
             }
             // The cases' optimizer: it changes every weight, and keeps it a small integer.
-            let updated = weights.iter_mut().zip(&outcome.touched).filter(|(_, touched)| **touched);
-            updated.flat_map(|(weights, _)| weights).for_each(|weight| *weight *= -2.0);
+            if !case.is_declined(pass) {
+                let updated = weights.iter_mut().zip(&outcome.touched).filter(|(_, touched)| **touched);
+                updated.flat_map(|(weights, _)| weights).for_each(|weight| *weight *= -2.0);
+            }
             passes.push(outcome);
         }
         Self { passes, weights }

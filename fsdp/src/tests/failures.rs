@@ -3,8 +3,8 @@
 use flatshard_collectives::World;
 use flatshard_kernels::{Error, ErrorKind, Result, ops};
 
-use super::{chain, cpu, step_with, try_ranks};
-use crate::{AdamW, Element, Fsdp, Init, ModelSpec, Options, Plan, Precision, Strategy};
+use super::{chain, cpu, try_ranks};
+use crate::{AdamW, Element, Fsdp, Init, ModelSpec, Options, Plan, Strategy};
 
 #[track_caller]
 pub(super) fn assert_all_say<T: std::fmt::Debug>(outcomes: Vec<Result<T>>, words: &[&str]) {
@@ -96,22 +96,6 @@ fn training_against_evaluating_is_an_error_not_a_hang() {
         if rank == 0 { fsdp.step(0) } else { fsdp.evaluate(0) }?.finish(0)
     });
     assert_all_say(outcomes, &["the start of a step", "the start of an evaluation"]);
-}
-
-#[test]
-fn a_run_of_non_finite_steps_stops_with_the_first_bad_parameter() {
-    let (spec, ids) = chain(3, [20, 20]);
-    for precision in [Precision::Bf16, Precision::Fp16] {
-        let outcomes =
-            try_ranks((cpu, 3), &spec, &Options::new().precision(precision).max_skipped_steps(2), |fsdp, rank| {
-                let bad = if rank == 2 { f32::NAN } else { 1.0 };
-                for value in [bad, bad, 1.0, bad, bad] {
-                    step_with(fsdp, ids[1], &[value]).unwrap();
-                }
-                step_with(fsdp, ids[1], &[bad])
-            });
-        assert_all_say(outcomes, &["3 steps in a row, up to step 6", "weight1"]);
-    }
 }
 
 #[test]

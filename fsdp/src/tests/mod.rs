@@ -7,6 +7,7 @@ mod fp8;
 mod gradients;
 mod ids;
 mod memory;
+mod non_finite;
 mod order;
 mod own_kernels;
 mod streams;
