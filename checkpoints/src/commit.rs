@@ -1,18 +1,22 @@
 //! The commit protocol: ranks write into a temporary folder, and one rename makes it a checkpoint.
 
 use std::collections::BTreeMap;
-use std::hash::{BuildHasher, RandomState};
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, Instant};
 
+use serde::{Deserialize, Serialize};
+
+use crate::abandon;
 use crate::disk::{Disk, taken};
 use crate::error::{Error, ErrorKind, IoContext, Result};
 use crate::folder::{self, PARTIAL, REPLACED, step_name};
+use crate::lineage::{Lineage, random_id};
 use crate::lock::Lock;
-use crate::manifest::{Attachment, MANIFEST, Manifest, check_file_name, crc32};
+use crate::manifest::{Attachment, Label, MANIFEST, Manifest, check_file_name, crc32};
 use crate::ranks::{Ranks, on_first, settle};
-use crate::read::{Checkpoint, open_sized};
+use crate::read::open_sized;
+use crate::retention::Retention;
 use crate::shard::{self, Piece, Share, is_shard_name, shard_name};
 use crate::tidy;
 
@@ -21,7 +25,7 @@ const CHUNK_BYTES: usize = 1 << 20;
 const VISIBILITY: Duration = Duration::from_secs(3);
 
 /// What one rank puts into a checkpoint.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Contents<'a> {
     /// The step, which names the checkpoint.
     pub step: u64,
@@ -29,8 +33,12 @@ pub struct Contents<'a> {
     pub pieces: &'a [Piece<'a>],
     /// Whole files to attach, by name. Only rank 0's are saved.
     pub files: &'a [(&'a str, &'a [u8])],
-    /// How many of the run's checkpoints up to this one remain afterwards; all, if `None`.
-    pub keep_last: Option<NonZeroUsize>,
+    /// The step of the checkpoint that the job last saved or loaded.
+    pub parent: Option<u64>,
+    /// What decides whether this checkpoint stays.
+    pub label: Label,
+    /// Which of the line's checkpoints remain afterwards; all, if `None`.
+    pub retention: Option<Retention>,
 }
 
 /// A committed checkpoint.
@@ -42,13 +50,21 @@ pub struct Saved {
     pub bytes: u64,
 }
 
+/// The line that a writer saves, and what it found in the folder.
+#[derive(Clone, Serialize, Deserialize)]
+struct Claim {
+    line: Lineage,
+    /// The checkpoints that were there. Any other that is not the writer's own comes from a second job.
+    found: Vec<(String, u64)>,
+}
+
 /// One rank's hold on a run's folder. All ranks call the methods that take `ranks`, in the same order, and get
 /// the same result.
 pub struct Writer {
     folder: PathBuf,
     disk: Disk,
     chunk_bytes: usize,
-    run: Option<String>,
+    claim: Option<Claim>,
     warnings: Vec<String>,
     /// Rank 0 holds it for all.
     _lock: Option<Lock>,
@@ -73,7 +89,7 @@ impl Writer {
             lock = Some(Lock::take(&folder, &mut warnings)?);
             tidy::recover(&disk, &folder, &mut warnings)
         })?;
-        let mut writer = Self { folder, disk, chunk_bytes: CHUNK_BYTES, run: None, warnings, _lock: lock };
+        let mut writer = Self { folder, disk, chunk_bytes: CHUNK_BYTES, claim: None, warnings, _lock: lock };
         writer.in_temporary_folder(ranks, |writer, probe| writer.check_shared(ranks, probe))?;
         Ok(writer)
     }
@@ -90,43 +106,69 @@ impl Writer {
         std::mem::take(&mut self.warnings)
     }
 
-    /// Decides which run the saves belong to, and returns its id: a new run in a folder without checkpoints, or else
-    /// the first of `continues` that has a checkpoint here. Any other folder is refused.
-    pub fn claim(&mut self, ranks: &dyn Ranks, continues: &[String]) -> Result<String> {
-        self.run = None;
-        let run = on_first(ranks, "the check of the checkpoint folder", || {
-            let steps = folder::steps(&self.folder)?;
-            let Some((newest, _)) = steps.last_key_value() else { return Ok(random_id()) };
-            let mut runs = steps.values().rev().filter_map(|path| Some(Checkpoint::open_step(path).ok()?.run().into()));
-            runs.find(|run| continues.contains(run)).ok_or_else(|| {
-                let folder = self.folder.display();
+    /// Says that the saves to come go on with rank 0's `line`. A folder that holds another run is refused.
+    pub fn claim(&mut self, ranks: &dyn Ranks, line: &Lineage) -> Result<()> {
+        self.claim = None;
+        let claim = on_first(ranks, "the check of the checkpoint folder", || {
+            let entries = folder::entries(&self.folder)?;
+            let lineages = || entries.iter().filter_map(|entry| entry.lineage.as_ref());
+            if let Some(newest) = entries.last().filter(|_| lineages().all(|found| found.run() != line.run())) {
                 let message = format!(
-                    "{folder} holds checkpoints of another run, up to step {newest}; load from it to go on with that \
-                     run, or save to another folder"
+                    "{} holds checkpoints of another run, up to step {}; load from it to go on with that run, or \
+                     save to another folder",
+                    self.folder.display(),
+                    newest.step
                 );
-                Error::new(ErrorKind::Occupied, message)
-            })
+                return Err(Error::new(ErrorKind::Occupied, message));
+            }
+            let mut line = line.clone();
+            lineages().for_each(|found| line.follow(found));
+            Ok(Claim { line, found: lineages().map(|found| (found.latest().id.clone(), found.step())).collect() })
         })?;
-        Ok(self.run.insert(run).clone())
+        self.claim = Some(claim);
+        Ok(())
     }
 
-    /// Writes and commits a checkpoint. A failure leaves the earlier ones as they were, that of the same step too.
+    /// Writes and commits a checkpoint, of a new run if there was no [`claim`](Self::claim). Those of other lines are
+    /// then set aside. A failure leaves the earlier ones as they were, that of the same step too.
     pub fn save(&mut self, ranks: &dyn Ranks, contents: &Contents<'_>) -> Result<Saved> {
-        let run = self.run.clone().map_or_else(|| self.claim(ranks, &[]), Ok)?;
+        let Some(claim) = self.claim.clone() else {
+            self.claim(ranks, &Lineage::new_run())?;
+            return self.save(ranks, contents);
+        };
         let step = contents.step;
+        let line = claim.line.at(step);
         let bytes = self.in_temporary_folder(ranks, |writer, partial| {
             let written = writer.write_share(ranks.rank(), partial, contents);
             let shares = settle(ranks, &format!("the writing of step {step}"), written)?;
             on_first(ranks, &format!("the commit of step {step}"), || {
-                let bytes = writer.write_manifest(partial, &run, contents, &shares)?;
-                writer.commit(partial, &run, step).map(|()| bytes)
+                let bytes = writer.write_manifest(partial, &line, contents, &shares)?;
+                writer.check_sole_writer(&claim)?;
+                writer.commit(partial, &line).map(|()| bytes)
             })
         })?;
-        if let (0, Some(keep)) = (ranks.rank(), contents.keep_last) {
-            let removed = tidy::keep_last(&self.disk, &self.folder, &run, step, keep.get());
+        if let (0, Some(retention)) = (ranks.rank(), &contents.retention) {
+            let removed = retention.apply(&self.disk, &self.folder, &line);
             self.warn(removed);
         }
         Ok(Saved { path: self.folder.join(step_name(step)), bytes })
+    }
+
+    /// The lock may not reach across nodes, so the first job to commit keeps the folder.
+    fn check_sole_writer(&self, claim: &Claim) -> Result<()> {
+        for lineage in folder::entries(&self.folder)?.into_iter().filter_map(|entry| entry.lineage) {
+            let start = &lineage.latest().id;
+            let was_there = claim.found.iter().any(|(id, step)| id == start && *step == lineage.step());
+            if !was_there && !claim.line.at(u64::MAX).includes(&lineage) {
+                let message = format!(
+                    "another job has saved step {} to {} since this one began; stop one of them, or save elsewhere",
+                    lineage.step(),
+                    self.folder.display()
+                );
+                return Err(Error::new(ErrorKind::Occupied, message));
+            }
+        }
+        Ok(())
     }
 
     fn warn(&mut self, outcome: Result<()>) {
@@ -185,10 +227,19 @@ impl Writer {
     }
 
     /// Completes the temporary folder, and returns the size of its files.
-    fn write_manifest(&self, partial: &Path, run: &str, own: &Contents<'_>, shares: &[(u64, String)]) -> Result<u64> {
+    fn write_manifest(
+        &self,
+        partial: &Path,
+        line: &Lineage,
+        own: &Contents<'_>,
+        shares: &[(u64, String)],
+    ) -> Result<u64> {
         let mut manifest = Manifest {
             step: own.step,
-            run: run.into(),
+            run: line.run().into(),
+            starts: line.starts().cloned().collect(),
+            parent: own.parent,
+            label: own.label.clone(),
             writer: concat!("flatshard ", env!("CARGO_PKG_VERSION")).into(),
             chunk_bytes: self.chunk_bytes as u64,
             files: BTreeMap::new(),
@@ -229,42 +280,42 @@ impl Writer {
     }
 
     /// Gives the complete folder its name. No rename replaces a folder, so one of that name first steps aside.
-    fn commit(&mut self, partial: &Path, run: &str, step: u64) -> Result<()> {
-        let path = self.folder.join(step_name(step));
-        let replaced = self.folder.join(format!("{REPLACED}{}", step_name(step)));
+    fn commit(&mut self, partial: &Path, line: &Lineage) -> Result<()> {
+        let path = self.folder.join(step_name(line.step()));
+        let replaced = self.folder.join(format!("{REPLACED}{}", step_name(line.step())));
         if taken(&replaced) && taken(&path) {
             // Left by an earlier save of this step, which could not sync or tidy up.
             self.disk.sync_folder(&self.folder)?;
-            tidy::remove_replaced(&self.disk, &replaced, &path)?;
+            tidy::clear_replaced(&self.disk, &self.folder, &replaced, &path)?;
         }
         if taken(&path) {
-            let ours = || Checkpoint::open_step(&path).is_ok_and(|old| old.run() == run);
-            if path.is_dir() && !path.is_symlink() && (!folder::is_checkpoint(&path) || ours()) {
+            if path.is_dir() && !path.is_symlink() {
                 self.disk.rename(&path, &replaced)?;
             } else {
                 let spare = tidy::spare_name(&path);
                 self.disk.rename(&path, &spare)?;
-                let (path, spare) = (path.display(), spare.display());
-                self.warnings.push(format!("{path} was no readable checkpoint of this run, and is now {spare}"));
+                self.warnings.push(format!("{} was in the way, and is now {}", path.display(), spare.display()));
             }
             self.disk.sync_folder(&self.folder)?;
         }
         self.disk.rename(partial, &path)?;
         self.disk.sync_folder(&self.folder)?;
-        if taken(&replaced) {
-            let removed = tidy::remove_replaced(&self.disk, &replaced, &path);
-            self.warn(removed);
-        }
+        let cleared = self.clear_other_lines(line, &replaced, &path);
+        self.warn(cleared);
         Ok(())
+    }
+
+    fn clear_other_lines(&self, line: &Lineage, replaced: &Path, committed: &Path) -> Result<()> {
+        let mut others = abandon::others(&self.folder, line)?;
+        if taken(replaced) && tidy::is_abandoned(replaced, committed) {
+            others.push(replaced.to_owned());
+        } else if taken(replaced) {
+            tidy::clear_replaced(&self.disk, &self.folder, replaced, committed)?;
+        }
+        abandon::set_aside(&self.disk, &self.folder, &others).map(drop)
     }
 }
 
 fn share_path(partial: &Path, rank: usize) -> PathBuf {
     partial.join(format!(".share-{rank:05}"))
-}
-
-/// 128 bits that no other run has. The standard library seeds its hashers from the operating system.
-fn random_id() -> String {
-    let half = || RandomState::new().hash_one((SystemTime::now(), std::process::id()));
-    format!("{:016x}{:016x}", half(), half())
 }

@@ -5,7 +5,9 @@ use std::path::{Path, PathBuf};
 
 use crate::disk::{names, taken};
 use crate::error::{Error, ErrorKind, Result};
-use crate::manifest::MANIFEST;
+use crate::lineage::Lineage;
+use crate::lock::LOCK;
+use crate::manifest::{MANIFEST, Manifest};
 use crate::shard::is_shard_name;
 
 /// What the name of a folder that is being written starts with.
@@ -47,18 +49,56 @@ pub(crate) fn steps(folder: &Path) -> Result<BTreeMap<u64, PathBuf>> {
     Ok(steps)
 }
 
-/// The checkpoints at `path`, oldest first: all in a run's folder, or the one that it names. Damaged ones count.
+/// A committed checkpoint in a run's folder.
+pub(crate) struct Entry {
+    pub step: u64,
+    pub path: PathBuf,
+    /// `None` if its manifest is damaged.
+    pub lineage: Option<Lineage>,
+}
+
+/// The committed checkpoints of all lines in a run's folder, oldest first.
+pub(crate) fn entries(folder: &Path) -> Result<Vec<Entry>> {
+    let entry = |(step, path): (u64, PathBuf)| {
+        let lineage = Manifest::read(&path.join(MANIFEST)).ok().map(|(manifest, _)| manifest.lineage());
+        Entry { step, path, lineage }
+    };
+    Ok(steps(folder)?.into_iter().map(entry).collect())
+}
+
+/// Leaves out the checkpoints that are not on the way to the last one of the latest start. A writer sets those aside,
+/// but a crash can stop it, and a copy that is only ever added to keeps them.
+fn live(mut entries: Vec<Entry>) -> Vec<Entry> {
+    let lineages = || entries.iter().filter_map(|entry| entry.lineage.as_ref());
+    let run = lineages().next_back().map(Lineage::run);
+    let of_run = lineages().filter(|lineage| Some(lineage.run()) == run);
+    if let Some(tip) = of_run.max_by_key(|lineage| (lineage.latest().time, lineage.step())).cloned() {
+        entries.retain(|entry| entry.lineage.as_ref().is_none_or(|own| own.run() != tip.run() || tip.includes(own)));
+    }
+    entries
+}
+
+/// Whether a writer has used this folder, or it is a checkpoint.
+pub fn is_run_folder(folder: &Path) -> bool {
+    taken(&folder.join(LOCK)) || (taken(&folder.join(MANIFEST)) && has_shards(folder).unwrap_or(false))
+}
+
+/// The checkpoints at `path`, oldest first: the live line of a run's folder, or the one that it names. Damaged ones
+/// count.
 pub fn list(path: impl AsRef<Path>) -> Result<Vec<PathBuf>> {
     let path = path.as_ref();
     if path.is_file() {
         let path = path.display();
         return Err(Error::invalid(format_args!("{path} is a file; name the folder of a run or of one of its steps")));
     }
-    let steps = match steps(path) {
+    let entries = match entries(path) {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
-        steps => steps?,
+        entries => entries?,
     };
-    Ok(if steps.is_empty() && is_checkpoint(path) { vec![path.to_owned()] } else { steps.into_values().collect() })
+    if entries.is_empty() && is_checkpoint(path) {
+        return Ok(vec![path.to_owned()]);
+    }
+    Ok(live(entries).into_iter().map(|entry| entry.path).collect())
 }
 
 /// The newest checkpoint at `path`, which is a run's folder or one step's.

@@ -9,6 +9,7 @@
 #[cfg(target_endian = "big")]
 compile_error!("checkpoints are little-endian, and tensors are copied to and from them as they lie in memory");
 
+mod abandon;
 mod commit;
 pub mod disk;
 mod dtype;
@@ -17,22 +18,28 @@ mod folder;
 mod header;
 pub mod hf;
 mod json;
+mod lineage;
 mod lock;
 mod manifest;
 mod ranks;
 mod read;
 mod region;
+mod retention;
 mod shard;
 mod tidy;
 
+pub use abandon::{abandon_others, abandoned};
 pub use commit::{Contents, Saved, Writer};
 pub use dtype::DType;
 pub use error::{Error, ErrorKind, Result};
-pub use folder::{find, list};
-pub use manifest::{VERSION, check_file_name};
+pub use folder::{find, is_run_folder, list};
+pub use lineage::{Lineage, Start};
+pub use lock::check_unlocked;
+pub use manifest::{Label, VERSION, Validation, check_file_name};
 pub use ranks::{Alone, Ranks, on_first, settle, together};
 pub use read::{Checkpoint, Tensor};
 pub use region::Region;
+pub use retention::Retention;
 pub use shard::Piece;
 
 /// What the names of main weights start with; the parameter's name follows.

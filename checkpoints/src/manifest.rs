@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::dtype::{DType, elements};
 use crate::error::{Error, ErrorKind, IoContext, Result};
+use crate::lineage::{Lineage, Start};
 use crate::region::Region;
 
 /// The version of the format that is written, and the newest that is read.
@@ -37,11 +38,37 @@ struct FirstLine {
 pub(crate) struct Manifest {
     pub step: u64,
     pub run: String,
+    #[serde(default)]
+    pub starts: Vec<Start>,
+    #[serde(default)]
+    pub parent: Option<u64>,
+    #[serde(default)]
+    pub label: Label,
     pub writer: String,
     pub chunk_bytes: u64,
     pub files: BTreeMap<String, Attachment>,
     pub shards: BTreeMap<String, Shard>,
     pub tensors: BTreeMap<String, TensorEntry>,
+}
+
+/// What a checkpoint says of itself, for those who decide whether it stays.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Label {
+    /// Nobody asked for this step: it is a safeguard, and goes once there are newer checkpoints.
+    #[serde(default)]
+    pub temporary: bool,
+    /// How good its weights are.
+    #[serde(default)]
+    pub validation: Option<Validation>,
+}
+
+/// The result of an evaluation.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Validation {
+    /// Finite; less is better.
+    pub loss: f64,
+    /// Names what it was measured on. Losses on different data are never compared.
+    pub data: String,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -166,6 +193,10 @@ impl Manifest {
         let manifest: Self = serde_json::from_slice(&body).map_err(|cause| Error::damaged(path, cause))?;
         manifest.check().map_err(|why| Error::damaged(path, why))?;
         Ok((manifest, first.crc32))
+    }
+
+    pub fn lineage(&self) -> Lineage {
+        Lineage::from_manifest(&self.run, &self.starts, self.step)
     }
 
     /// The names of the checkpoint's other files.

@@ -14,7 +14,8 @@ use crate::dtype::{DType, read_widened};
 use crate::error::{Error, ErrorKind, IoContext, Result};
 use crate::folder;
 use crate::header::Header;
-use crate::manifest::{BoxEntry, MANIFEST, Manifest, PieceEntry, TensorEntry, crc32, open_plain};
+use crate::lineage::Lineage;
+use crate::manifest::{BoxEntry, Label, MANIFEST, Manifest, PieceEntry, TensorEntry, crc32, open_plain};
 
 /// Well under the usual limit of 1,024 open files.
 const MAX_OPEN_SHARDS: usize = 256;
@@ -115,6 +116,21 @@ impl Checkpoint {
     /// The id that it shares with the other checkpoints of its run.
     pub fn run(&self) -> &str {
         &self.manifest.run
+    }
+
+    /// Its place among the run's checkpoints.
+    pub fn lineage(&self) -> Lineage {
+        self.manifest.lineage()
+    }
+
+    /// The step of the checkpoint that its job had last saved or loaded.
+    pub fn parent(&self) -> Option<u64> {
+        self.manifest.parent
+    }
+
+    /// What decides whether it stays.
+    pub fn label(&self) -> &Label {
+        &self.manifest.label
     }
 
     /// The program and version that wrote it.

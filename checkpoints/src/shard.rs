@@ -35,6 +35,14 @@ impl<'a> Piece<'a> {
     pub fn flat(name: impl Into<String>, dtype: DType, shape: &[u64], start: u64, data: &'a [u8]) -> Self {
         Self { name: name.into(), dtype, shape: shape.to_vec(), region: Region::whole(shape), start, data }
     }
+
+    /// Whether it holds fp32 elements of which one is NaN or infinite.
+    pub fn has_non_finite(&self) -> bool {
+        // Block by block, since a search that can end at any element is not vectorised.
+        let has_any =
+            |block: &[[u8; 4]]| block.iter().fold(false, |any, bytes| any | !f32::from_le_bytes(*bytes).is_finite());
+        self.dtype == DType::F32 && self.data.as_chunks().0.chunks(4096).any(has_any)
+    }
 }
 
 /// What one rank wrote: its part of the manifest.

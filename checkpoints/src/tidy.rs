@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
+use crate::abandon;
 use crate::disk::{Disk, names, taken};
 use crate::error::Result;
 use crate::folder::{self, PARTIAL, REMOVING, REPLACED, parse_step};
@@ -16,7 +17,7 @@ pub(crate) fn recover(disk: &Disk, folder: &Path, warnings: &mut Vec<String>) ->
         let path = folder.join(name);
         let outcome = match name.strip_prefix(REPLACED).map(|own| folder.join(own)) {
             _ if path.is_symlink() => continue,
-            Some(own) if taken(&own) => remove_replaced(disk, &path, &own),
+            Some(own) if taken(&own) => clear_replaced(disk, folder, &path, &own),
             Some(own) => Ok(disk.rename(&path, &own).and_then(|()| disk.sync_folder(folder))?),
             None if name.starts_with(PARTIAL) => disk.remove_temporary(&path),
             None if parse_step(name).is_some() && !folder::is_checkpoint(&path) && path.is_dir() => remove(disk, &path),
@@ -27,22 +28,8 @@ pub(crate) fn recover(disk: &Disk, folder: &Path, warnings: &mut Vec<String>) ->
     Ok(())
 }
 
-/// Removes this run's checkpoints before `step`, but for enough whole ones to make `keep` with `step` itself.
-pub(crate) fn keep_last(disk: &Disk, folder: &Path, run: &str, step: u64, keep: usize) -> Result<()> {
-    let (mut kept, mut outcome) = (1, Ok(()));
-    for (_, path) in folder::steps(folder)?.range(..step).rev().filter(|(_, path)| !path.is_symlink()) {
-        let Some(checkpoint) = Checkpoint::open_step(path).ok().filter(|found| found.run() == run) else { continue };
-        if kept >= keep {
-            outcome = outcome.and(remove(disk, path));
-        } else if checkpoint.check_sizes().is_ok() {
-            kept += 1;
-        }
-    }
-    outcome
-}
-
 /// Removes a checkpoint's own files, and its folder if nothing else is in it.
-fn remove(disk: &Disk, checkpoint: &Path) -> Result<()> {
+pub(crate) fn remove(disk: &Disk, checkpoint: &Path) -> Result<()> {
     remove_own_files(disk, checkpoint)?;
     if names(checkpoint)?.is_empty() { disk.remove_empty_folder(checkpoint) } else { Ok(()) }
 }
@@ -64,8 +51,23 @@ fn remove_own_files(disk: &Disk, checkpoint: &Path) -> Result<()> {
     disk.remove_file(&list)
 }
 
+/// Whether a folder that had to make way holds anything but an earlier save of its successor's own state.
+pub(crate) fn is_abandoned(replaced: &Path, successor: &Path) -> bool {
+    let lineage = |path| Checkpoint::open_step(path).ok().map(|checkpoint| checkpoint.lineage());
+    folder::is_checkpoint(replaced)
+        && !lineage(successor).zip(lineage(replaced)).is_some_and(|(new, old)| new.includes(&old))
+}
+
+/// Removes or sets aside what had to make way for `successor`.
+pub(crate) fn clear_replaced(disk: &Disk, folder: &Path, replaced: &Path, successor: &Path) -> Result<()> {
+    match is_abandoned(replaced, successor) {
+        true => abandon::set_aside(disk, folder, &[replaced.to_owned()]).map(drop),
+        false => remove_replaced(disk, replaced, successor),
+    }
+}
+
 /// Removes a checkpoint that `successor` has replaced. Files that someone else put in it move to the successor.
-pub(crate) fn remove_replaced(disk: &Disk, replaced: &Path, successor: &Path) -> Result<()> {
+fn remove_replaced(disk: &Disk, replaced: &Path, successor: &Path) -> Result<()> {
     remove_own_files(disk, replaced)?;
     let others = names(replaced)?;
     if others.is_empty() {

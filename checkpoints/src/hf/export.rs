@@ -8,33 +8,14 @@ use half::{bf16, f16};
 use serde_json::json;
 
 use super::config::{self, Config};
-use super::weights::{INDEX, SINGLE};
-use crate::disk::{Disk, names, taken};
+use super::destination::Destination;
+use super::names::{CONFIG, FILES, GENERATION_CONFIG, INDEX, SINGLE};
+use crate::disk::Disk;
 use crate::dtype::DType;
-use crate::error::{Error, ErrorKind, Result};
-use crate::folder::{self, PARTIAL};
+use crate::error::{Error, Result};
 use crate::header::Header;
 use crate::read::{Checkpoint, Tensor};
 use crate::{WEIGHTS, json};
-
-const CONFIG: &str = "config.json";
-const GENERATION_CONFIG: &str = "generation_config.json";
-
-/// The files of a model folder, besides its weights, that an export takes from a checkpoint's attached files.
-pub const FILES: &[&str] = &[
-    CONFIG,
-    GENERATION_CONFIG,
-    "added_tokens.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    "merges.txt",
-    "special_tokens_map.json",
-    "tokenizer.json",
-    "tokenizer.model",
-    "tokenizer_config.json",
-    "vocab.json",
-    "vocab.txt",
-];
 
 const BLOCK_ELEMENTS: u64 = 4 << 20;
 
@@ -64,14 +45,6 @@ pub struct Exported {
     pub parameters: u64,
 }
 
-/// Whether a file of this name is part of a model, so that a stale one would spoil an export.
-fn is_model_file(name: &str) -> bool {
-    FILES.contains(&name)
-        || name == SINGLE
-        || name == INDEX
-        || (name.starts_with("model-") && name.ends_with(".safetensors"))
-}
-
 fn weights(checkpoint: &Checkpoint) -> impl Iterator<Item = (&str, Tensor<'_>)> {
     checkpoint.tensors().filter_map(|tensor| Some((tensor.name.strip_prefix(WEIGHTS)?, tensor)))
 }
@@ -93,38 +66,21 @@ impl Export {
     /// Writes the folder `out`, a few megabytes at a time. `progress` is told each number of bytes done. The files
     /// get their names only when all are complete, so a failure leaves no model that looks whole.
     pub fn run(&self, checkpoint: &Checkpoint, out: &Path, progress: &mut dyn FnMut(u64)) -> Result<Exported> {
-        let stale = self.check(checkpoint, out)?;
+        self.check(checkpoint)?;
         checkpoint.open_shards()?;
         let small_files = self.small_files(checkpoint)?;
+        let mut files: Vec<String> = small_files.keys().map(|&name| name.to_owned()).collect();
 
-        let (disk, staging) = (Disk::default(), out.join(format!("{PARTIAL}export")));
-        let existed = taken(out);
-        disk.ensure_folder(out)?;
-        if taken(&staging) {
-            disk.remove_temporary(&staging)?;
+        let destination = Destination::open(out, &files, self.overwrite)?;
+        files.extend(self.write_weights(checkpoint, destination.disk(), destination.staging(), progress)?);
+        for (name, bytes) in &small_files {
+            destination.disk().write_file(&destination.staging().join(name), bytes)?;
         }
-        disk.create_folder(&staging)?;
-        let files = self.write_weights(checkpoint, &disk, &staging, progress).and_then(|mut files| {
-            for (name, bytes) in &small_files {
-                disk.write_file(&staging.join(name), bytes)?;
-                files.push(name.to_string());
-            }
-            // Without its config a folder does not load, so that goes first and comes last.
-            stale.iter().try_for_each(|name| disk.remove_file(&out.join(name)))?;
-            files.sort_by_key(|name| name == CONFIG);
-            files.iter().try_for_each(|name| disk.rename(&staging.join(name), &out.join(name)))?;
-            Ok(files)
-        });
-        let tidied = disk.remove_temporary(&staging).and_then(|()| disk.sync_folder(out));
-        if files.is_err() && !existed {
-            let _ = disk.remove_empty_folder(out);
-        }
-        let files = files?;
-        tidied.map(|()| Exported { files, parameters: weights(checkpoint).map(|(_, tensor)| tensor.elements()).sum() })
+        destination.publish(&files)?;
+        Ok(Exported { files, parameters: weights(checkpoint).map(|(_, tensor)| tensor.elements()).sum() })
     }
 
-    /// Checks the request, and returns the files in `out` that must go, the config first.
-    fn check(&self, checkpoint: &Checkpoint, out: &Path) -> Result<Vec<String>> {
+    fn check(&self, checkpoint: &Checkpoint) -> Result<()> {
         if !self.dtype.widens_to_f32() {
             return Err(Error::invalid(format_args!(
                 "weights cannot be exported as {}; use F32, BF16 or F16",
@@ -134,23 +90,7 @@ impl Export {
         if weights(checkpoint).next().is_none() {
             return Err(Error::invalid(format_args!("{} holds no weights", checkpoint.path().display())));
         }
-        if !out.is_dir() {
-            return Ok(Vec::new());
-        }
-        if folder::has_shards(out)? {
-            return Err(Error::invalid(format_args!("{} is a checkpoint; export to another folder", out.display())));
-        }
-        let names = names(out)?;
-        let names = names.iter().filter_map(|name| name.to_str());
-        let mut stale: Vec<String> = names.filter(|name| is_model_file(name)).map(Into::into).collect();
-        stale.sort_by_key(|name| name != CONFIG);
-        match stale.first().filter(|_| !self.overwrite) {
-            Some(name) => Err(Error::new(
-                ErrorKind::Occupied,
-                format_args!("{} already holds {name}; export to another folder, or pass --overwrite", out.display()),
-            )),
-            None => Ok(stale),
-        }
+        Ok(())
     }
 
     fn small_files(&self, checkpoint: &Checkpoint) -> Result<BTreeMap<&'static str, Vec<u8>>> {

@@ -7,13 +7,11 @@ use std::path::{Component, Path, PathBuf};
 
 use serde::Deserialize;
 
+use super::names::{INDEX, SINGLE};
 use crate::dtype::{DType, read_widened};
 use crate::error::{Error, ErrorKind, IoContext, Result};
 use crate::header::Header;
 use crate::json;
-
-pub(super) const SINGLE: &str = "model.safetensors";
-pub(super) const INDEX: &str = "model.safetensors.index.json";
 
 /// One tensor of a model folder.
 #[derive(Clone, Debug)]
@@ -70,6 +68,11 @@ impl Weights {
         &self.tensors
     }
 
+    /// The files that hold them.
+    pub fn files(&self) -> impl Iterator<Item = &Path> {
+        self.files.iter().map(|(path, _)| path.as_path())
+    }
+
     /// The tensor of this name.
     pub fn tensor(&self, name: &str) -> Option<&TensorInfo> {
         self.tensors.binary_search_by(|tensor| tensor.name.as_str().cmp(name)).ok().map(|at| &self.tensors[at])
@@ -110,9 +113,7 @@ impl Weights {
     }
 
     fn add_indexed_files(&mut self, path: &Path) -> Result<()> {
-        let text = fs::read(path).to("read", path)?;
-        let Index { weight_map } =
-            serde_json::from_slice(&json::utf8(&text)).map_err(|cause| Error::damaged(path, cause))?;
+        let weight_map = read_index(path)?;
         for file in weight_map.values().collect::<BTreeSet<_>>() {
             if !Path::new(file).components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir)) {
                 return Err(Error::damaged(path, format_args!("it names {file:?}, which lies outside the folder")));
@@ -128,6 +129,13 @@ impl Weights {
             None => Ok(()),
         }
     }
+}
+
+/// The file of each tensor.
+pub(super) fn read_index(path: &Path) -> Result<BTreeMap<String, String>> {
+    let text = fs::read(path).to("read", path)?;
+    let index: Index = serde_json::from_slice(&json::utf8(&text)).map_err(|cause| Error::damaged(path, cause))?;
+    Ok(index.weight_map)
 }
 
 /// Explains a folder without weights by what it holds instead.

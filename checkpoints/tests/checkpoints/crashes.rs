@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 use std::{fs, io};
 
 use flatshard_checkpoints::disk::{Disk, Operation};
-use flatshard_checkpoints::{Alone, Writer, list};
+use flatshard_checkpoints::{Alone, Writer, abandoned, list};
 
 use crate::support::{Save, fast_tempdir, names, read_back};
 
@@ -21,6 +21,7 @@ fn scenarios() -> Vec<(Vec<Save>, Save)> {
         (vec![Save::step(1), Save::step(2)], Save::step(3).keep(2)),
         (vec![Save::step(2)], again),
         (vec![Save::step(1), Save::step(2)], again.keep(1)),
+        (vec![Save::step(1), Save::step(2), Save::step(3)], Save { parent: 1, ..again }),
     ]
 }
 
@@ -36,7 +37,15 @@ fn check_and_recover(folder: &Path, before: &[Save], save: Save) -> bool {
     let mut writer = Writer::open(folder, &Alone, Disk::default()).unwrap();
     assert_eq!(writer.take_warnings(), [""; 0]);
     assert_eq!(found(), checkpoints);
-    assert_eq!(names(folder), checkpoints.iter().map(|(step, _)| format!("step-{step:08}")).collect::<Vec<_>>());
+    if save.parent == save.step {
+        assert_eq!(names(folder), checkpoints.iter().map(|(step, _)| format!("step-{step:08}")).collect::<Vec<_>>());
+        return committed;
+    }
+    // Going back loses nothing, wherever it lies now.
+    let places = abandoned(folder).unwrap().into_iter().chain([folder.to_owned()]);
+    let paths = places.flat_map(|place| names(&place).into_iter().map(move |name| place.join(name)));
+    let all: Vec<_> = paths.filter_map(|path| read_back(&path).ok()).collect();
+    assert!(before.iter().all(|save| all.contains(&(save.step, save.mark))), "{all:?}");
     committed
 }
 
@@ -89,31 +98,29 @@ fn a_kill_at_any_operation_leaves_the_last_committed_checkpoint() {
 struct SimulatedDisk {
     nodes: Vec<Node>,
     paths: BTreeMap<PathBuf, usize>,
+    /// Each sets or clears some names at once.
+    unsynced: Vec<Vec<Name>>,
 }
+
+/// A folder, a name in it, and the node that it stands for from now on.
+type Name = (usize, PathBuf, Option<usize>);
 
 #[derive(Clone)]
 enum Node {
-    File {
-        bytes: Vec<u8>,
-        synced: usize,
-    },
-    /// Each unsynced change sets or clears some names at once.
-    Folder {
-        synced: BTreeMap<PathBuf, usize>,
-        unsynced: Vec<Vec<(PathBuf, Option<usize>)>>,
-    },
+    File { bytes: Vec<u8>, synced: usize },
+    Folder { synced: BTreeMap<PathBuf, usize> },
 }
 
 impl SimulatedDisk {
     fn new(root: &Path) -> Self {
-        let folder = Node::Folder { synced: BTreeMap::new(), unsynced: Vec::new() };
-        Self { nodes: vec![folder], paths: BTreeMap::from([(root.to_owned(), 0)]) }
+        let nodes = vec![Node::Folder { synced: BTreeMap::new() }];
+        Self { nodes, paths: BTreeMap::from([(root.to_owned(), 0)]), unsynced: Vec::new() }
     }
 
     fn change(&mut self, names: &[(&Path, Option<usize>)]) {
-        assert!(names.iter().all(|(path, _)| path.parent() == names[0].0.parent()));
-        let Node::Folder { unsynced, .. } = &mut self.nodes[self.paths[names[0].0.parent().unwrap()]] else { panic!() };
-        unsynced.push(names.iter().map(|&(path, node)| (path.file_name().unwrap().into(), node)).collect());
+        let name =
+            |&(path, node): &(&Path, _)| (self.paths[path.parent().unwrap()], path.file_name().unwrap().into(), node);
+        self.unsynced.push(names.iter().map(name).collect());
     }
 
     fn create(&mut self, path: &Path, node: Node) {
@@ -124,18 +131,19 @@ impl SimulatedDisk {
 
     fn apply(&mut self, operation: Operation<'_>) {
         match operation {
-            Operation::CreateFolder(path) => {
-                self.create(path, Node::Folder { synced: BTreeMap::new(), unsynced: vec![] })
-            }
+            Operation::CreateFolder(path) => self.create(path, Node::Folder { synced: BTreeMap::new() }),
             Operation::CreateFile(path) => self.create(path, Node::File { bytes: Vec::new(), synced: 0 }),
             Operation::Append(path, more) => match &mut self.nodes[self.paths[path]] {
                 Node::File { bytes, .. } => bytes.extend(more),
                 Node::Folder { .. } => panic!("{path:?} is a folder"),
             },
-            Operation::Sync(path) => match &mut self.nodes[self.paths[path]] {
-                Node::File { bytes, synced } => *synced = bytes.len(),
-                Node::Folder { synced, unsynced } => unsynced.drain(..).for_each(|change| replay(synced, &change)),
-            },
+            Operation::Sync(path) => {
+                let node = self.paths[path];
+                match &mut self.nodes[node] {
+                    Node::File { bytes, synced } => *synced = bytes.len(),
+                    Node::Folder { .. } => self.make_durable(|change| change.iter().any(|name| name.0 == node)),
+                }
+            }
             Operation::Rename(from, to) => {
                 self.change(&[(from, None), (to, Some(self.paths[from]))]);
                 let moved = |path: PathBuf| path.strip_prefix(from).map_or(path.clone(), |rest| to.join(rest));
@@ -148,8 +156,24 @@ impl SimulatedDisk {
         }
     }
 
+    fn make_durable(&mut self, mut chosen: impl FnMut(&[Name]) -> bool) {
+        for (folder, name, node) in self.unsynced.extract_if(.., |change| chosen(change)).flatten() {
+            let Node::Folder { synced } = &mut self.nodes[folder] else { panic!() };
+            match node {
+                Some(node) => synced.insert(name, node),
+                None => synced.remove(&name),
+            };
+        }
+    }
+
     /// Writes what the disk holds after a power cut. `survives` decides about each unsynced change.
-    fn cut_power(&self, node: usize, path: &Path, survives: &mut dyn FnMut() -> bool) {
+    fn cut_power(&self, root: &Path, survives: &mut dyn FnMut() -> bool) {
+        let mut after = self.clone();
+        after.make_durable(|_| survives());
+        after.write_out(0, root, survives);
+    }
+
+    fn write_out(&self, node: usize, path: &Path, survives: &mut dyn FnMut() -> bool) {
         match &self.nodes[node] {
             Node::File { bytes, synced } => {
                 let length = if survives() {
@@ -161,22 +185,11 @@ impl SimulatedDisk {
                 };
                 fs::write(path, &bytes[..length]).unwrap();
             }
-            Node::Folder { synced, unsynced } => {
+            Node::Folder { synced } => {
                 fs::create_dir_all(path).unwrap();
-                let mut names = synced.clone();
-                unsynced.iter().filter(|_| survives()).for_each(|change| replay(&mut names, change));
-                names.iter().for_each(|(name, &node)| self.cut_power(node, &path.join(name), survives));
+                synced.iter().for_each(|(name, &node)| self.write_out(node, &path.join(name), survives));
             }
         }
-    }
-}
-
-fn replay(names: &mut BTreeMap<PathBuf, usize>, change: &[(PathBuf, Option<usize>)]) {
-    for (name, node) in change {
-        match node {
-            Some(node) => names.insert(name.clone(), *node),
-            None => names.remove(name),
-        };
     }
 }
 
@@ -206,7 +219,7 @@ fn cut_power_at_each_operation(ignores: fn(&Path) -> bool) {
             for mix in 0..10 {
                 let mut random = DefaultHasher::new();
                 let after = fast_tempdir();
-                disk.cut_power(0, after.path(), &mut || {
+                disk.cut_power(after.path(), &mut || {
                     (moment, mix).hash(&mut random);
                     mix == 1 || (mix > 1 && random.finish() & 1 == 1)
                 });

@@ -115,3 +115,51 @@ fn a_failed_export_leaves_nothing_and_spares_the_one_before() {
     let checkpoint = Checkpoint::open(root.path()).unwrap();
     assert!(half.run(&checkpoint, checkpoint.path(), &mut |_| ()).unwrap_err().to_string().contains("is a checkpoint"));
 }
+
+#[test]
+fn overwriting_removes_only_the_replaced_models_files() {
+    let root = checkpoint(&json!({}), 2.0);
+    let out = root.path().join("out");
+    let split = Export { max_file_bytes: 12, ..Export::default() };
+    run(&split, &root).unwrap();
+    for name in ["model-merged.safetensors", "adapter_model.safetensors", "vocab.json"] {
+        fs::write(out.join(name), "mine").unwrap();
+    }
+
+    // A checkpoint of a run on token files has no tokenizer to replace the one that the user put there.
+    let bare = fast_tempdir();
+    let pieces = &[Piece::flat("weights/a", DType::F32, &[6], 0, bytemuck::cast_slice(&A))];
+    let contents = Contents { pieces, files: &[("config.json", b"{}")], ..Contents::default() };
+    Writer::open(bare.path(), &Alone, Disk::default()).unwrap().save(&Alone, &contents).unwrap();
+    let overwrite = Export { overwrite: true, ..Export::default() };
+    overwrite.run(&Checkpoint::open(bare.path()).unwrap(), &out, &mut |_| ()).unwrap();
+    let mut kept = vec![
+        "adapter_model.safetensors",
+        "config.json",
+        "generation_config.json",
+        "model-merged.safetensors",
+        "model.safetensors",
+        "tokenizer.json",
+        "vocab.json",
+    ];
+    assert_eq!(names(&out), kept);
+
+    run(&overwrite, &root).unwrap();
+    kept.pop();
+    assert_eq!(names(&out), kept);
+}
+
+#[test]
+fn a_second_export_into_a_folder_is_refused_while_the_first_writes() {
+    let [first, second] = [2.0, 3.0].map(|b| checkpoint(&json!({}), b));
+    let out = first.path().join("out");
+    let export = Export { overwrite: true, max_file_bytes: 12, ..Export::default() };
+    let mut interfere = |_| {
+        let error = export.run(&Checkpoint::open(second.path()).unwrap(), &out, &mut |_| ()).unwrap_err();
+        assert!(error.to_string().contains("another export"), "{error}");
+    };
+    export.run(&Checkpoint::open(first.path()).unwrap(), &out, &mut interfere).unwrap();
+    let mut b = [0.0];
+    Weights::open(&out).unwrap().read_f32("b", 0, &mut b).unwrap();
+    assert_eq!(b, [2.0]);
+}

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 
 use flatshard_checkpoints::disk::Disk;
-use flatshard_checkpoints::{Alone, Contents, DType, ErrorKind, Piece, Writer, find, list};
+use flatshard_checkpoints::{Alone, Contents, DType, ErrorKind, Lineage, Piece, Writer, find, list};
 
 use crate::support::{Save, fast_tempdir, names, on_ranks, read_back};
 
@@ -45,7 +45,7 @@ fn a_fresh_run_and_one_from_elsewhere_leave_another_runs_checkpoints_alone() {
     let root = fast_tempdir();
     Save::step(1).to(root.path());
     let mut writer = open(root.path()).unwrap();
-    assert_eq!(writer.claim(&Alone, &["elsewhere".into()]).unwrap_err().kind(), ErrorKind::Occupied);
+    assert_eq!(writer.claim(&Alone, &Lineage::new_run()).unwrap_err().kind(), ErrorKind::Occupied);
     let error = Save { mark: 9, ranks: 1, ..Save::step(1) }.with(&mut writer, &Alone).unwrap_err();
     assert!(error.to_string().contains("another run, up to step 1"), "{error}");
     assert_eq!(read_back(root.path()).unwrap(), (1, 1));
@@ -61,14 +61,14 @@ fn a_different_local_disk_on_each_node_is_an_error_at_start() {
 }
 
 #[test]
-fn keep_last_counts_only_whole_checkpoints_up_to_the_new_one() {
+fn keep_last_counts_only_whole_checkpoints() {
     let root = fast_tempdir();
-    for step in [1, 2, 3, 9] {
+    for step in [1, 2, 3] {
         Save::step(step).to(root.path());
     }
     fs::remove_file(root.path().join("step-00000003/rank-00001.safetensors")).unwrap();
     Save::step(4).keep(2).to(root.path());
-    assert_eq!(steps(root.path()), [2, 3, 4, 9]);
+    assert_eq!(steps(root.path()), [2, 3, 4]);
     Save::step(10).keep(1).to(root.path());
     assert_eq!(names(root.path()), ["step-00000010"]);
 }
@@ -105,7 +105,8 @@ fn saving_a_step_again_keeps_other_files_and_sets_an_unreadable_checkpoint_aside
 
     fs::write(step.join("manifest.json"), "damaged").unwrap();
     Save { mark: 21, ..Save::step(2) }.to(root.path());
-    assert_eq!(names(root.path()), ["step-00000001", "step-00000002", "step-00000002.old-1"]);
+    assert_eq!(names(root.path()), ["abandoned-1", "step-00000001", "step-00000002"]);
+    assert!(root.path().join("abandoned-1/step-00000002/notes.txt").exists());
     assert_eq!(read_back(root.path()).unwrap(), (2, 21));
 }
 

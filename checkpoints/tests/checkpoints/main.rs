@@ -5,6 +5,7 @@ mod damage;
 mod export;
 mod folders;
 mod fuzz;
+mod lines;
 mod ranges;
 mod support;
 mod version_1;

@@ -6,7 +6,9 @@ use std::path::Path;
 use std::sync::{Barrier, Mutex};
 
 use flatshard_checkpoints::disk::Disk;
-use flatshard_checkpoints::{Checkpoint, Contents, DType, Piece, Ranks, Result, Saved, Writer, list};
+use flatshard_checkpoints::{
+    Checkpoint, Contents, DType, Lineage, Piece, Ranks, Result, Retention, Saved, Writer, list,
+};
 use proptest::test_runner::{Config, RngSeed};
 
 pub const CHUNK: NonZeroUsize = NonZeroUsize::new(64).unwrap();
@@ -51,6 +53,7 @@ pub fn cases(count: u32) -> Config {
 #[derive(Clone, Copy, Debug)]
 pub struct Save {
     pub step: u64,
+    pub parent: u64,
     pub mark: u8,
     pub ranks: usize,
     pub keep_last: Option<NonZeroUsize>,
@@ -62,7 +65,7 @@ pub fn values(mark: u8, tensor: usize) -> Vec<f32> {
 
 impl Save {
     pub fn step(step: u64) -> Self {
-        Self { step, mark: step as u8, ranks: 2, keep_last: None }
+        Self { step, parent: step, mark: step as u8, ranks: 2, keep_last: None }
     }
 
     pub fn keep(self, count: usize) -> Self {
@@ -76,16 +79,18 @@ impl Save {
             Piece::flat(*name, DType::F32, shape, range.start as u64, bytemuck::cast_slice(&data[range.clone()]))
         });
         let (pieces, files) = (&pieces.collect::<Vec<_>>(), &[("mark.bin", &[self.mark][..])]);
-        writer.save(ranks, &Contents { step: self.step, pieces, files, keep_last: self.keep_last })
+        let retention = Some(Retention { last: self.keep_last, ..Retention::default() });
+        writer.save(ranks, &Contents { step: self.step, pieces, files, retention, ..Contents::default() })
     }
 
-    /// Saves as a restarted run would, and returns each rank's result.
+    /// Saves as a run would that has loaded the newest checkpoint up to `parent`, and returns each rank's result.
     pub fn on(self, folder: &Path, disk: &Disk) -> Vec<Result<Saved>> {
         let readable = list(folder).unwrap().into_iter().filter_map(|path| Checkpoint::open(path).ok());
-        let runs: Vec<String> = readable.map(|checkpoint| checkpoint.run().into()).collect();
+        let loaded = readable.filter(|checkpoint| checkpoint.step() <= self.parent).next_back();
+        let line = loaded.map_or_else(Lineage::new_run, |checkpoint| checkpoint.lineage().resumed());
         on_ranks(self.ranks, |ranks| {
             let mut writer = Writer::open(folder, ranks, disk.clone())?.chunk_bytes(CHUNK);
-            writer.claim(ranks, &runs)?;
+            writer.claim(ranks, &line)?;
             self.with(&mut writer, ranks)
         })
     }

@@ -61,7 +61,7 @@ impl Fsdp {
         })?;
         engine.restore(self);
         self.steps = if resumes { checkpoint.step() } else { 0 };
-        self.saver.continue_run(resumes.then(|| checkpoint.run()));
+        self.saver.start_from(resumes.then_some(&checkpoint));
         Ok(state)
     }
 

@@ -1,6 +1,7 @@
 //! Saving and loading an engine. The format and the commit protocol are in `flatshard-checkpoints`.
 
 mod load;
+mod options;
 mod peers;
 mod save;
 mod snapshot;
@@ -12,9 +13,10 @@ use std::path::{Path, PathBuf};
 
 use flatshard_checkpoints::{self as format, STATE_FILE};
 use flatshard_kernels::{Error, ErrorKind, Result};
+pub use options::{SaveOptions, retention};
 pub use peers::{Peers, checkpoint_error};
 pub(crate) use save::Saver;
-pub use save::{SaveOptions, SavedCheckpoint};
+pub use save::{SavedCheckpoint, lineage};
 use serde::de::DeserializeOwned;
 
 /// A checkpoint on the disk, to look into before an engine is built. [`Fsdp::load`](crate::Fsdp::load) needs only its path.
@@ -22,7 +24,7 @@ use serde::de::DeserializeOwned;
 pub struct Checkpoint(format::Checkpoint);
 
 impl Checkpoint {
-    /// The checkpoints at `path`, oldest first: all in a run's folder, or the one that it names. A folder that is
+    /// The checkpoints at `path`, oldest first: the live line of a run's folder, or the one that it names. A folder that is
     /// missing or empty has none. Damaged ones are listed too, so that no older one is taken by mistake.
     pub fn list(path: impl AsRef<Path>) -> Result<Vec<PathBuf>> {
         format::list(path).map_err(checkpoint_error)
@@ -43,7 +45,7 @@ impl Checkpoint {
         self.0.step()
     }
 
-    /// The id that it shares with the other checkpoints of its run's folder.
+    /// The id that it shares with all checkpoints of its run, in any folder.
     pub fn run(&self) -> &str {
         self.0.run()
     }

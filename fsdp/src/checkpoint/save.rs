@@ -1,71 +1,21 @@
 //! Saving: a snapshot now, and the writing in the background.
 
-use std::collections::BTreeMap;
 use std::io::Write;
-use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use flatshard_checkpoints::disk::Disk;
-use flatshard_checkpoints::{self as format, Contents, ENGINE_FILE, STATE_FILE, Writer, settle, together};
+use flatshard_checkpoints::{self as format, Contents, Lineage, Writer, settle, together};
 use flatshard_collectives::{Channel, World};
 use flatshard_kernels::{Error, ErrorKind, Result, panic_message};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use super::options::{SaveOptions, retention};
 use super::snapshot::Snapshot;
-use super::state::EngineState;
-use super::{Peers, checkpoint_error, invalid, local};
-use crate::Fsdp;
-
-/// What [`Fsdp::save_with`] does besides saving the engine.
-#[derive(Clone, Debug, Default)]
-#[must_use]
-pub struct SaveOptions {
-    keep_last: Option<usize>,
-    files: BTreeMap<String, Arc<[u8]>>,
-}
-
-impl SaveOptions {
-    /// Keeps all checkpoints, and attaches no files.
-    pub fn new() -> Self {
-        Self::default()
-    }
-
-    /// Once the new checkpoint is committed, removes this run's earlier ones until this many remain, at least 1.
-    /// Files that flatshard did not write are never removed.
-    pub fn keep_last(self, checkpoints: usize) -> Self {
-        Self { keep_last: Some(checkpoints), ..self }
-    }
-
-    /// Attaches a file, whose name has only ASCII letters, digits, `.`, `_` and `-`. An export copies `config.json`
-    /// and a tokenizer's files. Rank 0's files are the ones that are saved.
-    pub fn file(mut self, name: impl Into<String>, bytes: impl AsRef<[u8]>) -> Self {
-        self.files.insert(name.into(), bytes.as_ref().into());
-        self
-    }
-
-    /// Adds the two files of state, after checking all that could fail the save in the background.
-    fn with_state<S: Serialize + DeserializeOwned>(&self, fsdp: &Fsdp, state: &S) -> format::Result<Self> {
-        if self.keep_last == Some(0) {
-            return Err(invalid("keeping the last 0 checkpoints would remove the new one; keep at least 1"));
-        }
-        for name in self.files.keys() {
-            format::check_file_name(name)?;
-            if [ENGINE_FILE, STATE_FILE].contains(&name.as_str()) {
-                return Err(invalid(format_args!("the name {name} is taken in a checkpoint; use another")));
-            }
-        }
-        let text = serde_json::to_vec(state).map_err(|cause| invalid(format_args!("the state is no JSON: {cause}")))?;
-        serde_json::from_slice::<S>(&text).map_err(|cause| {
-            invalid(format_args!("the state would not load again ({cause}); note that JSON has no NaN or infinity"))
-        })?;
-        let engine = serde_json::to_vec(&EngineState::of(fsdp)).map_err(invalid)?;
-        Ok(self.clone().file(STATE_FILE, text).file(ENGINE_FILE, engine))
-    }
-}
+use super::{Peers, checkpoint_error, local};
+use crate::{Fsdp, Precision};
 
 /// A checkpoint that all ranks have written, and that now survives a crash.
 #[derive(Clone, Debug)]
@@ -109,8 +59,10 @@ pub(crate) struct Saver {
     /// Not NCCL or the world's own sequence, whose order a background thread would break.
     pub(super) channel: Channel,
     pub(super) disk: Disk,
-    /// The runs whose folders this engine may save to: those that it has loaded from or saved to.
-    runs: Vec<String>,
+    /// Where this engine began. It may save to any folder of that run. Only rank 0's ids count.
+    line: Lineage,
+    /// The step of the checkpoint that it last loaded or saved.
+    parent: Option<u64>,
     /// Whether the writer's claim to its folder still holds.
     claimed: bool,
     tools: Option<Tools>,
@@ -120,23 +72,31 @@ pub(crate) struct Saver {
 impl Saver {
     pub(crate) fn new(world: &World) -> Result<Self> {
         let channel = world.channel("checkpoints")?;
-        Ok(Self { channel, disk: Disk::default(), runs: Vec::new(), claimed: false, tools: None, pending: None })
+        Ok(Self {
+            channel,
+            disk: Disk::default(),
+            line: Lineage::new_run(),
+            parent: None,
+            claimed: false,
+            tools: None,
+            pending: None,
+        })
     }
 
-    /// Notes that the engine now goes on with this run, or with `None` starts a new one.
-    pub(super) fn continue_run(&mut self, run: Option<&str>) {
+    /// Notes that the engine now goes on from this checkpoint, or with `None` starts a new run.
+    pub(super) fn start_from(&mut self, checkpoint: Option<&format::Checkpoint>) {
         self.claimed = false;
-        match run {
-            Some(run) => self.runs.push(run.into()),
-            None => self.runs.clear(),
-        }
+        self.line = checkpoint.map_or_else(Lineage::new_run, |checkpoint| checkpoint.lineage().resumed());
+        self.parent = checkpoint.map(format::Checkpoint::step);
     }
 
     fn wait(&mut self) -> Result<Option<SavedCheckpoint>> {
         let Some(pending) = self.pending.take() else { return Ok(None) };
         let (tools, outcome) = pending.join().map_err(|panic| self.abort(panic_message(&*panic)))?;
         self.tools = Some(tools);
-        outcome.map(Some)
+        let saved = outcome?;
+        self.parent = Some(saved.step);
+        Ok(Some(saved))
     }
 
     /// For a failure that the other ranks cannot learn of through the protocol.
@@ -156,6 +116,11 @@ impl Drop for Saver {
     }
 }
 
+/// Where an engine stands among its run's checkpoints. Only rank 0's ids are the ones that are saved.
+pub fn lineage(fsdp: &Fsdp) -> Lineage {
+    fsdp.saver.line.at(fsdp.steps)
+}
+
 fn log_warnings(writer: &mut Writer) {
     writer.take_warnings().iter().for_each(|warning| tracing::warn!("{warning}"));
 }
@@ -167,6 +132,9 @@ impl Fsdp {
     /// It queues a snapshot into host memory and returns, and a thread does the writing. Later steps cannot change what
     /// is saved. A failure of the writing is returned, on every rank, by [`wait_for_save`](Self::wait_for_save) or by
     /// the next `save` or `load`; training can go on after it. Dropping the engine waits for the writing too.
+    ///
+    /// Trained weights that are not finite fail the save. After a [`load`](Self::load) of an earlier step, the folder's
+    /// later checkpoints move into a subfolder `abandoned-N`. A run may save to several folders.
     ///
     /// `state` is saved as JSON, from rank 0. Leave out of it what depends on the number of ranks.
     ///
@@ -207,8 +175,17 @@ impl Fsdp {
         let options = together(&peers, "a save", options.with_state(self, state)).map_err(checkpoint_error)?;
         let mut tools = self.take_tools(&peers, folder.as_ref()).map_err(checkpoint_error)?;
         let queued = tools.snapshot.take(self);
+        // Weights whose gradient is not finite may have diverged, and must not cost the checkpoints from before that.
+        let is_suspect = self.loss_scale.skipped_in_a_row > 0 && self.plan().options.precision != Precision::Fp16;
+        let contents = Contents {
+            step,
+            parent: self.saver.parent,
+            label: options.label.clone(),
+            retention: (!is_suspect).then(|| retention(&options)),
+            ..Contents::default()
+        };
         let write = move || {
-            let outcome = tools.write(&peers, step, &options, queued);
+            let outcome = tools.write(&peers, contents, &options, queued);
             let outcome =
                 outcome.map_err(|error| checkpoint_error(error).context(format_args!("step {step} was not saved")));
             (tools, outcome.map(|saved| SavedCheckpoint { saved, step, duration: start.elapsed() }))
@@ -266,8 +243,7 @@ impl Fsdp {
         };
         log_warnings(&mut writer);
         if !self.saver.claimed {
-            let run = writer.claim(peers, &self.saver.runs)?;
-            self.saver.runs.push(run);
+            writer.claim(peers, &self.saver.line)?;
             self.saver.claimed = true;
         }
         let snapshot = snapshot.map_or_else(|| Snapshot::new(self).map_err(local), Ok);
@@ -279,14 +255,13 @@ impl Tools {
     fn write(
         &mut self,
         peers: &Peers,
-        step: u64,
+        contents: Contents<'_>,
         options: &SaveOptions,
         queued: Result<()>,
     ) -> format::Result<format::Saved> {
         let pieces = together(peers, "the snapshot", queued.and_then(|()| self.snapshot.pieces()).map_err(local))?;
         let files: Vec<_> = options.files.iter().map(|(name, bytes)| (name.as_str(), &bytes[..])).collect();
-        let keep_last = options.keep_last.and_then(NonZeroUsize::new);
-        let saved = self.writer.save(peers, &Contents { step, pieces: &pieces, files: &files, keep_last });
+        let saved = self.writer.save(peers, &Contents { pieces: &pieces, files: &files, ..contents });
         log_warnings(&mut self.writer);
         saved
     }

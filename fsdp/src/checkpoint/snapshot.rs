@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use flatshard_checkpoints::{self as format, Piece};
-use flatshard_kernels::{DType, HostBuffer, Result};
+use flatshard_checkpoints::{self as format, Piece, WEIGHTS};
+use flatshard_kernels::{DType, HostBuffer, Result, ensure};
 
 use super::state::{state_name, weights_name};
 use crate::mesh::Cut;
@@ -15,6 +15,8 @@ struct Part {
     piece: Piece<'static>,
     region: Region,
     in_buffer: Range<usize>,
+    /// A frozen parameter may be a mask, and an optimizer may start a state at infinity.
+    must_be_finite: bool,
 }
 
 /// Allocated once, and filled again for each save.
@@ -50,7 +52,13 @@ impl Snapshot {
                 };
                 let in_buffer = bytes..bytes + region.bytes().len();
                 bytes = in_buffer.end.next_multiple_of(256);
-                parts.push(Part { piece: Piece::flat(name, dtype, &shape, start, &[]), region, in_buffer });
+                let must_be_finite = !param.frozen && name.starts_with(WEIGHTS);
+                parts.push(Part {
+                    piece: Piece::flat(name, dtype, &shape, start, &[]),
+                    region,
+                    in_buffer,
+                    must_be_finite,
+                });
             }
         }
         let buffer = fsdp.device().host_buffer(bytes).map_err(|error| error.context("a checkpoint's snapshot"))?;
@@ -69,6 +77,16 @@ impl Snapshot {
     /// Waits for the copies.
     pub fn pieces(&self) -> Result<Vec<Piece<'_>>> {
         let bytes = self.buffer.bytes()?;
-        Ok(self.parts.iter().map(|part| Piece { data: &bytes[part.in_buffer.clone()], ..part.piece.clone() }).collect())
+        let mut pieces = Vec::new();
+        for part in &self.parts {
+            let piece = Piece { data: &bytes[part.in_buffer.clone()], ..part.piece.clone() };
+            ensure!(
+                !(part.must_be_finite && piece.has_non_finite()),
+                "{} holds a value that is not finite; go back to an earlier checkpoint, and lower the learning rate",
+                piece.name
+            );
+            pieces.push(piece);
+        }
+        Ok(pieces)
     }
 }

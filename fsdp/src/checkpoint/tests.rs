@@ -415,3 +415,66 @@ fn a_folder_that_was_removed_during_the_run_is_made_again() {
     fsdp.save(&folder, &()).unwrap();
     assert_eq!(fsdp.wait_for_save().unwrap().unwrap().path(), folder.join("step-00000000"));
 }
+
+fn steps_in(folder: &Path) -> Vec<u64> {
+    Checkpoint::list(folder).unwrap().iter().map(|path| Checkpoint::open(path).unwrap().step()).collect()
+}
+
+#[test]
+fn one_run_saves_to_two_folders_and_goes_on_from_either() {
+    let root = tempdir().unwrap();
+    let [latest, best] = ["latest", "best"].map(|name| root.path().join(name));
+    on_ranks(2, |world| {
+        let mut fsdp = engine(world)?;
+        train(&mut fsdp, 3)?;
+        fsdp.save(&latest, &())?;
+        train(&mut fsdp, 2)?;
+        fsdp.save(&best, &())?;
+        drop(fsdp);
+
+        let mut fsdp = engine(world)?;
+        fsdp.load::<()>(&latest)?;
+        train(&mut fsdp, 1)?;
+        fsdp.save_with(&best, &(), &SaveOptions::new().keep_last(1))?;
+        fsdp.save(&latest, &())?;
+        fsdp.wait_for_save().map(drop)
+    });
+    assert_eq!([steps_in(&latest), steps_in(&best), steps_in(&best.join("abandoned-1"))], [&[3, 4][..], &[4], &[5]]);
+    assert_eq!(loaded(&best), after_steps(4));
+}
+
+#[test]
+fn diverged_weights_never_cost_the_last_good_checkpoint() {
+    let folder = tempdir().unwrap();
+    on_ranks(2, |world| {
+        let mut fsdp = engine(world)?;
+        let keep_one = SaveOptions::new().keep_last(1);
+        train(&mut fsdp, 1)?;
+        fsdp.save_with(folder.path(), &(), &keep_one)?;
+        // Step 2 overflows.
+        train(&mut fsdp, 1)?;
+        fsdp.save_with(folder.path(), &(), &keep_one)?;
+        train(&mut fsdp, 1)?;
+        fsdp.write_param(fsdp.spec().params[2].id(), &[1.0, f32::NAN])?;
+        fsdp.save_with(folder.path(), &(), &keep_one)?;
+        let error = fsdp.wait_for_save().unwrap_err().to_string();
+        assert!(error.contains("weights/p2 holds a value that is not finite"), "{error}");
+        Ok(())
+    });
+    assert_eq!(steps_in(folder.path()), [1, 2]);
+}
+
+#[test]
+fn the_plan_knows_a_checkpoints_size() {
+    for &precision in Precision::ALL {
+        let folder = tempdir().unwrap();
+        let planned = on_ranks(3, |world| {
+            let mut fsdp = build(world, spec(&model(), 2), options().precision(precision))?;
+            fsdp.save(folder.path(), &()).map(|()| fsdp.plan().checkpoint_bytes())
+        });
+        assert_eq!(
+            Checkpoint::open(folder.path()).unwrap().0.tensors().map(|tensor| tensor.bytes()).sum::<u64>(),
+            planned
+        );
+    }
+}

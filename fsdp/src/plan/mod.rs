@@ -20,7 +20,7 @@ use crate::ids::Handle;
 use crate::layout::{Layout, MAX_ELEMENTS, Piece, Site};
 use crate::mesh::{Cut, Mesh, Placement};
 use crate::schedule::Schedule;
-use crate::{Element, ModelSpec, Options, ParamId, Wire};
+use crate::{Element, ModelSpec, Options, ParamId, ParamSpec, Wire};
 
 /// Elements of the fp32 buffer through which 16-bit frozen weights get their values.
 const STAGING: usize = 1 << 20;
@@ -186,6 +186,16 @@ impl Plan {
     /// One rank's bytes of one kind.
     pub fn memory_bytes(&self, kind: MemoryKind) -> usize {
         self.arena.by_kind[kind as usize]
+    }
+
+    /// The size of a checkpoint's tensors. To save one, the ranks together also need as much of their hosts' memory.
+    pub fn checkpoint_bytes(&self) -> u64 {
+        let bytes = |param: &ParamSpec| {
+            let buffers = &self.buffers[self.layout.params[param.index].bucket];
+            let states = if param.frozen { 0 } else { buffers.states.len() * size_of::<f32>() };
+            (param.elements() * (buffers.main.region.dtype.size() + states)) as u64
+        };
+        self.spec.params.iter().map(bytes).sum()
     }
 
     /// What one rank sends in a training step of this many micro-batches per rank, with ring collectives.

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use flatshard_checkpoints::disk::Disk;
-use flatshard_checkpoints::{self as format, Writer, on_first};
+use flatshard_checkpoints::{self as format, Lineage, Writer, on_first};
 use flatshard_collectives::{Channel, World, restart_count};
 use flatshard_fsdp::{Checkpoint, Peers, checkpoint_error};
 use flatshard_kernels::{Error, ErrorKind, Result, ensure};
@@ -33,7 +33,7 @@ pub(crate) fn start(settings: &Settings, world: &World) -> Result<Trainer> {
     let mut folder = flags.save.as_ref().map(open).transpose().map_err(checkpoint_error)?;
     let choice = on_first(&Peers::new(&channel), "the choice of a checkpoint", || choose(settings));
     let Choice { checkpoints, weights_only } = choice.map_err(checkpoint_error)?;
-    let mut claim = |run: Option<&str>| claim(folder.as_mut(), &channel, flags, run.filter(|_| !weights_only));
+    let mut claim = |run: Option<&Lineage>| claim(folder.as_mut(), &channel, flags, run.filter(|_| !weights_only));
 
     let mut paths = checkpoints.iter().map(Path::new).peekable();
     let mut trainer = loop {
@@ -108,10 +108,15 @@ fn choose(settings: &Settings) -> format::Result<Choice> {
 }
 
 /// Checks that the folder of `--save` is free, or that of `run`.
-fn claim(writer: Option<&mut Writer>, channel: &Channel, flags: &CheckpointSettings, run: Option<&str>) -> Result<()> {
+fn claim(
+    writer: Option<&mut Writer>,
+    channel: &Channel,
+    flags: &CheckpointSettings,
+    run: Option<&Lineage>,
+) -> Result<()> {
     let (Some(writer), Some(folder)) = (writer, &flags.save) else { return Ok(()) };
-    let claimed = writer.claim(&Peers::new(channel), &Vec::from_iter(run.map(Into::into)));
-    claimed.map(drop).map_err(|error| match error.kind() {
+    let claimed = writer.claim(&Peers::new(channel), &run.cloned().unwrap_or_else(Lineage::new_run));
+    claimed.map_err(|error| match error.kind() {
         format::ErrorKind::Occupied => {
             let (folder, without) = (folder.display(), if flags.finetune { " and no --finetune" } else { "" });
             let remedy = format!("go on with that run with --load {folder}{without}, or give --save another folder");
@@ -123,7 +128,7 @@ fn claim(writer: Option<&mut Writer>, channel: &Channel, flags: &CheckpointSetti
 
 /// What must be known of a checkpoint before the engine is built.
 struct Saved {
-    run: String,
+    run: Lineage,
     /// `None` if another program saved it.
     record: Option<Record>,
     files: ModelFiles,
@@ -133,7 +138,11 @@ fn read_on_all(path: &Path, channel: &Channel) -> Result<Saved> {
     let read = || {
         let checkpoint = Checkpoint::open(path)?;
         let record = serde_json::from_value(checkpoint.state()?).ok();
-        Ok(Saved { run: checkpoint.run().into(), record, files: model_files(&checkpoint)? })
+        Ok(Saved {
+            run: format::Checkpoint::open(path).map_err(checkpoint_error)?.lineage(),
+            record,
+            files: model_files(&checkpoint)?,
+        })
     };
     let peers = Peers::new(channel);
     peers.together("the reading of a checkpoint", read())

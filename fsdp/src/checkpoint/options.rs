@@ -1,0 +1,116 @@
+//! What a save does besides writing the engine's state.
+
+use std::collections::BTreeMap;
+use std::num::{NonZeroU64, NonZeroUsize};
+use std::sync::Arc;
+
+use flatshard_checkpoints::{self as format, ENGINE_FILE, Label, Retention, STATE_FILE, Validation};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::invalid;
+use super::state::EngineState;
+use crate::Fsdp;
+
+/// What [`Fsdp::save_with`] does besides saving the engine.
+///
+/// Once the new checkpoint is committed, the earlier ones of its line that no `keep_` rule keeps are removed. Files
+/// that flatshard did not write, and checkpoints of other lines, never are.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct SaveOptions {
+    keep_last: Option<usize>,
+    keep_temporary: Option<usize>,
+    keep_every: Option<u64>,
+    keep_best: usize,
+    keep_steps: Vec<u64>,
+    pub(super) label: Label,
+    pub(super) files: BTreeMap<String, Arc<[u8]>>,
+}
+
+impl SaveOptions {
+    /// Keeps all checkpoints that are not [temporary](Self::temporary), and attaches no files.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Keeps only this many of the newest checkpoints, at least 1, besides those that another rule keeps.
+    pub fn keep_last(self, checkpoints: usize) -> Self {
+        Self { keep_last: Some(checkpoints), ..self }
+    }
+
+    /// Also keeps the steps that are multiples of this.
+    pub fn keep_every(self, steps: u64) -> Self {
+        Self { keep_every: Some(steps), ..self }
+    }
+
+    /// Also keeps this many checkpoints with the lowest [validation loss](Self::validation_loss).
+    pub fn keep_best(self, checkpoints: usize) -> Self {
+        Self { keep_best: checkpoints, ..self }
+    }
+
+    /// Also keeps this step, such as while it is being copied.
+    pub fn keep_step(mut self, step: u64) -> Self {
+        self.keep_steps.push(step);
+        self
+    }
+
+    /// Keeps a [temporary](Self::temporary) checkpoint while it is among this many of the newest. The default is 2.
+    pub fn keep_temporary(self, checkpoints: usize) -> Self {
+        Self { keep_temporary: Some(checkpoints), ..self }
+    }
+
+    /// Marks the checkpoint as a mere safeguard, such as one that a timer asked for. Later saves remove it, and it does
+    /// not count towards [`keep_last`](Self::keep_last).
+    pub fn temporary(mut self, temporary: bool) -> Self {
+        self.label.temporary = temporary;
+        self
+    }
+
+    /// Records how good the weights are, on the `data` that this text names. Losses on different data are never
+    /// compared, and one that is not finite is left out.
+    pub fn validation_loss(mut self, loss: f64, data: impl Into<String>) -> Self {
+        self.label.validation = loss.is_finite().then(|| Validation { loss, data: data.into() });
+        self
+    }
+
+    /// Attaches a file, whose name has only ASCII letters, digits, `.`, `_` and `-`. An export copies `config.json`
+    /// and a tokenizer's files. Rank 0's files are the ones that are saved.
+    pub fn file(mut self, name: impl Into<String>, bytes: impl AsRef<[u8]>) -> Self {
+        self.files.insert(name.into(), bytes.as_ref().into());
+        self
+    }
+
+    /// Adds the two files of state, after checking all that could fail the save in the background.
+    pub(super) fn with_state<S: Serialize + DeserializeOwned>(&self, fsdp: &Fsdp, state: &S) -> format::Result<Self> {
+        if self.keep_last == Some(0) || self.keep_temporary == Some(0) {
+            return Err(invalid("keeping the last 0 checkpoints would remove the new one; keep at least 1"));
+        }
+        if self.keep_every == Some(0) {
+            return Err(invalid("no step is a multiple of 0; give `keep_every` at least 1"));
+        }
+        for name in self.files.keys() {
+            format::check_file_name(name)?;
+            if [ENGINE_FILE, STATE_FILE].contains(&name.as_str()) {
+                return Err(invalid(format_args!("the name {name} is taken in a checkpoint; use another")));
+            }
+        }
+        let text = serde_json::to_vec(state).map_err(|cause| invalid(format_args!("the state is no JSON: {cause}")))?;
+        serde_json::from_slice::<S>(&text).map_err(|cause| {
+            invalid(format_args!("the state would not load again ({cause}); note that JSON has no NaN or infinity"))
+        })?;
+        let engine = serde_json::to_vec(&EngineState::of(fsdp)).map_err(invalid)?;
+        Ok(self.clone().file(STATE_FILE, text).file(ENGINE_FILE, engine))
+    }
+}
+
+/// The rules of `options`, in the format's own terms.
+pub fn retention(options: &SaveOptions) -> Retention {
+    Retention {
+        last: options.keep_last.and_then(NonZeroUsize::new),
+        temporary: options.keep_temporary.and_then(NonZeroUsize::new).unwrap_or(Retention::default().temporary),
+        every: options.keep_every.and_then(NonZeroU64::new),
+        best: options.keep_best,
+        steps: options.keep_steps.clone(),
+    }
+}
