@@ -23,9 +23,9 @@ mod world;
 
 pub use channel::{Busy, Channel};
 pub use collective::{Collective, Traffic};
-pub use environment::{Launcher, restart_count};
+pub use environment::Launcher;
 pub use group::Group;
-pub use launch::Launch;
+pub use launch::{Launch, is_ignored, signal_name};
 pub use world::World;
 #[cfg(feature = "fuzzing")]
 pub use {environment::fuzz::fuzz_environment, rendezvous::fuzz::fuzz_rendezvous};

@@ -12,7 +12,7 @@ use flatshard_kernels::{Error, ErrorKind, Result, panic_message};
 use crate::control::Control;
 use crate::control::message::{Blame, Verdict};
 use crate::environment::Kind;
-use crate::launch::report;
+use crate::launch::{report, signal_name};
 use crate::{Launcher, World};
 
 /// After the job has failed, a rank has this long to return by itself. It may be stuck, or in a long computation.
@@ -42,11 +42,12 @@ impl World {
         let rank = world.rank();
         let leads_log = rank == 0 || (world.local_rank() == 0 && launcher.is_some_and(|l| l.kind == Kind::Torchrun));
         world.control().mailbox.on_failure(Box::new(move |verdict, without_hub| {
-            announce(verdict, leads_log || (without_hub && (rank == 1 || verdict.blame == Blame::Failed(rank))));
-            let _ = thread::Builder::new().name("flatshard-exit".into()).spawn(|| {
+            announce(verdict, leads_log || (without_hub && (rank == 1 || verdict.blame.is_error_of(rank))));
+            let status = verdict.blame.exit_status();
+            let _ = thread::Builder::new().name("flatshard-exit".into()).spawn(move || {
                 thread::sleep(TIME_TO_RETURN);
                 // SAFETY: it takes no pointer. Exit handlers are skipped because a GPU library's may wait forever.
-                unsafe { libc::_exit(1) }
+                unsafe { libc::_exit(status.into()) }
             });
         }));
         let control = Arc::downgrade(world.control());
@@ -64,8 +65,17 @@ impl World {
         }));
         match world.guard(body).and_then(|()| world.finish()) {
             Ok(()) => ExitCode::SUCCESS,
-            Err(_) => ExitCode::FAILURE,
+            Err(_) => world.control().mailbox.blame().map_or(1, Blame::exit_status).into(),
         }
+    }
+
+    /// Ends the job because `signal` asked for that, and returns the error to leave [`run`](Self::run)'s body with.
+    ///
+    /// Every process then exits within two seconds with the status 128 + `signal`, so that no script takes the job for
+    /// finished. No error is printed, and flatshard's launcher does not restart. So save first, on all ranks.
+    pub fn stop(&self, signal: i32) -> Error {
+        let message = format!("the job was stopped by {}", signal_name(signal));
+        self.control().fail(Verdict { blame: Blame::Stopped(signal), message })
     }
 
     /// Runs `body` on `size` thread ranks, and returns their results. An error or a panic in one ends the others' waits.
@@ -107,7 +117,7 @@ fn end_with_parent(control: Weak<Control>, parent: u32, launcher: &'static str) 
 
 /// flatshard's launcher hears from every rank, and prints the first. Under another, the chosen rank prints.
 fn announce(verdict: &Verdict, chosen: bool) {
-    if !report::send(verdict) && chosen {
+    if !report::send(verdict) && chosen && !matches!(verdict.blame, Blame::Stopped(_)) {
         // In one write, so that other ranks' output cannot split it.
         let _ = std::io::stderr().write_all(format!("error: {}\n", verdict.message).as_bytes());
     }

@@ -3,6 +3,8 @@
 use std::fmt;
 use std::sync::Arc;
 
+use crate::printable;
+
 /// A result with flatshard's [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -46,9 +48,9 @@ pub struct Error {
 }
 
 impl Error {
-    /// An error of any kind.
+    /// An error of any kind. Control characters in the message, as from a file's name, are spelt out.
     pub fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
-        Self { kind, message: message.to_string().into() }
+        Self { kind, message: printable(message).into() }
     }
 
     /// An [`ErrorKind::InvalidInput`] error.

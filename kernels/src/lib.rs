@@ -11,6 +11,7 @@ mod host_buffer;
 mod host_stream;
 mod memory;
 pub mod ops;
+mod printable;
 mod stream;
 mod tensor;
 #[cfg(test)]
@@ -25,6 +26,7 @@ pub use event::Event;
 pub use half::{bf16, f16};
 pub use host_buffer::HostBuffer;
 pub use memory::{HostView, MemoryUse};
+pub use printable::printable;
 pub use stream::Stream;
 pub use tensor::{Operand, Tensor, View, Write};
 pub use threads::Threads;

@@ -2,15 +2,16 @@
 
 use std::collections::BTreeMap;
 use std::fmt::Write as _;
-use std::io::Write as _;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use flatshard_checkpoints::hf::Export;
-use flatshard_checkpoints::{Checkpoint, DType, ENGINE_FILE, OPTIMIZER, Result, STATE_FILE, find, list};
+use flatshard_checkpoints::{Checkpoint, DType, ENGINE_FILE, OPTIMIZER, Result, STATE_FILE, abandoned, find, list};
 use flatshard_kernels::{Error, ErrorKind};
 use indicatif::{HumanBytes, HumanCount, ProgressBar, ProgressStyle};
 use serde_json::{Value, json};
+
+use super::output::{note, say};
 
 #[derive(clap::Subcommand)]
 pub(super) enum Command {
@@ -27,7 +28,7 @@ pub(super) enum Command {
     },
     /// Read every byte and compare it with its checksum
     Verify {
-        /// A run's folder, for all its checkpoints, or one step's folder
+        /// A run's folder, for all checkpoints of its live line, or one step's folder
         dir: PathBuf,
     },
     /// Write the weights as a Hugging Face model folder
@@ -75,11 +76,6 @@ pub(super) fn run(command: Command) -> flatshard_kernels::Result<ExitCode> {
     outcome.map_err(|error| Error::new(ErrorKind::Checkpoint, error))
 }
 
-/// Prints a line. A reader that has gone, as `head` does, is no failure.
-fn say(text: impl std::fmt::Display) {
-    let _ = writeln!(std::io::stdout(), "{text}");
-}
-
 /// A bar on stderr, if that is a terminal.
 fn progress_bar(action: String, bytes: u64) -> ProgressBar {
     let style = ProgressStyle::with_template("{msg} {wide_bar} {bytes}/{total_bytes}, {bytes_per_sec}, {eta} left");
@@ -90,15 +86,16 @@ fn progress_bar(action: String, bytes: u64) -> ProgressBar {
 fn inspect(dir: &Path, each_tensor: bool, as_json: bool) -> Result<ExitCode> {
     let (all, checkpoint) = (list(dir)?, Checkpoint::open(dir)?);
     checkpoint.check_sizes()?;
+    let aside = abandoned(dir)?;
     say(if as_json {
-        format!("{:#}", describe(&checkpoint, &all)?)
+        format!("{:#}", describe(&checkpoint, &all, &aside)?)
     } else {
-        summarise(&checkpoint, &all, each_tensor)
+        summarise(&checkpoint, &all, &aside, each_tensor)
     });
     Ok(ExitCode::SUCCESS)
 }
 
-fn describe(checkpoint: &Checkpoint, all: &[PathBuf]) -> Result<Value> {
+fn describe(checkpoint: &Checkpoint, all: &[PathBuf], aside: &[PathBuf]) -> Result<Value> {
     let state = |name| Ok(checkpoint.file(name)?.and_then(|text| serde_json::from_slice::<Value>(&text).ok()));
     let tensors =
         checkpoint.tensors().map(|tensor| (tensor.name, json!({ "dtype": tensor.dtype, "shape": tensor.shape })));
@@ -106,6 +103,9 @@ fn describe(checkpoint: &Checkpoint, all: &[PathBuf]) -> Result<Value> {
         "path": checkpoint.path().to_string_lossy(),
         "step": checkpoint.step(),
         "run": checkpoint.run(),
+        "parent": checkpoint.parent(),
+        "starts": checkpoint.lineage().starts().collect::<Vec<_>>(),
+        "label": checkpoint.label(),
         "writer": checkpoint.writer(),
         "bytes": checkpoint.bytes(),
         "shards": checkpoint.shards().collect::<BTreeMap<_, _>>(),
@@ -114,10 +114,11 @@ fn describe(checkpoint: &Checkpoint, all: &[PathBuf]) -> Result<Value> {
         "engine": state(ENGINE_FILE)?,
         "state": state(STATE_FILE)?,
         "checkpoints": all.iter().map(|path| path.to_string_lossy()).collect::<Vec<_>>(),
+        "abandoned": aside.iter().map(|path| path.to_string_lossy()).collect::<Vec<_>>(),
     }))
 }
 
-fn summarise(checkpoint: &Checkpoint, all: &[PathBuf], each_tensor: bool) -> String {
+fn summarise(checkpoint: &Checkpoint, all: &[PathBuf], aside: &[PathBuf], each_tensor: bool) -> String {
     let mut groups: BTreeMap<&str, [u64; 3]> = BTreeMap::new();
     for tensor in checkpoint.tensors() {
         let slashes = if tensor.name.starts_with(OPTIMIZER) { 2 } else { 1 };
@@ -130,12 +131,20 @@ fn summarise(checkpoint: &Checkpoint, all: &[PathBuf], each_tensor: bool) -> Str
         ("written by", checkpoint.writer().escape_debug().to_string()),
         ("size", format!("{} in {} shard file(s)", HumanBytes(checkpoint.bytes()), checkpoint.shards().count())),
     ];
+    rows.extend(checkpoint.parent().map(|step| ("parent", format!("step {step}"))));
+    rows.extend(checkpoint.label().validation.as_ref().map(|found| ("validation loss", format!("{:.4}", found.loss))));
+    rows.extend(checkpoint.label().temporary.then(|| ("temporary", "later saves remove it".to_owned())));
     for (group, [count, elements, bytes]) in groups.into_iter().rev() {
         rows.push((group, format!("{count} tensors, {} elements, {}", HumanCount(elements), HumanBytes(bytes))));
     }
     rows.push(("files", checkpoint.files().map(|(name, _)| name).collect::<Vec<_>>().join(", ")));
     let older = all.iter().rev().skip(1).filter_map(|path| path.file_name()?.to_str());
     rows.extend((all.len() > 1).then(|| ("older", older.collect::<Vec<_>>().join(", "))));
+    for folder in aside {
+        let steps = list(folder).unwrap_or_default();
+        let names: Vec<_> = steps.iter().rev().filter_map(|path| path.file_name()?.to_str()).collect();
+        rows.push(("set aside", format!("{}: {}", folder.display(), names.join(", "))));
+    }
 
     let mut text = checkpoint.path().display().to_string();
     for (label, value) in rows {
@@ -164,13 +173,13 @@ fn verify(dir: &Path) -> Result<ExitCode> {
                 say(format_args!("{}: removed meanwhile by a live run", path.display()));
             }
             (errors, _) => {
-                errors.iter().for_each(|error| eprintln!("error: {error}"));
+                errors.iter().for_each(|error| note(format_args!("error: {error}")));
                 failed = true;
             }
         }
     }
     if let Some(whole) = whole.filter(|_| failed) {
-        eprintln!("the newest whole checkpoint is {}", whole.display());
+        note(format_args!("the newest whole checkpoint is {}", whole.display()));
     }
     Ok(if failed { ExitCode::FAILURE } else { ExitCode::SUCCESS })
 }
@@ -186,7 +195,7 @@ fn export(dir: &Path, out: &Path, export: &Export) -> Result<ExitCode> {
     for name in
         ["config.json", "tokenizer.json"].into_iter().filter(|name| !exported.files.iter().any(|file| file == name))
     {
-        eprintln!("note: the checkpoint has no {name}, so the export has none either");
+        note(format_args!("note: the checkpoint has no {name}, so none was exported"));
     }
     Ok(ExitCode::SUCCESS)
 }

@@ -51,7 +51,7 @@ pub(super) fn run(command: Command) -> Result<ExitCode> {
     let seq_length = input.data.seq_length(&files.config()?);
     let data = Data::open(&input.data, &files, seq_length, input.seed)?.train;
     let Command::Show(show) = command else {
-        println!("{} samples of {seq_length} tokens", data.samples());
+        super::output::say(format_args!("{} samples of {seq_length} tokens", data.samples()));
         return Ok(ExitCode::SUCCESS);
     };
 

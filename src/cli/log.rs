@@ -3,6 +3,7 @@
 use std::fmt;
 use std::sync::OnceLock;
 
+use flatshard_kernels::printable;
 use tracing::level_filters::LevelFilter;
 use tracing::{Event, Level, Subscriber};
 use tracing_subscriber::fmt::format::Writer;
@@ -16,7 +17,9 @@ struct Line {
 }
 
 pub(super) fn start(level: LevelFilter) {
-    tracing_subscriber::fmt().with_max_level(level).with_writer(std::io::stderr).event_format(Line { level }).init();
+    // The subscriber would report a failed write on stderr again, and panic.
+    let builder = tracing_subscriber::fmt().log_internal_errors(false);
+    builder.with_max_level(level).with_writer(std::io::stderr).event_format(Line { level }).init();
 }
 
 pub(super) fn set_rank(rank: usize) {
@@ -33,7 +36,8 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>, N: for<'a> FormatFields<'a> + 'stat
             Some(rank) => write!(out, "{} (rank {rank}): ", level.as_str().to_lowercase())?,
             None => write!(out, "{}: ", level.as_str().to_lowercase())?,
         }
-        context.format_fields(out.by_ref(), event)?;
-        writeln!(out)
+        let mut text = String::new();
+        context.format_fields(Writer::new(&mut text), event)?;
+        writeln!(out, "{}", printable(text))
     }
 }

@@ -7,6 +7,7 @@ mod doctor;
 mod generate;
 mod launch;
 mod log;
+pub(crate) mod output;
 mod plan;
 mod size;
 mod stress;
@@ -16,7 +17,7 @@ use std::io::Write;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
-use flatshard_kernels::Result;
+use flatshard_kernels::{Result, printable};
 use tracing::level_filters::LevelFilter;
 
 /// Fully sharded data-parallel training, on CUDA GPUs and CPUs.
@@ -60,7 +61,15 @@ enum Command {
 
 pub(crate) fn run() -> Result<ExitCode> {
     let arguments = config_file::expand(Cli::command(), std::env::args_os().collect())?;
-    let cli = Cli::parse_from(&arguments);
+    let cli = match Cli::try_parse_from(&arguments) {
+        Ok(cli) => cli,
+        // clap repeats a bad argument as it is, and a shell pattern can make one of any file's name.
+        Err(error) if arguments.iter().any(|word| printable(word.display()) != word.to_string_lossy()) => {
+            output::note(error.render().to_string().trim_end());
+            return Ok(ExitCode::from(2));
+        }
+        Err(error) => error.exit(),
+    };
     log::start(cli.log_level);
     match cli.command {
         Command::Train(args) => train::run(*args, &arguments[1..]),

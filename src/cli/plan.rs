@@ -1,6 +1,5 @@
 //! `flatshard plan`.
 
-use std::io::Write as _;
 use std::process::ExitCode;
 
 use flatshard_fsdp::{Keep, MemoryKind};
@@ -10,6 +9,7 @@ use flatshard_trainer::{Forecast, Job, free_bytes};
 use indicatif::{HumanBytes, HumanCount};
 use serde_json::{Map, Value, json};
 
+use super::output::say;
 use super::train;
 
 const EXAMPLES: &str = "\
@@ -71,8 +71,7 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
     let ways = asked.alternatives(nodes)?;
     let fastest = Forecast::fastest(&ways, nodes, memory)?;
     let answer = Answer { asked: &asked, ways: &ways, fastest, nodes, memory, parameters };
-    // A reader that has gone, such as `head`, is no failure.
-    let _ = writeln!(std::io::stdout(), "{}", if args.json { format!("{:#}", answer.json()) } else { answer.text() });
+    say(if args.json { format!("{:#}", answer.json()) } else { answer.text() });
     Ok(ExitCode::SUCCESS)
 }
 

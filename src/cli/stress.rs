@@ -8,6 +8,8 @@ use flatshard_kernels::{Device, Error, Result};
 use flatshard_trainer::settings::DeviceChoice;
 use indicatif::ProgressBar;
 
+use super::output::say;
+
 #[derive(clap::Args)]
 pub(super) struct Args {
     /// How many random cases to run
@@ -30,9 +32,9 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
     let (device, stress) = (open()?, Stress::new(args.cases).seed(args.seed));
     if let Some(token) = &args.replay {
         let case = stress.replay(token)?;
-        print!("{case:?}");
+        say(format!("{case:?}").trim_end());
         case.run(open)?;
-        println!("passed on {device}; a race may need several tries to show again");
+        say(format_args!("passed on {device}; a race may need several tries to show again"));
         return Ok(ExitCode::SUCCESS);
     }
 
@@ -45,6 +47,6 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
         let replay = format!("flatshard stress --device {device} --replay {token}");
         Error::new(error.kind(), format_args!("{error}\nin this case:\n{case:?}replay it with: {replay}"))
     })?;
-    println!("{} cases from seed {} passed on {device} in {:.1?}", args.cases, args.seed, begun.elapsed());
+    say(format_args!("{} cases from seed {} passed on {device} in {:.1?}", args.cases, args.seed, begun.elapsed()));
     Ok(ExitCode::SUCCESS)
 }

@@ -1,5 +1,6 @@
 //! Progress bars. They draw only on a terminal, and vanish when dropped.
 
+use flatshard_kernels::printable;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 fn bar(length: u64, template: &str) -> ProgressBar {
@@ -10,7 +11,7 @@ fn bar(length: u64, template: &str) -> ProgressBar {
 /// A bar over `length` bytes.
 pub(crate) fn bytes(label: &str, length: u64) -> ProgressBar {
     bar(length, "{prefix} [{wide_bar}] {bytes}/{total_bytes}, {bytes_per_sec}, {eta} left")
-        .with_prefix(label.to_owned())
+        .with_prefix(printable(label))
 }
 
 /// A bar over `length` training steps, with a message beside it.

@@ -91,7 +91,7 @@ impl Mailbox {
             hook(&verdict, without_hub);
         }
         let error = match (verdict.blame, state.own_cause.take()) {
-            (Blame::Failed(rank), Some(own)) if rank == self.rank => own,
+            (blame, Some(own)) if blame.is_error_of(self.rank) => own,
             (Blame::Stalled, _) => Error::new(ErrorKind::Timeout, &verdict.message),
             (Blame::Disagreement, _) => Error::new(ErrorKind::Mismatch, &verdict.message),
             _ => Error::new(ErrorKind::Peer, &verdict.message),
@@ -110,6 +110,11 @@ impl Mailbox {
 
     pub fn check(&self) -> Result<()> {
         self.fault.get().cloned().map_or(Ok(()), Err)
+    }
+
+    /// Why the job has ended, if it has.
+    pub fn blame(&self) -> Option<Blame> {
+        self.state.lock().verdict.as_ref().map(|(verdict, _)| verdict.blame)
     }
 
     /// Keeps the error with its kind, for this rank's own waits to return.

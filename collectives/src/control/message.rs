@@ -32,10 +32,29 @@ pub(crate) struct Verdict {
 pub(crate) enum Blame {
     /// This rank gave up with an error of its own.
     Failed(usize),
+    /// The same, for the job's input and before its first step: a restart would meet the same input.
+    Refused(usize),
+    /// Nothing failed: this signal asked the job to end.
+    Stopped(i32),
     /// This rank's process ended, or it left while it was needed.
     Gone(usize),
     Stalled,
     Disagreement,
+}
+
+impl Blame {
+    /// Whether it is `rank`'s own error.
+    pub fn is_error_of(self, rank: usize) -> bool {
+        self == Self::Failed(rank) || self == Self::Refused(rank)
+    }
+
+    /// The status with which the job's processes exit.
+    pub fn exit_status(self) -> u8 {
+        match self {
+            Self::Stopped(signal) => 128 | signal as u8,
+            _ => 1,
+        }
+    }
 }
 
 /// What a rank is doing, as its heartbeats tell the hub.

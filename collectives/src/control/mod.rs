@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use flatshard_kernels::{Error, Result};
+use flatshard_kernels::{Error, ErrorKind, Result};
 
 use self::connection::Outbox;
 pub(crate) use self::connection::spawn;
@@ -83,7 +83,11 @@ impl Control {
             1 => cause.to_string(),
             _ => format!("{} failed{}: {cause}", self.ranks[self.rank], self.mailbox.status().at_step()),
         };
-        self.fail(Verdict { blame: Blame::Failed(self.rank), message })
+        let is_bad_input =
+            matches!(cause.kind(), ErrorKind::InvalidInput | ErrorKind::Mismatch | ErrorKind::DamagedCheckpoint);
+        let is_refusal = is_bad_input && self.mailbox.status().step.is_none();
+        let blame = if is_refusal { Blame::Refused(self.rank) } else { Blame::Failed(self.rank) };
+        self.fail(Verdict { blame, message })
     }
 
     /// Ends the job because `rank` has left, and `what` needs it.

@@ -19,6 +19,8 @@ pub(crate) const JOB_ID: &str = "FLATSHARD_JOB_ID";
 pub(crate) const SECRET: &str = "FLATSHARD_SECRET";
 pub(crate) const TIMEOUT: &str = "FLATSHARD_TIMEOUT";
 pub(crate) const RESTART_COUNT: &str = "FLATSHARD_RESTART_COUNT";
+/// The name of the launcher's socket, which anyone can list, and a token that only the ranks know.
+pub(crate) const REPORT_TO: &str = "FLATSHARD_REPORT_TO";
 
 pub(crate) const MAX_RANKS: usize = 1 << 20;
 /// Slurm numbers its batch, extern and interactive steps from here. They run one process, whatever they were given.
@@ -73,13 +75,11 @@ impl Variables<'_> {
     }
 }
 
-/// How often the launcher has restarted this job: 0 in its first run, or without a launcher.
-pub fn restart_count() -> usize {
-    let counts = [RESTART_COUNT, "TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT"];
-    counts.iter().filter_map(|name| Variables::PROCESS.number(name).ok().flatten()).sum()
-}
-
 impl Launcher {
+    /// The variables that make a process a rank. A rank removes them for a child that is none.
+    pub const VARIABLES: [&str; 6] =
+        ["RANK", "WORLD_SIZE", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID", REPORT_TO];
+
     /// Reads the environment. `None` means that this process is on its own, and may start ranks itself.
     pub fn detect() -> Result<Option<Self>> {
         Self::read(Variables::PROCESS)

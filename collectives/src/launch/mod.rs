@@ -6,7 +6,7 @@ mod signals;
 mod supervise;
 
 use std::ffi::OsString;
-use std::io::{self, IsTerminal};
+use std::io::{self, IsTerminal, Write};
 use std::process::{Command, ExitCode, Stdio};
 use std::time::Duration;
 
@@ -15,7 +15,8 @@ use flatshard_kernels::{Error, ErrorKind, Result, ensure};
 use self::crew::Crew;
 use self::report::Inbox;
 use self::signals::Signals;
-use self::supervise::Supervisor;
+pub use self::signals::{is_ignored, signal_name};
+use self::supervise::{Outcome, Supervisor};
 use crate::control::message::{Blame, Verdict, decode, encode};
 use crate::environment::{self, MAX_RANKS, Variables};
 use crate::identity::random_token;
@@ -120,32 +121,51 @@ impl Launch {
         Self { timeout: Some(timeout), ..self }
     }
 
-    /// Runs the job to its end. The error is the first cause of its last failure.
+    /// Runs the job to its end. The error is the first cause of its last failure. If the ranks ended for a signal, as
+    /// with [`World::stop`], the status is 128 + that signal.
     ///
-    /// Meanwhile this process passes SIGINT, SIGTERM, SIGUSR1, SIGUSR2 and SIGTSTP on to the ranks, and announces each
-    /// restart on stderr. However it ends, the ranks and their children end with it.
+    /// Meanwhile this process passes SIGINT, SIGTERM, SIGHUP, SIGUSR1, SIGUSR2 and SIGTSTP on to the ranks, and announces
+    /// each restart on stderr. Ranks that refuse their input before their first step are not restarted. However it
+    /// ends, the ranks and their children end with it.
     pub fn run(&self) -> Result<ExitCode> {
         self.validate()?;
-        let (mut restarts, mut stops) = (0, 0);
+        let timeout = self.timeout.map_or_else(|| Variables::PROCESS.timeout(), |timeout| Ok(Some(timeout)))?;
+        let timeout = timeout.unwrap_or(World::DEFAULT_TIMEOUT);
+        let mut restarts = 0;
         loop {
             // Neither nodes that disagree nor a program that cannot start get better by trying again.
-            let nodes = self.meet_other_nodes()?;
+            let nodes = self.meet_other_nodes(timeout)?;
             let plan = self.plan(&nodes, restarts).inspect_err(|error| nodes.abort(error))?;
             // Only while there are ranks to pass them on to: a wait for other nodes ends on a signal as usual.
             let signals = Signals::catch();
             let (crew, inbox) = self.start(&plan).inspect_err(|error| nodes.abort(error))?;
             // Nodes may finish hours apart; a dead one is still noticed.
             let _busy = nodes.busy("running its ranks");
-            let supervisor = Supervisor { crew, inbox, nodes: &nodes, first_rank: plan.first_rank, stops: &mut stops };
-            let Err(cause) = supervisor.run(signals).and_then(|()| nodes.finish()) else {
-                return Ok(ExitCode::SUCCESS);
+            let first_rank = plan.first_rank;
+            let supervisor = Supervisor { crew, inbox, nodes: &nodes, first_rank, timeout, forwarded: Vec::new() };
+            let (cause, may_restart) = match supervisor.run(signals) {
+                Outcome::Finished => match nodes.finish() {
+                    Ok(()) => return Ok(ExitCode::SUCCESS),
+                    Err(cause) => (cause, true),
+                },
+                Outcome::Stopped(signal) => {
+                    nodes.stop(signal);
+                    return Ok(Blame::Stopped(signal).exit_status().into());
+                }
+                Outcome::Failed { cause, may_restart } => (cause, may_restart),
             };
-            nodes.control().fail(Verdict { blame: Blame::Gone(self.node_rank), message: cause.to_string() });
+            // The other nodes must not wait for this one to come back if it will not.
+            let blame = if may_restart { Blame::Gone(self.node_rank) } else { Blame::Refused(self.node_rank) };
+            nodes.control().fail(Verdict { blame, message: cause.to_string() });
+            if let Some(stopped @ Blame::Stopped(_)) = nodes.control().mailbox.blame() {
+                return Ok(stopped.exit_status().into());
+            }
             restarts = plan.restarts + 1;
-            if stops > 0 || restarts > self.max_restarts {
+            if !may_restart || restarts > self.max_restarts {
                 return Err(cause);
             }
-            eprintln!("warning: {cause}\nrestarting all ranks ({restarts} of {})", self.max_restarts);
+            let _ =
+                writeln!(io::stderr(), "warning: {cause}\nrestarting all ranks ({restarts} of {})", self.max_restarts);
         }
     }
 
@@ -169,8 +189,7 @@ impl Launch {
         given.map_or(Place::LOOPBACK, |address| address.trim().trim_matches(['[', ']']))
     }
 
-    fn meet_other_nodes(&self) -> Result<World> {
-        let timeout = self.timeout.map_or_else(|| Variables::PROCESS.timeout(), |timeout| Ok(Some(timeout)))?;
+    fn meet_other_nodes(&self, timeout: Duration) -> Result<World> {
         if self.nnodes == 1 {
             return Ok(World::alone());
         }
@@ -186,7 +205,7 @@ impl Launch {
             job: Variables::PROCESS.text(environment::JOB_ID).unwrap_or_default(),
             secret: Variables::PROCESS.text(environment::SECRET).unwrap_or_default(),
         };
-        World::join(&meeting, None, timeout.unwrap_or(World::DEFAULT_TIMEOUT))
+        World::join(&meeting, None, timeout)
     }
 
     /// Each attempt has a port and a name of its own, so that a rank of an earlier one cannot join it.
@@ -228,7 +247,7 @@ impl Launch {
             let mut command = Command::new(&self.program);
             command.args(&self.args).envs(numbers.map(|(name, number)| (name, number.to_string())));
             command.env("MASTER_ADDR", self.master_host()).env(environment::JOB_ID, &plan.job);
-            command.env(report::VARIABLE, inbox.address());
+            command.env(environment::REPORT_TO, inbox.address());
             command.envs(self.timeout.map(|timeout| (environment::TIMEOUT, timeout.as_secs_f64().to_string())));
             // Left by an outer torchrun, they would send the ranks to its store.
             command.env_remove("TORCHELASTIC_RUN_ID").env_remove("TORCHELASTIC_USE_AGENT_STORE");

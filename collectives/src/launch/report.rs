@@ -7,11 +7,9 @@ use std::os::unix::net::{SocketAddr, UnixDatagram};
 use flatshard_kernels::{Error, Result};
 
 use crate::control::message::{Verdict, decode, encode};
-use crate::environment::Variables;
+use crate::environment::{REPORT_TO, Variables};
 use crate::identity::random_token;
 
-/// The socket's abstract name, which anyone can list, and a token that only the ranks know.
-pub(super) const VARIABLE: &str = "FLATSHARD_REPORT_TO";
 /// A longer message does not fit a datagram, and the rank prints it itself.
 const MAX_BYTES: usize = 64 << 10;
 
@@ -33,7 +31,7 @@ impl Inbox {
         Ok(Self { socket, name, token })
     }
 
-    /// The value of [`VARIABLE`].
+    /// The value of [`REPORT_TO`].
     pub fn address(&self) -> String {
         format!("{}:{}", self.name, self.token)
     }
@@ -51,7 +49,7 @@ impl Inbox {
 
 /// Returns whether a launcher has got the report.
 pub(crate) fn send(verdict: &Verdict) -> bool {
-    let Some(address) = Variables::PROCESS.text(VARIABLE) else { return false };
+    let Some(address) = Variables::PROCESS.text(REPORT_TO) else { return false };
     let Some((name, token)) = address.split_once(':') else { return false };
     let report = encode(&(token, verdict));
     let send = || {

@@ -4,7 +4,7 @@ use std::ffi::c_int;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::{mem, ptr};
 
-const CAUGHT: [c_int; 5] = [libc::SIGINT, libc::SIGTERM, libc::SIGUSR1, libc::SIGUSR2, libc::SIGTSTP];
+const CAUGHT: [c_int; 6] = [libc::SIGINT, libc::SIGTERM, libc::SIGHUP, libc::SIGUSR1, libc::SIGUSR2, libc::SIGTSTP];
 
 static PENDING: [AtomicU32; CAUGHT.len()] = [const { AtomicU32::new(0) }; CAUGHT.len()];
 
@@ -24,7 +24,9 @@ impl Signals {
         // SAFETY: all zeros is a valid `sigaction`, the pointers are to live ones, and `note` only touches an atomic.
         let earlier = CAUGHT.map(|signal| unsafe {
             let (mut action, mut earlier): (libc::sigaction, libc::sigaction) = (mem::zeroed(), mem::zeroed());
-            action.sa_sigaction = note as extern "C" fn(c_int) as libc::sighandler_t;
+            let is_under_nohup = signal == libc::SIGHUP && is_ignored(signal);
+            action.sa_sigaction =
+                if is_under_nohup { libc::SIG_IGN } else { note as extern "C" fn(c_int) as libc::sighandler_t };
             action.sa_flags = libc::SA_RESTART;
             libc::sigaction(signal, &action, &mut earlier);
             earlier
@@ -48,18 +50,32 @@ impl Drop for Signals {
     }
 }
 
+/// Whether this process ignores `signal`, as `nohup` makes it ignore SIGHUP.
+pub fn is_ignored(signal: c_int) -> bool {
+    // SAFETY: all zeros is a valid `sigaction`, and without a new action the call only fills it in.
+    unsafe {
+        let mut action: libc::sigaction = mem::zeroed();
+        libc::sigaction(signal, ptr::null(), &mut action);
+        action.sa_sigaction == libc::SIG_IGN
+    }
+}
+
 /// Returns when the process is continued.
 pub(super) fn stop_this_process() {
     // SAFETY: it takes no pointer.
     unsafe { libc::raise(libc::SIGSTOP) };
 }
 
-pub(super) fn name(signal: c_int) -> String {
+/// A signal as messages call it.
+pub fn signal_name(signal: c_int) -> String {
     let name = match signal {
         libc::SIGKILL => "SIGKILL (if nobody sent it, the system ran out of memory)",
         libc::SIGTERM => "SIGTERM",
         libc::SIGINT => "SIGINT",
         libc::SIGHUP => "SIGHUP",
+        libc::SIGUSR1 => "SIGUSR1",
+        libc::SIGUSR2 => "SIGUSR2",
+        libc::SIGXCPU => "SIGXCPU",
         libc::SIGQUIT => "SIGQUIT",
         libc::SIGSEGV => "SIGSEGV",
         libc::SIGBUS => "SIGBUS",

@@ -1,15 +1,16 @@
 //! Watching one attempt's ranks until all have ended, and finding the first cause if they fail.
 
+use std::ffi::c_int;
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
-use std::thread;
 use std::time::{Duration, Instant};
+use std::{fs, thread};
 
-use flatshard_kernels::{Error, ErrorKind, Result};
+use flatshard_kernels::{Error, ErrorKind};
 
 use super::crew::Crew;
 use super::report::Inbox;
-use super::signals::{self, Signals};
+use super::signals::{self, Signals, signal_name};
 use crate::World;
 use crate::control::message::{Blame, Verdict};
 use crate::identity::Identity;
@@ -18,14 +19,26 @@ const POLL: Duration = Duration::from_millis(10);
 /// After a failure, the other ranks have this long to say what they know and to exit.
 const GRACE: Duration = Duration::from_secs(2);
 
+/// How an attempt ended.
+pub(super) enum Outcome {
+    Finished,
+    /// The ranks ended in order, for this signal.
+    Stopped(c_int),
+    Failed {
+        cause: Error,
+        may_restart: bool,
+    },
+}
+
 pub(super) struct Supervisor<'a> {
     pub crew: Crew,
     pub inbox: Inbox,
     /// The launchers of all nodes.
     pub nodes: &'a World,
     pub first_rank: usize,
-    /// How many signals to end have come.
-    pub stops: &'a mut usize,
+    pub timeout: Duration,
+    /// The signals that were passed on to the ranks.
+    pub forwarded: Vec<c_int>,
 }
 
 struct Exit {
@@ -35,10 +48,16 @@ struct Exit {
 }
 
 impl Supervisor<'_> {
-    pub fn run(mut self, signals: Signals) -> Result<()> {
-        let (mut report, mut exits, mut failed_at) = (None, Vec::<Exit>::new(), None);
+    pub fn run(mut self, signals: Signals) -> Outcome {
+        let mut report = None;
+        let mut exits = Vec::<Exit>::new();
+        let mut failed_at = None;
+        let mut stopped_for = Duration::ZERO;
         loop {
-            self.forward(&signals)?;
+            if let Some(signal) = self.forward(&signals) {
+                let cause = Error::caller(format_args!("the ranks were killed at the third {}", signal_name(signal)));
+                return Outcome::Failed { cause, may_restart: false };
+            }
             let ranks = self.crew.poll();
             report = report.or(self.inbox.take_first());
             for (rank, &(pid, status)) in (self.first_rank..).zip(&ranks) {
@@ -48,41 +67,71 @@ impl Supervisor<'_> {
             let failed = report.is_some() || !exits.is_empty() || self.nodes.check().is_err();
             let out_of_time = failed && failed_at.get_or_insert_with(Instant::now).elapsed() > GRACE;
             if out_of_time || ranks.iter().all(|(_, status)| status.is_some()) {
-                return if failed { Err(self.first_cause(report, &exits)) } else { Ok(()) };
+                return if failed { self.judge(report, &exits) } else { Outcome::Finished };
+            }
+
+            // Ranks notice a stopped one among them, but only while one of them runs. Polls are counted instead of
+            // time, so that a job which is suspended as a whole, with its launcher, goes on afterwards.
+            let all_stopped = ranks.iter().all(|&(pid, status)| status.is_some() || is_stopped(pid));
+            stopped_for = if all_stopped { stopped_for + POLL } else { Duration::ZERO };
+            if stopped_for > self.timeout {
+                let index = ranks.iter().position(|(_, status)| status.is_none()).unwrap_or_default();
+                let who = identity(self.first_rank + index, ranks[index].0);
+                let seconds = self.timeout.as_secs_f64();
+                let message = format!("{who} stopped answering for {seconds} s; its process is stopped");
+                return Outcome::Failed {
+                    cause: Error::new(ErrorKind::Timeout, message),
+                    may_restart: !self.must_end(),
+                };
             }
             thread::sleep(POLL);
         }
     }
 
-    /// Ranks may take as long as they need over a first SIGINT or SIGTERM, such as to save. The third kills them.
-    fn forward(&mut self, signals: &Signals) -> Result<()> {
+    /// Ranks may take as long as they need over a first SIGINT or SIGTERM, such as to save. It returns the third.
+    fn forward(&mut self, signals: &Signals) -> Option<c_int> {
         while let Some(signal) = signals.take() {
             self.crew.signal(signal);
             if signal == libc::SIGTSTP {
                 signals::stop_this_process();
                 self.crew.signal(libc::SIGCONT);
+                continue;
             }
-            *self.stops += usize::from([libc::SIGINT, libc::SIGTERM].contains(&signal));
-            if *self.stops >= 3 {
-                return Err(Error::caller(format_args!(
-                    "the ranks were killed at the third {}",
-                    signals::name(signal)
-                )));
+            self.forwarded.push(signal);
+            if self.forwarded.iter().filter(|signal| [libc::SIGINT, libc::SIGTERM].contains(signal)).count() >= 3 {
+                return Some(signal);
             }
         }
-        Ok(())
+        None
+    }
+
+    /// Whether a signal has asked the job to end. A program may give SIGUSR1 and SIGUSR2 another meaning.
+    fn must_end(&self) -> bool {
+        self.forwarded.iter().any(|signal| [libc::SIGINT, libc::SIGTERM, libc::SIGHUP].contains(signal))
+    }
+
+    fn judge(&self, report: Option<Verdict>, exits: &[Exit]) -> Outcome {
+        let blame = report.as_ref().map(|verdict| verdict.blame);
+        let exited_for = |signal: &&c_int| exits.iter().any(|exit| exit.status.code() == Some(128 + **signal));
+        let died_of = |signal: &c_int| exits.iter().any(|exit| exit.status.signal() == Some(*signal));
+        match (blame, self.forwarded.iter().find(exited_for)) {
+            (Some(Blame::Stopped(signal)), _) | (_, Some(&signal)) => Outcome::Stopped(signal),
+            _ => {
+                let is_refused = [blame, self.nodes.control().mailbox.blame()]
+                    .iter()
+                    .any(|blame| matches!(blame, Some(Blame::Refused(_))));
+                let may_restart = !is_refused && !self.must_end() && !self.forwarded.iter().any(died_of);
+                Outcome::Failed { cause: self.first_cause(report, exits), may_restart }
+            }
+        }
     }
 
     fn first_cause(&self, report: Option<Verdict>, exits: &[Exit]) -> Error {
         let how = |exit: &Exit| match (exit.status.signal(), exit.status.code()) {
-            (Some(signal), _) => format!("was killed by {}", signals::name(signal)),
+            (Some(signal), _) => format!("was killed by {}", signal_name(signal)),
             (None, code) => format!("exited with status {}", code.unwrap_or_default()),
         };
-        let plain = |exit: &Exit| {
-            let mut who = Identity::of_this_process(exit.rank, false);
-            who.process.iter_mut().for_each(|process| process.pid = exit.pid);
-            format!("{who} {}", how(exit))
-        };
+        let plain = |exit: &Exit| format!("{} {}", identity(exit.rank, exit.pid), how(exit));
         // A rank that dies while the ranks connect can cause an error in another that does not name it.
         let killed_first = exits.first().filter(|exit| exit.status.signal() == Some(libc::SIGKILL));
         let message = match (report, killed_first) {
@@ -99,4 +148,18 @@ impl Supervisor<'_> {
         };
         Error::new(ErrorKind::Peer, message)
     }
+}
+
+fn identity(rank: usize, pid: u32) -> Identity {
+    let mut who = Identity::of_this_process(rank, false);
+    if let Some(process) = &mut who.process {
+        process.pid = pid;
+    }
+    who
+}
+
+/// Whether a signal has stopped the process. One that a debugger holds has another state.
+fn is_stopped(pid: u32) -> bool {
+    let stat = fs::read_to_string(format!("/proc/{pid}/stat")).unwrap_or_default();
+    stat.rsplit_once(") ").is_some_and(|(_, rest)| rest.starts_with('T'))
 }

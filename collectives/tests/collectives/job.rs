@@ -5,7 +5,7 @@ use std::process::{Child, ChildStdout, Command, ExitCode, Stdio, exit};
 use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
-use flatshard_collectives::{Launch, World, restart_count};
+use flatshard_collectives::{Launch, World};
 use flatshard_kernels::{DType, Device, Error, ErrorKind, Result};
 
 use crate::answers::{LARGE, SMALL, check_world_and_halves};
@@ -30,7 +30,7 @@ fn process() {
         }
         (true, _) => World::run(None, |world| rank(world, &scene)),
     };
-    exit(i32::from(code != ExitCode::SUCCESS));
+    exit((0..=u8::MAX).find(|&status| ExitCode::from(status) == code).unwrap().into());
 }
 
 fn launch() -> ExitCode {
@@ -60,6 +60,9 @@ fn rank(world: &World, scene: &str) -> Result<()> {
         println!("rank {} of {} is right", world.rank(), world.size());
         return Ok(());
     }
+    if scene == "refuses" && world.rank() == 1 {
+        return Err(Error::invalid("this is another run's folder"));
+    }
     let group = world.group(&device, &(0..world.size()).collect::<Vec<_>>())?;
     let (buffer, is_last) = (device.zeros(DType::F32, 1, 1000)?, world.rank() + 1 == world.size());
     for step in 1.. {
@@ -68,9 +71,10 @@ fn rank(world: &World, scene: &str) -> Result<()> {
             _ if step != 3 => thread::sleep(Duration::from_millis(2)),
             "endless" => println!("ready {} {}", world.rank(), std::process::id()),
             "everybody fails" => return Err(Error::invalid("data.txt is missing")),
-            "fails twice" if restart_count() == 2 => break,
+            "fails twice" if env::var("FLATSHARD_RESTART_COUNT").unwrap() == "2" => break,
             _ if !is_last => {}
             "fails" | "fails twice" => return Err(Error::new(ErrorKind::OutOfMemory, "no room for layers.7")),
+            "stops" => return Err(world.stop(libc::SIGUSR1)),
             "panics" => panic!("bad index"),
             "aborts" => std::process::abort(),
             "hangs" => thread::sleep(Duration::MAX),
@@ -97,6 +101,7 @@ pub struct Job {
 
 pub struct Ending {
     pub success: bool,
+    pub code: Option<i32>,
     pub stdout: String,
     pub stderr: String,
 }
@@ -133,7 +138,8 @@ impl Job {
         let (mut stdout, mut stderr) = (String::new(), String::new());
         self.stdout.read_to_string(&mut stdout).unwrap();
         self.child.stderr.take().unwrap().read_to_string(&mut stderr).unwrap();
-        Ending { success: self.child.wait().unwrap().success(), stdout, stderr }
+        let status = self.child.wait().unwrap();
+        Ending { success: status.success(), code: status.code(), stdout, stderr }
     }
 }
 

@@ -111,3 +111,30 @@ fn flags_that_cannot_work_are_explained() {
         assert!(error.contains(expected), "{error}");
     }
 }
+
+#[test]
+fn a_refusal_before_the_first_step_is_final_on_all_nodes() {
+    let (port, _reserved) = reserve_port();
+    let start =
+        |node| Job::start("refuses", &format!("TEST_RANKS=1; TEST_RESTARTS=3; TEST_NODE={node}; TEST_PORT={port}"));
+    for ending in [0, 1].map(start).map(Job::end) {
+        ending.assert_one_message(&["rank 1 (host ", "another run's folder"]);
+    }
+}
+
+#[test]
+fn a_job_that_a_rank_stops_is_neither_finished_nor_failed_nor_restarted() {
+    let (port, _reserved) = reserve_port();
+    let start =
+        |node| Job::start("stops", &format!("TEST_RANKS=2; TEST_RESTARTS=3; TEST_NODE={node}; TEST_PORT={port}"));
+    for ending in [0, 1].map(start).map(Job::end) {
+        assert_eq!((ending.code, ending.stderr.as_str()), (Some(128 + libc::SIGUSR1), ""));
+    }
+}
+
+#[test]
+fn a_lone_rank_that_is_stopped_is_restarted() {
+    let script = "TEST_SCRIPT=[ $FLATSHARD_RESTART_COUNT = 1 ] || kill -STOP $$";
+    let ending = Job::start("any", &format!("TEST_RANKS=1; TEST_RESTARTS=1; FLATSHARD_TIMEOUT=0.5; {script}")).end();
+    assert!(ending.success && ending.stderr.contains("its process is stopped"), "{}", ending.stderr);
+}

@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use flatshard_checkpoints::disk::Disk;
 use flatshard_checkpoints::{self as format, Lineage, Writer, on_first};
-use flatshard_collectives::{Channel, World, restart_count};
+use flatshard_collectives::{Channel, World};
 use flatshard_fsdp::{Checkpoint, Peers, checkpoint_error};
 use flatshard_kernels::{Error, ErrorKind, Result, ensure};
 use serde::{Deserialize, Serialize};
@@ -87,7 +87,7 @@ fn warn_once(world: &World, message: impl std::fmt::Display) {
 fn choose(settings: &Settings) -> format::Result<Choice> {
     let flags = &settings.checkpoint;
     let newest_first = |paths: Vec<PathBuf>| paths.into_iter().rev().map(Into::into).collect::<Vec<OsString>>();
-    if let Some(save) = flags.save.as_ref().filter(|_| restart_count() > 0) {
+    if let Some(save) = flags.save.as_ref() {
         // The first attempt may have failed because the folder is another run's, and a restart must not take it over.
         let checkpoints = newest_first(format::list(save)?);
         let record = checkpoints.iter().find_map(|path| Checkpoint::open(path).ok()?.state::<Record>().ok());

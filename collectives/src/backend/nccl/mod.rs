@@ -5,6 +5,7 @@ mod guarded;
 mod sys;
 
 use std::collections::VecDeque;
+use std::io::Write;
 use std::sync::{Arc, Weak, mpsc};
 use std::time::{Duration, Instant};
 use std::{env, thread};
@@ -217,7 +218,10 @@ impl Watched {
 fn share_gpus(control: &Control, ranks: usize, gpus: usize) {
     if control.rank == 0 {
         let gpus = if gpus == 1 { "1 GPU".into() } else { format!("{gpus} GPUs") };
-        eprintln!("note: {ranks} ranks share {gpus}, so NCCL sends through sockets: the results are right, but slow");
+        let _ = writeln!(
+            std::io::stderr(),
+            "note: {ranks} ranks share {gpus}, so NCCL sends through sockets: the results are right, but slow"
+        );
     }
     let mut settings = vec![("NCCL_HOSTID", format!("flatshard-rank-{}", control.rank))];
     if control.ranks.iter().all(|other| other.shares_loopback(&control.ranks[0])) {
