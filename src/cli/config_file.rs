@@ -8,6 +8,7 @@ use clap::error::{ContextKind, ErrorKind};
 use clap::parser::ValueSource;
 use clap::{Arg, ArgMatches, Command};
 use flatshard_kernels::{Error, Result};
+use flatshard_trainer::settings::excludes;
 use toml::de::{DeTable, DeValue};
 
 const ID: &str = "config_file";
@@ -113,11 +114,10 @@ impl Reader<'_> {
 
     /// Whether the command line has this flag, or one that excludes it, as `--epochs` does `--train-iters`.
     fn overridden(&self, arg: &Arg) -> bool {
-        let excludes = |a: &Arg, b: &Arg| self.command.get_arg_conflicts_with(a).contains(&b);
         let mut given = self.command.get_arguments();
         given.any(|other| {
             self.given.value_source(other.get_id().as_str()) == Some(ValueSource::CommandLine)
-                && (other == arg || excludes(arg, other) || excludes(other, arg))
+                && (other == arg || excludes(self.command, arg, other))
         })
     }
 
@@ -150,7 +150,8 @@ fn spell(arg: &Arg, name: &str, value: &DeValue<'_>) -> Result<Vec<OsString>, &'
         DeValue::Boolean(on) if !arg.get_action().takes_values() => {
             Ok(Vec::from_iter(on.then(|| format!("--{name}").into())))
         }
-        _ if !arg.get_action().takes_values() => Err("true or false"),
+        DeValue::Boolean(on) if arg.is_require_equals_set() => Ok(vec![format!("--{name}={on}").into()]),
+        _ if !arg.get_action().takes_values() || arg.is_require_equals_set() => Err("true or false"),
         DeValue::Array(values) if matches!(arg.get_action(), clap::ArgAction::Append) => {
             values.iter().map(|value| one(value.get_ref())).collect()
         }

@@ -3,75 +3,116 @@
 use std::io::{self, IsTerminal, Write};
 use std::process::ExitCode;
 
-use flatshard_kernels::Result;
+use clap::{Arg, Args};
 use flatshard_kernels::ops::IGNORED;
-use flatshard_trainer::Tokenizer;
-use flatshard_trainer::data::{Data, MicroBatch};
-use flatshard_trainer::settings::{DataSettings, ModelSettings};
+use flatshard_kernels::{Result, printable};
+use flatshard_trainer::data::{Data, MicroBatch, Origin};
+use flatshard_trainer::{Preview, Tokenizer};
+
+use super::output::say;
+use super::train;
+
+/// So many of a sample's origins are printed as text.
+const SHOWN_ORIGINS: usize = 20;
 
 #[derive(clap::Subcommand)]
 pub(super) enum Command {
-    /// Print the first samples of a run, with the tokens that count in the loss marked
+    /// Print samples of a run, with the tokens that count in the loss marked
+    #[command(after_help = SHOW_EXAMPLES, mut_args(hide_unless_about_data))]
     Show(Box<Show>),
     /// Tokenise data into the cache, so that a later run starts at once
-    Prepare(Box<Input>),
+    #[command(after_help = "It takes every flag of `flatshard train`.", mut_args(hide_unless_about_data))]
+    Prepare(Box<train::Args>),
 }
 
-#[derive(clap::Args)]
-pub(super) struct Input {
-    #[command(flatten)]
-    config: super::config_file::ConfigFile,
-    /// Decides the order of the data
-    #[arg(long, default_value_t = 1234)]
-    seed: u64,
-    #[command(flatten)]
-    model: ModelSettings,
-    #[command(flatten)]
-    data: DataSettings,
+const SHOW_EXAMPLES: &str = "\
+It takes every flag of `flatshard train`.
+
+Examples:
+  flatshard data show --model HuggingFaceTB/SmolLM2-135M-Instruct --data-path chats.jsonl
+      The first samples of a new run.
+  flatshard data show --load runs/demo --step 512
+      What step 512 of that run read, or will read.";
+
+fn hide_unless_about_data(arg: Arg) -> Arg {
+    let is_about_data = ["Model", "Data", "Samples to show"].contains(&arg.get_help_heading().unwrap_or_default())
+        || ["config_file", "seed", "global_batch_size", "load"].contains(&arg.get_id().as_str());
+    if is_about_data { arg } else { arg.hide(true) }
 }
 
-#[derive(clap::Args)]
+#[derive(Args)]
+#[group(id = "show")]
+#[command(next_help_heading = "Samples to show")]
 pub(super) struct Show {
-    /// How many samples to print, at most one epoch
-    #[arg(long, default_value_t = 3)]
-    samples: u64,
-    /// Print each sample's tokens, targets and positions as a line of JSON; a target that does not count is null
+    /// Print the samples of this step, each with its file and record; with --load, as that run took or will take them
+    #[arg(long, value_parser = clap::value_parser!(u64).range(1..1 << 32))]
+    step: Option<u64>,
+    /// How many samples to print, at most one epoch [default: 3, or all of --step]
+    #[arg(long)]
+    samples: Option<usize>,
+    /// Print each sample's tokens, targets, positions and origins as a line of JSON; a target that does not count is null
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    input: Input,
+    train: train::Args,
 }
 
 pub(super) fn run(command: Command) -> Result<ExitCode> {
-    let input = match &command {
-        Command::Show(show) => &show.input,
-        Command::Prepare(input) => input,
-    };
-    let files = input.model.open()?.files;
-    let seq_length = input.data.seq_length(&files.config()?);
-    let data = Data::open(&input.data, &files, seq_length, input.seed)?.train;
-    let Command::Show(show) = command else {
-        super::output::say(format_args!("{} samples of {seq_length} tokens", data.samples()));
-        return Ok(ExitCode::SUCCESS);
-    };
+    match command {
+        Command::Show(args) => show(&args),
+        Command::Prepare(args) => prepare(&args),
+    }
+    .map(|()| ExitCode::SUCCESS)
+}
 
+fn prepare(args: &train::Args) -> Result<()> {
+    let settings = &args.settings;
+    let files = settings.model.open()?.files;
+    let seq_length = settings.data.seq_length(&files.config()?);
+    let data = Data::open(&settings.data, &files, seq_length, settings.run.seed)?;
+    say(format_args!("{} samples of {seq_length} tokens", data.train.samples()));
+    Ok(())
+}
+
+fn show(args: &Show) -> Result<()> {
+    // The device decides no sample, and need not be there.
+    let on_gpu = args.train.settings.engine.device.gpus().is_ok_and(|gpus| gpus > 0);
+    let Preview { files, data, samples } =
+        Preview::new(&args.train.settings, args.train.ranks(on_gpu), on_gpu, args.step)?;
     let tokenizer = files.texts.contains_key("tokenizer.json").then(|| Tokenizer::new(&files)).transpose()?;
-    for sample in 0..show.samples.min(data.samples()) {
+    let count = args.samples.unwrap_or(if args.step.is_some() { usize::MAX } else { 3 });
+    for sample in samples.take(count) {
+        let origins = data.origins(sample);
         let batch = data.read(sample..sample + 1)?;
-        let text = if show.json { as_json(&batch) } else { as_text(&batch, sample, tokenizer.as_ref())? };
+        let text = match args.json {
+            true => printable(as_json(&batch, sample, &origins)),
+            false => as_text(&batch, sample, if args.step.is_some() { &origins } else { &[] }, tokenizer.as_ref())?,
+        };
         if writeln!(io::stdout(), "{text}").is_err() {
             break;
         }
     }
-    Ok(ExitCode::SUCCESS)
+    Ok(())
 }
 
-fn as_json(batch: &MicroBatch) -> String {
+fn as_json(batch: &MicroBatch, sample: u64, origins: &[Origin]) -> serde_json::Value {
     let targets: Vec<_> = batch.targets.iter().map(|&target| (target != IGNORED).then_some(target)).collect();
-    serde_json::json!({ "tokens": batch.tokens, "targets": targets, "positions": batch.positions }).to_string()
+    serde_json::json!({
+        "tokens": batch.tokens,
+        "targets": targets,
+        "positions": batch.positions,
+        "sample": sample + 1,
+        "origins": origins,
+    })
 }
 
-fn as_text(batch: &MicroBatch, sample: u64, tokenizer: Option<&Tokenizer>) -> Result<String> {
+fn describe(Origin { file, record, line, tokens }: &Origin) -> String {
+    let record = record.zip(*line).map(|(record, line)| format!(", record {record} (line {line})"));
+    let tokens = tokens.as_ref().map(|tokens| format!(", tokens {} to {}", tokens.start, tokens.end - 1));
+    printable(format_args!("{file}{}{}", record.unwrap_or_default(), tokens.unwrap_or_default()))
+}
+
+fn as_text(batch: &MicroBatch, sample: u64, origins: &[Origin], tokenizer: Option<&Tokenizer>) -> Result<String> {
     let (open, close) = if io::stdout().is_terminal() { ("\x1b[32m⟦", "⟧\x1b[0m") } else { ("⟦", "⟧") };
     let mut text = format!(
         "--- sample {}: {} of {} tokens count, shown {open}so{close}",
@@ -79,13 +120,18 @@ fn as_text(batch: &MicroBatch, sample: u64, tokenizer: Option<&Tokenizer>) -> Re
         batch.counted(),
         batch.seq_length
     );
+    for origin in origins.iter().take(SHOWN_ORIGINS) {
+        text += &format!("\n--- from {}", describe(origin));
+    }
+    if origins.len() > SHOWN_ORIGINS {
+        text += &format!("\n--- and {} more records, which --json lists", origins.len() - SHOWN_ORIGINS);
+    }
     for tokens in batch.samples() {
         text.push('\n');
         for run in tokens.chunk_by(|a, b| a.1 == b.1) {
             let ids: Vec<u32> = run.iter().map(|&(id, _)| id).collect();
             let piece = tokenizer.map_or_else(|| Ok(format!("{ids:?}")), |tokenizer| tokenizer.decode(&ids))?;
-            // Data must not steer the terminal.
-            let piece = piece.replace(|c: char| c.is_control() && !"\n\t".contains(c), "\u{fffd}");
+            let piece = printable(piece);
             text += &if run[0].1 { format!("{open}{piece}{close}") } else { piece };
         }
     }

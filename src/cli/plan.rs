@@ -5,7 +5,7 @@ use std::process::ExitCode;
 use flatshard_fsdp::{Keep, MemoryKind};
 use flatshard_kernels::{Device, Result, ensure};
 use flatshard_trainer::settings::DeviceChoice;
-use flatshard_trainer::{Forecast, Job, free_bytes};
+use flatshard_trainer::{Forecast, free_bytes, planned_job};
 use indicatif::{HumanBytes, HumanCount};
 use serde_json::{Map, Value, json};
 
@@ -55,7 +55,7 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
     ensure!(args.gpu_memory.is_none() || device != DeviceChoice::Cpu, "--gpu-memory contradicts --device cpu");
     let on_gpu = args.gpu_memory.is_some() || device == DeviceChoice::Cuda || device.gpus()? > 0;
     let per_node = args.train.ranks_per_node(on_gpu);
-    let ranks = settings.engine.pretend_world.unwrap_or(per_node.saturating_mul(nodes));
+    let ranks = args.train.ranks(on_gpu);
     ensure!(ranks.is_multiple_of(nodes), "{ranks} ranks cannot be spread over {nodes} nodes");
     let memory = match args.gpu_memory {
         Some(bytes) => usize::try_from(bytes).unwrap_or(usize::MAX),
@@ -65,8 +65,7 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
         }
         None => free_bytes(&Device::cpu())?.map_or(usize::MAX, |free| free / per_node.max(1)),
     };
-    let config = settings.model.open()?.files.config()?;
-    let job = Job { settings: settings.clone(), config, ranks, on_gpu };
+    let job = planned_job(settings, ranks, on_gpu)?;
     let (asked, parameters) = (Forecast::new(job.clone())?, job.declare()?.1.parameter_count());
     let ways = asked.alternatives(nodes)?;
     let fastest = Forecast::fastest(&ways, nodes, memory)?;
@@ -97,6 +96,7 @@ impl Answer<'_> {
         let (job, mut json) = (&self.asked.job, self.way_json(self.asked));
         for (key, value) in [
             ("parameters", json!(self.parameters)),
+            ("checkpoint_bytes", json!(self.asked.plan.checkpoint_bytes())),
             ("ranks", json!(job.ranks)),
             ("device", json!(if job.on_gpu { "cuda" } else { "cpu" })),
             ("precision", json!(job.settings.engine.precision(job.on_gpu).name())),
@@ -124,6 +124,11 @@ impl Answer<'_> {
             format!(
                 "step:  {samples} samples of {length} tokens; up to {rounds} micro-batch(es) of {} a rank",
                 job.micro_batch_size()
+            ),
+            format!(
+                "save:  {} on the disk for each checkpoint, through {} of the host's memory for each rank",
+                HumanBytes(plan.checkpoint_bytes()),
+                HumanBytes(plan.checkpoint_bytes() / job.ranks as u64)
             ),
             format!("\neach rank, with {}:", self.asked.flags()),
         ];

@@ -17,7 +17,9 @@ Examples:
   flatshard train
       Train the built-in model on the built-in text.
   flatshard train --model HuggingFaceTB/SmolLM2-135M-Instruct --data-path chats.jsonl --pack --epochs 3
-      Fine-tune a model from the hub on chats.
+      Fine-tune a model from the hub on chats. It saves under runs/, and the same command goes on after a stop.
+  flatshard train --load run/step-00000500 --save run --iterations-to-skip 512-520
+      Go back to before a loss spike, and pass over the steps that caused it.
   flatshard train --model config.json --data-path 0.7 web.npy 0.3 code.npy --nproc-per-node 8 \\
       --seq-length 2048 --micro-batch-size 4 --global-batch-size 256 --train-iters 10000 --split 99,1
       Train from scratch on a blend, on eight GPUs.";
@@ -40,6 +42,11 @@ pub(super) struct Args {
 }
 
 impl Args {
+    /// The ranks of all nodes, or the pretended ones.
+    pub fn ranks(&self, on_gpu: bool) -> usize {
+        self.settings.engine.pretend_world.unwrap_or(self.ranks_per_node(on_gpu).saturating_mul(self.nodes.count()))
+    }
+
     pub fn ranks_per_node(&self, on_gpu: bool) -> usize {
         let Settings { model, engine, .. } = &self.settings;
         let is_demonstration = !on_gpu && model.model.is_none() && engine.pretend_world.is_none();
@@ -63,6 +70,7 @@ pub(super) fn run(args: Args, arguments: &[OsString]) -> Result<ExitCode> {
             return args.nodes.launch(Launch::new(program).args(arguments), ranks, args.timeout);
         }
     }
+    flatshard_trainer::catch_signals();
     Ok(World::run(args.timeout, |world| {
         log::set_rank(world.rank());
         let (started, asked) = (world.local_size(), args.nproc_per_node);

@@ -1,16 +1,19 @@
-//! The course of a run: everything that decides the next step, apart from the engine's state.
+//! The course of a run: each step's samples and learning rate, and where it ends.
+
+use std::ops::{Range, RangeInclusive};
 
 use flatshard_kernels::{Result, ensure};
+use serde::{Deserialize, Serialize};
 
 use crate::data::Dataset;
-use crate::settings::OptimizerKind;
+use crate::job::Length;
 use crate::{Job, Schedule};
 
 /// A rank holds its tokens of a few steps in the host's memory.
 const MAX_STEP_TOKENS: usize = 1 << 27;
 
-/// How far a run has come. With the engine's state and the same [`Course`], this is all that a resume needs.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+/// How far a run has come.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Position {
     /// The steps that are done.
     pub step: u64,
@@ -18,78 +21,120 @@ pub struct Position {
     pub samples: u64,
 }
 
-/// What a run will do.
+/// How a run that is counted in samples or epochs keeps its learning rate where it was when its steps change size.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Pace {
+    /// How many samples are one step of the schedule: at first, the global batch.
+    pub samples_per_step: f64,
+    pub epoch_samples: u64,
+    pub seq_length: usize,
+    pub pack: bool,
+}
+
+/// What a run will do from where this job starts it.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Course {
     /// Its last step.
     pub train_iters: u64,
-    /// The learning rate of each step.
+    /// The learning rate.
     pub schedule: Schedule,
-    /// Every setting that changes what is learned, by its flag. The number of ranks and the strategy are not among them.
-    pub settings: Vec<(String, String)>,
+    pub(crate) pace: Pace,
+    start: Position,
+    global_batch_size: u64,
+    /// The last step stops at this many samples of the run.
+    last_sample: u64,
+    /// The samples that the schedule counts as done at the start, unless it counts steps.
+    samples_done: Option<u64>,
+    skipped: Vec<RangeInclusive<u64>>,
 }
 
 impl Course {
-    /// The course of `job` on `data`. A model with weights of its own gets a lower learning rate by default.
-    pub fn new(job: &Job, data: &Dataset, fine_tunes: bool) -> Result<Self> {
-        let (run, optimizer, engine) = (&job.settings.run, &job.settings.optimizer, &job.settings.engine);
+    /// The course of `job` on `data` from `start` on. `earlier` is the pace of the run so far.
+    pub(crate) fn new(job: &Job, data: &Dataset, start: Position, earlier: Option<Pace>) -> Result<Self> {
         let tokens = job.global_batch_size().div_ceil(job.ranks).saturating_mul(job.seq_length());
         ensure!(
             tokens <= MAX_STEP_TOKENS,
             "a step has {tokens} tokens for each rank, and the most is {MAX_STEP_TOKENS}; lower --global-batch-size"
         );
-        let steps_for = |samples: f64| (samples / job.global_batch_size() as f64).ceil() as u64;
-        let train_iters = match (run.train_iters, run.train_samples, run.epochs) {
-            (Some(steps), ..) => steps as u64,
-            (_, Some(samples), _) => steps_for(samples as f64),
-            (.., Some(epochs)) => steps_for(epochs * data.samples() as f64),
-            _ if job.settings.data.mock_data => 100,
-            _ if job.settings.data.data_path.is_empty() => 200,
-            _ => steps_for(data.samples() as f64),
+        let global_batch_size = job.global_batch_size() as u64;
+        let pace = pace(job, data, earlier);
+        let (samples_done, samples_left, schedule_steps) = match job.length() {
+            Length::Steps(steps) => (None, steps.saturating_sub(start.step) * global_batch_size, steps as f64),
+            Length::Samples(samples) => {
+                (Some(start.samples), samples.saturating_sub(start.samples), samples as f64 / pace.samples_per_step)
+            }
+            Length::Epochs(epochs) => {
+                let samples = round_up(epochs * data.samples() as f64);
+                let done = data.progress(start.samples);
+                // Transformers counts a short last step as a whole one.
+                (Some(done), (samples as u64).saturating_sub(done), round_up(samples / pace.samples_per_step))
+            }
         };
-        let default_lr = match fine_tunes {
-            _ if job.is_builtin() => 4e-3,
-            true => 2e-5,
-            false => 3e-4,
-        };
-        let decay_iters = optimizer.lr_decay_iters.map_or(train_iters, |steps| steps as u64);
-        let warmup_share = optimizer.lr_warmup_fraction.unwrap_or(if job.is_builtin() { 0.1 } else { 0.0 });
-        let schedule = Schedule {
-            lr: optimizer.lr.unwrap_or(default_lr),
-            min_lr: optimizer.min_lr,
-            warmup_iters: optimizer.lr_warmup_iters.unwrap_or((warmup_share * decay_iters as f64) as u64),
-            decay_iters,
-            style: optimizer.lr_decay_style,
-        };
-        ensure!(schedule.min_lr <= schedule.lr, "--min-lr {} is above --lr {}", schedule.min_lr, schedule.lr);
-
-        let mut settings = vec![
-            ("--data-path", data.fingerprint()),
-            ("--seq-length", job.seq_length().to_string()),
-            ("--global-batch-size", job.global_batch_size().to_string()),
-            ("--no-shuffle", job.settings.data.no_shuffle.to_string()),
-            ("--seed", run.seed.to_string()),
-            ("--freeze", run.freeze.join(" ")),
-            ("--train-iters", train_iters.to_string()),
-            ("--lr", schedule.lr.to_string()),
-            ("--min-lr", schedule.min_lr.to_string()),
-            ("--lr-warmup-iters", schedule.warmup_iters.to_string()),
-            ("--lr-decay-iters", decay_iters.to_string()),
-            ("--lr-decay-style", format!("{:?}", schedule.style).to_lowercase()),
-            ("--optimizer", format!("{:?}", optimizer.optimizer).to_lowercase()),
-            ("--weight-decay", optimizer.weight_decay.to_string()),
-            ("--clip-grad", optimizer.clip_grad.to_string()),
-            ("--precision", engine.precision(job.on_gpu).to_string()),
-        ];
-        match optimizer.optimizer {
-            OptimizerKind::Adam => settings.extend([
-                ("--adam-beta1", optimizer.adam_beta1.to_string()),
-                ("--adam-beta2", optimizer.adam_beta2.to_string()),
-                ("--adam-eps", optimizer.adam_eps.to_string()),
-            ]),
-            OptimizerKind::Sgd => settings.push(("--sgd-momentum", optimizer.sgd_momentum.to_string())),
-        }
-        let settings = settings.into_iter().map(|(flag, value)| (flag.to_owned(), value)).collect();
-        Ok(Self { train_iters, schedule, settings })
+        Ok(Self {
+            train_iters: start.step.saturating_add(samples_left.div_ceil(global_batch_size)),
+            schedule: schedule(job, schedule_steps)?,
+            pace,
+            start,
+            global_batch_size,
+            last_sample: start.samples.saturating_add(samples_left),
+            samples_done,
+            skipped: job.settings.run.iterations_to_skip.clone(),
+        })
     }
+
+    /// Which of the run's samples a step takes, for any step after the start.
+    pub fn samples(&self, step: u64) -> Range<u64> {
+        let after = |step: u64| {
+            self.start.samples.saturating_add((step - self.start.step).saturating_mul(self.global_batch_size))
+        };
+        after(step - 1)..if step == self.train_iters { self.last_sample } else { after(step) }
+    }
+
+    /// The learning rate of such a step.
+    pub fn rate(&self, step: u64) -> f64 {
+        self.schedule.rate(match self.samples_done {
+            None => (step - 1) as f64,
+            Some(done) => (done + self.samples(step).start - self.start.samples) as f64 / self.pace.samples_per_step,
+        })
+    }
+
+    /// Whether `--iterations-to-skip` names the step.
+    pub fn skips(&self, step: u64) -> bool {
+        self.skipped.iter().any(|steps| steps.contains(&step))
+    }
+}
+
+/// At least 1, and not one more for the error of a product such as 0.1 × 30.
+fn round_up(value: f64) -> f64 {
+    (value * (1.0 - 4.0 * f64::EPSILON)).ceil().max(1.0)
+}
+
+fn pace(job: &Job, data: &Dataset, earlier: Option<Pace>) -> Pace {
+    let own = Pace {
+        samples_per_step: job.global_batch_size() as f64,
+        epoch_samples: data.samples(),
+        seq_length: job.seq_length(),
+        pack: job.settings.data.pack,
+    };
+    let samples_per_step = match (job.length(), earlier) {
+        (Length::Steps(_), _) | (_, None) => own.samples_per_step,
+        (Length::Epochs(_), Some(earlier)) if earlier.seq_length != own.seq_length || earlier.pack != own.pack => {
+            earlier.samples_per_step * own.epoch_samples as f64 / earlier.epoch_samples.max(1) as f64
+        }
+        (_, Some(earlier)) => earlier.samples_per_step,
+    };
+    Pace { samples_per_step, ..own }
+}
+
+fn schedule(job: &Job, run_steps: f64) -> Result<Schedule> {
+    let flags = &job.settings.optimizer;
+    let decay_iters = flags.lr_decay_iters.map_or(run_steps, |steps| steps as f64);
+    let warmup_iters = flags.lr_warmup_iters.map_or(job.warmup_fraction() * decay_iters, |steps| steps as f64);
+    ensure!(flags.min_lr <= job.lr(), "--min-lr {} is above --lr {}", flags.min_lr, job.lr());
+    ensure!(
+        warmup_iters < decay_iters,
+        "the warm-up of {warmup_iters} steps must end before the decay, which ends after {decay_iters}; lower \
+         --lr-warmup-iters, or give a later --lr-decay-iters"
+    );
+    Ok(Schedule { lr: job.lr(), min_lr: flags.min_lr, warmup_iters, decay_iters, style: flags.lr_decay_style })
 }

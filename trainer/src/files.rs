@@ -1,8 +1,9 @@
 //! Small helpers for files: errors that name the path, cache folders and locks.
 
 use std::env;
+use std::fmt::Display;
 use std::fs::{self, File, TryLockError};
-use std::io::{self, Read};
+use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 
 use flatshard_kernels::{Error, ErrorKind, Result, ensure};
@@ -29,6 +30,12 @@ pub(crate) fn user_cache() -> PathBuf {
     variable("XDG_CACHE_HOME").map_or_else(home, PathBuf::from)
 }
 
+/// A path from the root, as it is saved and compared. Links are not followed, so it is what the user named.
+pub(crate) fn absolute(path: &Path) -> String {
+    let absolute = std::path::absolute(path).unwrap_or_else(|_| path.to_owned());
+    absolute.components().collect::<PathBuf>().to_string_lossy().into_owned()
+}
+
 /// Creates a file, and the folders above it.
 pub(crate) fn create(path: &Path) -> Result<File> {
     create_parent(path)?;
@@ -39,13 +46,14 @@ pub(crate) fn create_parent(path: &Path) -> Result<()> {
     path.parent().map_or(Ok(()), |folder| fs::create_dir_all(folder).to("create the folder", folder))
 }
 
-/// Waits until no other process holds the lock at `path`, and holds it until the result is dropped.
-pub(crate) fn lock(path: &Path) -> Result<File> {
+/// Waits until no other process holds the lock at `path`, and holds it until the result is dropped. `doing`
+/// says what the holder does.
+pub(crate) fn lock(path: &Path, doing: impl Display) -> Result<File> {
     let file = create(path)?;
     match file.try_lock() {
         Ok(()) => {}
         Err(TryLockError::WouldBlock) => {
-            tracing::debug!("waiting for the process that holds {}", path.display());
+            tracing::info!("waiting for another process that is {doing}, and holds the lock {}", path.display());
             file.lock().to("lock", path)?;
         }
         Err(TryLockError::Error(cause)) => return Err(cause).to("lock", path),
@@ -53,13 +61,44 @@ pub(crate) fn lock(path: &Path) -> Result<File> {
     Ok(file)
 }
 
-/// Refuses to write over a file that the flag `--{kind}` did not write, as told by how such files start.
+/// Refuses a path that the flag `--{kind}` cannot write, and a file that it did not write, as told by how such files
+/// start. It changes nothing.
 pub(crate) fn check_replaceable(path: &Path, kind: &str, expected: &[u8]) -> Result<()> {
+    let name = path.display();
+    let above = path.ancestors().skip(1).find(|folder| folder.exists());
+    ensure!(!path.is_dir(), "{name} is a folder; give --{kind} the name of a file");
+    ensure!(above.is_none_or(Path::is_dir), "{name} lies below a file; give --{kind} another name");
     let mut start = Vec::new();
-    if path.is_file() {
-        File::open(path).and_then(|file| file.take(expected.len() as u64).read_to_end(&mut start)).to("read", path)?;
+    if let Some(old) = filled_file(path) {
+        File::open(old).and_then(|file| file.take(expected.len() as u64).read_to_end(&mut start)).to("read", path)?;
     }
-    let path = path.display();
-    ensure!(expected.starts_with(&start), "{path} holds something else than {kind} output; give --{kind} another name");
+    ensure!(expected.starts_with(&start), "{name} holds something else than {kind} output; give --{kind} another name");
     Ok(())
+}
+
+/// A free name beside `path` for what must make way there: `log.old-1.jsonl` for `log.jsonl`.
+pub(crate) fn spare_name(path: &Path) -> PathBuf {
+    let ending = path.extension().map(|ending| format!(".{}", ending.display())).unwrap_or_default();
+    let mut number = 1;
+    loop {
+        match path.with_extension(format!("old-{number}{ending}")) {
+            spare if spare.symlink_metadata().is_ok() => number += 1,
+            spare => return spare,
+        }
+    }
+}
+
+/// The file behind `path` if it holds anything, and is no stream such as `/dev/stdout`.
+pub(crate) fn filled_file(path: &Path) -> Option<PathBuf> {
+    let is_stream = ["/dev/std", "/dev/fd/", "/proc/"].iter().any(|start| absolute(path).starts_with(start));
+    let is_filled = fs::metadata(path).is_ok_and(|file| file.is_file() && file.len() > 0);
+    path.canonicalize().ok().filter(|_| is_filled && !is_stream)
+}
+
+/// Adds all of `bytes` to a log or, if its disk is full, none: a torn record would spoil all that follow it.
+pub(crate) fn append_whole(file: &mut File, bytes: &[u8]) -> io::Result<()> {
+    let length = file.metadata()?.len();
+    file.write_all(bytes).inspect_err(|_| {
+        let _ = file.set_len(length).and_then(|()| file.seek(SeekFrom::End(0)));
+    })
 }

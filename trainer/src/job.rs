@@ -17,6 +17,16 @@ pub struct Job {
     pub ranks: usize,
     /// Whether they are GPUs.
     pub on_gpu: bool,
+    /// Whether the run began with trained weights.
+    pub fine_tunes: bool,
+}
+
+/// What a run's end is counted in.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Length {
+    Steps(u64),
+    Samples(u64),
+    Epochs(f64),
 }
 
 impl Job {
@@ -46,6 +56,33 @@ impl Job {
     /// The most micro-batches that a rank has in a step.
     pub fn rounds(&self) -> usize {
         self.global_batch_size().div_ceil(self.micro_batch_size() * self.ranks)
+    }
+
+    /// The highest learning rate. A model that is trained already gets a lower one by default.
+    pub(crate) fn lr(&self) -> f64 {
+        self.settings.optimizer.lr.unwrap_or(match self.fine_tunes {
+            _ if self.is_builtin() => 4e-3,
+            true => 2e-5,
+            false => 3e-4,
+        })
+    }
+
+    /// How long the run is.
+    pub(crate) fn length(&self) -> Length {
+        let Settings { run, data, .. } = &self.settings;
+        match (run.train_iters, run.train_samples, run.epochs) {
+            (Some(steps), ..) => Length::Steps(steps as u64),
+            (_, Some(samples), _) => Length::Samples(samples as u64),
+            (.., Some(epochs)) => Length::Epochs(epochs),
+            _ if data.mock_data => Length::Steps(100),
+            _ if data.data_path.is_empty() => Length::Steps(200),
+            _ => Length::Epochs(1.0),
+        }
+    }
+
+    /// The warm-up as a share of the decay, where no number of steps is given.
+    pub(crate) fn warmup_fraction(&self) -> f64 {
+        self.settings.optimizer.lr_warmup_fraction.unwrap_or(if self.is_builtin() { 0.1 } else { 0.0 })
     }
 
     /// The engine's options.

@@ -3,22 +3,26 @@
 //! Only what the `flatshard` crate re-exports is stable.
 
 pub mod chat;
-mod checkpoint;
 mod course;
 pub mod data;
 mod files;
 mod forecast;
 mod generate;
+mod hashes;
 mod job;
 mod memory;
 mod progress;
+mod ranks;
+mod run;
 mod schedule;
 pub mod settings;
+mod signals;
 pub mod source;
 mod text;
 mod tokenizer;
 mod trace;
 mod trainer;
+mod training_loop;
 mod watch;
 
 pub use course::{Course, Position};
@@ -26,10 +30,13 @@ pub use forecast::Forecast;
 pub use generate::Generation;
 pub use job::Job;
 pub use memory::free_bytes;
+pub use run::{Preview, planned_job};
 pub use schedule::Schedule;
+pub use signals::catch_signals;
 pub use text::{decode as decode_text, read_text};
 pub use tokenizer::Tokenizer;
-pub use trainer::{Trainer, train};
+pub use trainer::Trainer;
+pub use training_loop::train;
 
 /// Property tests run the same cases every time. `FLATSHARD_FUZZ` multiplies their number.
 #[cfg(test)]

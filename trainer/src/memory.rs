@@ -14,9 +14,13 @@ const MOST_RANKS: usize = 1 << 14;
 
 /// The free bytes of the GPU, or of this machine as far as this process may use them.
 pub fn free_bytes(device: &Device) -> Result<Option<usize>> {
-    if let Some(context) = device.context() {
-        return Ok(Some(context.free_and_total_bytes()?.0));
+    match device.context() {
+        Some(context) => Ok(Some(context.free_and_total_bytes()?.0)),
+        None => Ok(free_host_bytes()),
     }
+}
+
+pub(crate) fn free_host_bytes() -> Option<usize> {
     let memory = fs::read_to_string("/proc/meminfo").unwrap_or_default();
     let kibibytes = |key: &str| memory.split_once(key)?.1.split_whitespace().next()?.parse::<usize>().ok();
     let available = kibibytes("MemAvailable:").map(|free| 1024 * (free + kibibytes("SwapFree:").unwrap_or(0)));
@@ -25,7 +29,7 @@ pub fn free_bytes(device: &Device) -> Result<Option<usize>> {
         Path::new("/sys/fs/cgroup").join(groups.lines().find_map(|line| line.strip_prefix("0::/")).unwrap_or(""));
     let limits =
         group.ancestors().filter_map(|group| fs::read_to_string(group.join("memory.max")).ok()?.trim().parse().ok());
-    Ok(limits.chain(available).min())
+    limits.chain(available).min()
 }
 
 /// Refuses a job that needs more than `free` bytes on each rank.

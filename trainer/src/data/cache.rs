@@ -1,84 +1,120 @@
 //! Tokenised data on disk, keyed by the data's content and the tokenizer.
 
-use std::fs::{self, File};
-use std::io::Read;
+use std::cell::OnceCell;
+use std::fs;
 use std::path::{Path, PathBuf};
 
 use flatshard_kernels::Result;
-use rayon::prelude::*;
-use xxhash_rust::xxh3::{Xxh3, xxh3_128};
 
-use super::encode::{Encoder, INDEX, SAMPLES, TEXT};
-use super::paths::{DataFile, Format};
+use super::encode::{Encoder, FILES_INDEX, SAMPLES, SAMPLES_INDEX, TEXT, TEXT_INDEX};
+use super::index::{Document, Entry, FileSize, Table, damaged};
+use super::paths::DataFile;
 use super::reader;
-use super::record::Record;
 use super::samples::Samples;
 use super::tokens::{self, Integer, Tokens};
 use crate::files::{self, IoContext};
+use crate::hashes::{Hashed, digest};
 use crate::progress;
 use crate::source::ModelFiles;
 use crate::tokenizer::Tokenizer;
 
 /// Changes whenever the same input would give other files.
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 
 pub(super) struct Cache<'a> {
-    pub folder: PathBuf,
-    pub model: &'a ModelFiles,
+    folder: PathBuf,
+    model: &'a ModelFiles,
     pub text_key: Option<&'a str>,
+    /// Made when the first text needs it, since token files need none.
+    encoding: OnceCell<Result<Encoding>>,
 }
 
-impl Cache<'_> {
+struct Encoding {
+    tokenizer: Tokenizer,
+    token_bytes: usize,
+    /// Of all but the data that decides the tokens.
+    id: String,
+}
+
+/// One source's text and records, tokenised.
+pub(super) struct Cached {
+    pub text: Tokens,
+    pub documents: Table<Document>,
+    pub samples: Samples,
+    pub sizes: Table<FileSize>,
+    /// Tells this tokenisation from any other.
+    pub id: String,
+}
+
+impl<'a> Cache<'a> {
+    pub fn new(folder: PathBuf, model: &'a ModelFiles, text_key: Option<&'a str>) -> Self {
+        Self { folder, model, text_key, encoding: OnceCell::new() }
+    }
+
     /// The documents and the samples in `inputs`, which messages call `name`. Of several processes that want them at
     /// once, one tokenises and the others wait.
-    pub fn open(&self, name: &Path, inputs: &[&DataFile]) -> Result<(Tokens, Samples)> {
-        let tokenizer = Tokenizer::new(self.model).map_err(|error| error.context(name.display()))?;
-        let token_bytes = if tokenizer.highest_token() <= u16::MAX.into() { 2 } else { 4 };
-        let contents: Vec<_> = inputs.par_iter().map(|file| content(file)).collect::<Result<_>>()?;
-        let recipe = (VERSION, &contents, self.text_key, tokenizer.fingerprint(), self.model.chat_template()?);
-        let entry = self.folder.join(format!("{:032x}", xxh3_128(format!("{recipe:?}").as_bytes())));
+    pub fn open(&self, name: &Path, inputs: &[(&DataFile, &Hashed)]) -> Result<Cached> {
+        let encoding = self.encoding.get_or_init(|| self.new_encoding());
+        let encoding = encoding.as_ref().map_err(|error| error.clone().context(name.display()))?;
+        let contents: Vec<_> = inputs.iter().map(|(file, hashed)| (file.format, &hashed.hash)).collect();
+        let id = digest(&(contents, &encoding.id));
+        let entry = self.folder.join(&id);
 
         if !entry.exists() {
-            let _lock =
-                files::lock(&entry.with_extension("lock")).map_err(|error| error.context("--data-cache-path"))?;
+            let lock = files::lock(&entry.with_extension("lock"), format_args!("tokenising {}", name.display()));
+            let _lock = lock.map_err(|error| error.context("--data-cache-path"))?;
             if !entry.exists() {
-                let bytes = contents.iter().map(|&(_, size, _)| size).sum();
                 let partial = entry.with_extension("partial");
-                let written = Encoder::new(self.model, tokenizer, &partial, token_bytes)
-                    .and_then(|encoder| self.tokenise(inputs, bytes, encoder))
-                    .and_then(|()| fs::rename(&partial, &entry).to("create", &entry));
+                let written = self.tokenise(inputs, encoding, &partial);
+                let written = written.and_then(|()| fs::rename(&partial, &entry).to("create", &entry));
                 // The first error is the one to report.
                 written.inspect_err(|_| drop(fs::remove_dir_all(&partial)))?;
             }
         }
-        let open = |file| tokens::open(&entry.join(file));
-        let text = Tokens::new(name, open(TEXT)?, 0, Integer::new(token_bytes, false));
-        let samples = Samples::new(Tokens::new(name, open(SAMPLES)?, 0, Integer::new(4, false)), open(INDEX)?);
-        Ok((text, samples.map_err(|error| error.context(entry.display()))?))
+
+        let tokens = |file, bytes| {
+            tokens::map(&entry.join(file)).map(|map| Tokens::cached(name, map, Integer::new(bytes, false)))
+        };
+        let cached = Cached {
+            text: tokens(TEXT, encoding.token_bytes)?,
+            documents: Table::open(&entry.join(TEXT_INDEX))?,
+            samples: Samples { tokens: tokens(SAMPLES, 4)?, entries: Table::open(&entry.join(SAMPLES_INDEX))? },
+            sizes: Table::open(&entry.join(FILES_INDEX))?,
+            id,
+        };
+        if cached.is_whole(inputs.len()) { Ok(cached) } else { Err(damaged(&entry)) }
     }
 
-    fn tokenise<'a>(&self, inputs: &[&'a DataFile], bytes: u64, mut encoder: Encoder<'a>) -> Result<()> {
-        let bar = progress::bytes("tokenising", bytes);
-        for file in inputs {
-            let unit = if file.format == Format::Parquet { "row" } else { "line" };
-            let mut sink = |record: Record, number| encoder.add(record, &file.path, (unit, number));
-            reader::read(file, self.text_key, &bar, &mut sink)?;
+    fn new_encoding(&self) -> Result<Encoding> {
+        let tokenizer = Tokenizer::new(self.model)?;
+        Ok(Encoding {
+            token_bytes: if tokenizer.highest_token() <= u16::MAX.into() { 2 } else { 4 },
+            id: digest(&(VERSION, self.text_key, tokenizer.fingerprint(), self.model.chat_template()?)),
+            tokenizer,
+        })
+    }
+
+    fn tokenise(&self, inputs: &[(&DataFile, &Hashed)], encoding: &Encoding, folder: &Path) -> Result<()> {
+        let files: Vec<&DataFile> = inputs.iter().map(|&(file, _)| file).collect();
+        let mut encoder = Encoder::new(self.model, &encoding.tokenizer, &files, folder, encoding.token_bytes)?;
+        let bar = progress::bytes("tokenising", inputs.iter().map(|(_, hashed)| hashed.stamp.bytes).sum());
+        for (number, (file, hashed)) in inputs.iter().enumerate() {
+            reader::read(file, self.text_key, &bar, &mut |record, line| encoder.add(record, number, line))?;
+            // Other content would be kept under this one's key.
+            hashed.stamp.check(&file.path, &fs::metadata(&file.path).to("read", &file.path)?)?;
         }
         encoder.finish()
     }
 }
 
-/// A file's format, size and hash.
-fn content(file: &DataFile) -> Result<(Format, u64, u128)> {
-    let mut opened = File::open(&file.path).to("open", &file.path)?;
-    let (mut hash, mut size, mut block) = (Xxh3::new(), 0, vec![0; 1 << 16]);
-    loop {
-        match opened.read(&mut block).to("read", &file.path)? {
-            0 => return Ok((file.format, size, hash.digest128())),
-            count => {
-                hash.update(&block[..count]);
-                size += count as u64;
-            }
-        }
+impl Cached {
+    fn is_whole(&self, files: usize) -> bool {
+        let total = |size: fn(&FileSize) -> u64| self.sizes.iter().map(size).fold(0, u64::saturating_add);
+        let end = |last: &Entry| last.start.saturating_add(last.length);
+        self.sizes.len() == files
+            && total(|file| file.document_tokens) == self.text.len()
+            && total(|file| file.samples) == self.samples.entries.len() as u64
+            && self.samples.entries.last().map_or(0, end) == self.samples.tokens.len()
+            && self.documents.first().map_or(self.text.len(), |first| first.start) == 0
     }
 }

@@ -3,113 +3,185 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use flatshard_kernels::Result;
-use xxhash_rust::xxh3::Xxh3;
+use flatshard_kernels::{Result, ensure};
 
 use super::batch::MicroBatch;
-use super::order::{blend, mix, permute};
-use super::samples::Rows;
-use super::tokens::Tokens;
+use super::epoch::Epoch;
+use super::order::{Shuffle, blend, mix, supplied};
+use super::part::{Origin, Part};
+use super::position::{DataPosition, Track};
+use super::ranges::Ranges;
+use super::source::Source;
 
+/// One source's samples.
 #[derive(Debug)]
-pub(super) enum Part {
-    /// Sample i is `tokens[i·T ..= i·T + T]`.
-    Stream(Tokens),
-    Rows(Rows),
-    /// Random tokens from a seed.
-    Mock(u64),
+struct Epochs {
+    /// What was left of the epoch in which the source last changed, unless that was all of it.
+    first: Option<Epoch>,
+    whole: Epoch,
 }
 
-impl Part {
-    pub fn samples(&self, seq_length: usize) -> u64 {
-        match self {
-            Self::Stream(tokens) => (tokens.len().saturating_sub(1) / seq_length) as u64,
-            Self::Rows(rows) => rows.starts().len() as u64,
-            Self::Mock(_) => 1 << 40,
-        }
-    }
-
-    fn read(&self, sample: u64, vocab_size: usize, batch: &mut MicroBatch) -> Result<()> {
-        let length = batch.seq_length;
-        match self {
-            Self::Stream(tokens) => {
-                let start = sample as usize * length;
-                batch.push(tokens.read(start..start + length + 1, vocab_size).map(|token| Ok((token?, true))))
-            }
-            Self::Rows(rows) => rows.read(sample as usize, vocab_size, batch),
-            Self::Mock(seed) => {
-                let key = mix(mix(*seed) ^ sample);
-                batch.push((0..=length as u64).map(|at| Ok(((mix(key ^ at) % vocab_size as u64) as u32, true))))
-            }
-        }
-    }
-
-    /// Hashes the size and 256 evenly spaced blocks, so that a terabyte takes no longer than a megabyte.
-    fn hash(&self, hash: &mut Xxh3) {
-        let bytes = match self {
-            Self::Stream(tokens) => tokens.bytes(),
-            Self::Rows(rows) => rows.samples.tokens.bytes(),
-            Self::Mock(seed) => &seed.to_le_bytes(),
-        };
-        hash.update(&bytes.len().to_le_bytes());
-        bytes.chunks(bytes.len().div_ceil(256).max(1)).for_each(|block| hash.update(&block[..block.len().min(4096)]));
-    }
-}
-
-/// Some of the samples of parts that follow each other.
-#[derive(Clone, Debug)]
-pub(super) struct Slice {
-    /// Each part, with the number of its first sample.
-    pub parts: Arc<[(u64, Part)]>,
-    pub samples: Range<u64>,
+/// A place among one source's samples.
+struct Place<'a> {
+    /// Counted from the one in which the source last changed.
+    epochs_since: u64,
+    epoch: &'a Epoch,
+    shuffle: Shuffle,
+    index: u64,
 }
 
 /// Samples in the order in which a run takes them.
 #[derive(Clone, Debug)]
 pub struct Dataset {
-    sources: Vec<Slice>,
+    sources: Arc<[Source]>,
+    epochs: Arc<[Epochs]>,
+    start: Arc<DataPosition>,
     weights: Vec<u64>,
-    seq_length: usize,
     vocab_size: usize,
-    shuffle: Option<u64>,
 }
 
 impl Dataset {
-    pub(super) fn new(sources: Vec<(f64, Slice)>, seq_length: usize, vocab_size: usize, shuffle: Option<u64>) -> Self {
-        let most = sources.iter().map(|&(weight, _)| weight).fold(0.0, f64::max);
-        let whole = |weight: f64| ((weight / most * 1e12).round() as u64).max(1);
-        let (weights, sources) = sources.into_iter().map(|(weight, slice)| (whole(weight), slice)).unzip();
-        Self { sources, weights, seq_length, vocab_size, shuffle }
+    /// The training samples that follow `start`.
+    pub(super) fn training(sources: Arc<[Source]>, start: DataPosition, vocab_size: usize) -> Result<Self> {
+        let data = Self::new(sources, start, vocab_size, Track::training);
+        for (source, epochs) in data.sources.iter().zip(data.epochs.iter()) {
+            let name = source.name.display();
+            let has_units = source.parts.iter().any(|part| !part.units().is_empty());
+            ensure!(has_units, "{name} has no tokens to train on");
+            ensure!(
+                epochs.whole.samples() > 0,
+                "--split leaves nothing of {name} to train on; use more data or a shorter --seq-length"
+            );
+        }
+        Ok(data)
+    }
+
+    /// The samples that this data holds out for validation, if there are any.
+    pub(super) fn held_out(&self, shuffle: u64) -> Option<Self> {
+        let mut start = DataPosition::clone(&self.start);
+        start.sampling.shuffle = Some(shuffle);
+        start.blend_start = 0;
+        for source in &mut start.sources {
+            source.epoch = 0;
+            source.taken_at_blend_start = 0;
+        }
+        for file in &mut start.files {
+            file.tokens.done_at_change = Ranges::default();
+            file.records.done_at_change = Ranges::default();
+        }
+        let data = Self::new(self.sources.clone(), start, self.vocab_size, |track| track.validation.clone());
+        (data.samples() > 0).then_some(data)
+    }
+
+    fn new(sources: Arc<[Source]>, start: DataPosition, vocab_size: usize, pick: fn(&Track) -> Ranges) -> Self {
+        let mut epochs = Vec::new();
+        let mut weights = Vec::new();
+        for (number, source) in sources.iter().enumerate() {
+            let done = |part: &Part| start.gather(number, part, |track| track.done_at_change.clone());
+            let all = |part: &Part| start.gather(number, part, pick);
+            let whole = Epoch::new(&source.parts, start.sampling, all);
+            let is_begun = source.parts.iter().any(|part| !done(part).is_empty());
+            let first =
+                is_begun.then(|| Epoch::new(&source.parts, start.sampling, |part| all(part).without(&done(part))));
+            weights.push(if whole.samples() > 0 { start.sources[number].weight } else { 0 });
+            epochs.push(Epochs { first, whole });
+        }
+        Self { sources, epochs: epochs.into(), start: Arc::new(start), weights, vocab_size }
     }
 
     /// The samples in one epoch.
     pub fn samples(&self) -> u64 {
-        self.sources.iter().map(|source| source.samples.end - source.samples.start).sum()
+        self.epochs.iter().map(|epochs| epochs.whole.samples()).sum()
     }
 
-    /// Tells this data from other data, wherever its files lie.
-    pub fn fingerprint(&self) -> String {
-        let mut hash = Xxh3::new();
-        for (source, weight) in self.sources.iter().zip(&self.weights) {
-            hash.update(bytemuck::bytes_of(&[*weight, source.samples.start, source.samples.end]));
-            source.parts.iter().for_each(|(_, part)| part.hash(&mut hash));
-        }
-        format!("{} samples with hash {:016x}", self.samples(), hash.digest())
+    /// How far the sources are at this position of the run, in samples of today's length.
+    pub(crate) fn progress(&self, position: u64) -> u64 {
+        let of_source = |(source, taken): (usize, u64)| {
+            let Epochs { first, whole } = &self.epochs[source];
+            let done_at_change = first.as_ref().map_or(0, |first| whole.samples().saturating_sub(first.samples()));
+            self.start.sources[source].epoch * whole.samples() + done_at_change + taken
+        };
+        self.taken(position).enumerate().map(of_source).sum()
+    }
+
+    /// Whether the samples from here on are other ones than they would have been without the last resume's changes.
+    pub(crate) fn changes_at(&self, position: u64) -> bool {
+        self.start.blend_start == position
     }
 
     /// The samples at `positions` of the run, one a row.
     pub fn read(&self, positions: Range<u64>) -> Result<MicroBatch> {
-        let mut batch = MicroBatch { seq_length: self.seq_length, ..MicroBatch::default() };
+        let mut batch = MicroBatch { seq_length: self.start.sampling.seq_length, ..MicroBatch::default() };
         for position in positions {
-            let (source, taken) = blend(position, &self.weights);
-            let Slice { parts, samples } = &self.sources[source];
-            let count = samples.end - samples.start;
-            let (epoch, index) = (taken / count, taken % count);
-            let key = self.shuffle.map(|seed| mix(mix(mix(seed) ^ source as u64) ^ epoch));
-            let sample = samples.start + key.map_or(index, |key| permute(index, count, key));
-            let (first, part) = &parts[parts.partition_point(|&(first, _)| first <= sample) - 1];
-            part.read(sample - first, self.vocab_size, &mut batch)?;
+            let (_, part, ranges) = self.sample(position);
+            for units in ranges {
+                part.read(units, self.vocab_size, &mut batch)?;
+            }
+            batch.pad_row();
         }
         Ok(batch)
+    }
+
+    /// Where the sample at this position of the run comes from.
+    pub fn origins(&self, position: u64) -> Vec<Origin> {
+        let (source, part, ranges) = self.sample(position);
+        ranges.flat_map(|units| part.origins(units, &source.paths)).collect()
+    }
+
+    /// What a checkpoint holds of the data, after this many samples of the run.
+    pub(crate) fn position(&self, samples: u64) -> DataPosition {
+        let mut position = DataPosition::clone(&self.start);
+        for (source, taken) in self.taken(samples).enumerate() {
+            // An epoch's end counts as its own, so that a file which is added now is still part of it.
+            let place = match taken.checked_sub(1).map(|last| self.place(source, last)) {
+                Some(last) => Place { index: last.index + 1, ..last },
+                None => self.place_in(source, 0, 0),
+            };
+            let samples_done = place.shuffle.before(place.index);
+            for (number, part) in self.sources[source].parts.iter().enumerate() {
+                let mut done = place.epoch.units_of(number, &samples_done);
+                if place.epochs_since == 0 {
+                    done = done.union(&self.start.gather(source, part, |track| track.done_at_change.clone()));
+                }
+                position.scatter(source, part, &done, |track| &mut track.done);
+            }
+            position.sources[source].taken = taken;
+            for &file in &self.start.sources[source].files {
+                position.files[file].epoch = self.start.sources[source].epoch + place.epochs_since;
+            }
+        }
+        position
+    }
+
+    /// How many samples each source has given since it last changed.
+    fn taken(&self, position: u64) -> impl Iterator<Item = u64> {
+        let in_blend = supplied(position - self.start.blend_start, &self.weights);
+        in_blend.zip(&self.start.sources).map(|(samples, source)| source.taken_at_blend_start + samples)
+    }
+
+    fn sample(&self, position: u64) -> (&Source, &Part, impl Iterator<Item = Range<u64>>) {
+        let (source, before) = blend(position - self.start.blend_start, &self.weights);
+        let place = self.place(source, self.start.sources[source].taken_at_blend_start + before);
+        let (part, ranges) = place.epoch.sample(place.shuffle.sample(place.index));
+        (&self.sources[source], &self.sources[source].parts[part], ranges)
+    }
+
+    /// The place of the sample that a source gives after `taken` others.
+    fn place(&self, source: usize, taken: u64) -> Place<'_> {
+        let Epochs { first, whole } = &self.epochs[source];
+        match taken.checked_sub(first.as_ref().unwrap_or(whole).samples()) {
+            None => self.place_in(source, 0, taken),
+            Some(later) => self.place_in(source, 1 + later / whole.samples(), later % whole.samples()),
+        }
+    }
+
+    fn place_in(&self, source: usize, epochs_since: u64, index: u64) -> Place<'_> {
+        let Epochs { first, whole } = &self.epochs[source];
+        let epoch = first.as_ref().filter(|_| epochs_since == 0).unwrap_or(whole);
+        let start = &self.start.sources[source];
+        let key =
+            self.start.sampling.shuffle.map(|seed| mix(mix(mix(seed) ^ start.stream) ^ (start.epoch + epochs_since)));
+        let shuffle = if start.uniform { Shuffle::uniform } else { Shuffle::new };
+        Place { epochs_since, epoch, shuffle: shuffle(epoch.samples(), key), index }
     }
 }

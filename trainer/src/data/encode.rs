@@ -1,34 +1,45 @@
-//! Tokenises records, in parallel, into the three files of a cache entry.
+//! Tokenises records, in parallel, into the files of a cache entry.
 
 use std::fs::File;
-use std::io::{BufWriter, Write};
+use std::io::{self, BufWriter, Write};
 use std::path::Path;
 
+use bytemuck::{Zeroable, bytes_of};
 use flatshard_kernels::Result;
 use rayon::prelude::*;
+use xxhash_rust::xxh3::Xxh3;
 
+use super::index::{Document, Entry, FileSize, RecordId};
+use super::paths::{DataFile, Format};
 use super::record::Record;
-use super::samples::{COUNTS, Entry};
+use super::samples::COUNTS;
 use crate::chat::ChatTemplate;
 use crate::files::{self, IoContext};
+use crate::signals;
 use crate::source::ModelFiles;
 use crate::tokenizer::Tokenizer;
 
 /// Documents, one after the other, each with its end token.
 pub(super) const TEXT: &str = "text.bin";
+/// A [`Document`] for each of them.
+pub(super) const TEXT_INDEX: &str = "text.idx";
 /// Chats and completions, one after the other.
 pub(super) const SAMPLES: &str = "samples.bin";
 /// An [`Entry`] for each of them.
-pub(super) const INDEX: &str = "samples.idx";
+pub(super) const SAMPLES_INDEX: &str = "samples.idx";
+/// A [`FileSize`] for each of the user's files.
+pub(super) const FILES_INDEX: &str = "files.idx";
 
 /// How much text waits for each thread.
 const BATCH_BYTES_PER_THREAD: usize = 1 << 19;
 
 /// A record, and where it is from.
-struct Pending<'a> {
+struct Pending {
     record: Record,
-    file: &'a Path,
-    place: (&'static str, usize),
+    /// Among the encoder's inputs.
+    file: usize,
+    /// Only a record's last piece has its whole hash.
+    id: RecordId,
 }
 
 enum Encoded {
@@ -37,67 +48,101 @@ enum Encoded {
 }
 
 pub(super) struct Encoder<'a> {
-    tokenizer: Tokenizer,
+    tokenizer: &'a Tokenizer,
     /// Text needs no template, so the lack of one is an error only when a chat comes.
     template: Result<ChatTemplate>,
-    pending: Vec<Pending<'a>>,
+    inputs: &'a [&'a DataFile],
+    pending: Vec<Pending>,
     pending_bytes: usize,
+    /// Of the record that is being added.
+    hash: Xxh3,
+    /// How many whole records each input has given.
+    records: Vec<u64>,
+    sizes: Vec<FileSize>,
     folder: &'a Path,
     token_bytes: usize,
     text: BufWriter<File>,
+    text_index: BufWriter<File>,
     samples: BufWriter<File>,
-    index: BufWriter<File>,
+    samples_index: BufWriter<File>,
+    text_tokens: u64,
+    document_start: u64,
     sample_tokens: u64,
 }
 
 impl<'a> Encoder<'a> {
     /// Writes into `folder`, with `token_bytes` bytes for each token of a document.
-    pub fn new(model: &ModelFiles, tokenizer: Tokenizer, folder: &'a Path, token_bytes: usize) -> Result<Self> {
+    pub fn new(
+        model: &ModelFiles,
+        tokenizer: &'a Tokenizer,
+        inputs: &'a [&'a DataFile],
+        folder: &'a Path,
+        token_bytes: usize,
+    ) -> Result<Self> {
         let create = |name| files::create(&folder.join(name)).map(BufWriter::new);
         Ok(Self {
-            template: ChatTemplate::new(model, &tokenizer),
+            template: ChatTemplate::new(model, tokenizer),
             tokenizer,
+            inputs,
             pending: Vec::new(),
             pending_bytes: 0,
+            hash: Xxh3::new(),
+            records: vec![0; inputs.len()],
+            sizes: vec![FileSize::zeroed(); inputs.len()],
             folder,
             token_bytes,
             text: create(TEXT)?,
+            text_index: create(TEXT_INDEX)?,
             samples: create(SAMPLES)?,
-            index: create(INDEX)?,
+            samples_index: create(SAMPLES_INDEX)?,
+            text_tokens: 0,
+            document_start: 0,
             sample_tokens: 0,
         })
     }
 
-    /// Adds a record that starts at `place` in `file`, such as `("line", 7)`.
-    pub fn add(&mut self, record: Record, file: &'a Path, place: (&'static str, usize)) -> Result<()> {
+    /// Adds a record that starts on this line or row of input number `file`.
+    pub fn add(&mut self, record: Record, file: usize, line: usize) -> Result<()> {
+        record.hash(&mut self.hash);
+        let id = RecordId { hash: self.hash.digest(), number: self.records[file] + 1, line: line as u64 };
+        if !matches!(record, Record::Text { last: false, .. }) {
+            self.records[file] += 1;
+            self.hash.reset();
+        }
         self.pending_bytes += record.size() + size_of::<Pending>();
-        self.pending.push(Pending { record, file, place });
+        self.pending.push(Pending { record, file, id });
         if self.pending_bytes < BATCH_BYTES_PER_THREAD * rayon::current_num_threads() { Ok(()) } else { self.flush() }
     }
 
     pub fn finish(mut self) -> Result<()> {
         self.flush()?;
-        for file in [&mut self.text, &mut self.samples, &mut self.index] {
+        let mut sizes = BufWriter::new(files::create(&self.folder.join(FILES_INDEX))?);
+        sizes.write_all(bytemuck::cast_slice(&self.sizes)).to("write to", self.folder)?;
+        for file in [&mut self.text, &mut self.text_index, &mut self.samples, &mut self.samples_index, &mut sizes] {
             file.flush().and_then(|()| file.get_ref().sync_all()).to("write to", self.folder)?;
         }
         Ok(())
     }
 
     fn flush(&mut self) -> Result<()> {
+        signals::check()?;
         let encoded: Vec<_> = self.pending.par_iter().map(|pending| self.encode(&pending.record)).collect();
-        for (Pending { file, place: (unit, number), .. }, encoded) in
-            std::mem::take(&mut self.pending).into_iter().zip(encoded)
-        {
-            let encoded =
-                encoded.map_err(|error| error.context(format_args!("{}: {unit} {number}", file.display())))?;
-            self.write(&encoded).to("write to", self.folder)?;
+        for (pending, encoded) in std::mem::take(&mut self.pending).into_iter().zip(encoded) {
+            let file = self.inputs[pending.file];
+            let unit = if file.format == Format::Parquet { "row" } else { "line" };
+            let place = || format!("{}: {unit} {}", file.path.display(), pending.id.line);
+            match encoded.map_err(|error| error.context(place()))? {
+                Encoded::Text(tokens) => self.write_text(&pending, &tokens),
+                Encoded::Sample(tokens) => self.write_sample(&pending, &tokens),
+            }
+            .to("write to", self.folder)?;
         }
         self.pending_bytes = 0;
         Ok(())
     }
 
     fn encode(&self, record: &Record) -> Result<Encoded> {
-        let tokenizer = &self.tokenizer;
+        let tokenizer = self.tokenizer;
         Ok(match record {
             Record::Text { text, first: true, last: true } if text.trim().is_empty() => Encoded::Text(Vec::new()),
             Record::Text { text, first, last } => {
@@ -124,21 +169,28 @@ impl<'a> Encoder<'a> {
         })
     }
 
-    fn write(&mut self, encoded: &Encoded) -> std::io::Result<()> {
-        match encoded {
-            Encoded::Text(tokens) => {
-                tokens.iter().try_for_each(|id| self.text.write_all(&id.to_le_bytes()[..self.token_bytes]))
-            }
-            Encoded::Sample(tokens) => {
-                for &(id, counts) in tokens {
-                    self.samples.write_all(&(id | if counts { COUNTS } else { 0 }).to_le_bytes())?;
-                }
-                // Nothing predicts a sample's first token.
-                let first_counted = (1..tokens.len()).find(|&at| tokens[at].1).map_or(u64::MAX, |at| at as u64);
-                let entry = Entry { start: self.sample_tokens, length: tokens.len() as u64, first_counted };
-                self.sample_tokens += entry.length;
-                self.index.write_all(bytemuck::bytes_of(&entry))
-            }
+    fn write_text(&mut self, pending: &Pending, tokens: &[u32]) -> io::Result<()> {
+        for id in tokens {
+            self.text.write_all(&id.to_le_bytes()[..self.token_bytes])?;
         }
+        self.text_tokens += tokens.len() as u64;
+        self.sizes[pending.file].document_tokens += tokens.len() as u64;
+        if matches!(pending.record, Record::Text { last: true, .. }) && self.text_tokens > self.document_start {
+            self.text_index.write_all(bytes_of(&Document { start: self.document_start, id: pending.id }))?;
+            self.document_start = self.text_tokens;
+        }
+        Ok(())
+    }
+
+    fn write_sample(&mut self, pending: &Pending, tokens: &[(u32, bool)]) -> io::Result<()> {
+        for &(id, counts) in tokens {
+            self.samples.write_all(&(id | if counts { COUNTS } else { 0 }).to_le_bytes())?;
+        }
+        // Nothing predicts a sample's first token.
+        let first_counted = (1..tokens.len()).find(|&at| tokens[at].1).map_or(u64::MAX, |at| at as u64);
+        let entry = Entry { start: self.sample_tokens, length: tokens.len() as u64, first_counted, id: pending.id };
+        self.sample_tokens += entry.length;
+        self.sizes[pending.file].samples += 1;
+        self.samples_index.write_all(bytes_of(&entry))
     }
 }

@@ -30,12 +30,14 @@ impl Share {
 pub(crate) struct Loader(Receiver<Result<Vec<MicroBatch>>>);
 
 impl Loader {
-    /// Reads batches of `global_batch_size` from sample `first` on, until it is dropped.
-    pub fn start(data: Dataset, share: Share, first: u64, global_batch_size: usize) -> Result<Self> {
+    /// Reads this rank's share of each step's samples, until it is dropped.
+    pub fn start(
+        data: Dataset,
+        share: Share,
+        steps: impl Iterator<Item = Range<u64>> + Send + 'static,
+    ) -> Result<Self> {
         let (sender, receiver) = mpsc::sync_channel(AHEAD);
-        let batches = (first..).step_by(global_batch_size).map(move |start| {
-            share.of(start..start + global_batch_size as u64).map(|samples| data.read(samples)).collect()
-        });
+        let batches = steps.map(move |samples| share.of(samples).map(|samples| data.read(samples)).collect());
         let reading = thread::Builder::new()
             .name("data".into())
             .spawn(move || { batches }.try_for_each(|batch| sender.send(batch)));

@@ -5,19 +5,19 @@ use std::path::Path;
 use flatshard_kernels::{Error, Result, ensure};
 
 use super::tokens::{self, Integer, Tokens};
+use crate::hashes::Stamp;
 
 /// The magic string, and version 1.
 const START: &[u8] = b"MMIDIDX\0\0\x01\0\0\0\0\0\0\0";
 
-pub(super) fn open(index: &Path) -> Result<Tokens> {
-    let data = index.with_extension("bin");
-    let map = tokens::open(&data)?;
-    let integer = read_index(&tokens::open(index)?, map.len()).map_err(|error| error.context(index.display()))?;
-    Ok(Tokens::new(&data, map, 0, integer))
+/// `stamp` is that of the `.bin` file.
+pub(super) fn open(index: &Path, stamp: Stamp) -> Result<Tokens> {
+    let integer = read_index(&tokens::map(index)?, stamp.bytes).map_err(|error| error.context(index.display()))?;
+    Tokens::in_file(&index.with_extension("bin"), stamp, 0, integer)
 }
 
 /// The type of the tokens, after checking that the sequences end where the `.bin` file does.
-fn read_index(index: &[u8], data_bytes: usize) -> Result<Integer> {
+fn read_index(index: &[u8], data_bytes: u64) -> Result<Integer> {
     let malformed = || Error::invalid("this is not a whole Megatron index of version 1");
     let (&code, rest) = index.strip_prefix(START).and_then(<[u8]>::split_first).ok_or_else(malformed)?;
     let integer = match code {
@@ -39,7 +39,7 @@ fn read_index(index: &[u8], data_bytes: usize) -> Result<Integer> {
     };
     let end = end().ok_or_else(malformed)?;
     ensure!(
-        end == data_bytes as u64,
+        end == data_bytes,
         "it describes {end} bytes, but its .bin file has {data_bytes}; one of them is cut short or from other data"
     );
     Ok(integer)

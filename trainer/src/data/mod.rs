@@ -1,39 +1,64 @@
 //! From users' files to micro-batches.
 //!
-//! `paths` finds the files. Token files (`npy`, `megatron`) are mapped as they are. The others go through `reader` and
-//! `encode` into the `cache` once. A `dataset` gives the result an `order`, and the `loader` reads it ahead.
+//! | stage | files |
+//! |---|---|
+//! | find the files, and hash them | `paths`, `inputs` |
+//! | open token files | `npy`, `megatron`, `tokens` |
+//! | tokenise the others, once | `reader`, `encode`, `cache`, `index` |
+//! | know what is held out and what is done | `position`, `split`, `resume` |
+//! | cut the rest into samples, and order them | `epoch`, `order`, `dataset` |
+//! | read ahead | `loader` |
 
 mod batch;
 mod cache;
 mod dataset;
 mod encode;
+mod epoch;
+mod first_release;
+mod index;
+mod inputs;
 mod loader;
 mod megatron;
 mod npy;
 mod order;
 mod parquet;
+mod part;
 mod paths;
+mod position;
+mod ranges;
 mod reader;
 mod record;
+mod resume;
 mod samples;
+mod source;
+mod split;
 mod tokens;
 
-use std::path::PathBuf;
+use std::sync::Arc;
 
+use flatshard_collectives::World;
 use flatshard_kernels::{Result, ensure};
 
 pub use self::batch::MicroBatch;
 use self::cache::Cache;
 pub use self::dataset::Dataset;
-use self::dataset::{Part, Slice};
+use self::epoch::Sampling;
+pub(crate) use self::first_release::CountedPosition;
+pub(crate) use self::inputs::Inputs;
+use self::inputs::{HashedSource, Training};
 pub(crate) use self::loader::{Loader, Share};
-use self::paths::{Format, Source};
-use crate::files::{self, IoContext};
+pub use self::part::Origin;
+pub(crate) use self::paths::weights as blend_weights;
+pub(crate) use self::position::DataPosition;
+use self::resume::Request;
+use self::source::Source;
+use crate::files::IoContext;
+use crate::hashes::{Hasher, digest};
 use crate::settings::DataSettings;
 use crate::source::{BUILTIN_TEXT, ModelFiles};
 
-/// How many tokens of a source are checked against the vocabulary at the start. The rest is checked as it is read.
-const CHECKED_AT_START: usize = 1 << 24;
+/// Validation data is shuffled, so that its first batches stand for all of it; with one seed, so that runs compare.
+const VALIDATION_SEED: u64 = 0;
 
 /// What a run trains on, and what it is judged on.
 #[derive(Clone, Debug)]
@@ -42,102 +67,109 @@ pub struct Data {
     pub train: Dataset,
     /// The validation samples, if there are any.
     pub validation: Option<Dataset>,
+    /// Tells those from any others.
+    pub(crate) validation_id: String,
+    /// How the files differ from those that the run had before.
+    pub(crate) changes: Vec<String>,
+}
+
+/// Where a run is in its data.
+#[derive(Clone, Copy)]
+pub(crate) enum Start<'a> {
+    Fresh,
+    /// After this many samples.
+    Saved(&'a DataPosition, u64),
+    /// The same, in a checkpoint of version 0.1.0.
+    Counted(&'a CountedPosition, u64),
 }
 
 impl Data {
-    /// Opens the data that `settings` name, or the built-in text, and tokenises what is not yet in the cache.
+    /// Opens the data that `settings` name, or the built-in text, as a new run of one rank would.
     pub fn open(settings: &DataSettings, model: &ModelFiles, seq_length: usize, seed: u64) -> Result<Self> {
-        let folder = settings.data_cache_path.clone().unwrap_or_else(|| files::user_cache().join("flatshard/data"));
-        let opener = Opener {
-            cache: Cache { folder, model, text_key: settings.json_key.as_deref() },
-            seq_length,
-            vocab_size: model.config()?.vocab_size(),
-            pack: settings.pack,
+        let inputs = Inputs::find(settings, &mut Hasher::new(&World::alone(), settings.cache_folder()))?;
+        Self::open_at(Start::Fresh, &inputs, settings, model, seq_length, seed)
+    }
+
+    /// Opens `inputs`, and tokenises what is not yet in the cache.
+    pub(crate) fn open_at(
+        start: Start,
+        inputs: &Inputs,
+        settings: &DataSettings,
+        model: &ModelFiles,
+        seq_length: usize,
+        seed: u64,
+    ) -> Result<Self> {
+        let vocab_size = model.config()?.vocab_size();
+        let cache = Cache::new(settings.cache_folder(), model, settings.json_key.as_deref());
+        let sources = match &inputs.train {
+            Training::Mock => Arc::from([Source::mock(seed)]),
+            Training::Builtin => Arc::from([open_builtin(model)?]),
+            Training::Files(sources) => open_sources(sources, &cache)?,
         };
-        let mut train = if settings.mock_data {
-            vec![(1.0, opener.slice(vec![Part::Mock(seed)]))]
-        } else if settings.data_path.is_empty() {
-            let folder = tempfile::tempdir().to("create", "a temporary folder".as_ref())?;
-            let path = folder.path().join("built-in.txt");
-            std::fs::write(&path, BUILTIN_TEXT).to("write", &path)?;
-            let cache = Cache { folder: folder.path().to_owned(), ..opener.cache };
-            Opener { cache, ..opener }.open(&[path])?
+        let validation_sources = open_sources(&inputs.validation, &cache)?;
+        for source in sources.iter().chain(validation_sources.iter()) {
+            source.check(seq_length, vocab_size)?;
+        }
+
+        let sampling = Sampling { seq_length, pack: settings.pack, shuffle: (!settings.no_shuffle).then_some(seed) };
+        let samples = match start {
+            Start::Fresh => 0,
+            Start::Saved(_, samples) | Start::Counted(_, samples) => samples,
+        };
+        let allow_changed_data = settings.allow_changed_data;
+        let request = Request { sources: &sources, sampling, split: settings.shares(), samples, allow_changed_data };
+        let mut changes = Vec::new();
+        let position = match start {
+            Start::Fresh => &DataPosition::empty(sampling, settings.shares()),
+            Start::Saved(position, _) => position,
+            Start::Counted(counted, _) => &convert(counted, &sources, &request, &mut changes)?,
+        };
+        let position = position.resumed(&request, &mut changes)?;
+        let validation_files = inputs.validation_id().unwrap_or_else(|| position.held_out_id());
+        let validation_id = digest(&(validation_files, seq_length, settings.pack));
+        let train = Dataset::training(sources.clone(), position, vocab_size)?;
+
+        let validation = if validation_sources.is_empty() {
+            train.held_out(VALIDATION_SEED)
         } else {
-            opener.open(&settings.data_path)?
+            let sampling = Sampling { shuffle: Some(VALIDATION_SEED), ..sampling };
+            let request = Request { sources: &validation_sources, sampling, split: None, samples: 0, ..request };
+            let position = DataPosition::empty(sampling, None).resumed(&request, &mut Vec::new())?;
+            Some(Dataset::training(validation_sources.clone(), position, vocab_size)?)
         };
-
-        let mut validation = opener.open(&settings.valid_data_path)?;
-        if let Some([train_share, validation_share]) = settings.split {
-            for (weight, slice) in &mut train {
-                let count = slice.samples.end;
-                let held_out =
-                    if validation_share > 0.0 { ((count as f64 * validation_share).round() as u64).max(1) } else { 0 };
-                let kept = ((count as f64 * train_share).round() as u64).min(count - held_out);
-                ensure!(
-                    kept > 0,
-                    "--split leaves none of {count} samples to train on; use more data or a shorter --seq-length"
-                );
-                slice.samples.end = kept;
-                validation.extend(
-                    (held_out > 0).then(|| (*weight, Slice { samples: kept..kept + held_out, ..slice.clone() })),
-                );
-            }
-        }
-        let dataset = |sources, shuffle| Dataset::new(sources, seq_length, opener.vocab_size, shuffle);
-        Ok(Self {
-            train: dataset(train, (!settings.no_shuffle).then_some(seed)),
-            // Shuffled, so that its first batches stand for all of it; in the same way for any seed, so that runs compare.
-            validation: (!validation.is_empty()).then(|| dataset(validation, Some(0))),
-        })
+        Ok(Self { train, validation, validation_id, changes })
     }
 }
 
-struct Opener<'a> {
-    cache: Cache<'a>,
-    seq_length: usize,
-    vocab_size: usize,
-    pack: bool,
+fn open_sources(sources: &[HashedSource], cache: &Cache) -> Result<Arc<[Source]>> {
+    sources.iter().map(|source| Source::open(source, cache)).collect()
 }
 
-impl Opener<'_> {
-    fn open(&self, words: &[PathBuf]) -> Result<Vec<(f64, Slice)>> {
-        paths::sources(words)?.iter().map(|source| Ok((source.weight, self.slice(self.parts(source)?)))).collect()
-    }
+/// Through a temporary folder, so that a first try leaves nothing behind.
+fn open_builtin(model: &ModelFiles) -> Result<Source> {
+    let folder = tempfile::tempdir().to("create", "a temporary folder".as_ref())?;
+    let path = folder.path().join("built-in.txt");
+    std::fs::write(&path, BUILTIN_TEXT).to("write", &path)?;
+    let hashed = inputs::hash_sources(&[path], &mut Hasher::new(&World::alone(), folder.path().to_owned()))?;
+    let source = Source::open(&hashed[0], &Cache::new(folder.path().to_owned(), model, None))?;
+    Ok(Source { paths: vec!["the built-in text".into()], ..source })
+}
 
-    fn parts(&self, source: &Source) -> Result<Vec<Part>> {
-        let (tokenised, plain): (Vec<_>, Vec<_>) = source.files.iter().partition(|file| file.format.is_tokenised());
-        let (mut streams, mut parts) = (Vec::new(), Vec::new());
-        for file in tokenised {
-            streams.push(if file.format == Format::Npy { npy::open(&file.path) } else { megatron::open(&file.path) }?);
-        }
-        if !plain.is_empty() {
-            let (text, samples) = self.cache.open(&source.name, &plain)?;
-            streams.push(text);
-            if !samples.entries().is_empty() {
-                parts.push(Part::Rows(samples.into_rows(self.seq_length, self.pack)?));
-            }
-        }
-        let longest = streams.iter().map(|tokens| tokens.len()).max().unwrap_or(0);
-        ensure!(
-            longest > self.seq_length || !parts.is_empty(),
-            "{} has {longest} tokens, and one sample needs {}; use more data or a shorter --seq-length",
-            source.name.display(),
-            self.seq_length + 1
-        );
-        for tokens in &streams {
-            let checked = tokens.len().min(CHECKED_AT_START / streams.len());
-            tokens.read(0..checked, self.vocab_size).try_for_each(|token| token.map(drop))?;
-        }
-        Ok(streams.into_iter().map(Part::Stream).chain(parts).collect())
+fn convert(
+    counted: &CountedPosition,
+    sources: &Arc<[Source]>,
+    request: &Request,
+    changes: &mut Vec<String>,
+) -> Result<DataPosition> {
+    if let Some(position) = counted.convert(sources, request)? {
+        return Ok(position);
     }
-
-    fn slice(&self, parts: Vec<Part>) -> Slice {
-        let mut end = 0;
-        let numbered = |part: Part| {
-            let first = end;
-            end += part.samples(self.seq_length);
-            (end > first).then_some((first, part))
-        };
-        Slice { parts: parts.into_iter().filter_map(numbered).collect(), samples: 0..end }
-    }
+    ensure!(
+        request.allow_changed_data,
+        "the run's data has changed, or its --data-path, --split, --pack or --json-key, which version 0.1.0 did not \
+         save. Resume once with those that the run had; or go on with --allow-changed-data, which reads all data from \
+         its start"
+    );
+    changes.push("the data is read from its start".to_owned());
+    Ok(DataPosition::empty(request.sampling, request.split))
 }

@@ -5,11 +5,11 @@ use std::path::Path;
 use flatshard_kernels::{Error, Result, ensure};
 
 use super::tokens::{self, Integer, Tokens};
+use crate::hashes::Stamp;
 
-pub(super) fn open(path: &Path) -> Result<Tokens> {
-    let map = tokens::open(path)?;
-    let (start, integer) = read_header(&map).map_err(|error| error.context(path.display()))?;
-    Ok(Tokens::new(path, map, start, integer))
+pub(super) fn open(path: &Path, stamp: Stamp) -> Result<Tokens> {
+    let (start, integer) = read_header(&tokens::map(path)?).map_err(|error| error.context(path.display()))?;
+    Tokens::in_file(path, stamp, start as u64, integer)
 }
 
 /// Where the data starts, and its type.

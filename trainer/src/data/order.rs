@@ -1,5 +1,7 @@
 //! The order of samples, as pure functions of a position: a resumed run, on any number of ranks, needs only a count.
 
+use super::ranges::Ranges;
+
 /// SplitMix64's output function.
 pub(super) fn mix(value: u64) -> u64 {
     let value = value.wrapping_add(0x9E37_79B9_7F4A_7C15);
@@ -9,7 +11,7 @@ pub(super) fn mix(value: u64) -> u64 {
 }
 
 /// Element `index` of the permutation of `0..count` that `key` chooses.
-pub(super) fn permute(mut index: u64, count: u64, key: u64) -> u64 {
+fn permute(mut index: u64, count: u64, key: u64) -> u64 {
     // A Feistel network permutes a power of four; repeating it until the result is in range permutes `0..count`.
     let half = (u64::BITS - count.leading_zeros()).div_ceil(2).max(2);
     let mask = (1 << half) - 1;
@@ -25,21 +27,108 @@ pub(super) fn permute(mut index: u64, count: u64, key: u64) -> u64 {
     }
 }
 
+/// The order of an epoch's samples.
+///
+/// Neighbouring samples form a lane. The epoch goes in rounds, each of which takes one sample from every lane, with the
+/// lanes in a new random order. A lane gives its samples in turn, from a random one on. So what is left at any moment
+/// is at most two stretches of each lane: few enough to save, and long enough to cut into samples of another length.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Shuffle {
+    count: u64,
+    /// The samples in a lane. The last lane may have fewer.
+    depth: u64,
+    key: Option<u64>,
+}
+
+impl Shuffle {
+    const FEWEST_LANES: u64 = 1 << 10;
+    const MOST_LANES: u64 = 1 << 16;
+    const USUAL_DEPTH: u64 = 256;
+
+    /// Without a key, samples keep their order.
+    pub fn new(count: u64, key: Option<u64>) -> Self {
+        let depth = (count / Self::FEWEST_LANES).clamp(1, Self::USUAL_DEPTH).max(count.div_ceil(Self::MOST_LANES));
+        Self { count, depth, key }
+    }
+
+    /// With a lane for each sample, every order is as likely as any other.
+    pub fn uniform(count: u64, key: Option<u64>) -> Self {
+        Self { count, depth: 1, key }
+    }
+
+    /// The sample that comes `index`-th.
+    pub fn sample(self, index: u64) -> u64 {
+        let Some(key) = self.key else { return index };
+        let (round, visit) = self.round_and_visit(index);
+        let lane = self.lane(key, round, visit);
+        lane * self.depth + (self.first_of(key, lane) + round) % self.len_of(lane)
+    }
+
+    /// The samples that come before the `index`-th.
+    pub fn before(self, index: u64) -> Ranges {
+        let Some(key) = self.key.filter(|_| index < self.count) else { return (0..index).into() };
+        let (round, visits) = self.round_and_visit(index);
+        let visited = (0..visits).map(|visit| (self.lane(key, round, visit), round + 1));
+        let all = (0..self.lanes()).take_while(|_| round > 0).map(|lane| (lane, round));
+        let stretches = visited.chain(all).flat_map(|(lane, taken)| {
+            let start = lane * self.depth;
+            let len = self.len_of(lane);
+            let first = self.first_of(key, lane);
+            let end = first + taken.min(len);
+            [start + first..start + end.min(len), start..start + end.saturating_sub(len)]
+        });
+        stretches.collect()
+    }
+
+    fn lanes(self) -> u64 {
+        self.count.div_ceil(self.depth)
+    }
+
+    fn len_of(self, lane: u64) -> u64 {
+        self.depth.min(self.count - lane * self.depth)
+    }
+
+    fn first_of(self, key: u64, lane: u64) -> u64 {
+        mix(key ^ mix(lane)) % self.len_of(lane)
+    }
+
+    /// The rounds in which the last lane still takes part.
+    fn full_rounds(self) -> u64 {
+        self.len_of(self.lanes() - 1)
+    }
+
+    fn round_and_visit(self, index: u64) -> (u64, u64) {
+        match index.checked_sub(self.full_rounds() * self.lanes()) {
+            None => (index / self.lanes(), index % self.lanes()),
+            Some(rest) => (self.full_rounds() + rest / (self.lanes() - 1), rest % (self.lanes() - 1)),
+        }
+    }
+
+    fn lane(self, key: u64, round: u64, visit: u64) -> u64 {
+        let lanes = self.lanes() - u64::from(round >= self.full_rounds());
+        permute(visit, lanes, if round == 0 { key } else { mix(key ^ mix(!round)) })
+    }
+}
+
 /// Which source supplies sample `position` of a blend, and how many samples that source supplied before.
 ///
 /// The first source takes evenly spaced positions, and the others share the rest in the same way. So each source is
 /// always within a few samples of its share.
-pub(super) fn blend(mut position: u64, weights: &[u64]) -> (usize, u64) {
+pub(super) fn blend(position: u64, weights: &[u64]) -> (usize, u64) {
+    let counts = supplied(position, weights).zip(supplied(position + 1, weights));
+    let found = counts.enumerate().find(|(_, (before, after))| after > before);
+    found.map_or((0, 0), |(source, (before, _))| (source, before))
+}
+
+/// How many of a blend's first `samples` each source supplies.
+pub(super) fn supplied(mut samples: u64, weights: &[u64]) -> impl Iterator<Item = u64> {
     let mut rest: u128 = weights.iter().map(|&weight| u128::from(weight)).sum();
-    for (source, &weight) in weights.iter().enumerate().take(weights.len() - 1) {
-        let taken = |samples: u64| ((u128::from(samples) * u128::from(weight) + rest / 2) / rest) as u64;
-        if taken(position + 1) > taken(position) {
-            return (source, taken(position));
-        }
-        position -= taken(position);
+    weights.iter().map(move |&weight| {
+        let taken = ((u128::from(samples) * u128::from(weight) + rest / 2) / rest.max(1)) as u64;
+        samples -= taken;
         rest -= u128::from(weight);
-    }
-    (weights.len() - 1, position)
+        taken
+    })
 }
 
 #[cfg(test)]
@@ -55,6 +144,36 @@ mod tests {
             assert_eq!(sorted, Vec::from_iter(0..count));
             assert!(count < 10 || order(1) != order(2) && order(1) != sorted);
         }
+    }
+
+    #[test]
+    fn a_shuffle_takes_each_sample_once_and_knows_which_it_has_taken() {
+        for count in [1, 7, 2047, 2048, 2049, 5000, 10_243] {
+            let shuffle = Shuffle::new(count, Some(count));
+            let order: Vec<u64> = (0..count).map(|index| shuffle.sample(index)).collect();
+            for taken in [0, 1, count / 3, count - 1, count] {
+                let want: Ranges = order[..taken as usize].iter().map(|&sample| sample..sample + 1).collect();
+                assert_eq!(want.iter().flatten().count() as u64, taken);
+                assert_eq!(shuffle.before(taken), want, "{taken} of {count}");
+            }
+            assert!(order.iter().all(|&sample| sample < count));
+        }
+    }
+
+    #[test]
+    fn every_stretch_of_an_epoch_stands_for_all_the_data_and_leaves_long_runs() {
+        let count = 1 << 20;
+        let shuffle = Shuffle::new(count, Some(5));
+        for start in [0, count / 2 + 77, count - 2000] {
+            let samples: Vec<u64> = (start..start + 2000).map(|index| shuffle.sample(index)).collect();
+            // Sorted data, and data that alternates between kinds.
+            for kind in [|sample| sample >> 18, |sample| sample % 4] {
+                let of_first_kind = samples.iter().filter(|&&sample| kind(sample) == 0u64).count();
+                assert!((420..580).contains(&of_first_kind), "{of_first_kind}");
+            }
+        }
+        let left = Ranges::from(0..count).without(&shuffle.before(count / 2));
+        assert!(count / 2 / left.iter().count() as u64 >= 64);
     }
 
     #[test]

@@ -3,6 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use flatshard_checkpoints::is_run_folder;
 use flatshard_kernels::{Error, Result, ensure};
 
 use crate::files::IoContext;
@@ -10,7 +11,7 @@ use crate::files::IoContext;
 /// How deep folders are searched, which also ends a loop of links.
 const MAX_DEPTH: usize = 32;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
 pub(super) enum Format {
     Text,
     Json,
@@ -33,10 +34,6 @@ impl Format {
             _ => None,
         }
     }
-
-    pub fn is_tokenised(self) -> bool {
-        matches!(self, Self::Npy | Self::Megatron)
-    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -45,19 +42,24 @@ pub(super) struct DataFile {
     pub format: Format,
 }
 
+impl DataFile {
+    /// The file that holds its content. A Megatron index only describes that.
+    pub fn content_path(&self) -> PathBuf {
+        if self.format == Format::Megatron { self.path.with_extension("bin") } else { self.path.clone() }
+    }
+}
+
 /// Files that are shuffled as one, and their share of a blend.
 #[derive(Debug)]
-pub(super) struct Source {
+pub(super) struct Listing {
     pub name: PathBuf,
     pub weight: f64,
     pub files: Vec<DataFile>,
 }
 
 /// Reads `PATH...` as one source, and Megatron's `WEIGHT PATH WEIGHT PATH ...` as one for each pair.
-pub(super) fn sources(words: &[PathBuf]) -> Result<Vec<Source>> {
-    let number = |word: &PathBuf| word.to_str()?.parse::<f64>().ok();
-    let weights: Option<Vec<f64>> = words.iter().step_by(2).map(number).collect();
-    match weights.filter(|_| words.len().is_multiple_of(2)) {
+pub(super) fn sources(words: &[PathBuf]) -> Result<Vec<Listing>> {
+    match weights(words) {
         Some(weights) => {
             let weighted = |(weight, path): (f64, &PathBuf)| {
                 ensure!(
@@ -77,7 +79,17 @@ pub(super) fn sources(words: &[PathBuf]) -> Result<Vec<Source>> {
     }
 }
 
-fn source(weight: f64, paths: &[PathBuf]) -> Result<Source> {
+/// The weights, if the words are a blend.
+pub(crate) fn weights(words: &[PathBuf]) -> Option<Vec<f64>> {
+    let weights: Option<Vec<f64>> = words.iter().step_by(2).map(|word| number(word)).collect();
+    weights.filter(|_| words.len().is_multiple_of(2))
+}
+
+fn number(word: &Path) -> Option<f64> {
+    word.to_str()?.parse().ok()
+}
+
+fn source(weight: f64, paths: &[PathBuf]) -> Result<Listing> {
     let mut files = Vec::new();
     for path in paths {
         let (before, mut skipped) = (files.len(), Vec::new());
@@ -100,7 +112,7 @@ fn source(weight: f64, paths: &[PathBuf]) -> Result<Source> {
     if paths.len() > 1 {
         name.as_mut_os_string().push(format!(" and {} more", paths.len() - 1));
     }
-    Ok(Source { name, weight, files })
+    Ok(Listing { name, weight, files })
 }
 
 fn named_file(path: &Path) -> Result<DataFile> {
@@ -140,6 +152,8 @@ fn search(folder: &Path, depth: usize, files: &mut Vec<DataFile>, skipped: &mut 
         let is_described_bin = name.ends_with(".bin") && path.with_extension("idx").is_file();
         match Format::of(&path) {
             _ if name.starts_with('.') || is_described_bin => {}
+            // A run that trains on the current folder also saves below it.
+            _ if path.is_dir() && is_run_folder(&path) => {}
             _ if path.is_dir() => search(&path, depth + 1, files, skipped)?,
             // The card of a downloaded dataset is about the data, and no part of it.
             Some(format) if depth > 0 || name != "README.md" => files.push(DataFile { path, format }),

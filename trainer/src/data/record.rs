@@ -2,6 +2,7 @@
 
 use flatshard_kernels::{Error, Result, ensure};
 use serde_json::{Value, json};
+use xxhash_rust::xxh3::Xxh3;
 
 use crate::chat::Chat;
 
@@ -69,6 +70,23 @@ impl Record {
             ))),
             _ if key == "text" => Err(Error::invalid("text must be a string")),
             _ => Err(Error::invalid(format_args!("{key} must be a list of messages, or a text field a string"))),
+        }
+    }
+
+    /// Adds its text to the hash of the record, which may come in pieces. Checkpoints rely on what is held out by such
+    /// hashes, so they never change.
+    pub fn hash(&self, hash: &mut Xxh3) {
+        match self {
+            Self::Text { text, .. } => hash.update(text.as_bytes()),
+            Self::Completion { prompt, completion } => {
+                hash.update(prompt.as_bytes());
+                hash.update(completion.as_bytes());
+            }
+            Self::Chat(chat) => {
+                for text in chat.messages.iter().filter_map(|message| message["content"].as_str()) {
+                    hash.update(text.as_bytes());
+                }
+            }
         }
     }
 

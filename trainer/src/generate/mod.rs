@@ -16,7 +16,7 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 use self::sampler::Sampler;
 use crate::Tokenizer;
 use crate::chat::ChatTemplate;
-use crate::checkpoint::model_files;
+use crate::run::Stored;
 use crate::settings::values::{count, not_negative, one_of, positive};
 use crate::settings::{DeviceChoice, TokenizerSettings};
 use crate::source::{ModelFiles, ModelSource};
@@ -129,14 +129,14 @@ impl Generation {
         show(&tokens, true).map(drop)
     }
 
-    fn open(&self) -> Result<(ModelSource, Option<Checkpoint>)> {
+    fn open(&self) -> Result<(ModelSource, Option<Stored>)> {
         let path = Path::new(&self.model);
         let has_weights =
             ["model.safetensors", "model.safetensors.index.json"].iter().any(|name| path.join(name).exists());
         if path.is_dir() && !has_weights && (!path.join("config.json").exists() || !Checkpoint::list(path)?.is_empty())
         {
-            let checkpoint = Checkpoint::open(path)?;
-            return Ok((ModelSource::from_files(model_files(&checkpoint)?), Some(checkpoint)));
+            let checkpoint = Stored::open(path)?;
+            return Ok((ModelSource::from_files(checkpoint.model_files()?), Some(checkpoint)));
         }
         let source = ModelSource::open(&self.model, &self.revision)?;
         ensure!(source.has_weights(), "{} is only a config; name a model's folder or a checkpoint", self.model);

@@ -8,19 +8,43 @@ use super::values::{count, positive};
 #[derive(Clone, Debug, clap::Args)]
 #[command(next_help_heading = "Checkpoints")]
 pub struct CheckpointSettings {
-    /// Save checkpoints here: at the end, at --save-interval, and on Ctrl-C, SIGTERM or SIGUSR1
+    /// Save checkpoints here: on a timer, at the end, and before any stop; the same command goes on from them
+    /// [default: a folder under runs/, for a run on your own data]
     #[arg(long, value_name = "DIR")]
     pub save: Option<PathBuf>,
 
-    /// Save every so many steps
-    #[arg(long, value_name = "STEPS", value_parser = count, requires = "save")]
+    /// Keep nothing
+    #[arg(long, conflicts_with_all = [
+        "save", "save_interval", "save_interval_in_mins", "save_retain_interval", "keep_last", "keep_best", "post_save_command",
+    ])]
+    pub no_save: bool,
+
+    /// Also save every so many steps
+    #[arg(long, value_name = "STEPS", value_parser = count)]
     pub save_interval: Option<usize>,
 
-    /// Remove this run's older checkpoints, so that N remain [default: keep all]
-    #[arg(long, value_name = "N", value_parser = count, requires = "save")]
+    /// Save when so long has passed since the last save; later saves remove all but the newest of these [default: 10]
+    #[arg(long, value_name = "MINUTES", value_parser = positive)]
+    pub save_interval_in_mins: Option<f64>,
+
+    /// Remove this run's older checkpoints, so that N remain [default: keep all but those of the timer]
+    #[arg(long, value_name = "N", value_parser = count)]
     pub keep_last: Option<usize>,
 
-    /// Resume from the newest checkpoint in DIR, or from one step's folder; if DIR is also --save, it may be empty
+    /// Save and keep the multiples of this many steps; of the others only --keep-last, or else 1, remain
+    #[arg(long, value_name = "STEPS", value_parser = count)]
+    pub save_retain_interval: Option<usize>,
+
+    /// Save after each evaluation, and keep the N checkpoints with the lowest validation loss
+    #[arg(long, value_name = "N", value_parser = count, num_args = 0..=1, default_missing_value = "1")]
+    pub keep_best: Option<usize>,
+
+    /// Run this through `sh -c` after each save, beside the training; $1 is the checkpoint's folder
+    #[arg(long, value_name = "COMMAND")]
+    pub post_save_command: Option<String>,
+
+    /// Resume from the newest checkpoint in DIR, or from one step's folder, with its settings as the defaults; if DIR
+    /// is also --save, it may be empty
     #[arg(long, value_name = "DIR")]
     pub load: Option<PathBuf>,
 
@@ -28,8 +52,12 @@ pub struct CheckpointSettings {
     #[arg(long)]
     pub load_fallback: bool,
 
-    /// Take only the weights from --load, and start a new run at step 1
-    #[arg(long, requires = "load")]
+    /// Start a new run from this checkpoint's weights alone, unless the run has progress of its own
+    #[arg(long, value_name = "DIR")]
+    pub pretrained_checkpoint: Option<PathBuf>,
+
+    /// Take --load as --pretrained-checkpoint
+    #[arg(long)]
     pub finetune: bool,
 
     /// Save and stop at the next multiple of this many steps
@@ -45,4 +73,25 @@ pub struct CheckpointSettings {
     async_save: bool,
     #[arg(long, hide = true)]
     exit_signal_handler: bool,
+}
+
+impl CheckpointSettings {
+    /// Whether any flag asks for checkpoints.
+    pub(super) fn asks_to_save(&self) -> bool {
+        let counts = [self.save_interval, self.keep_last, self.save_retain_interval, self.keep_best];
+        self.save.is_some()
+            || counts.iter().any(Option::is_some)
+            || self.save_interval_in_mins.is_some()
+            || self.post_save_command.is_some()
+    }
+
+    /// The folder to resume from.
+    pub(crate) fn resumed(&self) -> Option<&PathBuf> {
+        self.load.as_ref().filter(|_| !self.finetune || self.pretrained_checkpoint.is_some())
+    }
+
+    /// The folder to take weights from, if there is nothing to resume.
+    pub(crate) fn pretrained(&self) -> Option<&PathBuf> {
+        self.pretrained_checkpoint.as_ref().or(self.load.as_ref().filter(|_| self.finetune))
+    }
 }

@@ -4,7 +4,7 @@ use flatshard_collectives::World;
 use flatshard_fsdp::{Keep, Options, OuterStrategy, Precision, Strategy, Wire};
 use flatshard_kernels::{Result, cuda};
 
-use super::values::{count, one_of, positive};
+use super::values::{count, one_of, positive, switch};
 
 /// Where to compute.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
@@ -30,7 +30,7 @@ impl DeviceChoice {
 
 /// Where and how the work is done.
 #[derive(Clone, Debug, clap::Args)]
-#[command(next_help_heading = "Device and sharding")]
+#[command(next_help_heading = "Device and sharding", mut_arg("deterministic_mode", switch))]
 pub struct EngineSettings {
     /// Where to compute
     #[arg(long, default_value = "auto")]

@@ -3,24 +3,32 @@
 mod checkpoint;
 mod data;
 mod engine;
+mod given;
 mod megatron;
 mod model;
 mod optimizer;
 pub(crate) mod values;
 
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
 pub use self::checkpoint::CheckpointSettings;
 pub use self::data::DataSettings;
 pub use self::engine::{DeviceChoice, EngineSettings};
+pub(crate) use self::given::Flags;
+use self::given::Given;
+pub use self::given::excludes;
 use self::megatron::MegatronSwitches;
 pub use self::model::{ModelSettings, TokenizerSettings};
 pub use self::optimizer::{DecayStyle, OptimizerKind, OptimizerSettings};
-use self::values::{count, positive};
+use self::values::{count, positive, steps};
 
 /// Everything that a user can say about a run.
 #[derive(Clone, Debug, clap::Args)]
 pub struct Settings {
+    // First, since each field takes its values away as it is parsed.
+    #[command(flatten)]
+    given: Given,
     /// The model and its tokenizer.
     #[command(flatten)]
     pub model: ModelSettings,
@@ -44,6 +52,29 @@ pub struct Settings {
     pub watch: WatchSettings,
     #[command(flatten)]
     megatron: MegatronSwitches,
+}
+
+impl Settings {
+    /// Whether the run keeps checkpoints. Unasked, only one on the user's own data does.
+    pub fn saves(&self) -> bool {
+        let is_real_work = !self.data.data_path.is_empty() && self.engine.pretend_world.is_none();
+        !self.checkpoint.no_save && (is_real_work || self.checkpoint.asks_to_save())
+    }
+
+    /// Whether the user gave the flag of this long name, or one that excludes it.
+    pub(crate) fn is_given(&self, flag: &str) -> bool {
+        self.given.overrides::<Self>(flag)
+    }
+
+    /// The command line with only the flags of these ids.
+    pub(crate) fn only(&self, ids: &[&str]) -> flatshard_kernels::Result<Self> {
+        self.given.only(ids).parse_over(&Flags::new())
+    }
+
+    /// The same command line, with `saved` in place of the defaults.
+    pub(crate) fn with_defaults(&self, saved: &Flags) -> flatshard_kernels::Result<Self> {
+        Ok(Self { given: self.given.clone(), ..self.given.parse_over(saved)? })
+    }
 }
 
 /// How much to train.
@@ -71,8 +102,12 @@ pub struct RunSettings {
     pub train_samples: Option<usize>,
 
     /// Leave the parameters that match unchanged, such as 'embed_tokens', 'layers.0' or '*norm'
-    #[arg(long, value_name = "PATTERN", num_args = 1..)]
+    #[arg(long, value_name = "PATTERN", num_args = 0..)]
     pub freeze: Vec<String>,
+
+    /// Pass over these steps' samples, and learn nothing from them, such as 57 or 57-60
+    #[arg(long, value_name = "STEP", num_args = 0.., value_delimiter = ',', value_parser = steps)]
+    pub iterations_to_skip: Vec<RangeInclusive<u64>>,
 
     /// Decides the initial weights and the order of the data
     #[arg(long, default_value_t = 1234)]

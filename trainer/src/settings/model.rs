@@ -36,11 +36,11 @@ impl ModelSettings {
 pub struct TokenizerSettings {
     /// A folder, hub name or tokenizer.json whose tokenizer replaces the model's
     #[arg(long, alias = "tokenizer", value_name = "MODEL")]
-    tokenizer_model: Option<String>,
+    pub(crate) tokenizer_model: Option<String>,
 
     /// A Jinja file, or another model's folder or hub name, whose chat template replaces the model's
     #[arg(long, value_name = "FILE")]
-    chat_template: Option<String>,
+    pub(crate) chat_template: Option<String>,
 }
 
 impl TokenizerSettings {

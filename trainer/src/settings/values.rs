@@ -1,8 +1,10 @@
 //! Parsers of flag values, whose errors say what is wanted.
 
+use std::ops::RangeInclusive;
 use std::str::FromStr;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
+use clap::{Arg, ArgAction};
 use flatshard_kernels::Error;
 
 /// The largest count that a flag takes, which keeps products of two from overflowing.
@@ -37,14 +39,34 @@ where
     PossibleValuesParser::new(all.iter().map(|&choice| name(choice))).try_map(|text| text.parse())
 }
 
-/// The shares of training and validation in Megatron's `969,30,1`.
-pub(crate) fn split(text: &str) -> Result<[f64; 2], String> {
+/// The numbers of Megatron's `969,30,1`: training, validation and a share that is not used.
+pub(crate) fn split(text: &str) -> Result<[f64; 3], String> {
     let parts: Result<Vec<_>, _> = text.split([',', '/']).map(|part| not_negative(part.trim())).collect();
     match parts.as_deref() {
-        Ok(parts @ [train, rest @ ..]) if *train > 0.0 && rest.len() <= 2 => {
-            let total: f64 = parts.iter().sum();
-            Ok([train / total, rest.first().unwrap_or(&0.0) / total])
+        Ok(parts @ [train, ..]) if *train > 0.0 && parts.len() <= 3 => {
+            Ok([0, 1, 2].map(|index| parts.get(index).copied().unwrap_or(0.0)))
         }
         _ => Err("it must be the shares of training and validation, such as 98,2".to_owned()),
     }
+}
+
+/// A step, or the steps from one to another, as in `57-60`.
+pub(crate) fn steps(text: &str) -> Result<RangeInclusive<u64>, String> {
+    let (first, last) = text.split_once('-').unwrap_or((text, text));
+    match [first, last].map(|number| number.trim().parse::<u64>()) {
+        [Ok(first), Ok(last)] if (1..=last).contains(&first) => Ok(first..=last),
+        _ => Err("it must be a step, counted from 1, or a range of steps such as 57-60".to_owned()),
+    }
+}
+
+/// A switch that a run saves, which a resume must be able to turn off again with `=false`.
+pub(crate) fn switch(arg: Arg) -> Arg {
+    arg.action(ArgAction::Set)
+        .value_name("BOOL")
+        .num_args(0..=1)
+        .require_equals(true)
+        .default_missing_value("true")
+        .default_value("false")
+        .hide_default_value(true)
+        .hide_possible_values(true)
 }

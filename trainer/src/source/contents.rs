@@ -4,7 +4,7 @@ use std::fs;
 
 use flatshard_kernels::Result;
 
-use super::{CHAT_TEMPLATE, CONFIG, ModelFiles, Place, TOKENIZER};
+use super::{ModelFiles, Place, TOKENIZER};
 use crate::files::IoContext;
 use crate::text;
 
@@ -42,16 +42,13 @@ impl ModelFiles {
         texts.chain(COMPANIONS.into_iter().filter_map(|name| Some((name, self.originals.get(name)?.as_slice()))))
     }
 
-    /// The files in which `other` differs in a way that matters to training.
-    pub(crate) fn differences(&self, other: &Self) -> impl Iterator<Item = &'static str> + use<> {
-        let config = |files: &Self| files.config().ok().map(|config| format!("{config:?}"));
-        let tokenizers_differ =
-            self.text(TOKENIZER) != other.text(TOKENIZER) && self.json(TOKENIZER) != other.json(TOKENIZER);
-        let compared = [
-            (CONFIG, config(self) != config(other)),
-            (TOKENIZER, tokenizers_differ),
-            (CHAT_TEMPLATE, self.chat_template() != other.chat_template()),
-        ];
-        compared.into_iter().filter_map(|(name, differs)| differs.then_some(name))
+    /// Whether `other` describes a model with the same shapes and math.
+    pub(crate) fn has_same_config(&self, other: &Self) -> Result<bool> {
+        Ok(self.config()? == other.config()?)
+    }
+
+    /// Whether `other` gives any text the same tokens.
+    pub(crate) fn has_same_tokenizer(&self, other: &Self) -> bool {
+        self.text(TOKENIZER) == other.text(TOKENIZER) || self.json(TOKENIZER) == other.json(TOKENIZER)
     }
 }

@@ -96,7 +96,7 @@ impl Repository {
         let (path, absent) = (self.folder().join(file), self.cache.join(".no_exist").join(&self.commit).join(file));
         let settled = || path.exists() || absent.exists();
         if let Some(client) = self.client.as_ref().filter(|_| !settled()) {
-            let _lock = files::lock(&self.cache.join("flatshard.lock"))?;
+            let _lock = files::lock(&self.cache.join("flatshard.lock"), format_args!("downloading {}", self.name))?;
             if !settled() {
                 let partial = self.cache.join(format!("{}-{}.incomplete", self.commit, file.replace('/', "--")));
                 if client.download(&client.url(&self.name, &self.commit, file), &partial, file)? {

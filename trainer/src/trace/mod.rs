@@ -24,13 +24,22 @@ pub(crate) struct Trace {
 }
 
 impl Trace {
+    /// Refuses a file that is no trace, and changes nothing.
+    pub fn check(settings: &WatchSettings) -> Result<()> {
+        settings.trace.iter().try_for_each(|path| files::check_replaceable(path, "trace", b"{\"summary\":"))
+    }
+
     /// For a run that ends with step `last`. `None` if no trace is wanted.
     pub fn new(settings: &WatchSettings, last: u64, fsdp: &Fsdp) -> Result<Option<Self>> {
         let Some(path) = settings.trace.clone() else { return Ok(None) };
         if fsdp.world().rank() == 0 {
             // A bad path fails now, and a run that ends early still leaves a file that opens.
             files::create_parent(&path)?;
-            files::check_replaceable(&path, "trace", b"{\"summary\":")?;
+            if let Some(old) = files::filled_file(&path) {
+                let spare = files::spare_name(&old);
+                fs::rename(&old, &spare).to("rename", &old)?;
+                tracing::info!("the earlier trace is now {}", spare.display());
+            }
             fs::write(&path, "{\"summary\":null,\"traceEvents\":[]}\n").to("write", &path)?;
         }
         let (done, count) = (fsdp.steps(), settings.trace_steps as u64);
@@ -72,7 +81,10 @@ impl Trace {
         let summary = Summary::new(&spans, step + 1 - self.steps.start());
         let head = format!("{{\"summary\":{},\n\"traceEvents\":[\n", json!(summary));
         let text = [head.as_bytes(), &all.join(&b",\n"[..]), b"\n]}\n"].concat();
-        fs::write(&self.path, text).to("write", &self.path)?;
+        if let Err(error) = fs::write(&self.path, text).to("write", &self.path) {
+            tracing::warn!("{error}; the run goes on without its trace. On {title}:\n{summary}");
+            return Ok(());
+        }
         let (first, path) = (self.steps.start(), self.path.display());
         tracing::info!("trace: steps {first} to {step} are in {path}, for ui.perfetto.dev. On {title}:\n{summary}");
         Ok(())

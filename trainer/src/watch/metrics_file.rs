@@ -1,51 +1,81 @@
 //! The file of `--metrics`: one line of JSON a step.
 
-use std::fs::File;
-use std::io::{self, BufRead, BufReader, Write};
+use std::fs::{self, File};
+use std::io::{self, BufRead, BufReader, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 
+use flatshard_checkpoints::Lineage;
 use flatshard_kernels::Result;
+use serde::Deserialize;
 use serde_json::Value;
 
 use crate::files::{self, IoContext};
 
 /// How every line starts.
-const START: &[u8] = b"{\"step\":";
+pub(super) const START: &[u8] = b"{\"step\":";
 
 pub(super) struct MetricsFile {
     file: File,
     path: PathBuf,
 }
 
+/// What tells whose step a line is.
+#[derive(Deserialize)]
+struct Owner {
+    step: u64,
+    /// Version 0.1.0 wrote none, and its only start goes by the run's id.
+    start_id: Option<String>,
+}
+
 impl MetricsFile {
-    /// Opens the file for the steps after `done`. Lines of later steps, from a run that died after its last checkpoint,
-    /// are dropped, so that no step comes twice.
-    pub fn open(path: &Path, done: u64) -> Result<Self> {
+    /// Opens the file for the steps after `line`. The lines that do not lead there move to a file of their own: those
+    /// of another run, and those of steps that were lost or abandoned. So no step comes twice, and none is destroyed.
+    pub fn open(path: &Path, line: &Lineage) -> Result<Self> {
         files::create_parent(path)?;
-        let file = File::options().create(true).append(true).open(path).to("write", path)?;
-        if path.is_file() {
-            files::check_replaceable(path, "metrics", START)?;
-            length_up_to(path, done).and_then(|length| file.set_len(length)).to("write", path)?;
+        if let Some(old) = files::filled_file(path) {
+            set_other_lines_aside(&old, line).to("write", path)?;
         }
+        let file = File::options().create(true).append(true).open(path).to("write", path)?;
         Ok(Self { file, path: path.to_owned() })
     }
 
     pub fn append(&mut self, step: &Value) -> Result<()> {
-        self.file.write_all(format!("{step}\n").as_bytes()).to("write", &self.path)
+        files::append_whole(&mut self.file, format!("{step}\n").as_bytes()).to("write", &self.path)
     }
 }
 
-/// The bytes of the whole lines, at the start of the file, that tell of steps up to `done`.
-fn length_up_to(path: &Path, done: u64) -> io::Result<u64> {
-    let (mut reader, mut line, mut length) = (BufReader::new(File::open(path)?), Vec::new(), 0);
+fn set_other_lines_aside(path: &Path, line: &Lineage) -> io::Result<()> {
+    let mut reader = BufReader::new(File::open(path)?);
+    let own_bytes = own_bytes(&mut reader, line)?;
+    if own_bytes == reader.get_ref().metadata()?.len() {
+        return Ok(());
+    }
+    let spare = files::spare_name(path);
+    if own_bytes == 0 {
+        fs::rename(path, &spare)?;
+    } else {
+        reader.seek(SeekFrom::Start(own_bytes))?;
+        let mut aside = File::create_new(&spare)?;
+        io::copy(&mut reader, &mut aside)?;
+        aside.sync_all()?;
+        File::options().write(true).open(path)?.set_len(own_bytes)?;
+    }
+    tracing::info!("the lines of {} that do not lead to this step are now in {}", path.display(), spare.display());
+    Ok(())
+}
+
+/// The length of the whole lines at the start of the file that are on the way to `line`.
+fn own_bytes(reader: &mut impl BufRead, line: &Lineage) -> io::Result<u64> {
+    let mut text = Vec::new();
+    let mut length = 0;
     loop {
-        line.clear();
-        reader.read_until(b'\n', &mut line)?;
-        let step = serde_json::from_slice::<Value>(&line).ok().and_then(|json| json["step"].as_u64());
-        if !line.ends_with(b"\n") || step.is_none_or(|step| step > done) {
+        text.clear();
+        reader.read_until(b'\n', &mut text)?;
+        let is_own = |owner: Owner| line.includes_step(owner.start_id.as_deref().unwrap_or(line.run()), owner.step);
+        if !text.ends_with(b"\n") || !serde_json::from_slice(&text).is_ok_and(is_own) {
             return Ok(length);
         }
-        length += line.len() as u64;
+        length += text.len() as u64;
     }
 }
 
@@ -54,13 +84,18 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_resumed_run_repeats_no_step_and_keeps_no_torn_line() {
-        let folder = tempfile::tempdir().unwrap();
-        let (path, line) = (folder.path().join("metrics"), |step| format!("{{\"step\":{step}}}\n"));
-        for (done, kept) in [(0, 0), (1, 1), (3, 2)] {
-            std::fs::write(&path, line(1) + &line(2) + "{\"step\":3}").unwrap();
-            MetricsFile::open(&path, done).unwrap().append(&serde_json::json!({ "step": 9 })).unwrap();
-            assert_eq!(std::fs::read_to_string(&path).unwrap(), (1..=kept).chain([9]).map(line).collect::<String>());
+    fn a_resume_repeats_no_step_and_destroys_no_line() {
+        let first = Lineage::new_run();
+        let line = |step| format!("{{\"step\":{step},\"start_id\":\"{}\"}}\n", first.latest().id);
+        let all = line(1) + &line(2) + line(3).trim_end();
+        for (resumed, kept) in [(Lineage::new_run().at(2), 0), (first.at(1).resumed(), 1), (first.at(3).resumed(), 2)] {
+            let folder = tempfile::tempdir().unwrap();
+            let path = folder.path().join("log.jsonl");
+            fs::write(&path, &all).unwrap();
+            MetricsFile::open(&path, &resumed).unwrap().append(&serde_json::json!(9)).unwrap();
+            let own: String = (1..=kept).map(line).collect();
+            assert_eq!(fs::read_to_string(&path).unwrap(), format!("{own}9\n"));
+            assert_eq!(own + &fs::read_to_string(folder.path().join("log.old-1.jsonl")).unwrap(), all);
         }
     }
 }

@@ -1,21 +1,23 @@
-//! What a user sees of a run: a line a step or a progress bar, and the metrics file.
+//! What a user sees of a run: a line a step or a progress bar, and the metrics file. No failure of these ends it.
 
+mod announce;
 mod metrics_file;
 mod tensorboard;
 
 use std::io::{IsTerminal, Write};
-use std::time::Duration;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use flatshard_fsdp::Precision;
+use flatshard_fsdp::{Fsdp, Precision, Report, lineage};
 use flatshard_kernels::{Device, Result};
-use flatshard_models::Blueprint;
 use indicatif::{FormattedDuration, HumanBytes, HumanCount, ProgressBar};
-use serde_json::json;
+use serde_json::{Map, Value, json};
 
+pub(crate) use self::announce::announce;
 use self::metrics_file::MetricsFile;
 use self::tensorboard::Events;
-use crate::data::Data;
-use crate::{Course, Job, Position, progress};
+use crate::run::Setup;
+use crate::settings::WatchSettings;
+use crate::{Position, files, progress};
 
 /// Dense 16-bit TFLOP/s from NVIDIA's data sheets. The first entry that a GPU's name holds counts.
 const PEAK_TFLOPS: [(&str, f64); 7] = [
@@ -29,69 +31,63 @@ const PEAK_TFLOPS: [(&str, f64); 7] = [
 ];
 
 /// What one step did.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct StepMetrics {
-    pub step: u64,
-    pub loss: f64,
-    pub grad_norm: f64,
-    pub lr: f64,
-    pub tokens_per_s: f64,
-    pub peak_memory_bytes: usize,
-    pub counted_tokens: u64,
+    /// After it.
+    pub position: Position,
     pub samples: u64,
-    pub loss_scale: f64,
-    pub skipped: bool,
+    pub seconds: f64,
+    pub lr: f64,
+    pub report: Report,
+    /// Whether `--iterations-to-skip` named it.
+    pub passed_over: bool,
+    pub slowest: SlowestRank,
     pub valid_loss: Option<f64>,
 }
 
-/// Says what is about to run.
-pub(crate) fn announce(job: &Job, origin: &str, model: &Blueprint, data: &Data, course: &Course, device: &Device) {
-    let (all, trained) = (model.parameter_count(), model.trained_parameter_count());
-    let frozen = if trained < all { format!(", {} of them frozen", HumanCount(all - trained)) } else { String::new() };
-    tracing::info!("model: {origin} ({}), {} parameters{frozen}", job.config.model_type(), HumanCount(all));
+/// The rank that the others waited for.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct SlowestRank {
+    rank: usize,
+    /// How much longer it took than the median rank.
+    lag_seconds: f64,
+}
 
-    let (length, samples, batch) = (job.seq_length(), data.train.samples(), job.global_batch_size());
-    let steps = format!("{} steps of {batch} samples of {length} tokens", HumanCount(course.train_iters));
-    if job.settings.data.mock_data {
-        tracing::info!("data: {steps}, all random");
-    } else {
-        let epochs = course.train_iters as f64 * batch as f64 / samples as f64;
-        let held_out =
-            data.validation.as_ref().map(|data| format!(", and {} for validation", HumanCount(data.samples())));
-        tracing::info!(
-            "data: {steps}: {epochs:.2} epochs of {} samples{}",
-            HumanCount(samples),
-            held_out.unwrap_or_default()
-        );
-    }
-    if length > job.config.max_positions() {
-        tracing::info!(
-            "--seq-length is above the {} positions that the model was made for",
-            job.config.max_positions()
-        );
-    }
-
-    let (engine, name) = (&job.settings.engine, device.context().map_or("CPU", |gpu| gpu.name()));
-    let (precision, strategy) = (engine.precision(job.on_gpu), engine.data_parallel_sharding_strategy);
-    tracing::info!("ranks: {} x {name}, {precision}, {strategy}", job.ranks);
-    if engine.pretend_world.is_some() {
-        let link = engine.pretend_link.map_or("no limit".to_owned(), |speed| format!("{speed} GB/s"));
-        tracing::info!("simulation: only rank 0 runs, on a link with {link}; the losses mean nothing");
+impl SlowestRank {
+    /// From the time of each rank's own work.
+    pub fn among(mut seconds: Vec<f64>) -> Self {
+        let rank = (0..seconds.len()).rev().max_by(|&a, &b| seconds[a].total_cmp(&seconds[b])).unwrap_or(0);
+        seconds.sort_by(f64::total_cmp);
+        Self { rank, lag_seconds: seconds[seconds.len() - 1] - seconds[(seconds.len() - 1) / 2] }
     }
 }
 
 /// A step's metrics as plain numbers. JSON has null for one that is not finite.
-fn scalars(json: &serde_json::Value) -> impl Iterator<Item = (&str, f64)> {
-    let fields = json.as_object().into_iter().flatten().filter(|(key, _)| *key != "step");
-    fields.map(|(key, value)| (key.as_str(), value.as_f64().or(value.as_bool().map(f64::from)).unwrap_or(f64::NAN)))
+fn scalars(json: &Value) -> Vec<(String, f64)> {
+    let number = |value: &Value| value.as_f64().or(value.as_bool().map(f64::from)).unwrap_or(f64::NAN);
+    let mut scalars = Vec::new();
+    for (key, value) in json.as_object().into_iter().flatten() {
+        match value {
+            // An event has its own step and time.
+            _ if ["step", "time", "start_id"].contains(&key.as_str()) => {}
+            Value::Object(units) => {
+                scalars.extend(units.iter().map(|(unit, norm)| (format!("{key}/{unit}"), number(norm))))
+            }
+            _ => scalars.push((key.clone(), number(value))),
+        }
+    }
+    scalars
 }
 
 /// Reports steps. It does nothing on any rank but the first.
 pub(crate) struct Watch {
     is_first_rank: bool,
     device: Device,
+    start_id: String,
     file: Option<MetricsFile>,
     events: Option<Events>,
+    /// Whether the last write to each of those two failed.
+    is_failing: [bool; 2],
     bar: ProgressBar,
     log_interval: u64,
     last_step: u64,
@@ -99,7 +95,7 @@ pub(crate) struct Watch {
     simulated: bool,
     /// MFU for each token a second.
     mfu_factor: Option<f64>,
-    step_tokens: f64,
+    seq_length: usize,
     steps_seen: u64,
     /// Seconds a step, averaged over the latest ones.
     pace: f64,
@@ -108,28 +104,40 @@ pub(crate) struct Watch {
 }
 
 impl Watch {
-    pub fn new(job: &Job, course: &Course, position: Position, device: &Device, rank: usize) -> Result<Self> {
-        let (settings, precision) = (&job.settings.watch, job.settings.engine.precision(job.on_gpu));
-        let known_peak = device
+    /// Refuses a file that is not for metrics, and changes nothing.
+    pub fn check(settings: &WatchSettings) -> Result<()> {
+        settings.metrics.iter().try_for_each(|path| files::check_replaceable(path, "metrics", metrics_file::START))
+    }
+
+    pub fn new(setup: &Setup, fsdp: &Fsdp) -> Result<Self> {
+        let Setup { job, course, .. } = setup;
+        let settings = &job.settings.watch;
+        let precision = job.settings.engine.precision(job.on_gpu);
+        let known_peak = fsdp
+            .device()
             .context()
             .filter(|_| precision != Precision::Fp32)
             .and_then(|gpu| PEAK_TFLOPS.iter().find(|(name, _)| gpu.name().contains(name)).map(|&(_, peak)| peak));
         let flops = job.config.training_flops_per_token(job.seq_length());
-        let has_bar = rank == 0 && std::io::stdout().is_terminal() && std::io::stderr().is_terminal();
-        let path = settings.metrics.as_ref().filter(|_| rank == 0);
-        let events = settings.tensorboard_dir.as_ref().filter(|_| rank == 0);
+        let is_first_rank = fsdp.world().rank() == 0;
+        let has_bar = is_first_rank && std::io::stdout().is_terminal() && std::io::stderr().is_terminal();
+        let path = settings.metrics.as_ref().filter(|_| is_first_rank);
+        let events = settings.tensorboard_dir.as_ref().filter(|_| is_first_rank);
+        let line = lineage(fsdp);
         Ok(Self {
-            is_first_rank: rank == 0,
-            device: device.clone(),
-            file: path.map(|path| MetricsFile::open(path, position.step)).transpose()?,
-            events: events.map(|folder| Events::create(folder, position.step + 1)).transpose()?,
+            is_first_rank,
+            device: fsdp.device().clone(),
+            start_id: line.latest().id.clone(),
+            file: path.map(|path| MetricsFile::open(path, &line)).transpose()?,
+            events: events.map(|folder| Events::create(folder, line.step() + 1)).transpose()?,
+            is_failing: [false; 2],
             bar: if has_bar { progress::steps(course.train_iters) } else { ProgressBar::hidden() },
             log_interval: settings.log_interval.unwrap_or(if has_bar { 10 } else { 1 }) as u64,
             last_step: course.train_iters,
             simulated: job.settings.engine.pretend_world.is_some(),
             scales_loss: precision == Precision::Fp16,
             mfu_factor: settings.peak_tflops.or(known_peak).map(|peak| flops / (peak * 1e12 * job.ranks as f64)),
-            step_tokens: (job.global_batch_size() * job.seq_length()) as f64,
+            seq_length: job.seq_length(),
             steps_seen: 0,
             pace: 0.0,
             gpu_bytes: None,
@@ -140,68 +148,110 @@ impl Watch {
         if !self.is_first_rank {
             return Ok(());
         }
-        // The first step compiles kernels, so it leaves the average as soon as there is another.
-        self.steps_seen += 1;
-        self.pace += (self.step_tokens / metrics.tokens_per_s - self.pace) / (self.steps_seen - 1).clamp(1, 20) as f64;
+        if !metrics.passed_over {
+            // The first step compiles kernels, so it leaves the average as soon as there is another.
+            self.steps_seen += 1;
+            self.pace += (metrics.seconds - self.pace) / (self.steps_seen - 1).clamp(1, 20) as f64;
+        }
         if let Some(gpu) = self.device.context().filter(|_| self.steps_seen <= 2) {
             self.gpu_bytes = gpu.free_and_total_bytes().map(|(free, total)| Some(total - free))?;
         }
 
+        let step = metrics.position.step;
         let json = self.json(metrics);
-        self.file.as_mut().map_or(Ok(()), |file| file.append(&json))?;
-        self.events.as_mut().map_or(Ok(()), |events| events.scalars(metrics.step, scalars(&json)))?;
+        let scalars = scalars(&json);
+        let outcomes = [
+            self.file.as_mut().map(|file| file.append(&json)),
+            self.events
+                .as_mut()
+                .map(|events| events.scalars(step, scalars.iter().map(|(key, value)| (key.as_str(), *value)))),
+        ];
+        for (was_failing, outcome) in self.is_failing.iter_mut().zip(outcomes) {
+            let error = outcome.and_then(Result::err);
+            if let Some(error) = error.as_ref().filter(|_| !*was_failing) {
+                self.bar.suspend(|| {
+                    tracing::warn!("{error}; the run goes on, and its steps are missing there until that is mended")
+                });
+            }
+            *was_failing = error.is_some();
+        }
+
         let line = self.line(metrics);
-        let is_due =
-            metrics.step.is_multiple_of(self.log_interval) || self.steps_seen == 1 || metrics.step == self.last_step;
-        if is_due || metrics.skipped || metrics.valid_loss.is_some() {
+        let is_due = step.is_multiple_of(self.log_interval) || self.steps_seen == 1 || step == self.last_step;
+        if is_due || metrics.report.skipped() || metrics.valid_loss.is_some() {
             // A reader that has gone, such as `head`, is no reason to end a run.
             self.bar.suspend(|| writeln!(std::io::stdout(), "{line}").ok());
         }
-        self.bar.set_position(metrics.step);
+        self.bar.set_position(step);
         self.bar.set_message(line);
         Ok(())
     }
 
-    fn json(&self, metrics: &StepMetrics) -> serde_json::Value {
+    /// Takes the bar off the terminal.
+    pub fn close(&self) {
+        self.bar.finish_and_clear();
+    }
+
+    fn tokens_per_s(&self, metrics: &StepMetrics) -> f64 {
+        if metrics.passed_over { 0.0 } else { metrics.samples as f64 * self.seq_length as f64 / metrics.seconds }
+    }
+
+    fn json(&self, metrics: &StepMetrics) -> Value {
+        let report = &metrics.report;
+        let measured = |value: f64| (!metrics.passed_over).then_some(value);
+        let unit_norms = report.unit_grad_norms().iter().map(|(unit, norm)| (unit.clone(), json!(measured(*norm))));
+        let time = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
         let mut json = json!({
-            "step": metrics.step,
-            "loss": metrics.loss,
-            "grad_norm": metrics.grad_norm,
+            "step": metrics.position.step,
+            "loss": measured(report.loss()),
+            "grad_norm": measured(report.grad_norm()),
             "lr": metrics.lr,
-            "tokens_per_s": metrics.tokens_per_s,
-            "peak_memory_bytes": metrics.peak_memory_bytes,
-            "counted_tokens": metrics.counted_tokens,
-            "samples": metrics.samples,
+            "tokens_per_s": self.tokens_per_s(metrics),
+            "peak_memory_bytes": self.device.memory().peak_bytes,
+            "counted_tokens": report.tokens(),
+            "samples": metrics.position.samples,
+            "time": time.as_millis() as f64 / 1e3,
+            "slowest_rank": metrics.slowest.rank,
+            "slowest_rank_lag_s": metrics.slowest.lag_seconds,
         });
         let optional = [
-            ("mfu", self.mfu_factor.map(|factor| json!(factor * metrics.tokens_per_s))),
+            ("mfu", self.mfu_factor.map(|factor| json!(factor * self.tokens_per_s(metrics)))),
             ("gpu_memory_bytes", self.gpu_bytes.map(|bytes| json!(bytes))),
-            ("loss_scale", self.scales_loss.then(|| json!(metrics.loss_scale))),
+            ("loss_scale", self.scales_loss.then(|| json!(report.loss_scale()))),
             ("simulated", self.simulated.then(|| json!(true))),
-            ("skipped", metrics.skipped.then(|| json!(true))),
+            ("skipped", report.skipped().then(|| json!(true))),
             ("valid_loss", metrics.valid_loss.map(|loss| json!(loss))),
             ("valid_perplexity", metrics.valid_loss.map(|loss| json!(loss.exp()))),
         ];
         for (key, value) in optional.into_iter().filter_map(|(key, value)| Some((key, value?))) {
             json[key] = value;
         }
+        json["unit_grad_norms"] = unit_norms.collect::<Map<_, _>>().into();
+        json["start_id"] = json!(self.start_id);
         json
     }
 
     fn line(&self, metrics: &StepMetrics) -> String {
-        let &StepMetrics { step, loss, grad_norm, lr, tokens_per_s, .. } = metrics;
-        let (last, width) = (self.last_step, self.last_step.to_string().len());
+        let StepMetrics { report, lr, .. } = metrics;
+        let step = metrics.position.step;
+        let last = self.last_step;
+        let width = last.to_string().len();
         let left = Duration::try_from_secs_f64(self.pace * (last - step) as f64).unwrap_or(Duration::MAX);
-        let parts = [
-            Some(format!("step {step:width$}/{last} | loss {loss:.4} | grad norm {grad_norm:.3} | lr {lr:.2e}")),
-            Some(format!("{} tokens/s", HumanCount(tokens_per_s as u64))),
-            self.mfu_factor.map(|factor| format!("MFU {:.1}%", 100.0 * factor * tokens_per_s)),
-            Some(format!("{} | {} left", HumanBytes(metrics.peak_memory_bytes as u64), FormattedDuration(left))),
-            self.scales_loss.then(|| format!("loss scale {}", metrics.loss_scale)),
-            self.simulated.then(|| "simulated".to_owned()),
-            metrics.skipped.then(|| "skipped: a gradient is not finite".to_owned()),
-            metrics.valid_loss.map(|loss| format!("validation loss {loss:.4}, perplexity {:.2}", loss.exp())),
-        ];
-        parts.into_iter().flatten().collect::<Vec<_>>().join(" | ")
+        let tokens_per_s = self.tokens_per_s(metrics);
+        let mut parts = vec![format!("step {step:width$}/{last}")];
+        if metrics.passed_over {
+            parts.push("skipped, as --iterations-to-skip asks".to_owned());
+        } else {
+            parts.push(format!("loss {:.4} | grad norm {:.3} | lr {lr:.2e}", report.loss(), report.grad_norm()));
+            parts.push(format!("{} tokens/s", HumanCount(tokens_per_s as u64)));
+            parts.extend(self.mfu_factor.map(|factor| format!("MFU {:.1}%", 100.0 * factor * tokens_per_s)));
+            let memory = HumanBytes(self.device.memory().peak_bytes as u64);
+            parts.push(format!("{memory} | {} left", FormattedDuration(left)));
+            parts.extend(self.scales_loss.then(|| format!("loss scale {}", report.loss_scale())));
+            parts.extend(self.simulated.then(|| "simulated".to_owned()));
+            parts.extend(report.skipped().then(|| "skipped: a gradient is not finite".to_owned()));
+        }
+        parts.extend(metrics.valid_loss.map(|loss| format!("validation loss {loss:.4}, perplexity {:.2}", loss.exp())));
+        parts.join(" | ")
     }
 }

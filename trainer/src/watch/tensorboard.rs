@@ -1,7 +1,6 @@
 //! TensorBoard's event files: records with checksums, each a small protocol buffer.
 
 use std::fs::File;
-use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
@@ -46,7 +45,7 @@ impl Events {
     }
 
     fn write(&mut self, step: u64, field: u64, content: &[u8]) -> Result<()> {
-        self.file.write_all(&record(&event(now(), step, field, content))).to("write", &self.path)
+        files::append_whole(&mut self.file, &record(&event(now(), step, field, content))).to("write", &self.path)
     }
 }
 

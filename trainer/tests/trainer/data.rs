@@ -119,6 +119,15 @@ fn each_epoch_is_a_new_order_of_all_samples_and_validation_is_apart() {
 }
 
 #[test]
+fn the_tokens_after_the_last_whole_sample_are_trained_on_too() {
+    let scratch = Scratch::new();
+    scratch.write("a.txt", "abcdefg");
+    let open = |length| scratch.data(&format!("--data-path ./a.txt --no-shuffle --seq-length {length}")).unwrap().train;
+    assert_eq!(shown(&open(4)), ["a[bcde]", "e[fg$]"]);
+    assert_eq!(shown(&open(50)), ["a[bcdefg$]"]);
+}
+
+#[test]
 fn a_blend_takes_from_each_source_by_its_weight() {
     let scratch = Scratch::new();
     scratch.write("a.txt", "aaa");
@@ -133,7 +142,7 @@ fn bad_data_is_refused_with_its_file_and_line() {
     let fixture = |name| fs::read(fixture(name)).unwrap();
     let (npy, parquet) = (fixture("big-endian.npy"), fixture("texts.parquet"));
     scratch.write("cut.bin", &fixture("megatron-int32.bin")[..100]);
-    let cases: [(&str, &[u8], &str); 14] = [
+    let cases: [(&str, &[u8], &str); 13] = [
         ("a.jsonl", b"{\"text\": \"a\"}\n\n{\"text\" 1}", "a.jsonl: line 3: expected `:` at column 9"),
         ("b.jsonl", b"{\"text\": \"a\"\n{\"text\": \"b\"}", "b.jsonl: line 1: the record that starts here is broken"),
         ("c.jsonl", b"{\"body\": \"a\"}", "its fields are [\"body\"], and --json-key names"),
@@ -141,8 +150,7 @@ fn bad_data_is_refused_with_its_file_and_line() {
         ("e.json", b"[{\"text\": \"a\"},", "e.json: the file ends before its array does"),
         ("f.jsonl", &[&b"{\"text\":"[..], &[b'['; 1000]].concat(), "f.jsonl: line 1: recursion limit exceeded"),
         ("latin.txt", b"one\ncaf\xe9 noir", "latin.txt: line 2 is not UTF-8"),
-        ("short.txt", b"short", "short.txt has 6 tokens, and one sample needs 9"),
-        ("empty.txt", b"", "empty.txt has 0 tokens"),
+        ("empty.txt", b"", "empty.txt has no tokens to train on"),
         ("cut.txt.gz", b"\x1f\x8b\x08\0\0\0\0\0\0\x03\x4b", "cut.txt.gz: "),
         ("cut.npy", &npy[..200], "cut.npy: the header promises 50 tokens"),
         ("high.npy", &npy, "high.npy: token 257 at index 7 is outside the model's vocabulary of 257"),
@@ -155,6 +163,6 @@ fn bad_data_is_refused_with_its_file_and_line() {
         assert!(message.contains(want), "{message}");
     }
     assert!(
-        scratch.refusal("--data-path 0.5 ./short.txt ./short.txt").starts_with("either every data path has a weight")
+        scratch.refusal("--data-path 0.5 ./empty.txt ./empty.txt").starts_with("either every data path has a weight")
     );
 }

@@ -4,7 +4,7 @@ use flatshard_collectives::World;
 use flatshard_trainer::Trainer;
 use serde_json::{Value, json};
 
-use crate::support::Scratch;
+use crate::support::{Scratch, fixture};
 
 /// A run's metrics, and its final weights by name.
 struct Run {
@@ -151,5 +151,17 @@ fn freezing_leaves_the_other_gradients_as_they_were() {
 fn epochs_decide_the_number_of_steps() {
     let flags =
         "--model @bytelevel/config.json --data-path @big-endian.npy --seq-length 7 --global-batch-size 2 --epochs 1.5";
-    assert_eq!(train(&Scratch::new(), 1, flags).column("samples"), [2.0, 4.0, 6.0, 8.0, 10.0, 12.0]);
+    assert_eq!(train(&Scratch::new(), 1, flags).column("samples"), [2.0, 4.0, 6.0, 8.0, 10.0, 11.0]);
+}
+
+#[test]
+fn rates_equal_those_of_megatron_and_transformers() {
+    let schedules = fs::read_to_string(fixture("rates.jsonl")).unwrap();
+    assert_eq!(schedules.lines().count(), 24);
+    for schedule in schedules.lines().map(|line| line.parse::<Value>().unwrap()) {
+        let flags = schedule["flags"].as_str().unwrap();
+        let got = train(&Scratch::new(), 1, &format!("--mock-data --seq-length 2 {flags}")).column("lr");
+        let want: Vec<f64> = serde_json::from_value(schedule["rates"].clone()).unwrap();
+        assert_close(&got, &want, 1e-12);
+    }
 }

@@ -1,0 +1,80 @@
+//! The files that a run's flags name, each known by its content.
+
+use std::path::PathBuf;
+
+use flatshard_kernels::Result;
+
+use super::paths::{self, DataFile, Listing};
+use crate::hashes::{Hashed, Hasher, digest};
+use crate::settings::DataSettings;
+
+/// One source's files, and their hashes in the same order.
+#[derive(Debug)]
+pub(super) struct HashedSource {
+    pub listing: Listing,
+    pub hashes: Vec<Hashed>,
+}
+
+/// What a run trains on.
+#[derive(Debug)]
+pub(super) enum Training {
+    Builtin,
+    Mock,
+    Files(Vec<HashedSource>),
+}
+
+/// A run's data, before any of it is tokenised.
+#[derive(Debug)]
+pub(crate) struct Inputs {
+    pub(super) train: Training,
+    pub(super) validation: Vec<HashedSource>,
+}
+
+impl Inputs {
+    /// Lists and hashes the files. Collective.
+    pub fn find(settings: &DataSettings, hasher: &mut Hasher) -> Result<Self> {
+        let train = if settings.mock_data {
+            Training::Mock
+        } else if settings.data_path.is_empty() {
+            Training::Builtin
+        } else {
+            Training::Files(hash_sources(&settings.data_path, hasher)?)
+        };
+        Ok(Self { train, validation: hash_sources(&settings.valid_data_path, hasher)? })
+    }
+
+    /// Tells this training data and blend from any other, wherever its files lie.
+    pub fn train_id(&self) -> String {
+        match &self.train {
+            Training::Builtin => "the built-in text".to_owned(),
+            Training::Mock => "random tokens".to_owned(),
+            Training::Files(sources) => id(sources),
+        }
+    }
+
+    /// The same for `--valid-data-path`.
+    pub fn validation_id(&self) -> Option<String> {
+        (!self.validation.is_empty()).then(|| id(&self.validation))
+    }
+}
+
+pub(super) fn hash_sources(words: &[PathBuf], hasher: &mut Hasher) -> Result<Vec<HashedSource>> {
+    let listings = paths::sources(words)?;
+    let paths: Vec<PathBuf> = listings.iter().flat_map(|listing| &listing.files).map(DataFile::content_path).collect();
+    let mut hashes = hasher.hash(&paths)?.into_iter();
+    let source =
+        |listing: Listing| HashedSource { hashes: hashes.by_ref().take(listing.files.len()).collect(), listing };
+    Ok(listings.into_iter().map(source).collect())
+}
+
+fn id(sources: &[HashedSource]) -> String {
+    let weights = whole_weights(sources.iter().map(|source| source.listing.weight));
+    let hashes = sources.iter().map(|source| Vec::from_iter(source.hashes.iter().map(|file| &file.hash)));
+    digest(&Vec::from_iter(weights.into_iter().zip(hashes)))
+}
+
+/// Weights as whole numbers, in which only their ratios count.
+pub(super) fn whole_weights(weights: impl Iterator<Item = f64> + Clone) -> Vec<u64> {
+    let most = weights.clone().fold(0.0, f64::max);
+    weights.map(|weight| ((weight / most * 1e12).round() as u64).max(1)).collect()
+}

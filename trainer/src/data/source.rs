@@ -1,0 +1,100 @@
+//! A source: files that are shuffled as one, opened and ready to read.
+
+use std::path::PathBuf;
+
+use flatshard_kernels::Result;
+
+use super::cache::Cache;
+use super::inputs::HashedSource;
+use super::part::{Content, MOCK_SAMPLES, Part};
+use super::paths::Format;
+use super::{megatron, npy};
+
+/// How many tokens of a source are checked against the vocabulary at the start. The rest is checked as it is read.
+const CHECKED_AT_START: u64 = 1 << 24;
+const CHECKED_AT_ONCE: u64 = 1 << 16;
+
+#[derive(Debug)]
+pub(super) struct Source {
+    /// What messages call it.
+    pub name: PathBuf,
+    pub weight: f64,
+    pub paths: Vec<PathBuf>,
+    /// For each file, what tells its content from any other.
+    pub contents: Vec<String>,
+    /// Token files first, then documents, then chats and completions.
+    pub parts: Vec<Part>,
+    /// Changes with the tokens that its text gets.
+    pub encoding: String,
+}
+
+impl Source {
+    pub fn mock(seed: u64) -> Self {
+        let name = "random tokens";
+        Self {
+            name: name.into(),
+            weight: 1.0,
+            paths: vec![name.into()],
+            contents: vec![name.into()],
+            parts: vec![Part::new(Content::Mock(seed), [(0, MOCK_SAMPLES)])],
+            encoding: String::new(),
+        }
+    }
+
+    /// Opens its token files, and tokenises the others unless they are in the cache.
+    pub fn open(HashedSource { listing, hashes }: &HashedSource, cache: &Cache) -> Result<Self> {
+        let mut parts = Vec::new();
+        let mut contents = Vec::new();
+        let mut plain = Vec::new();
+        for (number, (file, hashed)) in listing.files.iter().zip(hashes).enumerate() {
+            let has_fields = matches!(file.format, Format::Json | Format::Parquet);
+            contents.push(match cache.text_key.filter(|_| has_fields) {
+                Some(field) => format!("{} {field}", hashed.hash),
+                None => hashed.hash.clone(),
+            });
+            let tokens = match file.format {
+                Format::Npy => npy::open(&file.path, hashed.stamp)?,
+                Format::Megatron => megatron::open(&file.path, hashed.stamp)?,
+                Format::Text | Format::Json | Format::Parquet => {
+                    plain.push(number);
+                    continue;
+                }
+            };
+            let len = tokens.len();
+            parts.push(Part::new(Content::Tokens(tokens), [(number, len)]));
+        }
+
+        let mut encoding = String::new();
+        if !plain.is_empty() {
+            let inputs: Vec<_> = plain.iter().map(|&number| (&listing.files[number], &hashes[number])).collect();
+            let cached = cache.open(&listing.name, &inputs)?;
+            let sizes = || plain.iter().copied().zip(cached.sizes.iter());
+            let text_sizes = sizes().map(|(number, size)| (number, size.document_tokens));
+            parts.push(Part::new(Content::Text(cached.text, cached.documents), text_sizes));
+            parts.push(Part::new(
+                Content::Samples(cached.samples),
+                sizes().map(|(number, size)| (number, size.samples)),
+            ));
+            encoding = cached.id;
+        }
+        parts.retain(|part| !part.extents.is_empty());
+        let paths = listing.files.iter().map(|file| file.content_path()).collect();
+        Ok(Self { name: listing.name.clone(), weight: listing.weight, paths, contents, parts, encoding })
+    }
+
+    /// Finds now most of what would fail or be lost later.
+    pub fn check(&self, seq_length: usize, vocab_size: usize) -> Result<()> {
+        let share = CHECKED_AT_START / self.parts.len().max(1) as u64;
+        for part in &self.parts {
+            if let Content::Samples(samples) = &part.content {
+                samples.report_losses(seq_length)?;
+            }
+            let Some(tokens) = part.stream() else { continue };
+            let end = tokens.len().min(share);
+            for start in (0..end).step_by(CHECKED_AT_ONCE as usize) {
+                tokens.read(start..end.min(start + CHECKED_AT_ONCE), vocab_size)?;
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,201 @@
+//! Where a command starts, and where it saves. Rank 0 decides, and changes nothing.
+//!
+//! The first row that applies counts. "The folder" is `--save`, or else an unfinished run under `runs/`.
+//!
+//! | the command | starts from |
+//! |---|---|
+//! | `--load` is the folder | its newest checkpoint |
+//! | `--load` has a checkpoint that goes on from the folder's newest | that one |
+//! | the folder's newest comes from this very command | that one |
+//! | `--load` names an earlier step of the folder's run | that one, on a new line |
+//! | `--save` holds any other checkpoint | nothing: it is refused |
+//! | `--load` has a checkpoint | that one |
+//! | `--pretrained-checkpoint` | its weights |
+//! | any other | `--model` |
+
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+
+use flatshard_checkpoints as format;
+use flatshard_kernels::{Error, Result, ensure};
+use serde::{Deserialize, Serialize};
+
+use super::command::Command;
+use super::record::Reference;
+use super::stored::Stored;
+use super::survey::{Folder, RUNS, Survey};
+use crate::settings::CheckpointSettings;
+
+/// A folder by the flag that names it, since each node may have its own path to it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(super) enum Place {
+    Load,
+    Save,
+    Pretrained,
+    UnderRuns(OsString),
+}
+
+impl Place {
+    pub fn path(&self, flags: &CheckpointSettings) -> PathBuf {
+        match self {
+            Self::Load => flags.resumed().cloned().unwrap_or_default(),
+            Self::Save => flags.save.clone().unwrap_or_default(),
+            Self::Pretrained => flags.pretrained().cloned().unwrap_or_default(),
+            Self::UnderRuns(name) => Path::new(RUNS).join(name),
+        }
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Choice {
+    /// `None` for the weights of `--model`.
+    pub from: Option<Place>,
+    /// The names of the checkpoints there, newest first. The name of a step's own folder is empty.
+    names: Vec<OsString>,
+    /// `None` for a new folder under `runs/`, if the run saves at all.
+    pub save_to: Option<Place>,
+    /// What a later rerun of this command knows its progress by. `None` if the checkpoint's own record goes on holding.
+    pub named: Option<Reference>,
+}
+
+impl Choice {
+    fn fresh(save_to: Option<Place>) -> Self {
+        Self { from: None, names: Vec::new(), save_to, named: None }
+    }
+
+    /// Goes on in the run's own folder.
+    fn own(place: Place, folder: &Folder) -> Self {
+        Self { named: None, ..Self::named(place.clone(), folder, Some(place)) }
+    }
+
+    fn named(place: Place, folder: &Folder, save_to: Option<Place>) -> Self {
+        let name = |path: &PathBuf| path.strip_prefix(&folder.path).unwrap_or(path).into();
+        let names = folder.checkpoints.iter().rev().map(name).collect();
+        Self { from: Some(place), names, save_to, named: folder.reference() }
+    }
+
+    /// The checkpoints that may be loaded, newest first.
+    pub fn checkpoints(&self, flags: &CheckpointSettings) -> Vec<PathBuf> {
+        let Some(folder) = self.from.as_ref().map(|place| place.path(flags)) else { return Vec::new() };
+        self.names.iter().map(|name| if name.is_empty() { folder.clone() } else { folder.join(name) }).collect()
+    }
+}
+
+pub(super) fn choose(command: &Command, survey: &Survey) -> Result<Choice> {
+    let save_to = survey.save.as_ref().map(|_| Place::Save);
+    if let Some(save) = &survey.save {
+        ensure!(!save.is_step(), "{} is one step's checkpoint; save to its run's folder", save.path.display());
+        if !save.checkpoints.is_empty() {
+            return in_used_folder(command, survey, save);
+        }
+    } else if let Some(choice) = under_runs(command, survey)? {
+        return Ok(choice);
+    }
+
+    let is_save = |folder: &Folder| survey.save.as_ref().is_some_and(|save| save.is(&folder.path));
+    if let Some(load) = survey.load.as_ref().filter(|load| !load.checkpoints.is_empty()) {
+        return Ok(Choice::named(Place::Load, load, save_to));
+    }
+    let (flag, folder) = match (&survey.pretrained, &survey.load) {
+        (Some(pretrained), _) if !pretrained.checkpoints.is_empty() => {
+            return Ok(Choice::named(Place::Pretrained, pretrained, save_to));
+        }
+        (Some(pretrained), _) if command.settings.checkpoint.pretrained_checkpoint.is_some() => {
+            return Err(no_checkpoint("--pretrained-checkpoint", pretrained));
+        }
+        (Some(folder), _) | (None, Some(folder)) => ("--load", folder),
+        (None, None) => return Ok(Choice::fresh(save_to)),
+    };
+    if !is_save(folder) {
+        return Err(no_checkpoint(flag, folder));
+    }
+    tracing::info!("{} has no checkpoint yet, so the run starts fresh", folder.path.display());
+    Ok(Choice::fresh(save_to))
+}
+
+fn in_used_folder(command: &Command, survey: &Survey, save: &Folder) -> Result<Choice> {
+    let load = survey.load.as_ref();
+    if load.is_some_and(|load| save.is(&load.path)) {
+        return Ok(Choice::own(Place::Save, save));
+    }
+    let Some(newest) = &save.newest else {
+        // Its damage is what the user has to know.
+        return Err(Stored::open(&save.path).err().unwrap_or_else(|| occupied(command, save, &[])));
+    };
+    let loaded = load.and_then(|load| Some((load, load.lineage()?)));
+    if let Some((load, _)) = loaded.filter(|(_, lineage)| lineage.includes(&newest.lineage)) {
+        return Ok(Choice::named(Place::Load, load, Some(Place::Save)));
+    }
+    let differences = differences(command, survey, newest)?;
+    if differences.is_empty() {
+        return Ok(Choice::own(Place::Save, save));
+    }
+    if let Some((load, lineage)) = loaded {
+        let is_own_past = save.holds(&load.path) || (load.is_step() && newest.lineage.includes(lineage));
+        if is_own_past && lineage.run() == newest.lineage.run() {
+            return Ok(Choice::named(Place::Load, load, Some(Place::Save)));
+        }
+    } else if let Some(load) = load.filter(|_| survey.pretrained.is_none()) {
+        return Err(no_checkpoint("--load", load));
+    }
+    Err(occupied(command, save, &differences))
+}
+
+/// The folder under `runs/` that a command without `--save` goes on in.
+fn under_runs(command: &Command, survey: &Survey) -> Result<Option<Choice>> {
+    let place = |folder: &Folder| Place::UnderRuns(folder.path.file_name().unwrap_or_default().into());
+    if let Some(load) = survey.load.as_ref().filter(|load| !load.is_step()) {
+        let record = load.newest.as_ref().and_then(|newest| newest.record().ok());
+        let is_under_runs = load.path.file_name().is_some_and(|name| load.is(&Path::new(RUNS).join(name)));
+        if is_under_runs && record.is_some_and(|record| record.chose_folder) {
+            return Ok(Some(Choice::own(place(load), load)));
+        }
+    }
+    for folder in &survey.unfinished {
+        // What cannot be compared is not this command's.
+        if folder
+            .newest
+            .as_ref()
+            .is_some_and(|newest| differences(command, survey, newest).is_ok_and(|found| found.is_empty()))
+        {
+            return Ok(Some(Choice::own(place(folder), folder)));
+        }
+    }
+    Ok(None)
+}
+
+/// Why `newest` is not this very command's progress. Nothing, if it is.
+fn differences(command: &Command, survey: &Survey, newest: &Stored) -> Result<Vec<String>> {
+    let Ok(record) = newest.record() else { return Ok(vec!["another program saved them".to_owned()]) };
+    let falls_to_pretrained = |load: &&Folder| {
+        load.checkpoints.is_empty() && survey.pretrained.is_some() && !load.matches(record.loaded.as_ref())
+    };
+    let Some(load) = survey.load.as_ref().filter(|load| !falls_to_pretrained(load)) else {
+        return match record.counted {
+            Some(_) => Ok(vec!["version 0.1.0 saved them, and did not record its data".to_owned()]),
+            None => command.differences_as_new(newest, survey.pretrained.as_ref()),
+        };
+    };
+    if !load.matches(record.loaded.as_ref()) {
+        return Ok(vec![format!("they do not come from --load {}", load.path.display())]);
+    }
+    // Going back to one step again with fewer flags is another try. Otherwise, fewer flags mean the same run.
+    let base = load.newest.as_ref().filter(|_| load.is_step()).and_then(|step| step.record().ok());
+    command.differences_as_resume(base.unwrap_or(record), newest)
+}
+
+fn no_checkpoint(flag: &str, folder: &Folder) -> Error {
+    let damage = || Stored::open(&folder.path).err().map(|error| error.to_string());
+    let cause = format::find(&folder.path).err().map(|error| error.to_string()).or_else(damage);
+    Error::invalid(format_args!("{flag}: {}", cause.unwrap_or_default()))
+}
+
+fn occupied(command: &Command, save: &Folder, differences: &[String]) -> Error {
+    let folder = save.path.display();
+    let without = if command.settings.checkpoint.finetune { " and no --finetune" } else { "" };
+    Error::invalid(format_args!(
+        "{folder} holds checkpoints of another run ({}); go on with that run with --load {folder}{without}, or give \
+         --save another folder",
+        differences.join("; ")
+    ))
+}

@@ -1,0 +1,215 @@
+//! A command line with the files that it names, and how it differs from a saved run.
+
+use std::path::{Path, PathBuf};
+
+use flatshard_checkpoints::hf::Weights;
+use flatshard_collectives::World;
+use flatshard_kernels::{Error, Result};
+
+use super::flags::{self, Change};
+use super::record::Record;
+use super::stored::Stored;
+use super::survey::Folder;
+use crate::Job;
+use crate::data::Inputs;
+use crate::hashes::{Hasher, digest};
+use crate::ranks::while_busy;
+use crate::settings::{Flags, Settings};
+use crate::source::{ModelFiles, ModelSource, TOKENIZER};
+
+/// How many ranks a job has, and of which kind.
+#[derive(Clone, Copy)]
+pub(super) struct Hardware {
+    pub ranks: usize,
+    pub on_gpu: bool,
+}
+
+impl Hardware {
+    pub fn job(self, settings: Settings, files: &ModelFiles, fine_tunes: bool) -> Result<Job> {
+        Ok(Job { settings, config: files.config()?, ranks: self.ranks, on_gpu: self.on_gpu, fine_tunes })
+    }
+}
+
+/// A `--model` that is on this disk. One on the hub goes by its name, so that a resume needs no network.
+struct LocalModel {
+    files: ModelFiles,
+    weights: Option<String>,
+}
+
+pub(super) struct Command<'a> {
+    pub settings: &'a Settings,
+    pub hardware: Hardware,
+    /// Of the data flags that are given.
+    pub inputs: Inputs,
+    local_model: Option<LocalModel>,
+}
+
+impl<'a> Command<'a> {
+    /// Hashes the data, and if the command `may_resume` also the model. Collective.
+    pub fn new(settings: &'a Settings, hardware: Hardware, may_resume: bool, hasher: &mut Hasher) -> Result<Self> {
+        let inputs = Inputs::find(&settings.data, hasher)?;
+        let mut local_model = None;
+        let mut weight_files = Vec::new();
+        if let Some(name) = settings.model.model.as_ref().filter(|name| may_resume && Path::new(name).exists()) {
+            let source = ModelSource::open(name, &settings.model.revision)?;
+            // A folder may hold only a config and a tokenizer for the weights of a checkpoint.
+            let folder = source.weights_folder()?.filter(|_| settings.checkpoint.pretrained().is_none());
+            weight_files = folder.and_then(|folder| list_weights(&folder).ok()).unwrap_or_default();
+            local_model = Some(LocalModel { files: source.files, weights: None });
+        }
+        let weights = hash_weights(&weight_files, hasher)?;
+        Ok(Self { settings, hardware, inputs, local_model: local_model.map(|model| LocalModel { weights, ..model }) })
+    }
+
+    /// The settings of a resume from `record`.
+    pub fn settings_over(&self, record: &Record) -> Result<Settings> {
+        settings_over(self.settings, record)
+    }
+
+    /// The config and tokenizer of a resume from `stored`.
+    pub fn model_files(&self, stored: &Stored) -> Result<ModelFiles> {
+        let model = &stored.record()?.model;
+        let files = match self.local_model.as_ref().filter(|_| !model.replaces_tokenizer && !model.replaces_template) {
+            // A bare config has no tokenizer of its own to put in the place of the saved one.
+            Some(local) if local.files.text(TOKENIZER).is_some() => local.files.clone(),
+            _ => stored.model_files()?,
+        };
+        Ok(self.settings.model.tokenizer.apply(ModelSource::from_files(files))?.files)
+    }
+
+    /// Why the model that is given is not the one of `stored`, if it is not.
+    pub fn other_model(&self, stored: &Stored, files: &ModelFiles) -> Result<Option<String>> {
+        let model = &stored.record()?.model;
+        let saved = stored.model_files()?;
+        if let Some(name) = &self.settings.model.model {
+            let revision = &self.settings.model.revision;
+            let has_same_name = model.name.as_deref().is_some_and(|saved| is_same_place(saved, name));
+            let what = match &self.local_model {
+                Some(local) if !local.files.has_same_config(&saved)? => Some("another config"),
+                Some(LocalModel { weights: None, .. }) => None,
+                Some(_) if model.pretrained.is_some() => None,
+                Some(LocalModel { weights, .. }) if model.weights.is_some() => {
+                    (*weights != model.weights).then_some("other weights")
+                }
+                Some(_) => (!has_same_name || !model.fine_tunes).then_some("other weights"),
+                None if !has_same_name => Some("another name"),
+                None if self.settings.is_given("--revision") => {
+                    model.revision.as_ref().filter(|saved| *saved != revision).map(|_| "another revision")
+                }
+                None => None,
+            };
+            if let Some(what) = what {
+                let saved = model.name.as_deref().unwrap_or("the built-in one");
+                return Ok(Some(format!("--model {name} has {what} than the run's model, {saved}")));
+            }
+        }
+        let is_replaced = saved.text(TOKENIZER).is_some() && !files.has_same_tokenizer(&saved);
+        Ok(is_replaced.then(|| "the tokenizer is another than the run's".to_owned()))
+    }
+
+    /// How the run that this command starts from nothing differs from the run of `stored`.
+    pub fn differences_as_new(&self, stored: &Stored, pretrained: Option<&Folder>) -> Result<Vec<String>> {
+        let record = stored.record()?;
+        let model = &record.model;
+        let mut differences = Vec::new();
+        let flags = &self.settings.model;
+        let has_same_start = match pretrained {
+            Some(pretrained) => pretrained.matches(model.pretrained.as_ref()),
+            None => {
+                let fine_tunes =
+                    self.local_model.as_ref().map_or(flags.model.is_some(), |local| local.weights.is_some());
+                model.pretrained.is_none()
+                    && model.fine_tunes == fine_tunes
+                    && model.name.is_some() == flags.model.is_some()
+            }
+        };
+        if !has_same_start || model.revision.as_ref().is_some_and(|saved| *saved != flags.revision) {
+            differences.push("it began with other weights".to_owned());
+        }
+        if model.replaces_tokenizer != flags.tokenizer.tokenizer_model.is_some()
+            || model.replaces_template != flags.tokenizer.chat_template.is_some()
+        {
+            differences.push("it had another --tokenizer-model or --chat-template".to_owned());
+        }
+
+        let is_defaulted = |flag: &String| record.defaulted.contains(flag);
+        let defaults: Flags = record.flags.clone().into_iter().filter(|(flag, _)| is_defaulted(flag)).collect();
+        let mut settings = self.settings.with_defaults(&defaults)?;
+        if pretrained.is_some() {
+            settings.model.model.clone_from(&model.name);
+        }
+        differences.extend(self.differences(settings, self.inputs.train_id(), self.inputs.validation_id(), stored)?);
+        Ok(differences)
+    }
+
+    /// How the run that this command resumes from `base` differs from the run of `stored`.
+    pub fn differences_as_resume(&self, base: &Record, stored: &Stored) -> Result<Vec<String>> {
+        let settings = self.settings_over(base)?;
+        // The files that `base` names may have changed since, so they count as they are now. Unchanged ones are not read.
+        let mut hasher = Hasher::new(&World::alone(), settings.data.cache_folder());
+        hasher.learn(&stored.hashes());
+        let inputs = Inputs::find(&settings.data, &mut hasher).map_err(|error| error.context("the run's data"))?;
+        self.differences(settings, inputs.train_id(), inputs.validation_id(), stored)
+    }
+
+    fn differences(
+        &self,
+        settings: Settings,
+        data: String,
+        validation: Option<String>,
+        stored: &Stored,
+    ) -> Result<Vec<String>> {
+        let record = stored.record()?;
+        let saved = stored.model_files()?;
+        let job = self.hardware.job(settings, &saved, record.model.fine_tunes)?;
+        let changes = flags::changes(&record.flags, &flags::of(&job));
+        let mut differences: Vec<String> =
+            changes.iter().filter(|change| change.changes_learning()).map(Change::to_string).collect();
+        if data != record.data {
+            differences.push("the data of --data-path differs".to_owned());
+        }
+        if validation != record.validation_data {
+            differences.push("the data of --valid-data-path differs".to_owned());
+        }
+        // Last, since a tokenizer may have to be fetched.
+        if differences.is_empty() {
+            let files = self.model_files(stored)?;
+            differences.extend(self.other_model(stored, &files)?);
+            if files.chat_template()? != saved.chat_template()? {
+                differences.push("the chat template differs".to_owned());
+            }
+        }
+        Ok(differences)
+    }
+}
+
+/// `settings` with those of `record` as their defaults.
+pub(super) fn settings_over(settings: &Settings, record: &Record) -> Result<Settings> {
+    let mut settings = settings.with_defaults(&flags::seen_from_here(&record.flags, &record.folder))?;
+    settings.model.model.clone_from(&record.model.name);
+    Ok(settings)
+}
+
+/// The folder and the hash of a model's weights, after downloading them if need be. Collective.
+pub(super) fn fetch_weights(
+    source: &ModelSource,
+    world: &World,
+    hasher: &mut Hasher,
+) -> Result<Option<(PathBuf, String)>> {
+    let folder = while_busy(world, "downloading weights", || source.weights_folder())?;
+    let files = folder.as_deref().map(list_weights).transpose()?.unwrap_or_default();
+    Ok(folder.zip(hash_weights(&files, hasher)?))
+}
+
+fn list_weights(folder: &Path) -> Result<Vec<PathBuf>> {
+    Ok(Weights::open(folder).map_err(Error::invalid)?.files().map(Path::to_owned).collect())
+}
+
+fn hash_weights(files: &[PathBuf], hasher: &mut Hasher) -> Result<Option<String>> {
+    let hashes: Vec<String> = hasher.hash(files)?.into_iter().map(|file| file.hash).collect();
+    Ok((!hashes.is_empty()).then(|| digest(&hashes)))
+}
+
+fn is_same_place(a: &str, b: &str) -> bool {
+    a == b || Path::new(a).canonicalize().is_ok_and(|a| Path::new(b).canonicalize().is_ok_and(|b| a == b))
+}

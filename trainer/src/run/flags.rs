@@ -1,0 +1,192 @@
+//! The settings that a run saves, as the flags that would give them. They are the defaults of a resume.
+//!
+//! How the run is spread over the hardware is not among them, and nor is any path to write to or command to run: a
+//! checkpoint may come from anyone.
+
+use std::path::{Path, PathBuf};
+
+use clap::ValueEnum;
+use flatshard_fsdp::Precision;
+
+use crate::data::blend_weights;
+use crate::job::Length;
+use crate::settings::{Flags, Settings};
+use crate::{Job, files};
+
+/// Their defaults depend on the ranks or the device, which a rerun may change.
+pub(super) const HARDWARE_DEFAULTS: [&str; 3] = ["--global-batch-size", "--micro-batch-size", "--precision"];
+
+/// Data is compared by its content, wherever it lies.
+const DATA_PATHS: [&str; 2] = ["--data-path", "--valid-data-path"];
+
+/// They change nothing that is learned, so a command with other values is still the same run.
+const PREFERENCES: [&str; 8] = [
+    "--eval-interval",
+    "--eval-iters",
+    "--keep-best",
+    "--keep-last",
+    "--max-skipped-steps",
+    "--save-interval",
+    "--save-interval-in-mins",
+    "--save-retain-interval",
+];
+
+/// With defaults filled in, so that neither other hardware nor a later release moves them.
+pub(super) fn of(job: &Job) -> Flags {
+    let Settings { data, run, optimizer, engine, checkpoint, watch, .. } = &job.settings;
+    let mut flags = Builder::default();
+    flags.list("--data-path", data.data_path.iter().map(|path| path.display()));
+    flags.list("--valid-data-path", data.valid_data_path.iter().map(|path| path.display()));
+    flags.switch("--mock-data", data.mock_data);
+    flags.list("--json-key", &data.json_key);
+    flags.one("--seq-length", job.seq_length());
+    flags.switch("--pack", data.pack);
+    flags.switch("--no-shuffle", data.no_shuffle);
+    let shares = |[train, validation, unused]: [f64; 3]| match unused > 0.0 {
+        true => format!("{train},{validation},{unused}"),
+        false => format!("{train},{validation}"),
+    };
+    flags.list("--split", data.split.map(shares));
+
+    flags.one("--global-batch-size", job.global_batch_size());
+    let precision = engine.precision(job.on_gpu);
+    if engine.deterministic_mode || precision == Precision::Fp8 {
+        flags.one("--micro-batch-size", job.micro_batch_size());
+    }
+    match job.length() {
+        Length::Steps(steps) => flags.one("--train-iters", steps),
+        Length::Samples(samples) => flags.one("--train-samples", samples),
+        Length::Epochs(epochs) => flags.one("--epochs", epochs),
+    }
+    flags.list("--freeze", &run.freeze);
+    let steps = |steps: &std::ops::RangeInclusive<u64>| match steps.start() == steps.end() {
+        true => steps.start().to_string(),
+        false => format!("{}-{}", steps.start(), steps.end()),
+    };
+    flags.list("--iterations-to-skip", run.iterations_to_skip.iter().map(steps));
+    flags.one("--seed", run.seed);
+
+    flags.one("--lr", job.lr());
+    flags.one("--min-lr", optimizer.min_lr);
+    match optimizer.lr_warmup_iters {
+        None if job.warmup_fraction() > 0.0 => flags.one("--lr-warmup-fraction", job.warmup_fraction()),
+        steps => flags.one("--lr-warmup-iters", steps.unwrap_or(0)),
+    }
+    flags.list("--lr-decay-iters", optimizer.lr_decay_iters);
+    flags.choice("--lr-decay-style", optimizer.lr_decay_style);
+    flags.choice("--optimizer", optimizer.optimizer);
+    flags.one("--weight-decay", optimizer.weight_decay);
+    flags.one("--adam-beta1", optimizer.adam_beta1);
+    flags.one("--adam-beta2", optimizer.adam_beta2);
+    flags.one("--adam-eps", optimizer.adam_eps);
+    flags.one("--sgd-momentum", optimizer.sgd_momentum);
+    flags.one("--clip-grad", optimizer.clip_grad);
+
+    flags.one("--precision", precision);
+    flags.one("--gradient-wire", engine.wire());
+    flags.switch("--deterministic-mode", engine.deterministic_mode);
+    flags.list("--initial-loss-scale", engine.initial_loss_scale);
+    flags.list("--loss-scale-window", engine.loss_scale_window);
+    flags.list("--max-skipped-steps", engine.max_skipped_steps);
+
+    flags.list("--eval-interval", watch.eval_interval);
+    flags.one("--eval-iters", watch.eval_iters);
+    flags.list("--save-interval", checkpoint.save_interval);
+    flags.list("--save-interval-in-mins", checkpoint.save_interval_in_mins);
+    flags.list("--save-retain-interval", checkpoint.save_retain_interval);
+    flags.list("--keep-last", checkpoint.keep_last);
+    flags.list("--keep-best", checkpoint.keep_best);
+    flags.0
+}
+
+#[derive(Default)]
+struct Builder(Flags);
+
+impl Builder {
+    fn one(&mut self, flag: &str, value: impl ToString) {
+        self.list(flag, [value]);
+    }
+
+    fn choice(&mut self, flag: &str, value: impl ValueEnum) {
+        self.list(flag, value.to_possible_value().map(|value| value.get_name().to_owned()));
+    }
+
+    fn list(&mut self, flag: &str, values: impl IntoIterator<Item = impl ToString>) {
+        let values: Vec<String> = values.into_iter().map(|value| value.to_string()).collect();
+        if !values.is_empty() {
+            self.0.insert(flag.to_owned(), values);
+        }
+    }
+
+    fn switch(&mut self, flag: &str, is_on: bool) {
+        if is_on {
+            self.0.insert(flag.to_owned(), Vec::new());
+        }
+    }
+}
+
+/// A flag whose value differs between two commands.
+pub(super) struct Change {
+    pub flag: String,
+    /// `None` if it was not given.
+    pub was: Option<Vec<String>>,
+    pub now: Option<Vec<String>>,
+}
+
+impl Change {
+    /// Whether it only says where files lie.
+    pub fn is_of_paths(&self) -> bool {
+        DATA_PATHS.contains(&self.flag.as_str())
+    }
+
+    pub fn changes_learning(&self) -> bool {
+        !self.is_of_paths() && !PREFERENCES.contains(&self.flag.as_str())
+    }
+}
+
+impl std::fmt::Display for Change {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let is_switch = [&self.was, &self.now].into_iter().flatten().any(Vec::is_empty);
+        let spell = |values: &Option<Vec<String>>| match values.as_deref() {
+            None if is_switch => "off".to_owned(),
+            None => "not given".to_owned(),
+            Some([]) => "on".to_owned(),
+            Some(values) if values.len() > 8 => format!("{} and {} more", values[..6].join(" "), values.len() - 6),
+            Some(values) => values.join(" "),
+        };
+        write!(f, "{} was {}, and is now {}", self.flag, spell(&self.was), spell(&self.now))
+    }
+}
+
+pub(super) fn changes(was: &Flags, now: &Flags) -> Vec<Change> {
+    let all = was.keys().chain(now.keys().filter(|flag| !was.contains_key(*flag)));
+    let change =
+        |flag: &String| Change { flag: flag.clone(), was: was.get(flag).cloned(), now: now.get(flag).cloned() };
+    all.map(change).filter(|change| change.was != change.now).collect()
+}
+
+/// What the ranks of one job must have alike. Their paths may differ.
+pub(super) fn shared(flags: &Flags) -> impl Iterator<Item = (String, String)> {
+    let shared = flags.iter().filter(|(flag, _)| !DATA_PATHS.contains(&flag.as_str()));
+    shared.map(|(flag, values)| (flag.clone(), if values.is_empty() { "on".to_owned() } else { values.join(" ") }))
+}
+
+/// `flags` of a run that was started in `folder`, for a resume in the current folder. A path stays as it is only if its
+/// file is no longer there, as after the whole project was moved.
+pub(super) fn seen_from_here(flags: &Flags, folder: &str) -> Flags {
+    let mut flags = flags.clone();
+    if files::absolute(Path::new(".")) == folder {
+        return flags;
+    }
+    for (_, words) in flags.iter_mut().filter(|(flag, _)| DATA_PATHS.contains(&flag.as_str())) {
+        let is_blend = blend_weights(&Vec::from_iter(words.iter().map(PathBuf::from))).is_some();
+        for word in words.iter_mut().skip(usize::from(is_blend)).step_by(1 + usize::from(is_blend)) {
+            let there = Path::new(folder).join(&*word);
+            // Megatron's datasets go by what their two files start with.
+            if there.exists() || Path::new(&format!("{}.idx", there.display())).exists() {
+                *word = there.display().to_string();
+            }
+        }
+    }
+    flags
+}

@@ -1,0 +1,118 @@
+//! What a command would do, for `plan` and `data show`. Nothing is saved or locked.
+
+use std::ops::Range;
+use std::path::PathBuf;
+
+use flatshard_collectives::World;
+use flatshard_kernels::{Error, Result};
+
+use super::choice::Place;
+use super::command::{Command, Hardware, settings_over};
+use super::setup::{Draft, Setup};
+use super::start::decide;
+use super::stored::Stored;
+use super::survey::Folder;
+use crate::Job;
+use crate::data::Dataset;
+use crate::hashes::Hasher;
+use crate::settings::Settings;
+use crate::source::ModelFiles;
+
+/// The job of `settings` on this hardware, with the defaults of the checkpoint that they load. No data is read.
+pub fn planned_job(settings: &Settings, ranks: usize, on_gpu: bool) -> Result<Job> {
+    let hardware = Hardware { ranks, on_gpu };
+    let newest = |folder: Option<&PathBuf>| {
+        Ok::<_, Error>(folder.map(|path| Folder::read(path)).transpose()?.and_then(|folder| folder.newest))
+    };
+    if let Some(stored) = newest(settings.checkpoint.resumed())? {
+        let record = stored.record()?;
+        return hardware.job(settings_over(settings, record)?, &stored.model_files()?, record.model.fine_tunes);
+    }
+    if let Some(stored) = newest(settings.checkpoint.pretrained())? {
+        return Ok(Draft::pretrained_job(settings, hardware, &stored)?.0);
+    }
+    let source = settings.model.open()?;
+    hardware.job(settings.clone(), &source.files, source.has_weights())
+}
+
+/// Some of a run's samples.
+pub struct Preview {
+    /// The model's tokenizer.
+    pub files: ModelFiles,
+    /// The run's data, as it was at those samples.
+    pub data: Dataset,
+    /// Their positions in the run.
+    pub samples: Range<u64>,
+}
+
+impl Preview {
+    /// The samples of `step` in the run of `settings`, be it past or to come. Without a step, an epoch from where
+    /// `--load` goes on, or else from the start.
+    pub fn new(settings: &Settings, ranks: usize, on_gpu: bool, step: Option<u64>) -> Result<Self> {
+        let world = &World::alone();
+        let hardware = Hardware { ranks, on_gpu };
+        let hasher = &mut Hasher::new(world, settings.data.cache_folder());
+        let (command, checkpoints, is_pretrained) =
+            if step.is_some() || settings.checkpoint.load.is_some() || settings.checkpoint.pretrained().is_some() {
+                let (command, choice, _) = decide(settings, hardware, world, hasher)?;
+                (command, choice.checkpoints(&settings.checkpoint), choice.from == Some(Place::Pretrained))
+            } else {
+                (Command::new(settings, hardware, false, hasher)?, Vec::new(), false)
+            };
+        let newest = checkpoints.first().map(|path| Stored::open(path)).transpose()?;
+        let draft = match (&newest, step) {
+            (None, _) => Draft::fresh(&command, world)?,
+            (Some(newest), _) if is_pretrained => Draft::pretrained(&command, newest, None, world)?,
+            (Some(newest), Some(step)) if step <= newest.lineage.step() => {
+                return Self::of_past_step(&command, &checkpoints, newest, step, hasher);
+            }
+            (Some(newest), _) => Draft::resumed(&command, newest, world)?,
+        };
+        let setup = draft.open(&command, world, hasher)?;
+        let first = setup.position.samples;
+        let samples = step.map_or(first..first + setup.data.train.samples(), |step| setup.course.samples(step));
+        Ok(Self::of(setup, samples))
+    }
+
+    /// Any checkpoint that was saved between the same two changes knows the step, if it is opened without changes.
+    fn of_past_step(
+        command: &Command,
+        checkpoints: &[PathBuf],
+        newest: &Stored,
+        step: u64,
+        hasher: &mut Hasher,
+    ) -> Result<Self> {
+        let record = newest.record()?;
+        let unknown = || {
+            Error::invalid(format_args!(
+                "the run's data or batch size has changed since step {step}, and no checkpoint from before that is left \
+                 in this folder; give the flags that the run had then, without --load and --save"
+            ))
+        };
+        let index = record.phases.iter().rposition(|phase| phase.step < step).ok_or_else(unknown)?;
+        let phase = record.phases[index];
+        let end = record.phases.get(index + 1).unwrap_or(&record.position).samples;
+        let is_of_phase = |stored: &Stored| stored.record().is_ok_and(|record| record.phases.last() == Some(&phase));
+        let stored =
+            checkpoints.iter().filter_map(|path| Stored::open(path).ok()).find(is_of_phase).ok_or_else(unknown)?;
+
+        // The given data flags say where the files lie now, if they are the same files.
+        let saved = stored.record()?;
+        let kept: &[&str] = match saved.counted {
+            Some(_) => &["data_cache_path", "data_path", "mock_data", "split", "pack", "json_key"],
+            None if command.inputs.train_id() == saved.data => &["data_cache_path", "data_path"],
+            None => &["data_cache_path"],
+        };
+        let settings = command.settings.only(kept)?;
+        let world = &World::alone();
+        let command = Command::new(&settings, command.hardware, false, hasher)?;
+        let setup = Draft::resumed(&command, &stored, world)?.open(&command, world, hasher)?;
+        let batch = setup.job.global_batch_size() as u64;
+        let first = phase.samples + (step - 1 - phase.step) * batch;
+        Ok(Self::of(setup, first..end.min(first + batch)))
+    }
+
+    fn of(setup: Setup, samples: Range<u64>) -> Self {
+        Self { files: setup.files, data: setup.data.train, samples }
+    }
+}

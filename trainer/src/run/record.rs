@@ -1,0 +1,86 @@
+//! What a checkpoint of `flatshard train` says of its run.
+
+use flatshard_checkpoints::Lineage;
+use serde::{Deserialize, Serialize};
+
+use crate::Position;
+use crate::course::Pace;
+use crate::data::CountedPosition;
+use crate::settings::Flags;
+
+/// The attached file with the position in the data.
+pub(super) const DATA_FILE: &str = "data.json";
+/// The attached file with the hashes of the run's files, which spares a resume from reading them again.
+pub(super) const HASHES_FILE: &str = "hashes.json";
+
+/// `state.json`. Every later release reads it, so a new field needs a default.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Record {
+    pub position: Position,
+    /// Whether that is the run's last step.
+    pub finished: bool,
+    #[serde(flatten)]
+    pub model: ModelRecord,
+    pub flags: Flags,
+    /// Those of the flags with a default that depends on the hardware which the user never gave.
+    pub defaulted: Vec<String>,
+    /// The working folder, from which the flags' paths count.
+    pub folder: String,
+    /// Tells the training data and its blend from any other.
+    pub data: String,
+    /// The same for `--valid-data-path`.
+    pub validation_data: Option<String>,
+    pub pace: Pace,
+    /// The start of the run, and each place from which it took other samples than it would have, or took them in
+    /// batches of another size.
+    pub phases: Vec<Position>,
+    /// What `--load` named when the run came to this folder or went back in it.
+    pub loaded: Option<Reference>,
+    /// Whether the run was given no `--save`.
+    pub chose_folder: bool,
+    /// In place of [`DATA_FILE`], in a checkpoint of version 0.1.0.
+    #[serde(skip)]
+    pub counted: Option<CountedPosition>,
+}
+
+/// Where the run's first weights and its tokenizer came from. The checkpoint holds the config and tokenizer themselves.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct ModelRecord {
+    /// `--model`; `None` for the built-in one.
+    #[serde(rename = "model")]
+    pub name: Option<String>,
+    pub revision: Option<String>,
+    /// Whether the run began with trained weights.
+    pub fine_tunes: bool,
+    /// The hash of the files of those weights.
+    pub weights: Option<String>,
+    /// The checkpoint that they came from instead.
+    pub pretrained: Option<Reference>,
+    /// Whether `--tokenizer-model` was given.
+    pub replaces_tokenizer: bool,
+    /// Whether `--chat-template` was.
+    pub replaces_template: bool,
+}
+
+/// A checkpoint that a command named. It may since have been removed, or its run may have gone on.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Reference {
+    /// Absolute, and as named: a run's folder or a step's.
+    pub path: String,
+    pub run: String,
+    pub start: String,
+    pub step: u64,
+}
+
+impl Reference {
+    pub fn new(path: String, lineage: &Lineage) -> Self {
+        Self { path, run: lineage.run().to_owned(), start: lineage.latest().id.clone(), step: lineage.step() }
+    }
+
+    /// Whether a command that names `path`, where it finds `found`, means the same checkpoint.
+    pub fn is_named_by(&self, path: &str, is_step: bool, found: Option<&Lineage>) -> bool {
+        let Some(found) = found else { return self.path == path };
+        let is_same = found.latest().id == self.start && found.step() == self.step;
+        is_same || (!is_step && self.path == path && self.run == found.run())
+    }
+}

@@ -1,0 +1,285 @@
+//! All that a job needs but its engine: the settings, the model's files, the data and the course.
+
+use std::path::PathBuf;
+
+use flatshard_collectives::World;
+use flatshard_kernels::{Error, Result, ensure};
+
+use super::command::{Command, Hardware, fetch_weights};
+use super::flags::{self, HARDWARE_DEFAULTS};
+use super::record::{ModelRecord, Record, Reference};
+use super::stored::Stored;
+use crate::data::{Data, Inputs, Start};
+use crate::hashes::{Hasher, digest};
+use crate::ranks::while_busy;
+use crate::settings::Settings;
+use crate::source::{ModelFiles, ModelSource};
+use crate::{Course, Job, Position, files};
+
+/// Where a job's first weights come from.
+pub(super) enum Weights<'a> {
+    /// `--model`'s, or random ones.
+    Model(ModelSource),
+    Pretrained(&'a Stored),
+    Resumed(&'a Stored),
+}
+
+/// A job whose data is not open yet, which can take long.
+pub(super) struct Draft<'a> {
+    pub job: Job,
+    pub files: ModelFiles,
+    pub weights: Weights<'a>,
+    model: ModelRecord,
+}
+
+pub(crate) struct Setup {
+    pub job: Job,
+    pub files: ModelFiles,
+    pub data: Data,
+    pub course: Course,
+    /// Where the job starts.
+    pub position: Position,
+    /// What its checkpoints will say.
+    pub(super) record: Record,
+    /// How it differs from the run so far, a line each.
+    pub(super) changes: Vec<String>,
+}
+
+impl<'a> Draft<'a> {
+    /// A new run of `--model`.
+    pub fn fresh(command: &Command, world: &World) -> Result<Self> {
+        let settings = command.settings;
+        let source = while_busy(world, "fetching the model", || settings.model.open())?;
+        let model = model_record(settings, source.has_weights());
+        let job = command.hardware.job(settings.clone(), &source.files, model.fine_tunes)?;
+        Ok(Self { job, files: source.files.clone(), weights: Weights::Model(source), model })
+    }
+
+    /// A new run from the weights of `stored`, which `reference` names.
+    pub fn pretrained(
+        command: &Command,
+        stored: &'a Stored,
+        reference: Option<Reference>,
+        world: &World,
+    ) -> Result<Self> {
+        let job = || Self::pretrained_job(command.settings, command.hardware, stored);
+        let (job, files) = while_busy(world, "fetching the model", job)?;
+        let model = ModelRecord { pretrained: reference, ..model_record(&job.settings, true) };
+        Ok(Self { job, files, weights: Weights::Pretrained(stored), model })
+    }
+
+    /// Such a run has the checkpoint's config and tokenizer, unless `--model` gives others.
+    pub fn pretrained_job(settings: &Settings, hardware: Hardware, stored: &Stored) -> Result<(Job, ModelFiles)> {
+        let mut settings = settings.clone();
+        let source = match settings.model.model {
+            Some(_) => settings.model.open()?,
+            None => {
+                let files = stored.model_files()?;
+                settings.model.model =
+                    stored.record().map_or(Some(files.origin.clone()), |record| record.model.name.clone());
+                settings.model.tokenizer.apply(ModelSource::from_files(files))?
+            }
+        };
+        Ok((hardware.job(settings, &source.files, true)?, source.files))
+    }
+
+    /// The run of `stored`, with the command's changes.
+    pub fn resumed(command: &Command, stored: &'a Stored, world: &World) -> Result<Self> {
+        let record = stored.record()?;
+        let files = while_busy(world, "fetching the tokenizer", || command.model_files(stored))?;
+        let job = command.hardware.job(command.settings_over(record)?, &files, record.model.fine_tunes)?;
+        let changes = flags::changes(&record.flags, &flags::of(&job));
+        let other_optimizer = changes.iter().find(|change| change.flag == "--optimizer");
+        let refusal = match command.other_model(stored, &files)? {
+            Some(why) => Some(format!("another model: {why}")),
+            None => other_optimizer.map(|change| format!("another optimizer: {change}")),
+        };
+        if let Some(refusal) = refusal {
+            return Err(Error::invalid(format_args!(
+                "{} holds {refusal}. Leave that flag out to go on with the run, or start a new one from its weights \
+                 with --pretrained-checkpoint",
+                stored.path().display()
+            )));
+        }
+        let given = &job.settings.model.tokenizer;
+        let mut model = record.model.clone();
+        model.replaces_tokenizer |= given.tokenizer_model.is_some();
+        model.replaces_template |= given.chat_template.is_some();
+        Ok(Self { job, files, weights: Weights::Resumed(stored), model })
+    }
+
+    /// Refuses to train a user's model on the built-in text.
+    pub fn check_has_data(&self) -> Result<()> {
+        let Settings { data, model, .. } = &self.job.settings;
+        match &self.weights {
+            _ if data.is_given() || model.model.is_none() => Ok(()),
+            Weights::Model(_) => Err(Error::invalid("--model needs data: give --data-path, or --mock-data")),
+            Weights::Pretrained(stored) | Weights::Resumed(stored) => Err(Error::invalid(format_args!(
+                "{} names no data for this run: give --data-path, or --mock-data",
+                stored.path().display()
+            ))),
+        }
+    }
+
+    /// The folder of `--model`'s weights, if the job starts from those. Collective.
+    pub fn fetch_weights(&self, setup: &mut Setup, world: &World, hasher: &mut Hasher) -> Result<Option<PathBuf>> {
+        let Weights::Model(source) = &self.weights else { return Ok(None) };
+        let (folder, hash) = fetch_weights(source, world, hasher)?.unzip();
+        setup.record.model.weights = hash;
+        Ok(folder)
+    }
+
+    /// Opens the data where the job starts in it. Collective.
+    pub fn open(&self, command: &Command, world: &World, hasher: &mut Hasher) -> Result<Setup> {
+        let job = &self.job;
+        let settings = &job.settings;
+        let sources = |settings: &Settings| {
+            (settings.data.mock_data, settings.data.data_path.clone(), settings.data.valid_data_path.clone())
+        };
+        let inputs = match sources(settings) == sources(command.settings) {
+            true => &command.inputs,
+            false => &Inputs::find(&settings.data, hasher).map_err(|error| error.context("the run's data"))?,
+        };
+        let resumed = match self.weights {
+            Weights::Resumed(stored) => Some((stored, stored.record()?)),
+            _ => None,
+        };
+        let earlier = resumed.map(|(_, record)| record);
+        let position = earlier.map_or(Position::default(), |record| record.position);
+        let start = match resumed {
+            None => Start::Fresh,
+            Some((_, Record { counted: Some(counted), .. })) => Start::Counted(counted, position.samples),
+            Some((stored, _)) => Start::Saved(&stored.data_position()?, position.samples),
+        };
+        let open = || Data::open_at(start, inputs, &settings.data, &self.files, job.seq_length(), settings.run.seed);
+        let data = while_busy(world, "tokenising the data", open)?;
+        let course = Course::new(job, &data.train, position, earlier.map(|record| record.pace))?;
+
+        let was_defaulted =
+            |flag: &&str| earlier.is_none_or(|record| record.defaulted.iter().any(|saved| saved == flag));
+        let defaulted = HARDWARE_DEFAULTS.into_iter().filter(was_defaulted).filter(|flag| !settings.is_given(flag));
+        let mut record = Record {
+            position,
+            finished: false,
+            model: self.model.clone(),
+            flags: flags::of(job),
+            defaulted: defaulted.map(str::to_owned).collect(),
+            folder: files::absolute(".".as_ref()),
+            data: inputs.train_id(),
+            validation_data: inputs.validation_id(),
+            pace: course.pace,
+            phases: earlier.map_or(Vec::new(), |record| record.phases.clone()),
+            loaded: earlier.and_then(|record| record.loaded.clone()),
+            chose_folder: settings.checkpoint.save.is_none(),
+            counted: None,
+        };
+        let batch = job.global_batch_size() as u64;
+        let goes_on = |phase: &Position| phase.samples + (position.step - phase.step) * batch == position.samples;
+        if !record.phases.last().is_some_and(goes_on)
+            || (data.train.changes_at(position.samples) && record.phases.last() != Some(&position))
+        {
+            record.phases.push(position);
+        }
+
+        let mut changes = Vec::new();
+        if let Some((stored, earlier)) = resumed {
+            changes = describe_changes(earlier, &record, &course);
+            changes.extend(data.changes.iter().cloned());
+            if self.files.chat_template()? != stored.model_files()?.chat_template()? {
+                changes.push("the chat template is another".to_owned());
+            }
+        }
+        Ok(Setup { job: job.clone(), files: self.files.clone(), data, course, position, record, changes })
+    }
+}
+
+fn model_record(settings: &Settings, fine_tunes: bool) -> ModelRecord {
+    let flags = &settings.model;
+    ModelRecord {
+        name: flags.model.clone(),
+        revision: Some(flags.revision.clone()),
+        fine_tunes,
+        weights: None,
+        pretrained: None,
+        replaces_tokenizer: flags.tokenizer.tokenizer_model.is_some(),
+        replaces_template: flags.tokenizer.chat_template.is_some(),
+    }
+}
+
+fn describe_changes(was: &Record, now: &Record, course: &Course) -> Vec<String> {
+    let mut lines = Vec::new();
+    let mut has_new_validation = was.validation_data != now.validation_data && was.counted.is_none();
+    for change in flags::changes(&was.flags, &now.flags) {
+        let is_real = match change.flag.as_str() {
+            // That release saved fewer flags, and some under other names.
+            _ if was.counted.is_some() => change.was.is_some() && change.now.is_some(),
+            "--valid-data-path" => std::mem::take(&mut has_new_validation),
+            _ => !change.is_of_paths() || was.data != now.data,
+        };
+        let is_length = ["--train-iters", "--train-samples", "--epochs"].contains(&change.flag.as_str());
+        if is_real && is_length && change.now.is_some() && !now.flags.contains_key("--lr-decay-iters") {
+            lines.push(format!("{change}, so the rate decays until step {}", course.train_iters));
+        } else if is_real {
+            lines.push(change.to_string());
+        }
+    }
+    if has_new_validation {
+        lines.push("the files of --valid-data-path have changed".to_owned());
+    }
+    let was_skipped =
+        |steps: &&String| was.flags.get("--iterations-to-skip").is_some_and(|saved| saved.contains(steps));
+    let newly_skipped = now.flags.get("--iterations-to-skip").into_iter().flatten().filter(|steps| !was_skipped(steps));
+    let first = newly_skipped.filter_map(|steps| steps.split('-').next()?.parse::<u64>().ok()).min();
+    if let Some(step) = first.filter(|&step| step <= now.position.step) {
+        lines.push(format!("step {step} was taken already; to skip it, --load a checkpoint from before it"));
+    }
+    lines
+}
+
+impl Setup {
+    /// A new run's setup on `world`, which saves nothing and has random weights.
+    pub fn without_checkpoints(settings: &Settings, world: &World, on_gpu: bool) -> Result<Self> {
+        let hasher = &mut Hasher::new(world, settings.data.cache_folder());
+        let hardware = Hardware { ranks: settings.engine.world(world)?.size(), on_gpu };
+        let command = Command::new(settings, hardware, false, hasher)?;
+        Draft::fresh(&command, world)?.open(&command, world, hasher)
+    }
+
+    /// How many samples an evaluation takes: the same ones each time.
+    pub fn validation_samples(&self) -> u64 {
+        let most = u64::from(self.job.settings.watch.eval_iters) * self.job.global_batch_size() as u64;
+        self.data.validation.as_ref().map_or(0, |data| data.samples().min(most))
+    }
+
+    /// Tells those samples from any others.
+    pub(super) fn validation_id(&self) -> String {
+        format!("{} samples of {}", self.validation_samples(), self.data.validation_id)
+    }
+
+    /// Refuses flags that need validation data where there is none.
+    pub fn check_evaluation(&self) -> Result<()> {
+        let Settings { watch, checkpoint, .. } = &self.job.settings;
+        let remedy = "give --split or --valid-data-path";
+        let has_data = self.data.validation.is_some();
+        ensure!(
+            has_data || watch.eval_interval.is_none() || watch.eval_iters == 0,
+            "--eval-interval needs data: {remedy}"
+        );
+        ensure!(has_data || checkpoint.keep_best.is_none(), "--keep-best needs a validation loss: {remedy}");
+        Ok(())
+    }
+
+    /// What the ranks of one job have alike. Those of two jobs that met by chance differ in it, or compute the same.
+    pub fn shared(&self) -> Vec<(String, String)> {
+        let record = &self.record;
+        let contents = [
+            ("the config of --model", digest(&self.files.json("config.json").ok())),
+            ("the weights of --model", record.model.weights.clone().unwrap_or_default()),
+            ("the tokenizer", digest(&(self.files.text("tokenizer.json"), self.files.chat_template().ok()))),
+            ("the data of --data-path", record.data.clone()),
+            ("the validation data", self.data.validation_id.clone()),
+            ("--micro-batch-size", self.job.micro_batch_size().to_string()),
+        ];
+        flags::shared(&record.flags).chain(contents.map(|(name, value)| (name.to_owned(), value))).collect()
+    }
+}

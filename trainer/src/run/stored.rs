@@ -1,0 +1,76 @@
+//! A checkpoint on the disk, with what must be known of it before an engine is built.
+
+use std::path::Path;
+
+use flatshard_checkpoints::{Checkpoint, Lineage, STATE_FILE, hf};
+use flatshard_fsdp::checkpoint_error;
+use flatshard_kernels::{Error, Result};
+use serde::de::DeserializeOwned;
+
+use super::first_release;
+use super::record::{DATA_FILE, HASHES_FILE, Record};
+use crate::data::DataPosition;
+use crate::hashes::Hashed;
+use crate::source::ModelFiles;
+
+pub(crate) struct Stored {
+    checkpoint: Checkpoint,
+    pub(super) lineage: Lineage,
+    /// `None` if another program saved it.
+    record: Option<Record>,
+}
+
+impl Stored {
+    /// The newest checkpoint in a run's folder, or the one that `path` names.
+    pub fn open(path: &Path) -> Result<Self> {
+        let checkpoint = Checkpoint::open(path).map_err(checkpoint_error)?;
+        let state = checkpoint.file(STATE_FILE).map_err(checkpoint_error)?.unwrap_or_default();
+        let record = serde_json::from_slice(&state).ok().or_else(|| first_release::convert(&state));
+        Ok(Self { lineage: checkpoint.lineage(), checkpoint, record })
+    }
+
+    pub fn path(&self) -> &Path {
+        self.checkpoint.path()
+    }
+
+    /// Depends on every byte of it.
+    pub(super) fn checksum(&self) -> &str {
+        self.checkpoint.checksum()
+    }
+
+    pub(super) fn record(&self) -> Result<&Record> {
+        self.record.as_ref().ok_or_else(|| {
+            let path = self.path().display();
+            Error::invalid(format_args!(
+                "{path} was not saved by `flatshard train`; --pretrained-checkpoint takes its weights"
+            ))
+        })
+    }
+
+    /// Its config and tokenizer.
+    pub fn model_files(&self) -> Result<ModelFiles> {
+        let mut files = ModelFiles { origin: self.path().display().to_string(), ..ModelFiles::default() };
+        for &name in hf::FILES {
+            if let Some(bytes) = self.checkpoint.file(name).map_err(checkpoint_error)? {
+                files.insert(name, bytes)?;
+            }
+        }
+        Ok(files)
+    }
+
+    pub(super) fn data_position(&self) -> Result<DataPosition> {
+        let position: Option<DataPosition> = self.json(DATA_FILE)?;
+        position.ok_or_else(|| Error::invalid(format_args!("{} has no {DATA_FILE}", self.path().display())))
+    }
+
+    /// They only save time, so there are none if they cannot be read.
+    pub(super) fn hashes(&self) -> Vec<Hashed> {
+        self.json(HASHES_FILE).ok().flatten().unwrap_or_default()
+    }
+
+    fn json<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>> {
+        let parse = |bytes: Vec<u8>| serde_json::from_slice(&bytes);
+        let parsed = self.checkpoint.file(name).map_err(checkpoint_error)?.map(parse).transpose();
+        parsed.map_err(|cause| Error::invalid(cause).context(self.path().join(name).display()))
+    }
+}

@@ -1,0 +1,302 @@
+//! The training loop, which saves before any end that it can see coming.
+//!
+//! A signal, a deadline or a bad file may reach one rank only. So the ranks tell each other after every step, and all
+//! stop at the same one with their engines whole. Only a failure of the engine or of a rank is an `Err` in here.
+
+use std::time::Instant;
+
+use flatshard_collectives::{World, signal_name};
+use flatshard_kernels::{Error, ErrorKind, Result};
+use serde::{Deserialize, Serialize};
+
+use crate::Trainer;
+use crate::data::{Loader, MicroBatch};
+use crate::ranks::{exchange, on_first, while_busy};
+use crate::run::{self, Occasion, SaveStatus, Saving};
+use crate::settings::Settings;
+use crate::signals::{self, Watcher};
+use crate::trace::Trace;
+use crate::watch::{SlowestRank, StepMetrics, Watch};
+
+/// Trains as this rank of `world`, from where the command's run is, until its last step or a stop.
+pub fn train(settings: &Settings, world: &World) -> Result<()> {
+    let begun = Instant::now();
+    let watcher = Watcher::start(world)?;
+    let or_signal = |error| signals::caught().map_or(error, |signal| world.stop(signal));
+    let (mut trainer, saving) = run::start(settings, world).map_err(or_signal)?;
+    let training = TrainingLoop::new(&mut trainer, saving, begun).map_err(or_signal)?;
+    // With nothing to save, there is no reason to finish a step.
+    let _watcher = Some(watcher).filter(|_| training.as_ref().is_some_and(|training| training.saving.is_none()));
+    let signal = training.map(TrainingLoop::run).transpose()?.flatten();
+    signal.map_or(Ok(()), |signal| Err(world.stop(signal)))
+}
+
+impl Trainer {
+    /// Trains to the last step, and saves nothing.
+    pub fn run(&mut self) -> Result<()> {
+        TrainingLoop::new(self, None, Instant::now())?.map(TrainingLoop::run).transpose().map(drop)
+    }
+}
+
+/// Why the loop ends.
+enum Stop {
+    Finished,
+    /// For this flag.
+    Asked(&'static str),
+    Signal(i32),
+    /// The same on all ranks, with their engines whole.
+    Failure(Error),
+}
+
+/// What one rank tells the others between two passes.
+#[derive(Default, Serialize, Deserialize)]
+struct Status {
+    signal: Option<i32>,
+    is_late: bool,
+    /// Why it cannot read its next samples.
+    failure: Option<String>,
+    /// Of its own work in the last step.
+    seconds: f64,
+    save: SaveStatus,
+}
+
+/// What all ranks make of that.
+struct News {
+    stop: Option<Stop>,
+    slowest: SlowestRank,
+    save: SaveStatus,
+}
+
+struct TrainingLoop<'a> {
+    trainer: &'a mut Trainer,
+    saving: Option<Saving>,
+    watch: Watch,
+    trace: Option<Trace>,
+    loader: Loader,
+    begun: Instant,
+}
+
+impl<'a> TrainingLoop<'a> {
+    /// `None` if no step is left. `begun` is when the job started.
+    fn new(trainer: &'a mut Trainer, mut saving: Option<Saving>, begun: Instant) -> Result<Option<Self>> {
+        let course = trainer.setup.course.clone();
+        let last = course.train_iters;
+        if trainer.position.step >= last {
+            return Ok(None);
+        }
+        // A refusal must come before the run's folder changes, and logs change only once the folder is this job's.
+        let flags = trainer.setup.job.settings.watch.clone();
+        on_first(&trainer.world, "checking the logs", || Watch::check(&flags).and(Trace::check(&flags)))?;
+        if let Some(saving) = &mut saving {
+            saving.begin(trainer)?;
+        }
+        let watch = Watch::new(&trainer.setup, &trainer.fsdp)?;
+        let trace = Trace::new(&flags, last, &trainer.fsdp)?;
+        let samples = move |step| if course.skips(step) { 0..0 } else { course.samples(step) };
+        let steps = (trainer.position.step + 1..=last).map(samples);
+        let loader = Loader::start(trainer.setup.data.train.clone(), trainer.share(), steps)?;
+        Ok(Some(Self { trainer, saving, watch, trace, loader, begun }))
+    }
+
+    /// Returns the signal that stopped it, if one did.
+    fn run(mut self) -> Result<Option<i32>> {
+        if self.saving.is_some() && self.trainer.world.rank() == 0 {
+            signals::acknowledge();
+        }
+        let stop = self.take_steps()?;
+        self.watch.close();
+        // The first cause is the one to report.
+        let stop = match (self.save(Occasion::Lasting, None)?, stop) {
+            (_, stop @ Stop::Failure(_)) | (None, stop) => stop,
+            (Some(divergence), _) => divergence,
+        };
+        if let Some(saving) = &mut self.saving {
+            saving.finish(self.trainer)?;
+        }
+        if let Some(trace) = &mut self.trace {
+            trace.finish(&self.trainer.fsdp)?;
+        }
+        self.say_how_to_go_on(&stop);
+        // No rank ends the job before the first has said and done all that.
+        self.trainer.fsdp.synchronize()?;
+        self.trainer.world.exchange("the end of the run", &[])?;
+        match stop {
+            Stop::Finished | Stop::Asked(_) => Ok(None),
+            Stop::Signal(signal) => Ok(Some(signal)),
+            Stop::Failure(error) => Err(error),
+        }
+    }
+
+    fn take_steps(&mut self) -> Result<Stop> {
+        let waiting = Instant::now();
+        let mut batches = self.loader.next();
+        let mut data_seconds = waiting.elapsed().as_secs_f64();
+        let first = self.trainer.position.step + 1;
+        if let Some(stop @ (Stop::Signal(_) | Stop::Failure(_))) = self.confer(failure(&batches, first), 0.0)?.stop {
+            return Ok(stop);
+        }
+        loop {
+            if let Some(trace) = &mut self.trace {
+                trace.before_step(&self.trainer.fsdp)?;
+            }
+            let begun = Instant::now();
+            let before = self.trainer.position;
+            let report = match self.trainer.step(&batches?) {
+                Err(error) if error.kind() == ErrorKind::NonFinite => return Ok(Stop::Failure(error)),
+                report => report?,
+            };
+            let own_seconds = data_seconds + self.trainer.fsdp.visit_seconds()?;
+            let position = self.trainer.position;
+            let is_last = position.step == self.trainer.setup.course.train_iters;
+
+            let waiting = Instant::now();
+            batches = if is_last { Ok(Vec::new()) } else { self.loader.next() };
+            data_seconds = waiting.elapsed().as_secs_f64();
+            let news = self.confer(failure(&batches, position.step + 1), own_seconds)?;
+            let metrics = StepMetrics {
+                position,
+                samples: position.samples - before.samples,
+                seconds: begun.elapsed().as_secs_f64(),
+                lr: self.trainer.fsdp.learning_rate(),
+                passed_over: self.trainer.setup.course.skips(position.step),
+                slowest: news.slowest,
+                valid_loss: None,
+                report,
+            };
+            if let Some(stop) = self.after_step(metrics, news, is_last)? {
+                return Ok(stop);
+            }
+        }
+    }
+
+    /// Evaluates, reports and saves as is due, and says whether the loop ends.
+    fn after_step(&mut self, mut metrics: StepMetrics, news: News, is_last: bool) -> Result<Option<Stop>> {
+        let step = metrics.position.step;
+        let settings = &self.trainer.setup.job.settings;
+        let is_due = |interval: Option<usize>| interval.is_some_and(|interval| step.is_multiple_of(interval as u64));
+        let evaluates =
+            (is_last || is_due(settings.watch.eval_interval)) && self.trainer.setup.validation_samples() > 0;
+        let mut stop = match news.stop {
+            Some(Stop::Signal(signal)) if !is_last || evaluates => Some(Stop::Signal(signal)),
+            _ if is_last => Some(Stop::Finished),
+            None if is_due(settings.checkpoint.exit_interval) => Some(Stop::Asked("--exit-interval")),
+            stop => stop,
+        };
+
+        // A scheduler that has signalled will not wait for an evaluation.
+        if evaluates && !matches!(stop, Some(Stop::Signal(_))) {
+            let saves_first = is_last && self.saving.as_ref().is_some_and(|saving| !saving.needs_validation_loss());
+            let divergence = if saves_first { self.save(Occasion::Lasting, None)? } else { None };
+            match divergence.map_or_else(|| self.evaluate(), |stop| Ok(Err(stop)))? {
+                Ok(loss) => metrics.valid_loss = Some(loss),
+                Err(interruption) => stop = Some(interruption),
+            }
+        }
+        // A terminal or a pipe may not take more for a while.
+        while_busy(&self.trainer.world, "writing the log", || self.watch.record(&metrics))?;
+        if let Some(trace) = &mut self.trace {
+            trace.after_step(&self.trainer.fsdp)?;
+        }
+
+        let occasion = match &mut self.saving {
+            Some(_) if stop.is_some() => Some(Occasion::Lasting),
+            Some(saving) => saving.occasion(self.trainer, news.save, metrics.valid_loss.is_some())?,
+            None => None,
+        };
+        let divergence = occasion.map(|occasion| self.save(occasion, metrics.valid_loss)).transpose()?.flatten();
+        Ok(divergence.or(stop))
+    }
+
+    /// Starts to save the last step if the run saves. Weights that have diverged are not saved, and end the run.
+    fn save(&mut self, occasion: Occasion, valid_loss: Option<f64>) -> Result<Option<Stop>> {
+        if let Some(cause) = self.trainer.find_divergence()? {
+            let message = format!(
+                "after step {}, the loss or its gradient is no longer finite: {cause}",
+                self.trainer.position.step
+            );
+            return Ok(Some(Stop::Failure(Error::new(ErrorKind::NonFinite, message))));
+        }
+        if let Some(saving) = &mut self.saving {
+            saving.save(self.trainer, occasion, valid_loss)?;
+        }
+        Ok(None)
+    }
+
+    /// The mean loss over the validation samples, or what cut the evaluation short. It takes one global batch at a
+    /// time, so it needs no more memory than a step, and hears of a signal as soon.
+    fn evaluate(&mut self) -> Result<Result<f64, Stop>> {
+        let setup = &self.trainer.setup;
+        let Some(data) = setup.data.validation.clone() else { return Ok(Ok(0.0)) };
+        let total = setup.validation_samples();
+        let batch_size = setup.job.global_batch_size();
+        let passes = (0..total).step_by(batch_size).map(move |start| start..total.min(start + batch_size as u64));
+        let loader = Loader::start(data, self.trainer.share(), passes.clone())?;
+        let mut loss = 0.0;
+        let mut tokens = 0;
+        for _ in passes {
+            let batches = loader.next();
+            let failure = batches.as_ref().err().map(|error| format!("the evaluation failed: {error}"));
+            if let Some(stop @ (Stop::Signal(_) | Stop::Failure(_))) = self.confer(failure, 0.0)?.stop {
+                return Ok(Err(stop));
+            }
+            let (pass_loss, pass_tokens) = self.trainer.evaluate(&batches?)?;
+            loss += pass_loss;
+            tokens += pass_tokens;
+        }
+        Ok(Ok(loss / tokens.max(1) as f64))
+    }
+
+    fn confer(&mut self, failure: Option<String>, seconds: f64) -> Result<News> {
+        let minutes = self.trainer.setup.job.settings.checkpoint.exit_duration_in_mins;
+        let own = Status {
+            signal: signals::caught(),
+            is_late: minutes.is_some_and(|minutes| self.begun.elapsed().as_secs_f64() >= 60.0 * minutes),
+            failure,
+            seconds,
+            save: self.saving.as_mut().map(|saving| saving.status(self.trainer)).unwrap_or_default(),
+        };
+        let all = exchange(&self.trainer.world, "the end of a step", &own)?;
+
+        let signal = all.iter().find_map(|status| status.signal).map(Stop::Signal);
+        let failure =
+            all.iter().find_map(|status| status.failure.as_ref()).map(|why| Stop::Failure(Error::invalid(why)));
+        let deadline = all.iter().any(|status| status.is_late).then_some(Stop::Asked("--exit-duration-in-mins"));
+        let save = SaveStatus {
+            is_writing: all.iter().any(|status| status.save.is_writing),
+            timer_is_due: all[0].save.timer_is_due,
+        };
+        let slowest = SlowestRank::among(all.iter().map(|status| status.seconds).collect());
+        Ok(News { stop: signal.or(failure).or(deadline), slowest, save })
+    }
+
+    fn say_how_to_go_on(&self, stop: &Stop) {
+        let step = self.trainer.position.step;
+        let last = self.trainer.setup.course.train_iters;
+        let reason = match stop {
+            Stop::Finished => return,
+            Stop::Asked(flag) => (*flag).to_owned(),
+            Stop::Signal(signal) => format!("a signal ({})", signal_name(*signal)),
+            Stop::Failure(_) => "a failure".to_owned(),
+        };
+        let next = match &self.saving {
+            None => "nothing was saved".to_owned(),
+            Some(saving) if saving.covers(self.trainer) => {
+                format!("the same command, or --load {}, goes on from here", saving.folder().display())
+            }
+            Some(saving) => match saving.newest() {
+                Some(path) => format!("the last good checkpoint is {}", path.display()),
+                None => "this job has saved nothing, and earlier checkpoints are untouched".to_owned(),
+            },
+        };
+        tracing::info!("stopped after step {step} of {last}, for {reason}; {next}");
+    }
+}
+
+/// Why this rank cannot take `step`, if it cannot.
+fn failure(batches: &Result<Vec<MicroBatch>>, step: u64) -> Option<String> {
+    let error = batches.as_ref().err()?;
+    Some(match error.kind() {
+        ErrorKind::InvalidInput => format!("{error}, or pass over these samples with --iterations-to-skip {step}"),
+        _ => format!("step {step} cannot read its samples: {error}"),
+    })
+}

@@ -1,0 +1,55 @@
+//! What a run says before its first step.
+
+use flatshard_kernels::Device;
+use flatshard_models::Blueprint;
+use indicatif::HumanCount;
+
+use crate::run::Setup;
+
+pub(crate) fn announce(setup: &Setup, model: &Blueprint, device: &Device) {
+    let Setup { job, data, course, position, .. } = setup;
+    let all = model.parameter_count();
+    let trained = model.trained_parameter_count();
+    let frozen = if trained < all { format!(", {} of them frozen", HumanCount(all - trained)) } else { String::new() };
+    tracing::info!(
+        "model: {} ({}), {} parameters{frozen}",
+        setup.files.origin,
+        job.config.model_type(),
+        HumanCount(all)
+    );
+
+    let length = job.seq_length();
+    let steps =
+        format!("{} steps of {} samples of {length} tokens", HumanCount(course.train_iters), job.global_batch_size());
+    if job.settings.data.mock_data {
+        tracing::info!("data: {steps}, all random");
+    } else {
+        let end =
+            if position.step < course.train_iters { course.samples(course.train_iters).end } else { position.samples };
+        let samples = data.train.samples();
+        let epochs = data.train.progress(end) as f64 / samples as f64;
+        let evaluated = setup.validation_samples();
+        let held_out =
+            if evaluated > 0 { format!(", and {} for validation", HumanCount(evaluated)) } else { String::new() };
+        tracing::info!("data: {steps}: {epochs:.2} epochs of {} samples{held_out}", HumanCount(samples));
+    }
+    if length > job.config.max_positions() {
+        tracing::info!(
+            "--seq-length is above the {} positions that the model was made for",
+            job.config.max_positions()
+        );
+    }
+
+    let engine = &job.settings.engine;
+    let name = device.context().map_or("CPU", |gpu| gpu.name());
+    tracing::info!(
+        "ranks: {} x {name}, {}, {}",
+        job.ranks,
+        engine.precision(job.on_gpu),
+        engine.data_parallel_sharding_strategy
+    );
+    if engine.pretend_world.is_some() {
+        let link = engine.pretend_link.map_or("no limit".to_owned(), |speed| format!("{speed} GB/s"));
+        tracing::info!("simulation: only rank 0 runs, on a link with {link}; the losses mean nothing");
+    }
+}
