@@ -13,6 +13,20 @@ fn train(model: &str, flags: &str) -> [Vec<f64>; 2] {
     results(&format!("--model @{model} {} {flags}", fixture_flags()))
 }
 
+/// Each step's gradient norm, from the weights that the fp32 run had before it. Two runs' own weights drift apart, and
+/// a bound on roundings holds only at one point.
+fn norms_at_fp32_weights(model: &str, flags: &str) -> Vec<f64> {
+    let folder = Folder::new();
+    let new_run = format!("train --model @{model} {}", fixture_flags());
+    succeed(&mut folder.command(&format!("{new_run} --save fp32 --save-interval 1")));
+    let resumes = (1..10).map(|step| format!("train --load fp32/step-{step:08} --metrics metrics.jsonl"));
+    let last_norm = |start: String| {
+        succeed(&mut folder.command(&format!("{start} {flags} --no-save --exit-interval 1")));
+        column(&folder.path("metrics.jsonl"), "grad_norm").pop().unwrap()
+    };
+    [new_run].into_iter().chain(resumes).map(last_norm).collect()
+}
+
 fn largest_gap(got: &[f64], want: &[f64]) -> f64 {
     assert_eq!((got.len(), want.len()), (10, 10));
     got.iter().zip(want).map(|(got, want)| (got / want - 1.0).abs()).fold(0.0, f64::max)
@@ -27,7 +41,8 @@ fn fp8_stays_near_fp32_and_is_not_bf16() {
         ("qwen3", "--recompute"),
         ("gpt2", "--nproc-per-node 2"),
     ] {
-        let [losses, norms] = train(model, &format!("--precision fp8 {flags}"));
+        let [losses, _] = train(model, &format!("--precision fp8 {flags}"));
+        let norms = norms_at_fp32_weights(model, &format!("--precision fp8 {flags}"));
         let [want_losses, want_norms] =
             ["loss", "grad_norm"].map(|key| column(&fixture(model).join("pytorch.jsonl"), key));
         let gaps = [largest_gap(&losses, &want_losses), largest_gap(&norms, &want_norms)];

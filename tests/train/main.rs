@@ -3,11 +3,16 @@
 mod export;
 mod fp8;
 mod hub;
+mod identity;
+mod keeping;
+mod operator;
 mod plan;
+mod position;
 mod profiling;
 mod pytorch;
 mod refusals;
 mod released;
 mod resume;
+mod stopping;
 mod support;
 mod usage;

@@ -1,22 +1,64 @@
-//! A run that the first release saved, which every later one must go on with. Never write its files again.
+//! Runs that version 0.1.0 saved, which every later one must go on with. Never write their files again.
+//!
+//! `NAME.jsonl` holds the steps that 0.1.0 itself took when it resumed `NAME`. Any other sample gives another loss.
 
-use std::path::Path;
+use std::fs;
+use std::path::{Path, PathBuf};
 
-use crate::support::{Folder, column, succeed};
+use serde_json::Value;
 
-/// It was saved by these flags on two ranks, after step 3.
-const RUN: &str = "train --data-path @tokens.npy --seq-length 16 --global-batch-size 4 --train-iters 6 --lr 0.05";
+use crate::support::{Folder, fail, succeed};
+
+fn released(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/released").join(name)
+}
+
+/// A folder with copies of these files and folders.
+fn folder_with(names: &[&str]) -> Folder {
+    let folder = Folder::new();
+    for name in names {
+        folder.copy(&released(name), name);
+    }
+    folder
+}
+
+fn assert_same_steps(folder: &Folder, name: &str) {
+    let lines =
+        |path| Vec::from_iter(fs::read_to_string(path).unwrap().lines().map(|line| line.parse::<Value>().unwrap()));
+    let got = lines(folder.path("metrics"));
+    let want = lines(released(name));
+    assert_eq!(got.len(), want.len());
+    for (got, want) in got.iter().zip(&want) {
+        for (key, want) in want.as_object().unwrap() {
+            let gap = got[key].as_f64().unwrap() / want.as_f64().unwrap() - 1.0;
+            assert!(gap.abs() <= 1e-4, "{key} is not {want} in {got}");
+        }
+    }
+}
 
 #[test]
-fn a_run_of_the_first_release_goes_on_as_if_unbroken() {
-    let (folder, released) = (Folder::new(), Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/released"));
-    let train = |flags, name| succeed(folder.command(&format!("{RUN} {flags}")).arg(released.join(name))).1;
-    train("--metrics unbroken --model", "config.json");
-    let notes = train("--metrics resumed --load", "run");
-    assert!(notes.contains("resuming after step 3") && !notes.contains("differently"), "{notes}");
-    for key in ["step", "lr", "loss", "grad_norm"] {
-        let [got, want] = ["resumed", "unbroken"].map(|name| column(&folder.path(name), key));
-        let close = got.iter().zip(&want[3..]).all(|(got, want)| (got - want).abs() <= 1e-4 * want);
-        assert!(close && got.len() == 3, "{key}: {got:?} is not the end of {want:?}");
-    }
+fn a_token_file_goes_on_at_the_right_sample_and_into_the_next_epoch() {
+    let folder = folder_with(&["run"]);
+    let resume = "train --load run --save run --metrics metrics";
+    let flags = "--data-path @tokens.npy --train-iters 36 --lr-decay-style constant --exit-interval 20";
+    assert!(succeed(&mut folder.command(&format!("{resume} {flags}"))).1.contains("resuming after step 3"));
+    succeed(&mut folder.command(&format!("{resume} --nproc-per-node 2")));
+    assert_same_steps(&folder, "run.jsonl");
+}
+
+#[test]
+fn a_blend_of_text_and_packed_completions_keeps_its_order_and_what_it_held_out() {
+    let folder = folder_with(&["blend", "notes.jsonl", "sums.jsonl"]);
+    let resume = "train --load blend --save blend --metrics metrics";
+    let data = "--data-path 2 notes.jsonl 1 sums.jsonl --pack --split 70,20,10 --eval-interval 4";
+    succeed(&mut folder.command(&format!("{resume} {data} --exit-interval 8")));
+    succeed(&mut folder.command(resume));
+    assert_same_steps(&folder, "blend.jsonl");
+}
+
+#[test]
+fn other_data_than_such_a_run_had_is_refused() {
+    let folder = folder_with(&["blend", "notes.jsonl", "sums.jsonl"]);
+    let error = fail(&mut folder.command("train --load blend --save blend --data-path notes.jsonl"));
+    assert!(error.contains("--allow-changed-data"), "{error}");
 }

@@ -1,7 +1,11 @@
+use std::collections::BTreeMap;
 use std::fs;
+use std::io::{BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
 
+use flatshard_checkpoints::{Checkpoint, list};
 use serde_json::Value;
 use tempfile::TempDir;
 
@@ -32,6 +36,49 @@ impl Folder {
         fs::write(self.path(name), content).unwrap();
     }
 
+    /// Copies a file or a folder to `name`.
+    pub fn copy(&self, from: &Path, name: &str) {
+        assert!(Command::new("cp").arg("-R").arg(from).arg(self.path(name)).status().unwrap().success());
+    }
+
+    /// Every file under `name`, with its bytes.
+    pub fn contents(&self, name: &str) -> BTreeMap<String, Vec<u8>> {
+        let Ok(entries) = fs::read_dir(self.path(name)) else {
+            return fs::read(self.path(name)).map(|bytes| (name.to_owned(), bytes)).into_iter().collect();
+        };
+        entries.flat_map(|entry| self.contents(&format!("{name}/{}", entry.unwrap().file_name().display()))).collect()
+    }
+
+    /// The steps of the live checkpoints in `name`.
+    pub fn steps(&self, name: &str) -> Vec<u64> {
+        list(self.path(name)).unwrap().iter().map(|path| Checkpoint::open(path).unwrap().step()).collect()
+    }
+
+    /// Every byte of every tensor of the checkpoint that `name` stands for.
+    pub fn tensors(&self, name: &str) -> BTreeMap<String, Vec<u8>> {
+        let checkpoint = Checkpoint::open(self.path(name)).unwrap();
+        let read = checkpoint.tensors().map(|tensor| {
+            let mut bytes = vec![0; tensor.bytes() as usize];
+            checkpoint.read(tensor.name, 0, &mut bytes).unwrap();
+            (tensor.name.to_owned(), bytes)
+        });
+        read.collect()
+    }
+
+    /// The stderr of a command that must succeed.
+    pub fn run(&self, words: &str) -> String {
+        succeed(&mut self.command(words)).1
+    }
+
+    /// The error of a command that must fail, and change nothing but the cache.
+    pub fn refusal(&self, words: &str) -> String {
+        let contents = || Vec::from_iter(self.contents(".").into_iter().filter(|(name, _)| !name.contains(".cache")));
+        let before = contents();
+        let error = fail(&mut self.command(words));
+        assert!(contents() == before, "{words} changed the folder: {error}");
+        error
+    }
+
     /// `flatshard` with these words, in which `@x` is a fixture.
     pub fn command(&self, words: &str) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_flatshard"));
@@ -59,6 +106,43 @@ pub fn fail(command: &mut Command) -> String {
     errors[0].to_owned()
 }
 
+/// A run that has printed its first step, and the rest of its stdout.
+pub fn running(command: &mut Command) -> (Child, impl Read + use<>) {
+    let mut child = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    let mut out = BufReader::new(child.stdout.take().unwrap());
+    let mut line = String::new();
+    out.read_line(&mut line).unwrap();
+    assert!(line.starts_with("step"), "{:?}", child.wait_with_output());
+    (child, out)
+}
+
+pub fn signal(child: &Child, signal: i32) {
+    // SAFETY: it takes no pointer, and the process is one that this test started.
+    assert_eq!(unsafe { libc::kill(child.id() as i32, signal) }, 0);
+}
+
+/// The status and the stderr of a command, once it has ended.
+pub fn outcome(child: Child) -> (Option<i32>, String) {
+    let output = child.wait_with_output().unwrap();
+    (output.status.code(), String::from_utf8(output.stderr).unwrap())
+}
+
+/// The limit only keeps a broken test from hanging.
+pub fn wait_until(mut condition: impl FnMut() -> bool) {
+    let begun = Instant::now();
+    while !condition() {
+        assert!(begun.elapsed() < Duration::from_secs(120));
+        std::thread::sleep(Duration::from_millis(10));
+    }
+}
+
+/// A `.npy` file.
+pub fn token_file(tokens: impl IntoIterator<Item = u16>) -> Vec<u8> {
+    let data: Vec<u8> = tokens.into_iter().flat_map(u16::to_le_bytes).collect();
+    let header = format!("{{'descr': '<u2', 'fortran_order': False, 'shape': ({},), }}", data.len() / 2);
+    [b"\x93NUMPY\x01\x00\x76\x00", format!("{header:117}\n").as_bytes(), &data].concat()
+}
+
 /// Checks the metrics in `got` against those that PyTorch gave for a fixture.
 pub fn assert_matches_pytorch(got: &Path, model: &str, tolerance: f64) {
     for key in ["step", "lr", "loss", "grad_norm"] {
@@ -71,4 +155,9 @@ pub fn assert_matches_pytorch(got: &Path, model: &str, tolerance: f64) {
 /// The flags with which the fixtures were trained, but for the model.
 pub fn fixture_flags() -> String {
     format!("--data-path @tokens.npy --metrics metrics.jsonl {}", fs::read_to_string(fixture("flags.txt")).unwrap())
+}
+
+/// How many times more cases than usual the property tests take.
+pub fn test_scale() -> u64 {
+    std::env::var("FLATSHARD_TEST_SCALE").map_or(1, |scale| scale.parse().unwrap())
 }
