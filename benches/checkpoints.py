@@ -2,10 +2,12 @@
 
     python benches/checkpoints.py speed target/release/flatshard benches/models/llama-135m.json SCRATCH
     python benches/checkpoints.py stall target/release/flatshard benches/models/llama-1b.json SCRATCH
+    python benches/checkpoints.py timer target/release/flatshard benches/models/llama-1b.json SCRATCH
 
 `speed` times the second of two saves on 2 CPU ranks, since flatshard's first also waits for the first use of the
 optimizer's memory, and loads on 2 and on 3 ranks with a cold page cache. `stall` measures how long a save holds up
-training on one device. SCRATCH is a folder on the disk to test.
+training on one device. `timer` compares a run that saves on a timer with the same run without saves, before and after
+it. SCRATCH is a folder on the disk to test.
 """
 
 import argparse
@@ -175,19 +177,48 @@ def stall(args: argparse.Namespace, folder: Path) -> None:
             pending.result()
 
 
+def seconds_for_steps(args: argparse.Namespace, folder: Path, flags: str, minutes: float) -> tuple[float, int, int]:
+    """How long a run's steps took after the fifth, how many those were, and how many saves ended among them."""
+    metrics = folder / "metrics"
+    metrics.unlink(missing_ok=True)
+    flags += f" --mock-data --device {args.device} --nproc-per-node 1 --train-iters 1000000 --seq-length {args.seq_length}"
+    flags += f" --micro-batch-size 4 --global-batch-size 16 --exit-duration-in-mins {minutes}"
+    command = [args.flatshard, "train", "--model", args.config, *flags.split(), "--metrics", metrics]
+    log = subprocess.run(command, check=True, cwd=folder, capture_output=True, text=True).stderr
+    print(log, end="", flush=True)
+    lines = [json.loads(line) for line in metrics.read_text().splitlines()][4:]
+    saves = sum(int(step) < lines[-1]["step"] for step in re.findall(r"saved step (\d+)", log))
+    return lines[-1]["time"] - lines[0]["time"], len(lines) - 1, saves
+
+
+def timer(args: argparse.Namespace, folder: Path) -> None:
+    args.flatshard = args.flatshard.resolve()
+    args.config = args.config.resolve()
+    before = seconds_for_steps(args, folder, "--no-save", args.minutes / 4)
+    seconds, steps, saves = seconds_for_steps(args, folder, f"--save-interval-in-mins {args.timer}", args.minutes)
+    after = seconds_for_steps(args, folder, "--no-save", args.minutes / 4)
+    usual = (before[0] + after[0]) / (before[1] + after[1])
+    lost = seconds - steps * usual
+    print(f"a step without saves: {before[0] / before[1]:.4f} s before, {after[0] / after[1]:.4f} s after")
+    print(f"a step with {saves} saves in {seconds:.0f} s: {seconds / steps:.4f} s, which costs {lost / seconds:.2%}")
+    print(f"each save costs {lost / saves:.3f} s, which is {lost / saves / 600:.3%} of the default timer's 10 minutes")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("what", choices=["speed", "stall"])
+    parser.add_argument("what", choices=["speed", "stall", "timer"])
     for name in ("flatshard", "config", "scratch"):
         parser.add_argument(name, type=Path)
     parser.add_argument("--repeats", type=int, default=3, help="of speed")
-    parser.add_argument("--device", default="cuda", help="of stall")
-    parser.add_argument("--seq-length", type=int, default=2048, help="of stall")
+    parser.add_argument("--device", default="cuda", help="of stall and timer")
+    parser.add_argument("--seq-length", type=int, default=2048, help="of stall and timer")
     parser.add_argument("--save-interval", type=int, default=24, help="of stall: steps that outlast a save's writing")
+    parser.add_argument("--timer", type=float, default=0.5, help="of timer: minutes between saves")
+    parser.add_argument("--minutes", type=float, default=3.0, help="of timer: how long the run with saves lasts")
     args = parser.parse_args()
     warnings.simplefilter("ignore")
     with tempfile.TemporaryDirectory(dir=args.scratch.resolve()) as folder:
-        (speed if args.what == "speed" else stall)(args, Path(folder))
+        {"speed": speed, "stall": stall, "timer": timer}[args.what](args, Path(folder))
 
 
 if __name__ == "__main__":
