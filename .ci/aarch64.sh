@@ -33,5 +33,5 @@ arm=("${qemu[@]}" "$CARGO_TARGET_DIR/$target/debug/flatshard")
 fixtures=tests/fixtures/models metrics=$CARGO_TARGET_DIR/metrics.jsonl
 read -ra flags -d '' < $fixtures/flags.txt || true
 "${arm[@]}" launch --nproc-per-node 2 "${arm[@]}" train --model $fixtures/llama --data-path $fixtures/tokens.npy \
-    "${flags[@]}" --metrics "$metrics"
+    "${flags[@]}" --no-save --metrics "$metrics"
 python3 scripts/same_losses.py "$metrics" $fixtures/llama/pytorch.jsonl

@@ -138,7 +138,8 @@ def command(engine: str, work: Work, steps: int, flatshard: Path, folder: Path) 
 
     if engine in VARIANTS:
         trace = ["--trace", str(folder / "trace"), "--trace-steps", str(steps - WARM_UP_STEPS)]
-        return [str(flatshard), "train", *flags, *rate, *VARIANTS[engine].split(), *(trace if "GB/s" in engine else [])]
+        flags += ["--no-save", *VARIANTS[engine].split(), *(trace if "GB/s" in engine else [])]
+        return [str(flatshard), "train", *flags, *rate]
     if engine == "pytorch":
         return [sys.executable, str(ROOT / "scripts" / "reference.py"), "train", *flags, *rate]
     if engine == "floor":

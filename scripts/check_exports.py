@@ -42,7 +42,7 @@ def fine_tune(args: argparse.Namespace, model: str, tokens: Path, out: Path) -> 
     train = f"train --device cpu --seq-length {LENGTH} --global-batch-size 1 --no-shuffle --train-iters 3 --lr 1e-4"
     common = ["--data-path", tokens, "--metrics", out / "metrics"]
     flatshard(args, train, *common, "--model", model, "--exit-interval", 2, "--save", out / "run")
-    flatshard(args, train, *common, "--load", out / "run")
+    flatshard(args, train, *common, "--load", out / "run", "--no-save")
     flatshard(args, "checkpoint export --max-shard-size 300MB", out / "run", out / "export")
     sample = np.load(tokens)[2 * LENGTH : 3 * LENGTH + 1].tolist()
     return {"folder": str(out / "export"), "tokens": sample, "loss": read_lines(out / "metrics")[2]["loss"]}
@@ -102,9 +102,15 @@ def check_tensorboard(args: argparse.Namespace, out: Path) -> None:
 
     train = "train --device cpu --seq-length 16 --train-iters 200 --split 9,1 --eval-interval 2 --eval-iters 1"
     watch = ["--tensorboard-dir", out / "events", "--metrics", out / "metrics"]
-    flatshard(args, train, *watch, "--save", out / "run", "--save-interval", 2, "--exit-interval", 4)
+    watch += ["--save", out / "run"]
+    flatshard(args, train, *watch, "--save-interval", 2, "--exit-interval", 4)
     flatshard(args, train, *watch, "--load", out / "run/step-00000002", "--exit-interval", 6, "--lr", 0.01)
-    events, steps = EventAccumulator(str(out / "events")).Reload(), read_lines(out / "metrics")
+    events = EventAccumulator(str(out / "events")).Reload()
+    steps = read_lines(out / "metrics")
+    for step in steps:
+        del step["time"]
+        step |= {f"unit_grad_norms/{unit}": norm for unit, norm in step.pop("unit_grad_norms").items()}
+        step.pop("start_id", None)
     assert len(steps) == 6 and set(events.Tags()["scalars"]) == set(steps[-1]) - {"step"}
     for tag in events.Tags()["scalars"]:
         expected = [(step["step"], float(np.float32(step[tag]))) for step in steps if tag in step]

@@ -71,7 +71,7 @@ def models(args: argparse.Namespace, scratch: Path) -> None:
         runpy.run_path(str(ROOT / "scripts/reference.py"), run_name="__main__")
         for ranks in rank_counts:
             data = f"--data-path {args.text} --data-cache-path {scratch}"
-            flatshard(args, f"train {flags} {data} --metrics {got} --nproc-per-node {ranks}")
+            flatshard(args, f"train {flags} {data} --no-save --metrics {got} --nproc-per-node {ranks}")
             steps = zip(read_lines(got.read_text()), read_lines(want.read_text()), strict=True)
             gap = max(abs(a[key] - b[key]) / b[key] for a, b in steps for key in ("loss", "grad_norm"))
             require(f"{name} on {ranks} ranks", gap, tolerance)

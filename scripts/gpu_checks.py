@@ -10,6 +10,7 @@ import argparse
 import json
 import math
 import runpy
+import signal
 import subprocess
 import sys
 import tempfile
@@ -52,7 +53,7 @@ class Checks:
 
     def train(self, flags: str) -> Steps:
         metrics = Path(tempfile.mkdtemp(dir=self.scratch), "metrics.jsonl")
-        result = self.run(f"{flags} --metrics {metrics}")
+        result = self.run(f"{flags} --metrics {metrics} {'' if '--save' in flags else '--no-save'}")
         if result.returncode != 0:
             raise Failure(result.stderr[-800:])
         return read_steps(metrics)
@@ -88,6 +89,34 @@ class Checks:
         padded = self.train(f"{flags} --seq-length 200 --global-batch-size 6")
         packed = self.train(f"{flags} --seq-length 900 --global-batch-size 1 --pack")
         return within(packed, padded, ("loss", "grad_norm"), 1e-4)
+
+    def hang_up(self, ranks: int) -> str:
+        """A run with timed saves gets SIGHUP, and goes on from no flags but its folder."""
+        run = self.scratch / f"hang-up-{ranks}"
+        flags = f"--model {FIXTURES / 'llama'} --data-path {FIXTURES / 'tokens.npy'} --seq-length 37"
+        flags += " --train-iters 1000000 --lr 1e-3 --deterministic-mode --iterations-to-skip 3"
+        command = [self.args.flatshard, "train", "--device", self.args.device, *flags.split()]
+        command += f"--save {run} --save-interval-in-mins 1e-4 --nproc-per-node {ranks}".split()
+        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as job:
+            next((line for line in job.stdout or [] if line.startswith("step") and " 12/" in line), None)
+            job.send_signal(signal.SIGHUP)
+            _, log = job.communicate(timeout=self.args.timeout)
+        saved = sorted(run.glob("step-*"))
+        if job.returncode != 128 + signal.SIGHUP or len(saved) != 2:
+            raise Failure(f"status {job.returncode}, with {saved}: {log[-800:]}")
+        end = f"--exit-interval {int(saved[-1].name.removeprefix('step-')) + 3}"
+        resumed = self.train(f"--load {run} {end}")
+        return within(resumed, self.train(f"{flags} {end}")[-3:], ("step", "loss", "grad_norm"), 0)
+
+    def divergence(self, precision: str) -> str:
+        run = self.scratch / f"divergence-{precision}"
+        flags = f"--model {FIXTURES / 'llama'} --mock-data --seq-length 32 --precision {precision} --save {run}"
+        self.train(f"{flags} --train-iters 2")
+        result = self.run(f"{flags} --load {run} --train-iters 3 --lr 1e38 --keep-last 1 --nproc-per-node 2")
+        saved = [path.name for path in run.glob("step-*")]
+        if result.returncode != 1 or saved != ["step-00000002"]:
+            raise Failure(f"status {result.returncode}, with {saved}: {result.stderr[-800:]}")
+        return result.stderr.strip().splitlines()[-1]
 
     def too_large(self) -> str:
         result = self.run(f"--model {ROOT / 'benches/models/llama-8b.json'} --mock-data --seq-length 2048")
@@ -165,6 +194,10 @@ def main() -> None:
         start("gpt2, bf16", checks.fixture, "gpt2", "--precision bf16", 2e-2)
         start("llama, fp16", checks.fixture, "llama", "--precision fp16", 5e-3)
         start("packed chats equal padded ones", checks.packing)
+        for ranks in (1, 2):
+            start(f"SIGHUP on {ranks} ranks, and a resume", checks.hang_up, ranks)
+        for precision in ("bf16", "fp16", "fp8"):
+            start(f"diverged weights are not saved, {precision}", checks.divergence, precision)
         start("a model that is too large", checks.too_large)
         passed = not args.tokens or report("200 steps on real text, bf16", checks.real_text, results)
         sys.exit(0 if passed and all(result.result() for result in results) else 1)

@@ -17,7 +17,7 @@ trap 'rm -rf "$work"' EXIT
 cd "$work"
 read -ra flags -d '' < "$fixtures/flags.txt" || true
 train=("$flatshard" train --device cpu --model "$fixtures/llama" --data-path "$fixtures/tokens.npy" "${flags[@]}"
-    --timeout 60 --metrics "$work/metrics.jsonl")
+    --no-save --timeout 60 --metrics "$work/metrics.jsonl")
 
 # This namespace is node1, and a second one is node2.
 mount -t tmpfs none /run

@@ -148,6 +148,8 @@ impl Trainer {
             self.model.train(&mut step.micro_batch()?, Batch::new(tokens.len(), tokens, &targets))?;
         }
         let report = step.discard(tokens.len() as u64)?;
+        // Messages must not name the probe as a step of the run.
+        self.world.set_step(self.position.step);
         self.needs_probe = !self.is_sound(&report);
         self.needs_probe.then(|| self.fsdp.diagnose(&report)).transpose()
     }
