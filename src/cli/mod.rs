@@ -89,3 +89,34 @@ pub(crate) fn run() -> Result<ExitCode> {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+    use std::path::Path;
+
+    use super::*;
+
+    /// The lines of a page's code blocks that start with `flatshard`, as words. Those with gaps to fill are left out.
+    fn commands(page: &str) -> Vec<Vec<String>> {
+        let code = Vec::from_iter(page.split("```").skip(1).step_by(2)).join("\n").replace("\\\n", " ");
+        let lines = code.lines().map(|line| line.trim_start_matches("$ "));
+        let commands = lines
+            .filter(|line| line.strip_prefix("flatshard ").is_some_and(|rest| rest.starts_with(char::is_lowercase)));
+        let whole = commands.filter(|line| !line.contains("..."));
+        let words = |line| shlex::Shlex::new(line).take_while(|word| !["|", ">", "&"].contains(&word.as_str()));
+        whole.map(|line| words(line).collect()).collect()
+    }
+
+    #[test]
+    fn every_command_in_the_manual_is_accepted() {
+        let root = Path::new(env!("CARGO_MANIFEST_DIR"));
+        let pages = fs::read_dir(root.join("docs")).unwrap().map(|entry| entry.unwrap().path());
+        let pages = pages.filter(|path| path.is_file()).chain([root.join("README.md")]);
+        let commands: Vec<_> = pages.flat_map(|path| commands(&fs::read_to_string(path).unwrap())).collect();
+        assert!(commands.len() > 30);
+        for words in commands {
+            assert_eq!(Cli::try_parse_from(&words).err().map(|error| error.to_string()), None, "{words:?}");
+        }
+    }
+}

@@ -5,6 +5,7 @@ mod fp8;
 mod hub;
 mod identity;
 mod keeping;
+mod manual;
 mod operator;
 mod plan;
 mod position;

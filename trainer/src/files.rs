@@ -5,6 +5,8 @@ use std::fmt::Display;
 use std::fs::{self, File, TryLockError};
 use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
+use std::thread::sleep;
+use std::time::{Duration, Instant};
 
 use flatshard_kernels::{Error, ErrorKind, Result, ensure};
 
@@ -50,14 +52,18 @@ pub(crate) fn create_parent(path: &Path) -> Result<()> {
 /// says what the holder does.
 pub(crate) fn lock(path: &Path, doing: impl Display) -> Result<File> {
     let file = create(path)?;
-    match file.try_lock() {
-        Ok(()) => {}
-        Err(TryLockError::WouldBlock) => {
-            tracing::info!("waiting for another process that is {doing}, and holds the lock {}", path.display());
-            file.lock().to("lock", path)?;
+    let begun = Instant::now();
+    loop {
+        match file.try_lock() {
+            Ok(()) => return Ok(file),
+            Err(TryLockError::Error(cause)) => return Err(cause).to("lock", path),
+            // A job's own ranks often wait for each other for a moment, which is no news.
+            Err(TryLockError::WouldBlock) if begun.elapsed().as_secs() < 1 => sleep(Duration::from_millis(5)),
+            Err(TryLockError::WouldBlock) => break,
         }
-        Err(TryLockError::Error(cause)) => return Err(cause).to("lock", path),
     }
+    tracing::info!("waiting for another rank or job that is {doing}, and holds the lock {}", path.display());
+    file.lock().to("lock", path)?;
     Ok(file)
 }
 
