@@ -85,8 +85,8 @@ impl Save {
 
     /// Saves as a run would that has loaded the newest checkpoint up to `parent`, and returns each rank's result.
     pub fn on(self, folder: &Path, disk: &Disk) -> Vec<Result<Saved>> {
-        let readable = list(folder).unwrap().into_iter().filter_map(|path| Checkpoint::open(path).ok());
-        let loaded = readable.filter(|checkpoint| checkpoint.step() <= self.parent).next_back();
+        let mut readable = list(folder).unwrap().into_iter().filter_map(|path| Checkpoint::open(path).ok());
+        let loaded = readable.rfind(|checkpoint| checkpoint.step() <= self.parent);
         let line = loaded.map_or_else(Lineage::new_run, |checkpoint| checkpoint.lineage().resumed());
         on_ranks(self.ranks, |ranks| {
             let mut writer = Writer::open(folder, ranks, disk.clone())?.chunk_bytes(CHUNK);
