@@ -182,7 +182,8 @@ def seconds_for_steps(args: argparse.Namespace, folder: Path, flags: str, minute
     metrics = folder / "metrics"
     metrics.unlink(missing_ok=True)
     flags += f" --mock-data --device {args.device} --nproc-per-node 1 --train-iters 1000000"
-    flags += f" --seq-length {args.seq_length} --micro-batch-size 4 --global-batch-size 16 --exit-duration-in-mins {minutes}"
+    flags += f" --seq-length {args.seq_length} --micro-batch-size 4 --global-batch-size 16"
+    flags += f" --exit-duration-in-mins {minutes}"
     command = [args.flatshard, "train", "--model", args.config, *flags.split(), "--metrics", metrics]
     log = subprocess.run(command, check=True, cwd=folder, capture_output=True, text=True).stderr
     print(log, end="", flush=True)

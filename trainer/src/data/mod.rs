@@ -173,3 +173,6 @@ fn convert(
     changes.push("the data is read from its start".to_owned());
     Ok(DataPosition::empty(request.sampling, request.split))
 }
+
+#[cfg(test)]
+mod tests;

@@ -9,7 +9,7 @@ use crate::files;
 
 /// What to train on.
 #[derive(Clone, Debug, Default, clap::Args)]
-#[command(next_help_heading = "Data", mut_arg("pack", switch), mut_arg("no_shuffle", switch))]
+#[command(next_help_heading = "Data", mut_args(with_switches))]
 pub struct DataSettings {
     /// Files or folders: text, JSONL, Parquet, .npy or Megatron's .bin/.idx. With a weight before each, a blend
     #[arg(long, alias = "train-data-path", value_name = "PATH", num_args = 1..)]
@@ -72,4 +72,8 @@ impl DataSettings {
     pub fn seq_length(&self, config: &Config) -> usize {
         self.seq_length.unwrap_or(config.max_positions().min(1024))
     }
+}
+
+fn with_switches(arg: clap::Arg) -> clap::Arg {
+    if ["pack", "no_shuffle"].contains(&arg.get_id().as_str()) { switch(arg) } else { arg }
 }
