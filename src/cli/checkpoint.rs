@@ -118,6 +118,16 @@ fn describe(checkpoint: &Checkpoint, all: &[PathBuf], aside: &[PathBuf]) -> Resu
     }))
 }
 
+/// The checkpoint with the lowest validation loss, on the data of the latest evaluation.
+fn best(all: &[PathBuf]) -> Option<(&PathBuf, f64)> {
+    let evaluated =
+        all.iter().filter_map(|path| Some((path, Checkpoint::open(path).ok()?.label().validation.clone()?)));
+    let evaluated: Vec<_> = evaluated.collect();
+    let (_, latest) = evaluated.last()?;
+    let comparable = evaluated.iter().filter(|(_, validation)| validation.data == latest.data);
+    comparable.map(|(path, validation)| (*path, validation.loss)).min_by(|a, b| a.1.total_cmp(&b.1))
+}
+
 fn summarise(checkpoint: &Checkpoint, all: &[PathBuf], aside: &[PathBuf], each_tensor: bool) -> String {
     let mut groups: BTreeMap<&str, [u64; 3]> = BTreeMap::new();
     for tensor in checkpoint.tensors() {
@@ -140,6 +150,7 @@ fn summarise(checkpoint: &Checkpoint, all: &[PathBuf], aside: &[PathBuf], each_t
     rows.push(("files", checkpoint.files().map(|(name, _)| name).collect::<Vec<_>>().join(", ")));
     let older = all.iter().rev().skip(1).filter_map(|path| path.file_name()?.to_str());
     rows.extend((all.len() > 1).then(|| ("older", older.collect::<Vec<_>>().join(", "))));
+    rows.extend(best(all).map(|(path, loss)| ("best", format!("{}, with validation loss {loss:.4}", path.display()))));
     for folder in aside {
         let steps = list(folder).unwrap_or_default();
         let names: Vec<_> = steps.iter().rev().filter_map(|path| path.file_name()?.to_str()).collect();

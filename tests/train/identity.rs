@@ -76,7 +76,7 @@ fn an_edit_of_one_byte_is_refused_and_an_equal_copy_goes_on() {
 #[test]
 fn what_would_make_another_run_of_it_is_refused_and_changes_nothing() {
     let folder = Folder::new();
-    folder.run(&format!("{RUN} --train-iters 3 --exit-interval 2 --save run --metrics metrics"));
+    folder.run(&format!("{RUN} --train-iters 3 --exit-interval 2 --save-interval 1 --save run --metrics metrics"));
     folder.run(&format!("{RUN} --train-iters 3 --exit-interval 1 --save other --seed 5"));
     fs::create_dir(folder.path("empty")).unwrap();
     for (flags, cause) in [
@@ -93,6 +93,8 @@ fn what_would_make_another_run_of_it_is_refused_and_changes_nothing() {
         ("--load run --optimizer sgd", "another optimizer"),
         ("--load run --split 50,50", "--split differs"),
         ("--save run/step-00000002", "one step's checkpoint"),
+        ("--load run/step-00000001 --save run --tensorboard-dir metrics", "metrics is a file"),
+        ("--load run/step-00000001 --save run --trace metrics/trace", "lies below a file"),
         ("--save metrics", "metrics is a file"),
     ] {
         let error = folder.refusal(&format!("{RUN} --train-iters 3 --metrics metrics {flags}"));

@@ -13,12 +13,37 @@ fn a_run_on_ones_own_data_saves_unasked_and_the_same_command_goes_on() {
     let folder = Folder::new();
     let run = format!("{RUN} --train-iters 4 --exit-interval 2");
     assert!(folder.run(&run).contains("saving: to runs/llama-1"));
-    assert!(folder.run(&format!("{run} --lr 1e-3")).contains("saving: to runs/llama-2"));
+    let notes = folder.run(&format!("{run} --lr 1e-3"));
+    assert!(notes.contains("saving: to runs/llama-2") && notes.contains("--load runs/llama-1 goes on"), "{notes}");
     assert!(folder.run(&format!("{run} --nproc-per-node 2")).contains("resuming after step 2"));
     folder.run("train --load runs/llama-2");
     assert_eq!([folder.steps("runs/llama-1"), folder.steps("runs/llama-2")], [[2, 4], [2, 4]]);
     // A finished run is never taken for a new one.
     assert!(folder.run(&run).contains("saving: to runs/llama-3"));
+}
+
+#[test]
+fn such_a_run_goes_back_in_its_own_folder_and_any_other_is_left_as_it_is() {
+    let folder = Folder::new();
+    folder.run(&format!("{RUN} --train-iters 9 --save-interval 2 --exit-interval 6"));
+    for _ in 0..2 {
+        folder.run("train --load runs/llama-1/step-00000002 --lr 1e-3 --exit-interval 1");
+    }
+    assert_eq!([folder.steps("runs/llama-1"), folder.steps("runs/llama-1/abandoned-1")], [vec![2, 3, 4], vec![4, 6]]);
+
+    folder.run(&format!("{RUN} --train-iters 2 --save named --exit-interval 1"));
+    assert!(folder.run("train --load named").contains("named gets no new steps"));
+    assert_eq!([folder.steps("named"), folder.steps("runs/llama-2")], [[1], [2]]);
+}
+
+#[test]
+fn milestones_stay_when_their_interval_changes() {
+    let folder = Folder::new();
+    folder.run(&format!("{RUN} --train-iters 11 --save run --save-retain-interval 3 --exit-interval 4"));
+    for _ in 0..2 {
+        folder.run("train --load run --save run --save-retain-interval 5 --exit-interval 7");
+    }
+    assert_eq!(folder.steps("run"), [3, 5, 10, 11]);
 }
 
 #[test]
@@ -62,6 +87,8 @@ fn retention_keeps_every_nth_step_and_the_best_across_resumes() {
     let losses = column(&folder.path("metrics"), "valid_loss");
     let mut want = Vec::from_iter(1..=13);
     want.sort_by(|&a: &u64, &b| losses[a as usize - 1].total_cmp(&losses[b as usize - 1]));
+    let (shown, _) = crate::support::succeed(&mut folder.command("checkpoint inspect run"));
+    assert!(shown.contains(&format!("run/step-{:08}, with validation loss", want[0])), "{shown}");
     want.splice(2.., [5, 10, 13]);
     want.sort_unstable();
     want.dedup();

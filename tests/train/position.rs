@@ -21,6 +21,18 @@ fn a_run_of_so_many_samples_ends_there_with_any_batch_and_its_rate_follows_the_s
 }
 
 #[test]
+fn an_edited_file_takes_neither_the_rate_nor_the_end_back() {
+    let folder = Folder::new();
+    let run = "train --model @llama --data-path a.npy --seq-length 4 --global-batch-size 5 --optimizer sgd --lr 1";
+    folder.write("a.npy", token_file(0..161));
+    folder.run(&format!("{run} --save run --metrics metrics --exit-interval 5"));
+    folder.write("a.npy", token_file(1..162));
+    folder.run("train --load run --save run --metrics metrics --allow-changed-data --exit-interval 1");
+    folder.run("train --load run --save run --metrics metrics");
+    assert_eq!(column(&folder.path("metrics"), "lr"), [8, 7, 6, 5, 4, 3, 2, 1].map(|left| f64::from(left) / 8.0));
+}
+
+#[test]
 fn a_run_of_one_step_learns() {
     let folder = Folder::new();
     folder.run(&format!("{RUN} --train-iters 1"));

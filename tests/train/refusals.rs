@@ -23,6 +23,7 @@ fn mistakes_in_flags_and_files_are_named() {
     folder.write("other/config.json", changed_config(json!({ "intermediate_size": 96 })));
     folder.write("other/model.safetensors", fs::read(fixture("llama/model.safetensors")).unwrap());
     folder.write("a.txt", "some text");
+    folder.write("texts/a.txt", "some text");
     let cases = [
         ("--data-path missing.txt", "cannot open missing.txt"),
         ("--model ./missing/config.json --mock-data", "cannot open ./missing/config.json"),
@@ -49,6 +50,7 @@ fn mistakes_in_flags_and_files_are_named() {
         ("--replicas 3", "replicas"),
         ("--metrics a.txt/metrics", "a.txt"),
         ("--metrics a.txt", "a.txt holds something else than metrics"),
+        ("--data-path texts --metrics texts/log.jsonl", "would be read as data"),
         ("--trace a.txt", "a.txt holds something else than trace"),
         ("--global-batch-size 4000000000", "lower --global-batch-size"),
         ("--tensor-model-parallel-size 2", "data-parallel only"),

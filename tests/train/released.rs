@@ -61,4 +61,6 @@ fn other_data_than_such_a_run_had_is_refused() {
     let folder = folder_with(&["blend", "notes.jsonl", "sums.jsonl"]);
     let error = fail(&mut folder.command("train --load blend --save blend --data-path notes.jsonl"));
     assert!(error.contains("--allow-changed-data"), "{error}");
+    let error = fail(&mut folder.command("train --load blend --save blend --allow-changed-data"));
+    assert!(error.contains("--data-path"), "{error}");
 }

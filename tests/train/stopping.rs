@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
-use libc::{SIGHUP, SIGINT, SIGTERM, SIGUSR1};
+use libc::{SIGHUP, SIGINT, SIGTERM, SIGUSR1, SIGUSR2, SIGXCPU};
 
 use crate::support::{Folder, column, fail, fixture, outcome, running, signal, token_file, wait_until};
 
@@ -20,7 +20,8 @@ fn assert_last_step_is_saved(folder: &Folder) {
 
 #[test]
 fn a_signal_finishes_the_step_and_saves_and_is_in_the_status() {
-    for (sent, ranks) in [(SIGTERM, 2), (SIGINT, 1), (SIGHUP, 1), (SIGHUP, 2), (SIGUSR1, 2)] {
+    for (sent, ranks) in [(SIGTERM, 2), (SIGINT, 1), (SIGHUP, 1), (SIGHUP, 2), (SIGUSR1, 2), (SIGUSR2, 2), (SIGXCPU, 2)]
+    {
         let folder = Folder::new();
         let (child, _) = running(&mut endless(&folder, &format!("--nproc-per-node {ranks}")));
         signal(&child, sent);

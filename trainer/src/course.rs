@@ -5,7 +5,7 @@ use std::ops::{Range, RangeInclusive};
 use flatshard_kernels::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
-use crate::data::Dataset;
+use crate::data::{Data, Dataset};
 use crate::job::Length;
 use crate::{Job, Schedule};
 
@@ -22,13 +22,29 @@ pub struct Position {
 }
 
 /// How a run that is counted in samples or epochs keeps its learning rate where it was when its steps change size.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Pace {
     /// How many samples are one step of the schedule: at first, the global batch.
     pub samples_per_step: f64,
     pub epoch_samples: u64,
     pub seq_length: usize,
     pub pack: bool,
+    /// How many epochs the run had done when this was saved.
+    pub epochs_done: f64,
+    /// How many of those were lost to files that were edited, and are read again. They still count as done, so that
+    /// neither the rate nor the end goes back.
+    pub epochs_repeated: f64,
+}
+
+impl Pace {
+    /// The pace to save after this many samples of the run.
+    pub fn after(self, data: &Dataset, samples: u64) -> Self {
+        Self { epochs_done: epochs_in(data, samples) + self.epochs_repeated, ..self }
+    }
+}
+
+fn epochs_in(data: &Dataset, samples: u64) -> f64 {
+    data.progress(samples) as f64 / data.samples() as f64
 }
 
 /// What a run will do from where this job starts it.
@@ -50,14 +66,19 @@ pub struct Course {
 
 impl Course {
     /// The course of `job` on `data` from `start` on. `earlier` is the pace of the run so far.
-    pub(crate) fn new(job: &Job, data: &Dataset, start: Position, earlier: Option<Pace>) -> Result<Self> {
+    pub(crate) fn new(job: &Job, data: &Data, start: Position, earlier: Option<Pace>) -> Result<Self> {
+        let has_edits = data.has_edits;
+        let data = &data.train;
         let tokens = job.global_batch_size().div_ceil(job.ranks).saturating_mul(job.seq_length());
         ensure!(
             tokens <= MAX_STEP_TOKENS,
             "a step has {tokens} tokens for each rank, and the most is {MAX_STEP_TOKENS}; lower --global-batch-size"
         );
         let global_batch_size = job.global_batch_size() as u64;
-        let pace = pace(job, data, earlier);
+        let mut pace = pace(job, data, earlier);
+        if has_edits {
+            pace.epochs_repeated = (pace.epochs_done - epochs_in(data, start.samples)).max(0.0);
+        }
         let (samples_done, samples_left, schedule_steps) = match job.length() {
             Length::Steps(steps) => (None, steps.saturating_sub(start.step) * global_batch_size, steps as f64),
             Length::Samples(samples) => {
@@ -65,7 +86,7 @@ impl Course {
             }
             Length::Epochs(epochs) => {
                 let samples = round_up(epochs * data.samples() as f64);
-                let done = data.progress(start.samples);
+                let done = data.progress(start.samples) + (pace.epochs_repeated * data.samples() as f64).round() as u64;
                 // Transformers counts a short last step as a whole one.
                 (Some(done), (samples as u64).saturating_sub(done), round_up(samples / pace.samples_per_step))
             }
@@ -115,6 +136,8 @@ fn pace(job: &Job, data: &Dataset, earlier: Option<Pace>) -> Pace {
         epoch_samples: data.samples(),
         seq_length: job.seq_length(),
         pack: job.settings.data.pack,
+        epochs_done: earlier.map_or(0.0, |earlier| earlier.epochs_done),
+        epochs_repeated: earlier.map_or(0.0, |earlier| earlier.epochs_repeated),
     };
     let samples_per_step = match (job.length(), earlier) {
         (Length::Steps(_), _) | (_, None) => own.samples_per_step,

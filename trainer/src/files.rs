@@ -67,13 +67,21 @@ pub(crate) fn lock(path: &Path, doing: impl Display) -> Result<File> {
     Ok(file)
 }
 
+/// Refuses a path that `--{flag}` could neither write nor create. It changes nothing.
+pub(crate) fn check_writable(path: &Path, flag: &str) -> Result<()> {
+    let name = path.display();
+    let existing = path.ancestors().find(|path| path.exists()).unwrap_or(Path::new("."));
+    ensure!(existing == path || existing.is_dir(), "{name} lies below a file; give --{flag} another name");
+    let allowed = rustix::fs::access(existing, rustix::fs::Access::WRITE_OK);
+    allowed.map_err(|cause| Error::invalid(format_args!("cannot write {name}: {cause}; give --{flag} another name")))
+}
+
 /// Refuses a path that the flag `--{kind}` cannot write, and a file that it did not write, as told by how such files
 /// start. It changes nothing.
 pub(crate) fn check_replaceable(path: &Path, kind: &str, expected: &[u8]) -> Result<()> {
     let name = path.display();
-    let above = path.ancestors().skip(1).find(|folder| folder.exists());
     ensure!(!path.is_dir(), "{name} is a folder; give --{kind} the name of a file");
-    ensure!(above.is_none_or(Path::is_dir), "{name} lies below a file; give --{kind} another name");
+    check_writable(path, kind)?;
     let mut start = Vec::new();
     if let Some(old) = filled_file(path) {
         File::open(old).and_then(|file| file.take(expected.len() as u64).read_to_end(&mut start)).to("read", path)?;

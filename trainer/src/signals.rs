@@ -120,7 +120,7 @@ extern "C" fn handle(signal: c_int, info: *mut libc::siginfo_t, _: *mut c_void) 
             // Signed, since another thread's handler may have read a later time and still come first.
             let waited = now.wrapping_sub(first as u32) as i32;
             if waited > echo as i32 {
-                say("\nexiting without saving; earlier checkpoints are untouched\n");
+                say("\nexiting at once; the checkpoints that are saved stay\n");
                 exit(signal);
             }
         }

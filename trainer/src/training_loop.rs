@@ -281,7 +281,7 @@ impl<'a> TrainingLoop<'a> {
         let next = match &self.saving {
             None => "nothing was saved".to_owned(),
             Some(saving) if saving.covers(self.trainer) => {
-                format!("the same command, or --load {}, goes on from here", saving.folder().display())
+                format!("the same command, or --load {0} --save {0}, goes on from here", saving.folder().display())
             }
             Some(saving) => match saving.newest() {
                 Some(path) => format!("the last good checkpoint is {}", path.display()),

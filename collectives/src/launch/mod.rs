@@ -124,7 +124,8 @@ impl Launch {
     /// Runs the job to its end. The error is the first cause of its last failure. If the ranks ended for a signal, as
     /// with [`World::stop`], the status is 128 + that signal.
     ///
-    /// Meanwhile this process passes SIGINT, SIGTERM, SIGHUP, SIGUSR1, SIGUSR2 and SIGTSTP on to the ranks, and announces
+    /// Meanwhile this process passes SIGINT, SIGTERM, SIGHUP, SIGUSR1, SIGUSR2, SIGXCPU and SIGTSTP on to the ranks,
+    /// and announces
     /// each restart on stderr. Ranks that refuse their input before their first step are not restarted. However it
     /// ends, the ranks and their children end with it.
     pub fn run(&self) -> Result<ExitCode> {

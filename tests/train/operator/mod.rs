@@ -140,7 +140,8 @@ impl Operator {
         let given = self.flags_over(saved, settings);
         let flags = format!("--load {}/step-{step:08} {given}", self.run);
         let newest = self.line.last().unwrap();
-        let is_requeue = newest.went_back_to == Some(step) && newest.settings == settings;
+        let is_requeue =
+            newest.went_back_to == Some(step) && Settings { files: self.files, ..newest.settings } == settings;
         if !is_requeue {
             self.line.truncate(step + 1);
         }

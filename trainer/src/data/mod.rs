@@ -48,7 +48,7 @@ pub(crate) use self::inputs::Inputs;
 use self::inputs::{HashedSource, Training};
 pub(crate) use self::loader::{Loader, Share};
 pub use self::part::Origin;
-pub(crate) use self::paths::weights as blend_weights;
+pub(crate) use self::paths::{weights as blend_weights, would_find};
 pub(crate) use self::position::DataPosition;
 use self::resume::Request;
 use self::source::Source;
@@ -71,6 +71,8 @@ pub struct Data {
     pub(crate) validation_id: String,
     /// How the files differ from those that the run had before.
     pub(crate) changes: Vec<String>,
+    /// Whether any is read from its start again, because it was edited.
+    pub(crate) has_edits: bool,
 }
 
 /// Where a run is in its data.
@@ -122,9 +124,11 @@ impl Data {
         let position = match start {
             Start::Fresh => &DataPosition::empty(sampling, settings.shares()),
             Start::Saved(position, _) => position,
-            Start::Counted(counted, _) => &convert(counted, &sources, &request, &mut changes)?,
+            Start::Counted(counted, _) => &convert(counted, settings, &sources, &request, &mut changes)?,
         };
-        let position = position.resumed(&request, &mut changes)?;
+        let earlier = position;
+        let position = earlier.resumed(&request, &mut changes)?;
+        let has_edits = position.has_edits_since(earlier);
         let validation_files = inputs.validation_id().unwrap_or_else(|| position.held_out_id());
         let validation_id = digest(&(validation_files, seq_length, settings.pack));
         let train = Dataset::training(sources.clone(), position, vocab_size)?;
@@ -137,7 +141,7 @@ impl Data {
             let position = DataPosition::empty(sampling, None).resumed(&request, &mut Vec::new())?;
             Some(Dataset::training(validation_sources.clone(), position, vocab_size)?)
         };
-        Ok(Self { train, validation, validation_id, changes })
+        Ok(Self { train, validation, validation_id, changes, has_edits })
     }
 }
 
@@ -157,6 +161,7 @@ fn open_builtin(model: &ModelFiles) -> Result<Source> {
 
 fn convert(
     counted: &CountedPosition,
+    settings: &DataSettings,
     sources: &Arc<[Source]>,
     request: &Request,
     changes: &mut Vec<String>,
@@ -164,13 +169,15 @@ fn convert(
     if let Some(position) = counted.convert(sources, request)? {
         return Ok(position);
     }
+    let remedy = "version 0.1.0 did not save --data-path, --split, --pack and --json-key; resume once with those that \
+                  the run had";
+    ensure!(settings.is_given(), "this run needs its data: {remedy}");
     ensure!(
         request.allow_changed_data,
-        "the run's data has changed, or its --data-path, --split, --pack or --json-key, which version 0.1.0 did not \
-         save. Resume once with those that the run had; or go on with --allow-changed-data, which reads all data from \
-         its start"
+        "the run's data has changed, or a flag for it is missing: {remedy}. If the files did change, add \
+         --allow-changed-data, which reads all data from its start"
     );
-    changes.push("the data is read from its start".to_owned());
+    changes.push("the data is read from its start, and what was held out before may now be trained on".to_owned());
     Ok(DataPosition::empty(request.sampling, request.split))
 }
 

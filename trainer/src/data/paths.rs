@@ -115,6 +115,16 @@ fn source(weight: f64, paths: &[PathBuf]) -> Result<Listing> {
     Ok(Listing { name, weight, files })
 }
 
+/// Whether a search of the folders among `words` would take `file` for data, once it exists.
+pub(crate) fn would_find(words: &[PathBuf], file: &Path) -> bool {
+    let file = PathBuf::from(crate::files::absolute(file));
+    let is_below = |folder: &PathBuf| {
+        let below = file.strip_prefix(crate::files::absolute(folder));
+        below.is_ok_and(|below| !below.iter().any(|name| name.as_encoded_bytes().starts_with(b".")))
+    };
+    Format::of(&file).is_some() && words.iter().filter(|word| word.is_dir()).any(is_below)
+}
+
 fn named_file(path: &Path) -> Result<DataFile> {
     let is_bin = path.extension().is_some_and(|ending| ending == "bin");
     let index =

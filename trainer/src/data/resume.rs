@@ -67,6 +67,12 @@ impl DataPosition {
         Ok(next)
     }
 
+    /// Whether a content that `earlier` did not know has taken the path of one that it did.
+    pub(super) fn has_edits_since(&self, earlier: &Self) -> bool {
+        let paths: HashSet<&String> = earlier.files.iter().map(|file| &file.path).collect();
+        self.files[earlier.files.len()..].iter().any(|file| paths.contains(&file.path))
+    }
+
     /// Finds or adds the position of each of a source's files, and returns their numbers.
     fn place_files(&mut self, source: &Source, known: &mut KnownFiles) -> Vec<usize> {
         let mut positions = fresh_positions(source);
@@ -146,12 +152,13 @@ impl DataPosition {
         }
         let refusal = |change: String| {
             Error::invalid(format_args!(
-                "the run's data has changed: {change}. Restore it; or go on with --allow-changed-data, which reads an \
+                "the run's data has changed: {change}. Restore it, or name a copy with --data-path; or go on with --allow-changed-data, which reads an \
                  edited file from its start; or start a new run from these weights with --pretrained-checkpoint"
             ))
         };
-        for (paths, what) in
-            [(&edited, "edited"), (&missing, "gone")].into_iter().filter(|(paths, _)| !paths.is_empty())
+        for (paths, what) in [(&edited, "edited"), (&missing, "gone from --data-path")]
+            .into_iter()
+            .filter(|(paths, _)| !paths.is_empty())
         {
             let change = format!("{} {what}", some_files(paths));
             if !is_allowed {

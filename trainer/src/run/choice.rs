@@ -1,6 +1,7 @@
 //! Where a command starts, and where it saves. Rank 0 decides, and changes nothing.
 //!
-//! The first row that applies counts. "The folder" is `--save`, or else an unfinished run under `runs/`.
+//! The first row that applies counts. "The folder" is `--save`, or else one under `runs/`: the one that `--load` lies in,
+//! or an unfinished one.
 //!
 //! | the command | starts from |
 //! |---|---|
@@ -86,7 +87,7 @@ pub(super) fn choose(command: &Command, survey: &Survey) -> Result<Choice> {
     if let Some(save) = &survey.save {
         ensure!(!save.is_step(), "{} is one step's checkpoint; save to its run's folder", save.path.display());
         if !save.checkpoints.is_empty() {
-            return in_used_folder(command, survey, save);
+            return in_used_folder(command, survey, save, Place::Save);
         }
     } else if let Some(choice) = under_runs(command, survey)? {
         return Ok(choice);
@@ -113,10 +114,10 @@ pub(super) fn choose(command: &Command, survey: &Survey) -> Result<Choice> {
     Ok(Choice::fresh(save_to))
 }
 
-fn in_used_folder(command: &Command, survey: &Survey, save: &Folder) -> Result<Choice> {
+fn in_used_folder(command: &Command, survey: &Survey, save: &Folder, place: Place) -> Result<Choice> {
     let load = survey.load.as_ref();
     if load.is_some_and(|load| save.is(&load.path)) {
-        return Ok(Choice::own(Place::Save, save));
+        return Ok(Choice::own(place, save));
     }
     let Some(newest) = &save.newest else {
         // Its damage is what the user has to know.
@@ -124,16 +125,19 @@ fn in_used_folder(command: &Command, survey: &Survey, save: &Folder) -> Result<C
     };
     let loaded = load.and_then(|load| Some((load, load.lineage()?)));
     if let Some((load, _)) = loaded.filter(|(_, lineage)| lineage.includes(&newest.lineage)) {
-        return Ok(Choice::named(Place::Load, load, Some(Place::Save)));
+        return Ok(Choice::named(Place::Load, load, Some(place)));
     }
     let differences = differences(command, survey, newest)?;
     if differences.is_empty() {
-        return Ok(Choice::own(Place::Save, save));
+        return Ok(Choice::own(place, save));
     }
     if let Some((load, lineage)) = loaded {
         let is_own_past = save.holds(&load.path) || (load.is_step() && newest.lineage.includes(lineage));
         if is_own_past && lineage.run() == newest.lineage.run() {
-            return Ok(Choice::named(Place::Load, load, Some(Place::Save)));
+            if newest.record().is_ok_and(|record| load.matches(record.loaded.as_ref())) {
+                tracing::info!("this is a new try from that step, since {}", differences.join("; "));
+            }
+            return Ok(Choice::named(Place::Load, load, Some(place)));
         }
     } else if let Some(load) = load.filter(|_| survey.pretrained.is_none()) {
         return Err(no_checkpoint("--load", load));
@@ -144,22 +148,27 @@ fn in_used_folder(command: &Command, survey: &Survey, save: &Folder) -> Result<C
 /// The folder under `runs/` that a command without `--save` goes on in.
 fn under_runs(command: &Command, survey: &Survey) -> Result<Option<Choice>> {
     let place = |folder: &Folder| Place::UnderRuns(folder.path.file_name().unwrap_or_default().into());
-    if let Some(load) = survey.load.as_ref().filter(|load| !load.is_step()) {
-        let record = load.newest.as_ref().and_then(|newest| newest.record().ok());
-        let is_under_runs = load.path.file_name().is_some_and(|name| load.is(&Path::new(RUNS).join(name)));
-        if is_under_runs && record.is_some_and(|record| record.chose_folder) {
-            return Ok(Some(Choice::own(place(load), load)));
-        }
+    if let Some(home) = &survey.home {
+        return in_used_folder(command, survey, home, place(home)).map(Some);
     }
+    let mut nearest = None;
     for folder in &survey.unfinished {
         // What cannot be compared is not this command's.
-        if folder
-            .newest
-            .as_ref()
-            .is_some_and(|newest| differences(command, survey, newest).is_ok_and(|found| found.is_empty()))
-        {
+        let Some(Ok(found)) = folder.newest.as_ref().map(|newest| differences(command, survey, newest)) else {
+            continue;
+        };
+        if found.is_empty() {
             return Ok(Some(Choice::own(place(folder), folder)));
         }
+        nearest =
+            nearest.filter(|(_, fewest): &(_, Vec<String>)| fewest.len() <= found.len()).or(Some((folder, found)));
+    }
+    if let Some((folder, found)) = nearest.filter(|_| survey.load.is_none()) {
+        let folder = folder.path.display();
+        tracing::info!(
+            "this is not the unfinished run in {folder} ({}); --load {folder} goes on with that",
+            found.join("; ")
+        );
     }
     Ok(None)
 }

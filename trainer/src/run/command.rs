@@ -145,10 +145,18 @@ impl<'a> Command<'a> {
     /// How the run that this command resumes from `base` differs from the run of `stored`.
     pub fn differences_as_resume(&self, base: &Record, stored: &Stored) -> Result<Vec<String>> {
         let settings = self.settings_over(base)?;
-        // The files that `base` names may have changed since, so they count as they are now. Unchanged ones are not read.
-        let mut hasher = Hasher::new(&World::alone(), settings.data.cache_folder());
+        let record = stored.record()?;
+        // Files that came or changed under the same paths do not make it another command: going on from `stored` takes
+        // the new ones in, and refuses edits. Only a command that accepts edits means to try again with them.
+        let saved = settings_over(&self.settings.only(&[])?, record)?.data;
+        let data = &settings.data;
+        let has_same_paths = data.data_path == saved.data_path && data.valid_data_path == saved.valid_data_path;
+        if has_same_paths && !data.data_path.is_empty() && !data.allow_changed_data {
+            return self.differences(settings, record.data.clone(), record.validation_data.clone(), stored);
+        }
+        let mut hasher = Hasher::new(&World::alone(), data.cache_folder());
         hasher.learn(&stored.hashes());
-        let inputs = Inputs::find(&settings.data, &mut hasher).map_err(|error| error.context("the run's data"))?;
+        let inputs = Inputs::find(data, &mut hasher).map_err(|error| error.context("the run's data"))?;
         self.differences(settings, inputs.train_id(), inputs.validation_id(), stored)
     }
 

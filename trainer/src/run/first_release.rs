@@ -57,12 +57,13 @@ pub(super) fn convert(json: &[u8]) -> Option<Record> {
         folder: String::new(),
         data: fingerprint.clone(),
         validation_data: None,
-        pace: Pace { samples_per_step: global_batch_size as f64, epoch_samples, seq_length, pack: false },
+        pace: Pace { samples_per_step: global_batch_size as f64, epoch_samples, seq_length, ..Pace::default() },
         phases: vec![if position.samples == position.step * global_batch_size as u64 {
             Position::default()
         } else {
             position
         }],
+        milestones: Vec::new(),
         loaded: None,
         chose_folder: false,
         counted: Some(CountedPosition { seq_length, shuffle: (!no_shuffle).then_some(seed), fingerprint }),

@@ -34,6 +34,8 @@ pub(crate) struct Record {
     /// The start of the run, and each place from which it took other samples than it would have, or took them in
     /// batches of another size.
     pub phases: Vec<Position>,
+    /// The steps that an earlier `--save-retain-interval` kept, which stay under a later one.
+    pub milestones: Vec<u64>,
     /// What `--load` named when the run came to this folder or went back in it.
     pub loaded: Option<Reference>,
     /// Whether the run was given no `--save`.

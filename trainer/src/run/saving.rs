@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use flatshard_checkpoints::disk::Disk;
+use flatshard_checkpoints::{self as format, disk::Disk};
 use flatshard_fsdp::{SaveOptions, lineage, retention};
 use flatshard_kernels::{Error, Result};
 use indicatif::{HumanBytes, HumanDuration};
@@ -72,6 +72,7 @@ impl Saving {
         if let Some(count) = flags.keep_last {
             options = options.keep_last(count);
         }
+        options = setup.record.milestones.iter().copied().fold(options, SaveOptions::keep_step);
         let mut hook = None;
         if trainer.world.rank() == 0 {
             options = setup.files.contents().fold(options, |options, (name, bytes)| options.file(name, bytes));
@@ -111,14 +112,19 @@ impl Saving {
         tracing::info!("saving: to {}, {bytes} each; at the end, and {timer}", self.folder.display());
 
         let steps = trainer.position.step..trainer.setup.course.train_iters;
-        let lasting = match (self.flags.save_retain_interval, self.flags.keep_last) {
-            (None, Some(_)) => None,
-            (retained, _) => retained.or(self.flags.save_interval),
+        let saves = |interval: Option<usize>| {
+            interval.map_or(0, |interval| steps.end / interval as u64 - steps.start / interval as u64)
         };
-        let planned = lasting.map_or(0, |interval| steps.end / interval as u64 - steps.start / interval as u64);
-        if planned > room.now {
+        let milestones = saves(self.flags.save_retain_interval);
+        let keep_last = self.flags.keep_last.or(self.flags.save_retain_interval.map(|_| 1));
+        // An older checkpoint goes only once a newer one is whole.
+        let present = format::list(&self.folder).map_or(0, |paths| paths.len());
+        let most = keep_last.map_or(u64::MAX, |count| (count + 1).saturating_sub(present) as u64);
+        let needed = milestones + saves(self.flags.save_interval).min(most);
+        if needed > room.now {
             tracing::info!(
-                "the run will keep {planned} more checkpoints, and the disk has room for {}; --keep-last bounds them",
+                "the run will need room for {needed} more checkpoints, and the disk has it for {}; free some, or keep \
+                 fewer with --keep-last",
                 room.now
             );
         }
@@ -187,6 +193,7 @@ impl Saving {
             options = self.with_retention(options).file(DATA_FILE, json.map_err(Error::invalid)?);
         }
         self.record.position = position;
+        self.record.pace = self.record.pace.after(&trainer.setup.data.train, position.samples);
         self.record.finished = position.step >= trainer.setup.course.train_iters;
         self.writing = Some(position.step);
         match trainer.fsdp.save_with(&self.folder, &self.record, &options) {

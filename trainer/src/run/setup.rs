@@ -9,8 +9,9 @@ use super::command::{Command, Hardware, fetch_weights};
 use super::flags::{self, HARDWARE_DEFAULTS};
 use super::record::{ModelRecord, Record, Reference};
 use super::stored::Stored;
-use crate::data::{Data, Inputs, Start};
+use crate::data::{Data, Inputs, Start, would_find};
 use crate::hashes::{Hasher, digest};
+use crate::job::Length;
 use crate::ranks::while_busy;
 use crate::settings::Settings;
 use crate::source::{ModelFiles, ModelSource};
@@ -121,6 +122,21 @@ impl<'a> Draft<'a> {
         }
     }
 
+    /// Refuses a log that the run's next start would train on. A run's folder is never searched for data.
+    pub fn check_logs_are_no_data(&self) -> Result<()> {
+        let Settings { checkpoint, data, watch, .. } = &self.job.settings;
+        let is_in_save = |log: &PathBuf| checkpoint.save.as_ref().is_some_and(|save| log.starts_with(save));
+        for (flag, log) in [("--metrics", &watch.metrics), ("--trace", &watch.trace)] {
+            let Some(log) = log.as_ref().filter(|log| !is_in_save(log)) else { continue };
+            ensure!(
+                !would_find(&data.data_path, log) && !would_find(&data.valid_data_path, log),
+                "{} lies in a folder of data, and would be read as data; give {flag} a file elsewhere",
+                log.display()
+            );
+        }
+        Ok(())
+    }
+
     /// The folder of `--model`'s weights, if the job starts from those. Collective.
     pub fn fetch_weights(&self, setup: &mut Setup, world: &World, hasher: &mut Hasher) -> Result<Option<PathBuf>> {
         let Weights::Model(source) = &self.weights else { return Ok(None) };
@@ -153,7 +169,7 @@ impl<'a> Draft<'a> {
         };
         let open = || Data::open_at(start, inputs, &settings.data, &self.files, job.seq_length(), settings.run.seed);
         let data = while_busy(world, "tokenising the data", open)?;
-        let course = Course::new(job, &data.train, position, earlier.map(|record| record.pace))?;
+        let course = Course::new(job, &data, position, earlier.map(|record| record.pace))?;
 
         let was_defaulted =
             |flag: &&str| earlier.is_none_or(|record| record.defaulted.iter().any(|saved| saved == flag));
@@ -169,6 +185,7 @@ impl<'a> Draft<'a> {
             validation_data: inputs.validation_id(),
             pace: course.pace,
             phases: earlier.map_or(Vec::new(), |record| record.phases.clone()),
+            milestones: earlier.map_or(Vec::new(), |record| milestones(record, settings)),
             loaded: earlier.and_then(|record| record.loaded.clone()),
             chose_folder: settings.checkpoint.save.is_none(),
             counted: None,
@@ -185,6 +202,9 @@ impl<'a> Draft<'a> {
         if let Some((stored, earlier)) = resumed {
             changes = describe_changes(earlier, &record, &course);
             changes.extend(data.changes.iter().cloned());
+            if !data.changes.is_empty() && matches!(job.length(), Length::Epochs(_)) {
+                changes.push(format!("its epochs now end with step {}", course.train_iters));
+            }
             if self.files.chat_template()? != stored.model_files()?.chat_template()? {
                 changes.push("the chat template is another".to_owned());
             }
@@ -204,6 +224,16 @@ fn model_record(settings: &Settings, fine_tunes: bool) -> ModelRecord {
         replaces_tokenizer: flags.tokenizer.tokenizer_model.is_some(),
         replaces_template: flags.tokenizer.chat_template.is_some(),
     }
+}
+
+fn milestones(earlier: &Record, settings: &Settings) -> Vec<u64> {
+    let mut steps = earlier.milestones.clone();
+    let saved = earlier.flags.get("--save-retain-interval").and_then(|values| values.first()?.parse::<usize>().ok());
+    if let Some(interval) = saved.filter(|&interval| interval > 0 && saved != settings.checkpoint.save_retain_interval)
+    {
+        steps.extend((0..=earlier.position.step).step_by(interval));
+    }
+    steps
 }
 
 fn describe_changes(was: &Record, now: &Record, course: &Course) -> Vec<String> {

@@ -4,7 +4,7 @@ use std::fmt::Display;
 use std::path::Path;
 
 use flatshard_checkpoints::{self as format, Checkpoint};
-use flatshard_kernels::{Error, Result};
+use flatshard_kernels::{Error, Result, ensure};
 use indicatif::HumanBytes;
 use rustix::fs::{Access, access, statvfs};
 use rustix::process::{Resource, getrlimit};
@@ -52,9 +52,14 @@ pub(super) fn check_folder(folder: &Path, job: &Job) -> Result<()> {
     let needed = checkpoint_bytes(job)?;
     if let Some(free) = free_bytes(folder).filter(|&free| free < needed) {
         let [needed, free] = [needed, free].map(HumanBytes);
-        return Err(cannot_save(format_args!(
-            "a checkpoint takes {needed}, and the disk of {path} has {free} of space"
-        )));
+        let cause = format!("a checkpoint takes {needed}, and the disk of {path} has {free} of space");
+        // Another --save alone would start such a run afresh.
+        ensure!(
+            format::list(folder).unwrap_or_default().is_empty(),
+            "this run could not save: {cause}. Remove some of its older steps, or go on elsewhere with --load {path} \
+             --save OTHER"
+        );
+        return Err(cannot_save(cause));
     }
     let shard = job.plan()?.checkpoint_bytes() / job.ranks as u64;
     if let Some(limit) = getrlimit(Resource::Fsize).current.filter(|&limit| limit < shard) {

@@ -70,7 +70,7 @@ pub(super) fn decide<'a>(
     let (choice, newest_saved) = on_first(world, "choosing a checkpoint", || {
         let choice = choose(&command, &survey)?;
         let save_to = choice.save_to.as_ref().map(|place| place.path(&settings.checkpoint));
-        let mut folders = survey.save.iter().chain(&survey.unfinished).chain(&survey.load);
+        let mut folders = survey.save.iter().chain(&survey.home).chain(&survey.unfinished);
         let folder = folders.find(|folder| save_to.as_ref().is_some_and(|path| folder.is(path)));
         Ok((choice, folder.and_then(Folder::lineage).cloned()))
     })?;
@@ -135,6 +135,7 @@ impl Start<'_> {
             Some(stored) => Draft::resumed(&self.command, stored, world)?,
         };
         draft.check_has_data()?;
+        draft.check_logs_are_no_data()?;
 
         // The quick checks come before the data is tokenised and the weights are downloaded.
         let settings = &draft.job.settings;
@@ -199,6 +200,10 @@ impl Start<'_> {
         tracing::info!("resuming after step {step}, from {path} (read in {seconds:.2} s)");
         if let Some(pretrained) = self.command.settings.checkpoint.pretrained() {
             tracing::info!("the run has progress of its own, so it takes no weights from {}", pretrained.display());
+        }
+        let flags = &trainer.setup.job.settings;
+        if let Some(load) = flags.checkpoint.resumed().filter(|_| flags.saves() && self.choice.save_to.is_none()) {
+            tracing::info!("{} gets no new steps, as there is no --save that names it", load.display());
         }
         for change in &trainer.setup.changes {
             tracing::info!("the run goes on differently: {change}");

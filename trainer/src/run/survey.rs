@@ -68,6 +68,8 @@ pub(super) struct Survey {
     pub load: Option<Folder>,
     pub pretrained: Option<Folder>,
     pub save: Option<Folder>,
+    /// If there is no `--save`: the folder under [`RUNS`] that `--load` lies in, if its run had none either.
+    pub home: Option<Folder>,
     /// If there is no `--save`: the runs under [`RUNS`] that have steps left, the one that started last first.
     pub unfinished: Vec<Folder>,
 }
@@ -78,18 +80,32 @@ impl Survey {
         let read = |path: Option<&PathBuf>| path.map(|path| Folder::read(path)).transpose();
         // A resume may get its data from the checkpoint, and then saves too.
         let may_save = settings.saves() || (flags.resumed().is_some() && !flags.no_save);
+        let chooses_folder = may_save && flags.save.is_none();
         Ok(Self {
+            home: flags.resumed().filter(|_| chooses_folder).and_then(|load| home_of(load)),
             load: read(flags.resumed())?,
             pretrained: read(flags.pretrained())?,
             save: read(flags.save.as_ref())?,
-            unfinished: if may_save && flags.save.is_none() { unfinished_runs() } else { Vec::new() },
+            unfinished: if chooses_folder { unfinished_runs() } else { Vec::new() },
         })
     }
 
     /// The checkpoints that the command might go on from.
     pub fn candidates(&self) -> impl Iterator<Item = &Stored> {
-        self.load.iter().chain(&self.save).chain(&self.unfinished).filter_map(|folder| folder.newest.as_ref())
+        self.load
+            .iter()
+            .chain(&self.save)
+            .chain(&self.home)
+            .chain(&self.unfinished)
+            .filter_map(|folder| folder.newest.as_ref())
     }
+}
+
+fn home_of(load: &Path) -> Option<Folder> {
+    let load = resolved(load);
+    let name = load.strip_prefix(resolved(RUNS.as_ref())).ok()?.iter().next()?;
+    let folder = Folder::read(&Path::new(RUNS).join(name)).ok().filter(|folder| !folder.is_step())?;
+    folder.newest.as_ref()?.record().ok()?.chose_folder.then_some(folder)
 }
 
 /// Anything may lie there, so what cannot be read is no run.

@@ -8,7 +8,7 @@ use std::io::{IsTerminal, Write};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use flatshard_fsdp::{Fsdp, Precision, Report, lineage};
-use flatshard_kernels::{Device, Result};
+use flatshard_kernels::{Device, Result, ensure};
 use indicatif::{FormattedDuration, HumanBytes, HumanCount, ProgressBar};
 use serde_json::{Map, Value, json};
 
@@ -104,8 +104,12 @@ pub(crate) struct Watch {
 }
 
 impl Watch {
-    /// Refuses a file that is not for metrics, and changes nothing.
+    /// Refuses paths that are not for metrics, and changes nothing.
     pub fn check(settings: &WatchSettings) -> Result<()> {
+        if let Some(folder) = &settings.tensorboard_dir {
+            ensure!(!folder.is_file(), "{} is a file; give --tensorboard-dir a folder", folder.display());
+            files::check_writable(folder, "tensorboard-dir")?;
+        }
         settings.metrics.iter().try_for_each(|path| files::check_replaceable(path, "metrics", metrics_file::START))
     }
 
