@@ -4,7 +4,7 @@ use std::fs;
 use std::net::TcpListener;
 use std::process::Stdio;
 
-use crate::support::{Folder, column, fail, fixture, outcome, running, signal};
+use crate::support::{Folder, column, fail, fixture, outcome, running, signal, token_file};
 
 const RUN: &str = "train --model @llama --data-path @tokens.npy --seq-length 8 --global-batch-size 2 --threads 1";
 
@@ -41,7 +41,7 @@ fn each_change_of_a_resume_is_said() {
         assert_eq!(changes(&resume(flags)), [want]);
     }
     assert!(changes(&resume("--deterministic-mode")).contains(&"--deterministic-mode was off, and is now on"));
-    folder.write("valid.npy", crate::support::token_file(0..100));
+    folder.write("valid.npy", token_file(0..100));
     assert_eq!(changes(&resume("")), ["the files of --valid-data-path have changed"]);
 }
 
@@ -59,7 +59,7 @@ fn a_longer_run_stretches_a_decay_that_was_not_given() {
 #[test]
 fn an_edit_of_one_byte_is_refused_and_an_equal_copy_goes_on() {
     let folder = Folder::new();
-    let mut tokens = crate::support::token_file((0..2_000_000).map(|index| (index % 250) as u16));
+    let mut tokens = token_file((0..2_000_000).map(|index| (index % 250) as u16));
     folder.write("a.npy", &tokens);
     folder.write("copy.npy", &tokens);
     folder.run("train --model @llama --data-path a.npy --seq-length 8 --train-iters 9 --save run --exit-interval 1");
@@ -158,11 +158,21 @@ fn a_second_job_does_not_get_the_folder() {
 
 #[test]
 fn ranks_of_two_scripts_on_one_port_do_not_pair_up() {
-    for [first, second] in [["--lr 0.1", "--lr 0.2"], ["--save a", "--save b"], ["--seed 1", ""]] {
+    let first = "--model a --data-path a.npy --save run";
+    for (own, other) in [("--model a", "--model b"), ("a.npy", "b.npy"), ("run", "other")] {
+        let second = &first.replace(own, other);
         let folder = Folder::new();
+        folder.write("a.npy", token_file(0..100));
+        folder.write("b.npy", token_file(1..101));
+        let mut weights = fs::read(fixture("llama/model.safetensors")).unwrap();
+        for name in ["a", "b"] {
+            folder.write(&format!("{name}/config.json"), fs::read(fixture("llama/config.json")).unwrap());
+            folder.write(&format!("{name}/model.safetensors"), &weights);
+            *weights.last_mut().unwrap() ^= 1;
+        }
         let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port().to_string();
         let start = |rank: usize, flags: &str| {
-            let mut command = folder.command(&format!("{RUN} --train-iters 2 {flags}"));
+            let mut command = folder.command(&format!("train --seq-length 8 --train-iters 2 {flags}"));
             command.envs([("MASTER_ADDR", "127.0.0.1"), ("MASTER_PORT", &port), ("WORLD_SIZE", "2")]);
             command.env("RANK", rank.to_string()).stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap()
         };

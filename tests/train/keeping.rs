@@ -4,7 +4,7 @@ use std::fs;
 
 use flatshard_checkpoints::list;
 
-use crate::support::{Folder, column, running, wait_until};
+use crate::support::{Folder, column, running, succeed, wait_until};
 
 const RUN: &str = "train --model @llama --data-path @tokens.npy --seq-length 8 --global-batch-size 2 --threads 1";
 
@@ -87,7 +87,7 @@ fn retention_keeps_every_nth_step_and_the_best_across_resumes() {
     let losses = column(&folder.path("metrics"), "valid_loss");
     let mut want = Vec::from_iter(1..=13);
     want.sort_by(|&a: &u64, &b| losses[a as usize - 1].total_cmp(&losses[b as usize - 1]));
-    let (shown, _) = crate::support::succeed(&mut folder.command("checkpoint inspect run"));
+    let (shown, _) = succeed(&mut folder.command("checkpoint inspect run"));
     assert!(shown.contains(&format!("run/step-{:08}, with validation loss", want[0])), "{shown}");
     want.splice(2.., [5, 10, 13]);
     want.sort_unstable();
@@ -112,7 +112,7 @@ fn a_command_sees_each_checkpoint_whole_and_its_failure_ends_nothing() {
     let flags = "--train-iters 3 --save run;x --save-interval 1 --keep-last 1 --nproc-per-node 2 --post-save-command";
     let mut run = folder.command(&format!("{RUN} {flags}"));
     run.arg(r#"sleep 0.3; cp -R "$1" "copy-$FLATSHARD_STEP"; exit 3"#).env("PATH", std::env::var_os("PATH").unwrap());
-    let (_, notes) = crate::support::succeed(&mut run);
+    let (_, notes) = succeed(&mut run);
     assert_eq!(notes.matches("--post-save-command failed").count(), 3, "{notes}");
     assert_eq!(folder.steps("run;x"), [3]);
     for step in 1..=3 {

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use libc::{SIGHUP, SIGINT, SIGTERM, SIGUSR1, SIGUSR2, SIGXCPU};
 
-use crate::support::{Folder, column, fail, fixture, outcome, running, signal, token_file, wait_until};
+use crate::support::{Folder, column, fail, fixture, outcome, running, signal, succeed, token_file, wait_until};
 
 const RUN: &str = "train --model @llama --seq-length 8 --global-batch-size 2 --threads 1 --save run --metrics metrics";
 
@@ -133,7 +133,7 @@ fn a_full_disk_under_the_metrics_tensorboard_or_the_trace_ends_no_run() {
                     --metrics metrics --tensorboard-dir board --trace trace.json"#;
     let mut shell = Command::new("sh");
     shell.args(["-c", script, env!("CARGO_BIN_EXE_flatshard"), ""]).current_dir(folder.path("."));
-    let (_, notes) = crate::support::succeed(shell.env("CUDA_VISIBLE_DEVICES", ""));
+    let (_, notes) = succeed(shell.env("CUDA_VISIBLE_DEVICES", ""));
     for name in ["metrics", "board", "trace.json"] {
         assert!(notes.lines().any(|line| line.starts_with("warn") && line.contains(name)), "{name}: {notes}");
     }
