@@ -48,7 +48,7 @@ def chats(args: argparse.Namespace, scratch: Path) -> None:
     template = AutoTokenizer.from_pretrained(INSTRUCT)
     # Transformers 5 drops a step of this tokenizer, so the tokens come from tokenizer.json itself.
     tokenizer = Tokenizer.from_file(hf_hub_download(INSTRUCT, "tokenizer.json"))
-    flags = f"--model {INSTRUCT} --data-path {path} --data-cache-path {scratch} --no-shuffle"
+    flags = f"--model {INSTRUCT} --data-path {path} --data-cache-path {scratch} --no-shuffle --allow-dropped-text"
     samples = flatshard(args, f"data show {flags} --samples 100 --json").splitlines()
     for line, sample in zip(path.read_text().splitlines(), map(json.loads, samples), strict=True):
         messages = json.loads(line)["messages"]

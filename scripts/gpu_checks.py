@@ -85,7 +85,7 @@ class Checks:
 
     def packing(self) -> str:
         flags = f"--data-path {ROOT / 'trainer/tests/fixtures/chats.jsonl'} --data-cache-path {self.scratch}"
-        flags += " --train-iters 3 --nproc-per-node 1 --precision fp32"
+        flags += " --allow-dropped-text --train-iters 3 --nproc-per-node 1 --precision fp32"
         padded = self.train(f"{flags} --seq-length 200 --global-batch-size 6")
         packed = self.train(f"{flags} --seq-length 900 --global-batch-size 1 --pack")
         return within(packed, padded, ("loss", "grad_norm"), 1e-4)

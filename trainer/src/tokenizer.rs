@@ -5,9 +5,12 @@ use std::ops::Range;
 
 use flatshard_kernels::{Error, Result};
 use serde_json::Value;
+use tokenizers::AddedToken;
 use xxhash_rust::xxh3::xxh3_128;
 
 use crate::source::{ModelFiles, TOKENIZER, TOKENIZER_CONFIG};
+
+const ADDED_TOKENS: &str = "added_tokens_decoder";
 
 /// Stands for the text before a cut. See [`Tokenizer::encode_continuation`].
 const ANCHOR: &str = "a";
@@ -35,6 +38,8 @@ impl Tokenizer {
         let unreadable = |cause| Error::invalid(cause).context(files.place(TOKENIZER));
         let mut inner: tokenizers::Tokenizer = text.parse().map_err(unreadable)?;
         inner.with_padding(None).with_truncation(None).map_err(unreadable)?;
+        add_tokens_of_config(&mut inner, &files.json(TOKENIZER_CONFIG)?)
+            .map_err(|error| error.context(files.place(TOKENIZER_CONFIG)))?;
 
         let mut named = BTreeMap::new();
         for file in ["special_tokens_map.json", TOKENIZER_CONFIG] {
@@ -62,14 +67,20 @@ impl Tokenizer {
             anchor,
             stops,
             named,
-            hash: xxh3_128(text.as_bytes()),
+            hash: xxh3_128(format!("{text}{}", files.json(TOKENIZER_CONFIG)?[ADDED_TOKENS]).as_bytes()),
             inner,
         })
     }
 
-    /// The tokens that the tokenizer puts before a text, such as Llama's beginning-of-text token.
-    pub fn start_tokens(&self) -> &[u32] {
-        &self.start
+    /// The tokens that the tokenizer puts before a text, such as Llama's begin token, unless `tokens` start with them.
+    pub(crate) fn missing_start(&self, tokens: impl Iterator<Item = u32>) -> &[u32] {
+        if tokens.take(self.start.len()).eq(self.start.iter().copied()) { &[] } else { &self.start }
+    }
+
+    /// The tokens of `text`, after the begin token if the tokenizer has one.
+    pub fn encode_with_start(&self, text: &str) -> Result<Vec<u32>> {
+        let tokens = self.encode(text)?;
+        Ok([self.missing_start(tokens.iter().copied()), &tokens].concat())
     }
 
     /// The tokens at which the model stops writing.
@@ -135,4 +146,25 @@ impl Tokenizer {
     pub(crate) fn named_tokens(&self) -> &BTreeMap<String, String> {
         &self.named
     }
+}
+
+/// Transformers adds the tokens that only the config lists, in the order of their ids.
+fn add_tokens_of_config(tokenizer: &mut tokenizers::Tokenizer, config: &Value) -> Result<()> {
+    let listed = config[ADDED_TOKENS].as_object().into_iter().flatten();
+    let by_id: BTreeMap<u32, &Value> = listed.filter_map(|(id, token)| Some((id.parse().ok()?, token))).collect();
+    let mut missing = Vec::new();
+    for token in by_id.values() {
+        let Some(content) = token["content"].as_str() else { continue };
+        if !tokenizer.get_added_vocabulary().get_vocab().contains_key(content) {
+            let is_special = token["special"] == true;
+            missing.push(
+                AddedToken::from(content, is_special)
+                    .single_word(token["single_word"] == true)
+                    .lstrip(token["lstrip"] == true)
+                    .rstrip(token["rstrip"] == true)
+                    .normalized(token["normalized"].as_bool().unwrap_or(!is_special)),
+            );
+        }
+    }
+    tokenizer.add_tokens(missing).map(drop).map_err(Error::invalid)
 }

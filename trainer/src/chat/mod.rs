@@ -1,89 +1,113 @@
-//! Chat templates, rendered as Transformers renders them.
+//! Chats: their messages, their text under a model's template, and which of its tokens count in the loss.
+//!
+//! | file | job |
+//! |---|---|
+//! | `message` | the spellings of a message, brought into the one that templates read |
+//! | `jinja`, `tojson` | Transformers' Jinja environment |
+//! | `marks` | where the messages lie in the text |
+//! | `turns` | which of that text the assistant writes |
+//! | `dropped` | whether the template has left any of it out |
 
-mod mask;
+mod dropped;
+mod jinja;
+mod marks;
+mod message;
 mod tojson;
-
-use std::collections::BTreeMap;
+mod turns;
 
 use flatshard_kernels::{Error, Result};
-use minijinja::syntax::SyntaxConfig;
-use minijinja::value::Serde;
-use minijinja::{Environment, ErrorKind};
-use serde_json::Value;
+use serde::Serialize;
+use serde_json::{Map, Value};
 
+use self::jinja::Templates;
+pub use self::message::Message;
+pub(crate) use self::message::parsed;
+use self::turns::Grammar;
 use crate::source::ModelFiles;
 use crate::tokenizer::Tokenizer;
-
-const NAME: &str = "chat template";
-
-/// The most instructions that one rendering may run, so that a template's endless loop ends.
-const FUEL: u64 = 50_000_000;
 
 /// A conversation, in the form that Transformers' `apply_chat_template` takes.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Chat {
-    /// Objects with a `role` and a `content`.
-    pub messages: Vec<Value>,
-    /// Descriptions of the tools that the assistant may call, or null.
-    pub tools: Value,
-    /// How many messages are only a prompt: replies among them do not count in the loss.
-    pub prompt_messages: usize,
+    /// Its messages.
+    pub messages: Vec<Message>,
+    /// Descriptions of the tools that the assistant may call.
+    pub tools: Option<Value>,
+    /// Further variables of the template, such as `enable_thinking`. They replace those of the run.
+    pub arguments: Map<String, Value>,
+}
+
+/// What a run decides for all its chats.
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct ChatOptions {
+    /// Variables of the template.
+    pub arguments: Map<String, Value>,
+    /// Only the replies after the user's last message count.
+    pub last_turn_only: bool,
+    /// A template may leave out text that would have counted.
+    pub allow_dropped_text: bool,
 }
 
 /// A model's chat template.
 pub struct ChatTemplate {
-    environment: Environment<'static>,
+    templates: Templates,
+    grammar: Grammar,
+    options: ChatOptions,
 }
 
 impl ChatTemplate {
     /// The template among a model's files.
-    pub fn new(files: &ModelFiles, tokenizer: &Tokenizer) -> Result<Self> {
-        let source = files.chat_template()?.ok_or_else(|| {
+    pub fn new(files: &ModelFiles, tokenizer: &Tokenizer, options: ChatOptions) -> Result<Self> {
+        let sources = files.chat_templates()?.ok_or_else(|| {
             Error::invalid(format_args!(
                 "chats need a template, and {} has none; name a Jinja file or another model with --chat-template",
                 files.origin
             ))
         })?;
-        let mut environment = Environment::new();
-        environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build().map_err(failure)?);
-        environment.set_fuel(Some(FUEL));
-        environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
-        environment.add_filter("tojson", tojson::tojson);
-        environment.add_function("raise_exception", |message: String| -> Result<String, minijinja::Error> {
-            Err(minijinja::Error::new(ErrorKind::InvalidOperation, message))
-        });
-        for (name, token) in tokenizer.named_tokens() {
-            environment.add_global(name.clone(), token.clone());
-        }
-        environment.add_template_owned(NAME, without_generation_tags(&source)).map_err(failure)?;
-        Ok(Self { environment })
+        let templates = Templates::new(&sources, tokenizer.named_tokens(), &options.arguments)?;
+        let grammar = Grammar::learn(&templates, tokenizer)?;
+        Ok(Self { templates, grammar, options })
     }
 
-    /// The text of `messages`. With `open_reply`, it ends with the start of the assistant's next turn.
-    pub fn render(&self, messages: &[Value], tools: &Value, open_reply: bool) -> Result<String> {
-        let context = BTreeMap::from([
-            ("messages", minijinja::Value::from(Serde(messages))),
-            ("tools", Serde(tools).into()),
-            ("documents", ().into()),
-            ("add_generation_prompt", open_reply.into()),
-        ]);
-        self.environment.get_template(NAME).and_then(|template| template.render(context)).map_err(failure)
+    /// The text of `chat`, up to where the assistant's next reply starts.
+    pub fn prompt(&self, chat: &Chat) -> Result<String> {
+        self.templates.renderer(chat).prompt(&chat.messages)
     }
-}
 
-fn failure(cause: minijinja::Error) -> Error {
-    Error::invalid(cause)
-}
+    /// The tokens of `chat`, each with whether it counts.
+    pub fn encode(&self, chat: &Chat, tokenizer: &Tokenizer) -> Result<Vec<(u32, bool)>> {
+        self.encode_messages(chat, &chat.messages, tokenizer).or_else(|error| {
+            // Some templates read the content of a message that only calls tools.
+            let filled: Vec<_> = chat.messages.iter().map(Message::with_some_content).collect();
+            if filled == chat.messages { Err(error) } else { self.encode_messages(chat, &filled, tokenizer) }
+        })
+    }
 
-/// Turns Transformers' own `{% generation %}` blocks into plain Jinja that treats white space alike.
-fn without_generation_tags(source: &str) -> String {
-    let plain = |tag: &str| {
-        let inside = tag.split_once("%}").map_or("", |(inside, _)| inside);
-        match inside.trim_matches(|c: char| c.is_whitespace() || "+-".contains(c)) {
-            "generation" => tag.replacen("generation", "if true", 1),
-            "endgeneration" => tag.replacen("endgeneration", "endif", 1),
-            _ => tag.to_owned(),
+    fn encode_messages(&self, chat: &Chat, messages: &[Message], tokenizer: &Tokenizer) -> Result<Vec<(u32, bool)>> {
+        let renderer = self.templates.renderer(chat);
+        let marked = marks::render(&renderer, messages)?;
+        let tokens = tokenizer.encode_with_ranges(&marked.text)?;
+        let turns = turns::find(&marked, &tokens, &renderer, &self.grammar)?;
+
+        let last_user = messages.iter().rposition(|message| message.role() == "user");
+        let is_early = |message: usize| self.options.last_turn_only && last_user.is_some_and(|user| message < user);
+        let mut encoded: Vec<_> = tokens.iter().map(|&(id, _)| (id, false)).collect();
+        for turn in turns.iter().filter(|turn| messages[turn.message].counts && !is_early(turn.message)) {
+            if !self.options.allow_dropped_text {
+                dropped::check(&marked, turn)?;
+            }
+            for bytes in &turn.written {
+                encoded[turns::overlapping(&tokens, bytes)].iter_mut().for_each(|(_, counts)| *counts = true);
+            }
+            if turn.lacks_stop && turn.message + 1 == messages.len() {
+                encoded.push((self.grammar.stop_to_add(tokenizer)?, true));
+            }
         }
-    };
-    source.split("{%").map(plain).collect::<Vec<_>>().join("{%")
+        Ok(encoded)
+    }
+
+    /// The tokens with which the template closes a reply, and at which the tokenizer's own model would not stop.
+    pub fn own_stop_tokens(&self) -> &[u32] {
+        self.grammar.own_stops()
+    }
 }

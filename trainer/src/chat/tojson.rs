@@ -1,43 +1,114 @@
 //! The `tojson` filter of Transformers, which is Python's `json.dumps` and not Jinja's own.
 
-use std::io;
+use std::fmt::Write;
 
 use minijinja::value::Kwargs;
-use minijinja::{Error, ErrorKind, Value};
-use serde::Serialize;
-use serde_json::Serializer;
-use serde_json::ser::{Formatter, PrettyFormatter};
+use minijinja::{Error, ErrorKind};
+use serde_json::Value;
 
-/// One line, with a space after each comma and colon.
-struct Spaced;
+/// The arguments of `json.dumps`.
+struct Style {
+    ensure_ascii: bool,
+    indent: Option<usize>,
+    comma: String,
+    colon: String,
+    sort_keys: bool,
+}
 
-impl Formatter for Spaced {
-    fn begin_array_value<W: ?Sized + io::Write>(&mut self, out: &mut W, first: bool) -> io::Result<()> {
-        out.write_all(if first { b"" } else { b", " })
+pub(super) fn tojson(value: &minijinja::Value, ensure_ascii: Option<bool>, options: Kwargs) -> Result<String, Error> {
+    let indent = options.get::<Option<u8>>("indent")?.map(usize::from);
+    let usual = [if indent.is_some() { "," } else { ", " }, ": "].map(str::to_owned);
+    let separators = options.get::<Option<Vec<String>>>("separators")?.map_or(Ok(usual), TryInto::try_into);
+    let [comma, colon] = separators.map_err(|_| Error::new(ErrorKind::InvalidOperation, "separators come in pairs"))?;
+    let style = Style {
+        ensure_ascii: options.get::<Option<bool>>("ensure_ascii")?.or(ensure_ascii).unwrap_or(false),
+        sort_keys: options.get::<Option<bool>>("sort_keys")?.unwrap_or(false),
+        indent,
+        comma,
+        colon,
+    };
+    options.assert_all_used()?;
+    let value =
+        serde_json::to_value(value).map_err(|cause| Error::new(ErrorKind::InvalidOperation, cause.to_string()))?;
+    let mut out = String::new();
+    style.write(&value, 0, &mut out);
+    Ok(out)
+}
+
+/// `json.dumps(value, ensure_ascii=False)`.
+pub(super) fn dumps(value: &Value) -> String {
+    let style = Style { ensure_ascii: false, indent: None, comma: ", ".into(), colon: ": ".into(), sort_keys: false };
+    let mut out = String::new();
+    style.write(value, 0, &mut out);
+    out
+}
+
+impl Style {
+    fn write(&self, value: &Value, depth: usize, out: &mut String) {
+        match value {
+            Value::Array(items) => {
+                self.write_items(['[', ']'], items.iter().map(|item| (None, item)).collect(), depth, out)
+            }
+            Value::Object(fields) => {
+                let mut fields: Vec<_> = fields.iter().map(|(key, value)| (Some(key.as_str()), value)).collect();
+                if self.sort_keys {
+                    fields.sort_by_key(|&(key, _)| key);
+                }
+                self.write_items(['{', '}'], fields, depth, out);
+            }
+            Value::String(text) => self.write_string(text, out),
+            Value::Number(number) if number.is_f64() => {
+                out.push_str(&python_float(number.as_f64().unwrap_or_default()))
+            }
+            plain => out.push_str(&plain.to_string()),
+        }
     }
 
-    fn begin_object_key<W: ?Sized + io::Write>(&mut self, out: &mut W, first: bool) -> io::Result<()> {
-        self.begin_array_value(out, first)
+    fn write_items(
+        &self,
+        [open, close]: [char; 2],
+        items: Vec<(Option<&str>, &Value)>,
+        depth: usize,
+        out: &mut String,
+    ) {
+        let new_line =
+            |depth: usize| self.indent.map_or(String::new(), |width| format!("\n{}", " ".repeat(width * depth)));
+        out.push(open);
+        for (index, (key, value)) in items.iter().enumerate() {
+            if index > 0 {
+                out.push_str(&self.comma);
+            }
+            out.push_str(&new_line(depth + 1));
+            if let Some(key) = key {
+                self.write_string(key, out);
+                out.push_str(&self.colon);
+            }
+            self.write(value, depth + 1, out);
+        }
+        if !items.is_empty() {
+            out.push_str(&new_line(depth));
+        }
+        out.push(close);
     }
 
-    fn begin_object_value<W: ?Sized + io::Write>(&mut self, out: &mut W) -> io::Result<()> {
-        out.write_all(b": ")
+    fn write_string(&self, text: &str, out: &mut String) {
+        for character in Value::from(text).to_string().chars() {
+            if self.ensure_ascii && character > '~' {
+                for unit in character.encode_utf16(&mut [0; 2]) {
+                    let _ = write!(out, "\\u{unit:04x}");
+                }
+            } else {
+                out.push(character);
+            }
+        }
     }
 }
 
-pub(super) fn tojson(value: &Value, options: Kwargs) -> Result<String, Error> {
-    let indent: Option<u8> = options.get("indent")?;
-    if options.get::<Option<bool>>("ensure_ascii")? == Some(true) {
-        return Err(Error::new(ErrorKind::InvalidOperation, "tojson(ensure_ascii=true) is not supported"));
+/// Rust and Python turn to an exponent at the same sizes, but Python gives that a sign and two digits.
+pub(super) fn python_float(number: f64) -> String {
+    let text = format!("{number:?}");
+    match text.split_once('e').and_then(|(digits, exponent)| Some((digits, exponent.parse::<i32>().ok()?))) {
+        Some((digits, exponent)) => format!("{digits}e{exponent:+03}"),
+        None => text,
     }
-    options.assert_all_used()?;
-    let mut out = Vec::new();
-    let written = match indent.map(|width| vec![b' '; width.into()]) {
-        Some(indent) => {
-            value.serialize(&mut Serializer::with_formatter(&mut out, PrettyFormatter::with_indent(&indent)))
-        }
-        None => value.serialize(&mut Serializer::with_formatter(&mut out, Spaced)),
-    };
-    written.map_err(|cause| Error::new(ErrorKind::InvalidOperation, cause.to_string()))?;
-    Ok(String::from_utf8_lossy(&out).into_owned())
 }

@@ -12,19 +12,22 @@ use super::paths::DataFile;
 use super::reader;
 use super::samples::Samples;
 use super::tokens::{self, Integer, Tokens};
+use crate::chat::ChatOptions;
 use crate::files::{self, IoContext};
 use crate::hashes::{Hashed, digest};
 use crate::progress;
+use crate::settings::DataSettings;
 use crate::source::ModelFiles;
 use crate::tokenizer::Tokenizer;
 
 /// Changes whenever the same input would give other files.
-const VERSION: u32 = 2;
+const VERSION: u32 = 3;
 
 pub(super) struct Cache<'a> {
     folder: PathBuf,
     model: &'a ModelFiles,
     pub text_key: Option<&'a str>,
+    chat_options: ChatOptions,
     /// Made when the first text needs it, since token files need none.
     encoding: OnceCell<Result<Encoding>>,
 }
@@ -47,8 +50,9 @@ pub(super) struct Cached {
 }
 
 impl<'a> Cache<'a> {
-    pub fn new(folder: PathBuf, model: &'a ModelFiles, text_key: Option<&'a str>) -> Self {
-        Self { folder, model, text_key, encoding: OnceCell::new() }
+    pub fn new(folder: PathBuf, model: &'a ModelFiles, settings: &'a DataSettings) -> Self {
+        let text_key = settings.json_key.as_deref();
+        Self { folder, model, text_key, chat_options: settings.chat_options(), encoding: OnceCell::new() }
     }
 
     /// The documents and the samples in `inputs`, which messages call `name`. Of several processes that want them at
@@ -89,14 +93,21 @@ impl<'a> Cache<'a> {
         let tokenizer = Tokenizer::new(self.model)?;
         Ok(Encoding {
             token_bytes: if tokenizer.highest_token() <= u16::MAX.into() { 2 } else { 4 },
-            id: digest(&(VERSION, self.text_key, tokenizer.fingerprint(), self.model.chat_template()?)),
+            id: digest(&(
+                VERSION,
+                self.text_key,
+                &self.chat_options,
+                tokenizer.fingerprint(),
+                self.model.chat_templates()?,
+            )),
             tokenizer,
         })
     }
 
     fn tokenise(&self, inputs: &[(&DataFile, &Hashed)], encoding: &Encoding, folder: &Path) -> Result<()> {
         let files: Vec<&DataFile> = inputs.iter().map(|&(file, _)| file).collect();
-        let mut encoder = Encoder::new(self.model, &encoding.tokenizer, &files, folder, encoding.token_bytes)?;
+        let mut encoder =
+            Encoder::new(self.model, &self.chat_options, &encoding.tokenizer, &files, folder, encoding.token_bytes)?;
         let bar = progress::bytes("tokenising", inputs.iter().map(|(_, hashed)| hashed.stamp.bytes).sum());
         for (number, (file, hashed)) in inputs.iter().enumerate() {
             reader::read(file, self.text_key, &bar, &mut |record, line| encoder.add(record, number, line))?;

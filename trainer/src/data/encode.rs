@@ -13,7 +13,7 @@ use super::index::{Document, Entry, FileSize, RecordId};
 use super::paths::{DataFile, Format};
 use super::record::Record;
 use super::samples::COUNTS;
-use crate::chat::ChatTemplate;
+use crate::chat::{ChatOptions, ChatTemplate};
 use crate::files::{self, IoContext};
 use crate::signals;
 use crate::source::ModelFiles;
@@ -74,6 +74,7 @@ impl<'a> Encoder<'a> {
     /// Writes into `folder`, with `token_bytes` bytes for each token of a document.
     pub fn new(
         model: &ModelFiles,
+        options: &ChatOptions,
         tokenizer: &'a Tokenizer,
         inputs: &'a [&'a DataFile],
         folder: &'a Path,
@@ -81,7 +82,7 @@ impl<'a> Encoder<'a> {
     ) -> Result<Self> {
         let create = |name| files::create(&folder.join(name)).map(BufWriter::new);
         Ok(Self {
-            template: ChatTemplate::new(model, tokenizer),
+            template: ChatTemplate::new(model, tokenizer, options.clone()),
             tokenizer,
             inputs,
             pending: Vec::new(),
@@ -147,19 +148,19 @@ impl<'a> Encoder<'a> {
             Record::Text { text, first: true, last: true } if text.trim().is_empty() => Encoded::Text(Vec::new()),
             Record::Text { text, first, last } => {
                 let mut tokens = match first {
-                    true => [tokenizer.start_tokens(), &tokenizer.encode(text)?].concat(),
+                    true => tokenizer.encode_with_start(text)?,
                     false => tokenizer.encode_continuation(text)?,
                 };
                 let end = tokenizer.end_token()?;
                 tokens.extend((*last && tokens.last() != Some(&end)).then_some(end));
                 Encoded::Text(tokens)
             }
-            Record::Completion { prompt, completion } => {
-                let start = tokenizer.start_tokens().iter().map(|&id| (id, false));
+            Record::Completion { prompt, completion, counts } => {
                 let body = tokenizer.encode_with_ranges(&format!("{prompt}{completion}"))?;
-                let mut tokens: Vec<_> =
-                    start.chain(body.iter().map(|(id, bytes)| (*id, bytes.end > prompt.len()))).collect();
-                let end = (tokenizer.end_token()?, true);
+                let start = tokenizer.missing_start(body.iter().map(|&(id, _)| id)).iter().map(|&id| (id, false));
+                let body = body.iter().map(|(id, bytes)| (*id, *counts && bytes.end > prompt.len()));
+                let mut tokens: Vec<_> = start.chain(body).collect();
+                let end = (tokenizer.end_token()?, *counts);
                 tokens.extend((tokens.last() != Some(&end)).then_some(end));
                 Encoded::Sample(tokens)
             }
@@ -191,6 +192,7 @@ impl<'a> Encoder<'a> {
         let entry = Entry { start: self.sample_tokens, length: tokens.len() as u64, first_counted, id: pending.id };
         self.sample_tokens += entry.length;
         self.sizes[pending.file].samples += 1;
+        self.sizes[pending.file].chats += u64::from(matches!(pending.record, Record::Chat(_)));
         self.samples_index.write_all(bytes_of(&entry))
     }
 }

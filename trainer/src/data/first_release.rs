@@ -57,7 +57,11 @@ impl CountedPosition {
                 position.scatter(number, part, &unused, |track| &mut track.unused);
             }
         }
-        if self.fingerprint != format!("{training_samples} samples with hash {:016x}", hash.digest()) {
+        // That release gave some chats other masks and stop tokens, so only their number can be compared.
+        let has_chats = sources.iter().any(|source| source.has_chats);
+        let count = format!("{training_samples} samples with hash ");
+        let is_same = |saved: &str| has_chats || saved == format!("{:016x}", hash.digest());
+        if !self.fingerprint.strip_prefix(&count).is_some_and(is_same) {
             return Ok(None);
         }
         // Nothing is read, so the vocabulary does not matter.

@@ -54,6 +54,8 @@ impl Entry {
 pub(super) struct FileSize {
     pub document_tokens: u64,
     pub samples: u64,
+    /// How many of those are chats.
+    pub chats: u64,
 }
 
 /// A mapped file of rows.

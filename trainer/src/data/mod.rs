@@ -102,7 +102,7 @@ impl Data {
         seed: u64,
     ) -> Result<Self> {
         let vocab_size = model.config()?.vocab_size();
-        let cache = Cache::new(settings.cache_folder(), model, settings.json_key.as_deref());
+        let cache = Cache::new(settings.cache_folder(), model, settings);
         let sources = match &inputs.train {
             Training::Mock => Arc::from([Source::mock(seed)]),
             Training::Builtin => Arc::from([open_builtin(model)?]),
@@ -155,7 +155,7 @@ fn open_builtin(model: &ModelFiles) -> Result<Source> {
     let path = folder.path().join("built-in.txt");
     std::fs::write(&path, BUILTIN_TEXT).to("write", &path)?;
     let hashed = inputs::hash_sources(&[path], &mut Hasher::new(&World::alone(), folder.path().to_owned()))?;
-    let source = Source::open(&hashed[0], &Cache::new(folder.path().to_owned(), model, None))?;
+    let source = Source::open(&hashed[0], &Cache::new(folder.path().to_owned(), model, &DataSettings::default()))?;
     Ok(Source { paths: vec!["the built-in text".into()], ..source })
 }
 

@@ -7,7 +7,9 @@ use flatshard_kernels::{Error, Result};
 use indicatif::ProgressBar;
 use parquet::file::reader::{FileReader, SerializedFileReader};
 use parquet::record::reader::RowIter;
+use parquet::record::{Field, Row};
 use parquet::schema::types::Type;
+use serde_json::Value;
 
 use super::reader::Sink;
 use super::record::Record;
@@ -27,9 +29,24 @@ pub(super) fn read(file: File, text_key: Option<&str>, bar: &ProgressBar, sink: 
         // The library panics on some damaged pages.
         let row = panic::catch_unwind(AssertUnwindSafe(|| rows.next()));
         let Some(row) = row.map_err(|_| Error::invalid(format_args!("row {number} is damaged")))? else { break };
-        let record = row.map_err(Error::invalid).and_then(|row| Record::from_json(row.to_json_value(), text_key));
+        let record = row.map_err(Error::invalid).and_then(|row| Record::from_json(object(&row)?, text_key));
         sink(record.map_err(|error| error.context(format_args!("row {number}")))?, number)?;
         bar.set_position(start + (size as f64 * number as f64 / about.num_rows().max(1) as f64) as u64);
     }
     Ok(())
+}
+
+/// A table gives each row the fields of all rows, so one that is null was never there.
+fn object(row: &Row) -> Result<Value> {
+    let present = row.get_column_iter().filter(|(_, field)| !matches!(field, Field::Null));
+    present.map(|(name, field)| Ok((name.clone(), value(field).map_err(|error| error.context(name))?))).collect()
+}
+
+fn value(field: &Field) -> Result<Value> {
+    match field {
+        Field::Group(row) => object(row),
+        Field::ListInternal(list) => list.elements().iter().map(value).collect(),
+        Field::Bytes(bytes) => bytes.as_utf8().map(Value::from).map_err(|_| Error::invalid("its bytes are not UTF-8")),
+        plain => Ok(plain.to_json_value()),
+    }
 }

@@ -4,7 +4,9 @@ use flatshard_kernels::{Error, Result, ensure};
 use serde_json::{Value, json};
 use xxhash_rust::xxh3::Xxh3;
 
-use crate::chat::Chat;
+use crate::chat::{Chat, Message, parsed};
+
+type Fields = serde_json::Map<String, Value>;
 
 #[derive(Clone, Debug, PartialEq)]
 pub(super) enum Record {
@@ -17,59 +19,75 @@ pub(super) enum Record {
     Completion {
         prompt: String,
         completion: String,
+        counts: bool,
     },
     Chat(Chat),
 }
 
 impl Record {
     /// The fields that can hold a record's data, beside the text field.
-    pub const FIELDS: [&str; 5] = ["messages", "conversations", "tools", "prompt", "completion"];
+    pub const FIELDS: [&str; 15] = [
+        "messages",
+        "conversations",
+        "prompt",
+        "completion",
+        "instruction",
+        "input",
+        "output",
+        "history",
+        "system",
+        "tools",
+        "functions",
+        "documents",
+        "chat_template_kwargs",
+        "label",
+        "kto_tag",
+    ];
 
-    /// Reads a JSON object. A `text_key` is the only field looked at; without one, the object's fields decide.
-    pub fn from_json(mut object: Value, text_key: Option<&str>) -> Result<Self> {
-        let Some(fields) = object.as_object_mut() else { return Err(Error::invalid("a record must be a JSON object")) };
+    /// Reads a JSON object. A `text_key` names the field with the text or the messages; without one, the fields decide.
+    pub fn from_json(object: Value, text_key: Option<&str>) -> Result<Self> {
+        let Value::Object(mut fields) = object else { return Err(Error::invalid("a record must be a JSON object")) };
         let names: Vec<String> = fields.keys().take(12).cloned().collect();
-        let mut take = |key: &str| fields.get_mut(key).map_or(Value::Null, Value::take);
-        // Tables store a list of tools, whose shapes differ, as JSON in a string.
-        let tools = match take("tools") {
-            Value::String(text) => serde_json::from_str(&text).unwrap_or(Value::String(text)),
-            tools => tools,
-        };
-        let chat = |messages: Vec<Value>, prompt_messages| {
-            let messages = messages.into_iter().enumerate().map(message).collect::<Result<_>>()?;
-            Ok(Self::Chat(Chat { messages, tools, prompt_messages }))
-        };
-        let key = text_key.or_else(|| ["messages", "conversations"].into_iter().find(|key| !object[key].is_null()));
-        let mut take = |key: &str| object.get_mut(key).map_or(Value::Null, Value::take);
-        if key.is_none() {
-            match (take("prompt"), take("completion")) {
-                (Value::String(prompt), Value::String(completion)) => {
-                    return Ok(Self::Completion { prompt, completion });
-                }
-                (Value::Array(prompt), Value::Array(completion)) => {
-                    let count = prompt.len();
-                    return chat([prompt, completion].concat(), count);
-                }
-                (_, Value::Null) => {}
-                _ => {
-                    return Err(Error::invalid(
-                        "prompt and completion must both be strings, or both lists of messages",
-                    ));
-                }
-            }
+        fields.retain(|_, value| !value.is_null());
+        let key = text_key.or_else(|| ["messages", "conversations"].into_iter().find(|&key| fields.contains_key(key)));
+        if key.is_none() && fields.contains_key("completion") {
+            return Self::from_pair(fields);
+        }
+        // Alpaca's own files also have a text, which is the other fields in one template.
+        if key.is_none() && fields.contains_key("instruction") && fields.contains_key("output") {
+            return chat(alpaca_messages(&fields)?, 0, fields);
         }
         let key = key.unwrap_or("text");
-        match take(key) {
-            Value::String(text) if !Self::FIELDS[..2].contains(&key) => {
+        match fields.shift_remove(key) {
+            Some(Value::String(text)) if !Self::FIELDS[..2].contains(&key) => {
                 Ok(Self::Text { text, first: true, last: true })
             }
-            Value::Array(messages) => chat(messages, 0),
-            Value::Null => Err(Error::invalid(format_args!(
+            None => Err(Error::invalid(format_args!(
                 "the record has no value for {}; its fields are {names:?}, and --json-key names the one to train on",
-                if text_key.is_some() { key } else { "text, messages, or prompt and completion" }
+                if text_key.is_some() {
+                    key
+                } else {
+                    "text, messages, prompt and completion, or instruction and output"
+                }
             ))),
-            _ if key == "text" => Err(Error::invalid("text must be a string")),
-            _ => Err(Error::invalid(format_args!("{key} must be a list of messages, or a text field a string"))),
+            Some(_) if key == "text" => Err(Error::invalid("text must be a string")),
+            Some(messages) => match parsed(messages, key)? {
+                Value::Array(messages) => chat(messages, 0, fields),
+                _ => Err(Error::invalid(format_args!("{key} must be a list of messages, or a text field a string"))),
+            },
+        }
+    }
+
+    fn from_pair(mut fields: Fields) -> Result<Self> {
+        match ["prompt", "completion"].map(|key| fields.shift_remove(key)) {
+            [Some(Value::String(prompt)), Some(Value::String(completion))] => {
+                Ok(Self::Completion { prompt, completion, counts: is_wanted(&fields) })
+            }
+            [Some(Value::Array(prompt)), Some(Value::Array(completion))] => {
+                let prompt_messages = prompt.len();
+                chat([prompt, completion].concat(), prompt_messages, fields)
+            }
+            _ => Err(Error::invalid("prompt and completion must both be strings, or both lists of messages")),
         }
     }
 
@@ -78,12 +96,12 @@ impl Record {
     pub fn hash(&self, hash: &mut Xxh3) {
         match self {
             Self::Text { text, .. } => hash.update(text.as_bytes()),
-            Self::Completion { prompt, completion } => {
+            Self::Completion { prompt, completion, .. } => {
                 hash.update(prompt.as_bytes());
                 hash.update(completion.as_bytes());
             }
             Self::Chat(chat) => {
-                for text in chat.messages.iter().filter_map(|message| message["content"].as_str()) {
+                for text in chat.messages.iter().map(Message::content) {
                     hash.update(text.as_bytes());
                 }
             }
@@ -94,31 +112,70 @@ impl Record {
     pub fn size(&self) -> usize {
         match self {
             Self::Text { text, .. } => text.len(),
-            Self::Completion { prompt, completion } => prompt.len() + completion.len(),
-            Self::Chat(chat) => {
-                chat.messages.iter().map(|message| message["content"].as_str().map_or(256, str::len)).sum()
-            }
+            Self::Completion { prompt, completion, .. } => prompt.len() + completion.len(),
+            Self::Chat(chat) => chat.messages.iter().map(|message| 256 + message.content().len()).sum(),
         }
     }
 }
 
-/// A message with a role and a content, which ShareGPT's files call `from` and `value`.
-fn message((index, mut message): (usize, Value)) -> Result<Value> {
-    if let (Some(from), Value::Null) = (message["from"].as_str(), &message["role"]) {
-        let from = from.trim().to_lowercase();
-        let role = match from.as_str() {
-            "human" => "user",
-            "gpt" => "assistant",
-            other => other,
-        };
-        return self::message((index, json!({ "role": role, "content": message["value"] })));
+/// KTO's data marks an answer that the model should not give with `label: false`.
+fn is_wanted(fields: &Fields) -> bool {
+    ["label", "kto_tag"].iter().all(|&key| fields.get(key) != Some(&Value::Bool(false)))
+}
+
+/// Replies among the first `prompt_messages` do not count. `fields` are the rest of the record.
+fn chat(messages: Vec<Value>, prompt_messages: usize, mut fields: Fields) -> Result<Record> {
+    let is_wanted = is_wanted(&fields);
+    let read = |(index, message): (usize, Value)| {
+        let mut message =
+            Message::from_json(message).map_err(|error| error.context(format_args!("message {}", index + 1)))?;
+        message.counts &= is_wanted && index >= prompt_messages;
+        Ok(message)
+    };
+    let mut messages: Vec<Message> = messages.into_iter().enumerate().map(read).collect::<Result<_>>()?;
+    ensure!(!messages.is_empty(), "the chat has no message");
+    if let Some(system) = fields.get("system").and_then(Value::as_str).filter(|text| !text.trim().is_empty()) {
+        match messages[0].role() {
+            "system" => {
+                ensure!(messages[0].content() == system, "system and the first message differ; keep one of them")
+            }
+            _ => messages.insert(0, Message::new("system", system)),
+        }
     }
-    let complete = message["role"].is_string() && (message["content"].is_string() || message["tool_calls"].is_array());
-    ensure!(complete, "message {} needs a role and a content, both strings", index + 1);
-    // A template would copy "Assistant" into the text, and the reply would not count.
-    let spelled = message["role"].as_str().unwrap_or_default().trim();
-    if let Some(role) = ["system", "user", "assistant", "tool"].iter().find(|role| role.eq_ignore_ascii_case(spelled)) {
-        message["role"] = json!(role);
-    }
-    Ok(message)
+
+    let mut arguments = match take_json(&mut fields, "chat_template_kwargs")? {
+        Some(Value::Object(arguments)) => arguments,
+        Some(_) => return Err(Error::invalid("chat_template_kwargs must be a JSON object")),
+        None => Fields::new(),
+    };
+    arguments.extend(fields.shift_remove("documents").map(|documents| ("documents".to_owned(), documents)));
+    let tools = take_json(&mut fields, "tools")?.or(take_json(&mut fields, "functions")?);
+    let tools = match tools {
+        Some(Value::Array(tools)) if tools.is_empty() => None,
+        Some(Value::Array(tools)) => Some(tools.into_iter().map(|tool| parsed(tool, "a tool")).collect::<Result<_>>()?),
+        Some(_) => return Err(Error::invalid("tools must be a list")),
+        None => None,
+    };
+    Ok(Record::Chat(Chat { messages, tools, arguments }))
+}
+
+/// Tables store values whose shapes differ as JSON in a string, which is empty where there is none.
+fn take_json(fields: &mut Fields, key: &str) -> Result<Option<Value>> {
+    let value = fields.shift_remove(key).filter(|value| value.as_str().is_none_or(|text| !text.trim().is_empty()));
+    Ok(value.map(|value| parsed(value, key)).transpose()?.filter(|value| !value.is_null()))
+}
+
+/// As LLaMA-Factory reads them: pairs of `history`, and then the instruction with its input on the next line.
+fn alpaca_messages(fields: &Fields) -> Result<Vec<Value>> {
+    let text = |key: &str| match fields.get(key) {
+        None => Ok(""),
+        Some(value) => value.as_str().ok_or_else(|| Error::invalid(format_args!("{key} must be a string"))),
+    };
+    let history = fields.get("history").cloned().map_or(Ok(Vec::new()), serde_json::from_value::<Vec<[String; 2]>>);
+    let mut pairs = history.map_err(|_| Error::invalid("history must be a list of pairs of strings"))?;
+    let request: Vec<&str> =
+        [text("instruction")?, text("input")?].into_iter().filter(|part| !part.is_empty()).collect();
+    pairs.push([request.join("\n"), text("output")?.to_owned()]);
+    let turns = ["user", "assistant"].iter().cycle().zip(pairs.into_iter().flatten());
+    Ok(turns.map(|(role, content)| json!({ "role": role, "content": content })).collect())
 }

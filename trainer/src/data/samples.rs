@@ -34,7 +34,7 @@ impl Samples {
         let remedy = format!("raise --seq-length above {seq_length}");
         ensure!(
             uncounted < total,
-            "{name}: no token counts in the loss, as no chat has a message with the role \"assistant\""
+            "{name}: no token counts in the loss, as no chat has a message of the role \"assistant\" that is to be trained on"
         );
         ensure!(
             uncounted + cut_off < total,
@@ -47,7 +47,7 @@ impl Samples {
             );
         }
         if uncounted > 0 {
-            tracing::info!("{name}: {uncounted} of {total} samples have no assistant turn and are left out");
+            tracing::info!("{name}: {uncounted} of {total} samples have no reply to train on and are left out");
         }
         Ok(())
     }

@@ -26,6 +26,7 @@ pub(super) struct Source {
     pub parts: Vec<Part>,
     /// Changes with the tokens that its text gets.
     pub encoding: String,
+    pub has_chats: bool,
 }
 
 impl Source {
@@ -38,6 +39,7 @@ impl Source {
             contents: vec![name.into()],
             parts: vec![Part::new(Content::Mock(seed), [(0, MOCK_SAMPLES)])],
             encoding: String::new(),
+            has_chats: false,
         }
     }
 
@@ -65,6 +67,7 @@ impl Source {
         }
 
         let mut encoding = String::new();
+        let mut has_chats = false;
         if !plain.is_empty() {
             let inputs: Vec<_> = plain.iter().map(|&number| (&listing.files[number], &hashes[number])).collect();
             let cached = cache.open(&listing.name, &inputs)?;
@@ -75,11 +78,12 @@ impl Source {
                 Content::Samples(cached.samples),
                 sizes().map(|(number, size)| (number, size.samples)),
             ));
+            has_chats = cached.sizes.iter().any(|size| size.chats > 0);
             encoding = cached.id;
         }
         parts.retain(|part| !part.extents.is_empty());
         let paths = listing.files.iter().map(|file| file.content_path()).collect();
-        Ok(Self { name: listing.name.clone(), weight: listing.weight, paths, contents, parts, encoding })
+        Ok(Self { name: listing.name.clone(), weight: listing.weight, paths, contents, parts, encoding, has_chats })
     }
 
     /// Finds now most of what would fail or be lost later.

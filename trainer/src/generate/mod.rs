@@ -10,12 +10,11 @@ use flatshard_collectives::World;
 use flatshard_fsdp::{Checkpoint, Fsdp, ModelSpec, Options, Precision};
 use flatshard_kernels::{Device, Result, ensure};
 use flatshard_models::{Blueprint, LanguageModel, ModelOptions};
-use serde_json::{Value, json};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use self::sampler::Sampler;
 use crate::Tokenizer;
-use crate::chat::ChatTemplate;
+use crate::chat::{Chat, ChatOptions, ChatTemplate, Message};
 use crate::run::Stored;
 use crate::settings::values::{count, not_negative, one_of, positive};
 use crate::settings::{DeviceChoice, TokenizerSettings};
@@ -144,16 +143,13 @@ impl Generation {
     }
 
     fn encode(&self, prompt: &str, files: &ModelFiles, tokenizer: &Tokenizer) -> Result<Vec<u32>> {
-        let tokens = if !self.raw && (self.system.is_some() || files.chat_template()?.is_some()) {
+        let tokens = if !self.raw && (self.system.is_some() || files.chat_templates()?.is_some()) {
             let turns = [("system", self.system.as_deref()), ("user", Some(prompt))];
-            let messages = turns.into_iter().filter_map(|(role, text)| Some(json!({ "role": role, "content": text? })));
-            tokenizer.encode(&ChatTemplate::new(files, tokenizer)?.render(
-                &Vec::from_iter(messages),
-                &Value::Null,
-                true,
-            )?)?
+            let messages = turns.into_iter().filter_map(|(role, text)| Some(Message::new(role, text?))).collect();
+            let template = ChatTemplate::new(files, tokenizer, ChatOptions::default())?;
+            tokenizer.encode(&template.prompt(&Chat { messages, ..Chat::default() })?)?
         } else {
-            [tokenizer.start_tokens(), &tokenizer.encode(prompt)?].concat()
+            tokenizer.encode_with_start(prompt)?
         };
         // In training, a document follows the end of the one before.
         if tokens.is_empty() { Ok(vec![tokenizer.end_token()?]) } else { Ok(tokens) }

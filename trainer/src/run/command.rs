@@ -183,7 +183,7 @@ impl<'a> Command<'a> {
         if differences.is_empty() {
             let files = self.model_files(stored)?;
             differences.extend(self.other_model(stored, &files)?);
-            if files.chat_template()? != saved.chat_template()? {
+            if files.chat_templates()? != saved.chat_templates()? {
                 differences.push("the chat template differs".to_owned());
             }
         }

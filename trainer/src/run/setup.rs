@@ -205,7 +205,7 @@ impl<'a> Draft<'a> {
             if !data.changes.is_empty() && matches!(job.length(), Length::Epochs(_)) {
                 changes.push(format!("its epochs now end with step {}", course.train_iters));
             }
-            if self.files.chat_template()? != stored.model_files()?.chat_template()? {
+            if self.files.chat_templates()? != stored.model_files()?.chat_templates()? {
                 changes.push("the chat template is another".to_owned());
             }
         }
@@ -305,7 +305,7 @@ impl Setup {
         let contents = [
             ("the config of --model", digest(&self.files.json("config.json").ok())),
             ("the weights of --model", record.model.weights.clone().unwrap_or_default()),
-            ("the tokenizer", digest(&(self.files.text("tokenizer.json"), self.files.chat_template().ok()))),
+            ("the tokenizer", digest(&(self.files.text("tokenizer.json"), self.files.chat_templates().ok()))),
             ("the data of --data-path", record.data.clone()),
             ("the validation data", self.data.validation_id.clone()),
             ("--micro-batch-size", self.job.micro_batch_size().to_string()),

@@ -3,8 +3,10 @@
 use std::path::PathBuf;
 
 use flatshard_models::Config;
+use serde_json::{Map, Value};
 
 use super::values::{count, split, switch};
+use crate::chat::ChatOptions;
 use crate::files;
 
 /// What to train on.
@@ -26,6 +28,18 @@ pub struct DataSettings {
     /// The field of JSON or Parquet records that holds the text or the messages [default: found by its name]
     #[arg(long, alias = "json-keys", value_name = "FIELD")]
     pub json_key: Option<String>,
+
+    /// Variables of the chat template, as a JSON object such as '{"enable_thinking": false}'; a record's own replace them
+    #[arg(long, value_name = "JSON", value_parser = json_object)]
+    pub chat_template_kwargs: Option<Map<String, Value>>,
+
+    /// Train only on the replies after a chat's last message from the user
+    #[arg(long)]
+    pub last_turn_only: bool,
+
+    /// Accept a chat template that leaves out some of a reply's text, tool calls or reasoning
+    #[arg(long)]
+    pub allow_dropped_text: bool,
 
     /// Put several chats in a row, without attention between them, instead of padding each
     #[arg(long)]
@@ -64,6 +78,15 @@ impl DataSettings {
             .map(|[train, validation, unused]| [train, validation].map(|part| part / (train + validation + unused)))
     }
 
+    /// What these flags say of chats.
+    pub fn chat_options(&self) -> ChatOptions {
+        ChatOptions {
+            arguments: self.chat_template_kwargs.clone().unwrap_or_default(),
+            last_turn_only: self.last_turn_only,
+            allow_dropped_text: self.allow_dropped_text,
+        }
+    }
+
     pub(crate) fn cache_folder(&self) -> PathBuf {
         self.data_cache_path.clone().unwrap_or_else(|| files::user_cache().join("flatshard/data"))
     }
@@ -75,5 +98,13 @@ impl DataSettings {
 }
 
 fn with_switches(arg: clap::Arg) -> clap::Arg {
-    if ["pack", "no_shuffle"].contains(&arg.get_id().as_str()) { switch(arg) } else { arg }
+    if ["pack", "no_shuffle", "last_turn_only", "allow_dropped_text"].contains(&arg.get_id().as_str()) {
+        switch(arg)
+    } else {
+        arg
+    }
+}
+
+fn json_object(text: &str) -> Result<Map<String, Value>, String> {
+    serde_json::from_str(text).map_err(|cause| format!("it must be a JSON object: {cause}"))
 }

@@ -10,7 +10,8 @@ use std::path::{Path, PathBuf};
 
 use flatshard_kernels::{Error, Result, ensure};
 use flatshard_models::Config;
-use serde_json::Value;
+use serde::Serialize;
+use serde_json::{Value, json};
 
 pub(crate) use self::builtin::TEXT as BUILTIN_TEXT;
 use self::hub::Repository;
@@ -89,29 +90,49 @@ impl ModelFiles {
 
     /// Replaces the chat template by a Jinja file, or by that of another model's folder or hub name.
     pub fn replace_chat_template(&mut self, name: &str) -> Result<()> {
-        let template = if Path::new(name).is_file() {
-            text::read_text(Path::new(name))?
+        let templates = if Path::new(name).is_file() {
+            ChatTemplates { default: text::read_text(Path::new(name))?, tool_use: None }
         } else {
             ensure!(!name.ends_with(".jinja"), "the chat template {name} does not exist");
             let mut other = Self { origin: name.to_owned(), ..Self::default() };
             other.add(&Place::find(name, "main", TOKENIZER_CONFIG)?, &[TOKENIZER_CONFIG, CHAT_TEMPLATE])?;
-            other.chat_template()?.ok_or_else(|| Error::invalid(format_args!("{name} has no chat template")))?
+            other.chat_templates()?.ok_or_else(|| Error::invalid(format_args!("{name} has no chat template")))?
         };
-        self.texts.insert(CHAT_TEMPLATE.to_owned(), template);
+        let Some(tool_use) = templates.tool_use else {
+            self.texts.insert(CHAT_TEMPLATE.to_owned(), templates.default);
+            return Ok(());
+        };
+        // Only the tokenizer's config can hold several.
+        let mut config = self.json(TOKENIZER_CONFIG)?.as_object().cloned().unwrap_or_default();
+        let named = [("default", templates.default), ("tool_use", tool_use)];
+        let named = named.map(|(name, template)| json!({ "name": name, "template": template }));
+        config.insert("chat_template".into(), named.into_iter().collect());
+        self.texts.insert(TOKENIZER_CONFIG.to_owned(), format!("{:#}", Value::Object(config)));
+        self.texts.remove(CHAT_TEMPLATE);
         Ok(())
     }
 
-    /// The Jinja source of the chat template, if there is one.
-    pub(crate) fn chat_template(&self) -> Result<Option<String>> {
+    /// The Jinja sources of the chat templates, if there are any.
+    pub(crate) fn chat_templates(&self) -> Result<Option<ChatTemplates>> {
         let config = self.json(TOKENIZER_CONFIG)?;
-        let inside = match &config["chat_template"] {
-            Value::Array(named) => {
-                named.iter().find(|entry| entry["name"] == "default").map(|entry| &entry["template"])
-            }
-            single => Some(single),
+        let inside = &config["chat_template"];
+        let named = |name: &str| {
+            let entry = inside.as_array()?.iter().find(|entry| entry["name"] == name)?;
+            entry["template"].as_str().map(str::to_owned)
         };
-        Ok(self.text(CHAT_TEMPLATE).or(inside.and_then(Value::as_str)).map(str::to_owned))
+        Ok(match self.text(CHAT_TEMPLATE).or(inside.as_str()) {
+            Some(only) => Some(ChatTemplates { default: only.to_owned(), tool_use: None }),
+            None => named("default").map(|default| ChatTemplates { default, tool_use: named("tool_use") }),
+        })
     }
+}
+
+/// Jinja sources, under the names that Transformers chooses among.
+#[derive(Debug, PartialEq, Serialize)]
+pub(crate) struct ChatTemplates {
+    pub default: String,
+    /// For a chat with tools.
+    pub tool_use: Option<String>,
 }
 
 #[derive(Debug)]

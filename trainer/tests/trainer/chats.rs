@@ -1,7 +1,7 @@
 use std::fs;
 
 use flatshard_trainer::Tokenizer;
-use flatshard_trainer::chat::{Chat, ChatTemplate};
+use flatshard_trainer::chat::{Chat, ChatOptions, ChatTemplate, Message};
 use serde_json::{Value, json};
 
 use crate::support::{Scratch, fixture, shown};
@@ -23,20 +23,19 @@ fn text_tokens_and_masks_equal_those_of_transformers() {
         let settings = Scratch::new().settings(&format!("--model @bytelevel --chat-template @templates/{name}.jinja"));
         let files = settings.model.open().unwrap().files;
         let tokenizer = Tokenizer::new(&files).unwrap();
-        let template = ChatTemplate::new(&files, &tokenizer).unwrap();
+        // Not all of them print tool calls.
+        let options = ChatOptions { allow_dropped_text: true, ..ChatOptions::default() };
+        let template = ChatTemplate::new(&files, &tokenizer, options).unwrap();
         let (chats, wanted) = (json_lines("chats.jsonl"), json_lines(&format!("templates/{name}.jsonl")));
         assert_eq!((chats.len(), wanted.len()), (6, 6));
         for (chat, want) in chats.iter().zip(wanted) {
-            let chat = Chat {
-                messages: chat["messages"].as_array().unwrap().clone(),
-                tools: chat["tools"].clone(),
-                prompt_messages: 0,
-            };
-            let text = template.render(&chat.messages, &chat.tools, false).unwrap();
+            let messages = chat["messages"].as_array().unwrap().iter().cloned().map(Message::from_json);
+            let messages = messages.collect::<Result<_, _>>().unwrap();
+            let chat = Chat { messages, tools: chat.get("tools").cloned(), ..Chat::default() };
             let encoded = template.encode(&chat, &tokenizer).unwrap();
             let (tokens, counts): (Vec<_>, Vec<_>) =
                 encoded.into_iter().map(|(id, counts)| (id, u8::from(counts))).unzip();
-            assert_eq!(json!({ "text": text, "tokens": tokens, "counts": counts }), want, "{name}");
+            assert_eq!([&json!(tokens), &json!(counts)], [&want["tokens"], &want["counts"]], "{name}");
         }
     }
 }

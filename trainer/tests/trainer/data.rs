@@ -58,7 +58,8 @@ fn every_format_gives_the_same_documents() {
 #[test]
 fn chats_in_parquet_equal_those_in_jsonl() {
     let scratch = Scratch::new();
-    let open = |path| shown(&scratch.data(&format!("--no-shuffle --data-path {path}")).unwrap().train);
+    let open =
+        |path| shown(&scratch.data(&format!("--no-shuffle --allow-dropped-text --data-path {path}")).unwrap().train);
     assert_eq!(open("@chats.parquet"), open("@chats.jsonl")[..5]);
 }
 
@@ -146,7 +147,7 @@ fn bad_data_is_refused_with_its_file_and_line() {
         ("a.jsonl", b"{\"text\": \"a\"}\n\n{\"text\" 1}", "a.jsonl: line 3: expected `:` at column 9"),
         ("b.jsonl", b"{\"text\": \"a\"\n{\"text\": \"b\"}", "b.jsonl: line 1: the record that starts here is broken"),
         ("c.jsonl", b"{\"body\": \"a\"}", "its fields are [\"body\"], and --json-key names"),
-        ("d.jsonl", b"{\"messages\": [{\"role\": \"user\"}]}", "d.jsonl: line 1: message 1 needs a role and a content"),
+        ("d.jsonl", b"{\"messages\": [{\"role\": \"user\"}]}", "d.jsonl: line 1: message 1: it needs a content"),
         ("e.json", b"[{\"text\": \"a\"},", "e.json: the file ends before its array does"),
         ("f.jsonl", &[&b"{\"text\":"[..], &[b'['; 1000]].concat(), "f.jsonl: line 1: recursion limit exceeded"),
         ("latin.txt", b"one\ncaf\xe9 noir", "latin.txt: line 2 is not UTF-8"),

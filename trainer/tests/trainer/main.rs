@@ -2,5 +2,7 @@
 
 mod chats;
 mod data;
+mod records;
 mod support;
+mod templates;
 mod training;

@@ -66,3 +66,18 @@ pub fn shown(data: &Dataset) -> Vec<String> {
     let batch = data.read(0..data.samples()).unwrap();
     batch.samples().map(|tokens| tokens.chunk_by(|a, b| a.1 == b.1).map(run).collect()).collect()
 }
+
+/// Prints each message as `role: text$`, with its reasoning and its calls.
+pub const TEMPLATE: &str = "{% if tools %}{{ tools | tojson }} {% endif %}{% for m in messages %}{{ m.role }}: \
+    {% if m.reasoning_content %}({{ m.reasoning_content }}){% endif %}{{ m.content }}\
+    {% for call in m.tool_calls or [] %}{{ call.function | tojson }}{% endfor %}{{ eos_token }}{% endfor %}\
+    {% if add_generation_prompt %}assistant: {% endif %}";
+
+/// One record under a template, as [`shown`] gives it, or the error.
+pub fn rendered(template: &str, record: &serde_json::Value, flags: &str) -> String {
+    let scratch = Scratch::new();
+    scratch.write("template.jinja", template);
+    scratch.write("a.jsonl", record.to_string());
+    let flags = format!("--chat-template ./template.jinja --data-path ./a.jsonl --seq-length 400 {flags}");
+    scratch.data(&flags).map_or_else(|_| scratch.refusal(&flags), |data| shown(&data.train).remove(0))
+}

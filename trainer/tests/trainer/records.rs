@@ -1,0 +1,102 @@
+//! The ways in which data sets spell a chat, and the fields that change its meaning.
+
+use serde_json::{Value, json};
+
+use crate::support::{Scratch, TEMPLATE, rendered};
+
+fn read(record: Value) -> String {
+    rendered(TEMPLATE, &record, "")
+}
+
+fn reply(reply: Value) -> String {
+    read(json!({ "messages": [{ "role": "user", "content": "q" }, reply] })).replace("user: q$assistant: ", "")
+}
+
+#[test]
+fn every_spelling_of_a_call_and_its_result_gives_the_same_text() {
+    let call = json!({ "name": "tide", "arguments": { "port": "Wick" } });
+    let quoted = json!({ "name": "tide", "arguments": call["arguments"].to_string() });
+    let tools = json!([{ "name": "tide" }]);
+    let openai = |call: Value, role: &str, result: Value| {
+        let mut message = json!({ "role": "assistant", "content": null });
+        message.as_object_mut().unwrap().extend(call.as_object().unwrap().clone());
+        json!([{ "role": "user", "content": "q" }, message, { "role": role, "content": result }, { "role": "assistant", "content": "a", "tool_calls": [] }])
+    };
+    let sharegpt =
+        [("human", "q"), ("function_call", &call.to_string()), ("observation", r#"{"at": 6}"#), ("gpt", "a")];
+    let records = [
+        json!({ "tools": tools, "messages": openai(json!({ "tool_calls": [{ "function": call }] }), "tool", json!({ "at": 6 })) }),
+        json!({ "tools": tools, "messages": openai(json!({ "tool_calls": [{ "function": quoted }] }), "tool", json!(r#"{"at": 6}"#)) }),
+        json!({ "functions": tools, "messages": openai(json!({ "function_call": quoted }), "function", json!(r#"{"at": 6}"#)) }),
+        json!({ "tools": tools.to_string(), "conversations": sharegpt.map(|(from, value)| json!({ "from": from, "value": value })) }),
+    ];
+    let want = r#"[{"name": "tide"}] user: q$assistant: [{"name": "tide", "arguments": {"port": "Wick"}}$]tool: {"at": 6}$assistant: [a$]"#;
+    for record in records {
+        assert_eq!(read(record), want);
+    }
+}
+
+#[test]
+fn alpaca_has_its_system_history_and_input() {
+    let record = json!({ "instruction": "i", "input": "x", "output": "o", "system": "s", "history": [["q", "a"]], "text": "no" });
+    assert_eq!(read(record), "system: s$user: q$assistant: [a$]user: i\nx$assistant: [o$]");
+    assert_eq!(read(json!({ "instruction": "i", "input": "", "output": "o" })), "user: i$assistant: [o$]");
+}
+
+#[test]
+fn text_parts_are_joined_and_reasoning_goes_by_any_of_its_names() {
+    let parts = json!([{ "type": "text", "text": "a" }, { "type": "text", "text": "b" }]);
+    assert_eq!(reply(json!({ "role": "assistant", "content": parts })), "[ab$]");
+    for name in ["reasoning_content", "thinking", "reasoning"] {
+        assert_eq!(reply(json!({ "role": "assistant", "content": "a", name: "r" })), "[(r)a$]");
+    }
+}
+
+#[test]
+fn a_reply_that_is_marked_as_unwanted_does_not_count() {
+    let chat = |mark: &str, value: Value| {
+        let ask = json!({ "role": "user", "content": "q" });
+        json!({ "messages": [ask, { "role": "assistant", "content": "a", mark: value }, ask, { "role": "assistant", "content": "b" }] })
+    };
+    let only_last = "user: q$assistant: a$user: q$assistant: [b$]";
+    for (mark, value) in [("weight", json!(0)), ("train", json!(false)), ("loss", json!(false))] {
+        assert_eq!(read(chat(mark, value)), only_last);
+    }
+    assert_eq!(rendered(TEMPLATE, &chat("weight", json!(1.0)), "--last-turn-only"), only_last);
+
+    let mut rejected = chat("weight", json!(1));
+    rejected["label"] = json!(false);
+    for record in [rejected, json!({ "prompt": "q", "completion": "a", "label": false })] {
+        assert!(read(record).contains("no token counts"));
+    }
+    assert_eq!(read(json!({ "text": "ab", "label": false })), "a[b$]");
+}
+
+#[test]
+fn what_cannot_be_honoured_is_refused_with_its_message() {
+    for (message, cause) in [
+        (json!({ "role": "assistant", "content": "a", "weight": 0.5 }), "its weight is 0.5"),
+        (json!({ "role": "assistant", "content": [{ "type": "image" }] }), "only text can be read"),
+        (json!({ "role": "assistant", "tool_calls": [{ "name": "f", "arguments": "{" }] }), "arguments must be JSON"),
+        (json!({ "from": "function_call", "value": "f()" }), "must be JSON"),
+    ] {
+        let error = reply(message);
+        assert!(error.starts_with("a.jsonl: line 1: message 2: ") && error.contains(cause), "{error}");
+    }
+}
+
+#[test]
+fn a_text_that_has_its_begin_token_gets_no_second_and_tokens_of_the_config_are_known() {
+    let scratch = Scratch::new();
+    let model = crate::support::fixture("bytelevel");
+    for name in ["config.json", "tokenizer.json"] {
+        scratch.write(&format!("model/{name}"), std::fs::read(model.join(name)).unwrap());
+    }
+    let added = json!({ "added_tokens_decoder": { "400": { "content": "<|bell|>", "special": true } } });
+    scratch.write("model/tokenizer_config.json", added.to_string());
+    let files = scratch.settings("--model ./model/config.json").model.open().unwrap().files;
+    let tokenizer = flatshard_trainer::Tokenizer::new(&files).unwrap();
+    for text in ["<|bell|>", "<|begin|><|bell|>"] {
+        assert_eq!(tokenizer.encode_with_start(text).unwrap(), [1, 400]);
+    }
+}
