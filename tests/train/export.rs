@@ -102,3 +102,57 @@ fn a_tokenizers_files_come_out_as_they_went_in_and_inspect_lists_them() {
         [1, 8, 1]
     );
 }
+
+fn bytelevel() -> std::path::PathBuf {
+    fixture("../../../trainer/tests/fixtures/bytelevel")
+}
+
+fn exported(folder: &Folder, file: &str) -> Value {
+    fs::read_to_string(folder.path(&format!("out/{file}"))).unwrap().parse().unwrap()
+}
+
+#[test]
+fn a_base_model_stops_where_its_chats_did_and_its_resume_is_the_same_run() {
+    let folder = Folder::new();
+    folder.copy(&bytelevel(), "model");
+    let chat = |number| {
+        format!(
+            r#"{{"conversations": [{{"from": "human", "value": "{number}"}}, {{"from": "gpt", "value": "Ahoy"}}]}}"#
+        )
+    };
+    folder.write("chats.jsonl", Vec::from_iter((0..9).map(chat)).join("\n"));
+    folder.write("chatml.jinja", "{% for m in messages %}<|im_start|>{{ m.content }}<|im_end|>{% endfor %}");
+    let run = "train --model model/config.json --chat-template chatml.jinja --data-path chats.jsonl --seq-length 16 \
+               --global-batch-size 2 --train-iters 4";
+    folder.run(&format!("{run} --save unbroken"));
+    folder.run(&format!("{run} --save run --exit-interval 1"));
+    folder.run(&format!("{run} --save run --exit-interval 2"));
+    folder.run("train --load run --save run");
+    assert!(folder.tensors("run") == folder.tensors("unbroken"));
+
+    folder.run("checkpoint export run out");
+    assert_eq!(exported(&folder, "generation_config.json")["eos_token_id"], serde_json::json!([0, 3]));
+    assert_eq!(exported(&folder, "config.json")["architectures"][0], "LlamaForCausalLM");
+}
+
+#[test]
+fn another_tokenizer_brings_its_own_end_and_padding_tokens() {
+    let folder = Folder::new();
+    let mut config: Value = fs::read_to_string(bytelevel().join("config.json")).unwrap().parse().unwrap();
+    config["eos_token_id"] = 77.into();
+    config["pad_token_id"] = 78.into();
+    folder.write("model/config.json", config.to_string());
+    folder.write("model/generation_config.json", r#"{"eos_token_id": [77, 79]}"#);
+    folder.copy(&bytelevel(), "other");
+    folder.write("other/tokenizer_config.json", r#"{"eos_token": "<|im_end|>", "pad_token": "<|end|>"}"#);
+    folder.write("a.txt", "some text ".repeat(9));
+    let run =
+        "train --model model/config.json --tokenizer-model other --data-path a.txt --seq-length 8 --train-iters 2";
+    for _ in 0..2 {
+        folder.run(&format!("{run} --save run --exit-interval 1"));
+    }
+    folder.run("checkpoint export run out");
+    let config = exported(&folder, "config.json");
+    assert_eq!([&config["eos_token_id"], &config["pad_token_id"]], [3, 0]);
+    assert_eq!(exported(&folder, "generation_config.json")["eos_token_id"], 3);
+}

@@ -3,6 +3,7 @@
 use std::io::{self, BufRead, Read};
 use std::path::Path;
 
+use encoding_rs::{Decoder, DecoderResult, Encoding, UTF_8};
 use flatshard_kernels::{Error, Result};
 
 use crate::files::IoContext;
@@ -10,19 +11,13 @@ use crate::files::IoContext;
 /// How many bytes are decoded at a time.
 const BLOCK: u64 = 1 << 16;
 
-#[derive(Clone, Copy)]
-enum Encoding {
-    Utf8,
-    Utf16(fn([u8; 2]) -> u16),
-}
-
-/// Drops a byte-order mark, decodes UTF-16, and turns CRLF and CR into LF. Anything else that is not UTF-8 is an
-/// error that names the line. Each buffer that it returns holds whole characters.
+/// Decodes text, and turns CRLF and CR into LF. A byte-order mark overrules the encoding. Bytes that do not decode, or
+/// a NUL, are an error that names the line. Each buffer that it returns holds whole characters.
 pub(crate) struct TextReader<R> {
     inner: R,
-    encoding: Option<Encoding>,
-    /// Bytes that were read and not yet decoded.
-    raw: Vec<u8>,
+    /// `None` after the end.
+    decoder: Option<Decoder>,
+    remedy: &'static str,
     text: String,
     consumed: usize,
     after_carriage_return: bool,
@@ -30,9 +25,17 @@ pub(crate) struct TextReader<R> {
 }
 
 impl<R: Read> TextReader<R> {
-    pub fn new(inner: R) -> Self {
-        let (raw, text) = (Vec::new(), String::new());
-        Self { inner, encoding: None, raw, text, consumed: 0, after_carriage_return: false, line: 1 }
+    /// For a file of data.
+    pub fn new(inner: R, encoding: &'static Encoding) -> Self {
+        Self {
+            inner,
+            decoder: Some(encoding.new_decoder()),
+            remedy: "name the file's encoding with --data-encoding, such as windows-1252 or utf-16le",
+            text: String::new(),
+            consumed: 0,
+            after_carriage_return: false,
+            line: 1,
+        }
     }
 
     /// The line of the next byte, counted from 1.
@@ -48,36 +51,18 @@ impl<R: Read> TextReader<R> {
         Ok(length > 0)
     }
 
-    fn detect(&mut self) -> Encoding {
-        let (little, big) = (Encoding::Utf16(u16::from_le_bytes), Encoding::Utf16(u16::from_be_bytes));
-        let (encoding, mark) = match self.raw[..] {
-            [0xEF, 0xBB, 0xBF, ..] => (Encoding::Utf8, 3),
-            [0xFF, 0xFE, ..] => (little, 2),
-            [0xFE, 0xFF, ..] => (big, 2),
-            [1..=127, 0, 1..=127, 0, ..] => (little, 0),
-            [0, 1..=127, 0, 1..=127, ..] => (big, 0),
-            _ => (Encoding::Utf8, 0),
-        };
-        self.raw.drain(..mark);
-        *self.encoding.insert(encoding)
-    }
-
     /// Decodes the next block, and returns false at the end.
     fn refill(&mut self) -> io::Result<bool> {
-        let at_end = self.inner.by_ref().take(BLOCK).read_to_end(&mut self.raw)? == 0;
-        let (mut text, used) = match self.encoding.unwrap_or_else(|| self.detect()) {
-            Encoding::Utf8 => {
-                let valid = self.raw.utf8_chunks().next().map_or("", |chunk| chunk.valid());
-                (valid.to_owned(), valid.len())
-            }
-            Encoding::Utf16(unit) => {
-                let units = self.raw.as_chunks().0.iter().map(|&pair| unit(pair));
-                let text: String = char::decode_utf16(units).map_while(Result::ok).collect();
-                let used = 2 * text.encode_utf16().count();
-                (text, used)
-            }
-        };
-        self.raw.drain(..used);
+        let Some(decoder) = &mut self.decoder else { return Ok(false) };
+        let mut raw = Vec::new();
+        let at_end = self.inner.by_ref().take(BLOCK).read_to_end(&mut raw)? == 0;
+        let most = decoder.max_utf8_buffer_length_without_replacement(raw.len());
+        let mut text = String::with_capacity(most.unwrap_or_default());
+        let (outcome, _) = decoder.decode_to_string_without_replacement(&raw, &mut text, at_end);
+        let encoding = decoder.encoding().name();
+        if at_end {
+            self.decoder = None;
+        }
         let continues_crlf = self.after_carriage_return && text.starts_with('\n');
         self.after_carriage_return = text.ends_with('\r');
         if continues_crlf {
@@ -86,14 +71,13 @@ impl<R: Read> TextReader<R> {
         if text.contains('\r') {
             text = text.replace("\r\n", "\n").replace('\r', "\n");
         }
-        // Up to three bytes may be a character that the next block completes.
-        let undecodable = self.raw.len() > 3 || at_end && !self.raw.is_empty();
-        if let Some(bad) = text.find('\0').or(undecodable.then_some(text.len())) {
+        if let Some(bad) = text.find('\0').or((outcome != DecoderResult::InputEmpty).then_some(text.len())) {
             let line = self.line + text[..bad].matches('\n').count();
-            let message = format!("line {line} is not UTF-8 or UTF-16 text; convert the file to UTF-8");
+            let message = format!("line {line} is not {encoding} text; {}", self.remedy);
             return Err(io::Error::new(io::ErrorKind::InvalidData, message));
         }
-        (self.text, self.consumed) = (text, 0);
+        self.text = text;
+        self.consumed = 0;
         Ok(!at_end)
     }
 }
@@ -120,7 +104,8 @@ impl<R: Read> Read for TextReader<R> {
 
 /// The text in `bytes`.
 pub fn decode(bytes: &[u8]) -> Result<String> {
-    io::read_to_string(TextReader::new(bytes)).map_err(Error::invalid)
+    let reader = TextReader { remedy: "convert the file to UTF-8", ..TextReader::new(bytes, UTF_8) };
+    io::read_to_string(reader).map_err(Error::invalid)
 }
 
 /// The whole text of a small file.
@@ -157,7 +142,6 @@ mod tests {
                 clean.replace('\n', "\r").into_bytes(),
                 marked.encode_utf16().flat_map(u16::to_le_bytes).collect(),
                 marked.encode_utf16().flat_map(u16::to_be_bytes).collect(),
-                windows.encode_utf16().flat_map(u16::to_le_bytes).collect(),
             ];
             assert!(spellings.iter().all(|bytes| decode(bytes).unwrap() == clean));
         }

@@ -8,7 +8,7 @@ use serde_json::Value;
 use tokenizers::AddedToken;
 use xxhash_rust::xxh3::xxh3_128;
 
-use crate::source::{ModelFiles, TOKENIZER, TOKENIZER_CONFIG};
+use crate::source::{GENERATION_CONFIG, ModelFiles, TOKENIZER, TOKENIZER_CONFIG, ids};
 
 const ADDED_TOKENS: &str = "added_tokens_decoder";
 
@@ -49,10 +49,8 @@ impl Tokenizer {
             }
         }
         let mut stops = Vec::from_iter(named.get("eos_token").and_then(|token| inner.token_to_id(token)));
-        for file in ["config.json", "generation_config.json"] {
-            let ids = &files.json(file)?["eos_token_id"];
-            let ids = ids.as_array().map_or(std::slice::from_ref(ids), Vec::as_slice);
-            stops.extend(ids.iter().filter_map(Value::as_u64).filter_map(|id| u32::try_from(id).ok()));
+        for file in ["config.json", GENERATION_CONFIG] {
+            stops.extend(ids(files.json(file)?.get("eos_token_id")));
         }
         stops.retain(|&id| inner.id_to_token(id).is_some());
         if let Some(end) = stops.first().and_then(|&id| inner.id_to_token(id)) {
@@ -129,13 +127,22 @@ impl Tokenizer {
         Ok(encoding.get_ids().iter().zip(encoding.get_offsets()).map(|(&id, &(start, end))| (id, start..end)).collect())
     }
 
-    /// Everything that decides which tokens a text gets.
+    /// Everything that decides which tokens a document gets.
     pub(crate) fn fingerprint(&self) -> String {
-        format!("{:x} {:?} {:?}", self.hash, self.stops, self.named)
+        format!("{:x} {:?} {:?}", self.hash, self.stops.first(), self.named)
     }
 
     pub(crate) fn highest_token(&self) -> u32 {
         self.inner.get_vocab(true).into_values().max().unwrap_or(0)
+    }
+
+    pub(crate) fn token(&self, id: u32) -> Option<String> {
+        self.inner.id_to_token(id)
+    }
+
+    /// The id of the token that goes by a name such as `eos_token`.
+    pub(crate) fn named_id(&self, name: &str) -> Option<u32> {
+        self.inner.token_to_id(self.named.get(name)?)
     }
 
     pub(crate) fn is_special(&self, token: u32) -> bool {

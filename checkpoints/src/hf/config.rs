@@ -18,6 +18,21 @@ pub(super) fn set_dtype(config: &mut Config, dtype: DType) {
     }
 }
 
+/// Names the model's class, which servers and converters go by.
+pub(super) fn set_architecture(config: &mut Config) {
+    let class = match config.get("model_type").and_then(Value::as_str) {
+        Some("llama") => "LlamaForCausalLM",
+        Some("mistral") => "MistralForCausalLM",
+        Some("qwen2") => "Qwen2ForCausalLM",
+        Some("qwen3") => "Qwen3ForCausalLM",
+        Some("gpt2") => "GPT2LMHeadModel",
+        _ => return,
+    };
+    if config.get("architectures").and_then(Value::as_array).is_none_or(Vec::is_empty) {
+        config.insert("architectures".into(), [class].into());
+    }
+}
+
 /// Writes the rotary embedding both as `rope_parameters`, which Transformers 4 ignores in silence, and as
 /// `rope_theta` and `rope_scaling`. Where a config has both, they rank as they do in Transformers 5.
 pub(super) fn spell_rope_both_ways(config: &mut Config) {

@@ -99,13 +99,14 @@ impl Export {
             files.extend(checkpoint.file(name)?.map(|bytes| (name, bytes)));
         }
         if let Some(text) = files.get(CONFIG) {
-            let mut config: Config = serde_json::from_slice(&json::utf8(text))
+            let mut config: Config = serde_json::from_str(&json::text(text))
                 .map_err(|cause| Error::damaged(&checkpoint.path().join(CONFIG), cause))?;
             config::set_dtype(&mut config, self.dtype);
+            config::set_architecture(&mut config);
             config::spell_rope_both_ways(&mut config);
             files.insert(CONFIG, pretty(&config)?);
             let generation = match files.get(GENERATION_CONFIG) {
-                Some(text) => json::utf8(text).into_owned(),
+                Some(text) => json::text(text).into_owned().into_bytes(),
                 None => pretty(&config::generation_config(&config))?,
             };
             files.insert(GENERATION_CONFIG, generation);

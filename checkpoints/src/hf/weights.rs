@@ -53,13 +53,15 @@ impl Weights {
         let folder = folder.as_ref();
         let mut weights = Self { folder: folder.to_owned(), files: Vec::new(), tensors: Vec::new() };
         if folder.join(SINGLE).exists() {
-            weights.add_file(SINGLE, |_| true)?;
+            weights.add_file(SINGLE)?;
         } else if folder.join(INDEX).exists() {
             weights.add_indexed_files(&folder.join(INDEX))?;
         } else {
             return Err(no_weights(folder)?);
         }
-        weights.tensors.sort_by(|a, b| a.name.cmp(&b.name));
+        // Of two tensors with one name, Transformers keeps that of the later file.
+        weights.tensors.sort_by(|a, b| a.name.cmp(&b.name).then(b.file.cmp(&a.file)));
+        weights.tensors.dedup_by(|a, b| a.name == b.name);
         Ok(weights)
     }
 
@@ -98,11 +100,11 @@ impl Weights {
         })
     }
 
-    fn add_file(&mut self, name: &str, wanted: impl Fn(&str) -> bool) -> Result<()> {
+    fn add_file(&mut self, name: &str) -> Result<()> {
         let path = self.folder.join(name);
         let file = File::open(&path).to("open", &path)?;
         let (header, data_start) = Header::read(&file, &path)?;
-        for (name, entry) in header.entries.into_iter().filter(|(name, _)| wanted(name)) {
+        for (name, entry) in header.entries {
             let shape = entry.shape.iter().map(|&side| usize::try_from(side)).collect::<Result<_, _>>();
             let shape = shape.map_err(|_| Error::invalid(format_args!("{name} is too large for this processor")))?;
             let offset = data_start + entry.data_offsets[0];
@@ -112,6 +114,7 @@ impl Weights {
         Ok(())
     }
 
+    /// As in Transformers, the index only says which files to read.
     fn add_indexed_files(&mut self, path: &Path) -> Result<()> {
         let weight_map = read_index(path)?;
         for file in weight_map.values().collect::<BTreeSet<_>>() {
@@ -121,20 +124,16 @@ impl Weights {
             if !self.folder.join(file).is_file() {
                 return Err(Error::damaged(path, format_args!("it names {file:?}, which is missing; download it")));
             }
-            self.add_file(file, |name| weight_map.get(name) == Some(file))?;
+            self.add_file(file)?;
         }
-        let found: BTreeSet<_> = self.tensors.iter().map(|tensor| &tensor.name).collect();
-        match weight_map.iter().find(|(name, _)| !found.contains(name)) {
-            Some((name, file)) => Err(Error::damaged(path, format_args!("it puts {name} in {file}, which lacks it"))),
-            None => Ok(()),
-        }
+        Ok(())
     }
 }
 
 /// The file of each tensor.
 pub(super) fn read_index(path: &Path) -> Result<BTreeMap<String, String>> {
     let text = fs::read(path).to("read", path)?;
-    let index: Index = serde_json::from_slice(&json::utf8(&text)).map_err(|cause| Error::damaged(path, cause))?;
+    let index: Index = serde_json::from_str(&json::text(&text)).map_err(|cause| Error::damaged(path, cause))?;
     Ok(index.weight_map)
 }
 

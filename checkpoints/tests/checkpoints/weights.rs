@@ -59,7 +59,7 @@ fn any_range_of_any_float_type_reads_as_f32() {
 }
 
 #[test]
-fn split_weights_follow_their_index_however_it_is_encoded() {
+fn an_index_in_any_encoding_names_files_and_the_later_file_wins_as_in_transformers() {
     let folder = tempfile::tempdir().unwrap();
     write(&folder.path().join("1.safetensors"), &[("a", Dtype::F32, &[2])]);
     write(&folder.path().join("2.safetensors"), &[("a", Dtype::F32, &[9]), ("b", Dtype::BF16, &[3])]);
@@ -69,7 +69,7 @@ fn split_weights_follow_their_index_however_it_is_encoded() {
     for bytes in [index.as_bytes().to_vec(), marked.into_bytes(), utf16] {
         fs::write(folder.path().join("model.safetensors.index.json"), bytes).unwrap();
         let weights = Weights::open(&folder).unwrap();
-        assert_eq!(weights.tensors().iter().map(|t| t.elements()).collect::<Vec<_>>(), [2, 3]);
+        assert_eq!(weights.tensors().iter().map(|t| t.elements()).collect::<Vec<_>>(), [9, 3]);
     }
 }
 
@@ -77,7 +77,7 @@ fn split_weights_follow_their_index_however_it_is_encoded() {
 fn an_index_that_lies_is_refused() {
     let folder = tempfile::tempdir().unwrap();
     write(&folder.path().join("1.safetensors"), &[("a", Dtype::F32, &[2])]);
-    for (file, why) in [("../1", "outside"), ("/1", "outside"), ("2", "is missing"), ("1", "lacks it")] {
+    for (file, why) in [("../1", "outside"), ("/1", "outside"), ("2", "is missing")] {
         let index = format!(r#"{{"weight_map": {{"b": "{file}.safetensors"}}}}"#);
         fs::write(folder.path().join("model.safetensors.index.json"), index).unwrap();
         assert!(open_error(folder.path()).contains(why), "{file}");

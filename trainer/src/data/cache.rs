@@ -1,6 +1,7 @@
 //! Tokenised data on disk, keyed by the data's content and the tokenizer.
 
 use std::cell::OnceCell;
+use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 
@@ -12,7 +13,7 @@ use super::paths::DataFile;
 use super::reader;
 use super::samples::Samples;
 use super::tokens::{self, Integer, Tokens};
-use crate::chat::ChatOptions;
+use crate::chat::{ChatOptions, ChatTemplate};
 use crate::files::{self, IoContext};
 use crate::hashes::{Hashed, digest};
 use crate::progress;
@@ -27,6 +28,7 @@ pub(super) struct Cache<'a> {
     folder: PathBuf,
     model: &'a ModelFiles,
     pub text_key: Option<&'a str>,
+    text_encoding: &'static encoding_rs::Encoding,
     chat_options: ChatOptions,
     /// Made when the first text needs it, since token files need none.
     encoding: OnceCell<Result<Encoding>>,
@@ -34,6 +36,8 @@ pub(super) struct Cache<'a> {
 
 struct Encoding {
     tokenizer: Tokenizer,
+    /// Text needs no template, so the lack of one is an error only when a chat comes.
+    template: Result<ChatTemplate>,
     token_bytes: usize,
     /// Of all but the data that decides the tokens.
     id: String,
@@ -52,7 +56,15 @@ pub(super) struct Cached {
 impl<'a> Cache<'a> {
     pub fn new(folder: PathBuf, model: &'a ModelFiles, settings: &'a DataSettings) -> Self {
         let text_key = settings.json_key.as_deref();
-        Self { folder, model, text_key, chat_options: settings.chat_options(), encoding: OnceCell::new() }
+        let text_encoding = settings.data_encoding.unwrap_or(encoding_rs::UTF_8);
+        Self {
+            folder,
+            model,
+            text_key,
+            text_encoding,
+            chat_options: settings.chat_options(),
+            encoding: OnceCell::new(),
+        }
     }
 
     /// The documents and the samples in `inputs`, which messages call `name`. Of several processes that want them at
@@ -89,8 +101,18 @@ impl<'a> Cache<'a> {
         if cached.is_whole(inputs.len()) { Ok(cached) } else { Err(damaged(&entry)) }
     }
 
+    /// The tokens that close the chats of this cache, and that the model's files do not name.
+    pub fn own_stop_tokens(&self) -> Vec<u32> {
+        let template = self.encoding.get().and_then(|encoding| encoding.as_ref().ok()?.template.as_ref().ok());
+        template.map_or(Vec::new(), |template| template.own_stop_tokens().to_vec())
+    }
+
     fn new_encoding(&self) -> Result<Encoding> {
         let tokenizer = Tokenizer::new(self.model)?;
+        let template = ChatTemplate::new(self.model, &tokenizer, self.chat_options.clone());
+        // A checkpoint lists the template's own stop tokens among the model's, and must get the same id.
+        let own_stops = template.as_ref().map_or(&[][..], ChatTemplate::own_stop_tokens);
+        let stops: BTreeSet<&u32> = tokenizer.stop_tokens().iter().chain(own_stops).collect();
         Ok(Encoding {
             token_bytes: if tokenizer.highest_token() <= u16::MAX.into() { 2 } else { 4 },
             id: digest(&(
@@ -98,19 +120,23 @@ impl<'a> Cache<'a> {
                 self.text_key,
                 &self.chat_options,
                 tokenizer.fingerprint(),
+                &stops,
+                self.text_encoding.name(),
                 self.model.chat_templates()?,
             )),
             tokenizer,
+            template,
         })
     }
 
     fn tokenise(&self, inputs: &[(&DataFile, &Hashed)], encoding: &Encoding, folder: &Path) -> Result<()> {
         let files: Vec<&DataFile> = inputs.iter().map(|&(file, _)| file).collect();
-        let mut encoder =
-            Encoder::new(self.model, &self.chat_options, &encoding.tokenizer, &files, folder, encoding.token_bytes)?;
+        let mut encoder = Encoder::new(&encoding.tokenizer, &encoding.template, &files, folder, encoding.token_bytes)?;
         let bar = progress::bytes("tokenising", inputs.iter().map(|(_, hashed)| hashed.stamp.bytes).sum());
         for (number, (file, hashed)) in inputs.iter().enumerate() {
-            reader::read(file, self.text_key, &bar, &mut |record, line| encoder.add(record, number, line))?;
+            reader::read(file, self.text_key, self.text_encoding, &bar, &mut |record, line| {
+                encoder.add(record, number, line)
+            })?;
             // Other content would be kept under this one's key.
             hashed.stamp.check(&file.path, &fs::metadata(&file.path).to("read", &file.path)?)?;
         }

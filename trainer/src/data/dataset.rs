@@ -7,7 +7,7 @@ use flatshard_kernels::{Result, ensure};
 
 use super::batch::MicroBatch;
 use super::epoch::Epoch;
-use super::order::{Shuffle, blend, mix, supplied};
+use super::order::{Blend, Shuffle, mix};
 use super::part::{Origin, Part};
 use super::position::{DataPosition, Track};
 use super::ranges::Ranges;
@@ -36,7 +36,7 @@ pub struct Dataset {
     sources: Arc<[Source]>,
     epochs: Arc<[Epochs]>,
     start: Arc<DataPosition>,
-    weights: Vec<u64>,
+    blend: Blend,
     vocab_size: usize,
 }
 
@@ -86,7 +86,9 @@ impl Dataset {
             weights.push(if whole.samples() > 0 { start.sources[number].weight } else { 0 });
             epochs.push(Epochs { first, whole });
         }
-        Self { sources, epochs: epochs.into(), start: Arc::new(start), weights, vocab_size }
+        let is_of_first_release = start.blend_start == 0 && start.sources.iter().all(|source| source.uniform);
+        let blend = if is_of_first_release { Blend::in_listed_order(weights) } else { Blend::new(weights) };
+        Self { sources, epochs: epochs.into(), start: Arc::new(start), blend, vocab_size }
     }
 
     /// The samples in one epoch.
@@ -155,12 +157,12 @@ impl Dataset {
 
     /// How many samples each source has given since it last changed.
     fn taken(&self, position: u64) -> impl Iterator<Item = u64> {
-        let in_blend = supplied(position - self.start.blend_start, &self.weights);
+        let in_blend = self.blend.supplied(position - self.start.blend_start).into_iter();
         in_blend.zip(&self.start.sources).map(|(samples, source)| source.taken_at_blend_start + samples)
     }
 
     fn sample(&self, position: u64) -> (&Source, &Part, impl Iterator<Item = Range<u64>>) {
-        let (source, before) = blend(position - self.start.blend_start, &self.weights);
+        let (source, before) = self.blend.source_of(position - self.start.blend_start);
         let place = self.place(source, self.start.sources[source].taken_at_blend_start + before);
         let (part, ranges) = place.epoch.sample(place.shuffle.sample(place.index));
         (&self.sources[source], &self.sources[source].parts[part], ranges)

@@ -13,10 +13,9 @@ use super::index::{Document, Entry, FileSize, RecordId};
 use super::paths::{DataFile, Format};
 use super::record::Record;
 use super::samples::COUNTS;
-use crate::chat::{ChatOptions, ChatTemplate};
+use crate::chat::ChatTemplate;
 use crate::files::{self, IoContext};
 use crate::signals;
-use crate::source::ModelFiles;
 use crate::tokenizer::Tokenizer;
 
 /// Documents, one after the other, each with its end token.
@@ -49,8 +48,7 @@ enum Encoded {
 
 pub(super) struct Encoder<'a> {
     tokenizer: &'a Tokenizer,
-    /// Text needs no template, so the lack of one is an error only when a chat comes.
-    template: Result<ChatTemplate>,
+    template: &'a Result<ChatTemplate>,
     inputs: &'a [&'a DataFile],
     pending: Vec<Pending>,
     pending_bytes: usize,
@@ -73,16 +71,15 @@ pub(super) struct Encoder<'a> {
 impl<'a> Encoder<'a> {
     /// Writes into `folder`, with `token_bytes` bytes for each token of a document.
     pub fn new(
-        model: &ModelFiles,
-        options: &ChatOptions,
         tokenizer: &'a Tokenizer,
+        template: &'a Result<ChatTemplate>,
         inputs: &'a [&'a DataFile],
         folder: &'a Path,
         token_bytes: usize,
     ) -> Result<Self> {
         let create = |name| files::create(&folder.join(name)).map(BufWriter::new);
         Ok(Self {
-            template: ChatTemplate::new(model, tokenizer, options.clone()),
+            template,
             tokenizer,
             inputs,
             pending: Vec::new(),

@@ -73,6 +73,8 @@ pub struct Data {
     pub(crate) changes: Vec<String>,
     /// Whether any is read from its start again, because it was edited.
     pub(crate) has_edits: bool,
+    /// The tokens that end its replies, and at which the model would not stop yet.
+    pub(crate) new_stop_tokens: Vec<u32>,
 }
 
 /// Where a run is in its data.
@@ -141,7 +143,9 @@ impl Data {
             let position = DataPosition::empty(sampling, None).resumed(&request, &mut Vec::new())?;
             Some(Dataset::training(validation_sources.clone(), position, vocab_size)?)
         };
-        Ok(Self { train, validation, validation_id, changes, has_edits })
+        let has_chats = sources.iter().any(|source| source.has_chats);
+        let new_stop_tokens = if has_chats { cache.own_stop_tokens() } else { Vec::new() };
+        Ok(Self { train, validation, validation_id, changes, has_edits, new_stop_tokens })
     }
 }
 

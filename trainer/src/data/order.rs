@@ -1,5 +1,7 @@
 //! The order of samples, as pure functions of a position: a resumed run, on any number of ranks, needs only a count.
 
+use std::cmp::Reverse;
+
 use super::ranges::Ranges;
 
 /// SplitMix64's output function.
@@ -110,25 +112,47 @@ impl Shuffle {
     }
 }
 
-/// Which source supplies sample `position` of a blend, and how many samples that source supplied before.
+/// Which source supplies which sample.
 ///
-/// The first source takes evenly spaced positions, and the others share the rest in the same way. So each source is
-/// always within a few samples of its share.
-pub(super) fn blend(position: u64, weights: &[u64]) -> (usize, u64) {
-    let counts = supplied(position, weights).zip(supplied(position + 1, weights));
-    let found = counts.enumerate().find(|(_, (before, after))| after > before);
-    found.map_or((0, 0), |(source, (before, _))| (source, before))
+/// One source takes evenly spaced positions, and the others share the rest in the same way. Each passes its rounding on
+/// to those after it, in proportion to their weights. With the heaviest first, n sources are always within
+/// (1 + ln n) / 2 samples of their shares.
+#[derive(Clone, Debug)]
+pub(super) struct Blend {
+    /// Each source with its weight, in the order in which they choose.
+    turns: Vec<(usize, u64)>,
 }
 
-/// How many of a blend's first `samples` each source supplies.
-pub(super) fn supplied(mut samples: u64, weights: &[u64]) -> impl Iterator<Item = u64> {
-    let mut rest: u128 = weights.iter().map(|&weight| u128::from(weight)).sum();
-    weights.iter().map(move |&weight| {
-        let taken = ((u128::from(samples) * u128::from(weight) + rest / 2) / rest.max(1)) as u64;
-        samples -= taken;
-        rest -= u128::from(weight);
-        taken
-    })
+impl Blend {
+    pub fn new(weights: Vec<u64>) -> Self {
+        let mut blend = Self::in_listed_order(weights);
+        blend.turns.sort_by_key(|&(_, weight)| Reverse(weight));
+        blend
+    }
+
+    /// The blend of a run that version 0.1.0 began.
+    pub fn in_listed_order(weights: Vec<u64>) -> Self {
+        Self { turns: weights.into_iter().enumerate().collect() }
+    }
+
+    /// The source of sample `position`, and how many samples that source supplied before.
+    pub fn source_of(&self, position: u64) -> (usize, u64) {
+        let counts = self.supplied(position).into_iter().zip(self.supplied(position + 1));
+        let found = counts.enumerate().find(|(_, (before, after))| after > before);
+        found.map_or((0, 0), |(source, (before, _))| (source, before))
+    }
+
+    /// How many of the first `samples` each source supplies.
+    pub fn supplied(&self, mut samples: u64) -> Vec<u64> {
+        let mut counts = vec![0; self.turns.len()];
+        let mut rest: u128 = self.turns.iter().map(|&(_, weight)| u128::from(weight)).sum();
+        for &(source, weight) in &self.turns {
+            counts[source] = ((u128::from(samples) * u128::from(weight) + rest / 2) / rest.max(1)) as u64;
+            samples -= counts[source];
+            rest -= u128::from(weight);
+        }
+        counts
+    }
 }
 
 #[cfg(test)]
@@ -178,14 +202,20 @@ mod tests {
 
     #[test]
     fn a_blend_keeps_its_shares_at_every_point_and_skips_no_sample() {
-        let (weights, mut counts) = ([50, 1, 30, 19], [0; 4]);
-        for position in 0..5000 {
-            let (source, before) = blend(position, &weights);
-            assert_eq!(before, counts[source]);
-            counts[source] += 1;
-            assert!(
-                counts.iter().zip(weights).all(|(count, weight)| (100 * count).abs_diff((position + 1) * weight) < 200)
-            );
+        let heavy_last = [vec![1; 100], vec![900]].concat();
+        for weights in [vec![50, 1, 30, 19], heavy_last, vec![7; 100]] {
+            let blend = Blend::new(weights.clone());
+            let total = weights.iter().sum::<u64>() as f64;
+            let bound = (1.0 + (weights.len() as f64).ln()) / 2.0;
+            let mut counts = vec![0; weights.len()];
+            for position in 0..3000 {
+                let (source, before) = blend.source_of(position);
+                assert_eq!(before, counts[source]);
+                counts[source] += 1;
+                for (&count, &weight) in counts.iter().zip(&weights) {
+                    assert!((count as f64 - (position + 1) as f64 * weight as f64 / total).abs() <= bound);
+                }
+            }
         }
     }
 }

@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read};
 
+use encoding_rs::Encoding;
 use flatshard_kernels::{Error, Result, ensure};
 use indicatif::ProgressBar;
 use serde::Deserialize;
@@ -26,7 +27,13 @@ const MAX_RECORD: u64 = 256 << 20;
 pub(super) type Sink<'a> = &'a mut dyn FnMut(Record, usize) -> Result<()>;
 
 /// Gives each record of `file` to `sink`, and advances `bar` by the file's size.
-pub(super) fn read(file: &DataFile, text_key: Option<&str>, bar: &ProgressBar, sink: Sink) -> Result<()> {
+pub(super) fn read(
+    file: &DataFile,
+    text_key: Option<&str>,
+    encoding: &'static Encoding,
+    bar: &ProgressBar,
+    sink: Sink,
+) -> Result<()> {
     let path = &file.path;
     let opened = File::open(path).to("open", path)?;
     // The sink's errors name their own place, which can be in an earlier file.
@@ -44,7 +51,7 @@ pub(super) fn read(file: &DataFile, text_key: Option<&str>, bar: &ProgressBar, s
     let result = if file.format == Format::Parquet {
         parquet::read(opened, text_key, bar, &mut sink)
     } else {
-        let mut text = TextReader::new(decompressed(bar.wrap_read(opened)).to("read", path)?);
+        let mut text = TextReader::new(decompressed(bar.wrap_read(opened)).to("read", path)?, encoding);
         match file.format {
             Format::Json => read_json(&mut text, text_key, &mut sink),
             _ => cut_document(|out| text.read_block(out).map_err(Error::invalid), &mut sink),
@@ -135,7 +142,7 @@ mod tests {
 
     fn records(bytes: &[u8]) -> Result<Vec<Record>> {
         let mut found = Vec::new();
-        read_json(&mut TextReader::new(bytes), None, &mut |record, _| {
+        read_json(&mut TextReader::new(bytes, encoding_rs::UTF_8), None, &mut |record, _| {
             found.push(record);
             Ok(())
         })?;

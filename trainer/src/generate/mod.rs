@@ -1,5 +1,6 @@
 //! Sampling text from a checkpoint or a model folder, on one device.
 
+mod penalties;
 mod sampler;
 
 use std::hash::{BuildHasher, RandomState};
@@ -12,13 +13,24 @@ use flatshard_kernels::{Device, Result, ensure};
 use flatshard_models::{Blueprint, LanguageModel, ModelOptions};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
+use self::penalties::Penalties;
 use self::sampler::Sampler;
 use crate::Tokenizer;
 use crate::chat::{Chat, ChatOptions, ChatTemplate, Message};
 use crate::run::Stored;
 use crate::settings::values::{count, not_negative, one_of, positive};
 use crate::settings::{DeviceChoice, TokenizerSettings};
-use crate::source::{ModelFiles, ModelSource};
+use crate::source::{GENERATION_CONFIG, ModelFiles, ModelSource};
+
+/// Settings of `generation_config.json` that change the text and are not applied, with the values that do nothing.
+const IGNORED_SETTINGS: [(&str, f64); 6] = [
+    ("num_beams", 1.0),
+    ("typical_p", 1.0),
+    ("epsilon_cutoff", 0.0),
+    ("eta_cutoff", 0.0),
+    ("bad_words_ids", 0.0),
+    ("sequence_bias", 0.0),
+];
 
 /// The flags of `flatshard generate`, but for the prompt.
 #[derive(Clone, Debug, clap::Args)]
@@ -50,13 +62,17 @@ pub struct Generation {
     #[arg(long, value_parser = not_negative)]
     temperature: Option<f64>,
 
-    /// Sample among only the K likeliest tokens; 0 means all [default: from generation_config.json, else 0]
+    /// Sample among only the K likeliest tokens; 0 means all [default: from generation_config.json; 50 if that samples, else 0]
     #[arg(long, value_name = "K")]
     top_k: Option<usize>,
 
     /// Sample among only the likeliest tokens that add up to this probability [default: from generation_config.json, else 1]
     #[arg(long, value_name = "P", value_parser = positive.try_map(|p: f64| if p <= 1.0 { Ok(p) } else { Err("a probability is at most 1") }))]
     top_p: Option<f64>,
+
+    /// Make the tokens of the prompt and of the new text less likely by this factor [default: from generation_config.json, else 1]
+    #[arg(long, value_name = "FACTOR", value_parser = positive)]
+    repetition_penalty: Option<f64>,
 
     /// Makes sampling repeat [default: random]
     #[arg(long)]
@@ -83,8 +99,15 @@ impl Generation {
             first_new <= limit,
             "the prompt has {first_new} tokens, and the model was made for {limit}; shorten it"
         );
-        let (sampler, seed) =
-            (self.sampler(&source.files)?, self.seed.unwrap_or_else(|| RandomState::new().hash_one(0)));
+        let generation_config = source.files.json(GENERATION_CONFIG)?;
+        let sampler = self.sampler(&generation_config);
+        let penalties = Penalties::new(&generation_config, self.repetition_penalty, tokenizer.stop_tokens());
+        let seed = self.seed.unwrap_or_else(|| RandomState::new().hash_one(0));
+        for (name, neutral) in IGNORED_SETTINGS {
+            if !generation_config[name].is_null() && generation_config[name].as_f64() != Some(neutral) {
+                tracing::info!("{name} of {GENERATION_CONFIG} is not applied, so Transformers would write other text");
+            }
+        }
 
         let (world, mut spec) = (World::alone(), ModelSpec::new());
         let device = if self.device.gpus()? > 0 { world.gpu()? } else { Device::cpu() };
@@ -112,10 +135,11 @@ impl Generation {
         };
         for index in 0..self.max_new_tokens as u64 {
             let mut pass = fsdp.evaluate(1)?;
-            let logits =
+            let mut logits =
                 model.next_logits(&mut pass.micro_batch()?, &tokens[tokens.len().saturating_sub(context)..])?;
             pass.finish(0)?;
             let draw = (xxh3_64_with_seed(&index.to_le_bytes(), seed) >> 11) as f64 / (1u64 << 53) as f64;
+            penalties.apply(&mut logits, &tokens, index as usize);
             let token = sampler.choose(&logits, draw)?;
             if tokenizer.stop_tokens().contains(&token) {
                 break;
@@ -155,14 +179,16 @@ impl Generation {
         if tokens.is_empty() { Ok(vec![tokenizer.end_token()?]) } else { Ok(tokens) }
     }
 
-    fn sampler(&self, files: &ModelFiles) -> Result<Sampler> {
-        let config = files.json("generation_config.json")?;
+    fn sampler(&self, config: &serde_json::Value) -> Sampler {
         let number = |key: &str| config[key].as_f64().filter(|number| *number >= 0.0);
         let samples = config["do_sample"] == true || self.top_k.is_some() || self.top_p.is_some();
-        Ok(Sampler {
+        // Transformers' default.
+        let usual_top_k = if config["do_sample"] == true && config.get("top_k").is_none() { 50 } else { 0 };
+        Sampler {
             temperature: self.temperature.unwrap_or(if samples { number("temperature").unwrap_or(1.0) } else { 0.0 }),
-            top_k: self.top_k.or(number("top_k").map(|count| count as usize)).unwrap_or(0),
+            top_k: self.top_k.or(number("top_k").map(|count| count as usize)).unwrap_or(usual_top_k),
             top_p: self.top_p.or(number("top_p")).unwrap_or(1.0),
-        })
+            min_p: number("min_p").unwrap_or(0.0),
+        }
     }
 }

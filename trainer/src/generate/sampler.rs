@@ -2,7 +2,7 @@
 
 use flatshard_kernels::{Result, ensure};
 
-/// Temperature, then top-k, then top-p: the order of Transformers.
+/// Temperature, then top-k, then top-p, then min-p: the order of Transformers.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Sampler {
     /// 0 takes the likeliest token.
@@ -10,6 +10,8 @@ pub(super) struct Sampler {
     /// 0 keeps all.
     pub top_k: usize,
     pub top_p: f64,
+    /// A token must be at least this share as likely as the likeliest.
+    pub min_p: f64,
 }
 
 impl Sampler {
@@ -35,6 +37,8 @@ impl Sampler {
         };
         let sums: Vec<f64> = tokens.iter().map(&mut add).collect();
         let last = sums.partition_point(|&so_far| so_far < self.top_p * sum).min(sums.len() - 1);
+        let least = best + self.temperature * self.min_p.ln();
+        let last = last.min(tokens.partition_point(|&token| f64::from(logits[token]) >= least).saturating_sub(1));
         Ok(tokens[sums[..last].partition_point(|&so_far| so_far <= draw * sums[last])] as u32)
     }
 }
@@ -45,9 +49,13 @@ mod tests {
 
     /// How often each token comes up in 1,000 evenly spread draws, when their probabilities are 0.1, 0.4, 0, 0.2 and 0.3.
     fn counts(temperature: f64, top_k: usize, top_p: f64) -> [u32; 5] {
+        counts_of(Sampler { temperature, top_k, top_p, min_p: 0.0 })
+    }
+
+    fn counts_of(sampler: Sampler) -> [u32; 5] {
         let (logits, mut counts) = ([0.1f32, 0.4, 0.0, 0.2, 0.3].map(f32::ln), [0; 5]);
         for draw in (0..1000).map(|index| (f64::from(index) + 0.5) / 1000.0) {
-            counts[Sampler { temperature, top_k, top_p }.choose(&logits, draw).unwrap() as usize] += 1;
+            counts[sampler.choose(&logits, draw).unwrap() as usize] += 1;
         }
         counts
     }
@@ -61,12 +69,13 @@ mod tests {
         assert_eq!(counts(1.0, 2, 1.0), [0, 571, 0, 0, 429]);
         assert_eq!(counts(1.0, 0, 0.75), [0, 444, 0, 222, 334]);
         assert_eq!(counts(1.0, 0, 0.01), [0, 1000, 0, 0, 0]);
+        assert_eq!(counts_of(Sampler { temperature: 1.0, top_k: 0, top_p: 1.0, min_p: 0.6 }), [0, 571, 0, 0, 429]);
     }
 
     #[test]
     fn logits_that_are_not_finite_are_an_error() {
         for bad in [f32::NAN, f32::INFINITY] {
-            assert!(Sampler { temperature: 0.0, top_k: 0, top_p: 1.0 }.choose(&[0.0, bad], 0.5).is_err());
+            assert!(Sampler { temperature: 0.0, top_k: 0, top_p: 1.0, min_p: 0.0 }.choose(&[0.0, bad], 0.5).is_err());
         }
     }
 }

@@ -85,7 +85,9 @@ impl<'a> Command<'a> {
             let revision = &self.settings.model.revision;
             let has_same_name = model.name.as_deref().is_some_and(|saved| is_same_place(saved, name));
             let what = match &self.local_model {
-                Some(local) if !local.files.has_same_config(&saved)? => Some("another config"),
+                Some(local) if !local.files.has_same_config(&saved, model.replaces_tokenizer)? => {
+                    Some("another config")
+                }
                 Some(LocalModel { weights: None, .. }) => None,
                 Some(_) if model.pretrained.is_some() => None,
                 Some(LocalModel { weights, .. }) if model.weights.is_some() => {

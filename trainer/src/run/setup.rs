@@ -209,7 +209,9 @@ impl<'a> Draft<'a> {
                 changes.push("the chat template is another".to_owned());
             }
         }
-        Ok(Setup { job: job.clone(), files: self.files.clone(), data, course, position, record, changes })
+        let mut files = self.files.clone();
+        files.add_stop_tokens(&data.new_stop_tokens)?;
+        Ok(Setup { job: job.clone(), files, data, course, position, record, changes })
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use encoding_rs::Encoding;
 use flatshard_models::Config;
 use serde_json::{Map, Value};
 
@@ -28,6 +29,10 @@ pub struct DataSettings {
     /// The field of JSON or Parquet records that holds the text or the messages [default: found by its name]
     #[arg(long, alias = "json-keys", value_name = "FIELD")]
     pub json_key: Option<String>,
+
+    /// The encoding of text and JSON files that have no byte-order mark, such as windows-1252 or gbk [default: utf-8]
+    #[arg(long, value_name = "NAME", value_parser = encoding)]
+    pub data_encoding: Option<&'static Encoding>,
 
     /// Variables of the chat template, as a JSON object such as '{"enable_thinking": false}'; a record's own replace them
     #[arg(long, value_name = "JSON", value_parser = json_object)]
@@ -107,4 +112,9 @@ fn with_switches(arg: clap::Arg) -> clap::Arg {
 
 fn json_object(text: &str) -> Result<Map<String, Value>, String> {
     serde_json::from_str(text).map_err(|cause| format!("it must be a JSON object: {cause}"))
+}
+
+fn encoding(name: &str) -> Result<&'static Encoding, &'static str> {
+    let found = Encoding::for_label_no_replacement(name.as_bytes());
+    found.ok_or("it must be a name as in HTML, such as utf-8, utf-16le, windows-1252, latin1, gbk or shift_jis")
 }

@@ -43,8 +43,16 @@ impl ModelFiles {
     }
 
     /// Whether `other` describes a model with the same shapes and math.
-    pub(crate) fn has_same_config(&self, other: &Self) -> Result<bool> {
-        Ok(self.config()? == other.config()?)
+    /// Another tokenizer brings its own padding token.
+    pub(crate) fn has_same_config(&self, other: &Self, has_other_tokenizer: bool) -> Result<bool> {
+        let config = |files: &Self| {
+            let mut files = files.clone();
+            if has_other_tokenizer {
+                files.edit(super::CONFIG, |config| drop(config.shift_remove("pad_token_id")))?;
+            }
+            files.config()
+        };
+        Ok(config(self)? == config(other)?)
     }
 
     /// Whether `other` gives any text the same tokens.

@@ -3,6 +3,7 @@
 mod builtin;
 mod contents;
 mod hub;
+mod token_ids;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
@@ -15,10 +16,12 @@ use serde_json::{Value, json};
 
 pub(crate) use self::builtin::TEXT as BUILTIN_TEXT;
 use self::hub::Repository;
+pub(crate) use self::token_ids::ids;
 use crate::files::IoContext;
 use crate::text;
 
 const CONFIG: &str = "config.json";
+pub(crate) const GENERATION_CONFIG: &str = "generation_config.json";
 const WEIGHTS: &str = "model.safetensors";
 const WEIGHTS_INDEX: &str = "model.safetensors.index.json";
 pub(crate) const TOKENIZER: &str = "tokenizer.json";
@@ -69,6 +72,7 @@ impl ModelFiles {
 
     /// Replaces the tokenizer by that of a folder, a hub name or a `tokenizer.json`.
     pub fn replace_tokenizer(&mut self, name: &str) -> Result<()> {
+        let old = self.clone();
         self.texts.retain(|file, _| !TOKENIZER_FILES.contains(&file.as_str()));
         let path = Path::new(name);
         if path.is_file() {
@@ -85,7 +89,7 @@ impl ModelFiles {
             self.keep_originals(&place)?;
         }
         ensure!(self.text(TOKENIZER).is_some(), "{name} has no {TOKENIZER}");
-        Ok(())
+        self.follow_tokenizer(&old)
     }
 
     /// Replaces the chat template by a Jinja file, or by that of another model's folder or hub name.
@@ -184,7 +188,7 @@ impl ModelSource {
         } else {
             files.add(&place, &[CONFIG])?;
         }
-        files.add(&place, &["generation_config.json"])?;
+        files.add(&place, &[GENERATION_CONFIG])?;
         files.add(&place, &TOKENIZER_FILES)?;
         files.keep_originals(&place)?;
         Ok(Self { files, weights: (!bare).then_some(place) })

@@ -33,6 +33,7 @@ fn every_format_gives_the_same_documents() {
     scratch.write("array.json", format!("[\n{}\n]\n", lines.join(",\n")));
     let windows = format!("\u{feff}{}\r\n", lines.join("\r\n\r\n"));
     scratch.write("windows.JSONL", windows.encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>());
+    scratch.write("unmarked.jsonl", jsonl.encode_utf16().flat_map(u16::to_be_bytes).collect::<Vec<_>>());
     scratch.write("folder/a.txt", texts[0]);
     scratch.write("folder/b/c.txt", texts[1].replace('\n', "\r\n"));
     scratch.write("folder/d.md", texts[2]);
@@ -46,6 +47,8 @@ fn every_format_gives_the_same_documents() {
         "./packed.jsonl.zst",
         "./array.json",
         "./windows.JSONL",
+        "./windows.JSONL --data-encoding latin1",
+        "./unmarked.jsonl --data-encoding utf-16be",
         "./folder",
         "./folder/a.txt ./folder/b ./folder/d.md",
         "@texts.parquet",
@@ -150,7 +153,11 @@ fn bad_data_is_refused_with_its_file_and_line() {
         ("d.jsonl", b"{\"messages\": [{\"role\": \"user\"}]}", "d.jsonl: line 1: message 1: it needs a content"),
         ("e.json", b"[{\"text\": \"a\"},", "e.json: the file ends before its array does"),
         ("f.jsonl", &[&b"{\"text\":"[..], &[b'['; 1000]].concat(), "f.jsonl: line 1: recursion limit exceeded"),
-        ("latin.txt", b"one\ncaf\xe9 noir", "latin.txt: line 2 is not UTF-8"),
+        (
+            "latin.txt",
+            b"one\ncaf\xe9 noir",
+            "latin.txt: line 2 is not UTF-8 text; name the file's encoding with --data-encoding",
+        ),
         ("empty.txt", b"", "empty.txt has no tokens to train on"),
         ("cut.txt.gz", b"\x1f\x8b\x08\0\0\0\0\0\0\x03\x4b", "cut.txt.gz: "),
         ("cut.npy", &npy[..200], "cut.npy: the header promises 50 tokens"),
