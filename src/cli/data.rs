@@ -50,7 +50,7 @@ pub(super) struct Show {
     /// How many samples to print, at most one epoch [default: 3, or all of --step]
     #[arg(long)]
     samples: Option<usize>,
-    /// Print each sample's tokens, targets, positions and origins as a line of JSON; a target that does not count is null
+    /// Print each sample's tokens, targets and positions as a line of JSON, with --step also its origins; a target that does not count is null
     #[arg(long)]
     json: bool,
     #[command(flatten)]
@@ -82,11 +82,11 @@ fn show(args: &Show) -> Result<()> {
     let tokenizer = files.texts.contains_key("tokenizer.json").then(|| Tokenizer::new(&files)).transpose()?;
     let count = args.samples.unwrap_or(if args.step.is_some() { usize::MAX } else { 3 });
     for sample in samples.take(count) {
-        let origins = data.origins(sample);
+        let origins = if args.step.is_some() { data.origins(sample) } else { Vec::new() };
         let batch = data.read(sample..sample + 1)?;
         let text = match args.json {
             true => printable(as_json(&batch, sample, &origins)),
-            false => as_text(&batch, sample, if args.step.is_some() { &origins } else { &[] }, tokenizer.as_ref())?,
+            false => as_text(&batch, sample, &origins, tokenizer.as_ref())?,
         };
         if writeln!(io::stdout(), "{text}").is_err() {
             break;
@@ -97,13 +97,16 @@ fn show(args: &Show) -> Result<()> {
 
 fn as_json(batch: &MicroBatch, sample: u64, origins: &[Origin]) -> serde_json::Value {
     let targets: Vec<_> = batch.targets.iter().map(|&target| (target != IGNORED).then_some(target)).collect();
-    serde_json::json!({
+    let mut json = serde_json::json!({
         "tokens": batch.tokens,
         "targets": targets,
         "positions": batch.positions,
         "sample": sample + 1,
-        "origins": origins,
-    })
+    });
+    if !origins.is_empty() {
+        json["origins"] = serde_json::json!(origins);
+    }
+    json
 }
 
 fn describe(Origin { file, record, line, tokens }: &Origin) -> String {

@@ -28,3 +28,15 @@ fn data_show_marks_what_counts_and_says_what_was_cut() {
     assert_eq!(stdout, want);
     assert!(stderr.contains("1 of 2 samples are cut short"), "{stderr}");
 }
+
+#[test]
+fn folders_with_numbers_for_names_are_no_blend() {
+    let folder = Folder::new();
+    folder.write("2023/a.txt", "old");
+    folder.write("2024/a.txt", "new");
+    folder.write("b.txt", "other");
+    let (shown, _) = succeed(&mut folder.command("data show --no-shuffle --data-path 2023 2024"));
+    assert!(shown.contains("ld<|end|>new"), "{shown}");
+    assert!(folder.refusal("data show --data-path 2023 b.txt").ends_with("write +2023 or ./2023"));
+    folder.run("data show --data-path +2023 b.txt");
+}

@@ -17,7 +17,7 @@ use crate::chat::{ChatOptions, ChatTemplate};
 use crate::files::{self, IoContext};
 use crate::hashes::{Hashed, digest};
 use crate::progress;
-use crate::settings::DataSettings;
+use crate::settings::{DataSettings, TokenType};
 use crate::source::ModelFiles;
 use crate::tokenizer::Tokenizer;
 
@@ -28,6 +28,7 @@ pub(super) struct Cache<'a> {
     folder: PathBuf,
     model: &'a ModelFiles,
     pub text_key: Option<&'a str>,
+    pub token_type: Option<TokenType>,
     text_encoding: &'static encoding_rs::Encoding,
     chat_options: ChatOptions,
     /// Made when the first text needs it, since token files need none.
@@ -61,6 +62,7 @@ impl<'a> Cache<'a> {
             folder,
             model,
             text_key,
+            token_type: settings.token_dtype,
             text_encoding,
             chat_options: settings.chat_options(),
             encoding: OnceCell::new(),

@@ -33,14 +33,33 @@ pub(crate) struct Inputs {
 impl Inputs {
     /// Lists and hashes the files. Collective.
     pub fn find(settings: &DataSettings, hasher: &mut Hasher) -> Result<Self> {
+        let mut listings = paths::sources(&settings.data_path)?;
+        let mut validation = paths::sources(&settings.valid_data_path)?;
+        for listing in validation.iter_mut().filter(|listing| !listing.validation.is_empty()) {
+            listing.files = std::mem::take(&mut listing.validation);
+        }
+        let is_chosen = settings.split.is_some() || !validation.is_empty();
+        for listing in listings.iter_mut().filter(|listing| !listing.validation.is_empty()) {
+            let files = std::mem::take(&mut listing.validation);
+            let fate = if is_chosen { "is not trained on" } else { "is the validation data" };
+            tracing::info!(
+                "the validation split of {}, such as {}, {fate}",
+                listing.name.display(),
+                files[0].path.display()
+            );
+            if !is_chosen {
+                validation.push(Listing { name: listing.name.clone(), files, validation: Vec::new(), ..*listing });
+            }
+        }
+
         let train = if settings.mock_data {
             Training::Mock
-        } else if settings.data_path.is_empty() {
+        } else if listings.is_empty() {
             Training::Builtin
         } else {
-            Training::Files(hash_sources(&settings.data_path, hasher)?)
+            Training::Files(hash_sources(listings, hasher)?)
         };
-        Ok(Self { train, validation: hash_sources(&settings.valid_data_path, hasher)? })
+        Ok(Self { train, validation: hash_sources(validation, hasher)? })
     }
 
     /// Tells this training data and blend from any other, wherever its files lie.
@@ -58,8 +77,7 @@ impl Inputs {
     }
 }
 
-pub(super) fn hash_sources(words: &[PathBuf], hasher: &mut Hasher) -> Result<Vec<HashedSource>> {
-    let listings = paths::sources(words)?;
+pub(super) fn hash_sources(listings: Vec<Listing>, hasher: &mut Hasher) -> Result<Vec<HashedSource>> {
     let paths: Vec<PathBuf> = listings.iter().flat_map(|listing| &listing.files).map(DataFile::content_path).collect();
     let mut hashes = hasher.hash(&paths)?.into_iter();
     let source =

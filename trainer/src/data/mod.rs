@@ -15,6 +15,7 @@ mod dataset;
 mod encode;
 mod epoch;
 mod first_release;
+mod folder;
 mod index;
 mod inputs;
 mod loader;
@@ -26,12 +27,14 @@ mod part;
 mod paths;
 mod position;
 mod ranges;
+mod raw;
 mod reader;
 mod record;
 mod resume;
 mod samples;
 mod source;
 mod split;
+mod table;
 mod tokens;
 
 use std::sync::Arc;
@@ -158,7 +161,8 @@ fn open_builtin(model: &ModelFiles) -> Result<Source> {
     let folder = tempfile::tempdir().to("create", "a temporary folder".as_ref())?;
     let path = folder.path().join("built-in.txt");
     std::fs::write(&path, BUILTIN_TEXT).to("write", &path)?;
-    let hashed = inputs::hash_sources(&[path], &mut Hasher::new(&World::alone(), folder.path().to_owned()))?;
+    let hashed =
+        inputs::hash_sources(paths::sources(&[path])?, &mut Hasher::new(&World::alone(), folder.path().to_owned()))?;
     let source = Source::open(&hashed[0], &Cache::new(folder.path().to_owned(), model, &DataSettings::default()))?;
     Ok(Source { paths: vec!["the built-in text".into()], ..source })
 }

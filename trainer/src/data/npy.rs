@@ -7,6 +7,12 @@ use flatshard_kernels::{Error, Result, ensure};
 use super::tokens::{self, Integer, Tokens};
 use crate::hashes::Stamp;
 
+const MAGIC: &[u8] = b"\x93NUMPY";
+
+pub(super) fn has_header(path: &Path) -> Result<bool> {
+    Ok(tokens::map(path)?.starts_with(MAGIC))
+}
+
 pub(super) fn open(path: &Path, stamp: Stamp) -> Result<Tokens> {
     let (start, integer) = read_header(&tokens::map(path)?).map_err(|error| error.context(path.display()))?;
     Tokens::in_file(path, stamp, start as u64, integer)
@@ -15,7 +21,7 @@ pub(super) fn open(path: &Path, stamp: Stamp) -> Result<Tokens> {
 /// Where the data starts, and its type.
 fn read_header(file: &[u8]) -> Result<(usize, Integer)> {
     let malformed = || Error::invalid("this is not a NumPy array file; write it with numpy.save");
-    let (first, length) = match *file.strip_prefix(b"\x93NUMPY").ok_or_else(malformed)? {
+    let (first, length) = match *file.strip_prefix(MAGIC).ok_or_else(malformed)? {
         [1, _, a, b, ..] => (10, usize::from(u16::from_le_bytes([a, b]))),
         [2 | 3, _, a, b, c, d, ..] => (12, u32::from_le_bytes([a, b, c, d]) as usize),
         _ => return Err(malformed()),

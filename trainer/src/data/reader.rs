@@ -9,9 +9,9 @@ use indicatif::ProgressBar;
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::parquet;
 use super::paths::{DataFile, Format};
 use super::record::Record;
+use super::{parquet, table};
 use crate::files::IoContext;
 use crate::text::TextReader;
 
@@ -54,10 +54,19 @@ pub(super) fn read(
         let mut text = TextReader::new(decompressed(bar.wrap_read(opened)).to("read", path)?, encoding);
         match file.format {
             Format::Json => read_json(&mut text, text_key, &mut sink),
+            Format::Table => table::read(&mut text, text_key, &mut sink),
+            Format::Unnamed if starts_like_json(text.fill_buf().to("read", path)?) => {
+                read_json(&mut text, text_key, &mut sink)
+            }
             _ => cut_document(|out| text.read_block(out).map_err(Error::invalid), &mut sink),
         }
     };
     result.map_err(|error| sink_error.unwrap_or_else(|| error.context(path.display())))
+}
+
+fn starts_like_json(text: &[u8]) -> bool {
+    let start: Vec<u8> = text.iter().copied().filter(|byte| !byte.is_ascii_whitespace()).take(3).collect();
+    start.starts_with(b"{\"") || start.starts_with(b"[{\"")
 }
 
 fn move_block(rest: &mut &str, out: &mut String) -> bool {

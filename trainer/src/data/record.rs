@@ -171,7 +171,12 @@ fn alpaca_messages(fields: &Fields) -> Result<Vec<Value>> {
         None => Ok(""),
         Some(value) => value.as_str().ok_or_else(|| Error::invalid(format_args!("{key} must be a string"))),
     };
-    let history = fields.get("history").cloned().map_or(Ok(Vec::new()), serde_json::from_value::<Vec<[String; 2]>>);
+    let history = fields
+        .get("history")
+        .cloned()
+        .map(|history| parsed(history, "history"))
+        .transpose()?
+        .map_or(Ok(Vec::new()), serde_json::from_value::<Vec<[String; 2]>>);
     let mut pairs = history.map_err(|_| Error::invalid("history must be a list of pairs of strings"))?;
     let request: Vec<&str> =
         [text("instruction")?, text("input")?].into_iter().filter(|part| !part.is_empty()).collect();

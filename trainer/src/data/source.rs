@@ -1,14 +1,14 @@
 //! A source: files that are shuffled as one, opened and ready to read.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use flatshard_kernels::Result;
+use flatshard_kernels::{Result, ensure};
 
 use super::cache::Cache;
 use super::inputs::HashedSource;
 use super::part::{Content, MOCK_SAMPLES, Part};
 use super::paths::Format;
-use super::{megatron, npy};
+use super::{megatron, npy, raw};
 
 /// How many tokens of a source are checked against the vocabulary at the start. The rest is checked as it is read.
 const CHECKED_AT_START: u64 = 1 << 24;
@@ -49,15 +49,18 @@ impl Source {
         let mut contents = Vec::new();
         let mut plain = Vec::new();
         for (number, (file, hashed)) in listing.files.iter().zip(hashes).enumerate() {
-            let has_fields = matches!(file.format, Format::Json | Format::Parquet);
+            let has_fields = matches!(file.format, Format::Json | Format::Parquet | Format::Table | Format::Unnamed);
+            check_is_no_pointer(&file.content_path(), hashed.stamp.bytes)?;
             contents.push(match cache.text_key.filter(|_| has_fields) {
                 Some(field) => format!("{} {field}", hashed.hash),
                 None => hashed.hash.clone(),
             });
             let tokens = match file.format {
-                Format::Npy => npy::open(&file.path, hashed.stamp)?,
+                Format::Npy if npy::has_header(&file.path)? => npy::open(&file.path, hashed.stamp)?,
+                // OLMo's files are raw arrays with that ending.
+                Format::Npy | Format::Raw => raw::open(&file.path, hashed.stamp, cache.token_type)?,
                 Format::Megatron => megatron::open(&file.path, hashed.stamp)?,
-                Format::Text | Format::Json | Format::Parquet => {
+                Format::Text | Format::Json | Format::Table | Format::Parquet | Format::Unnamed => {
                     plain.push(number);
                     continue;
                 }
@@ -101,4 +104,11 @@ impl Source {
         }
         Ok(())
     }
+}
+
+/// A clone without Git LFS has these few lines in the place of each large file.
+fn check_is_no_pointer(path: &Path, bytes: u64) -> Result<()> {
+    let is_pointer = bytes < 1024 && std::fs::read(path).is_ok_and(|text| text.starts_with(b"version https://git-lfs"));
+    ensure!(!is_pointer, "{} is only a Git LFS pointer to the data; run `git lfs pull`", path.display());
+    Ok(())
 }

@@ -39,6 +39,9 @@ pub(super) fn of(job: &Job) -> Flags {
     flags.list("--valid-data-path", data.valid_data_path.iter().map(|path| path.display()));
     flags.switch("--mock-data", data.mock_data);
     flags.list("--json-key", &data.json_key);
+    if let Some(token_type) = data.token_dtype {
+        flags.choice("--token-dtype", token_type);
+    }
     flags.list("--data-encoding", data.data_encoding.map(|encoding| encoding.name()));
     flags.list("--chat-template-kwargs", data.chat_template_kwargs.clone().map(serde_json::Value::Object));
     flags.switch("--last-turn-only", data.last_turn_only);

@@ -10,11 +10,20 @@ use super::values::{count, split, switch};
 use crate::chat::ChatOptions;
 use crate::files;
 
+/// How a file without a header stores a token, in little-endian order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+#[allow(missing_docs)]
+pub enum TokenType {
+    Uint16,
+    Uint32,
+    Int32,
+}
+
 /// What to train on.
 #[derive(Clone, Debug, Default, clap::Args)]
 #[command(next_help_heading = "Data", mut_args(with_switches))]
 pub struct DataSettings {
-    /// Files or folders: text, JSONL, Parquet, .npy or Megatron's .bin/.idx. With a weight before each, a blend
+    /// Files or folders: text, JSONL, CSV, Parquet, or tokens in .npy or .bin files. With a weight before each, a blend
     #[arg(long, alias = "train-data-path", value_name = "PATH", num_args = 1..)]
     pub data_path: Vec<PathBuf>,
 
@@ -26,9 +35,13 @@ pub struct DataSettings {
     #[arg(long, value_name = "TOKENS", value_parser = count)]
     pub seq_length: Option<usize>,
 
-    /// The field of JSON or Parquet records that holds the text or the messages [default: found by its name]
+    /// The field or column that holds the text or the messages [default: found by its name]
     #[arg(long, alias = "json-keys", value_name = "FIELD")]
     pub json_key: Option<String>,
+
+    /// The type of the tokens in files that have no header
+    #[arg(long, value_name = "TYPE")]
+    pub token_dtype: Option<TokenType>,
 
     /// The encoding of text and JSON files that have no byte-order mark, such as windows-1252 or gbk [default: utf-8]
     #[arg(long, value_name = "NAME", value_parser = encoding)]

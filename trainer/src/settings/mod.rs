@@ -13,7 +13,7 @@ use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
 pub use self::checkpoint::CheckpointSettings;
-pub use self::data::DataSettings;
+pub use self::data::{DataSettings, TokenType};
 pub use self::engine::{DeviceChoice, EngineSettings};
 pub(crate) use self::given::Flags;
 use self::given::Given;

@@ -2,6 +2,7 @@
 
 mod chats;
 mod data;
+mod files;
 mod records;
 mod support;
 mod templates;
