@@ -57,6 +57,16 @@ fn a_blend_of_text_and_packed_completions_keeps_its_order_and_what_it_held_out()
 }
 
 #[test]
+fn chats_in_a_blend_of_three_with_the_heaviest_last_keep_their_order() {
+    let folder = folder_with(&["chats", "notes.jsonl", "sums.jsonl", "talks.jsonl"]);
+    let resume = "train --load chats --save chats --metrics metrics";
+    folder
+        .run(&format!("{resume} --data-path 1 sums.jsonl 2 talks.jsonl 4 notes.jsonl --split 80,20 --exit-interval 8"));
+    folder.run(resume);
+    assert_same_steps(&folder, "chats.jsonl");
+}
+
+#[test]
 fn other_data_than_such_a_run_had_is_refused() {
     let folder = folder_with(&["blend", "notes.jsonl", "sums.jsonl"]);
     let error = fail(&mut folder.command("train --load blend --save blend --data-path notes.jsonl"));
