@@ -6,8 +6,8 @@ use serde_json::{Map, Value, json};
 /// Transformers copies a reply's reasoning from any of these to the first two.
 const REASONING_FIELDS: [&str; 3] = ["reasoning_content", "thinking", "reasoning"];
 
-/// OpenAI, Axolotl and ms-swift each have a field that keeps a reply out of the loss.
-const WEIGHT_FIELDS: [&str; 4] = ["weight", "train", "training", "loss"];
+/// OpenAI, Axolotl, ms-swift and LLaMA-Factory each have a field that keeps a reply out of the loss.
+const WEIGHT_FIELDS: [&str; 5] = ["weight", "train", "training", "loss", "loss_weight"];
 
 /// One message of a chat.
 #[derive(Clone, Debug, PartialEq)]
@@ -117,7 +117,7 @@ fn join_text_parts(fields: &mut Map<String, Value>) -> Result<()> {
                     "it has a part of the type {kind}, and only text can be read"
                 )));
             }
-            *content = parts.iter().filter_map(|part| part["text"].as_str()).collect::<String>().into();
+            *content = parts.iter().filter_map(text_of).collect::<String>().into();
         }
         // A tool may answer with any JSON, which a server gets as text.
         _ if is_result => *content = super::tojson::dumps(content).into(),
@@ -127,7 +127,11 @@ fn join_text_parts(fields: &mut Map<String, Value>) -> Result<()> {
 }
 
 fn is_text_part(part: &Value) -> bool {
-    ["text", "input_text", "output_text"].iter().any(|&kind| part["type"] == kind) && part["text"].is_string()
+    ["text", "input_text", "output_text"].iter().any(|&kind| part["type"] == kind) && text_of(part).is_some()
+}
+
+fn text_of(part: &Value) -> Option<&str> {
+    part["text"].as_str().or(part["value"].as_str())
 }
 
 /// JSON in a string is read as JSON. A template would quote it again, and teach calls that no server parses.

@@ -26,7 +26,7 @@ pub(super) enum Record {
 
 impl Record {
     /// The fields that can hold a record's data, beside the text field.
-    pub const FIELDS: [&str; 15] = [
+    pub const FIELDS: [&str; 16] = [
         "messages",
         "conversations",
         "prompt",
@@ -42,6 +42,7 @@ impl Record {
         "chat_template_kwargs",
         "label",
         "kto_tag",
+        "chosen",
     ];
 
     /// Reads a JSON object. A `text_key` names the field with the text or the messages; without one, the fields decide.
@@ -125,6 +126,20 @@ fn is_wanted(fields: &Fields) -> bool {
 
 /// Replies among the first `prompt_messages` do not count. `fields` are the rest of the record.
 fn chat(messages: Vec<Value>, prompt_messages: usize, mut fields: Fields) -> Result<Record> {
+    let is_filled =
+        |key: &&str| fields.get(*key).is_some_and(|value| value.as_array().is_none_or(|list| !list.is_empty()));
+    if let Some(media) = ["image", "images", "videos", "audios"].into_iter().find(is_filled) {
+        return Err(Error::invalid(format_args!("the chat is about its {media}, and only text can be read")));
+    }
+    let ends_with_reply = messages
+        .last()
+        .cloned()
+        .and_then(|last| Message::from_json(last).ok())
+        .is_some_and(|last| last.role() == "assistant");
+    ensure!(
+        ends_with_reply || !fields.contains_key("chosen"),
+        "its reply is in the field chosen, as in preference data; append that to its messages"
+    );
     let is_wanted = is_wanted(&fields);
     let read = |(index, message): (usize, Value)| {
         let mut message =

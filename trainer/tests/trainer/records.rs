@@ -86,6 +86,15 @@ fn what_cannot_be_honoured_is_refused_with_its_message() {
 }
 
 #[test]
+fn a_chat_that_lacks_its_picture_or_its_reply_is_refused() {
+    let ask = json!({ "role": "user", "content": [{ "type": "text", "value": "q" }] });
+    let whole = json!([ask, { "role": "assistant", "content": "a" }]);
+    assert!(read(json!({ "messages": whole, "images": ["a.jpg"] })).ends_with("only text can be read"));
+    assert!(read(json!({ "messages": [ask], "chosen": "a" })).contains("preference data"));
+    assert_eq!(read(json!({ "messages": whole, "images": [], "chosen": "a" })), "user: q$assistant: [a$]");
+}
+
+#[test]
 fn a_text_that_has_its_begin_token_gets_no_second_and_tokens_of_the_config_are_known() {
     let scratch = Scratch::new();
     let model = crate::support::fixture("bytelevel");
