@@ -127,14 +127,14 @@ impl<'a> Frame<'a> {
     }
 
     pub fn positions(self) -> Result<Positions<'a>> {
-        Ok(match self.batch.positions {
+        Ok(match self.batch.positions() {
             Some(_) => Positions::PerToken(self.rows(self.shared.positions)?),
             None => Positions::Sequences(self.batch.seq_length),
         })
     }
 
     pub fn attention(self, window: Option<usize>) -> Result<Attention<'a>> {
-        let starts = self.batch.positions.map(|_| self.rows(self.shared.starts)).transpose()?;
+        let starts = self.batch.places.map(|_| self.rows(self.shared.starts)).transpose()?;
         Ok(attention(self.config, self.batch.sequences(), self.batch.seq_length).window(window).starts(starts))
     }
 }

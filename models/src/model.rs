@@ -130,6 +130,6 @@ impl LanguageModel {
     }
 }
 
-fn hash(Batch { seq_length, tokens, targets, positions }: Batch) -> u64 {
-    BuildHasherDefault::<DefaultHasher>::new().hash_one((seq_length, tokens, targets, positions)) | 1
+fn hash(batch: Batch) -> u64 {
+    BuildHasherDefault::<DefaultHasher>::new().hash_one(batch) | 1
 }

@@ -4,9 +4,8 @@ use std::io::{self, IsTerminal, Write};
 use std::process::ExitCode;
 
 use clap::{Arg, Args};
-use flatshard_kernels::ops::IGNORED;
 use flatshard_kernels::{Result, printable};
-use flatshard_trainer::data::{Data, MicroBatch, Origin};
+use flatshard_trainer::data::{Data, IGNORED, MicroBatch, Origin};
 use flatshard_trainer::{Preview, Tokenizer};
 
 use super::output::say;
@@ -68,9 +67,11 @@ pub(super) fn run(command: Command) -> Result<ExitCode> {
 fn prepare(args: &train::Args) -> Result<()> {
     let settings = &args.settings;
     let files = settings.model.open()?.files;
-    let seq_length = settings.data.seq_length(&files.config()?);
-    let data = Data::open(&settings.data, &files, seq_length, settings.run.seed)?;
-    say(format_args!("{} samples of {seq_length} tokens", data.train.samples()));
+    let data = Data::open(&settings.data, &files, settings.run.seed)?;
+    for line in &data.summary {
+        tracing::info!("read {line}");
+    }
+    say(format_args!("{} samples of up to {} tokens", data.train.samples(), data.longest));
     Ok(())
 }
 
@@ -103,6 +104,9 @@ fn as_json(batch: &MicroBatch, sample: u64, origins: &[Origin]) -> serde_json::V
         "positions": batch.positions,
         "sample": sample + 1,
     });
+    if batch.context != batch.positions {
+        json["context"] = serde_json::json!(batch.context);
+    }
     if !origins.is_empty() {
         json["origins"] = serde_json::json!(origins);
     }
@@ -121,7 +125,7 @@ fn as_text(batch: &MicroBatch, sample: u64, origins: &[Origin], tokenizer: Optio
         "--- sample {}: {} of {} tokens count, shown {open}so{close}",
         sample + 1,
         batch.counted(),
-        batch.seq_length
+        batch.tokens.len()
     );
     for origin in origins.iter().take(SHOWN_ORIGINS) {
         text += &format!("\n--- from {}", describe(origin));

@@ -97,6 +97,7 @@ impl Answer<'_> {
         for (key, value) in [
             ("parameters", json!(self.parameters)),
             ("checkpoint_bytes", json!(self.asked.plan.checkpoint_bytes())),
+            ("seq_length", json!(job.seq_length())),
             ("ranks", json!(job.ranks)),
             ("device", json!(if job.on_gpu { "cuda" } else { "cpu" })),
             ("precision", json!(job.settings.engine.precision(job.on_gpu).name())),
@@ -130,8 +131,14 @@ impl Answer<'_> {
                 HumanBytes(plan.checkpoint_bytes()),
                 HumanBytes(plan.checkpoint_bytes() / job.ranks as u64)
             ),
-            format!("\neach rank, with {}:", self.asked.flags()),
         ];
+        if job.settings.data.seq_length.is_none() && length < job.config.max_positions() {
+            lines.push(format!(
+                "\nThis assumes that no chat is over {length} tokens. A run keeps chats of up to {} whole,\nand needs more memory for a longer one; --seq-length plans for that.",
+                job.config.max_positions()
+            ));
+        }
+        lines.push(format!("\neach rank, with {}:", self.asked.flags()));
         let kinds = MemoryKind::ALL.iter().map(|&kind| (kind.name().replace('_', " "), plan.memory_bytes(kind)));
         let libraries =
             [("CUDA (an estimate)".to_owned(), self.asked.library_bytes())].into_iter().filter(|_| job.on_gpu);

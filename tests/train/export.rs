@@ -127,7 +127,7 @@ fn a_base_model_stops_where_its_chats_did_and_its_resume_is_the_same_run() {
     folder.run(&format!("{run} --save unbroken"));
     folder.run(&format!("{run} --save run --exit-interval 1"));
     folder.run(&format!("{run} --save run --exit-interval 2"));
-    folder.run("train --load run --save run");
+    folder.run("train --load run --save run --nproc-per-node 1");
     assert!(folder.tensors("run") == folder.tensors("unbroken"));
 
     folder.run("checkpoint export run out");

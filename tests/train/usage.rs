@@ -23,7 +23,7 @@ fn data_show_marks_what_counts_and_says_what_was_cut() {
     folder.write("chats.jsonl", [chat("Ahoy"), chat("A very long reply")].join("\n"));
     let (stdout, stderr) =
         succeed(&mut folder.command("data show --data-path chats.jsonl --seq-length 25 --no-shuffle"));
-    let want = "--- sample 1: 5 of 25 tokens count, shown ⟦so⟧\nuser: Hi<|end|>assistant: ⟦Ahoy<|end|>⟧\n\
+    let want = "--- sample 1: 5 of 24 tokens count, shown ⟦so⟧\nuser: Hi<|end|>assistant: ⟦Ahoy<|end|>⟧\n\
                 --- sample 2: 6 of 25 tokens count, shown ⟦so⟧\nuser: Hi<|end|>assistant: ⟦A very⟧\n";
     assert_eq!(stdout, want);
     assert!(stderr.contains("1 of 2 samples are cut short"), "{stderr}");

@@ -4,7 +4,11 @@ use flatshard_fsdp::{ModelSpec, Options, Plan, Precision};
 use flatshard_kernels::Result;
 use flatshard_models::{Blueprint, Config, ModelOptions};
 
+use crate::data::{MicroBatch, Share};
 use crate::settings::{OptimizerKind, Settings};
+
+/// A GPU's matmuls work in whole tiles anyway, and cuBLASLt plans each new shape.
+const GPU_TILE_ROWS: usize = 128;
 
 /// The settings with their defaults filled in, for one model, kind of device and number of ranks.
 #[derive(Clone, Debug)]
@@ -19,6 +23,8 @@ pub struct Job {
     pub on_gpu: bool,
     /// Whether the run began with trained weights.
     pub fine_tunes: bool,
+    /// The tokens of the longest chat that is kept whole; 0 until the data is read.
+    pub longest_sample: usize,
 }
 
 /// What a run's end is counted in.
@@ -35,12 +41,32 @@ impl Job {
         self.settings.model.model.is_none()
     }
 
-    /// Tokens in a sample.
+    /// Tokens in a full sample.
     pub fn seq_length(&self) -> usize {
-        self.settings.data.seq_length(&self.config)
+        self.settings.data.seq_length(self.config.max_positions())
     }
 
-    /// Samples that a rank computes at once.
+    /// The rows and the length that the model has room for: a micro-batch of full samples, and the longest chat.
+    pub fn room(&self) -> (usize, usize) {
+        let length = self.seq_length().max(self.longest_sample);
+        (self.micro_batch_size().saturating_mul(self.seq_length()).div_ceil(length), length)
+    }
+
+    /// How the ranks share a step, as `rank` sees it.
+    pub(crate) fn share(&self, rank: usize) -> Share {
+        let (rows, length) = self.room();
+        Share {
+            seq_length: self.seq_length(),
+            micro_batch_size: self.micro_batch_size(),
+            capacity: rows * length,
+            alignment: if self.on_gpu { GPU_TILE_ROWS } else { 1 },
+            deterministic: self.settings.engine.deterministic_mode,
+            rank,
+            ranks: self.ranks,
+        }
+    }
+
+    /// Full samples that a rank computes at once.
     pub fn micro_batch_size(&self) -> usize {
         let run = &self.settings.run;
         let size = run.micro_batch_size.unwrap_or(if self.is_builtin() { 4 } else { 1 });
@@ -53,9 +79,16 @@ impl Job {
         self.settings.run.global_batch_size.unwrap_or(micro * self.ranks.max(8_usize.div_ceil(micro)))
     }
 
-    /// The most micro-batches that a rank has in a step.
+    /// The most micro-batches that a rank has in a step of full samples.
     pub fn rounds(&self) -> usize {
         self.global_batch_size().div_ceil(self.micro_batch_size() * self.ranks)
+    }
+
+    /// The mean work of training on a token of these micro-batches, in which attention ends with each document.
+    pub(crate) fn flops_per_token(&self, batches: &[MicroBatch]) -> f64 {
+        let spans = || batches.iter().flat_map(MicroBatch::attention_spans);
+        let flops: f64 = spans().map(|span| span as f64 * self.config.training_flops_per_token(span)).sum();
+        flops / spans().sum::<usize>().max(1) as f64
     }
 
     /// The highest learning rate. A model that is trained already gets a lower one by default.
@@ -93,8 +126,8 @@ impl Job {
 
     /// Declares the model.
     pub fn declare(&self) -> Result<(ModelSpec, Blueprint)> {
-        let options =
-            ModelOptions::new(self.micro_batch_size(), self.seq_length()).recompute(self.settings.engine.recompute());
+        let (rows, length) = self.room();
+        let options = ModelOptions::new(rows, length).recompute(self.settings.engine.recompute());
         let options = options.fp8(self.settings.engine.precision(self.on_gpu) == Precision::Fp8);
         let options = self.settings.run.freeze.iter().fold(options, ModelOptions::freeze);
         let mut spec = ModelSpec::new();

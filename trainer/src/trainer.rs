@@ -8,7 +8,7 @@ use flatshard_fsdp::{AdamW, Fsdp, Precision, Report, Sgd};
 use flatshard_kernels::{Device, Result};
 use flatshard_models::{Batch, LanguageModel};
 
-use crate::data::{MicroBatch, Share};
+use crate::data::{IGNORED, MicroBatch, Share};
 use crate::run::Setup;
 use crate::settings::{OptimizerKind, Settings};
 use crate::{Job, Position, memory};
@@ -19,6 +19,8 @@ const PROBE_TOKENS: usize = 256;
 /// A rank's device, which has room for the job.
 pub(crate) struct Machine {
     device: Device,
+    /// What this rank may take of its memory.
+    free_bytes: Option<usize>,
     /// What this rank will have left of the host's memory.
     pub host_bytes_left: Option<usize>,
 }
@@ -29,22 +31,24 @@ impl Machine {
         let neighbours = world.local_size();
         let mut host_bytes_left = memory::free_host_bytes().map(|free| free / neighbours);
         if !job.on_gpu {
+            let free_bytes = host_bytes_left;
             if let Some(free) = &mut host_bytes_left {
                 memory::check(job, *free)?;
                 *free -= job.plan()?.peak_memory_bytes();
             }
             let cores = std::thread::available_parallelism().map_or(1, NonZero::get);
             let threads = job.settings.engine.threads.map_or(cores / neighbours, usize::from);
-            return Ok(Self { device: Device::cpu_with_threads(threads), host_bytes_left });
+            return Ok(Self { device: Device::cpu_with_threads(threads), free_bytes, host_bytes_left });
         }
         // A scheduler that shows each rank only its own GPU looks like ranks that share one, until they compare them.
         let device = world.gpu()?;
         let id = device.context().map(|gpu| gpu.uuid()).transpose()?.unwrap_or_default();
         let sharing = world.exchange("the choice of GPUs", &id)?.iter().filter(|other| other[..] == id).count();
-        if let Some(free) = memory::free_bytes(&device)? {
-            memory::check(job, free / sharing)?;
+        let free_bytes = memory::free_bytes(&device)?.map(|free| free / sharing);
+        if let Some(free) = free_bytes {
+            memory::check(job, free)?;
         }
-        Ok(Self { device, host_bytes_left })
+        Ok(Self { device, free_bytes, host_bytes_left })
     }
 }
 
@@ -74,6 +78,10 @@ impl Trainer {
 
     pub(crate) fn build(setup: Setup, machine: Machine, world: &World) -> Result<Self> {
         let job = &setup.job;
+        if let Some(free) = machine.free_bytes.filter(|_| job.longest_sample > job.seq_length()) {
+            let why = format_args!("the longest chat has {} tokens, unless --seq-length cuts it", job.longest_sample);
+            memory::check(job, free).map_err(|error| error.context(why))?;
+        }
         let (spec, blueprint) = job.declare()?;
         setup.check_evaluation()?;
         world.agree("the settings of the run", &setup.shared())?;
@@ -110,7 +118,7 @@ impl Trainer {
         self.fsdp.set_learning_rate(course.rate(number));
         let mut step = self.fsdp.step(batches.len())?;
         for batch in batches {
-            self.model.train(&mut step.micro_batch()?, model_batch(batch))?;
+            self.model.train(&mut step.micro_batch()?, model_batch(batch, &self.setup.job))?;
         }
         let report = step.finish(batches.iter().map(MicroBatch::counted).sum());
         self.position = Position { step: number, samples: course.samples(number).end };
@@ -118,7 +126,7 @@ impl Trainer {
         self.needs_probe |= !course.skips(number);
         let is_sound = report.as_ref().is_ok_and(|report| self.is_sound(report));
         if let Some(batch) = batches.first().filter(|_| self.world.rank() == 0 && (is_sound || self.probe.is_empty())) {
-            self.probe = batch.tokens[..batch.seq_length.min(PROBE_TOKENS)].to_vec();
+            self.probe = batch.tokens.iter().copied().take(self.setup.job.seq_length().min(PROBE_TOKENS)).collect();
         }
         report
     }
@@ -127,7 +135,7 @@ impl Trainer {
     pub(crate) fn evaluate(&mut self, batches: &[MicroBatch]) -> Result<(f64, u64)> {
         let mut evaluation = self.fsdp.evaluate(batches.len())?;
         for batch in batches {
-            self.model.evaluate(&mut evaluation.micro_batch()?, model_batch(batch))?;
+            self.model.evaluate(&mut evaluation.micro_batch()?, model_batch(batch, &self.setup.job))?;
         }
         let report = evaluation.finish(batches.iter().map(MicroBatch::counted).sum())?;
         Ok((report.loss() * report.tokens() as f64, report.tokens()))
@@ -162,15 +170,19 @@ impl Trainer {
     }
 
     pub(crate) fn share(&self) -> Share {
-        Share {
-            micro_batch_size: self.setup.job.micro_batch_size(),
-            rank: self.world.rank(),
-            ranks: self.setup.job.ranks,
-        }
+        self.setup.job.share(self.world.rank())
     }
 }
 
-fn model_batch(batch: &MicroBatch) -> Batch<'_> {
-    let plain = Batch::new(batch.seq_length, &batch.tokens, &batch.targets);
-    if batch.packed { plain.packed(&batch.positions) } else { plain }
+/// Full samples of one document each are plain rows, for which attention is fastest. Any others are one packed sequence.
+pub(crate) fn model_batch<'a>(batch: &'a MicroBatch, job: &Job) -> Batch<'a> {
+    const { assert!(IGNORED == Batch::IGNORED) };
+    let MicroBatch { tokens, targets, positions, context, .. } = batch;
+    let (_, length) = job.room();
+    let plain = if batch.attention_spans().all(|span| span == length) {
+        Batch::new(length, tokens, targets)
+    } else {
+        Batch::new(tokens.len(), tokens, targets).packed(context)
+    };
+    if positions == context { plain } else { plain.position_ids(positions) }
 }

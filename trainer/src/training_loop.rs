@@ -10,7 +10,7 @@ use flatshard_kernels::{Error, ErrorKind, Result};
 use serde::{Deserialize, Serialize};
 
 use crate::Trainer;
-use crate::data::{Loader, MicroBatch};
+use crate::data::{Loader, StepData};
 use crate::ranks::{exchange, on_first, while_busy};
 use crate::run::{self, Occasion, SaveStatus, Saving};
 use crate::settings::Settings;
@@ -140,8 +140,8 @@ impl<'a> TrainingLoop<'a> {
                 trace.before_step(&self.trainer.fsdp)?;
             }
             let begun = Instant::now();
-            let before = self.trainer.position;
-            let report = match self.trainer.step(&batches?) {
+            let data = batches?;
+            let report = match self.trainer.step(&data.micro_batches) {
                 Err(error) if error.kind() == ErrorKind::NonFinite => return Ok(Stop::Failure(error)),
                 report => report?,
             };
@@ -150,12 +150,13 @@ impl<'a> TrainingLoop<'a> {
             let is_last = position.step == self.trainer.setup.course.train_iters;
 
             let waiting = Instant::now();
-            batches = if is_last { Ok(Vec::new()) } else { self.loader.next() };
+            batches = if is_last { Ok(StepData::default()) } else { self.loader.next() };
             data_seconds = waiting.elapsed().as_secs_f64();
             let news = self.confer(failure(&batches, position.step + 1), own_seconds)?;
             let metrics = StepMetrics {
                 position,
-                samples: position.samples - before.samples,
+                tokens: data.global_tokens,
+                flops_per_token: self.trainer.setup.job.flops_per_token(&data.micro_batches),
                 seconds: begun.elapsed().as_secs_f64(),
                 lr: self.trainer.fsdp.learning_rate(),
                 passed_over: self.trainer.setup.course.skips(position.step),
@@ -239,7 +240,7 @@ impl<'a> TrainingLoop<'a> {
             if let Some(stop @ (Stop::Signal(_) | Stop::Failure(_))) = self.confer(failure, 0.0)?.stop {
                 return Ok(Err(stop));
             }
-            let (pass_loss, pass_tokens) = self.trainer.evaluate(&batches?)?;
+            let (pass_loss, pass_tokens) = self.trainer.evaluate(&batches?.micro_batches)?;
             loss += pass_loss;
             tokens += pass_tokens;
         }
@@ -293,7 +294,7 @@ impl<'a> TrainingLoop<'a> {
 }
 
 /// Why this rank cannot take `step`, if it cannot.
-fn failure(batches: &Result<Vec<MicroBatch>>, step: u64) -> Option<String> {
+fn failure(batches: &Result<StepData>, step: u64) -> Option<String> {
     let error = batches.as_ref().err()?;
     Some(match error.kind() {
         ErrorKind::InvalidInput => format!("{error}, or pass over these samples with --iterations-to-skip {step}"),

@@ -34,13 +34,15 @@ impl Embedding {
         let (stream, batch, shared) = (unit.stream(), frame.batch, frame.shared);
         stream.write(frame.rows(shared.tokens)?, batch.tokens)?;
         stream.write(frame.rows(shared.targets)?, batch.targets)?;
-        let places = (0..batch.seq_length as u32).cycle().take(batch.tokens.len());
-        if let Some(positions) = batch.positions {
-            stream.write(frame.rows(shared.positions)?, positions)?;
-            let starts: Vec<u32> = places.zip(positions).map(|(place, position)| place - position).collect();
+        let columns = (0..batch.seq_length as u32).cycle().take(batch.tokens.len());
+        if let Some(places) = batch.places {
+            let starts: Vec<u32> = columns.clone().zip(places).map(|(column, place)| column - place).collect();
             stream.write(frame.rows(shared.starts)?, &starts)?;
+        }
+        if let Some(positions) = batch.positions() {
+            stream.write(frame.rows(shared.positions)?, positions)?;
         } else if self.positions.is_some() {
-            stream.write(frame.rows(shared.positions)?, &Vec::from_iter(places))?;
+            stream.write(frame.rows(shared.positions)?, &Vec::from_iter(columns))?;
         }
 
         ops::embedding(stream, unit.weight(self.tokens)?, frame.rows(shared.tokens)?, out, Write::Set)?;

@@ -1,21 +1,30 @@
-//! The rows that one rank trains on at once.
+//! The samples that one rank trains on at once.
 
-use flatshard_kernels::Result;
-use flatshard_kernels::ops::IGNORED;
+/// The target of a token whose prediction does not count.
+pub const IGNORED: u32 = u32::MAX;
 
-/// Rows of `seq_length` places, one after the other.
+/// What changes where a document ends within a sample, by the names of Megatron's flags.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize)]
+pub(super) struct DocumentEnds {
+    pub reset_attention_mask: bool,
+    pub reset_position_ids: bool,
+    /// The token after the end does not count.
+    pub eod_mask_loss: bool,
+}
+
+/// Samples laid end to end.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct MicroBatch {
-    /// The places in a row.
-    pub seq_length: usize,
     /// What the model reads.
     pub tokens: Vec<u32>,
     /// The token that follows each of them, or [`IGNORED`] where that does not count.
     pub targets: Vec<u32>,
-    /// Each token's place within its own sample.
+    /// The position id of each.
     pub positions: Vec<u32>,
-    /// Whether some row holds more than one sample.
-    pub packed: bool,
+    /// How many of the tokens before it each one attends to.
+    pub context: Vec<u32>,
+    /// Where each chat, or each stretch of a stream, starts.
+    starts: Vec<usize>,
 }
 
 impl MicroBatch {
@@ -24,44 +33,62 @@ impl MicroBatch {
         self.targets.iter().filter(|&&target| target != IGNORED).count() as u64
     }
 
+    /// The lengths of the stretches within which tokens attend to each other.
+    pub fn attention_spans(&self) -> impl Iterator<Item = usize> {
+        self.context.chunk_by(|_, &next| next > 0).map(<[u32]>::len)
+    }
+
     /// The tokens of each sample up to its last one that counts, each with whether it does.
     pub fn samples(&self) -> impl Iterator<Item = Vec<(u32, bool)>> {
-        let starts = (0..self.tokens.len()).filter(|&at| self.positions[at] == 0);
-        starts.map(|start| {
-            let places = (start..self.tokens.len()).take_while(|&at| at == start || self.positions[at] > 0);
-            let last = places.filter(|&at| self.targets[at] != IGNORED).last();
+        let ends = self.starts.iter().copied().skip(1).chain([self.tokens.len()]);
+        self.starts.iter().zip(ends).map(|(&start, end)| {
+            let end = (start..end).rfind(|&at| self.targets[at] != IGNORED).map_or(start, |last| last + 1);
             let next = |at: usize| match self.targets[at] {
                 IGNORED => (self.tokens[at + 1], false),
                 target => (target, true),
             };
-            [(self.tokens[start], false)]
-                .into_iter()
-                .chain((start..last.map_or(start, |last| last + 1)).map(next))
-                .collect()
+            [(self.tokens[start], false)].into_iter().chain((start..end).map(next)).collect()
         })
     }
 
     /// Appends a sample: its tokens, each with whether it counts. It takes one place less than it has tokens.
-    pub(super) fn push(&mut self, sample: impl Iterator<Item = Result<(u32, bool)>>) -> Result<()> {
-        self.packed |= !self.tokens.len().is_multiple_of(self.seq_length);
-        let mut previous = None;
-        for (index, next) in sample.enumerate() {
-            let (token, counts) = next?;
-            if let Some(previous) = previous.replace(token) {
-                self.tokens.push(previous);
-                self.targets.push(if counts { token } else { IGNORED });
-                self.positions.push(index as u32 - 1);
-            }
+    pub(super) fn push(&mut self, sample: &[(u32, bool)]) {
+        self.starts.push(self.tokens.len());
+        for (place, pair) in (0..).zip(sample.windows(2)) {
+            let (next, counts) = pair[1];
+            self.tokens.push(pair[0].0);
+            self.targets.push(if counts { next } else { IGNORED });
+            self.positions.push(place);
+            self.context.push(place);
         }
-        Ok(())
     }
 
-    /// Fills the last row. The padding continues its last sample, which, attention being causal, never sees it.
-    pub(super) fn pad_row(&mut self) {
-        let length = self.tokens.len().next_multiple_of(self.seq_length);
-        let next = self.positions.last().map_or(0, |last| last + 1);
-        self.positions.extend((next..).take(length - self.tokens.len()));
+    /// Appends a stretch of a stream, in which a new document starts at each of the rising indices `firsts`.
+    pub(super) fn push_stream(&mut self, tokens: &[u32], firsts: &[usize], ends: DocumentEnds) {
+        let start = self.tokens.len();
+        self.push(&Vec::from_iter(tokens.iter().map(|&token| (token, true))));
+        let places = tokens.len() - 1;
+        for (number, &first) in firsts.iter().enumerate() {
+            if ends.eod_mask_loss {
+                self.targets[start + first - 1] = IGNORED;
+            }
+            let next = firsts.get(number + 1).map_or(places, |&next| next);
+            for (place, at) in (0..).zip(start + first..start + next) {
+                if ends.reset_attention_mask {
+                    self.context[at] = place;
+                }
+                if ends.reset_position_ids {
+                    self.positions[at] = place;
+                }
+            }
+        }
+    }
+
+    /// Fills it up to `length` with tokens that attend to nothing and do not count.
+    pub(super) fn pad(&mut self, length: usize) {
         self.tokens.resize(length, 0);
         self.targets.resize(length, IGNORED);
+        self.positions.resize(length, 0);
+        self.context.resize(length, 0);
     }
 }

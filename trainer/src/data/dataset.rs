@@ -8,7 +8,7 @@ use flatshard_kernels::{Result, ensure};
 use super::batch::MicroBatch;
 use super::epoch::Epoch;
 use super::order::{Blend, Shuffle, mix};
-use super::part::{Origin, Part};
+use super::part::{Origin, Part, Reading};
 use super::position::{DataPosition, Track};
 use super::ranges::Ranges;
 use super::source::Source;
@@ -37,13 +37,13 @@ pub struct Dataset {
     epochs: Arc<[Epochs]>,
     start: Arc<DataPosition>,
     blend: Blend,
-    vocab_size: usize,
+    reading: Reading,
 }
 
 impl Dataset {
     /// The training samples that follow `start`.
-    pub(super) fn training(sources: Arc<[Source]>, start: DataPosition, vocab_size: usize) -> Result<Self> {
-        let data = Self::new(sources, start, vocab_size, Track::training);
+    pub(super) fn training(sources: Arc<[Source]>, start: DataPosition, reading: Reading) -> Result<Self> {
+        let data = Self::new(sources, start, reading, Track::training);
         for (source, epochs) in data.sources.iter().zip(data.epochs.iter()) {
             let name = source.name.display();
             let has_units = source.parts.iter().any(|part| !part.units().is_empty());
@@ -69,11 +69,11 @@ impl Dataset {
             file.tokens.done_at_change = Ranges::default();
             file.records.done_at_change = Ranges::default();
         }
-        let data = Self::new(self.sources.clone(), start, self.vocab_size, |track| track.validation.clone());
+        let data = Self::new(self.sources.clone(), start, self.reading, |track| track.validation.clone());
         (data.samples() > 0).then_some(data)
     }
 
-    fn new(sources: Arc<[Source]>, start: DataPosition, vocab_size: usize, pick: fn(&Track) -> Ranges) -> Self {
+    fn new(sources: Arc<[Source]>, start: DataPosition, reading: Reading, pick: fn(&Track) -> Ranges) -> Self {
         let mut epochs = Vec::new();
         let mut weights = Vec::new();
         for (number, source) in sources.iter().enumerate() {
@@ -88,12 +88,12 @@ impl Dataset {
         }
         let is_of_first_release = start.blend_start == 0 && start.sources.iter().all(|source| source.uniform);
         let blend = if is_of_first_release { Blend::in_listed_order(weights) } else { Blend::new(weights) };
-        Self { sources, epochs: epochs.into(), start: Arc::new(start), blend, vocab_size }
+        Self { sources, epochs: epochs.into(), start: Arc::new(start), blend, reading }
     }
 
     /// The samples in one epoch.
     pub fn samples(&self) -> u64 {
-        self.epochs.iter().map(|epochs| epochs.whole.samples()).sum()
+        self.blend.sources().map(|source| self.epochs[source].whole.samples()).sum()
     }
 
     /// How far the sources are at this position of the run, in samples of today's length.
@@ -111,17 +111,35 @@ impl Dataset {
         self.start.blend_start == position
     }
 
-    /// The samples at `positions` of the run, one a row.
-    pub fn read(&self, positions: Range<u64>) -> Result<MicroBatch> {
-        let mut batch = MicroBatch { seq_length: self.start.sampling.seq_length, ..MicroBatch::default() };
+    /// The samples at these positions of the run.
+    pub fn read(&self, positions: impl IntoIterator<Item = u64>) -> Result<MicroBatch> {
+        let mut batch = MicroBatch::default();
         for position in positions {
             let (_, part, ranges) = self.sample(position);
             for units in ranges {
-                part.read(units, self.vocab_size, &mut batch)?;
+                part.read(units, self.start.sampling, &self.reading, &mut batch)?;
             }
-            batch.pad_row();
         }
         Ok(batch)
+    }
+
+    /// How many tokens the sample at this position has.
+    pub(super) fn length(&self, position: u64) -> usize {
+        let (_, part, ranges) = self.sample(position);
+        ranges.map(|units| part.length(units, self.start.sampling)).sum::<u64>() as usize
+    }
+
+    /// Each source that has samples, on its own, with its name and its weight in the blend.
+    pub fn by_source(&self) -> Vec<(String, u64, Self)> {
+        let alone = |number: usize| {
+            let blend = Blend::new((0..self.sources.len()).map(|source| u64::from(source == number)).collect());
+            (
+                self.sources[number].name.display().to_string(),
+                self.start.sources[number].weight,
+                Self { blend, ..self.clone() },
+            )
+        };
+        (0..self.sources.len()).map(alone).filter(|(.., data)| data.samples() > 0).collect()
     }
 
     /// Where the sample at this position of the run comes from.

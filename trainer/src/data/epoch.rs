@@ -11,9 +11,19 @@ use super::ranges::Ranges;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Sampling {
     pub seq_length: usize,
+    /// Whether chats and completions may be longer than that.
+    #[serde(default)]
+    pub keeps_whole: bool,
     pub pack: bool,
     /// The seed, unless samples keep their order.
     pub shuffle: Option<u64>,
+}
+
+impl Sampling {
+    /// The places after which a chat or completion is cut.
+    pub(super) fn chat_limit(self) -> u64 {
+        if self.keeps_whole { u64::MAX } else { self.seq_length as u64 }
+    }
 }
 
 /// Where each row starts among a part's chosen units, counted as if there were no gaps between those.
@@ -39,7 +49,7 @@ impl Cut {
             Content::Tokens(_) | Content::Text(..) => (chosen, Rows::Every(length as u64)),
             Content::Mock(_) => (chosen, Rows::Every(1)),
             Content::Samples(samples) => {
-                let places = |unit: u64| samples.entries[unit as usize].places(length);
+                let places = |unit: u64| samples.entries[unit as usize].places(sampling.chat_limit());
                 let unusable = chosen.iter().flatten().filter(|&unit| places(unit) == 0).map(|unit| unit..unit + 1);
                 let usable = chosen.without(&unusable.collect());
                 let rows = match sampling.pack {
@@ -78,7 +88,8 @@ impl Cut {
     }
 }
 
-/// Fills each row with as many samples as fit, in their order, and returns each row's first.
+/// Fills each row with as many samples as fit, in their order, and returns each row's first. A longer sample is a
+/// row of its own.
 fn pack(places: impl Iterator<Item = u64>, seq_length: u64) -> Vec<u64> {
     let mut starts = Vec::new();
     let mut free = 0;
@@ -87,7 +98,7 @@ fn pack(places: impl Iterator<Item = u64>, seq_length: u64) -> Vec<u64> {
             starts.push(number);
             free = seq_length;
         }
-        free -= places;
+        free = free.saturating_sub(places);
     }
     starts
 }

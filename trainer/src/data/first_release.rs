@@ -10,7 +10,7 @@ use xxhash_rust::xxh3::Xxh3;
 
 use super::dataset::Dataset;
 use super::epoch::{Epoch, Sampling};
-use super::part::{Content, Part};
+use super::part::{Content, Part, Reading};
 use super::position::DataPosition;
 use super::ranges::Ranges;
 use super::resume::Request;
@@ -29,7 +29,8 @@ impl CountedPosition {
     /// The position after `request.samples`, unless the request is for other data than the run had. The release did
     /// not save `--pack` and `--split`, but the fingerprint depends on them.
     pub(super) fn convert(&self, sources: &Arc<[Source]>, request: &Request) -> Result<Option<DataPosition>> {
-        let sampling = Sampling { seq_length: self.seq_length, shuffle: self.shuffle, ..request.sampling };
+        let sampling =
+            Sampling { seq_length: self.seq_length, keeps_whole: false, shuffle: self.shuffle, ..request.sampling };
         let all_files = Request { sampling, split: None, samples: 0, ..*request };
         let mut position = DataPosition::empty(sampling, None).resumed(&all_files, &mut Vec::new())?;
         position.split = request.split.unwrap_or(position.split);
@@ -64,8 +65,7 @@ impl CountedPosition {
         if !self.fingerprint.strip_prefix(&count).is_some_and(is_same) {
             return Ok(None);
         }
-        // Nothing is read, so the vocabulary does not matter.
-        Ok(Some(Dataset::training(sources.clone(), position, 0)?.position(request.samples)))
+        Ok(Some(Dataset::training(sources.clone(), position, Reading::default())?.position(request.samples)))
     }
 }
 

@@ -42,9 +42,10 @@ pub(super) struct Entry {
 }
 
 impl Entry {
-    /// How many places of a row it takes: none if no token that counts would be left of it.
-    pub fn places(&self, seq_length: usize) -> u64 {
-        if self.first_counted > seq_length as u64 { 0 } else { (seq_length as u64).min(self.length - 1) }
+    /// How many places it takes if it is cut after `limit`: none if no token that counts would be left of it.
+    pub fn places(&self, limit: u64) -> u64 {
+        let places = limit.min(self.length.saturating_sub(1));
+        if self.first_counted > places { 0 } else { places }
     }
 }
 

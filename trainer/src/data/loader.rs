@@ -1,4 +1,4 @@
-//! Cuts global batches into micro-batches, and reads this rank's ahead of the step that needs them.
+//! Reads this rank's micro-batches ahead of the step that needs them.
 
 use std::ops::Range;
 use std::sync::mpsc::{self, Receiver};
@@ -6,28 +6,22 @@ use std::thread;
 
 use flatshard_kernels::{Error, ErrorKind, Result};
 
-use super::{Dataset, MicroBatch};
+use super::{Dataset, MicroBatch, Share};
 
 /// How many steps are read ahead.
 const AHEAD: usize = 2;
 
-/// One rank's share of each batch.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Share {
-    pub micro_batch_size: usize,
-    pub rank: usize,
-    pub ranks: usize,
+/// One rank's part of a step.
+#[derive(Debug, Default)]
+pub struct StepData {
+    /// What it computes.
+    pub micro_batches: Vec<MicroBatch>,
+    /// The tokens of all ranks, without padding.
+    pub global_tokens: u64,
 }
 
-impl Share {
-    /// This rank's micro-batches among `samples`. Micro-batch j goes to rank j mod W, and the last one may be short.
-    pub fn of(self, samples: Range<u64>) -> impl Iterator<Item = Range<u64>> + Clone {
-        let starts = samples.clone().step_by(self.micro_batch_size).skip(self.rank).step_by(self.ranks);
-        starts.map(move |start| start..samples.end.min(start + self.micro_batch_size as u64))
-    }
-}
-
-pub(crate) struct Loader(Receiver<Result<Vec<MicroBatch>>>);
+/// A thread that reads a run's steps.
+pub struct Loader(Receiver<Result<StepData>>);
 
 impl Loader {
     /// Reads this rank's share of each step's samples, until it is dropped.
@@ -37,18 +31,31 @@ impl Loader {
         steps: impl Iterator<Item = Range<u64>> + Send + 'static,
     ) -> Result<Self> {
         let (sender, receiver) = mpsc::sync_channel(AHEAD);
-        let batches = steps.map(move |samples| share.of(samples).map(|samples| data.read(samples)).collect());
-        let reading = thread::Builder::new()
-            .name("data".into())
-            .spawn(move || { batches }.try_for_each(|batch| sender.send(batch)));
+        let mut steps = steps.map(move |samples| read_step(&data, &share, samples));
+        let reading =
+            thread::Builder::new().name("data".into()).spawn(move || steps.try_for_each(|step| sender.send(step)));
         reading.map_err(|cause| {
             Error::new(ErrorKind::Io, format_args!("cannot start the thread that reads data: {cause}"))
         })?;
         Ok(Self(receiver))
     }
 
-    /// This rank's micro-batches of the next step.
-    pub fn next(&self) -> Result<Vec<MicroBatch>> {
+    /// This rank's part of the next step.
+    pub fn next(&self) -> Result<StepData> {
         self.0.recv().map_err(|_| Error::new(ErrorKind::Io, "the thread that reads data has stopped"))?
     }
+}
+
+/// The lengths come from the index, so a rank reads only its own tokens.
+fn read_step(data: &Dataset, share: &Share, samples: Range<u64>) -> Result<StepData> {
+    let lengths: Vec<usize> = samples.clone().map(|sample| data.length(sample)).collect();
+    let read = |indices: Vec<usize>| {
+        let mut batch = data.read(indices.into_iter().map(|index| samples.start + index as u64))?;
+        batch.pad(share.padded(batch.tokens.len()));
+        Ok(batch)
+    };
+    Ok(StepData {
+        micro_batches: share.of(&lengths).into_iter().map(read).collect::<Result<_>>()?,
+        global_tokens: lengths.iter().sum::<usize>() as u64,
+    })
 }

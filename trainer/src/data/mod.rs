@@ -7,7 +7,7 @@
 //! | tokenise the others, once | `reader`, `encode`, `cache`, `index` |
 //! | know what is held out and what is done | `position`, `split`, `resume` |
 //! | cut the rest into samples, and order them | `epoch`, `order`, `dataset` |
-//! | read ahead | `loader` |
+//! | fill micro-batches, and read them ahead | `share`, `batch`, `loader` |
 
 mod batch;
 mod cache;
@@ -32,6 +32,7 @@ mod reader;
 mod record;
 mod resume;
 mod samples;
+mod share;
 mod source;
 mod split;
 mod table;
@@ -42,18 +43,21 @@ use std::sync::Arc;
 use flatshard_collectives::World;
 use flatshard_kernels::{Result, ensure};
 
-pub use self::batch::MicroBatch;
+use self::batch::DocumentEnds;
+pub use self::batch::{IGNORED, MicroBatch};
 use self::cache::Cache;
 pub use self::dataset::Dataset;
 use self::epoch::Sampling;
 pub(crate) use self::first_release::CountedPosition;
 pub(crate) use self::inputs::Inputs;
 use self::inputs::{HashedSource, Training};
-pub(crate) use self::loader::{Loader, Share};
+pub use self::loader::{Loader, StepData};
 pub use self::part::Origin;
+use self::part::Reading;
 pub(crate) use self::paths::{weights as blend_weights, would_find};
 pub(crate) use self::position::DataPosition;
 use self::resume::Request;
+pub use self::share::Share;
 use self::source::Source;
 use crate::files::IoContext;
 use crate::hashes::{Hasher, digest};
@@ -70,7 +74,11 @@ pub struct Data {
     pub train: Dataset,
     /// The validation samples, if there are any.
     pub validation: Option<Dataset>,
-    /// Tells those from any others.
+    /// The tokens in the longest sample that either can have.
+    pub longest: usize,
+    /// What each source holds, a line each.
+    pub summary: Vec<String>,
+    /// Tells the validation samples from any others.
     pub(crate) validation_id: String,
     /// How the files differ from those that the run had before.
     pub(crate) changes: Vec<String>,
@@ -92,9 +100,9 @@ pub(crate) enum Start<'a> {
 
 impl Data {
     /// Opens the data that `settings` name, or the built-in text, as a new run of one rank would.
-    pub fn open(settings: &DataSettings, model: &ModelFiles, seq_length: usize, seed: u64) -> Result<Self> {
+    pub fn open(settings: &DataSettings, model: &ModelFiles, seed: u64) -> Result<Self> {
         let inputs = Inputs::find(settings, &mut Hasher::new(&World::alone(), settings.cache_folder()))?;
-        Self::open_at(Start::Fresh, &inputs, settings, model, seq_length, seed)
+        Self::open_at(Start::Fresh, &inputs, settings, model, seed)
     }
 
     /// Opens `inputs`, and tokenises what is not yet in the cache.
@@ -103,10 +111,11 @@ impl Data {
         inputs: &Inputs,
         settings: &DataSettings,
         model: &ModelFiles,
-        seq_length: usize,
         seed: u64,
     ) -> Result<Self> {
-        let vocab_size = model.config()?.vocab_size();
+        let config = model.config()?;
+        let seq_length = settings.seq_length(config.max_positions());
+        let reading = reading(settings, model, config.vocab_size())?;
         let cache = Cache::new(settings.cache_folder(), model, settings);
         let sources = match &inputs.train {
             Training::Mock => Arc::from([Source::mock(seed)]),
@@ -114,11 +123,20 @@ impl Data {
             Training::Files(sources) => open_sources(sources, &cache)?,
         };
         let validation_sources = open_sources(&inputs.validation, &cache)?;
+        let sampling = Sampling {
+            seq_length,
+            keeps_whole: settings.seq_length.is_none(),
+            pack: settings.pack,
+            shuffle: (!settings.no_shuffle).then_some(seed),
+        };
+        let mut longest = seq_length;
         for source in sources.iter().chain(validation_sources.iter()) {
-            source.check(seq_length, vocab_size)?;
+            source.check(sampling, reading.vocab_size)?;
+            if sampling.keeps_whole {
+                longest = longest.max(source.longest_whole(config.max_positions())?);
+            }
         }
 
-        let sampling = Sampling { seq_length, pack: settings.pack, shuffle: (!settings.no_shuffle).then_some(seed) };
         let samples = match start {
             Start::Fresh => 0,
             Start::Saved(_, samples) | Start::Counted(_, samples) => samples,
@@ -135,8 +153,8 @@ impl Data {
         let position = earlier.resumed(&request, &mut changes)?;
         let has_edits = position.has_edits_since(earlier);
         let validation_files = inputs.validation_id().unwrap_or_else(|| position.held_out_id());
-        let validation_id = digest(&(validation_files, seq_length, settings.pack));
-        let train = Dataset::training(sources.clone(), position, vocab_size)?;
+        let validation_id = digest(&(validation_files, seq_length, sampling.keeps_whole, settings.pack, reading));
+        let train = Dataset::training(sources.clone(), position, reading)?;
 
         let validation = if validation_sources.is_empty() {
             train.held_out(VALIDATION_SEED)
@@ -144,12 +162,27 @@ impl Data {
             let sampling = Sampling { shuffle: Some(VALIDATION_SEED), ..sampling };
             let request = Request { sources: &validation_sources, sampling, split: None, samples: 0, ..request };
             let position = DataPosition::empty(sampling, None).resumed(&request, &mut Vec::new())?;
-            Some(Dataset::training(validation_sources.clone(), position, vocab_size)?)
+            Some(Dataset::training(validation_sources.clone(), position, reading)?)
         };
         let has_chats = sources.iter().any(|source| source.has_chats);
         let new_stop_tokens = if has_chats { cache.own_stop_tokens() } else { Vec::new() };
-        Ok(Self { train, validation, validation_id, changes, has_edits, new_stop_tokens })
+        let own_files = sources.iter().filter(|_| matches!(inputs.train, Training::Files(_)));
+        let for_validation = validation_sources.iter().map(|source| format!("{}, for validation", source.summary()));
+        let summary = own_files.map(Source::summary).chain(for_validation).collect();
+        Ok(Self { train, validation, longest, summary, validation_id, changes, has_edits, new_stop_tokens })
     }
+}
+
+/// Documents that are tokenised here are kept apart by default. Ready streams are read as Megatron reads them.
+fn reading(settings: &DataSettings, model: &ModelFiles, vocab_size: usize) -> Result<Reading> {
+    let ends = |default: bool| DocumentEnds {
+        reset_attention_mask: settings.reset_attention_mask.unwrap_or(default),
+        reset_position_ids: settings.reset_position_ids.unwrap_or(default),
+        eod_mask_loss: settings.eod_mask_loss,
+    };
+    let stream_ends = ends(false);
+    let end_token = (stream_ends != DocumentEnds::default()).then(|| model.end_token()).transpose()?;
+    Ok(Reading { vocab_size, text_ends: ends(true), stream_ends, end_token })
 }
 
 fn open_sources(sources: &[HashedSource], cache: &Cache) -> Result<Arc<[Source]>> {

@@ -135,6 +135,11 @@ impl Blend {
         Self { turns: weights.into_iter().enumerate().collect() }
     }
 
+    /// Those that supply any samples.
+    pub fn sources(&self) -> impl Iterator<Item = usize> {
+        self.turns.iter().filter(|&&(_, weight)| weight > 0).map(|&(source, _)| source)
+    }
+
     /// The source of sample `position`, and how many samples that source supplied before.
     pub fn source_of(&self, position: u64) -> (usize, u64) {
         let counts = self.supplied(position).into_iter().zip(self.supplied(position + 1));

@@ -10,7 +10,8 @@ use std::path::PathBuf;
 use flatshard_kernels::Result;
 use serde::Serialize;
 
-use super::batch::MicroBatch;
+use super::batch::{DocumentEnds, MicroBatch};
+use super::epoch::Sampling;
 use super::index::{Document, RecordId, Table};
 use super::order::mix;
 use super::samples::Samples;
@@ -44,6 +45,18 @@ pub(super) struct Part {
     pub content: Content,
     /// In order, and none empty.
     pub extents: Vec<Extent>,
+}
+
+/// How stored tokens become a model's input.
+#[derive(Clone, Copy, Debug, Default, Serialize)]
+pub(super) struct Reading {
+    #[serde(skip)]
+    pub vocab_size: usize,
+    /// For documents that were tokenised here, whose ends are known.
+    pub text_ends: DocumentEnds,
+    /// For ready streams, in which a document ends with `end_token`.
+    pub stream_ends: DocumentEnds,
+    pub end_token: Option<u32>,
 }
 
 /// Where a stretch of a sample comes from.
@@ -105,20 +118,46 @@ impl Part {
         }
     }
 
-    /// Appends `units` to the batch's last row.
-    pub fn read(&self, mut units: Range<u64>, vocab_size: usize, batch: &mut MicroBatch) -> Result<()> {
+    /// How many places `units` take.
+    pub fn length(&self, units: Range<u64>, sampling: Sampling) -> u64 {
         match &self.content {
-            Content::Tokens(tokens) | Content::Text(tokens, _) => {
-                let tokens = tokens.read(units.start - 1..units.end, vocab_size)?;
-                batch.push(tokens.into_iter().map(|token| Ok((token, true))))
+            Content::Tokens(_) | Content::Text(..) => units.end - units.start,
+            Content::Samples(samples) => {
+                units.map(|unit| samples.entries[unit as usize].places(sampling.chat_limit())).sum()
             }
-            Content::Samples(samples) => units.try_for_each(|number| samples.read(number, vocab_size, batch)),
+            Content::Mock(_) => sampling.seq_length as u64,
+        }
+    }
+
+    /// Appends `units` to the batch.
+    pub fn read(
+        &self,
+        mut units: Range<u64>,
+        sampling: Sampling,
+        reading: &Reading,
+        batch: &mut MicroBatch,
+    ) -> Result<()> {
+        let vocab_size = reading.vocab_size;
+        let with_input = units.start.saturating_sub(1)..units.end;
+        let stream = match &self.content {
+            Content::Samples(samples) => {
+                return units.try_for_each(|number| samples.read(number, sampling.chat_limit(), vocab_size, batch));
+            }
+            Content::Text(tokens, _) => {
+                let starts = self.records(with_input.clone()).skip(1).map(|(whole, _)| whole.start - with_input.start);
+                let firsts: Vec<usize> = starts.map(|start| start as usize).collect();
+                batch.push_stream(&tokens.read(with_input, vocab_size)?, &firsts, reading.text_ends);
+                return Ok(());
+            }
+            Content::Tokens(tokens) => tokens.read(with_input, vocab_size)?,
             Content::Mock(seed) => {
                 let key = mix(mix(*seed) ^ units.start);
-                let token = |at: u64| (mix(key ^ at) % vocab_size as u64) as u32;
-                batch.push((0..=batch.seq_length as u64).map(|at| Ok((token(at), true))))
+                (0..=sampling.seq_length as u64).map(|at| (mix(key ^ at) % vocab_size as u64) as u32).collect()
             }
-        }
+        };
+        let firsts: Vec<usize> = (1..stream.len()).filter(|&at| Some(stream[at - 1]) == reading.end_token).collect();
+        batch.push_stream(&stream, &firsts, reading.stream_ends);
+        Ok(())
     }
 
     /// Where `units` come from. `paths` are those of the source's files.

@@ -16,34 +16,34 @@ pub(super) struct Samples {
 }
 
 impl Samples {
-    /// Says how many samples are cut short or left out at this length, and refuses if none is left.
-    pub fn report_losses(&self, seq_length: usize) -> Result<()> {
+    /// Says how many samples are cut short or left out after `limit` places, and refuses if none is left.
+    pub fn report_losses(&self, limit: u64) -> Result<()> {
         let mut cut = 0;
         let mut cut_off = 0;
         let mut uncounted = 0;
         for entry in self.entries.iter() {
-            match entry.places(seq_length) {
+            match entry.places(limit) {
                 0 if entry.first_counted == u64::MAX => uncounted += 1,
                 0 => cut_off += 1,
-                _ => cut += usize::from(entry.length > seq_length as u64 + 1),
+                places => cut += usize::from(places + 1 < entry.length),
             }
         }
 
         let name = self.tokens.name.display();
         let total = self.entries.len();
-        let remedy = format!("raise --seq-length above {seq_length}");
+        let remedy = "raise --seq-length, or leave it out of a new run";
         ensure!(
             uncounted < total,
             "{name}: no token counts in the loss, as no chat has a message of the role \"assistant\" that is to be trained on"
         );
         ensure!(
             uncounted + cut_off < total,
-            "{name}: no token counts in the loss, as every reply starts too late; {remedy}"
+            "{name}: no token counts in the loss, as every reply starts after {limit} tokens; {remedy}"
         );
         if cut + cut_off > 0 {
             let long = cut + cut_off;
             tracing::info!(
-                "{name}: {long} of {total} samples are cut short, and {cut_off} of those lose their whole reply and are left out; {remedy} to keep more"
+                "{name}: {long} of {total} samples are cut short, and {cut_off} of those lose their whole reply and are left out; to keep more, {remedy}"
             );
         }
         if uncounted > 0 {
@@ -52,13 +52,15 @@ impl Samples {
         Ok(())
     }
 
-    /// Appends sample `number` to the batch's last row.
-    pub fn read(&self, number: u64, vocab_size: usize, batch: &mut MicroBatch) -> Result<()> {
+    /// Appends sample `number`. One that is cut after `limit` places gets no end token, so it teaches no stop.
+    pub fn read(&self, number: u64, limit: u64, vocab_size: usize, batch: &mut MicroBatch) -> Result<()> {
         let entry = &self.entries[number as usize];
-        let range = entry.start..entry.start + entry.places(batch.seq_length) + 1;
-        batch.push(self.tokens.stored(range.clone())?.into_iter().zip(range).map(|(stored, index)| {
+        let range = entry.start..entry.start + entry.places(limit) + 1;
+        let tokens = self.tokens.stored(range.clone())?.into_iter().zip(range).map(|(stored, index)| {
             let counts = stored & i64::from(COUNTS) != 0;
             Ok((self.tokens.checked(stored & i64::from(!COUNTS), index, vocab_size)?, counts))
-        }))
+        });
+        batch.push(&tokens.collect::<Result<Vec<_>>>()?);
+        Ok(())
     }
 }

@@ -2,9 +2,11 @@
 
 use std::path::{Path, PathBuf};
 
-use flatshard_kernels::{Result, ensure};
+use flatshard_kernels::{Error, Result, ensure};
+use indicatif::HumanCount;
 
 use super::cache::Cache;
+use super::epoch::Sampling;
 use super::inputs::HashedSource;
 use super::part::{Content, MOCK_SAMPLES, Part};
 use super::paths::Format;
@@ -90,11 +92,11 @@ impl Source {
     }
 
     /// Finds now most of what would fail or be lost later.
-    pub fn check(&self, seq_length: usize, vocab_size: usize) -> Result<()> {
+    pub fn check(&self, sampling: Sampling, vocab_size: usize) -> Result<()> {
         let share = CHECKED_AT_START / self.parts.len().max(1) as u64;
         for part in &self.parts {
             if let Content::Samples(samples) = &part.content {
-                samples.report_losses(seq_length)?;
+                samples.report_losses(sampling.chat_limit())?;
             }
             let Some(tokens) = part.stream() else { continue };
             let end = tokens.len().min(share);
@@ -104,6 +106,58 @@ impl Source {
         }
         Ok(())
     }
+
+    /// The places of its longest chat or completion. One over the model's `max_positions` is an error.
+    pub fn longest_whole(&self, max_positions: usize) -> Result<usize> {
+        let Some(part) = self.parts.last() else { return Ok(0) };
+        let Content::Samples(samples) = &part.content else { return Ok(0) };
+        let lengths = samples.entries.iter().map(|entry| entry.places(u64::MAX) as usize);
+        let longest = lengths.clone().max().unwrap_or(0);
+        let mut too_long = (0..).zip(lengths).filter(|&(_, length)| length > max_positions);
+        let Some((number, length)) = too_long.next() else { return Ok(longest) };
+        let origin = part.origins(number..number + 1, &self.paths).remove(0);
+        let others = match too_long.count() {
+            0 => String::new(),
+            count => format!(", like {count} more with up to {longest}"),
+        };
+        Err(Error::invalid(format_args!(
+            "{}: line {}: the record has {length} tokens{others}, and the model was made for {max_positions}; give \
+             --seq-length {max_positions} to cut off the ends, or --seq-length {longest} to train past the model's limit",
+            origin.file,
+            origin.line.unwrap_or_default()
+        )))
+    }
+
+    /// What it holds, in words.
+    pub fn summary(&self) -> String {
+        let part = |part: &Part| match &part.content {
+            Content::Text(tokens, documents) => {
+                Some(format!("{} of {}", counted(documents.len() as u64, "document"), counted(tokens.len(), "token")))
+            }
+            Content::Samples(samples) => {
+                let kind = if self.has_chats { "chat" } else { "completion" };
+                Some(format!(
+                    "{} of {}",
+                    counted(samples.entries.len() as u64, kind),
+                    counted(samples.tokens.len(), "token")
+                ))
+            }
+            Content::Tokens(_) | Content::Mock(_) => None,
+        };
+        let ready = self.parts.iter().filter(|part| matches!(part.content, Content::Tokens(_)));
+        let ready = Some(ready.map(|part| part.units().end).sum()).filter(|&tokens| tokens > 0);
+        let kinds = ready.map(|tokens| counted(tokens, "token")).into_iter().chain(self.parts.iter().filter_map(part));
+        let files = if self.paths.len() > 1 {
+            format!(", in {}", counted(self.paths.len() as u64, "file"))
+        } else {
+            String::new()
+        };
+        format!("{}: {}{files}", self.name.display(), Vec::from_iter(kinds).join(", and "))
+    }
+}
+
+fn counted(count: u64, noun: &str) -> String {
+    format!("{} {noun}{}", HumanCount(count), if count == 1 { "" } else { "s" })
 }
 
 /// A clone without Git LFS has these few lines in the place of each large file.

@@ -52,12 +52,16 @@ fn write_files(folder: &Path) {
 
 fn open(folder: &Path, files: usize, leg: &Leg, start: Start) -> Data {
     let paths = Vec::from_iter((0..files).map(|file| format!("{}/{file}.jsonl", folder.display()))).join(" ");
-    let flags =
-        format!("train --split 80,20 --pack={} --data-cache-path {} --data-path {paths}", leg.pack, folder.display());
+    let flags = format!(
+        "train --split 80,20 --seq-length {} --pack={} --data-cache-path {} --data-path {paths}",
+        leg.seq_length,
+        leg.pack,
+        folder.display()
+    );
     let settings = Flags::parse_from(flags.split(' ')).settings;
     let inputs = Inputs::find(&settings.data, &mut Hasher::new(&World::alone(), folder.to_owned())).unwrap();
     let model = settings.model.open().unwrap().files;
-    Data::open_at(start, &inputs, &settings.data, &model, leg.seq_length, leg.seed).unwrap()
+    Data::open_at(start, &inputs, &settings.data, &model, leg.seed).unwrap()
 }
 
 /// A file's number, a record's, and the place of a target in it. A completion is one unit.

@@ -26,7 +26,14 @@ pub(super) struct Hardware {
 
 impl Hardware {
     pub fn job(self, settings: Settings, files: &ModelFiles, fine_tunes: bool) -> Result<Job> {
-        Ok(Job { settings, config: files.config()?, ranks: self.ranks, on_gpu: self.on_gpu, fine_tunes })
+        Ok(Job {
+            settings,
+            config: files.config()?,
+            ranks: self.ranks,
+            on_gpu: self.on_gpu,
+            fine_tunes,
+            longest_sample: 0,
+        })
     }
 }
 

@@ -34,6 +34,10 @@ pub(super) fn convert(json: &[u8]) -> Option<Record> {
     }
 
     let mut flags: Flags = settings.into_iter().map(|(flag, value)| (flag, vec![value])).collect();
+    // Its documents saw each other, and a run does not change in mid-course unasked.
+    for flag in ["--reset-attention-mask", "--reset-position-ids"] {
+        flags.insert(flag.into(), vec!["false".into()]);
+    }
     if no_shuffle {
         flags.insert("--no-shuffle".into(), Vec::new());
     }

@@ -46,7 +46,11 @@ pub(super) fn of(job: &Job) -> Flags {
     flags.list("--chat-template-kwargs", data.chat_template_kwargs.clone().map(serde_json::Value::Object));
     flags.switch("--last-turn-only", data.last_turn_only);
     flags.switch("--allow-dropped-text", data.allow_dropped_text);
-    flags.one("--seq-length", job.seq_length());
+    // One that is given cuts chats, so the default is not filled in.
+    flags.list("--seq-length", data.seq_length);
+    flags.list("--reset-attention-mask", data.reset_attention_mask);
+    flags.list("--reset-position-ids", data.reset_position_ids);
+    flags.switch("--eod-mask-loss", data.eod_mask_loss);
     flags.switch("--pack", data.pack);
     flags.switch("--no-shuffle", data.no_shuffle);
     let shares = |[train, validation, unused]: [f64; 3]| match unused > 0.0 {

@@ -167,7 +167,7 @@ impl<'a> Draft<'a> {
             Some((_, Record { counted: Some(counted), .. })) => Start::Counted(counted, position.samples),
             Some((stored, _)) => Start::Saved(&stored.data_position()?, position.samples),
         };
-        let open = || Data::open_at(start, inputs, &settings.data, &self.files, job.seq_length(), settings.run.seed);
+        let open = || Data::open_at(start, inputs, &settings.data, &self.files, settings.run.seed);
         let data = while_busy(world, "tokenising the data", open)?;
         let course = Course::new(job, &data, position, earlier.map(|record| record.pace))?;
 
@@ -211,7 +211,15 @@ impl<'a> Draft<'a> {
         }
         let mut files = self.files.clone();
         files.add_stop_tokens(&data.new_stop_tokens)?;
-        Ok(Setup { job: job.clone(), files, data, course, position, record, changes })
+        Ok(Setup {
+            job: Job { longest_sample: data.longest, ..job.clone() },
+            files,
+            data,
+            course,
+            position,
+            record,
+            changes,
+        })
     }
 }
 

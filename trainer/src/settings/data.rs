@@ -3,7 +3,6 @@
 use std::path::PathBuf;
 
 use encoding_rs::Encoding;
-use flatshard_models::Config;
 use serde_json::{Map, Value};
 
 use super::values::{count, split, switch};
@@ -31,7 +30,7 @@ pub struct DataSettings {
     #[arg(long, conflicts_with = "data_path")]
     pub mock_data: bool,
 
-    /// Tokens in a sample [default: 1024, or the model's limit if less]
+    /// The most tokens in a sample; longer chats lose their end [default: chats stay whole, and other data is split at 1024]
     #[arg(long, value_name = "TOKENS", value_parser = count)]
     pub seq_length: Option<usize>,
 
@@ -59,9 +58,21 @@ pub struct DataSettings {
     #[arg(long)]
     pub allow_dropped_text: bool,
 
-    /// Put several chats in a row, without attention between them, instead of padding each
+    /// Count rows of --seq-length tokens as samples, each filled with whole chats
     #[arg(long)]
     pub pack: bool,
+
+    /// No document attends to the one before it [default: on for text, off for token files]
+    #[arg(long)]
+    pub reset_attention_mask: Option<bool>,
+
+    /// Positions start again in each document [default: on for text, off for token files]
+    #[arg(long)]
+    pub reset_position_ids: Option<bool>,
+
+    /// The token after a document's end does not count in the loss
+    #[arg(long)]
+    pub eod_mask_loss: bool,
 
     /// Take samples in their order, in every epoch
     #[arg(long)]
@@ -109,17 +120,17 @@ impl DataSettings {
         self.data_cache_path.clone().unwrap_or_else(|| files::user_cache().join("flatshard/data"))
     }
 
-    /// The tokens in a sample for this model.
-    pub fn seq_length(&self, config: &Config) -> usize {
-        self.seq_length.unwrap_or(config.max_positions().min(1024))
+    /// The tokens in a full sample, for a model with so many positions.
+    pub fn seq_length(&self, max_positions: usize) -> usize {
+        self.seq_length.unwrap_or(max_positions.min(1024))
     }
 }
 
 fn with_switches(arg: clap::Arg) -> clap::Arg {
-    if ["pack", "no_shuffle", "last_turn_only", "allow_dropped_text"].contains(&arg.get_id().as_str()) {
-        switch(arg)
-    } else {
-        arg
+    match arg.get_id().as_str() {
+        "pack" | "no_shuffle" | "last_turn_only" | "allow_dropped_text" | "eod_mask_loss" => switch(arg),
+        "reset_attention_mask" | "reset_position_ids" => switch(arg).default_value(None),
+        _ => arg,
     }
 }
 

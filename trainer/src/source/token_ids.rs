@@ -1,9 +1,9 @@
 //! Keeps the ids of special tokens in a model's configs true to what it is trained with.
 
-use flatshard_kernels::Result;
+use flatshard_kernels::{Error, Result};
 use serde_json::{Map, Value};
 
-use super::{CONFIG, GENERATION_CONFIG, ModelFiles};
+use super::{CONFIG, GENERATION_CONFIG, ModelFiles, TOKENIZER};
 use crate::Tokenizer;
 
 const NAMES: [&str; 3] = ["bos_token", "eos_token", "pad_token"];
@@ -40,6 +40,17 @@ impl ModelFiles {
             })?;
         }
         Ok(())
+    }
+
+    /// The token that ends a document, which a model without a tokenizer has only in its config.
+    pub(crate) fn end_token(&self) -> Result<u32> {
+        match ids(self.json(CONFIG)?.get("eos_token_id")).first() {
+            Some(&token) if self.text(TOKENIZER).is_none() => Ok(token),
+            None if self.text(TOKENIZER).is_none() => Err(Error::invalid(
+                "the ends of documents are unknown; set eos_token_id in config.json, or give --tokenizer-model",
+            )),
+            _ => Tokenizer::new(self)?.end_token(),
+        }
     }
 
     /// Makes generation stop at these tokens too.

@@ -6,6 +6,8 @@ use indicatif::HumanCount;
 
 use crate::run::Setup;
 
+const SHOWN_SOURCES: usize = 8;
+
 pub(crate) fn announce(setup: &Setup, model: &Blueprint, device: &Device) {
     let Setup { job, data, course, position, .. } = setup;
     let all = model.parameter_count();
@@ -18,9 +20,18 @@ pub(crate) fn announce(setup: &Setup, model: &Blueprint, device: &Device) {
         HumanCount(all)
     );
 
-    let length = job.seq_length();
-    let steps =
-        format!("{} steps of {} samples of {length} tokens", HumanCount(course.train_iters), job.global_batch_size());
+    for line in data.summary.iter().take(SHOWN_SOURCES) {
+        tracing::info!("read {line}");
+    }
+    if data.summary.len() > SHOWN_SOURCES {
+        tracing::info!("read {} more sources", data.summary.len() - SHOWN_SOURCES);
+    }
+    let length = data.longest;
+    let steps = format!(
+        "{} steps of {} samples of up to {length} tokens",
+        HumanCount(course.train_iters),
+        job.global_batch_size()
+    );
     if job.settings.data.mock_data {
         tracing::info!("data: {steps}, all random");
     } else {

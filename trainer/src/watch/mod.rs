@@ -35,7 +35,9 @@ const PEAK_TFLOPS: [(&str, f64); 7] = [
 pub(crate) struct StepMetrics {
     /// After it.
     pub position: Position,
-    pub samples: u64,
+    /// Of all ranks, without padding.
+    pub tokens: u64,
+    pub flops_per_token: f64,
     pub seconds: f64,
     pub lr: f64,
     pub report: Report,
@@ -43,6 +45,12 @@ pub(crate) struct StepMetrics {
     pub passed_over: bool,
     pub slowest: SlowestRank,
     pub valid_loss: Option<f64>,
+}
+
+impl StepMetrics {
+    fn tokens_per_s(&self) -> f64 {
+        self.tokens as f64 / self.seconds
+    }
 }
 
 /// The rank that the others waited for.
@@ -93,9 +101,8 @@ pub(crate) struct Watch {
     last_step: u64,
     scales_loss: bool,
     simulated: bool,
-    /// MFU for each token a second.
-    mfu_factor: Option<f64>,
-    seq_length: usize,
+    /// Of all ranks together.
+    peak_flops: Option<f64>,
     steps_seen: u64,
     /// Seconds a step, averaged over the latest ones.
     pace: f64,
@@ -122,7 +129,6 @@ impl Watch {
             .context()
             .filter(|_| precision != Precision::Fp32)
             .and_then(|gpu| PEAK_TFLOPS.iter().find(|(name, _)| gpu.name().contains(name)).map(|&(_, peak)| peak));
-        let flops = job.config.training_flops_per_token(job.seq_length());
         let is_first_rank = fsdp.world().rank() == 0;
         let has_bar = is_first_rank && std::io::stdout().is_terminal() && std::io::stderr().is_terminal();
         let path = settings.metrics.as_ref().filter(|_| is_first_rank);
@@ -140,8 +146,7 @@ impl Watch {
             last_step: course.train_iters,
             simulated: job.settings.engine.pretend_world.is_some(),
             scales_loss: precision == Precision::Fp16,
-            mfu_factor: settings.peak_tflops.or(known_peak).map(|peak| flops / (peak * 1e12 * job.ranks as f64)),
-            seq_length: job.seq_length(),
+            peak_flops: settings.peak_tflops.or(known_peak).map(|peak| peak * 1e12 * job.ranks as f64),
             steps_seen: 0,
             pace: 0.0,
             gpu_bytes: None,
@@ -196,8 +201,8 @@ impl Watch {
         self.bar.finish_and_clear();
     }
 
-    fn tokens_per_s(&self, metrics: &StepMetrics) -> f64 {
-        if metrics.passed_over { 0.0 } else { metrics.samples as f64 * self.seq_length as f64 / metrics.seconds }
+    fn mfu(&self, metrics: &StepMetrics) -> Option<f64> {
+        self.peak_flops.map(|peak| metrics.tokens_per_s() * metrics.flops_per_token / peak)
     }
 
     fn json(&self, metrics: &StepMetrics) -> Value {
@@ -210,7 +215,7 @@ impl Watch {
             "loss": measured(report.loss()),
             "grad_norm": measured(report.grad_norm()),
             "lr": metrics.lr,
-            "tokens_per_s": self.tokens_per_s(metrics),
+            "tokens_per_s": metrics.tokens_per_s(),
             "peak_memory_bytes": self.device.memory().peak_bytes,
             "counted_tokens": report.tokens(),
             "samples": metrics.position.samples,
@@ -219,7 +224,7 @@ impl Watch {
             "slowest_rank_lag_s": metrics.slowest.lag_seconds,
         });
         let optional = [
-            ("mfu", self.mfu_factor.map(|factor| json!(factor * self.tokens_per_s(metrics)))),
+            ("mfu", self.mfu(metrics).map(|mfu| json!(mfu))),
             ("gpu_memory_bytes", self.gpu_bytes.map(|bytes| json!(bytes))),
             ("loss_scale", self.scales_loss.then(|| json!(report.loss_scale()))),
             ("simulated", self.simulated.then(|| json!(true))),
@@ -241,14 +246,14 @@ impl Watch {
         let last = self.last_step;
         let width = last.to_string().len();
         let left = Duration::try_from_secs_f64(self.pace * (last - step) as f64).unwrap_or(Duration::MAX);
-        let tokens_per_s = self.tokens_per_s(metrics);
+        let tokens_per_s = metrics.tokens_per_s();
         let mut parts = vec![format!("step {step:width$}/{last}")];
         if metrics.passed_over {
             parts.push("skipped, as --iterations-to-skip asks".to_owned());
         } else {
             parts.push(format!("loss {:.4} | grad norm {:.3} | lr {lr:.2e}", report.loss(), report.grad_norm()));
             parts.push(format!("{} tokens/s", HumanCount(tokens_per_s as u64)));
-            parts.extend(self.mfu_factor.map(|factor| format!("MFU {:.1}%", 100.0 * factor * tokens_per_s)));
+            parts.extend(self.mfu(metrics).map(|mfu| format!("MFU {:.1}%", 100.0 * mfu)));
             let memory = HumanBytes(self.device.memory().peak_bytes as u64);
             parts.push(format!("{memory} | {} left", FormattedDuration(left)));
             parts.extend(self.scales_loss.then(|| format!("loss scale {}", report.loss_scale())));

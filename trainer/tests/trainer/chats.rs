@@ -58,10 +58,10 @@ fn every_form_of_sample_counts_only_its_replies() {
     let open = |flags: &str| {
         scratch.data(&format!("--data-path ./a.jsonl --seq-length 50 --no-shuffle {flags}")).unwrap().train
     };
-    let (padded, packed) = (open(""), open("--pack"));
-    assert_eq!((padded.samples(), packed.samples()), (4, 2));
-    assert_eq!([shown(&padded), shown(&packed)], [want, want]);
-    assert_eq!(padded.read(0..4).unwrap().counted(), 12);
+    let (plain, packed) = (open(""), open("--pack"));
+    assert_eq!((plain.samples(), packed.samples()), (4, 2));
+    assert_eq!([shown(&plain), shown(&packed)], [want, want]);
+    assert_eq!(plain.read(0..4).unwrap().counted(), 12);
 }
 
 #[test]
@@ -73,7 +73,7 @@ fn long_samples_are_cut_and_those_without_a_reply_are_left_out() {
     assert!(
         scratch
             .refusal("--data-path ./a.jsonl --seq-length 18")
-            .ends_with("starts too late; raise --seq-length above 18")
+            .contains("starts after 18 tokens; raise --seq-length")
     );
     scratch.write("b.jsonl", chat(&["no reply"]));
     assert!(scratch.refusal("--data-path ./b.jsonl").starts_with("b.jsonl: no token counts in the loss"));

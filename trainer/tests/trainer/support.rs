@@ -48,7 +48,7 @@ impl Scratch {
     pub fn data(&self, flags: &str) -> Result<Data> {
         let settings = self.settings(flags);
         let files = settings.model.open()?.files;
-        Data::open(&settings.data, &files, settings.data.seq_length(&files.config()?), settings.run.seed)
+        Data::open(&settings.data, &files, settings.run.seed)
     }
 
     /// The error that opening the data ends with.
