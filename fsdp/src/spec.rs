@@ -74,6 +74,7 @@ pub struct ParamSpec {
     pub(crate) frozen: bool,
     pub(crate) keep_f32: bool,
     pub(crate) allows_fp8: bool,
+    pub(crate) allows_new_rows: bool,
     pub(crate) experts: bool,
     pub(crate) rate_factor: f64,
     pub(crate) weight_decay: Option<f64>,
@@ -179,6 +180,7 @@ impl ModelSpec {
             frozen: false,
             keep_f32: false,
             allows_fp8: false,
+            allows_new_rows: false,
             experts: false,
             rate_factor: 1.0,
             weight_decay: None,
@@ -200,6 +202,12 @@ impl ModelSpec {
     /// trained one.
     pub fn freeze(&mut self, param: ParamId) {
         self.edit(param, |param| param.frozen = true);
+    }
+
+    /// Lets a matrix load from a checkpoint in which it has fewer rows, as an embedding has before tokens are added. The
+    /// old rows keep their weights and optimizer state. The new ones start as their mean, with a state of zero.
+    pub fn allow_new_rows(&mut self, param: ParamId) {
+        self.edit(param, |param| param.allows_new_rows = true);
     }
 
     /// Keeps a parameter's compute weights in fp32 at every precision.
@@ -315,6 +323,7 @@ impl ModelSpec {
                 (param.frozen, ", frozen"),
                 (param.keep_f32, ", fp32"),
                 (param.allows_fp8, ", fp8"),
+                (param.allows_new_rows, ", new rows"),
                 (param.experts, ", experts"),
             ];
             let flags: String = flags.iter().filter(|flag| flag.0).map(|flag| flag.1).collect();

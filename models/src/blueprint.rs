@@ -20,6 +20,7 @@ pub struct ModelOptions {
     pub(crate) recompute: bool,
     pub(crate) forward_only: bool,
     pub(crate) fp8: bool,
+    pub(crate) allows_new_tokens: bool,
     pub(crate) logits_at_once: usize,
     frozen: Vec<String>,
 }
@@ -33,6 +34,7 @@ impl ModelOptions {
             recompute: false,
             forward_only: false,
             fp8: false,
+            allows_new_tokens: false,
             logits_at_once: 1 << 29,
             frozen: Vec::new(),
         }
@@ -54,6 +56,12 @@ impl ModelOptions {
     #[must_use]
     pub fn fp8(self, fp8: bool) -> Self {
         Self { fp8, ..self }
+    }
+
+    /// Lets weights and checkpoints with a smaller vocabulary load. Each new token starts as the mean of the others.
+    #[must_use]
+    pub fn allow_new_tokens(self, allows_new_tokens: bool) -> Self {
+        Self { allows_new_tokens, ..self }
     }
 
     /// How many logits may exist at once: 2²⁹ by default. Fewer save memory, and make the head's matmuls smaller.
@@ -117,6 +125,10 @@ impl Blueprint {
         }
         let head = Head::declare(&mut params, &embedding);
         let parameters = params.list;
+        if options.allows_new_tokens {
+            spec.allow_new_rows(embedding.tokens);
+            spec.allow_new_rows(head.weight);
+        }
         for (pattern, text) in patterns.iter().zip(&options.frozen) {
             if !parameters.iter().any(|parameter| matches(pattern, &parameter.name)) {
                 let [a, b] = [0, 3].map(|index| &parameters[index].name);

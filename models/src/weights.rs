@@ -1,14 +1,15 @@
 //! Loading a Hugging Face folder into the engine.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
+use flatshard_checkpoints::GrownMatrix;
 use flatshard_checkpoints::hf::Weights;
 use flatshard_fsdp::Fsdp;
 use flatshard_kernels::{Error, Result};
 
-use crate::LanguageModel;
 use crate::layers::Parameter;
+use crate::{Blueprint, LanguageModel};
 
 /// Tensors that old files hold and that are no parameters.
 const BUFFERS: [&str; 3] = [".attn.bias", ".attn.masked_bias", ".rotary_emb.inv_freq"];
@@ -20,13 +21,25 @@ impl LanguageModel {
     /// not finite.
     pub fn load_weights(&self, fsdp: &mut Fsdp, folder: impl AsRef<Path>) -> Result<()> {
         let weights = Weights::open(&folder).map_err(Error::invalid)?;
-        check(&weights, &self.blueprint.parameters).map_err(|error| error.context(folder.as_ref().display()))?;
+        let Blueprint { parameters, options, config, .. } = &self.blueprint;
+        let embedding = &parameters[0].name;
+        let may_grow = |name: &str| options.allows_new_tokens && (name == embedding || name == HEAD);
+        let mut grown = BTreeMap::new();
+        check(&weights, parameters, may_grow).map_err(|error| error.context(folder.as_ref().display()))?;
         fsdp.load_weights(|name, range, out| {
-            let name = stored_name(&weights, name);
-            weights.read_f32(name, range.start, out).map_err(Error::invalid)?;
+            let stored = stored_name(&weights, name);
+            let read = |start, out: &mut [f32]| weights.read_f32(stored, start, out).map_err(Error::invalid);
+            match weights.tensor(stored).filter(|_| may_grow(name)) {
+                Some(found) => {
+                    let matrix =
+                        grown.entry(name.to_owned()).or_insert_with(|| GrownMatrix::new(found.shape[0], config.hidden));
+                    matrix.read(range.start, out, read)?;
+                }
+                None => read(range.start, out)?,
+            }
             let Some(at) = out.iter().position(|value| !value.is_finite()) else { return Ok(()) };
             Err(Error::invalid(format_args!(
-                "{}: {name} is {} at element {}, and weights must be finite; download or export the model again",
+                "{}: {stored} is {} at element {}, and weights must be finite; download or export the model again",
                 folder.as_ref().display(),
                 out[at],
                 range.start + at
@@ -41,22 +54,24 @@ fn stored_name<'a>(weights: &Weights, name: &'a str) -> &'a str {
     short.filter(|short| weights.tensor(short).is_some()).unwrap_or(name)
 }
 
-fn check(weights: &Weights, parameters: &[Parameter]) -> Result<()> {
+fn check(weights: &Weights, parameters: &[Parameter], may_grow: impl Fn(&str) -> bool) -> Result<()> {
     let mut differences = Vec::new();
     let mut left: BTreeSet<&str> = weights.tensors().iter().map(|tensor| tensor.name.as_str()).collect();
     for Parameter { name, shape, .. } in parameters {
+        let has_grown =
+            |found: &[usize]| may_grow(name) && found.len() == 2 && found[0] < shape[0] && found[1] == shape[1];
         let name = stored_name(weights, name);
         left.remove(name);
         match weights.tensor(name) {
             None => differences.push(format!("{name} is missing")),
-            Some(found) if found.shape != *shape => {
+            Some(found) if found.shape != *shape && !has_grown(&found.shape) => {
                 differences.push(format!("{name} is {:?}, not {shape:?}", found.shape))
             }
             Some(_) => {}
         }
     }
     // A tied model's file may repeat the embedding as its head.
-    if left.remove(HEAD) && !start_alike(weights, HEAD, stored_name(weights, &parameters[0].name)) {
+    if left.remove(HEAD) && !are_equal(weights, HEAD, stored_name(weights, &parameters[0].name)) {
         differences.push(format!("{HEAD} differs from the embedding, but tie_word_embeddings is true"));
     }
     left.retain(|name| !BUFFERS.iter().any(|ending| name.ends_with(ending)));
@@ -69,10 +84,12 @@ fn check(weights: &Weights, parameters: &[Parameter]) -> Result<()> {
     Err(Error::invalid(format_args!("the weights do not fit config.json: {}{more}", differences[..shown].join("; "))))
 }
 
-fn start_alike(weights: &Weights, a: &str, b: &str) -> bool {
-    let start = |name| {
-        let mut values = vec![0.0; weights.tensor(name)?.elements().min(1 << 20)];
-        weights.read_f32(name, 0, &mut values).ok().map(|()| values)
+fn are_equal(weights: &Weights, a: &str, b: &str) -> bool {
+    const CHUNK: usize = 1 << 20;
+    let Some((first, second)) = weights.tensor(a).zip(weights.tensor(b)) else { return false };
+    let chunk = |name, start: usize| {
+        let mut values = vec![0.0; CHUNK.min(first.elements() - start)];
+        weights.read_f32(name, start, &mut values).ok().map(|()| values)
     };
-    start(a) == start(b)
+    first.shape == second.shape && (0..first.elements()).step_by(CHUNK).all(|start| chunk(a, start) == chunk(b, start))
 }

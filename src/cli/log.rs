@@ -1,9 +1,11 @@
 //! `tracing` logs on stderr. All ranks say much the same, so only rank 0's notes show unless more is asked for.
 
 use std::fmt;
+use std::io::{self, IsTerminal, Write};
 use std::sync::OnceLock;
 
 use flatshard_kernels::printable;
+use textwrap::WordSplitter;
 use tracing::level_filters::LevelFilter;
 use tracing::{Event, Level, Subscriber};
 use tracing_subscriber::fmt::format::Writer;
@@ -16,10 +18,30 @@ struct Line {
     level: LevelFilter,
 }
 
+/// Gets each event in one write.
+struct AboveBars;
+
+impl Write for AboveBars {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let mut text = String::from_utf8_lossy(bytes);
+        if io::stderr().is_terminal() {
+            // Only between words, so that a path or a flag can still be copied.
+            let options =
+                textwrap::Options::with_termwidth().break_words(false).word_splitter(WordSplitter::NoHyphenation);
+            text = textwrap::fill(&text, options).into();
+        }
+        flatshard_trainer::suspend_progress(|| io::stderr().write_all(text.as_bytes())).map(|()| bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
 pub(super) fn start(level: LevelFilter) {
     // The subscriber would report a failed write on stderr again, and panic.
     let builder = tracing_subscriber::fmt().log_internal_errors(false);
-    builder.with_max_level(level).with_writer(std::io::stderr).event_format(Line { level }).init();
+    builder.with_max_level(level).with_writer(|| AboveBars).event_format(Line { level }).init();
 }
 
 pub(super) fn set_rank(rank: usize) {

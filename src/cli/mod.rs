@@ -4,6 +4,7 @@ mod checkpoint;
 mod config_file;
 mod data;
 mod doctor;
+mod eval;
 mod generate;
 mod launch;
 mod log;
@@ -35,6 +36,9 @@ struct Cli {
 enum Command {
     /// Train or fine-tune a language model
     Train(Box<train::Args>),
+    /// Measure the loss of a model or a checkpoint on some data, and change nothing
+    #[command(mut_args(eval::hide_unless_used))]
+    Eval(Box<eval::Args>),
     /// Show the memory and traffic of a run under every strategy, without a GPU, weights or data
     Plan(Box<plan::Args>),
     /// Sample text from a checkpoint or a model folder
@@ -72,7 +76,8 @@ pub(crate) fn run() -> Result<ExitCode> {
     };
     log::start(cli.log_level);
     match cli.command {
-        Command::Train(args) => train::run(*args, &arguments[1..]),
+        Command::Train(args) => train::run(&args, &arguments[1..]),
+        Command::Eval(args) => eval::run(&args, &arguments[1..]),
         Command::Plan(args) => plan::run(*args),
         Command::Generate(args) => generate::run(args),
         Command::Data(command) => data::run(command),

@@ -55,7 +55,16 @@ impl Args {
 }
 
 /// `arguments` are those that `args` were parsed from, for the ranks.
-pub(super) fn run(args: Args, arguments: &[OsString]) -> Result<ExitCode> {
+pub(super) fn run(args: &Args, arguments: &[OsString]) -> Result<ExitCode> {
+    on_each_rank(args, arguments, |world| flatshard_trainer::train(&args.settings, world))
+}
+
+/// Starts the ranks that `args` ask for, or runs `work` if this process is one.
+pub(super) fn on_each_rank(
+    args: &Args,
+    arguments: &[OsString],
+    work: impl FnOnce(&World) -> Result<()>,
+) -> Result<ExitCode> {
     let settings = &args.settings;
     let launcher = Launcher::detect()?;
     if launcher.is_none() {
@@ -80,6 +89,6 @@ pub(super) fn run(args: Args, arguments: &[OsString]) -> Result<ExitCode> {
                 launcher.name()
             );
         }
-        flatshard_trainer::train(settings, world)
+        work(world)
     }))
 }

@@ -1,12 +1,15 @@
 //! `train` and the commands around it, run as a user runs them.
 
+mod eval;
 mod export;
 mod fp8;
+mod growth;
 mod hub;
 mod identity;
 mod keeping;
 mod manual;
 mod operator;
+mod packing;
 mod plan;
 mod position;
 mod profiling;
@@ -16,4 +19,5 @@ mod released;
 mod resume;
 mod stopping;
 mod support;
+mod terminal;
 mod usage;

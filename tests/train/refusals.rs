@@ -62,3 +62,17 @@ fn mistakes_in_flags_and_files_are_named() {
         }
     }
 }
+
+#[test]
+fn a_template_that_would_take_all_time_memory_or_stack_is_an_error() {
+    let folder = Folder::new();
+    folder.write("a.jsonl", r#"{"instruction": "q", "output": "a"}"#);
+    let doubling = "{% set ns = namespace(s='x') %}{% for i in range(60) %}{% set ns.s = ns.s ~ ns.s %}{% endfor %}";
+    let circle = "{% set ns = namespace() %}{% set ns.own = ns %}{{ ns | tojson }}";
+    let endless = "{% for i in range(99999) %}{% for j in range(99999) %}{% endfor %}{% endfor %}";
+    for template in [doubling, circle, endless, &format!("{{{{ 1{} }}}}", "+1".repeat(200_000))] {
+        folder.write("a.jinja", template);
+        let error = folder.refusal("data prepare --data-path a.jsonl --chat-template a.jinja");
+        assert!(error.ends_with("name another with --chat-template"), "{error}");
+    }
+}

@@ -29,7 +29,9 @@ fn assert_same_steps(folder: &Folder, name: &str) {
     let want = lines(released(name));
     assert_eq!(got.len(), want.len());
     for (got, want) in got.iter().zip(&want) {
-        for (key, want) in want.as_object().unwrap() {
+        // That release evaluated some samples of a blend twice, and others never.
+        let is_comparable = |key: &str| key != "valid_loss" || got["valid_losses"].is_null();
+        for (key, want) in want.as_object().unwrap().iter().filter(|(key, _)| is_comparable(key)) {
             let gap = got[key].as_f64().unwrap() / want.as_f64().unwrap() - 1.0;
             assert!(gap.abs() <= 1e-4, "{key} is not {want} in {got}");
         }
@@ -47,7 +49,7 @@ fn a_token_file_goes_on_at_the_right_sample_and_into_the_next_epoch() {
 }
 
 #[test]
-fn a_blend_of_text_and_packed_completions_keeps_its_order_and_what_it_held_out() {
+fn a_blend_of_text_and_packed_completions_keeps_its_order() {
     let folder = folder_with(&["blend", "notes.jsonl", "sums.jsonl"]);
     let resume = "train --load blend --save blend --metrics metrics";
     let data = "--data-path 2 notes.jsonl 1 sums.jsonl --pack --split 70,20,10 --eval-interval 4";
@@ -64,6 +66,17 @@ fn chats_in_a_blend_of_three_with_the_heaviest_last_keep_their_order() {
         .run(&format!("{resume} --data-path 1 sums.jsonl 2 talks.jsonl 4 notes.jsonl --split 80,20 --exit-interval 8"));
     folder.run(resume);
     assert_same_steps(&folder, "chats.jsonl");
+}
+
+#[test]
+fn text_chats_and_tokens_keep_what_they_held_out() {
+    for (run, data) in [("held-text", "notes.jsonl"), ("held-chats", "talks.jsonl"), ("held-tokens", "@tokens.npy")] {
+        let folder = folder_with(&[run, "notes.jsonl", "talks.jsonl"]);
+        let resume = format!("train --load {run} --save {run} --metrics metrics");
+        folder.run(&format!("{resume} --data-path {data} --split 70,20,10 --eval-interval 6 --exit-interval 8"));
+        folder.run(&resume);
+        assert_same_steps(&folder, &format!("{run}.jsonl"));
+    }
 }
 
 #[test]

@@ -70,6 +70,11 @@ impl Folder {
         succeed(&mut self.command(words)).1
     }
 
+    /// What `eval --json` prints with these flags.
+    pub fn eval(&self, flags: &str) -> Value {
+        succeed(&mut self.command(&format!("eval --json {flags}"))).0.parse().unwrap()
+    }
+
     /// The error of a command that must fail, and change nothing but the cache.
     pub fn refusal(&self, words: &str) -> String {
         let contents = || Vec::from_iter(self.contents(".").into_iter().filter(|(name, _)| !name.contains(".cache")));

@@ -23,8 +23,12 @@ pub struct Job {
     pub on_gpu: bool,
     /// Whether the run began with trained weights.
     pub fine_tunes: bool,
+    /// Whether it makes no update, and so needs no gradients and no optimizer.
+    pub only_evaluates: bool,
     /// The tokens of the longest chat that is kept whole; 0 until the data is read.
     pub longest_sample: usize,
+    /// The vocabulary of its first weights, if the tokenizer has added to that.
+    pub grown_from: Option<usize>,
 }
 
 /// What a run's end is counted in.
@@ -126,10 +130,14 @@ impl Job {
 
     /// Declares the model.
     pub fn declare(&self) -> Result<(ModelSpec, Blueprint)> {
+        let Settings { engine, run, .. } = &self.settings;
         let (rows, length) = self.room();
-        let options = ModelOptions::new(rows, length).recompute(self.settings.engine.recompute());
-        let options = options.fp8(self.settings.engine.precision(self.on_gpu) == Precision::Fp8);
-        let options = self.settings.run.freeze.iter().fold(options, ModelOptions::freeze);
+        let options = ModelOptions::new(rows, length)
+            .allow_new_tokens(self.grown_from.is_some())
+            .forward_only(self.only_evaluates)
+            .recompute(engine.recompute())
+            .fp8(engine.precision(self.on_gpu) == Precision::Fp8);
+        let options = run.freeze.iter().fold(options, ModelOptions::freeze);
         let mut spec = ModelSpec::new();
         let blueprint = Blueprint::new(&mut spec, &self.config, &options)?;
         Ok((spec, blueprint))

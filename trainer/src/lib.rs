@@ -5,6 +5,7 @@
 pub mod chat;
 mod course;
 pub mod data;
+mod eval;
 mod files;
 mod forecast;
 mod generate;
@@ -23,13 +24,16 @@ mod tokenizer;
 mod trace;
 mod trainer;
 mod training_loop;
+mod validation;
 mod watch;
 
 pub use course::{Course, Position};
+pub use eval::evaluate;
 pub use forecast::Forecast;
 pub use generate::Generation;
 pub use job::Job;
 pub use memory::free_bytes;
+pub use progress::suspend as suspend_progress;
 pub use run::{Preview, planned_job};
 pub use schedule::Schedule;
 pub use signals::catch_signals;

@@ -4,16 +4,42 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use flatshard_kernels::{Error, Result};
-use serde_json::Value;
+use serde_json::{Value, json};
 use tokenizers::AddedToken;
 use xxhash_rust::xxh3::xxh3_128;
 
 use crate::source::{GENERATION_CONFIG, ModelFiles, TOKENIZER, TOKENIZER_CONFIG, ids};
 
-const ADDED_TOKENS: &str = "added_tokens_decoder";
+pub(crate) const ADDED_TOKENS: &str = "added_tokens_decoder";
 
 /// Stands for the text before a cut. See [`Tokenizer::encode_continuation`].
 const ANCHOR: &str = "a";
+
+/// A long text is tokenised in pieces of about this many bytes, since the library takes over 100 for each.
+pub(crate) const PIECE: usize = 1 << 15;
+
+/// A chat without a word end is cut anywhere after this many.
+const MAX_CHAT_PIECE: usize = 1 << 18;
+
+/// The last place between a letter and white space, where no tokenizer in use joins the two sides.
+pub(crate) fn last_word_end(text: &str) -> Option<usize> {
+    let mut spaces = text.rmatch_indices([' ', '\n']).map(|(at, _)| at);
+    spaces.find(|&at| text[..at].ends_with(char::is_alphabetic))
+}
+
+/// A token, and where it lies in its text.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Token {
+    pub id: u32,
+    start: u32,
+    end: u32,
+}
+
+impl Token {
+    pub fn bytes(&self) -> Range<usize> {
+        self.start as usize..self.end as usize
+    }
+}
 
 /// Turns text into tokens and back, as the model's `tokenizer.json` says.
 pub struct Tokenizer {
@@ -36,10 +62,12 @@ impl Tokenizer {
             ))
         })?;
         let unreadable = |cause| Error::invalid(cause).context(files.place(TOKENIZER));
+        let config = files.json(TOKENIZER_CONFIG)?;
+        let rebuilt = as_llama_tokenizer(files, &config);
+        let text = rebuilt.as_deref().unwrap_or(text);
         let mut inner: tokenizers::Tokenizer = text.parse().map_err(unreadable)?;
         inner.with_padding(None).with_truncation(None).map_err(unreadable)?;
-        add_tokens_of_config(&mut inner, &files.json(TOKENIZER_CONFIG)?)
-            .map_err(|error| error.context(files.place(TOKENIZER_CONFIG)))?;
+        add_tokens_of_config(&mut inner, &config).map_err(|error| error.context(files.place(TOKENIZER_CONFIG)))?;
 
         let mut named = BTreeMap::new();
         for file in ["special_tokens_map.json", TOKENIZER_CONFIG] {
@@ -65,7 +93,7 @@ impl Tokenizer {
             anchor,
             stops,
             named,
-            hash: xxh3_128(format!("{text}{}", files.json(TOKENIZER_CONFIG)?[ADDED_TOKENS]).as_bytes()),
+            hash: xxh3_128(format!("{text}{}", config[ADDED_TOKENS]).as_bytes()),
             inner,
         })
     }
@@ -115,7 +143,33 @@ impl Tokenizer {
     }
 
     /// Each token of `text` with its bytes. The ranges leave no gaps, also where a tokenizer trims white space off them.
-    pub(crate) fn encode_with_ranges(&self, text: &str) -> Result<Vec<(u32, Range<usize>)>> {
+    pub(crate) fn encode_with_ranges(&self, text: &str) -> Result<Vec<Token>> {
+        let boundary = |at: usize| (0..=at.min(text.len())).rfind(|&at| text.is_char_boundary(at)).unwrap_or(0);
+        let mut tokens = Vec::new();
+        let mut start = 0;
+        while start < text.len() {
+            let cut_within = |bytes: usize| match boundary(start + bytes) {
+                end if end == text.len() => Some(end),
+                end => last_word_end(&text[start..end]).map(|end| start + end),
+            };
+            let end =
+                cut_within(PIECE).or_else(|| cut_within(MAX_CHAT_PIECE)).unwrap_or(boundary(start + MAX_CHAT_PIECE));
+            let anchor = if start > 0 { ANCHOR } else { "" };
+            let mut piece = self.encode_piece(&format!("{anchor}{}", &text[start..end]))?;
+            let mut skipped = anchor.len() as u32;
+            if piece.iter().any(|token| token.start < skipped && token.end > skipped) {
+                piece = self.encode_piece(&text[start..end])?;
+                skipped = 0;
+            }
+            let moved = |at: u32| at + start as u32 - skipped;
+            let own = piece.into_iter().filter(|token| token.start >= skipped);
+            tokens.extend(own.map(|token| Token { start: moved(token.start), end: moved(token.end), ..token }));
+            start = end;
+        }
+        Ok(tokens)
+    }
+
+    fn encode_piece(&self, text: &str) -> Result<Vec<Token>> {
         use tokenizers::{Model, OffsetType, PreTokenizer};
         // The steps of `encode` without its post-processor, which is what trims.
         let mut pieces = self.inner.get_added_vocabulary().extract_and_normalize(self.inner.get_normalizer(), text);
@@ -124,7 +178,12 @@ impl Tokenizer {
         }
         pieces.tokenize(|piece| self.inner.get_model().tokenize(piece.get())).map_err(Error::invalid)?;
         let encoding = pieces.into_encoding(None, 0, OffsetType::Byte).map_err(Error::invalid)?;
-        Ok(encoding.get_ids().iter().zip(encoding.get_offsets()).map(|(&id, &(start, end))| (id, start..end)).collect())
+        Ok(encoding
+            .get_ids()
+            .iter()
+            .zip(encoding.get_offsets())
+            .map(|(&id, &(start, end))| Token { id, start: start as u32, end: end as u32 })
+            .collect())
     }
 
     /// Everything that decides which tokens a document gets.
@@ -145,6 +204,22 @@ impl Tokenizer {
         self.inner.token_to_id(self.named.get(name)?)
     }
 
+    pub(crate) fn is_added(&self, token: u32) -> bool {
+        self.inner.get_added_vocabulary().get_added_tokens_decoder().contains_key(&token)
+    }
+
+    /// Whether it differs from `other` in nothing but further added tokens.
+    pub(crate) fn extends(&self, other: &Self) -> bool {
+        let steps = |tokenizer: &tokenizers::Tokenizer| {
+            serde_json::to_value((tokenizer.get_normalizer(), tokenizer.get_pre_tokenizer(), tokenizer.get_model()))
+                .ok()
+        };
+        let added = other.inner.get_added_vocabulary().get_vocab();
+        self.start == other.start
+            && added.iter().all(|(token, &id)| self.inner.token_to_id(token) == Some(id))
+            && steps(&self.inner) == steps(&other.inner)
+    }
+
     pub(crate) fn is_special(&self, token: u32) -> bool {
         self.inner.get_added_vocabulary().get_added_tokens_decoder().get(&token).is_some_and(|added| added.special)
     }
@@ -153,6 +228,27 @@ impl Tokenizer {
     pub(crate) fn named_tokens(&self) -> &BTreeMap<String, String> {
         &self.named
     }
+}
+
+/// An old Llama `tokenizer.json` puts a `▁` after every special token. Transformers' class overrules that, and puts one
+/// only at the start, unless its config says `legacy`.
+fn as_llama_tokenizer(files: &ModelFiles, config: &Value) -> Option<String> {
+    config["tokenizer_class"].as_str().filter(|class| class.starts_with("LlamaTokenizer"))?;
+    let mut json = files.json(TOKENIZER).ok()?;
+    let marks_spaces =
+        json["normalizer"]["normalizers"][0]["type"] == "Prepend" || json["pre_tokenizer"]["type"] == "Metaspace";
+    if !marks_spaces {
+        return None;
+    }
+    let scheme = match (config["add_prefix_space"] == false, config["legacy"] == true) {
+        (true, _) => "never",
+        (false, true) => "always",
+        (false, false) => "first",
+    };
+    json["normalizer"] = Value::Null;
+    json["pre_tokenizer"] =
+        json!({ "type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": false });
+    Some(json.to_string())
 }
 
 /// Transformers adds the tokens that only the config lists, in the order of their ids.

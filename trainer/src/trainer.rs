@@ -18,7 +18,7 @@ const PROBE_TOKENS: usize = 256;
 
 /// A rank's device, which has room for the job.
 pub(crate) struct Machine {
-    device: Device,
+    pub device: Device,
     /// What this rank may take of its memory.
     free_bytes: Option<usize>,
     /// What this rank will have left of the host's memory.
@@ -50,6 +50,13 @@ impl Machine {
         }
         Ok(Self { device, free_bytes, host_bytes_left })
     }
+
+    /// Checks again, once the data has shown how long a chat can be.
+    pub fn check_room_for_longest(&self, job: &Job) -> Result<()> {
+        let Some(free) = self.free_bytes.filter(|_| job.longest_sample > job.seq_length()) else { return Ok(()) };
+        let why = format_args!("the longest chat has {} tokens, unless --seq-length cuts it", job.longest_sample);
+        memory::check(job, free).map_err(|error| error.context(why))
+    }
 }
 
 /// One rank's part of a run.
@@ -78,10 +85,7 @@ impl Trainer {
 
     pub(crate) fn build(setup: Setup, machine: Machine, world: &World) -> Result<Self> {
         let job = &setup.job;
-        if let Some(free) = machine.free_bytes.filter(|_| job.longest_sample > job.seq_length()) {
-            let why = format_args!("the longest chat has {} tokens, unless --seq-length cuts it", job.longest_sample);
-            memory::check(job, free).map_err(|error| error.context(why))?;
-        }
+        machine.check_room_for_longest(job)?;
         let (spec, blueprint) = job.declare()?;
         setup.check_evaluation()?;
         world.agree("the settings of the run", &setup.shared())?;
@@ -131,14 +135,8 @@ impl Trainer {
         report
     }
 
-    /// The summed loss and the counted tokens of all ranks' micro-batches.
     pub(crate) fn evaluate(&mut self, batches: &[MicroBatch]) -> Result<(f64, u64)> {
-        let mut evaluation = self.fsdp.evaluate(batches.len())?;
-        for batch in batches {
-            self.model.evaluate(&mut evaluation.micro_batch()?, model_batch(batch, &self.setup.job))?;
-        }
-        let report = evaluation.finish(batches.iter().map(MicroBatch::counted).sum())?;
-        Ok((report.loss() * report.tokens() as f64, report.tokens()))
+        evaluate(&mut self.fsdp, &self.model, &self.setup.job, batches)
     }
 
     /// Why the weights no longer work, if they do not. Collective.
@@ -174,8 +172,23 @@ impl Trainer {
     }
 }
 
+/// The summed loss and the counted tokens of all ranks' micro-batches. Collective.
+pub(crate) fn evaluate(
+    fsdp: &mut Fsdp,
+    model: &LanguageModel,
+    job: &Job,
+    batches: &[MicroBatch],
+) -> Result<(f64, u64)> {
+    let mut evaluation = fsdp.evaluate(batches.len())?;
+    for batch in batches {
+        model.evaluate(&mut evaluation.micro_batch()?, model_batch(batch, job))?;
+    }
+    let report = evaluation.finish(batches.iter().map(MicroBatch::counted).sum())?;
+    Ok((report.loss() * report.tokens() as f64, report.tokens()))
+}
+
 /// Full samples of one document each are plain rows, for which attention is fastest. Any others are one packed sequence.
-pub(crate) fn model_batch<'a>(batch: &'a MicroBatch, job: &Job) -> Batch<'a> {
+fn model_batch<'a>(batch: &'a MicroBatch, job: &Job) -> Batch<'a> {
     const { assert!(IGNORED == Batch::IGNORED) };
     let MicroBatch { tokens, targets, positions, context, .. } = batch;
     let (_, length) = job.room();

@@ -16,6 +16,7 @@ use crate::run::{self, Occasion, SaveStatus, Saving};
 use crate::settings::Settings;
 use crate::signals::{self, Watcher};
 use crate::trace::Trace;
+use crate::validation::Losses;
 use crate::watch::{SlowestRank, StepMetrics, Watch};
 
 /// Trains as this rank of `world`, from where the command's run is, until its last step or a stop.
@@ -161,7 +162,7 @@ impl<'a> TrainingLoop<'a> {
                 lr: self.trainer.fsdp.learning_rate(),
                 passed_over: self.trainer.setup.course.skips(position.step),
                 slowest: news.slowest,
-                valid_loss: None,
+                validation: None,
                 report,
             };
             if let Some(stop) = self.after_step(metrics, news, is_last)? {
@@ -176,7 +177,7 @@ impl<'a> TrainingLoop<'a> {
         let settings = &self.trainer.setup.job.settings;
         let is_due = |interval: Option<usize>| interval.is_some_and(|interval| step.is_multiple_of(interval as u64));
         let evaluates =
-            (is_last || is_due(settings.watch.eval_interval)) && self.trainer.setup.validation_samples() > 0;
+            (is_last || is_due(settings.watch.eval_interval)) && self.trainer.setup.validation.samples() > 0;
         let mut stop = match news.stop {
             Some(Stop::Signal(signal)) if !is_last || evaluates => Some(Stop::Signal(signal)),
             _ if is_last => Some(Stop::Finished),
@@ -189,7 +190,7 @@ impl<'a> TrainingLoop<'a> {
             let saves_first = is_last && self.saving.as_ref().is_some_and(|saving| !saving.needs_validation_loss());
             let divergence = if saves_first { self.save(Occasion::Lasting, None)? } else { None };
             match divergence.map_or_else(|| self.evaluate(), |stop| Ok(Err(stop)))? {
-                Ok(loss) => metrics.valid_loss = Some(loss),
+                Ok(losses) => metrics.validation = Some(losses),
                 Err(interruption) => stop = Some(interruption),
             }
         }
@@ -199,12 +200,13 @@ impl<'a> TrainingLoop<'a> {
             trace.after_step(&self.trainer.fsdp)?;
         }
 
+        let valid_loss = metrics.validation.map(|losses| losses.loss);
         let occasion = match &mut self.saving {
             Some(_) if stop.is_some() => Some(Occasion::Lasting),
-            Some(saving) => saving.occasion(self.trainer, news.save, metrics.valid_loss.is_some())?,
+            Some(saving) => saving.occasion(self.trainer, news.save, valid_loss.is_some())?,
             None => None,
         };
-        let divergence = occasion.map(|occasion| self.save(occasion, metrics.valid_loss)).transpose()?.flatten();
+        let divergence = occasion.map(|occasion| self.save(occasion, valid_loss)).transpose()?.flatten();
         Ok(divergence.or(stop))
     }
 
@@ -223,28 +225,15 @@ impl<'a> TrainingLoop<'a> {
         Ok(None)
     }
 
-    /// The mean loss over the validation samples, or what cut the evaluation short. It takes one global batch at a
-    /// time, so it needs no more memory than a step, and hears of a signal as soon.
-    fn evaluate(&mut self) -> Result<Result<f64, Stop>> {
-        let setup = &self.trainer.setup;
-        let Some(data) = setup.data.validation.clone() else { return Ok(Ok(0.0)) };
-        let total = setup.validation_samples();
-        let batch_size = setup.job.global_batch_size();
-        let passes = (0..total).step_by(batch_size).map(move |start| start..total.min(start + batch_size as u64));
-        let loader = Loader::start(data, self.trainer.share(), passes.clone())?;
-        let mut loss = 0.0;
-        let mut tokens = 0;
-        for _ in passes {
-            let batches = loader.next();
-            let failure = batches.as_ref().err().map(|error| format!("the evaluation failed: {error}"));
-            if let Some(stop @ (Stop::Signal(_) | Stop::Failure(_))) = self.confer(failure, 0.0)?.stop {
-                return Ok(Err(stop));
+    /// The losses on the validation data, or what cut the evaluation short. It hears of a signal as soon as a step would.
+    fn evaluate(&mut self) -> Result<Result<Losses, Stop>> {
+        self.trainer.setup.validation.clone().run(self.trainer.share(), |data| {
+            let failure = data.as_ref().err().map(|error| format!("the evaluation failed: {error}"));
+            match self.confer(failure, 0.0)?.stop {
+                Some(stop @ (Stop::Signal(_) | Stop::Failure(_))) => Ok(Err(stop)),
+                _ => self.trainer.evaluate(&data?.micro_batches).map(Ok),
             }
-            let (pass_loss, pass_tokens) = self.trainer.evaluate(&batches?.micro_batches)?;
-            loss += pass_loss;
-            tokens += pass_tokens;
-        }
-        Ok(Ok(loss / tokens.max(1) as f64))
+        })
     }
 
     fn confer(&mut self, failure: Option<String>, seconds: f64) -> Result<News> {

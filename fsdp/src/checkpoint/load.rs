@@ -1,11 +1,13 @@
 //! Loading: each rank reads the ranges that it keeps, whoever wrote them.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
 use std::fmt::Write as _;
 use std::path::Path;
 
-use flatshard_checkpoints::{self as format, ENGINE_FILE, Ranks, STATE_FILE, WEIGHTS, on_first, settle, together};
+use flatshard_checkpoints::{
+    self as format, ENGINE_FILE, GrownMatrix, Ranks, STATE_FILE, WEIGHTS, on_first, settle, together,
+};
 use flatshard_kernels::{Error, ErrorKind, Result, Stream, View, ops};
 use serde::de::DeserializeOwned;
 
@@ -68,15 +70,18 @@ impl Fsdp {
     /// Lists how the checkpoint's tensors differ from those that this engine needs.
     fn check_fit(&self, checkpoint: &format::Checkpoint, engine: Option<&EngineState>) -> format::Result<()> {
         let (params, path, mut differences) = (&self.spec().params, checkpoint.path().display(), Vec::new());
-        let mut compare = |tensor: &str, label: &str, shape: &[usize]| match checkpoint.tensor(tensor) {
-            None => differences.push(format!("{label} {shape:?} is not in the checkpoint")),
-            Some(saved) if !saved.shape.iter().copied().eq(shape.iter().map(|&side| side as u64)) => {
-                differences.push(format!("{label} is {:?} in the checkpoint, and {shape:?} in the model", saved.shape));
+        for param in params {
+            let ParamSpec { name, shape, .. } = param;
+            match checkpoint.tensor(&weights_name(param)) {
+                None => differences.push(format!("{name} {shape:?} is not in the checkpoint")),
+                Some(saved) if !fits(param, saved.shape) => {
+                    differences
+                        .push(format!("{name} is {:?} in the checkpoint, and {shape:?} in the model", saved.shape));
+                }
+                Some(saved) if !saved.dtype.widens_to_f32() => differences.push(format!("{name} is {}", saved.dtype)),
+                Some(_) => {}
             }
-            Some(saved) if !saved.dtype.widens_to_f32() => differences.push(format!("{label} is {}", saved.dtype)),
-            Some(_) => {}
-        };
-        params.iter().for_each(|param| compare(&weights_name(param), &param.name, &param.shape));
+        }
         let names: BTreeSet<&str> = params.iter().map(|param| param.name.as_str()).collect();
         for tensor in checkpoint.tensors() {
             let unknown = tensor.name.strip_prefix(WEIGHTS).filter(|name| !names.contains(name));
@@ -108,10 +113,25 @@ impl Fsdp {
     fn read_tensors(&mut self, checkpoint: &format::Checkpoint, engine: &EngineState) -> Result<()> {
         self.executor.synchronize()?;
         let (stream, mut staged) = (self.executor.stream(Lane::Update).clone(), Vec::new());
-        let mut read = |name: &str, start: usize, to: View<'_>| {
-            fill(&stream, to, &mut staged, |out| checkpoint.read_f32(name, start as u64, out).map_err(checkpoint_error))
+        let read = |name: &str, start: usize, out: &mut [f32]| {
+            checkpoint.read_f32(name, start as u64, out).map_err(checkpoint_error)
         };
-        self.set_weights(&self.all_params(), |param, range, to| read(&weights_name(param), range.start, to))?;
+        let saved_elements = |param: &ParamSpec| {
+            checkpoint.tensor(&weights_name(param)).map_or(0, |saved| saved.shape.iter().product::<u64>() as usize)
+        };
+        let mut grown = BTreeMap::new();
+        self.set_weights(&self.all_params(), |param, range, to| {
+            let name = weights_name(param);
+            fill(&stream, to, &mut staged, |out| match param.shape[..] {
+                [_, cols] if param.allows_new_rows && cols > 0 => {
+                    let matrix = grown
+                        .entry(param.index)
+                        .or_insert_with(|| GrownMatrix::new(saved_elements(param) / cols, cols));
+                    matrix.read(range.start, out, |start, out| read(&name, start, out))
+                }
+                _ => read(&name, range.start, out),
+            })
+        })?;
 
         let plan = self.plan();
         for param in plan.spec.params.iter().filter(|param| !param.frozen) {
@@ -119,18 +139,28 @@ impl Fsdp {
             for (state, held) in self.state_names.iter().zip(&buffers.states) {
                 let Some(piece) = plan.layout.piece(param.index, &held.range()) else { continue };
                 let (name, region) = (state_name(state, param), held.at(&piece.in_bucket));
-                if !has_state(engine, param) {
-                    ops::fill(&stream, self.executor.view(region)?, 0.0)?;
-                    continue;
+                let saved = if has_state(engine, param) { saved_elements(param) } else { 0 };
+                let old = saved.saturating_sub(piece.in_param.start).min(region.len);
+                for first in (0..old).step_by(CHUNK) {
+                    let to = self.executor.view(region.slice(first..old.min(first + CHUNK)))?;
+                    fill(&stream, to, &mut staged, |out| read(&name, piece.in_param.start + first, out))?;
                 }
-                for first in (0..region.len).step_by(CHUNK) {
-                    let to = self.executor.view(region.slice(first..region.len.min(first + CHUNK)))?;
-                    read(&name, piece.in_param.start + first, to)?;
+                if old < region.len {
+                    ops::fill(&stream, self.executor.view(region.slice(old..region.len))?, 0.0)?;
                 }
             }
         }
         tracing::debug!("read {} bytes of {}", checkpoint.bytes_read(), checkpoint.path().display());
         stream.synchronize()
+    }
+}
+
+fn fits(param: &ParamSpec, saved: &[u64]) -> bool {
+    match (&param.shape[..], saved) {
+        (&[rows, cols], &[saved_rows, saved_cols]) if param.allows_new_rows => {
+            saved_rows <= rows as u64 && saved_cols == cols as u64
+        }
+        (shape, _) => saved.iter().copied().eq(shape.iter().map(|&side| side as u64)),
     }
 }
 

@@ -68,7 +68,7 @@ impl Checkpoint {
 }
 
 /// An error of this rank, in the form that travels between ranks.
-fn local(error: Error) -> format::Error {
+pub(crate) fn local(error: Error) -> format::Error {
     let damaged = error.kind() == ErrorKind::DamagedCheckpoint;
     format::Error::new(if damaged { format::ErrorKind::Damaged } else { format::ErrorKind::Io }, error)
 }

@@ -173,6 +173,7 @@ impl Fsdp {
         self.executor.check()?;
         let (start, step, peers) = (Instant::now(), self.steps, Peers::new(&self.saver.channel));
         let options = together(&peers, "a save", options.with_state(self, state)).map_err(checkpoint_error)?;
+        self.agree_on_unrounded(&peers).map_err(checkpoint_error)?;
         let mut tools = self.take_tools(&peers, folder.as_ref()).map_err(checkpoint_error)?;
         let queued = tools.snapshot.take(self);
         // Weights whose gradient is not finite may have diverged, and must not cost the checkpoints from before that.

@@ -6,13 +6,14 @@ use flatshard_checkpoints::{self as format, Piece, WEIGHTS};
 use flatshard_kernels::{DType, HostBuffer, Result, ensure};
 
 use super::state::{state_name, weights_name};
-use crate::mesh::Cut;
+use crate::engine::{Unrounded, owned_piece};
 use crate::plan::Region;
 use crate::{Fsdp, Lane};
 
 struct Part {
     /// All but the data.
     piece: Piece<'static>,
+    param: usize,
     region: Region,
     in_buffer: Range<usize>,
     /// A frozen parameter may be a mask, and an optimizer may start a state at infinity.
@@ -23,6 +24,8 @@ struct Part {
 pub(super) struct Snapshot {
     parts: Vec<Part>,
     buffer: HostBuffer,
+    /// Saved in place of those parameters' parts.
+    unrounded: Unrounded,
 }
 
 impl Snapshot {
@@ -31,8 +34,8 @@ impl Snapshot {
         let (plan, mut parts, mut bytes) = (fsdp.plan(), Vec::new(), 0);
         for param in &plan.spec.params {
             let bucket = plan.layout.params[param.index].bucket;
-            let (buffers, owned) =
-                (&plan.buffers[bucket], plan.layout.piece(param.index, &plan.range(bucket, Cut::Owned)));
+            let buffers = &plan.buffers[bucket];
+            let owned = owned_piece(plan, param.index);
             // A parameter without elements has no owner, and must still be listed.
             if owned.is_none() && param.elements() > 0 {
                 continue;
@@ -55,6 +58,7 @@ impl Snapshot {
                 let must_be_finite = !param.frozen && name.starts_with(WEIGHTS);
                 parts.push(Part {
                     piece: Piece::flat(name, dtype, &shape, start, &[]),
+                    param: param.index,
                     region,
                     in_buffer,
                     must_be_finite,
@@ -62,12 +66,13 @@ impl Snapshot {
             }
         }
         let buffer = fsdp.device().host_buffer(bytes).map_err(|error| error.context("a checkpoint's snapshot"))?;
-        Ok(Self { parts, buffer })
+        Ok(Self { parts, buffer, unrounded: Unrounded::new() })
     }
 
     /// Queues the copies behind the last update and before the next one, which is all that could change their
     /// sources. So the next step's forward and backward passes run beside them.
     pub fn take(&mut self, fsdp: &Fsdp) -> Result<()> {
+        self.unrounded.clone_from(&fsdp.unrounded);
         let (executor, mut parts) = (&fsdp.executor, self.parts.iter().filter(|part| !part.in_buffer.is_empty()));
         parts.try_for_each(|part| {
             self.buffer.copy_from(executor.stream(Lane::Update), executor.view(part.region)?, part.in_buffer.start)
@@ -79,7 +84,12 @@ impl Snapshot {
         let bytes = self.buffer.bytes()?;
         let mut pieces = Vec::new();
         for part in &self.parts {
-            let piece = Piece { data: &bytes[part.in_buffer.clone()], ..part.piece.clone() };
+            let piece = match self.unrounded.get(&part.param) {
+                Some(values) => {
+                    Piece { dtype: format::DType::F32, data: bytemuck::cast_slice(values), ..part.piece.clone() }
+                }
+                None => Piece { data: &bytes[part.in_buffer.clone()], ..part.piece.clone() },
+            };
             ensure!(
                 !(part.must_be_finite && piece.has_non_finite()),
                 "{} holds a value that is not finite; go back to an earlier checkpoint, and lower the learning rate",

@@ -10,6 +10,7 @@ mod report;
 mod step;
 mod streaming;
 mod unit;
+mod unrounded;
 mod update;
 mod visit_timer;
 mod weights;
@@ -30,6 +31,7 @@ pub use report::Report;
 pub use step::{MicroBatch, Step};
 pub use streaming::StreamedWeight;
 pub use unit::{BackwardUnit, Unit};
+pub(crate) use unrounded::{Unrounded, owned_piece};
 
 use crate::checkpoint::Saver;
 use crate::optimizer::{check_non_negative, check_state_names};
@@ -86,7 +88,17 @@ impl Builder {
         let (loss_scale, updates) = (LossScale::new(&plan.options), vec![0; plan.spec.params.len()]);
         let executor = Executor::new(plan, world, device, perturbation).inspect_err(|error| world.abort(error))?;
         let saver = Saver::new(world)?;
-        let mut fsdp = Fsdp { saver, executor, optimizer, state_names, learning_rate, loss_scale, updates, steps: 0 };
+        let mut fsdp = Fsdp {
+            saver,
+            executor,
+            optimizer,
+            state_names,
+            learning_rate,
+            loss_scale,
+            updates,
+            steps: 0,
+            unrounded: Unrounded::new(),
+        };
         fsdp.guarded(Fsdp::initialise)?;
         Ok(fsdp)
     }
@@ -117,6 +129,7 @@ pub struct Fsdp {
     /// How many updates each parameter has had.
     pub(crate) updates: Vec<u64>,
     pub(crate) steps: u64,
+    pub(crate) unrounded: Unrounded,
 }
 
 impl Fsdp {

@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use flatshard_kernels::{DType, Error, ErrorKind, Result, View, Write, bf16, ensure, f16, ops};
 
-use super::Fsdp;
 use super::perturbation::mix;
+use super::{Fsdp, owned_piece};
 use crate::layout::Piece;
 use crate::mesh::Cut;
 use crate::plan::Region;
@@ -80,7 +80,8 @@ impl Fsdp {
         let (stream, seed) = (self.executor.stream(Lane::Update).clone(), self.plan().options.seed);
         let mut params = self.all_params();
         params.retain(|&param| self.spec().params[param].init.0 != Fill::Constant(0.0));
-        self.set_weights(&params, |param, range, to| match param.init.0 {
+        // Random values are as good rounded.
+        self.write_weights(&params, false, |param, range, to| match param.init.0 {
             Fill::Constant(value) => ops::fill(&stream, to, value),
             Fill::Normal(deviation) => {
                 let key = param.name.bytes().fold(mix(seed), |key, byte| mix(key ^ u64::from(byte)));
@@ -98,6 +99,17 @@ impl Fsdp {
     pub(crate) fn set_weights(
         &mut self,
         params: &[usize],
+        fill: impl FnMut(&ParamSpec, Range<usize>, View<'_>) -> Result<()>,
+    ) -> Result<()> {
+        // An engine that trains nothing has nothing to save that its source does not hold.
+        let trains = self.spec().params.iter().any(|param| !param.frozen);
+        self.write_weights(params, trains, fill)
+    }
+
+    fn write_weights(
+        &mut self,
+        params: &[usize],
+        keeps_unrounded: bool,
         mut fill: impl FnMut(&ParamSpec, Range<usize>, View<'_>) -> Result<()>,
     ) -> Result<()> {
         self.executor.check_between_passes()?;
@@ -106,16 +118,27 @@ impl Fsdp {
         let stream = executor.stream(Lane::Update);
         for &param in params {
             let buffers = &plan.buffers[plan.layout.params[param].bucket];
+            self.unrounded.remove(&param);
             let Some(piece) = plan.layout.piece(param, &buffers.main.range()) else { continue };
+            let owned = owned_piece(plan, param).map_or(0..0, |owned| owned.in_param);
+            let mut given = Vec::new();
             let (main, staged) = (buffers.main.at(&piece.in_bucket), buffers.main.region.dtype != DType::F32);
             let chunk = if staged { plan.staging.len } else { CHUNK };
             for part in (0..main.len).step_by(chunk).map(|first| first..main.len.min(first + chunk)) {
                 let to = if staged { plan.staging.slice(0..part.len()) } else { main.slice(part.clone()) };
                 let range = piece.in_param.start + part.start..piece.in_param.start + part.end;
-                fill(&plan.spec.params[param], range, executor.view(to)?)?;
+                fill(&plan.spec.params[param], range.clone(), executor.view(to)?)?;
+                let kept = range.start.max(owned.start)..range.end.min(owned.end);
+                if staged && keeps_unrounded && !kept.is_empty() {
+                    let kept = to.slice(kept.start - range.start..kept.end - range.start);
+                    given.extend(stream.read::<f32>(executor.view(kept)?)?);
+                }
                 if staged {
                     ops::convert(stream, executor.view(to)?, executor.view(main.slice(part))?, Write::Set)?;
                 }
+            }
+            if given.iter().any(|&value| main.dtype.round(value).to_bits() != value.to_bits()) {
+                self.unrounded.insert(param, given.into());
             }
             if let Some(rounded) = buffers.rounded(&piece.in_bucket) {
                 ops::convert(stream, executor.view(main)?, executor.view(rounded)?, Write::Set)?;

@@ -18,7 +18,7 @@ use crate::config::Family;
 pub(crate) struct Head {
     pub unit: UnitId,
     norm: Norm,
-    weight: ParamId,
+    pub weight: ParamId,
 }
 
 impl Head {

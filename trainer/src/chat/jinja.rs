@@ -7,7 +7,7 @@ use minijinja::syntax::SyntaxConfig;
 use minijinja::value::{Kwargs, Serde, ValueKind};
 use minijinja::{Environment, ErrorKind, Value};
 
-use super::{Chat, Message, tojson};
+use super::{Chat, Message, guard, tojson};
 use crate::source::ChatTemplates;
 
 const DEFAULT: &str = "chat template";
@@ -16,8 +16,9 @@ const TOOL_USE: &str = "chat template for tools";
 /// The variables that a `{% generation %}` block prints before and after its text. They are usually undefined.
 pub(super) const GENERATION_VARIABLES: [&str; 2] = ["flatshard_generation_start", "flatshard_generation_end"];
 
-/// The most instructions that one rendering may run, so that a template's endless loop ends.
-const FUEL: u64 = 50_000_000;
+/// The fuel for one rendering, which pays for instructions and for large values. It bounds time and memory.
+const BASE_FUEL: u64 = 1_000_000;
+const FUEL_PER_BYTE: u64 = 100;
 
 /// A model's compiled templates.
 pub(super) struct Templates {
@@ -26,8 +27,8 @@ pub(super) struct Templates {
 }
 
 /// The template and the variables of one chat, with which any of its messages can be rendered.
-pub(super) struct Renderer<'a> {
-    environment: &'a Environment<'static>,
+pub(super) struct Renderer {
+    environment: Environment<'static>,
     name: &'static str,
     variables: BTreeMap<String, Value>,
 }
@@ -41,7 +42,6 @@ impl Templates {
         let mut environment = Environment::new();
         let syntax = SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build();
         environment.set_syntax(syntax.map_err(Error::invalid)?);
-        environment.set_fuel(Some(FUEL));
         environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
         environment.add_filter("tojson", tojson::tojson);
         environment.add_filter("string", python_str);
@@ -58,22 +58,25 @@ impl Templates {
         }
         for (name, source) in [(DEFAULT, Some(&sources.default)), (TOOL_USE, sources.tool_use.as_ref())] {
             if let Some(source) = source {
-                environment.add_template_owned(name, with_plain_generation_tags(source)).map_err(Error::invalid)?;
+                let compile = || environment.add_template_owned(name, with_plain_generation_tags(source));
+                guard::run(compile).map_err(Error::invalid)?;
             }
         }
         Ok(Self { environment, has_tool_use: sources.tool_use.is_some() })
     }
 
-    pub fn renderer(&self, chat: &Chat) -> Renderer<'_> {
+    pub fn renderer(&self, chat: &Chat) -> Renderer {
         let mut variables = BTreeMap::from([("documents".to_owned(), Value::from(()))]);
         variables.insert("tools".into(), Serde(&chat.tools).into());
         variables.extend(chat.arguments.iter().map(|(name, value)| (name.clone(), Serde(value).into())));
         let name = if self.has_tool_use && chat.tools.is_some() { TOOL_USE } else { DEFAULT };
-        Renderer { environment: &self.environment, name, variables }
+        let mut environment = self.environment.clone();
+        environment.set_fuel(Some(BASE_FUEL + FUEL_PER_BYTE * chat.size() as u64));
+        Renderer { environment, name, variables }
     }
 }
 
-impl Renderer<'_> {
+impl Renderer {
     pub fn text(&self, messages: &[Message]) -> Result<String> {
         self.with(messages, &[])
     }
@@ -90,7 +93,13 @@ impl Renderer<'_> {
         variables.insert("add_generation_prompt".into(), false.into());
         variables.extend(more.iter().map(|(name, value)| ((*name).to_owned(), value.clone())));
         let template = self.environment.get_template(self.name);
-        template.and_then(|template| template.render(variables)).map_err(Error::invalid)
+        guard::run(|| template?.render(variables)).map_err(|cause| match cause.kind() {
+            ErrorKind::OutOfFuel => Error::new(
+                flatshard_kernels::ErrorKind::OutOfMemory,
+                "the chat template takes far too much time or memory; name another with --chat-template",
+            ),
+            _ => Error::invalid(cause),
+        })
     }
 }
 

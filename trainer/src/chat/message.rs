@@ -35,6 +35,7 @@ impl Message {
             }
         }
         read_role(&mut fields)?;
+        take_typed_parts(&mut fields);
         join_text_parts(&mut fields)?;
         read_tool_calls(&mut fields)?;
         if let Some(reasoning) = REASONING_FIELDS.iter().find_map(|&name| fields.get(name)).cloned() {
@@ -102,6 +103,23 @@ fn read_role(fields: &mut Map<String, Value>) -> Result<()> {
     };
     fields.insert("role".into(), role.into());
     Ok(())
+}
+
+/// LLaMA-Factory keeps a reply's reasoning and calls among the parts of its content.
+fn take_typed_parts(fields: &mut Map<String, Value>) {
+    let Some(Value::Array(parts)) = fields.get_mut("content") else { return };
+    let mut take = |kind: &str| {
+        let taken = parts.extract_if(.., |part| part["type"] == kind && text_of(part).is_some());
+        Vec::from_iter(taken.filter_map(|part| text_of(&part).map(str::to_owned)))
+    };
+    let reasoning = take("reasoning");
+    let calls = take("tool_call");
+    if !reasoning.is_empty() {
+        fields.insert("reasoning_content".into(), reasoning.concat().into());
+    }
+    if !calls.is_empty() {
+        fields.insert("tool_calls".into(), calls.into());
+    }
 }
 
 fn join_text_parts(fields: &mut Map<String, Value>) -> Result<()> {

@@ -4,11 +4,13 @@
 //! |---|---|
 //! | `message` | the spellings of a message, brought into the one that templates read |
 //! | `jinja`, `tojson` | Transformers' Jinja environment |
+//! | `guard` | a template that overflows the stack |
 //! | `marks` | where the messages lie in the text |
 //! | `turns` | which of that text the assistant writes |
 //! | `dropped` | whether the template has left any of it out |
 
 mod dropped;
+mod guard;
 mod jinja;
 mod marks;
 mod message;
@@ -35,6 +37,28 @@ pub struct Chat {
     pub tools: Option<Value>,
     /// Further variables of the template, such as `enable_thinking`. They replace those of the run.
     pub arguments: Map<String, Value>,
+}
+
+impl Chat {
+    /// About how many bytes of text it holds, with a share for each message's other fields.
+    pub(crate) fn size(&self) -> usize {
+        let tools = self.tools.iter().chain(self.arguments.values()).map(text_bytes).sum::<usize>();
+        tools
+            + self
+                .messages
+                .iter()
+                .map(|message| 256 + message.fields.values().map(text_bytes).sum::<usize>())
+                .sum::<usize>()
+    }
+}
+
+fn text_bytes(value: &Value) -> usize {
+    match value {
+        Value::String(text) => text.len(),
+        Value::Array(values) => values.iter().map(|value| 8 + text_bytes(value)).sum(),
+        Value::Object(fields) => fields.iter().map(|(name, value)| 8 + name.len() + text_bytes(value)).sum(),
+        _ => 0,
+    }
 }
 
 /// What a run decides for all its chats.
@@ -91,18 +115,22 @@ impl ChatTemplate {
 
         let last_user = messages.iter().rposition(|message| message.role() == "user");
         let is_early = |message: usize| self.options.last_turn_only && last_user.is_some_and(|user| message < user);
-        let mut encoded: Vec<_> = tokens.iter().map(|&(id, _)| (id, false)).collect();
+        let mut counted = Vec::new();
+        let mut added_stop = None;
         for turn in turns.iter().filter(|turn| messages[turn.message].counts && !is_early(turn.message)) {
             if !self.options.allow_dropped_text {
                 dropped::check(&marked, turn)?;
             }
-            for bytes in &turn.written {
-                encoded[turns::overlapping(&tokens, bytes)].iter_mut().for_each(|(_, counts)| *counts = true);
-            }
+            counted.extend(turn.written.iter().map(|bytes| turns::overlapping(&tokens, bytes)));
             if turn.lacks_stop && turn.message + 1 == messages.len() {
-                encoded.push((self.grammar.stop_to_add(tokenizer)?, true));
+                added_stop = Some(self.grammar.stop_to_add(tokenizer)?);
             }
         }
+        let mut encoded: Vec<_> = tokens.into_iter().map(|token| (token.id, false)).collect();
+        for token in counted.into_iter().flatten() {
+            encoded[token].1 = true;
+        }
+        encoded.extend(added_stop.map(|stop| (stop, true)));
         Ok(encoded)
     }
 

@@ -7,15 +7,12 @@
 
 use std::ops::Range;
 
-use flatshard_kernels::{Error, Result};
+use flatshard_kernels::{Error, ErrorKind, Result};
 
 use super::jinja::{Renderer, Templates};
 use super::marks::{Marked, mark, without_marks};
 use super::{Chat, Message};
-use crate::tokenizer::Tokenizer;
-
-/// A token, and its bytes in the text.
-type Token = (u32, Range<usize>);
+use crate::tokenizer::{Token, Tokenizer};
 
 /// What a template puts around any reply, as seen in a few made-up chats.
 pub(super) struct Grammar {
@@ -47,6 +44,10 @@ impl Grammar {
         let renderer = templates.renderer(&Chat::default());
         let roles = ["user", "assistant", "user", "assistant"];
         let messages = Vec::from_iter(roles.iter().enumerate().map(|(index, role)| Message::new(role, &mark(index))));
+        // One that runs wild on these must not get the fuel of a large chat.
+        if let Some(error) = renderer.text(&messages).err().filter(|error| error.kind() == ErrorKind::OutOfMemory) {
+            return Err(error);
+        }
         let after = |text: Result<String>, message: usize| {
             let text = text.unwrap_or_default();
             let rest = text.split_once(&mark(message)).map_or("", |(_, rest)| rest);
@@ -84,8 +85,8 @@ impl Grammar {
 
 /// The tokens that hold any of these bytes.
 pub(super) fn overlapping(tokens: &[Token], bytes: &Range<usize>) -> Range<usize> {
-    let first = tokens.partition_point(|(_, own)| own.end <= bytes.start);
-    let end = tokens.partition_point(|(_, own)| own.start < bytes.end);
+    let first = tokens.partition_point(|token| token.bytes().end <= bytes.start);
+    let end = tokens.partition_point(|token| token.bytes().start < bytes.end);
     first..if bytes.is_empty() { first } else { end.max(first) }
 }
 
@@ -164,7 +165,7 @@ struct Place {
 struct Finder<'a> {
     marked: &'a Marked,
     tokens: &'a [Token],
-    renderer: &'a Renderer<'a>,
+    renderer: &'a Renderer,
     grammar: &'a Grammar,
 }
 
@@ -215,7 +216,7 @@ impl Finder<'_> {
         let offset = place.surroundings.start;
         let stops_in = |bytes: Range<usize>| {
             let tokens = &self.tokens[overlapping(self.tokens, &(offset + bytes.start..offset + bytes.end))];
-            tokens.iter().filter(|(id, _)| self.grammar.stops.contains(id)).map(|(_, bytes)| bytes.end)
+            tokens.iter().filter(|token| self.grammar.stops.contains(&token.id)).map(|token| token.bytes().end)
         };
         let matched = common_prefix(text, as_last).max(start);
         let content = self.marked.messages[place.message].content().trim();

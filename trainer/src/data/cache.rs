@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use flatshard_kernels::Result;
 
 use super::encode::{Encoder, FILES_INDEX, SAMPLES, SAMPLES_INDEX, TEXT, TEXT_INDEX};
+use super::fields::Fields;
 use super::index::{Document, Entry, FileSize, Table, damaged};
 use super::paths::DataFile;
 use super::reader;
@@ -22,12 +23,12 @@ use crate::source::ModelFiles;
 use crate::tokenizer::Tokenizer;
 
 /// Changes whenever the same input would give other files.
-const VERSION: u32 = 3;
+const VERSION: u32 = 4;
 
 pub(super) struct Cache<'a> {
     folder: PathBuf,
     model: &'a ModelFiles,
-    pub text_key: Option<&'a str>,
+    pub fields: Fields,
     pub token_type: Option<TokenType>,
     text_encoding: &'static encoding_rs::Encoding,
     chat_options: ChatOptions,
@@ -36,7 +37,8 @@ pub(super) struct Cache<'a> {
 }
 
 struct Encoding {
-    tokenizer: Tokenizer,
+    /// Records of tokens need none.
+    tokenizer: Result<Tokenizer>,
     /// Text needs no template, so the lack of one is an error only when a chat comes.
     template: Result<ChatTemplate>,
     token_bytes: usize,
@@ -55,13 +57,13 @@ pub(super) struct Cached {
 }
 
 impl<'a> Cache<'a> {
-    pub fn new(folder: PathBuf, model: &'a ModelFiles, settings: &'a DataSettings) -> Self {
-        let text_key = settings.json_key.as_deref();
+    pub fn new(folder: PathBuf, model: &'a ModelFiles, settings: &DataSettings) -> Self {
+        let fields = Fields { text_key: settings.json_key.clone(), columns: settings.data_columns.clone() };
         let text_encoding = settings.data_encoding.unwrap_or(encoding_rs::UTF_8);
         Self {
             folder,
             model,
-            text_key,
+            fields,
             token_type: settings.token_dtype,
             text_encoding,
             chat_options: settings.chat_options(),
@@ -110,18 +112,21 @@ impl<'a> Cache<'a> {
     }
 
     fn new_encoding(&self) -> Result<Encoding> {
-        let tokenizer = Tokenizer::new(self.model)?;
-        let template = ChatTemplate::new(self.model, &tokenizer, self.chat_options.clone());
+        let tokenizer = Tokenizer::new(self.model);
+        let template = |tokenizer| ChatTemplate::new(self.model, tokenizer, self.chat_options.clone());
+        let template = tokenizer.as_ref().map_err(Clone::clone).and_then(template);
         // A checkpoint lists the template's own stop tokens among the model's, and must get the same id.
         let own_stops = template.as_ref().map_or(&[][..], ChatTemplate::own_stop_tokens);
-        let stops: BTreeSet<&u32> = tokenizer.stop_tokens().iter().chain(own_stops).collect();
+        let stops: BTreeSet<&u32> = tokenizer.iter().flat_map(Tokenizer::stop_tokens).chain(own_stops).collect();
+        let fits = |highest: usize| highest <= u16::MAX.into();
+        let is_small = tokenizer.as_ref().is_ok_and(|tokenizer| fits(tokenizer.highest_token() as usize));
         Ok(Encoding {
-            token_bytes: if tokenizer.highest_token() <= u16::MAX.into() { 2 } else { 4 },
+            token_bytes: if is_small { 2 } else { 4 },
             id: digest(&(
                 VERSION,
-                self.text_key,
+                &self.fields,
                 &self.chat_options,
-                tokenizer.fingerprint(),
+                tokenizer.as_ref().ok().map(Tokenizer::fingerprint),
                 &stops,
                 self.text_encoding.name(),
                 self.model.chat_templates()?,
@@ -136,7 +141,7 @@ impl<'a> Cache<'a> {
         let mut encoder = Encoder::new(&encoding.tokenizer, &encoding.template, &files, folder, encoding.token_bytes)?;
         let bar = progress::bytes("tokenising", inputs.iter().map(|(_, hashed)| hashed.stamp.bytes).sum());
         for (number, (file, hashed)) in inputs.iter().enumerate() {
-            reader::read(file, self.text_key, self.text_encoding, &bar, &mut |record, line| {
+            reader::read(file, &self.fields, self.text_encoding, &bar, &mut |record, line| {
                 encoder.add(record, number, line)
             })?;
             // Other content would be kept under this one's key.

@@ -13,6 +13,9 @@ use super::position::{DataPosition, Track};
 use super::ranges::Ranges;
 use super::source::Source;
 
+/// Validation data is shuffled, so that its first batches stand for all of it; with one seed, so that runs compare.
+const VALIDATION_SEED: u64 = 0;
+
 /// One source's samples.
 #[derive(Debug)]
 struct Epochs {
@@ -57,9 +60,18 @@ impl Dataset {
     }
 
     /// The samples that this data holds out for validation, if there are any.
-    pub(super) fn held_out(&self, shuffle: u64) -> Option<Self> {
+    pub(super) fn held_out(&self) -> Option<Self> {
+        Some(self.for_evaluation(|track| track.validation.clone())).filter(|data| data.samples() > 0)
+    }
+
+    /// Its training samples from their start, in the order of an evaluation.
+    pub fn restarted(&self) -> Self {
+        self.for_evaluation(Track::training)
+    }
+
+    fn for_evaluation(&self, pick: fn(&Track) -> Ranges) -> Self {
         let mut start = DataPosition::clone(&self.start);
-        start.sampling.shuffle = Some(shuffle);
+        start.sampling.shuffle = Some(VALIDATION_SEED);
         start.blend_start = 0;
         for source in &mut start.sources {
             source.epoch = 0;
@@ -69,8 +81,7 @@ impl Dataset {
             file.tokens.done_at_change = Ranges::default();
             file.records.done_at_change = Ranges::default();
         }
-        let data = Self::new(self.sources.clone(), start, self.reading, |track| track.validation.clone());
-        (data.samples() > 0).then_some(data)
+        Self::new(self.sources.clone(), start, self.reading, pick)
     }
 
     fn new(sources: Arc<[Source]>, start: DataPosition, reading: Reading, pick: fn(&Track) -> Ranges) -> Self {

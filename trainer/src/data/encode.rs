@@ -5,7 +5,7 @@ use std::io::{self, BufWriter, Write};
 use std::path::Path;
 
 use bytemuck::{Zeroable, bytes_of};
-use flatshard_kernels::Result;
+use flatshard_kernels::{Result, ensure};
 use rayon::prelude::*;
 use xxhash_rust::xxh3::Xxh3;
 
@@ -32,6 +32,9 @@ pub(super) const FILES_INDEX: &str = "files.idx";
 /// How much text waits for each thread.
 const BATCH_BYTES_PER_THREAD: usize = 1 << 19;
 
+/// A chat or completion is tokenised whole, in up to 20 times its size.
+const MAX_SAMPLE_BYTES: usize = 64 << 20;
+
 /// A record, and where it is from.
 struct Pending {
     record: Record,
@@ -47,7 +50,7 @@ enum Encoded {
 }
 
 pub(super) struct Encoder<'a> {
-    tokenizer: &'a Tokenizer,
+    tokenizer: &'a Result<Tokenizer>,
     template: &'a Result<ChatTemplate>,
     inputs: &'a [&'a DataFile],
     pending: Vec<Pending>,
@@ -71,7 +74,7 @@ pub(super) struct Encoder<'a> {
 impl<'a> Encoder<'a> {
     /// Writes into `folder`, with `token_bytes` bytes for each token of a document.
     pub fn new(
-        tokenizer: &'a Tokenizer,
+        tokenizer: &'a Result<Tokenizer>,
         template: &'a Result<ChatTemplate>,
         inputs: &'a [&'a DataFile],
         folder: &'a Path,
@@ -140,10 +143,22 @@ impl<'a> Encoder<'a> {
     }
 
     fn encode(&self, record: &Record) -> Result<Encoded> {
-        let tokenizer = self.tokenizer;
+        ensure!(
+            record.size() <= MAX_SAMPLE_BYTES,
+            "the record has over {} MiB of text, with 256 bytes counted for each message; split it",
+            MAX_SAMPLE_BYTES >> 20
+        );
+        let tokenizer = self.tokenizer.as_ref().map_err(Clone::clone);
         Ok(match record {
+            Record::TokenSample(tokens) => Encoded::Sample(tokens.clone()),
+            Record::TokenDocument(tokens) => {
+                let highest = tokens.iter().max().map_or(0, |&id| u64::from(id));
+                ensure!(highest >> (8 * self.token_bytes) == 0, "token {highest} is not one of the model's tokenizer");
+                Encoded::Text(tokens.clone())
+            }
             Record::Text { text, first: true, last: true } if text.trim().is_empty() => Encoded::Text(Vec::new()),
             Record::Text { text, first, last } => {
+                let tokenizer = tokenizer?;
                 let mut tokens = match first {
                     true => tokenizer.encode_with_start(text)?,
                     false => tokenizer.encode_continuation(text)?,
@@ -153,16 +168,17 @@ impl<'a> Encoder<'a> {
                 Encoded::Text(tokens)
             }
             Record::Completion { prompt, completion, counts } => {
+                let tokenizer = tokenizer?;
                 let body = tokenizer.encode_with_ranges(&format!("{prompt}{completion}"))?;
-                let start = tokenizer.missing_start(body.iter().map(|&(id, _)| id)).iter().map(|&id| (id, false));
-                let body = body.iter().map(|(id, bytes)| (*id, *counts && bytes.end > prompt.len()));
+                let start = tokenizer.missing_start(body.iter().map(|token| token.id)).iter().map(|&id| (id, false));
+                let body = body.into_iter().map(|token| (token.id, *counts && token.bytes().end > prompt.len()));
                 let mut tokens: Vec<_> = start.chain(body).collect();
                 let end = (tokenizer.end_token()?, *counts);
                 tokens.extend((tokens.last() != Some(&end)).then_some(end));
                 Encoded::Sample(tokens)
             }
             Record::Chat(chat) => {
-                Encoded::Sample(self.template.as_ref().map_err(Clone::clone)?.encode(chat, tokenizer)?)
+                Encoded::Sample(self.template.as_ref().map_err(Clone::clone)?.encode(chat, tokenizer?)?)
             }
         })
     }
@@ -173,7 +189,9 @@ impl<'a> Encoder<'a> {
         }
         self.text_tokens += tokens.len() as u64;
         self.sizes[pending.file].document_tokens += tokens.len() as u64;
-        if matches!(pending.record, Record::Text { last: true, .. }) && self.text_tokens > self.document_start {
+        if matches!(pending.record, Record::Text { last: true, .. } | Record::TokenDocument(_))
+            && self.text_tokens > self.document_start
+        {
             self.text_index.write_all(bytes_of(&Document { start: self.document_start, id: pending.id }))?;
             self.document_start = self.text_tokens;
         }

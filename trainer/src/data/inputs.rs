@@ -9,14 +9,14 @@ use crate::hashes::{Hashed, Hasher, digest};
 use crate::settings::DataSettings;
 
 /// One source's files, and their hashes in the same order.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(super) struct HashedSource {
     pub listing: Listing,
     pub hashes: Vec<Hashed>,
 }
 
 /// What a run trains on.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(super) enum Training {
     Builtin,
     Mock,
@@ -24,7 +24,7 @@ pub(super) enum Training {
 }
 
 /// A run's data, before any of it is tokenised.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Inputs {
     pub(super) train: Training,
     pub(super) validation: Vec<HashedSource>,
@@ -60,6 +60,15 @@ impl Inputs {
             Training::Files(hash_sources(listings, hasher)?)
         };
         Ok(Self { train, validation: hash_sources(validation, hasher)? })
+    }
+
+    /// Puts the validation files, if there are any, in the place of the others, and says whether there were.
+    pub fn keep_only_validation(&mut self) -> bool {
+        let has_any = !self.validation.is_empty();
+        if has_any {
+            self.train = Training::Files(std::mem::take(&mut self.validation));
+        }
+        has_any
     }
 
     /// Tells this training data and blend from any other, wherever its files lie.

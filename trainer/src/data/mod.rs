@@ -14,10 +14,12 @@ mod cache;
 mod dataset;
 mod encode;
 mod epoch;
+mod fields;
 mod first_release;
 mod folder;
 mod index;
 mod inputs;
+mod json;
 mod loader;
 mod megatron;
 mod npy;
@@ -36,6 +38,7 @@ mod share;
 mod source;
 mod split;
 mod table;
+mod tokenised;
 mod tokens;
 
 use std::sync::Arc;
@@ -48,6 +51,7 @@ pub use self::batch::{IGNORED, MicroBatch};
 use self::cache::Cache;
 pub use self::dataset::Dataset;
 use self::epoch::Sampling;
+pub use self::fields::column;
 pub(crate) use self::first_release::CountedPosition;
 pub(crate) use self::inputs::Inputs;
 use self::inputs::{HashedSource, Training};
@@ -63,9 +67,6 @@ use crate::files::IoContext;
 use crate::hashes::{Hasher, digest};
 use crate::settings::DataSettings;
 use crate::source::{BUILTIN_TEXT, ModelFiles};
-
-/// Validation data is shuffled, so that its first batches stand for all of it; with one seed, so that runs compare.
-const VALIDATION_SEED: u64 = 0;
 
 /// What a run trains on, and what it is judged on.
 #[derive(Clone, Debug)]
@@ -157,12 +158,11 @@ impl Data {
         let train = Dataset::training(sources.clone(), position, reading)?;
 
         let validation = if validation_sources.is_empty() {
-            train.held_out(VALIDATION_SEED)
+            train.held_out()
         } else {
-            let sampling = Sampling { shuffle: Some(VALIDATION_SEED), ..sampling };
             let request = Request { sources: &validation_sources, sampling, split: None, samples: 0, ..request };
             let position = DataPosition::empty(sampling, None).resumed(&request, &mut Vec::new())?;
-            Some(Dataset::training(validation_sources.clone(), position, reading)?)
+            Some(Dataset::training(validation_sources.clone(), position, reading)?.restarted())
         };
         let has_chats = sources.iter().any(|source| source.has_chats);
         let new_stop_tokens = if has_chats { cache.own_stop_tokens() } else { Vec::new() };

@@ -55,7 +55,7 @@ impl DataFile {
 }
 
 /// Files that are shuffled as one, and their share of a blend.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(super) struct Listing {
     pub name: PathBuf,
     pub weight: f64,

@@ -4,6 +4,7 @@ use flatshard_kernels::{Error, Result, ensure};
 use serde_json::{Value, json};
 use xxhash_rust::xxh3::Xxh3;
 
+use super::tokenised::{self, LOSS_FIELDS};
 use crate::chat::{Chat, Message, parsed};
 
 type Fields = serde_json::Map<String, Value>;
@@ -22,11 +23,15 @@ pub(super) enum Record {
         counts: bool,
     },
     Chat(Chat),
+    /// A document that is tokenised already.
+    TokenDocument(Vec<u32>),
+    /// Such a sample, each token with whether it counts.
+    TokenSample(Vec<(u32, bool)>),
 }
 
 impl Record {
     /// The fields that can hold a record's data, beside the text field.
-    pub const FIELDS: [&str; 16] = [
+    pub const FIELDS: [&str; 28] = [
         "messages",
         "conversations",
         "prompt",
@@ -43,37 +48,55 @@ impl Record {
         "label",
         "kto_tag",
         "chosen",
+        "image",
+        "images",
+        "videos",
+        "audios",
+        "input_ids",
+        "labels",
+        "completion_mask",
+        "assistant_masks",
+        "loss_mask",
+        "attention_mask",
+        "position_ids",
+        "seq_lengths",
     ];
 
-    /// Reads a JSON object. A `text_key` names the field with the text or the messages; without one, the fields decide.
-    pub fn from_json(object: Value, text_key: Option<&str>) -> Result<Self> {
-        let Value::Object(mut fields) = object else { return Err(Error::invalid("a record must be a JSON object")) };
-        let names: Vec<String> = fields.keys().take(12).cloned().collect();
-        fields.retain(|_, value| !value.is_null());
-        let key = text_key.or_else(|| ["messages", "conversations"].into_iter().find(|&key| fields.contains_key(key)));
-        if key.is_none() && fields.contains_key("completion") {
-            return Self::from_pair(fields);
+    /// Every record has one of these.
+    pub const MAIN_FIELDS: [&str; 6] = ["text", "messages", "conversations", "completion", "output", "input_ids"];
+
+    /// A chat with one of these is about more than its text.
+    pub const MEDIA_FIELDS: [&str; 4] = ["image", "images", "videos", "audios"];
+
+    /// The main fields, for messages.
+    pub const KINDS: &str = "text, messages, prompt and completion, instruction and output, or input_ids";
+
+    /// `None` if it has no field to train on. A `text_key` names the one with the text or the messages.
+    pub fn from_fields(mut fields: Fields, text_key: Option<&str>) -> Result<Option<Self>> {
+        let has = |name: &str| fields.contains_key(name);
+        let key = text_key.or_else(|| ["messages", "conversations"].into_iter().find(|key| has(key)));
+        // Beside a text, which fits any tokenizer, tokens are read only for what they say of the loss.
+        let has_text = Self::MAIN_FIELDS.iter().any(|&name| name != "input_ids" && has(name));
+        let has_mask = LOSS_FIELDS.iter().any(|&name| fields.get(name).is_some_and(Value::is_array));
+        if has("input_ids") && text_key.map_or(has_mask || !has_text, |key| key == "input_ids") {
+            return tokenised::read(fields).map(Some);
+        }
+        if key.is_none() && has("completion") {
+            return Self::from_pair(fields).map(Some);
         }
         // Alpaca's own files also have a text, which is the other fields in one template.
-        if key.is_none() && fields.contains_key("instruction") && fields.contains_key("output") {
-            return chat(alpaca_messages(&fields)?, 0, fields);
+        if key.is_none() && has("instruction") && has("output") {
+            return chat(alpaca_messages(&fields)?, 0, fields).map(Some);
         }
         let key = key.unwrap_or("text");
         match fields.shift_remove(key) {
-            Some(Value::String(text)) if !Self::FIELDS[..2].contains(&key) => {
-                Ok(Self::Text { text, first: true, last: true })
+            None => Ok(None),
+            Some(Value::String(text)) if !["messages", "conversations"].contains(&key) => {
+                Ok(Some(Self::Text { text, first: true, last: true }))
             }
-            None => Err(Error::invalid(format_args!(
-                "the record has no value for {}; its fields are {names:?}, and --json-key names the one to train on",
-                if text_key.is_some() {
-                    key
-                } else {
-                    "text, messages, prompt and completion, or instruction and output"
-                }
-            ))),
             Some(_) if key == "text" => Err(Error::invalid("text must be a string")),
             Some(messages) => match parsed(messages, key)? {
-                Value::Array(messages) => chat(messages, 0, fields),
+                Value::Array(messages) => chat(messages, 0, fields).map(Some),
                 _ => Err(Error::invalid(format_args!("{key} must be a list of messages, or a text field a string"))),
             },
         }
@@ -106,6 +129,12 @@ impl Record {
                     hash.update(text.as_bytes());
                 }
             }
+            Self::TokenDocument(tokens) => hash.update(bytemuck::cast_slice(tokens)),
+            Self::TokenSample(tokens) => {
+                for (token, _) in tokens {
+                    hash.update(&token.to_le_bytes());
+                }
+            }
         }
     }
 
@@ -114,7 +143,9 @@ impl Record {
         match self {
             Self::Text { text, .. } => text.len(),
             Self::Completion { prompt, completion, .. } => prompt.len() + completion.len(),
-            Self::Chat(chat) => chat.messages.iter().map(|message| 256 + message.content().len()).sum(),
+            Self::Chat(chat) => chat.size(),
+            Self::TokenDocument(tokens) => size_of_val(&tokens[..]),
+            Self::TokenSample(tokens) => size_of_val(&tokens[..]),
         }
     }
 }
@@ -128,7 +159,7 @@ fn is_wanted(fields: &Fields) -> bool {
 fn chat(messages: Vec<Value>, prompt_messages: usize, mut fields: Fields) -> Result<Record> {
     let is_filled =
         |key: &&str| fields.get(*key).is_some_and(|value| value.as_array().is_none_or(|list| !list.is_empty()));
-    if let Some(media) = ["image", "images", "videos", "audios"].into_iter().find(is_filled) {
+    if let Some(media) = Record::MEDIA_FIELDS.into_iter().find(is_filled) {
         return Err(Error::invalid(format_args!("the chat is about its {media}, and only text can be read")));
     }
     let ends_with_reply = messages

@@ -53,10 +53,7 @@ impl Source {
         for (number, (file, hashed)) in listing.files.iter().zip(hashes).enumerate() {
             let has_fields = matches!(file.format, Format::Json | Format::Parquet | Format::Table | Format::Unnamed);
             check_is_no_pointer(&file.content_path(), hashed.stamp.bytes)?;
-            contents.push(match cache.text_key.filter(|_| has_fields) {
-                Some(field) => format!("{} {field}", hashed.hash),
-                None => hashed.hash.clone(),
-            });
+            contents.push(if has_fields { hashed.hash.clone() + &cache.fields.id() } else { hashed.hash.clone() });
             let tokens = match file.format {
                 Format::Npy if npy::has_header(&file.path)? => npy::open(&file.path, hashed.stamp)?,
                 // OLMo's files are raw arrays with that ending.

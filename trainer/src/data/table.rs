@@ -6,7 +6,8 @@ use csv::{ReaderBuilder, StringRecord};
 use flatshard_kernels::{Error, Result, ensure};
 use serde_json::Value;
 
-use super::reader::Sink;
+use super::fields::Fields;
+use super::reader::{MAX_RECORD_BYTES, Sink};
 use super::record::Record;
 use crate::text::TextReader;
 
@@ -17,8 +18,6 @@ const NO_SEPARATOR: u8 = 0;
 const END: &str = "\n\u{ffff}";
 /// So many rows may stand above the header.
 const MAX_TITLE_ROWS: usize = 20;
-/// A header has one of these.
-const MAIN_COLUMNS: [&str; 5] = ["text", "messages", "conversations", "completion", "output"];
 
 struct Header {
     separator: u8,
@@ -27,15 +26,28 @@ struct Header {
     names: Vec<String>,
 }
 
-pub(super) fn read<R: Read>(text: &mut TextReader<R>, text_key: Option<&str>, sink: Sink) -> Result<()> {
-    let text_key = text_key.map(column_name);
-    let header = find_header(text.fill_buf().map_err(Error::invalid)?, text_key.as_deref())?;
-    for row in reader(header.separator, text.chain(END.as_bytes())).into_records().skip(header.row + 1) {
-        let row = row.map_err(Error::invalid)?;
+pub(super) fn read<R: Read>(text: &mut TextReader<R>, fields: &Fields, sink: Sink) -> Result<()> {
+    let fields = &fields.in_lower_case();
+    let header = find_header(text.fill_buf().map_err(Error::invalid)?, fields)?;
+    let mut rows = reader(header.separator, text.chain(END.as_bytes()).take(0));
+    let mut row = StringRecord::new();
+    for number in 0.. {
+        rows.get_mut().set_limit(MAX_RECORD_BYTES as u64);
+        if !rows.read_record(&mut row).map_err(Error::invalid)? {
+            break;
+        }
         let line = row.position().map_or(0, |position| position.line() as usize);
+        ensure!(
+            rows.get_ref().limit() > 0,
+            "line {line}: the row is over {} MiB long, or a quote is never closed",
+            MAX_RECORD_BYTES >> 20
+        );
+        if number <= header.row {
+            continue;
+        }
         ensure!(!row.iter().any(|cell| cell.ends_with(END)), "line {line}: a quote is opened and never closed");
         if row.as_slice() != END.trim() && row.iter().any(|cell| !cell.trim().is_empty()) {
-            let record = object(&header.names, &row).and_then(|object| Record::from_json(object, text_key.as_deref()));
+            let record = object(&header.names, &row, fields).and_then(|object| fields.record(object));
             sink(record.map_err(|error| error.context(format_args!("line {line}")))?, line)?;
         }
     }
@@ -51,8 +63,12 @@ fn column_name(cell: &str) -> String {
 }
 
 /// The first row that names a column to train on, under the separator that gives it the most columns.
-fn find_header(start: &[u8], text_key: Option<&str>) -> Result<Header> {
-    let is_main = |name: &String| text_key.map_or(MAIN_COLUMNS.contains(&name.as_str()), |key| key == name);
+fn find_header(start: &[u8], fields: &Fields) -> Result<Header> {
+    let text_key = fields.text_key.as_deref();
+    let is_main = |name: &String| {
+        let known = fields.known_name(name).unwrap_or(name);
+        text_key.map_or(Record::MAIN_FIELDS.contains(&known), |key| key == known)
+    };
     let with = |separator: u8| {
         let rows = reader(separator, start).into_records().map_while(Result::ok).take(MAX_TITLE_ROWS + 1);
         let mut headers = rows.enumerate().map(|(row, cells)| {
@@ -65,25 +81,26 @@ fn find_header(start: &[u8], text_key: Option<&str>) -> Result<Header> {
         SEPARATORS.into_iter().filter_map(with).min_by_key(|header| (header.row, usize::MAX - header.names.len()));
     best.ok_or_else(|| {
         Error::invalid(format_args!(
-            "no header has a column named {}; --json-key names the one to train on",
-            text_key.unwrap_or("text, messages, prompt and completion, or instruction and output")
+            "no header has a column named {}; --json-key names the one to train on, or --data-columns \
+             instruction=COLUMN output=COLUMN a request and its reply",
+            text_key.unwrap_or(Record::KINDS)
         ))
     })
 }
 
-fn object(names: &[String], row: &StringRecord) -> Result<Value> {
+fn object(names: &[String], row: &StringRecord, fields: &Fields) -> Result<Value> {
     ensure!(
         row.iter().skip(names.len()).all(|cell| cell.trim().is_empty()),
         "it has {} cells, and the header {}; put text that holds the separator in quotes",
         row.len(),
         names.len()
     );
-    // A text may be empty. Any other empty cell has no value.
-    let is_text = |name: &str| !Record::FIELDS.contains(&name) || ["prompt", "instruction"].contains(&name);
-    let cells = names.iter().zip(row).filter(|(name, cell)| !cell.is_empty() || is_text(name));
-    let value = |name: &str, cell: &str| match cell.trim().to_lowercase().parse::<bool>() {
-        Ok(flag) if ["label", "kto_tag"].contains(&name) => Value::from(flag),
+    let value = |name: &str, cell: &str| match fields.known_name(name).unwrap_or(name) {
+        // A text may be empty. Any other empty cell has no value.
+        "prompt" | "instruction" => Value::from(cell),
+        known if cell.is_empty() && Record::FIELDS.contains(&known) => Value::Null,
+        "label" | "kto_tag" => cell.trim().to_lowercase().parse::<bool>().map_or(Value::from(cell), Value::from),
         _ => Value::from(cell),
     };
-    Ok(cells.map(|(name, cell)| (name.clone(), value(name, cell))).collect())
+    Ok(names.iter().zip(row).map(|(name, cell)| (name.clone(), value(name, cell))).collect())
 }

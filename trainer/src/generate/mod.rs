@@ -113,6 +113,7 @@ impl Generation {
         let device = if self.device.gpus()? > 0 { world.gpu()? } else { Device::cpu() };
         let context = first_new.saturating_add(self.max_new_tokens).min(limit);
         let options = ModelOptions::new(1, context).forward_only(true).logits_at_once(config.vocab_size());
+        let options = options.allow_new_tokens(source.files.grown_from.is_some());
         let blueprint = Blueprint::new(&mut spec, &config, &options)?;
         let mut fsdp = Fsdp::builder(spec).options(Options::new().precision(self.precision)).build(&world, &device)?;
         let model = LanguageModel::new(blueprint, &fsdp)?;

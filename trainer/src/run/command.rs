@@ -32,7 +32,9 @@ impl Hardware {
             ranks: self.ranks,
             on_gpu: self.on_gpu,
             fine_tunes,
+            only_evaluates: false,
             longest_sample: 0,
+            grown_from: files.grown_from,
         })
     }
 }
@@ -92,7 +94,7 @@ impl<'a> Command<'a> {
             let revision = &self.settings.model.revision;
             let has_same_name = model.name.as_deref().is_some_and(|saved| is_same_place(saved, name));
             let what = match &self.local_model {
-                Some(local) if !local.files.has_same_config(&saved, model.replaces_tokenizer)? => {
+                Some(local) if !local.files.leads_to_config(&saved, model.replaces_tokenizer)? => {
                     Some("another config")
                 }
                 Some(LocalModel { weights: None, .. }) => None,
@@ -112,7 +114,7 @@ impl<'a> Command<'a> {
                 return Ok(Some(format!("--model {name} has {what} than the run's model, {saved}")));
             }
         }
-        let is_replaced = saved.text(TOKENIZER).is_some() && !files.has_same_tokenizer(&saved);
+        let is_replaced = saved.text(TOKENIZER).is_some() && !files.extends_tokenizer(&saved);
         Ok(is_replaced.then(|| "the tokenizer is another than the run's".to_owned()))
     }
 

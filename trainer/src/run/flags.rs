@@ -39,6 +39,7 @@ pub(super) fn of(job: &Job) -> Flags {
     flags.list("--valid-data-path", data.valid_data_path.iter().map(|path| path.display()));
     flags.switch("--mock-data", data.mock_data);
     flags.list("--json-key", &data.json_key);
+    flags.list("--data-columns", data.data_columns.iter().map(|(name, field)| format!("{name}={field}")));
     if let Some(token_type) = data.token_dtype {
         flags.choice("--token-dtype", token_type);
     }

@@ -7,6 +7,7 @@
 //! | `command` | how a command differs from a saved run |
 //! | `choice` | where it starts, and where it saves |
 //! | `setup` | the job, the data and the course that follow; `preview` shows them without training |
+//! | `subject` | the weights and data of `eval` |
 //! | `start` | the trainer, with its weights |
 //! | `space`, `claim` | whether it can save, and taking its folder |
 //! | `saving`, `hook` | checkpoints while it trains |
@@ -24,6 +25,7 @@ mod setup;
 mod space;
 mod start;
 mod stored;
+mod subject;
 mod survey;
 
 pub use preview::{Preview, planned_job};
@@ -31,3 +33,4 @@ pub(crate) use saving::{Occasion, SaveStatus, Saving};
 pub(crate) use setup::Setup;
 pub(crate) use start::start;
 pub(crate) use stored::Stored;
+pub(crate) use subject::{Subject, SubjectWeights};

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use flatshard_collectives::World;
 use flatshard_kernels::{Error, Result, ensure};
+use flatshard_models::Config;
 
 use super::command::{Command, Hardware, fetch_weights};
 use super::flags::{self, HARDWARE_DEFAULTS};
@@ -15,6 +16,7 @@ use crate::job::Length;
 use crate::ranks::while_busy;
 use crate::settings::Settings;
 use crate::source::{ModelFiles, ModelSource};
+use crate::validation::Validation;
 use crate::{Course, Job, Position, files};
 
 /// Where a job's first weights come from.
@@ -37,6 +39,7 @@ pub(crate) struct Setup {
     pub job: Job,
     pub files: ModelFiles,
     pub data: Data,
+    pub validation: Validation,
     pub course: Course,
     /// Where the job starts.
     pub position: Position,
@@ -211,7 +214,16 @@ impl<'a> Draft<'a> {
         }
         let mut files = self.files.clone();
         files.add_stop_tokens(&data.new_stop_tokens)?;
+        files.allow_positions(data.longest)?;
+        if let Weights::Resumed(stored) | Weights::Pretrained(stored) = self.weights {
+            let saved = stored.model_files()?.config();
+            files.allow_positions(saved.as_ref().map_or(0, Config::max_positions))?;
+            files.grown_from = files.grown_from.and(saved.ok()).map(|saved| saved.vocab_size());
+        }
+        let validation = |data| Validation::new(data, settings.watch.eval_iters.into(), batch);
+        let validation = data.validation.as_ref().map(validation).unwrap_or_default();
         Ok(Setup {
+            validation,
             job: Job { longest_sample: data.longest, ..job.clone() },
             files,
             data,
@@ -285,15 +297,9 @@ impl Setup {
         Draft::fresh(&command, world)?.open(&command, world, hasher)
     }
 
-    /// How many samples an evaluation takes: the same ones each time.
-    pub fn validation_samples(&self) -> u64 {
-        let most = u64::from(self.job.settings.watch.eval_iters) * self.job.global_batch_size() as u64;
-        self.data.validation.as_ref().map_or(0, |data| data.samples().min(most))
-    }
-
-    /// Tells those samples from any others.
+    /// Tells the samples of an evaluation from any others.
     pub(super) fn validation_id(&self) -> String {
-        format!("{} samples of {}", self.validation_samples(), self.data.validation_id)
+        format!("{} samples of {}", self.validation.samples(), self.data.validation_id)
     }
 
     /// Refuses flags that need validation data where there is none.

@@ -100,7 +100,7 @@ fn shared_flags(settings: &Settings) -> Vec<(String, String)> {
 }
 
 /// All ranks get the same error, so that they fall back together.
-fn read_on_all(path: &Path, world: &World) -> Result<Stored> {
+pub(super) fn read_on_all(path: &Path, world: &World) -> Result<Stored> {
     let read = || {
         let stored = Stored::open(path)?;
         stored.model_files()?;

@@ -38,6 +38,10 @@ pub struct DataSettings {
     #[arg(long, alias = "json-keys", value_name = "FIELD")]
     pub json_key: Option<String>,
 
+    /// Your files' names for the fields of a record, such as instruction=question output=answer
+    #[arg(long, value_name = "NAME=FIELD", num_args = 1.., value_delimiter = ',', value_parser = crate::data::column)]
+    pub data_columns: Vec<(String, String)>,
+
     /// The type of the tokens in files that have no header
     #[arg(long, value_name = "TYPE")]
     pub token_dtype: Option<TokenType>,

@@ -45,8 +45,9 @@ pub struct TokenizerSettings {
 
 impl TokenizerSettings {
     pub(crate) fn apply(&self, mut source: ModelSource) -> Result<ModelSource> {
-        if let Some(name) = &self.tokenizer_model {
-            source.files.replace_tokenizer(name).map_err(|error| error.context("--tokenizer-model"))?;
+        match &self.tokenizer_model {
+            Some(name) => source.files.replace_tokenizer(name).map_err(|error| error.context("--tokenizer-model"))?,
+            None => source.files.grow_vocabulary()?,
         }
         if let Some(name) = &self.chat_template {
             source.files.replace_chat_template(name).map_err(|error| error.context("--chat-template"))?;

@@ -4,9 +4,11 @@ use std::fs;
 
 use flatshard_kernels::Result;
 
+use super::sizes::MAX_POSITIONS;
 use super::{ModelFiles, Place, TOKENIZER};
 use crate::files::IoContext;
 use crate::text;
+use crate::tokenizer::Tokenizer;
 
 /// A tokenizer's files that flatshard does not read, but other programs that open an export do.
 const COMPANIONS: [&str; 4] = ["added_tokens.json", "merges.txt", "tokenizer.model", "vocab.json"];
@@ -42,21 +44,31 @@ impl ModelFiles {
         texts.chain(COMPANIONS.into_iter().filter_map(|name| Some((name, self.originals.get(name)?.as_slice()))))
     }
 
-    /// Whether `other` describes a model with the same shapes and math.
-    /// Another tokenizer brings its own padding token.
-    pub(crate) fn has_same_config(&self, other: &Self, has_other_tokenizer: bool) -> Result<bool> {
-        let config = |files: &Self| {
+    /// Whether a run of this model can have saved the config of `saved`. Training may raise the vocabulary and the
+    /// context, and another tokenizer brings its own padding token.
+    pub(crate) fn leads_to_config(&self, saved: &Self, has_other_tokenizer: bool) -> Result<bool> {
+        let vocab_size = self.config()?.vocab_size().max(saved.config()?.vocab_size());
+        let config = |files: &Self, may_grow: bool| {
             let mut files = files.clone();
-            if has_other_tokenizer {
-                files.edit(super::CONFIG, |config| drop(config.shift_remove("pad_token_id")))?;
-            }
+            files.edit(super::CONFIG, |config| {
+                config.shift_remove(MAX_POSITIONS);
+                if may_grow {
+                    config.insert("vocab_size".into(), vocab_size.into());
+                }
+                if has_other_tokenizer {
+                    config.shift_remove("pad_token_id");
+                }
+            })?;
             files.config()
         };
-        Ok(config(self)? == config(other)?)
+        let mut own = self.clone();
+        own.grow_vocabulary()?;
+        Ok(config(&own, has_other_tokenizer)? == config(saved, own.grown_from.is_some())?)
     }
 
-    /// Whether `other` gives any text the same tokens.
-    pub(crate) fn has_same_tokenizer(&self, other: &Self) -> bool {
-        self.text(TOKENIZER) == other.text(TOKENIZER) || self.json(TOKENIZER) == other.json(TOKENIZER)
+    /// Whether this is the tokenizer of `saved`, perhaps with more added tokens.
+    pub(crate) fn extends_tokenizer(&self, saved: &Self) -> bool {
+        let extends = || Result::<bool>::Ok(Tokenizer::new(self)?.extends(&Tokenizer::new(saved)?));
+        self.text(TOKENIZER) == saved.text(TOKENIZER) || extends().unwrap_or(false)
     }
 }

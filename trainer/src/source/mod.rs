@@ -3,6 +3,7 @@
 mod builtin;
 mod contents;
 mod hub;
+mod sizes;
 mod token_ids;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -27,6 +28,8 @@ const WEIGHTS_INDEX: &str = "model.safetensors.index.json";
 pub(crate) const TOKENIZER: &str = "tokenizer.json";
 pub(crate) const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 pub(crate) const CHAT_TEMPLATE: &str = "chat_template.jinja";
+/// Where Transformers saves the template for chats with tools.
+const TOOL_USE_TEMPLATE: &str = "additional_chat_templates/tool_use.jinja";
 const TOKENIZER_FILES: [&str; 4] = [TOKENIZER, TOKENIZER_CONFIG, "special_tokens_map.json", CHAT_TEMPLATE];
 
 /// The small files that make a model folder out of weights: its config and its tokenizer.
@@ -38,6 +41,8 @@ pub struct ModelFiles {
     pub texts: BTreeMap<String, String>,
     /// The tokenizer's files as they lie on the disk, for exports.
     pub originals: BTreeMap<String, Vec<u8>>,
+    /// The size of the vocabulary before added tokens raised it, which is that of any weights.
+    pub grown_from: Option<usize>,
 }
 
 impl ModelFiles {
@@ -67,6 +72,14 @@ impl ModelFiles {
                 self.texts.insert(name.to_owned(), text::read_text(&path)?);
             }
         }
+        if let Some(default) = self.text(CHAT_TEMPLATE).filter(|_| names.contains(&CHAT_TEMPLATE))
+            && let Some(path) = place.file(TOOL_USE_TEMPLATE)?
+        {
+            self.set_chat_templates(ChatTemplates {
+                default: default.to_owned(),
+                tool_use: Some(text::read_text(&path)?),
+            })?;
+        }
         Ok(())
     }
 
@@ -89,6 +102,7 @@ impl ModelFiles {
             self.keep_originals(&place)?;
         }
         ensure!(self.text(TOKENIZER).is_some(), "{name} has no {TOKENIZER}");
+        self.grow_vocabulary()?;
         self.follow_tokenizer(&old)
     }
 
@@ -102,11 +116,15 @@ impl ModelFiles {
             other.add(&Place::find(name, "main", TOKENIZER_CONFIG)?, &[TOKENIZER_CONFIG, CHAT_TEMPLATE])?;
             other.chat_templates()?.ok_or_else(|| Error::invalid(format_args!("{name} has no chat template")))?
         };
+        self.set_chat_templates(templates)
+    }
+
+    fn set_chat_templates(&mut self, templates: ChatTemplates) -> Result<()> {
         let Some(tool_use) = templates.tool_use else {
             self.texts.insert(CHAT_TEMPLATE.to_owned(), templates.default);
             return Ok(());
         };
-        // Only the tokenizer's config can hold several.
+        // A checkpoint's files lie in one folder, and there only the tokenizer's config can hold several.
         let mut config = self.json(TOKENIZER_CONFIG)?.as_object().cloned().unwrap_or_default();
         let named = [("default", templates.default), ("tool_use", tool_use)];
         let named = named.map(|(name, template)| json!({ "name": name, "template": template }));

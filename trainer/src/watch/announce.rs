@@ -20,6 +20,12 @@ pub(crate) fn announce(setup: &Setup, model: &Blueprint, device: &Device) {
         HumanCount(all)
     );
 
+    let vocab_size = job.config.vocab_size();
+    if let Some(old) = setup.files.grown_from.filter(|&old| old < vocab_size) {
+        tracing::info!(
+            "added tokens grow the vocabulary from {old} to {vocab_size}; each starts as the mean of the others"
+        );
+    }
     for line in data.summary.iter().take(SHOWN_SOURCES) {
         tracing::info!("read {line}");
     }
@@ -39,14 +45,14 @@ pub(crate) fn announce(setup: &Setup, model: &Blueprint, device: &Device) {
             if position.step < course.train_iters { course.samples(course.train_iters).end } else { position.samples };
         let samples = data.train.samples();
         let epochs = data.train.progress(end) as f64 / samples as f64;
-        let evaluated = setup.validation_samples();
+        let evaluated = setup.validation.samples();
         let held_out =
             if evaluated > 0 { format!(", and {} for validation", HumanCount(evaluated)) } else { String::new() };
         tracing::info!("data: {steps}: {epochs:.2} epochs of {} samples{held_out}", HumanCount(samples));
     }
     if length > job.config.max_positions() {
         tracing::info!(
-            "--seq-length is above the {} positions that the model was made for",
+            "--seq-length is above the {} positions that the model was made for, so its saved config gets more",
             job.config.max_positions()
         );
     }

@@ -12,7 +12,7 @@ use serde_json::Value;
 use crate::files::{self, IoContext};
 
 /// How every line starts.
-pub(super) const START: &[u8] = b"{\"step\":";
+pub(crate) const START: &[u8] = b"{\"step\":";
 
 pub(super) struct MetricsFile {
     file: File,

@@ -1,6 +1,7 @@
 //! What a user sees of a run: a line a step or a progress bar, and the metrics file. No failure of these ends it.
 
 mod announce;
+mod line;
 mod metrics_file;
 mod tensorboard;
 
@@ -8,15 +9,19 @@ use std::io::{IsTerminal, Write};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use flatshard_fsdp::{Fsdp, Precision, Report, lineage};
-use flatshard_kernels::{Device, Result, ensure};
+use flatshard_kernels::{Device, Result, ensure, printable};
 use indicatif::{FormattedDuration, HumanBytes, HumanCount, ProgressBar};
 use serde_json::{Map, Value, json};
+use terminal_size::Width;
 
 pub(crate) use self::announce::announce;
+use self::line::{Need, StepLine};
 use self::metrics_file::MetricsFile;
+pub(crate) use self::metrics_file::START as METRICS_START;
 use self::tensorboard::Events;
 use crate::run::Setup;
 use crate::settings::WatchSettings;
+use crate::validation::Losses;
 use crate::{Position, files, progress};
 
 /// Dense 16-bit TFLOP/s from NVIDIA's data sheets. The first entry that a GPU's name holds counts.
@@ -29,6 +34,9 @@ const PEAK_TFLOPS: [(&str, f64); 7] = [
     ("A100", 312.0),
     ("L40S", 362.0),
 ];
+
+/// In columns, with its brackets and the spaces around them.
+const SHORTEST_BAR: usize = 12;
 
 /// What one step did.
 #[derive(Clone, Debug)]
@@ -44,7 +52,7 @@ pub(crate) struct StepMetrics {
     /// Whether `--iterations-to-skip` named it.
     pub passed_over: bool,
     pub slowest: SlowestRank,
-    pub valid_loss: Option<f64>,
+    pub validation: Option<Losses>,
 }
 
 impl StepMetrics {
@@ -178,21 +186,23 @@ impl Watch {
         for (was_failing, outcome) in self.is_failing.iter_mut().zip(outcomes) {
             let error = outcome.and_then(Result::err);
             if let Some(error) = error.as_ref().filter(|_| !*was_failing) {
-                self.bar.suspend(|| {
-                    tracing::warn!("{error}; the run goes on, and its steps are missing there until that is mended")
-                });
+                tracing::warn!("{error}; the run goes on, and its steps are missing there until that is mended");
             }
             *was_failing = error.is_some();
         }
 
-        let line = self.line(metrics);
-        let is_due = step.is_multiple_of(self.log_interval) || self.steps_seen == 1 || step == self.last_step;
-        if is_due || metrics.report.skipped() || metrics.valid_loss.is_some() {
-            // A reader that has gone, such as `head`, is no reason to end a run.
-            self.bar.suspend(|| writeln!(std::io::stdout(), "{line}").ok());
-        }
+        let columns =
+            terminal_size::terminal_size_of(std::io::stdout()).map(|(Width(columns), _)| usize::from(columns));
+        let prefix = format!("step {step}/{}", self.last_step);
+        let room = columns.map(|columns| columns.saturating_sub(prefix.len() + SHORTEST_BAR));
+        self.bar.set_message(self.status(metrics).fitted(room));
+        self.bar.set_prefix(prefix);
         self.bar.set_position(step);
-        self.bar.set_message(line);
+        let is_due = step.is_multiple_of(self.log_interval) || self.steps_seen == 1 || step == self.last_step;
+        if is_due || metrics.report.skipped() || metrics.validation.is_some() {
+            // A reader that has gone, such as `head`, is no reason to end a run.
+            progress::suspend(|| writeln!(std::io::stdout(), "{}", self.line(metrics).fitted(columns)).ok());
+        }
         Ok(())
     }
 
@@ -229,38 +239,68 @@ impl Watch {
             ("loss_scale", self.scales_loss.then(|| json!(report.loss_scale()))),
             ("simulated", self.simulated.then(|| json!(true))),
             ("skipped", report.skipped().then(|| json!(true))),
-            ("valid_loss", metrics.valid_loss.map(|loss| json!(loss))),
-            ("valid_perplexity", metrics.valid_loss.map(|loss| json!(loss.exp()))),
         ];
         for (key, value) in optional.into_iter().filter_map(|(key, value)| Some((key, value?))) {
             json[key] = value;
+        }
+        if let Some(losses) = &metrics.validation {
+            losses.add_to(&mut json);
         }
         json["unit_grad_norms"] = unit_norms.collect::<Map<_, _>>().into();
         json["start_id"] = json!(self.start_id);
         json
     }
 
-    fn line(&self, metrics: &StepMetrics) -> String {
+    fn line(&self, metrics: &StepMetrics) -> StepLine {
         let StepMetrics { report, lr, .. } = metrics;
         let step = metrics.position.step;
         let last = self.last_step;
         let width = last.to_string().len();
-        let left = Duration::try_from_secs_f64(self.pace * (last - step) as f64).unwrap_or(Duration::MAX);
-        let tokens_per_s = metrics.tokens_per_s();
-        let mut parts = vec![format!("step {step:width$}/{last}")];
+        let mut line = StepLine::new(format!("step {step:width$}/{last}"));
         if metrics.passed_over {
-            parts.push("skipped, as --iterations-to-skip asks".to_owned());
+            line.add(Need::Always, "skipped, as --iterations-to-skip asks".to_owned());
         } else {
-            parts.push(format!("loss {:.4} | grad norm {:.3} | lr {lr:.2e}", report.loss(), report.grad_norm()));
-            parts.push(format!("{} tokens/s", HumanCount(tokens_per_s as u64)));
-            parts.extend(self.mfu(metrics).map(|mfu| format!("MFU {:.1}%", 100.0 * mfu)));
-            let memory = HumanBytes(self.device.memory().peak_bytes as u64);
-            parts.push(format!("{memory} | {} left", FormattedDuration(left)));
-            parts.extend(self.scales_loss.then(|| format!("loss scale {}", report.loss_scale())));
-            parts.extend(self.simulated.then(|| "simulated".to_owned()));
-            parts.extend(report.skipped().then(|| "skipped: a gradient is not finite".to_owned()));
+            line.add(Need::Always, format!("loss {:.4}", report.loss()));
+            line.add(Need::High, format!("grad norm {:.3}", report.grad_norm()));
+            line.add(Need::Medium, format!("lr {lr:.2e}"));
+            line.add(Need::Low, format!("{} tokens/s", HumanCount(metrics.tokens_per_s() as u64)));
+            if let Some(mfu) = self.mfu(metrics) {
+                line.add(Need::Low, format!("MFU {:.1}%", 100.0 * mfu));
+            }
+            line.add(Need::Low, HumanBytes(self.device.memory().peak_bytes as u64).to_string());
+            line.add(Need::Always, self.time_left(step));
+            if self.scales_loss {
+                line.add(Need::Low, format!("loss scale {}", report.loss_scale()));
+            }
+            if self.simulated {
+                line.add(Need::Always, "simulated".to_owned());
+            }
+            if report.skipped() {
+                line.add(Need::OwnLine, "skipped: a gradient is not finite".to_owned());
+            }
         }
-        parts.extend(metrics.valid_loss.map(|loss| format!("validation loss {loss:.4}, perplexity {:.2}", loss.exp())));
-        parts.join(" | ")
+        if let Some(Losses { loss, sources }) = &metrics.validation {
+            line.add(Need::OwnLine, format!("validation loss {loss:.4}, perplexity {:.2}", loss.exp()));
+            for source in sources.iter().filter(|_| sources.len() > 1) {
+                line.add(Need::OwnLine, format!("{:.4} on {}", source.loss, printable(&source.name)));
+            }
+        }
+        line
+    }
+
+    /// What stands beside the bar, which has the step.
+    fn status(&self, metrics: &StepMetrics) -> StepLine {
+        let mut line = StepLine::new(format!("{} tokens/s", HumanCount(metrics.tokens_per_s() as u64)));
+        if let Some(mfu) = self.mfu(metrics) {
+            line.add(Need::Medium, format!("MFU {:.1}%", 100.0 * mfu));
+        }
+        line.add(Need::Low, format!("loss {:.4}", metrics.report.loss()));
+        line.add(Need::Always, self.time_left(metrics.position.step));
+        line
+    }
+
+    fn time_left(&self, step: u64) -> String {
+        let left = Duration::try_from_secs_f64(self.pace * (self.last_step - step) as f64).unwrap_or(Duration::MAX);
+        format!("{} left", FormattedDuration(left))
     }
 }

@@ -2,7 +2,7 @@ use std::fs;
 use std::io::Write;
 
 use flatshard_trainer::Tokenizer;
-use flatshard_trainer::data::Dataset;
+use flatshard_trainer::data::{Dataset, IGNORED};
 
 use crate::support::{Scratch, fixture, shown};
 
@@ -173,4 +173,28 @@ fn bad_data_is_refused_with_its_file_and_line() {
     assert!(
         scratch.refusal("--data-path 0.5 ./empty.txt ./empty.txt").starts_with("either every data path has a weight")
     );
+}
+
+#[test]
+fn documents_of_text_are_kept_apart_and_token_files_only_with_megatrons_flags() {
+    let scratch = Scratch::new();
+    scratch.write("a.jsonl", r#"{"text": "ab"} {"text": "c"} {"text": "def"}"#);
+    scratch.write("a.bin", [97_u16, 98, 256, 99, 256, 100, 101, 102, 256].map(u16::to_le_bytes).concat());
+    let read = |flags: &str| {
+        let data = scratch.data(&format!("--seq-length 6 --no-shuffle --token-dtype uint16 {flags}")).unwrap();
+        let batch = data.train.read(0..2).unwrap();
+        assert_eq!(batch.tokens, [97, 98, 256, 99, 256, 100, 101, 102]);
+        let uncounted = Vec::from_iter((0..8).filter(|&at| batch.targets[at] == IGNORED));
+        (batch.context, batch.positions, uncounted)
+    };
+    let joined = || vec![0, 1, 2, 3, 4, 5, 0, 1];
+    let apart = || vec![0, 1, 2, 0, 1, 0, 0, 1];
+    assert_eq!(read("--data-path ./a.jsonl"), (apart(), apart(), vec![]));
+    assert_eq!(
+        read("--data-path ./a.jsonl --reset-attention-mask=false --eod-mask-loss"),
+        (joined(), apart(), vec![2, 4])
+    );
+    assert_eq!(read("--data-path ./a.bin"), (joined(), joined(), vec![]));
+    assert_eq!(read("--data-path ./a.bin --reset-attention-mask"), (apart(), joined(), vec![]));
+    assert_eq!(read("--data-path ./a.bin --reset-position-ids --eod-mask-loss"), (joined(), apart(), vec![2, 4]));
 }

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::support::{Scratch, TEMPLATE, rendered};
+use crate::support::{Scratch, TEMPLATE, rendered, shown};
 
 fn read(record: Value) -> String {
     rendered(TEMPLATE, &record, "")
@@ -108,4 +108,56 @@ fn a_text_that_has_its_begin_token_gets_no_second_and_tokens_of_the_config_are_k
     for text in ["<|bell|>", "<|begin|><|bell|>"] {
         assert_eq!(tokenizer.encode_with_start(text).unwrap(), [1, 400]);
     }
+}
+
+#[test]
+fn ready_tokens_count_as_their_labels_and_masks_say_and_lose_their_padding() {
+    let ids = json!([97, 98, 99, 256, 0]);
+    let padded = json!([1, 1, 1, 1, 0]);
+    assert_eq!(
+        read(json!({ "input_ids": ids, "labels": [-100, -100, 99, 256, 0], "attention_mask": padded })),
+        "ab[c$]"
+    );
+    assert_eq!(read(json!({ "input_ids": ids, "completion_mask": [0, 1, 0, 1, 0], "text": "other" })), "a[b]c[$]");
+    assert_eq!(read(json!({ "input_ids": ids, "attention_mask": padded })), "a[bc$]");
+    assert_eq!(read(json!({ "input_ids": ids, "text": "other" })), "o[ther$]");
+    for (fields, why) in [
+        (json!({ "input_ids": ids, "labels": [98, 99, 256, 0, -100] }), "labels are not shifted"),
+        (json!({ "input_ids": ids, "labels": [97] }), "labels has 1 values, and input_ids has 5"),
+        (json!({ "input_ids": ids, "position_ids": [0, 1, 0, 1, 2] }), "several packed samples"),
+        (json!({ "input_ids": [1, -1] }), "which is no token"),
+        (json!({ "input_ids": [1, 70_000] }), "token 70000 is not one of the model's"),
+    ] {
+        let error = read(fields);
+        assert!(error.starts_with("a.jsonl: line 1: ") && error.contains(why), "{error}");
+    }
+}
+
+#[test]
+fn other_names_of_columns_are_mapped_in_json_and_tables() {
+    let record = json!({ "Question": "q", "Answer": "a", "output": "stale", "messages": "stale" });
+    let columns = "--data-columns instruction=Question output=Answer";
+    assert_eq!(rendered(TEMPLATE, &record, columns), "user: q$assistant: [a$]");
+    assert_eq!(rendered(TEMPLATE, &record, "--data-columns prompt=Question,completion=Answer"), "q[a$]");
+    let error = rendered(TEMPLATE, &record, "--data-columns instruction=question output=Answer");
+    assert!(error.contains("no field question"), "{error}");
+
+    let scratch = Scratch::new();
+    scratch.write("a.csv", "My title\nQUESTION;answer\nq;a\n");
+    assert_eq!(
+        shown(&scratch.data(&format!("--data-path ./a.csv {columns}")).unwrap().train),
+        ["user: q$assistant: [a$]"]
+    );
+    assert!(scratch.refusal("--data-path ./a.csv").contains("--data-columns"));
+}
+
+#[test]
+fn reasoning_and_calls_may_be_parts_of_the_content() {
+    let parts = json!([
+        { "type": "reasoning", "value": "hm" },
+        { "type": "text", "value": "a" },
+        { "type": "tool_call", "value": r#"{"name": "f", "arguments": {}}"# },
+    ]);
+    let chat = json!({ "messages": [{ "role": "user", "content": "q" }, { "role": "assistant", "content": parts }] });
+    assert_eq!(read(chat), r#"user: q$assistant: [(hm)a{"name": "f", "arguments": {}}$]"#);
 }

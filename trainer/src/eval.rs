@@ -1,0 +1,107 @@
+//! `flatshard eval`: the loss of some weights on some data, with no update.
+
+use std::convert::Infallible;
+use std::fs;
+use std::io::Write;
+use std::path::Path;
+
+use flatshard_collectives::World;
+use flatshard_fsdp::Fsdp;
+use flatshard_kernels::{Result, printable};
+use flatshard_models::LanguageModel;
+use indicatif::{HumanCount, ProgressBar};
+use serde_json::{Value, json};
+
+use crate::files::{self, IoContext};
+use crate::run::{Subject, SubjectWeights};
+use crate::settings::Settings;
+use crate::signals::{self, Watcher};
+use crate::trainer::{self, Machine};
+use crate::validation::{Losses, SourceLoss};
+use crate::{progress, watch};
+
+/// Evaluates as this rank of `world`. The first rank prints the result, as a line of JSON if `as_json`.
+pub fn evaluate(settings: &Settings, as_json: bool, world: &World) -> Result<()> {
+    let _watcher = Watcher::start(world)?;
+    let or_signal = |error| signals::caught().map_or(error, |signal| world.stop(signal));
+    let metrics = settings.watch.metrics.as_deref().filter(|_| world.rank() == 0);
+    if let Some(path) = metrics {
+        files::check_replaceable(path, "metrics", watch::METRICS_START)?;
+    }
+    let subject = Subject::new(settings, world).map_err(or_signal)?;
+    let losses = measure(&subject, world).map_err(or_signal)?;
+    if world.rank() > 0 {
+        return Ok(());
+    }
+
+    let mut line = json!({ "step": subject.step });
+    losses.add_to(&mut line);
+    line["counted_tokens"] = json!(losses.sources.iter().map(|source| source.tokens).sum::<u64>());
+    let text = if as_json { line.to_string() } else { as_text(&losses) };
+    // A reader that has gone is no failure of the evaluation.
+    let _ = writeln!(std::io::stdout(), "{}", printable(text));
+    metrics.map_or(Ok(()), |path| append(path, &line))
+}
+
+fn measure(Subject { job, weights, validation, .. }: &Subject, world: &World) -> Result<Losses> {
+    let machine = Machine::open(job, world)?;
+    let (spec, blueprint) = job.declare()?;
+    world.agree("the data to evaluate", &[("the number of samples".to_owned(), validation.samples().to_string())])?;
+    let mut fsdp =
+        Fsdp::builder(spec).options(job.options()).build(&job.settings.engine.world(world)?, &machine.device)?;
+    let model = LanguageModel::new(blueprint, &fsdp)?;
+    let origin = match weights {
+        SubjectWeights::Checkpoint(path) => fsdp.load_checkpoint_weights(path).map(|()| path.display().to_string())?,
+        SubjectWeights::Folder(path) => {
+            model.load_weights(&mut fsdp, path).map(|()| job.settings.model.model.clone().unwrap_or_default())?
+        }
+        SubjectWeights::Random => "random weights".to_owned(),
+    };
+    let precision = job.settings.engine.precision(job.on_gpu);
+    tracing::info!("evaluating {origin} on {} samples, in {precision}", HumanCount(validation.samples()));
+    if job.settings.engine.pretend_world.is_some() {
+        tracing::info!("simulation: only rank 0 runs, and the losses mean nothing");
+    }
+
+    let bar =
+        if world.rank() == 0 { progress::count("evaluating", validation.samples()) } else { ProgressBar::hidden() };
+    let Ok(losses) = validation.run(job.share(world.rank()), |data| {
+        let sums = trainer::evaluate(&mut fsdp, &model, job, &data?.micro_batches)?;
+        bar.inc(job.global_batch_size() as u64);
+        Ok(Ok::<_, Infallible>(sums))
+    })?;
+    Ok(losses)
+}
+
+fn as_text(losses: &Losses) -> String {
+    let measures = |loss: f64| format!("loss {loss:.4} | perplexity {:.2}", loss.exp());
+    let line = |source: &SourceLoss| {
+        let is_part = source.samples < source.all_samples;
+        let of_all = if is_part { format!(" of {}", HumanCount(source.all_samples)) } else { String::new() };
+        format!(
+            "{} | {} tokens in {}{of_all} samples",
+            measures(source.loss),
+            HumanCount(source.tokens),
+            HumanCount(source.samples)
+        )
+    };
+    match &losses.sources[..] {
+        [only] => line(only),
+        sources => {
+            let each = sources.iter().map(|source| format!("\n{} | {}", line(source), source.name));
+            format!("{} | the blend{}", measures(losses.loss), String::from_iter(each))
+        }
+    }
+}
+
+/// A run's settings may name its own metrics, which hold its steps and nothing else.
+fn append(path: &Path, line: &Value) -> Result<()> {
+    let earlier = files::filled_file(path).map(|path| fs::read_to_string(&path).to("read", &path)).transpose()?;
+    if earlier.is_some_and(|text| text.contains("\"grad_norm\"")) {
+        tracing::info!("{} holds the steps of a run, so it is left as it is", path.display());
+        return Ok(());
+    }
+    files::create_parent(path)?;
+    let mut file = fs::File::options().create(true).append(true).open(path).to("write", path)?;
+    files::append_whole(&mut file, format!("{line}\n").as_bytes()).to("write", path)
+}

@@ -1,0 +1,122 @@
+//! The loss on validation data, for each source and for their blend.
+
+use std::ops::Range;
+
+use flatshard_kernels::Result;
+use serde_json::{Value, json};
+
+use crate::data::{Dataset, Loader, Share, StepData};
+
+/// The samples that an evaluation takes: the same ones each time, and none twice.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Validation {
+    sources: Vec<ValidationSource>,
+    batch_size: u64,
+}
+
+#[derive(Clone, Debug)]
+struct ValidationSource {
+    name: String,
+    /// Its share of the blend's samples.
+    weight: f64,
+    data: Dataset,
+    samples: u64,
+}
+
+/// The outcome of an evaluation.
+#[derive(Clone, Debug)]
+pub struct Losses {
+    /// The mean loss of a token in the blend, as the training loss is.
+    pub loss: f64,
+    /// In the order of the flags.
+    pub sources: Vec<SourceLoss>,
+}
+
+/// The outcome for one source.
+#[derive(Clone, Debug)]
+pub struct SourceLoss {
+    /// Its path.
+    pub name: String,
+    /// The mean over its tokens.
+    pub loss: f64,
+    /// How many counted.
+    pub tokens: u64,
+    /// How many samples were evaluated.
+    pub samples: u64,
+    /// How many there are.
+    pub all_samples: u64,
+}
+
+impl Validation {
+    /// All of `data`, or each source's share of `batches` global batches if that is less.
+    pub fn new(data: &Dataset, batches: u64, batch_size: u64) -> Self {
+        let most = batches.saturating_mul(batch_size);
+        let sources = if batches > 0 { data.by_source() } else { Vec::new() };
+        let total_weight: f64 = sources.iter().map(|&(_, weight, _)| weight as f64).sum();
+        let takes_all = data.samples() <= most;
+        let source = |(name, weight, data): (String, u64, Dataset)| {
+            let weight = weight as f64 / total_weight;
+            let share = if takes_all { u64::MAX } else { ((most as f64 * weight).round() as u64).max(1) };
+            ValidationSource { name, weight, samples: data.samples().min(share), data }
+        };
+        Self { sources: sources.into_iter().map(source).collect(), batch_size }
+    }
+
+    pub fn samples(&self) -> u64 {
+        self.sources.iter().map(|source| source.samples).sum()
+    }
+
+    /// Has `pass` sum the loss and the tokens of one global batch at a time, so that it needs no more memory than a step.
+    /// `pass` may cut the evaluation short, for a reason of its own.
+    pub fn run<Stop>(
+        &self,
+        share: Share,
+        mut pass: impl FnMut(Result<StepData>) -> Result<Result<(f64, u64), Stop>>,
+    ) -> Result<Result<Losses, Stop>> {
+        let mut sources = Vec::new();
+        // What an average sample of the blend has.
+        let mut mean_loss = 0.0;
+        let mut mean_tokens = 0.0;
+        for source in &self.sources {
+            let batches = batches(source.samples, self.batch_size);
+            let loader = Loader::start(source.data.clone(), share, batches.clone())?;
+            let mut loss = 0.0;
+            let mut tokens = 0;
+            for _ in batches {
+                match pass(loader.next())? {
+                    Ok((batch_loss, batch_tokens)) => {
+                        loss += batch_loss;
+                        tokens += batch_tokens;
+                    }
+                    Err(stop) => return Ok(Err(stop)),
+                }
+            }
+            mean_loss += source.weight * loss / source.samples as f64;
+            mean_tokens += source.weight * tokens as f64 / source.samples as f64;
+            sources.push(SourceLoss {
+                name: source.name.clone(),
+                loss: loss / tokens.max(1) as f64,
+                tokens,
+                samples: source.samples,
+                all_samples: source.data.samples(),
+            });
+        }
+        Ok(Ok(Losses { loss: if mean_tokens > 0.0 { mean_loss / mean_tokens } else { 0.0 }, sources }))
+    }
+}
+
+fn batches(samples: u64, size: u64) -> impl Iterator<Item = Range<u64>> + Clone {
+    (0..samples).step_by(size as usize).map(move |start| start..samples.min(start + size))
+}
+
+impl Losses {
+    /// Adds its keys to a line of metrics.
+    pub fn add_to(&self, metrics: &mut Value) {
+        metrics["valid_loss"] = json!(self.loss);
+        metrics["valid_perplexity"] = json!(self.loss.exp());
+        if self.sources.len() > 1 {
+            metrics["valid_losses"] =
+                self.sources.iter().map(|source| (source.name.clone(), json!(source.loss))).collect();
+        }
+    }
+}
