@@ -75,7 +75,7 @@ def check_real_model(args: argparse.Namespace, out: Path) -> dict[str, Any]:
     from tokenizers import Tokenizer
 
     source = Path(snapshot_download(REAL, allow_patterns=["*.json", "*.txt", "*.safetensors"]))
-    text = (ROOT / "trainer/assets/lighthouse.txt").read_text()
+    text = (ROOT / "data/assets/lighthouse.txt").read_text()
     np.save(out / "tokens.npy", Tokenizer.from_file(str(source / "tokenizer.json")).encode(text).ids)
     case = fine_tune(args, REAL, out / "tokens.npy", out)
     case["text"] = flatshard(args, "generate --device cpu --max-new-tokens 8 --prompt", PROMPT, "--model", out / "run")[

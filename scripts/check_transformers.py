@@ -44,7 +44,7 @@ def require(name: str, gap: float, tolerance: float) -> None:
 
 
 def chats(args: argparse.Namespace, scratch: Path) -> None:
-    path = ROOT / "trainer/tests/fixtures/chats.jsonl"
+    path = ROOT / "data/tests/fixtures/chats.jsonl"
     template = AutoTokenizer.from_pretrained(INSTRUCT)
     # Transformers 5 drops a step of this tokenizer, so the tokens come from tokenizer.json itself.
     tokenizer = Tokenizer.from_file(hf_hub_download(INSTRUCT, "tokenizer.json"))
@@ -82,7 +82,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("checks", nargs="+", choices=checks)
     parser.add_argument("--flatshard", required=True)
-    parser.add_argument("--text", type=Path, default=ROOT / "trainer/assets/lighthouse.txt", help="800 tokens or more")
+    parser.add_argument("--text", type=Path, default=ROOT / "data/assets/lighthouse.txt", help="800 tokens or more")
     args = parser.parse_args()
     for name in args.checks:
         with tempfile.TemporaryDirectory() as scratch:

@@ -84,7 +84,7 @@ class Checks:
         return f"{len(alone[0])} losses and gradient norms, and {len(alone[1])} bytes of weights"
 
     def packing(self) -> str:
-        flags = f"--data-path {ROOT / 'trainer/tests/fixtures/chats.jsonl'} --data-cache-path {self.scratch}"
+        flags = f"--data-path {ROOT / 'data/tests/fixtures/chats.jsonl'} --data-cache-path {self.scratch}"
         flags += " --allow-dropped-text --train-iters 3 --nproc-per-node 1 --precision fp32"
         padded = self.train(f"{flags} --seq-length 200 --global-batch-size 6")
         packed = self.train(f"{flags} --seq-length 900 --global-batch-size 1 --pack")

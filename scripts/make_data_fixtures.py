@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Writes the files in trainer/tests/fixtures that other programs must make: they are what our readers are checked on.
+"""Writes the files in data/tests/fixtures that other programs must make: they are what our readers are checked on.
 
 Needs torch, transformers, numpy, pyarrow and megatron-core.
 """
@@ -15,9 +15,9 @@ from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
 
-TRAINER = Path(__file__).resolve().parent.parent / "trainer"
-FIXTURES = TRAINER / "tests/fixtures"
-TEXT = (TRAINER / "assets/lighthouse.txt").read_text()
+DATA = Path(__file__).resolve().parent.parent / "data"
+FIXTURES = DATA / "tests/fixtures"
+TEXT = (DATA / "assets/lighthouse.txt").read_text()
 SPECIAL = ["<|end|>", "<|begin|>", "<|im_start|>", "<|im_end|>"]
 
 

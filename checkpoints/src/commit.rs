@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::abandon;
 use crate::disk::{Disk, taken};
-use crate::error::{Error, ErrorKind, IoContext, Result};
+use crate::error::{IoContext, Result, damaged, failure};
 use crate::folder::{self, PARTIAL, REPLACED, step_name};
 use crate::lineage::{Lineage, random_id};
 use crate::lock::Lock;
@@ -77,14 +77,12 @@ impl Writer {
         let (mut lock, mut warnings) = (None, Vec::new());
         on_first(ranks, "the locking of the checkpoint folder", || {
             if folder.as_os_str().is_empty() {
-                return Err(Error::invalid("the name of the checkpoint folder is empty"));
+                return Err(failure("the name of the checkpoint folder is empty"));
             }
             disk.ensure_folder(&folder)?;
             if taken(&folder.join(MANIFEST)) && folder::has_shards(&folder)? {
                 let folder = folder.display();
-                return Err(Error::invalid(format_args!(
-                    "{folder} is one step's checkpoint; save to its run's folder"
-                )));
+                return Err(failure(format_args!("{folder} is one step's checkpoint; save to its run's folder")));
             }
             lock = Some(Lock::take(&folder, &mut warnings)?);
             tidy::recover(&disk, &folder, &mut warnings)
@@ -119,7 +117,7 @@ impl Writer {
                     self.folder.display(),
                     newest.step
                 );
-                return Err(Error::new(ErrorKind::Occupied, message));
+                return Err(failure(message));
             }
             let mut line = line.clone();
             lineages().for_each(|found| line.follow(found));
@@ -165,7 +163,7 @@ impl Writer {
                     lineage.step(),
                     self.folder.display()
                 );
-                return Err(Error::new(ErrorKind::Occupied, message));
+                return Err(failure(message));
             }
         }
         Ok(())
@@ -199,7 +197,7 @@ impl Writer {
         let start = Instant::now();
         while !path.try_exists().to("open", path)? {
             if start.elapsed() > VISIBILITY {
-                return Err(Error::invalid(format_args!(
+                return Err(failure(format_args!(
                     "{} is not the same folder on all ranks; save to a file system that all nodes share",
                     self.folder.display()
                 )));
@@ -221,7 +219,7 @@ impl Writer {
     /// would grow with the square of their number. Returns the step and that file's checksum.
     fn write_share(&self, rank: usize, partial: &Path, contents: &Contents<'_>) -> Result<(u64, String)> {
         let share = shard::write(&self.disk, partial, rank, contents.step, self.chunk_bytes, contents.pieces)?;
-        let text = serde_json::to_vec(&share).map_err(Error::invalid)?;
+        let text = serde_json::to_vec(&share).map_err(failure)?;
         self.disk.write_file(&share_path(partial, rank), &text)?;
         Ok((contents.step, crc32(&text)))
     }
@@ -248,16 +246,13 @@ impl Writer {
         };
         for (rank, (step, checksum)) in shares.iter().enumerate() {
             if *step != own.step {
-                return Err(Error::invalid(format_args!(
-                    "rank 0 saves step {}, and rank {rank} step {step}",
-                    own.step
-                )));
+                return Err(failure(format_args!("rank 0 saves step {}, and rank {rank} step {step}", own.step)));
             }
             let path = share_path(partial, rank);
             self.wait_for(&path)?;
             let text = std::fs::read(&path).to("read", &path)?;
             let share = serde_json::from_slice::<Share>(&text).ok().filter(|_| crc32(&text) == *checksum);
-            let share = share.ok_or_else(|| Error::damaged(&path, "rank 0 reads other bytes than were written"))?;
+            let share = share.ok_or_else(|| damaged(&path, "rank 0 reads other bytes than were written"))?;
             if let Some((name, shard)) = &share.shard {
                 open_sized(&partial.join(name), shard.bytes)?;
             }
@@ -268,7 +263,7 @@ impl Writer {
             check_file_name(name)?;
             let attachment = Attachment { bytes: bytes.len() as u64, crc32: crc32(bytes) };
             if is_shard_name(name) || manifest.files.insert(name.into(), attachment).is_some() {
-                return Err(Error::invalid(format_args!("the name {name} is taken in a checkpoint; use another")));
+                return Err(failure(format_args!("the name {name} is taken in a checkpoint; use another")));
             }
             self.disk.write_file(&partial.join(name), bytes)?;
         }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use crate::disk::{names, taken};
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Result, failure};
 use crate::lineage::Lineage;
 use crate::lock::LOCK;
 use crate::manifest::{MANIFEST, Manifest};
@@ -89,10 +89,10 @@ pub fn list(path: impl AsRef<Path>) -> Result<Vec<PathBuf>> {
     let path = path.as_ref();
     if path.is_file() {
         let path = path.display();
-        return Err(Error::invalid(format_args!("{path} is a file; name the folder of a run or of one of its steps")));
+        return Err(failure(format_args!("{path} is a file; name the folder of a run or of one of its steps")));
     }
     let entries = match entries(path) {
-        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
+        Err(_) if path.try_exists().is_ok_and(|exists| !exists) => return Ok(Vec::new()),
         entries => entries?,
     };
     if entries.is_empty() && is_checkpoint(path) {
@@ -112,6 +112,6 @@ pub fn find(path: impl AsRef<Path>) -> Result<PathBuf> {
         } else {
             "it has no folder named like step-00000100, and no manifest.json"
         };
-        Error::new(ErrorKind::NotFound, format_args!("there is no checkpoint in {}: {why}", path.display()))
+        failure(format_args!("there is no checkpoint in {}: {why}", path.display()))
     })
 }

@@ -10,7 +10,7 @@ use serde::de::{self, MapAccess};
 use serde::{Deserialize, Serialize};
 
 use crate::dtype::{DType, elements};
-use crate::error::{Error, IoContext, Result};
+use crate::error::{IoContext, Result, damaged, failure};
 
 /// The limit that the safetensors library sets too.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
@@ -47,12 +47,12 @@ impl Header {
         }
         let mut bytes = vec![0; 8];
         serde_json::to_writer(&mut bytes, &Json { __metadata__: &self.metadata, entries: &self.entries })
-            .map_err(Error::invalid)?;
+            .map_err(failure)?;
         bytes.resize(bytes.len().next_multiple_of(8), b' ');
         let length = bytes.len() as u64 - 8;
         if length > MAX_HEADER_BYTES {
             let count = self.entries.len();
-            return Err(Error::invalid(format_args!("{count} tensors are too many for one safetensors file")));
+            return Err(failure(format_args!("{count} tensors are too many for one safetensors file")));
         }
         bytes[..8].copy_from_slice(&length.to_le_bytes());
         Ok(bytes)
@@ -64,18 +64,18 @@ impl Header {
         let mut length = [0; 8];
         file.read_exact_at(&mut length, 0).to("read", path)?;
         if &length == b"version " {
-            return Err(Error::damaged(path, "it is a Git LFS pointer and holds no weights; run `git lfs pull`"));
+            return Err(damaged(path, "it is a Git LFS pointer and holds no weights; run `git lfs pull`"));
         }
         let length = u64::from_le_bytes(length);
         if length > MAX_HEADER_BYTES.min(size.saturating_sub(8)) {
             let why = format_args!("it is cut short or no safetensors file (a header of {length} bytes in {size})");
-            return Err(Error::damaged(path, why));
+            return Err(damaged(path, why));
         }
         let mut text = vec![0; length as usize];
         file.read_exact_at(&mut text, 8).to("read", path)?;
         let header: Self = serde_json::from_slice(&text)
-            .map_err(|cause| Error::damaged(path, format_args!("its header cannot be read ({cause})")))?;
-        header.check(size - 8 - length).map_err(|why| Error::damaged(path, why))?;
+            .map_err(|cause| damaged(path, format_args!("its header cannot be read ({cause})")))?;
+        header.check(size - 8 - length).map_err(|why| damaged(path, why))?;
         Ok((header, 8 + length))
     }
 
@@ -87,7 +87,7 @@ impl Header {
             if *start != filled {
                 return Err(format!("{name} starts at byte {start}, but the tensor before it ends at {filled}"));
             }
-            let bytes = elements(shape).and_then(|count| count.checked_mul(dtype.size()));
+            let bytes = elements(shape).and_then(|count| count.checked_mul(dtype.size() as u64));
             if bytes.is_none() || bytes != end.checked_sub(*start) {
                 return Err(format!("the shape of {name} does not fit its bytes {start}..{end}"));
             }

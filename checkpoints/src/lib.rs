@@ -31,8 +31,8 @@ mod tidy;
 
 pub use abandon::{abandon_others, abandoned};
 pub use commit::{Contents, Saved, Writer};
-pub use dtype::DType;
-pub use error::{Error, ErrorKind, Result};
+pub use error::failure;
+pub use flatshard_base::{DType, Error, ErrorKind, Result};
 pub use folder::{find, is_run_folder, list};
 pub use grown::GrownMatrix;
 pub use lineage::{Lineage, Start};

@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use crate::error::{Error, ErrorKind, IoContext, Result};
+use crate::error::{IoContext, Result, failure};
 
 pub(crate) const LOCK: &str = ".flatshard-lock";
 /// A run that was just killed may need a moment to let go.
@@ -54,7 +54,7 @@ fn acquire(folder: &Path, try_lock: impl Fn() -> Result<(), TryLockError>) -> Re
                 let holder = holder.lines().next().unwrap_or("process unknown");
                 let message =
                     format!("another live run ({holder}) saves to {}; stop it, or save elsewhere", folder.display());
-                return Err(Error::new(ErrorKind::Locked, message));
+                return Err(failure(message));
             }
         }
     }

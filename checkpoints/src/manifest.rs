@@ -8,7 +8,7 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 
 use crate::dtype::{DType, elements};
-use crate::error::{Error, ErrorKind, IoContext, Result};
+use crate::error::{Error, ErrorKind, IoContext, Result, damaged, failure};
 use crate::lineage::{Lineage, Start};
 use crate::region::Region;
 
@@ -140,40 +140,42 @@ pub(crate) fn crc32(bytes: &[u8]) -> String {
 pub fn check_file_name(name: &str) -> Result<()> {
     let plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte));
     if !plain || !(1..=MAX_FILE_NAME_BYTES).contains(&name.len()) || name.starts_with('.') {
-        return Err(Error::invalid(format_args!(
+        return Err(failure(format_args!(
             "{name:?} is no plain file name: use 1 to {MAX_FILE_NAME_BYTES} ASCII letters, digits, '.', '_' and '-', \
              with no '.' first"
         )));
     }
     match name.eq_ignore_ascii_case(MANIFEST) {
-        true => Err(Error::invalid(format_args!("the name {MANIFEST} is taken by the manifest itself"))),
+        true => Err(failure(format_args!("the name {MANIFEST} is taken by the manifest itself"))),
         false => Ok(()),
     }
 }
 
 /// Opens a file for reading, but no pipe or device, where a read might never end. Returns its size too.
 pub(crate) fn open_plain(path: &Path) -> Result<(File, u64)> {
-    let metadata = fs::metadata(path).to("open", path).map_err(|error| match error.kind() {
-        ErrorKind::NotFound => Error::new(ErrorKind::Damaged, format_args!("{} is missing", path.display())),
-        _ => error,
-    })?;
+    let metadata = match fs::metadata(path) {
+        Err(cause) if cause.kind() == std::io::ErrorKind::NotFound => {
+            return Err(Error::new(ErrorKind::DamagedCheckpoint, format_args!("{} is missing", path.display())));
+        }
+        metadata => metadata.to("open", path)?,
+    };
     if !metadata.is_file() {
-        return Err(Error::damaged(path, "it is no plain file"));
+        return Err(damaged(path, "it is no plain file"));
     }
     Ok((File::open(path).to("open", path)?, metadata.len()))
 }
 
 impl Manifest {
     pub fn encode(&self) -> Result<Vec<u8>> {
-        self.check().map_err(|why| Error::invalid(format_args!("step {} cannot be saved: {why}", self.step)))?;
-        let body = serde_json::to_string(self).map_err(Error::invalid)?;
+        self.check().map_err(|why| failure(format_args!("step {} cannot be saved: {why}", self.step)))?;
+        let body = serde_json::to_string(self).map_err(failure)?;
         let rest = format!("{}\n", &body[1..]);
         let first = FirstLine { format: FORMAT.into(), version: VERSION, crc32: crc32(rest.as_bytes()) };
-        let first = serde_json::to_string(&first).map_err(Error::invalid)?;
+        let first = serde_json::to_string(&first).map_err(failure)?;
         let text = format!("{},\n{rest}", &first[..first.len() - 1]);
         match text.len() as u64 <= MAX_MANIFEST_BYTES {
             true => Ok(text.into_bytes()),
-            false => Err(Error::invalid(format_args!("a manifest of {} bytes is over the limit of 1 GiB", text.len()))),
+            false => Err(failure(format_args!("a manifest of {} bytes is over the limit of 1 GiB", text.len()))),
         }
     }
 
@@ -183,15 +185,15 @@ impl Manifest {
         let mut file = BufReader::new(file);
         let first = read_first_line(&mut file, path)?;
         if size > MAX_MANIFEST_BYTES {
-            return Err(Error::damaged(path, format_args!("its {size} bytes are over the limit of 1 GiB")));
+            return Err(damaged(path, format_args!("its {size} bytes are over the limit of 1 GiB")));
         }
         let mut body = vec![b'{'];
         file.take(size).read_to_end(&mut body).to("read", path)?;
         if crc32(&body[1..]) != first.crc32 {
-            return Err(Error::damaged(path, "it does not match its checksum, so it was edited or cut short"));
+            return Err(damaged(path, "it does not match its checksum, so it was edited or cut short"));
         }
-        let manifest: Self = serde_json::from_slice(&body).map_err(|cause| Error::damaged(path, cause))?;
-        manifest.check().map_err(|why| Error::damaged(path, why))?;
+        let manifest: Self = serde_json::from_slice(&body).map_err(|cause| damaged(path, cause))?;
+        manifest.check().map_err(|why| damaged(path, why))?;
         Ok((manifest, first.crc32))
     }
 
@@ -223,7 +225,7 @@ impl Manifest {
         for (name, tensor) in &self.tensors {
             tensor.check_cover().map_err(|why| format!("{name:?} {why}"))?;
             for piece in tensor.boxes.iter().flat_map(|entry| &entry.pieces) {
-                let (shard, bytes) = (&piece.shard, (piece.end - piece.start) * tensor.dtype.size());
+                let (shard, bytes) = (&piece.shard, (piece.end - piece.start) * tensor.dtype.size() as u64);
                 let Some(filled) = filled.get_mut(shard.as_str()) else {
                     return Err(format!("{name:?} has a piece in {shard:?}, which is none of the shards"));
                 };
@@ -248,15 +250,12 @@ fn read_first_line(file: &mut BufReader<File>, path: &Path) -> Result<FirstLine>
     std::io::BufRead::read_until(&mut file.take(MAX_FIRST_LINE_BYTES), b'\n', &mut line).to("read", path)?;
     let first = line.strip_suffix(b",\n").and_then(|line| serde_json::from_slice(&[line, b"}"].concat()).ok());
     match first.filter(|first: &FirstLine| first.format == FORMAT && first.version > 0) {
-        None => Err(Error::damaged(path, "it does not start as flatshard's manifests do, which must not be edited")),
-        Some(FirstLine { version, .. }) if version > VERSION => Err(Error::new(
-            ErrorKind::Unsupported,
-            format_args!(
-                "{} has format version {version}, and flatshard {} reads up to version {VERSION}; use a newer flatshard",
-                path.display(),
-                env!("CARGO_PKG_VERSION")
-            ),
-        )),
+        None => Err(damaged(path, "it does not start as flatshard's manifests do, which must not be edited")),
+        Some(FirstLine { version, .. }) if version > VERSION => Err(failure(format_args!(
+            "{} has format version {version}, and flatshard {} reads up to version {VERSION}; use a newer flatshard",
+            path.display(),
+            env!("CARGO_PKG_VERSION")
+        ))),
         Some(first) => Ok(first),
     }
 }
@@ -266,7 +265,7 @@ impl TensorEntry {
         if self.shape.len() > MAX_AXES || self.boxes.len() > MAX_BOXES {
             return Err(format!("is over the limit of {MAX_AXES} axes and {MAX_BOXES} boxes"));
         }
-        let total = elements(&self.shape).filter(|count| count.checked_mul(self.dtype.size()).is_some());
+        let total = elements(&self.shape).filter(|count| count.checked_mul(self.dtype.size() as u64).is_some());
         let total = total.ok_or("has more bytes than 64 bits can count")?;
         let mut covered = 0;
         for (index, BoxEntry { region, pieces }) in self.boxes.iter().enumerate() {

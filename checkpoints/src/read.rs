@@ -11,7 +11,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::thread;
 
 use crate::dtype::{DType, read_widened};
-use crate::error::{Error, ErrorKind, IoContext, Result};
+use crate::error::{Error, IoContext, Result, damaged, failure};
 use crate::folder;
 use crate::header::Header;
 use crate::lineage::Lineage;
@@ -48,7 +48,7 @@ impl<'a> Tensor<'a> {
 
     /// The size of its elements together.
     pub fn bytes(&self) -> u64 {
-        self.elements() * self.dtype.size()
+        self.elements() * self.dtype.size() as u64
     }
 }
 
@@ -75,7 +75,7 @@ pub struct Checkpoint {
 pub(crate) fn open_sized(path: &Path, bytes: u64) -> Result<File> {
     match open_plain(path)? {
         (file, size) if size == bytes => Ok(file),
-        (_, size) => Err(Error::damaged(path, format_args!("it has {size} bytes, and {bytes} were written"))),
+        (_, size) => Err(damaged(path, format_args!("it has {size} bytes, and {bytes} were written"))),
     }
 }
 
@@ -180,7 +180,7 @@ impl Checkpoint {
         open_sized(&path, entry.bytes)?.take(entry.bytes).read_to_end(&mut bytes).to("read", &path)?;
         match crc32(&bytes) == entry.crc32 {
             true => Ok(Some(bytes)),
-            false => Err(Error::damaged(&path, "it does not match its checksum")),
+            false => Err(damaged(&path, "it does not match its checksum")),
         }
     }
 
@@ -218,7 +218,7 @@ impl Checkpoint {
                 pieces
                     .sort_by_key(|(name, _, piece)| shard.header.entries.get(piece.key(name)).map(|e| e.data_offsets));
                 for (name, dtype, piece) in pieces {
-                    let bytes = (piece.end - piece.start) * dtype.size();
+                    let bytes = (piece.end - piece.start) * dtype.size() as u64;
                     for start in (0..bytes).step_by(chunk.len()) {
                         let count = (bytes - start).min(chunk.len() as u64);
                         self.read_piece(name, dtype, piece, start, &mut chunk[..count as usize])?;
@@ -235,9 +235,9 @@ impl Checkpoint {
     /// Fills `out` with a tensor's elements from `start` on, in row-major order. It may be F32, BF16 or F16.
     pub fn read_f32(&self, name: &str, start: u64, out: &mut [f32]) -> Result<()> {
         let dtype = self.entry(name)?.dtype;
-        if !dtype.widens_to_f32() {
-            let message = format!("{name} in {} is {dtype}, which cannot be read as F32", self.path.display());
-            return Err(Error::new(ErrorKind::Unsupported, message));
+        if !dtype.is_float() {
+            let message = format!("{name} in {} is {dtype}, which cannot be read as fp32", self.path.display());
+            return Err(failure(message));
         }
         read_widened(dtype, out, |first, bytes| self.read(name, start.saturating_add(first), bytes))
     }
@@ -246,13 +246,11 @@ impl Checkpoint {
     /// hold them are read.
     pub fn read(&self, name: &str, start: u64, out: &mut [u8]) -> Result<()> {
         let tensor = self.entry(name)?;
-        let (shape, size) = (&tensor.shape, tensor.dtype.size());
+        let (shape, size) = (&tensor.shape, tensor.dtype.size() as u64);
         let count = out.len() as u64 / size;
         if count * size != out.len() as u64 || start.checked_add(count).is_none_or(|end| end > shape.iter().product()) {
             let (dtype, bytes) = (tensor.dtype, out.len());
-            return Err(Error::invalid(format_args!(
-                "{name} ({dtype} {shape:?}) has no {bytes} bytes at element {start}"
-            )));
+            return Err(failure(format_args!("{name} ({dtype} {shape:?}) has no {bytes} bytes at element {start}")));
         }
         let mut block = Vec::new();
         for entry in &tensor.boxes {
@@ -280,14 +278,15 @@ impl Checkpoint {
     }
 
     fn entry(&self, name: &str) -> Result<&TensorEntry> {
-        self.manifest.tensors.get(name).ok_or_else(|| {
-            Error::new(ErrorKind::NotFound, format_args!("{} has no tensor named {name}", self.path.display()))
-        })
+        self.manifest
+            .tensors
+            .get(name)
+            .ok_or_else(|| failure(format_args!("{} has no tensor named {name}", self.path.display())))
     }
 
     /// Fills `out` with a box's elements from `start` on.
     fn read_box(&self, name: &str, dtype: DType, entry: &BoxEntry, start: u64, out: &mut [u8]) -> Result<()> {
-        let (size, end) = (dtype.size(), start + out.len() as u64 / dtype.size());
+        let (size, end) = (dtype.size() as u64, start + out.len() as u64 / dtype.size() as u64);
         let first = entry.pieces.partition_point(|piece| piece.end <= start);
         entry.pieces[first..].iter().take_while(|piece| piece.start < end).try_for_each(|piece| {
             let (from, to) = (piece.start.max(start), piece.end.min(end));
@@ -301,7 +300,7 @@ impl Checkpoint {
         let shard = self.shard(&piece.shard)?;
         let (count, chunk_bytes) = (piece.end - piece.start, self.manifest.chunk_bytes);
         let entry = shard.header.entries.get(piece.key(name)).filter(|e| e.dtype == dtype && e.shape == [count]);
-        let entry = entry.ok_or_else(|| Error::damaged(&shard.path, format_args!("it lacks its piece of {name:?}")))?;
+        let entry = entry.ok_or_else(|| damaged(&shard.path, format_args!("it lacks its piece of {name:?}")))?;
         let read_chunk = |index: u64, chunk: &mut [u8]| {
             let offset = shard.data_start + entry.data_offsets[0] + index * chunk_bytes;
             shard.file.read_exact_at(chunk, offset).to("read", &shard.path)?;
@@ -310,12 +309,12 @@ impl Checkpoint {
                 return Ok(());
             }
             let end = offset + chunk.len() as u64;
-            Err(Error::damaged(&shard.path, format_args!("bytes {offset}..{end}, of {name:?}, fail their checksum")))
+            Err(damaged(&shard.path, format_args!("bytes {offset}..{end}, of {name:?}, fail their checksum")))
         };
         let (threads, mut parts) = (self.threads.min(out.len().div_ceil(THREAD_BYTES)), Vec::new());
         while !out.is_empty() {
             let (index, skipped) = (at / chunk_bytes, (at % chunk_bytes) as usize);
-            let length = (count * dtype.size() - index * chunk_bytes).min(chunk_bytes) as usize;
+            let length = (count * dtype.size() as u64 - index * chunk_bytes).min(chunk_bytes) as usize;
             let (part, rest) = out.split_at_mut((length - skipped).min(out.len()));
             (at, out) = (at + part.len() as u64, rest);
             parts.push((index, skipped, length, part));
@@ -344,7 +343,7 @@ impl Checkpoint {
                 Some(step) if step != self.step() => format!("it comes from step {step}, not {}", self.step()),
                 _ => "its header does not match its checksum".into(),
             };
-            return Err(Error::damaged(&path, why));
+            return Err(damaged(&path, why));
         }
         if shards.len() == MAX_OPEN_SHARDS {
             shards.clear();

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::disk::Disk;
 use crate::dtype::DType;
-use crate::error::{Error, Result};
+use crate::error::{Result, failure};
 use crate::header::{Header, METADATA};
 use crate::manifest::{BoxEntry, Manifest, PieceEntry, Shard, TensorEntry, crc32};
 use crate::region::Region;
@@ -78,13 +78,10 @@ pub(crate) fn write(
     let (mut share, mut data_bytes) = (Share::default(), 0);
     for (index, piece) in pieces.iter().enumerate() {
         let &&Piece { ref name, dtype, ref shape, ref region, start, data } = piece;
-        let count = data.len() as u64 / dtype.size();
-        let end = start.checked_add(count).filter(|_| count * dtype.size() == data.len() as u64);
+        let count = data.len() as u64 / dtype.size() as u64;
+        let end = start.checked_add(count).filter(|_| count * dtype.size() as u64 == data.len() as u64);
         let end = end.ok_or_else(|| {
-            Error::invalid(format_args!(
-                "{} bytes from element {start} on are no piece of {name} ({dtype})",
-                data.len()
-            ))
+            failure(format_args!("{} bytes from element {start} on are no piece of {name} ({dtype})", data.len()))
         })?;
         let mut tensor = TensorEntry { dtype, shape: shape.clone(), boxes: Vec::new() };
         if count > 0 {
@@ -129,7 +126,7 @@ impl Share {
             let tensor = manifest.tensors.entry(name.clone()).or_insert_with(first);
             if (tensor.dtype, &tensor.shape) != (dtype, &shape) {
                 let (first_dtype, first_shape) = (tensor.dtype, &tensor.shape);
-                return Err(Error::invalid(format_args!(
+                return Err(failure(format_args!(
                     "{name} is saved both as {first_dtype} {first_shape:?} and as {dtype} {shape:?}"
                 )));
             }

@@ -20,7 +20,7 @@ pub mod testing;
 #[cfg(test)]
 mod tests;
 
-pub use checkpoint::{Checkpoint, Peers, SaveOptions, SavedCheckpoint, checkpoint_error, lineage, retention};
+pub use checkpoint::{Checkpoint, Peers, SaveOptions, SavedCheckpoint, lineage, retention};
 pub use engine::{BackwardUnit, Builder, Fsdp, MainGrad, MicroBatch, Perturbation, Report, Step, StreamedWeight, Unit};
 pub use ids::{ActivationId, ParamId, UnitId};
 pub use optimizer::{AdamW, Optimizer, Sgd, Shard};

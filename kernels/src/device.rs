@@ -99,6 +99,7 @@ impl Device {
 
     /// A new matrix of zeros.
     pub fn zeros(&self, dtype: DType, rows: usize, cols: usize) -> Result<Tensor> {
+        crate::ensure!(dtype.is_for_devices(), "a device cannot hold {dtype} elements; convert them first");
         let bytes = rows.checked_mul(cols).and_then(|len| len.checked_mul(dtype.size())).ok_or_else(|| {
             Error::new(ErrorKind::OutOfMemory, format_args!("a [{rows}, {cols}] matrix is too large for any memory"))
         })?;

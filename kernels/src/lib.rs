@@ -4,14 +4,12 @@
 
 pub mod cuda;
 mod device;
-mod dtype;
-mod error;
 mod event;
 mod host_buffer;
 mod host_stream;
 mod memory;
 pub mod ops;
-mod printable;
+mod scalar;
 mod stream;
 mod tensor;
 #[cfg(test)]
@@ -20,13 +18,12 @@ mod threads;
 mod timeline;
 
 pub use device::Device;
-pub use dtype::{DType, Scalar};
-pub use error::{Error, ErrorKind, Result, panic_message};
 pub use event::Event;
+pub use flatshard_base::{DType, Error, ErrorKind, Result, ensure, panic_message, printable};
 pub use half::{bf16, f16};
 pub use host_buffer::HostBuffer;
 pub use memory::{HostView, MemoryUse};
-pub use printable::printable;
+pub use scalar::Scalar;
 pub use stream::Stream;
 pub use tensor::{Operand, Tensor, View, Write};
 pub use threads::Threads;

@@ -176,6 +176,7 @@ impl<'a> View<'a> {
 
     /// The bytes of a contiguous view as one row of another type.
     pub fn reinterpret(self, dtype: DType) -> Result<Self> {
+        ensure!(dtype.is_for_devices(), "a device cannot hold {dtype} elements");
         let flat = self.reshape(1, self.len())?;
         let fits = self.bytes().is_multiple_of(dtype.size()) && self.address().is_multiple_of(dtype.size() as u64);
         ensure!(fits, "{self:?} is not a whole number of aligned {dtype} elements");

@@ -162,7 +162,9 @@ fn summarise(checkpoint: &Checkpoint, all: &[PathBuf], aside: &[PathBuf], each_t
         let _ = write!(text, "\n  {:<22}{value}", label.escape_debug().to_string());
     }
     for tensor in checkpoint.tensors().filter(|_| each_tensor) {
-        let _ = write!(text, "\n{}  {} {:?}", tensor.name.escape_debug(), tensor.dtype, tensor.shape);
+        let spelt_as_in_files = json!(tensor.dtype);
+        let dtype = spelt_as_in_files.as_str().unwrap_or_default();
+        let _ = write!(text, "\n{}  {dtype} {:?}", tensor.name.escape_debug(), tensor.shape);
     }
     text
 }

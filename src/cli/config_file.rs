@@ -41,7 +41,7 @@ pub(super) fn expand(mut root: Command, arguments: Vec<OsString>) -> Result<Vec<
     if after.iter().any(is_flag) {
         return Err(Error::invalid("--config is given twice; put all settings in one file"));
     }
-    let text = flatshard_trainer::read_text(file)?;
+    let text = flatshard_data::text::read_text(file)?;
     let flags = Reader { root: &root, command, given: matches, file, text: &text }.flags(path)?;
     Ok([&arguments[..at], &flags, after].concat())
 }

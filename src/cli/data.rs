@@ -4,9 +4,9 @@ use std::io::{self, IsTerminal, Write};
 use std::process::ExitCode;
 
 use clap::{Arg, Args};
+use flatshard_data::{Data, IGNORED, MicroBatch, Origin, Tokenizer};
 use flatshard_kernels::{Result, printable};
-use flatshard_trainer::data::{Data, IGNORED, MicroBatch, Origin};
-use flatshard_trainer::{Preview, Tokenizer};
+use flatshard_trainer::{Preview, data_options};
 
 use super::output::say;
 use super::train;
@@ -67,7 +67,7 @@ pub(super) fn run(command: Command) -> Result<ExitCode> {
 fn prepare(args: &train::Args) -> Result<()> {
     let settings = &args.settings;
     let files = settings.model.open()?.files;
-    let data = Data::open(&settings.data, &files, settings.run.seed)?;
+    let data = Data::open(data_options(settings, &files)?)?;
     for line in &data.summary {
         tracing::info!("read {line}");
     }

@@ -41,6 +41,6 @@ fn read_prompt() -> Result<String> {
         .read_to_end(&mut bytes)
         .map_err(|cause| Error::invalid(cause).context("stdin"))?;
     ensure!(bytes.len() as u64 <= MAX_PROMPT_BYTES, "the prompt on stdin is over the limit of 16 MiB");
-    let text = flatshard_trainer::decode_text(&bytes).map_err(|error| error.context("stdin"))?;
+    let text = flatshard_data::text::decode(&bytes).map_err(|error| error.context("stdin"))?;
     Ok(text.strip_suffix('\n').unwrap_or(&text).to_owned())
 }

@@ -30,7 +30,7 @@ impl Write for AboveBars {
                 textwrap::Options::with_termwidth().break_words(false).word_splitter(WordSplitter::NoHyphenation);
             text = textwrap::fill(&text, options).into();
         }
-        flatshard_trainer::suspend_progress(|| io::stderr().write_all(text.as_bytes())).map(|()| bytes.len())
+        flatshard_data::progress::suspend(|| io::stderr().write_all(text.as_bytes())).map(|()| bytes.len())
     }
 
     fn flush(&mut self) -> io::Result<()> {

@@ -104,7 +104,7 @@ fn a_tokenizers_files_come_out_as_they_went_in_and_inspect_lists_them() {
 }
 
 fn bytelevel() -> std::path::PathBuf {
-    fixture("../../../trainer/tests/fixtures/bytelevel")
+    fixture("../../../data/tests/fixtures/bytelevel")
 }
 
 fn exported(folder: &Folder, file: &str) -> Value {

@@ -2,10 +2,10 @@
 
 use std::ops::{Range, RangeInclusive};
 
+use flatshard_data::{Data, Dataset};
 use flatshard_kernels::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
-use crate::data::{Data, Dataset};
 use crate::job::Length;
 use crate::{Job, Schedule};
 

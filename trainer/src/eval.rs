@@ -5,20 +5,21 @@ use std::fs;
 use std::io::Write;
 use std::path::Path;
 
+use flatshard_base::IoContext;
 use flatshard_collectives::World;
+use flatshard_data::{files, progress};
 use flatshard_fsdp::Fsdp;
 use flatshard_kernels::{Result, printable};
 use flatshard_models::LanguageModel;
 use indicatif::{HumanCount, ProgressBar};
 use serde_json::{Value, json};
 
-use crate::files::{self, IoContext};
 use crate::run::{Subject, SubjectWeights};
 use crate::settings::Settings;
 use crate::signals::{self, Watcher};
 use crate::trainer::{self, Machine};
 use crate::validation::{Losses, SourceLoss};
-use crate::{progress, watch};
+use crate::{logs, watch};
 
 /// Evaluates as this rank of `world`. The first rank prints the result, as a line of JSON if `as_json`.
 pub fn evaluate(settings: &Settings, as_json: bool, world: &World) -> Result<()> {
@@ -26,7 +27,7 @@ pub fn evaluate(settings: &Settings, as_json: bool, world: &World) -> Result<()>
     let or_signal = |error| signals::caught().map_or(error, |signal| world.stop(signal));
     let metrics = settings.watch.metrics.as_deref().filter(|_| world.rank() == 0);
     if let Some(path) = metrics {
-        files::check_replaceable(path, "metrics", watch::METRICS_START)?;
+        logs::check_replaceable(path, "metrics", watch::METRICS_START)?;
     }
     let subject = Subject::new(settings, world).map_err(or_signal)?;
     let losses = measure(&subject, world).map_err(or_signal)?;
@@ -96,12 +97,12 @@ fn as_text(losses: &Losses) -> String {
 
 /// A run's settings may name its own metrics, which hold its steps and nothing else.
 fn append(path: &Path, line: &Value) -> Result<()> {
-    let earlier = files::filled_file(path).map(|path| fs::read_to_string(&path).to("read", &path)).transpose()?;
+    let earlier = logs::filled_file(path).map(|path| fs::read_to_string(&path).to("read", &path)).transpose()?;
     if earlier.is_some_and(|text| text.contains("\"grad_norm\"")) {
         tracing::info!("{} holds the steps of a run, so it is left as it is", path.display());
         return Ok(());
     }
     files::create_parent(path)?;
     let mut file = fs::File::options().create(true).append(true).open(path).to("write", path)?;
-    files::append_whole(&mut file, format!("{line}\n").as_bytes()).to("write", path)
+    logs::append_whole(&mut file, format!("{line}\n").as_bytes()).to("write", path)
 }

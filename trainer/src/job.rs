@@ -1,10 +1,10 @@
 //! What a run's settings amount to before any data is read or memory taken.
 
+use flatshard_data::{MicroBatch, Share};
 use flatshard_fsdp::{ModelSpec, Options, Plan, Precision};
 use flatshard_kernels::Result;
 use flatshard_models::{Blueprint, Config, ModelOptions};
 
-use crate::data::{MicroBatch, Share};
 use crate::settings::{OptimizerKind, Settings};
 
 /// A GPU's matmuls work in whole tiles anyway, and cuBLASLt plans each new shape.

@@ -4,11 +4,11 @@ use std::num::NonZero;
 use std::path::Path;
 
 use flatshard_collectives::World;
+use flatshard_data::{IGNORED, MicroBatch, Share};
 use flatshard_fsdp::{AdamW, Fsdp, Precision, Report, Sgd};
 use flatshard_kernels::{Device, Result};
 use flatshard_models::{Batch, LanguageModel};
 
-use crate::data::{IGNORED, MicroBatch, Share};
 use crate::run::Setup;
 use crate::settings::{OptimizerKind, Settings};
 use crate::{Job, Position, memory};

@@ -6,11 +6,11 @@
 use std::time::Instant;
 
 use flatshard_collectives::{World, signal_name};
+use flatshard_data::{Loader, StepData};
 use flatshard_kernels::{Error, ErrorKind, Result};
 use serde::{Deserialize, Serialize};
 
 use crate::Trainer;
-use crate::data::{Loader, StepData};
 use crate::ranks::{exchange, on_first, while_busy};
 use crate::run::{self, Occasion, SaveStatus, Saving};
 use crate::settings::Settings;

@@ -2,10 +2,9 @@
 
 use std::ops::Range;
 
+use flatshard_data::{Dataset, Loader, Share, StepData};
 use flatshard_kernels::Result;
 use serde_json::{Value, json};
-
-use crate::data::{Dataset, Loader, Share, StepData};
 
 /// The samples that an evaluation takes: the same ones each time, and none twice.
 #[derive(Clone, Debug, Default)]

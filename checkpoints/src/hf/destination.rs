@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::names::{CONFIG, FILES, GENERATION_CONFIG, INDEX, SINGLE};
 use super::weights::read_index;
 use crate::disk::{Disk, names, taken};
-use crate::error::{Error, ErrorKind, IoContext, Result};
+use crate::error::{Error, IoContext, Result, failure};
 use crate::folder::{self, PARTIAL};
 use crate::lineage::random_id;
 
@@ -32,7 +32,7 @@ impl Destination {
         let disk = Disk::default();
         let existed = taken(out);
         if out.is_dir() && folder::has_shards(out)? {
-            return Err(Error::invalid(format_args!("{} is a checkpoint; export to another folder", out.display())));
+            return Err(failure(format_args!("{} is a checkpoint; export to another folder", out.display())));
         }
         disk.ensure_folder(out)?;
         let lock = File::open(out).to("open", out)?;
@@ -100,13 +100,10 @@ impl Destination {
         let present = names(&self.out)?.into_iter().filter_map(|name| name.into_os_string().into_string().ok());
         let replaced: Vec<String> = present.filter(goes).collect();
         match replaced.first().filter(|_| !self.overwrite) {
-            Some(name) => Err(Error::new(
-                ErrorKind::Occupied,
-                format_args!(
-                    "{} already holds {name}; export to another folder, or pass --overwrite",
-                    self.out.display()
-                ),
-            )),
+            Some(name) => Err(failure(format_args!(
+                "{} already holds {name}; export to another folder, or pass --overwrite",
+                self.out.display()
+            ))),
             None => Ok(replaced),
         }
     }
@@ -138,5 +135,5 @@ impl Drop for Destination {
 
 fn busy(out: &Path) -> Error {
     let message = format!("another export is writing to {}; wait for it, or export to another folder", out.display());
-    Error::new(ErrorKind::Locked, message)
+    failure(message)
 }

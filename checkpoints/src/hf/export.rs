@@ -12,7 +12,7 @@ use super::destination::Destination;
 use super::names::{CONFIG, FILES, GENERATION_CONFIG, INDEX, SINGLE};
 use crate::disk::Disk;
 use crate::dtype::DType;
-use crate::error::{Error, Result};
+use crate::error::{Result, damaged, failure};
 use crate::header::Header;
 use crate::read::{Checkpoint, Tensor};
 use crate::{WEIGHTS, json};
@@ -50,7 +50,7 @@ fn weights(checkpoint: &Checkpoint) -> impl Iterator<Item = (&str, Tensor<'_>)> 
 }
 
 fn pretty(value: &impl serde::Serialize) -> Result<Vec<u8>> {
-    Ok((serde_json::to_string_pretty(value).map_err(Error::invalid)? + "\n").into_bytes())
+    Ok((serde_json::to_string_pretty(value).map_err(failure)? + "\n").into_bytes())
 }
 
 impl Export {
@@ -60,7 +60,7 @@ impl Export {
     }
 
     fn tensor_bytes(&self, tensor: &Tensor<'_>) -> u64 {
-        tensor.elements().saturating_mul(self.dtype.size())
+        tensor.elements().saturating_mul(self.dtype.size() as u64)
     }
 
     /// Writes the folder `out`, a few megabytes at a time. `progress` is told each number of bytes done. The files
@@ -81,14 +81,11 @@ impl Export {
     }
 
     fn check(&self, checkpoint: &Checkpoint) -> Result<()> {
-        if !self.dtype.widens_to_f32() {
-            return Err(Error::invalid(format_args!(
-                "weights cannot be exported as {}; use F32, BF16 or F16",
-                self.dtype
-            )));
+        if !self.dtype.is_float() {
+            return Err(failure(format_args!("weights cannot be exported as {}; use F32, BF16 or F16", self.dtype)));
         }
         if weights(checkpoint).next().is_none() {
-            return Err(Error::invalid(format_args!("{} holds no weights", checkpoint.path().display())));
+            return Err(failure(format_args!("{} holds no weights", checkpoint.path().display())));
         }
         Ok(())
     }
@@ -100,7 +97,7 @@ impl Export {
         }
         if let Some(text) = files.get(CONFIG) {
             let mut config: Config = serde_json::from_str(&json::text(text))
-                .map_err(|cause| Error::damaged(&checkpoint.path().join(CONFIG), cause))?;
+                .map_err(|cause| damaged(&checkpoint.path().join(CONFIG), cause))?;
             config::set_dtype(&mut config, self.dtype);
             config::set_architecture(&mut config);
             config::spell_rope_both_ways(&mut config);
@@ -180,7 +177,7 @@ impl Export {
             bf16::INFINITY.to_bits()
         };
         match wide.iter().zip(narrow.iter()).find(|&(wide, narrow)| narrow & 0x7FFF == infinity && wide.is_finite()) {
-            Some((value, _)) => Err(Error::invalid(format_args!(
+            Some((value, _)) => Err(failure(format_args!(
                 "{name} holds {value}, which is too large for {}; export in a wider type",
                 self.dtype
             ))),

@@ -9,7 +9,7 @@ use serde::Deserialize;
 
 use super::names::{INDEX, SINGLE};
 use crate::dtype::{DType, read_widened};
-use crate::error::{Error, ErrorKind, IoContext, Result};
+use crate::error::{Error, IoContext, Result, damaged, failure};
 use crate::header::Header;
 use crate::json;
 
@@ -82,21 +82,22 @@ impl Weights {
 
     /// Fills `out` with a tensor's elements from `start` on, in row-major order. It may be F32, BF16 or F16.
     pub fn read_f32(&self, name: &str, start: usize, out: &mut [f32]) -> Result<()> {
-        let tensor = self.tensor(name).ok_or_else(|| {
-            Error::new(ErrorKind::NotFound, format_args!("{} has no tensor named {name}", self.folder.display()))
-        })?;
+        let tensor = self
+            .tensor(name)
+            .ok_or_else(|| failure(format_args!("{} has no tensor named {name}", self.folder.display())))?;
         let (path, file) = &self.files[tensor.file];
-        if !tensor.dtype.widens_to_f32() {
+        if !tensor.dtype.is_float() {
             let (path, dtype) = (path.display(), tensor.dtype);
-            let message = format!("{name} in {path} is {dtype}; use a model with F32, BF16 or F16 weights");
-            return Err(Error::new(ErrorKind::Unsupported, message));
+            let message = format!("{name} in {path} is {dtype}; use a model with fp32, bf16 or fp16 weights");
+            return Err(failure(message));
         }
         if start.checked_add(out.len()).is_none_or(|end| end > tensor.elements()) {
             let (count, shape) = (out.len(), &tensor.shape);
-            return Err(Error::invalid(format_args!("{name} {shape:?} has no {count} elements from {start} on")));
+            return Err(failure(format_args!("{name} {shape:?} has no {count} elements from {start} on")));
         }
         read_widened(tensor.dtype, out, |first, bytes| {
-            file.read_exact_at(bytes, tensor.offset + (start as u64 + first) * tensor.dtype.size()).to("read", path)
+            file.read_exact_at(bytes, tensor.offset + (start as u64 + first) * tensor.dtype.size() as u64)
+                .to("read", path)
         })
     }
 
@@ -106,7 +107,7 @@ impl Weights {
         let (header, data_start) = Header::read(&file, &path)?;
         for (name, entry) in header.entries {
             let shape = entry.shape.iter().map(|&side| usize::try_from(side)).collect::<Result<_, _>>();
-            let shape = shape.map_err(|_| Error::invalid(format_args!("{name} is too large for this processor")))?;
+            let shape = shape.map_err(|_| failure(format_args!("{name} is too large for this processor")))?;
             let offset = data_start + entry.data_offsets[0];
             self.tensors.push(TensorInfo { name, shape, dtype: entry.dtype, file: self.files.len(), offset });
         }
@@ -119,10 +120,10 @@ impl Weights {
         let weight_map = read_index(path)?;
         for file in weight_map.values().collect::<BTreeSet<_>>() {
             if !Path::new(file).components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir)) {
-                return Err(Error::damaged(path, format_args!("it names {file:?}, which lies outside the folder")));
+                return Err(damaged(path, format_args!("it names {file:?}, which lies outside the folder")));
             }
             if !self.folder.join(file).is_file() {
-                return Err(Error::damaged(path, format_args!("it names {file:?}, which is missing; download it")));
+                return Err(damaged(path, format_args!("it names {file:?}, which is missing; download it")));
             }
             self.add_file(file)?;
         }
@@ -133,7 +134,7 @@ impl Weights {
 /// The file of each tensor.
 pub(super) fn read_index(path: &Path) -> Result<BTreeMap<String, String>> {
     let text = fs::read(path).to("read", path)?;
-    let index: Index = serde_json::from_str(&json::text(&text)).map_err(|cause| Error::damaged(path, cause))?;
+    let index: Index = serde_json::from_str(&json::text(&text)).map_err(|cause| damaged(path, cause))?;
     Ok(index.weight_map)
 }
 
@@ -148,5 +149,5 @@ fn no_weights(folder: &Path) -> Result<Error> {
     } else {
         ""
     };
-    Ok(Error::new(ErrorKind::NotFound, format_args!("{} has neither {SINGLE} nor {INDEX}{remedy}", folder.display())))
+    Ok(failure(format_args!("{} has neither {SINGLE} nor {INDEX}{remedy}", folder.display())))
 }

@@ -46,7 +46,7 @@ fn missing_short_and_long_files_are_named_and_no_older_step_is_taken_in_silence(
         }
         fs::remove_file(&path).unwrap();
         assert!(assert_names(root.path(), &name).contains("is missing"));
-        assert_eq!(read_back(root.path()).unwrap_err().kind(), ErrorKind::Damaged);
+        assert_eq!(read_back(root.path()).unwrap_err().kind(), ErrorKind::DamagedCheckpoint);
         fs::write(path, whole).unwrap();
     }
 }
@@ -82,6 +82,6 @@ fn a_newer_version_is_refused_by_name() {
     let step = Save::step(1).to(root.path()).path;
     fs::write(step.join("manifest.json"), "{\"format\":\"flatshard-checkpoint\",\"version\":2,\n\"new\":1}").unwrap();
     let error = Checkpoint::open(root.path()).unwrap_err();
-    assert_eq!(error.kind(), ErrorKind::Unsupported);
+    assert_eq!(error.kind(), ErrorKind::Checkpoint);
     assert!(error.to_string().contains("format version 2") && error.to_string().contains("newer flatshard"), "{error}");
 }

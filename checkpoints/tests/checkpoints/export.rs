@@ -105,7 +105,7 @@ fn a_split_export_replaces_a_whole_one_only_when_asked() {
 fn a_failed_export_leaves_nothing_and_spares_the_one_before() {
     let root = checkpoint(&json!({}), 70_000.0);
     let (half, out) = (Export { dtype: DType::F16, overwrite: true, ..Export::default() }, root.path().join("out"));
-    assert!(run(&half, &root).unwrap_err().to_string().contains("weights/b holds 70000, which is too large for F16"));
+    assert!(run(&half, &root).unwrap_err().to_string().contains("weights/b holds 70000, which is too large for fp16"));
     assert!(!out.exists());
     run(&Export::default(), &root).unwrap();
     let before = names(&out);

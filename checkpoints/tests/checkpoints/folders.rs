@@ -21,7 +21,7 @@ fn steps(folder: &Path) -> Vec<u64> {
 fn the_newest_step_is_found_by_number_and_one_step_by_its_folder() {
     let root = fast_tempdir();
     assert!(find(root.path().join("none")).unwrap_err().to_string().contains("does not exist"));
-    assert_eq!(find(root.path()).unwrap_err().kind(), ErrorKind::NotFound);
+    assert!(find(root.path()).unwrap_err().to_string().contains("there is no checkpoint"));
     let early = Save::step(99_999_999).to(root.path()).path;
     let late = Save::step(100_000_000).to(root.path()).path;
     assert_eq!((find(root.path()).unwrap(), find(&early).unwrap()), (late, early.clone()));
@@ -33,7 +33,7 @@ fn two_live_runs_cannot_share_a_folder() {
     let root = fast_tempdir();
     let first = open(root.path()).unwrap();
     for error in on_ranks(2, |ranks| Writer::open(root.path(), ranks, Disk::default()).err().unwrap()) {
-        assert_eq!(error.kind(), ErrorKind::Locked);
+        assert_eq!(error.kind(), ErrorKind::Checkpoint);
         assert!(error.to_string().contains(&format!("pid {}", std::process::id())), "{error}");
     }
     drop(first);
@@ -45,7 +45,7 @@ fn a_fresh_run_and_one_from_elsewhere_leave_another_runs_checkpoints_alone() {
     let root = fast_tempdir();
     Save::step(1).to(root.path());
     let mut writer = open(root.path()).unwrap();
-    assert_eq!(writer.claim(&Alone, &Lineage::new_run()).unwrap_err().kind(), ErrorKind::Occupied);
+    assert!(writer.claim(&Alone, &Lineage::new_run()).unwrap_err().to_string().contains("another run"));
     let error = Save { mark: 9, ranks: 1, ..Save::step(1) }.with(&mut writer, &Alone).unwrap_err();
     assert!(error.to_string().contains("another run, up to step 1"), "{error}");
     assert_eq!(read_back(root.path()).unwrap(), (1, 1));
@@ -119,7 +119,7 @@ fn contents_that_could_not_be_read_back_are_never_committed() {
         (vec![piece(&[4], 0, 3), piece(&[4], 2, 2)], "a", "overlap at element 2"),
         (vec![piece(&[4], 0, 5)], "a", "in a box of 4 elements"),
         (vec![piece(&[4], 0, 0)], "a", "only 0 of its 4"),
-        (vec![piece(&[4], 0, 2), piece(&[2, 2], 2, 2)], "a", "both as U8 [4] and as U8 [2, 2]"),
+        (vec![piece(&[4], 0, 2), piece(&[2, 2], 2, 2)], "a", "both as u8 [4] and as u8 [2, 2]"),
         (vec![Piece { dtype: DType::F32, ..piece(&[1], 0, 3) }], "a", "no piece of w"),
         (whole(), "../a", "no plain file name"),
         (whole(), "Manifest.json", "taken"),

@@ -45,7 +45,7 @@ fn exercise(step: &Path) -> Result<()> {
     let outcome = Checkpoint::open(step).and_then(|checkpoint| {
         let verified = checkpoint.verify(&mut |_| ()).into_iter().next().map_or(Ok(()), Err);
         for tensor in checkpoint.tensors() {
-            let mut out = vec![0; (tensor.elements().min(64) * tensor.dtype.size()) as usize];
+            let mut out = vec![0; (tensor.elements().min(64) * tensor.dtype.size() as u64) as usize];
             let read = checkpoint.read(tensor.name, 0, &mut out);
             assert!(read.is_ok() || verified.is_err(), "verify missed {read:?}");
         }
@@ -103,7 +103,7 @@ proptest! {
         let mut manifest = manifest(&step);
         mutate(&mut manifest, &lies);
         forge(&step, &manifest);
-        prop_assert!(exercise(&step).err().is_none_or(|error| error.kind() == ErrorKind::Damaged));
+        prop_assert!(exercise(&step).err().is_none_or(|error| error.kind() == ErrorKind::DamagedCheckpoint));
     }
 
     #[test]
@@ -116,7 +116,7 @@ proptest! {
             body.splice(at..at + usize::from(!insert), [byte]);
         }
         forge_manifest(&step, &body);
-        prop_assert!(exercise(&step).err().is_none_or(|error| error.kind() == ErrorKind::Damaged));
+        prop_assert!(exercise(&step).err().is_none_or(|error| error.kind() == ErrorKind::DamagedCheckpoint));
     }
 
     #[test]

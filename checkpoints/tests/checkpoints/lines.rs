@@ -6,8 +6,7 @@ use std::path::Path;
 
 use flatshard_checkpoints::disk::Disk;
 use flatshard_checkpoints::{
-    Alone, Checkpoint, Contents, DType, ErrorKind, Label, Lineage, Piece, Retention, Validation, Writer,
-    abandon_others, list,
+    Alone, Checkpoint, Contents, DType, Label, Lineage, Piece, Retention, Validation, Writer, abandon_others, list,
 };
 
 use crate::support::{Save, fast_tempdir, names, read_back};
@@ -83,7 +82,7 @@ fn without_a_working_lock_the_first_job_to_commit_keeps_the_folder() {
         let alone = |step, mark| Save { ranks: 1, mark, ..Save::step(step) };
         alone(3, 30).with(&mut first, &Alone).unwrap();
         for step in [2, 3, 4] {
-            assert_eq!(alone(step, 99).with(&mut second, &Alone).unwrap_err().kind(), ErrorKind::Occupied);
+            assert!(alone(step, 99).with(&mut second, &Alone).unwrap_err().to_string().contains("another"));
         }
         alone(4, 40).keep(2).with(&mut first, &Alone).unwrap();
         assert_eq!(marks(root.path()), [(3, 30), (4, 40)]);

@@ -53,9 +53,9 @@ fn any_range_of_any_float_type_reads_as_f32() {
             weights.read_f32(name, range.start, &mut out).unwrap();
             assert!(out == all[range]);
         }
-        assert_eq!(weights.read_f32(name, all.len(), &mut [0.0]).unwrap_err().kind(), ErrorKind::InvalidInput);
+        assert_eq!(weights.read_f32(name, all.len(), &mut [0.0]).unwrap_err().kind(), ErrorKind::Checkpoint);
     }
-    assert_eq!(weights.read_f32("d", 0, &mut []).unwrap_err().kind(), ErrorKind::NotFound);
+    assert!(weights.read_f32("d", 0, &mut []).unwrap_err().to_string().ends_with("no tensor named d"));
 }
 
 #[test]
@@ -94,7 +94,7 @@ fn unusable_weights_are_explained() {
     fs::write(&file, "version 1 of a pointer").unwrap();
     assert!(open_error(folder).contains("git lfs pull"));
     write(&file, &[("a", Dtype::I32, &[4])]);
-    assert!(Weights::open(folder).unwrap().read_f32("a", 0, &mut [0.0]).unwrap_err().to_string().contains("is I32"));
+    assert!(Weights::open(folder).unwrap().read_f32("a", 0, &mut [0.0]).unwrap_err().to_string().contains("is i32"));
     let whole = fs::read(&file).unwrap();
     for length in 0..whole.len() {
         fs::write(&file, &whole[..length]).unwrap();

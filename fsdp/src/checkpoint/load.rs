@@ -12,7 +12,7 @@ use flatshard_kernels::{Error, ErrorKind, Result, Stream, View, ops};
 use serde::de::DeserializeOwned;
 
 use super::state::{EngineState, state_name, weights_name};
-use super::{Peers, checkpoint_error, invalid, read_json};
+use super::{Peers, read_json};
 use crate::{Fsdp, Lane, ParamSpec};
 
 /// The most elements that pass through the host at once.
@@ -44,16 +44,16 @@ impl Fsdp {
     fn load_from<S>(
         &mut self,
         path: &Path,
-        read_states: impl FnOnce(&format::Checkpoint) -> format::Result<(Option<EngineState>, S)>,
+        read_states: impl FnOnce(&format::Checkpoint) -> Result<(Option<EngineState>, S)>,
     ) -> Result<S> {
         self.world().exchange("the start of a load", &[])?;
         self.wait_for_save()?;
         let peers = Peers::new(&self.saver.channel);
         let threads = std::thread::available_parallelism().map_or(1, usize::from) / self.world().local_size();
-        let checkpoint = open_on_all(&peers, path).map_err(checkpoint_error)?.threads(threads.min(MAX_THREADS));
+        let checkpoint = open_on_all(&peers, path)?.threads(threads.min(MAX_THREADS));
         let states = read_states(&checkpoint);
         let states = states.and_then(|states| self.check_fit(&checkpoint, states.0.as_ref()).map(|()| states));
-        let (engine, state) = together(&peers, "a checkpoint's state", states).map_err(checkpoint_error)?;
+        let (engine, state) = together(&peers, "a checkpoint's state", states)?;
         let (resumes, engine) = (engine.is_some(), engine.unwrap_or_default());
 
         self.executor.half_loaded = None;
@@ -68,7 +68,7 @@ impl Fsdp {
     }
 
     /// Lists how the checkpoint's tensors differ from those that this engine needs.
-    fn check_fit(&self, checkpoint: &format::Checkpoint, engine: Option<&EngineState>) -> format::Result<()> {
+    fn check_fit(&self, checkpoint: &format::Checkpoint, engine: Option<&EngineState>) -> Result<()> {
         let (params, path, mut differences) = (&self.spec().params, checkpoint.path().display(), Vec::new());
         for param in params {
             let ParamSpec { name, shape, .. } = param;
@@ -78,7 +78,7 @@ impl Fsdp {
                     differences
                         .push(format!("{name} is {:?} in the checkpoint, and {shape:?} in the model", saved.shape));
                 }
-                Some(saved) if !saved.dtype.widens_to_f32() => differences.push(format!("{name} is {}", saved.dtype)),
+                Some(saved) if !saved.dtype.is_float() => differences.push(format!("{name} is {}", saved.dtype)),
                 Some(_) => {}
             }
         }
@@ -95,14 +95,14 @@ impl Fsdp {
             if differences.len() > LISTED_DIFFERENCES {
                 let _ = write!(message, "\n  and {} more", differences.len() - LISTED_DIFFERENCES);
             }
-            return Err(invalid(message));
+            return Err(format::failure(message));
         }
         let Some(engine) = engine.filter(|engine| params.iter().any(|param| has_state(engine, param))) else {
             return Ok(());
         };
         let (saved, needed) = (&engine.optimizer_states, &self.state_names);
         if saved.iter().collect::<BTreeSet<_>>() != needed.iter().collect() {
-            return Err(invalid(format_args!(
+            return Err(format::failure(format_args!(
                 "{path} holds the state {saved:?} of another optimizer, and this one has {needed:?}; use the same \
                  optimizer, or load only the weights"
             )));
@@ -113,9 +113,7 @@ impl Fsdp {
     fn read_tensors(&mut self, checkpoint: &format::Checkpoint, engine: &EngineState) -> Result<()> {
         self.executor.synchronize()?;
         let (stream, mut staged) = (self.executor.stream(Lane::Update).clone(), Vec::new());
-        let read = |name: &str, start: usize, out: &mut [f32]| {
-            checkpoint.read_f32(name, start as u64, out).map_err(checkpoint_error)
-        };
+        let read = |name: &str, start: usize, out: &mut [f32]| checkpoint.read_f32(name, start as u64, out);
         let saved_elements = |param: &ParamSpec| {
             checkpoint.tensor(&weights_name(param)).map_or(0, |saved| saved.shape.iter().product::<u64>() as usize)
         };
@@ -169,7 +167,7 @@ fn has_state(engine: &EngineState, param: &ParamSpec) -> bool {
 }
 
 /// Rank 0 picks the checkpoint, since a live run may commit a newer one while the ranks look.
-fn open_on_all(peers: &Peers, path: &Path) -> format::Result<format::Checkpoint> {
+fn open_on_all(peers: &Peers, path: &Path) -> Result<format::Checkpoint> {
     let name: Option<OsString> = on_first(peers, "the choice of a checkpoint", || {
         format::find(path).map(|found| found.file_name().filter(|_| found != path).map(Into::into))
     })?;
@@ -179,7 +177,7 @@ fn open_on_all(peers: &Peers, path: &Path) -> format::Result<format::Checkpoint>
     let checksum = opened.as_ref().map(|checkpoint| checkpoint.checksum().to_owned()).map_err(Clone::clone);
     let checksums = settle(peers, "the opening of a checkpoint", checksum)?;
     match checksums.iter().position(|checksum| *checksum != checksums[0]) {
-        Some(rank) => Err(invalid(format_args!(
+        Some(rank) => Err(format::failure(format_args!(
             "ranks 0 and {rank} see different checkpoints at {}; load from a file system that all nodes share",
             path.display()
         ))),

@@ -14,7 +14,7 @@ use std::path::{Path, PathBuf};
 use flatshard_checkpoints::{self as format, STATE_FILE};
 use flatshard_kernels::{Error, ErrorKind, Result};
 pub use options::{SaveOptions, retention};
-pub use peers::{Peers, checkpoint_error};
+pub use peers::Peers;
 pub(crate) use save::Saver;
 pub use save::{SavedCheckpoint, lineage};
 use serde::de::DeserializeOwned;
@@ -27,12 +27,12 @@ impl Checkpoint {
     /// The checkpoints at `path`, oldest first: the live line of a run's folder, or the one that it names. A folder that is
     /// missing or empty has none. Damaged ones are listed too, so that no older one is taken by mistake.
     pub fn list(path: impl AsRef<Path>) -> Result<Vec<PathBuf>> {
-        format::list(path).map_err(checkpoint_error)
+        format::list(path)
     }
 
     /// Opens the newest checkpoint in a run's folder, or the one that `path` names. It reads only the manifest.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
-        format::Checkpoint::open(path).map(Self).map_err(checkpoint_error)
+        format::Checkpoint::open(path).map(Self)
     }
 
     /// Its own folder.
@@ -52,12 +52,12 @@ impl Checkpoint {
 
     /// The state that was given to [`Fsdp::save`](crate::Fsdp::save).
     pub fn state<S: DeserializeOwned>(&self) -> Result<S> {
-        read_json(&self.0, STATE_FILE).map_err(checkpoint_error)
+        read_json(&self.0, STATE_FILE)
     }
 
     /// A file that was attached with [`SaveOptions::file`].
     pub fn file(&self, name: &str) -> Result<Option<Vec<u8>>> {
-        self.0.file(name).map_err(checkpoint_error)
+        self.0.file(name)
     }
 
     /// Reads every byte and compares it with its checksum. The error names each damaged file.
@@ -67,20 +67,11 @@ impl Checkpoint {
     }
 }
 
-/// An error of this rank, in the form that travels between ranks.
-pub(crate) fn local(error: Error) -> format::Error {
-    let damaged = error.kind() == ErrorKind::DamagedCheckpoint;
-    format::Error::new(if damaged { format::ErrorKind::Damaged } else { format::ErrorKind::Io }, error)
-}
-
-fn invalid(message: impl std::fmt::Display) -> format::Error {
-    format::Error::new(format::ErrorKind::InvalidInput, message)
-}
-
-fn read_json<T: DeserializeOwned>(checkpoint: &format::Checkpoint, name: &str) -> format::Result<T> {
+fn read_json<T: DeserializeOwned>(checkpoint: &format::Checkpoint, name: &str) -> Result<T> {
     let path = checkpoint.path().display();
-    let text =
-        checkpoint.file(name)?.ok_or_else(|| invalid(format_args!("{path} has no {name}; load only its weights")))?;
+    let text = checkpoint
+        .file(name)?
+        .ok_or_else(|| format::failure(format_args!("{path} has no {name}; load only its weights")))?;
     serde_json::from_slice(&text)
-        .map_err(|cause| invalid(format_args!("{name} in {path} holds another state: {cause}")))
+        .map_err(|cause| format::failure(format_args!("{name} in {path} holds another state: {cause}")))
 }

@@ -5,10 +5,10 @@ use std::num::{NonZeroU64, NonZeroUsize};
 use std::sync::Arc;
 
 use flatshard_checkpoints::{self as format, ENGINE_FILE, Label, Retention, STATE_FILE, Validation};
+use flatshard_kernels::Result;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::invalid;
 use super::state::EngineState;
 use crate::Fsdp;
 
@@ -82,24 +82,27 @@ impl SaveOptions {
     }
 
     /// Adds the two files of state, after checking all that could fail the save in the background.
-    pub(super) fn with_state<S: Serialize + DeserializeOwned>(&self, fsdp: &Fsdp, state: &S) -> format::Result<Self> {
+    pub(super) fn with_state<S: Serialize + DeserializeOwned>(&self, fsdp: &Fsdp, state: &S) -> Result<Self> {
         if self.keep_last == Some(0) || self.keep_temporary == Some(0) {
-            return Err(invalid("keeping the last 0 checkpoints would remove the new one; keep at least 1"));
+            return Err(format::failure("keeping the last 0 checkpoints would remove the new one; keep at least 1"));
         }
         if self.keep_every == Some(0) {
-            return Err(invalid("no step is a multiple of 0; give `keep_every` at least 1"));
+            return Err(format::failure("no step is a multiple of 0; give `keep_every` at least 1"));
         }
         for name in self.files.keys() {
             format::check_file_name(name)?;
             if [ENGINE_FILE, STATE_FILE].contains(&name.as_str()) {
-                return Err(invalid(format_args!("the name {name} is taken in a checkpoint; use another")));
+                return Err(format::failure(format_args!("the name {name} is taken in a checkpoint; use another")));
             }
         }
-        let text = serde_json::to_vec(state).map_err(|cause| invalid(format_args!("the state is no JSON: {cause}")))?;
+        let text = serde_json::to_vec(state)
+            .map_err(|cause| format::failure(format_args!("the state is no JSON: {cause}")))?;
         serde_json::from_slice::<S>(&text).map_err(|cause| {
-            invalid(format_args!("the state would not load again ({cause}); note that JSON has no NaN or infinity"))
+            format::failure(format_args!(
+                "the state would not load again ({cause}); note that JSON has no NaN or infinity"
+            ))
         })?;
-        let engine = serde_json::to_vec(&EngineState::of(fsdp)).map_err(invalid)?;
+        let engine = serde_json::to_vec(&EngineState::of(fsdp)).map_err(format::failure)?;
         Ok(self.clone().file(STATE_FILE, text).file(ENGINE_FILE, engine))
     }
 }

@@ -4,18 +4,7 @@ use std::cell::Cell;
 
 use flatshard_checkpoints::{self as format, Ranks};
 use flatshard_collectives::{Busy, Channel};
-use flatshard_kernels::{Error, ErrorKind};
-
-/// The engine's form of an error of the checkpoint format. For flatshard's other crates; not stable.
-#[doc(hidden)]
-pub fn checkpoint_error(error: format::Error) -> Error {
-    let kind = match error.kind() {
-        format::ErrorKind::Peer => ErrorKind::Peer,
-        format::ErrorKind::Damaged => ErrorKind::DamagedCheckpoint,
-        _ => ErrorKind::Checkpoint,
-    };
-    Error::new(kind, error)
-}
+use flatshard_kernels::{Error, ErrorKind, Result};
 
 /// Between two exchanges the rank counts as busy, so that no other takes its slow disk for a stall.
 /// For flatshard's other crates; not stable.
@@ -34,8 +23,8 @@ impl Peers {
     }
 
     /// Gives each rank its own value if all have one, or else all the same error.
-    pub fn together<T>(&self, what: &str, mine: Result<T, Error>) -> Result<T, Error> {
-        format::together(self, what, mine.map_err(super::local)).map_err(checkpoint_error)
+    pub fn together<T>(&self, what: &str, mine: Result<T>) -> Result<T> {
+        format::together(self, what, mine)
     }
 }
 
@@ -44,10 +33,9 @@ impl Ranks for Peers {
         self.channel.rank()
     }
 
-    fn exchange(&self, what: &str, bytes: &[u8]) -> format::Result<Vec<Vec<u8>>> {
+    fn exchange(&self, what: &str, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
         self.busy.set(None);
-        let all =
-            self.channel.exchange(what, bytes).map_err(|error| format::Error::new(format::ErrorKind::Peer, error))?;
+        let all = self.channel.exchange(what, bytes).map_err(|error| Error::new(ErrorKind::Peer, error))?;
         self.busy.set(Some(self.channel.busy(DOING)));
         Ok(all)
     }

@@ -12,9 +12,9 @@ use flatshard_kernels::{Error, ErrorKind, Result, panic_message};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use super::Peers;
 use super::options::{SaveOptions, retention};
 use super::snapshot::Snapshot;
-use super::{Peers, checkpoint_error, local};
 use crate::{Fsdp, Precision};
 
 /// A checkpoint that all ranks have written, and that now survives a crash.
@@ -172,9 +172,9 @@ impl Fsdp {
         self.wait_for_save()?;
         self.executor.check()?;
         let (start, step, peers) = (Instant::now(), self.steps, Peers::new(&self.saver.channel));
-        let options = together(&peers, "a save", options.with_state(self, state)).map_err(checkpoint_error)?;
-        self.agree_on_unrounded(&peers).map_err(checkpoint_error)?;
-        let mut tools = self.take_tools(&peers, folder.as_ref()).map_err(checkpoint_error)?;
+        let options = together(&peers, "a save", options.with_state(self, state))?;
+        self.agree_on_unrounded(&peers)?;
+        let mut tools = self.take_tools(&peers, folder.as_ref())?;
         let queued = tools.snapshot.take(self);
         // Weights whose gradient is not finite may have diverged, and must not cost the checkpoints from before that.
         let is_suspect = self.loss_scale.skipped_in_a_row > 0 && self.plan().options.precision != Precision::Fp16;
@@ -187,8 +187,7 @@ impl Fsdp {
         };
         let write = move || {
             let outcome = tools.write(&peers, contents, &options, queued);
-            let outcome =
-                outcome.map_err(|error| checkpoint_error(error).context(format_args!("step {step} was not saved")));
+            let outcome = outcome.map_err(|error| error.context(format_args!("step {step} was not saved")));
             (tools, outcome.map(|saved| SavedCheckpoint { saved, step, duration: start.elapsed() }))
         };
         let thread = thread::Builder::new().name("flatshard-save".into()).spawn(write);
@@ -204,7 +203,7 @@ impl Fsdp {
         self.world().exchange("preparing a save", &[])?;
         self.wait_for_save()?;
         let peers = Peers::new(&self.saver.channel);
-        self.saver.tools = Some(self.take_tools(&peers, folder.as_ref()).map_err(checkpoint_error)?);
+        self.saver.tools = Some(self.take_tools(&peers, folder.as_ref())?);
         Ok(())
     }
 
@@ -228,7 +227,7 @@ impl Fsdp {
     }
 
     /// The writer of `folder` and the snapshot, made where there are none yet.
-    fn take_tools(&mut self, peers: &Peers, folder: &Path) -> format::Result<Tools> {
+    fn take_tools(&mut self, peers: &Peers, folder: &Path) -> Result<Tools> {
         let (writer, snapshot) = match self.saver.tools.take() {
             // Someone may have removed the folder to make room.
             Some(old) => (Some(old.writer).filter(|_| old.folder == folder && folder.is_dir()), Some(old.snapshot)),
@@ -247,7 +246,7 @@ impl Fsdp {
             writer.claim(peers, &self.saver.line)?;
             self.saver.claimed = true;
         }
-        let snapshot = snapshot.map_or_else(|| Snapshot::new(self).map_err(local), Ok);
+        let snapshot = snapshot.map_or_else(|| Snapshot::new(self), Ok);
         Ok(Tools { folder: folder.to_owned(), writer, snapshot: together(peers, "the snapshot's memory", snapshot)? })
     }
 }
@@ -259,8 +258,8 @@ impl Tools {
         contents: Contents<'_>,
         options: &SaveOptions,
         queued: Result<()>,
-    ) -> format::Result<format::Saved> {
-        let pieces = together(peers, "the snapshot", queued.and_then(|()| self.snapshot.pieces()).map_err(local))?;
+    ) -> Result<format::Saved> {
+        let pieces = together(peers, "the snapshot", queued.and_then(|()| self.snapshot.pieces()))?;
         let files: Vec<_> = options.files.iter().map(|(name, bytes)| (name.as_str(), &bytes[..])).collect();
         let saved = self.writer.save(peers, &Contents { pieces: &pieces, files: &files, ..contents });
         log_warnings(&mut self.writer);

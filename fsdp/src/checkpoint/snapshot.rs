@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use flatshard_checkpoints::{self as format, Piece, WEIGHTS};
+use flatshard_checkpoints::{Piece, WEIGHTS};
 use flatshard_kernels::{DType, HostBuffer, Result, ensure};
 
 use super::state::{state_name, weights_name};
@@ -48,16 +48,11 @@ impl Snapshot {
                     Some(piece) => (held.at(&piece.in_bucket), piece.in_param.start as u64),
                     None => (held.region.slice(0..0), 0),
                 };
-                let dtype = match region.dtype {
-                    DType::BF16 => format::DType::BF16,
-                    DType::F16 => format::DType::F16,
-                    _ => format::DType::F32,
-                };
                 let in_buffer = bytes..bytes + region.bytes().len();
                 bytes = in_buffer.end.next_multiple_of(256);
                 let must_be_finite = !param.frozen && name.starts_with(WEIGHTS);
                 parts.push(Part {
-                    piece: Piece::flat(name, dtype, &shape, start, &[]),
+                    piece: Piece::flat(name, region.dtype, &shape, start, &[]),
                     param: param.index,
                     region,
                     in_buffer,
@@ -85,9 +80,7 @@ impl Snapshot {
         let mut pieces = Vec::new();
         for part in &self.parts {
             let piece = match self.unrounded.get(&part.param) {
-                Some(values) => {
-                    Piece { dtype: format::DType::F32, data: bytemuck::cast_slice(values), ..part.piece.clone() }
-                }
+                Some(values) => Piece { dtype: DType::F32, data: bytemuck::cast_slice(values), ..part.piece.clone() },
                 None => Piece { data: &bytes[part.in_buffer.clone()], ..part.piece.clone() },
             };
             ensure!(

@@ -7,9 +7,10 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use flatshard_checkpoints::{self as format, settle};
+use flatshard_kernels::Result;
 
 use super::Fsdp;
-use crate::checkpoint::{Peers, local};
+use crate::checkpoint::Peers;
 use crate::layout::Piece;
 use crate::mesh::Cut;
 use crate::plan::Plan;
@@ -24,7 +25,7 @@ pub(crate) fn owned_piece(plan: &Plan, param: usize) -> Option<Piece> {
 
 impl Fsdp {
     /// A tensor has one type in a checkpoint. So where any rank's part was rounded, the others widen theirs. Collective.
-    pub(crate) fn agree_on_unrounded(&mut self, peers: &Peers) -> format::Result<()> {
+    pub(crate) fn agree_on_unrounded(&mut self, peers: &Peers) -> Result<()> {
         let own: Vec<usize> = self.unrounded.keys().copied().collect();
         let all = settle(peers, "the types of frozen weights", Ok(own))?;
         let widened = all.concat().into_iter().try_for_each(|param| {
@@ -35,6 +36,6 @@ impl Fsdp {
             }
             Ok(())
         });
-        format::together(peers, "the widening of frozen weights", widened.map_err(local))
+        format::together(peers, "the widening of frozen weights", widened)
     }
 }

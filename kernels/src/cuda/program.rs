@@ -42,7 +42,8 @@ impl Program {
             DType::F16 => "f16",
             DType::U32 => "u32",
             DType::I64 => "i64",
-            DType::U8 | DType::F8E4M3 => "u8",
+            // Bytes, and FP8 as its bits.
+            _ => "u8",
         };
         self.define(name, spelled)
     }

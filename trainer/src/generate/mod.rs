@@ -8,6 +8,9 @@ use std::path::Path;
 
 use clap::builder::TypedValueParser;
 use flatshard_collectives::World;
+use flatshard_data::Tokenizer;
+use flatshard_data::chat::{Chat, ChatOptions, ChatTemplate, Message};
+use flatshard_data::model::{GENERATION_CONFIG, ModelFiles, ModelSource};
 use flatshard_fsdp::{Checkpoint, Fsdp, ModelSpec, Options, Precision};
 use flatshard_kernels::{Device, Result, ensure};
 use flatshard_models::{Blueprint, LanguageModel, ModelOptions};
@@ -15,12 +18,10 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use self::penalties::Penalties;
 use self::sampler::Sampler;
-use crate::Tokenizer;
-use crate::chat::{Chat, ChatOptions, ChatTemplate, Message};
+use crate::model_config;
 use crate::run::Stored;
 use crate::settings::values::{count, not_negative, one_of, positive};
 use crate::settings::{DeviceChoice, TokenizerSettings};
-use crate::source::{GENERATION_CONFIG, ModelFiles, ModelSource};
 
 /// Settings of `generation_config.json` that change the text and are not applied, with the values that do nothing.
 const IGNORED_SETTINGS: [(&str, f64); 6] = [
@@ -92,7 +93,7 @@ impl Generation {
     pub fn run(&self, prompt: &str, mut write: impl FnMut(&str) -> bool) -> Result<()> {
         let (source, checkpoint) = self.open()?;
         let source = self.tokenizer.apply(source)?;
-        let (config, tokenizer) = (source.files.config()?, Tokenizer::new(&source.files)?);
+        let (config, tokenizer) = (model_config::read(&source.files)?, Tokenizer::new(&source.files)?);
         let (mut tokens, limit) = (self.encode(prompt, &source.files, &tokenizer)?, config.max_positions());
         let first_new = tokens.len();
         ensure!(

@@ -2,9 +2,8 @@
 
 use std::collections::BTreeSet;
 
+use flatshard_data::model::ids;
 use serde_json::Value;
-
-use crate::source::ids;
 
 #[derive(Clone, Debug)]
 pub(super) struct Penalties {

@@ -3,16 +3,16 @@
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
+use flatshard_base::IoContext;
 use flatshard_checkpoints::disk::Disk;
 use flatshard_checkpoints::{Lineage, abandon_others};
-use flatshard_fsdp::{checkpoint_error, lineage};
+use flatshard_fsdp::lineage;
 use flatshard_kernels::{Result, ensure};
 
 use super::space::cannot_save;
 use super::stored::Stored;
 use super::survey::{Folder, RUNS};
 use crate::Trainer;
-use crate::files::IoContext;
 use crate::ranks::on_first;
 
 pub(super) struct Claim {
@@ -52,7 +52,7 @@ impl Claim {
                 .is_ok_and(|stored| line.includes(&stored.lineage) && stored.lineage.step() == line.step())
         };
         if found.checkpoints.iter().rev().any(is_start) {
-            if let Some(aside) = abandon_others(&Disk::default(), folder, line).map_err(checkpoint_error)? {
+            if let Some(aside) = abandon_others(&Disk::default(), folder, line)? {
                 tracing::info!(
                     "going back to step {}: the later checkpoints are now in {}",
                     line.step(),

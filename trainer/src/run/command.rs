@@ -4,18 +4,18 @@ use std::path::{Path, PathBuf};
 
 use flatshard_checkpoints::hf::Weights;
 use flatshard_collectives::World;
+use flatshard_data::Inputs;
+use flatshard_data::hashes::{Hasher, digest};
+use flatshard_data::model::{ModelFiles, ModelSource, TOKENIZER};
 use flatshard_kernels::{Error, Result};
 
 use super::flags::{self, Change};
 use super::record::Record;
 use super::stored::Stored;
 use super::survey::Folder;
-use crate::Job;
-use crate::data::Inputs;
-use crate::hashes::{Hasher, digest};
 use crate::ranks::while_busy;
 use crate::settings::{Flags, Settings};
-use crate::source::{ModelFiles, ModelSource, TOKENIZER};
+use crate::{Job, model_config};
 
 /// How many ranks a job has, and of which kind.
 #[derive(Clone, Copy)]
@@ -28,7 +28,7 @@ impl Hardware {
     pub fn job(self, settings: Settings, files: &ModelFiles, fine_tunes: bool) -> Result<Job> {
         Ok(Job {
             settings,
-            config: files.config()?,
+            config: model_config::read(files)?,
             ranks: self.ranks,
             on_gpu: self.on_gpu,
             fine_tunes,
@@ -94,7 +94,7 @@ impl<'a> Command<'a> {
             let revision = &self.settings.model.revision;
             let has_same_name = model.name.as_deref().is_some_and(|saved| is_same_place(saved, name));
             let what = match &self.local_model {
-                Some(local) if !local.files.leads_to_config(&saved, model.replaces_tokenizer)? => {
+                Some(local) if !model_config::leads_to(&local.files, &saved, model.replaces_tokenizer)? => {
                     Some("another config")
                 }
                 Some(LocalModel { weights: None, .. }) => None,
@@ -165,7 +165,7 @@ impl<'a> Command<'a> {
         if has_same_paths && !data.data_path.is_empty() && !data.allow_changed_data {
             return self.differences(settings, record.data.clone(), record.validation_data.clone(), stored);
         }
-        let mut hasher = Hasher::new(&World::alone(), data.cache_folder());
+        let mut hasher = Hasher::alone(data.cache_folder());
         hasher.learn(&stored.hashes());
         let inputs = Inputs::find(data, &mut hasher).map_err(|error| error.context("the run's data"))?;
         self.differences(settings, inputs.train_id(), inputs.validation_id(), stored)

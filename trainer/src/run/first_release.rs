@@ -2,12 +2,12 @@
 
 use std::collections::BTreeMap;
 
+use flatshard_data::CountedPosition;
 use serde::Deserialize;
 
 use super::record::{ModelRecord, Record};
 use crate::Position;
 use crate::course::Pace;
-use crate::data::CountedPosition;
 use crate::settings::Flags;
 
 #[derive(Deserialize)]

@@ -6,12 +6,12 @@
 use std::path::{Path, PathBuf};
 
 use clap::ValueEnum;
+use flatshard_data::{blend_weights, files};
 use flatshard_fsdp::Precision;
 
-use crate::data::blend_weights;
+use crate::Job;
 use crate::job::Length;
 use crate::settings::{Flags, Settings};
-use crate::{Job, files};
 
 /// Their defaults depend on the ranks or the device, which a rerun may change.
 pub(super) const HARDWARE_DEFAULTS: [&str; 3] = ["--global-batch-size", "--micro-batch-size", "--precision"];

@@ -4,6 +4,9 @@ use std::ops::Range;
 use std::path::PathBuf;
 
 use flatshard_collectives::World;
+use flatshard_data::Dataset;
+use flatshard_data::hashes::Hasher;
+use flatshard_data::model::ModelFiles;
 use flatshard_kernels::{Error, Result};
 
 use super::choice::Place;
@@ -12,11 +15,8 @@ use super::setup::{Draft, Setup};
 use super::start::decide;
 use super::stored::Stored;
 use super::survey::Folder;
-use crate::Job;
-use crate::data::Dataset;
-use crate::hashes::Hasher;
 use crate::settings::Settings;
-use crate::source::ModelFiles;
+use crate::{Job, ranks};
 
 /// The job of `settings` on this hardware, with the defaults of the checkpoint that they load. No data is read.
 pub fn planned_job(settings: &Settings, ranks: usize, on_gpu: bool) -> Result<Job> {
@@ -51,7 +51,7 @@ impl Preview {
     pub fn new(settings: &Settings, ranks: usize, on_gpu: bool, step: Option<u64>) -> Result<Self> {
         let world = &World::alone();
         let hardware = Hardware { ranks, on_gpu };
-        let hasher = &mut Hasher::new(world, settings.data.cache_folder());
+        let hasher = &mut ranks::hasher(world, settings.data.cache_folder());
         let (command, checkpoints, is_pretrained) =
             if step.is_some() || settings.checkpoint.load.is_some() || settings.checkpoint.pretrained().is_some() {
                 let (command, choice, _) = decide(settings, hardware, world, hasher)?;

@@ -1,11 +1,11 @@
 //! What a checkpoint of `flatshard train` says of its run.
 
 use flatshard_checkpoints::Lineage;
+use flatshard_data::CountedPosition;
 use serde::{Deserialize, Serialize};
 
 use crate::Position;
 use crate::course::Pace;
-use crate::data::CountedPosition;
 use crate::settings::Flags;
 
 /// The attached file with the position in the data.

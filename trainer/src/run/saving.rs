@@ -3,7 +3,9 @@
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use flatshard_checkpoints::{self as format, disk::Disk};
+use flatshard_checkpoints::disk::Disk;
+use flatshard_checkpoints::{self as format};
+use flatshard_data::hashes::Hashed;
 use flatshard_fsdp::{SaveOptions, lineage, retention};
 use flatshard_kernels::{Error, Result};
 use indicatif::{HumanBytes, HumanDuration};
@@ -14,7 +16,6 @@ use super::hook::Hook;
 use super::record::{DATA_FILE, HASHES_FILE, Record};
 use super::space;
 use crate::Trainer;
-use crate::hashes::Hashed;
 use crate::ranks::while_busy;
 use crate::settings::CheckpointSettings;
 

@@ -3,21 +3,20 @@
 use std::path::PathBuf;
 
 use flatshard_collectives::World;
+use flatshard_data::hashes::{Hasher, digest};
+use flatshard_data::model::{ModelFiles, ModelSource};
+use flatshard_data::{Data, Inputs, Start, files, would_find};
 use flatshard_kernels::{Error, Result, ensure};
-use flatshard_models::Config;
 
 use super::command::{Command, Hardware, fetch_weights};
 use super::flags::{self, HARDWARE_DEFAULTS};
 use super::record::{ModelRecord, Record, Reference};
 use super::stored::Stored;
-use crate::data::{Data, Inputs, Start, would_find};
-use crate::hashes::{Hasher, digest};
 use crate::job::Length;
 use crate::ranks::while_busy;
 use crate::settings::Settings;
-use crate::source::{ModelFiles, ModelSource};
 use crate::validation::Validation;
-use crate::{Course, Job, Position, files};
+use crate::{Course, Job, Position, model_config, ranks};
 
 /// Where a job's first weights come from.
 pub(super) enum Weights<'a> {
@@ -170,7 +169,7 @@ impl<'a> Draft<'a> {
             Some((_, Record { counted: Some(counted), .. })) => Start::Counted(counted, position.samples),
             Some((stored, _)) => Start::Saved(&stored.data_position()?, position.samples),
         };
-        let open = || Data::open_at(start, inputs, &settings.data, &self.files, settings.run.seed);
+        let open = || Data::open_at(start, inputs, model_config::data_options(settings, &self.files)?);
         let data = while_busy(world, "tokenising the data", open)?;
         let course = Course::new(job, &data, position, earlier.map(|record| record.pace))?;
 
@@ -214,11 +213,15 @@ impl<'a> Draft<'a> {
         }
         let mut files = self.files.clone();
         files.add_stop_tokens(&data.new_stop_tokens)?;
-        files.allow_positions(data.longest)?;
-        if let Weights::Resumed(stored) | Weights::Pretrained(stored) = self.weights {
-            let saved = stored.model_files()?.config();
-            files.allow_positions(saved.as_ref().map_or(0, Config::max_positions))?;
-            files.grown_from = files.grown_from.and(saved.ok()).map(|saved| saved.vocab_size());
+        let mut positions = data.longest;
+        if let Weights::Resumed(stored) | Weights::Pretrained(stored) = self.weights
+            && let Ok(saved) = model_config::read(&stored.model_files()?)
+        {
+            positions = positions.max(saved.max_positions());
+            files.grown_from = files.grown_from.map(|_| saved.vocab_size());
+        }
+        if positions > job.config.max_positions() {
+            files.raise_positions(positions)?;
         }
         let validation = |data| Validation::new(data, settings.watch.eval_iters.into(), batch);
         let validation = data.validation.as_ref().map(validation).unwrap_or_default();
@@ -291,7 +294,7 @@ fn describe_changes(was: &Record, now: &Record, course: &Course) -> Vec<String> 
 impl Setup {
     /// A new run's setup on `world`, which saves nothing and has random weights.
     pub fn without_checkpoints(settings: &Settings, world: &World, on_gpu: bool) -> Result<Self> {
-        let hasher = &mut Hasher::new(world, settings.data.cache_folder());
+        let hasher = &mut ranks::hasher(world, settings.data.cache_folder());
         let hardware = Hardware { ranks: settings.engine.world(world)?.size(), on_gpu };
         let command = Command::new(settings, hardware, false, hasher)?;
         Draft::fresh(&command, world)?.open(&command, world, hasher)

@@ -5,6 +5,7 @@ use std::time::Instant;
 
 use flatshard_checkpoints::Lineage;
 use flatshard_collectives::World;
+use flatshard_data::hashes::Hasher;
 use flatshard_fsdp::Peers;
 use flatshard_kernels::{Error, ErrorKind, Result, ensure};
 
@@ -16,11 +17,10 @@ use super::setup::{Draft, Weights};
 use super::space;
 use super::stored::Stored;
 use super::survey::{Folder, RUNS, Survey};
-use crate::Trainer;
-use crate::hashes::Hasher;
 use crate::ranks::{on_first, while_busy};
 use crate::settings::Settings;
 use crate::trainer::Machine;
+use crate::{Trainer, ranks};
 
 /// A trainer at the step where its run goes on, and its saving if it saves. Nothing in the run's folder changes
 /// before every check has passed, and that is for the caller to say, with [`Saving::begin`].
@@ -32,7 +32,7 @@ pub(crate) fn start(settings: &Settings, world: &World) -> Result<(Trainer, Opti
     );
     world.agree("the flags of the run", &shared_flags(settings))?;
     let hardware = Hardware { ranks: settings.engine.world(world)?.size(), on_gpu: settings.engine.device.gpus()? > 0 };
-    let mut hasher = Hasher::new(world, settings.data.cache_folder());
+    let mut hasher = ranks::hasher(world, settings.data.cache_folder());
     let (command, choice, newest_saved) = decide(settings, hardware, world, &mut hasher)?;
     let mut start = Start { command, choice, newest_saved, world, hasher };
 

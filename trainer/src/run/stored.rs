@@ -3,15 +3,14 @@
 use std::path::Path;
 
 use flatshard_checkpoints::{Checkpoint, Lineage, STATE_FILE, hf};
-use flatshard_fsdp::checkpoint_error;
+use flatshard_data::DataPosition;
+use flatshard_data::hashes::Hashed;
+use flatshard_data::model::ModelFiles;
 use flatshard_kernels::{Error, Result};
 use serde::de::DeserializeOwned;
 
 use super::first_release;
 use super::record::{DATA_FILE, HASHES_FILE, Record};
-use crate::data::DataPosition;
-use crate::hashes::Hashed;
-use crate::source::ModelFiles;
 
 pub(crate) struct Stored {
     checkpoint: Checkpoint,
@@ -23,8 +22,8 @@ pub(crate) struct Stored {
 impl Stored {
     /// The newest checkpoint in a run's folder, or the one that `path` names.
     pub fn open(path: &Path) -> Result<Self> {
-        let checkpoint = Checkpoint::open(path).map_err(checkpoint_error)?;
-        let state = checkpoint.file(STATE_FILE).map_err(checkpoint_error)?.unwrap_or_default();
+        let checkpoint = Checkpoint::open(path)?;
+        let state = checkpoint.file(STATE_FILE)?.unwrap_or_default();
         let record = serde_json::from_slice(&state).ok().or_else(|| first_release::convert(&state));
         Ok(Self { lineage: checkpoint.lineage(), checkpoint, record })
     }
@@ -51,7 +50,7 @@ impl Stored {
     pub fn model_files(&self) -> Result<ModelFiles> {
         let mut files = ModelFiles { origin: self.path().display().to_string(), ..ModelFiles::default() };
         for &name in hf::FILES {
-            if let Some(bytes) = self.checkpoint.file(name).map_err(checkpoint_error)? {
+            if let Some(bytes) = self.checkpoint.file(name)? {
                 files.insert(name, bytes)?;
             }
         }
@@ -70,7 +69,7 @@ impl Stored {
 
     fn json<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>> {
         let parse = |bytes: Vec<u8>| serde_json::from_slice(&bytes);
-        let parsed = self.checkpoint.file(name).map_err(checkpoint_error)?.map(parse).transpose();
+        let parsed = self.checkpoint.file(name)?.map(parse).transpose();
         parsed.map_err(|cause| Error::invalid(cause).context(self.path().join(name).display()))
     }
 }

@@ -3,6 +3,8 @@
 use std::path::PathBuf;
 
 use flatshard_collectives::World;
+use flatshard_data::hashes::Hasher;
+use flatshard_data::{Data, DataOptions, Start};
 use flatshard_kernels::{Result, ensure};
 
 use super::choice::Place;
@@ -10,12 +12,10 @@ use super::command::{Command, Hardware, fetch_weights};
 use super::setup::{Draft, Weights};
 use super::start::{decide, read_on_all};
 use super::stored::Stored;
-use crate::Job;
-use crate::data::{Data, Start};
-use crate::hashes::Hasher;
 use crate::ranks::while_busy;
 use crate::settings::{DataSettings, Settings};
 use crate::validation::Validation;
+use crate::{Job, model_config, ranks};
 
 /// Where the weights lie.
 pub(crate) enum SubjectWeights {
@@ -38,7 +38,7 @@ impl Subject {
     pub fn new(settings: &Settings, world: &World) -> Result<Self> {
         let hardware =
             Hardware { ranks: settings.engine.world(world)?.size(), on_gpu: settings.engine.device.gpus()? > 0 };
-        let hasher = &mut Hasher::new(world, settings.data.cache_folder());
+        let hasher = &mut ranks::hasher(world, settings.data.cache_folder());
         let flags = &settings.checkpoint;
         let (command, path, is_pretrained) = match flags.resumed().filter(|_| flags.save.is_none()) {
             Some(load) => (Command::new(settings, hardware, true, hasher)?, Some(load.clone()), false),
@@ -120,6 +120,7 @@ fn open_data(draft: &Draft, command: &Command, world: &World, hasher: &mut Hashe
     } else {
         draft.check_has_data()?;
     }
-    let open = || Data::open_at(Start::Fresh, &inputs, &named, &draft.files, settings.run.seed);
+    let options = DataOptions { settings: &named, ..model_config::data_options(settings, &draft.files)? };
+    let open = || Data::open_at(Start::Fresh, &inputs, options);
     Ok((while_busy(world, "tokenising the data", open)?, Samples::Named))
 }

@@ -5,12 +5,11 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use flatshard_checkpoints::{self as format, Lineage};
-use flatshard_fsdp::checkpoint_error;
+use flatshard_data::files;
 use flatshard_kernels::Result;
 
 use super::record::Reference;
 use super::stored::Stored;
-use crate::files;
 use crate::settings::Settings;
 
 /// Where runs without `--save` keep their folders.
@@ -27,7 +26,7 @@ pub(super) struct Folder {
 
 impl Folder {
     pub fn read(path: &Path) -> Result<Self> {
-        let checkpoints = format::list(path).map_err(checkpoint_error)?;
+        let checkpoints = format::list(path)?;
         let newest = checkpoints.iter().rev().find_map(|path| Stored::open(path).ok());
         Ok(Self { path: path.to_owned(), checkpoints, newest })
     }

@@ -1,25 +1,23 @@
 //! The flags of `flatshard train`, in the groups that `--help` shows. They carry Megatron's names where it has one.
 
 mod checkpoint;
-mod data;
 mod engine;
 mod given;
 mod megatron;
-mod model;
 mod optimizer;
 pub(crate) mod values;
 
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
+pub use flatshard_data::settings::{DataSettings, ModelSettings, TokenizerSettings};
+
 pub use self::checkpoint::CheckpointSettings;
-pub use self::data::{DataSettings, TokenType};
 pub use self::engine::{DeviceChoice, EngineSettings};
 pub(crate) use self::given::Flags;
 use self::given::Given;
 pub use self::given::excludes;
 use self::megatron::MegatronSwitches;
-pub use self::model::{ModelSettings, TokenizerSettings};
 pub use self::optimizer::{DecayStyle, OptimizerKind, OptimizerSettings};
 use self::values::{count, positive, steps};
 

@@ -4,50 +4,14 @@ use std::ops::RangeInclusive;
 use std::str::FromStr;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use clap::{Arg, ArgAction};
+pub(crate) use flatshard_data::settings::values::{count, fraction, not_negative, positive, switch};
 use flatshard_kernels::Error;
-
-/// The largest count that a flag takes, which keeps products of two from overflowing.
-const MAX_COUNT: usize = u32::MAX as usize;
-
-pub(crate) fn count(text: &str) -> Result<usize, String> {
-    let valid = text.parse().ok().filter(|count| (1..=MAX_COUNT).contains(count));
-    valid.ok_or_else(|| format!("it must be a whole number from 1 to {MAX_COUNT}"))
-}
-
-fn number(text: &str, wanted: &str, is_valid: fn(f64) -> bool) -> Result<f64, String> {
-    let valid = text.parse().ok().filter(|&number: &f64| number.is_finite() && is_valid(number));
-    valid.ok_or_else(|| format!("it must be a number {wanted}"))
-}
-
-pub(crate) fn positive(text: &str) -> Result<f64, String> {
-    number(text, "above 0", |number| number > 0.0)
-}
-
-pub(crate) fn not_negative(text: &str) -> Result<f64, String> {
-    number(text, "that is 0 or more", |number| number >= 0.0)
-}
-
-pub(crate) fn fraction(text: &str) -> Result<f64, String> {
-    number(text, "from 0 up to, but not including, 1", |number| (0.0..1.0).contains(&number))
-}
 
 pub(crate) fn one_of<T>(all: &[T], name: fn(T) -> &'static str) -> impl TypedValueParser<Value = T> + use<T>
 where
     T: Copy + FromStr<Err = Error> + Send + Sync + 'static,
 {
     PossibleValuesParser::new(all.iter().map(|&choice| name(choice))).try_map(|text| text.parse())
-}
-
-/// The numbers of Megatron's `969,30,1`: training, validation and a share that is not used.
-pub(crate) fn split(text: &str) -> Result<[f64; 3], String> {
-    let parts: Result<Vec<_>, _> = text.split([',', '/']).map(|part| not_negative(part.trim())).collect();
-    match parts.as_deref() {
-        Ok(parts @ [train, ..]) if *train > 0.0 && parts.len() <= 3 => {
-            Ok([0, 1, 2].map(|index| parts.get(index).copied().unwrap_or(0.0)))
-        }
-        _ => Err("it must be the shares of training and validation, such as 98,2".to_owned()),
-    }
 }
 
 /// A step, or the steps from one to another, as in `57-60`.
@@ -57,16 +21,4 @@ pub(crate) fn steps(text: &str) -> Result<RangeInclusive<u64>, String> {
         [Ok(first), Ok(last)] if (1..=last).contains(&first) => Ok(first..=last),
         _ => Err("it must be a step, counted from 1, or a range of steps such as 57-60".to_owned()),
     }
-}
-
-/// A switch that a run saves, which a resume must be able to turn off again with `=false`.
-pub(crate) fn switch(arg: Arg) -> Arg {
-    arg.action(ArgAction::Set)
-        .value_name("BOOL")
-        .num_args(0..=1)
-        .require_equals(true)
-        .default_missing_value("true")
-        .default_value("false")
-        .hide_default_value(true)
-        .hide_possible_values(true)
 }

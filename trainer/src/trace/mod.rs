@@ -6,12 +6,14 @@ use std::fs;
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
+use flatshard_base::IoContext;
+use flatshard_data::files;
 use flatshard_fsdp::Fsdp;
 use flatshard_kernels::{Result, Span, Timeline};
 use serde_json::{Value, json};
 
 use self::summary::Summary;
-use crate::files::{self, IoContext};
+use crate::logs;
 use crate::settings::WatchSettings;
 
 /// The first steps compile kernels and fill caches, so they are left out if the run is long enough.
@@ -26,7 +28,7 @@ pub(crate) struct Trace {
 impl Trace {
     /// Refuses a file that is no trace, and changes nothing.
     pub fn check(settings: &WatchSettings) -> Result<()> {
-        settings.trace.iter().try_for_each(|path| files::check_replaceable(path, "trace", b"{\"summary\":"))
+        settings.trace.iter().try_for_each(|path| logs::check_replaceable(path, "trace", b"{\"summary\":"))
     }
 
     /// For a run that ends with step `last`. `None` if no trace is wanted.
@@ -35,8 +37,8 @@ impl Trace {
         if fsdp.world().rank() == 0 {
             // A bad path fails now, and a run that ends early still leaves a file that opens.
             files::create_parent(&path)?;
-            if let Some(old) = files::filled_file(&path) {
-                let spare = files::spare_name(&old);
+            if let Some(old) = logs::filled_file(&path) {
+                let spare = logs::spare_name(&old);
                 fs::rename(&old, &spare).to("rename", &old)?;
                 tracing::info!("the earlier trace is now {}", spare.display());
             }

@@ -4,12 +4,14 @@ use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 
+use flatshard_base::IoContext;
 use flatshard_checkpoints::Lineage;
+use flatshard_data::files;
 use flatshard_kernels::Result;
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::files::{self, IoContext};
+use crate::logs;
 
 /// How every line starts.
 pub(crate) const START: &[u8] = b"{\"step\":";
@@ -32,7 +34,7 @@ impl MetricsFile {
     /// of another run, and those of steps that were lost or abandoned. So no step comes twice, and none is destroyed.
     pub fn open(path: &Path, line: &Lineage) -> Result<Self> {
         files::create_parent(path)?;
-        if let Some(old) = files::filled_file(path) {
+        if let Some(old) = logs::filled_file(path) {
             set_other_lines_aside(&old, line).to("write", path)?;
         }
         let file = File::options().create(true).append(true).open(path).to("write", path)?;
@@ -40,7 +42,7 @@ impl MetricsFile {
     }
 
     pub fn append(&mut self, step: &Value) -> Result<()> {
-        files::append_whole(&mut self.file, format!("{step}\n").as_bytes()).to("write", &self.path)
+        logs::append_whole(&mut self.file, format!("{step}\n").as_bytes()).to("write", &self.path)
     }
 }
 
@@ -50,7 +52,7 @@ fn set_other_lines_aside(path: &Path, line: &Lineage) -> io::Result<()> {
     if own_bytes == reader.get_ref().metadata()?.len() {
         return Ok(());
     }
-    let spare = files::spare_name(path);
+    let spare = logs::spare_name(path);
     if own_bytes == 0 {
         fs::rename(path, &spare)?;
     } else {

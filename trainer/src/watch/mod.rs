@@ -8,6 +8,7 @@ mod tensorboard;
 use std::io::{IsTerminal, Write};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
+use flatshard_data::progress;
 use flatshard_fsdp::{Fsdp, Precision, Report, lineage};
 use flatshard_kernels::{Device, Result, ensure, printable};
 use indicatif::{FormattedDuration, HumanBytes, HumanCount, ProgressBar};
@@ -22,7 +23,7 @@ use self::tensorboard::Events;
 use crate::run::Setup;
 use crate::settings::WatchSettings;
 use crate::validation::Losses;
-use crate::{Position, files, progress};
+use crate::{Position, logs};
 
 /// Dense 16-bit TFLOP/s from NVIDIA's data sheets. The first entry that a GPU's name holds counts.
 const PEAK_TFLOPS: [(&str, f64); 7] = [
@@ -123,9 +124,9 @@ impl Watch {
     pub fn check(settings: &WatchSettings) -> Result<()> {
         if let Some(folder) = &settings.tensorboard_dir {
             ensure!(!folder.is_file(), "{} is a file; give --tensorboard-dir a folder", folder.display());
-            files::check_writable(folder, "tensorboard-dir")?;
+            logs::check_writable(folder, "tensorboard-dir")?;
         }
-        settings.metrics.iter().try_for_each(|path| files::check_replaceable(path, "metrics", metrics_file::START))
+        settings.metrics.iter().try_for_each(|path| logs::check_replaceable(path, "metrics", metrics_file::START))
     }
 
     pub fn new(setup: &Setup, fsdp: &Fsdp) -> Result<Self> {

@@ -4,9 +4,11 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
+use flatshard_base::IoContext;
+use flatshard_data::files;
 use flatshard_kernels::Result;
 
-use crate::files::{self, IoContext};
+use crate::logs;
 
 // Field numbers from TensorBoard's `event.proto` and `summary.proto`.
 const WALL_TIME: u64 = 1;
@@ -45,7 +47,7 @@ impl Events {
     }
 
     fn write(&mut self, step: u64, field: u64, content: &[u8]) -> Result<()> {
-        files::append_whole(&mut self.file, &record(&event(now(), step, field, content))).to("write", &self.path)
+        logs::append_whole(&mut self.file, &record(&event(now(), step, field, content))).to("write", &self.path)
     }
 }
 

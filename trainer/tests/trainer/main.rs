@@ -1,9 +1,4 @@
-//! Data, chats and training, through the trainer's public items.
+//! Training, through the trainer's public items.
 
-mod chats;
-mod data;
-mod files;
-mod records;
 mod support;
-mod templates;
 mod training;

@@ -2,8 +2,6 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use clap::Parser;
-use flatshard_kernels::Result;
-use flatshard_trainer::data::{Data, Dataset};
 use flatshard_trainer::settings::Settings;
 use tempfile::TempDir;
 
@@ -34,50 +32,14 @@ impl Scratch {
         fs::write(self.path(name), content).unwrap();
     }
 
-    /// Parses flags, in which `./x` is a file here and `@x` a fixture.
+    /// Parses flags, in which `./x` is a file here and `@x` a fixture of the data crate.
     pub fn settings(&self, flags: &str) -> Settings {
         let word = |word: &str| match (word.strip_prefix("./"), word.strip_prefix('@')) {
             (Some(name), _) => self.path(name),
-            (_, Some(name)) => fixture(name),
+            (_, Some(name)) => fixture("../../../data/tests/fixtures").join(name),
             _ => word.into(),
         };
         Flags::parse_from(format!("train --device cpu --data-cache-path ./.cache {flags}").split_whitespace().map(word))
             .settings
     }
-
-    pub fn data(&self, flags: &str) -> Result<Data> {
-        let settings = self.settings(flags);
-        let files = settings.model.open()?.files;
-        Data::open(&settings.data, &files, settings.run.seed)
-    }
-
-    /// The error that opening the data ends with.
-    pub fn refusal(&self, flags: &str) -> String {
-        self.data(flags).unwrap_err().to_string().replace(&format!("{}/", self.0.path().display()), "")
-    }
-}
-
-/// Each sample of an epoch, as text of the built-in model: `$` is the end token, and what counts lies in brackets.
-pub fn shown(data: &Dataset) -> Vec<String> {
-    let run = |run: &[(u32, bool)]| {
-        let text: String = run.iter().map(|&(id, _)| u8::try_from(id).map_or('$', char::from)).collect();
-        if run[0].1 { format!("[{text}]") } else { text }
-    };
-    let batch = data.read(0..data.samples()).unwrap();
-    batch.samples().map(|tokens| tokens.chunk_by(|a, b| a.1 == b.1).map(run).collect()).collect()
-}
-
-/// Prints each message as `role: text$`, with its reasoning and its calls.
-pub const TEMPLATE: &str = "{% if tools %}{{ tools | tojson }} {% endif %}{% for m in messages %}{{ m.role }}: \
-    {% if m.reasoning_content %}({{ m.reasoning_content }}){% endif %}{{ m.content }}\
-    {% for call in m.tool_calls or [] %}{{ call.function | tojson }}{% endfor %}{{ eos_token }}{% endfor %}\
-    {% if add_generation_prompt %}assistant: {% endif %}";
-
-/// One record under a template, as [`shown`] gives it, or the error.
-pub fn rendered(template: &str, record: &serde_json::Value, flags: &str) -> String {
-    let scratch = Scratch::new();
-    scratch.write("template.jinja", template);
-    scratch.write("a.jsonl", record.to_string());
-    let flags = format!("--chat-template ./template.jinja --data-path ./a.jsonl --seq-length 400 {flags}");
-    scratch.data(&flags).map_or_else(|_| scratch.refusal(&flags), |data| shown(&data.train).remove(0))
 }

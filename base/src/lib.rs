@@ -1,0 +1,13 @@
+//! The error type and the element types that all of flatshard shares.
+//!
+//! Only what the `flatshard` crate re-exports is stable.
+
+#![forbid(unsafe_code)]
+
+mod dtype;
+mod error;
+mod printable;
+
+pub use dtype::DType;
+pub use error::{Error, ErrorKind, IoContext, Result, panic_message};
+pub use printable::printable;

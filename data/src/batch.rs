@@ -1,0 +1,94 @@
+//! The samples that one rank trains on at once.
+
+/// The target of a token whose prediction does not count.
+pub const IGNORED: u32 = u32::MAX;
+
+/// What changes where a document ends within a sample, by the names of Megatron's flags.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize)]
+pub(crate) struct DocumentEnds {
+    pub reset_attention_mask: bool,
+    pub reset_position_ids: bool,
+    /// The token after the end does not count.
+    pub eod_mask_loss: bool,
+}
+
+/// Samples laid end to end.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct MicroBatch {
+    /// What the model reads.
+    pub tokens: Vec<u32>,
+    /// The token that follows each of them, or [`IGNORED`] where that does not count.
+    pub targets: Vec<u32>,
+    /// The position id of each.
+    pub positions: Vec<u32>,
+    /// How many of the tokens before it each one attends to.
+    pub context: Vec<u32>,
+    /// Where each chat, or each stretch of a stream, starts.
+    starts: Vec<usize>,
+}
+
+impl MicroBatch {
+    /// How many tokens count in the loss.
+    pub fn counted(&self) -> u64 {
+        self.targets.iter().filter(|&&target| target != IGNORED).count() as u64
+    }
+
+    /// The lengths of the stretches within which tokens attend to each other.
+    pub fn attention_spans(&self) -> impl Iterator<Item = usize> {
+        self.context.chunk_by(|_, &next| next > 0).map(<[u32]>::len)
+    }
+
+    /// The tokens of each sample up to its last one that counts, each with whether it does.
+    pub fn samples(&self) -> impl Iterator<Item = Vec<(u32, bool)>> {
+        let ends = self.starts.iter().copied().skip(1).chain([self.tokens.len()]);
+        self.starts.iter().zip(ends).map(|(&start, end)| {
+            let end = (start..end).rfind(|&at| self.targets[at] != IGNORED).map_or(start, |last| last + 1);
+            let next = |at: usize| match self.targets[at] {
+                IGNORED => (self.tokens[at + 1], false),
+                target => (target, true),
+            };
+            [(self.tokens[start], false)].into_iter().chain((start..end).map(next)).collect()
+        })
+    }
+
+    /// Appends a sample: its tokens, each with whether it counts. It takes one place less than it has tokens.
+    pub(crate) fn push(&mut self, sample: &[(u32, bool)]) {
+        self.starts.push(self.tokens.len());
+        for (place, pair) in (0..).zip(sample.windows(2)) {
+            let (next, counts) = pair[1];
+            self.tokens.push(pair[0].0);
+            self.targets.push(if counts { next } else { IGNORED });
+            self.positions.push(place);
+            self.context.push(place);
+        }
+    }
+
+    /// Appends a stretch of a stream, in which a new document starts at each of the rising indices `firsts`.
+    pub(crate) fn push_stream(&mut self, tokens: &[u32], firsts: &[usize], ends: DocumentEnds) {
+        let start = self.tokens.len();
+        self.push(&Vec::from_iter(tokens.iter().map(|&token| (token, true))));
+        let places = tokens.len() - 1;
+        for (number, &first) in firsts.iter().enumerate() {
+            if ends.eod_mask_loss {
+                self.targets[start + first - 1] = IGNORED;
+            }
+            let next = firsts.get(number + 1).map_or(places, |&next| next);
+            for (place, at) in (0..).zip(start + first..start + next) {
+                if ends.reset_attention_mask {
+                    self.context[at] = place;
+                }
+                if ends.reset_position_ids {
+                    self.positions[at] = place;
+                }
+            }
+        }
+    }
+
+    /// Fills it up to `length` with tokens that attend to nothing and do not count.
+    pub(crate) fn pad(&mut self, length: usize) {
+        self.tokens.resize(length, 0);
+        self.targets.resize(length, IGNORED);
+        self.positions.resize(length, 0);
+        self.context.resize(length, 0);
+    }
+}

@@ -1,0 +1,211 @@
+//! Tokenises records, in parallel, into the files of a cache entry.
+
+use std::fs::File;
+use std::io::{self, BufWriter, Write};
+use std::path::Path;
+
+use bytemuck::{Zeroable, bytes_of};
+use flatshard_base::{IoContext, Result, ensure};
+use rayon::prelude::*;
+use xxhash_rust::xxh3::Xxh3;
+
+use super::index::{Document, Entry, FileSize, RecordId};
+use super::samples::COUNTS;
+use crate::chat::ChatTemplate;
+use crate::files;
+use crate::formats::paths::{DataFile, Format};
+use crate::formats::record::Record;
+use crate::tokenizer::Tokenizer;
+
+/// Documents, one after the other, each with its end token.
+pub(crate) const TEXT: &str = "text.bin";
+/// A [`Document`] for each of them.
+pub(crate) const TEXT_INDEX: &str = "text.idx";
+/// Chats and completions, one after the other.
+pub(crate) const SAMPLES: &str = "samples.bin";
+/// An [`Entry`] for each of them.
+pub(crate) const SAMPLES_INDEX: &str = "samples.idx";
+/// A [`FileSize`] for each of the user's files.
+pub(crate) const FILES_INDEX: &str = "files.idx";
+
+/// How much text waits for each thread.
+const BATCH_BYTES_PER_THREAD: usize = 1 << 19;
+
+/// A chat or completion is tokenised whole, in up to 20 times its size.
+const MAX_SAMPLE_BYTES: usize = 64 << 20;
+
+/// A record, and where it is from.
+struct Pending {
+    record: Record,
+    /// Among the encoder's inputs.
+    file: usize,
+    /// Only a record's last piece has its whole hash.
+    id: RecordId,
+}
+
+enum Encoded {
+    Text(Vec<u32>),
+    Sample(Vec<(u32, bool)>),
+}
+
+pub(crate) struct Encoder<'a> {
+    tokenizer: &'a Result<Tokenizer>,
+    template: &'a Result<ChatTemplate>,
+    inputs: &'a [&'a DataFile],
+    pending: Vec<Pending>,
+    pending_bytes: usize,
+    /// Of the record that is being added.
+    hash: Xxh3,
+    /// How many whole records each input has given.
+    records: Vec<u64>,
+    sizes: Vec<FileSize>,
+    folder: &'a Path,
+    token_bytes: usize,
+    text: BufWriter<File>,
+    text_index: BufWriter<File>,
+    samples: BufWriter<File>,
+    samples_index: BufWriter<File>,
+    text_tokens: u64,
+    document_start: u64,
+    sample_tokens: u64,
+}
+
+impl<'a> Encoder<'a> {
+    /// Writes into `folder`, with `token_bytes` bytes for each token of a document.
+    pub fn new(
+        tokenizer: &'a Result<Tokenizer>,
+        template: &'a Result<ChatTemplate>,
+        inputs: &'a [&'a DataFile],
+        folder: &'a Path,
+        token_bytes: usize,
+    ) -> Result<Self> {
+        let create = |name| files::create(&folder.join(name)).map(BufWriter::new);
+        Ok(Self {
+            template,
+            tokenizer,
+            inputs,
+            pending: Vec::new(),
+            pending_bytes: 0,
+            hash: Xxh3::new(),
+            records: vec![0; inputs.len()],
+            sizes: vec![FileSize::zeroed(); inputs.len()],
+            folder,
+            token_bytes,
+            text: create(TEXT)?,
+            text_index: create(TEXT_INDEX)?,
+            samples: create(SAMPLES)?,
+            samples_index: create(SAMPLES_INDEX)?,
+            text_tokens: 0,
+            document_start: 0,
+            sample_tokens: 0,
+        })
+    }
+
+    /// Adds a record that starts on this line or row of input number `file`.
+    pub fn add(&mut self, record: Record, file: usize, line: usize) -> Result<()> {
+        record.hash(&mut self.hash);
+        let id = RecordId { hash: self.hash.digest(), number: self.records[file] + 1, line: line as u64 };
+        if !matches!(record, Record::Text { last: false, .. }) {
+            self.records[file] += 1;
+            self.hash.reset();
+        }
+        self.pending_bytes += record.size() + size_of::<Pending>();
+        self.pending.push(Pending { record, file, id });
+        if self.pending_bytes < BATCH_BYTES_PER_THREAD * rayon::current_num_threads() { Ok(()) } else { self.flush() }
+    }
+
+    pub fn finish(mut self) -> Result<()> {
+        self.flush()?;
+        let mut sizes = BufWriter::new(files::create(&self.folder.join(FILES_INDEX))?);
+        sizes.write_all(bytemuck::cast_slice(&self.sizes)).to("write to", self.folder)?;
+        for file in [&mut self.text, &mut self.text_index, &mut self.samples, &mut self.samples_index, &mut sizes] {
+            file.flush().and_then(|()| file.get_ref().sync_all()).to("write to", self.folder)?;
+        }
+        Ok(())
+    }
+
+    fn flush(&mut self) -> Result<()> {
+        let encoded: Vec<_> = self.pending.par_iter().map(|pending| self.encode(&pending.record)).collect();
+        for (pending, encoded) in std::mem::take(&mut self.pending).into_iter().zip(encoded) {
+            let file = self.inputs[pending.file];
+            let unit = if file.format == Format::Parquet { "row" } else { "line" };
+            let place = || format!("{}: {unit} {}", file.path.display(), pending.id.line);
+            match encoded.map_err(|error| error.context(place()))? {
+                Encoded::Text(tokens) => self.write_text(&pending, &tokens),
+                Encoded::Sample(tokens) => self.write_sample(&pending, &tokens),
+            }
+            .to("write to", self.folder)?;
+        }
+        self.pending_bytes = 0;
+        Ok(())
+    }
+
+    fn encode(&self, record: &Record) -> Result<Encoded> {
+        ensure!(
+            record.size() <= MAX_SAMPLE_BYTES,
+            "the record has over {} MiB of text, with 256 bytes counted for each message; split it",
+            MAX_SAMPLE_BYTES >> 20
+        );
+        let tokenizer = self.tokenizer.as_ref().map_err(Clone::clone);
+        Ok(match record {
+            Record::TokenSample(tokens) => Encoded::Sample(tokens.clone()),
+            Record::TokenDocument(tokens) => {
+                let highest = tokens.iter().max().map_or(0, |&id| u64::from(id));
+                ensure!(highest >> (8 * self.token_bytes) == 0, "token {highest} is not one of the model's tokenizer");
+                Encoded::Text(tokens.clone())
+            }
+            Record::Text { text, first: true, last: true } if text.trim().is_empty() => Encoded::Text(Vec::new()),
+            Record::Text { text, first, last } => {
+                let tokenizer = tokenizer?;
+                let mut tokens = match first {
+                    true => tokenizer.encode_with_start(text)?,
+                    false => tokenizer.encode_continuation(text)?,
+                };
+                let end = tokenizer.end_token()?;
+                tokens.extend((*last && tokens.last() != Some(&end)).then_some(end));
+                Encoded::Text(tokens)
+            }
+            Record::Completion { prompt, completion, counts } => {
+                let tokenizer = tokenizer?;
+                let body = tokenizer.encode_with_ranges(&format!("{prompt}{completion}"))?;
+                let start = tokenizer.missing_start(body.iter().map(|token| token.id)).iter().map(|&id| (id, false));
+                let body = body.into_iter().map(|token| (token.id, *counts && token.bytes().end > prompt.len()));
+                let mut tokens: Vec<_> = start.chain(body).collect();
+                let end = (tokenizer.end_token()?, *counts);
+                tokens.extend((tokens.last() != Some(&end)).then_some(end));
+                Encoded::Sample(tokens)
+            }
+            Record::Chat(chat) => {
+                Encoded::Sample(self.template.as_ref().map_err(Clone::clone)?.encode(chat, tokenizer?)?)
+            }
+        })
+    }
+
+    fn write_text(&mut self, pending: &Pending, tokens: &[u32]) -> io::Result<()> {
+        for id in tokens {
+            self.text.write_all(&id.to_le_bytes()[..self.token_bytes])?;
+        }
+        self.text_tokens += tokens.len() as u64;
+        self.sizes[pending.file].document_tokens += tokens.len() as u64;
+        if matches!(pending.record, Record::Text { last: true, .. } | Record::TokenDocument(_))
+            && self.text_tokens > self.document_start
+        {
+            self.text_index.write_all(bytes_of(&Document { start: self.document_start, id: pending.id }))?;
+            self.document_start = self.text_tokens;
+        }
+        Ok(())
+    }
+
+    fn write_sample(&mut self, pending: &Pending, tokens: &[(u32, bool)]) -> io::Result<()> {
+        for &(id, counts) in tokens {
+            self.samples.write_all(&(id | if counts { COUNTS } else { 0 }).to_le_bytes())?;
+        }
+        // Nothing predicts a sample's first token.
+        let first_counted = (1..tokens.len()).find(|&at| tokens[at].1).map_or(u64::MAX, |at| at as u64);
+        let entry = Entry { start: self.sample_tokens, length: tokens.len() as u64, first_counted, id: pending.id };
+        self.sample_tokens += entry.length;
+        self.sizes[pending.file].samples += 1;
+        self.sizes[pending.file].chats += u64::from(matches!(pending.record, Record::Chat(_)));
+        self.samples_index.write_all(bytes_of(&entry))
+    }
+}

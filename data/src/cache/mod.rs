@@ -1,0 +1,170 @@
+//! Tokenised data on disk, keyed by the data's content and the tokenizer.
+
+pub(crate) mod encode;
+pub(crate) mod index;
+pub(crate) mod samples;
+
+use std::cell::OnceCell;
+use std::collections::BTreeSet;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use flatshard_base::{IoContext, Result};
+
+use self::encode::{Encoder, FILES_INDEX, SAMPLES, SAMPLES_INDEX, TEXT, TEXT_INDEX};
+use self::index::{Document, Entry, FileSize, Table, damaged};
+use self::samples::Samples;
+use crate::chat::{ChatOptions, ChatTemplate};
+use crate::formats::fields::Fields;
+use crate::formats::paths::DataFile;
+use crate::formats::reader;
+use crate::formats::tokens::{self, Integer, Tokens};
+use crate::hashes::{Hashed, digest};
+use crate::model::ModelFiles;
+use crate::settings::{DataSettings, TokenType};
+use crate::tokenizer::Tokenizer;
+use crate::{files, progress};
+
+/// Changes whenever the same input would give other files.
+const VERSION: u32 = 4;
+
+pub(crate) struct Cache<'a> {
+    folder: PathBuf,
+    model: &'a ModelFiles,
+    pub fields: Fields,
+    pub token_type: Option<TokenType>,
+    text_encoding: &'static encoding_rs::Encoding,
+    chat_options: ChatOptions,
+    check: fn() -> Result<()>,
+    /// Made when the first text needs it, since token files need none.
+    encoding: OnceCell<Result<Encoding>>,
+}
+
+struct Encoding {
+    /// Records of tokens need none.
+    tokenizer: Result<Tokenizer>,
+    /// Text needs no template, so the lack of one is an error only when a chat comes.
+    template: Result<ChatTemplate>,
+    token_bytes: usize,
+    /// Of all but the data that decides the tokens.
+    id: String,
+}
+
+/// One source's text and records, tokenised.
+pub(crate) struct Cached {
+    pub text: Tokens,
+    pub documents: Table<Document>,
+    pub samples: Samples,
+    pub sizes: Table<FileSize>,
+    /// Tells this tokenisation from any other.
+    pub id: String,
+}
+
+impl<'a> Cache<'a> {
+    pub fn new(folder: PathBuf, model: &'a ModelFiles, settings: &DataSettings, check: fn() -> Result<()>) -> Self {
+        let fields = Fields { text_key: settings.json_key.clone(), columns: settings.data_columns.clone() };
+        let text_encoding = settings.data_encoding.unwrap_or(encoding_rs::UTF_8);
+        Self {
+            folder,
+            model,
+            fields,
+            token_type: settings.token_dtype,
+            text_encoding,
+            chat_options: settings.chat_options(),
+            check,
+            encoding: OnceCell::new(),
+        }
+    }
+
+    /// The documents and the samples in `inputs`, which messages call `name`. Of several processes that want them at
+    /// once, one tokenises and the others wait.
+    pub fn open(&self, name: &Path, inputs: &[(&DataFile, &Hashed)]) -> Result<Cached> {
+        let encoding = self.encoding.get_or_init(|| self.new_encoding());
+        let encoding = encoding.as_ref().map_err(|error| error.clone().context(name.display()))?;
+        let contents: Vec<_> = inputs.iter().map(|(file, hashed)| (file.format, &hashed.hash)).collect();
+        let id = digest(&(contents, &encoding.id));
+        let entry = self.folder.join(&id);
+
+        if !entry.exists() {
+            let lock = files::lock(&entry.with_extension("lock"), format_args!("tokenising {}", name.display()));
+            let _lock = lock.map_err(|error| error.context("--data-cache-path"))?;
+            if !entry.exists() {
+                let partial = entry.with_extension("partial");
+                let written = self.tokenise(inputs, encoding, &partial);
+                let written = written.and_then(|()| fs::rename(&partial, &entry).to("create", &entry));
+                // The first error is the one to report.
+                written.inspect_err(|_| drop(fs::remove_dir_all(&partial)))?;
+            }
+        }
+
+        let tokens = |file, bytes| {
+            tokens::map(&entry.join(file)).map(|map| Tokens::cached(name, map, Integer::new(bytes, false)))
+        };
+        let cached = Cached {
+            text: tokens(TEXT, encoding.token_bytes)?,
+            documents: Table::open(&entry.join(TEXT_INDEX))?,
+            samples: Samples { tokens: tokens(SAMPLES, 4)?, entries: Table::open(&entry.join(SAMPLES_INDEX))? },
+            sizes: Table::open(&entry.join(FILES_INDEX))?,
+            id,
+        };
+        if cached.is_whole(inputs.len()) { Ok(cached) } else { Err(damaged(&entry)) }
+    }
+
+    /// The tokens that close the chats of this cache, and that the model's files do not name.
+    pub fn own_stop_tokens(&self) -> Vec<u32> {
+        let template = self.encoding.get().and_then(|encoding| encoding.as_ref().ok()?.template.as_ref().ok());
+        template.map_or(Vec::new(), |template| template.own_stop_tokens().to_vec())
+    }
+
+    fn new_encoding(&self) -> Result<Encoding> {
+        let tokenizer = Tokenizer::new(self.model);
+        let template = |tokenizer| ChatTemplate::new(self.model, tokenizer, self.chat_options.clone());
+        let template = tokenizer.as_ref().map_err(Clone::clone).and_then(template);
+        // A checkpoint lists the template's own stop tokens among the model's, and must get the same id.
+        let own_stops = template.as_ref().map_or(&[][..], ChatTemplate::own_stop_tokens);
+        let stops: BTreeSet<&u32> = tokenizer.iter().flat_map(Tokenizer::stop_tokens).chain(own_stops).collect();
+        let fits = |highest: usize| highest <= u16::MAX.into();
+        let is_small = tokenizer.as_ref().is_ok_and(|tokenizer| fits(tokenizer.highest_token() as usize));
+        Ok(Encoding {
+            token_bytes: if is_small { 2 } else { 4 },
+            id: digest(&(
+                VERSION,
+                &self.fields,
+                &self.chat_options,
+                tokenizer.as_ref().ok().map(Tokenizer::fingerprint),
+                &stops,
+                self.text_encoding.name(),
+                self.model.chat_templates()?,
+            )),
+            tokenizer,
+            template,
+        })
+    }
+
+    fn tokenise(&self, inputs: &[(&DataFile, &Hashed)], encoding: &Encoding, folder: &Path) -> Result<()> {
+        let files: Vec<&DataFile> = inputs.iter().map(|&(file, _)| file).collect();
+        let mut encoder = Encoder::new(&encoding.tokenizer, &encoding.template, &files, folder, encoding.token_bytes)?;
+        let bar = progress::bytes("tokenising", inputs.iter().map(|(_, hashed)| hashed.stamp.bytes).sum());
+        for (number, (file, hashed)) in inputs.iter().enumerate() {
+            reader::read(file, &self.fields, self.text_encoding, &bar, &mut |record, line| {
+                (self.check)()?;
+                encoder.add(record, number, line)
+            })?;
+            // Other content would be kept under this one's key.
+            hashed.stamp.check(&file.path, &fs::metadata(&file.path).to("read", &file.path)?)?;
+        }
+        encoder.finish()
+    }
+}
+
+impl Cached {
+    fn is_whole(&self, files: usize) -> bool {
+        let total = |size: fn(&FileSize) -> u64| self.sizes.iter().map(size).fold(0, u64::saturating_add);
+        let end = |last: &Entry| last.start.saturating_add(last.length);
+        self.sizes.len() == files
+            && total(|file| file.document_tokens) == self.text.len()
+            && total(|file| file.samples) == self.samples.entries.len() as u64
+            && self.samples.entries.last().map_or(0, end) == self.samples.tokens.len()
+            && self.documents.first().map_or(self.text.len(), |first| first.start) == 0
+    }
+}

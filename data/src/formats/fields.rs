@@ -1,0 +1,86 @@
+//! Which of a record's fields are read, and under which names.
+
+use flatshard_base::{Error, Result, ensure};
+use serde::Serialize;
+use serde_json::Value;
+
+use super::record::Record;
+
+/// What `--json-key` and `--data-columns` say.
+#[derive(Clone, Debug, Default, Serialize)]
+pub(crate) struct Fields {
+    /// The field with the text or the messages. Without one, a record's fields decide.
+    pub text_key: Option<String>,
+    /// Each of flatshard's names, with the one that the user's files have for it.
+    pub columns: Vec<(String, String)>,
+}
+
+impl Fields {
+    /// Flatshard's name for a field of the user's. One whose name is given to another field has none.
+    pub fn known_name<'a>(&'a self, name: &'a str) -> Option<&'a str> {
+        match self.columns.iter().find(|(_, theirs)| theirs == name) {
+            Some((ours, _)) => Some(ours),
+            None => self.columns.iter().all(|(ours, _)| ours != name).then_some(name),
+        }
+    }
+
+    pub fn uses(&self, name: &str) -> bool {
+        let is_read = |name: &str| name == self.text_key.as_deref().unwrap_or("text") || Record::FIELDS.contains(&name);
+        self.known_name(name).is_some_and(is_read)
+    }
+
+    /// What tells these choices from any others. Checkpoints hold it.
+    pub fn id(&self) -> String {
+        let columns = self.columns.iter().map(|(ours, theirs)| format!(" {ours}={theirs}"));
+        self.text_key.iter().map(|key| format!(" {key}")).chain(columns).collect()
+    }
+
+    /// For a table, whose header may have any letter case.
+    pub fn in_lower_case(&self) -> Self {
+        let lower = |name: &String| name.trim().to_lowercase();
+        let columns = self.columns.iter().map(|(ours, theirs)| (ours.clone(), lower(theirs))).collect();
+        Self { text_key: self.text_key.as_ref().map(lower), columns }
+    }
+
+    /// Reads a JSON object. A record may lack some of `--data-columns`, as files of several kinds are mixed.
+    pub fn record(&self, object: Value) -> Result<Record> {
+        let Value::Object(fields) = object else { return Err(Error::invalid("a record must be a JSON object")) };
+        let names: Vec<String> = fields.keys().take(12).cloned().collect();
+        let (present, absent): (Vec<_>, Vec<_>) =
+            self.columns.iter().partition(|(_, theirs)| fields.contains_key(theirs));
+        let mut renamed = serde_json::Map::new();
+        for (name, value) in fields.into_iter().filter(|(_, value)| !value.is_null()) {
+            let known = if present.is_empty() { Some(&name[..]) } else { self.known_name(&name) };
+            renamed.extend(known.map(|name| (name.to_owned(), value)));
+        }
+        // A reply that is named wins over what else the record could be read as.
+        if present.iter().any(|(ours, _)| ["text", "completion", "output"].contains(&ours.as_str())) {
+            let is_named = |name: &String| present.iter().any(|(ours, _)| ours == name);
+            renamed.retain(|name, _| is_named(name) || !Record::MAIN_FIELDS.contains(&name.as_str()));
+        }
+        if let Some((_, theirs)) = absent.iter().find(|(ours, _)| ["instruction", "prompt"].contains(&ours.as_str())) {
+            ensure!(present.is_empty(), "the record has no field {theirs}; its fields are {names:?}");
+        }
+        Record::from_fields(renamed, self.text_key.as_deref())?.ok_or_else(|| {
+            let wanted = self.text_key.as_deref().unwrap_or(Record::KINDS);
+            Error::invalid(format_args!(
+                "the record has no value for {wanted}; its fields are {names:?}, and --json-key names the one to train \
+                 on, or --data-columns instruction=FIELD output=FIELD a request and its reply"
+            ))
+        })
+    }
+}
+
+/// Parses one value of `--data-columns`.
+pub fn column(text: &str) -> Result<(String, String), String> {
+    let names = || ["text"].into_iter().chain(Record::FIELDS);
+    match text.split_once('=') {
+        Some((ours, theirs)) if names().any(|name| name == ours) && !theirs.is_empty() => {
+            Ok((ours.into(), theirs.into()))
+        }
+        _ => Err(format!(
+            "it must be NAME=FIELD, with your file's FIELD, and a NAME of: {}",
+            Vec::from_iter(names()).join(", ")
+        )),
+    }
+}

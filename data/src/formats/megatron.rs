@@ -1,0 +1,66 @@
+//! Megatron's indexed datasets: tokens in a `.bin` file, described by an `.idx` file.
+
+use std::path::Path;
+
+use flatshard_base::{Error, Result, ensure};
+
+use super::tokens::{self, Integer, Tokens};
+use crate::hashes::Stamp;
+
+/// The magic string, and version 1.
+const START: &[u8] = b"MMIDIDX\0\0\x01\0\0\0\0\0\0\0";
+
+/// `stamp` is that of the `.bin` file.
+pub(crate) fn open(index: &Path, stamp: Stamp) -> Result<Tokens> {
+    let integer = read_index(&tokens::map(index)?, stamp.bytes).map_err(|error| error.context(index.display()))?;
+    Tokens::in_file(&index.with_extension("bin"), stamp, 0, integer)
+}
+
+/// The type of the tokens, after checking that the sequences end where the `.bin` file does.
+fn read_index(index: &[u8], data_bytes: u64) -> Result<Integer> {
+    let malformed = || Error::invalid("this is not a whole Megatron index of version 1");
+    let (&code, rest) = index.strip_prefix(START).and_then(<[u8]>::split_first).ok_or_else(malformed)?;
+    let integer = match code {
+        1 => Integer::new(1, false),
+        2 => Integer::new(1, true),
+        3 => Integer::new(2, true),
+        4 => Integer::new(4, true),
+        5 => Integer::new(8, true),
+        8 => Integer::new(2, false),
+        _ => return Err(Error::invalid(format_args!("tokens must be integers, and type code {code} is none"))),
+    };
+    // Two counts, of sequences and documents; then each sequence's length; then each sequence's offset.
+    let end = || -> Option<u64> {
+        let sequences = usize::try_from(u64::from_le_bytes(*rest.first_chunk()?)).ok()?;
+        let (lengths, offsets) = rest.get(16..)?.split_at_checked(sequences.checked_mul(4)?)?;
+        let Some(&length) = lengths.last_chunk() else { return Some(0) };
+        let offset = u64::from_le_bytes(*offsets.get(..8 * sequences)?.last_chunk()?);
+        offset.checked_add(u64::from(u32::from_le_bytes(length)) * integer.bytes as u64)
+    };
+    let end = end().ok_or_else(malformed)?;
+    ensure!(
+        end == data_bytes,
+        "it describes {end} bytes, but its .bin file has {data_bytes}; one of them is cut short or from other data"
+    );
+    Ok(integer)
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::seeded_cases(2000))]
+
+        #[test]
+        fn a_damaged_index_never_fits_two_sizes(edits in prop::collection::vec((0..62_usize, any::<u8>()), 0..3), cut in 0..100_usize) {
+            let mut index = [START, &[8], &1_u64.to_le_bytes(), &2_u64.to_le_bytes(), &[5, 0, 0, 0], &[0; 24]].concat();
+            prop_assert_eq!(read_index(&index, 10).unwrap(), Integer::new(2, false));
+            edits.into_iter().for_each(|(at, byte)| index[at] = byte);
+            index.truncate(cut);
+            prop_assert!(read_index(&index, 10).is_err() || read_index(&index, 12).is_err());
+        }
+    }
+}

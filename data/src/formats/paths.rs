@@ -1,0 +1,167 @@
+//! From the words after `--data-path` to lists of files.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use flatshard_base::{Error, IoContext, Result, ensure};
+
+use super::folder;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
+pub(crate) enum Format {
+    Text,
+    Json,
+    /// CSV or TSV.
+    Table,
+    Parquet,
+    /// Its name does not say: JSON if it starts like that, and else text.
+    Unnamed,
+    Npy,
+    /// Tokens without a header.
+    Raw,
+    Megatron,
+}
+
+impl Format {
+    /// The format that a file's name tells.
+    pub fn of(path: &Path) -> Option<Self> {
+        let name = path.file_name()?.to_string_lossy().to_lowercase();
+        let inner = [".gz", ".zst", ".zstd"].iter().find_map(|ending| name.strip_suffix(ending));
+        match inner.unwrap_or(&name).rsplit_once('.')?.1 {
+            "txt" | "text" | "md" | "rst" => Some(Self::Text),
+            "jsonl" | "ndjson" | "json" => Some(Self::Json),
+            "csv" | "tsv" => Some(Self::Table),
+            "bin" | "ds" => Some(Self::Raw),
+            "parquet" => Some(Self::Parquet),
+            "npy" => Some(Self::Npy),
+            "idx" => Some(Self::Megatron),
+            _ => None,
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct DataFile {
+    pub path: PathBuf,
+    pub format: Format,
+}
+
+impl DataFile {
+    /// The file that holds its content. A Megatron index only describes that.
+    pub fn content_path(&self) -> PathBuf {
+        if self.format == Format::Megatron { self.path.with_extension("bin") } else { self.path.clone() }
+    }
+}
+
+/// Files that are shuffled as one, and their share of a blend.
+#[derive(Clone, Debug)]
+pub(crate) struct Listing {
+    pub name: PathBuf,
+    pub weight: f64,
+    pub files: Vec<DataFile>,
+    /// The validation splits of its folders.
+    pub validation: Vec<DataFile>,
+}
+
+/// Reads `PATH...` as one source, and Megatron's `WEIGHT PATH WEIGHT PATH ...` as one for each pair.
+pub(crate) fn sources(words: &[PathBuf]) -> Result<Vec<Listing>> {
+    match weights(words) {
+        Some(weights) => {
+            if let Some(word) = words.iter().step_by(2).find(|word| word.exists()) {
+                let word = word.display();
+                return Err(Error::invalid(format_args!(
+                    "{word} may be a weight or a path; write +{word} or ./{word}"
+                )));
+            }
+            let weighted = |(weight, path): (f64, &PathBuf)| {
+                ensure!(
+                    weight > 0.0 && weight.is_finite(),
+                    "the weight of {} must be positive, not {weight}",
+                    path.display()
+                );
+                source(weight, std::slice::from_ref(path))
+            };
+            weights.into_iter().zip(words.iter().skip(1).step_by(2)).map(weighted).collect()
+        }
+        None => {
+            let stray = words.iter().any(|word| number(word).is_some() && !word.exists());
+            ensure!(!stray, "either every data path has a weight before it, as in `0.7 a.txt 0.3 b.txt`, or none has");
+            Ok(vec![source(1.0, words)?])
+        }
+    }
+}
+
+/// The weights, if the words are a blend.
+pub fn weights(words: &[PathBuf]) -> Option<Vec<f64>> {
+    let weights: Option<Vec<f64>> = words.iter().step_by(2).map(|word| number(word)).collect();
+    // Such as a folder for each year.
+    let are_all_paths = !words.is_empty() && words.iter().all(|word| number(word).is_some() && word.exists());
+    weights.filter(|_| words.len().is_multiple_of(2) && !are_all_paths)
+}
+
+fn number(word: &Path) -> Option<f64> {
+    word.to_str()?.parse().ok()
+}
+
+fn source(weight: f64, paths: &[PathBuf]) -> Result<Listing> {
+    let mut files = Vec::new();
+    let mut validation = Vec::new();
+    for path in paths {
+        // Megatron caches a dataset's order in a folder that has the name of its prefix.
+        if !path.is_dir() || index_of_prefix(path).is_file() {
+            let file = named_file(path)?;
+            // A shell pattern names both halves of a Megatron dataset.
+            if file.format != Format::Megatron || !files.contains(&file) {
+                files.push(file);
+            }
+            continue;
+        }
+        let contents = folder::contents(path)?;
+        let endings = ".txt, .md, .rst, .jsonl, .json, .csv, .tsv, .parquet, .npy, .bin or .ds";
+        ensure!(
+            !contents.train.is_empty(),
+            "{} holds no {endings} file; name other text files one by one",
+            path.display()
+        );
+        if let Some(first) = contents.passed_over.first() {
+            let count = contents.passed_over.len();
+            tracing::info!("passed over {count} files that are no data or a test split, such as {}", first.display());
+        }
+        files.extend(contents.train);
+        validation.extend(contents.validation);
+    }
+    let mut name = paths[0].clone();
+    if paths.len() > 1 {
+        name.as_mut_os_string().push(format!(" and {} more", paths.len() - 1));
+    }
+    Ok(Listing { name, weight, files, validation })
+}
+
+/// Whether a search of the folders among `words` would take `file` for data, once it exists.
+pub fn would_find(words: &[PathBuf], file: &Path) -> bool {
+    let file = PathBuf::from(crate::files::absolute(file));
+    let is_below = |folder: &PathBuf| {
+        let below = file.strip_prefix(crate::files::absolute(folder));
+        below.is_ok_and(|below| !below.iter().any(|name| name.as_encoded_bytes().starts_with(b".")))
+    };
+    Format::of(&file).is_some() && words.iter().filter(|word| word.is_dir()).any(is_below)
+}
+
+fn index_of_prefix(prefix: &Path) -> PathBuf {
+    [prefix.as_os_str(), ".idx".as_ref()].join("".as_ref()).into()
+}
+
+fn named_file(path: &Path) -> Result<DataFile> {
+    let is_bin = path.extension().is_some_and(|ending| ending == "bin");
+    let index = if is_bin { path.with_extension("idx") } else { index_of_prefix(path) };
+    if (is_bin || !path.is_file()) && index.is_file() {
+        return Ok(DataFile { path: index, format: Format::Megatron });
+    }
+    let kind = fs::metadata(path).to("open", path)?;
+    ensure!(
+        kind.is_file(),
+        "{} is a pipe or device, and data is read more than once; save it to a file",
+        path.display()
+    );
+    Ok(DataFile { path: path.to_owned(), format: Format::of(path).unwrap_or(Format::Unnamed) })
+}

@@ -1,0 +1,103 @@
+//! Streams the records of text, JSON and Parquet files, in bounded memory.
+
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Read};
+
+use encoding_rs::Encoding;
+use flatshard_base::{Error, IoContext, Result};
+use indicatif::ProgressBar;
+
+use super::fields::Fields;
+use super::paths::{DataFile, Format};
+use super::record::Record;
+use super::{json, parquet, table};
+use crate::text::TextReader;
+use crate::tokenizer::{PIECE, last_word_end};
+
+/// Text without a word end is cut anywhere after this many bytes.
+const MAX_PIECE: usize = 1 << 20;
+
+/// The most text in a JSON record, or in a row of a table.
+pub(crate) const MAX_RECORD_BYTES: usize = 256 << 20;
+
+/// Takes a record with the line or row on which it starts.
+pub(crate) type Sink<'a> = &'a mut dyn FnMut(Record, usize) -> Result<()>;
+
+/// Gives each record of `file` to `sink`, and advances `bar` by the file's size.
+pub(crate) fn read(
+    file: &DataFile,
+    fields: &Fields,
+    encoding: &'static Encoding,
+    bar: &ProgressBar,
+    sink: Sink,
+) -> Result<()> {
+    let path = &file.path;
+    let opened = File::open(path).to("open", path)?;
+    // The sink's errors name their own place, which can be in an earlier file.
+    let mut sink_error = None;
+    let mut sink = |record, line| {
+        let given = match record {
+            Record::Text { text, first: true, last: true } if text.len() > PIECE => {
+                let mut rest = &text[..];
+                cut_document(|out| Ok(move_block(&mut rest, out)), &mut |piece, _| sink(piece, line))
+            }
+            record => sink(record, line),
+        };
+        given.inspect_err(|error| sink_error = Some(error.clone()))
+    };
+    let result = if file.format == Format::Parquet {
+        parquet::read(opened, fields, bar, &mut sink)
+    } else {
+        let mut text = TextReader::new(decompressed(bar.wrap_read(opened)).to("read", path)?, encoding);
+        match file.format {
+            Format::Json => json::read(&mut text, fields, &mut sink),
+            Format::Table => table::read(&mut text, fields, &mut sink),
+            Format::Unnamed if starts_like_json(text.fill_buf().to("read", path)?) => {
+                json::read(&mut text, fields, &mut sink)
+            }
+            _ => cut_document(|out| text.read_block(out).map_err(Error::invalid), &mut sink),
+        }
+    };
+    result.map_err(|error| sink_error.unwrap_or_else(|| error.context(path.display())))
+}
+
+fn starts_like_json(text: &[u8]) -> bool {
+    let start: Vec<u8> = text.iter().copied().filter(|byte| !byte.is_ascii_whitespace()).take(3).collect();
+    start.starts_with(b"{\"") || start.starts_with(b"[{\"")
+}
+
+fn move_block(rest: &mut &str, out: &mut String) -> bool {
+    let end = (PIECE..rest.len()).find(|&at| rest.is_char_boundary(at)).unwrap_or(rest.len());
+    out.push_str(&rest[..end]);
+    *rest = &rest[end..];
+    end > 0
+}
+
+fn decompressed<'a>(file: impl Read + 'a) -> io::Result<Box<dyn Read + 'a>> {
+    let mut file = BufReader::new(file);
+    Ok(match file.fill_buf()? {
+        [0x1F, 0x8B, ..] => Box::new(flate2::bufread::MultiGzDecoder::new(file)),
+        [0x28, 0xB5, 0x2F, 0xFD, ..] | [0x50..=0x5F, 0x2A, 0x4D, 0x18, ..] => {
+            let mut decoder = zstd::Decoder::with_buffer(file)?;
+            decoder.window_log_max(31)?;
+            Box::new(decoder)
+        }
+        _ => Box::new(file),
+    })
+}
+
+/// Cuts a document into pieces that can be tokenised one by one.
+fn cut_document(mut append_block: impl FnMut(&mut String) -> Result<bool>, sink: Sink) -> Result<()> {
+    let (mut pending, mut first) = (String::new(), true);
+    while append_block(&mut pending)? {
+        if pending.len() <= PIECE {
+            continue;
+        }
+        if let Some(cut) = last_word_end(&pending).or((pending.len() > MAX_PIECE).then_some(pending.len())) {
+            let rest = pending.split_off(cut);
+            sink(Record::Text { text: std::mem::replace(&mut pending, rest), first, last: false }, 1)?;
+            first = false;
+        }
+    }
+    sink(Record::Text { text: pending, first, last: true }, 1)
+}

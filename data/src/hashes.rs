@@ -1,0 +1,274 @@
+//! The hashes of users' files: each is read once, by the ranks together, and again only if its size or times differ.
+
+use std::any::Any;
+use std::collections::{BTreeMap, HashMap};
+use std::fs::{self, File, Metadata};
+use std::io::Write;
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use flatshard_base::{Error, ErrorKind, IoContext, Result};
+use rayon::prelude::*;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::{Xxh3, xxh3_128};
+
+use crate::{files, progress};
+
+/// A file's hash is that of its blocks' hashes, so that ranks and threads can share a file. Checkpoints hold such
+/// hashes, so this size never changes.
+pub const BLOCK_BYTES: u64 = 64 << 20;
+const READ_BYTES: u64 = 1 << 20;
+
+/// What the file system says of a file. Any write changes it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Stamp {
+    /// The size.
+    pub bytes: u64,
+    /// Seconds and nanoseconds.
+    modified: [i64; 2],
+    /// Unlike the time above, no program can set this one back.
+    changed: [i64; 2],
+}
+
+impl Stamp {
+    fn of(path: &Path) -> Result<Self> {
+        let metadata = fs::metadata(path).to("open", path)?;
+        Ok(Self {
+            bytes: metadata.len(),
+            modified: [metadata.mtime(), metadata.mtime_nsec()],
+            changed: [metadata.ctime(), metadata.ctime_nsec()],
+        })
+    }
+
+    /// Refuses a file that was written since. A new name, link or mode does not count.
+    pub fn check(self, path: &Path, now: &Metadata) -> Result<()> {
+        if now.len() == self.bytes && [now.mtime(), now.mtime_nsec()] == self.modified {
+            return Ok(());
+        }
+        let message =
+            format!("{} was changed while it was in use; leave data alone until the run ends", path.display());
+        Err(Error::new(ErrorKind::Io, message))
+    }
+
+    /// How long a write could still get the times that the file has now, as the file system's clock moves in ticks.
+    fn time_to_settle(self) -> Duration {
+        let [seconds, nanos] = self.changed;
+        let tick = if nanos == 0 { Duration::from_secs(2) } else { Duration::from_millis(20) };
+        let changed = UNIX_EPOCH + Duration::new(seconds.max(0) as u64, nanos as u32);
+        tick.saturating_sub(SystemTime::now().duration_since(changed).unwrap_or_default())
+    }
+}
+
+/// A file's hash, which holds for as long as its stamp does.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Hashed {
+    /// Absolute.
+    path: String,
+    /// Of the file when it was read.
+    pub stamp: Stamp,
+    /// Of its bytes.
+    pub hash: String,
+}
+
+/// The ranks that share the hashing, as one of them sees them.
+pub trait Ranks: Send + Sync {
+    /// This rank's number.
+    fn rank(&self) -> usize;
+
+    /// Sends `bytes` to all ranks, and returns what each sent, in rank order.
+    fn exchange(&self, what: &str, bytes: &[u8]) -> Result<Vec<Vec<u8>>>;
+
+    /// Until the result is dropped, the others wait for this rank however long it takes.
+    fn busy(&self, what: &str) -> Box<dyn Any>;
+
+    /// Fails once the job has.
+    fn check(&self) -> Result<()>;
+}
+
+/// Hashes files, and remembers the results in the data cache.
+pub struct Hasher {
+    /// `None` for a process on its own.
+    ranks: Option<Box<dyn Ranks>>,
+    cache: PathBuf,
+    known: HashMap<(String, Stamp), String>,
+    /// All that was asked for, by path.
+    asked: BTreeMap<String, Hashed>,
+}
+
+impl Hasher {
+    /// For one of several ranks.
+    pub fn new(ranks: impl Ranks + 'static, cache: PathBuf) -> Self {
+        Self { ranks: Some(Box::new(ranks)), ..Self::alone(cache) }
+    }
+
+    /// For a process on its own.
+    pub fn alone(cache: PathBuf) -> Self {
+        Self { ranks: None, cache, known: HashMap::new(), asked: BTreeMap::new() }
+    }
+
+    fn rank(&self) -> usize {
+        self.ranks.as_ref().map_or(0, |ranks| ranks.rank())
+    }
+
+    fn busy(&self, what: &str) -> Option<Box<dyn Any>> {
+        self.ranks.as_ref().map(|ranks| ranks.busy(what))
+    }
+
+    fn exchange<T: Serialize + DeserializeOwned>(&self, what: &str, own: T) -> Result<Vec<T>> {
+        let Some(ranks) = &self.ranks else { return Ok(vec![own]) };
+        let all = ranks.exchange(what, &serde_json::to_vec(&own).map_err(Error::invalid)?)?;
+        all.iter().map(|bytes| serde_json::from_slice(bytes).map_err(Error::invalid)).collect()
+    }
+
+    /// Takes over earlier results, such as a checkpoint's.
+    pub fn learn(&mut self, results: &[Hashed]) {
+        self.known.extend(results.iter().map(|file| ((file.path.clone(), file.stamp), file.hash.clone())));
+    }
+
+    /// The results so far.
+    pub fn results(&self) -> Vec<Hashed> {
+        self.asked.values().cloned().collect()
+    }
+
+    /// Collective. Ranks that see the very same files share the work; those with copies of their own read those.
+    pub fn hash(&mut self, paths: &[PathBuf]) -> Result<Vec<Hashed>> {
+        let busy = self.busy("looking at files");
+        let stamps: Vec<Stamp> = paths.iter().map(|path| Stamp::of(path)).collect::<Result<_>>()?;
+        let names: Vec<String> = paths.iter().map(|path| files::absolute(path)).collect();
+        drop(busy);
+        let digests = self.exchange("the files to hash", digest(&(&names, &stamps)))?;
+        let team: Vec<usize> = (0..digests.len()).filter(|&rank| digests[rank] == digests[self.rank()]).collect();
+        let leads = team[0] == self.rank();
+
+        let known = if leads { self.look_up(&names, &stamps) } else { Vec::new() };
+        let mut hashes = self.exchange("the hashes that are known", known)?.swap_remove(team[0]);
+        let unknown: Vec<usize> = (0..paths.len()).filter(|&file| hashes[file].is_none()).collect();
+        let to_read: Vec<_> = unknown.iter().map(|&file| (paths[file].as_path(), stamps[file])).collect();
+        for (&file, hash) in unknown.iter().zip(self.read(&to_read, &team)?) {
+            hashes[file] = Some(hash);
+        }
+
+        let results = names.into_iter().zip(stamps).zip(hashes.into_iter().flatten());
+        let results: Vec<Hashed> = results.map(|((path, stamp), hash)| Hashed { path, stamp, hash }).collect();
+        if leads {
+            self.remember(unknown.iter().map(|&file| &results[file]));
+        }
+        self.learn(&results);
+        self.asked.extend(results.iter().map(|file| (file.path.clone(), file.clone())));
+        Ok(results)
+    }
+
+    fn look_up(&mut self, names: &[String], stamps: &[Stamp]) -> Vec<Option<String>> {
+        let mut memos: Vec<PathBuf> = names.iter().map(|name| self.memo_of(name)).collect();
+        memos.sort();
+        memos.dedup();
+        for memo in memos {
+            self.learn(&read_memo(&memo));
+        }
+        names.iter().zip(stamps).map(|(name, &stamp)| self.known.get(&(name.clone(), stamp)).cloned()).collect()
+    }
+
+    /// The files of one folder share a memo.
+    fn memo_of(&self, name: &str) -> PathBuf {
+        let folder = name.rsplit_once('/').map_or("", |(folder, _)| folder);
+        self.cache.join(format!("hashes-{}.json", digest(&folder)))
+    }
+
+    /// A memo only saves time, so a cache that cannot be written is no failure.
+    fn remember<'a>(&self, results: impl Iterator<Item = &'a Hashed>) {
+        let mut by_memo: HashMap<PathBuf, Vec<Hashed>> = HashMap::new();
+        for file in results {
+            by_memo.entry(self.memo_of(&file.path)).or_default().push(file.clone());
+        }
+        for (memo, new) in by_memo {
+            let all: BTreeMap<_, _> =
+                read_memo(&memo).into_iter().chain(new).map(|file| (file.path.clone(), file)).collect();
+            let write = || {
+                fs::create_dir_all(&self.cache)?;
+                let mut file = tempfile::NamedTempFile::new_in(&self.cache)?;
+                file.write_all(&serde_json::to_vec(&Vec::from_iter(all.values()))?)?;
+                file.persist(&memo).map(drop).map_err(std::io::Error::from)
+            };
+            if let Err(cause) = write() {
+                tracing::debug!("cannot write {}: {cause}", memo.display());
+            }
+        }
+    }
+
+    /// The team's members take the blocks of all files in turn.
+    fn read(&self, files: &[(&Path, Stamp)], team: &[usize]) -> Result<Vec<String>> {
+        let count_blocks = |stamp: Stamp| stamp.bytes.div_ceil(BLOCK_BYTES);
+        let blocks =
+            files.iter().flat_map(|&(path, stamp)| (0..count_blocks(stamp)).map(move |block| (path, stamp, block)));
+        let place = team.iter().position(|&rank| rank == self.rank()).unwrap_or_default();
+        let mine: Vec<_> = blocks.skip(place).step_by(team.len()).collect();
+
+        let busy = self.busy("hashing files");
+        std::thread::sleep(files.iter().map(|(_, stamp)| stamp.time_to_settle()).max().unwrap_or_default());
+        let bytes = |&(_, stamp, block): &(&Path, Stamp, u64)| BLOCK_BYTES.min(stamp.bytes - block * BLOCK_BYTES);
+        let bar = match self.rank() {
+            0 => progress::bytes("hashing", mine.iter().map(bytes).sum()),
+            _ => indicatif::ProgressBar::hidden(),
+        };
+        let hash = |job: &(&Path, Stamp, u64)| {
+            self.ranks.as_ref().map_or(Ok(()), |ranks| ranks.check())?;
+            hash_block(job.0, job.1, job.2 * BLOCK_BYTES, bytes(job)).inspect(|_| bar.inc(bytes(job)))
+        };
+        let own: Vec<String> = mine.par_iter().map(hash).collect::<Result<_>>()?;
+        drop(busy);
+
+        let all = self.exchange("the hashes of blocks", own)?;
+        let mut blocks = (0..).map(|block: usize| &all[team[block % team.len()]][block / team.len()]);
+        let whole =
+            |&(_, stamp): &(&Path, Stamp)| digest(&Vec::from_iter(blocks.by_ref().take(count_blocks(stamp) as usize)));
+        Ok(files.iter().map(whole).collect())
+    }
+}
+
+fn hash_block(path: &Path, stamp: Stamp, start: u64, bytes: u64) -> Result<String> {
+    let file = File::open(path).to("open", path)?;
+    let mut hash = Xxh3::new();
+    let mut buffer = vec![0; bytes.min(READ_BYTES) as usize];
+    for offset in (0..bytes).step_by(READ_BYTES as usize) {
+        let part = &mut buffer[..(bytes - offset).min(READ_BYTES) as usize];
+        file.read_exact_at(part, start + offset).to("read", path)?;
+        hash.update(part);
+    }
+    stamp.check(path, &file.metadata().to("read", path)?)?;
+    Ok(format!("{:032x}", hash.digest128()))
+}
+
+fn read_memo(path: &Path) -> Vec<Hashed> {
+    fs::read(path).ok().and_then(|text| serde_json::from_slice(&text).ok()).unwrap_or_default()
+}
+
+/// A hash of a value's JSON.
+pub fn digest(value: &impl Serialize) -> String {
+    format!("{:032x}", xxh3_128(&serde_json::to_vec(value).unwrap_or_default()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_hash_is_reused_until_the_file_is_written_even_with_its_time_set_back() {
+        let folder = tempfile::tempdir().unwrap();
+        let paths = [folder.path().join("data")];
+        let hasher = || Hasher::alone(folder.path().join("cache"));
+        fs::write(&paths[0], "first").unwrap();
+        let first = hasher().hash(&paths).unwrap().remove(0);
+        hasher().remember([Hashed { hash: "remembered".into(), ..first.clone() }].iter());
+        assert_eq!(hasher().hash(&paths).unwrap()[0].hash, "remembered");
+
+        let time = fs::metadata(&paths[0]).unwrap().modified().unwrap();
+        for (text, is_same) in [("other", false), ("first", true)] {
+            fs::write(&paths[0], text).unwrap();
+            File::options().write(true).open(&paths[0]).unwrap().set_modified(time).unwrap();
+            let hash = hasher().hash(&paths).unwrap().remove(0).hash;
+            assert!(hash != "remembered" && (hash == first.hash) == is_same);
+        }
+    }
+}

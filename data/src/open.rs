@@ -1,0 +1,186 @@
+//! Opens a run's data at its position.
+
+use std::sync::Arc;
+
+use flatshard_base::{IoContext, Result, ensure};
+
+use crate::batch::DocumentEnds;
+use crate::cache::Cache;
+use crate::formats::paths;
+use crate::hashes::{Hasher, digest};
+use crate::inputs::{self, HashedSource, Inputs, Training};
+use crate::model::{BUILTIN_TEXT, ModelFiles};
+use crate::sampling::dataset::Dataset;
+use crate::sampling::epoch::Sampling;
+use crate::sampling::first_release::CountedPosition;
+use crate::sampling::part::Reading;
+use crate::sampling::position::DataPosition;
+use crate::sampling::resume::Request;
+use crate::sampling::source::Source;
+use crate::settings::DataSettings;
+
+/// All but the files that decides a run's samples.
+#[derive(Clone, Copy)]
+pub struct DataOptions<'a> {
+    /// The flags.
+    pub settings: &'a DataSettings,
+    /// The tokenizer and the chat template.
+    pub model: &'a ModelFiles,
+    /// How many tokens the model has.
+    pub vocab_size: usize,
+    /// How many positions it was made for.
+    pub max_positions: usize,
+    /// Decides the order.
+    pub seed: u64,
+    /// Asked now and then while text is tokenised. Its error ends that.
+    pub check: fn() -> Result<()>,
+}
+
+/// What a run trains on, and what it is judged on.
+#[derive(Clone, Debug)]
+pub struct Data {
+    /// The training samples.
+    pub train: Dataset,
+    /// The validation samples, if there are any.
+    pub validation: Option<Dataset>,
+    /// The tokens in the longest sample that either can have.
+    pub longest: usize,
+    /// What each source holds, a line each.
+    pub summary: Vec<String>,
+    /// Tells the validation samples from any others.
+    pub validation_id: String,
+    /// How the files differ from those that the run had before.
+    pub changes: Vec<String>,
+    /// Whether any is read from its start again, because it was edited.
+    pub has_edits: bool,
+    /// The tokens that end its replies, and at which the model would not stop yet.
+    pub new_stop_tokens: Vec<u32>,
+}
+
+/// Where a run is in its data.
+#[derive(Clone, Copy)]
+pub enum Start<'a> {
+    /// At the start.
+    Fresh,
+    /// After this many samples.
+    Saved(&'a DataPosition, u64),
+    /// The same, in a checkpoint of version 0.1.0.
+    Counted(&'a CountedPosition, u64),
+}
+
+impl Data {
+    /// Opens the data that `settings` name, or the built-in text, as a new run of one rank would.
+    pub fn open(options: DataOptions) -> Result<Self> {
+        let inputs = Inputs::find(options.settings, &mut Hasher::alone(options.settings.cache_folder()))?;
+        Self::open_at(Start::Fresh, &inputs, options)
+    }
+
+    /// Opens `inputs`, and tokenises what is not yet in the cache.
+    pub fn open_at(start: Start, inputs: &Inputs, options: DataOptions) -> Result<Self> {
+        let DataOptions { settings, model, vocab_size, max_positions, seed, check } = options;
+        let seq_length = settings.seq_length(max_positions);
+        let reading = reading(settings, model, vocab_size)?;
+        let cache = Cache::new(settings.cache_folder(), model, settings, check);
+        let sources = match &inputs.train {
+            Training::Mock => Arc::from([Source::mock(seed)]),
+            Training::Builtin => Arc::from([open_builtin(model)?]),
+            Training::Files(sources) => open_sources(sources, &cache)?,
+        };
+        let validation_sources = open_sources(&inputs.validation, &cache)?;
+        let sampling = Sampling {
+            seq_length,
+            keeps_whole: settings.seq_length.is_none(),
+            pack: settings.pack,
+            shuffle: (!settings.no_shuffle).then_some(seed),
+        };
+        let mut longest = seq_length;
+        for source in sources.iter().chain(validation_sources.iter()) {
+            source.check(sampling, reading.vocab_size)?;
+            if sampling.keeps_whole {
+                longest = longest.max(source.longest_whole(max_positions)?);
+            }
+        }
+
+        let samples = match start {
+            Start::Fresh => 0,
+            Start::Saved(_, samples) | Start::Counted(_, samples) => samples,
+        };
+        let allow_changed_data = settings.allow_changed_data;
+        let request = Request { sources: &sources, sampling, split: settings.shares(), samples, allow_changed_data };
+        let mut changes = Vec::new();
+        let position = match start {
+            Start::Fresh => &DataPosition::empty(sampling, settings.shares()),
+            Start::Saved(position, _) => position,
+            Start::Counted(counted, _) => &convert(counted, settings, &sources, &request, &mut changes)?,
+        };
+        let earlier = position;
+        let position = earlier.resumed(&request, &mut changes)?;
+        let has_edits = position.has_edits_since(earlier);
+        let validation_files = inputs.validation_id().unwrap_or_else(|| position.held_out_id());
+        let validation_id = digest(&(validation_files, seq_length, sampling.keeps_whole, settings.pack, reading));
+        let train = Dataset::training(sources.clone(), position, reading)?;
+
+        let validation = if validation_sources.is_empty() {
+            train.held_out()
+        } else {
+            let request = Request { sources: &validation_sources, sampling, split: None, samples: 0, ..request };
+            let position = DataPosition::empty(sampling, None).resumed(&request, &mut Vec::new())?;
+            Some(Dataset::training(validation_sources.clone(), position, reading)?.restarted())
+        };
+        let has_chats = sources.iter().any(|source| source.has_chats);
+        let new_stop_tokens = if has_chats { cache.own_stop_tokens() } else { Vec::new() };
+        let own_files = sources.iter().filter(|_| matches!(inputs.train, Training::Files(_)));
+        let for_validation = validation_sources.iter().map(|source| format!("{}, for validation", source.summary()));
+        let summary = own_files.map(Source::summary).chain(for_validation).collect();
+        Ok(Self { train, validation, longest, summary, validation_id, changes, has_edits, new_stop_tokens })
+    }
+}
+
+/// Documents that are tokenised here are kept apart by default. Ready streams are read as Megatron reads them.
+fn reading(settings: &DataSettings, model: &ModelFiles, vocab_size: usize) -> Result<Reading> {
+    let ends = |default: bool| DocumentEnds {
+        reset_attention_mask: settings.reset_attention_mask.unwrap_or(default),
+        reset_position_ids: settings.reset_position_ids.unwrap_or(default),
+        eod_mask_loss: settings.eod_mask_loss,
+    };
+    let stream_ends = ends(false);
+    let end_token = (stream_ends != DocumentEnds::default()).then(|| model.end_token()).transpose()?;
+    Ok(Reading { vocab_size, text_ends: ends(true), stream_ends, end_token })
+}
+
+fn open_sources(sources: &[HashedSource], cache: &Cache) -> Result<Arc<[Source]>> {
+    sources.iter().map(|source| Source::open(source, cache)).collect()
+}
+
+/// Through a temporary folder, so that a first try leaves nothing behind.
+fn open_builtin(model: &ModelFiles) -> Result<Source> {
+    let folder = tempfile::tempdir().to("create", "a temporary folder".as_ref())?;
+    let path = folder.path().join("built-in.txt");
+    std::fs::write(&path, BUILTIN_TEXT).to("write", &path)?;
+    let hashed = inputs::hash_sources(paths::sources(&[path])?, &mut Hasher::alone(folder.path().to_owned()))?;
+    let source =
+        Source::open(&hashed[0], &Cache::new(folder.path().to_owned(), model, &DataSettings::default(), || Ok(())))?;
+    Ok(Source { paths: vec!["the built-in text".into()], ..source })
+}
+
+fn convert(
+    counted: &CountedPosition,
+    settings: &DataSettings,
+    sources: &Arc<[Source]>,
+    request: &Request,
+    changes: &mut Vec<String>,
+) -> Result<DataPosition> {
+    if let Some(position) = counted.convert(sources, request)? {
+        return Ok(position);
+    }
+    let remedy = "version 0.1.0 did not save --data-path, --split, --pack and --json-key; resume once with those that \
+                  the run had";
+    ensure!(settings.is_given(), "this run needs its data: {remedy}");
+    ensure!(
+        request.allow_changed_data,
+        "the run's data has changed, or a flag for it is missing: {remedy}. If the files did change, add \
+         --allow-changed-data, which reads all data from its start"
+    );
+    changes.push("the data is read from its start, and what was held out before may now be trained on".to_owned());
+    Ok(DataPosition::empty(request.sampling, request.split))
+}

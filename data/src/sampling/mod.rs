@@ -1,0 +1,18 @@
+//! Which samples a run takes, and in which order.
+//!
+//! | job | files |
+//! |---|---|
+//! | count a source's data in units that no setting moves | `source`, `part`, `ranges` |
+//! | know what is held out and what is done | `position`, `split`, `resume`, `first_release` |
+//! | cut the rest into samples, and order them | `epoch`, `order`, `dataset` |
+
+pub(crate) mod dataset;
+pub(crate) mod epoch;
+pub(crate) mod first_release;
+pub(crate) mod order;
+pub(crate) mod part;
+pub(crate) mod position;
+pub(crate) mod ranges;
+pub(crate) mod resume;
+pub(crate) mod source;
+pub(crate) mod split;

@@ -1,0 +1,165 @@
+//! A source: files that are shuffled as one, opened and ready to read.
+
+use std::path::{Path, PathBuf};
+
+use flatshard_base::{Error, Result, ensure};
+use indicatif::HumanCount;
+
+use super::epoch::Sampling;
+use super::part::{Content, MOCK_SAMPLES, Part};
+use crate::cache::Cache;
+use crate::formats::paths::Format;
+use crate::formats::{megatron, npy, raw};
+use crate::inputs::HashedSource;
+
+/// How many tokens of a source are checked against the vocabulary at the start. The rest is checked as it is read.
+const CHECKED_AT_START: u64 = 1 << 24;
+const CHECKED_AT_ONCE: u64 = 1 << 16;
+
+#[derive(Debug)]
+pub(crate) struct Source {
+    /// What messages call it.
+    pub name: PathBuf,
+    pub weight: f64,
+    pub paths: Vec<PathBuf>,
+    /// For each file, what tells its content from any other.
+    pub contents: Vec<String>,
+    /// Token files first, then documents, then chats and completions.
+    pub parts: Vec<Part>,
+    /// Changes with the tokens that its text gets.
+    pub encoding: String,
+    pub has_chats: bool,
+}
+
+impl Source {
+    pub fn mock(seed: u64) -> Self {
+        let name = "random tokens";
+        Self {
+            name: name.into(),
+            weight: 1.0,
+            paths: vec![name.into()],
+            contents: vec![name.into()],
+            parts: vec![Part::new(Content::Mock(seed), [(0, MOCK_SAMPLES)])],
+            encoding: String::new(),
+            has_chats: false,
+        }
+    }
+
+    /// Opens its token files, and tokenises the others unless they are in the cache.
+    pub fn open(HashedSource { listing, hashes }: &HashedSource, cache: &Cache) -> Result<Self> {
+        let mut parts = Vec::new();
+        let mut contents = Vec::new();
+        let mut plain = Vec::new();
+        for (number, (file, hashed)) in listing.files.iter().zip(hashes).enumerate() {
+            let has_fields = matches!(file.format, Format::Json | Format::Parquet | Format::Table | Format::Unnamed);
+            check_is_no_pointer(&file.content_path(), hashed.stamp.bytes)?;
+            contents.push(if has_fields { hashed.hash.clone() + &cache.fields.id() } else { hashed.hash.clone() });
+            let tokens = match file.format {
+                Format::Npy if npy::has_header(&file.path)? => npy::open(&file.path, hashed.stamp)?,
+                // OLMo's files are raw arrays with that ending.
+                Format::Npy | Format::Raw => raw::open(&file.path, hashed.stamp, cache.token_type)?,
+                Format::Megatron => megatron::open(&file.path, hashed.stamp)?,
+                Format::Text | Format::Json | Format::Table | Format::Parquet | Format::Unnamed => {
+                    plain.push(number);
+                    continue;
+                }
+            };
+            let len = tokens.len();
+            parts.push(Part::new(Content::Tokens(tokens), [(number, len)]));
+        }
+
+        let mut encoding = String::new();
+        let mut has_chats = false;
+        if !plain.is_empty() {
+            let inputs: Vec<_> = plain.iter().map(|&number| (&listing.files[number], &hashes[number])).collect();
+            let cached = cache.open(&listing.name, &inputs)?;
+            let sizes = || plain.iter().copied().zip(cached.sizes.iter());
+            let text_sizes = sizes().map(|(number, size)| (number, size.document_tokens));
+            parts.push(Part::new(Content::Text(cached.text, cached.documents), text_sizes));
+            parts.push(Part::new(
+                Content::Samples(cached.samples),
+                sizes().map(|(number, size)| (number, size.samples)),
+            ));
+            has_chats = cached.sizes.iter().any(|size| size.chats > 0);
+            encoding = cached.id;
+        }
+        parts.retain(|part| !part.extents.is_empty());
+        let paths = listing.files.iter().map(|file| file.content_path()).collect();
+        Ok(Self { name: listing.name.clone(), weight: listing.weight, paths, contents, parts, encoding, has_chats })
+    }
+
+    /// Finds now most of what would fail or be lost later.
+    pub fn check(&self, sampling: Sampling, vocab_size: usize) -> Result<()> {
+        let share = CHECKED_AT_START / self.parts.len().max(1) as u64;
+        for part in &self.parts {
+            if let Content::Samples(samples) = &part.content {
+                samples.report_losses(sampling.chat_limit())?;
+            }
+            let Some(tokens) = part.stream() else { continue };
+            let end = tokens.len().min(share);
+            for start in (0..end).step_by(CHECKED_AT_ONCE as usize) {
+                tokens.read(start..end.min(start + CHECKED_AT_ONCE), vocab_size)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The places of its longest chat or completion. One over the model's `max_positions` is an error.
+    pub fn longest_whole(&self, max_positions: usize) -> Result<usize> {
+        let Some(part) = self.parts.last() else { return Ok(0) };
+        let Content::Samples(samples) = &part.content else { return Ok(0) };
+        let lengths = samples.entries.iter().map(|entry| entry.places(u64::MAX) as usize);
+        let longest = lengths.clone().max().unwrap_or(0);
+        let mut too_long = (0..).zip(lengths).filter(|&(_, length)| length > max_positions);
+        let Some((number, length)) = too_long.next() else { return Ok(longest) };
+        let origin = part.origins(number..number + 1, &self.paths).remove(0);
+        let others = match too_long.count() {
+            0 => String::new(),
+            count => format!(", like {count} more with up to {longest}"),
+        };
+        Err(Error::invalid(format_args!(
+            "{}: line {}: the record has {length} tokens{others}, and the model was made for {max_positions}; give \
+             --seq-length {max_positions} to cut off the ends, or --seq-length {longest} to train past the model's limit",
+            origin.file,
+            origin.line.unwrap_or_default()
+        )))
+    }
+
+    /// What it holds, in words.
+    pub fn summary(&self) -> String {
+        let part = |part: &Part| match &part.content {
+            Content::Text(tokens, documents) => {
+                Some(format!("{} of {}", counted(documents.len() as u64, "document"), counted(tokens.len(), "token")))
+            }
+            Content::Samples(samples) => {
+                let kind = if self.has_chats { "chat" } else { "completion" };
+                Some(format!(
+                    "{} of {}",
+                    counted(samples.entries.len() as u64, kind),
+                    counted(samples.tokens.len(), "token")
+                ))
+            }
+            Content::Tokens(_) | Content::Mock(_) => None,
+        };
+        let ready = self.parts.iter().filter(|part| matches!(part.content, Content::Tokens(_)));
+        let ready = Some(ready.map(|part| part.units().end).sum()).filter(|&tokens| tokens > 0);
+        let kinds = ready.map(|tokens| counted(tokens, "token")).into_iter().chain(self.parts.iter().filter_map(part));
+        let files = if self.paths.len() > 1 {
+            format!(", in {}", counted(self.paths.len() as u64, "file"))
+        } else {
+            String::new()
+        };
+        format!("{}: {}{files}", self.name.display(), Vec::from_iter(kinds).join(", and "))
+    }
+}
+
+fn counted(count: u64, noun: &str) -> String {
+    format!("{} {noun}{}", HumanCount(count), if count == 1 { "" } else { "s" })
+}
+
+/// A clone without Git LFS has these few lines in the place of each large file.
+fn check_is_no_pointer(path: &Path, bytes: u64) -> Result<()> {
+    let is_pointer = bytes < 1024 && std::fs::read(path).is_ok_and(|text| text.starts_with(b"version https://git-lfs"));
+    ensure!(!is_pointer, "{} is only a Git LFS pointer to the data; run `git lfs pull`", path.display());
+    Ok(())
+}

@@ -1,0 +1,163 @@
+//! The ways in which data sets spell a chat, and the fields that change its meaning.
+
+use serde_json::{Value, json};
+
+use crate::support::{Scratch, TEMPLATE, rendered, shown};
+
+fn read(record: Value) -> String {
+    rendered(TEMPLATE, &record, "")
+}
+
+fn reply(reply: Value) -> String {
+    read(json!({ "messages": [{ "role": "user", "content": "q" }, reply] })).replace("user: q$assistant: ", "")
+}
+
+#[test]
+fn every_spelling_of_a_call_and_its_result_gives_the_same_text() {
+    let call = json!({ "name": "tide", "arguments": { "port": "Wick" } });
+    let quoted = json!({ "name": "tide", "arguments": call["arguments"].to_string() });
+    let tools = json!([{ "name": "tide" }]);
+    let openai = |call: Value, role: &str, result: Value| {
+        let mut message = json!({ "role": "assistant", "content": null });
+        message.as_object_mut().unwrap().extend(call.as_object().unwrap().clone());
+        json!([{ "role": "user", "content": "q" }, message, { "role": role, "content": result }, { "role": "assistant", "content": "a", "tool_calls": [] }])
+    };
+    let sharegpt =
+        [("human", "q"), ("function_call", &call.to_string()), ("observation", r#"{"at": 6}"#), ("gpt", "a")];
+    let records = [
+        json!({ "tools": tools, "messages": openai(json!({ "tool_calls": [{ "function": call }] }), "tool", json!({ "at": 6 })) }),
+        json!({ "tools": tools, "messages": openai(json!({ "tool_calls": [{ "function": quoted }] }), "tool", json!(r#"{"at": 6}"#)) }),
+        json!({ "functions": tools, "messages": openai(json!({ "function_call": quoted }), "function", json!(r#"{"at": 6}"#)) }),
+        json!({ "tools": tools.to_string(), "conversations": sharegpt.map(|(from, value)| json!({ "from": from, "value": value })) }),
+    ];
+    let want = r#"[{"name": "tide"}] user: q$assistant: [{"name": "tide", "arguments": {"port": "Wick"}}$]tool: {"at": 6}$assistant: [a$]"#;
+    for record in records {
+        assert_eq!(read(record), want);
+    }
+}
+
+#[test]
+fn alpaca_has_its_system_history_and_input() {
+    let record = json!({ "instruction": "i", "input": "x", "output": "o", "system": "s", "history": [["q", "a"]], "text": "no" });
+    assert_eq!(read(record), "system: s$user: q$assistant: [a$]user: i\nx$assistant: [o$]");
+    assert_eq!(read(json!({ "instruction": "i", "input": "", "output": "o" })), "user: i$assistant: [o$]");
+}
+
+#[test]
+fn text_parts_are_joined_and_reasoning_goes_by_any_of_its_names() {
+    let parts = json!([{ "type": "text", "text": "a" }, { "type": "text", "text": "b" }]);
+    assert_eq!(reply(json!({ "role": "assistant", "content": parts })), "[ab$]");
+    for name in ["reasoning_content", "thinking", "reasoning"] {
+        assert_eq!(reply(json!({ "role": "assistant", "content": "a", name: "r" })), "[(r)a$]");
+    }
+}
+
+#[test]
+fn a_reply_that_is_marked_as_unwanted_does_not_count() {
+    let chat = |mark: &str, value: Value| {
+        let ask = json!({ "role": "user", "content": "q" });
+        json!({ "messages": [ask, { "role": "assistant", "content": "a", mark: value }, ask, { "role": "assistant", "content": "b" }] })
+    };
+    let only_last = "user: q$assistant: a$user: q$assistant: [b$]";
+    for (mark, value) in [("weight", json!(0)), ("train", json!(false)), ("loss", json!(false))] {
+        assert_eq!(read(chat(mark, value)), only_last);
+    }
+    assert_eq!(rendered(TEMPLATE, &chat("weight", json!(1.0)), "--last-turn-only"), only_last);
+
+    let mut rejected = chat("weight", json!(1));
+    rejected["label"] = json!(false);
+    for record in [rejected, json!({ "prompt": "q", "completion": "a", "label": false })] {
+        assert!(read(record).contains("no token counts"));
+    }
+    assert_eq!(read(json!({ "text": "ab", "label": false })), "a[b$]");
+}
+
+#[test]
+fn what_cannot_be_honoured_is_refused_with_its_message() {
+    for (message, cause) in [
+        (json!({ "role": "assistant", "content": "a", "weight": 0.5 }), "its weight is 0.5"),
+        (json!({ "role": "assistant", "content": [{ "type": "image" }] }), "only text can be read"),
+        (json!({ "role": "assistant", "tool_calls": [{ "name": "f", "arguments": "{" }] }), "arguments must be JSON"),
+        (json!({ "from": "function_call", "value": "f()" }), "must be JSON"),
+    ] {
+        let error = reply(message);
+        assert!(error.starts_with("a.jsonl: line 1: message 2: ") && error.contains(cause), "{error}");
+    }
+}
+
+#[test]
+fn a_chat_that_lacks_its_picture_or_its_reply_is_refused() {
+    let ask = json!({ "role": "user", "content": [{ "type": "text", "value": "q" }] });
+    let whole = json!([ask, { "role": "assistant", "content": "a" }]);
+    assert!(read(json!({ "messages": whole, "images": ["a.jpg"] })).ends_with("only text can be read"));
+    assert!(read(json!({ "messages": [ask], "chosen": "a" })).contains("preference data"));
+    assert_eq!(read(json!({ "messages": whole, "images": [], "chosen": "a" })), "user: q$assistant: [a$]");
+}
+
+#[test]
+fn a_text_that_has_its_begin_token_gets_no_second_and_tokens_of_the_config_are_known() {
+    let scratch = Scratch::new();
+    let model = crate::support::fixture("bytelevel");
+    for name in ["config.json", "tokenizer.json"] {
+        scratch.write(&format!("model/{name}"), std::fs::read(model.join(name)).unwrap());
+    }
+    let added = json!({ "added_tokens_decoder": { "400": { "content": "<|bell|>", "special": true } } });
+    scratch.write("model/tokenizer_config.json", added.to_string());
+    let files = scratch.settings("--model ./model/config.json").model.open().unwrap().files;
+    let tokenizer = flatshard_data::Tokenizer::new(&files).unwrap();
+    for text in ["<|bell|>", "<|begin|><|bell|>"] {
+        assert_eq!(tokenizer.encode_with_start(text).unwrap(), [1, 400]);
+    }
+}
+
+#[test]
+fn ready_tokens_count_as_their_labels_and_masks_say_and_lose_their_padding() {
+    let ids = json!([97, 98, 99, 256, 0]);
+    let padded = json!([1, 1, 1, 1, 0]);
+    assert_eq!(
+        read(json!({ "input_ids": ids, "labels": [-100, -100, 99, 256, 0], "attention_mask": padded })),
+        "ab[c$]"
+    );
+    assert_eq!(read(json!({ "input_ids": ids, "completion_mask": [0, 1, 0, 1, 0], "text": "other" })), "a[b]c[$]");
+    assert_eq!(read(json!({ "input_ids": ids, "attention_mask": padded })), "a[bc$]");
+    assert_eq!(read(json!({ "input_ids": ids, "text": "other" })), "o[ther$]");
+    for (fields, why) in [
+        (json!({ "input_ids": ids, "labels": [98, 99, 256, 0, -100] }), "labels are not shifted"),
+        (json!({ "input_ids": ids, "labels": [97] }), "labels has 1 values, and input_ids has 5"),
+        (json!({ "input_ids": ids, "position_ids": [0, 1, 0, 1, 2] }), "several packed samples"),
+        (json!({ "input_ids": [1, -1] }), "which is no token"),
+        (json!({ "input_ids": [1, 70_000] }), "token 70000 is not one of the model's"),
+    ] {
+        let error = read(fields);
+        assert!(error.starts_with("a.jsonl: line 1: ") && error.contains(why), "{error}");
+    }
+}
+
+#[test]
+fn other_names_of_columns_are_mapped_in_json_and_tables() {
+    let record = json!({ "Question": "q", "Answer": "a", "output": "stale", "messages": "stale" });
+    let columns = "--data-columns instruction=Question output=Answer";
+    assert_eq!(rendered(TEMPLATE, &record, columns), "user: q$assistant: [a$]");
+    assert_eq!(rendered(TEMPLATE, &record, "--data-columns prompt=Question,completion=Answer"), "q[a$]");
+    let error = rendered(TEMPLATE, &record, "--data-columns instruction=question output=Answer");
+    assert!(error.contains("no field question"), "{error}");
+
+    let scratch = Scratch::new();
+    scratch.write("a.csv", "My title\nQUESTION;answer\nq;a\n");
+    assert_eq!(
+        shown(&scratch.data(&format!("--data-path ./a.csv {columns}")).unwrap().train),
+        ["user: q$assistant: [a$]"]
+    );
+    assert!(scratch.refusal("--data-path ./a.csv").contains("--data-columns"));
+}
+
+#[test]
+fn reasoning_and_calls_may_be_parts_of_the_content() {
+    let parts = json!([
+        { "type": "reasoning", "value": "hm" },
+        { "type": "text", "value": "a" },
+        { "type": "tool_call", "value": r#"{"name": "f", "arguments": {}}"# },
+    ]);
+    let chat = json!({ "messages": [{ "role": "user", "content": "q" }, { "role": "assistant", "content": parts }] });
+    assert_eq!(read(chat), r#"user: q$assistant: [(hm)a{"name": "f", "arguments": {}}$]"#);
+}

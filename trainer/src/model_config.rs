@@ -1,0 +1,50 @@
+//! A model's files, read as the stock models understand them.
+
+use flatshard_base::{Error, Result};
+use flatshard_data::DataOptions;
+use flatshard_data::model::{CONFIG, ModelFiles};
+use flatshard_models::Config;
+
+use crate::settings::Settings;
+use crate::signals;
+
+/// The config among `files`.
+pub(crate) fn read(files: &ModelFiles) -> Result<Config> {
+    let text = files.text(CONFIG).ok_or_else(|| Error::invalid(format_args!("{} has no {CONFIG}", files.origin)))?;
+    Config::from_json(text).map_err(|error| error.context(files.place(CONFIG)))
+}
+
+/// What decides the samples of a run with these settings and this model.
+pub fn data_options<'a>(settings: &'a Settings, model: &'a ModelFiles) -> Result<DataOptions<'a>> {
+    let config = read(model)?;
+    Ok(DataOptions {
+        settings: &settings.data,
+        model,
+        vocab_size: config.vocab_size(),
+        max_positions: config.max_positions(),
+        seed: settings.run.seed,
+        check: signals::check,
+    })
+}
+
+/// Whether a run of `model` can have saved the config of `saved`. Training may raise the vocabulary and the context, and
+/// another tokenizer brings its own padding token.
+pub(crate) fn leads_to(model: &ModelFiles, saved: &ModelFiles, has_other_tokenizer: bool) -> Result<bool> {
+    let mut model = model.clone();
+    model.grow_vocabulary()?;
+    let vocab_size = read(&model)?.vocab_size().max(read(saved)?.vocab_size());
+    let config = |files: &ModelFiles, may_grow: bool| {
+        let mut files = files.clone();
+        files.edit(CONFIG, |config| {
+            config.shift_remove("max_position_embeddings");
+            if may_grow {
+                config.insert("vocab_size".into(), vocab_size.into());
+            }
+            if has_other_tokenizer {
+                config.shift_remove("pad_token_id");
+            }
+        })?;
+        read(&files)
+    };
+    Ok(config(&model, has_other_tokenizer)? == config(saved, model.grown_from.is_some())?)
+}
