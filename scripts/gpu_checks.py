@@ -9,6 +9,7 @@ The token file holds at least 1.7 million tokens of real text, with ids below 49
 import argparse
 import json
 import math
+import random
 import runpy
 import signal
 import subprocess
@@ -86,9 +87,27 @@ class Checks:
     def packing(self) -> str:
         flags = f"--data-path {ROOT / 'data/tests/fixtures/chats.jsonl'} --data-cache-path {self.scratch}"
         flags += " --allow-dropped-text --train-iters 3 --nproc-per-node 1 --precision fp32"
-        padded = self.train(f"{flags} --seq-length 200 --global-batch-size 6")
+        plain = self.train(f"{flags} --seq-length 200 --global-batch-size 6")
         packed = self.train(f"{flags} --seq-length 900 --global-batch-size 1 --pack")
-        return within(packed, padded, ("loss", "grad_norm"), 1e-4)
+        return within(packed, plain, ("loss", "grad_norm"), 1e-4)
+
+    def end_to_end(self, precision: str, head_dim: int, tolerance: float) -> str:
+        """Records that share a micro-batch train and evaluate as they do alone, on the kernels for real head sizes."""
+        folder = Path(tempfile.mkdtemp(dir=self.scratch))
+        sizes = {"hidden_size": 2 * head_dim, "head_dim": head_dim, "intermediate_size": 256, "vocab_size": 128}
+        shape = {"model_type": "llama", "num_hidden_layers": 2, "num_attention_heads": 2, "initializer_range": 0.1}
+        (folder / "config.json").write_text(json.dumps(shape | sizes))
+        generator = random.Random(0)
+        records = [generator.choices(range(128), k=generator.randint(152, 301)) for _ in range(11)]
+        (folder / "data.jsonl").write_text("\n".join(json.dumps({"input_ids": ids, "labels": ids}) for ids in records))
+        flags = f"--model {folder / 'config.json'} --data-path {folder / 'data.jsonl'} --data-cache-path {folder}"
+        flags += f" --seq-length 300 --global-batch-size 11 --train-iters 2 --precision {precision}"
+        alone = self.train(f"{flags} --micro-batch-size 1")
+        together = self.train(f"{flags} --micro-batch-size 4")
+        command = [self.args.flatshard, "eval", "--json", "--device", self.args.device, *flags.split()]
+        evaluation = json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
+        together.append({"loss": evaluation["valid_loss"], "grad_norm": alone[0]["grad_norm"]})
+        return within(together, [*alone, alone[0]], ("loss", "grad_norm"), tolerance)
 
     def hang_up(self, ranks: int) -> str:
         """A run with timed saves gets SIGHUP, and goes on from no flags but its folder."""
@@ -193,7 +212,9 @@ def main() -> None:
         start("qwen3, bf16", checks.fixture, "qwen3", "--precision bf16 --recompute", 2e-2)
         start("gpt2, bf16", checks.fixture, "gpt2", "--precision bf16", 2e-2)
         start("llama, fp16", checks.fixture, "llama", "--precision fp16", 5e-3)
-        start("packed chats equal padded ones", checks.packing)
+        start("--pack changes no result", checks.packing)
+        for case in [("fp32", 64, 1e-4), ("bf16", 64, 2e-3), ("bf16", 128, 2e-3), ("fp8", 64, 2e-2)]:
+            start(f"samples end to end, {case[0]}, heads of {case[1]}", checks.end_to_end, *case)
         for ranks in (1, 2):
             start(f"SIGHUP on {ranks} ranks, and a resume", checks.hang_up, ranks)
         for precision in ("bf16", "fp16", "fp8"):

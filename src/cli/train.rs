@@ -16,7 +16,7 @@ const EXAMPLES: &str = "\
 Examples:
   flatshard train
       Train the built-in model on the built-in text.
-  flatshard train --model HuggingFaceTB/SmolLM2-135M-Instruct --data-path chats.jsonl --pack --epochs 3
+  flatshard train --model HuggingFaceTB/SmolLM2-135M-Instruct --data-path chats.jsonl --epochs 3
       Fine-tune a model from the hub on chats. It saves under runs/, and the same command goes on after a stop.
   flatshard train --load run/step-00000500 --save run --iterations-to-skip 512-520
       Go back to before a loss spike, and pass over the steps that caused it.
