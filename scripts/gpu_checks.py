@@ -63,11 +63,15 @@ class Checks:
         got = self.train(f"--model {FIXTURES / model} {FIXTURE_FLAGS} {flags}")
         return within(got, read_steps(FIXTURES / model / "pytorch.jsonl"), ("loss", "grad_norm"), tolerance)
 
-    def same_bits(self, precision: str) -> str:
+    def small_config(self, precision: str) -> Path:
+        model = Path(tempfile.mkdtemp(dir=self.scratch), "config.json")
+        config = json.loads((FIXTURES / "mistral/config.json").read_text())
         # FP8 needs sizes that are multiples of 16.
-        model, config = self.scratch / f"{precision}.json", json.loads((FIXTURES / "mistral/config.json").read_text())
         model.write_text(json.dumps(config | {"intermediate_size": 64} if precision == "fp8" else config))
-        flags = f"--model {model} --mock-data --seq-length 70 --global-batch-size 4 --train-iters 20"
+        return model
+
+    def same_bits(self, precision: str) -> str:
+        flags = f"--model {self.small_config(precision)} --mock-data --seq-length 70 --global-batch-size 4 --train-iters 20"
         flags += f" --lr 1e-2 --deterministic-mode --precision {precision}"
 
         def outcome(ranks: int) -> tuple[list[tuple[float, float]], bytes]:
@@ -129,7 +133,8 @@ class Checks:
 
     def divergence(self, precision: str) -> str:
         run = self.scratch / f"divergence-{precision}"
-        flags = f"--model {FIXTURES / 'llama'} --mock-data --seq-length 32 --precision {precision} --save {run}"
+        flags = f"--model {self.small_config(precision)} --mock-data --seq-length 32"
+        flags += f" --precision {precision} --save {run}"
         self.train(f"{flags} --train-iters 2")
         result = self.run(f"{flags} --load {run} --train-iters 3 --lr 1e38 --keep-last 1 --nproc-per-node 2")
         saved = [path.name for path in run.glob("step-*")]
