@@ -101,11 +101,26 @@ pub trait IoContext<T> {
 impl<T> IoContext<T> for io::Result<T> {
     fn to(self, verb: &str, path: &Path) -> Result<T> {
         self.map_err(|cause| {
-            let is_full = matches!(cause.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded);
-            let remedy = if is_full { "; free some space, or write to another disk" } else { "" };
-            Error::new(ErrorKind::Io, format_args!("cannot {verb} {}: {cause}{remedy}", path.display()))
+            Error::new(ErrorKind::Io, format_args!("cannot {verb} {}: {}", path.display(), explain_limit(&cause)))
         })
     }
+}
+
+/// The operating system's words for an error, and the limit to look at if it may have met one.
+pub fn explain_limit(cause: &io::Error) -> String {
+    const EMFILE: i32 = 24;
+    let remedy = match cause.kind() {
+        io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => "free some space, or write to another disk",
+        io::ErrorKind::FileTooLarge => "raise `ulimit -f`",
+        io::ErrorKind::OutOfMemory => "check `ulimit -v`, and the memory that the job or container was given",
+        // How the start of a thread or a process fails.
+        io::ErrorKind::WouldBlock => {
+            "raise the limit on threads: `ulimit -u`, `ulimit -v`, or the container's pids limit"
+        }
+        _ if cause.raw_os_error() == Some(EMFILE) => "raise `ulimit -n`",
+        _ => return cause.to_string(),
+    };
+    format!("{cause}; {remedy}")
 }
 
 /// Returns an [`ErrorKind::InvalidInput`] error with the formatted message unless the condition holds.

@@ -9,5 +9,5 @@ mod error;
 mod printable;
 
 pub use dtype::DType;
-pub use error::{Error, ErrorKind, IoContext, Result, panic_message};
+pub use error::{Error, ErrorKind, IoContext, Result, explain_limit, panic_message};
 pub use printable::printable;

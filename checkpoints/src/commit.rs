@@ -14,7 +14,7 @@ use crate::folder::{self, PARTIAL, REPLACED, step_name};
 use crate::lineage::{Lineage, random_id};
 use crate::lock::Lock;
 use crate::manifest::{Attachment, Label, MANIFEST, Manifest, check_file_name, crc32};
-use crate::ranks::{Ranks, on_first, settle};
+use crate::ranks::{Ranks, on_first, settle, together};
 use crate::read::open_sized;
 use crate::retention::Retention;
 use crate::shard::{self, Piece, Share, is_shard_name, shard_name};
@@ -71,7 +71,8 @@ pub struct Writer {
 }
 
 impl Writer {
-    /// Creates and locks `folder`, clears what a crash left in it, and checks that all ranks can write to it.
+    /// Creates and locks `folder`, clears what a crash left in it, and checks that all ranks can write to it, and that a
+    /// checkpoint could be committed there.
     pub fn open(folder: impl AsRef<Path>, ranks: &dyn Ranks, disk: Disk) -> Result<Self> {
         let folder = folder.as_ref().to_owned();
         let (mut lock, mut warnings) = (None, Vec::new());
@@ -138,7 +139,8 @@ impl Writer {
         let line = claim.line.at(step);
         let bytes = self.in_temporary_folder(ranks, |writer, partial| {
             let written = writer.write_share(ranks.rank(), partial, contents);
-            let shares = settle(ranks, &format!("the writing of step {step}"), written)?;
+            let mut shares = Vec::new();
+            settle(ranks, &format!("the writing of step {step}"), written, |all| shares = all)?;
             on_first(ranks, &format!("the commit of step {step}"), || {
                 let bytes = writer.write_manifest(partial, &line, contents, &shares)?;
                 writer.check_sole_writer(&claim)?;
@@ -184,7 +186,7 @@ impl Writer {
             self.disk.create_folder(&self.folder.join(&name)).map(|()| name)
         })?;
         let path = self.folder.join(name);
-        let outcome = settle(ranks, "the start of a save", self.wait_for(&path)).and_then(|_| act(self, &path));
+        let outcome = together(ranks, "the start of a save", self.wait_for(&path)).and_then(|()| act(self, &path));
         if ranks.rank() == 0 && taken(&path) {
             let removed = self.disk.remove_temporary(&path);
             self.warn(removed);
@@ -211,8 +213,12 @@ impl Writer {
 
     fn check_shared(&self, ranks: &dyn Ranks, probe: &Path) -> Result<()> {
         let what = "the check of the checkpoint folder";
-        let count = settle(ranks, what, self.disk.write_file(&probe.join(shard_name(ranks.rank())), b"probe"))?.len();
-        on_first(ranks, what, || (0..count).try_for_each(|rank| self.wait_for(&probe.join(shard_name(rank)))))
+        let written = self.disk.write_file(&probe.join(shard_name(ranks.rank())), b"probe");
+        let count = settle(ranks, what, written, |all| all.len())?;
+        on_first(ranks, what, || {
+            (0..count).try_for_each(|rank| self.wait_for(&probe.join(shard_name(rank))))?;
+            tidy::check_renames(&self.disk, probe)
+        })
     }
 
     /// Writes this rank's shard, and its part of the manifest as a file for rank 0: sent to all ranks, those parts

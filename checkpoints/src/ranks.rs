@@ -10,9 +10,12 @@ pub trait Ranks {
     /// This rank's number, from 0.
     fn rank(&self) -> usize;
 
-    /// Sends `bytes` to all ranks, and returns what each sent, in rank order. `what` is for error messages.
-    fn exchange(&self, what: &str, bytes: &[u8]) -> Result<Vec<Vec<u8>>>;
+    /// Gives every rank what `combine`, on rank 0, makes of all ranks' bytes. `what` is for error messages.
+    fn reduce(&self, what: &str, bytes: Vec<u8>, combine: Combine<'_>) -> Result<Vec<u8>>;
 }
+
+/// Gets each rank's bytes, in rank order.
+pub type Combine<'a> = &'a mut dyn FnMut(Vec<Vec<u8>>) -> Vec<u8>;
 
 /// A rank without others.
 #[derive(Clone, Copy, Debug)]
@@ -23,27 +26,36 @@ impl Ranks for Alone {
         0
     }
 
-    fn exchange(&self, _: &str, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
-        Ok(vec![bytes.to_vec()])
+    fn reduce(&self, _: &str, bytes: Vec<u8>, combine: Combine<'_>) -> Result<Vec<u8>> {
+        Ok(combine(vec![bytes]))
     }
 }
 
-/// Gives every rank all ranks' values, or else the same error: that of the first rank that has one.
-pub fn settle<T: Serialize + DeserializeOwned>(ranks: &dyn Ranks, what: &str, mine: Result<T>) -> Result<Vec<T>> {
+/// Gives every rank what `combine`, on rank 0, makes of all ranks' values. If a rank has an error instead, all get that
+/// of the first.
+pub fn settle<T: Serialize + DeserializeOwned, R: Serialize + DeserializeOwned>(
+    ranks: &dyn Ranks,
+    what: &str,
+    mine: Result<T>,
+    mut combine: impl FnMut(Vec<T>) -> R,
+) -> Result<R> {
     let garbled = |cause| Error::new(ErrorKind::Peer, format_args!("ranks disagree about {what}: {cause}"));
-    let all = ranks.exchange(what, &serde_json::to_vec(&mine).map_err(garbled)?)?;
-    let each = all.iter().enumerate().map(|(rank, bytes)| {
+    let read = |(rank, bytes): (usize, &Vec<u8>)| {
         serde_json::from_slice::<Result<T>>(bytes).map_err(garbled)?.map_err(|error| match rank {
             0 => error,
-            _ => Error::new(error.kind(), format_args!("rank {rank}: {error}")),
+            _ => error.context(format_args!("rank {rank}")),
         })
-    });
-    each.collect()
+    };
+    let answer = ranks.reduce(what, serde_json::to_vec(&mine).map_err(garbled)?, &mut |all| {
+        let values: Result<Vec<T>> = all.iter().enumerate().map(read).collect();
+        serde_json::to_vec(&values.map(&mut combine)).unwrap_or_default()
+    })?;
+    serde_json::from_slice(&answer).map_err(garbled)?
 }
 
 /// Gives each rank its own value if all have one, or else all the same error.
 pub fn together<T>(ranks: &dyn Ranks, what: &str, mine: Result<T>) -> Result<T> {
-    settle(ranks, what, mine.as_ref().map(drop).map_err(Clone::clone)).and(mine)
+    settle(ranks, what, mine.as_ref().map(drop).map_err(Clone::clone), drop).and(mine)
 }
 
 /// Runs `act` on rank 0, and gives every rank its result.
@@ -54,6 +66,6 @@ pub fn on_first<T: Serialize + DeserializeOwned>(
 ) -> Result<T> {
     // In a list, because JSON cannot tell `Some(())` from `None`.
     let mine = if ranks.rank() == 0 { act().map(|value| vec![value]) } else { Ok(Vec::new()) };
-    let first = settle(ranks, what, mine)?.into_iter().flatten().next();
-    first.ok_or_else(|| Error::new(ErrorKind::Peer, format_args!("rank 0 took no part in {what}")))
+    let mut first: Vec<T> = settle(ranks, what, mine, |mut all| all.swap_remove(0))?;
+    first.pop().ok_or_else(|| Error::new(ErrorKind::Peer, format_args!("rank 0 took no part in {what}")))
 }

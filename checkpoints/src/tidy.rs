@@ -4,8 +4,9 @@ use std::path::{Path, PathBuf};
 
 use crate::abandon;
 use crate::disk::{Disk, names, taken};
-use crate::error::Result;
+use crate::error::{Result, failure};
 use crate::folder::{self, PARTIAL, REMOVING, REPLACED, parse_step};
+use crate::lineage::random_id;
 use crate::manifest::{MANIFEST, Manifest};
 use crate::read::Checkpoint;
 
@@ -19,13 +20,36 @@ pub(crate) fn recover(disk: &Disk, folder: &Path, warnings: &mut Vec<String>) ->
             _ if path.is_symlink() => continue,
             Some(own) if taken(&own) => clear_replaced(disk, folder, &path, &own),
             Some(own) => Ok(disk.rename(&path, &own).and_then(|()| disk.sync_folder(folder))?),
-            None if name.starts_with(PARTIAL) => disk.remove_temporary(&path),
+            None if name.starts_with(PARTIAL) => discard_foreign(disk, &path),
             None if parse_step(name).is_some() && !folder::is_checkpoint(&path) && path.is_dir() => remove(disk, &path),
             None => continue,
         };
         warnings.extend(outcome.err().map(|error| error.to_string()));
     }
     Ok(())
+}
+
+/// Removes another process's temporary folder. Where locks do not work, that process may be alive. So the folder is
+/// first taken from it whole, and it cannot publish one that has lost some files.
+pub(crate) fn discard_foreign(disk: &Disk, partial: &Path) -> Result<()> {
+    let taken_over = temporary_beside(partial);
+    match disk.rename(partial, &taken_over) {
+        Err(_) if !taken(partial) => Ok(()),
+        renamed => renamed.and_then(|()| disk.remove_temporary(&taken_over)),
+    }
+}
+
+/// Refuses a file system that cannot rename this temporary folder, before any work depends on that.
+pub(crate) fn check_renames(disk: &Disk, partial: &Path) -> Result<()> {
+    let elsewhere = temporary_beside(partial);
+    disk.rename(partial, &elsewhere).and_then(|()| disk.rename(&elsewhere, partial)).map_err(|cause| {
+        let remedy = "write to a disk and copy the result there, such as with --post-save-command";
+        failure(format_args!("{cause}. If this is an object store's mount, which renames no folders, {remedy}"))
+    })
+}
+
+fn temporary_beside(path: &Path) -> PathBuf {
+    path.with_file_name(format!("{PARTIAL}{}", random_id()))
 }
 
 /// Removes a checkpoint's own files, and its folder if nothing else is in it.

@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use flatshard_kernels::{Error, ErrorKind, Result};
 
 use crate::World;
-use crate::control::message::{decode, encode};
+use crate::control::message::encode;
 use crate::identity::some_of;
 
 type Settings = Vec<(String, String)>;
@@ -16,14 +16,19 @@ impl World {
     #[doc(hidden)]
     pub fn agree(&self, what: &str, settings: &[(String, String)]) -> Result<()> {
         // Digests first: a model's settings from thousands of ranks would not fit into one exchange.
-        let own = encode(&settings);
-        let digests = self.exchange(what, &xxhash_rust::xxh3::xxh3_128(&own).to_le_bytes())?;
-        let Some(other) = digests.iter().position(|digest| *digest != digests[0]) else { return Ok(()) };
-        let all = self.exchange(what, if [0, other].contains(&self.rank()) { &own } else { &[] })?;
-        let [first, second] = [0, other].map(|rank| decode::<Settings>(&all[rank]).unwrap_or_default());
-        let (ranks, differences) = (&self.control().ranks, differences(&first, &second));
-        let message =
-            format!("{} and {} differ in {what}: {differences}; start every rank alike", ranks[0], ranks[other]);
+        let digest = xxhash_rust::xxh3::xxh3_128(&encode(&settings));
+        let other = self.reduce(what, &digest, |all| all.iter().position(|digest| *digest != all[0]))?;
+        let Some(other) = other else { return Ok(()) };
+        let own = if [0, other].contains(&self.rank()) { settings.to_vec() } else { Vec::new() };
+        let roster = &self.control().roster;
+        let message: String = self.reduce(what, &own, |all| {
+            let differences = differences(&all[0], &all[other]);
+            format!(
+                "{} and {} differ in {what}: {differences}; start every rank alike",
+                roster.get(0),
+                roster.get(other)
+            )
+        })?;
         Err(Error::new(ErrorKind::Mismatch, message))
     }
 }

@@ -5,8 +5,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use flatshard_kernels::{Error, Result};
 
-use crate::control::message::{MAX_EXCHANGE, Turn};
-use crate::control::{Control, Mailbox};
+use crate::control::message::{MAX_EXCHANGE, Offer, Turn};
+use crate::control::{Combine, Control, Mailbox};
 
 /// A sequence of host exchanges with an order of its own, for a background thread. Clones share the sequence.
 #[derive(Clone)]
@@ -29,17 +29,28 @@ impl Channel {
 
     /// The number of ranks.
     pub fn size(&self) -> usize {
-        self.control.ranks.len()
+        self.control.roster.size()
     }
 
-    /// As [`World::exchange`](crate::World::exchange).
-    pub fn exchange(&self, what: &str, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
+    /// Gives every rank what `combine`, on rank 0, makes of all ranks' bytes.
+    pub fn reduce(
+        &self,
+        what: &str,
+        bytes: Vec<u8>,
+        combine: &mut dyn FnMut(Vec<Vec<u8>>) -> Vec<u8>,
+    ) -> Result<Vec<u8>> {
+        self.exchange(what, 0, bytes, &mut |all| combine(all.into_iter().map(|(_, bytes)| bytes).collect()))
+    }
+
+    pub(crate) fn exchange(&self, what: &str, team: u128, bytes: Vec<u8>, combine: Combine) -> Result<Vec<u8>> {
+        let what = format!("the exchange of {what}");
         if bytes.len() > MAX_EXCHANGE {
-            let limit = format!("the exchange of {what} has {} bytes, and the limit is {MAX_EXCHANGE}", bytes.len());
+            let limit = format!("{what} has {} bytes, and the limit is {MAX_EXCHANGE}", bytes.len());
             return Err(self.control.abort(&Error::invalid(limit)));
         }
         let turn = Turn { channel: self.name.to_string(), number: self.turns.fetch_add(1, Ordering::Relaxed) };
-        self.control.exchange(turn, what, bytes, !self.name.is_empty())
+        let issued = if self.name.is_empty() { self.control.mailbox.issued() } else { Vec::new() };
+        self.control.exchange(Offer { turn, what, team, issued, bytes }, combine)
     }
 
     /// As [`World::busy`](crate::World::busy).

@@ -7,15 +7,16 @@ use flatshard_kernels::{Activity, Device, Event, Result, Stream, View, ensure};
 use parking_lot::Mutex;
 
 use crate::World;
-use crate::backend::Backend;
+use crate::backend::Connection;
 use crate::collective::{Call, Collective, Traffic};
+use crate::exchange::LatestCollective;
 
 /// Ranks that run collectives together. Clones are the same group.
 ///
 /// A collective is only queued on its stream. Every member must issue the same ones in the same order, with the same
 /// `what`: a name such as `layers.7`, for error messages. A rank's collectives, in all its groups, must also run one at
 /// a time and in the order of issue, which one stream gives and several need events for. On a CPU every breach of
-/// these rules is an error; NCCL cannot tell, and waits until the timeout.
+/// these rules is an error at once. NCCL cannot tell, so there it shows at the next exchange, or at the timeout.
 #[derive(Clone)]
 pub struct Group(Arc<Inner>);
 
@@ -23,7 +24,7 @@ struct Inner {
     members: Vec<usize>,
     index: usize,
     /// `None` for a single member.
-    backend: Option<Backend>,
+    connection: Option<Connection>,
     /// The GPU's ordinal.
     gpu: Option<usize>,
     done: Event,
@@ -31,19 +32,17 @@ struct Inner {
     world: World,
 }
 
-/// A rank's latest collective, which the first one of another lane waits for.
-pub(crate) struct Latest {
-    lane: u64,
-    gpu: Option<usize>,
-    done: Event,
-}
-
 impl Group {
-    pub(crate) fn new(world: &World, device: &Device, members: &[usize], backend: Option<Backend>) -> Result<Self> {
+    pub(crate) fn new(
+        world: &World,
+        device: &Device,
+        members: &[usize],
+        connection: Option<Connection>,
+    ) -> Result<Self> {
         Ok(Self(Arc::new(Inner {
             members: members.to_vec(),
             index: members.iter().take_while(|member| **member != world.rank()).count(),
-            backend,
+            connection,
             gpu: device.context().map(|context| context.ordinal()),
             done: device.new_event()?,
             traffic: Mutex::default(),
@@ -71,6 +70,16 @@ impl Group {
         *self.0.traffic.lock()
     }
 
+    /// A number whose sum over the members is 0 if all have queued the same collectives, and almost never otherwise.
+    pub fn checksum(&self) -> i64 {
+        let Some(connection) = self.0.connection.as_ref().filter(|_| !self.0.world.is_pretended()) else { return 0 };
+        let issued = self.0.world.control().mailbox.issued();
+        let own = issued.iter().find(|issued| issued.communicator == connection.id);
+        // 32 bits, so that no sum overflows.
+        let hash = own.map_or(0, |issued| i64::from(issued.hash as u32));
+        if self.index() == 0 { -hash * (self.size() as i64 - 1) } else { hash }
+    }
+
     /// Fills `recv` with every member's `send`, in order. `send` may be this rank's part of `recv`.
     pub fn all_gather(&self, stream: &Stream, send: View<'_>, recv: View<'_>, what: &str) -> Result<()> {
         self.enqueue(Collective::AllGather, stream, send, recv, what)
@@ -93,24 +102,25 @@ impl Group {
     }
 
     fn enqueue(&self, kind: Collective, stream: &Stream, send: View, recv: View, what: &str) -> Result<()> {
-        let Inner { backend, gpu, done, traffic, world, .. } = &*self.0;
+        let Inner { connection, gpu, done, traffic, world, .. } = &*self.0;
         let call = Call::new(kind, stream, send, recv, what, (self.index(), self.size()))?;
         let same_device = stream.cuda().map(|cuda| cuda.context().ordinal()) == *gpu;
         ensure!(same_device, "{}: the stream is on another device than the group was made for", call.label);
-        let Some(backend) = backend else {
+        let Some(connection) = connection else {
             return stream.copy(call.send.view(), call.recv.view());
         };
-        world.check()?;
-        let mut latest = world.latest_collective().lock();
-        match latest.as_ref().filter(|latest| latest.lane != world.lane_id()) {
+        let mut sequence = world.enter(&call.label)?;
+        world.turn_to_engine(&mut sequence)?;
+        match sequence.latest.as_ref().filter(|latest| latest.engine != world.engine()) {
             Some(other) if other.gpu == *gpu => stream.wait(&other.done)?,
             Some(other) => other.done.synchronize()?,
             None => {}
         }
         traffic.lock().add(&call);
+        world.control().mailbox.note_collective(connection.id, &call.description());
         let _span = stream.span(Activity::Collective, || format!("{kind} of {what}"));
-        backend.enqueue(stream, call)?;
-        *latest = Some(Latest { lane: world.lane_id(), gpu: *gpu, done: done.clone() });
+        connection.backend.enqueue(stream, call)?;
+        sequence.latest = Some(LatestCollective { engine: world.engine(), gpu: *gpu, done: done.clone() });
         stream.record(done)
     }
 }

@@ -1,5 +1,6 @@
 //! Who and where a rank is.
 
+use std::collections::BTreeMap;
 use std::{fmt, fs, process};
 
 use flatshard_kernels::{Error, ErrorKind, Result};
@@ -18,8 +19,6 @@ pub(crate) struct Process {
     pub pid: u32,
     /// Tells machines apart that have one name, and finds containers with different names on one machine.
     pub boot: String,
-    /// Processes with the same value and `boot` reach each other over loopback.
-    pub network: String,
     /// A launcher stands for its node when the launchers of a job meet.
     pub is_launcher: bool,
 }
@@ -28,17 +27,12 @@ impl Identity {
     pub fn of_this_process(rank: usize, is_launcher: bool) -> Self {
         let host = host_name();
         let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_else(|_| host.clone());
-        let network = fs::read_link("/proc/self/ns/net").unwrap_or_default().display().to_string();
-        Self { rank, process: Some(Process { host, pid: process::id(), boot, network, is_launcher }) }
+        Self { rank, process: Some(Process { host, pid: process::id(), boot, is_launcher }) }
     }
 
-    pub fn shares_machine(&self, other: &Self) -> bool {
-        self.process.as_ref().map(|p| &p.boot) == other.process.as_ref().map(|p| &p.boot)
-    }
-
-    pub fn shares_loopback(&self, other: &Self) -> bool {
-        self.shares_machine(other)
-            && self.process.as_ref().map(|p| &p.network) == other.process.as_ref().map(|p| &p.network)
+    /// The same for all ranks that can share memory and GPUs.
+    pub fn machine(&self) -> Option<&str> {
+        self.process.as_ref().map(|process| process.boot.as_str())
     }
 
     /// "rank" or "node".
@@ -54,6 +48,37 @@ impl fmt::Display for Identity {
             Some(Process { host, pid, .. }) => write!(f, " (host {host}, pid {pid})"),
             None => Ok(()),
         }
+    }
+}
+
+/// The ranks of a job. Only rank 0 knows where all are: lists for every rank would grow with the square of their number.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Roster {
+    size: usize,
+    known: BTreeMap<usize, Identity>,
+}
+
+impl Roster {
+    pub fn new(size: usize, known: impl IntoIterator<Item = Identity>) -> Self {
+        Self { size, known: known.into_iter().map(|identity| (identity.rank, identity)).collect() }
+    }
+
+    pub fn size(&self) -> usize {
+        self.size
+    }
+
+    /// A rank on another machine may come without its host.
+    pub fn get(&self, rank: usize) -> Identity {
+        self.known.get(&rank).cloned().unwrap_or(Identity { rank, process: None })
+    }
+
+    /// The known ranks of each machine, in order.
+    pub fn machines(&self) -> Vec<Vec<usize>> {
+        let mut machines: BTreeMap<_, Vec<_>> = BTreeMap::new();
+        for identity in self.known.values() {
+            machines.entry(identity.machine()).or_default().push(identity.rank);
+        }
+        machines.into_values().collect()
     }
 }
 

@@ -14,18 +14,24 @@ mod channel;
 mod collective;
 mod control;
 mod environment;
+mod exchange;
+mod gpus;
 mod group;
 mod identity;
 mod launch;
 mod rendezvous;
 mod run;
+pub mod signals;
+mod tuning;
 mod world;
 
 pub use channel::{Busy, Channel};
 pub use collective::{Collective, Traffic};
-pub use environment::Launcher;
+pub use environment::{Launcher, SECRET_FOLDER};
+pub use exchange::NoCommunication;
 pub use group::Group;
-pub use launch::{Launch, is_ignored, signal_name};
+pub use launch::Launch;
+pub use tuning::set_variable_before_threads;
 pub use world::World;
 #[cfg(feature = "fuzzing")]
 pub use {environment::fuzz::fuzz_environment, rendezvous::fuzz::fuzz_rendezvous};

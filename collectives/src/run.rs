@@ -11,8 +11,9 @@ use flatshard_kernels::{Error, ErrorKind, Result, panic_message};
 
 use crate::control::Control;
 use crate::control::message::{Blame, Verdict};
-use crate::environment::Kind;
-use crate::launch::{report, signal_name};
+use crate::environment::{Kind, Variables};
+use crate::launch::report;
+use crate::signals::signal_name;
 use crate::{Launcher, World};
 
 /// After the job has failed, a rank has this long to return by itself. It may be stuck, or in a long computation.
@@ -79,8 +80,14 @@ impl World {
     }
 
     /// Runs `body` on `size` thread ranks, and returns their results. An error or a panic in one ends the others' waits.
+    /// `FLATSHARD_TIMEOUT` can give the timeout in seconds.
     pub fn run_threads<T: Send>(size: usize, body: impl Fn(&World) -> Result<T> + Sync) -> Vec<Result<T>> {
-        Self::run_each(Self::threads(size), body)
+        match Variables::PROCESS.timeout() {
+            Ok(timeout) => {
+                Self::run_each(Self::threads_with_timeout(size, timeout.unwrap_or(Self::DEFAULT_TIMEOUT)), body)
+            }
+            Err(error) => (0..size).map(|_| Err(error.clone())).collect(),
+        }
     }
 
     /// As [`run_threads`](Self::run_threads), on the ranks of [`threads_with_timeout`](Self::threads_with_timeout).

@@ -13,12 +13,11 @@ use parking_lot::Mutex;
 use crate::backend::{Backends, Commons, Pretence};
 use crate::control::Control;
 use crate::environment::Variables;
-use crate::group::Latest;
-use crate::rendezvous::Meeting;
-use crate::{Busy, Channel, Group, Launcher};
+use crate::exchange::Sequence;
+use crate::{Busy, Channel, Group, Launcher, tuning};
 
 /// Longer timeouts act as this one, so that no deadline overflows.
-const LONGEST_TIMEOUT: Duration = Duration::from_secs(10 * 365 * 86_400);
+pub(crate) const LONGEST_TIMEOUT: Duration = Duration::from_secs(10 * 365 * 86_400);
 
 const MOST_PRETENDED: usize = 1 << 16;
 
@@ -38,7 +37,8 @@ const MOST_PRETENDED: usize = 1 << 16;
 #[derive(Clone)]
 pub struct World {
     inner: Arc<Inner>,
-    lane: u64,
+    /// From 1 in the order in which engines are built; 0 for the program's own calls.
+    engine: u64,
     pretence: Option<Pretence>,
 }
 
@@ -50,10 +50,12 @@ struct Inner {
     local_rank: usize,
     local_size: usize,
     channels: Mutex<HashMap<String, u64>>,
-    lanes: AtomicU64,
-    /// Somebody will catch a panic, and pass its message on.
+    engines: AtomicU64,
+    /// Somebody will catch an error or a panic, and pass its message on.
     guarded: AtomicBool,
-    latest: Mutex<Option<Latest>>,
+    /// Why the rank cannot go on, while a better explanation may be on its way up the stack.
+    fatal: Mutex<Option<Error>>,
+    sequence: Arc<Mutex<Sequence>>,
 }
 
 impl World {
@@ -91,32 +93,32 @@ impl World {
         ensure!(!timeout.is_zero(), "the timeout must be more than 0 seconds");
         match Launcher::detect()? {
             Some(launcher) if launcher.size > 1 => {
-                Self::join(&launcher.meeting(Variables::PROCESS)?, Some(&launcher), timeout)
+                tuning::prepare_rank(&launcher);
+                let joined = launcher.meeting(Variables::PROCESS)?.join(timeout)?;
+                Ok(Self::new(joined.control, None, Some(&launcher)))
             }
             _ => Ok(Self::threads_with_timeout(1, timeout).remove(0)),
         }
     }
 
-    pub(crate) fn join(meeting: &Meeting, launcher: Option<&Launcher>, timeout: Duration) -> Result<Self> {
-        Ok(Self::new(meeting.join(timeout.min(LONGEST_TIMEOUT))?, None, launcher))
-    }
-
-    fn new(control: Control, commons: Option<Arc<Commons>>, launcher: Option<&Launcher>) -> Self {
+    pub(crate) fn new(control: Control, commons: Option<Arc<Commons>>, launcher: Option<&Launcher>) -> Self {
         let control = Arc::new(control);
-        let me = control.ranks[control.rank].clone();
-        let neighbours = |end| control.ranks[..end].iter().filter(|other| other.shares_machine(&me)).count();
+        let machines = control.roster.machines();
+        let neighbours = machines.into_iter().find(|ranks| ranks.contains(&control.rank)).unwrap_or_default();
+        let place = neighbours.partition_point(|&rank| rank < control.rank);
         let inner = Inner {
             backends: Backends::new(&control, commons),
             main: Channel::new(&control, ""),
-            local_rank: launcher.and_then(|l| l.local_rank).unwrap_or_else(|| neighbours(me.rank)),
-            local_size: launcher.and_then(|l| l.local_size).unwrap_or_else(|| neighbours(control.ranks.len())),
+            local_rank: launcher.and_then(|launcher| launcher.local_rank).unwrap_or(place),
+            local_size: launcher.and_then(|launcher| launcher.local_size).unwrap_or(neighbours.len()),
             channels: Mutex::default(),
-            lanes: AtomicU64::new(1),
+            engines: AtomicU64::new(1),
             guarded: AtomicBool::new(false),
-            latest: Mutex::default(),
+            fatal: Mutex::default(),
+            sequence: Arc::default(),
             control,
         };
-        Self { inner: Arc::new(inner), lane: 0, pretence: None }
+        Self { inner: Arc::new(inner), engine: 0, pretence: None }
     }
 
     /// This lone rank as the first of `size`, for benchmarks. It is a simulation: memory and local work are those of a
@@ -141,14 +143,14 @@ impl World {
         self.pretence.is_some()
     }
 
-    /// This rank's number, from 0.
+    /// This rank's number, from 0. Each node's ranks follow each other, also if the launcher dealt its numbers out in turn.
     pub fn rank(&self) -> usize {
         self.control().rank
     }
 
     /// The number of ranks.
     pub fn size(&self) -> usize {
-        self.pretence.map_or(self.control().ranks.len(), |pretence| pretence.size)
+        self.pretence.map_or(self.control().roster.size(), |pretence| pretence.size)
     }
 
     /// This rank's number among those of its node.
@@ -166,27 +168,9 @@ impl World {
         self.control().timeout
     }
 
-    /// This rank's GPU. With more ranks on a node than GPUs, they share them in turn.
+    /// This rank's GPU: that of its local rank, or the only one that it sees.
     pub fn gpu(&self) -> Result<Device> {
-        let is_thread = self.control().ranks[0].process.is_none();
-        Device::cuda(if is_thread { 0 } else { self.local_rank() % cuda::gpu_count()?.max(1) })
-    }
-
-    /// Sends `bytes` to every rank, and returns what each has sent, in the order of ranks. It goes through rank 0 on
-    /// the host, up to 1 GiB in all. With no bytes it is a barrier. `what` names it, and must be the same everywhere.
-    pub fn exchange(&self, what: &str, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
-        let answers = self.inner.main.exchange(what, bytes)?;
-        Ok(self.pretence.map_or(answers, |pretence| vec![bytes.to_vec(); pretence.size]))
-    }
-
-    /// Adds up each of `values` over all ranks, in the order of ranks, so that all get the same bits. It goes through the
-    /// host, and is meant for a few metrics between steps.
-    pub fn sum<const N: usize>(&self, values: [f64; N]) -> Result<[f64; N]> {
-        let mut sums = [0.0; N];
-        for theirs in self.exchange(&format!("a sum of {N} values"), values.map(f64::to_le_bytes).as_flattened())? {
-            sums.iter_mut().zip(theirs.as_chunks().0).for_each(|(sum, value)| *sum += f64::from_le_bytes(*value));
-        }
-        Ok(sums)
+        Device::cuda(if self.has_thread_ranks() { 0 } else { self.local_rank() % cuda::gpu_count()?.max(1) })
     }
 
     /// A new sequence of exchanges. A rank's n-th channel of a name meets the other ranks' n-th of that name.
@@ -206,13 +190,13 @@ impl World {
         Group::new(self, device, members, self.inner.backends.connect(self, device, members)?)
     }
 
-    /// The same rank, for one of several independent users such as engines. Each orders the collectives of its own
-    /// groups; where the lane changes from one collective to the next, the world makes the second wait for the first.
+    /// The same rank, for a new engine. Each engine orders the collectives of its own groups, and the world orders one
+    /// engine's after another's. See Note [One order of collectives].
     #[must_use]
     #[doc(hidden)]
-    pub fn lane(&self) -> Self {
+    pub fn for_new_engine(&self) -> Self {
         let mut world = self.clone();
-        world.lane = self.inner.lanes.fetch_add(1, Ordering::Relaxed);
+        world.engine = self.inner.engines.fetch_add(1, Ordering::Relaxed);
         world
     }
 
@@ -233,8 +217,27 @@ impl World {
         self.control().abort(cause);
     }
 
+    /// For a destructor that finds work undone, often because an error is on its way up the stack. Under
+    /// [`run`](Self::run), that error then ends the job. If none comes, this `cause` does, at the rank's next call.
+    ///
+    /// Returns whether the caller of the rank is sure to hear of it.
+    #[doc(hidden)]
+    pub fn abort_unless_explained(&self, cause: &Error) -> bool {
+        let is_guarded = self.inner.guarded.load(Ordering::Relaxed);
+        if is_guarded {
+            self.inner.fatal.lock().get_or_insert_with(|| cause.clone());
+        } else {
+            self.abort(cause);
+        }
+        is_guarded
+    }
+
     /// The first cause of the job's end, if it has ended.
     pub fn check(&self) -> Result<()> {
+        let fatal = self.inner.fatal.lock().clone();
+        if let Some(cause) = fatal {
+            self.abort(&cause);
+        }
         self.control().mailbox.check()
     }
 
@@ -242,7 +245,7 @@ impl World {
     pub(crate) fn finish(&self) -> Result<()> {
         self.inner.backends.drain()?;
         self.control().leave();
-        self.control().mailbox.wait_until_all_left(self.control().ranks.len())
+        self.control().mailbox.wait_until_all_left()
     }
 
     /// Runs `body`, and ends the job with its error or panic.
@@ -250,7 +253,12 @@ impl World {
         self.inner.guarded.store(true, Ordering::Relaxed);
         panic::catch_unwind(AssertUnwindSafe(|| body(self)))
             .unwrap_or_else(|panic| Err(Error::caller(format_args!("panicked: {}", panic_message(&*panic)))))
+            .and_then(|value| self.inner.fatal.lock().clone().map_or(Ok(value), Err))
             .inspect_err(|error| self.abort(error))
+    }
+
+    pub(crate) fn has_thread_ranks(&self) -> bool {
+        self.control().roster.get(0).process.is_none()
     }
 
     pub(crate) fn control(&self) -> &Arc<Control> {
@@ -261,12 +269,16 @@ impl World {
         self.pretence
     }
 
-    pub(crate) fn lane_id(&self) -> u64 {
-        self.lane
+    pub(crate) fn engine(&self) -> u64 {
+        self.engine
     }
 
-    pub(crate) fn latest_collective(&self) -> &Mutex<Option<Latest>> {
-        &self.inner.latest
+    pub(crate) fn main_channel(&self) -> &Channel {
+        &self.inner.main
+    }
+
+    pub(crate) fn sequence(&self) -> &Arc<Mutex<Sequence>> {
+        &self.inner.sequence
     }
 }
 

@@ -1,11 +1,9 @@
-//! Small helpers for files: cache folders and locks.
+//! Small helpers for files and cache folders.
 
 use std::env;
-use std::fmt::Display;
-use std::fs::{self, File, TryLockError};
+use std::fs::{self, File};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::thread::sleep;
-use std::time::{Duration, Instant};
 
 use flatshard_base::{IoContext, Result};
 
@@ -37,21 +35,18 @@ pub fn create_parent(path: &Path) -> Result<()> {
     path.parent().map_or(Ok(()), |folder| fs::create_dir_all(folder).to("create the folder", folder))
 }
 
-/// Waits until no other process holds the lock at `path`, and holds it until the result is dropped. `doing`
-/// says what the holder does.
-pub(crate) fn lock(path: &Path, doing: impl Display) -> Result<File> {
-    let file = create(path)?;
-    let begun = Instant::now();
-    loop {
-        match file.try_lock() {
-            Ok(()) => return Ok(file),
-            Err(TryLockError::Error(cause)) => return Err(cause).to("lock", path),
-            // A job's own ranks often wait for each other for a moment, which is no news.
-            Err(TryLockError::WouldBlock) if begun.elapsed().as_secs() < 1 => sleep(Duration::from_millis(5)),
-            Err(TryLockError::WouldBlock) => break,
-        }
-    }
-    tracing::info!("waiting for another rank or job that is {doing}, and holds the lock {}", path.display());
-    file.lock().to("lock", path)?;
-    Ok(file)
+/// Whether another node has made this file. Listing its folder makes an NFS client forget that a name was missing.
+pub(crate) fn has_appeared(path: &Path) -> bool {
+    let is_listed = || {
+        let mut entries = fs::read_dir(path.parent()?).ok()?.flatten();
+        entries.find(|entry| Some(&*entry.file_name()) == path.file_name() && !entry.path().is_symlink())
+    };
+    path.exists() || is_listed().is_some() || path.exists()
+}
+
+/// Whether every user of the machine can read the file, whatever groups they are in.
+pub(crate) fn is_public(path: &Path) -> bool {
+    let others_may = |path: &Path, bit: u32| fs::metadata(path).is_ok_and(|found| found.mode() & bit != 0);
+    let can_reach = |real: &Path| real.ancestors().skip(1).all(|folder| others_may(folder, 0o001));
+    fs::canonicalize(path).is_ok_and(|real| others_may(&real, 0o004) && can_reach(&real))
 }

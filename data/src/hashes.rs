@@ -4,6 +4,7 @@ use std::any::Any;
 use std::collections::{BTreeMap, HashMap};
 use std::fs::{self, File, Metadata};
 use std::io::Write;
+use std::ops::Range;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
@@ -14,7 +15,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::{Xxh3, xxh3_128};
 
-use crate::{files, progress};
+use crate::{files, progress, threads};
 
 /// A file's hash is that of its blocks' hashes, so that ranks and threads can share a file. Checkpoints hold such
 /// hashes, so this size never changes.
@@ -47,9 +48,7 @@ impl Stamp {
         if now.len() == self.bytes && [now.mtime(), now.mtime_nsec()] == self.modified {
             return Ok(());
         }
-        let message =
-            format!("{} was changed while it was in use; leave data alone until the run ends", path.display());
-        Err(Error::new(ErrorKind::Io, message))
+        Err(changed(path))
     }
 
     /// How long a write could still get the times that the file has now, as the file system's clock moves in ticks.
@@ -72,13 +71,49 @@ pub struct Hashed {
     pub hash: String,
 }
 
+impl Hashed {
+    /// Refuses a file whose bytes are no longer these, even if its time was set back.
+    pub(crate) fn check_unchanged(&self, path: &Path) -> Result<()> {
+        self.stamp.check(path, &fs::metadata(path).to("read", path)?)?;
+        let stamp = Stamp::of(path)?;
+        // A new name or mode changes the stamp too.
+        if stamp == self.stamp || Hasher::alone(PathBuf::new()).read(&[(path, stamp)], &Team::alone())? == [&*self.hash]
+        {
+            return Ok(());
+        }
+        Err(changed(path))
+    }
+}
+
+fn changed(path: &Path) -> Error {
+    let message = format!("{} was changed while it was in use; leave data alone until the run ends", path.display());
+    Error::new(ErrorKind::Io, message)
+}
+
+/// The ranks that see the very same files.
+struct Team {
+    key: u128,
+    size: usize,
+    /// This rank's.
+    place: usize,
+}
+
+impl Team {
+    fn alone() -> Self {
+        Self { key: 0, size: 1, place: 0 }
+    }
+}
+
+/// Gets the ranks and bytes of a team's members, in rank order.
+pub type Combine<'a> = &'a mut dyn FnMut(Vec<(usize, Vec<u8>)>) -> Vec<u8>;
+
 /// The ranks that share the hashing, as one of them sees them.
 pub trait Ranks: Send + Sync {
     /// This rank's number.
     fn rank(&self) -> usize;
 
-    /// Sends `bytes` to all ranks, and returns what each sent, in rank order.
-    fn exchange(&self, what: &str, bytes: &[u8]) -> Result<Vec<Vec<u8>>>;
+    /// Gives the ranks that name the same `team` what `combine` makes of their bytes. All ranks call it together.
+    fn reduce(&self, what: &str, team: u128, bytes: Vec<u8>, combine: Combine) -> Result<Vec<u8>>;
 
     /// Until the result is dropped, the others wait for this rank however long it takes.
     fn busy(&self, what: &str) -> Box<dyn Any>;
@@ -116,10 +151,28 @@ impl Hasher {
         self.ranks.as_ref().map(|ranks| ranks.busy(what))
     }
 
-    fn exchange<T: Serialize + DeserializeOwned>(&self, what: &str, own: T) -> Result<Vec<T>> {
-        let Some(ranks) = &self.ranks else { return Ok(vec![own]) };
-        let all = ranks.exchange(what, &serde_json::to_vec(&own).map_err(Error::invalid)?)?;
-        all.iter().map(|bytes| serde_json::from_slice(bytes).map_err(Error::invalid)).collect()
+    fn reduce<T: Serialize + DeserializeOwned, R: Serialize + DeserializeOwned>(
+        &self,
+        what: &str,
+        team: u128,
+        own: T,
+        combine: impl Fn(Vec<(usize, T)>) -> R,
+    ) -> Result<R> {
+        let Some(ranks) = &self.ranks else { return Ok(combine(vec![(0, own)])) };
+        let answer = ranks.reduce(what, team, serde_json::to_vec(&own).map_err(Error::invalid)?, &mut |all| {
+            let values = all.into_iter().map(|(rank, bytes)| Some((rank, serde_json::from_slice(&bytes).ok()?)));
+            values.collect::<Option<_>>().and_then(|all| serde_json::to_vec(&combine(all)).ok()).unwrap_or_default()
+        })?;
+        serde_json::from_slice(&answer).map_err(Error::invalid)
+    }
+
+    fn find_team(&self, key: u128) -> Result<Team> {
+        let members: Vec<Range<usize>> = self.reduce("the files to hash", key, (), |all| {
+            let runs = all.chunk_by(|a, b| a.0 + 1 == b.0);
+            runs.map(|run| run[0].0..run[0].0 + run.len()).collect()
+        })?;
+        let members = members.into_iter().flatten();
+        Ok(Team { key, size: members.clone().count(), place: members.take_while(|&rank| rank < self.rank()).count() })
     }
 
     /// Takes over earlier results, such as a checkpoint's.
@@ -138,12 +191,11 @@ impl Hasher {
         let stamps: Vec<Stamp> = paths.iter().map(|path| Stamp::of(path)).collect::<Result<_>>()?;
         let names: Vec<String> = paths.iter().map(|path| files::absolute(path)).collect();
         drop(busy);
-        let digests = self.exchange("the files to hash", digest(&(&names, &stamps)))?;
-        let team: Vec<usize> = (0..digests.len()).filter(|&rank| digests[rank] == digests[self.rank()]).collect();
-        let leads = team[0] == self.rank();
+        let team = self.find_team(hash_of(&(&names, &stamps)))?;
+        let leads = team.place == 0;
 
         let known = if leads { self.look_up(&names, &stamps) } else { Vec::new() };
-        let mut hashes = self.exchange("the hashes that are known", known)?.swap_remove(team[0]);
+        let mut hashes = self.reduce("the hashes that are known", team.key, known, |mut all| all.swap_remove(0).1)?;
         let unknown: Vec<usize> = (0..paths.len()).filter(|&file| hashes[file].is_none()).collect();
         let to_read: Vec<_> = unknown.iter().map(|&file| (paths[file].as_path(), stamps[file])).collect();
         for (&file, hash) in unknown.iter().zip(self.read(&to_read, &team)?) {
@@ -198,32 +250,42 @@ impl Hasher {
     }
 
     /// The team's members take the blocks of all files in turn.
-    fn read(&self, files: &[(&Path, Stamp)], team: &[usize]) -> Result<Vec<String>> {
+    fn read(&self, files: &[(&Path, Stamp)], team: &Team) -> Result<Vec<String>> {
         let count_blocks = |stamp: Stamp| stamp.bytes.div_ceil(BLOCK_BYTES);
-        let blocks =
-            files.iter().flat_map(|&(path, stamp)| (0..count_blocks(stamp)).map(move |block| (path, stamp, block)));
-        let place = team.iter().position(|&rank| rank == self.rank()).unwrap_or_default();
-        let mine: Vec<_> = blocks.skip(place).step_by(team.len()).collect();
+        let blocks = files
+            .iter()
+            .enumerate()
+            .flat_map(|(file, &(_, stamp))| (0..count_blocks(stamp)).map(move |block| (file, block)));
+        let mine: Vec<_> = blocks.skip(team.place).step_by(team.size).collect();
 
         let busy = self.busy("hashing files");
         std::thread::sleep(files.iter().map(|(_, stamp)| stamp.time_to_settle()).max().unwrap_or_default());
-        let bytes = |&(_, stamp, block): &(&Path, Stamp, u64)| BLOCK_BYTES.min(stamp.bytes - block * BLOCK_BYTES);
+        let bytes = |&(file, block): &(usize, u64)| BLOCK_BYTES.min(files[file].1.bytes - block * BLOCK_BYTES);
         let bar = match self.rank() {
             0 => progress::bytes("hashing", mine.iter().map(bytes).sum()),
             _ => indicatif::ProgressBar::hidden(),
         };
-        let hash = |job: &(&Path, Stamp, u64)| {
+        let hash = |job: &(usize, u64)| {
             self.ranks.as_ref().map_or(Ok(()), |ranks| ranks.check())?;
-            hash_block(job.0, job.1, job.2 * BLOCK_BYTES, bytes(job)).inspect(|_| bar.inc(bytes(job)))
+            let (path, stamp) = files[job.0];
+            let hash = hash_block(path, stamp, job.1 * BLOCK_BYTES, bytes(job))?;
+            bar.inc(bytes(job));
+            Ok((*job, hash))
         };
-        let own: Vec<String> = mine.par_iter().map(hash).collect::<Result<_>>()?;
+        let own: Vec<_> = match mine.len() {
+            0 | 1 => mine.iter().map(hash).collect::<Result<_>>(),
+            _ => threads::pool()?.install(|| mine.par_iter().map(hash).collect()),
+        }?;
         drop(busy);
 
-        let all = self.exchange("the hashes of blocks", own)?;
-        let mut blocks = (0..).map(|block: usize| &all[team[block % team.len()]][block / team.len()]);
-        let whole =
-            |&(_, stamp): &(&Path, Stamp)| digest(&Vec::from_iter(blocks.by_ref().take(count_blocks(stamp) as usize)));
-        Ok(files.iter().map(whole).collect())
+        self.reduce("the hashes of blocks", team.key, (files.len(), own), |all| {
+            let mut by_file = vec![Vec::new(); all[0].1.0];
+            let in_order: BTreeMap<_, _> = all.into_iter().flat_map(|(_, (_, blocks))| blocks).collect();
+            for ((file, _), hash) in in_order {
+                by_file[file].push(hash);
+            }
+            by_file.iter().map(digest).collect()
+        })
     }
 }
 
@@ -246,7 +308,11 @@ fn read_memo(path: &Path) -> Vec<Hashed> {
 
 /// A hash of a value's JSON.
 pub fn digest(value: &impl Serialize) -> String {
-    format!("{:032x}", xxh3_128(&serde_json::to_vec(value).unwrap_or_default()))
+    format!("{:032x}", hash_of(value))
+}
+
+fn hash_of(value: &impl Serialize) -> u128 {
+    xxh3_128(&serde_json::to_vec(value).unwrap_or_default())
 }
 
 #[cfg(test)]

@@ -13,6 +13,7 @@
 mod batch;
 mod cache;
 pub mod chat;
+mod claim;
 pub mod files;
 mod formats;
 pub mod hashes;
@@ -27,6 +28,7 @@ mod sampling;
 pub mod settings;
 mod share;
 pub mod text;
+mod threads;
 mod tokenizer;
 
 pub use batch::{IGNORED, MicroBatch};

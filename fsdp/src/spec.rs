@@ -60,6 +60,7 @@ pub(crate) struct UnitSpec {
     pub(crate) opens: Vec<UnitId>,
     pub(crate) backward_without_weights: bool,
     pub(crate) communicates: bool,
+    pub(crate) forward_only: bool,
 }
 
 /// What was declared of one parameter.
@@ -75,6 +76,7 @@ pub struct ParamSpec {
     pub(crate) keep_f32: bool,
     pub(crate) allows_fp8: bool,
     pub(crate) allows_new_rows: bool,
+    pub(crate) allows_missing: bool,
     pub(crate) experts: bool,
     pub(crate) rate_factor: f64,
     pub(crate) weight_decay: Option<f64>,
@@ -161,7 +163,14 @@ impl ModelSpec {
     /// Adds a unit. Unless a [route](Self::route) is given, units run forward in this order, and then backward.
     pub fn unit(&mut self, name: impl Into<String>) -> UnitId {
         let (id, name) = (UnitId(self.units.len(), Tag::new()), name.into());
-        self.units.push(UnitSpec { id, name, opens: Vec::new(), backward_without_weights: false, communicates: false });
+        self.units.push(UnitSpec {
+            id,
+            name,
+            opens: Vec::new(),
+            backward_without_weights: false,
+            communicates: false,
+            forward_only: false,
+        });
         id
     }
 
@@ -181,6 +190,7 @@ impl ModelSpec {
             keep_f32: false,
             allows_fp8: false,
             allows_new_rows: false,
+            allows_missing: false,
             experts: false,
             rate_factor: 1.0,
             weight_decay: None,
@@ -208,6 +218,12 @@ impl ModelSpec {
     /// old rows keep their weights and optimizer state. The new ones start as their mean, with a state of zero.
     pub fn allow_new_rows(&mut self, param: ParamId) {
         self.edit(param, |param| param.allows_new_rows = true);
+    }
+
+    /// Lets a checkpoint load that lacks this parameter, as one lacks a head that is added later. The parameter keeps
+    /// its values, and its optimizer state starts at zero.
+    pub fn allow_missing(&mut self, param: ParamId) {
+        self.edit(param, |param| param.allows_missing = true);
     }
 
     /// Keeps a parameter's compute weights in fp32 at every precision.
@@ -248,6 +264,12 @@ impl ModelSpec {
         self.edit_unit(unit, |unit| unit.backward_without_weights = true);
     }
 
+    /// Leaves the unit's backward visit out of the default route, and so its gather. This suits frozen units that come
+    /// before all trained ones.
+    pub fn forward_only(&mut self, unit: UnitId) {
+        self.edit_unit(unit, |unit| unit.forward_only = true);
+    }
+
     /// Lets the unit's visits run collectives, such as [`Unit::all_to_all`](crate::Unit::all_to_all). No rank may then
     /// skip them.
     pub fn communicates(&mut self, unit: UnitId) {
@@ -276,9 +298,9 @@ impl ModelSpec {
     }
 
     pub(crate) fn visits(&self) -> Vec<Visit> {
-        let units = || self.units.iter().map(|unit| unit.id);
-        let mirrored = || units().map(Visit::Forward).chain(units().rev().map(Visit::Backward)).collect();
-        self.route.clone().unwrap_or_else(mirrored)
+        let forward = self.units.iter().map(|unit| Visit::Forward(unit.id));
+        let backward = self.units.iter().rev().filter(|unit| !unit.forward_only).map(|unit| Visit::Backward(unit.id));
+        self.route.clone().unwrap_or_else(|| forward.chain(backward).collect())
     }
 
     /// The indices of the parameters that an id stands for.
@@ -324,6 +346,7 @@ impl ModelSpec {
                 (param.keep_f32, ", fp32"),
                 (param.allows_fp8, ", fp8"),
                 (param.allows_new_rows, ", new rows"),
+                (param.allows_missing, ", may be missing"),
                 (param.experts, ", experts"),
             ];
             let flags: String = flags.iter().filter(|flag| flag.0).map(|flag| flag.1).collect();

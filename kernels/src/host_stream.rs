@@ -6,7 +6,7 @@ use std::sync::{Arc, mpsc};
 use parking_lot::{Condvar, Mutex};
 
 use crate::device::Shared;
-use crate::{Error, ErrorKind, Result, panic_message};
+use crate::{Error, ErrorKind, Result, explain_limit, panic_message};
 
 pub(crate) type Job = Box<dyn FnOnce() -> Result<()> + Send>;
 
@@ -69,9 +69,10 @@ impl HostStream {
             let (device, progress) = (shared.clone(), self.progress.clone());
             match std::thread::Builder::new().name(self.name.clone()).spawn(move || work(&jobs, &device, &progress)) {
                 Ok(_) => queue.sender = Some(sender),
-                Err(cause) => {
-                    shared.fail(Error::new(ErrorKind::Device, format_args!("cannot start a thread: {cause}")))
-                }
+                Err(cause) => shared.fail(Error::new(
+                    ErrorKind::Device,
+                    format_args!("cannot start a thread: {}", explain_limit(&cause)),
+                )),
             }
         }
         if queue.sender.as_ref().is_some_and(|sender| sender.send(job).is_ok()) {

@@ -19,7 +19,7 @@ mod timeline;
 
 pub use device::Device;
 pub use event::Event;
-pub use flatshard_base::{DType, Error, ErrorKind, Result, ensure, panic_message, printable};
+pub use flatshard_base::{DType, Error, ErrorKind, Result, ensure, explain_limit, panic_message, printable};
 pub use half::{bf16, f16};
 pub use host_buffer::HostBuffer;
 pub use memory::{HostView, MemoryUse};

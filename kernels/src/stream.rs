@@ -109,10 +109,11 @@ impl Stream {
 
     /// Queues a copy between views of one type, and of one shape unless both are contiguous.
     pub fn copy(&self, from: View<'_>, to: View<'_>) -> Result<()> {
-        // Thread ranks on one GPU copy from each other's devices, and order that with events.
-        let same_gpu = self.cuda().is_some_and(|cuda| from.memory().ordinal == Some(cuda.context().ordinal()));
-        let from_peer = same_gpu && from.memory().device != self.shared.id;
-        self.check_views("copy", (!from_peer).then_some(from).as_slice(), &[to])?;
+        self.check_views("copy", &[from], &[to])?;
+        self.queue_copy(from, to)
+    }
+
+    fn queue_copy(&self, from: View<'_>, to: View<'_>) -> Result<()> {
         let flat = from.is_contiguous() && to.is_contiguous();
         let fits = from.dtype() == to.dtype() && from.len() == to.len() && (flat || from.rows() == to.rows());
         ensure!(fits, "copy: {from:?} does not fit {to:?}");
@@ -143,6 +144,17 @@ impl Stream {
             Queue::Host(_) => None,
             Queue::Cuda(cuda) => Some(cuda),
         }
+    }
+
+    /// As [`copy`](Self::copy), from any device on the same GPU.
+    ///
+    /// # Safety
+    /// Events must order the copy after the other device's writes to `from`, and before its next ones.
+    pub unsafe fn copy_from_peer(&self, from: View<'_>, to: View<'_>) -> Result<()> {
+        let is_same_gpu = self.cuda().is_some_and(|cuda| from.memory().ordinal == Some(cuda.context().ordinal()));
+        ensure!(is_same_gpu, "copy: {from:?} is not on the stream's GPU");
+        self.check_views("copy", &[], &[to])?;
+        self.queue_copy(from, to)
     }
 
     /// What it is for, such as `compute`.
@@ -312,6 +324,12 @@ mod tests {
         assert_eq!(side.clone().read::<u32>(tensor.view()).unwrap(), [3, 2]);
     }
 
+    fn a_copy_from_a_second_device_on_the_same_processor_is_refused(device: &Device) {
+        let second = if device.is_cuda() { Device::cuda(0).unwrap() } else { Device::cpu() };
+        let [from, to] = [&second, device].map(|device| device.zeros(DType::F32, 1, 4).unwrap());
+        assert!(device.stream().copy(from.view(), to.view()).unwrap_err().to_string().contains("another device"));
+    }
+
     fn a_host_buffer_waits_for_its_copies(device: &Device) {
         let (tensor, mut buffer) = (device.tensor(&[7u8, 8], 1, 2).unwrap(), device.host_buffer(3).unwrap());
         device.stream().delay(Duration::from_millis(20)).unwrap();
@@ -324,6 +342,7 @@ mod tests {
         a_write_larger_than_the_staging_ring_arrives_whole,
         only_a_wait_orders_two_streams,
         a_tensor_belongs_to_the_first_stream_that_works_on_it,
+        a_copy_from_a_second_device_on_the_same_processor_is_refused,
         a_host_buffer_waits_for_its_copies
     );
 

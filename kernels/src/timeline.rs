@@ -48,8 +48,13 @@ impl Timeline {
         Ok(Self { origin, queued })
     }
 
-    /// Waits for the noted work, and returns its spans.
-    pub fn finish(self) -> Result<Vec<Span>> {
+    /// How many spans are noted, and not yet taken.
+    pub fn noted(&self) -> usize {
+        self.queued.lock().len()
+    }
+
+    /// Waits for the noted work, and returns its spans. The timeline goes on.
+    pub fn take(&self) -> Result<Vec<Span>> {
         let queued = std::mem::take(&mut *self.queued.lock());
         let timed = queued.into_iter().map(|(span, events)| {
             let [start, end] = events?.map(|event| event.seconds_since(&self.origin));
@@ -118,7 +123,8 @@ mod tests {
             stream.delay(Duration::from_millis(20)).unwrap();
             ops::fill(&stream, tensor.view(), 2.0).unwrap();
         }
-        let [inner, outer] = &timeline.finish().unwrap()[..] else { panic!("not two spans") };
+        let [inner, outer] = &timeline.take().unwrap()[..] else { panic!("not two spans") };
+        drop(timeline);
         assert_eq!([&*inner.name, &*outer.name, &*outer.stream], ["fill", "both", "side"]);
         assert!(0.0 <= outer.start && outer.start + 0.019 <= inner.start && inner.end <= outer.end);
         drop(stream.span(Activity::Unit, || unreachable!("nothing is noted after the timeline has ended")));

@@ -144,6 +144,9 @@ impl Blueprint {
 
         let first_trained = parameters.iter().take_while(|parameter| !parameter.trained).count();
         let frozen_units = ends.partition_point(|&end| end <= first_trained);
+        for unit in [embedding.unit].into_iter().chain(blocks.iter().map(|block| block.unit)).take(frozen_units) {
+            spec.forward_only(unit);
+        }
 
         let mut slots = Slots { spec, ids: Vec::new(), tokens };
         let blocks = blocks.into_iter().zip(Saved::declare(&mut slots, config, options)).collect();

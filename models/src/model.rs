@@ -14,7 +14,7 @@ use crate::{Batch, Blueprint};
 pub struct LanguageModel {
     pub(crate) blueprint: Blueprint,
     tensors: Vec<Tensor>,
-    /// The hash of the batch whose activations wait for [`Self::backward`], or 0.
+    /// The hash of the micro-batch whose activations wait for [`Self::backward`], or 0.
     waiting: AtomicU64,
 }
 
@@ -51,7 +51,7 @@ impl LanguageModel {
             self.blueprint.head.losses(unit, frame)?;
             unit.stream().read::<f32>(frame.rows(frame.shared.losses)?)
         })?;
-        self.waiting.store(if pass.is_training() { hash(batch) } else { 0 }, Ordering::Relaxed);
+        self.waiting.store(if pass.is_training() { hash(pass, batch) } else { 0 }, Ordering::Relaxed);
         Ok(losses.into_iter().map(|loss| 0.0 - loss).collect())
     }
 
@@ -65,7 +65,7 @@ impl LanguageModel {
             gradients.len()
         );
         ensure!(
-            self.waiting.swap(0, Ordering::Relaxed) == hash(batch),
+            self.waiting.swap(0, Ordering::Relaxed) == hash(pass, batch),
             "backward must follow log_probabilities of the same batch, in the same micro-batch of a step"
         );
         let weights: Vec<f32> = gradients.iter().map(|gradient| -gradient).collect();
@@ -130,6 +130,6 @@ impl LanguageModel {
     }
 }
 
-fn hash(batch: Batch) -> u64 {
-    BuildHasherDefault::<DefaultHasher>::new().hash_one(batch) | 1
+fn hash(pass: &MicroBatch, batch: Batch) -> u64 {
+    BuildHasherDefault::<DefaultHasher>::new().hash_one((pass.id(), batch)) | 1
 }

@@ -1,6 +1,7 @@
 //! Loading a Hugging Face folder into the engine.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::path::Path;
 
 use flatshard_checkpoints::GrownMatrix;
@@ -18,7 +19,7 @@ const HEAD: &str = "lm_head.weight";
 
 impl LanguageModel {
     /// Loads the safetensors files of a model folder. Each rank reads only its own shards, and refuses a weight that is
-    /// not finite.
+    /// not finite. Other parameters of the engine, such as a head of one's own, keep their values.
     pub fn load_weights(&self, fsdp: &mut Fsdp, folder: impl AsRef<Path>) -> Result<()> {
         let weights = Weights::open(&folder).map_err(Error::invalid)?;
         let Blueprint { parameters, options, config, .. } = &self.blueprint;
@@ -26,7 +27,12 @@ impl LanguageModel {
         let may_grow = |name: &str| options.allows_new_tokens && (name == embedding || name == HEAD);
         let mut grown = BTreeMap::new();
         check(&weights, parameters, may_grow).map_err(|error| error.context(folder.as_ref().display()))?;
+        fsdp.world().agree("the weights that they load", &first_values(&weights)?)?;
+        let own: BTreeSet<&str> = parameters.iter().map(|parameter| parameter.name.as_str()).collect();
         fsdp.load_weights(|name, range, out| {
+            if !own.contains(name) {
+                return Ok(());
+            }
             let stored = stored_name(&weights, name);
             let read = |start, out: &mut [f32]| weights.read_f32(stored, start, out).map_err(Error::invalid);
             match weights.tensor(stored).filter(|_| may_grow(name)) {
@@ -46,6 +52,24 @@ impl LanguageModel {
             )))
         })
     }
+}
+
+/// Each rank reads other elements, so folders that differ would be mixed. Training moves nearly all weights, and a few
+/// of each tensor show that without reading the files twice.
+fn first_values(weights: &Weights) -> Result<Vec<(String, String)>> {
+    let read = |name: &str, elements: usize| {
+        let mut values = vec![0.0; elements.min(16)];
+        weights.read_f32(name, 0, &mut values).map_err(Error::invalid)?;
+        let bits: Vec<u32> = values.into_iter().map(f32::to_bits).collect();
+        Ok((format!("the hash of {name}"), format!("{:x}", BuildHasherDefault::<DefaultHasher>::new().hash_one(bits))))
+    };
+    let parameters = weights.tensors().iter().filter(|tensor| !is_buffer(&tensor.name));
+    let hashes: BTreeSet<_> = parameters.map(|tensor| read(&tensor.name, tensor.elements())).collect::<Result<_>>()?;
+    Ok(hashes.into_iter().collect())
+}
+
+fn is_buffer(name: &str) -> bool {
+    BUFFERS.iter().any(|ending| name.ends_with(ending))
 }
 
 /// A model that was saved without its head lacks the first part of each name.
@@ -74,7 +98,7 @@ fn check(weights: &Weights, parameters: &[Parameter], may_grow: impl Fn(&str) ->
     if left.remove(HEAD) && !are_equal(weights, HEAD, stored_name(weights, &parameters[0].name)) {
         differences.push(format!("{HEAD} differs from the embedding, but tie_word_embeddings is true"));
     }
-    left.retain(|name| !BUFFERS.iter().any(|ending| name.ends_with(ending)));
+    left.retain(|name| !is_buffer(name));
     differences.extend(left.iter().map(|name| format!("{name} has no place in the model")));
     let (count, shown) = (differences.len(), differences.len().min(4));
     if count == 0 {

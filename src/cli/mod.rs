@@ -18,7 +18,8 @@ use std::io::Write;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
-use flatshard_kernels::{Result, printable};
+use flatshard_collectives::{set_variable_before_threads, signals};
+use flatshard_kernels::{Result, cuda, printable};
 use tracing::level_filters::LevelFilter;
 
 /// Fully sharded data-parallel training, on CUDA GPUs and CPUs.
@@ -75,6 +76,7 @@ pub(crate) fn run() -> Result<ExitCode> {
         Err(error) => error.exit(),
     };
     log::start(cli.log_level);
+    prepare_process();
     match cli.command {
         Command::Train(args) => train::run(&args, &arguments[1..]),
         Command::Eval(args) => eval::run(&args, &arguments[1..]),
@@ -92,6 +94,17 @@ pub(crate) fn run() -> Result<ExitCode> {
             let _ = std::io::stdout().write_all(&script);
             Ok(ExitCode::SUCCESS)
         }
+    }
+}
+
+/// Undoes what scripts and containers pass on, and would do harm here. It must come before any thread starts.
+fn prepare_process() {
+    if cuda::has_one_work_queue() && set_variable_before_threads(cuda::WORK_QUEUES, "8") {
+        tracing::debug!("{} is now CUDA's default of 8, since 1 keeps collectives from overlapping", cuda::WORK_QUEUES);
+    }
+    signals::report_children_and_file_limits();
+    if std::process::id() == 1 {
+        signals::exit_on_stop_signals();
     }
 }
 

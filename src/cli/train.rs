@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use flatshard_collectives::{Launch, Launcher, World};
+use flatshard_collectives::{Launch, Launcher, SECRET_FOLDER, World, set_variable_before_threads};
 use flatshard_kernels::{Error, ErrorKind, Result};
 use flatshard_trainer::settings::Settings;
 
@@ -27,7 +27,7 @@ Examples:
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub(super) struct Args {
-    /// Ranks to start on this node; under a launcher, its environment decides [default: 1; 2 for the built-in model on a CPU]
+    /// Ranks to start on this node; under a launcher that starts more than one there, leave it out [default: 1; 2 for the built-in model on a CPU]
     #[arg(long, value_name = "N", alias = "nproc_per_node")]
     nproc_per_node: Option<usize>,
     /// How long to wait for a rank or a node [default: 300]
@@ -48,8 +48,10 @@ impl Args {
     }
 
     pub fn ranks_per_node(&self, on_gpu: bool) -> usize {
-        let Settings { model, engine, .. } = &self.settings;
-        let is_demonstration = !on_gpu && model.model.is_none() && engine.pretend_world.is_none();
+        let Settings { checkpoint, model, engine, .. } = &self.settings;
+        let has_model =
+            model.model.is_some() || checkpoint.load.is_some() || checkpoint.pretrained_checkpoint.is_some();
+        let is_demonstration = !on_gpu && !has_model && engine.pretend_world.is_none();
         self.nproc_per_node.unwrap_or(if is_demonstration { 2 } else { 1 })
     }
 }
@@ -66,8 +68,13 @@ pub(super) fn on_each_rank(
     work: impl FnOnce(&World) -> Result<()>,
 ) -> Result<ExitCode> {
     let settings = &args.settings;
+    if let Some(folder) = settings.checkpoint.save.as_ref().filter(|_| std::env::var_os(SECRET_FOLDER).is_none()) {
+        set_variable_before_threads(SECRET_FOLDER, folder);
+    }
     let launcher = Launcher::detect()?;
-    if launcher.is_none() {
+    let is_node =
+        |launcher: &Launcher| launcher.is_alone_on_node() && args.nproc_per_node.is_some_and(|ranks| ranks > 1);
+    if launcher.as_ref().is_none_or(is_node) {
         let gpus = settings.engine.device.gpus()?;
         let ranks = args.ranks_per_node(gpus > 0);
         if args.nproc_per_node.is_none() && gpus > 1 && settings.engine.pretend_world.is_none() {
@@ -84,10 +91,11 @@ pub(super) fn on_each_rank(
         log::set_rank(world.rank());
         let (started, asked) = (world.local_size(), args.nproc_per_node);
         if let Some((launcher, asked)) = launcher.zip(asked).filter(|(_, asked)| *asked != started) {
-            tracing::warn!(
-                "--nproc-per-node {asked} is ignored: {} has started {started} on this node",
+            return Err(Error::invalid(format_args!(
+                "--nproc-per-node is {asked}, but {} has started {started} on this node; leave the flag out, or start \
+                 one process on each node with LOCAL_WORLD_SIZE=1",
                 launcher.name()
-            );
+            )));
         }
         work(world)
     }))

@@ -1,5 +1,6 @@
 //! `train` and the commands around it, run as a user runs them.
 
+mod cluster;
 mod eval;
 mod export;
 mod fp8;
@@ -17,6 +18,7 @@ mod pytorch;
 mod refusals;
 mod released;
 mod resume;
+mod shared_folders;
 mod stopping;
 mod support;
 mod terminal;

@@ -171,9 +171,9 @@ fn a_wait_for_the_cache_is_announced_and_a_signal_ends_it_cleanly() {
         folder.write("a.txt", "some text ".repeat(50));
         folder.run("data prepare --data-path a.txt --data-cache-path cache");
         let entries = || fs::read_dir(folder.path("cache")).unwrap().map(|entry| entry.unwrap().path());
-        entries().filter(|path| path.is_dir()).for_each(|path| fs::remove_dir_all(path).unwrap());
-        let lock = File::open(entries().find(|path| path.extension().unwrap() == "lock").unwrap()).unwrap();
-        lock.lock().unwrap();
+        let entry = entries().find(|path| path.is_dir()).unwrap();
+        fs::remove_dir_all(&entry).unwrap();
+        fs::write(entry.with_extension("claim"), "1 another machine").unwrap();
 
         let mut run =
             folder.command(&format!("train --data-path a.txt --data-cache-path cache --nproc-per-node {ranks}"));

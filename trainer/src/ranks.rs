@@ -4,16 +4,11 @@ use std::any::Any;
 use std::path::PathBuf;
 
 use flatshard_collectives::World;
-use flatshard_data::hashes::{Hasher, Ranks};
+use flatshard_data::hashes::{Combine, Hasher, Ranks};
+use flatshard_data::model::trusting_the_cache;
 use flatshard_kernels::{Error, Result};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-
-/// Every rank's value, in the order of ranks.
-pub(crate) fn exchange<T: Serialize + DeserializeOwned>(world: &World, what: &str, own: &T) -> Result<Vec<T>> {
-    let all = world.exchange(what, &serde_json::to_vec(own).map_err(Error::invalid)?)?;
-    all.iter().map(|bytes| serde_json::from_slice(bytes).map_err(Error::invalid)).collect()
-}
 
 /// Runs `work` on rank 0, and gives every rank its value. Its error is for the caller to end the job with.
 pub(crate) fn on_first<T: Serialize + DeserializeOwned>(
@@ -21,10 +16,22 @@ pub(crate) fn on_first<T: Serialize + DeserializeOwned>(
     what: &str,
     work: impl FnOnce() -> Result<T>,
 ) -> Result<T> {
-    // In a list, because JSON cannot tell `Some(())` from `None`.
-    let own = if world.rank() == 0 { vec![while_busy(world, what, work)?] } else { Vec::new() };
-    let first = exchange(world, what, &own)?.into_iter().flatten().next();
-    first.ok_or_else(|| Error::invalid(format_args!("rank 0 took no part in {what}")))
+    let own = match world.rank() {
+        0 => serde_json::to_vec(&while_busy(world, what, work)?).map_err(Error::invalid)?,
+        _ => Vec::new(),
+    };
+    let first: Vec<u8> = world.reduce(what, &own, |mut all| all.swap_remove(0))?;
+    serde_json::from_slice(&first).map_err(Error::invalid)
+}
+
+/// Runs `work`, which may ask the hub, on every rank. Each node's first goes ahead, and the others use what it has cached.
+pub(crate) fn fetch_once_a_node<T>(world: &World, what: &str, work: impl FnOnce() -> Result<T>) -> Result<T> {
+    if world.local_rank() == 0 {
+        let fetched = while_busy(world, what, work)?;
+        return world.barrier(what).map(|()| fetched);
+    }
+    world.barrier(what)?;
+    while_busy(world, what, || trusting_the_cache(work))
 }
 
 /// Runs `work`, for which the other ranks wait however long it takes.
@@ -45,8 +52,8 @@ impl Ranks for HashingRanks {
         self.0.rank()
     }
 
-    fn exchange(&self, what: &str, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
-        self.0.exchange(what, bytes)
+    fn reduce(&self, what: &str, team: u128, bytes: Vec<u8>, combine: Combine) -> Result<Vec<u8>> {
+        self.0.reduce_in_team(what, team, &bytes, combine)
     }
 
     fn busy(&self, what: &str) -> Box<dyn Any> {

@@ -40,10 +40,8 @@ impl Machine {
             let threads = job.settings.engine.threads.map_or(cores / neighbours, usize::from);
             return Ok(Self { device: Device::cpu_with_threads(threads), free_bytes, host_bytes_left });
         }
-        // A scheduler that shows each rank only its own GPU looks like ranks that share one, until they compare them.
         let device = world.gpu()?;
-        let id = device.context().map(|gpu| gpu.uuid()).transpose()?.unwrap_or_default();
-        let sharing = world.exchange("the choice of GPUs", &id)?.iter().filter(|other| other[..] == id).count();
+        let sharing = world.ranks_on_device(&device)?;
         let free_bytes = memory::free_bytes(&device)?.map(|free| free / sharing);
         if let Some(free) = free_bytes {
             memory::check(job, free)?;

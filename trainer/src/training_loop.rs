@@ -5,13 +5,14 @@
 
 use std::time::Instant;
 
-use flatshard_collectives::{World, signal_name};
+use flatshard_collectives::World;
+use flatshard_collectives::signals::signal_name;
 use flatshard_data::{Loader, StepData};
 use flatshard_kernels::{Error, ErrorKind, Result};
 use serde::{Deserialize, Serialize};
 
 use crate::Trainer;
-use crate::ranks::{exchange, on_first, while_busy};
+use crate::ranks::{on_first, while_busy};
 use crate::run::{self, Occasion, SaveStatus, Saving};
 use crate::settings::Settings;
 use crate::signals::{self, Watcher};
@@ -50,7 +51,7 @@ enum Stop {
 }
 
 /// What one rank tells the others between two passes.
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Serialize, Deserialize)]
 struct Status {
     signal: Option<i32>,
     is_late: bool,
@@ -59,6 +60,22 @@ struct Status {
     /// Of its own work in the last step.
     seconds: f64,
     save: SaveStatus,
+}
+
+impl Status {
+    /// That of the whole job.
+    fn of_all(all: &[Self]) -> Self {
+        Self {
+            signal: all.iter().find_map(|status| status.signal),
+            is_late: all.iter().any(|status| status.is_late),
+            failure: all.iter().find_map(|status| status.failure.clone()),
+            seconds: all[0].seconds,
+            save: SaveStatus {
+                is_writing: all.iter().any(|status| status.save.is_writing),
+                timer_is_due: all[0].save.timer_is_due,
+            },
+        }
+    }
 }
 
 /// What all ranks make of that.
@@ -120,7 +137,7 @@ impl<'a> TrainingLoop<'a> {
         self.say_how_to_go_on(&stop);
         // No rank ends the job before the first has said and done all that.
         self.trainer.fsdp.synchronize()?;
-        self.trainer.world.exchange("the end of the run", &[])?;
+        self.trainer.world.barrier("the end of the run")?;
         match stop {
             Stop::Finished | Stop::Asked(_) => Ok(None),
             Stop::Signal(signal) => Ok(Some(signal)),
@@ -245,18 +262,12 @@ impl<'a> TrainingLoop<'a> {
             seconds,
             save: self.saving.as_mut().map(|saving| saving.status(self.trainer)).unwrap_or_default(),
         };
-        let all = exchange(&self.trainer.world, "the end of a step", &own)?;
-
-        let signal = all.iter().find_map(|status| status.signal).map(Stop::Signal);
-        let failure =
-            all.iter().find_map(|status| status.failure.as_ref()).map(|why| Stop::Failure(Error::invalid(why)));
-        let deadline = all.iter().any(|status| status.is_late).then_some(Stop::Asked("--exit-duration-in-mins"));
-        let save = SaveStatus {
-            is_writing: all.iter().any(|status| status.save.is_writing),
-            timer_is_due: all[0].save.timer_is_due,
-        };
-        let slowest = SlowestRank::among(all.iter().map(|status| status.seconds).collect());
-        Ok(News { stop: signal.or(failure).or(deadline), slowest, save })
+        let (job, slowest) = self.trainer.world.reduce("the end of a step", &own, |all| {
+            (Status::of_all(&all), SlowestRank::among(all.iter().map(|status| status.seconds).collect()))
+        })?;
+        let failure = job.failure.map(|why| Stop::Failure(Error::invalid(why)));
+        let deadline = job.is_late.then_some(Stop::Asked("--exit-duration-in-mins"));
+        Ok(News { stop: job.signal.map(Stop::Signal).or(failure).or(deadline), slowest, save: job.save })
     }
 
     fn say_how_to_go_on(&self, stop: &Stop) {

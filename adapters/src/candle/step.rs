@@ -36,9 +36,16 @@ impl<'a> Step<'a> {
 
     /// Starts this rank's next micro-batch.
     pub fn micro_batch(&mut self) -> Result<MicroBatch<'_>> {
-        let (pass, tally) = (self.step.micro_batch()?, &self.tally);
+        let (mut pass, tally) = (self.step.micro_batch()?, &self.tally);
+        // Autograd decides which units the loss reaches, and `finish` reports parameters that it never does.
+        pass.skip_backward();
         tally.unfinished.set(tally.unfinished.get() + usize::from(pass.is_training()));
         Ok(MicroBatch { pass, model: self.model, tally, tape: Tape::new(self.model) })
+    }
+
+    /// As the engine's [`catch_up`](flatshard_fsdp::Step::catch_up): call it before the ranks meet elsewhere in a step.
+    pub fn catch_up(&mut self) -> Result<()> {
+        self.step.catch_up()
     }
 
     /// Ends the step: averages over the tokens of all ranks, clips, and queues the update.

@@ -10,6 +10,7 @@ use crate::disk::{Disk, names, taken};
 use crate::error::{Error, IoContext, Result, failure};
 use crate::folder::{self, PARTIAL};
 use crate::lineage::random_id;
+use crate::tidy;
 
 /// The name of the one staging folder whose files are being moved into place.
 const PUBLISHING: &str = ".flatshard-publishing";
@@ -47,6 +48,8 @@ impl Destination {
         destination.files_to_replace(files)?;
         destination.remove_leftovers(is_locked)?;
         destination.disk.create_folder(&destination.staging)?;
+        let renames = tidy::check_renames(&destination.disk, &destination.staging);
+        renames.map_err(|error| if taken(&destination.staging) { error } else { busy(out) })?;
         Ok(destination)
     }
 
@@ -116,7 +119,7 @@ impl Destination {
             let age = || fs::metadata(&path).ok()?.modified().ok()?.elapsed().ok();
             let is_partial = owns_partials && name.to_string_lossy().starts_with(PARTIAL);
             if is_partial || (name == Path::new(PUBLISHING) && age().is_some_and(|age| age > STALE)) {
-                self.disk.remove_temporary(&path)?;
+                tidy::discard_foreign(&self.disk, &path)?;
             }
         }
         Ok(())

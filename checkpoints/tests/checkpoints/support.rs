@@ -25,12 +25,17 @@ impl Ranks for Thread<'_> {
         self.rank
     }
 
-    fn exchange(&self, _: &str, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
-        self.slots.lock().unwrap()[self.rank] = bytes.to_vec();
+    fn reduce(&self, _: &str, bytes: Vec<u8>, combine: flatshard_checkpoints::Combine<'_>) -> Result<Vec<u8>> {
+        self.slots.lock().unwrap()[self.rank] = bytes;
         self.barrier.wait();
-        let all = self.slots.lock().unwrap().clone();
+        if self.rank == 0 {
+            let mut slots = self.slots.lock().unwrap();
+            slots[0] = combine(slots.clone());
+        }
         self.barrier.wait();
-        Ok(all)
+        let answer = self.slots.lock().unwrap()[0].clone();
+        self.barrier.wait();
+        Ok(answer)
     }
 }
 

@@ -48,7 +48,7 @@ impl Barrier {
         let Some(other) = (1..self.members.len()).find(|member| note(*member).0 != note(0).0) else { return Ok(()) };
         let [first, second] = [0, other].map(|member| {
             let text = String::from_utf8_lossy(&note(member).1);
-            format!("{} is in {}", self.control.ranks[self.members[member]], text.trim_end_matches('\0'))
+            format!("{} is in {}", self.control.roster.get(self.members[member]), text.trim_end_matches('\0'))
         });
         Err(self.control.disagree(format!("ranks are out of step: {first}, but {second}")))
     }

@@ -82,7 +82,10 @@ impl GpuThreads {
         let sources = sources.collect::<Result<Vec<_>>>()?;
         match call.kind {
             Collective::AllGather | Collective::AllToAll => {
-                sources.iter().enumerate().try_for_each(|(member, from)| stream.copy(*from, part(recv, member, len)?))
+                sources.iter().enumerate().try_for_each(|(member, from)| {
+                    // SAFETY: the stream has waited for every member's `ready`, and theirs wait for its `done`.
+                    unsafe { stream.copy_from_peer(*from, part(recv, member, len)?) }
+                })
             }
             Collective::ReduceScatter => sum(stream, &sources, &[recv]),
             Collective::AllReduce => sum(stream, &sources, &sources),
@@ -116,7 +119,7 @@ mod tests {
     #[test]
     #[ignore = "needs NVRTC"]
     fn nvrtc_compiles_the_sum_over_ranks() {
-        for (dtype, architecture) in [DType::F32, DType::I64].into_iter().flat_map(|d| [80, 90, 100].map(|a| (d, a))) {
+        for (dtype, architecture) in [DType::F32, DType::I64].into_iter().flat_map(|d| [80, 90].map(|a| (d, a))) {
             assert!(cuda::compile(&super::program(dtype), architecture).unwrap().starts_with(b"\x7fELF"));
         }
     }

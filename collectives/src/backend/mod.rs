@@ -3,16 +3,17 @@
 mod barrier;
 mod gpu_threads;
 mod host;
+mod members;
 mod nccl;
 mod pretend;
 mod segment;
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::sync::{Arc, OnceLock};
 
-use flatshard_kernels::{Device, Error, ErrorKind, Result, Stream, ensure};
+use flatshard_kernels::{Device, Error, ErrorKind, Result, Stream, ensure, explain_limit};
 use parking_lot::Mutex;
-use serde::{Deserialize, Serialize};
 
 use self::barrier::Barrier;
 use self::gpu_threads::{GpuThreads, Posts};
@@ -23,7 +24,6 @@ use self::segment::Segment;
 use crate::World;
 use crate::collective::Call;
 use crate::control::Control;
-use crate::control::message::{decode, encode};
 
 #[derive(Clone)]
 pub(crate) enum Backend {
@@ -47,17 +47,17 @@ impl Backend {
     }
 }
 
-/// What a rank asks for when groups are made.
-#[derive(Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
-struct Wish {
-    /// Only a digest: full lists from all ranks would grow with the square of their number.
-    members: u128,
-    gpu: Option<[u8; 16]>,
+/// A backend that joins some ranks. Groups of the same members and devices share one.
+#[derive(Clone)]
+pub(crate) struct Connection {
+    /// The same on all members.
+    pub id: u64,
+    pub backend: Backend,
 }
 
-/// What the thread ranks of one job share directly, for each list of members and device.
+/// What the thread ranks of one job share directly, for each connection.
 #[derive(Default)]
-pub(crate) struct Commons(Mutex<HashMap<Wish, Common>>);
+pub(crate) struct Commons(Mutex<HashMap<u64, Common>>);
 
 type Common = (Arc<Segment>, Arc<Posts>);
 
@@ -66,8 +66,8 @@ pub(crate) struct Backends {
     control: Arc<Control>,
     /// `None` when the ranks are processes.
     commons: Option<Arc<Commons>>,
-    /// By the digest of the members, and their GPUs.
-    made: Mutex<HashMap<Vec<Wish>, Backend>>,
+    /// By the id of their connection.
+    made: Mutex<HashMap<u64, Backend>>,
     order: Arc<IssueOrder>,
     nccl: OnceLock<Result<Arc<Nccl>>>,
 }
@@ -86,105 +86,93 @@ impl Backends {
     }
 
     /// `None` for a single member. Other ranks wait for this one in here, so any error ends the job.
-    pub fn connect(&self, world: &World, device: &Device, members: &[usize]) -> Result<Option<Backend>> {
+    pub fn connect(&self, world: &World, device: &Device, members: &[usize]) -> Result<Option<Connection>> {
         let connected = self.try_connect(world, device, members);
         if world.size() > 1 { connected.map_err(|error| self.control.abort(&error)) } else { connected }
     }
 
-    fn try_connect(&self, world: &World, device: &Device, members: &[usize]) -> Result<Option<Backend>> {
-        let (rank, size) = (world.rank(), world.size());
-        let distinct = members.iter().collect::<HashSet<_>>().len() == members.len();
-        let Some(index) =
-            members.iter().position(|m| *m == rank).filter(|_| distinct && members.iter().all(|m| *m < size))
-        else {
-            let rule = format!("a group lists distinct ranks below {size}, with the caller's own ({rank}) among them");
-            return Err(Error::invalid(format_args!("{members:?} is no group: {rule}")));
-        };
+    fn try_connect(&self, world: &World, device: &Device, members: &[usize]) -> Result<Option<Connection>> {
+        let index = members::own_index(world, members)?;
         if let Some(pretence) = world.pretence() {
             ensure!(index == 0, "{members:?} is no group of a pretended world, where the one real rank comes first");
-            return Ok((members.len() > 1).then_some(Backend::Pretend(pretence)));
+            return Ok((members.len() > 1).then_some(Connection { id: 0, backend: Backend::Pretend(pretence) }));
         }
-        let gpu = device.context().map(|context| context.uuid()).transpose()?;
-        let wish = Wish { members: xxhash_rust::xxh3::xxh3_128(&encode(&members)), gpu };
-        let wishes = world.exchange("the members of a group", &encode(&wish))?;
-        let wishes = wishes.iter().map(|bytes| decode(bytes).map_err(Error::invalid)).collect::<Result<Vec<Wish>>>()?;
-        for &member in members {
-            self.check_member(members, &wish, member, &wishes[member])?;
-        }
-
-        let key: Vec<_> = members.iter().map(|member| wishes[*member].clone()).collect();
-        let known = self.made.lock().get(&key).cloned();
-        let is_new = members.len() > 1 && known.is_none();
-        let barrier = |segment| Barrier::new(&self.control, segment, members, index);
-        let host = |segment| Backend::Host(Arc::new(Host::new(barrier(segment), &self.order)));
-        let backend = if let Some(commons) = &self.commons {
-            if !is_new {
-                return Ok(known);
-            }
-            let mut commons = commons.0.lock();
-            let (segment, posts) = match commons.get(&wish) {
-                Some(shared) => shared.clone(),
-                None => {
-                    let shared = (Arc::new(Segment::private(members.len())?), Arc::new(Posts::new(members.len())));
-                    commons.entry(wish).or_insert(shared).clone()
-                }
-            };
-            match gpu {
-                Some(_) => Some(Backend::GpuThreads(Arc::new(GpuThreads::new(barrier(segment), posts, device)?))),
-                None => Some(host(segment)),
-            }
-        } else {
-            // The first member makes what the others join. All ranks take part in these exchanges, new group or not.
-            let nccl = if is_new && gpu.is_some() { Some(self.nccl(&wishes)?) } else { None };
-            let (own_segment, invitation) = match &nccl {
-                _ if !is_new || index > 0 => (None, Vec::new()),
-                Some(nccl) => (None, nccl.invitation()?),
-                None => Segment::shareable(members.len()).map(|(segment, invitation)| (Some(segment), invitation))?,
-            };
-            let invitation = world.exchange("the address of a group", &invitation)?.swap_remove(members[0]);
-            let backend = match (nccl, own_segment) {
-                _ if !is_new => known,
-                (Some(nccl), _) => Some(Backend::Nccl(nccl.clone(), nccl.join(device, &invitation, members, index)?)),
-                (None, Some(segment)) => Some(host(Arc::new(segment))),
-                (None, None) => Some(host(Arc::new(Segment::open(&invitation, members.len())?))),
-            };
-            world.exchange("the start of a group", &[])?;
-            backend
+        let id = members::agree(world, device, members)?;
+        let known = self.made.lock().get(&id).cloned();
+        let wanted = (members.len() > 1 && known.is_none()).then_some(Membership { id, members, index });
+        let new = match &self.commons {
+            Some(commons) => wanted.map(|wanted| self.join_threads(commons, device, wanted)).transpose()?,
+            None => self.join_processes(world, device, wanted)?,
         };
-        self.made.lock().extend(backend.clone().map(|backend| (key, backend)));
+        let Some(backend) = known.or(new) else { return Ok(None) };
+        self.made.lock().insert(id, backend.clone());
+        self.control.mailbox.add_communicator(id);
+        Ok(Some(Connection { id, backend }))
+    }
+
+    fn join_threads(&self, commons: &Commons, device: &Device, group: Membership) -> Result<Backend> {
+        let size = group.members.len();
+        let (segment, posts) = match commons.0.lock().entry(group.id) {
+            Entry::Occupied(shared) => shared.get().clone(),
+            Entry::Vacant(place) => {
+                place.insert((Arc::new(Segment::private(size)?), Arc::new(Posts::new(size)))).clone()
+            }
+        };
+        Ok(match device.is_cuda() {
+            true => Backend::GpuThreads(Arc::new(GpuThreads::new(self.barrier(segment, group), posts, device)?)),
+            false => self.host(segment, group),
+        })
+    }
+
+    /// The first member makes what the others join. All ranks take part in the exchanges, with a new group or not.
+    fn join_processes(&self, world: &World, device: &Device, group: Option<Membership>) -> Result<Option<Backend>> {
+        world.ranks_on_device(device)?;
+        let start_nccl = || self.nccl.get_or_init(|| Nccl::start(world, device)).clone();
+        let nccl = group.filter(|_| device.is_cuda()).map(|_| start_nccl()).transpose()?;
+        let (own_segment, invitation) = match (group.filter(|group| group.index == 0), &nccl) {
+            (None, _) => (None, Vec::new()),
+            (Some(_), Some(nccl)) => (None, nccl.invitation()?),
+            (Some(group), None) => {
+                let (segment, invitation) = Segment::shareable(group.members.len())?;
+                (Some(segment), invitation)
+            }
+        };
+        let team = group.map_or(0, |group| group.id.into());
+        let only_one = |all: Vec<(usize, Vec<u8>)>| all.into_iter().flat_map(|(_, bytes)| bytes).collect();
+        let invitation: Vec<u8> = world.reduce_in_team("the address of a group", team, &invitation, only_one)?;
+        let backend = match (group, nccl) {
+            (None, _) => None,
+            (Some(group), Some(nccl)) => {
+                let communicator = nccl.join(device, &invitation, group.members, group.index)?;
+                Some(Backend::Nccl(nccl, communicator))
+            }
+            (Some(group), None) => {
+                let segment = own_segment.map_or_else(|| Segment::open(&invitation, group.members.len()), Ok)?;
+                Some(self.host(Arc::new(segment), group))
+            }
+        };
+        world.barrier("the start of a group")?;
         Ok(backend)
     }
 
-    fn check_member(&self, members: &[usize], own: &Wish, member: usize, theirs: &Wish) -> Result<()> {
-        let (me, other) = (&self.control.ranks[self.control.rank], &self.control.ranks[member]);
-        let problem = if theirs.members != own.members {
-            format!("{me} makes a group of the ranks {members:?}, but {other} lists other members")
-        } else if theirs.gpu.is_some() != own.gpu.is_some() {
-            let (gpu, cpu) = if own.gpu.is_some() { (me, other) } else { (other, me) };
-            format!("{gpu} runs on a GPU, but {cpu} on the CPU; give every rank the same --device")
-        } else if self.commons.is_some() && theirs.gpu != own.gpu {
-            format!("{me} and {other} are threads on different GPUs; start a process for each GPU")
-        } else if own.gpu.is_none() && !me.shares_machine(other) {
-            format!(
-                "CPU ranks talk through shared memory, so they need one host, but {me} and {other} are on two; run \
-                 on one node, or on GPUs"
-            )
-        } else {
-            return Ok(());
-        };
-        Err(self.control.disagree(problem))
+    fn barrier(&self, segment: Arc<Segment>, group: Membership) -> Barrier {
+        Barrier::new(&self.control, segment, group.members, group.index)
     }
 
-    fn nccl(&self, wishes: &[Wish]) -> Result<Arc<Nccl>> {
-        let start = || {
-            let gpus: Vec<_> = wishes.iter().filter_map(|wish| wish.gpu).collect();
-            Nccl::start(&self.control, gpus.len(), gpus.iter().collect::<HashSet<_>>().len())
-        };
-        self.nccl.get_or_init(start).clone()
+    fn host(&self, segment: Arc<Segment>, group: Membership) -> Backend {
+        Backend::Host(Arc::new(Host::new(self.barrier(segment, group), &self.order)))
     }
+}
+
+/// A rank's place in a group that is being made.
+#[derive(Clone, Copy)]
+struct Membership<'a> {
+    id: u64,
+    members: &'a [usize],
+    index: usize,
 }
 
 fn system_error(doing: impl std::fmt::Display, error: std::io::Error) -> Error {
     let kind = if error.kind() == std::io::ErrorKind::OutOfMemory { ErrorKind::OutOfMemory } else { ErrorKind::Io };
-    Error::new(kind, format_args!("cannot {doing}: {error}"))
+    Error::new(kind, format_args!("cannot {doing}: {}", explain_limit(&error)))
 }

@@ -1,13 +1,14 @@
 //! One rank's view of the job: what the hub has told it, and what it is waiting for.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
-use flatshard_kernels::{Error, ErrorKind, Result};
+use flatshard_kernels::{Error, ErrorKind, Result, cuda};
 use parking_lot::{Condvar, Mutex};
+use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use super::message::{Blame, Down, Status, Turn, Verdict, Waiting};
+use super::message::{Blame, Down, Issued, Offer, Status, Turn, Verdict, Waiting};
 
 /// Something that sleeps elsewhere than on the mailbox, and must look again when a rank fails or leaves.
 pub(crate) trait Sleeper: Send + Sync {
@@ -16,6 +17,13 @@ pub(crate) trait Sleeper: Send + Sync {
 
 /// Runs once, with the first cause, before any wait returns it. The flag says that the hub was out of reach.
 pub(crate) type FailureHook = Box<dyn FnOnce(&Verdict, bool) + Send>;
+
+/// What ends a wait in an exchange.
+pub(super) enum Delivery {
+    /// For rank 0: those of all ranks, in order.
+    Offers(Vec<Offer>),
+    Answer(Arc<Vec<u8>>),
+}
 
 pub(crate) struct Mailbox {
     rank: usize,
@@ -30,8 +38,10 @@ struct State {
     verdict: Option<(Verdict, bool)>,
     on_failure: Option<FailureHook>,
     left: BTreeSet<usize>,
+    all_left: bool,
     hub_is_gone: bool,
-    offers: HashMap<Turn, Arc<Vec<Vec<u8>>>>,
+    deliveries: HashMap<Turn, Delivery>,
+    issued: BTreeMap<u64, Issued>,
     sleepers: Vec<Weak<dyn Sleeper>>,
     step: Option<u64>,
     last_collective: Option<Arc<str>>,
@@ -40,6 +50,8 @@ struct State {
     busy: usize,
     /// Many short spells of work would slip between heartbeats, so each is reported at least once.
     was_busy: bool,
+    /// How many kernels the process had compiled at the last heartbeat. Compiling counts as busy.
+    compilations: u64,
 }
 
 struct Wait {
@@ -69,16 +81,42 @@ impl Mailbox {
     pub fn deliver(&self, message: Down) {
         match message {
             Down::Heartbeat => {}
-            Down::Offers { turn, all } => {
-                self.state.lock().offers.insert(turn, all);
-                self.changed.notify_all();
-            }
+            Down::Answer { turn, bytes } => self.put(turn, Delivery::Answer(bytes)),
             Down::Fail(verdict) => self.fail(verdict, false),
             Down::Left(rank) => {
                 self.state.lock().left.insert(rank);
                 self.wake_all();
             }
+            Down::AllLeft => {
+                self.state.lock().all_left = true;
+                self.changed.notify_all();
+            }
         }
+    }
+
+    pub(super) fn deliver_offers(&self, turn: Turn, offers: Vec<Offer>) {
+        self.put(turn, Delivery::Offers(offers));
+    }
+
+    fn put(&self, turn: Turn, delivery: Delivery) {
+        self.state.lock().deliveries.insert(turn, delivery);
+        self.changed.notify_all();
+    }
+
+    /// From now on, exchanges compare this communicator's collectives, even before it has any.
+    pub fn add_communicator(&self, communicator: u64) {
+        self.state.lock().issued.entry(communicator).or_insert(Issued { communicator, count: 0, hash: 0 });
+    }
+
+    pub fn note_collective(&self, communicator: u64, description: &str) {
+        if let Some(issued) = self.state.lock().issued.get_mut(&communicator) {
+            issued.count += 1;
+            issued.hash = xxh3_64_with_seed(description.as_bytes(), issued.hash);
+        }
+    }
+
+    pub fn issued(&self) -> Vec<Issued> {
+        self.state.lock().issued.values().copied().collect()
     }
 
     /// Ends this rank's waits, unless an earlier cause has.
@@ -149,11 +187,11 @@ impl Mailbox {
     }
 
     /// The answer to an exchange, if it comes within `time`. One that has arrived wins over a later failure.
-    pub fn wait_for_offers(&self, turn: &Turn, time: Duration) -> Result<Option<Arc<Vec<Vec<u8>>>>> {
+    pub(super) fn wait_for_delivery(&self, turn: &Turn, time: Duration) -> Result<Option<Delivery>> {
         let mut state = self.state.lock();
-        self.changed.wait_while_for(&mut state, |s| s.verdict.is_none() && !s.offers.contains_key(turn), time);
-        match state.offers.remove(turn) {
-            Some(all) => Ok(Some(all)),
+        self.changed.wait_while_for(&mut state, |s| s.verdict.is_none() && !s.deliveries.contains_key(turn), time);
+        match state.deliveries.remove(turn) {
+            Some(delivery) => Ok(Some(delivery)),
             None => self.check().map(|()| None),
         }
     }
@@ -164,9 +202,8 @@ impl Mailbox {
         self.check()
     }
 
-    pub fn wait_until_all_left(&self, size: usize) -> Result<()> {
-        self.changed
-            .wait_while(&mut self.state.lock(), |s| s.verdict.is_none() && s.left.len() < size && !s.hub_is_gone);
+    pub fn wait_until_all_left(&self) -> Result<()> {
+        self.changed.wait_while(&mut self.state.lock(), |s| s.verdict.is_none() && !s.all_left && !s.hub_is_gone);
         self.check()
     }
 
@@ -194,8 +231,12 @@ impl Mailbox {
 
     /// The status, for the one who watches for stalls.
     pub fn heartbeat(&self) -> Status {
-        let (status, was_busy) = (self.status(), std::mem::take(&mut self.state.lock().was_busy));
-        Status { busy: status.busy || was_busy, ..status }
+        let status = self.status();
+        let mut state = self.state.lock();
+        let was_busy = std::mem::take(&mut state.was_busy);
+        let compilations = cuda::compilations();
+        let seen_finished = std::mem::replace(&mut state.compilations, compilations.finished);
+        Status { busy: status.busy || was_busy || compilations.begun > seen_finished, ..status }
     }
 
     pub fn status(&self) -> Status {
@@ -210,6 +251,7 @@ impl Mailbox {
                 background: wait.background,
             }),
             busy: state.busy > 0,
+            issued: state.issued.values().copied().collect(),
         }
     }
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::identity::Identity;
+use crate::identity::{Identity, Roster};
 
 /// The most bytes that all ranks together may put into one exchange.
 pub(crate) const MAX_EXCHANGE: usize = 1 << 30;
@@ -64,6 +64,17 @@ pub(crate) struct Status {
     pub last_collective: Option<String>,
     pub waiting: Option<Waiting>,
     pub busy: bool,
+    pub issued: Vec<Issued>,
+}
+
+/// The collectives that a rank has queued on one communicator.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Issued {
+    /// The same on all its members.
+    pub communicator: u64,
+    pub count: u64,
+    /// Of their kinds, names and sizes, in order.
+    pub hash: u64,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -85,22 +96,39 @@ impl Status {
     }
 }
 
+/// One rank's part in an exchange.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Offer {
+    pub turn: Turn,
+    pub what: String,
+    /// Ranks with the same value get one answer, made of their offers alone.
+    pub team: u128,
+    /// Empty for a background thread, which is in no order with the collectives.
+    pub issued: Vec<Issued>,
+    pub bytes: Vec<u8>,
+}
+
 /// From a rank to the hub.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Up {
     Heartbeat(Status),
-    Offer { turn: Turn, what: String, bytes: Vec<u8> },
+    Offer(Offer),
     Fail(Verdict),
-    Leave,
+    Leave(Vec<Issued>),
 }
 
 /// From the hub to a rank.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Down {
     Heartbeat,
-    Offers { turn: Turn, all: Arc<Vec<Vec<u8>>> },
+    Answer {
+        turn: Turn,
+        bytes: Arc<Vec<u8>>,
+    },
     Fail(Verdict),
+    /// Rank 0, or a rank of the same machine.
     Left(usize),
+    AllLeft,
 }
 
 /// A rank's introduction, after the handshake and its version.
@@ -116,7 +144,7 @@ pub(crate) enum Welcome {
     // First, so that its encoding stays the same in every version: it is how a version is refused.
     Refused(String),
     TimedOut(String),
-    Start { ranks: Vec<Identity>, timeout: Duration },
+    Start { rank: usize, roster: Roster, timeout: Duration },
 }
 
 pub(crate) fn encode(value: &impl Serialize) -> Vec<u8> {

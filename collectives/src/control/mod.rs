@@ -4,9 +4,11 @@ mod connection;
 mod hub;
 mod mailbox;
 pub(crate) mod message;
+mod order;
 mod stall;
 mod wiring;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
@@ -16,17 +18,21 @@ use flatshard_kernels::{Error, ErrorKind, Result};
 use self::connection::Outbox;
 pub(crate) use self::connection::spawn;
 use self::hub::Hub;
+use self::mailbox::Delivery;
 pub(crate) use self::mailbox::{Mailbox, Sleeper, WaitGuard};
-use self::message::{Blame, Turn, Up, Verdict, frame};
-use crate::identity::Identity;
+use self::message::{Blame, Offer, Turn, Up, Verdict, frame};
+use crate::identity::Roster;
 
 /// How long a failing or leaving rank waits for the hub to answer.
 const LAST_WORDS: Duration = Duration::from_secs(1);
 
+/// Makes a team's answer of its members' ranks and bytes, which come in the order of ranks.
+pub(crate) type Combine<'a> = &'a mut dyn FnMut(Vec<(usize, Vec<u8>)>) -> Vec<u8>;
+
 /// One rank's end of the control plane. Dropping it leaves the job.
 pub(crate) struct Control {
     pub rank: usize,
-    pub ranks: Arc<[Identity]>,
+    pub roster: Arc<Roster>,
     pub timeout: Duration,
     pub mailbox: Arc<Mailbox>,
     link: Link,
@@ -47,20 +53,33 @@ impl Control {
         }
     }
 
-    pub fn exchange(&self, turn: Turn, what: &str, bytes: &[u8], background: bool) -> Result<Vec<Vec<u8>>> {
+    /// Offers go to rank 0, and only its answer comes back, so the traffic grows no faster than the ranks.
+    pub fn exchange(&self, offer: Offer, combine: Combine) -> Result<Vec<u8>> {
         self.mailbox.check()?;
-        let what: Arc<str> = format!("the exchange of {what}").into();
-        let _waiting = self.mailbox.waiting(&what, background);
-        self.send(Up::Offer { turn: turn.clone(), what: what.to_string(), bytes: bytes.to_vec() });
+        let turn = offer.turn.clone();
+        let what: Arc<str> = offer.what.as_str().into();
+        let _waiting = self.mailbox.waiting(&what, !turn.channel.is_empty());
+        self.send(Up::Offer(offer));
         loop {
             let hub_is_gone = self.mailbox.hub_is_gone();
-            if let Some(all) = self.mailbox.wait_for_offers(&turn, self.tick())? {
-                return Ok(Arc::unwrap_or_clone(all));
+            match self.mailbox.wait_for_delivery(&turn, self.tick())? {
+                Some(Delivery::Answer(bytes)) => return Ok(Arc::unwrap_or_clone(bytes)),
+                Some(Delivery::Offers(offers)) => self.answer(&turn, offers, combine),
+                None if hub_is_gone => return Err(self.missed(0, &what)),
+                None => self.still_waiting(),
             }
-            if hub_is_gone {
-                return Err(self.missed(0, &what));
-            }
-            self.still_waiting();
+        }
+    }
+
+    fn answer(&self, turn: &Turn, offers: Vec<Offer>, combine: Combine) {
+        let Link::Local(hub) = &self.link else { return };
+        let mut teams: BTreeMap<u128, Vec<_>> = BTreeMap::new();
+        for (rank, offer) in offers.into_iter().enumerate() {
+            teams.entry(offer.team).or_default().push((rank, offer.bytes));
+        }
+        for team in teams.into_values() {
+            let ranks: Vec<usize> = team.iter().map(|(rank, _)| *rank).collect();
+            hub.answer(turn, ranks, combine(team));
         }
     }
 
@@ -79,9 +98,9 @@ impl Control {
     /// Ends the job with this rank's own error. Returns the job's first cause, which may be another.
     pub fn abort(&self, cause: &Error) -> Error {
         self.mailbox.set_own_cause(cause);
-        let message = match self.ranks.len() {
+        let message = match self.roster.size() {
             1 => cause.to_string(),
-            _ => format!("{} failed{}: {cause}", self.ranks[self.rank], self.mailbox.status().at_step()),
+            _ => format!("{} failed{}: {cause}", self.roster.get(self.rank), self.mailbox.status().at_step()),
         };
         let is_bad_input =
             matches!(cause.kind(), ErrorKind::InvalidInput | ErrorKind::Mismatch | ErrorKind::DamagedCheckpoint);
@@ -92,7 +111,7 @@ impl Control {
 
     /// Ends the job because `rank` has left, and `what` needs it.
     pub fn missed(&self, rank: usize, what: &str) -> Error {
-        self.fail(stall::left_early(&self.ranks[rank], what, &self.mailbox.status()))
+        self.fail(stall::left_early(&self.roster.get(rank), what, &self.mailbox.status()))
     }
 
     /// Ends the job because its ranks do not do the same thing.
@@ -117,7 +136,7 @@ impl Control {
     /// Tells the others that this rank joins nothing more. What it has already joined still completes.
     pub fn leave(&self) {
         if !self.left.swap(true, Ordering::Relaxed) {
-            self.send(Up::Leave);
+            self.send(Up::Leave(self.mailbox.issued()));
         }
     }
 }

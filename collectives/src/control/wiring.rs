@@ -14,7 +14,7 @@ use super::mailbox::Mailbox;
 use super::message::{Down, Up, frame};
 use super::stall::{self, Seen};
 use super::{Control, LAST_WORDS, Link};
-use crate::identity::Identity;
+use crate::identity::{Identity, Roster};
 
 /// A process's connections and the threads that serve them. Dropping it closes them without losing what was sent.
 pub(super) struct Connections {
@@ -51,23 +51,24 @@ fn every_tick(timeout: Duration, mut beat: impl FnMut() + Send + 'static) -> io:
 
 impl Control {
     pub fn of_threads(size: usize, timeout: Duration) -> Vec<Self> {
-        let ranks: Arc<[_]> = (0..size).map(|rank| Identity { rank, process: None }).collect();
+        let roster = Arc::new(Roster::new(size, (0..size).map(|rank| Identity { rank, process: None })));
         let mailboxes: Vec<_> = (0..size).map(Mailbox::new).collect();
-        let hub = Hub::new(ranks.clone(), mailboxes.iter().cloned().map(Route::Local).collect(), timeout);
+        let hub = Hub::new(roster.clone(), mailboxes.iter().cloned().map(Route::Local).collect(), timeout);
         let control = |(rank, mailbox)| {
-            let (ranks, link) = (ranks.clone(), Link::Local(hub.clone()));
-            Self { rank, ranks, timeout, mailbox, link, connections: None, left: false.into() }
+            let link = Link::Local(hub.clone());
+            Self { rank, roster: roster.clone(), timeout, mailbox, link, connections: None, left: false.into() }
         };
         mailboxes.into_iter().enumerate().map(control).collect()
     }
 
     /// Rank 0, with a connection to each other rank in order.
-    pub fn of_hub(ranks: Arc<[Identity]>, streams: Vec<TcpStream>, timeout: Duration) -> io::Result<Self> {
+    pub fn of_hub(roster: Arc<Roster>, streams: Vec<TcpStream>, timeout: Duration) -> io::Result<Self> {
         let mailbox = Mailbox::new(0);
         let open = |stream| Outbox::open(&stream).map(|outbox| (stream, outbox));
         let streams = streams.into_iter().map(Arc::new).map(open).collect::<io::Result<Vec<_>>>()?;
         let remote = streams.iter().map(|(_, outbox)| Route::Remote(outbox.clone()));
-        let hub = Hub::new(ranks.clone(), [Route::Local(mailbox.clone())].into_iter().chain(remote).collect(), timeout);
+        let hub =
+            Hub::new(roster.clone(), [Route::Local(mailbox.clone())].into_iter().chain(remote).collect(), timeout);
 
         let closing = Arc::new(AtomicBool::new(false));
         let (reading, readers) = mpsc::channel();
@@ -89,7 +90,7 @@ impl Control {
         let connections = Connections { streams, closing, readers: readers.into(), _heartbeats };
         Ok(Self {
             rank: 0,
-            ranks,
+            roster,
             timeout,
             mailbox,
             link: Link::Local(hub),
@@ -99,11 +100,11 @@ impl Control {
     }
 
     /// Any other rank, with its connection to rank 0.
-    pub fn of_spoke(rank: usize, ranks: Arc<[Identity]>, stream: TcpStream, timeout: Duration) -> io::Result<Self> {
+    pub fn of_spoke(rank: usize, roster: Arc<Roster>, stream: TcpStream, timeout: Duration) -> io::Result<Self> {
         let stream = Arc::new(stream);
         let spoke = Arc::new(Spoke {
             rank,
-            ranks: ranks.clone(),
+            roster: roster.clone(),
             timeout,
             mailbox: Mailbox::new(rank),
             outbox: Outbox::open(&stream)?,
@@ -125,14 +126,14 @@ impl Control {
             _heartbeats,
         });
         let (mailbox, link) = (spoke.mailbox.clone(), Link::Remote(spoke.outbox.clone()));
-        Ok(Self { rank, ranks, timeout, mailbox, link, connections, left: false.into() })
+        Ok(Self { rank, roster, timeout, mailbox, link, connections, left: false.into() })
     }
 }
 
 /// The hub watches every rank but its own: that one is watched from here.
 struct Spoke {
     rank: usize,
-    ranks: Arc<[Identity]>,
+    roster: Arc<Roster>,
     timeout: Duration,
     mailbox: Arc<Mailbox>,
     outbox: Outbox,
@@ -147,7 +148,7 @@ impl Spoke {
             return self.mailbox.deliver(message);
         }
         if !self.mailbox.has_left(0) && !self.closing.load(Ordering::Acquire) {
-            self.mailbox.fail(stall::died(&self.ranks[0], &self.mailbox.status()), true);
+            self.mailbox.fail(stall::died(&self.roster.get(0), &self.mailbox.status()), true);
         }
         self.mailbox.lose_hub();
         self.outbox.close();
@@ -162,10 +163,10 @@ impl Spoke {
         let silent = self.heard.lock().elapsed();
         let verdict = if self.mailbox.hub_is_gone() {
             // Rank 0 has finished, and groups without it go on: only this rank's own wait can be judged.
-            let own = Seen { identity: &self.ranks[self.rank], status: &status, silent: Duration::ZERO };
+            let own = Seen { identity: &self.roster.get(self.rank), status: &status, silent: Duration::ZERO };
             stall::diagnose(&[own], silent, self.timeout)
         } else {
-            (silent > self.timeout).then(|| stall::stopped_answering(&self.ranks[0], &status, self.timeout))
+            (silent > self.timeout).then(|| stall::stopped_answering(&self.roster.get(0), &status, self.timeout))
         };
         match verdict {
             Some(verdict) => self.mailbox.fail(verdict, true),

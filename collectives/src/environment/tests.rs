@@ -3,6 +3,7 @@ use proptest::test_runner::RngSeed;
 
 use super::nodelist::first_host;
 use super::*;
+use crate::rendezvous::{Meeting, Place, Reach, Secret};
 
 /// Reads `NAME=value` pairs.
 fn read(pairs: &str) -> Result<Option<(Launcher, Meeting)>> {
@@ -22,13 +23,14 @@ fn direct(pairs: &str) -> (Vec<String>, Vec<u16>) {
 const SRUN: &str = "SLURM_JOB_ID=77 SLURM_STEP_ID=0 SLURM_PROCID=5 SLURM_NTASKS=16 SLURM_STEP_NUM_TASKS=8 \
                     SLURM_LOCALID=1 SLURM_STEP_NUM_NODES=2 SLURM_STEP_NODELIST=gpu[007-008]";
 const MPIRUN: &str = "OMPI_COMM_WORLD_RANK=3 OMPI_COMM_WORLD_SIZE=4 OMPI_COMM_WORLD_LOCAL_RANK=1";
-const TORCHRUN: &str = "RANK=1 WORLD_SIZE=2 MASTER_ADDR=node0 MASTER_PORT=29500 TORCHELASTIC_RUN_ID=id";
+const TORCHRUN: &str =
+    "RANK=1 WORLD_SIZE=2 MASTER_ADDR=node0 MASTER_PORT=29500 TORCHELASTIC_RUN_ID=id LOCAL_WORLD_SIZE=1";
 
 #[test]
 fn srun_meets_on_the_first_host_of_its_step_at_a_port_of_its_own() {
     let (launcher, meeting) = read(SRUN).unwrap().unwrap();
     assert_eq!((launcher.to_string(), launcher.local_rank), ("Slurm, rank 5 of 8".into(), Some(1)));
-    assert!(!meeting.one_node && direct(SRUN).0 == ["gpu007"]);
+    assert!(meeting.reach == Reach::Network && direct(SRUN).0 == ["gpu007"]);
     assert_eq!(direct(SRUN).1, direct(&format!("SLURM_PROCID=0 {SRUN}")).1);
     assert_ne!(direct(SRUN).1, direct(&format!("SLURM_STEP_ID=1 {SRUN}")).1);
     assert_eq!(direct(&format!("MASTER_ADDR=[fd00::1] MASTER_PORT=9 {SRUN}")), (vec!["fd00::1".into()], vec![9]));
@@ -52,7 +54,8 @@ fn the_innermost_launcher_wins() {
 #[test]
 fn torchruns_port_is_its_stores_when_the_agent_says_so() {
     assert_eq!(direct(&format!("{TORCHRUN} TORCHELASTIC_USE_AGENT_STORE=False")), (vec!["node0".into()], vec![29500]));
-    let place = read(&format!("{TORCHRUN} TORCHELASTIC_USE_AGENT_STORE=True TORCHELASTIC_RESTART_COUNT=2"));
+    let place = read(&format!("{TORCHRUN} TORCHELASTIC_USE_AGENT_STORE=True TORCHELASTIC_RESTART_COUNT=7"));
+    // The key does not hold the count of restarts, which differs between nodes.
     let expected = Place::TorchStore { host: "node0".into(), port: 29500, key: "flatshard/id/2".into() };
     assert_eq!(place.unwrap().unwrap().1.place, expected);
 }
@@ -61,12 +64,49 @@ fn torchruns_port_is_its_stores_when_the_agent_says_so() {
 fn mpirun_meets_on_loopback_or_on_its_own_host() {
     assert_eq!(direct(&format!("{MPIRUN} OMPI_COMM_WORLD_LOCAL_SIZE=4")).0, ["127.0.0.1"]);
     let uri = "OMPI_MCA_orte_hnp_uri=12.0;tcp://10.0.0.1,10.1.0.1:4000;ud://1.2";
-    assert_eq!(direct(&format!("{MPIRUN} {uri}")).0, ["10.0.0.1", "10.1.0.1"]);
+    assert_eq!(direct(&format!("{MPIRUN} OMPI_COMM_WORLD_LOCAL_SIZE=2 {uri}")).0, ["10.0.0.1", "10.1.0.1"]);
+}
+
+#[test]
+fn every_kind_of_mpi_is_one_job() {
+    for variables in [
+        "PMI_RANK=1 PMI_SIZE=2",
+        "PMI_RANK=1 PMI_SIZE=2 MPI_LOCALRANKID=1 MPI_LOCALNRANKS=2",
+        "MV2_COMM_WORLD_RANK=1 MV2_COMM_WORLD_SIZE=2",
+    ] {
+        let (_, meeting) = read(&format!("{variables} MASTER_ADDR=localhost")).unwrap().unwrap();
+        assert_eq!((meeting.rank, meeting.size), (1, 2));
+    }
+    // `srun --mpi=pmi2` sets both kinds.
+    assert_eq!(read(&format!("PMI_RANK=5 PMI_SIZE=8 {SRUN}")).unwrap().unwrap().0.name(), "Slurm");
+}
+
+#[test]
+fn the_network_is_used_only_if_something_names_several_nodes_and_then_with_a_secret() {
+    let meeting = |more| read(&format!("RANK=0 WORLD_SIZE=2 MASTER_ADDR=node0 HOME=/h {more}")).unwrap().unwrap().1;
+    assert_eq!(meeting("").reach, Reach::PresumedLoopback("node0".into()));
+    assert_eq!(meeting("LOCAL_WORLD_SIZE=2 FLATSHARD_SECRET=s").reach, Reach::Loopback);
+    for several in ["LOCAL_WORLD_SIZE=1", "NNODES=2", "PET_NNODES=2", "FLATSHARD_SECRET=s"] {
+        assert_eq!(meeting(several).reach, Reach::Network);
+    }
+    let folders = vec!["/h/.cache/flatshard".into(), "/run".into()];
+    assert_eq!(meeting("NNODES=2 FLATSHARD_SECRET_DIR=/run").secret, Secret::InFolders(folders));
+}
+
+#[test]
+fn one_task_of_slurms_on_each_node_may_start_that_nodes_ranks() {
+    let is_alone = |nodes| {
+        read(&format!("SLURM_LOCALID=0 SLURM_STEP_NUM_NODES={nodes} {SRUN}")).unwrap().unwrap().0.is_alone_on_node()
+    };
+    assert_eq!([is_alone(8), is_alone(2)], [true, false]);
 }
 
 #[test]
 fn values_from_a_script_saved_on_windows_read_like_clean_ones() {
-    assert_eq!(direct("RANK=1\r WORLD_SIZE=2\r MASTER_ADDR=node0\r MASTER_PORT=7\r"), (vec!["node0".into()], vec![7]));
+    assert_eq!(
+        direct("RANK=1\r WORLD_SIZE=2\r MASTER_ADDR=node0\r MASTER_PORT=7\r NNODES=2\r"),
+        (vec!["node0".into()], vec![7])
+    );
 }
 
 #[test]
@@ -80,6 +120,9 @@ fn a_broken_environment_is_explained() {
         ("RANK=0 WORLD_SIZE=2 LOCAL_RANK=2", "LOCAL_RANK is 2"),
         ("RANK=0 WORLD_SIZE=2 LOCAL_WORLD_SIZE=3", "LOCAL_WORLD_SIZE is 3"),
         ("RANK=0 WORLD_SIZE=2 MASTER_ADDR=a MASTER_PORT=65536", "1 to 65535"),
+        ("PMI_RANK=1", "PMI_RANK is set, but PMI_SIZE is not"),
+        ("PMI_RANK=1 PMI_SIZE=2", "the 2 ranks of PMI_RANK and PMI_SIZE cannot find each other"),
+        ("PMIX_RANK=1", "set RANK=$PMIX_RANK, WORLD_SIZE"),
         (MPIRUN, "mpirun -x MASTER_ADDR=HOST"),
         (&format!("SLURM_STEP_NODELIST=gpu[1 {SRUN}"), "a bracket is not closed"),
     ] {

@@ -1,8 +1,8 @@
 //! Starting the ranks of any program on one node or many, and starting them again after a failure.
 
 mod crew;
+mod nodes;
 pub(crate) mod report;
-mod signals;
 mod supervise;
 
 use std::ffi::OsString;
@@ -10,20 +10,17 @@ use std::io::{self, IsTerminal, Write};
 use std::process::{Command, ExitCode, Stdio};
 use std::time::Duration;
 
-use flatshard_kernels::{Error, ErrorKind, Result, ensure};
+use flatshard_kernels::{Error, ErrorKind, Result, cuda, ensure, explain_limit};
 
 use self::crew::Crew;
+use self::nodes::{Attempt, Nodes};
 use self::report::Inbox;
-use self::signals::Signals;
-pub use self::signals::{is_ignored, signal_name};
 use self::supervise::{Outcome, Supervisor};
-use crate::control::message::{Blame, Verdict, decode, encode};
+use crate::control::message::{Blame, Verdict};
 use crate::environment::{self, MAX_RANKS, Variables};
-use crate::identity::random_token;
-use crate::rendezvous::{self, Meeting, Place};
-use crate::{Launcher, World};
+use crate::signals::{self, Listener};
+use crate::{Launcher, World, tuning};
 
-const DEFAULT_PORT: u16 = 29_500;
 /// Beyond any real node, and below where a slip of the finger would exhaust the machine.
 const MAX_PER_NODE: usize = 1024;
 
@@ -91,7 +88,8 @@ impl Launch {
         Self { nproc_per_node, ..self }
     }
 
-    /// The number of nodes, each with a launcher of its own.
+    /// The number of nodes, each with a launcher of its own. Without it, the tasks of a launcher above this one, such
+    /// as `srun`, are the nodes.
     pub fn nnodes(self, nnodes: usize) -> Self {
         Self { nnodes, ..self }
     }
@@ -125,26 +123,28 @@ impl Launch {
     /// with [`World::stop`], the status is 128 + that signal.
     ///
     /// Meanwhile this process passes SIGINT, SIGTERM, SIGHUP, SIGUSR1, SIGUSR2, SIGXCPU and SIGTSTP on to the ranks,
-    /// and announces
-    /// each restart on stderr. Ranks that refuse their input before their first step are not restarted. However it
-    /// ends, the ranks and their children end with it.
+    /// and announces each restart on stderr. Ranks that refuse their input before their first step are not restarted.
+    /// However it ends, the ranks and their children end with it.
     pub fn run(&self) -> Result<ExitCode> {
         self.validate()?;
         let timeout = self.timeout.map_or_else(|| Variables::PROCESS.timeout(), |timeout| Ok(Some(timeout)))?;
         let timeout = timeout.unwrap_or(World::DEFAULT_TIMEOUT);
+        signals::exit_on_stop_signals();
+        signals::report_children_and_file_limits();
         let mut restarts = 0;
         loop {
             // Neither nodes that disagree nor a program that cannot start get better by trying again.
-            let nodes = self.meet_other_nodes(timeout)?;
-            let plan = self.plan(&nodes, restarts).inspect_err(|error| nodes.abort(error))?;
-            // Only while there are ranks to pass them on to: a wait for other nodes ends on a signal as usual.
-            let signals = Signals::catch();
-            let (crew, inbox) = self.start(&plan).inspect_err(|error| nodes.abort(error))?;
+            let met = Nodes::meet(self, timeout)?;
+            let nodes = &met.world;
+            let attempt = met.plan_attempt(self, restarts).inspect_err(|error| nodes.abort(error))?;
+            // Only while there are ranks to pass them on to: a wait for other nodes ends on a signal.
+            let listener = Listener::new().and_then(Listener::with_suspension)?;
+            let (crew, inbox) = self.start(&met, &attempt).inspect_err(|error| nodes.abort(error))?;
             // Nodes may finish hours apart; a dead one is still noticed.
             let _busy = nodes.busy("running its ranks");
-            let first_rank = plan.first_rank;
-            let supervisor = Supervisor { crew, inbox, nodes: &nodes, first_rank, timeout, forwarded: Vec::new() };
-            let (cause, may_restart) = match supervisor.run(signals) {
+            let first_rank = attempt.first_rank;
+            let supervisor = Supervisor { crew, inbox, nodes, first_rank, timeout, forwarded: Vec::new() };
+            let (cause, may_restart) = match supervisor.run(listener) {
                 Outcome::Finished => match nodes.finish() {
                     Ok(()) => return Ok(ExitCode::SUCCESS),
                     Err(cause) => (cause, true),
@@ -156,12 +156,12 @@ impl Launch {
                 Outcome::Failed { cause, may_restart } => (cause, may_restart),
             };
             // The other nodes must not wait for this one to come back if it will not.
-            let blame = if may_restart { Blame::Gone(self.node_rank) } else { Blame::Refused(self.node_rank) };
+            let blame = if may_restart { Blame::Gone(nodes.rank()) } else { Blame::Refused(nodes.rank()) };
             nodes.control().fail(Verdict { blame, message: cause.to_string() });
             if let Some(stopped @ Blame::Stopped(_)) = nodes.control().mailbox.blame() {
                 return Ok(stopped.exit_status().into());
             }
-            restarts = plan.restarts + 1;
+            restarts = attempt.restarts + 1;
             if !may_restart || restarts > self.max_restarts {
                 return Err(cause);
             }
@@ -185,69 +185,26 @@ impl Launch {
         Ok(())
     }
 
-    fn master_host(&self) -> &str {
-        let given = self.master_addr.as_deref().filter(|_| self.nnodes > 1);
-        given.map_or(Place::LOOPBACK, |address| address.trim().trim_matches(['[', ']']))
-    }
-
-    fn meet_other_nodes(&self, timeout: Duration) -> Result<World> {
-        if self.nnodes == 1 {
-            return Ok(World::alone());
-        }
-        let meeting = Meeting {
-            rank: self.node_rank,
-            size: self.nnodes,
-            of_launchers: true,
-            one_node: environment::is_loopback(self.master_host()),
-            place: Place::Direct {
-                hosts: vec![self.master_host().into()],
-                ports: vec![self.master_port.unwrap_or(DEFAULT_PORT)],
-            },
-            job: Variables::PROCESS.text(environment::JOB_ID).unwrap_or_default(),
-            secret: Variables::PROCESS.text(environment::SECRET).unwrap_or_default(),
-        };
-        World::join(&meeting, None, timeout)
-    }
-
-    /// Each attempt has a port and a name of its own, so that a rank of an earlier one cannot join it.
-    fn plan(&self, nodes: &World, restarts: usize) -> Result<Plan> {
-        nodes.agree("their flags", &[("--max-restarts".into(), self.max_restarts.to_string())])?;
-        let reserve = || {
-            let port = self.master_port.filter(|_| self.nnodes == 1).unwrap_or(0);
-            let socket = rendezvous::bind(environment::is_loopback(self.master_host()), port)?;
-            rendezvous::port_of(&socket).map(|port| (socket, port))
-        };
-        let reserved = (self.node_rank == 0).then(reserve).transpose();
-        let reserved = reserved.map_err(|error| {
-            Error::new(ErrorKind::Io, error).context("cannot take a port (try another --master-port)")
-        })?;
-        let own = (self.nproc_per_node, restarts, reserved.as_ref().map_or(0, |(_, port)| *port), random_token()?);
-        let all = nodes.exchange("the nodes' ranks", &encode(&own))?;
-        let all = all.iter().map(|bytes| decode(bytes).map_err(Error::invalid));
-        let mut all = all.collect::<Result<Vec<(usize, usize, u16, String)>>>()?;
-        let ranks_before = |node| all[..node].iter().map(|(ranks, ..)| ranks).sum();
-        let (first_rank, size) = (ranks_before(self.node_rank), ranks_before(self.nnodes));
-        // A node that was replaced has missed some restarts.
-        let restarts = all.iter().map(|(_, restarts, ..)| *restarts).max().unwrap_or_default();
-        let (_, _, port, job) = all.swap_remove(0);
-        Ok(Plan { first_rank, size, restarts, port, job, _reserved: reserved.map(|(socket, _)| socket) })
-    }
-
-    fn start(&self, plan: &Plan) -> Result<(Crew, Inbox)> {
+    fn start(&self, nodes: &Nodes, attempt: &Attempt) -> Result<(Crew, Inbox)> {
         let (mut crew, inbox) = (Crew::new(), Inbox::open()?);
+        let one_node = nodes.world.size() == 1;
+        let has_one_gpu = one_node && attempt.size > 1 && cuda::gpu_count() == Ok(1);
         for local_rank in 0..self.nproc_per_node {
+            let rank = attempt.first_rank + local_rank;
             let numbers = [
-                ("RANK", plan.first_rank + local_rank),
-                ("WORLD_SIZE", plan.size),
+                ("RANK", rank),
+                ("WORLD_SIZE", attempt.size),
                 ("LOCAL_RANK", local_rank),
                 ("LOCAL_WORLD_SIZE", self.nproc_per_node),
-                ("GROUP_RANK", self.node_rank),
-                ("MASTER_PORT", plan.port.into()),
-                (environment::RESTART_COUNT, plan.restarts),
+                ("GROUP_RANK", nodes.world.rank()),
+                ("MASTER_PORT", attempt.port.into()),
+                (environment::RESTART_COUNT, attempt.restarts),
             ];
             let mut command = Command::new(&self.program);
             command.args(&self.args).envs(numbers.map(|(name, number)| (name, number.to_string())));
-            command.env("MASTER_ADDR", self.master_host()).env(environment::JOB_ID, &plan.job);
+            command.env("MASTER_ADDR", &nodes.master_host).env(environment::JOB_ID, &attempt.job);
+            command.env(environment::SECRET, &nodes.secret);
+            command.envs(tuning::nccl_variables(Variables::PROCESS, rank, one_node, has_one_gpu));
             command.env(environment::REPORT_TO, inbox.address());
             command.envs(self.timeout.map(|timeout| (environment::TIMEOUT, timeout.as_secs_f64().to_string())));
             // Left by an outer torchrun, they would send the ranks to its store.
@@ -257,20 +214,10 @@ impl Launch {
                 command.stdin(Stdio::null());
             }
             crew.start(command).map_err(|error| {
-                Error::new(ErrorKind::Io, format_args!("cannot start {}: {error}", self.program.display()))
+                let program = self.program.display();
+                Error::new(ErrorKind::Io, format_args!("cannot start {program}: {}", explain_limit(&error)))
             })?;
         }
         Ok((crew, inbox))
     }
-}
-
-/// What the launchers agree on for one attempt.
-struct Plan {
-    first_rank: usize,
-    size: usize,
-    restarts: usize,
-    port: u16,
-    job: String,
-    /// Keeps the system from giving the port away before rank 0 listens on it.
-    _reserved: Option<socket2::Socket>,
 }

@@ -7,13 +7,14 @@ use std::time::{Duration, Instant};
 use std::{fs, thread};
 
 use flatshard_kernels::{Error, ErrorKind};
+use signal_hook::iterator::exfiltrator::SignalOnly;
 
 use super::crew::Crew;
 use super::report::Inbox;
-use super::signals::{self, Signals, signal_name};
 use crate::World;
 use crate::control::message::{Blame, Verdict};
 use crate::identity::Identity;
+use crate::signals::{Listener, signal_name};
 
 const POLL: Duration = Duration::from_millis(10);
 /// After a failure, the other ranks have this long to say what they know and to exit.
@@ -48,13 +49,14 @@ struct Exit {
 }
 
 impl Supervisor<'_> {
-    pub fn run(mut self, signals: Signals) -> Outcome {
+    /// Ranks are outside the terminal's process group, so each signal reaches them once, from `listener`.
+    pub fn run(mut self, mut listener: Listener<SignalOnly>) -> Outcome {
         let mut report = None;
         let mut exits = Vec::<Exit>::new();
         let mut failed_at = None;
         let mut stopped_for = Duration::ZERO;
         loop {
-            if let Some(signal) = self.forward(&signals) {
+            if let Some(signal) = self.forward(&mut listener) {
                 let cause = Error::caller(format_args!("the ranks were killed at the third {}", signal_name(signal)));
                 return Outcome::Failed { cause, may_restart: false };
             }
@@ -89,11 +91,12 @@ impl Supervisor<'_> {
     }
 
     /// Ranks may take as long as they need over a first SIGINT or SIGTERM, such as to save. It returns the third.
-    fn forward(&mut self, signals: &Signals) -> Option<c_int> {
-        while let Some(signal) = signals.take() {
+    fn forward(&mut self, listener: &mut Listener<SignalOnly>) -> Option<c_int> {
+        for signal in listener.signals.pending() {
             self.crew.signal(signal);
             if signal == libc::SIGTSTP {
-                signals::stop_this_process();
+                // Returns when this process is continued.
+                let _ = signal_hook::low_level::raise(libc::SIGSTOP);
                 self.crew.signal(libc::SIGCONT);
                 continue;
             }

@@ -5,15 +5,16 @@ use std::io::{self, Read, Write};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::handshake::{self, Key};
+use super::handshake::{self, Greeting, Key};
 use super::torch_store;
 use crate::control::message::{Down, Hello, Up, Welcome, frame, read_frame};
 
 /// Panics if these bytes pass a handshake, or break a parser.
 pub fn fuzz_rendezvous(bytes: &[u8]) {
     let key = Key::new("job", "secret");
-    assert!(handshake::challenge(&mut Script(bytes), &key, [1; 16]).is_err());
-    assert!(handshake::respond(&mut Script(bytes), &key, [2; 16]).is_err());
+    assert!(handshake::challenge(&mut Script(bytes), &key, [0; 16], [1; 16]).is_err());
+    let hub = &mut Script(bytes);
+    assert!(Greeting::read(hub, "job").and_then(|greeting| greeting.respond(hub, &key, [2; 16])).is_err());
     assert!(
         is_stable::<Hello>(bytes) && is_stable::<Welcome>(bytes) && is_stable::<Up>(bytes) && is_stable::<Down>(bytes)
     );

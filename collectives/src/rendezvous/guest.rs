@@ -2,92 +2,130 @@
 
 use std::io::{self, Write};
 use std::net::TcpStream;
+use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use flatshard_kernels::{Error, ErrorKind, Result};
+use flatshard_kernels::{Error, ErrorKind, Result, explain_limit};
 
-use super::{ATTEMPT, Meeting, Place, Timed, VERSION, connect, handshake, io_error, torch_store};
+use super::handshake::{Greeting, Key};
+use super::{ATTEMPT, Joined, Meeting, Place, Timed, VERSION, connect, io_error, secret, torch_store};
 use crate::control::Control;
 use crate::control::message::{Hello, Welcome, frame, read_frame};
 use crate::identity::{Identity, random_bytes};
 
-pub(super) fn join(meeting: &Meeting, me: Identity, timeout: Duration) -> Result<Control> {
+/// How long a shared folder may take to show rank 0's secret.
+const SECRET_PATIENCE: Duration = Duration::from_secs(3);
+
+/// Why an attempt failed. A later kind says more than an earlier one.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum Obstacle {
+    Unreachable(String),
+    Stranger(String),
+    Secret(String),
+}
+
+pub(super) fn join(meeting: &Meeting, me: Identity, timeout: Duration) -> Result<Joined> {
     let noun = me.noun();
-    let stream = find_hub(meeting, &me, timeout)?;
-    // Rank 0 started before this connection, so with the same timeout its answer comes first.
-    let timed = &mut Timed::new(&stream, timeout + Duration::from_secs(1));
-    let hello = [frame(&(VERSION, me.to_string())), frame(&Hello { size: meeting.size, identity: me })].concat();
-    match timed.write_all(&hello).and_then(|()| read_frame(timed)) {
-        Ok(Welcome::Start { ranks, timeout }) if ranks.len() == meeting.size => {
-            Control::of_spoke(meeting.rank, ranks.into(), stream, timeout)
-                .map_err(|error| io_error("start threads", error))
-        }
-        Ok(Welcome::Start { ranks, .. }) => Err(Error::new(
-            ErrorKind::Mismatch,
-            format_args!("{noun} 0 has {} {noun}s, not {}", ranks.len(), meeting.size),
-        )),
-        Ok(Welcome::Refused(why)) => Err(Error::new(ErrorKind::Mismatch, why)),
-        // Rank 0 reports this itself.
-        Ok(Welcome::TimedOut(why)) => Err(Error::new(ErrorKind::Peer, why)),
-        Err(error) if error.kind() == io::ErrorKind::TimedOut => Err(Error::new(
-            ErrorKind::Timeout,
-            format_args!(
-                "{noun} 0 did not start the job within {} s; it is stopped, or still waits for another {noun}",
-                timeout.as_secs_f64()
-            ),
-        )),
-        Err(_) => Err(Error::new(ErrorKind::Io, format_args!("{noun} 0 died while the {noun}s were joining"))),
+    let deadline = Instant::now() + timeout;
+    let hello =
+        [frame(&(VERSION, me.to_string())), frame(&Hello { size: meeting.size, identity: me.clone() })].concat();
+    loop {
+        let (stream, secret) = find_hub(meeting, &me, deadline, timeout)?;
+        // Rank 0 started before this connection, so with the same timeout its answer comes first.
+        let timed = &mut Timed::new(&stream, timeout + Duration::from_secs(1));
+        return match timed.write_all(&hello).and_then(|()| read_frame(timed)) {
+            Ok(Welcome::Start { rank, roster, timeout }) if roster.size() == meeting.size && rank < meeting.size => {
+                let start = || {
+                    let address = stream.peer_addr()?.ip();
+                    Ok(Joined { control: Control::of_spoke(rank, Arc::new(roster), stream, timeout)?, secret, address })
+                };
+                start().map_err(|error| io_error("start threads", error))
+            }
+            Ok(Welcome::Start { roster, .. }) => Err(Error::new(
+                ErrorKind::Mismatch,
+                format_args!("{noun} 0 has {} {noun}s, not {}", roster.size(), meeting.size),
+            )),
+            Ok(Welcome::Refused(why)) => Err(Error::new(ErrorKind::Mismatch, why)),
+            // Rank 0 reports this itself.
+            Ok(Welcome::TimedOut(why)) => Err(Error::new(ErrorKind::Peer, why)),
+            Err(error) if error.kind() == io::ErrorKind::TimedOut => Err(Error::new(
+                ErrorKind::Timeout,
+                format_args!(
+                    "{noun} 0 did not start the job within {} s; it is stopped, or still waits for another {noun}",
+                    timeout.as_secs_f64()
+                ),
+            )),
+            // torchrun restarts its nodes one by one, so that may have been the rank 0 of the last attempt.
+            Err(_) if matches!(meeting.place, Place::TorchStore { .. }) && Instant::now() < deadline => continue,
+            Err(_) => Err(Error::new(ErrorKind::Io, format_args!("{noun} 0 died while the {noun}s were joining"))),
+        };
     }
 }
 
 /// Tries again and again, since rank 0 may start last, and a stale address may be replaced.
-fn find_hub(meeting: &Meeting, me: &Identity, timeout: Duration) -> Result<TcpStream> {
-    let deadline = Instant::now() + timeout;
+fn find_hub(meeting: &Meeting, me: &Identity, deadline: Instant, timeout: Duration) -> Result<(TcpStream, String)> {
+    let noun = me.noun();
     let mut pause = Duration::from_millis(5);
+    let mut refused_since = None;
     loop {
-        let obstacle = match try_everywhere(meeting, deadline) {
-            Ok(stream) => return Ok(stream),
-            Err(obstacle) => obstacle,
-        };
-        if Instant::now() + pause > deadline {
-            let noun = me.noun();
-            let message = format!(
-                "{me} did not reach {noun} 0 within {} s ({obstacle}); check that {noun} 0 was started, and that \
-                 --master-addr or MASTER_ADDR names its host",
-                timeout.as_secs_f64()
-            );
-            return Err(Error::new(ErrorKind::Timeout, message));
+        let is_late = Instant::now() + pause > deadline;
+        match try_everywhere(meeting, deadline) {
+            Ok(found) => return Ok(found),
+            Err(Obstacle::Secret(why)) => {
+                if is_late || refused_since.get_or_insert_with(Instant::now).elapsed() > SECRET_PATIENCE {
+                    return Err(Error::invalid(format_args!("{me} cannot join {noun} 0 at {why}; {}", secret::REMEDY)));
+                }
+            }
+            Err(Obstacle::Unreachable(why) | Obstacle::Stranger(why)) if is_late => {
+                let message = format!(
+                    "{me} did not reach {noun} 0 within {} s ({why}); check that {noun} 0 was started, and that \
+                     --master-addr or MASTER_ADDR names its host",
+                    timeout.as_secs_f64()
+                );
+                return Err(Error::new(ErrorKind::Timeout, message));
+            }
+            Err(_) => {}
         }
         thread::sleep(pause);
         pause = (pause * 2).min(Duration::from_millis(200));
     }
 }
 
-/// The error is the most telling obstacle: a refused handshake says more than a closed port.
-fn try_everywhere(meeting: &Meeting, deadline: Instant) -> Result<TcpStream, String> {
-    let (hosts, ports, key) = match &meeting.place {
-        Place::Direct { hosts, ports } => (hosts.clone(), ports.clone(), meeting.key("")),
+fn try_everywhere(meeting: &Meeting, deadline: Instant) -> Result<(TcpStream, String), Obstacle> {
+    let (hosts, ports, job) = match &meeting.place {
+        Place::Direct { hosts, ports } => (hosts.clone(), ports.clone(), meeting.name("")),
         Place::TorchStore { host, port, key } => {
+            let deadline = deadline.max(Instant::now() + ATTEMPT);
             let notice = connect(host, *port)
-                .and_then(|stream| torch_store::fetch(&mut Timed { stream: &stream, deadline }, key));
-            let notice = notice.map_err(|error| format!("torchrun's store at {host}:{port}: {error}"))?;
-            (notice.hosts, vec![notice.port], meeting.key(&notice.token))
+                .and_then(|stream| torch_store::fetch(&mut Timed { stream: &stream, deadline }, key))
+                .map_err(|error| Obstacle::Unreachable(format!("torchrun's store at {host}:{port}: {error}")))?;
+            (notice.hosts, vec![notice.port], meeting.name(&notice.token))
         }
     };
-    let mut obstacle = None;
-    for (host, port) in ports.iter().flat_map(|port| hosts.iter().map(move |host| (host, *port))) {
-        let describe = |error: io::Error| format!("{host}:{port}: {error}");
-        match connect(host, port) {
-            Ok(stream) => {
-                let nonce = random_bytes().map_err(|error| error.to_string())?;
-                match handshake::respond(&mut Timed::new(&stream, ATTEMPT), &key, nonce) {
-                    Ok(()) => return Ok(stream),
-                    Err(error) => obstacle = Some(describe(error)),
-                }
+    let mut obstacle = Obstacle::Unreachable(String::new());
+    for &port in &ports {
+        for host in &hosts {
+            match try_at(meeting, host, port, &job) {
+                Ok(found) => return Ok(found),
+                Err(other) => obstacle = obstacle.max(other),
             }
-            Err(error) => obstacle = obstacle.or(Some(describe(error))),
         }
     }
-    Err(obstacle.unwrap_or_default())
+    Err(obstacle)
+}
+
+fn try_at(meeting: &Meeting, host: &str, port: u16, job: &str) -> Result<(TcpStream, String), Obstacle> {
+    let describe = |error: io::Error| format!("{host}:{port}: {}", explain_limit(&error));
+    let stream = connect(host, port).map_err(describe).map_err(Obstacle::Unreachable)?;
+    let timed = &mut Timed::new(&stream, ATTEMPT);
+    let greeting = Greeting::read(timed, job).map_err(describe).map_err(Obstacle::Stranger)?;
+    let secret =
+        meeting.secret.find(greeting.secret).map_err(|why| Obstacle::Secret(format!("{host}:{port}: {why}")))?;
+    let nonce = random_bytes().map_err(|error| Obstacle::Unreachable(error.to_string()))?;
+    match greeting.respond(timed, &Key::new(job, &secret), nonce) {
+        Ok(()) => Ok((stream, secret)),
+        Err(error) if error.kind() == io::ErrorKind::PermissionDenied => Err(Obstacle::Secret(describe(error))),
+        Err(error) => Err(Obstacle::Stranger(describe(error))),
+    }
 }

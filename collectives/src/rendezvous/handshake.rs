@@ -2,30 +2,63 @@
 
 use std::io::{self, Read, Write};
 
-use hmac_sha256::HMAC;
+use hmac_sha256::{HMAC, Hash};
 
-const MAGIC: [u8; 12] = *b"flatshard/1\n";
+use super::secret::SecretId;
+
+const MAGIC: [u8; 12] = *b"flatshard/2\n";
 
 pub(super) type Nonce = [u8; 16];
 
 /// Made of the job's name and the shared secret.
 #[derive(Clone, Copy)]
-pub(super) struct Key([u8; 32]);
+pub(super) struct Key {
+    /// Lets a rank tell another job from its own with another secret.
+    job: [u8; 32],
+    key: [u8; 32],
+}
 
 impl Key {
     pub fn new(job: &str, secret: &str) -> Self {
-        Self(HMAC::mac(job, secret))
+        Self { job: Hash::hash(job.as_bytes()), key: HMAC::mac(job, secret) }
     }
 
     fn proof(&self, role: &[u8], hub: &Nonce, rank: &Nonce) -> [u8; 32] {
-        HMAC::mac([role, hub, rank].concat(), self.0)
+        HMAC::mac([role, hub, rank].concat(), self.key)
+    }
+}
+
+/// What the hub says first.
+pub(super) struct Greeting {
+    nonce: Nonce,
+    job: [u8; 32],
+    pub secret: SecretId,
+}
+
+impl Greeting {
+    /// A rank sends nothing to a server that does not greet as the hub of its `job`.
+    pub fn read(stream: &mut impl Read, job: &str) -> io::Result<Self> {
+        let greeting = Self { nonce: read_nonce(stream)?, job: read_array(stream)?, secret: read_array(stream)? };
+        if greeting.job != Hash::hash(job.as_bytes()) {
+            return Err(io::Error::new(io::ErrorKind::InvalidData, "it belongs to another job"));
+        }
+        Ok(greeting)
+    }
+
+    /// A rank's side. The kind of the error is `PermissionDenied` if the hub has another key.
+    pub fn respond(&self, stream: &mut (impl Read + Write), key: &Key, nonce: Nonce) -> io::Result<()> {
+        stream.write_all(&[&MAGIC[..], &nonce, &key.proof(b"rank", &self.nonce, &nonce)].concat())?;
+        expect(stream, key.proof(b"hub", &self.nonce, &nonce))
     }
 }
 
 /// The hub's side.
-pub(super) fn challenge(stream: &mut (impl Read + Write), key: &Key, nonce: Nonce) -> io::Result<()> {
-    stream.write_all(&[&MAGIC[..], &nonce].concat())?;
-    let theirs = read_greeting(stream)?;
+pub(super) fn challenge(stream: &mut (impl Read + Write), key: &Key, secret: SecretId, nonce: Nonce) -> io::Result<()> {
+    stream.write_all(&[&MAGIC[..], &nonce, &key.job, &secret].concat())?;
+    let theirs = read_nonce(stream).map_err(|error| match error.kind() {
+        io::ErrorKind::UnexpectedEof => io::Error::other("it belongs to another job, or lacks FLATSHARD_SECRET"),
+        _ => error,
+    })?;
     if let Err(error) = expect(stream, key.proof(b"rank", &nonce, &theirs)) {
         // A wrong proof in return lets the other side say why it was refused.
         stream.write_all(&[0; 32])?;
@@ -34,16 +67,10 @@ pub(super) fn challenge(stream: &mut (impl Read + Write), key: &Key, nonce: Nonc
     stream.write_all(&key.proof(b"hub", &nonce, &theirs))
 }
 
-/// A rank's side. It sends nothing to a server that does not greet as a hub.
-pub(super) fn respond(stream: &mut (impl Read + Write), key: &Key, nonce: Nonce) -> io::Result<()> {
-    let theirs = read_greeting(stream)?;
-    stream.write_all(&[&MAGIC[..], &nonce, &key.proof(b"rank", &theirs, &nonce)].concat())?;
-    expect(stream, key.proof(b"hub", &theirs, &nonce))
-}
-
-fn read_greeting(stream: &mut impl Read) -> io::Result<Nonce> {
+fn read_nonce(stream: &mut impl Read) -> io::Result<Nonce> {
     if read_array(stream)? != MAGIC {
-        return Err(io::Error::new(io::ErrorKind::InvalidData, "another program answers there"));
+        let problem = "another program, or another version of flatshard, answers there";
+        return Err(io::Error::new(io::ErrorKind::InvalidData, problem));
     }
     read_array(stream)
 }
@@ -53,10 +80,7 @@ fn expect(stream: &mut impl Read, proof: [u8; 32]) -> io::Result<()> {
     // Without an early exit, so that the time taken says nothing.
     match given.iter().zip(proof).fold(0, |difference, (a, b)| difference | (a ^ b)) {
         0 => Ok(()),
-        _ => Err(io::Error::new(
-            io::ErrorKind::PermissionDenied,
-            "it belongs to another job, or has another FLATSHARD_SECRET",
-        )),
+        _ => Err(io::Error::new(io::ErrorKind::PermissionDenied, "it has another FLATSHARD_SECRET")),
     }
 }
 

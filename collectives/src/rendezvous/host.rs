@@ -1,18 +1,22 @@
 //! Rank 0's side of the rendezvous.
 
+use std::collections::HashMap;
 use std::io::{self, Write};
-use std::net::{TcpListener, TcpStream};
+use std::net::TcpStream;
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
-use flatshard_kernels::{Error, ErrorKind, Result};
+use flatshard_kernels::{Error, ErrorKind, Result, ensure};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::handshake::{self, Key};
+use super::listener::{Interface, LOOPBACK, Listener};
+use super::secret::SecretId;
 use super::torch_store::{self, Notice};
-use super::{ATTEMPT, Meeting, Place, Timed, VERSION, bind, connect, io_error, port_of};
+use super::{ATTEMPT, Joined, Meeting, Place, Reach, Timed, VERSION, connect, io_error};
 use crate::control::message::{Hello, Welcome, frame, read_frame};
 use crate::control::{Control, spawn};
-use crate::identity::{Identity, host_name, random_bytes, random_token, some_of};
+use crate::identity::{Identity, Roster, host_name, random_bytes, random_token, some_of};
 
 /// Further connections wait in the backlog while this many are in their handshake.
 const MAX_HANDSHAKES: usize = 256;
@@ -24,23 +28,30 @@ enum Visitor {
     Stranger(String),
 }
 
-pub(super) fn gather(meeting: &Meeting, me: Identity, timeout: Duration) -> Result<Control> {
+pub(super) fn gather(meeting: &Meeting, me: Identity, timeout: Duration) -> Result<Joined> {
     let deadline = Instant::now() + timeout;
-    let (listener, port, key) = open(meeting, timeout)?;
+    allow_open_files(meeting.size)?;
+    let secret = meeting.secret.publish()?;
+    let (mut listener, token) = open(meeting, timeout)?;
+    let key = Key::new(&meeting.name(&token), &secret.text);
     let noun = me.noun();
     let mut guests = Guests { places: (1..meeting.size).map(|_| None).collect(), missing: meeting.size - 1 };
     let (arrive, arrivals) = mpsc::channel();
     let (mut handshakes, mut turned_away) = (0, None);
     while guests.missing > 0 {
+        listener.widen_if_due().map_err(|error| io_error("listen for other nodes", error))?;
         while handshakes < MAX_HANDSHAKES {
             match listener.accept() {
-                Ok((stream, _)) => {
-                    let arrive = arrive.clone();
-                    let started = spawn("flatshard-greet", move || drop(arrive.send(greet(stream, &key))));
-                    handshakes += usize::from(started.is_ok());
+                Ok(stream) => {
+                    let (arrive, secret) = (arrive.clone(), secret.id);
+                    match spawn("flatshard-greet", move || drop(arrive.send(greet(stream, &key, secret)))) {
+                        Ok(()) => handshakes += 1,
+                        Err(error) if handshakes == 0 => return Err(io_error("start a thread", error)),
+                        Err(_) => break,
+                    }
                 }
                 Err(error) if error.raw_os_error() == Some(libc::EMFILE) && handshakes == 0 => {
-                    return Err(io_error(format_args!("accept {} ranks (raise `ulimit -n`)", meeting.size), error));
+                    return Err(io_error(format_args!("accept {} ranks", meeting.size), error));
                 }
                 Err(_) => break,
             }
@@ -65,9 +76,10 @@ pub(super) fn gather(meeting: &Meeting, me: Identity, timeout: Duration) -> Resu
         if guests.missing > 0 && Instant::now() > deadline {
             let absent = (1..).zip(&guests.places).filter(|(_, place)| place.is_none());
             let message = format!(
-                "{} did not reach {me} on port {port} within {} s{}; check that every {noun} was started, with the \
+                "{} did not reach {me} at {} within {} s{}; check that every {noun} was started, with the \
                  same master address and port, or raise the timeout (--timeout)",
                 some_of(absent.map(|(rank, _)| format!("{noun} {rank}"))),
+                listener.address,
                 timeout.as_secs_f64(),
                 turned_away.map(|why| format!(" (turned away: {why})")).unwrap_or_default(),
             );
@@ -77,58 +89,106 @@ pub(super) fn gather(meeting: &Meeting, me: Identity, timeout: Duration) -> Resu
     }
     // From here on nothing listens, so a running job has no port to disturb.
     drop(listener);
-    let ranks: Vec<_> = [me].into_iter().chain(guests.places.iter().flatten().map(|(_, who)| who.clone())).collect();
-    guests.tell(&Welcome::Start { ranks: ranks.clone(), timeout });
-    let streams = guests.places.into_iter().flatten().map(|(stream, _)| stream).collect();
-    Control::of_hub(Arc::from(ranks), streams, timeout).map_err(|error| io_error("serve the other ranks", error))
+    let guests = guests.places.into_iter().flatten().collect();
+    start(meeting, me, guests, secret.text.clone(), timeout)
+        .map_err(|error| io_error("start threads for the other ranks", error))
 }
 
-fn open(meeting: &Meeting, timeout: Duration) -> Result<(TcpListener, u16, Key)> {
-    let listen = |port| {
-        let socket = bind(meeting.one_node, port)?;
-        socket.listen(i32::MAX)?;
-        socket.set_nonblocking(true)?;
-        port_of(&socket).map(|port| (TcpListener::from(socket), port))
-    };
+/// Rank 0 keeps a connection to every other. The usual limit of 1,024 is a soft one.
+fn allow_open_files(ranks: usize) -> Result<()> {
+    let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
+    let needed = ranks as u64 + 8;
+    let ample = needed + 1024;
+    if current.is_some_and(|current| current < ample) {
+        let allowed = maximum.map_or(ample, |maximum| maximum.min(ample));
+        ensure!(allowed >= needed, "rank 0 of {ranks} needs {needed} open files, and `ulimit -Hn` allows {allowed}");
+        setrlimit(Resource::Nofile, Rlimit { current: Some(allowed), maximum })
+            .map_err(|error| io_error("raise `ulimit -n`", error.into()))?;
+    }
+    Ok(())
+}
+
+/// Gives the guests their numbers, and tells each of rank 0 and of those on its own machine.
+fn start(
+    meeting: &Meeting,
+    me: Identity,
+    mut guests: Vec<(TcpStream, Identity)>,
+    secret: String,
+    timeout: Duration,
+) -> io::Result<Joined> {
+    if !meeting.of_launchers {
+        number_by_node(&me, &mut guests);
+    }
+    let everyone = [me.clone()].into_iter().chain(guests.iter().map(|(_, identity)| identity.clone()));
+    let roster = Arc::new(Roster::new(meeting.size, everyone));
+    for machine in roster.machines() {
+        let known = Roster::new(meeting.size, machine.iter().map(|&rank| roster.get(rank)).chain([me.clone()]));
+        for rank in machine.into_iter().filter(|&rank| rank > 0) {
+            answer(&guests[rank - 1].0, &frame(&Welcome::Start { rank, roster: known.clone(), timeout }));
+        }
+    }
+    let address =
+        guests.last().map_or(Ok(LOOPBACK), |(stream, _)| stream.local_addr().map(|own| own.ip().to_canonical()))?;
+    let streams = guests.into_iter().map(|(stream, _)| stream).collect();
+    Ok(Joined { control: Control::of_hub(roster, streams, timeout)?, secret, address })
+}
+
+/// A mesh puts its busiest axes on ranks that follow each other, so those must share a node. They do not where a
+/// launcher deals numbers to the nodes in turn, as `srun -m cyclic` does.
+pub(super) fn number_by_node<T>(first: &Identity, others: &mut [(T, Identity)]) {
+    let node =
+        |identity: &Identity| identity.process.as_ref().map(|process| (process.boot.clone(), process.host.clone()));
+    let mut lowest_rank = HashMap::from([(node(first), 0)]);
+    for (_, identity) in others.iter() {
+        lowest_rank.entry(node(identity)).or_insert(identity.rank);
+    }
+    others.sort_by_cached_key(|(_, identity)| lowest_rank[&node(identity)]);
+    for (rank, (_, identity)) in (1..).zip(others) {
+        identity.rank = rank;
+    }
+}
+
+/// Also returns the token that the others need besides the job's id.
+fn open(meeting: &Meeting, timeout: Duration) -> Result<(Listener, String)> {
+    let is_local = meeting.reach != Reach::Network;
     match &meeting.place {
-        Place::Direct { ports, .. } => {
+        Place::Direct { hosts, ports } => {
+            let interface = if is_local { Interface::Only(LOOPBACK) } else { Interface::for_other_nodes(hosts) };
+            let listen = |port| Listener::open(interface, port);
             let first_free = ports[1..].iter().fold(listen(ports[0]), |found, port| found.or_else(|_| listen(*port)));
             let doing = format!("listen on port {} (choose another with --master-port or MASTER_PORT)", some_of(ports));
-            let (listener, port) = first_free.map_err(|error| io_error(doing, error))?;
-            Ok((listener, port, meeting.key("")))
+            Ok((first_free.map_err(|error| io_error(doing, error))?, String::new()))
         }
-        Place::TorchStore { host, port: store_port, key } => {
-            let (listener, port) = listen(0).map_err(|error| io_error("listen for the other ranks", error))?;
+        Place::TorchStore { host, port, key } => {
             let token = random_token()?;
             let publish = || {
-                let store = connect(host, *store_port)?;
+                let store = connect(host, *port)?;
                 // The address that reaches the store reaches the other nodes too, unless the store is on this one.
                 let own = store.local_addr()?.ip();
-                let hosts = match meeting.one_node {
-                    true => vec![Place::LOOPBACK.into()],
-                    false if own.is_loopback() => vec![host.clone(), host_name()],
-                    false => vec![own.to_string(), host_name()],
+                let (interface, hosts) = match is_local {
+                    true => (Interface::Only(LOOPBACK), vec![Place::LOOPBACK.into()]),
+                    false if own.is_loopback() => {
+                        (Interface::First(own), vec![host.clone(), host_name(), own.to_string()])
+                    }
+                    false => (Interface::Only(own), vec![own.to_string()]),
                 };
-                torch_store::publish(
-                    &mut Timed::new(&store, timeout),
-                    key,
-                    &Notice { hosts, port, token: token.clone() },
-                )
+                let listener = Listener::open(interface, 0)?;
+                let notice = Notice { hosts, port: listener.address.port(), token: token.clone() };
+                torch_store::publish(&mut Timed::new(&store, timeout), key, &notice).map(|()| listener)
             };
-            publish()
-                .map_err(|error| io_error(format_args!("write to torchrun's store at {host}:{store_port}"), error))?;
-            Ok((listener, port, meeting.key(&token)))
+            let doing = format_args!("announce this rank in torchrun's store at {host}:{port}");
+            Ok((publish().map_err(|error| io_error(doing, error))?, token))
         }
     }
 }
 
-fn greet(stream: TcpStream, key: &Key) -> Visitor {
+fn greet(stream: TcpStream, key: &Key, secret: SecretId) -> Visitor {
     let from =
         stream.peer_addr().map_or_else(|_| "a closed connection".into(), |peer| peer.ip().to_canonical().to_string());
     let introduce = || {
         stream.set_nodelay(true)?;
         let timed = &mut Timed::new(&stream, ATTEMPT);
-        handshake::challenge(timed, key, random_bytes().map_err(io::Error::other)?)?;
+        handshake::challenge(timed, key, secret, random_bytes().map_err(io::Error::other)?)?;
         // These two strings come first in every version; what follows may change.
         let (version, who): (String, String) = read_frame(timed)?;
         let hello = read_frame::<Hello>(timed);

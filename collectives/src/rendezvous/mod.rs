@@ -5,20 +5,23 @@ pub(crate) mod fuzz;
 mod guest;
 mod handshake;
 mod host;
+mod listener;
+mod secret;
 #[cfg(test)]
 mod tests;
 mod torch_store;
 
 use std::io::{self, Read, Write};
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpStream, ToSocketAddrs};
+use std::net::{IpAddr, TcpStream, ToSocketAddrs};
 use std::time::{Duration, Instant};
 
-use flatshard_kernels::{Error, ErrorKind, Result};
-use socket2::{Domain, Socket, Type};
+use flatshard_kernels::{Error, ErrorKind, Result, ensure, explain_limit};
 
-use self::handshake::Key;
+pub(crate) use self::listener::reserve_port;
+pub(crate) use self::secret::Secret;
 use crate::control::Control;
-use crate::identity::Identity;
+use crate::identity::{Identity, host_name};
+use crate::world::LONGEST_TIMEOUT;
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 /// The longest that one attempt to connect, or one handshake, may take.
@@ -31,11 +34,19 @@ pub(crate) struct Meeting {
     pub size: usize,
     /// The launchers of a job on several nodes meet as ranks do.
     pub of_launchers: bool,
-    /// Nothing listens beyond loopback.
-    pub one_node: bool,
+    pub reach: Reach,
     pub place: Place,
     pub job: String,
-    pub secret: String,
+    pub secret: Secret,
+}
+
+/// From where rank 0 can be reached.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Reach {
+    Loopback,
+    /// Nothing says how many nodes there are, so every rank must be on this host.
+    PresumedLoopback(String),
+    Network,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -50,36 +61,34 @@ impl Place {
     pub const LOOPBACK: &str = "127.0.0.1";
 }
 
+/// A process that has joined its job.
+pub(crate) struct Joined {
+    pub control: Control,
+    /// What all of them have proved that they know.
+    pub secret: String,
+    /// Where the others have reached rank 0.
+    pub address: IpAddr,
+}
+
 impl Meeting {
     /// Returns when every rank has joined.
-    pub fn join(&self, timeout: Duration) -> Result<Control> {
+    pub fn join(&self, timeout: Duration) -> Result<Joined> {
         let me = Identity::of_this_process(self.rank, self.of_launchers);
+        if let Reach::PresumedLoopback(host) = &self.reach {
+            ensure!(
+                *host == host_name() || !listener::own_addresses(host).is_empty(),
+                "{me} is not on {host}, where rank 0 is, and nothing says that the job has several nodes; set \
+                 LOCAL_WORLD_SIZE to the ranks of each node, or FLATSHARD_SECRET to the same random text on all"
+            );
+        }
+        let timeout = timeout.min(LONGEST_TIMEOUT);
         if self.rank == 0 { host::gather(self, me, timeout) } else { guest::join(self, me, timeout) }
     }
 
-    fn key(&self, token: &str) -> Key {
-        Key::new(&format!("{}/{}/{token}", self.of_launchers, self.job), &self.secret)
+    /// `token` tells one start from another, where the job's id does not.
+    fn name(&self, token: &str) -> String {
+        format!("{}/{}/{token}", self.of_launchers, self.job)
     }
-}
-
-/// A socket that is bound but does not listen yet. Until it does, another one from here can take the same port.
-pub(crate) fn bind(one_node: bool, port: u16) -> io::Result<Socket> {
-    let bind_to = |address: SocketAddr| {
-        let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
-        socket.set_reuse_address(true)?;
-        if address.is_ipv6() {
-            socket.set_only_v6(false)?;
-        }
-        socket.bind(&address.into()).map(|()| socket)
-    };
-    if one_node {
-        return bind_to((Ipv4Addr::LOCALHOST, port).into());
-    }
-    bind_to((Ipv6Addr::UNSPECIFIED, port).into()).or_else(|_| bind_to((Ipv4Addr::UNSPECIFIED, port).into()))
-}
-
-pub(crate) fn port_of(socket: &Socket) -> io::Result<u16> {
-    socket.local_addr()?.as_socket().map(|address| address.port()).ok_or(io::ErrorKind::AddrNotAvailable.into())
 }
 
 fn connect(host: &str, port: u16) -> io::Result<TcpStream> {
@@ -94,7 +103,7 @@ fn connect(host: &str, port: u16) -> io::Result<TcpStream> {
 }
 
 fn io_error(doing: impl std::fmt::Display, error: io::Error) -> Error {
-    Error::new(ErrorKind::Io, format_args!("cannot {doing}: {error}"))
+    Error::new(ErrorKind::Io, format_args!("cannot {doing}: {}", explain_limit(&error)))
 }
 
 /// A stream with one deadline for all its reads, so that a trickle of bytes cannot hold it open.

@@ -1,12 +1,17 @@
-use std::net::TcpListener;
-use std::thread;
+use std::net::{Ipv4Addr, TcpListener};
+use std::os::unix::fs::PermissionsExt;
+use std::{fs, thread};
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
+use socket2::Socket;
 
+use super::handshake::{Greeting, Key};
+use super::listener::{Interface, LOOPBACK};
 use super::*;
 use crate::World;
-use crate::control::message::{Blame, Down, Hello, Status, Turn, Up, Verdict, Welcome, frame, read_frame};
+use crate::control::message::{Blame, Down, Hello, Offer, Status, Turn, Up, Verdict, Welcome, frame, read_frame};
+use crate::identity::Roster;
 
 const PATIENT: Duration = Duration::from_secs(60);
 const HASTY: Duration = Duration::from_millis(700);
@@ -16,13 +21,14 @@ struct Port(u16, #[expect(dead_code, reason = "held to keep the port")] Socket);
 
 impl Port {
     fn new() -> Self {
-        let socket = bind(true, 0).unwrap();
-        Self(port_of(&socket).unwrap(), socket)
+        let (socket, port) = reserve_port(0).unwrap();
+        Self(port, socket)
     }
 
     fn meeting(&self, rank: usize, size: usize) -> Meeting {
         let place = Place::Direct { hosts: vec![Place::LOOPBACK.into()], ports: vec![self.0] };
-        Meeting { rank, size, of_launchers: false, one_node: true, place, job: "job".into(), secret: "secret".into() }
+        let secret = Secret::Given("secret".into());
+        Meeting { rank, size, of_launchers: false, reach: Reach::Loopback, place, job: "job".into(), secret }
     }
 
     fn connect(&self) -> TcpStream {
@@ -33,7 +39,9 @@ impl Port {
 }
 
 fn start(meeting: Meeting, timeout: Duration) -> thread::JoinHandle<Result<Vec<Vec<u8>>>> {
-    thread::spawn(move || World::join(&meeting, None, timeout)?.exchange("ranks", &[meeting.rank as u8]))
+    thread::spawn(move || {
+        World::new(meeting.join(timeout)?.control, None, None).exchange("ranks", &[meeting.rank as u8])
+    })
 }
 
 #[track_caller]
@@ -48,12 +56,12 @@ fn strangers_garbage_and_other_jobs_do_not_disturb_a_job() {
     let hub = start(port.meeting(0, 2), PATIENT);
     let _silent = port.connect();
     for garbage in
-        [&b"GET / HTTP/1.1\r\n\r\n"[..], &[0xff; 4096], b"flatshard/1\n", &[b"flatshard/1\n", &[0; 60][..]].concat()]
+        [&b"GET / HTTP/1.1\r\n\r\n"[..], &[0xff; 4096], b"flatshard/2\n", &[b"flatshard/2\n", &[0; 60][..]].concat()]
     {
         port.connect().write_all(garbage).unwrap();
     }
     let other_job = start(Meeting { job: "other".into(), ..port.meeting(1, 2) }, HASTY);
-    let other_secret = start(Meeting { secret: "guess".into(), ..port.meeting(1, 2) }, HASTY);
+    let other_secret = start(Meeting { secret: Secret::Given("guess".into()), ..port.meeting(1, 2) }, HASTY);
     assert_fails(other_job, "belongs to another job");
     assert_fails(other_secret, "FLATSHARD_SECRET");
     assert_fails(start(port.meeting(1, 3), PATIENT), "expects 3 ranks, but rank 0 expects 2");
@@ -63,8 +71,51 @@ fn strangers_garbage_and_other_jobs_do_not_disturb_a_job() {
 }
 
 #[test]
-fn one_node_listens_on_loopback_only() {
-    assert!(bind(true, 0).unwrap().local_addr().unwrap().as_socket().unwrap().ip().is_loopback());
+fn without_a_given_secret_only_ranks_that_share_a_private_folder_join() {
+    let (port, root) = (Port::new(), tempfile::tempdir().unwrap());
+    let with = |rank, names: [&str; 2]| Meeting {
+        secret: Secret::InFolders(names.map(|name| root.path().join(name)).into()),
+        ..port.meeting(rank, 2)
+    };
+    let hub = start(with(0, ["home of 0", "runs/save"]), PATIENT);
+    drop(port.connect());
+    assert_fails(start(with(1, ["home of 1", "elsewhere"]), HASTY), "set FLATSHARD_SECRET to the same random text");
+    assert_fails(start(port.meeting(1, 2), HASTY), "FLATSHARD_SECRET is set here, but not there");
+
+    let file = fs::read_dir(root.path().join("runs/save")).unwrap().next().unwrap().unwrap().path();
+    assert_eq!(fs::metadata(&file).unwrap().permissions().mode() & 0o777, 0o600);
+    fs::set_permissions(&file, fs::Permissions::from_mode(0o644)).unwrap();
+    assert_fails(start(with(1, ["home of 1", "runs/save"]), HASTY), "in no private file");
+    fs::set_permissions(&file, fs::Permissions::from_mode(0o600)).unwrap();
+    for rank in [start(with(1, ["home of 1", "runs/save"]), PATIENT), hub] {
+        assert_eq!(rank.join().unwrap().unwrap(), [[0], [1]]);
+    }
+    assert_eq!(fs::read_dir(root.path()).unwrap().count(), 0);
+}
+
+#[test]
+fn other_nodes_are_awaited_on_the_address_that_they_are_given() {
+    let second = Ipv4Addr::new(127, 0, 0, 2);
+    assert_eq!(Interface::for_other_nodes(&[second.to_string()]), Interface::First(second.into()));
+    // An address that is kept for documentation, and so is no machine's.
+    assert_eq!(Interface::for_other_nodes(&["192.0.2.1".into()]), Interface::All);
+    assert_eq!(listener::Listener::open(Interface::First(LOOPBACK), 0).unwrap().address.ip(), LOOPBACK);
+
+    let lost = Meeting { reach: Reach::PresumedLoopback("192.0.2.1".into()), ..Port::new().meeting(1, 2) };
+    assert_fails(start(lost, PATIENT), "nothing says that the job has several nodes; set LOCAL_WORLD_SIZE");
+}
+
+#[test]
+fn ranks_that_were_dealt_to_the_nodes_in_turn_are_numbered_node_by_node() {
+    let on_node = |rank: usize| {
+        let mut identity = Identity::of_this_process(rank, false);
+        identity.process.as_mut().unwrap().host = ["b", "c", "a"][rank % 3].into();
+        identity
+    };
+    let mut others: Vec<_> = (1..7).map(|rank| (rank, on_node(rank))).collect();
+    host::number_by_node(&on_node(0), &mut others);
+    let numbers: Vec<_> = others.iter().map(|(launchers, identity)| (*launchers, identity.rank)).collect();
+    assert_eq!(numbers, [(3, 1), (6, 2), (1, 3), (4, 4), (2, 5), (5, 6)]);
 }
 
 #[test]
@@ -97,7 +148,8 @@ fn another_version_ends_the_start_with_both_named() {
     let port = Port::new();
     let hub = start(port.meeting(0, 2), PATIENT);
     let mut stream = port.connect();
-    handshake::respond(&mut stream, &port.meeting(1, 2).key(""), [1; 16]).unwrap();
+    let job = port.meeting(1, 2).name("");
+    Greeting::read(&mut stream, &job).unwrap().respond(&mut stream, &Key::new(&job, "secret"), [1; 16]).unwrap();
     stream.write_all(&[frame(&("0.0.1", "rank 1")), frame(&"an older greeting")].concat()).unwrap();
     assert!(matches!(read_frame(&mut stream).unwrap(), Welcome::Refused(why) if why.contains("rank 1 runs 0.0.1")));
     assert_fails(hub, &format!("runs flatshard {VERSION}, but rank 1 runs 0.0.1"));
@@ -125,13 +177,19 @@ fn damaged_input() -> impl Strategy<Value = Vec<u8>> {
     let (identity, turn) = (Identity::of_this_process(1, false), Turn { channel: "save#1".into(), number: 3 });
     let notice = torch_store::Notice { hosts: vec!["node0".into()], port: 9, token: "t".into() };
     let real = vec![
-        [&b"flatshard/1\n"[..], &[7; 48]].concat(),
+        [&b"flatshard/2\n"[..], &[7; 16], &hmac_sha256::Hash::hash(b"job"), &[7; 48]].concat(),
         [&[0][..], &frame(&notice)].concat(),
         frame(&Hello { size: 2, identity: identity.clone() }),
-        frame(&Welcome::Start { ranks: vec![identity], timeout: PATIENT }),
+        frame(&Welcome::Start { rank: 1, roster: Roster::new(2, [identity]), timeout: PATIENT }),
         frame(&Up::Heartbeat(Status { step: Some(3), last_collective: Some("x".into()), ..Status::default() })),
-        frame(&Up::Offer { turn: turn.clone(), what: "x".into(), bytes: vec![1, 2, 3] }),
-        frame(&Down::Offers { turn, all: vec![vec![1], vec![]].into() }),
+        frame(&Up::Offer(Offer {
+            turn: turn.clone(),
+            what: "x".into(),
+            team: 5,
+            issued: vec![Default::default()],
+            bytes: vec![1, 2, 3],
+        })),
+        frame(&Down::Answer { turn, bytes: vec![1, 2].into() }),
         frame(&Down::Fail(Verdict { blame: Blame::Gone(1), message: "died".into() })),
     ];
     let changes = prop::collection::vec(any::<(prop::sample::Index, u8)>(), 0..4);

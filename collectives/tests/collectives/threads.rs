@@ -90,14 +90,15 @@ fn traffic_counts_what_a_ring_sends_and_nothing_for_one_member() {
 }
 
 #[test]
-fn lanes_keep_the_collectives_of_separate_devices_in_one_order() {
+fn engines_on_separate_devices_keep_their_collectives_in_one_order() {
     let sums = all_succeed(2, |world| {
         let devices = [cpu(), cpu()];
-        let groups = [world.lane().group(&devices[0], &[0, 1])?, world.lane().group(&devices[1], &[0, 1])?];
+        let groups =
+            [world.for_new_engine().group(&devices[0], &[0, 1])?, world.for_new_engine().group(&devices[1], &[0, 1])?];
         let values = [devices[0].tensor(&[1i64], 1, 1)?, devices[1].tensor(&[10i64], 1, 1)?];
         devices[0].stream().delay(Duration::from_millis(30))?;
-        for lane in [0, 1, 0, 1] {
-            groups[lane].all_reduce(devices[lane].stream(), values[lane].view(), "value")?;
+        for engine in [0, 1, 0, 1] {
+            groups[engine].all_reduce(devices[engine].stream(), values[engine].view(), "value")?;
         }
         Ok([devices[0].stream().read::<i64>(values[0].view())?, devices[1].stream().read(values[1].view())?].concat())
     });
@@ -109,11 +110,11 @@ fn channels_have_an_order_of_their_own() {
     all_succeed(3, |world| {
         let (first, second, rank) = (world.channel("save")?, world.channel("save")?, world.rank() as u8);
         std::thread::scope(|scope| {
-            let first = scope.spawn(|| first.exchange("sizes", &[rank]));
-            let second = scope.spawn(|| second.exchange("sizes", &[rank + 10]));
+            let first = scope.spawn(|| first.reduce("sizes", vec![rank], &mut |all| all.concat()));
+            let second = scope.spawn(|| second.reduce("sizes", vec![rank + 10], &mut |all| all.concat()));
             assert_eq!(world.exchange("main", &vec![7; rank.into()])?, [vec![], vec![7], vec![7, 7]]);
-            assert_eq!(first.join().unwrap()?, [[0], [1], [2]]);
-            assert_eq!(second.join().unwrap()?, [[10], [11], [12]]);
+            assert_eq!(first.join().unwrap()?, [0, 1, 2]);
+            assert_eq!(second.join().unwrap()?, [10, 11, 12]);
             Ok(())
         })
     });

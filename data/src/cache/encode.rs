@@ -6,16 +6,17 @@ use std::path::Path;
 
 use bytemuck::{Zeroable, bytes_of};
 use flatshard_base::{IoContext, Result, ensure};
+use rayon::ThreadPool;
 use rayon::prelude::*;
 use xxhash_rust::xxh3::Xxh3;
 
 use super::index::{Document, Entry, FileSize, RecordId};
 use super::samples::COUNTS;
 use crate::chat::ChatTemplate;
-use crate::files;
 use crate::formats::paths::{DataFile, Format};
 use crate::formats::record::Record;
 use crate::tokenizer::Tokenizer;
+use crate::{files, threads};
 
 /// Documents, one after the other, each with its end token.
 pub(crate) const TEXT: &str = "text.bin";
@@ -52,6 +53,7 @@ pub(crate) struct Encoder<'a> {
     tokenizer: &'a Result<Tokenizer>,
     template: &'a Result<ChatTemplate>,
     inputs: &'a [&'a DataFile],
+    threads: ThreadPool,
     pending: Vec<Pending>,
     pending_bytes: usize,
     /// Of the record that is being added.
@@ -84,6 +86,7 @@ impl<'a> Encoder<'a> {
             template,
             tokenizer,
             inputs,
+            threads: threads::pool()?,
             pending: Vec::new(),
             pending_bytes: 0,
             hash: Xxh3::new(),
@@ -111,7 +114,11 @@ impl<'a> Encoder<'a> {
         }
         self.pending_bytes += record.size() + size_of::<Pending>();
         self.pending.push(Pending { record, file, id });
-        if self.pending_bytes < BATCH_BYTES_PER_THREAD * rayon::current_num_threads() { Ok(()) } else { self.flush() }
+        if self.pending_bytes < BATCH_BYTES_PER_THREAD * self.threads.current_num_threads() {
+            Ok(())
+        } else {
+            self.flush()
+        }
     }
 
     pub fn finish(mut self) -> Result<()> {
@@ -125,7 +132,8 @@ impl<'a> Encoder<'a> {
     }
 
     fn flush(&mut self) -> Result<()> {
-        let encoded: Vec<_> = self.pending.par_iter().map(|pending| self.encode(&pending.record)).collect();
+        let encoded: Vec<_> =
+            self.threads.install(|| self.pending.par_iter().map(|pending| self.encode(&pending.record)).collect());
         for (pending, encoded) in std::mem::take(&mut self.pending).into_iter().zip(encoded) {
             let file = self.inputs[pending.file];
             let unit = if file.format == Format::Parquet { "row" } else { "line" };
@@ -191,6 +199,7 @@ impl<'a> Encoder<'a> {
             && self.text_tokens > self.document_start
         {
             self.text_index.write_all(bytes_of(&Document { start: self.document_start, id: pending.id }))?;
+            self.sizes[pending.file].documents += 1;
             self.document_start = self.text_tokens;
         }
         Ok(())

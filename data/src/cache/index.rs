@@ -53,6 +53,7 @@ impl Entry {
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub(crate) struct FileSize {
+    pub documents: u64,
     pub document_tokens: u64,
     pub samples: u64,
     /// How many of those are chats.
@@ -83,5 +84,8 @@ impl<T: Pod> Deref for Table<T> {
 }
 
 pub(crate) fn damaged(path: &Path) -> Error {
-    Error::invalid(format_args!("{}: this cached data is damaged; delete its folder", path.display()))
+    Error::invalid(format_args!(
+        "{}: this cached data does not read back as it was written; check its disk",
+        path.display()
+    ))
 }

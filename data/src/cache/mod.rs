@@ -1,6 +1,7 @@
 //! Tokenised data on disk, keyed by the data's content and the tokenizer.
 
 pub(crate) mod encode;
+mod entry;
 pub(crate) mod index;
 pub(crate) mod samples;
 
@@ -9,12 +10,14 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use flatshard_base::{IoContext, Result};
+use flatshard_base::{Error, IoContext, Result};
 
 use self::encode::{Encoder, FILES_INDEX, SAMPLES, SAMPLES_INDEX, TEXT, TEXT_INDEX};
+use self::entry::EntryPlace;
 use self::index::{Document, Entry, FileSize, Table, damaged};
 use self::samples::Samples;
 use crate::chat::{ChatOptions, ChatTemplate};
+use crate::claim::{Claim, Outcome};
 use crate::formats::fields::Fields;
 use crate::formats::paths::DataFile;
 use crate::formats::reader;
@@ -26,7 +29,7 @@ use crate::tokenizer::Tokenizer;
 use crate::{files, progress};
 
 /// Changes whenever the same input would give other files.
-const VERSION: u32 = 4;
+const VERSION: u32 = 5;
 
 pub(crate) struct Cache<'a> {
     folder: PathBuf,
@@ -77,37 +80,34 @@ impl<'a> Cache<'a> {
     }
 
     /// The documents and the samples in `inputs`, which messages call `name`. Of several processes that want them at
-    /// once, one tokenises and the others wait.
+    /// once, one tokenises and the others wait. A damaged entry is made again.
     pub fn open(&self, name: &Path, inputs: &[(&DataFile, &Hashed)]) -> Result<Cached> {
         let encoding = self.encoding.get_or_init(|| self.new_encoding());
         let encoding = encoding.as_ref().map_err(|error| error.clone().context(name.display()))?;
         let contents: Vec<_> = inputs.iter().map(|(file, hashed)| (file.format, &hashed.hash)).collect();
         let id = digest(&(contents, &encoding.id));
-        let entry = self.folder.join(&id);
-
-        if !entry.exists() {
-            let lock = files::lock(&entry.with_extension("lock"), format_args!("tokenising {}", name.display()));
-            let _lock = lock.map_err(|error| error.context("--data-cache-path"))?;
-            if !entry.exists() {
-                let partial = entry.with_extension("partial");
-                let written = self.tokenise(inputs, encoding, &partial);
-                let written = written.and_then(|()| fs::rename(&partial, &entry).to("create", &entry));
-                // The first error is the one to report.
-                written.inspect_err(|_| drop(fs::remove_dir_all(&partial)))?;
-            }
+        let place = EntryPlace::new(&self.folder, &id, inputs.iter().all(|(file, _)| files::is_public(&file.path)));
+        let open = |folder: &Path| Cached::open(folder, name, &id, encoding.token_bytes, inputs.len());
+        if let Some(cached) = place.find(open) {
+            return Ok(cached);
         }
-
-        let tokens = |file, bytes| {
-            tokens::map(&entry.join(file)).map(|map| Tokens::cached(name, map, Integer::new(bytes, false)))
+        let with_flag = |error: Error| error.context("--data-cache-path");
+        fs::create_dir_all(&self.folder).to("create the folder", &self.folder).map_err(with_flag)?;
+        let claim =
+            Claim::take(&place.claim_path(), format_args!("tokenising {}", name.display()), || place.find(open));
+        let _claim = match claim {
+            Outcome::Done(cached) => return Ok(cached),
+            Outcome::Mine(claim) => claim,
         };
-        let cached = Cached {
-            text: tokens(TEXT, encoding.token_bytes)?,
-            documents: Table::open(&entry.join(TEXT_INDEX))?,
-            samples: Samples { tokens: tokens(SAMPLES, 4)?, entries: Table::open(&entry.join(SAMPLES_INDEX))? },
-            sizes: Table::open(&entry.join(FILES_INDEX))?,
-            id,
-        };
-        if cached.is_whole(inputs.len()) { Ok(cached) } else { Err(damaged(&entry)) }
+        let partial = place.begin().map_err(with_flag)?;
+        self.tokenise(inputs, encoding, partial.path())?;
+        let cached = open(partial.path())?;
+        if let Err(error) = place.publish(partial.path(), open) {
+            tracing::warn!(
+                "{error}; the next start will tokenise again, unless --data-cache-path names another folder"
+            );
+        }
+        Ok(cached)
     }
 
     /// The tokens that close the chats of this cache, and that the model's files do not name.
@@ -151,18 +151,33 @@ impl<'a> Cache<'a> {
                 encoder.add(record, number, line)
             })?;
             // Other content would be kept under this one's key.
-            hashed.stamp.check(&file.path, &fs::metadata(&file.path).to("read", &file.path)?)?;
+            hashed.check_unchanged(&file.path)?;
         }
         encoder.finish()
     }
 }
 
 impl Cached {
+    fn open(folder: &Path, name: &Path, id: &str, token_bytes: usize, files: usize) -> Result<Self> {
+        let tokens = |file, bytes| {
+            tokens::map(&folder.join(file)).map(|map| Tokens::cached(name, map, Integer::new(bytes, false)))
+        };
+        let cached = Self {
+            text: tokens(TEXT, token_bytes)?,
+            documents: Table::open(&folder.join(TEXT_INDEX))?,
+            samples: Samples { tokens: tokens(SAMPLES, 4)?, entries: Table::open(&folder.join(SAMPLES_INDEX))? },
+            sizes: Table::open(&folder.join(FILES_INDEX))?,
+            id: id.to_owned(),
+        };
+        if cached.is_whole(files) { Ok(cached) } else { Err(damaged(folder)) }
+    }
+
     fn is_whole(&self, files: usize) -> bool {
         let total = |size: fn(&FileSize) -> u64| self.sizes.iter().map(size).fold(0, u64::saturating_add);
         let end = |last: &Entry| last.start.saturating_add(last.length);
         self.sizes.len() == files
             && total(|file| file.document_tokens) == self.text.len()
+            && total(|file| file.documents) == self.documents.len() as u64
             && total(|file| file.samples) == self.samples.entries.len() as u64
             && self.samples.entries.last().map_or(0, end) == self.samples.tokens.len()
             && self.documents.first().map_or(self.text.len(), |first| first.start) == 0

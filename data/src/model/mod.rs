@@ -16,6 +16,7 @@ use serde_json::{Value, json};
 
 pub(crate) use self::builtin::TEXT as BUILTIN_TEXT;
 use self::hub::Repository;
+pub use self::hub::trusting_the_cache;
 pub use self::token_ids::ids;
 use crate::text;
 
@@ -232,13 +233,18 @@ impl ModelSource {
             Some(Place::Folder(folder)) => return Ok(Some(folder.clone())),
             Some(Place::Hub(repository)) => repository,
         };
-        if !repository.fetch(WEIGHTS)? && repository.fetch(WEIGHTS_INDEX)? {
+        if !repository.fetch(WEIGHTS)? {
+            if !repository.fetch(WEIGHTS_INDEX)? {
+                return Err(repository.lacks(WEIGHTS));
+            }
             let path = repository.folder().join(WEIGHTS_INDEX);
             let index: Value = serde_json::from_str(&text::read_text(&path)?)
                 .map_err(|cause| Error::invalid(cause).context(path.display()))?;
             let places = index["weight_map"].as_object().into_iter().flat_map(|map| map.values());
             for file in places.filter_map(Value::as_str).collect::<BTreeSet<_>>() {
-                repository.fetch(file)?;
+                if !repository.fetch(file)? {
+                    return Err(repository.lacks(file));
+                }
             }
         }
         Ok(Some(repository.folder()))

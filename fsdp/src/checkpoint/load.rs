@@ -13,6 +13,7 @@ use serde::de::DeserializeOwned;
 
 use super::state::{EngineState, state_name, weights_name};
 use super::{Peers, read_json};
+use crate::engine::WeightsToSet;
 use crate::{Fsdp, Lane, ParamSpec};
 
 /// The most elements that pass through the host at once.
@@ -46,7 +47,7 @@ impl Fsdp {
         path: &Path,
         read_states: impl FnOnce(&format::Checkpoint) -> Result<(Option<EngineState>, S)>,
     ) -> Result<S> {
-        self.world().exchange("the start of a load", &[])?;
+        self.own_world().barrier("the start of a load")?;
         self.wait_for_save()?;
         let peers = Peers::new(&self.saver.channel);
         let threads = std::thread::available_parallelism().map_or(1, usize::from) / self.world().local_size();
@@ -73,6 +74,7 @@ impl Fsdp {
         for param in params {
             let ParamSpec { name, shape, .. } = param;
             match checkpoint.tensor(&weights_name(param)) {
+                None if param.allows_missing => {}
                 None => differences.push(format!("{name} {shape:?} is not in the checkpoint")),
                 Some(saved) if !fits(param, saved.shape) => {
                     differences
@@ -118,7 +120,9 @@ impl Fsdp {
             checkpoint.tensor(&weights_name(param)).map_or(0, |saved| saved.shape.iter().product::<u64>() as usize)
         };
         let mut grown = BTreeMap::new();
-        self.set_weights(&self.all_params(), |param, range, to| {
+        let mut saved_params = self.all_params();
+        saved_params.retain(|&param| checkpoint.tensor(&weights_name(&self.spec().params[param])).is_some());
+        self.set_weights(&saved_params, |WeightsToSet { param, range, to, .. }| {
             let name = weights_name(param);
             fill(&stream, to, &mut staged, |out| match param.shape[..] {
                 [_, cols] if param.allows_new_rows && cols > 0 => {
@@ -175,8 +179,8 @@ fn open_on_all(peers: &Peers, path: &Path) -> Result<format::Checkpoint> {
     let opened =
         opened.and_then(|found| if peers.rank() == 0 { found.check_sizes().map(|()| found) } else { Ok(found) });
     let checksum = opened.as_ref().map(|checkpoint| checkpoint.checksum().to_owned()).map_err(Clone::clone);
-    let checksums = settle(peers, "the opening of a checkpoint", checksum)?;
-    match checksums.iter().position(|checksum| *checksum != checksums[0]) {
+    let first_to_differ = |all: Vec<String>| all.iter().position(|checksum| *checksum != all[0]);
+    match settle(peers, "the opening of a checkpoint", checksum, first_to_differ)? {
         Some(rank) => Err(format::failure(format_args!(
             "ranks 0 and {rank} see different checkpoints at {}; load from a file system that all nodes share",
             path.display()

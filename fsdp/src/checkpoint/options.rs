@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::num::{NonZeroU64, NonZeroUsize};
 use std::sync::Arc;
 
+use ciborium::Value;
 use flatshard_checkpoints::{self as format, ENGINE_FILE, Label, Retention, STATE_FILE, Validation};
 use flatshard_kernels::Result;
 use serde::Serialize;
@@ -97,13 +98,23 @@ impl SaveOptions {
         }
         let text = serde_json::to_vec(state)
             .map_err(|cause| format::failure(format_args!("the state is no JSON: {cause}")))?;
-        serde_json::from_slice::<S>(&text).map_err(|cause| {
-            format::failure(format_args!(
-                "the state would not load again ({cause}); note that JSON has no NaN or infinity"
-            ))
-        })?;
+        if Value::serialized(state).is_ok_and(|value| !is_finite(&value)) {
+            return Err(format::failure("the state would not load again, as JSON has no NaN or infinity; save `None`"));
+        }
+        serde_json::from_slice::<S>(&text)
+            .map_err(|cause| format::failure(format_args!("the state would not load again: {cause}")))?;
         let engine = serde_json::to_vec(&EngineState::of(fsdp)).map_err(format::failure)?;
         Ok(self.clone().file(STATE_FILE, text).file(ENGINE_FILE, engine))
+    }
+}
+
+/// serde_json writes any other float as `null`, which an `Option` would read as `None`.
+fn is_finite(value: &Value) -> bool {
+    match value {
+        Value::Float(number) => number.is_finite(),
+        Value::Array(items) => items.iter().all(is_finite),
+        Value::Map(entries) => entries.iter().all(|(_, value)| is_finite(value)),
+        _ => true,
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 
-use flatshard_checkpoints::{self as format, Ranks};
+use flatshard_checkpoints::{self as format, Combine, Ranks};
 use flatshard_collectives::{Busy, Channel};
 use flatshard_kernels::{Error, ErrorKind, Result};
 
@@ -33,10 +33,10 @@ impl Ranks for Peers {
         self.channel.rank()
     }
 
-    fn exchange(&self, what: &str, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
+    fn reduce(&self, what: &str, bytes: Vec<u8>, combine: Combine<'_>) -> Result<Vec<u8>> {
         self.busy.set(None);
-        let all = self.channel.exchange(what, bytes).map_err(|error| Error::new(ErrorKind::Peer, error))?;
+        let answer = self.channel.reduce(what, bytes, combine).map_err(|error| Error::new(ErrorKind::Peer, error))?;
         self.busy.set(Some(self.channel.busy(DOING)));
-        Ok(all)
+        Ok(answer)
     }
 }

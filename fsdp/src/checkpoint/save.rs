@@ -1,6 +1,5 @@
 //! Saving: a snapshot now, and the writing in the background.
 
-use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
@@ -8,7 +7,7 @@ use std::time::{Duration, Instant};
 use flatshard_checkpoints::disk::Disk;
 use flatshard_checkpoints::{self as format, Contents, Lineage, Writer, settle, together};
 use flatshard_collectives::{Channel, World};
-use flatshard_kernels::{Error, ErrorKind, Result, panic_message};
+use flatshard_kernels::{Error, ErrorKind, Result, explain_limit, panic_message};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -56,6 +55,7 @@ struct Tools {
 
 /// An engine's part in checkpoints.
 pub(crate) struct Saver {
+    world: World,
     /// Not NCCL or the world's own sequence, whose order a background thread would break.
     pub(super) channel: Channel,
     pub(super) disk: Disk,
@@ -73,6 +73,7 @@ impl Saver {
     pub(crate) fn new(world: &World) -> Result<Self> {
         let channel = world.channel("checkpoints")?;
         Ok(Self {
+            world: world.clone(),
             channel,
             disk: Disk::default(),
             line: Lineage::new_run(),
@@ -109,9 +110,11 @@ impl Saver {
 
 impl Drop for Saver {
     fn drop(&mut self) {
-        // There is no caller left to tell, and a lost checkpoint must not go unseen.
-        if let (Err(error), 0) = (self.wait(), self.channel.rank()) {
-            let _ = writeln!(std::io::stderr(), "flatshard: {error}");
+        // There is no caller to return it to, and a lost checkpoint must not pass for success.
+        let Err(error) = self.wait() else { return };
+        let error = Error::new(error.kind(), format_args!("{error} (`Fsdp::wait_for_save` returns such an error)"));
+        if !self.world.abort_unless_explained(&error) && !thread::panicking() {
+            panic!("{error}");
         }
     }
 }
@@ -131,7 +134,8 @@ impl Fsdp {
     ///
     /// It queues a snapshot into host memory and returns, and a thread does the writing. Later steps cannot change what
     /// is saved. A failure of the writing is returned, on every rank, by [`wait_for_save`](Self::wait_for_save) or by
-    /// the next `save` or `load`; training can go on after it. Dropping the engine waits for the writing too.
+    /// the next `save` or `load`; training can go on after it. Dropping the engine waits for the writing too. A failure
+    /// then becomes the rank's error under [`World::run`] and [`World::run_threads`], and elsewhere a panic.
     ///
     /// Trained weights that are not finite fail the save. After a [`load`](Self::load) of an earlier step, the folder's
     /// later checkpoints move into a subfolder `abandoned-N`. A run may save to several folders.
@@ -168,7 +172,7 @@ impl Fsdp {
     ) -> Result<()> {
         self.check_ranks_are_real()?;
         // In the world's own sequence, so that a rank that saves alone gets an error now, and not at the timeout.
-        self.world().exchange("the start of a save", &[])?;
+        self.own_world().barrier("the start of a save")?;
         self.wait_for_save()?;
         self.executor.check()?;
         let (start, step, peers) = (Instant::now(), self.steps, Peers::new(&self.saver.channel));
@@ -191,7 +195,7 @@ impl Fsdp {
             (tools, outcome.map(|saved| SavedCheckpoint { saved, step, duration: start.elapsed() }))
         };
         let thread = thread::Builder::new().name("flatshard-save".into()).spawn(write);
-        self.saver.pending = Some(thread.map_err(|cause| self.saver.abort(cause))?);
+        self.saver.pending = Some(thread.map_err(|cause| self.saver.abort(explain_limit(&cause)))?);
         Ok(())
     }
 
@@ -200,7 +204,7 @@ impl Fsdp {
     /// snapshot. To go on with the run in `folder`, [`load`](Self::load) from it first. Collective.
     pub fn prepare_save(&mut self, folder: impl AsRef<Path>) -> Result<()> {
         self.check_ranks_are_real()?;
-        self.world().exchange("preparing a save", &[])?;
+        self.own_world().barrier("preparing a save")?;
         self.wait_for_save()?;
         let peers = Peers::new(&self.saver.channel);
         self.saver.tools = Some(self.take_tools(&peers, folder.as_ref())?);
@@ -233,7 +237,7 @@ impl Fsdp {
             Some(old) => (Some(old.writer).filter(|_| old.folder == folder && folder.is_dir()), Some(old.snapshot)),
             None => (None, None),
         };
-        let all_open = settle(peers, "the checkpoint folder", Ok(writer.is_some()))?.into_iter().all(|open| open);
+        let all_open = settle(peers, "the checkpoint folder", Ok(writer.is_some()), |all| !all.contains(&false))?;
         let mut writer = match writer.filter(|_| all_open) {
             Some(writer) => writer,
             None => {

@@ -46,7 +46,9 @@ impl EngineState {
     pub fn restore(&self, fsdp: &mut Fsdp) {
         let updates = fsdp.spec().params.iter().map(|param| self.updates.get(&param.name).copied().unwrap_or(0));
         fsdp.updates = updates.collect();
-        fsdp.learning_rate = self.learning_rate.unwrap_or(fsdp.learning_rate);
+        // An engine without an optimizer trains nothing, and saves a rate of 0.
+        let had_optimizer = !self.updates.is_empty() || self.learning_rate != Some(0.0);
+        fsdp.learning_rate = self.learning_rate.filter(|_| had_optimizer).unwrap_or(fsdp.learning_rate);
         let options = &fsdp.plan().options;
         let scale = self.loss_scale.filter(|&scale| scale > 0.0 && options.precision == Precision::Fp16);
         let (first, good_steps, skipped_in_a_row) = (LossScale::new(options), self.good_steps, self.skipped_in_a_row);

@@ -478,3 +478,56 @@ fn the_plan_knows_a_checkpoints_size() {
         );
     }
 }
+
+#[test]
+fn a_checkpoint_without_an_optimizer_leaves_the_builders_rate_and_may_lack_a_new_head() -> Result<()> {
+    let (folder, world) = (tempdir().unwrap(), World::alone());
+    let mut frozen = Fsdp::builder(spec(&model(), 2)).build(&world, &Device::cpu_with_threads(1))?;
+    frozen.save(folder.path(), &())?;
+    frozen.wait_for_save()?;
+
+    let mut larger = spec(&model(), 2);
+    let unit = larger.unit("value");
+    let head = larger.param(unit, "head", [3], Init::constant(7.0));
+    assert!(build(&world, larger.clone(), options())?.load::<()>(folder.path()).is_err());
+    larger.allow_missing(head);
+    let mut fsdp = build(&world, larger, options())?;
+    fsdp.load::<()>(folder.path())?;
+    assert_eq!((fsdp.learning_rate(), fsdp.read_param(head)?), (0.1, vec![7.0; 3]));
+    Ok(())
+}
+
+#[test]
+fn an_infinity_that_json_would_turn_into_none_fails_the_save() {
+    let folder = tempdir().unwrap();
+    let error = engine(&World::alone()).unwrap().save(folder.path(), &(1, vec![Some(f32::INFINITY)])).unwrap_err();
+    assert!(error.to_string().contains("JSON has no NaN or infinity"), "{error}");
+}
+
+#[test]
+fn a_failed_save_that_nobody_waits_for_fails_the_rank_or_panics() {
+    let folder = tempdir().unwrap();
+    let save_and_forget = |world: &World| {
+        let mut fsdp = engine(world)?;
+        fsdp.saver.disk = Disk::watched(|operation| match operation {
+            Operation::Append(_, bytes) if bytes != b"probe" => Err(io::ErrorKind::StorageFull.into()),
+            _ => Ok(()),
+        });
+        fsdp.save(folder.path(), &())
+    };
+    for outcome in World::run_threads(2, save_and_forget) {
+        assert!(outcome.unwrap_err().to_string().contains("step 0 was not saved"));
+    }
+    let panic = std::panic::catch_unwind(|| save_and_forget(&World::alone())).unwrap_err();
+    assert!(flatshard_kernels::panic_message(&*panic).contains("step 0 was not saved"));
+}
+
+#[test]
+fn a_disk_that_renames_no_folder_is_refused_before_the_first_step() {
+    let (folder, mut fsdp) = (tempdir().unwrap(), engine(&World::alone()).unwrap());
+    fsdp.saver.disk = Disk::watched(|operation| match operation {
+        Operation::Rename(from, _) if from.is_dir() => Err(io::ErrorKind::Unsupported.into()),
+        _ => Ok(()),
+    });
+    assert!(fsdp.prepare_save(folder.path()).unwrap_err().to_string().contains("object store's mount"));
+}

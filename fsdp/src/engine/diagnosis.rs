@@ -1,8 +1,9 @@
 //! Why a loss or a gradient is not finite.
 
 use std::cmp::Reverse;
+use std::collections::BTreeSet;
 
-use flatshard_kernels::{Error, Result};
+use flatshard_kernels::Result;
 use serde::{Deserialize, Serialize};
 
 use super::weights::CHUNK;
@@ -16,12 +17,12 @@ const HUGE_WEIGHT: f32 = 6e4;
 /// A block of larger values overflows the fp32 sum of its squares.
 const HUGE_GRADIENT: f32 = 1e18;
 
-/// What is wrong in the elements that one rank owns. Parameters go by their index.
+/// What is wrong in the elements that some ranks own. Parameters go by their index.
 #[derive(Default, Serialize, Deserialize)]
 struct Findings {
-    non_finite_weights: Vec<usize>,
+    non_finite_weights: BTreeSet<usize>,
     largest_weight: Option<(usize, f32)>,
-    bad_gradients: Vec<usize>,
+    bad_gradients: BTreeSet<usize>,
 }
 
 impl Fsdp {
@@ -32,9 +33,7 @@ impl Fsdp {
         let name = |param: usize| &self.spec().params[param].name;
         let lower_the_rate = "go back to an earlier checkpoint, and lower the learning rate";
 
-        let mut non_finite: Vec<usize> = findings.iter().flat_map(|rank| &rank.non_finite_weights).copied().collect();
-        non_finite.sort_unstable();
-        non_finite.dedup();
+        let non_finite = Vec::from_iter(findings.non_finite_weights);
         let was_updated = self.updates.iter().any(|&updates| updates > 0);
         let remedy = if was_updated { lower_the_rate } else { "check the weights that the run starts from" };
         match non_finite[..] {
@@ -43,8 +42,7 @@ impl Fsdp {
             _ => return Ok(format!("{} parameters hold weights that are not finite; {remedy}", non_finite.len())),
         }
 
-        let largest = findings.iter().filter_map(|rank| rank.largest_weight).max_by(|a, b| a.1.total_cmp(&b.1));
-        if let Some((param, size)) = largest.filter(|&(_, size)| size > HUGE_WEIGHT) {
+        if let Some((param, size)) = findings.largest_weight.filter(|&(_, size)| size > HUGE_WEIGHT) {
             return Ok(format!("the weights have diverged, to {size:.1e} in {}; {remedy}", name(param)));
         }
 
@@ -58,7 +56,7 @@ impl Fsdp {
         // A bad value spreads to all that the backward pass reaches later.
         let completed = self.backward_order();
         let order = |&param: &usize| (completed[self.plan().layout.params[param].bucket], Reverse(param));
-        Ok(match findings.iter().flat_map(|rank| &rank.bad_gradients).copied().min_by_key(order) {
+        Ok(match findings.bad_gradients.into_iter().min_by_key(order) {
             Some(param) => format!("the loss is finite, and the backward pass fails at {}; {remedy}", name(param)),
             None => "no weight or gradient is at fault".to_owned(),
         })
@@ -75,13 +73,16 @@ impl Fsdp {
         completed
     }
 
-    fn findings_of_all_ranks(&self) -> Result<Vec<Findings>> {
+    fn findings_of_all_ranks(&self) -> Result<Findings> {
         self.executor.check()?;
         let busy = self.world().busy("looking for values that are not finite");
-        let own = serde_json::to_vec(&self.own_findings()?).map_err(Error::invalid)?;
+        let own = self.own_findings()?;
         drop(busy);
-        let all = self.world().exchange("the search for values that are not finite", &own)?;
-        all.iter().map(|bytes| serde_json::from_slice(bytes).map_err(Error::invalid)).collect()
+        self.own_world().reduce("the search for values that are not finite", &own, |all| Findings {
+            non_finite_weights: all.iter().flat_map(|rank| &rank.non_finite_weights).copied().collect(),
+            largest_weight: all.iter().filter_map(|rank| rank.largest_weight).max_by(|a, b| a.1.total_cmp(&b.1)),
+            bad_gradients: all.iter().flat_map(|rank| &rank.bad_gradients).copied().collect(),
+        })
     }
 
     fn own_findings(&self) -> Result<Findings> {
@@ -91,14 +92,14 @@ impl Fsdp {
             for piece in plan.pieces(bucket, plan.range(bucket, Cut::Owned)) {
                 let weight = self.largest_magnitude(buffers.main.at(&piece.in_bucket))?;
                 if !weight.is_finite() {
-                    findings.non_finite_weights.push(piece.param);
+                    findings.non_finite_weights.insert(piece.param);
                 } else if findings.largest_weight.is_none_or(|(_, largest)| weight > largest) {
                     findings.largest_weight = Some((piece.param, weight));
                 }
                 if let Some(grad) = buffers.grad
                     && self.largest_magnitude(grad.at(&piece.in_bucket))? >= HUGE_GRADIENT
                 {
-                    findings.bad_gradients.push(piece.param);
+                    findings.bad_gradients.insert(piece.param);
                 }
             }
         }
@@ -109,7 +110,7 @@ impl Fsdp {
     fn largest_magnitude(&self, region: Region) -> Result<f32> {
         let mut largest = 0.0f32;
         for first in (0..region.len).step_by(CHUNK) {
-            for value in self.read_floats(region.slice(first..region.len.min(first + CHUNK)))? {
+            for value in self.executor.read_floats(region.slice(first..region.len.min(first + CHUNK)))? {
                 largest = largest.max(if value.is_nan() { f32::INFINITY } else { value.abs() });
             }
         }

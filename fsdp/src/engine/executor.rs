@@ -1,7 +1,7 @@
 //! Queues a schedule's operations on the device's streams. It decides nothing.
 
 use std::cell::{Cell, RefCell};
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, OnceLock};
 
 use flatshard_collectives::{Group, World};
@@ -12,21 +12,25 @@ use super::main_grad::Ledger;
 use super::visit_timer::VisitTimer;
 use crate::mesh::{Axis, Cut, Placement};
 use crate::plan::{Pass, Region, totals};
-use crate::schedule::{Action, Collective, Kind, Op, Schedule};
+use crate::schedule::{Action, Collective, Kind, Op, Schedule, Segment};
 use crate::{Lane, MemoryKind, Plan};
 
 pub(crate) struct Executor {
     pub(crate) plan: Plan,
     pub(crate) world: World,
+    /// The same ranks, as this engine's own exchanges and collectives meet them.
+    pub(super) own_world: World,
     pub(crate) device: Device,
-    /// The one allocation, which holds every region of the plan.
+    /// Holds every region of the plan but the activations.
     arena: Tensor,
+    activations: Tensor,
     /// Whether a pass was started and not finished.
     in_pass: bool,
     streams: Vec<Stream>,
     pub(crate) groups: BTreeMap<Axis, Group>,
     events: Vec<Event>,
-    schedules: HashMap<Pass, Arc<Schedule>>,
+    /// The latest for each pass and each place in a step.
+    schedules: Vec<Arc<Schedule>>,
     perturbation: Perturbation,
     pub(super) ledger: RefCell<Ledger>,
     pub(super) visit_timer: Option<VisitTimer>,
@@ -41,33 +45,56 @@ pub(crate) struct Executor {
     pub(crate) half_loaded: Option<Error>,
 }
 
-/// How far the host has come in a schedule.
+/// How far the host has come in a step.
 pub(super) struct Cursor {
-    pub(super) schedule: Arc<Schedule>,
-    pub(super) next: usize,
+    pub(super) pass: Pass,
+    pub(super) rounds: usize,
+    /// One for each kind of segment that the step has.
+    schedules: Vec<Arc<Schedule>>,
+    /// The current one, the rounds before it, and its next operation.
+    schedule: Arc<Schedule>,
+    earlier_rounds: usize,
+    next: usize,
 }
 
 impl Cursor {
-    pub(super) fn op(&self) -> &Op {
+    fn op(&self) -> &Op {
         &self.schedule.ops[self.next]
+    }
+
+    /// The round and the position on the route of the next visit, unless all are over.
+    pub(super) fn next_visit(&self) -> Option<(usize, usize)> {
+        let Action::Visit { round, position } = self.op().action else { return None };
+        Some((self.earlier_rounds + round, position))
+    }
+
+    fn enter_next_segment(&mut self, plan: &Plan) {
+        self.earlier_rounds += self.schedule.segment.rounds;
+        let segment = Segment::at(self.earlier_rounds, self.rounds, plan.route(self.pass).stops.len());
+        let schedule = self.schedules.iter().find(|schedule| schedule.segment == segment);
+        self.schedule = schedule.expect("the step's start has made a schedule for each of its segments").clone();
+        self.next = 0;
     }
 }
 
 impl Executor {
     pub(super) fn new(plan: Plan, world: &World, device: &Device, perturbation: Perturbation) -> Result<Self> {
-        let training = Arc::new(Schedule::new(&plan, Pass::Training, 1));
+        let training = Arc::new(Schedule::new(&plan, Pass::Training, Segment::whole(1)));
         // One round uses every group, but for that of weights which no visit reads and which can still be streamed out.
         let mut axes: BTreeSet<_> = training.collectives().map(|call| call.axis).collect();
         let buckets = plan.layout.buckets.iter().zip(&plan.cuts);
         axes.extend(buckets.filter_map(|(bucket, cuts)| plan.mesh.between(cuts.weights, Cut::Whole, bucket.placement)));
         axes.extend(plan.spec.units.iter().any(|unit| unit.communicates).then_some(Axis::Expert));
-        let lane = world.lane();
-        let groups = axes.into_iter().map(|axis| Ok((axis, lane.group(device, &plan.mesh.members(axis))?)));
+        let own_world = world.for_new_engine();
+        let groups = axes.into_iter().map(|axis| Ok((axis, own_world.group(device, &plan.mesh.members(axis))?)));
         let groups = groups.collect::<Result<_>>()?;
 
-        let arena = device.zeros(DType::U8, 1, plan.peak_memory_bytes()).map_err(|error| explain(error, &plan))?;
+        let allocate = |bytes| device.zeros(DType::U8, 1, bytes).map_err(|error| explain(error, &plan));
+        let arena = allocate(plan.peak_memory_bytes() - plan.activation_bytes)?;
         // SAFETY: the schedule's waits order the streams' work on it, and the caller's code gets views only from `lend`.
         let arena = unsafe { arena.for_all_streams() };
+        // SAFETY: every view of it is lent to the compute stream.
+        let activations = unsafe { allocate(plan.activation_bytes)?.for_all_streams() };
         let streams = Lane::ALL.iter().map(|&lane| match lane {
             _ if !plan.options.overlap => Ok(device.stream().clone()),
             Lane::Compute => Ok(device.stream().clone()),
@@ -75,13 +102,15 @@ impl Executor {
         });
         let executor = Self {
             world: world.clone(),
+            own_world,
             device: device.clone(),
             arena,
+            activations,
             in_pass: false,
             streams: streams.collect::<Result<_>>()?,
             groups,
             events: plan.layout.buckets.iter().map(|_| device.new_event()).collect::<Result<_>>()?,
-            schedules: HashMap::from([(Pass::Training, training)]),
+            schedules: vec![training],
             perturbation,
             ledger: RefCell::new(Ledger::new(&plan)),
             visit_timer: None,
@@ -107,6 +136,11 @@ impl Executor {
     /// A view for the caller's code, which no other stream than the lane's accepts.
     pub(super) fn lend(&self, region: Region, lane: Lane) -> Result<View<'_>> {
         Ok(self.view(region)?.lent_to(self.stream(lane)))
+    }
+
+    pub(super) fn activation(&self, region: Region) -> Result<View<'_>> {
+        let view = self.activations.view().slice_cols(region.bytes())?.reinterpret(region.dtype)?;
+        Ok(view.lent_to(self.stream(Lane::Compute)))
     }
 
     /// Between steps, whatever reads or writes weights and optimizer state goes on [`Lane::Update`], behind the update.
@@ -138,6 +172,17 @@ impl Executor {
         error
     }
 
+    /// Ends this engine, and then the job, unless an error that explains it is on its way up the stack.
+    pub(super) fn abandon(&self, symptom: Error) {
+        self.failure.get_or_init(|| {
+            match self.device.check() {
+                Ok(()) => _ = self.world.abort_unless_explained(&symptom),
+                Err(cause) => self.world.abort(&cause),
+            }
+            symptom
+        });
+    }
+
     /// Marks the end of a bucket's update, for the next pass's [`Action::Updated`].
     pub(super) fn record_update(&self, bucket: usize) -> Result<()> {
         self.stream(Lane::Update).record(&self.events[bucket])
@@ -156,30 +201,46 @@ impl Executor {
     pub(super) fn start(&mut self, pass: Pass, rounds: usize) -> Result<Cursor> {
         self.check_between_passes()?;
         self.in_pass = true;
-        let schedule = match self.schedules.get(&pass).filter(|schedule| schedule.rounds == rounds) {
-            Some(schedule) => schedule.clone(),
-            None => Arc::new(Schedule::new(&self.plan, pass, rounds)),
-        };
-        self.schedules.insert(pass, schedule.clone());
-        while self.events.len() < schedule.events {
+        let visits = self.plan.route(pass).stops.len();
+        let schedules: Vec<_> =
+            Segment::kinds(rounds, visits).into_iter().map(|kind| self.schedule(pass, kind)).collect();
+        while schedules.iter().any(|schedule| self.events.len() < schedule.events) {
             self.events.push(self.device.new_event()?);
         }
         self.passes += 1;
         self.ledger.get_mut().touched.fill(false);
         if let Some(timer) = &mut self.visit_timer {
-            timer.restart(&self.device, rounds * self.plan.route(pass).stops.len())?;
+            timer.restart(&self.device, rounds.saturating_mul(visits))?;
         }
-        let mut cursor = Cursor { schedule, next: 0 };
+        let schedule = schedules[0].clone();
+        let mut cursor = Cursor { pass, rounds, schedules, schedule, earlier_rounds: 0, next: 0 };
         self.advance(&mut cursor)?;
         Ok(cursor)
     }
 
+    fn schedule(&mut self, pass: Pass, segment: Segment) -> Arc<Schedule> {
+        let place = |segment: Segment| (segment.is_first, segment.is_last);
+        self.schedules.retain(|old| old.pass != pass || place(old.segment) != place(segment) || old.segment == segment);
+        let known = self.schedules.iter().find(|known| known.pass == pass && known.segment == segment);
+        known.cloned().unwrap_or_else(|| {
+            let schedule = Arc::new(Schedule::new(&self.plan, pass, segment));
+            self.schedules.push(schedule.clone());
+            schedule
+        })
+    }
+
     /// Queues operations up to the next one that needs the caller: a visit, or the tally.
     pub(super) fn advance(&self, cursor: &mut Cursor) -> Result<()> {
-        while !matches!(cursor.op().action, Action::Visit { .. } | Action::Tally) {
-            self.run(cursor, |op| self.perform(op))?;
+        loop {
+            match cursor.op().action {
+                Action::Visit { .. } | Action::Tally => return Ok(()),
+                Action::Drain => {
+                    self.synchronize()?;
+                    cursor.enter_next_segment(&self.plan);
+                }
+                _ => self.run(cursor, |op| self.perform(op))?,
+            }
         }
-        Ok(())
     }
 
     /// Queues the next operation: its waits, the `work` that it stands for, and its event.
@@ -194,7 +255,8 @@ impl Executor {
             self.pause(op.lane, index)?;
         }
         let is_visit = matches!(op.action, Action::Visit { .. });
-        let span = is_visit.then(|| stream.span(Activity::Unit, || cursor.schedule.describe(&self.plan, op)));
+        let span = is_visit
+            .then(|| stream.span(Activity::Unit, || cursor.schedule.describe(&self.plan, op, cursor.earlier_rounds)));
         let output = match &self.visit_timer {
             Some(timer) if is_visit => timer.time(stream, || work(op))?,
             _ => work(op)?,
@@ -213,7 +275,7 @@ impl Executor {
     fn perform(&self, op: &Op) -> Result<()> {
         let (stream, sums) = (self.stream(op.lane), self.plan.totals);
         match op.action {
-            Action::Updated(_) | Action::Visit { .. } | Action::Tally => Ok(()),
+            Action::Updated(_) | Action::Visit { .. } | Action::Tally | Action::Drain => Ok(()),
             Action::Begin => stream.write(self.view(sums)?, &vec![0i64; sums.len]),
             Action::Seal { bucket, grad } => {
                 self.ledger.borrow_mut().seal(&self.plan, bucket, stream, self.view(grad)?)
@@ -247,14 +309,22 @@ impl Executor {
         let sums = self.plan.totals;
         self.run(cursor, |op| {
             let touched = &self.ledger.borrow().touched;
-            let tally: Vec<_> = [tokens].into_iter().chain(touched.iter().map(|&flag| i64::from(flag))).collect();
+            let checksum = self.groups.get(&Axis::Expert).map_or(0, Group::checksum);
+            let tally: Vec<_> =
+                [tokens, checksum].into_iter().chain(touched.iter().map(|&flag| i64::from(flag))).collect();
             self.stream(op.lane).write(self.view(sums.slice(totals::TOKENS..totals::TOKENS + tally.len()))?, &tally)
         })?;
         while cursor.next < cursor.schedule.ops.len() {
             self.run(cursor, |op| self.perform(op))?;
         }
         (self.stale, self.in_pass) = (false, false);
-        self.stream(Lane::Reduce).read(self.view(sums)?)
+        let sums: Vec<i64> = self.stream(Lane::Reduce).read(self.view(sums)?)?;
+        if sums[totals::CHECKSUM] != 0 {
+            let message =
+                "ranks ran different collectives inside their visits: give all the same kinds and sizes, in one order";
+            return Err(Error::new(ErrorKind::Mismatch, message));
+        }
+        Ok(sums)
     }
 }
 

@@ -5,7 +5,9 @@ mod executor;
 mod fp8;
 mod loss_scale;
 mod main_grad;
+mod micro_batch;
 mod perturbation;
+mod reading;
 mod report;
 mod step;
 mod streaming;
@@ -21,22 +23,24 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
 pub(crate) use executor::Executor;
 use flatshard_collectives::World;
-use flatshard_kernels::{Device, Error, Result, Tensor, panic_message};
+use flatshard_kernels::{Device, Error, Result, Tensor, cuda, panic_message};
 pub(crate) use loss_scale::LossScale;
 pub use main_grad::MainGrad;
+pub use micro_batch::MicroBatch;
 pub use perturbation::Perturbation;
 #[cfg(any(test, feature = "testing"))]
 pub(crate) use perturbation::mix;
 pub use report::Report;
-pub use step::{MicroBatch, Step};
+pub use step::Step;
 pub use streaming::StreamedWeight;
 pub use unit::{BackwardUnit, Unit};
 pub(crate) use unrounded::{Unrounded, owned_piece};
+pub(crate) use weights::WeightsToSet;
 
 use crate::checkpoint::Saver;
 use crate::optimizer::{check_non_negative, check_state_names};
 use crate::plan::Pass;
-use crate::{ActivationId, Lane, ModelSpec, Optimizer, Options, Plan};
+use crate::{ActivationId, ModelSpec, Optimizer, Options, Plan};
 
 /// Makes an [`Fsdp`].
 #[derive(Debug)]
@@ -77,6 +81,9 @@ impl Builder {
         // First, so that a mistake in the settings is the same error on every rank.
         world.agree("the model and options", &settings)?;
         check_device_is_own(world, device)?;
+        if device.is_cuda() && options.overlap && world.rank() == 0 && cuda::has_one_work_queue() {
+            tracing::warn!("{}=1 keeps collectives from overlapping compute: unset it", cuda::WORK_QUEUES);
+        }
 
         let (state_names, learning_rate) = match &optimizer {
             Some(optimizer) => optimizer.validate().map(|()| (optimizer.state_names(), optimizer.learning_rate()))?,
@@ -106,8 +113,10 @@ impl Builder {
 
 /// Thread ranks on one device would queue their work behind each other's waits, and hang.
 fn check_device_is_own(world: &World, device: &Device) -> Result<()> {
-    let (ids, mut holders) = (world.exchange("the choice of devices", &device.id().to_le_bytes())?, HashMap::new());
-    let shared = ids.iter().enumerate().find_map(|(rank, id)| Some((holders.insert(id, rank)?, rank)));
+    let shared = world.reduce("the choice of devices", &device.id(), |ids| {
+        let mut holders = HashMap::new();
+        ids.iter().enumerate().find_map(|(rank, id)| Some((holders.insert(id, rank)?, rank)))
+    })?;
     let Some((first, second)) = shared.filter(|_| !world.is_pretended()) else { return Ok(()) };
     Err(Error::invalid(format_args!("ranks {first} and {second} share one `Device`: make one inside each rank")))
 }
@@ -165,10 +174,10 @@ impl Fsdp {
         self.steps
     }
 
-    /// A buffer that the model declared.
+    /// A buffer that the model declared. It may outlive the engine, and then keeps only the activations allocated.
     pub fn activation(&self, id: ActivationId) -> Result<Tensor> {
         let spec = self.spec().activation_spec(id)?;
-        let view = self.executor.lend(self.plan().activations[id.0], Lane::Compute)?.reshape(spec.rows, spec.cols)?;
+        let view = self.executor.activation(self.plan().activations[id.0])?.reshape(spec.rows, spec.cols)?;
         // SAFETY: the engine never touches an activation, and only the compute stream accepts this one.
         Ok(unsafe { view.to_tensor() })
     }
@@ -201,6 +210,11 @@ impl Fsdp {
     /// Which [expert group](Options::expert_groups) this rank is in, and so which share of the experts it sees.
     pub fn expert_group(&self) -> usize {
         self.plan().mesh.expert_group()
+    }
+
+    /// The ranks, for exchanges that must not meet those of another engine.
+    pub(crate) fn own_world(&self) -> &World {
+        &self.executor.own_world
     }
 
     /// Runs work that other ranks wait for, so that its failure reaches them.

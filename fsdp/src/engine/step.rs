@@ -1,19 +1,17 @@
-//! The caller's walk through a step: micro-batches, and in each the visits of the route.
+//! The caller's walk through a step: its start, its micro-batches and its end.
 
 use std::fmt;
-use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
-use flatshard_kernels::{Error, ErrorKind, Result, Stream, View, ensure, panic_message};
+use flatshard_kernels::{Error, ErrorKind, Result, ensure};
 
 use super::executor::Cursor;
-use super::{BackwardUnit, Executor, Fsdp, Report, Unit, unit};
+use super::micro_batch::{MicroBatch, Visited, skip_to};
+use super::{Fsdp, Report};
 use crate::optimizer::check_non_negative;
 use crate::plan::Pass;
-use crate::schedule::Action;
-use crate::{Lane, UnitId, Visit};
 
-/// The most visits in one step. Its schedule then takes about a gigabyte of host memory.
-const MAX_VISITS: usize = 1 << 21;
+/// Far above any real step, and below a count that has wrapped around, which every rank would work off for ever.
+const MAX_ROUNDS: usize = 1 << 24;
 
 /// A training step or an evaluation pass under way. Dropping it unfinished ends every rank with an error.
 #[must_use = "a step does nothing until `finish`"]
@@ -22,6 +20,8 @@ pub struct Step<'a> {
     cursor: Cursor,
     micro_batches: usize,
     started: usize,
+    /// By the latest micro-batch.
+    visited: Visited,
     finished: bool,
 }
 
@@ -32,19 +32,59 @@ impl<'a> Step<'a> {
             let rounds = fsdp.agree_on_start(pass, micro_batches)?;
             fsdp.executor.start(pass, rounds)
         })?;
-        Ok(Self { fsdp, cursor, micro_batches, started: 0, finished: false })
+        Ok(Self { fsdp, cursor, micro_batches, started: 0, visited: Visited::default(), finished: false })
     }
 
     /// Starts this rank's next micro-batch. What the one before left out of the route is skipped.
     pub fn micro_batch(&mut self) -> Result<MicroBatch<'_>> {
-        let (round, announced, cursor) = (self.started, self.micro_batches, &mut self.cursor);
-        self.fsdp.guarded(|fsdp| {
+        let (round, announced) = (self.started, self.micro_batches);
+        self.fsdp.guarded(|_| {
             ensure!(round < announced, "the step was started for {announced} micro-batches, and this is one more");
-            skip_to(&fsdp.executor, cursor, (round, 0))
+            Ok(())
         })?;
+        self.skip_to_round(round)?;
         self.started += 1;
-        let (executor, loss_scale) = (&self.fsdp.executor, self.fsdp.loss_scale.scale as f32);
-        Ok(MicroBatch { executor, cursor: &mut self.cursor, round, loss_scale, previous: None })
+        let loss_scale = self.fsdp.loss_scale.scale as f32;
+        Ok(MicroBatch::new(&self.fsdp.executor, &mut self.cursor, &mut self.visited, round, loss_scale))
+    }
+
+    /// Joins the collectives of the visits that this rank has left out: those of its current micro-batch, and after its
+    /// last also those of the micro-batches that only other ranks have.
+    ///
+    /// The step's next call would do that too. So this is needed only before the ranks meet elsewhere in the middle of
+    /// the step, as in [`World::sum`](flatshard_collectives::World::sum) or in another engine. All must then be at one
+    /// place: past the same number of micro-batches, or past all their own.
+    ///
+    /// ```
+    /// # use {flatshard_collectives::*, flatshard_fsdp::*, flatshard_kernels::*};
+    /// let totals = World::run_threads(2, |world| {
+    /// #   let (mut spec, device) = (ModelSpec::new(), Device::cpu());
+    /// #   let layer = spec.unit("layer");
+    /// #   spec.param(layer, "weight", [8, 8], Init::constant(1.0));
+    /// #   let mut fsdp = Fsdp::builder(spec).build(world, &device)?;
+    ///     let micro_batches = 3 * world.rank();
+    ///     let mut step = fsdp.evaluate(micro_batches)?;
+    ///     for _ in 0..micro_batches {
+    ///         step.micro_batch()?.forward(layer, |_| Ok(()))?;
+    ///     }
+    ///     step.catch_up()?;
+    ///     let [total] = world.sum([micro_batches as f64])?;
+    ///     step.finish(0).map(|_| total)
+    /// });
+    /// assert_eq!(totals, [Ok(3.0), Ok(3.0)]);
+    /// ```
+    pub fn catch_up(&mut self) -> Result<()> {
+        self.skip_to_round(if self.started == self.micro_batches { self.cursor.rounds } else { self.started })
+    }
+
+    /// Ends the current micro-batch.
+    fn skip_to_round(&mut self, round: usize) -> Result<()> {
+        let visited = std::mem::take(&mut self.visited);
+        let cursor = &mut self.cursor;
+        self.fsdp.guarded(|fsdp| {
+            visited.check_backward(fsdp.plan(), cursor.pass)?;
+            skip_to(&fsdp.executor, cursor, (round, 0))
+        })
     }
 
     /// Ends the step: divides by the counted tokens of all ranks, takes the norm, clips, and queues the update.
@@ -78,23 +118,23 @@ impl<'a> Step<'a> {
     /// ```
     pub fn finish_if(self, tokens: u64, accept: impl FnOnce(&Report) -> bool) -> Result<Report> {
         self.finish_unless(tokens, |fsdp, report| {
-            let vote = [u8::from(accept(report))];
-            let votes = fsdp.world().exchange("the decision on an update", &vote)?;
-            Ok(votes.iter().any(|vote| vote[..] != [1]))
+            fsdp.own_world().reduce("the decision on an update", &accept(report), |votes| votes.contains(&false))
         })
     }
 
     /// Ends the step as if it had not been taken: the weights, the step count and the loss scale stay as they were.
     /// The report shows whether the model still computes finite numbers, such as before a save.
     pub fn discard(mut self, tokens: u64) -> Result<Report> {
+        // No gradient is used, so none is missed.
+        self.visited = Visited::default();
         let (mut report, _) = self.reduce(tokens)?;
-        report.skipped = self.cursor.schedule.pass == Pass::Training;
+        report.skipped = self.cursor.pass == Pass::Training;
         Ok(report)
     }
 
     fn finish_unless(mut self, tokens: u64, declines: impl FnOnce(&Fsdp, &Report) -> Result<bool>) -> Result<Report> {
         let (mut report, sums) = self.reduce(tokens)?;
-        if self.cursor.schedule.pass == Pass::Evaluation {
+        if self.cursor.pass == Pass::Evaluation {
             return Ok(report);
         }
         self.fsdp.guarded(|fsdp| {
@@ -116,12 +156,12 @@ impl<'a> Step<'a> {
     /// Runs the rest of the schedule, and returns what it found and the totals behind that.
     fn reduce(&mut self, tokens: u64) -> Result<(Report, Vec<i64>)> {
         self.finished = true;
+        self.skip_to_round(self.cursor.rounds)?;
         let cursor = &mut self.cursor;
         self.fsdp.guarded(|fsdp| {
             ensure!(tokens < 1 << 39, "{tokens} tokens pass the limit of 2^39 for one rank and step");
-            skip_to(&fsdp.executor, cursor, (usize::MAX, 0))?;
             let sums = fsdp.executor.finish(cursor, tokens as i64)?;
-            Ok((Report::new(fsdp.spec(), cursor.schedule.pass, &sums, fsdp.loss_scale.scale), sums))
+            Ok((Report::new(fsdp.spec(), cursor.pass, &sums, fsdp.loss_scale.scale), sums))
         })
     }
 }
@@ -139,138 +179,26 @@ impl Drop for Step<'_> {
     fn drop(&mut self) {
         if !self.finished {
             let cause = if std::thread::panicking() { "the caller panicked" } else { "`finish` was not called" };
-            self.fsdp.executor.abort(Error::caller(format_args!("a step was abandoned: {cause}")));
+            self.fsdp.executor.abandon(Error::caller(format_args!("a step was abandoned: {cause}")));
         }
     }
-}
-
-/// One micro-batch's way along the route. Visits that it leaves out contribute nothing.
-pub struct MicroBatch<'a> {
-    executor: &'a Executor,
-    cursor: &'a mut Cursor,
-    round: usize,
-    loss_scale: f32,
-    previous: Option<Visit>,
-}
-
-impl MicroBatch<'_> {
-    /// Runs `work` with the unit's weights gathered.
-    pub fn forward<T>(&mut self, unit: UnitId, work: impl FnOnce(&Unit<'_>) -> Result<T>) -> Result<T> {
-        self.visit(Visit::Forward(unit), |unit| work(&unit))
-    }
-
-    /// Runs `work` with the unit's weights gathered and its gradients open.
-    pub fn backward<T>(&mut self, unit: UnitId, work: impl FnOnce(&BackwardUnit<'_>) -> Result<T>) -> Result<T> {
-        self.visit(Visit::Backward(unit), |unit| work(&BackwardUnit(unit)))
-    }
-
-    /// Adds a contiguous fp32 view of losses, one for each token, to the step's loss.
-    pub fn add_loss(&self, losses: View<'_>) -> Result<()> {
-        unit::add_loss(self.executor, losses)
-    }
-
-    /// What the loss's gradient must be multiplied by before it goes backward. It is 1, except in fp16.
-    pub fn loss_scale(&self) -> f32 {
-        self.loss_scale
-    }
-
-    /// Whether backward visits follow, which is not so in an evaluation.
-    pub fn is_training(&self) -> bool {
-        self.cursor.schedule.pass == Pass::Training
-    }
-
-    /// The compute stream, for work between visits.
-    pub fn stream(&self) -> &Stream {
-        self.executor.stream(Lane::Compute)
-    }
-
-    fn visit<T>(&mut self, visit: Visit, work: impl FnOnce(Unit<'_>) -> Result<T>) -> Result<T> {
-        let executor = self.executor;
-        executor.check()?;
-        let place = || executor.plan.spec.describe(visit);
-        let outcome = catch_unwind(AssertUnwindSafe(|| {
-            let position = self.find(visit)?;
-            skip_to(executor, self.cursor, (self.round, position))?;
-            let stop = &executor.plan.route(self.cursor.schedule.pass).stops[position];
-            let output = executor.run(self.cursor, |_| work(Unit { executor, stop })).map_err(|error| {
-                // Another rank's failure already says where it happened.
-                if executor.device.check().as_ref() == Err(&error) { error } else { error.context(place()) }
-            })?;
-            self.previous = Some(visit);
-            executor.advance(self.cursor).map(|()| output)
-        }));
-        let outcome = outcome.unwrap_or_else(|panic| {
-            executor.abort(Error::caller(format_args!("{} panicked: {}", place(), panic_message(&*panic))));
-            resume_unwind(panic)
-        });
-        outcome.map_err(|error| executor.abort(error))
-    }
-
-    /// The next place on the route with this visit.
-    fn find(&self, visit: Visit) -> Result<usize> {
-        let (plan, stops) = (&self.executor.plan, &self.executor.plan.route(self.cursor.schedule.pass).stops);
-        plan.spec.unit_spec(visit.unit())?;
-        let from = match self.cursor.op().action {
-            Action::Visit { round, position } if round == self.round => position,
-            _ => stops.len(),
-        };
-        (from..stops.len()).find(|&position| stops[position].visit == visit).ok_or_else(|| {
-            let previous = self.previous.map_or("the micro-batch's start".into(), |visit| plan.spec.describe(visit));
-            let remedy = match (self.is_training(), visit) {
-                (false, Visit::Backward(_)) => "an evaluation has only forward visits",
-                _ => "declare the order of visits with `ModelSpec::route`",
-            };
-            let message = format!("the route does not lead from {previous} to {}: {remedy}", plan.spec.describe(visit));
-            Error::new(ErrorKind::OffRoute, message)
-        })
-    }
-}
-
-impl fmt::Debug for MicroBatch<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("MicroBatch")
-            .field("round", &self.round)
-            .field("previous", &self.previous)
-            .finish_non_exhaustive()
-    }
-}
-
-/// Takes part in all that comes before a (round, position), without contributing.
-fn skip_to(executor: &Executor, cursor: &mut Cursor, goal: (usize, usize)) -> Result<()> {
-    while let Action::Visit { round, position } = cursor.op().action
-        && (round, position) < goal
-    {
-        let (plan, visit) = (&executor.plan, executor.plan.route(cursor.schedule.pass).stops[position].visit);
-        if plan.spec.units[visit.unit().0].communicates && plan.mesh.expert_groups > 1 {
-            let (visit, remedy) = (plan.spec.describe(visit), "run it on every rank, with no tokens if need be");
-            let message = format!("round {round} skips {visit}, whose collectives other ranks wait for: {remedy}");
-            return Err(Error::new(ErrorKind::OffRoute, message));
-        }
-        executor.run(cursor, |_| Ok(()))?;
-        executor.advance(cursor)?;
-    }
-    Ok(())
 }
 
 impl Fsdp {
     /// Settles the learning rate, and returns the most micro-batches of any rank.
     fn agree_on_start(&mut self, pass: Pass, micro_batches: usize) -> Result<usize> {
         let what = if pass == Pass::Training { "the start of a step" } else { "the start of an evaluation" };
-        let own = [(micro_batches as u64).to_le_bytes(), self.learning_rate.to_le_bytes()];
-        let decode = |message: &Vec<u8>| match message.as_chunks().0 {
-            &[count, rate] => (u64::from_le_bytes(count), f64::from_le_bytes(rate)),
-            _ => (u64::MAX, f64::NAN),
-        };
-        let (counts, rates): (Vec<_>, Vec<_>) =
-            self.world().exchange(what, own.as_flattened())?.iter().map(decode).unzip();
+        let (rounds, rate) = self.own_world().reduce(what, &(micro_batches, self.learning_rate), |all| {
+            let (counts, rates): (Vec<_>, Vec<_>) = all.into_iter().unzip();
+            // Even without any micro-batch there is one round, so that every gradient is defined.
+            (counts.into_iter().fold(1, usize::max), common_rate(&rates))
+        })?;
         if pass == Pass::Training {
-            self.learning_rate = common_rate(&rates)?;
+            self.learning_rate = rate?;
         }
-        // Even without any micro-batch there is one round, so that every gradient is defined.
-        let (rounds, visits) = (counts.into_iter().fold(1, u64::max) as usize, self.plan().route(pass).stops.len());
         ensure!(
-            rounds.saturating_mul(visits) <= MAX_VISITS,
-            "{rounds} micro-batches of {visits} visits pass the limit of {MAX_VISITS} visits in a step: use fewer, larger ones"
+            rounds <= MAX_ROUNDS,
+            "{rounds} micro-batches in a step pass the limit of {MAX_ROUNDS}: use fewer, larger ones"
         );
         Ok(rounds)
     }

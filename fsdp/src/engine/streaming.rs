@@ -69,7 +69,7 @@ impl Fsdp {
     pub fn stream_weights(&mut self, mut sink: impl FnMut(&StreamedWeight<'_>) -> Result<()>) -> Result<()> {
         self.guarded(|fsdp| {
             let (executor, plan) = (&fsdp.executor, &fsdp.executor.plan);
-            executor.world.exchange("streaming weights", &[])?;
+            executor.own_world.barrier("streaming weights")?;
             // All on one stream, between two waits, so no event is needed.
             let stream = executor.stream(Lane::Compute);
             executor.synchronize()?;

@@ -33,6 +33,7 @@ impl Fsdp {
         self.executor.stale = true;
         let (executor, plan) = (&self.executor, &self.executor.plan);
         let Some(optimizer) = &mut self.optimizer else { return Ok(()) };
+        let _forbidden = executor.world.forbid_communication("`Optimizer::update`");
         for (index, &bucket) in plan.update_order.iter().enumerate() {
             executor.pause_update(index)?;
             let name = || format!("the update of {}", plan.unit_name(bucket));
@@ -41,6 +42,7 @@ impl Fsdp {
             for piece in plan.pieces(bucket, buffers.main.range()).filter(|piece| due[piece.param]) {
                 let (param, at) = (&plan.spec.params[piece.param], &piece.in_bucket);
                 let lend = |region| executor.lend(region, Lane::Update);
+                let compute_weights = buffers.rounded(at).map(lend).transpose()?;
                 let shard = Shard {
                     stream: executor.stream(Lane::Update),
                     param,
@@ -48,13 +50,15 @@ impl Fsdp {
                     weights: lend(buffers.main.at(at))?,
                     grad: lend(plan.main_grad(bucket).at(at))?.read_only(),
                     states: buffers.states.iter().map(|state| lend(state.at(at))).collect::<Result<_>>()?,
-                    compute_weights: Cell::new(buffers.rounded(at).map(lend).transpose()?),
+                    state_names: &self.state_names,
+                    compute_weights: Cell::new(compute_weights),
                     grad_scale,
                     learning_rate: self.learning_rate,
                     step: self.updates[piece.param],
                 };
                 optimizer.update(&shard).map_err(|error| error.context(format_args!("updating {}", param.name)))?;
-                if let Some(rounded) = shard.take_compute_weights() {
+                let are_written = optimizer.writes_compute_weights() && shard.take_compute_weights().is_none();
+                if let Some(rounded) = compute_weights.filter(|_| !are_written) {
                     ops::convert(shard.stream, shard.weights, rounded, Write::Set)?;
                 }
             }

@@ -1,36 +1,69 @@
-//! Whole parameters in and out. Each rank makes or loads only the elements that it keeps.
+//! Setting weights. Each rank makes or loads only the elements that it keeps.
 
 use std::ops::Range;
 
-use flatshard_kernels::{DType, Error, ErrorKind, Result, View, Write, bf16, ensure, f16, ops};
+use flatshard_kernels::{DType, Error, ErrorKind, Result, View, Write, ensure, ops};
+use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::perturbation::mix;
 use super::{Fsdp, owned_piece};
-use crate::layout::Piece;
-use crate::mesh::Cut;
-use crate::plan::Region;
 use crate::spec::{Fill, ParamSpec};
 use crate::{Lane, ParamId};
 
 /// The most elements that pass through the host at once.
 pub(super) const CHUNK: usize = 1 << 22;
 
+/// A NaN that no arithmetic or conversion gives. It marks what a source of weights has not written.
+const UNFILLED: u32 = 0x7fd5_a7e1;
+
+/// Some of the elements that this rank keeps of a parameter.
+pub(crate) struct WeightsToSet<'a> {
+    pub(crate) param: &'a ParamSpec,
+    pub(crate) range: Range<usize>,
+    /// In fp32, to be written on [`Lane::Update`].
+    pub(crate) to: View<'a>,
+    /// Reads the values that they have until then.
+    current: &'a dyn Fn() -> Result<Vec<f32>>,
+}
+
 impl Fsdp {
-    /// Replaces all weights. `source` gets a parameter's name and a range of its elements, counted row by row, and fills
-    /// the slice with them. Each rank is asked only for what it keeps. Collective.
+    /// Replaces weights. `source` gets a parameter's name and a range of its elements, counted row by row, and fills the
+    /// slice with them. Elements that it leaves alone keep their values, so it may pass over a parameter that it lacks.
+    ///
+    /// Each rank is asked only for what it keeps. Ranks that keep the same elements must get the same values. Collective.
     pub fn load_weights(&mut self, mut source: impl FnMut(&str, Range<usize>, &mut [f32]) -> Result<()>) -> Result<()> {
         self.guarded(|fsdp| {
-            let (stream, mut values) = (fsdp.executor.stream(Lane::Update).clone(), Vec::new());
-            let world = fsdp.world().clone();
-            world.exchange("loading weights", &[])?;
-            fsdp.set_weights(&fsdp.all_params(), |param, range, to| {
-                values.resize(range.len(), 0.0);
+            let stream = fsdp.executor.stream(Lane::Update).clone();
+            let world = fsdp.own_world().clone();
+            world.barrier("loading weights")?;
+            let forbidden = world.forbid_communication("the source of `load_weights`");
+            let mut values = Vec::new();
+            let (mut ranges_digest, mut values_digest) = (0, 0);
+            fsdp.set_weights(&fsdp.all_params(), |WeightsToSet { param, range, to, current }| {
+                values.clear();
+                values.resize(range.len(), f32::from_bits(UNFILLED));
                 let busy = world.busy("reading weights");
-                source(&param.name, range, &mut values)?;
+                source(&param.name, range.clone(), &mut values)?;
                 drop(busy);
+                values_digest = digest(values_digest, &values);
+                if values.iter().any(|value| value.to_bits() == UNFILLED) {
+                    let unfilled = values.iter_mut().zip(current()?).filter(|(value, _)| value.to_bits() == UNFILLED);
+                    unfilled.for_each(|(value, current)| *value = current);
+                }
+                ranges_digest =
+                    [param.index, range.start, range.end].iter().fold(ranges_digest, |sum, &n| mix(sum ^ n as u64));
                 stream.write(to, &values)?;
                 // A CPU stream keeps a copy of all that it has not written yet.
                 if stream.cuda_handle().is_none() { stream.synchronize() } else { Ok(()) }
+            })?;
+            drop(forbidden);
+            let pair =
+                world.reduce_in_team("the loaded weights", ranges_digest.into(), &values_digest, first_to_differ)?;
+            let pair =
+                world.reduce("the check of the loaded weights", &pair, |all| all.into_iter().flatten().next())?;
+            pair.map_or(Ok(()), |(first, second)| {
+                let message = format!("ranks {first} and {second} loaded different weights: give all the same source");
+                Err(Error::new(ErrorKind::Mismatch, message))
             })
         })
     }
@@ -42,38 +75,18 @@ impl Fsdp {
         ensure!(values.len() == elements, "{name} has {elements} elements, not {}", values.len());
         self.executor.check()?;
         // Each rank keeps only its own part, so values that differ would be mixed in silence.
-        let digest = values.iter().fold(0, |digest, value| mix(digest ^ u64::from(value.to_bits())));
-        let digests = self.world().exchange(&format!("writing {name}"), &digest.to_le_bytes())?;
-        if let Some(rank) = digests.iter().position(|digest| *digest != digests[0]) {
-            let message = format!("ranks 0 and {rank} write different values to {name}: give all the whole parameter");
+        let what = format!("writing {name}");
+        if let Some((first, second)) = self.own_world().reduce_in_team(&what, 0, &digest(0, values), first_to_differ)? {
+            let message =
+                format!("ranks {first} and {second} write different values to {name}: give all the whole parameter");
             return Err(Error::new(ErrorKind::Mismatch, message));
         }
         let stream = self.executor.stream(Lane::Update).clone();
         self.guarded(|fsdp| {
             members.iter().zip(starts).try_for_each(|(&member, start)| {
-                fsdp.set_weights(&[member], |_, range, to| stream.write(to, &values[start..][range]))
+                fsdp.set_weights(&[member], |part| stream.write(part.to, &values[start..][part.range]))
             })
         })
-    }
-
-    /// One parameter's main weights, whole, on every rank. Collective.
-    pub fn read_param(&self, param: ParamId) -> Result<Vec<f32>> {
-        self.gather(param, |piece| Some(self.plan().buffers[piece.bucket].main.at(&piece.in_bucket)))
-    }
-
-    /// One parameter's `main_grad` from the last training step, whole, on every rank: the sum over all micro-batches,
-    /// not yet divided by the token count or the loss scale. Collective.
-    pub fn read_main_grad(&self, param: ParamId) -> Result<Vec<f32>> {
-        self.gather(param, |piece| self.plan().buffers[piece.bucket].grad.map(|grad| grad.at(&piece.in_bucket)))
-    }
-
-    /// The optimizer's state of this name for one parameter, whole, on every rank. Collective.
-    pub fn read_state(&self, param: ParamId, name: &str) -> Result<Vec<f32>> {
-        let known = &self.state_names;
-        let index = known.iter().position(|known| known == name);
-        let index =
-            index.ok_or_else(|| Error::invalid(format_args!("the optimizer has no {name:?}, only {known:?}")))?;
-        self.gather(param, |piece| Some(self.plan().buffers[piece.bucket].states.get(index)?.at(&piece.in_bucket)))
     }
 
     pub(super) fn initialise(&mut self) -> Result<()> {
@@ -81,7 +94,7 @@ impl Fsdp {
         let mut params = self.all_params();
         params.retain(|&param| self.spec().params[param].init.0 != Fill::Constant(0.0));
         // Random values are as good rounded.
-        self.write_weights(&params, false, |param, range, to| match param.init.0 {
+        self.write_weights(&params, false, |WeightsToSet { param, range, to, .. }| match param.init.0 {
             Fill::Constant(value) => ops::fill(&stream, to, value),
             Fill::Normal(deviation) => {
                 let key = param.name.bytes().fold(mix(seed), |key, byte| mix(key ^ u64::from(byte)));
@@ -94,12 +107,12 @@ impl Fsdp {
         (0..self.spec().params.len()).collect()
     }
 
-    /// Has `fill` write, on [`Lane::Update`], an fp32 view of each range that this rank keeps of these parameters.
+    /// Has `fill` write each range that this rank keeps of these parameters.
     /// The compute weights follow: this rank's part at once, and the other ranks' copies before the next pass.
     pub(crate) fn set_weights(
         &mut self,
         params: &[usize],
-        fill: impl FnMut(&ParamSpec, Range<usize>, View<'_>) -> Result<()>,
+        fill: impl FnMut(WeightsToSet<'_>) -> Result<()>,
     ) -> Result<()> {
         // An engine that trains nothing has nothing to save that its source does not hold.
         let trains = self.spec().params.iter().any(|param| !param.frozen);
@@ -110,7 +123,7 @@ impl Fsdp {
         &mut self,
         params: &[usize],
         keeps_unrounded: bool,
-        mut fill: impl FnMut(&ParamSpec, Range<usize>, View<'_>) -> Result<()>,
+        mut fill: impl FnMut(WeightsToSet<'_>) -> Result<()>,
     ) -> Result<()> {
         self.executor.check_between_passes()?;
         self.executor.stale = true;
@@ -118,7 +131,7 @@ impl Fsdp {
         let stream = executor.stream(Lane::Update);
         for &param in params {
             let buffers = &plan.buffers[plan.layout.params[param].bucket];
-            self.unrounded.remove(&param);
+            let unrounded = self.unrounded.remove(&param).unwrap_or_default();
             let Some(piece) = plan.layout.piece(param, &buffers.main.range()) else { continue };
             let owned = owned_piece(plan, param).map_or(0..0, |owned| owned.in_param);
             let mut given = Vec::new();
@@ -127,8 +140,16 @@ impl Fsdp {
             for part in (0..main.len).step_by(chunk).map(|first| first..main.len.min(first + chunk)) {
                 let to = if staged { plan.staging.slice(0..part.len()) } else { main.slice(part.clone()) };
                 let range = piece.in_param.start + part.start..piece.in_param.start + part.end;
-                fill(&plan.spec.params[param], range.clone(), executor.view(to)?)?;
                 let kept = range.start.max(owned.start)..range.end.min(owned.end);
+                let current = || {
+                    let mut values = executor.read_floats(main.slice(part.clone()))?;
+                    for index in kept.clone().filter(|_| !unrounded.is_empty()) {
+                        values[index - range.start] = unrounded[index - owned.start];
+                    }
+                    Ok(values)
+                };
+                let spec = &plan.spec.params[param];
+                fill(WeightsToSet { param: spec, range: range.clone(), to: executor.view(to)?, current: &current })?;
                 if staged && keeps_unrounded && !kept.is_empty() {
                     let kept = to.slice(kept.start - range.start..kept.end - range.start);
                     given.extend(stream.read::<f32>(executor.view(kept)?)?);
@@ -148,49 +169,21 @@ impl Fsdp {
     }
 
     /// The parameters behind an id, and where each starts when they are joined; last, their total.
-    fn members_and_starts(&self, param: ParamId) -> Result<(Vec<usize>, Vec<usize>)> {
+    pub(super) fn members_and_starts(&self, param: ParamId) -> Result<(Vec<usize>, Vec<usize>)> {
         let (members, mut starts) = (self.spec().members(param)?, vec![0]);
         members
             .iter()
             .for_each(|&member| starts.push(starts[starts.len() - 1] + self.spec().params[member].elements()));
         Ok((members.to_vec(), starts))
     }
+}
 
-    /// Collects the owners' pieces through the host. Where `locate` finds none, the result is zero.
-    fn gather(&self, param: ParamId, locate: impl Fn(&Piece) -> Option<Region>) -> Result<Vec<f32>> {
-        self.executor.check().and(self.executor.check_between_passes())?;
-        let (plan, (members, starts)) = (self.plan(), self.members_and_starts(param)?);
-        let mut whole = vec![0.0; starts[members.len()]];
-        for (&member, start) in members.iter().zip(starts) {
-            let (spec, bucket) = (&plan.spec.params[member], plan.layout.params[member].bucket);
-            let piece = plan.layout.piece(member, &plan.range(bucket, Cut::Owned));
-            let mine = piece.and_then(|piece| Some((locate(&piece)?, piece.in_param)));
-            for first in (0..spec.elements()).step_by(CHUNK) {
-                let mut message = Vec::new();
-                if let Some((region, held)) = &mine {
-                    let part = held.start.max(first)..held.end.min(first + CHUNK);
-                    if !part.is_empty() {
-                        let values = self.read_floats(region.slice(part.start - held.start..part.end - held.start))?;
-                        message.extend((part.start as u64).to_le_bytes());
-                        message.extend(values.iter().flat_map(|value| value.to_le_bytes()));
-                    }
-                }
-                let messages = self.world().exchange(&format!("reading {}", spec.name), &message)?;
-                for (offset, values) in messages.iter().filter_map(|message| message.split_first_chunk()) {
-                    let places = whole.iter_mut().skip(start + u64::from_le_bytes(*offset) as usize);
-                    places.zip(values.as_chunks().0).for_each(|(place, value)| *place = f32::from_le_bytes(*value));
-                }
-            }
-        }
-        Ok(whole)
-    }
+fn digest(earlier: u64, values: &[f32]) -> u64 {
+    xxh3_64_with_seed(bytemuck::cast_slice(values), earlier)
+}
 
-    pub(super) fn read_floats(&self, region: Region) -> Result<Vec<f32>> {
-        let (stream, view) = (self.executor.stream(Lane::Update), self.executor.view(region)?);
-        Ok(match region.dtype {
-            DType::BF16 => stream.read(view)?.into_iter().map(bf16::to_f32).collect(),
-            DType::F16 => stream.read(view)?.into_iter().map(f16::to_f32).collect(),
-            _ => stream.read(view)?,
-        })
-    }
+/// The first rank, and the first with another digest.
+fn first_to_differ(digests: Vec<(usize, u64)>) -> Option<(usize, usize)> {
+    let (first, expected) = digests[0];
+    digests.iter().find(|(_, digest)| *digest != expected).map(|&(other, _)| (first, other))
 }

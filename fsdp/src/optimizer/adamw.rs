@@ -5,6 +5,9 @@ use flatshard_kernels::{Result, ensure};
 
 use super::{Optimizer, Shard, check_non_negative};
 
+const AVERAGE: &str = "exp_avg";
+const SQUARES: &str = "exp_avg_sq";
+
 /// Adam with decoupled weight decay, as `torch.optim.AdamW` computes it.
 #[derive(Clone, Debug)]
 #[must_use]
@@ -39,7 +42,7 @@ impl AdamW {
 
 impl Optimizer for AdamW {
     fn state_names(&self) -> Vec<String> {
-        vec!["exp_avg".into(), "exp_avg_sq".into()]
+        vec![AVERAGE.into(), SQUARES.into()]
     }
 
     fn learning_rate(&self) -> f64 {
@@ -64,7 +67,12 @@ impl Optimizer for AdamW {
             step: shard.step(),
             grad_scale: shard.grad_scale(),
         };
-        let (average, squares, compute) = (shard.state(0)?, shard.state(1)?, shard.take_compute_weights());
-        ops::adamw(shard.stream(), shard.grad(), shard.weights(), average, squares, compute, step)
+        let average = shard.state_named(AVERAGE)?;
+        let squares = shard.state_named(SQUARES)?;
+        ops::adamw(shard.stream(), shard.grad(), shard.weights(), average, squares, shard.take_compute_weights(), step)
+    }
+
+    fn writes_compute_weights(&self) -> bool {
+        true
     }
 }

@@ -64,9 +64,15 @@ pub trait Optimizer: fmt::Debug + Send {
 
     /// Queues the update of [`Shard::weights`] on [`Shard::stream`].
     ///
-    /// Only the ranks that keep a part of the parameter are called for it, so this must not communicate. What it keeps
-    /// in `self` is not saved.
+    /// Only the ranks that keep a part of the parameter are called for it, so a collective in here is an error. What it
+    /// keeps in `self` is not saved.
     fn update(&mut self, shard: &Shard<'_>) -> Result<()>;
+
+    /// Whether `update` is sure to leave the final weights in [`Shard::take_compute_weights`] if it takes them, which
+    /// spares the engine a pass. An optimizer that edits the weights after another has run must not say so.
+    fn writes_compute_weights(&self) -> bool {
+        false
+    }
 }
 
 /// For an optimizer that is chosen at run time.
@@ -85,6 +91,10 @@ impl<T: Optimizer + ?Sized> Optimizer for Box<T> {
 
     fn update(&mut self, shard: &Shard<'_>) -> Result<()> {
         (**self).update(shard)
+    }
+
+    fn writes_compute_weights(&self) -> bool {
+        (**self).writes_compute_weights()
     }
 }
 

@@ -5,6 +5,8 @@ use flatshard_kernels::ops::{self, SgdStep};
 
 use super::{Optimizer, Shard, check_non_negative};
 
+const MOMENTUM: &str = "momentum_buffer";
+
 /// Stochastic gradient descent, as `torch.optim.SGD` computes it.
 #[derive(Clone, Debug)]
 #[must_use]
@@ -33,7 +35,7 @@ impl Sgd {
 
 impl Optimizer for Sgd {
     fn state_names(&self) -> Vec<String> {
-        (self.momentum != 0.0).then(|| "momentum_buffer".into()).into_iter().collect()
+        (self.momentum != 0.0).then(|| MOMENTUM.into()).into_iter().collect()
     }
 
     fn learning_rate(&self) -> f64 {
@@ -51,6 +53,11 @@ impl Optimizer for Sgd {
             weight_decay: shard.weight_decay(self.weight_decay),
             grad_scale: shard.grad_scale(),
         };
-        ops::sgd(shard.stream(), shard.grad(), shard.weights(), shard.state(0).ok(), shard.take_compute_weights(), step)
+        let momentum = (self.momentum != 0.0).then(|| shard.state_named(MOMENTUM)).transpose()?;
+        ops::sgd(shard.stream(), shard.grad(), shard.weights(), momentum, shard.take_compute_weights(), step)
+    }
+
+    fn writes_compute_weights(&self) -> bool {
+        true
     }
 }

@@ -16,6 +16,7 @@ pub struct Shard<'a> {
     pub(crate) weights: View<'a>,
     pub(crate) grad: View<'a>,
     pub(crate) states: Vec<View<'a>>,
+    pub(crate) state_names: &'a [String],
     pub(crate) compute_weights: Cell<Option<View<'a>>>,
     pub(crate) grad_scale: f64,
     pub(crate) learning_rate: f64,
@@ -60,6 +61,15 @@ impl Shard<'_> {
         state.ok_or_else(|| Error::invalid(format_args!("the optimizer named no state with the index {index}")))
     }
 
+    /// The state of this name, which finds an optimizer's own also when another wraps it and adds some.
+    pub fn state_named(&self, name: &str) -> Result<View<'_>> {
+        let Some(index) = self.state_names.iter().position(|known| known == name) else {
+            let remedy = "one that wraps another must list that one's `state_names` among its own";
+            return Err(Error::invalid(format_args!("the optimizer named no state {name:?}: {remedy}")));
+        };
+        self.state(index)
+    }
+
     /// The current rate, times the parameter's factor.
     pub fn learning_rate(&self) -> f64 {
         self.learning_rate * self.param.rate_factor
@@ -75,8 +85,9 @@ impl Shard<'_> {
         self.step
     }
 
-    /// The 16-bit compute weights, for a kernel that writes them in the same pass; `None` in fp32. Unless they are
-    /// taken, the engine converts the main weights afterwards.
+    /// The 16-bit compute weights, for a kernel that writes them in the same pass; `None` in fp32. The engine still
+    /// converts the main weights afterwards, unless they are taken and the optimizer
+    /// [says that it writes them](super::Optimizer::writes_compute_weights).
     pub fn take_compute_weights(&self) -> Option<View<'_>> {
         self.compute_weights.take()
     }

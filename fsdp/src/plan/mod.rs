@@ -19,11 +19,14 @@ pub(crate) use region::{Buffers, Held, Region};
 use crate::ids::Handle;
 use crate::layout::{Layout, MAX_ELEMENTS, Piece, Site};
 use crate::mesh::{Cut, Mesh, Placement};
-use crate::schedule::Schedule;
+use crate::schedule::{Schedule, Segment};
 use crate::{Element, ModelSpec, Options, ParamId, ParamSpec, Wire};
 
 /// Elements of the fp32 buffer through which 16-bit frozen weights get their values.
 const STAGING: usize = 1 << 20;
+
+/// The most 64-bit words of [`Plan::readout`].
+const READOUT: usize = 1 << 17;
 
 /// The fp32 elements from one FP8 scale to the next.
 pub(crate) const SCALE_STRIDE: usize = FP8_MULTIPLE / size_of::<f32>();
@@ -73,7 +76,11 @@ pub struct Plan {
     pub(crate) transposes: Vec<Region>,
     pub(crate) unfused: Region,
     pub(crate) staging: Region,
+    /// Where the parts of a parameter are put together for a caller who reads it.
+    pub(crate) readout: Region,
+    /// In an allocation of their own, since the caller may keep them.
     pub(crate) activations: Vec<Region>,
+    pub(crate) activation_bytes: usize,
     arena: Arena,
 }
 
@@ -130,6 +137,7 @@ impl Plan {
         let unfused = temporaries.max().filter(|_| !options.fusion).unwrap_or(0);
 
         let mut activations = Vec::new();
+        let mut activation_arena = Arena::default();
         let mut elements = 0usize;
         for activation in &spec.activations {
             let len = activation.rows.saturating_mul(activation.cols);
@@ -139,13 +147,16 @@ impl Plan {
                 Element::Compute => options.precision.dtype(),
                 Element::Fixed(dtype) => dtype,
             };
-            activations.push(arena.take(MemoryKind::Activations, dtype, len));
+            activations.push(activation_arena.take(MemoryKind::Activations, dtype, len));
         }
 
         // Any sharded bucket fits, on the route or not, so that all weights can be streamed out.
         let sharded = layout.buckets.iter().zip(&cuts).filter(|(_, cuts)| cuts.weights != Cut::Whole);
         let sharded = sharded.map(|(bucket, _)| bucket.len * bucket.dtype.size());
         let pool = sharded.chain(routes.iter().map(|route| route.pool_bytes)).max().unwrap_or(0);
+
+        let longest = spec.params.iter().map(ParamSpec::elements).max().unwrap_or(0);
+        let readout = if ranks > 1 { longest.div_ceil(2).min(READOUT) } else { 0 };
 
         let mut transposes = vec![0; layout.scales];
         for site in &layout.params {
@@ -164,8 +175,10 @@ impl Plan {
             scales: arena.take(MemoryKind::ComputeWeights, DType::F32, layout.scales * SCALE_STRIDE),
             candidate_scales: arena.take(MemoryKind::Scratch, DType::F32, ranks * layout.scales * SCALE_STRIDE),
             unfused: arena.take(MemoryKind::Scratch, DType::U8, unfused),
+            readout: arena.take(MemoryKind::Scratch, DType::I64, readout),
             staging: arena.take(MemoryKind::Scratch, DType::F32, staging),
             activations,
+            activation_bytes: activation_arena.end,
             arena,
             update_order: update_order(&layout, &routes[Pass::Training as usize]),
             routes,
@@ -180,12 +193,12 @@ impl Plan {
 
     /// All that one rank allocates.
     pub fn peak_memory_bytes(&self) -> usize {
-        self.arena.end
+        self.arena.end + self.activation_bytes
     }
 
     /// One rank's bytes of one kind.
     pub fn memory_bytes(&self, kind: MemoryKind) -> usize {
-        self.arena.by_kind[kind as usize]
+        if kind == MemoryKind::Activations { self.activation_bytes } else { self.arena.by_kind[kind as usize] }
     }
 
     /// The size of a checkpoint's tensors. To save one, the ranks together also need as much of their hosts' memory.
@@ -200,7 +213,7 @@ impl Plan {
 
     /// What one rank sends in a training step of this many micro-batches per rank, with ring collectives.
     pub fn bytes_sent(&self, micro_batches: usize) -> u64 {
-        let sent = |rounds| Schedule::new(self, Pass::Training, rounds).bytes_sent(&self.mesh);
+        let sent = |rounds| Schedule::new(self, Pass::Training, Segment::whole(rounds)).bytes_sent(&self.mesh);
         // Every round after the first adds the same.
         let (first, more) = (sent(1), micro_batches.saturating_sub(1) as u64);
         first.saturating_add(more.saturating_mul(sent(2) - first))

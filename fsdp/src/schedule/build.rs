@@ -2,27 +2,20 @@
 
 use flatshard_kernels::Write;
 
-use super::{Action, Collective, Kind, Lane, Op};
+use super::{Action, Collective, Kind, Lane, Op, Segment};
 use crate::Wire;
 use crate::mesh::{Axis, Cut, Placement};
-use crate::plan::{Held, Pass, Path, Plan, Region, Stop, Use, totals};
+use crate::plan::{Held, Pass, Path, Plan, Region, Route, Stop, Use, totals};
 
-pub(super) fn operations(plan: &Plan, pass: Pass, rounds: usize) -> Vec<Op> {
+pub(super) fn operations(plan: &Plan, pass: Pass, segment: Segment) -> Vec<Op> {
     let route = plan.route(pass);
-    let (period, buckets) = (route.stops.len(), plan.layout.buckets.len());
-    let mut builder = Builder { plan, ops: Vec::new(), gathered: vec![false; buckets] };
-
-    let order = &plan.update_order;
-    order.iter().for_each(|&bucket| builder.push(Lane::Update, Action::Updated(bucket)));
-    builder.push(Lane::Compute, Action::Begin);
-    if plan.layout.scales > 0 {
-        builder.quantize();
+    let Segment { rounds, is_first, is_last } = segment;
+    let period = route.stops.len();
+    // What a round keeps gathered for the next is still there at the start of a later segment.
+    let mut builder = Builder { plan, ops: Vec::new(), gathered: vec![!is_first; plan.layout.buckets.len()] };
+    if is_first {
+        builder.begin(route);
     }
-    // A pooled bucket is refreshed just before its first gather instead, which then waits for no other.
-    let mut waits_for_gather = vec![false; buckets];
-    let uses = route.stops.iter().flat_map(|stop| &stop.weights);
-    uses.for_each(|used| waits_for_gather[used.bucket] = used.pooled.is_some());
-    order.iter().filter(|&&bucket| !waits_for_gather[bucket]).for_each(|&bucket| builder.refresh(bucket));
 
     let mut prefetched = 0;
     for time in 0..rounds * period {
@@ -33,8 +26,12 @@ pub(super) fn operations(plan: &Plan, pass: Pass, rounds: usize) -> Vec<Op> {
         let (round, position) = (time / period, time % period);
         builder.visit(&route.stops[position], round, position);
         for used in route.stops[position].grads.iter().filter(|used| used.releases) {
-            builder.reduce(used, round == 0, round == rounds - 1);
+            builder.reduce(used, is_first && round == 0, is_last && round == rounds - 1);
         }
+    }
+    if !is_last {
+        builder.push(Lane::Compute, Action::Drain);
+        return builder.ops;
     }
 
     builder.push(Lane::Compute, Action::Tally);
@@ -60,6 +57,25 @@ impl Builder<'_> {
 
     fn release(&mut self, region: Region) {
         self.ops.last_mut().into_iter().for_each(|op| op.releases.push(region));
+    }
+
+    fn begin(&mut self, route: &Route) {
+        let plan = self.plan;
+        for &bucket in &plan.update_order {
+            self.push(Lane::Update, Action::Updated(bucket));
+        }
+        self.push(Lane::Compute, Action::Begin);
+        if plan.layout.scales > 0 {
+            self.quantize();
+        }
+        // A pooled bucket is refreshed just before its first gather instead, which then waits for no other.
+        let mut waits_for_gather = vec![false; plan.layout.buckets.len()];
+        for used in route.stops.iter().flat_map(|stop| &stop.weights) {
+            waits_for_gather[used.bucket] = used.pooled.is_some();
+        }
+        for &bucket in plan.update_order.iter().filter(|&&bucket| !waits_for_gather[bucket]) {
+            self.refresh(bucket);
+        }
     }
 
     /// On the compute lane, which has nothing to do until the first weights are ready.

@@ -2,12 +2,14 @@
 //! checked without running anything.
 
 mod build;
+mod segment;
 mod waits;
 
 use std::ops::Range;
 
 use flatshard_kernels::Write;
 
+pub(crate) use self::segment::Segment;
 use crate::mesh::{Axis, Cut, Mesh, Placement};
 use crate::plan::{Held, Pass, Plan, Region, totals};
 
@@ -98,6 +100,7 @@ pub(crate) enum Action {
     Quantize,
     /// The caller's code, or nothing if this rank skips the visit.
     Visit {
+        /// Counted from the segment's start.
         round: usize,
         position: usize,
     },
@@ -128,6 +131,8 @@ pub(crate) enum Action {
     },
     /// Writes the token count and the touched flags into the totals.
     Tally,
+    /// Ends a segment that is not the step's last: the host waits for all streams.
+    Drain,
 }
 
 #[derive(Clone, Debug)]
@@ -153,7 +158,7 @@ pub(crate) struct Access {
 #[derive(Clone, Debug)]
 pub(crate) struct Schedule {
     pub(crate) pass: Pass,
-    pub(crate) rounds: usize,
+    pub(crate) segment: Segment,
     /// In the order in which the host queues them.
     pub(crate) ops: Vec<Op>,
     /// How many events it needs. The first ones are the buckets' [`Action::Updated`].
@@ -161,8 +166,8 @@ pub(crate) struct Schedule {
 }
 
 impl Schedule {
-    pub(crate) fn new(plan: &Plan, pass: Pass, rounds: usize) -> Self {
-        let mut schedule = Self { pass, rounds, ops: build::operations(plan, pass, rounds), events: 0 };
+    pub(crate) fn new(plan: &Plan, pass: Pass, segment: Segment) -> Self {
+        let mut schedule = Self { pass, segment, ops: build::operations(plan, pass, segment), events: 0 };
         waits::add_waits(&mut schedule, plan);
         waits::assign_events(&mut schedule, plan);
         schedule
@@ -178,6 +183,7 @@ impl Schedule {
                 (vec![plan.main_grad(bucket).region], written.to_vec(), false)
             }
             Action::Begin => (vec![], vec![plan.totals], false),
+            Action::Drain => (vec![], vec![], false),
             Action::FitScales => (mains().collect(), vec![plan.own_candidate_scales()], false),
             Action::Quantize => {
                 let weights = fp8().map(|buffers| buffers.weights.at(&buffers.main.range()));
@@ -217,15 +223,16 @@ impl Schedule {
         self.collectives().map(sent).sum()
     }
 
-    /// An operation in words, for errors and traces.
-    pub(crate) fn describe(&self, plan: &Plan, op: &Op) -> String {
+    /// An operation in words, for errors and traces. `earlier_rounds` are those of the segments before.
+    pub(crate) fn describe(&self, plan: &Plan, op: &Op, earlier_rounds: usize) -> String {
         match op.action {
             Action::Updated(bucket) => format!("the update of {}", plan.unit_name(bucket)),
             Action::Begin => "the start of the step".into(),
             Action::FitScales => "the search for the FP8 scales".into(),
             Action::Quantize => "the rounding of weights to FP8".into(),
             Action::Visit { round, position } => {
-                format!("{} in round {round}", plan.spec.describe(plan.route(self.pass).stops[position].visit))
+                let visit = plan.spec.describe(plan.route(self.pass).stops[position].visit);
+                format!("{visit} in round {}", earlier_rounds + round)
             }
             Action::Seal { bucket, .. } => format!("the sealing of {}", plan.unit_name(bucket)),
             Action::Collective(call) | Action::Refresh(call) => {
@@ -236,6 +243,7 @@ impl Schedule {
             Action::SumSlices { .. } => "the sum of a gradient's slices".into(),
             Action::Norm { .. } => "a gradient's norm".into(),
             Action::Tally => "the end of the step".into(),
+            Action::Drain => "the end of a segment".into(),
         }
     }
 }

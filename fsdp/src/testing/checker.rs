@@ -7,7 +7,7 @@ use flatshard_kernels::{Error, Result, ensure};
 
 use crate::mesh::Axis;
 use crate::plan::Pass;
-use crate::schedule::{Access, Action, LANES, Schedule};
+use crate::schedule::{Access, Action, LANES, Schedule, Segment};
 use crate::{ModelSpec, Options, Plan};
 
 /// Checks the training and evaluation schedules of every rank, for a step of this many micro-batches.
@@ -18,13 +18,20 @@ pub fn check_schedule(spec: &ModelSpec, options: &Options, ranks: usize, micro_b
     let plans = (0..ranks.max(1)).map(|rank| Plan::for_rank(spec.clone(), options.clone(), ranks, rank, 0));
     let plans = plans.collect::<Result<Vec<_>>>()?;
     for pass in [Pass::Training, Pass::Evaluation] {
-        let schedules: Vec<_> = plans.iter().map(|plan| Schedule::new(plan, pass, micro_batches.max(1))).collect();
-        for (rank, (plan, schedule)) in plans.iter().zip(&schedules).enumerate() {
-            check_races(plan, schedule).map_err(|error| error.context(format_args!("rank {rank}")))?;
+        let rounds = micro_batches.max(1);
+        for segment in Segment::kinds(rounds, plans[0].route(pass).stops.len()) {
+            check_segment(&plans, pass, segment)?;
         }
-        check_order(&plans, &schedules)?;
     }
     Ok(())
+}
+
+pub(super) fn check_segment(plans: &[Plan], pass: Pass, segment: Segment) -> Result<()> {
+    let schedules: Vec<_> = plans.iter().map(|plan| Schedule::new(plan, pass, segment)).collect();
+    for (rank, (plan, schedule)) in plans.iter().zip(&schedules).enumerate() {
+        check_races(plan, schedule).map_err(|error| error.context(format_args!("rank {rank}")))?;
+    }
+    check_order(plans, &schedules)
 }
 
 /// For each operation, the set of those that have surely ended when it starts.
@@ -47,7 +54,7 @@ pub(super) fn happens_before(schedule: &Schedule) -> Vec<Vec<bool>> {
 
 pub(super) fn check_races(plan: &Plan, schedule: &Schedule) -> Result<()> {
     let accesses: Vec<_> = schedule.ops.iter().map(|op| schedule.access(plan, op)).collect();
-    let name = |index: usize| schedule.describe(plan, &schedule.ops[index]);
+    let name = |index: usize| schedule.describe(plan, &schedule.ops[index], 0);
     let before = happens_before(schedule);
     for (later, ended) in before.iter().enumerate() {
         for earlier in (0..later).filter(|&earlier| !ended[earlier]) {
@@ -56,6 +63,10 @@ pub(super) fn check_races(plan: &Plan, schedule: &Schedule) -> Result<()> {
             ensure!(!shares, "race: {} and {} can touch the same memory at once", name(earlier), name(later));
             ensure!(!both_talk, "race: {} and {} can run at once, and deadlock", name(earlier), name(later));
         }
+    }
+    if !schedule.segment.is_last {
+        // The host waits for all streams.
+        return Ok(());
     }
     // The host waits only for the last operation, and the next pass counts on all but the updates having ended.
     let ended = before.last().into_iter().flatten().enumerate();
@@ -86,7 +97,7 @@ pub(super) fn check_order(plans: &[Plan], schedules: &[Schedule]) -> Result<()> 
                 Action::Collective(call) | Action::Refresh(call) => (call.axis, call.bytes()),
                 _ => (Axis::Expert, 0),
             };
-            Meeting { members: plan.mesh.members(axis), what: schedule.describe(plan, op), bytes }
+            Meeting { members: plan.mesh.members(axis), what: schedule.describe(plan, op, 0), bytes }
         };
         talking.map(meeting).collect::<VecDeque<_>>()
     };

@@ -93,6 +93,7 @@ impl Buffers {
     }
 
     pub(super) fn micro_batch(&self, pass: &mut MicroBatch<'_>, batch: &Batch, spec: &ModelSpec) -> Result<()> {
+        pass.skip_backward();
         let exact = |task: &Task| usize::from(spec.members(task.param).is_ok_and(|all| spec.params[all[0]].keep_f32));
         batch.visits.iter().try_for_each(|(visit, tasks)| match *visit {
             Visit::Forward(id) => pass.forward(id, |unit| {

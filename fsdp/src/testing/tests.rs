@@ -2,10 +2,10 @@
 
 use flatshard_kernels::{Device, Error, Result};
 
-use super::checker::{check_order, check_races};
+use super::checker::{check_order, check_races, check_segment};
 use super::{Case, Stress, cases, check_schedule};
 use crate::plan::Pass;
-use crate::schedule::{Action, Schedule};
+use crate::schedule::{Action, Schedule, Segment};
 use crate::tests::{chain, cpu, for_all};
 use crate::{Options, OuterStrategy, Perturbation, Plan, Precision};
 
@@ -36,7 +36,7 @@ fn the_checker_reports_a_race_for_every_deleted_wait() {
     let deleted = std::cell::Cell::new(0);
     for_all(200, cases(), |case| {
         let plan = Plan::for_rank(case.spec.clone(), case.options.clone(), case.ranks, case.ranks - 1, 0).unwrap();
-        let schedule = Schedule::new(&plan, Pass::Training, case.micro_batches.min(2));
+        let schedule = Schedule::new(&plan, Pass::Training, Segment::whole(case.micro_batches.min(2)));
         for (index, awaited) in waits(&schedule) {
             let mut broken = schedule.clone();
             broken.ops[index].waits.retain(|&other| other != awaited);
@@ -48,20 +48,31 @@ fn the_checker_reports_a_race_for_every_deleted_wait() {
 }
 
 #[test]
+fn each_segment_of_a_long_step_is_free_of_races_and_deadlocks() {
+    for_all(60, cases(), |case| {
+        let plan = |rank| Plan::for_rank(case.spec.clone(), case.options.clone(), case.ranks, rank, 0).unwrap();
+        let plans: Vec<_> = (0..case.ranks).map(plan).collect();
+        for (is_first, is_last) in [(true, false), (false, false), (false, true)] {
+            check_segment(&plans, Pass::Training, Segment { rounds: 2, is_first, is_last }).unwrap();
+        }
+    });
+}
+
+#[test]
 fn a_delayed_run_fails_for_every_deleted_wait() {
     let (spec, _) = chain(3, [6, 5]);
     let hybrid = Options::new().replicas(2).outer_strategy(OuterStrategy::Optim).precision(Precision::Bf16);
     for (options, ranks) in [(Options::new(), 1), (Options::new(), 2), (hybrid, 4)] {
         let (case, plan) = (Case::new(&spec, &options, ranks), Plan::new(&spec, &options, ranks, 2).unwrap());
         case.run(cpu).unwrap();
-        let schedule = Schedule::new(&plan, Pass::Training, 2);
+        let schedule = Schedule::new(&plan, Pass::Training, Segment::whole(2));
         let survives = |wait| {
             let mut perturbation = Perturbation::new(0).poison(true);
             perturbation.deleted_wait = Some(wait);
             // A machine that is busy for longer than the pause can hide the race from one run.
             (0..3).all(|_| case.clone().perturbations(vec![perturbation.clone()]).run(cpu).is_ok())
         };
-        let name = |index: usize| schedule.describe(&plan, &schedule.ops[index]);
+        let name = |index: usize| schedule.describe(&plan, &schedule.ops[index], 0);
         for waits in waits(&schedule).chunks(8) {
             std::thread::scope(|scope| {
                 for &wait in waits {
@@ -78,7 +89,7 @@ fn a_delayed_run_fails_for_every_deleted_wait() {
 fn the_checker_finds_collectives_out_of_order_between_ranks() {
     let plan = |rank| Plan::for_rank(chain(2, [4, 4]).0, Options::new(), 2, rank, 0).unwrap();
     let plans = [plan(0), plan(1)];
-    let mut schedules = plans.each_ref().map(|plan| Schedule::new(plan, Pass::Training, 1));
+    let mut schedules = plans.each_ref().map(|plan| Schedule::new(plan, Pass::Training, Segment::whole(1)));
     check_order(&plans, &schedules).unwrap();
     let first = schedules[1].ops.iter().position(|op| matches!(op.action, Action::Collective(_))).unwrap();
     schedules[1].ops.swap(first, first + 1);

@@ -33,7 +33,7 @@ fn the_callers_error_or_panic_in_a_unit_ends_every_rank_with_it() {
     for panics in [false, true] {
         let outcomes = try_ranks((cpu, 3), &spec, &Options::new(), |fsdp, rank| {
             let mut step = fsdp.step(1)?;
-            step.micro_batch()?.forward(ids[1].0, |_| match rank {
+            step.micro_batch()?.backward(ids[1].0, |_| match rank {
                 1 if panics => panic!("bad batch"),
                 1 => Err(Error::caller("bad batch")),
                 _ => Ok(()),

@@ -10,6 +10,8 @@ mod memory;
 mod non_finite;
 mod order;
 mod own_kernels;
+mod programs;
+mod silence;
 mod streams;
 mod traffic;
 mod updates;

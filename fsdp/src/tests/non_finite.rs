@@ -86,6 +86,7 @@ fn the_time_of_a_slow_visit_counts_on_its_rank_alone(open: Open) {
         let mut pass = step.micro_batch()?;
         let pause = Duration::from_millis(300 * rank as u64);
         pass.forward(ids[0].0, |unit| unit.stream().delay(pause))?;
+        pass.skip_backward();
         step.finish(1)?;
         let seconds = fsdp.visit_seconds()?;
         let [of_slow_rank] = fsdp.world().sum([seconds * rank as f64])?;

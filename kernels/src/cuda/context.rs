@@ -25,6 +25,16 @@ pub fn gpu_count() -> Result<usize> {
     Ok(count as usize)
 }
 
+/// Whether the GPU is in exclusive-process mode. Asking does not open it.
+pub fn takes_one_process(ordinal: usize) -> Result<bool> {
+    const COMPUTE_MODE: c_int = 20;
+    const EXCLUSIVE_PROCESS: c_int = 3;
+    let (driver, mut mode) = (Driver::get()?, 0);
+    // SAFETY: the pointer is to a live integer.
+    let code = unsafe { (driver.cuDeviceGetAttribute)(&mut mode, COMPUTE_MODE, ordinal as c_int) };
+    driver.check("reading the GPU's mode", code).map(|()| mode == EXCLUSIVE_PROCESS)
+}
+
 /// A CUDA context.
 pub struct Context {
     driver: &'static Driver,

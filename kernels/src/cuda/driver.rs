@@ -53,6 +53,7 @@ pub struct Copy2d {
 }
 
 const OUT_OF_MEMORY: c_int = 2;
+const DEVICE_UNAVAILABLE: c_int = 46;
 pub(super) const NO_DEVICE: c_int = 100;
 pub(super) const NOT_READY: c_int = 600;
 
@@ -127,6 +128,12 @@ impl Driver {
             unsafe { if describe(code, &mut text) == 0 { CStr::from_ptr(text).to_string_lossy() } else { "?".into() } }
         });
         let kind = if code == OUT_OF_MEMORY { ErrorKind::OutOfMemory } else { ErrorKind::Device };
-        Err(Error::new(kind, format_args!("CUDA failed while {doing}: {text} ({name}, {code})")))
+        let remedy = match code {
+            DEVICE_UNAVAILABLE => {
+                "; a GPU in exclusive-process mode takes one process: give each rank its own, or run `nvidia-smi -c DEFAULT`"
+            }
+            _ => "",
+        };
+        Err(Error::new(kind, format_args!("CUDA failed while {doing}: {text} ({name}, {code}){remedy}")))
     }
 }

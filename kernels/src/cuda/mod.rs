@@ -14,15 +14,23 @@ mod stream;
 use std::time::{Duration, Instant};
 
 pub use cache::cache_folder;
-pub use context::{Allocation, Context, Pinned, gpu_count};
-pub use nvrtc::compile;
-pub use presence::{require_gpus, usable_gpus};
+pub use context::{Allocation, Context, Pinned, gpu_count, takes_one_process};
+pub use nvrtc::{Compilations, compilations, compile};
+pub use presence::{gpu_files, require_gpus, usable_gpus};
 pub use program::{Kernel, KernelArg, Launch, Program};
 pub(crate) use stream::CudaEvent;
 pub use stream::{CudaStream, DELAY};
 
 use crate::Result;
 use crate::device::Shared;
+
+/// The variable that says over how many hardware queues the driver spreads a process's streams.
+pub const WORK_QUEUES: &str = "CUDA_DEVICE_MAX_CONNECTIONS";
+
+/// Whether all streams share one queue, as Megatron's scripts ask for. A wait in one then holds the others up.
+pub fn has_one_work_queue() -> bool {
+    std::env::var(WORK_QUEUES).is_ok_and(|queues| queues.trim() == "1")
+}
 
 /// Waits by asking, since a call that blocks in the driver could not be ended when another rank dies.
 pub(crate) fn poll(device: &Shared, mut is_done: impl FnMut() -> Result<bool>) -> Result<()> {

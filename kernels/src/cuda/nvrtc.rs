@@ -2,6 +2,7 @@
 
 use std::ffi::{CString, c_char, c_int};
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::Program;
 use super::driver::Handle;
@@ -11,6 +12,8 @@ use crate::{Error, ErrorKind, Result};
 crate::library_functions! {
     struct Nvrtc {
         fn nvrtcVersion(*mut c_int, *mut c_int) -> c_int;
+        fn nvrtcGetNumSupportedArchs(*mut c_int) -> c_int;
+        fn nvrtcGetSupportedArchs(*mut c_int) -> c_int;
         fn nvrtcCreateProgram(*mut Handle, *const c_char, *const c_char, c_int, Handle, Handle) -> c_int;
         fn nvrtcDestroyProgram(*mut Handle) -> c_int;
         fn nvrtcCompileProgram(Handle, c_int, *const *const c_char) -> c_int;
@@ -34,6 +37,46 @@ pub(crate) fn version() -> Result<(c_int, c_int)> {
     Ok((major, minor))
 }
 
+static BEGUN: AtomicU64 = AtomicU64::new(0);
+static FINISHED: AtomicU64 = AtomicU64::new(0);
+
+/// The kernels that this process has compiled, so that other ranks do not take that time for a stall.
+#[derive(Clone, Copy, Debug)]
+pub struct Compilations {
+    /// Those that are under way included.
+    pub begun: u64,
+    /// With or without success.
+    pub finished: u64,
+}
+
+/// The counts so far.
+pub fn compilations() -> Compilations {
+    Compilations { finished: FINISHED.load(Ordering::SeqCst), begun: BEGUN.load(Ordering::SeqCst) }
+}
+
+/// The architecture to compile for. Machine code also runs on the later GPUs of its major version, such as sm_100's on
+/// sm_103, so NVRTC need not know the GPU itself.
+pub(crate) fn target(architecture: u32) -> Result<u32> {
+    let (nvrtc, mut count) = (nvrtc()?, 0);
+    // SAFETY: the pointers are to a live integer, and to as many as NVRTC has said that it writes.
+    let known = unsafe {
+        (nvrtc.nvrtcGetNumSupportedArchs)(&mut count);
+        let mut known = vec![0; count as usize];
+        (nvrtc.nvrtcGetSupportedArchs)(known.as_mut_ptr());
+        known
+    };
+    let runs_there = |known: &u32| known / 10 == architecture / 10 && *known <= architecture;
+    let best = known.into_iter().map(|known| known as u32).filter(runs_there).max();
+    best.ok_or_else(|| too_old(format_args!("does not know this GPU, which is sm_{architecture}")))
+}
+
+fn too_old(problem: impl std::fmt::Display) -> Error {
+    let (major, minor) = version().unwrap_or_default();
+    let wheel = if major == 12 { "nvidia-cuda-nvrtc-cu12".into() } else { format!("'nvidia-cuda-nvrtc=={major}.*'") };
+    let remedy = format!("run `pip install -U {wheel}`; `flatshard doctor` shows which copy is loaded");
+    Error::new(ErrorKind::Device, format_args!("NVRTC {major}.{minor} {problem}; {remedy}"))
+}
+
 /// The whole text and the options that NVRTC is given.
 pub(super) fn inputs(program: &Program, architecture: u32) -> (String, Vec<String>) {
     // As options, defines would also reach NVRTC's built-in header, whose templates use names such as `T`.
@@ -55,13 +98,14 @@ pub fn compile(program: &Program, architecture: u32) -> Result<Vec<u8>> {
 }
 
 pub(crate) fn compile_with_log(program: &Program, architecture: u32) -> Result<(Vec<u8>, String)> {
-    let (nvrtc, (text, options)) = (nvrtc()?, inputs(program, architecture));
+    let (nvrtc, (text, options)) = (nvrtc()?, inputs(program, target(architecture)?));
     let c_string = |text: String| CString::new(text).map_err(Error::invalid);
     let (text, name) = (c_string(text)?, c_string(format!("{}.cu", program.name))?);
     let options = options.into_iter().map(c_string).collect::<Result<Vec<_>>>()?;
     let options: Vec<_> = options.iter().map(|option| option.as_ptr()).collect();
 
     let mut unit = Handle::NULL;
+    BEGUN.fetch_add(1, Ordering::SeqCst);
     // SAFETY: the strings outlive the calls, each output is given the size that NVRTC asked for, and the unit is
     // destroyed once, after its last use. NVRTC refuses a null unit.
     let (code, log, cubin) = unsafe {
@@ -82,12 +126,14 @@ pub(crate) fn compile_with_log(program: &Program, architecture: u32) -> Result<(
         (nvrtc.nvrtcDestroyProgram)(&mut unit);
         (code, log, cubin)
     };
+    FINISHED.fetch_add(1, Ordering::SeqCst);
     let log = String::from_utf8_lossy(&log);
     let log = log.trim_matches(['\0', '\n']);
     if code != 0 || cubin.is_empty() {
-        let ((major, minor), name) = (version()?, program.name);
-        let message = format!("NVRTC {major}.{minor} cannot compile {name} for sm_{architecture} (code {code}): {log}");
-        return Err(Error::new(ErrorKind::Device, message));
+        return Err(too_old(format_args!(
+            "cannot compile {} for sm_{architecture} (code {code}): {log}",
+            program.name
+        )));
     }
     Ok((cubin, log.to_owned()))
 }
@@ -102,5 +148,15 @@ mod tests {
         crate::test_support::assert_compile([crate::cuda::DELAY]);
         let error = compile(&Program::new("broken", "\nnonsense;"), 80).unwrap_err();
         assert!(error.to_string().contains("broken.cu(2)"), "{error}");
+    }
+
+    #[test]
+    #[ignore = "needs NVRTC"]
+    fn nvrtc_compiles_for_a_later_gpu_of_a_known_kind_and_names_the_wheel_for_any_other() {
+        let before = super::compilations();
+        assert_eq!([80, 90, 95].map(super::target), [Ok(80), Ok(90), Ok(90)]);
+        assert!(compile(&crate::cuda::DELAY, 95).unwrap().starts_with(b"\x7fELF"));
+        assert!(super::compilations().begun > before.begun && super::compilations().finished > before.finished);
+        assert!(compile(&crate::cuda::DELAY, 990).unwrap_err().to_string().contains("pip install -U"));
     }
 }

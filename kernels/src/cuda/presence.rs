@@ -60,9 +60,18 @@ fn has_hardware(system: &Path) -> bool {
     let starts = |file, prefix| fs::read_to_string(file).is_ok_and(|text| text.starts_with(prefix));
     // NVIDIA also makes bridges and sound devices; class 3 is for graphics and compute.
     let is_gpu = |device: &Path| starts(device.join("vendor"), "0x10de") && starts(device.join("class"), "0x03");
+    entries("sys/bus/pci/devices").any(|device| is_gpu(&device.path())) || count_gpu_files(system) > 0
+}
+
+/// How many GPUs this machine or container has a device file for. Unlike the driver, this starts no thread.
+pub fn gpu_files() -> usize {
+    count_gpu_files(Path::new("/"))
+}
+
+fn count_gpu_files(system: &Path) -> usize {
     let is_gpu_file = |name: &str| name.strip_prefix("nvidia").is_some_and(|number| number.parse::<u32>().is_ok());
-    entries("sys/bus/pci/devices").any(|device| is_gpu(&device.path()))
-        || entries("dev").any(|file| is_gpu_file(&file.file_name().to_string_lossy()))
+    let files = fs::read_dir(system.join("dev")).into_iter().flatten().flatten();
+    files.filter(|file| is_gpu_file(&file.file_name().to_string_lossy())).count()
 }
 
 #[cfg(test)]

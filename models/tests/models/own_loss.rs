@@ -1,7 +1,7 @@
 use flatshard_collectives::World;
-use flatshard_fsdp::{Fsdp, MemoryKind, ModelSpec, Options, Sgd};
+use flatshard_fsdp::{Fsdp, Init, MemoryKind, ModelSpec, Options, Sgd};
 use flatshard_kernels::{Device, Result};
-use flatshard_models::{Batch, Blueprint, LanguageModel, ModelOptions};
+use flatshard_models::{Batch, Blueprint, Config, LanguageModel, ModelOptions};
 use serde_json::json;
 
 use crate::config::small;
@@ -86,5 +86,34 @@ fn a_batch_that_does_not_fit_the_model_is_refused() -> Result<()> {
     model.log_probabilities(&mut pass, Batch::new(5, &TOKENS, &TOKENS))?;
     let other_batch = model.backward(&mut pass, Batch::new(5, &TOKENS, &TARGETS), &[1.0; 10]).unwrap_err();
     assert!(other_batch.to_string().starts_with("backward must follow"));
+    Ok(())
+}
+
+#[test]
+fn backward_is_refused_in_another_micro_batch_than_its_forward_pass() -> Result<()> {
+    let (mut fsdp, model) = build(ModelOptions::new(2, 5))?;
+    let batch = Batch::new(5, &TOKENS, &TARGETS);
+    let mut step = fsdp.step(1)?;
+    let mut pass = step.micro_batch()?;
+    model.log_probabilities(&mut pass, batch)?;
+    pass.skip_backward();
+    step.finish(1)?;
+    let mut step = fsdp.step(1)?;
+    let error = model.backward(&mut step.micro_batch()?, batch, &[1.0; 10]).unwrap_err();
+    assert!(error.to_string().starts_with("backward must follow"));
+    Ok(())
+}
+
+#[test]
+fn a_head_beside_a_stock_model_keeps_its_first_values_when_the_model_loads() -> Result<()> {
+    let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/fixtures/models/llama");
+    let config = Config::from_json(&std::fs::read_to_string(format!("{folder}/config.json")).unwrap())?;
+    let mut spec = ModelSpec::new();
+    let blueprint = Blueprint::new(&mut spec, &config, &ModelOptions::new(1, 4))?;
+    let unit = spec.unit("value");
+    let head = spec.param(unit, "value.weight", [3], Init::constant(7.0));
+    let mut fsdp = Fsdp::builder(spec).optimizer(Sgd::new(0.0)).build(&World::alone(), &Device::cpu_with_threads(1))?;
+    LanguageModel::new(blueprint, &fsdp)?.load_weights(&mut fsdp, folder)?;
+    assert_eq!(fsdp.read_param(head)?, [7.0; 3]);
     Ok(())
 }

@@ -1,8 +1,11 @@
 //! `flatshard doctor`: what this machine has, and whether it computes the right answers.
 
 mod checks;
+mod links;
 mod report;
 
+use std::fs;
+use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
@@ -10,6 +13,7 @@ use flatshard_collectives::{Launch, Launcher, World};
 use flatshard_kernels::cuda::libraries::{self, Library};
 use flatshard_kernels::{Device, Error, Result, cuda};
 
+use self::links::Link;
 use self::report::Report;
 
 #[derive(clap::Args)]
@@ -23,12 +27,19 @@ pub(super) struct Args {
     /// Be one of the ranks that the doctor starts, on this device
     #[arg(long, hide = true, value_parser = ["cpu", "cuda"])]
     rank_on: Option<String>,
+    /// Where the first of those writes the speeds of their links
+    #[arg(long, hide = true)]
+    links_to: Option<PathBuf>,
 }
 
 pub(super) fn run(args: Args) -> Result<ExitCode> {
     if let Some(device) = &args.rank_on {
         return Ok(World::run(Some(args.timeout), |world| {
-            checks::collectives(world, &device_of(world, device == "cuda")?)
+            let device = device_of(world, device == "cuda")?;
+            checks::collectives(world, &device)?;
+            let links = serde_json::to_vec(&links::measure(world, &device)?).map_err(Error::invalid)?;
+            let file = args.links_to.as_ref().filter(|_| world.rank() == 0);
+            file.map_or(Ok(()), |file| fs::write(file, links).map_err(Error::invalid))
         }));
     }
     let launcher = Launcher::detect();
@@ -44,6 +55,13 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
 /// Every GPU, and ranks of the doctor's own. A failure is noted and the rest is still checked.
 fn examine_machine(report: &mut Report, timeout: Duration) {
     let gpus = cuda::usable_gpus().inspect_err(|error| report.check("GPU", Err(error.clone()))).unwrap_or(0);
+    // First: once this process has opened a GPU in exclusive-process mode, no rank can.
+    let between_processes = match gpus {
+        0 => Some(("2 CPU processes".to_owned(), run_ranks(2, "cpu", timeout))),
+        // One GPU needs no NCCL, so its absence is no fault. It may take only one process, too.
+        1 if libraries::load(Library::Nccl).is_err() || cuda::takes_one_process(0) == Ok(true) => None,
+        _ => Some((format!("{} GPU processes, over NCCL", gpus.max(2)), run_ranks(gpus.max(2), "cuda", timeout))),
+    };
     // Also those that lack a library, since the list helps to choose it.
     for ordinal in 0..cuda::gpu_count().unwrap_or(0) {
         match Device::cuda(ordinal) {
@@ -58,21 +76,25 @@ fn examine_machine(report: &mut Report, timeout: Duration) {
     }
     report.check("fused matmul on the CPU", checks::fused_matmul(&Device::cpu()));
 
-    let processes = |ranks, device| {
-        let program = std::env::current_exe().map_err(Error::invalid)?;
-        let args = ["doctor", "--rank-on", device, "--timeout", &timeout.as_secs_f64().to_string()].map(String::from);
-        Launch::new(program).args(args).nproc_per_node(ranks).run().map(drop)
-    };
-    if gpus == 0 {
-        report.check("collectives between 2 CPU processes", processes(2, "cpu"));
-    } else if gpus > 1 || libraries::load(Library::Nccl).is_ok() {
-        let ranks = gpus.max(2);
-        report.check(format_args!("collectives between {ranks} GPU processes, over NCCL"), processes(ranks, "cuda"));
-    } else {
-        // One GPU needs no NCCL, so its absence is no fault.
-        let outcomes = World::run_threads(2, |world| checks::collectives(world, &world.gpu()?));
-        report.check("collectives between 2 threads on the GPU, without NCCL", outcomes.into_iter().collect());
+    match between_processes {
+        Some((ranks, outcome)) => {
+            // Two processes on one GPU say nothing of any link.
+            let outcome = outcome.map(|links| report.links.extend(links.into_iter().filter(|_| gpus != 1)));
+            report.check(format_args!("collectives between {ranks}"), outcome);
+        }
+        None => {
+            let outcomes = World::run_threads(2, |world| checks::collectives(world, &world.gpu()?));
+            report.check("collectives between 2 threads on the GPU, without NCCL", outcomes.into_iter().collect());
+        }
     }
+}
+
+fn run_ranks(ranks: usize, device: &str, timeout: Duration) -> Result<Vec<Link>> {
+    let program = std::env::current_exe().map_err(Error::invalid)?;
+    let file = tempfile::NamedTempFile::new().map_err(|cause| Error::invalid(cause).context("TMPDIR"))?;
+    let args = ["doctor", "--rank-on", device, "--timeout", &timeout.as_secs_f64().to_string(), "--links-to"];
+    Launch::new(program).args(args).args([file.path()]).nproc_per_node(ranks).run()?;
+    serde_json::from_reader(file).map_err(|_| Error::caller("the ranks were stopped"))
 }
 
 /// Under a launcher every rank checks its own device, and they check their connections together.
@@ -81,9 +103,10 @@ fn examine_job(world: &World, json: bool) -> Result<()> {
     let device = device_of(world, cuda::usable_gpus()? > 0)?;
     checks::fused_matmul(&device)?;
     checks::collectives(world, &device)?;
-    world.exchange("the results", &[])?;
+    let links = links::measure(world, &device)?;
     let Some(report) = &mut report else { return Ok(()) };
     report.add_gpu(&device);
+    report.links = links;
     let ranks = format!("{} {} ranks", world.size(), if device.is_cuda() { "GPU" } else { "CPU" });
     report.check(format_args!("fused matmul on each of {ranks}"), Ok(()));
     report.check(format_args!("collectives between {ranks}"), Ok(()));

@@ -9,12 +9,15 @@ use flatshard_kernels::cuda::libraries::{self, Library};
 use flatshard_kernels::{Device, Error, ErrorKind, Result, cuda};
 use serde_json::{Value, json};
 
+use super::links::Link;
+
 pub(super) struct Report {
     launcher: Option<Launcher>,
     /// With the version and the path.
     libraries: Vec<(Library, Result<(String, String)>)>,
     gpus: Vec<Gpu>,
     checks: Vec<(String, Result<()>)>,
+    pub links: Vec<Link>,
 }
 
 struct Gpu {
@@ -32,6 +35,7 @@ impl Report {
             launcher: launcher.clone().ok().flatten(),
             libraries: Library::ALL.map(|library| (library, find(library))).into(),
             gpus: Vec::new(),
+            links: Vec::new(),
             checks: launcher.clone().err().map(|error| ("launcher".into(), Err(error))).into_iter().collect(),
         }
     }
@@ -87,6 +91,7 @@ impl Report {
             "gpus": Value::from_iter(self.gpus.iter().map(gpu)),
             "kernel_cache": cuda::cache_folder().map(|folder| folder.display().to_string()),
             "checks": Value::from_iter(self.checks.iter().map(check)),
+            "links": self.links,
         })
     }
 }
@@ -125,7 +130,8 @@ impl Display for Report {
         self.checks.iter().try_for_each(|(name, outcome)| match outcome {
             Ok(()) => writeln!(f, "ok         {name}"),
             Err(error) => writeln!(f, "FAILED     {name}: {error}"),
-        })
+        })?;
+        self.links.iter().try_for_each(|link| writeln!(f, "{link}"))
     }
 }
 

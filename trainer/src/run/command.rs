@@ -13,7 +13,7 @@ use super::flags::{self, Change};
 use super::record::Record;
 use super::stored::Stored;
 use super::survey::Folder;
-use crate::ranks::while_busy;
+use crate::ranks::fetch_once_a_node;
 use crate::settings::{Flags, Settings};
 use crate::{Job, model_config};
 
@@ -215,7 +215,7 @@ pub(super) fn fetch_weights(
     world: &World,
     hasher: &mut Hasher,
 ) -> Result<Option<(PathBuf, String)>> {
-    let folder = while_busy(world, "downloading weights", || source.weights_folder())?;
+    let folder = fetch_once_a_node(world, "downloading weights", || source.weights_folder())?;
     let files = folder.as_deref().map(list_weights).transpose()?.unwrap_or_default();
     Ok(folder.zip(hash_weights(&files, hasher)?))
 }

@@ -13,7 +13,7 @@ use super::flags::{self, HARDWARE_DEFAULTS};
 use super::record::{ModelRecord, Record, Reference};
 use super::stored::Stored;
 use crate::job::Length;
-use crate::ranks::while_busy;
+use crate::ranks::{fetch_once_a_node, while_busy};
 use crate::settings::Settings;
 use crate::validation::Validation;
 use crate::{Course, Job, Position, model_config, ranks};
@@ -52,7 +52,7 @@ impl<'a> Draft<'a> {
     /// A new run of `--model`.
     pub fn fresh(command: &Command, world: &World) -> Result<Self> {
         let settings = command.settings;
-        let source = while_busy(world, "fetching the model", || settings.model.open())?;
+        let source = fetch_once_a_node(world, "fetching the model", || settings.model.open())?;
         let model = model_record(settings, source.has_weights());
         let job = command.hardware.job(settings.clone(), &source.files, model.fine_tunes)?;
         Ok(Self { job, files: source.files.clone(), weights: Weights::Model(source), model })
@@ -66,7 +66,7 @@ impl<'a> Draft<'a> {
         world: &World,
     ) -> Result<Self> {
         let job = || Self::pretrained_job(command.settings, command.hardware, stored);
-        let (job, files) = while_busy(world, "fetching the model", job)?;
+        let (job, files) = fetch_once_a_node(world, "fetching the model", job)?;
         let model = ModelRecord { pretrained: reference, ..model_record(&job.settings, true) };
         Ok(Self { job, files, weights: Weights::Pretrained(stored), model })
     }
@@ -89,7 +89,7 @@ impl<'a> Draft<'a> {
     /// The run of `stored`, with the command's changes.
     pub fn resumed(command: &Command, stored: &'a Stored, world: &World) -> Result<Self> {
         let record = stored.record()?;
-        let files = while_busy(world, "fetching the tokenizer", || command.model_files(stored))?;
+        let files = fetch_once_a_node(world, "fetching the tokenizer", || command.model_files(stored))?;
         let job = command.hardware.job(command.settings_over(record)?, &files, record.model.fine_tunes)?;
         let changes = flags::changes(&record.flags, &flags::of(&job));
         let other_optimizer = changes.iter().find(|change| change.flag == "--optimizer");

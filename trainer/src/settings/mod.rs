@@ -96,8 +96,8 @@ pub struct RunSettings {
     pub epochs: Option<f64>,
 
     /// Samples of the whole run, instead of --train-iters
-    #[arg(long, value_name = "SAMPLES", value_parser = count, conflicts_with_all = ["train_iters", "epochs"])]
-    pub train_samples: Option<usize>,
+    #[arg(long, value_name = "SAMPLES", value_parser = clap::value_parser!(u64).range(1..=1 << 53), conflicts_with_all = ["train_iters", "epochs"])]
+    pub train_samples: Option<u64>,
 
     /// Leave the parameters that match unchanged, such as 'embed_tokens', 'layers.0' or '*norm'
     #[arg(long, value_name = "PATTERN", num_args = 0..)]

@@ -1,28 +1,33 @@
 //! `--trace`: a few steps of every rank's streams, as a timeline that Perfetto opens, and a summary of rank 0's.
 
+mod recording;
 mod summary;
 
-use std::fs;
+use std::fs::{self, File};
+use std::io::{self, BufRead, BufReader, BufWriter, Write};
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
 use flatshard_base::IoContext;
+use flatshard_collectives::World;
 use flatshard_data::files;
 use flatshard_fsdp::Fsdp;
-use flatshard_kernels::{Result, Span, Timeline};
-use serde_json::{Value, json};
+use flatshard_kernels::Result;
+use serde_json::json;
 
-use self::summary::Summary;
+use self::recording::Recording;
 use crate::logs;
 use crate::settings::WatchSettings;
 
 /// The first steps compile kernels and fill caches, so they are left out if the run is long enough.
 const WARM_UP_STEPS: u64 = 2;
+/// About how much all ranks together send to rank 0 at a time.
+const ROUND_BYTES: usize = 8 << 20;
 
 pub(crate) struct Trace {
     path: PathBuf,
     steps: RangeInclusive<u64>,
-    timeline: Option<Timeline>,
+    recording: Option<Recording>,
 }
 
 impl Trace {
@@ -46,71 +51,77 @@ impl Trace {
         }
         let (done, count) = (fsdp.steps(), settings.trace_steps as u64);
         let before = last.saturating_sub(count).clamp(done, done + WARM_UP_STEPS);
-        Ok(Some(Self { path, steps: before + 1..=before.saturating_add(count).min(last), timeline: None }))
+        Ok(Some(Self { path, steps: before + 1..=before.saturating_add(count).min(last), recording: None }))
     }
 
     pub fn before_step(&mut self, fsdp: &Fsdp) -> Result<()> {
         if fsdp.steps() + 1 == *self.steps.start() {
             // Ranks share no clock, so each counts from the moment that it leaves this barrier.
             fsdp.synchronize()?;
-            fsdp.world().exchange("the start of the trace", &[])?;
-            self.timeline = Some(fsdp.device().timeline()?);
+            fsdp.world().barrier("the start of the trace")?;
+            self.recording = Some(Recording::start(fsdp)?);
         }
         Ok(())
     }
 
     pub fn after_step(&mut self, fsdp: &Fsdp) -> Result<()> {
+        if let Some(recording) = &mut self.recording {
+            recording.after_step()?;
+        }
         if fsdp.steps() == *self.steps.end() { self.finish(fsdp) } else { Ok(()) }
     }
 
     /// Writes the file, if any traced step is not in it yet.
     pub fn finish(&mut self, fsdp: &Fsdp) -> Result<()> {
-        let Some(timeline) = self.timeline.take() else { return Ok(()) };
-        let (world, step, spans) = (fsdp.world(), fsdp.steps(), timeline.finish()?);
-        let rank = world.rank();
-        let title = if world.is_pretended() {
-            format!("rank 0 of {}, simulated", world.size())
-        } else {
-            format!("rank {rank}")
+        let Some(recording) = self.recording.take() else { return Ok(()) };
+        let world = fsdp.world();
+        let title = recording.title.clone();
+        let (summary, events) = recording.finish()?;
+        let events: Box<dyn BufRead> = match events {
+            Ok(events) => Box::new(BufReader::new(events)),
+            Err(error) => {
+                tracing::warn!("cannot write {} for {title}: {error}; the run goes on", self.path.display());
+                Box::new(io::empty())
+            }
         };
-        let mine =
-            events(&spans, rank, &title).iter().map(Value::to_string).collect::<Vec<_>>().join(",\n").into_bytes();
-        let all = if world.is_pretended() { vec![mine] } else { world.exchange("the trace", &mine)? };
-        if rank > 0 {
-            return Ok(());
-        }
-        let _busy = world.busy("writing the trace");
-        let summary = Summary::new(&spans, step + 1 - self.steps.start());
-        let head = format!("{{\"summary\":{},\n\"traceEvents\":[\n", json!(summary));
-        let text = [head.as_bytes(), &all.join(&b",\n"[..]), b"\n]}\n"].concat();
-        if let Err(error) = fs::write(&self.path, text).to("write", &self.path) {
+        let mut file = (world.rank() == 0).then(|| {
+            let mut file = BufWriter::new(File::create(&self.path)?);
+            write!(file, "{{\"summary\":{},\n\"traceEvents\":[", json!(summary)).map(|()| file)
+        });
+        let mut separator = "\n";
+        collect_lines(world, events, |line| {
+            if let Some(Ok(open)) = &mut file
+                && let Err(cause) = write!(open, "{}{line}", std::mem::replace(&mut separator, ",\n"))
+            {
+                file = Some(Err(cause));
+            }
+        })?;
+        let Some(file) = file else { return Ok(()) };
+        let written = file.and_then(|mut file| file.write_all(b"\n]}\n").and_then(|()| file.flush()));
+        if let Err(error) = written.to("write", &self.path) {
             tracing::warn!("{error}; the run goes on without its trace. On {title}:\n{summary}");
             return Ok(());
         }
-        let (first, path) = (self.steps.start(), self.path.display());
+        let (first, step, path) = (self.steps.start(), fsdp.steps(), self.path.display());
         tracing::info!("trace: steps {first} to {step} are in {path}, for ui.perfetto.dev. On {title}:\n{summary}");
         Ok(())
     }
 }
 
-/// One rank's events in Chrome's trace format, where a rank is a process and a stream is a thread.
-fn events(spans: &[Span], rank: usize, title: &str) -> Vec<Value> {
-    let mut events = vec![json!({ "ph": "M", "name": "process_name", "pid": rank, "args": { "name": title } })];
-    let mut streams = Vec::new();
-    // Viewers want an enclosing span before those inside it, and a span is noted when it ends.
-    let mut ordered: Vec<_> = spans.iter().rev().collect();
-    ordered.sort_by(|a, b| a.start.total_cmp(&b.start));
-    for span in ordered {
-        let thread = streams.iter().position(|stream| *stream == &span.stream).unwrap_or_else(|| {
-            let args = json!({ "name": *span.stream });
-            events
-                .push(json!({ "ph": "M", "name": "thread_name", "pid": rank, "tid": streams.len() + 1, "args": args }));
-            streams.push(&span.stream);
-            streams.len() - 1
-        });
-        let [start, end] = [span.start, span.end].map(|seconds| (seconds * 1e9).round());
-        let (kind, micros, length) = (format!("{:?}", span.activity).to_lowercase(), start / 1e3, (end - start) / 1e3);
-        events.push(json!({ "ph": "X", "name": span.name, "cat": kind, "pid": rank, "tid": thread + 1, "ts": micros, "dur": length }));
+/// Gives every rank's lines to `write` on rank 0, a few at a time, as the nodes may share no folder.
+fn collect_lines(world: &World, mut own: impl BufRead, mut write: impl FnMut(&str)) -> Result<()> {
+    loop {
+        let mut part = String::new();
+        let mut read_line = |part: &mut String| own.read_line(part).to("read", "the trace's temporary file".as_ref());
+        while part.len() <= ROUND_BYTES / world.size() && read_line(&mut part)? > 0 {}
+        let is_over = world.reduce("the trace", &part, |parts| {
+            let _busy = world.busy("writing the trace");
+            let real = if world.is_pretended() { &parts[..1] } else { &parts };
+            real.iter().flat_map(|part| part.lines()).for_each(&mut write);
+            parts.iter().all(String::is_empty)
+        })?;
+        if is_over {
+            return Ok(());
+        }
     }
-    events
 }

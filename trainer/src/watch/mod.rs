@@ -63,7 +63,7 @@ impl StepMetrics {
 }
 
 /// The rank that the others waited for.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, serde::Serialize, serde::Deserialize)]
 pub(crate) struct SlowestRank {
     rank: usize,
     /// How much longer it took than the median rank.

@@ -37,7 +37,7 @@ impl Communicator {
         context.enter()?;
         // SAFETY: the pointer is to a live handle, and the GPU's context is current.
         let code = unsafe { (api.ncclCommInitRank)(&mut handle, members.len() as c_int, id, index as c_int) };
-        api.check("connecting the ranks", code)?;
+        api.check("connecting the ranks", complete(api, handle, code))?;
         Ok(Self { api, context, members, handle: Guarded::new(handle) })
     }
 
@@ -69,11 +69,12 @@ impl Communicator {
                         code = code.max((api.ncclRecv)(recv + offset, part / size, dtype, peer, comm, stream));
                     }
                     // The group is closed even after an error, or it would swallow this thread's later calls.
-                    code.max((api.ncclGroupEnd)())
+                    let ended = (api.ncclGroupEnd)();
+                    if [0, IN_PROGRESS].contains(&code) { ended } else { code }
                 }
             }
         };
-        api.check(&call.label, code)
+        api.check(&call.label, complete(api, comm, code))
     }
 
     /// Whether NCCL's own threads have met an error, such as a broken connection.
@@ -103,4 +104,17 @@ impl Communicator {
             }
         });
     }
+}
+
+/// The outcome of a call that returned `code`. Under `NCCL_COMM_BLOCKING=0`, calls return before they have one.
+fn complete(api: &Api, comm: Handle, mut code: c_int) -> c_int {
+    while code == IN_PROGRESS {
+        std::thread::yield_now();
+        // SAFETY: the communicator is alive, and the pointer is to a live integer.
+        match unsafe { (api.ncclCommGetAsyncError)(comm, &mut code) } {
+            0 => {}
+            failure => return failure,
+        }
+    }
+    code
 }

@@ -5,10 +5,9 @@ mod guarded;
 mod sys;
 
 use std::collections::VecDeque;
-use std::io::Write;
 use std::sync::{Arc, Weak, mpsc};
+use std::thread;
 use std::time::{Duration, Instant};
-use std::{env, thread};
 
 use flatshard_kernels::cuda::driver::Handle;
 use flatshard_kernels::{Device, Error, Event, Result, Stream};
@@ -19,6 +18,7 @@ use self::sys::{Api, UniqueId};
 use super::system_error;
 use crate::collective::Call;
 use crate::control::{Control, WaitGuard};
+use crate::{World, gpus, tuning};
 
 const POLL: Duration = Duration::from_millis(20);
 /// NCCL's error about a dead rank can come before the hub's word, which names that rank. It waits this long.
@@ -36,6 +36,8 @@ pub(crate) struct Nccl {
 
 struct Watched {
     control: Arc<Control>,
+    /// What to change if NCCL fails, where the job's set-up is known to upset it.
+    advice: &'static str,
     communicators: Mutex<Vec<Arc<Communicator>>>,
     queue: Mutex<Queue>,
 }
@@ -58,14 +60,15 @@ struct Pending {
 }
 
 impl Nccl {
-    /// `ranks` of the job use `gpus` different GPUs.
-    pub fn start(control: &Arc<Control>, ranks: usize, gpus: usize) -> Result<Arc<Self>> {
+    pub fn start(world: &World, device: &Device) -> Result<Arc<Self>> {
         let api = Api::get()?;
-        if gpus < ranks {
-            share_gpus(control, ranks, gpus);
-        }
-        let watched =
-            Arc::new(Watched { control: control.clone(), communicators: Mutex::default(), queue: Mutex::default() });
+        tuning::warn_of_unprepared_nccl(world);
+        let watched = Arc::new(Watched {
+            control: world.control().clone(),
+            advice: gpus::advice_on_nccl_errors(world, device),
+            communicators: Mutex::default(),
+            queue: Mutex::default(),
+        });
         let weak = Arc::downgrade(&watched);
         background("flatshard-nccl", move || watch(&weak))?;
         Ok(Arc::new(Self { api, watched }))
@@ -198,7 +201,8 @@ impl Watched {
 
     /// Ends the job with an error of NCCL's, unless it turns out to be an echo. Returns the first cause.
     fn fail(&self, error: &Error) -> Error {
-        self.control.mailbox.sleep(ECHO).err().unwrap_or_else(|| self.control.abort(error))
+        let advised = Error::new(error.kind(), format_args!("{error}; {}", self.advice));
+        self.control.mailbox.sleep(ECHO).err().unwrap_or_else(|| self.control.abort(&advised))
     }
 
     fn abort_all(&self, cause: &Error) -> Vec<mpsc::Receiver<()>> {
@@ -211,27 +215,6 @@ impl Watched {
     fn end_all(&self, end: fn(&Communicator)) -> Vec<mpsc::Receiver<()>> {
         let communicators = self.communicators.lock().clone();
         communicators.into_iter().filter_map(|one| background("flatshard-nccl-end", move || end(&one)).ok()).collect()
-    }
-}
-
-/// NCCL refuses two ranks of one host on one GPU, so each rank poses as a host of its own, and they talk over sockets.
-fn share_gpus(control: &Control, ranks: usize, gpus: usize) {
-    if control.rank == 0 {
-        let gpus = if gpus == 1 { "1 GPU".into() } else { format!("{gpus} GPUs") };
-        let _ = writeln!(
-            std::io::stderr(),
-            "note: {ranks} ranks share {gpus}, so NCCL sends through sockets: the results are right, but slow"
-        );
-    }
-    let mut settings = vec![("NCCL_HOSTID", format!("flatshard-rank-{}", control.rank))];
-    if control.ranks.iter().all(|other| other.shares_loopback(&control.ranks[0])) {
-        let local = [("NCCL_SOCKET_IFNAME", "lo".into()), ("NCCL_IB_DISABLE", "1".into())];
-        settings.extend(local.into_iter().filter(|(name, _)| env::var_os(name).is_none()));
-    }
-    for (name, value) in settings {
-        // SAFETY: NCCL takes these settings from the environment only. It has not started its threads yet, Rust's own
-        // readers take a lock, and flatshard runs no C code on another thread while groups are made.
-        unsafe { env::set_var(name, value) };
     }
 }
 

@@ -141,10 +141,11 @@ fn choice() -> Result<&'static (Search, u32)> {
         // Without a driver, kernels can still be compiled.
         let newest = Driver::get().and_then(Driver::version).map_or(MAJORS[0], |version| version / 1000);
         let mut search = Search::new(&|name| env::var_os(name), Path::new("/"));
-        if !search.is_complete(search.choose_major(newest)?) {
+        if !search.is_complete(search.choose_major(newest, |_| false)?) {
             search = search.with_pythons_paths();
         }
-        search.choose_major(newest).map(|major| (search, major))
+        let loader_has = |major| Loaded::open(Library::Nvrtc.file_name(major).as_ref()).is_ok();
+        search.choose_major(newest, loader_has).map(|major| (search, major))
     };
     CHOICE.get_or_init(choose).as_ref().map_err(Error::clone)
 }

@@ -48,12 +48,6 @@ impl Search {
         for root in named.chain(of_tools).chain(user).chain(toolkits) {
             search.add(&[root], false);
         }
-        let configured = children(&system.join("etc/ld.so.conf.d"), "").into_iter().flat_map(fs::read_to_string);
-        let mut roots = vec![system.join("usr/local"), system.join("usr")];
-        for text in configured {
-            roots.extend(text.lines().filter_map(|line| line.trim().strip_prefix('/')).map(|path| system.join(path)));
-        }
-        search.add(&roots, false);
         search
     }
 
@@ -75,7 +69,8 @@ impl Search {
     }
 
     /// The newest version that the driver runs and that has both NVRTC and cuBLASLt; failing that, the one to mend.
-    pub fn choose_major(&self, driver_major: u32) -> Result<u32> {
+    /// `loader_has` says whether the system's loader finds a version by itself.
+    pub fn choose_major(&self, driver_major: u32, loader_has: impl Fn(u32) -> bool) -> Result<u32> {
         let usable: Vec<_> = MAJORS.into_iter().filter(|major| *major <= driver_major).collect();
         let Some(&newest) = usable.first() else {
             return Err(unusable(format_args!(
@@ -109,17 +104,19 @@ impl Search {
         let whole = self.installations.iter().find_map(|place| usable.iter().find(|major| place.is_complete(**major)));
         let pieced_together = || usable.iter().find(|major| self.is_complete(**major));
         let begun = || usable.iter().find(|major| self.installations.iter().any(|place| has_any(place, **major)));
-        Ok(whole.or_else(pieced_together).or_else(begun).copied().unwrap_or(newest))
+        let of_loader = || usable.iter().find(|major| loader_has(**major));
+        Ok(whole.or_else(pieced_together).or_else(of_loader).or_else(begun).copied().unwrap_or(newest))
     }
 
     pub fn is_complete(&self, major: u32) -> bool {
         [Library::Nvrtc, Library::CublasLt].iter().all(|library| !self.files(*library, major).is_empty())
     }
 
-    /// Best first: the override, then installations that are whole, then stray files.
+    /// Best first: the override, then installations that are whole, then stray files. NCCL belongs to no toolkit, and a
+    /// site's own build has its network plugins, so for that one the order of the places alone decides.
     pub fn files(&self, library: Library, major: u32) -> Vec<PathBuf> {
         let mut places: Vec<_> = self.installations.iter().collect();
-        places.sort_by_cached_key(|place| (!place.is_override, !place.is_complete(major)));
+        places.sort_by_cached_key(|place| (!place.is_override, library != Library::Nccl && !place.is_complete(major)));
         places.iter().filter_map(|place| place.file(library, major)).collect()
     }
 

@@ -28,7 +28,7 @@ impl Machine {
     /// The chosen version, and the folders of NVRTC, cuBLASLt and NCCL.
     fn found(&self, variables: &[(&str, &str)], driver: u32) -> (u32, [String; 3]) {
         let search = self.search(variables);
-        let major = search.choose_major(driver).unwrap();
+        let major = search.choose_major(driver, |_| false).unwrap();
         let folder = |file: &PathBuf| file.parent().unwrap().strip_prefix(self.0.path()).unwrap().display().to_string();
         let first =
             |library| search.files(library, major).first().map(folder).unwrap_or_default().replace(SITE, "SITE");
@@ -74,23 +74,23 @@ fn an_active_environment_comes_before_the_systems_toolkit() {
 }
 
 #[test]
-fn a_whole_installation_comes_before_a_stray_file() {
+fn a_whole_installation_comes_before_a_stray_file_but_not_before_a_sites_own_nccl() {
     let machine = Machine::with(&[
         "stray/libnvrtc.so.13",
         "conda/lib/libnvrtc.so.13",
         "conda/lib/libcublasLt.so.13",
-        "usr/lib64/libnccl.so.2",
+        "conda/lib/libnccl.so.2",
+        "stray/libnccl.so.2",
     ]);
     let found = machine.found(&[("LD_LIBRARY_PATH", "stray"), ("CONDA_PREFIX", "conda")], 13);
-    assert_eq!(found, (13, folders(["conda/lib", "conda/lib", "usr/lib64"])));
+    assert_eq!(found, (13, folders(["conda/lib", "conda/lib", "stray"])));
 }
 
 #[test]
-fn cuda_home_and_the_loaders_configuration_are_searched() {
-    let machine =
-        Machine::with(&["sdk/lib64/libnvrtc.so.12", "elsewhere/libcublasLt.so.12", "etc/ld.so.conf.d/blas.conf"]);
-    fs::write(machine.0.path().join("etc/ld.so.conf.d/blas.conf"), "# ours\r\n/elsewhere\r\n").unwrap();
-    assert_eq!(machine.found(&[("CUDA_HOME", "sdk")], 13), (12, folders(["sdk/lib64", "elsewhere", ""])));
+fn what_no_named_place_holds_is_left_to_the_loader() {
+    let machine = Machine::with(&["sdk/lib64/libnvrtc.so.12"]);
+    assert_eq!(machine.found(&[("CUDA_HOME", "sdk")], 13), (12, folders(["sdk/lib64", "", ""])));
+    assert_eq!(machine.search(&[]).choose_major(13, |major| major == 12), Ok(12));
 }
 
 #[test]
@@ -107,8 +107,9 @@ fn the_override_wins_or_is_refused_but_is_never_ignored() {
         12
     );
     assert_eq!(machine.found(&[("FLATSHARD_CUDA_PATH", "mine"), ("VIRTUAL_ENV", "venv")], 13).1[2], "mine");
-    let refusal =
-        |path, driver| machine.search(&[("FLATSHARD_CUDA_PATH", path)]).choose_major(driver).unwrap_err().to_string();
+    let refusal = |path, driver| {
+        machine.search(&[("FLATSHARD_CUDA_PATH", path)]).choose_major(driver, |_| false).unwrap_err().to_string()
+    };
     assert!(refusal("mistyped", 13).contains("mistyped holds no library"));
     assert!(refusal("usr/local/cuda", 12).contains("holds CUDA 13, but the NVIDIA driver runs only CUDA 12"));
     assert!(refusal("mine", 11).contains("install driver 525"));
@@ -117,7 +118,8 @@ fn the_override_wins_or_is_refused_but_is_never_ignored() {
 #[test]
 fn the_install_command_fits_the_driver() {
     let command = |driver| {
-        missing(Library::Nvrtc, Machine::with(&[]).search(&[]).choose_major(driver).unwrap(), None).to_string()
+        missing(Library::Nvrtc, Machine::with(&[]).search(&[]).choose_major(driver, |_| false).unwrap(), None)
+            .to_string()
     };
     assert!(command(12).contains("`pip install nvidia-cuda-nvrtc-cu12 nvidia-cublas-cu12 nvidia-nccl-cu12`"));
     assert!(command(13).contains("`pip install 'nvidia-cuda-nvrtc==13.*' 'nvidia-cublas==13.*' nvidia-nccl-cu13`"));

@@ -1,7 +1,8 @@
 // Four values as FP8 (E4M3), rounded to nearest and limited to ±448; the first is the lowest byte.
 DEVICE u32 encode(float a, float b, float c, float d) {
     u32 word = 0;
-#if __CUDA_ARCH__ >= 890
+// CUDA 12.0 cannot assemble the instruction for Ada.
+#if __CUDA_ARCH__ >= (__CUDACC_VER_MAJOR__ == 12 && __CUDACC_VER_MINOR__ == 0 ? 900 : 890)
     asm("{ .reg .b16 l, h; cvt.rn.satfinite.e4m3x2.f32 l, %2, %1; cvt.rn.satfinite.e4m3x2.f32 h, %4, %3; mov.b32 %0, {l, h}; }"
         : "=r"(word) : "f"(a), "f"(b), "f"(c), "f"(d));
 #else

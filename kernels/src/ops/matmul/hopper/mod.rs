@@ -4,6 +4,8 @@
 #[cfg(test)]
 mod tests;
 
+use std::sync::OnceLock;
+
 use bytemuck::{Pod, Zeroable};
 
 use crate::cuda::{CudaStream, Launch, Program, nvrtc};
@@ -194,9 +196,22 @@ impl<'a> Job<'a> {
     }
 }
 
-/// NVRTC 12.0 lacks `st.async`.
 fn runs_on(gpu: &CudaStream) -> bool {
-    PROGRAM.hopper_only().runs_on(gpu.context().architecture()) && nvrtc::version().is_ok_and(|found| found >= (12, 1))
+    PROGRAM.hopper_only().runs_on(gpu.context().architecture()) && nvrtc_is_recent()
+}
+
+/// NVRTC 12.0 lacks `st.async`, and up to 12.5 it takes minutes over each epilogue.
+fn nvrtc_is_recent() -> bool {
+    static IS_RECENT: OnceLock<bool> = OnceLock::new();
+    *IS_RECENT.get_or_init(|| {
+        let is_recent = nvrtc::version().is_ok_and(|found| found >= (12, 6));
+        if !is_recent {
+            tracing::info!(
+                "NVRTC before 12.6 leaves all matmuls to cuBLASLt; `pip install -U nvidia-cuda-nvrtc-cu12` is faster"
+            );
+        }
+        is_recent
+    })
 }
 
 /// Rows start and end at multiples of 16 bytes, and the kernel's 32-bit indices reach them all.

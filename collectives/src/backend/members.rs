@@ -1,0 +1,78 @@
+//! Checking that the ranks of a new group can form one.
+
+use std::collections::HashSet;
+
+use flatshard_kernels::{Device, Error, Result};
+use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::{xxh3_64, xxh3_128};
+
+use crate::World;
+use crate::control::message::encode;
+use crate::identity::Roster;
+
+type Uuid = [u8; 16];
+
+#[derive(Serialize, Deserialize)]
+enum Objection {
+    /// Only these ranks list the same members.
+    Incomplete(Vec<usize>),
+    Other(String),
+}
+
+pub(super) fn own_index(world: &World, members: &[usize]) -> Result<usize> {
+    let (rank, size) = (world.rank(), world.size());
+    let are_distinct = members.iter().collect::<HashSet<_>>().len() == members.len();
+    let exist = members.iter().all(|&member| member < size);
+    members.iter().position(|&member| member == rank).filter(|_| are_distinct && exist).ok_or_else(|| {
+        let rule = format!("a group lists distinct ranks below {size}, with the caller's own ({rank}) among them");
+        Error::invalid(format_args!("{members:?} is no group: {rule}"))
+    })
+}
+
+/// Returns a number that stands for these members on these devices. All ranks of the world call it together.
+pub(super) fn agree(world: &World, device: &Device, members: &[usize]) -> Result<u64> {
+    let control = world.control();
+    let gpu = device.context().map(|context| context.uuid()).transpose()?;
+    let list = xxh3_128(&encode(&members));
+    let judged = world.reduce_in_team("the members of a group", list, &(list, members.len(), gpu), |team| {
+        let (_, (_, size, _)) = team[0];
+        if team.len() < size {
+            return Err(Objection::Incomplete(team.iter().map(|(rank, _)| *rank).collect()));
+        }
+        let devices: Vec<_> = team.iter().map(|&(rank, (_, _, gpu))| (rank, gpu)).collect();
+        match devices.iter().find_map(|&other| conflict(&control.roster, devices[0], other)) {
+            Some(problem) => Err(Objection::Other(problem)),
+            None => Ok(xxh3_64(&encode(&team))),
+        }
+    })?;
+    judged.map_err(|objection| {
+        control.disagree(match objection {
+            Objection::Other(problem) => problem,
+            Objection::Incomplete(present) => {
+                let absent = members.iter().copied().find(|member| present.binary_search(member).is_err());
+                format!(
+                    "{} makes a group of the ranks {members:?}, but {} lists other members",
+                    control.roster.get(control.rank),
+                    control.roster.get(absent.unwrap_or_default())
+                )
+            }
+        })
+    })
+}
+
+fn conflict(roster: &Roster, first: (usize, Option<Uuid>), second: (usize, Option<Uuid>)) -> Option<String> {
+    let (one, other) = (roster.get(first.0), roster.get(second.0));
+    let on_both = |gpu, cpu| format!("{gpu} runs on a GPU, but {cpu} on the CPU; give every rank the same --device");
+    match (first.1, second.1) {
+        (Some(_), None) => Some(on_both(one, other)),
+        (None, Some(_)) => Some(on_both(other, one)),
+        (Some(a), Some(b)) if a != b && one.process.is_none() => {
+            Some(format!("{one} and {other} are threads on different GPUs; start a process for each GPU"))
+        }
+        (None, None) if one.machine() != other.machine() => Some(format!(
+            "CPU ranks talk through shared memory, so they need one host, but {one} and {other} are on two; run on one \
+             node, or on GPUs"
+        )),
+        _ => None,
+    }
+}

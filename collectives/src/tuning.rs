@@ -1,0 +1,101 @@
+//! The variables through which NCCL and CUDA take their settings.
+//!
+//! A process may change its environment only while it has one thread, as C code reads that without a lock. So a
+//! launcher sets these for its ranks, a rank sets them if it has no other thread yet, and otherwise they are only named.
+
+use std::ffi::OsStr;
+use std::{env, fs};
+
+use flatshard_kernels::cuda;
+
+use crate::environment::{Kind, Variables};
+use crate::{Launcher, World};
+
+/// Lets several processes of a job compute on one GPU.
+pub(crate) const SHARE_GPUS: &str = "FLATSHARD_SHARE_GPUS";
+pub(crate) const HOST_ID: &str = "NCCL_HOSTID";
+const INTERFACE: &str = "NCCL_SOCKET_IFNAME";
+
+/// What a rank's environment needs besides what `vars` hold. A user's own setting stays.
+pub(crate) fn nccl_variables(
+    vars: Variables,
+    rank: usize,
+    one_node: bool,
+    has_one_gpu: bool,
+) -> Vec<(&'static str, String)> {
+    let shares_gpus = vars.is_on(SHARE_GPUS) || (one_node && has_one_gpu);
+    let defaults = [
+        // NVLS mostly speeds up all-reduces, and its buffers take GPU memory that no plan counts.
+        ("NCCL_NVLS_ENABLE", "0", true),
+        // NCCL's sockets have no secret.
+        (INTERFACE, "lo", one_node),
+        ("NCCL_IB_DISABLE", "1", one_node && shares_gpus),
+    ];
+    let needed = defaults.into_iter().filter(|&(name, _, applies)| applies && vars.text(name).is_none());
+    let mut variables: Vec<_> = needed.map(|(name, value, _)| (name, value.to_owned())).collect();
+    if shares_gpus {
+        // NCCL refuses two ranks of one host on one GPU, so each poses as a host, and they talk over sockets.
+        variables.push((HOST_ID, format!("flatshard-rank-{rank}")));
+        variables.push((SHARE_GPUS, "1".into()));
+    }
+    variables
+}
+
+/// Does for a rank of another launcher what flatshard's own does for its ranks.
+pub(crate) fn prepare_rank(launcher: &Launcher) {
+    let vars = Variables::PROCESS;
+    // Asking the driver would start threads. Slurm may show each task only its own GPU's file.
+    let has_one_gpu = launcher.kind != Kind::Slurm && cuda::gpu_files() == 1;
+    for (name, value) in nccl_variables(vars, launcher.rank, !launcher.spans_nodes(vars), has_one_gpu) {
+        set_variable_before_threads(name, value);
+    }
+}
+
+pub(crate) fn warn_of_unprepared_nccl(world: &World) {
+    let is_open = world.local_size() == world.size() && Variables::PROCESS.text(INTERFACE).is_none();
+    if is_open && world.rank() == 0 {
+        tracing::warn!(
+            "NCCL listens on the network, though this job has one node: set {INTERFACE}=lo, or make the `World` before \
+             any thread starts"
+        );
+    }
+}
+
+/// Sets an environment variable if the process has no other thread, and says whether it has done so.
+pub fn set_variable_before_threads(name: &str, value: impl AsRef<OsStr>) -> bool {
+    let is_alone = fs::read_dir("/proc/self/task").is_ok_and(|threads| threads.count() == 1);
+    if is_alone {
+        // SAFETY: no other thread exists to read the environment, and only this one could start one.
+        unsafe { env::set_var(name, value) };
+    }
+    is_alone
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn names(given: &[&str], one_node: bool, has_one_gpu: bool) -> Vec<&'static str> {
+        let value = |name: &str| given.contains(&name).then(|| "1".to_owned());
+        nccl_variables(Variables(&value), 3, one_node, has_one_gpu).into_iter().map(|(name, _)| name).collect()
+    }
+
+    #[test]
+    fn one_node_keeps_nccl_on_loopback_and_a_users_own_settings_stay() {
+        assert_eq!(names(&[], true, false), ["NCCL_NVLS_ENABLE", INTERFACE]);
+        assert_eq!(names(&[], false, false), ["NCCL_NVLS_ENABLE"]);
+        assert!(names(&["NCCL_NVLS_ENABLE", INTERFACE], true, false).is_empty());
+    }
+
+    #[test]
+    fn ranks_pose_as_hosts_only_on_a_jobs_single_gpu_or_when_asked_to() {
+        assert!(names(&[], true, true).contains(&HOST_ID) && names(&[SHARE_GPUS], false, false).contains(&HOST_ID));
+        assert!(!names(&[], false, true).contains(&HOST_ID));
+    }
+
+    #[test]
+    fn the_environment_stays_as_it_is_once_there_are_threads() {
+        let was_set = std::thread::spawn(|| set_variable_before_threads("FLATSHARD_TEST_UNSET", "1")).join().unwrap();
+        assert!(!was_set && env::var_os("FLATSHARD_TEST_UNSET").is_none());
+    }
+}

@@ -1,0 +1,185 @@
+//! One micro-batch's visits along the route.
+
+use std::collections::BTreeSet;
+use std::fmt;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use flatshard_kernels::{Error, ErrorKind, Result, Stream, View, panic_message};
+
+use super::executor::Cursor;
+use super::{BackwardUnit, Executor, Unit, unit};
+use crate::plan::Pass;
+use crate::{Lane, Plan, UnitId, Visit};
+
+/// The units that a micro-batch has visited, by their index.
+#[derive(Default)]
+pub(super) struct Visited {
+    forward: BTreeSet<usize>,
+    backward: BTreeSet<usize>,
+    may_skip_backward: bool,
+}
+
+impl Visited {
+    /// Refuses a micro-batch that used trained weights, and left out the visit that writes their gradient.
+    pub(super) fn check_backward(&self, plan: &Plan, pass: Pass) -> Result<()> {
+        if self.may_skip_backward || self.forward.is_subset(&self.backward) {
+            return Ok(());
+        }
+        let forgotten = plan.route(pass).stops.iter().find(|stop| {
+            let unit = stop.visit.unit().0;
+            !stop.grads.is_empty() && self.forward.contains(&unit) && !self.backward.contains(&unit)
+        });
+        let Some(stop) = forgotten else { return Ok(()) };
+        let message = format!(
+            "a micro-batch used trained weights, and left out {}, so they would learn nothing from it: make that visit, \
+             or call `MicroBatch::skip_backward` if this is meant",
+            plan.spec.describe(stop.visit)
+        );
+        Err(Error::new(ErrorKind::OffRoute, message))
+    }
+}
+
+/// One micro-batch's way along the route. Visits that it leaves out contribute nothing.
+pub struct MicroBatch<'a> {
+    executor: &'a Executor,
+    cursor: &'a mut Cursor,
+    visited: &'a mut Visited,
+    id: u64,
+    round: usize,
+    loss_scale: f32,
+    previous: Option<Visit>,
+}
+
+impl<'a> MicroBatch<'a> {
+    pub(super) fn new(
+        executor: &'a Executor,
+        cursor: &'a mut Cursor,
+        visited: &'a mut Visited,
+        round: usize,
+        loss_scale: f32,
+    ) -> Self {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+        Self {
+            executor,
+            cursor,
+            visited,
+            id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
+            round,
+            loss_scale,
+            previous: None,
+        }
+    }
+
+    /// Runs `work` with the unit's weights gathered.
+    pub fn forward<T>(&mut self, unit: UnitId, work: impl FnOnce(&Unit<'_>) -> Result<T>) -> Result<T> {
+        self.visit(Visit::Forward(unit), |unit| work(&unit))
+    }
+
+    /// Runs `work` with the unit's weights gathered and its gradients open.
+    pub fn backward<T>(&mut self, unit: UnitId, work: impl FnOnce(&BackwardUnit<'_>) -> Result<T>) -> Result<T> {
+        self.visit(Visit::Backward(unit), |unit| work(&BackwardUnit(unit)))
+    }
+
+    /// Says that this micro-batch means to leave out backward visits of trained units that it has visited forward, as
+    /// for a sample that is filtered out, or a branch that the loss does not use. Otherwise that is an error.
+    pub fn skip_backward(&mut self) {
+        self.visited.may_skip_backward = true;
+    }
+
+    /// A number that no other micro-batch of this process has, for telling whose activations a buffer holds.
+    pub fn id(&self) -> u64 {
+        self.id
+    }
+
+    /// Adds a contiguous fp32 view of losses, one for each token, to the step's loss.
+    pub fn add_loss(&self, losses: View<'_>) -> Result<()> {
+        unit::add_loss(self.executor, losses)
+    }
+
+    /// What the loss's gradient must be multiplied by before it goes backward. It is 1, except in fp16.
+    pub fn loss_scale(&self) -> f32 {
+        self.loss_scale
+    }
+
+    /// Whether backward visits follow, which is not so in an evaluation.
+    pub fn is_training(&self) -> bool {
+        self.cursor.pass == Pass::Training
+    }
+
+    /// The compute stream, for work between visits.
+    pub fn stream(&self) -> &Stream {
+        self.executor.stream(Lane::Compute)
+    }
+
+    fn visit<T>(&mut self, visit: Visit, work: impl FnOnce(Unit<'_>) -> Result<T>) -> Result<T> {
+        let executor = self.executor;
+        executor.check()?;
+        let place = || executor.plan.spec.describe(visit);
+        let outcome = catch_unwind(AssertUnwindSafe(|| {
+            let position = self.find(visit)?;
+            skip_to(executor, self.cursor, (self.round, position))?;
+            let stop = &executor.plan.route(self.cursor.pass).stops[position];
+            let output = executor.run(self.cursor, |_| work(Unit { executor, stop })).map_err(|error| {
+                // Another rank's failure already says where it happened.
+                if executor.device.check().as_ref() == Err(&error) { error } else { error.context(place()) }
+            })?;
+            self.previous = Some(visit);
+            match visit {
+                Visit::Forward(unit) => self.visited.forward.insert(unit.0),
+                Visit::Backward(unit) => self.visited.backward.insert(unit.0),
+            };
+            executor.advance(self.cursor).map(|()| output)
+        }));
+        let outcome = outcome.unwrap_or_else(|panic| {
+            executor.abort(Error::caller(format_args!("{} panicked: {}", place(), panic_message(&*panic))));
+            resume_unwind(panic)
+        });
+        outcome.map_err(|error| executor.abort(error))
+    }
+
+    /// The next place on the route with this visit.
+    fn find(&self, visit: Visit) -> Result<usize> {
+        let (plan, stops) = (&self.executor.plan, &self.executor.plan.route(self.cursor.pass).stops);
+        plan.spec.unit_spec(visit.unit())?;
+        let from = match self.cursor.next_visit() {
+            Some((round, position)) if round == self.round => position,
+            _ => stops.len(),
+        };
+        (from..stops.len()).find(|&position| stops[position].visit == visit).ok_or_else(|| {
+            let previous = self.previous.map_or("the micro-batch's start".into(), |visit| plan.spec.describe(visit));
+            let remedy = match (self.is_training(), visit) {
+                (false, Visit::Backward(_)) => "an evaluation has only forward visits",
+                _ => "declare the order of visits with `ModelSpec::route`",
+            };
+            let message = format!("the route does not lead from {previous} to {}: {remedy}", plan.spec.describe(visit));
+            Error::new(ErrorKind::OffRoute, message)
+        })
+    }
+}
+
+impl fmt::Debug for MicroBatch<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("MicroBatch")
+            .field("round", &self.round)
+            .field("previous", &self.previous)
+            .finish_non_exhaustive()
+    }
+}
+
+/// Takes part in all that comes before a (round, position), without contributing.
+pub(super) fn skip_to(executor: &Executor, cursor: &mut Cursor, goal: (usize, usize)) -> Result<()> {
+    while let Some((round, position)) = cursor.next_visit()
+        && (round, position) < goal
+    {
+        let (plan, visit) = (&executor.plan, executor.plan.route(cursor.pass).stops[position].visit);
+        if plan.spec.units[visit.unit().0].communicates && plan.mesh.expert_groups > 1 {
+            let (visit, remedy) = (plan.spec.describe(visit), "run it on every rank, with no tokens if need be");
+            let message = format!("round {round} skips {visit}, whose collectives other ranks wait for: {remedy}");
+            return Err(Error::new(ErrorKind::OffRoute, message));
+        }
+        executor.run(cursor, |_| Ok(()))?;
+        executor.advance(cursor)?;
+    }
+    Ok(())
+}

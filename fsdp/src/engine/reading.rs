@@ -1,0 +1,86 @@
+//! Whole parameters, put together from their owners' pieces.
+
+use flatshard_kernels::{DType, Error, Result, bf16, f16};
+
+use super::{Executor, Fsdp, owned_piece};
+use crate::layout::Piece;
+use crate::mesh::{Axis, Placement};
+use crate::plan::Region;
+use crate::{Lane, ParamId};
+
+impl Fsdp {
+    /// One parameter's main weights, whole, on every rank. Collective.
+    pub fn read_param(&self, param: ParamId) -> Result<Vec<f32>> {
+        self.gather("the weights", param, |piece| Some(self.plan().buffers[piece.bucket].main.at(&piece.in_bucket)))
+    }
+
+    /// One parameter's `main_grad` from the last training step, whole, on every rank: the sum over all micro-batches,
+    /// not yet divided by the token count or the loss scale. Collective.
+    pub fn read_main_grad(&self, param: ParamId) -> Result<Vec<f32>> {
+        self.gather("the gradient", param, |piece| {
+            self.plan().buffers[piece.bucket].grad.map(|grad| grad.at(&piece.in_bucket))
+        })
+    }
+
+    /// The optimizer's state of this name for one parameter, whole, on every rank. Collective.
+    pub fn read_state(&self, param: ParamId, name: &str) -> Result<Vec<f32>> {
+        let known = &self.state_names;
+        let index = known.iter().position(|known| known == name);
+        let index =
+            index.ok_or_else(|| Error::invalid(format_args!("the optimizer has no {name:?}, only {known:?}")))?;
+        self.gather(name, param, |piece| {
+            Some(self.plan().buffers[piece.bucket].states.get(index)?.at(&piece.in_bucket))
+        })
+    }
+
+    /// Where `locate` finds no piece, the result is zero.
+    fn gather(&self, what: &str, param: ParamId, locate: impl Fn(&Piece) -> Option<Region>) -> Result<Vec<f32>> {
+        self.executor.check().and(self.executor.check_between_passes())?;
+        let plan = self.plan();
+        let (members, starts) = self.members_and_starts(param)?;
+        let mut whole = vec![0.0; starts[members.len()]];
+        let what = format!("{what} of {}", plan.spec.params[members[0]].name);
+        self.own_world().barrier(&format!("reading {what} ({} elements)", whole.len()))?;
+
+        let mut read = || {
+            for (&member, start) in members.iter().zip(&starts) {
+                let Some(piece) = owned_piece(plan, member) else { continue };
+                let Some(region) = locate(&piece) else { continue };
+                whole[*start..][piece.in_param].copy_from_slice(&self.executor.read_floats(region)?);
+            }
+            self.executor.fill_in_from_other_ranks(&mut whole, &what)
+        };
+        read().map_err(|error| self.executor.abort(error))?;
+        Ok(whole)
+    }
+}
+
+impl Executor {
+    /// Each element is zero on all ranks but its owner. So a sum of the bits, as integers, gives every rank the owner's.
+    fn fill_in_from_other_ranks(&self, values: &mut [f32], what: &str) -> Result<()> {
+        let readout = self.plan.readout;
+        if readout.len == 0 {
+            return Ok(());
+        }
+        let (stream, everyone) = (self.stream(Lane::Update), &self.groups[&Axis::Holders(Placement::Dense)]);
+        for chunk in values.chunks_mut(2 * readout.len) {
+            let mut words = vec![0i64; chunk.len().div_ceil(2)];
+            bytemuck::cast_slice_mut(&mut words)[..chunk.len()].copy_from_slice(chunk);
+            let buffer = self.view(readout.slice(0..words.len()))?;
+            stream.write(buffer, &words)?;
+            everyone.all_reduce(stream, buffer, what)?;
+            let sums: Vec<i64> = stream.read(buffer)?;
+            chunk.copy_from_slice(&bytemuck::cast_slice(&sums)[..chunk.len()]);
+        }
+        Ok(())
+    }
+
+    pub(crate) fn read_floats(&self, region: Region) -> Result<Vec<f32>> {
+        let (stream, view) = (self.stream(Lane::Update), self.view(region)?);
+        Ok(match region.dtype {
+            DType::BF16 => stream.read(view)?.into_iter().map(bf16::to_f32).collect(),
+            DType::F16 => stream.read(view)?.into_iter().map(f16::to_f32).collect(),
+            _ => stream.read(view)?,
+        })
+    }
+}

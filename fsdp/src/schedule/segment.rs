@@ -1,0 +1,34 @@
+//! A long step runs in segments, so that neither its schedule nor its queued work grows with the micro-batches.
+
+/// A segment's end costs about one exposed gather and one reduction, which is little beside this many visits.
+const VISITS: usize = 4096;
+
+/// Some of a step's rounds. A round is one micro-batch of every rank.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Segment {
+    pub(crate) rounds: usize,
+    pub(crate) is_first: bool,
+    pub(crate) is_last: bool,
+}
+
+impl Segment {
+    pub(crate) fn whole(rounds: usize) -> Self {
+        Self { rounds, is_first: true, is_last: true }
+    }
+
+    /// The different segments of a step, in order. All between the first and the last are alike.
+    pub(crate) fn kinds(rounds: usize, visits: usize) -> Vec<Self> {
+        let length = Self::at(0, rounds, visits).rounds;
+        let last_start = (rounds - 1) / length * length;
+        let mut kinds = Vec::from([0, length.min(last_start), last_start].map(|start| Self::at(start, rounds, visits)));
+        kinds.dedup();
+        kinds
+    }
+
+    /// The segment that starts at `first_round`, in a step of `rounds` rounds of `visits` each.
+    pub(crate) fn at(first_round: usize, rounds: usize, visits: usize) -> Self {
+        let most = VISITS.div_ceil(visits.max(1));
+        let left = rounds - first_round;
+        Self { rounds: left.min(most), is_first: first_round == 0, is_last: left <= most }
+    }
+}
