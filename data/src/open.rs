@@ -178,8 +178,9 @@ fn convert(
     ensure!(settings.is_given(), "this run needs its data: {remedy}");
     ensure!(
         request.allow_changed_data,
-        "the run's data has changed, or a flag for it is missing: {remedy}. If the files did change, add \
-         --allow-changed-data, which reads all data from its start"
+        "the run's data has changed, or a flag for it is missing: {remedy}. If the files did change, or hold \
+         records that are marked as unwanted and are now left out, add --allow-changed-data, which reads all data from \
+         its start"
     );
     changes.push("the data is read from its start, and what was held out before may now be trained on".to_owned());
     Ok(DataPosition::empty(request.sampling, request.split))

@@ -126,3 +126,16 @@ fn a_tied_models_head_must_equal_its_embedding_to_the_last_element() {
     folder.write("model/model.safetensors", &file);
     assert!(folder.refusal(eval).contains("differs from the embedding"));
 }
+
+#[test]
+fn a_resume_takes_the_added_tokens_of_a_tokenizer_whose_rules_were_rewritten_and_keeps_its_own_rules() {
+    let (folder, vocab_size) = folder_with_added_tokens();
+    let mut tokenizer = json_file(&folder, "more/tokenizer.json");
+    tokenizer["normalizer"] = json!({ "type": "Lowercase" });
+    folder.write("more/tokenizer.json", tokenizer.to_string());
+    folder.run("train --load run --save run --tokenizer-model more --exit-interval 3");
+    folder.run("checkpoint export run grown");
+    assert_eq!(json_file(&folder, "grown/config.json")["vocab_size"], vocab_size + 2);
+    let normalizer = |name: &str| json_file(&folder, &format!("{name}/tokenizer.json"))["normalizer"].clone();
+    assert_eq!(normalizer("grown"), normalizer("model"));
+}

@@ -65,7 +65,8 @@ pub(crate) struct Cached {
 
 impl<'a> Cache<'a> {
     pub fn new(folder: PathBuf, model: &'a ModelFiles, settings: &DataSettings, check: fn() -> Result<()>) -> Self {
-        let fields = Fields { text_key: settings.json_key.clone(), columns: settings.data_columns.clone() };
+        let fields =
+            Fields { text_key: settings.json_key.clone(), columns: settings.data_columns.clone(), ..Fields::default() };
         let text_encoding = settings.data_encoding.unwrap_or(encoding_rs::UTF_8);
         Self {
             folder,
@@ -153,6 +154,7 @@ impl<'a> Cache<'a> {
             // Other content would be kept under this one's key.
             hashed.check_unchanged(&file.path)?;
         }
+        self.fields.check_all_were_found().map_err(|error| error.context(inputs[0].0.path.display()))?;
         encoder.finish()
     }
 }

@@ -47,18 +47,28 @@ impl Samples {
             );
         }
         if uncounted > 0 {
-            tracing::info!("{name}: {uncounted} of {total} samples have no reply to train on and are left out");
+            tracing::info!(
+                "{name}: {uncounted} of {total} samples have no reply, or only ones that are marked as unwanted, and are left out"
+            );
         }
         Ok(())
+    }
+
+    /// Reads the samples among the first `tokens`, as a step would.
+    pub fn check_first(&self, tokens: u64, limit: u64, vocab_size: usize) -> Result<()> {
+        let first = (0..).zip(self.entries.iter()).take_while(|(_, entry)| entry.start < tokens);
+        let mut used = first.filter(|(_, entry)| entry.places(limit) > 0);
+        used.try_for_each(|(number, _)| self.read(number, limit, vocab_size, &mut MicroBatch::default()))
     }
 
     /// Appends sample `number`. One that is cut after `limit` places gets no end token, so it teaches no stop.
     pub fn read(&self, number: u64, limit: u64, vocab_size: usize, batch: &mut MicroBatch) -> Result<()> {
         let entry = &self.entries[number as usize];
         let range = entry.start..entry.start + entry.places(limit) + 1;
-        let tokens = self.tokens.stored(range.clone())?.into_iter().zip(range).map(|(stored, index)| {
+        let tokens = self.tokens.stored(range)?.into_iter().zip(0..).map(|(stored, index)| {
             let counts = stored & i64::from(COUNTS) != 0;
-            Ok((self.tokens.checked(stored & i64::from(!COUNTS), index, vocab_size)?, counts))
+            let id = self.tokens.checked(stored & i64::from(!COUNTS), index, vocab_size);
+            Ok((id.map_err(|error| error.context(format_args!("in the record on line {}", entry.id.line)))?, counts))
         });
         batch.push(&tokens.collect::<Result<Vec<_>>>()?);
         Ok(())

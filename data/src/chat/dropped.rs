@@ -3,10 +3,14 @@
 //! Templates trim, quote and rearrange what they print, so the words are compared, and not the text.
 
 use flatshard_base::{Error, Result};
+use serde_json::Value;
 
+use super::Message;
 use super::marks::{Marked, has_mark, without_marks};
 use super::turns::Turn;
 
+/// Each is looked for in the whole text.
+const MAX_INSTRUCTIONS: usize = 16;
 const END_OF_REASONING: &str = "</think>";
 
 /// Refuses a reply of which anything is missing, or the message that it answers. Only the last reply's reasoning must be there, since a
@@ -26,10 +30,7 @@ pub(super) fn check(marked: &Marked, turn: &Turn) -> Result<()> {
     let (inline_reasoning, content) =
         message.content().rsplit_once(END_OF_REASONING).unwrap_or(("", message.content()));
     let inline_reasoning = inline_reasoning.trim_start().trim_start_matches("<think>");
-    let is_missing = |part: &str| {
-        let mut rest = text;
-        !words(part).all(|word| rest.split_once(word).map(|(_, after)| rest = after).is_some())
-    };
+    let is_missing = |part: &str| lacks(text, part);
     let what = if is_missing(content) {
         "text"
     } else if message.calls().any(|call| is_missing(call["name"].as_str().unwrap_or_default())) {
@@ -40,6 +41,21 @@ pub(super) fn check(marked: &Marked, turn: &Turn) -> Result<()> {
         return Ok(());
     };
     Err(refusal(format_args!("the {what} of message {}, which was to be trained on", reply + 1)))
+}
+
+/// Refuses a text without the chat's instructions or tools: the model would learn replies that nothing has asked for.
+pub(super) fn check_prompt(text: &str, messages: &[Message], tools: Option<&Value>) -> Result<()> {
+    let is_instruction = |message: &&Message| ["system", "developer"].contains(&message.role());
+    let mut instructions = messages.iter().take_while(is_instruction).take(MAX_INSTRUCTIONS).enumerate();
+    if let Some((index, message)) = instructions.find(|(_, message)| lacks(text, message.content())) {
+        return Err(refusal(format_args!("message {}, of the role {:?}", index + 1, message.role())));
+    }
+    let name = tools.and_then(|tools| tools[0].get("function").unwrap_or(&tools[0])["name"].as_str());
+    if name.is_some_and(|name| lacks(text, name)) { Err(refusal(format_args!("the tools"))) } else { Ok(()) }
+}
+
+fn lacks(mut text: &str, part: &str) -> bool {
+    !words(part).all(|word| text.split_once(word).map(|(_, after)| text = after).is_some())
 }
 
 fn refusal(what: std::fmt::Arguments) -> Error {

@@ -126,6 +126,9 @@ impl ChatTemplate {
                 added_stop = Some(self.grammar.stop_to_add(tokenizer)?);
             }
         }
+        if !self.options.allow_dropped_text && !counted.is_empty() {
+            dropped::check_prompt(&marked.text, messages, chat.tools.as_ref())?;
+        }
         let mut encoded: Vec<_> = tokens.into_iter().map(|token| (token.id, false)).collect();
         for token in counted.into_iter().flatten() {
             encoded[token].1 = true;

@@ -1,5 +1,9 @@
 //! Which of a record's fields are read, and under which names.
 
+use std::cell::RefCell;
+use std::collections::BTreeSet;
+use std::rc::Rc;
+
 use flatshard_base::{Error, Result, ensure};
 use serde::Serialize;
 use serde_json::Value;
@@ -13,6 +17,9 @@ pub(crate) struct Fields {
     pub text_key: Option<String>,
     /// Each of flatshard's names, with the one that the user's files have for it.
     pub columns: Vec<(String, String)>,
+    /// Those of flatshard's names whose field some record has had. Clones share them.
+    #[serde(skip)]
+    pub found: Rc<RefCell<BTreeSet<String>>>,
 }
 
 impl Fields {
@@ -39,7 +46,7 @@ impl Fields {
     pub fn in_lower_case(&self) -> Self {
         let lower = |name: &String| name.trim().to_lowercase();
         let columns = self.columns.iter().map(|(ours, theirs)| (ours.clone(), lower(theirs))).collect();
-        Self { text_key: self.text_key.as_ref().map(lower), columns }
+        Self { text_key: self.text_key.as_ref().map(lower), columns, found: self.found.clone() }
     }
 
     /// Reads a JSON object. A record may lack some of `--data-columns`, as files of several kinds are mixed.
@@ -48,6 +55,9 @@ impl Fields {
         let names: Vec<String> = fields.keys().take(12).cloned().collect();
         let (present, absent): (Vec<_>, Vec<_>) =
             self.columns.iter().partition(|(_, theirs)| fields.contains_key(theirs));
+        self.found.borrow_mut().extend(present.iter().map(|(ours, _)| ours.clone()));
+        let is_main = |name: &str| self.known_name(name).is_some_and(|known| Record::MAIN_FIELDS.contains(&known));
+        let empty = fields.iter().find(|(name, value)| value.is_null() && is_main(name)).map(|(name, _)| name.clone());
         let mut renamed = serde_json::Map::new();
         for (name, value) in fields.into_iter().filter(|(_, value)| !value.is_null()) {
             let known = if present.is_empty() { Some(&name[..]) } else { self.known_name(&name) };
@@ -62,12 +72,26 @@ impl Fields {
             ensure!(present.is_empty(), "the record has no field {theirs}; its fields are {names:?}");
         }
         Record::from_fields(renamed, self.text_key.as_deref())?.ok_or_else(|| {
+            if let Some(name) = empty {
+                return Error::invalid(format_args!("its {name} has no value; fill that in, or remove the record"));
+            }
             let wanted = self.text_key.as_deref().unwrap_or(Record::KINDS);
             Error::invalid(format_args!(
                 "the record has no value for {wanted}; its fields are {names:?}, and --json-key names the one to train \
                  on, or --data-columns instruction=FIELD output=FIELD a request and its reply"
             ))
         })
+    }
+
+    /// After a source's last record: refuses a misspelt field, whose text would be missing from every record.
+    pub fn check_all_were_found(&self) -> Result<()> {
+        let found = self.found.take();
+        match self.columns.iter().find(|(ours, _)| !found.is_empty() && !found.contains(ours)) {
+            None => Ok(()),
+            Some((ours, theirs)) => {
+                Err(Error::invalid(format_args!("no record has the field {theirs} of --data-columns {ours}={theirs}")))
+            }
+        }
     }
 }
 

@@ -41,30 +41,37 @@ pub(crate) struct Contents {
     /// All data, unless the folder has splits.
     pub train: Vec<DataFile>,
     pub validation: Vec<DataFile>,
-    /// What is no data, and the test split.
+    pub test: Vec<DataFile>,
+    /// What is no data.
     pub passed_over: Vec<PathBuf>,
 }
 
-/// A folder has splits if the path of any file below it says `train`, as on the hub.
+/// A folder has splits if the path of any file below it says `train`, as on the hub, or says `validation`.
 pub(crate) fn contents(folder: &Path) -> Result<Contents> {
     let mut contents = Contents::default();
     search(folder, 0, &mut contents)?;
     let split = |file: &DataFile| split_of(file.path.strip_prefix(folder).unwrap_or(&file.path));
-    if contents.train.iter().any(|file| split(file) == Some(Split::Train)) {
+    // Any project may have a folder named `dev` or `test`.
+    let is_sure = |(split, word): (Split, String)| split == Split::Train || word.starts_with("valid");
+    if contents.train.iter().filter_map(split).any(is_sure) {
         for file in std::mem::take(&mut contents.train) {
             match split(&file) {
-                None | Some(Split::Train) => contents.train.push(file),
-                Some(Split::Validation) => contents.validation.push(file),
-                Some(Split::Test) => contents.passed_over.push(file.path),
+                None | Some((Split::Train, _)) => contents.train.push(file),
+                Some((Split::Validation, _)) => contents.validation.push(file),
+                Some((Split::Test, _)) => contents.test.push(file),
             }
         }
+    }
+    // Who names a folder that has no other data means this split.
+    if contents.train.is_empty() {
+        contents.train = std::mem::take(&mut contents.validation);
     }
     Ok(contents)
 }
 
 /// The first word of the path that names a split decides. Prose may have any word in its title, so there it must
 /// stand between dots or slashes, as in `wiki.valid.txt`.
-fn split_of(path: &Path) -> Option<Split> {
+fn split_of(path: &Path) -> Option<(Split, String)> {
     let name = |word: &str| match word {
         "train" | "training" => Some(Split::Train),
         "validation" | "valid" | "val" | "dev" => Some(Split::Validation),
@@ -73,7 +80,7 @@ fn split_of(path: &Path) -> Option<Split> {
     };
     let is_prose = Format::of(path) == Some(Format::Text);
     let is_boundary = |character: char| if is_prose { "./".contains(character) } else { !character.is_alphabetic() };
-    path.to_string_lossy().to_lowercase().split(is_boundary).find_map(name)
+    path.to_string_lossy().to_lowercase().split(is_boundary).find_map(|word| Some((name(word)?, word.to_owned())))
 }
 
 fn search(folder: &Path, depth: usize, contents: &mut Contents) -> Result<()> {

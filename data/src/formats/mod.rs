@@ -14,6 +14,7 @@ pub(crate) mod megatron;
 pub(crate) mod npy;
 pub(crate) mod parquet;
 pub(crate) mod paths;
+mod quotes;
 pub(crate) mod raw;
 pub(crate) mod reader;
 pub(crate) mod record;

@@ -117,15 +117,22 @@ fn source(weight: f64, paths: &[PathBuf]) -> Result<Listing> {
             continue;
         }
         let contents = folder::contents(path)?;
+        // A folder of `save_to_disk`, whose JSON files only describe the data.
+        let is_saved_to_disk = |file: &&PathBuf| file.with_file_name("state.json").exists();
+        contents.passed_over.iter().filter(is_saved_to_disk).try_for_each(|file| check_is_readable(file))?;
         let endings = ".txt, .md, .rst, .jsonl, .json, .csv, .tsv, .parquet, .npy, .bin or .ds";
         ensure!(
             !contents.train.is_empty(),
             "{} holds no {endings} file; name other text files one by one",
             path.display()
         );
-        if let Some(first) = contents.passed_over.first() {
-            let count = contents.passed_over.len();
-            tracing::info!("passed over {count} files that are no data or a test split, such as {}", first.display());
+        let test: Vec<PathBuf> = contents.test.into_iter().map(|file| file.path).collect();
+        for (paths, why) in [(test, "as the test split"), (contents.passed_over, "as no data")] {
+            match &paths[..] {
+                [] => {}
+                [only] => tracing::info!("passed over {} {why}", only.display()),
+                [first, rest @ ..] => tracing::info!("passed over {} and {} more {why}", first.display(), rest.len()),
+            }
         }
         files.extend(contents.train);
         validation.extend(contents.validation);
@@ -163,5 +170,16 @@ fn named_file(path: &Path) -> Result<DataFile> {
         "{} is a pipe or device, and data is read more than once; save it to a file",
         path.display()
     );
+    check_is_readable(path)?;
     Ok(DataFile { path: path.to_owned(), format: Format::of(path).unwrap_or(Format::Unnamed) })
+}
+
+/// These would be taken for text in another encoding.
+fn check_is_readable(path: &Path) -> Result<()> {
+    let remedy = match path.extension().unwrap_or_default().to_string_lossy().to_lowercase().as_str() {
+        "arrow" => "write the data set with `to_parquet` in place of `save_to_disk`",
+        "xlsx" | "xls" | "ods" => "save the sheet as CSV",
+        _ => return Ok(()),
+    };
+    Err(Error::invalid(format_args!("{} is in a format that flatshard does not read; {remedy}", path.display())))
 }

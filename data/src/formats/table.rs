@@ -7,6 +7,7 @@ use flatshard_base::{Error, Result, ensure};
 use serde_json::Value;
 
 use super::fields::Fields;
+use super::quotes::StrictQuotes;
 use super::reader::{MAX_RECORD_BYTES, Sink};
 use super::record::Record;
 use crate::text::TextReader;
@@ -29,7 +30,11 @@ struct Header {
 pub(crate) fn read<R: Read>(text: &mut TextReader<R>, fields: &Fields, sink: Sink) -> Result<()> {
     let fields = &fields.in_lower_case();
     let header = find_header(text.fill_buf().map_err(Error::invalid)?, fields)?;
-    let mut rows = reader(header.separator, text.chain(END.as_bytes()).take(0));
+    let mut rows = reader(header.separator, StrictQuotes::new(text, header.separator).chain(END.as_bytes()).take(0));
+    let mut names = header.names.iter().enumerate().filter(|(_, name)| fields.uses(name));
+    if let Some((_, name)) = names.find(|&(index, name)| header.names[..index].contains(name)) {
+        return Err(Error::invalid(format_args!("two columns are named {name}; rename one")));
+    }
     let mut row = StringRecord::new();
     for number in 0.. {
         rows.get_mut().set_limit(MAX_RECORD_BYTES as u64);
@@ -80,8 +85,10 @@ fn find_header(start: &[u8], fields: &Fields) -> Result<Header> {
     let best =
         SEPARATORS.into_iter().filter_map(with).min_by_key(|header| (header.row, usize::MAX - header.names.len()));
     best.ok_or_else(|| {
+        let first_line = start.split(|&byte| byte == b'\n').next().unwrap_or_default();
+        let first_line: String = String::from_utf8_lossy(first_line).chars().take(100).collect();
         Error::invalid(format_args!(
-            "no header has a column named {}; --json-key names the one to train on, or --data-columns \
+            "no header has a column named {}, and the first line is {first_line:?}; --json-key names the one to train on, or --data-columns \
              instruction=COLUMN output=COLUMN a request and its reply",
             text_key.unwrap_or(Record::KINDS)
         ))

@@ -3,6 +3,7 @@
 use std::fs;
 
 use flatshard_base::{IoContext, Result};
+use serde_json::Value;
 
 use super::{ModelFiles, Place, TOKENIZER};
 use crate::text;
@@ -40,6 +41,21 @@ impl ModelFiles {
             (name.as_str(), self.originals.get(name).filter(is_plain).map_or(text.as_bytes(), Vec::as_slice))
         });
         texts.chain(COMPANIONS.into_iter().filter_map(|name| Some((name, self.originals.get(name)?.as_slice()))))
+    }
+
+    /// If this tokenizer only adds tokens to the vocabulary of `saved`, it takes that one's rules for splitting text.
+    /// Transformers rewrites those whenever it saves a tokenizer, and a run must go on with its own.
+    pub fn keep_rules_of(&mut self, saved: &Self) -> Result<()> {
+        if self.text(TOKENIZER).is_none() || saved.text(TOKENIZER).is_none() || self.extends_tokenizer(saved) {
+            return Ok(());
+        }
+        let (mut new, mut old) = (self.json(TOKENIZER)?, saved.json(TOKENIZER)?);
+        let added = |tokenizer: &Value| tokenizer["added_tokens"].as_array().map_or(0, Vec::len);
+        if new["model"]["vocab"] == old["model"]["vocab"] && added(&new) > added(&old) {
+            old["added_tokens"] = new["added_tokens"].take();
+            self.texts.insert(TOKENIZER.to_owned(), old.to_string());
+        }
+        Ok(())
     }
 
     /// Whether this is the tokenizer of `saved`, perhaps with more added tokens.

@@ -47,7 +47,7 @@ pub struct DataSettings {
     #[arg(long, value_name = "TYPE")]
     pub token_dtype: Option<TokenType>,
 
-    /// The encoding of text and JSON files that have no byte-order mark, such as windows-1252 or gbk [default: utf-8]
+    /// The encoding of text, JSON and tables that have no byte-order mark, such as windows-1252 or gbk [default: utf-8]
     #[arg(long, value_name = "NAME", value_parser = encoding)]
     pub data_encoding: Option<&'static Encoding>,
 

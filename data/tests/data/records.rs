@@ -161,3 +161,61 @@ fn reasoning_and_calls_may_be_parts_of_the_content() {
     let chat = json!({ "messages": [{ "role": "user", "content": "q" }, { "role": "assistant", "content": parts }] });
     assert_eq!(read(chat), r#"user: q$assistant: [(hm)a{"name": "f", "arguments": {}}$]"#);
 }
+
+#[test]
+fn what_a_table_or_its_flags_would_lose_in_silence_is_refused() {
+    let scratch = Scratch::new();
+    for (name, text, flags, want) in [
+        (
+            "a.tsv",
+            "id\ttext\n1\t\"An open quote\n2\tsecond\n3\tthe 5\" disk\n",
+            "",
+            "line 2: a cell starts with a quote",
+        ),
+        ("b.csv", "text\nplain\n\"Stop,\" he said\n", "", "line 3: a cell starts with a quote"),
+        ("c.csv", "instruction,output,Output\nq,a,b\n", "", "two columns are named output"),
+        ("d.csv", "instruction,output\nq,a\nq,\n", "", "line 3: its output has no value"),
+        (
+            "e.csv",
+            "q,context,a\n1,2,3\n",
+            "--data-columns instruction=q output=a input=contxt",
+            "no record has the field contxt",
+        ),
+        ("f.xlsx", "PK", "", "save the sheet as CSV"),
+        (
+            "g.jsonl",
+            "\n{\"input_ids\": [1, 9000], \"labels\": [1, 9000]}",
+            "",
+            "on line 2: g.jsonl: token 9000 at index 1",
+        ),
+    ] {
+        scratch.write(name, text);
+        let refusal = scratch.refusal(&format!("--data-path ./{name} {flags}"));
+        assert!(refusal.contains(want), "{refusal}");
+    }
+}
+
+#[test]
+fn a_template_that_leaves_out_instructions_or_tools_is_refused() {
+    let plain = "{% for m in messages if m.role != 'developer' %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}\
+        {% if add_generation_prompt %}assistant: {% endif %}";
+    let mut messages = vec![json!({ "role": "user", "content": "q" }), json!({ "role": "assistant", "content": "a" })];
+    let with_tools = json!({ "messages": messages, "tools": [{ "function": { "name": "tide" } }] });
+    assert!(rendered(plain, &with_tools, "").contains("leaves out the tools"));
+    messages.insert(0, json!({ "role": "developer", "content": "Be brief." }));
+    let instructed = json!({ "messages": messages });
+    assert!(rendered(plain, &instructed, "").contains("leaves out message 1, of the role \"developer\""));
+    assert_eq!(rendered(plain, &instructed, "--allow-dropped-text"), "user: q$assistant: [a$]");
+}
+
+#[test]
+fn a_validation_file_makes_splits_without_a_file_named_train() {
+    let scratch = Scratch::new();
+    for name in ["a/data", "a/validation", "a/test", "b/validation-0", "b/test-0", "c/notes", "c/dev/notes", "c/test"] {
+        scratch.write(&format!("{name}.jsonl"), json!({ "text": name }).to_string());
+    }
+    let text = |folder| shown(&scratch.data(&format!("--data-path ./{folder} --no-shuffle")).unwrap().train).concat();
+    let files = |folder| text(folder).matches('$').count();
+    assert_eq!(["a", "b", "c"].map(files), [1, 1, 3]);
+    assert!(text("a").contains("data") && text("b").contains("validation"));
+}

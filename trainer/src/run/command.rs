@@ -83,7 +83,9 @@ impl<'a> Command<'a> {
             Some(local) if local.files.text(TOKENIZER).is_some() => local.files.clone(),
             _ => stored.model_files()?,
         };
-        Ok(self.settings.model.tokenizer.apply(ModelSource::from_files(files))?.files)
+        let mut files = self.settings.model.tokenizer.apply(ModelSource::from_files(files))?.files;
+        files.keep_rules_of(&stored.model_files()?)?;
+        Ok(files)
     }
 
     /// Why the model that is given is not the one of `stored`, if it is not.
