@@ -1,6 +1,6 @@
 #!/bin/bash
-# Installs CUDA 12's and 13's wheels, checks that each layout is found, and compiles every kernel with both NVRTCs for
-# sm_80, sm_90 and sm_100. It needs no GPU.
+# Installs CUDA 12's and 13's wheels, checks that each layout is found, and compiles every kernel with the oldest and the
+# newest NVRTCs. It needs no GPU.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 tools=${CI_TOOLS:-$PWD/target/ci-tools}
@@ -41,5 +41,13 @@ for name, major in (("nvrtc", cuda), ("cublaslt", cuda), ("nccl", "2")):
     print(name, found[name]["version"])
     assert found[name]["version"].startswith(major + ".") and found[name]["path"].startswith(site), found[name]
 ' $cuda "$site"
+    FLATSHARD_CUDA_PATH=$site cargo test -q "${packages[@]}" --lib nvrtc -- --ignored
+done
+
+# The oldest NVRTC that flatshard takes, and the oldest with which it takes Hopper's own matmul.
+for version in 12.0.76 12.6.20; do
+    site=$tools/nvrtc-$version
+    [ -d "$site/nvidia" ] || python3 -m pip install -q --disable-pip-version-check --root-user-action ignore \
+        --no-cache-dir --no-deps --target "$site" "nvidia-cuda-nvrtc-cu12==$version"
     FLATSHARD_CUDA_PATH=$site cargo test -q "${packages[@]}" --lib nvrtc -- --ignored
 done

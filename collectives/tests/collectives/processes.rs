@@ -155,7 +155,23 @@ fn nccl_gives_the_right_answers_on_4_cuda_ranks() {
 #[test]
 #[ignore = "needs a CUDA GPU"]
 fn two_launchers_form_one_cuda_job() {
-    two_launchers_form_one_job(CUDA);
+    two_launchers_form_one_job(&format!("{CUDA}; FLATSHARD_SHARE_GPUS=1"));
+}
+
+#[test]
+#[ignore = "needs a CUDA GPU"]
+fn nccl_gives_the_right_answers_when_its_cuda_calls_do_not_block() {
+    answers_are_right(&format!("{CUDA}; NCCL_COMM_BLOCKING=0"), 2);
+}
+
+#[test]
+#[ignore = "needs a CUDA GPU"]
+fn nodes_whose_ranks_land_on_one_cuda_device_unasked_are_refused() {
+    let (port, _reserved) = reserve_port();
+    let start = |node| Job::start("answers", &format!("{CUDA}; TEST_RANKS=1; TEST_NODE={node}; TEST_PORT={port}"));
+    for ending in [1, 0].map(start).map(Job::end) {
+        ending.assert_one_message(&["are on one GPU", "FLATSHARD_SHARE_GPUS=1"]);
+    }
 }
 
 #[test]
