@@ -71,8 +71,8 @@ class Checks:
         return model
 
     def same_bits(self, precision: str) -> str:
-        flags = f"--model {self.small_config(precision)} --mock-data --seq-length 70 --global-batch-size 4 --train-iters 20"
-        flags += f" --lr 1e-2 --deterministic-mode --precision {precision}"
+        flags = f"--model {self.small_config(precision)} --mock-data --seq-length 70 --global-batch-size 4"
+        flags += f" --train-iters 20 --lr 1e-2 --deterministic-mode --precision {precision}"
 
         def outcome(ranks: int) -> tuple[list[tuple[float, float]], bytes]:
             run = self.scratch / f"{precision}-{ranks}"

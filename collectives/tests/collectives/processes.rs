@@ -11,7 +11,7 @@ const CUDA: &str = "TEST_CUDA=true";
 fn answers_are_right(device: &str, ranks: usize) {
     let ending = Job::start("answers", &format!("{device}; TEST_RANKS={ranks}")).end();
     assert!(ending.success && ending.stdout.matches("is right").count() == ranks, "{}", ending.stderr);
-    assert!(device == CUDA || ending.stderr.is_empty(), "{}", ending.stderr);
+    assert!(device.starts_with(CUDA) || ending.stderr.is_empty(), "{}", ending.stderr);
 }
 
 fn two_launchers_form_one_job(device: &str) {
@@ -44,7 +44,10 @@ fn a_hanging_rank_is_named(device: &str, timeout: u32) {
 fn waits_return_the_cause_to_an_embedding_program(device: &str, sent: i32, expected: &str) {
     let (port, _reserved) = reserve_port();
     let place = format!("{device}; WORLD_SIZE=2; MASTER_ADDR=localhost; MASTER_PORT={port}; FLATSHARD_TIMEOUT=8");
-    let [mut survivor, mut victim] = [0, 1].map(|rank| Job::start("embedded", &format!("RANK={rank}; {place}")));
+    // A test has threads before it has a `World`, so it sets what the sharing of a GPU takes.
+    let start =
+        |rank| Job::start("embedded", &format!("RANK={rank}; {place}; FLATSHARD_SHARE_GPUS=1; NCCL_HOSTID=rank{rank}"));
+    let [mut survivor, mut victim] = [0, 1].map(start);
     survivor.ready(1);
     signal(victim.ready(1)[0], sent);
     survivor.end().assert_one_message(&["rank 1 (host ", expected]);
