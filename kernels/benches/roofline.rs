@@ -93,7 +93,9 @@ impl Bench {
         })?;
         self.time("bias gradient", bytes, |i| ops::sum_rows(s, x.get(i), d_weight.view(), Write::Add))?;
         let table = self.random(DType::F32, tokens, HEAD_DIM)?;
-        self.time("RoPE", 2 * bytes, |i| ops::rope(s, z.get(i), table.get(0), Positions::Sequences(tokens / 4)))?;
+        self.time("RoPE", 2 * bytes, |i| {
+            ops::rope(s, z.get(i), table.get(0).cols(), table.get(0), Positions::Sequences(tokens / 4))
+        })?;
 
         let (gate_up, product) = (self.matrix(tokens, 2 * intermediate)?, self.matrix(tokens, intermediate)?);
         let wide = product.get(0).bytes();

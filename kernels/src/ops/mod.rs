@@ -25,10 +25,10 @@ mod sum;
 #[cfg(test)]
 mod testing;
 
-pub use activation::{gelu, gelu_backward, swiglu, swiglu_backward};
+pub use activation::{geglu, geglu_backward, gelu, gelu_backward, swiglu, swiglu_backward};
 pub use attention::Attention;
 pub use bias::add_bias;
-pub use convert::convert;
+pub use convert::{convert, scale};
 pub use cross_entropy::{IGNORED, cross_entropy};
 pub use embedding::{embedding, embedding_backward};
 pub use exact_sum::{BLOCK, ExactSum, add_squares, add_values};

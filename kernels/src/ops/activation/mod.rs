@@ -1,4 +1,4 @@
-//! SwiGLU and GELU. Their backward passes work in place and can write the output again, so it need not be kept.
+//! SwiGLU, GeGLU and GELU. Their backward passes work in place and can write the output again, so it need not be kept.
 
 mod cpu;
 #[cfg(test)]
@@ -12,44 +12,84 @@ use crate::{Result, Stream, View};
 
 pub(super) static SOURCE: Source = source!("activation", "math.cuh");
 
+/// A gated linear unit: the names of its kernels, and its CPU code.
+struct Glu {
+    name: &'static str,
+    backward_name: &'static str,
+    forward: fn(&[f32], &[f32], &mut [f32]),
+    backward: fn(&mut [f32], &mut [f32], &mut [f32]),
+}
+
+const SWIGLU: Glu =
+    Glu { name: "swiglu", backward_name: "swiglu_backward", forward: cpu::swiglu, backward: cpu::swiglu_backward };
+const GEGLU: Glu =
+    Glu { name: "geglu", backward_name: "geglu_backward", forward: cpu::geglu, backward: cpu::geglu_backward };
+
 /// `out = silu(gate) * up`, where each row of `gate_up` is `[gate | up]`.
-pub fn swiglu(stream: &Stream, gate_up: View, mut out: View) -> Result<()> {
-    let (check, fit) = (&Check::new("swiglu", stream), Fit::take(stream, &mut out)?);
+pub fn swiglu(stream: &Stream, gate_up: View, out: View) -> Result<()> {
+    glu(SWIGLU, stream, gate_up, out)
+}
+
+/// Overwrites `gate_up` with its gradient. `out`, which may be `d_out`, gets the output of [`swiglu`] again.
+pub fn swiglu_backward(stream: &Stream, gate_up: View, d_out: View, out: Option<View>) -> Result<()> {
+    glu_backward(SWIGLU, stream, gate_up, d_out, out)
+}
+
+/// As [`swiglu`], with [`gelu`] on the gate.
+pub fn geglu(stream: &Stream, gate_up: View, out: View) -> Result<()> {
+    glu(GEGLU, stream, gate_up, out)
+}
+
+/// As [`swiglu_backward`], for [`geglu`].
+pub fn geglu_backward(stream: &Stream, gate_up: View, d_out: View, out: Option<View>) -> Result<()> {
+    glu_backward(GEGLU, stream, gate_up, d_out, out)
+}
+
+fn glu(unit: Glu, stream: &Stream, gate_up: View, mut out: View) -> Result<()> {
+    let check = &Check::new(unit.name, stream);
+    let fit = Fit::take(stream, &mut out)?;
     check.elementwise(&[], &[("out", Some(out))])?;
     check.matrix("gate_up", gate_up, out.dtype(), [out.rows(), 2 * out.cols()])?;
     check.apart(&[("gate_up", gate_up), ("out", out)])?;
     if let Some(cuda) = stream.cuda() {
-        let (kernel, [from, to]) = (SOURCE.kernel("swiglu", out.dtype()), [gate_up, out].map(Matrix::of));
+        let kernel = SOURCE.kernel(unit.name, out.dtype());
+        let [from, to] = [gate_up, out].map(Matrix::of);
         return kernel.over(cuda, out, 8, &[&from, &to, &out.rows(), &out.cols(), &fit.address()]);
     }
-    let (width, [gate_up, out]) = (out.cols(), Rows::all([gate_up, out]));
+    let width = out.cols();
+    let [gate_up, out] = Rows::all([gate_up, out]);
     on_cpu(stream, move |pool| {
         pool.for_pieces(out.shape(), PIECE, |row, cols, [gate, up, buffer]| {
-            let (gate, up) = (gate_up.read(row, cols.start, gate), gate_up.read(row, width + cols.start, up));
-            out.overwrite(row, cols, buffer, |out| cpu::swiglu(gate, up, out));
+            let gate = gate_up.read(row, cols.start, gate);
+            let up = gate_up.read(row, width + cols.start, up);
+            out.overwrite(row, cols, buffer, |out| (unit.forward)(gate, up, out));
         });
         Ok(())
     })?;
     fit.on_cpu(stream)
 }
 
-/// Overwrites `gate_up` with its gradient. `out`, which may be `d_out`, gets the output of [`swiglu`] again.
-pub fn swiglu_backward(stream: &Stream, mut gate_up: View, d_out: View, out: Option<View>) -> Result<()> {
-    let (check, fit) = (&Check::new("swiglu_backward", stream), Fit::take(stream, &mut gate_up)?);
+fn glu_backward(unit: Glu, stream: &Stream, mut gate_up: View, d_out: View, out: Option<View>) -> Result<()> {
+    let check = &Check::new(unit.backward_name, stream);
+    let fit = Fit::take(stream, &mut gate_up)?;
     check_backward(check, ("gate_up", gate_up), 2, d_out, out)?;
     if let Some(cuda) = stream.cuda() {
-        let (kernel, [input, d, out]) =
-            (SOURCE.kernel("swiglu_backward", d_out.dtype()), [Some(gate_up), Some(d_out), out].map(Matrix::of));
+        let kernel = SOURCE.kernel(unit.backward_name, d_out.dtype());
+        let [input, d, out] = [Some(gate_up), Some(d_out), out].map(Matrix::of);
         return kernel.over(cuda, d_out, 8, &[&input, &d, &out, &d_out.rows(), &d_out.cols(), &fit.address()]);
     }
-    let (width, [gate_up, d_out], out) = (d_out.cols(), Rows::all([gate_up, d_out]), Rows::optional(out));
+    let width = d_out.cols();
+    let [gate_up, d_out] = Rows::all([gate_up, d_out]);
+    let out = Rows::optional(out);
     on_cpu(stream, move |pool| {
         pool.for_pieces(d_out.shape(), PIECE, |row, cols, [gate, up, d]| {
             d_out.load(row, cols.start, d);
             gate_up.update(row, cols.clone(), gate, |gate| {
-                gate_up.update(row, width + cols.start..width + cols.end, up, |up| cpu::swiglu_backward(gate, up, d));
+                gate_up.update(row, width + cols.start..width + cols.end, up, |up| (unit.backward)(gate, up, d));
             });
-            out.iter().for_each(|out| out.store(row, cols.start, d));
+            if let Some(out) = &out {
+                out.store(row, cols.start, d);
+            }
         });
         Ok(())
     })?;
@@ -90,7 +130,9 @@ pub fn gelu_backward(stream: &Stream, mut x: View, d_out: View, out: Option<View
         pool.for_pieces(x.shape(), PIECE, |row, cols, [buffer, d]| {
             d_out.load(row, cols.start, d);
             x.update(row, cols.clone(), buffer, |x| cpu::gelu_backward(x, d));
-            out.iter().for_each(|out| out.store(row, cols.start, d));
+            if let Some(out) = &out {
+                out.store(row, cols.start, d);
+            }
         });
         Ok(())
     })?;

@@ -12,7 +12,8 @@ const MAX_HEAD_DIM: usize = 256;
 /// GPU kernels count tokens, columns and work items in 32 bits.
 const MAX_ROWS: usize = 1 << 30;
 
-/// Causal attention over `batch` sequences of `seq` tokens, with scores scaled by `1 / sqrt(head_dim)`.
+/// Causal attention over `batch` sequences of `seq` tokens, with scores scaled by `1 / sqrt(head_dim)` unless
+/// [`Attention::softmax_scale`] says otherwise.
 ///
 /// Matrices have one row for each token and their heads side by side, and may be column ranges of wider ones. Each key
 /// and value head serves `heads / kv_heads` neighbouring query heads. Every sum has one fixed order, so equal inputs give
@@ -32,6 +33,7 @@ struct Shape {
     head_dim: usize,
     /// At most `seq`.
     window: usize,
+    softmax_scale: Option<f32>,
     portable: bool,
 }
 
@@ -41,7 +43,7 @@ impl Shape {
     }
 
     fn scale(self) -> f32 {
-        (self.head_dim as f64).sqrt().recip() as f32
+        self.softmax_scale.unwrap_or((self.head_dim as f64).sqrt().recip() as f32)
     }
 }
 
@@ -68,7 +70,15 @@ struct Backward<V> {
 impl Attention<'_> {
     /// Attention in which each token sees itself and all before it. Heads have at most 256 elements.
     pub fn new(batch: usize, seq: usize, heads: usize, kv_heads: usize, head_dim: usize) -> Self {
-        Self { shape: Shape { batch, seq, heads, kv_heads, head_dim, window: seq, portable: false }, starts: None }
+        let shape = Shape { batch, seq, heads, kv_heads, head_dim, window: seq, softmax_scale: None, portable: false };
+        Self { shape, starts: None }
+    }
+
+    /// Multiplies the scores by this positive number, in place of `1 / sqrt(head_dim)`.
+    #[must_use]
+    pub fn softmax_scale(mut self, scale: Option<f32>) -> Self {
+        self.shape.softmax_scale = scale;
+        self
     }
 
     /// Lets each token see only the latest `window` positions, its own included.
@@ -175,6 +185,8 @@ impl Attention<'_> {
             heads > 0 && heads.is_multiple_of(kv_heads),
             "attention: {heads} query heads must be a positive multiple of the {kv_heads} key and value heads"
         );
+        let scale = self.shape.scale();
+        ensure!(scale > 0.0 && scale.is_finite(), "attention: the softmax scale must be positive, not {scale}");
         ensure!(window > 0 || seq == 0, "attention: the window must hold at least one token");
         ensure!(
             self.lse_len().max(heads.saturating_mul(head_dim)).max(batch).max(seq) < MAX_ROWS,

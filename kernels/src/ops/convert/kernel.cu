@@ -8,3 +8,11 @@ extern "C" __global__ void convert(Matrix<T> src, Matrix<U> dst, Index rows, Ind
     EACH(i, N) values[i] = add ? old[i] + value[i] : value[i];
     store(dst.at(at.row, at.col), values, at.count);
 }
+
+extern "C" __global__ void scale(Matrix<T> x, Index rows, Index cols, float factor) {
+    const Spot<> at(rows, cols);
+    const auto value = load(x.at(at.row, at.col), at.count);
+    float values[8];
+    EACH(i, 8) values[i] = value[i] * factor;
+    store(x.at(at.row, at.col), values, at.count);
+}

@@ -1,4 +1,4 @@
-//! Copies and sums between floating-point types.
+//! Copies, sums and multiples of floating-point matrices.
 
 #[cfg(test)]
 mod tests;
@@ -40,6 +40,22 @@ pub fn convert(stream: &Stream, src: View, dst: View, write: Write) -> Result<()
                 Write::Set => dst.store(row, cols.start, values),
                 Write::Add => dst.update(row, cols, buffer, |sums| simd::add_to(sums, values)),
             }
+        });
+        Ok(())
+    })
+}
+
+/// Multiplies `x` by `factor`, in place.
+pub fn scale(stream: &Stream, x: View, factor: f32) -> Result<()> {
+    Check::new("scale", stream).elementwise(&[], &[("x", Some(x))])?;
+    if let Some(cuda) = stream.cuda() {
+        let kernel = SOURCE.kernel("scale", x.dtype()).second_type(x.dtype());
+        return kernel.over(cuda, x, 8, &[&Matrix::of(x), &x.rows(), &x.cols(), &factor]);
+    }
+    let x = Rows::new(x);
+    on_cpu(stream, move |pool| {
+        pool.for_pieces(x.shape(), PIECE, |row, cols, [buffer]| {
+            x.update(row, cols, buffer, |values| values.iter_mut().for_each(|value| *value *= factor));
         });
         Ok(())
     })

@@ -33,7 +33,19 @@ fn ties_overflows_and_nans_convert_as_ieee_says(device: &Device) {
     }
 }
 
-on_both_devices!(convert_rounds_once_to_nearest, ties_overflows_and_nans_convert_as_ieee_says);
+fn scale_multiplies_in_place(device: &Device) {
+    in_every_setting(device, |lab| {
+        let x = lab.random([5, 2077], 1.0);
+        scale(lab.device.stream(), x.view(), 6.5).unwrap();
+        lab.expect(&x, &x.values.iter().map(|value| value * 6.5).collect::<Vec<_>>(), 0.1);
+    });
+}
+
+on_both_devices!(
+    scale_multiplies_in_place,
+    convert_rounds_once_to_nearest,
+    ties_overflows_and_nans_convert_as_ieee_says
+);
 
 #[test]
 fn views_that_overlap_in_part_are_refused() {

@@ -162,7 +162,9 @@ fn producers_fit_the_scale_of_what_they_write(device: &Device) {
             let table = lab.random_of(DType::F32, [ROWS, 50], 1.0);
             expect_fit(lab, &gate_up, |stream, gate_up| ops::swiglu_backward(stream, gate_up, d.view(), None));
             expect_fit(lab, &x, |stream, x| ops::gelu_backward(stream, x, d.view(), None));
-            expect_fit(lab, &d, |stream, d| ops::rope_backward(stream, d, table.view(), Positions::Sequences(ROWS)));
+            expect_fit(lab, &d, |stream, d| {
+                ops::rope_backward(stream, d, 50, table.view(), Positions::Sequences(ROWS))
+            });
         }
     });
 }

@@ -15,11 +15,17 @@ impl Parameters {
     /// Returns a function that reads them when the stream gets there.
     fn later(norm: Norm) -> impl FnOnce() -> Self + Send + use<> {
         let (weight_row, bias_row) = (Rows::new(norm.weight), Rows::optional(norm.bias));
-        let (width, eps) = (norm.width(), norm.eps);
+        let width = norm.width();
+        let Norm { eps, zero_centered, .. } = norm;
         move || {
             let (mut weight, mut bias) = (vec![0.0; width], vec![0.0; width]);
             weight_row.load(0, 0, &mut weight);
-            bias_row.iter().for_each(|row| row.load(0, 0, &mut bias));
+            if zero_centered {
+                weight.iter_mut().for_each(|weight| *weight += 1.0);
+            }
+            if let Some(row) = &bias_row {
+                row.load(0, 0, &mut bias);
+            }
             Self { weight, bias, centred: bias_row.is_some(), eps }
         }
     }
@@ -104,7 +110,9 @@ pub(super) fn backward(stream: &Stream, norm: Norm, x: View, dy: View, grads: No
                 dy.load(row, col, d);
                 let scale = normalise(normal, &parameters);
                 gradients(normal, scale, d, d_weight, &parameters);
-                residual.iter().for_each(|residual| simd::add_to(d, residual.read(row, col, buffer)));
+                if let Some(residual) = &residual {
+                    simd::add_to(d, residual.read(row, col, buffer));
+                }
                 dx.store(row, col, d);
                 if let Some(output) = &output {
                     apply_weight(normal, &parameters);

@@ -54,6 +54,7 @@ fn launch(
 ) -> Result<()> {
     let block = Block::new(norm.width());
     let kernel = block.kernel(name, x.dtype(), norm.weight.dtype(), norm.bias.is_some());
+    let kernel = if norm.zero_centered { kernel.define("ZERO_CENTERED", 1) } else { kernel };
     let views = others.iter().copied().chain([Some(x), Some(norm.weight), norm.bias]);
     let kernel = kernel.whole_packs(norm.width(), views).define("WHOLE_ROWS", (x.cols() == norm.width()).into());
     kernel.launch(cuda, [teams.div_ceil(block.teams), 1], block.lanes * block.teams, args)

@@ -57,13 +57,22 @@ struct Team {
     }
 };
 
+// The factor that a weight stands for.
+DEVICE float gamma_of(float weight) {
+#ifdef ZERO_CENTERED
+    return __fadd_rn(1.0f, weight);
+#else
+    return weight;
+#endif
+}
+
 DEVICE float inverse_deviation(float variance, float eps) { return __frsqrt_rn(__fadd_rn(variance, eps)); }
 
 DEVICE void store_output(
     T* to, const float (&centred)[8], float scale, Pack<U> weight, const U* bias, int count, Fit<T>* fit = nullptr) {
     const auto shift = load(bias, CENTRED ? count : 0);
     float values[8];
-    EACH(i, 8) values[i] = fmaf(__fmul_rn(centred[i], scale), weight[i], shift[i]);
+    EACH(i, 8) values[i] = fmaf(__fmul_rn(centred[i], scale), gamma_of(weight[i]), shift[i]);
     store(to, values, count);
     if (fit) fit->add(values, count);
 }
@@ -123,7 +132,7 @@ extern "C" __global__ void __launch_bounds__(LANES * TEAMS) norm_backward(
         // The means of x², of dy·w·x and, for LayerNorm, of dy·w.
         float means[2 + CENTRED] = {team.centre(input, centred)};
         EACH(p, PACKS) EACH(i, 8) {
-            const float g = __fmul_rn(d[p][i], w[p][i]);
+            const float g = __fmul_rn(d[p][i], gamma_of(w[p][i]));
             means[1] = fmaf(g, centred[p][i], means[1]);
             if constexpr (CENTRED) means[1 + CENTRED] += g;
         }
@@ -135,7 +144,7 @@ extern "C" __global__ void __launch_bounds__(LANES * TEAMS) norm_backward(
             float values[8];
             EACH(i, 8) {
                 // Spelt out, or each variant of the kernel would fuse a product of its own choice.
-                const float across = fmaf(d[p][i], w[p][i], -fmaf(centred[p][i], along, shift));
+                const float across = fmaf(d[p][i], gamma_of(w[p][i]), -fmaf(centred[p][i], along, shift));
                 values[i] = fmaf(across, scale, skip[p][i]);
                 dw[p][i] = fmaf(d[p][i], centred[p][i] * scale, dw[p][i]);
             }

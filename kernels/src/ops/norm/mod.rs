@@ -24,6 +24,8 @@ pub struct Norm<'a> {
     /// Present for LayerNorm.
     bias: Option<View<'a>>,
     eps: f32,
+    /// Megatron's `layernorm_zero_centered_gamma`: the factor is `1 + weight`.
+    zero_centered: bool,
 }
 
 /// What [`Norm::backward`] adds in and writes.
@@ -49,12 +51,17 @@ struct Residual<'a> {
 impl<'a> Norm<'a> {
     /// RMSNorm: `x / sqrt(mean(x²) + eps) * weight`.
     pub fn rms(weight: View<'a>, eps: f32) -> Self {
-        Self { weight, bias: None, eps }
+        Self { weight, bias: None, eps, zero_centered: false }
+    }
+
+    /// Gemma's RMSNorm, whose factor is `1 + weight`, summed in fp32.
+    pub fn zero_centered_rms(weight: View<'a>, eps: f32) -> Self {
+        Self { zero_centered: true, ..Self::rms(weight, eps) }
     }
 
     /// LayerNorm: RMSNorm of `x - mean(x)`, plus `bias`. The bias's gradient is the sum of the rows of `dy`.
     pub fn layer(weight: View<'a>, bias: View<'a>, eps: f32) -> Self {
-        Self { weight, bias: Some(bias), eps }
+        Self { weight, bias: Some(bias), eps, zero_centered: false }
     }
 
     /// How many rows [`NormGrads::partials`] has for a `rows × cols` input and a weight of `width` elements.

@@ -98,4 +98,18 @@ fn layer_norm_matches_f64(device: &Device) {
     });
 }
 
-on_both_devices!(rms_norm_matches_f64, each_head_is_normalised_alone, layer_norm_matches_f64);
+fn a_zero_centered_weight_too_small_for_its_type_still_counts(device: &Device) {
+    let stream = device.stream();
+    let x = device.tensor(&[1.0f32, -1.0], 1, 2).unwrap();
+    let weight = device.tensor(&[0.001, -0.5].map(crate::bf16::from_f32), 1, 2).unwrap();
+    Norm::zero_centered_rms(weight.view(), 0.0).forward(stream, x.view(), x.view()).unwrap();
+    let out = stream.read::<f32>(x.view()).unwrap();
+    assert!((out[0] - 1.001).abs() < 1e-5 && (out[1] + 0.5).abs() < 1e-6, "{out:?}");
+}
+
+on_both_devices!(
+    a_zero_centered_weight_too_small_for_its_type_still_counts,
+    rms_norm_matches_f64,
+    each_head_is_normalised_alone,
+    layer_norm_matches_f64
+);

@@ -25,27 +25,38 @@ pub enum Positions<'a> {
     PerToken(View<'a>),
 }
 
-/// Rotates every head in the rows of `x` in place, pairing element `i` with element `i + head_dim / 2`.
+/// Rotates every head in the rows of `x` in place.
 ///
-/// Row `p` of `table` (fp32, `head_dim` columns) holds the cosines of position `p`'s angles, then their sines.
-pub fn rope(stream: &Stream, x: View, table: View, positions: Positions) -> Result<()> {
-    rotate(stream, x, table, positions, 1.0)
+/// Row `p` of `table` (fp32) holds the cosines of position `p`'s angles, then their sines. Its width is the rotary
+/// dimension: of a head's first that many elements, element `i` pairs with the one half of them further on. The rest of
+/// the head stays as it is.
+pub fn rope(stream: &Stream, x: View, head_dim: usize, table: View, positions: Positions) -> Result<()> {
+    rotate(stream, x, head_dim, table, positions, 1.0)
 }
 
 /// Turns the gradient of the output of [`rope`] into that of its input, in place.
-pub fn rope_backward(stream: &Stream, dx: View, table: View, positions: Positions) -> Result<()> {
-    rotate(stream, dx, table, positions, -1.0)
+pub fn rope_backward(stream: &Stream, dx: View, head_dim: usize, table: View, positions: Positions) -> Result<()> {
+    rotate(stream, dx, head_dim, table, positions, -1.0)
 }
 
-fn rotate(stream: &Stream, mut x: View, table: View, positions: Positions, direction: f32) -> Result<()> {
-    let (check, fit) = (&Check::new("rope", stream), Fit::take(stream, &mut x)?);
-    let (known, head_dim) = (table.rows(), table.cols());
+fn rotate(
+    stream: &Stream,
+    mut x: View,
+    head_dim: usize,
+    table: View,
+    positions: Positions,
+    direction: f32,
+) -> Result<()> {
+    let check = &Check::new("rope", stream);
+    let fit = Fit::take(stream, &mut x)?;
+    let known = table.rows();
+    let rotary_dim = table.cols();
     check.elementwise(&[], &[("x", Some(x))])?;
-    check.matrix("table", table, DType::F32, [known, head_dim])?;
+    check.matrix("table", table, DType::F32, [known, rotary_dim])?;
     check.apart(&[("x", x), ("table", table)])?;
     ensure!(
-        head_dim > 0 && head_dim.is_multiple_of(2),
-        "rope: the head size must be even and positive, not {head_dim}"
+        (2..=head_dim).contains(&rotary_dim) && rotary_dim.is_multiple_of(2),
+        "rope: the table's width must be even, and from 2 to the head size of {head_dim}, not {rotary_dim}"
     );
     ensure!(x.cols().is_multiple_of(head_dim), "rope: {} columns are not whole heads of {head_dim}", x.cols());
     let (seq_len, positions) = match positions {
@@ -56,17 +67,21 @@ fn rotate(stream: &Stream, mut x: View, table: View, positions: Positions, direc
         Positions::PerToken(view) => (1, Some(check.flat("positions", view, DType::U32, x.rows())?)),
     };
     if let Some(cuda) = stream.cuda() {
-        let (tokens, heads, half) = (x.rows(), x.cols() / head_dim, head_dim / 2);
-        let (kernel, blocks) = (
-            SOURCE.kernel("rope", x.dtype()).whole_packs(half, [Some(x), Some(table)]),
-            (tokens * heads.div_ceil(HEADS) * half.div_ceil(8)).div_ceil(256),
-        );
-        let (x, table, positions) = (Matrix::of(x), Matrix::of(table), address(positions));
+        let tokens = x.rows();
+        let heads = x.cols() / head_dim;
+        let half = rotary_dim / 2;
+        // Packs are whole only if both the halves and the heads are made of them.
+        let ragged_width = if half.is_multiple_of(8) { head_dim } else { half };
+        let kernel = SOURCE.kernel("rope", x.dtype()).whole_packs(ragged_width, [Some(x), Some(table)]);
+        let blocks = (tokens * heads.div_ceil(HEADS) * half.div_ceil(8)).div_ceil(256);
+        let [x, table] = [x, table].map(Matrix::of);
+        let positions = address(positions);
+        let scale = fit.address();
         return kernel.launch(
             cuda,
             [blocks, 1],
             256,
-            &[&x, &table, &positions, &known, &seq_len, &tokens, &heads, &half, &direction, &fit.address()],
+            &[&x, &table, &positions, &known, &seq_len, &tokens, &heads, &head_dim, &half, &direction, &scale],
         );
     }
     let (width, [x, table], positions) = (x.cols(), Rows::all([x, table]), Rows::optional(positions));
@@ -74,7 +89,8 @@ fn rotate(stream: &Stream, mut x: View, table: View, positions: Positions, direc
         let positions = positions.as_ref().map(|all| all.indices("rope: position", known, None)).transpose()?;
         pool.for_pieces(x.shape(), width, |row, cols, [buffer]| {
             let position = positions.map_or(row % seq_len, |positions| positions[row] as usize);
-            x.update(row, cols, buffer, |heads| rotate_heads(heads, table.slice(position, 0..head_dim), direction));
+            let angles = table.slice(position, 0..rotary_dim);
+            x.update(row, cols, buffer, |heads| rotate_heads(heads, head_dim, angles, direction));
         });
         Ok(())
     })?;
@@ -82,9 +98,9 @@ fn rotate(stream: &Stream, mut x: View, table: View, positions: Positions, direc
 }
 
 vectorised! {
-    fn rotate_heads(heads: &mut [f32], angles: &[f32], direction: f32) {
+    fn rotate_heads(heads: &mut [f32], head_dim: usize, angles: &[f32], direction: f32) {
         let (cos, sin) = angles.split_at(angles.len() / 2);
-        for head in heads.chunks_exact_mut(angles.len()) {
+        for head in heads.chunks_exact_mut(head_dim) {
             let (first, second) = head.split_at_mut(cos.len());
             for (((a, b), cos), sin) in first.iter_mut().zip(second).zip(cos).zip(sin) {
                 let sin = sin * direction;
