@@ -32,6 +32,18 @@ LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 32,
 }
+YARN_ROPE = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0, "original_max_position_embeddings": 32}
+GEMMA_ROPES = {
+    "full_attention": {"rope_type": "linear", "rope_theta": 1000.0, "factor": 8.0},
+    "sliding_attention": {"rope_type": "default", "rope_theta": 50.0},
+}
+# As in Phi-4-mini, three quarters of a head turn.
+LONG_ROPE = {
+    "rope_type": "longrope",
+    "partial_rotary_factor": 0.75,
+    "short_factor": [1.0, 1.1, 1.2, 1.4, 1.7, 2.0],
+    "long_factor": [1.5, 2.0, 3.0, 5.0, 8.0, 13.0],
+}
 MODELS: dict[str, tuple[str, dict[str, Any]]] = {
     "llama": ("llama", {}),
     "llama3": (
@@ -41,6 +53,11 @@ MODELS: dict[str, tuple[str, dict[str, Any]]] = {
     "mistral": ("mistral", SMALL),
     "qwen2": ("qwen2", {**SMALL, "use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}),
     "qwen3": ("qwen3", {**SMALL, "num_attention_heads": 4, "num_key_value_heads": 2}),
+    "gemma3": ("gemma3_text", {**SMALL, "rope_parameters": GEMMA_ROPES, "query_pre_attn_scalar": 20}),
+    "phi3": ("phi3", {**SMALL, "sliding_window": 20}),
+    "phi4": ("phi3", {**SMALL, "rope_parameters": LONG_ROPE, "original_max_position_embeddings": 16}),
+    "olmo2": ("olmo2", SMALL),
+    "smollm3": ("smollm3", {**SMALL, "rope_parameters": YARN_ROPE}),
     "gpt2": ("gpt2", {"n_layer": 2, "n_inner": 56}),
 }
 

@@ -1,5 +1,7 @@
 //! The tokens of one micro-batch.
 
+use std::ops::Range;
+
 use flatshard_kernels::ops::IGNORED;
 use flatshard_kernels::{Result, ensure};
 
@@ -46,6 +48,22 @@ impl<'a> Batch<'a> {
 
     pub(crate) fn sequences(&self) -> usize {
         self.tokens.len() / self.seq_length
+    }
+
+    /// Each token's place in its sequence.
+    pub(crate) fn columns(&self) -> impl Iterator<Item = u32> + use<> {
+        (0..self.seq_length as u32).cycle().take(self.tokens.len())
+    }
+
+    /// The tokens of each sample, which attend only to each other.
+    pub(crate) fn samples(&self) -> Vec<Range<usize>> {
+        let is_start = |&token: &usize| match self.places {
+            Some(places) => places[token] == 0,
+            None => token.is_multiple_of(self.seq_length),
+        };
+        let count = self.tokens.len();
+        let edges: Vec<usize> = (0..count).filter(is_start).chain([count]).collect();
+        edges.windows(2).map(|pair| pair[0]..pair[1]).collect()
     }
 
     pub(crate) fn check(&self, vocab: usize, most_sequences: usize, longest: usize) -> Result<()> {

@@ -1,20 +1,24 @@
-//! Language models on the flatshard engine: Llama, Mistral, Qwen2, Qwen3 and GPT-2, with a hand-written backward pass.
+//! The stock language models: each family's `config.json` as layers of `flatshard-layers`, and its weights.
 //!
-//! They use only the engine's public API, and know no sharding strategy.
+//! They use only the engine's public API, and know no sharding strategy. To add a family, see `families/mod.rs`.
 //!
 //! Only what the `flatshard` crate re-exports is stable.
 
 #![forbid(unsafe_code)]
 
-mod batch;
 mod blueprint;
-mod buffers;
 mod config;
-mod layers;
+mod families;
+mod fields;
 mod model;
+mod options;
+mod rope;
 mod weights;
+mod windows;
 
-pub use batch::Batch;
-pub use blueprint::{Blueprint, ModelOptions};
+pub use blueprint::Blueprint;
 pub use config::Config;
+pub use families::architecture_of;
+pub use flatshard_layers::Batch;
 pub use model::LanguageModel;
+pub use options::ModelOptions;

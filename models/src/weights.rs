@@ -8,50 +8,47 @@ use flatshard_checkpoints::GrownMatrix;
 use flatshard_checkpoints::hf::Weights;
 use flatshard_fsdp::Fsdp;
 use flatshard_kernels::{Error, Result};
+use flatshard_layers::Parameter;
 
-use crate::layers::Parameter;
-use crate::{Blueprint, LanguageModel};
+use crate::blueprint::Blueprint;
 
 /// Tensors that old files hold and that are no parameters.
 const BUFFERS: [&str; 3] = [".attn.bias", ".attn.masked_bias", ".rotary_emb.inv_freq"];
 
 const HEAD: &str = "lm_head.weight";
 
-impl LanguageModel {
-    /// Loads the safetensors files of a model folder. Each rank reads only its own shards, and refuses a weight that is
-    /// not finite. Other parameters of the engine, such as a head of one's own, keep their values.
-    pub fn load_weights(&self, fsdp: &mut Fsdp, folder: impl AsRef<Path>) -> Result<()> {
-        let weights = Weights::open(&folder).map_err(Error::invalid)?;
-        let Blueprint { parameters, options, config, .. } = &self.blueprint;
-        let embedding = &parameters[0].name;
-        let may_grow = |name: &str| options.allows_new_tokens && (name == embedding || name == HEAD);
-        let mut grown = BTreeMap::new();
-        check(&weights, parameters, may_grow).map_err(|error| error.context(folder.as_ref().display()))?;
-        fsdp.world().agree("the weights that they load", &first_values(&weights)?)?;
-        let own: BTreeSet<&str> = parameters.iter().map(|parameter| parameter.name.as_str()).collect();
-        fsdp.load_weights(|name, range, out| {
-            if !own.contains(name) {
-                return Ok(());
+pub(crate) fn load(blueprint: &Blueprint, fsdp: &mut Fsdp, folder: &Path) -> Result<()> {
+    let weights = Weights::open(folder).map_err(Error::invalid)?;
+    let Blueprint { parameters, options, config, .. } = blueprint;
+    let hidden_size = config.decoder().embedding.hidden_size;
+    let embedding = &parameters[0].name;
+    let may_grow = |name: &str| options.allows_new_tokens && (name == embedding || name == HEAD);
+    let mut grown = BTreeMap::new();
+    check(&weights, parameters, may_grow).map_err(|error| error.context(folder.display()))?;
+    fsdp.world().agree("the weights that they load", &first_values(&weights)?)?;
+    let own: BTreeSet<&str> = parameters.iter().map(|parameter| parameter.name.as_str()).collect();
+    fsdp.load_weights(|name, range, out| {
+        if !own.contains(name) {
+            return Ok(());
+        }
+        let stored = stored_name(&weights, name);
+        let read = |start, out: &mut [f32]| weights.read_f32(stored, start, out).map_err(Error::invalid);
+        match weights.tensor(stored).filter(|_| may_grow(name)) {
+            Some(found) => {
+                let matrix =
+                    grown.entry(name.to_owned()).or_insert_with(|| GrownMatrix::new(found.shape[0], hidden_size));
+                matrix.read(range.start, out, read)?;
             }
-            let stored = stored_name(&weights, name);
-            let read = |start, out: &mut [f32]| weights.read_f32(stored, start, out).map_err(Error::invalid);
-            match weights.tensor(stored).filter(|_| may_grow(name)) {
-                Some(found) => {
-                    let matrix =
-                        grown.entry(name.to_owned()).or_insert_with(|| GrownMatrix::new(found.shape[0], config.hidden));
-                    matrix.read(range.start, out, read)?;
-                }
-                None => read(range.start, out)?,
-            }
-            let Some(at) = out.iter().position(|value| !value.is_finite()) else { return Ok(()) };
-            Err(Error::invalid(format_args!(
-                "{}: {stored} is {} at element {}, and weights must be finite; download or export the model again",
-                folder.as_ref().display(),
-                out[at],
-                range.start + at
-            )))
-        })
-    }
+            None => read(range.start, out)?,
+        }
+        let Some(at) = out.iter().position(|value| !value.is_finite()) else { return Ok(()) };
+        Err(Error::invalid(format_args!(
+            "{}: {stored} is {} at element {}, and weights must be finite; download or export the model again",
+            folder.display(),
+            out[at],
+            range.start + at
+        )))
+    })
 }
 
 /// Each rank reads other elements, so folders that differ would be mixed. Training moves nearly all weights, and a few
@@ -100,7 +97,8 @@ fn check(weights: &Weights, parameters: &[Parameter], may_grow: impl Fn(&str) ->
     }
     left.retain(|name| !is_buffer(name));
     differences.extend(left.iter().map(|name| format!("{name} has no place in the model")));
-    let (count, shown) = (differences.len(), differences.len().min(4));
+    let count = differences.len();
+    let shown = count.min(4);
     if count == 0 {
         return Ok(());
     }

@@ -1,0 +1,47 @@
+//! Handles on activation memory, and that memory once an engine has allocated it.
+
+use flatshard_fsdp::{ActivationId, Fsdp};
+use flatshard_kernels::{Result, Tensor, View};
+
+/// A contiguous matrix within one of the model's allocations.
+#[derive(Clone, Copy, Debug)]
+pub struct Buffer {
+    pub(crate) allocation: usize,
+    /// In elements.
+    pub(crate) offset: usize,
+    pub(crate) rows: usize,
+    pub(crate) cols: usize,
+}
+
+/// The allocation that is zeroed at the start of each micro-batch.
+pub(crate) const ZEROED: usize = 0;
+
+/// The memory of all of a model's buffers.
+#[derive(Debug)]
+pub struct Buffers {
+    allocations: Vec<Tensor>,
+}
+
+impl Buffers {
+    /// Takes the allocations that [`Builder::finish`](crate::Builder::finish) declared from their engine.
+    pub fn new(ids: &[ActivationId], fsdp: &Fsdp) -> Result<Self> {
+        let allocations = ids.iter().map(|&id| fsdp.activation(id)).collect::<Result<_>>()?;
+        Ok(Self { allocations })
+    }
+
+    /// A buffer in its declared shape.
+    pub fn whole(&self, buffer: Buffer) -> Result<View<'_>> {
+        self.matrix(buffer, buffer.rows, buffer.cols)
+    }
+
+    /// The start of a buffer, in a shape that fits into it.
+    pub(crate) fn matrix(&self, buffer: Buffer, rows: usize, cols: usize) -> Result<View<'_>> {
+        let allocation = self.allocations[buffer.allocation].view();
+        let elements = allocation.slice(buffer.offset..buffer.offset + buffer.rows * buffer.cols)?;
+        elements.slice(0..rows * cols)?.reshape(rows, cols)
+    }
+
+    pub(crate) fn zeroed(&self) -> View<'_> {
+        self.allocations[ZEROED].view()
+    }
+}

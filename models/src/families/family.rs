@@ -1,0 +1,25 @@
+//! What a family's file provides.
+
+use flatshard_kernels::Result;
+use flatshard_layers::DecoderConfig;
+use serde_json::Value;
+
+use crate::fields::Fields;
+
+pub(crate) struct Family {
+    pub model_type: &'static str,
+    /// The class in Transformers.
+    pub architecture: &'static str,
+    /// Transformers' values for the settings that a config leaves out.
+    pub defaults: fn() -> Value,
+    /// Refuses by name a setting that changes the math and is not supported.
+    pub read: fn(Fields) -> Result<Model>,
+}
+
+/// What a config describes.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Model {
+    pub decoder: DecoderConfig,
+    /// The longest sequence that it was made for.
+    pub max_positions: usize,
+}

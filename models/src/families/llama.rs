@@ -1,0 +1,23 @@
+//! Llama, from the first to 3.3, and the many models that use its config, such as SmolLM2.
+
+use flatshard_kernels::Result;
+use serde_json::json;
+
+use super::family::{Family, Model};
+use super::standard::{StandardConfig, read_attention_bias, read_mlp_bias};
+use crate::fields::Fields;
+
+pub(super) const FAMILY: Family = Family {
+    model_type: "llama",
+    architecture: "LlamaForCausalLM",
+    defaults: || json!({ "max_position_embeddings": 2048 }),
+    read,
+};
+
+fn read(config: Fields) -> Result<Model> {
+    let standard = StandardConfig::read(config)?;
+    let mut block = standard.read_block(config)?;
+    read_attention_bias(config, &mut block.attention)?;
+    read_mlp_bias(config, &mut block.mlp)?;
+    Ok(standard.model(block))
+}

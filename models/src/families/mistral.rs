@@ -1,0 +1,23 @@
+//! Mistral: Llama with a sliding window.
+
+use flatshard_kernels::Result;
+use serde_json::json;
+
+use super::family::{Family, Model};
+use super::standard::StandardConfig;
+use crate::fields::Fields;
+use crate::windows::set_windows;
+
+pub(super) const FAMILY: Family = Family {
+    model_type: "mistral",
+    architecture: "MistralForCausalLM",
+    defaults: || json!({ "max_position_embeddings": 131_072, "num_key_value_heads": 8, "sliding_window": 4096 }),
+    read,
+};
+
+fn read(config: Fields) -> Result<Model> {
+    let standard = StandardConfig::read(config)?;
+    let mut model = standard.model(standard.read_block(config)?);
+    set_windows(config, &mut model.decoder.blocks, |_| true)?;
+    Ok(model)
+}

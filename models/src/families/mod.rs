@@ -1,0 +1,39 @@
+//! One file for each model family. It reads a `config.json` into layers, under Transformers' names, which both import
+//! and export use.
+//!
+//! To add a family, write such a file and list it in [`FAMILIES`]. Most start from [`standard::StandardConfig`] and change
+//! what differs, as `qwen3.rs` does.
+
+mod family;
+mod gemma3;
+mod gpt2;
+mod llama;
+mod mistral;
+mod olmo2;
+mod phi3;
+mod qwen2;
+mod qwen3;
+mod smollm3;
+mod standard;
+
+pub(crate) use self::family::{Family, Model};
+pub(crate) const FAMILIES: &[Family] = &[
+    gemma3::FAMILY,
+    gpt2::FAMILY,
+    llama::FAMILY,
+    mistral::FAMILY,
+    olmo2::FAMILY,
+    phi3::FAMILY,
+    qwen2::FAMILY,
+    qwen3::FAMILY,
+    smollm3::FAMILY,
+];
+
+pub(crate) fn find(model_type: &str) -> Option<&'static Family> {
+    FAMILIES.iter().find(|family| family.model_type == model_type)
+}
+
+/// Transformers' class for a `model_type`, which servers and converters go by.
+pub fn architecture_of(model_type: &str) -> Option<&'static str> {
+    find(model_type).map(|family| family.architecture)
+}

@@ -1,0 +1,26 @@
+//! OLMo 2: norms after each sublayer and not before it, and norms on all queries and on all keys.
+
+use flatshard_kernels::Result;
+use flatshard_layers::Norms;
+use serde_json::json;
+
+use super::family::{Family, Model};
+use super::standard::{StandardConfig, read_attention_bias};
+use crate::fields::Fields;
+
+pub(super) const FAMILY: Family = Family {
+    model_type: "olmo2",
+    architecture: "Olmo2ForCausalLM",
+    defaults: || json!({ "max_position_embeddings": 2048, "rms_norm_eps": 1e-5, "pad_token_id": 1 }),
+    read,
+};
+
+fn read(config: Fields) -> Result<Model> {
+    let standard = StandardConfig::read(config)?;
+    let mut block = standard.read_block(config)?;
+    read_attention_bias(config, &mut block.attention)?;
+    block.attention.qk_norm = Some(standard.qk_norm(block.attention.q_width(), block.attention.kv_width()));
+    block.attention_norms = Norms::Post(standard.norm("post_attention_layernorm"));
+    block.mlp_norms = Norms::Post(standard.norm("post_feedforward_layernorm"));
+    Ok(standard.model(block))
+}

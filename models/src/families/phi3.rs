@@ -1,0 +1,34 @@
+//! Phi-3, Phi-3.5 and Phi-4: Llama with merged projections, and RoPE that may turn only part of a head.
+
+use flatshard_kernels::Result;
+use serde_json::json;
+
+use super::family::{Family, Model};
+use super::standard::{StandardConfig, require_silu};
+use crate::fields::Fields;
+use crate::rope::RopeReader;
+
+pub(super) const FAMILY: Family = Family {
+    model_type: "phi3",
+    architecture: "Phi3ForCausalLM",
+    defaults: || {
+        json!({
+            "max_position_embeddings": 4096,
+            "original_max_position_embeddings": 4096,
+            "rms_norm_eps": 1e-5,
+            "pad_token_id": 32_000,
+        })
+    },
+    read,
+};
+
+fn read(config: Fields) -> Result<Model> {
+    require_silu(config)?;
+    let standard = StandardConfig::read(config)?;
+    let rope = RopeReader { may_be_partial: true, ..RopeReader::new(config, standard.head_dim)? };
+    let mut block = standard.block(rope.read()?);
+    block.attention.qkv.parts = vec![("self_attn.qkv_proj", block.attention.qkv.outputs())];
+    block.attention.window = config.optional_size("sliding_window")?;
+    block.mlp.up.parts = vec![("mlp.gate_up_proj", block.mlp.up.outputs())];
+    Ok(standard.model(block))
+}

@@ -1,0 +1,34 @@
+//! Qwen3: Llama with a norm on each head's queries and keys.
+
+use flatshard_kernels::Result;
+use serde_json::json;
+
+use super::family::{Family, Model};
+use super::qwen2::read_windows;
+use super::standard::{StandardConfig, read_attention_bias};
+use crate::fields::Fields;
+
+pub(super) const FAMILY: Family = Family {
+    model_type: "qwen3",
+    architecture: "Qwen3ForCausalLM",
+    defaults: || {
+        json!({
+            "max_position_embeddings": 32_768,
+            "num_key_value_heads": 32,
+            "sliding_window": 4096,
+            "max_window_layers": 28,
+            "head_dim": 128,
+        })
+    },
+    read,
+};
+
+fn read(config: Fields) -> Result<Model> {
+    let standard = StandardConfig::read(config)?;
+    let mut block = standard.read_block(config)?;
+    read_attention_bias(config, &mut block.attention)?;
+    block.attention.qk_norm = Some(standard.qk_norm(standard.head_dim, standard.head_dim));
+    let mut model = standard.model(block);
+    read_windows(config, &mut model)?;
+    Ok(model)
+}

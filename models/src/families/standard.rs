@@ -1,0 +1,153 @@
+//! The settings and tensor names that Llama brought, and that most families since have kept.
+
+use flatshard_kernels::Result;
+use flatshard_layers::{
+    Activation, AttentionConfig, BlockConfig, DecoderConfig, EmbeddingConfig, HeadConfig, LinearConfig, MlpConfig,
+    NormConfig, NormKind, Norms, QkNorm, RopeConfig,
+};
+use serde_json::{Value, json};
+
+use super::family::Model;
+use crate::fields::Fields;
+use crate::rope::RopeReader;
+
+/// The fields have the names of Transformers' settings.
+pub(super) struct StandardConfig {
+    pub vocab_size: usize,
+    pub hidden_size: usize,
+    pub intermediate_size: usize,
+    pub num_hidden_layers: usize,
+    pub num_attention_heads: usize,
+    pub num_key_value_heads: usize,
+    pub head_dim: usize,
+    pub max_position_embeddings: usize,
+    pub rms_norm_eps: f32,
+    pub initializer_range: f32,
+    pub tie_word_embeddings: bool,
+    pub pad_token_id: Option<u32>,
+    pub norm_kind: NormKind,
+}
+
+impl StandardConfig {
+    pub fn read(config: Fields) -> Result<Self> {
+        config.require("rope_interleaved", &[json!(false)])?;
+        let vocab_size = config.size("vocab_size")?;
+        let hidden_size = config.size("hidden_size")?;
+        let num_attention_heads = config.size("num_attention_heads")?;
+        Ok(Self {
+            vocab_size,
+            hidden_size,
+            intermediate_size: config.size("intermediate_size")?,
+            num_hidden_layers: config.layer_count("num_hidden_layers")?,
+            num_attention_heads,
+            num_key_value_heads: config.nullable_size("num_key_value_heads")?.unwrap_or(num_attention_heads),
+            head_dim: config.optional_size("head_dim")?.unwrap_or(hidden_size / num_attention_heads),
+            max_position_embeddings: config.size("max_position_embeddings")?,
+            rms_norm_eps: config.optional_number("rms_norm_eps")?.unwrap_or(1e-6) as f32,
+            initializer_range: config.optional_number("initializer_range")?.unwrap_or(0.02) as f32,
+            tie_word_embeddings: config.switch("tie_word_embeddings")?,
+            pad_token_id: pad_token_id(config, vocab_size as i64),
+            norm_kind: NormKind::Rms,
+        })
+    }
+
+    /// A norm on the hidden states.
+    pub fn norm(&self, name: &'static str) -> NormConfig {
+        NormConfig { name, kind: self.norm_kind, width: self.hidden_size, eps: self.rms_norm_eps }
+    }
+
+    /// Norms on groups of this many queries and keys.
+    pub fn qk_norm(&self, q_width: usize, k_width: usize) -> QkNorm {
+        QkNorm {
+            q: NormConfig { width: q_width, ..self.norm("self_attn.q_norm") },
+            k: NormConfig { width: k_width, ..self.norm("self_attn.k_norm") },
+        }
+    }
+
+    /// Llama's block, with the config's own activation and RoPE.
+    pub fn read_block(&self, config: Fields) -> Result<BlockConfig> {
+        require_silu(config)?;
+        Ok(self.block(RopeReader::new(config, self.head_dim)?.read()?))
+    }
+
+    /// Llama's block: pre-norms, SwiGLU and no biases.
+    pub fn block(&self, rope: RopeConfig) -> BlockConfig {
+        let &Self { hidden_size, intermediate_size, .. } = self;
+        let q = self.num_attention_heads * self.head_dim;
+        let kv = self.num_key_value_heads * self.head_dim;
+        let linear = |inputs, parts: &[_]| LinearConfig::new(inputs, parts, self.initializer_range);
+        BlockConfig {
+            attention_norms: Norms::Pre(self.norm("input_layernorm")),
+            attention: AttentionConfig {
+                heads: self.num_attention_heads,
+                kv_heads: self.num_key_value_heads,
+                head_dim: self.head_dim,
+                qkv: linear(
+                    hidden_size,
+                    &[("self_attn.q_proj", q), ("self_attn.k_proj", kv), ("self_attn.v_proj", kv)],
+                ),
+                qk_norm: None,
+                rope: Some(rope),
+                window: None,
+                softmax_scale: None,
+                out: linear(q, &[("self_attn.o_proj", hidden_size)]),
+            },
+            mlp_norms: Norms::Pre(self.norm("post_attention_layernorm")),
+            mlp: MlpConfig {
+                up: linear(hidden_size, &[("mlp.gate_proj", intermediate_size), ("mlp.up_proj", intermediate_size)]),
+                activation: Activation::SwiGlu,
+                down: linear(intermediate_size, &[("mlp.down_proj", hidden_size)]),
+            },
+        }
+    }
+
+    /// The model whose blocks are all like `block`.
+    pub fn model(&self, block: BlockConfig) -> Model {
+        let decoder = DecoderConfig {
+            embedding: EmbeddingConfig {
+                name: "model.embed_tokens.weight",
+                vocab_size: self.vocab_size,
+                hidden_size: self.hidden_size,
+                init_std: self.initializer_range,
+                padding_idx: self.pad_token_id,
+                positions: None,
+                scale: None,
+            },
+            blocks_name: "model.layers",
+            blocks: vec![block; self.num_hidden_layers],
+            head: HeadConfig {
+                norm: self.norm("model.norm"),
+                weight: "lm_head.weight",
+                is_tied: self.tie_word_embeddings,
+            },
+        };
+        Model { decoder, max_positions: self.max_position_embeddings }
+    }
+}
+
+pub(super) fn require_silu(config: Fields) -> Result<()> {
+    config.require("hidden_act", &[json!("silu"), json!("swish")])
+}
+
+/// Honours `attention_bias`.
+pub(super) fn read_attention_bias(config: Fields, attention: &mut AttentionConfig) -> Result<()> {
+    attention.qkv.bias = config.switch("attention_bias")?;
+    attention.out.bias = attention.qkv.bias;
+    Ok(())
+}
+
+/// Honours `mlp_bias`.
+pub(super) fn read_mlp_bias(config: Fields, mlp: &mut MlpConfig) -> Result<()> {
+    mlp.up.bias = config.switch("mlp_bias")?;
+    mlp.down.bias = mlp.up.bias;
+    Ok(())
+}
+
+fn pad_token_id(config: Fields, vocab_size: i64) -> Option<u32> {
+    if config.is_null("pad_token_id") {
+        return None;
+    }
+    let id = config.get("pad_token_id").and_then(Value::as_i64)?;
+    // PyTorch counts a negative index from the end.
+    (id < vocab_size).then(|| id.rem_euclid(vocab_size) as u32)
+}
