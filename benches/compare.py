@@ -187,7 +187,7 @@ def row(engine: str, result: Result, own: Result | None) -> str:
     cells = [
         engine,
         f"{result.tokens_per_s:,.0f}",
-        f"{own.tokens_per_s / result.tokens_per_s:.2f}×" if own else "",
+        f"{result.tokens_per_s / own.tokens_per_s:.2f}×" if own else "",
         f"{result.gpu_bytes / 2**30:.1f}" if result.gpu_bytes and not is_limit else "",
         "" if is_limit else f"{result.first_step_seconds:.1f}",
         "" if result.exposed_communication is None else f"{result.exposed_communication:.1%}",
@@ -231,7 +231,7 @@ def main() -> int:
     for work, engines in chosen:
         device, own = None if work.on_cpu else gpu, None
         print(f"\n{work}, on {device or f'{len(os.sched_getaffinity(0))} CPU cores'}\n")
-        print("| engine | tokens/s | flatshard is | GiB | s to first step | exposed communication |")
+        print("| engine | tokens/s | relative speed | GiB | s to first step | exposed communication |")
         print("|---|--:|--:|--:|--:|--:|", flush=True)
         for engine in engines:
             try:
