@@ -9,7 +9,8 @@ const USAGE: &str = "usage: attention cpu|cuda|cuda-portable BATCH,SEQ,HEADS,KV_
 const ROUNDS: usize = 5;
 
 fn random(device: &Device, dtype: DType, rows: usize, cols: usize) -> Result<Tensor> {
-    let (wide, tensor) = (device.zeros(DType::F32, rows, cols)?, device.zeros(dtype, rows, cols)?);
+    let wide = device.zeros(DType::F32, rows, cols)?;
+    let tensor = device.zeros(dtype, rows, cols)?;
     ops::fill_normal(device.stream(), wide.view(), cols as u64, 0, 1.0)?;
     ops::convert(device.stream(), wide.view(), tensor.view(), Write::Set)?;
     Ok(tensor)
@@ -17,7 +18,9 @@ fn random(device: &Device, dtype: DType, rows: usize, cols: usize) -> Result<Ten
 
 /// The median of several rounds. Each is queued behind a pause, so the host's launches do not count.
 fn seconds(device: &Device, pass: impl Fn() -> Result<()>) -> Result<f64> {
-    let (stream, start, end) = (device.stream(), device.new_timed_event()?, device.new_timed_event()?);
+    let stream = device.stream();
+    let start = device.new_timed_event()?;
+    let end = device.new_timed_event()?;
     let calls = if device.is_cuda() { 20 } else { 2 };
     let mut rounds = Vec::new();
     pass()?;
@@ -35,15 +38,23 @@ fn seconds(device: &Device, pass: impl Fn() -> Result<()>) -> Result<f64> {
 
 fn measure(device: &Device, portable: bool, [batch, seq, heads, kv_heads, head_dim]: [usize; 5]) -> Result<[f64; 2]> {
     let attention = Attention::new(batch, seq, heads, kv_heads, head_dim).portable(portable);
-    let (stream, dtype) = (device.stream(), if device.is_cuda() { DType::BF16 } else { DType::F32 });
+    let stream = device.stream();
+    let dtype = if device.is_cuda() { DType::BF16 } else { DType::F32 };
     let [q_end, k_end, v_end] = [heads, heads + kv_heads, heads + 2 * kv_heads].map(|heads| heads * head_dim);
     let matrix = |cols| random(device, dtype, batch * seq, cols);
-    let (qkv, d_qkv, out, d_out) = (matrix(v_end)?, matrix(v_end)?, matrix(q_end)?, matrix(q_end)?);
+    let qkv = matrix(v_end)?;
+    let d_qkv = matrix(v_end)?;
+    let out = matrix(q_end)?;
+    let d_out = matrix(q_end)?;
     let lse = device.zeros(DType::F32, 1, attention.lse_len())?;
     let workspace = device.zeros(DType::F32, 1, attention.workspace_len())?;
     let [qkv, d_qkv, out, d_out, lse, workspace] = [&qkv, &d_qkv, &out, &d_out, &lse, &workspace].map(Tensor::view);
-    let (q, k, v) = (qkv.slice_cols(0..q_end)?, qkv.slice_cols(q_end..k_end)?, qkv.slice_cols(k_end..v_end)?);
-    let (dq, dk, dv) = (d_qkv.slice_cols(0..q_end)?, d_qkv.slice_cols(q_end..k_end)?, d_qkv.slice_cols(k_end..v_end)?);
+    let q = qkv.slice_cols(0..q_end)?;
+    let k = qkv.slice_cols(q_end..k_end)?;
+    let v = qkv.slice_cols(k_end..v_end)?;
+    let dq = d_qkv.slice_cols(0..q_end)?;
+    let dk = d_qkv.slice_cols(q_end..k_end)?;
+    let dv = d_qkv.slice_cols(k_end..v_end)?;
     Ok([
         seconds(device, || attention.forward(stream, q, k, v, out, lse))?,
         seconds(device, || attention.backward(stream, q, k, v, out, lse, d_out, dq, dk, dv, workspace))?,

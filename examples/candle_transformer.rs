@@ -48,10 +48,12 @@ impl Block {
     }
 
     fn forward(&self, x: &Tensor, cos: &Tensor, sin: &Tensor) -> Result<Tensor> {
-        let ((batch, length, _), size) = (x.dims3()?, WIDTH / HEADS);
+        let (batch, length, _) = x.dims3()?;
+        let size = WIDTH / HEADS;
         let qkv = x.apply(&self.attention_norm)?.apply(&self.qkv)?.reshape((batch, length, 3 * HEADS, size))?;
         let qkv = qkv.transpose(1, 2)?.chunk(3, 1)?;
-        let (q, k) = (nn::rotary_emb::rope(&qkv[0], cos, sin)?, nn::rotary_emb::rope(&qkv[1], cos, sin)?);
+        let q = nn::rotary_emb::rope(&qkv[0], cos, sin)?;
+        let k = nn::rotary_emb::rope(&qkv[1], cos, sin)?;
         let attended = nn::ops::sdpa(&q, &k, &qkv[2], None, true, (size as f32).powf(-0.5), 1.0)?;
         let x = (x + attended.transpose(1, 2)?.reshape(x.shape())?.apply(&self.out)?)?;
         &x + candle_nn::ops::swiglu(&x.apply(&self.mlp_norm)?.apply(&self.up)?)?.apply(&self.down)?
@@ -136,7 +138,8 @@ fn train(world: &World, steps: usize, text: &[u8]) -> Outcome<()> {
     }
     let after = run(&model, sharded.evaluate(probe.len())?, &probe)?;
     if world.rank() == 0 {
-        let (ranks, place) = (world.size(), sharded.engine().device());
+        let ranks = world.size();
+        let place = sharded.engine().device();
         println!("on {ranks} × {place}, the loss of one more batch went from {before:.4} to {after:.4}");
     }
     if after < before { Ok(()) } else { Err("the model learned nothing".into()) }
@@ -149,7 +152,8 @@ fn main() -> Outcome<ExitCode> {
             |text: &String| text.parse().map_err(|_| format!("{text} is no count: give [RANKS [STEPS [FILE]]]"));
         arguments.get(index).map_or(Ok(default), parse)
     };
-    let (ranks, steps) = (number(0, 1)?, number(1, 20)?);
+    let ranks = number(0, 1)?;
+    let steps = number(1, 20)?;
     let text = match arguments.get(2) {
         Some(path) => std::fs::read(path).map_err(|cause| format!("cannot read {path}: {cause}"))?,
         None => TEXT.into(),

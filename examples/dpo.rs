@@ -16,7 +16,8 @@ const BETA: f32 = 0.5;
 /// Both copies start equal: from the folder, or else from the same seed.
 fn build(world: &World, device: &Device, folder: Option<&str>, trains: bool) -> Result<(Fsdp, LanguageModel)> {
     let config = folder.map_or(Ok(SMALL.into()), |folder| std::fs::read_to_string(format!("{folder}/config.json")));
-    let (config, mut spec) = (Config::from_json(&config.map_err(Error::caller)?)?, ModelSpec::new());
+    let config = Config::from_json(&config.map_err(Error::caller)?)?;
+    let mut spec = ModelSpec::new();
     let blueprint = Blueprint::new(&mut spec, &config, &ModelOptions::new(2, LENGTH).forward_only(!trains))?;
     let builder = Fsdp::builder(spec);
     let rate = if folder.is_some() { 1e-5 } else { 3e-3 };
@@ -27,7 +28,8 @@ fn build(world: &World, device: &Device, folder: Option<&str>, trains: bool) -> 
 }
 
 fn train(world: &World) -> Result<()> {
-    let (device, folder) = (Device::cpu(), std::env::args().nth(1));
+    let device = Device::cpu();
+    let folder = std::env::args().nth(1);
     let (mut policy, policy_model) = build(world, &device, folder.as_deref(), true)?;
     let (mut frozen, frozen_model) = build(world, &device, folder.as_deref(), false)?;
 
@@ -40,7 +42,8 @@ fn train(world: &World) -> Result<()> {
             let both = places.clone().map(|place| start + place).chain(places.map(|place| start - place));
             both.map(|token| token as u32 % 32).collect::<Vec<_>>()
         };
-        let (tokens, targets) = (from(0), from(1));
+        let tokens = from(0);
+        let targets = from(1);
         let batch = Batch::new(LENGTH, &tokens, &targets);
         let preference = |each: &[f32]| each[..LENGTH].iter().sum::<f32>() - each[LENGTH..].iter().sum::<f32>();
 

@@ -15,7 +15,9 @@ const TOKENS: usize = EXPERTS * CAPACITY;
 
 fn train(world: &World) -> Result<f64> {
     let mut spec = ModelSpec::new();
-    let (embed, mixture, head) = (spec.unit("embed"), spec.unit("mixture"), spec.unit("head"));
+    let embed = spec.unit("embed");
+    let mixture = spec.unit("mixture");
+    let head = spec.unit("head");
     let table = spec.param(embed, "embed.weight", [VOCABULARY, WIDTH], Init::normal(0.5));
     let experts = spec.param(mixture, "mixture.experts", [EXPERTS, WIDTH, WIDTH], Init::normal(0.2));
     spec.experts(experts);
@@ -24,15 +26,16 @@ fn train(world: &World) -> Result<f64> {
     spec.opens(head, embed);
     spec.backward_without_weights(embed);
 
-    let (device, options) =
-        (Device::cpu_with_threads(1), Options::new().expert_groups(GROUPS).precision(Precision::Bf16));
+    let device = Device::cpu_with_threads(1);
+    let options = Options::new().expert_groups(GROUPS).precision(Precision::Bf16);
     let mut fsdp = Fsdp::builder(spec).options(options).optimizer(AdamW::new(0.02)).build(world, &device)?;
 
     // This rank's tokens, sorted by expert. Each should be followed by 7 × token + 3.
     let token = |slot: usize| ((world.rank() * CAPACITY + slot % CAPACITY) * EXPERTS + slot / CAPACITY) as u32;
     let ids = device.tensor(&(0..TOKENS).map(token).collect::<Vec<_>>(), 1, TOKENS)?;
     let targets: Vec<_> = (0..TOKENS).map(|slot| (7 * token(slot) + 3) % VOCABULARY as u32).collect();
-    let (targets, losses) = (device.tensor(&targets, 1, TOKENS)?, device.zeros(DType::F32, 1, TOKENS)?);
+    let targets = device.tensor(&targets, 1, TOKENS)?;
+    let losses = device.zeros(DType::F32, 1, TOKENS)?;
     let buffer = |width| device.zeros(DType::BF16, TOKENS, width);
     let buffers = [buffer(WIDTH)?, buffer(WIDTH)?, buffer(WIDTH)?, buffer(WIDTH)?, buffer(VOCABULARY)?];
     let [own, arrived, output, gradient, logits] = buffers.each_ref().map(|buffer| buffer.view());
@@ -42,7 +45,8 @@ fn train(world: &World) -> Result<f64> {
         (part * CAPACITY..(part + 1) * CAPACITY, local * WIDTH..(local + 1) * WIDTH)
     });
 
-    let (stream, mut loss) = (device.stream(), f64::NAN);
+    let stream = device.stream();
+    let mut loss = f64::NAN;
     for number in 1..=60 {
         let mut step = fsdp.step(1)?;
         let mut pass = step.micro_batch()?;
@@ -50,7 +54,8 @@ fn train(world: &World) -> Result<f64> {
         pass.forward(mixture, |unit| {
             unit.all_to_all(own, arrived)?;
             for (tokens, rows) in parts.clone() {
-                let (x, y) = (arrived.slice_rows(tokens.clone())?, output.slice_rows(tokens)?);
+                let x = arrived.slice_rows(tokens.clone())?;
+                let y = output.slice_rows(tokens)?;
                 ops::matmul(stream, x, unit.weight(experts)?.slice_rows(rows)?.t(), y, Write::Set)?;
             }
             unit.all_to_all(output, own)
@@ -66,7 +71,8 @@ fn train(world: &World) -> Result<f64> {
         pass.backward(mixture, |unit| {
             unit.all_to_all(own, output)?;
             for (tokens, rows) in parts.clone() {
-                let (dy, x) = (output.slice_rows(tokens.clone())?, arrived.slice_rows(tokens.clone())?);
+                let dy = output.slice_rows(tokens.clone())?;
+                let x = arrived.slice_rows(tokens.clone())?;
                 unit.main_grad(experts)?.slice_rows(rows.clone())?.accumulate_matmul(dy, x)?;
                 ops::matmul(
                     stream,

@@ -19,7 +19,8 @@ fn train(world: &World) -> Result<()> {
     let losses = device.zeros(DType::F32, 1, mine.len())?;
 
     let mut spec = ModelSpec::new();
-    let (first, second) = (spec.unit("first"), spec.unit("second"));
+    let first = spec.unit("first");
+    let second = spec.unit("second");
     let up = spec.param(first, "first.weight", [HIDDEN, INPUTS], Init::normal(0.5));
     let down = spec.param(second, "second.weight", [10, HIDDEN], Init::normal(0.1));
     let buffers = [("before", HIDDEN), ("after", HIDDEN), ("logits", 10)];

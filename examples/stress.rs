@@ -6,7 +6,8 @@ use flatshard::testing::{Stress, check_schedule};
 use flatshard::{Device, Init, ModelSpec, Options, Visit};
 
 fn model() -> ModelSpec {
-    let (mut spec, init) = (ModelSpec::new(), Init::normal(0.02));
+    let mut spec = ModelSpec::new();
+    let init = Init::normal(0.02);
     let [embed, encoder, decoder, head] = ["embed", "encoder", "decoder", "head"].map(|name| spec.unit(name));
     spec.param(embed, "embed.weight", [101, 24], init);
     let qkv = ["q", "k", "v"].map(|name| spec.param(encoder, format!("encoder.{name}"), [24, 24], init));
@@ -21,7 +22,8 @@ fn model() -> ModelSpec {
 }
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
-    let (spec, cpu) = (model(), || Ok(Device::cpu_with_threads(1)));
+    let spec = model();
+    let cpu = || Ok(Device::cpu_with_threads(1));
 
     // The job as it will really run, checked without running it.
     check_schedule(&spec, &Options::new().replicas(8).prefetch(2), 64, 2)?;

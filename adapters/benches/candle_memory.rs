@@ -76,7 +76,8 @@ fn sharded(world: &World) -> Outcome {
     sharded.engine().synchronize()?;
 
     let plain: f64 = std::env::args().nth(1).ok_or("plain candle's peak is missing")?.parse()?;
-    let (peak, planned) = (peak_mebibytes()?, sharded.engine().plan().peak_memory_bytes() >> 20);
+    let peak = peak_mebibytes()?;
+    let planned = sharded.engine().plan().peak_memory_bytes() >> 20;
     println!(
         "rank {}: {peak:.0} MiB, {:.1}% of it ({planned} MiB are the engine's)",
         world.rank(),

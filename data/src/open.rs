@@ -129,9 +129,9 @@ impl Data {
         };
         let has_chats = sources.iter().any(|source| source.has_chats);
         let new_stop_tokens = if has_chats { cache.own_stop_tokens() } else { Vec::new() };
-        let own_files = sources.iter().filter(|_| matches!(inputs.train, Training::Files(_)));
+        let own_files = if matches!(inputs.train, Training::Files(_)) { &sources[..] } else { &[] };
         let for_validation = validation_sources.iter().map(|source| format!("{}, for validation", source.summary()));
-        let summary = own_files.map(Source::summary).chain(for_validation).collect();
+        let summary = own_files.iter().map(Source::summary).chain(for_validation).collect();
         Ok(Self { train, validation, longest, summary, validation_id, changes, has_edits, new_stop_tokens })
     }
 }

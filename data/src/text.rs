@@ -69,7 +69,8 @@ impl<R: Read> TextReader<R> {
         if text.contains('\r') {
             text = text.replace("\r\n", "\n").replace('\r', "\n");
         }
-        if let Some(bad) = text.find('\0').or((outcome != DecoderResult::InputEmpty).then_some(text.len())) {
+        let undecodable = if outcome == DecoderResult::InputEmpty { None } else { Some(text.len()) };
+        if let Some(bad) = text.find('\0').or(undecodable) {
             let line = self.line + text[..bad].matches('\n').count();
             let message = format!("line {line} is not {encoding} text; {}", self.remedy);
             return Err(io::Error::new(io::ErrorKind::InvalidData, message));

@@ -72,8 +72,11 @@ impl Tokenizer {
         let mut named = BTreeMap::new();
         for file in ["special_tokens_map.json", TOKENIZER_CONFIG] {
             for (name, value) in files.json(file)?.as_object().into_iter().flatten() {
-                let content = value.as_str().or(value["content"].as_str()).filter(|_| name.ends_with("_token"));
-                named.extend(content.map(|content| (name.clone(), content.to_owned())));
+                if name.ends_with("_token")
+                    && let Some(content) = value.as_str().or(value["content"].as_str())
+                {
+                    named.insert(name.clone(), content.to_owned());
+                }
             }
         }
         let mut stops = Vec::from_iter(named.get("eos_token").and_then(|token| inner.token_to_id(token)));
@@ -186,9 +189,10 @@ impl Tokenizer {
             .collect())
     }
 
-    /// Everything that decides which tokens a document gets.
+    /// Everything that decides which tokens a document gets. Caches and checkpoints hold a hash of this text, so its
+    /// spelling must stay.
     pub(crate) fn fingerprint(&self) -> String {
-        format!("{:x} {:?} {:?}", self.hash, self.stops.first(), self.named)
+        fingerprint(self.hash, self.stops.first().copied(), &self.named)
     }
 
     pub(crate) fn highest_token(&self) -> u32 {
@@ -270,4 +274,41 @@ fn add_tokens_of_config(tokenizer: &mut tokenizers::Tokenizer, config: &Value) -
         }
     }
     tokenizer.add_tokens(missing).map(drop).map_err(Error::invalid)
+}
+
+fn fingerprint(hash: u128, end_token: Option<u32>, named: &BTreeMap<String, String>) -> String {
+    let end_token = match end_token {
+        Some(id) => format!("Some({id})"),
+        None => "None".to_owned(),
+    };
+    let named: Vec<String> = named.iter().map(|(name, token)| format!("{}: {}", quoted(name), quoted(token))).collect();
+    format!("{hash:x} {end_token} {{{}}}", named.join(", "))
+}
+
+fn quoted(text: &str) -> String {
+    let mut out = String::from('"');
+    for character in text.chars() {
+        match character {
+            '\'' => out.push(character),
+            _ => out.extend(character.escape_debug()),
+        }
+    }
+    out.push('"');
+    out
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn fingerprint_keeps_the_spelling_that_checkpoints_hashed() {
+        let named = [("bos_token", "<｜a▁b｜>"), ("eos_token", "'\"\\\n\u{200b}")];
+        let named = named.into_iter().map(|(name, token)| (name.to_owned(), token.to_owned())).collect();
+        assert_eq!(
+            fingerprint(0xab, Some(2), &named),
+            r#"ab Some(2) {"bos_token": "<｜a▁b｜>", "eos_token": "'\"\\\n\u{200b}"}"#
+        );
+        assert_eq!(fingerprint(1, None, &BTreeMap::new()), "1 None {}");
+    }
 }

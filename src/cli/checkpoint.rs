@@ -11,7 +11,7 @@ use flatshard_kernels::{Error, ErrorKind};
 use indicatif::{HumanBytes, HumanCount, ProgressBar, ProgressStyle};
 use serde_json::{Value, json};
 
-use super::output::{note, say};
+use super::output::{bracketed, note, say};
 
 #[derive(clap::Subcommand)]
 pub(super) enum Command {
@@ -84,7 +84,8 @@ fn progress_bar(action: String, bytes: u64) -> ProgressBar {
 }
 
 fn inspect(dir: &Path, each_tensor: bool, as_json: bool) -> Result<ExitCode> {
-    let (all, checkpoint) = (list(dir)?, Checkpoint::open(dir)?);
+    let all = list(dir)?;
+    let checkpoint = Checkpoint::open(dir)?;
     checkpoint.check_sizes()?;
     let aside = abandoned(dir)?;
     say(if as_json {
@@ -134,23 +135,35 @@ fn summarise(checkpoint: &Checkpoint, all: &[PathBuf], aside: &[PathBuf], each_t
         let slashes = if tensor.name.starts_with(OPTIMIZER) { 2 } else { 1 };
         let group = tensor.name.match_indices('/').nth(slashes - 1).map_or("other", |(at, _)| &tensor.name[..at]);
         let [count, elements, bytes] = groups.entry(group).or_default();
-        (*count, *elements, *bytes) = (*count + 1, *elements + tensor.elements(), *bytes + tensor.bytes());
+        *count += 1;
+        *elements += tensor.elements();
+        *bytes += tensor.bytes();
     }
     let mut rows = vec![
         ("step", checkpoint.step().to_string()),
         ("written by", checkpoint.writer().escape_debug().to_string()),
         ("size", format!("{} in {} shard file(s)", HumanBytes(checkpoint.bytes()), checkpoint.shards().count())),
     ];
-    rows.extend(checkpoint.parent().map(|step| ("parent", format!("step {step}"))));
-    rows.extend(checkpoint.label().validation.as_ref().map(|found| ("validation loss", format!("{:.4}", found.loss))));
-    rows.extend(checkpoint.label().temporary.then(|| ("temporary", "later saves remove it".to_owned())));
+    if let Some(step) = checkpoint.parent() {
+        rows.push(("parent", format!("step {step}")));
+    }
+    if let Some(validation) = &checkpoint.label().validation {
+        rows.push(("validation loss", format!("{:.4}", validation.loss)));
+    }
+    if checkpoint.label().temporary {
+        rows.push(("temporary", "later saves remove it".to_owned()));
+    }
     for (group, [count, elements, bytes]) in groups.into_iter().rev() {
         rows.push((group, format!("{count} tensors, {} elements, {}", HumanCount(elements), HumanBytes(bytes))));
     }
     rows.push(("files", checkpoint.files().map(|(name, _)| name).collect::<Vec<_>>().join(", ")));
     let older = all.iter().rev().skip(1).filter_map(|path| path.file_name()?.to_str());
-    rows.extend((all.len() > 1).then(|| ("older", older.collect::<Vec<_>>().join(", "))));
-    rows.extend(best(all).map(|(path, loss)| ("best", format!("{}, with validation loss {loss:.4}", path.display()))));
+    if all.len() > 1 {
+        rows.push(("older", older.collect::<Vec<_>>().join(", ")));
+    }
+    if let Some((path, loss)) = best(all) {
+        rows.push(("best", format!("{}, with validation loss {loss:.4}", path.display())));
+    }
     for folder in aside {
         let steps = list(folder).unwrap_or_default();
         let names: Vec<_> = steps.iter().rev().filter_map(|path| path.file_name()?.to_str()).collect();
@@ -161,17 +174,21 @@ fn summarise(checkpoint: &Checkpoint, all: &[PathBuf], aside: &[PathBuf], each_t
     for (label, value) in rows {
         let _ = write!(text, "\n  {:<22}{value}", label.escape_debug().to_string());
     }
-    for tensor in checkpoint.tensors().filter(|_| each_tensor) {
+    if !each_tensor {
+        return text;
+    }
+    for tensor in checkpoint.tensors() {
         let spelt_as_in_files = json!(tensor.dtype);
         let dtype = spelt_as_in_files.as_str().unwrap_or_default();
-        let _ = write!(text, "\n{}  {dtype} {:?}", tensor.name.escape_debug(), tensor.shape);
+        let _ = write!(text, "\n{}  {dtype} {}", tensor.name.escape_debug(), bracketed(&tensor.shape));
     }
     text
 }
 
 fn verify(dir: &Path) -> Result<ExitCode> {
     find(dir)?;
-    let (mut whole, mut failed) = (None, false);
+    let mut whole = None;
+    let mut failed = false;
     for path in list(dir)? {
         let errors = Checkpoint::open(&path).map(|checkpoint| {
             let bar = progress_bar(format!("verifying step {}", checkpoint.step()), checkpoint.bytes());
@@ -186,12 +203,16 @@ fn verify(dir: &Path) -> Result<ExitCode> {
                 say(format_args!("{}: removed meanwhile by a live run", path.display()));
             }
             (errors, _) => {
-                errors.iter().for_each(|error| note(format_args!("error: {error}")));
+                for error in &errors {
+                    note(format_args!("error: {error}"));
+                }
                 failed = true;
             }
         }
     }
-    if let Some(whole) = whole.filter(|_| failed) {
+    if let Some(whole) = whole
+        && failed
+    {
         note(format_args!("the newest whole checkpoint is {}", whole.display()));
     }
     Ok(if failed { ExitCode::FAILURE } else { ExitCode::SUCCESS })
@@ -199,11 +220,14 @@ fn verify(dir: &Path) -> Result<ExitCode> {
 
 fn export(dir: &Path, out: &Path, export: &Export) -> Result<ExitCode> {
     let checkpoint = Checkpoint::open(dir)?;
-    let (step, bytes) = (checkpoint.step(), export.bytes(&checkpoint));
+    let step = checkpoint.step();
+    let bytes = export.bytes(&checkpoint);
     let bar = progress_bar(format!("exporting step {step}"), bytes);
     let exported = export.run(&checkpoint, out, &mut |bytes| bar.inc(bytes))?;
     drop(bar);
-    let (parameters, dtype, bytes) = (HumanCount(exported.parameters), export.dtype, HumanBytes(bytes));
+    let parameters = HumanCount(exported.parameters);
+    let dtype = export.dtype;
+    let bytes = HumanBytes(bytes);
     say(format_args!("exported step {step} to {}: {parameters} parameters in {dtype}, {bytes}", out.display()));
     for name in
         ["config.json", "tokenizer.json"].into_iter().filter(|name| !exported.files.iter().any(|file| file == name))

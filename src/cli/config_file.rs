@@ -27,11 +27,14 @@ pub(super) fn expand(mut root: Command, arguments: Vec<OsString>) -> Result<Vec<
     // clap itself reports what is wrong with the command line, once the file's flags are in it.
     let Ok(matches) = root.clone().ignore_errors(true).try_get_matches_from(&arguments) else { return Ok(arguments) };
     root.build();
-    let (mut command, mut matches, mut path) = (&root, &matches, vec![arguments[0].clone()]);
+    let mut command = &root;
+    let mut matches = &matches;
+    let mut path = vec![arguments[0].clone()];
     while let Some((inner, its_matches)) =
         matches.subcommand().and_then(|(name, its)| Some((command.find_subcommand(name)?, its)))
     {
-        (command, matches) = (inner, its_matches);
+        command = inner;
+        matches = its_matches;
         path.push(inner.get_name().into());
     }
     let Some(file) = matches.try_get_one::<PathBuf>(ID).ok().flatten() else { return Ok(arguments) };
@@ -65,7 +68,8 @@ impl Reader<'_> {
         let table =
             DeTable::parse(self.text).map_err(|error| self.error(error.span().unwrap_or(0..0), error.message()))?;
         // A table is only a heading, so that settings can be grouped as in `--help`.
-        let (mut tables, mut settings) = (vec![table.get_ref()], Vec::new());
+        let mut tables = vec![table.get_ref()];
+        let mut settings = Vec::new();
         while let Some(table) = tables.pop() {
             for (key, value) in table {
                 match value.get_ref() {
@@ -76,9 +80,11 @@ impl Reader<'_> {
         }
         settings.sort_by_key(|(key, _)| key.span().start);
 
-        let (mut flags, mut seen) = (Vec::new(), Vec::new());
+        let mut flags = Vec::new();
+        let mut seen = Vec::new();
         for (key, value) in settings {
-            let (name, error) = (key.get_ref().replace('_', "-"), |message| self.error(key.span(), message));
+            let name = key.get_ref().replace('_', "-");
+            let error = |message| self.error(key.span(), message);
             let names = |arg: &Arg| {
                 arg.get_long().into_iter().chain(arg.get_all_aliases().unwrap_or_default()).any(|long| long == name)
             };
@@ -148,7 +154,7 @@ fn spell(arg: &Arg, name: &str, value: &DeValue<'_>) -> Result<Vec<OsString>, &'
     };
     match value {
         DeValue::Boolean(on) if !arg.get_action().takes_values() => {
-            Ok(Vec::from_iter(on.then(|| format!("--{name}").into())))
+            Ok(if *on { vec![format!("--{name}").into()] } else { Vec::new() })
         }
         DeValue::Boolean(on) if arg.is_require_equals_set() => Ok(vec![format!("--{name}={on}").into()]),
         _ if !arg.get_action().takes_values() || arg.is_require_equals_set() => Err("true or false"),

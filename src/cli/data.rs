@@ -8,7 +8,7 @@ use flatshard_data::{Data, IGNORED, MicroBatch, Origin, Tokenizer};
 use flatshard_kernels::{Result, printable};
 use flatshard_trainer::{Preview, data_options};
 
-use super::output::say;
+use super::output::{bracketed, say};
 use super::train;
 
 /// So many of a sample's origins are printed as text.
@@ -137,7 +137,7 @@ fn as_text(batch: &MicroBatch, sample: u64, origins: &[Origin], tokenizer: Optio
         text.push('\n');
         for run in tokens.chunk_by(|a, b| a.1 == b.1) {
             let ids: Vec<u32> = run.iter().map(|&(id, _)| id).collect();
-            let piece = tokenizer.map_or_else(|| Ok(format!("{ids:?}")), |tokenizer| tokenizer.decode(&ids))?;
+            let piece = tokenizer.map_or_else(|| Ok(bracketed(&ids)), |tokenizer| tokenizer.decode(&ids))?;
             let piece = printable(piece);
             text += &if run[0].1 { format!("{open}{piece}{close}") } else { piece };
         }

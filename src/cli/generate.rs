@@ -26,7 +26,8 @@ pub(super) struct Args {
 }
 
 pub(super) fn run(args: Args) -> Result<ExitCode> {
-    let (prompt, mut out) = (args.prompt.map_or_else(read_prompt, Ok)?, std::io::stdout());
+    let prompt = args.prompt.map_or_else(read_prompt, Ok)?;
+    let mut out = std::io::stdout();
     args.generation.run(&prompt, |text| out.write_all(text.as_bytes()).and_then(|()| out.flush()).is_ok())?;
     // A reader that has gone, such as `head`, is no failure.
     let _ = writeln!(out);

@@ -14,3 +14,9 @@ pub(crate) fn say(text: impl Display) {
 pub(crate) fn note(text: impl Display) {
     let _ = writeln!(stderr(), "{}", printable(text));
 }
+
+/// A list such as `[1, 2, 3]`.
+pub(crate) fn bracketed(items: &[impl Display]) -> String {
+    let items: Vec<String> = items.iter().map(ToString::to_string).collect();
+    format!("[{}]", items.join(", "))
+}

@@ -50,7 +50,8 @@ struct Answer<'a> {
 }
 
 pub(super) fn run(args: Args) -> Result<ExitCode> {
-    let (settings, nodes) = (&args.train.settings, args.train.nodes.count());
+    let settings = &args.train.settings;
+    let nodes = args.train.nodes.count();
     let device = settings.engine.device;
     ensure!(args.gpu_memory.is_none() || device != DeviceChoice::Cpu, "--gpu-memory contradicts --device cpu");
     let on_gpu = args.gpu_memory.is_some() || device == DeviceChoice::Cuda || device.gpus()? > 0;
@@ -66,7 +67,8 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
         None => free_bytes(&Device::cpu())?.map_or(usize::MAX, |free| free / per_node.max(1)),
     };
     let job = planned_job(settings, ranks, on_gpu)?;
-    let (asked, parameters) = (Forecast::new(job.clone())?, job.declare()?.1.parameter_count());
+    let asked = Forecast::new(job.clone())?;
+    let parameters = job.declare()?.1.parameter_count();
     let ways = asked.alternatives(nodes)?;
     let fastest = Forecast::fastest(&ways, nodes, memory)?;
     let answer = Answer { asked: &asked, ways: &ways, fastest, nodes, memory, parameters };
@@ -93,7 +95,8 @@ impl Answer<'_> {
     }
 
     fn json(&self) -> Value {
-        let (job, mut json) = (&self.asked.job, self.way_json(self.asked));
+        let job = &self.asked.job;
+        let mut json = self.way_json(self.asked);
         for (key, value) in [
             ("parameters", json!(self.parameters)),
             ("checkpoint_bytes", json!(self.asked.plan.checkpoint_bytes())),
@@ -111,9 +114,13 @@ impl Answer<'_> {
     }
 
     fn text(&self) -> String {
-        let (Forecast { job, plan, bytes_sent }, total) = (self.asked, self.asked.total_bytes());
-        let (device, precision) = (if job.on_gpu { "GPU" } else { "CPU" }, job.settings.engine.precision(job.on_gpu));
-        let (samples, length, rounds) = (job.global_batch_size(), job.seq_length(), job.rounds());
+        let Forecast { job, plan, bytes_sent } = self.asked;
+        let total = self.asked.total_bytes();
+        let device = if job.on_gpu { "GPU" } else { "CPU" };
+        let precision = job.settings.engine.precision(job.on_gpu);
+        let samples = job.global_batch_size();
+        let length = job.seq_length();
+        let rounds = job.rounds();
         let mut lines = vec![
             format!("model: {}, {} parameters", job.config.model_type(), HumanCount(self.parameters)),
             format!(
@@ -139,10 +146,13 @@ impl Answer<'_> {
             ));
         }
         lines.push(format!("\neach rank, with {}:", self.asked.flags()));
-        let kinds = MemoryKind::ALL.iter().map(|&kind| (kind.name().replace('_', " "), plan.memory_bytes(kind)));
-        let libraries =
-            [("CUDA (an estimate)".to_owned(), self.asked.library_bytes())].into_iter().filter(|_| job.on_gpu);
-        lines.extend(kinds.chain(libraries).map(|(name, size)| format!("  {name:<20}{:>12}", bytes(size))));
+        let memory_line = |name: &str, size| format!("  {name:<20}{:>12}", bytes(size));
+        for &kind in MemoryKind::ALL {
+            lines.push(memory_line(&kind.name().replace('_', " "), plan.memory_bytes(kind)));
+        }
+        if job.on_gpu {
+            lines.push(memory_line("CUDA (an estimate)", self.asked.library_bytes()));
+        }
         let verdict = if total <= self.memory { "fits" } else { "does not fit" };
         lines.push(format!("  {:<20}{:>12}  {verdict}", "total", bytes(total)));
         lines.push(format!("  {:<20}{:>12}", "sent a step", HumanBytes(*bytes_sent).to_string()));
@@ -155,9 +165,11 @@ impl Answer<'_> {
         for [plain, recomputed] in self.ways {
             let memory =
                 |way: &Forecast| bytes(way.total_bytes()) + if way.total_bytes() <= self.memory { " " } else { "*" };
-            let (engine, sent) = (&plain.job.settings.engine, HumanBytes(plain.bytes_sent).to_string());
+            let engine = &plain.job.settings.engine;
+            let sent = HumanBytes(plain.bytes_sent).to_string();
             let keep = if engine.keep_gathered == Keep::Never { "" } else { engine.keep_gathered.name() };
-            let (strategy, replicas) = (engine.data_parallel_sharding_strategy.name(), engine.replicas.to_string());
+            let strategy = engine.data_parallel_sharding_strategy.name();
+            let replicas = engine.replicas.to_string();
             lines.push(row([strategy, keep, &replicas, &memory(plain), &memory(recomputed), &sent]));
         }
         if self.ways.iter().flatten().any(|way| way.total_bytes() > self.memory) {

@@ -68,7 +68,9 @@ pub(super) fn on_each_rank(
     work: impl FnOnce(&World) -> Result<()>,
 ) -> Result<ExitCode> {
     let settings = &args.settings;
-    if let Some(folder) = settings.checkpoint.save.as_ref().filter(|_| std::env::var_os(SECRET_FOLDER).is_none()) {
+    if let Some(folder) = settings.checkpoint.save.as_ref()
+        && std::env::var_os(SECRET_FOLDER).is_none()
+    {
         set_variable_before_threads(SECRET_FOLDER, folder);
     }
     let launcher = Launcher::detect()?;
@@ -89,7 +91,8 @@ pub(super) fn on_each_rank(
     flatshard_trainer::catch_signals();
     Ok(World::run(args.timeout, |world| {
         log::set_rank(world.rank());
-        let (started, asked) = (world.local_size(), args.nproc_per_node);
+        let started = world.local_size();
+        let asked = args.nproc_per_node;
         if let Some((launcher, asked)) = launcher.zip(asked).filter(|(_, asked)| *asked != started) {
             return Err(Error::invalid(format_args!(
                 "--nproc-per-node is {asked}, but {} has started {started} on this node; leave the flag out, or start \

@@ -25,7 +25,7 @@ use crate::{logs, watch};
 pub fn evaluate(settings: &Settings, as_json: bool, world: &World) -> Result<()> {
     let _watcher = Watcher::start(world)?;
     let or_signal = |error| signals::caught().map_or(error, |signal| world.stop(signal));
-    let metrics = settings.watch.metrics.as_deref().filter(|_| world.rank() == 0);
+    let metrics = if world.rank() == 0 { settings.watch.metrics.as_deref() } else { None };
     if let Some(path) = metrics {
         logs::check_replaceable(path, "metrics", watch::METRICS_START)?;
     }

@@ -50,15 +50,18 @@ impl Forecast {
     /// The flags that set this way apart from the defaults.
     pub fn flags(&self) -> String {
         let engine = &self.job.settings.engine;
-        let flags = [
-            Some(format!("--data-parallel-sharding-strategy {}", engine.data_parallel_sharding_strategy)),
-            (engine.keep_gathered != Keep::Never).then(|| format!("--keep-gathered {}", engine.keep_gathered)),
-            (engine.replicas > 1).then(|| format!("--replicas {}", engine.replicas)),
-            (engine.replicas > 1)
-                .then(|| format!("--outer-dp-sharding-strategy {}", engine.outer_dp_sharding_strategy)),
-            engine.recompute().then(|| "--recompute".to_owned()),
-        ];
-        flags.into_iter().flatten().collect::<Vec<_>>().join(" ")
+        let mut flags = vec![format!("--data-parallel-sharding-strategy {}", engine.data_parallel_sharding_strategy)];
+        if engine.keep_gathered != Keep::Never {
+            flags.push(format!("--keep-gathered {}", engine.keep_gathered));
+        }
+        if engine.replicas > 1 {
+            flags.push(format!("--replicas {}", engine.replicas));
+            flags.push(format!("--outer-dp-sharding-strategy {}", engine.outer_dp_sharding_strategy));
+        }
+        if engine.recompute() {
+            flags.push("--recompute".to_owned());
+        }
+        flags.join(" ")
     }
 
     /// Every way to shard the job on this many nodes, each without and with recomputation.
@@ -74,9 +77,12 @@ impl Forecast {
             let [plain, recomputed] = [false, true].map(|recompute| {
                 let mut job = self.job.clone();
                 let engine = &mut job.settings.engine;
-                (engine.data_parallel_sharding_strategy, engine.keep_gathered) = (strategy, keep);
-                (engine.replicas, engine.outer_dp_sharding_strategy) = (replicas, OuterStrategy::Optim);
-                (engine.recompute, engine.recompute_granularity) = (recompute, None);
+                engine.data_parallel_sharding_strategy = strategy;
+                engine.keep_gathered = keep;
+                engine.replicas = replicas;
+                engine.outer_dp_sharding_strategy = OuterStrategy::Optim;
+                engine.recompute = recompute;
+                engine.recompute_granularity = None;
                 Self::new(job)
             });
             Ok([plain?, recomputed?])

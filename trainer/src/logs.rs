@@ -46,7 +46,7 @@ pub(crate) fn spare_name(path: &Path) -> PathBuf {
 pub(crate) fn filled_file(path: &Path) -> Option<PathBuf> {
     let is_stream = ["/dev/std", "/dev/fd/", "/proc/"].iter().any(|start| absolute(path).starts_with(start));
     let is_filled = fs::metadata(path).is_ok_and(|file| file.is_file() && file.len() > 0);
-    path.canonicalize().ok().filter(|_| is_filled && !is_stream)
+    if is_filled && !is_stream { path.canonicalize().ok() } else { None }
 }
 
 /// Adds all of `bytes` to a log or, if its disk is full, none: a torn record would spoil all that follow it.

@@ -61,12 +61,15 @@ pub(crate) fn remedy(job: &Job, free: usize) -> String {
         ("--recompute", |job| job.settings.engine.recompute = true),
     ];
     let peak = |job: &Job| job.plan().map_or(usize::MAX, |plan| plan.peak_memory_bytes());
-    let (mut job, mut flags) = (job.clone(), Vec::new());
+    let mut job = job.clone();
+    let mut flags = Vec::new();
     for (flag, save) in savings {
         let mut leaner = job.clone();
         save(&mut leaner);
         if peak(&leaner) <= peak(&job) {
-            flags.extend((peak(&leaner) < peak(&job)).then_some(flag));
+            if peak(&leaner) < peak(&job) {
+                flags.push(flag);
+            }
             job = leaner;
         }
         if fits(&job) {

@@ -51,7 +51,10 @@ impl Machine {
 
     /// Checks again, once the data has shown how long a chat can be.
     pub fn check_room_for_longest(&self, job: &Job) -> Result<()> {
-        let Some(free) = self.free_bytes.filter(|_| job.longest_sample > job.seq_length()) else { return Ok(()) };
+        if job.longest_sample <= job.seq_length() {
+            return Ok(());
+        }
+        let Some(free) = self.free_bytes else { return Ok(()) };
         let why = format_args!("the longest chat has {} tokens, unless --seq-length cuts it", job.longest_sample);
         memory::check(job, free).map_err(|error| error.context(why))
     }
@@ -127,7 +130,10 @@ impl Trainer {
 
         self.needs_probe |= !course.skips(number);
         let is_sound = report.as_ref().is_ok_and(|report| self.is_sound(report));
-        if let Some(batch) = batches.first().filter(|_| self.world.rank() == 0 && (is_sound || self.probe.is_empty())) {
+        if let Some(batch) = batches.first()
+            && self.world.rank() == 0
+            && (is_sound || self.probe.is_empty())
+        {
             self.probe = batch.tokens.iter().copied().take(self.setup.job.seq_length().min(PROBE_TOKENS)).collect();
         }
         report

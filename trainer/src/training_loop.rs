@@ -28,7 +28,8 @@ pub fn train(settings: &Settings, world: &World) -> Result<()> {
     let (mut trainer, saving) = run::start(settings, world).map_err(or_signal)?;
     let training = TrainingLoop::new(&mut trainer, saving, begun).map_err(or_signal)?;
     // With nothing to save, there is no reason to finish a step.
-    let _watcher = Some(watcher).filter(|_| training.as_ref().is_some_and(|training| training.saving.is_none()));
+    let saves_nothing = training.as_ref().is_some_and(|training| training.saving.is_none());
+    let _watcher = saves_nothing.then_some(watcher);
     let signal = training.map(TrainingLoop::run).transpose()?.flatten();
     signal.map_or(Ok(()), |signal| Err(world.stop(signal)))
 }

@@ -109,10 +109,14 @@ impl Builder {
             params.push(self.declare_param(&mut spec, request, owner)?);
         }
         for (prefix, setting) in &self.settings {
-            choose(&requests, prefix)?.into_iter().for_each(|index| setting(&mut spec, params[index].id));
+            for index in choose(&requests, prefix)? {
+                setting(&mut spec, params[index].id);
+            }
         }
         for prefix in &self.may_be_unused {
-            choose(&requests, prefix)?.into_iter().for_each(|index| params[index].may_be_unused = true);
+            for index in choose(&requests, prefix)? {
+                params[index].may_be_unused = true;
+            }
         }
 
         let bridge = Bridge::new(&self.device, world)?;
@@ -122,14 +126,18 @@ impl Builder {
             let values = request.start.shape_values(engine.read_param(param.id)?).map_err(Error::caller)?;
             engine.write_param(param.id, &values)?;
         }
-        params.iter_mut().zip(engine.spec().params()).for_each(|(param, spec)| param.trained = !spec.is_frozen());
+        for (param, spec) in params.iter_mut().zip(engine.spec().params()) {
+            param.trained = !spec.is_frozen();
+        }
         let by_tensor = params.iter().enumerate().map(|(index, param)| (param.tensor.id(), index)).collect();
         Ok(Sharded { engine, model: Model { world: world.clone(), bridge, params, by_tensor, units } })
     }
 
     /// The units by name, and the one that owns each parameter.
     fn declare_units(&self, spec: &mut ModelSpec, requests: &[Request]) -> Result<(HashMap<String, Unit>, Owners)> {
-        let (mut units, mut owners, mut order) = (HashMap::new(), vec![None; requests.len()], Vec::new());
+        let mut units = HashMap::new();
+        let mut owners = vec![None; requests.len()];
+        let mut order = Vec::new();
         for (name, prefixes) in &self.visits {
             let unit = units.entry(name.clone()).or_insert_with(|| Unit { id: spec.unit(name), params: Vec::new() });
             order.push(unit.id);
@@ -141,7 +149,11 @@ impl Builder {
             let mut others: Vec<_> = unit.params.iter().map(|&index| *owners[index].get_or_insert(unit.id)).collect();
             others.sort_unstable();
             others.dedup();
-            others.into_iter().filter(|&other| other != unit.id).for_each(|other| spec.opens(unit.id, other));
+            for other in others {
+                if other != unit.id {
+                    spec.opens(unit.id, other);
+                }
+            }
         }
         let backward = order.iter().rev().copied().map(Visit::Backward);
         spec.route(order.iter().copied().map(Visit::Forward).chain(backward));
@@ -153,7 +165,8 @@ impl Builder {
         let unit = owner.ok_or_else(|| Error::invalid(format_args!("{name} is in no unit: give `unit` its prefix")))?;
         let id = spec.param(unit, name, tensor.dims(), start.native().unwrap_or(Init::normal(1.0)));
         if tensor.dtype() != self.dtype {
-            let (asked, dtype) = (tensor.dtype(), self.dtype);
+            let asked = tensor.dtype();
+            let dtype = self.dtype;
             ensure!(asked == DType::F32, "{name} is {asked:?}, and the precision is {dtype:?}: make them agree");
             spec.keep_f32(id);
         }

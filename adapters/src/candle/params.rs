@@ -55,7 +55,8 @@ impl SimpleBackend for Registry {
             }
             return Ok(first.clone());
         }
-        let (start, tensor) = (Start::new(hint, &shape), memory::vacant_variable(shape, dtype, device)?);
+        let start = Start::new(hint, &shape);
+        let tensor = memory::vacant_variable(shape, dtype, device)?;
         requests.by_name.insert(name.to_owned(), requests.list.len());
         requests.list.push(Request { name: name.to_owned(), tensor: tensor.clone(), start });
         Ok(tensor)

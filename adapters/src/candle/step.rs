@@ -36,7 +36,8 @@ impl<'a> Step<'a> {
 
     /// Starts this rank's next micro-batch.
     pub fn micro_batch(&mut self) -> Result<MicroBatch<'_>> {
-        let (mut pass, tally) = (self.step.micro_batch()?, &self.tally);
+        let mut pass = self.step.micro_batch()?;
+        let tally = &self.tally;
         // Autograd decides which units the loss reaches, and `finish` reports parameters that it never does.
         pass.skip_backward();
         tally.unfinished.set(tally.unfinished.get() + usize::from(pass.is_training()));

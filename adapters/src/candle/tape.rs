@@ -41,7 +41,8 @@ impl<'a> Tape<'a> {
         name: &str,
         work: impl FnOnce() -> candle_core::Result<[Tensor; N]>,
     ) -> Result<[Tensor; N]> {
-        let (model, training) = (self.model, pass.is_training());
+        let model = self.model;
+        let training = pass.is_training();
         let unit = model.units.get(name);
         let unit = unit.ok_or_else(|| Error::invalid(format_args!("there is no unit {name:?}: add it with `unit`")))?;
         let mut record = Record { unit, results: Vec::new() };
@@ -91,7 +92,9 @@ impl<'a> Tape<'a> {
 
     /// Runs candle's backward pass, and adds what reaches each variable to its leaf or to `main_grad`.
     fn differentiate(&mut self, root: &Tensor, open: Option<(&Unit, &BackwardUnit<'_>)>) -> Result<()> {
-        let (model, mut params, mut leaves) = (self.model, Vec::<&Param>::new(), Vec::new());
+        let model = self.model;
+        let mut params = Vec::<&Param>::new();
+        let mut leaves = Vec::new();
         for variable in root.sorted_nodes().into_iter().filter(|node| node.is_variable()) {
             if let Some(index) = model.by_tensor.get(&variable.id()) {
                 let param = &model.params[*index];

@@ -59,7 +59,8 @@ fn a_weight_has_no_values_outside_its_unit() {
 fn a_weight_is_the_engines_own_memory() -> Outcome {
     let device = gpu();
     let builder = Sharded::builder(Options::new(), &device)?;
-    let (weight, written) = (builder.var_builder().get((5, 7), "w")?, values(&[5, 7], 0).to_device(&device)?);
+    let weight = builder.var_builder().get((5, 7), "w")?;
+    let written = values(&[5, 7], 0).to_device(&device)?;
     let mut sharded = builder.unit("all", [""]).optimizer(Sgd::new(0.0)).build(&World::alone())?;
     let mut step = sharded.evaluate(1)?;
     step.micro_batch()?.forward_many("all", || Var::from_tensor(&weight)?.set(&written).map(|()| []))?;

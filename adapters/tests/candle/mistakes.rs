@@ -42,19 +42,23 @@ fn assert_ends_all_ranks(
     mistake: impl Fn(&mut MicroBatch, &[nn::Linear; 2], &Tensor) -> Result<Tensor> + Sync,
 ) {
     let results = on_ranks(2, |world| {
-        let ((builder, layers), x) = (two_layers(), values(&[2, 3], 0));
+        let (builder, layers) = two_layers();
+        let x = values(&[2, 3], 0);
         one_step(&mut in_units(builder).build(world)?, |pass| match world.rank() {
             0 => pass.forward("a", || layers[0].forward(&x))?.mean_all(),
             _ => mistake(pass, &layers, &x),
         })
     });
-    results.into_iter().for_each(|result| assert_says(result, words));
+    for result in results {
+        assert_says(result, words);
+    }
 }
 
 #[test]
 fn parameters_behind_an_operation_without_a_gradient_are_named() {
     on_all(2, |world| {
-        let ((builder, [a, b]), x) = (two_layers(), values(&[2, 3], 0));
+        let (builder, [a, b]) = two_layers();
+        let x = values(&[2, 3], 0);
         let mut sharded = in_units(builder).build(world)?;
         let mut step = |softmax: fn(&Tensor) -> Result<Tensor>| {
             one_step(&mut sharded, |pass| {
@@ -79,7 +83,8 @@ fn parameters_that_may_be_unused_are_only_reported() -> Outcome {
 
 pub fn a_vacant_weight_cannot_be_computed_with(device: &Device) {
     let builder = Sharded::builder(Options::new(), device).unwrap();
-    let (w, x) = (builder.var_builder().get((3, 3), "w").unwrap(), values(&[3, 3], 0).to_device(device).unwrap());
+    let w = builder.var_builder().get((3, 3), "w").unwrap();
+    let x = values(&[3, 3], 0).to_device(device).unwrap();
     let ids = Tensor::new(&[2u32], device).unwrap();
     let uses = [
         x.matmul(&w),

@@ -10,7 +10,8 @@ type Operation<'a> = &'a dyn Fn(&[Tensor]) -> Result<Tensor>;
 #[track_caller]
 fn check(shapes: &[&[usize]], ours: Operation, reference: Operation) {
     let inputs: Vec<_> = shapes.iter().enumerate().map(|(salt, shape)| values(shape, salt)).collect();
-    let (output, expected) = (ours(&inputs).unwrap(), reference(&inputs).unwrap());
+    let output = ours(&inputs).unwrap();
+    let expected = reference(&inputs).unwrap();
     assert_eq!((output.shape(), output.is_contiguous()), (expected.shape(), true));
     assert_close(&flat(&output), &flat(&expected), 1e-5, "the values");
 
@@ -33,7 +34,8 @@ fn check(shapes: &[&[usize]], ours: Operation, reference: Operation) {
 
 #[test]
 fn softmax_and_norms_match_candles() {
-    let (x, row): (&[usize], &[usize]) = (&[2, 3, 5], &[5]);
+    let x: &[usize] = &[2, 3, 5];
+    let row: &[usize] = &[5];
     check(&[x], &|t| nn::ops::softmax_last_dim(&t[0]), &|t| candle_nn::ops::softmax_last_dim(&t[0]));
     let rms: Operation = &|t| candle_nn::ops::rms_norm(&t[0], &t[1], 0.01);
     check(&[x, row], &|t| nn::ops::rms_norm(&t[0], &t[1], 0.01), rms);
@@ -48,7 +50,8 @@ fn rotary_embeddings_match_candles() {
     use candle_nn::rotary_emb as theirs;
     use nn::rotary_emb as ours;
     for table in [&[5, 3][..], &[2, 4, 3]] {
-        let (heads_first, heads_last) = ([&[2, 3, 4, 6], table, table], [&[2, 4, 3, 6], table, table]);
+        let heads_first = [&[2, 3, 4, 6], table, table];
+        let heads_last = [&[2, 4, 3, 6], table, table];
         check(&heads_first, &|t| ours::rope(&t[0], &t[1], &t[2]), &|t| theirs::rope(&t[0], &t[1], &t[2]));
         check(&heads_first, &|t| ours::rope_i(&t[0], &t[1], &t[2]), &|t| theirs::rope_i(&t[0], &t[1], &t[2]));
         check(&heads_last, &|t| ours::rope_thd(&t[0], &t[1], &t[2]), &|t| theirs::rope_thd(&t[0], &t[1], &t[2]));
@@ -74,7 +77,8 @@ fn attention_matches_its_definition() {
             let mut rows = Vec::new();
             for (batch, head, query) in (0..24).map(|index| (index / 12, index / 3 % 4, index % 3)) {
                 let seen = if causal { query + 2 } else { 4 };
-                let (k, v) = (t[1].i((batch, head / 2, ..seen))?, t[2].i((batch, head / 2, ..seen))?);
+                let k = t[1].i((batch, head / 2, ..seen))?;
+                let v = t[2].i((batch, head / 2, ..seen))?;
                 let scores = (k.broadcast_mul(&t[0].i((batch, head, query))?)?.sum(1)? * 0.5)?;
                 let scores = if cap == 1.0 { scores } else { ((scores / cap)?.tanh()? * cap)? };
                 let weights = candle_nn::ops::softmax(&(scores + t[3].i((batch, head, query, ..seen))?)?, 0)?;

@@ -23,7 +23,8 @@ pub fn matches_plain_candle(device: NewDevice, method: Method) {
     assert!(distance(&plain.weights, &train_plain(method, 0).unwrap().weights) > 0.05, "the weights hardly move");
     for ranks in 1..=3 {
         let run = train(device, ranks, &Options::new(), method, 20);
-        let (losses, weights) = (distance(&run.losses, &plain.losses), distance(&run.weights, &plain.weights));
+        let losses = distance(&run.losses, &plain.losses);
+        let weights = distance(&run.weights, &plain.weights);
         println!("{method:?} on {ranks} ranks: losses differ by {losses:.1e}, weights by {weights:.1e}");
         // Adam turns the rounding of a gradient near zero into a whole step, so only its losses are comparable.
         assert!(losses <= 1e-5 && (weights <= 1e-5 || matches!(method, Method::AdamW)));
@@ -46,7 +47,8 @@ pub fn every_setting_matches_plain_candle(device: NewDevice) {
 }
 
 pub fn sixteen_bits_follow_fp32(device: NewDevice) {
-    let (start, plain) = (train_plain(Method::Sgd, 0).unwrap(), train_plain(Method::Sgd, 4).unwrap());
+    let start = train_plain(Method::Sgd, 0).unwrap();
+    let plain = train_plain(Method::Sgd, 4).unwrap();
     let moved = distance(&plain.weights, &start.weights);
     // The bounds are about 10 units of each type's last place.
     for (precision, share) in [(Precision::Bf16, 0.08), (Precision::Fp16, 0.01)] {
@@ -91,7 +93,8 @@ fn evaluation_gives_the_next_steps_loss_and_changes_nothing() {
 
 #[test]
 fn a_deterministic_run_resumes_on_other_ranks_with_the_same_bits() {
-    let (folder, options) = (tempfile::tempdir().unwrap(), Options::new().deterministic(true));
+    let folder = tempfile::tempdir().unwrap();
+    let options = Options::new().deterministic(true);
     on_all(3, |world| {
         let mut trainer = Trainer::new(world, &Device::Cpu, options.clone(), Method::AdamW)?;
         trainer.train(2)?;

@@ -59,7 +59,9 @@ impl Block {
         let qkv = self.qkv.forward(&self.norm.forward(x)?)?.reshape(((), LENGTH, 3 * HEADS, WIDTH / HEADS))?;
         let part = |index: usize| qkv.narrow(2, index * HEADS, HEADS)?.transpose(1, 2)?.contiguous();
         let rope = if self.plain { candle_nn::rotary_emb::rope_slow } else { nn::rotary_emb::rope };
-        let (q, k, v) = (rope(&part(0)?, cos, sin)?, rope(&part(1)?, cos, sin)?, part(2)?);
+        let q = rope(&part(0)?, cos, sin)?;
+        let k = rope(&part(1)?, cos, sin)?;
+        let v = part(2)?;
         let attended = if self.plain {
             let mask = Tensor::tril2(LENGTH, DType::F32, x.device())?.log()?;
             candle_nn::ops::softmax(&(q.matmul(&k.t()?)? * 0.5)?.broadcast_add(&mask)?, 3)?.matmul(&v)?
@@ -139,8 +141,8 @@ pub fn train_plain(method: Method, steps: usize) -> Outcome<Run> {
     let model = Transformer::new(true, VarBuilder::from_varmap(&map, DType::F32, &Device::Cpu))?;
     map.set(first_weights()?.into_iter())?;
     let settings = candle_nn::ParamsAdamW { lr: 0.01, beta1: 0.9, beta2: 0.95, eps: 1e-8, weight_decay: 0.1 };
-    let (mut adam, mut sgd) =
-        (candle_nn::AdamW::new(map.all_vars(), settings)?, candle_nn::SGD::new(map.all_vars(), 0.1)?);
+    let mut adam = candle_nn::AdamW::new(map.all_vars(), settings)?;
+    let mut sgd = candle_nn::SGD::new(map.all_vars(), 0.1)?;
     let mut run = Run::default();
     for step in 0..steps {
         let loss = model.loss(None, step, 0..ROWS.iter().sum())?;
@@ -178,11 +180,13 @@ impl Trainer {
 
     /// The loss on the next step's data.
     pub fn step(&mut self, training: bool) -> Outcome<f64> {
-        let (world, number) = (self.sharded.engine().world(), self.sharded.engine().steps() as usize);
+        let world = self.sharded.engine().world();
+        let number = self.sharded.engine().steps() as usize;
         let mine: Vec<_> = (world.rank()..ROWS.len()).step_by(world.size()).collect();
         let mut step = if training { self.sharded.step(mine.len())? } else { self.sharded.evaluate(mine.len())? };
         for index in mine {
-            let (mut pass, first) = (step.micro_batch()?, ROWS[..index].iter().sum());
+            let mut pass = step.micro_batch()?;
+            let first = ROWS[..index].iter().sum();
             let loss = self.model.loss(Some(&mut pass), number, first..first + ROWS[index])?;
             assert_eq!(loss.track_op(), training);
             pass.finish(&loss, ROWS[index] * LENGTH)?;

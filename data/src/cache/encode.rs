@@ -170,7 +170,9 @@ impl<'a> Encoder<'a> {
                     false => tokenizer.encode_continuation(text)?,
                 };
                 let end = tokenizer.end_token()?;
-                tokens.extend((*last && tokens.last() != Some(&end)).then_some(end));
+                if *last && tokens.last() != Some(&end) {
+                    tokens.push(end);
+                }
                 Encoded::Text(tokens)
             }
             Record::Completion { prompt, completion, counts } => {
@@ -180,7 +182,9 @@ impl<'a> Encoder<'a> {
                 let body = body.into_iter().map(|token| (token.id, *counts && token.bytes().end > prompt.len()));
                 let mut tokens: Vec<_> = start.chain(body).collect();
                 let end = (tokenizer.end_token()?, *counts);
-                tokens.extend((tokens.last() != Some(&end)).then_some(end));
+                if tokens.last() != Some(&end) {
+                    tokens.push(end);
+                }
                 Encoded::Sample(tokens)
             }
             Record::Chat(chat) => {

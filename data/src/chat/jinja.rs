@@ -114,7 +114,10 @@ fn strftime_now(format: &str) -> String {
 
 /// MiniJinja prints all else as Python does.
 fn python_str(value: &Value) -> String {
-    let item = |item: &Value| if item.kind() == ValueKind::String { format!("{item:?}") } else { python_str(item) };
+    let item = |item: &Value| match item.as_str() {
+        Some(text) if item.kind() == ValueKind::String => tojson::python_string(text),
+        _ => python_str(item),
+    };
     let items = || value.try_iter().into_iter().flatten();
     match value.kind() {
         ValueKind::Number if !value.is_integer() => {

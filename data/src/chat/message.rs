@@ -167,7 +167,9 @@ fn read_tool_calls(fields: &mut Map<String, Value>) -> Result<()> {
         if call.get("function").is_none() {
             let id = call.as_object_mut().and_then(|fields| fields.shift_remove("id"));
             *call = json!({ "type": "function", "function": call.take() });
-            call.as_object_mut().into_iter().zip(id).for_each(|(fields, id)| drop(fields.insert("id".into(), id)));
+            if let Some(id) = id {
+                call["id"] = id;
+            }
         }
         ensure!(call["function"]["name"].is_string(), "a tool call needs a name");
         if let Some(arguments) = call["function"].get_mut("arguments") {

@@ -133,7 +133,9 @@ impl ChatTemplate {
         for token in counted.into_iter().flatten() {
             encoded[token].1 = true;
         }
-        encoded.extend(added_stop.map(|stop| (stop, true)));
+        if let Some(stop) = added_stop {
+            encoded.push((stop, true));
+        }
         Ok(encoded)
     }
 

@@ -104,11 +104,53 @@ impl Style {
     }
 }
 
-/// Rust and Python turn to an exponent at the same sizes, but Python gives that a sign and two digits.
+/// Python's `repr` of a float: the shortest digits, and for very small or large ones an exponent with a sign and two digits.
 pub(super) fn python_float(number: f64) -> String {
-    let text = format!("{number:?}");
-    match text.split_once('e').and_then(|(digits, exponent)| Some((digits, exponent.parse::<i32>().ok()?))) {
-        Some((digits, exponent)) => format!("{digits}e{exponent:+03}"),
-        None => text,
+    let is_plain = number == 0.0 || (1e-4..1e16).contains(&number.abs());
+    if !is_plain
+        && let Some((digits, exponent)) = format!("{number:e}").split_once('e')
+        && let Ok(exponent) = exponent.parse::<i32>()
+    {
+        return format!("{digits}e{exponent:+03}");
+    }
+    if number.fract() == 0.0 { format!("{number}.0") } else { number.to_string() }
+}
+
+/// Python's `repr` of a string.
+pub(super) fn python_string(text: &str) -> String {
+    let quote = if text.contains('\'') && !text.contains('"') { '"' } else { '\'' };
+    let mut out = String::from(quote);
+    for character in text.chars() {
+        match character {
+            '\\' => out.push_str("\\\\"),
+            '\n' => out.push_str("\\n"),
+            '\r' => out.push_str("\\r"),
+            '\t' => out.push_str("\\t"),
+            _ if character == quote => out.extend(['\\', quote]),
+            _ if character.is_control() => {
+                let _ = write!(out, "\\x{:02x}", u32::from(character));
+            }
+            _ => out.push(character),
+        }
+    }
+    out.push(quote);
+    out
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn floats_are_spelt_as_in_python() {
+        let numbers = [-0.0, 2.0, 0.1, 1e-4, -1.5e-5, 1e15, 1e16, 1e100];
+        let spelt = ["-0.0", "2.0", "0.1", "0.0001", "-1.5e-05", "1000000000000000.0", "1e+16", "1e+100"];
+        assert_eq!(numbers.map(python_float), spelt);
+    }
+
+    #[test]
+    fn strings_are_quoted_as_in_python() {
+        let texts = ["é\n\0", "it's", "'a\"\\"];
+        assert_eq!(texts.map(python_string), [r"'é\n\x00'", r#""it's""#, r#"'\'a"\\'"#]);
     }
 }

@@ -133,7 +133,7 @@ fn window(messages: &[Message], last_user: Option<usize>, anchor: usize, reply: 
         Some(user) if user == anchor => user,
         _ => messages[..anchor].iter().rposition(Message::is_reply).unwrap_or(0),
     };
-    let system = Some(0).filter(|_| messages[0].role() == "system");
+    let system = if messages[0].role() == "system" { Some(0) } else { None };
     let earlier = system.into_iter().chain(last_user).filter(|&index| index < first);
     earlier.chain(first..=reply).map(|index| messages[index].clone()).collect()
 }
@@ -227,11 +227,12 @@ impl Finder<'_> {
         let stop = if is_like_last {
             stops_in(quoted_end..matched).next_back().or_else(|| stops_in(matched..text.len()).next())
         } else {
-            let next_header = search(text, matched.max(content_end), &self.grammar.header).filter(|_| place.is_shared);
+            let next_header =
+                if place.is_shared { search(text, matched.max(content_end), &self.grammar.header) } else { None };
             stops_in(quoted_end..next_header.map_or(text.len(), |found| found.start)).next_back()
         };
         let ends_in_stop = || stops_in(start..content_end).next_back().filter(|&end| end == offset + content_end);
-        let last_word = as_last.split_whitespace().next_back().filter(|_| !is_like_last).unwrap_or_default();
+        let last_word = if is_like_last { "" } else { as_last.split_whitespace().next_back().unwrap_or_default() };
         let open_end = search(text, matched, last_word).map_or(matched, |found| found.end).max(content_end);
         stop.or_else(ends_in_stop).ok_or(offset + open_end)
     }
@@ -239,7 +240,10 @@ impl Finder<'_> {
 
 /// The first place of `wanted` in `text` from a byte on. Nothing is no text to find.
 fn search(text: &str, from: usize, wanted: &str) -> Option<Range<usize>> {
-    let start = from + text[from..].find(wanted).filter(|_| !wanted.is_empty())?;
+    if wanted.is_empty() {
+        return None;
+    }
+    let start = from + text[from..].find(wanted)?;
     Some(start..start + wanted.len())
 }
 

@@ -52,7 +52,8 @@ fn next_object(text: &mut impl BufRead, fields: &Fields) -> Result<Result<Value>
     let is_too_large = scan.bytes.len() > MAX_RECORD_BYTES || scan.values > MAX_VALUES;
     let mut parser = serde_json::Deserializer::from_slice(&scan.bytes);
     // A record that lacks its end runs on into the next ones, and where it breaks says more than how long it is.
-    Ok(match parser.deserialize_map(UsedFields(Some(fields).filter(|_| !is_too_large))) {
+    let used = if is_too_large { None } else { Some(fields) };
+    Ok(match parser.deserialize_map(UsedFields(used)) {
         Err(cause) if !(is_too_large && cause.is_eof()) => Err(syntax_error(cause)),
         Ok(object) if !is_too_large => Ok(object),
         _ => Err(Error::invalid(format_args!(
@@ -173,25 +174,27 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::seeded_cases(500))]
+            #![proptest_config(crate::seeded_cases(500))]
 
-        #[test]
-        fn lines_and_arrays_hold_the_same_records(texts in prop::collection::vec(".*", 0..4)) {
-            let objects: Vec<_> = texts.iter().map(|text| json!({ "id": [{}], "text": text })).collect();
-            let want: Vec<_> = texts.into_iter().map(|text| Record::Text { text, first: true, last: true }).collect();
-            let lines: String = objects.iter().map(|object| format!("{object}\r\n\r\n")).collect();
-            prop_assert_eq!(&records(lines.as_bytes()).unwrap(), &want);
-            prop_assert_eq!(&records(format!("{:#}", json!(objects)).as_bytes()).unwrap(), &want);
-        }
+            #[test]
+            fn lines_and_arrays_hold_the_same_records(texts in prop::collection::vec(".*", 0..4)) {
+                let objects: Vec<_> = texts.iter().map(|text| json!({ "id": [{}], "text": text })).collect();
+                let want: Vec<_> = texts.into_iter().map(|text| Record::Text { text, first: true, last: true }).collect();
+                let lines: String = objects.iter().map(|object| format!("{object}\r\n\r\n")).collect();
+                prop_assert_eq!(&records(lines.as_bytes()).unwrap(), &want);
+                prop_assert_eq!(&records(format!("{:#}", json!(objects)).as_bytes()).unwrap(), &want);
+            }
 
-        #[test]
-        fn damaged_json_is_read_or_refused_with_a_line(edits in prop::collection::vec((0..90_usize, any::<u8>()), 1..4)) {
-            let mut bytes = br#"{"messages": [{"role": "user", "content": "a"}]}
-                {"prompt": "b", "completion": "c"}"#.to_vec();
-            edits.into_iter().for_each(|(at, byte)| bytes[at] = byte);
-            if let Err(error) = records(&bytes) {
-                prop_assert!(error.to_string().starts_with("line "), "{error}");
+            #[test]
+            fn damaged_json_is_read_or_refused_with_a_line(edits in prop::collection::vec((0..90_usize, any::<u8>()), 1..4)) {
+                let mut bytes = br#"{"messages": [{"role": "user", "content": "a"}]}
+                    {"prompt": "b", "completion": "c"}"#.to_vec();
+                for (at, byte) in edits {
+    bytes[at] = byte;
+    }
+                if let Err(error) = records(&bytes) {
+                    prop_assert!(error.to_string().starts_with("line "), "{error}");
+                }
             }
         }
-    }
 }

@@ -16,7 +16,8 @@ use super::reader::Sink;
 use super::record::Record;
 
 pub(crate) fn read(file: File, fields: &Fields, bar: &ProgressBar, sink: Sink) -> Result<()> {
-    let (start, size) = (bar.position(), file.metadata().map_err(Error::invalid)?.len());
+    let start = bar.position();
+    let size = file.metadata().map_err(Error::invalid)?.len();
     let table = SerializedFileReader::new(file).map_err(Error::invalid)?;
     let about = table.metadata().file_metadata();
     let columns: Vec<_> =

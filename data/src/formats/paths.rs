@@ -96,7 +96,7 @@ pub fn weights(words: &[PathBuf]) -> Option<Vec<f64>> {
     let weights: Option<Vec<f64>> = words.iter().step_by(2).map(|word| number(word)).collect();
     // Such as a folder for each year.
     let are_all_paths = !words.is_empty() && words.iter().all(|word| number(word).is_some() && word.exists());
-    weights.filter(|_| words.len().is_multiple_of(2) && !are_all_paths)
+    if words.len().is_multiple_of(2) && !are_all_paths { weights } else { None }
 }
 
 fn number(word: &Path) -> Option<f64> {

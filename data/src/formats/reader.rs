@@ -88,16 +88,20 @@ fn decompressed<'a>(file: impl Read + 'a) -> io::Result<Box<dyn Read + 'a>> {
 
 /// Cuts a document into pieces that can be tokenised one by one.
 fn cut_document(mut append_block: impl FnMut(&mut String) -> Result<bool>, sink: Sink) -> Result<()> {
-    let (mut pending, mut first) = (String::new(), true);
+    let mut pending = String::new();
+    let mut first = true;
     while append_block(&mut pending)? {
         if pending.len() <= PIECE {
             continue;
         }
-        if let Some(cut) = last_word_end(&pending).or((pending.len() > MAX_PIECE).then_some(pending.len())) {
-            let rest = pending.split_off(cut);
-            sink(Record::Text { text: std::mem::replace(&mut pending, rest), first, last: false }, 1)?;
-            first = false;
-        }
+        let cut = match last_word_end(&pending) {
+            Some(word_end) => word_end,
+            None if pending.len() > MAX_PIECE => pending.len(),
+            None => continue,
+        };
+        let rest = pending.split_off(cut);
+        sink(Record::Text { text: std::mem::replace(&mut pending, rest), first, last: false }, 1)?;
+        first = false;
     }
     sink(Record::Text { text: pending, first, last: true }, 1)
 }

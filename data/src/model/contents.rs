@@ -49,7 +49,8 @@ impl ModelFiles {
         if self.text(TOKENIZER).is_none() || saved.text(TOKENIZER).is_none() || self.extends_tokenizer(saved) {
             return Ok(());
         }
-        let (mut new, mut old) = (self.json(TOKENIZER)?, saved.json(TOKENIZER)?);
+        let mut new = self.json(TOKENIZER)?;
+        let mut old = saved.json(TOKENIZER)?;
         let added = |tokenizer: &Value| tokenizer["added_tokens"].as_array().map_or(0, Vec::len);
         if new["model"]["vocab"] == old["model"]["vocab"] && added(&new) > added(&old) {
             old["added_tokens"] = new["added_tokens"].take();

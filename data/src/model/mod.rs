@@ -70,7 +70,8 @@ impl ModelFiles {
                 self.texts.insert(name.to_owned(), text::read_text(&path)?);
             }
         }
-        if let Some(default) = self.text(CHAT_TEMPLATE).filter(|_| names.contains(&CHAT_TEMPLATE))
+        if let Some(default) = self.text(CHAT_TEMPLATE)
+            && names.contains(&CHAT_TEMPLATE)
             && let Some(path) = place.file(TOOL_USE_TEMPLATE)?
         {
             self.set_chat_templates(ChatTemplates {

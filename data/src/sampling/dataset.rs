@@ -208,7 +208,10 @@ impl Dataset {
 
     fn place_in(&self, source: usize, epochs_since: u64, index: u64) -> Place<'_> {
         let Epochs { first, whole } = &self.epochs[source];
-        let epoch = first.as_ref().filter(|_| epochs_since == 0).unwrap_or(whole);
+        let epoch = match first {
+            Some(first) if epochs_since == 0 => first,
+            _ => whole,
+        };
         let start = &self.start.sources[source];
         let key =
             self.start.sampling.shuffle.map(|seed| mix(mix(mix(seed) ^ start.stream) ^ (start.epoch + epochs_since)));

@@ -18,9 +18,12 @@ fn permute(mut index: u64, count: u64, key: u64) -> u64 {
     let half = (u64::BITS - count.leading_zeros()).div_ceil(2).max(2);
     let mask = (1 << half) - 1;
     loop {
-        let (mut left, mut right) = (index >> half, index & mask);
+        let mut left = index >> half;
+        let mut right = index & mask;
         for round in 0..8 {
-            (left, right) = (right, left ^ (mix(mix(key ^ round) ^ right) & mask));
+            let mixed = left ^ (mix(mix(key ^ round) ^ right) & mask);
+            left = right;
+            right = mixed;
         }
         index = left << half | right;
         if index < count {
@@ -68,7 +71,10 @@ impl Shuffle {
 
     /// The samples that come before the `index`-th.
     pub fn before(self, index: u64) -> Ranges {
-        let Some(key) = self.key.filter(|_| index < self.count) else { return (0..index).into() };
+        let key = match self.key {
+            Some(key) if index < self.count => key,
+            _ => return (0..index).into(),
+        };
         let (round, visits) = self.round_and_visit(index);
         let visited = (0..visits).map(|visit| (self.lane(key, round, visit), round + 1));
         let all = (0..self.lanes()).take_while(|_| round > 0).map(|lane| (lane, round));

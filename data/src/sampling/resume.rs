@@ -42,9 +42,9 @@ impl DataPosition {
         for (stream, (source, weight)) in (0..).zip(request.sources.iter().zip(weights)) {
             let files = next.place_files(source, &mut known);
             let is_same = |old: &&SourcePosition| old.files == files && old.encoding == source.encoding;
-            let position = match self.sources.iter().find(is_same).filter(|_| self.sampling == request.sampling) {
-                Some(old) => SourcePosition { weight, ..old.clone() },
-                None => {
+            let position = match self.sources.iter().find(is_same) {
+                Some(old) if self.sampling == request.sampling => SourcePosition { weight, ..old.clone() },
+                _ => {
                     all_go_on = false;
                     next.begin_source(source, files, weight, stream)
                 }

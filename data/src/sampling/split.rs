@@ -67,7 +67,10 @@ pub(crate) fn hold_out(
     }
 
     let has_none = files.iter().all(|file| file.tokens.validation.is_empty() && file.records.validation.is_empty());
-    if let Some((_, part, file, units)) = closest.filter(|_| validation > 0.0 && has_none) {
+    if let Some((_, part, file, units)) = closest
+        && validation > 0.0
+        && has_none
+    {
         files[file].track_mut(part).validation = Ranges::from(units);
     }
 }

@@ -26,7 +26,8 @@ fn text_tokens_and_masks_equal_those_of_transformers() {
         // Not all of them print tool calls.
         let options = ChatOptions { allow_dropped_text: true, ..ChatOptions::default() };
         let template = ChatTemplate::new(&files, &tokenizer, options).unwrap();
-        let (chats, wanted) = (json_lines("chats.jsonl"), json_lines(&format!("templates/{name}.jsonl")));
+        let chats = json_lines("chats.jsonl");
+        let wanted = json_lines(&format!("templates/{name}.jsonl"));
         assert_eq!((chats.len(), wanted.len()), (6, 6));
         for (chat, want) in chats.iter().zip(wanted) {
             let messages = chat["messages"].as_array().unwrap().iter().cloned().map(Message::from_json);
@@ -58,7 +59,8 @@ fn every_form_of_sample_counts_only_its_replies() {
     let open = |flags: &str| {
         scratch.data(&format!("--data-path ./a.jsonl --seq-length 50 --no-shuffle {flags}")).unwrap().train
     };
-    let (plain, packed) = (open(""), open("--pack"));
+    let plain = open("");
+    let packed = open("--pack");
     assert_eq!((plain.samples(), packed.samples()), (4, 2));
     assert_eq!([shown(&plain), shown(&packed)], [want, want]);
     assert_eq!(plain.read(0..4).unwrap().counted(), 12);

@@ -21,7 +21,8 @@ fn documents(texts: &[&str]) -> Vec<u32> {
 
 #[test]
 fn every_format_gives_the_same_documents() {
-    let (scratch, texts) = (Scratch::new(), ["The north light.", "The east\nlight.", "The south light."]);
+    let scratch = Scratch::new();
+    let texts = ["The north light.", "The east\nlight.", "The south light."];
     let lines = texts.map(|text| serde_json::json!({ "text": text, "body": text }).to_string());
     let jsonl = lines.join("\n");
     let mut gzip = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
@@ -76,7 +77,8 @@ fn token_files_of_megatron_and_numpy_are_read_as_written() {
 
 #[test]
 fn a_long_document_gets_the_tokens_that_it_would_get_whole() {
-    let (scratch, text) = (Scratch::new(), include_str!("../../assets/lighthouse.txt").repeat(35));
+    let scratch = Scratch::new();
+    let text = include_str!("../../assets/lighthouse.txt").repeat(35);
     scratch.write("long.txt", &text);
     scratch.write("long.jsonl", serde_json::json!({ "text": text }).to_string());
     for model in ["--model @bytelevel", "--model @metaspace"] {
@@ -143,7 +145,8 @@ fn a_blend_takes_from_each_source_by_its_weight() {
 fn bad_data_is_refused_with_its_file_and_line() {
     let scratch = Scratch::new();
     let fixture = |name| fs::read(fixture(name)).unwrap();
-    let (npy, parquet) = (fixture("big-endian.npy"), fixture("texts.parquet"));
+    let npy = fixture("big-endian.npy");
+    let parquet = fixture("texts.parquet");
     scratch.write("cut.bin", &fixture("megatron-int32.bin")[..100]);
     let cases: [(&str, &[u8], &str); 13] = [
         ("a.jsonl", b"{\"text\": \"a\"}\n\n{\"text\" 1}", "a.jsonl: line 3: expected `:` at column 9"),

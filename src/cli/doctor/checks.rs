@@ -19,7 +19,9 @@ pub(super) fn fused_matmul(device: &Device) -> Result<()> {
         let values: Vec<_> = (0..TOKENS * cols).map(|index| bf16::from_f32(value(seed, index))).collect();
         device.tensor(&values, TOKENS, cols)
     };
-    let (dy, x, main_grad) = (input(1, ROWS)?, input(2, COLS)?, device.tensor(&[EARLIER; ROWS * COLS], ROWS, COLS)?);
+    let dy = input(1, ROWS)?;
+    let x = input(2, COLS)?;
+    let main_grad = device.tensor(&[EARLIER; ROWS * COLS], ROWS, COLS)?;
     ops::matmul(device.stream(), dy.view().t(), x.view(), main_grad.view(), Write::Add)?;
     let product =
         |at: usize| (0..TOKENS).map(|t| value(1, t * ROWS + at / COLS) * value(2, t * COLS + at % COLS)).sum::<f32>();
@@ -29,10 +31,13 @@ pub(super) fn fused_matmul(device: &Device) -> Result<()> {
 /// Each kind of collective, over all ranks.
 pub(super) fn collectives(world: &World, device: &Device) -> Result<()> {
     const PART: usize = 1031;
-    let (stream, rank, size) = (device.stream(), world.rank(), world.size());
+    let stream = device.stream();
+    let rank = world.rank();
+    let size = world.size();
     let group = world.group(device, &(0..size).collect::<Vec<_>>())?;
     let own = device.tensor(&(0..size * PART).map(|at| value(rank, at)).collect::<Vec<_>>(), size, PART)?;
-    let (part, whole) = (device.zeros(DType::F32, 1, PART)?, device.zeros(DType::F32, size, PART)?);
+    let part = device.zeros(DType::F32, 1, PART)?;
+    let whole = device.zeros(DType::F32, size, PART)?;
     let sum = |at: usize| (0..size).map(|rank| value(rank, at)).sum::<f32>();
 
     group.reduce_scatter(stream, own.view(), part.view(), "the check")?;

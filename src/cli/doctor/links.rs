@@ -43,7 +43,8 @@ pub(super) fn measure(world: &World, device: &Device) -> Result<Vec<Link>> {
 }
 
 fn time(world: &World, device: &Device, members: &[usize], between: String) -> Result<Link> {
-    let (group, stream) = (world.group(device, members)?, device.stream());
+    let group = world.group(device, members)?;
+    let stream = device.stream();
     let mut bytes = 1 << 20;
     loop {
         let part = bytes / members.len();

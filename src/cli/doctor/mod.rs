@@ -38,8 +38,12 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
             let device = device_of(world, device == "cuda")?;
             checks::collectives(world, &device)?;
             let links = serde_json::to_vec(&links::measure(world, &device)?).map_err(Error::invalid)?;
-            let file = args.links_to.as_ref().filter(|_| world.rank() == 0);
-            file.map_or(Ok(()), |file| fs::write(file, links).map_err(Error::invalid))
+            if world.rank() == 0
+                && let Some(file) = &args.links_to
+            {
+                fs::write(file, links).map_err(Error::invalid)?;
+            }
+            Ok(())
         }));
     }
     let launcher = Launcher::detect();
@@ -79,7 +83,11 @@ fn examine_machine(report: &mut Report, timeout: Duration) {
     match between_processes {
         Some((ranks, outcome)) => {
             // Two processes on one GPU say nothing of any link.
-            let outcome = outcome.map(|links| report.links.extend(links.into_iter().filter(|_| gpus != 1)));
+            let outcome = outcome.map(|links| {
+                if gpus != 1 {
+                    report.links.extend(links);
+                }
+            });
             report.check(format_args!("collectives between {ranks}"), outcome);
         }
         None => {

@@ -42,7 +42,9 @@ impl Report {
 
     pub fn add_gpu(&mut self, device: &Device) {
         let Some(gpu) = device.context() else { return };
-        let (ordinal, name, architecture) = (gpu.ordinal(), gpu.name().to_owned(), gpu.architecture());
+        let ordinal = gpu.ordinal();
+        let name = gpu.name().to_owned();
+        let architecture = gpu.architecture();
         match gpu.free_and_total_bytes() {
             Ok((free_bytes, total_bytes)) => {
                 self.gpus.push(Gpu { ordinal, name, architecture, free_bytes, total_bytes })

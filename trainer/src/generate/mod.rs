@@ -93,8 +93,10 @@ impl Generation {
     pub fn run(&self, prompt: &str, mut write: impl FnMut(&str) -> bool) -> Result<()> {
         let (source, checkpoint) = self.open()?;
         let source = self.tokenizer.apply(source)?;
-        let (config, tokenizer) = (model_config::read(&source.files)?, Tokenizer::new(&source.files)?);
-        let (mut tokens, limit) = (self.encode(prompt, &source.files, &tokenizer)?, config.max_positions());
+        let config = model_config::read(&source.files)?;
+        let tokenizer = Tokenizer::new(&source.files)?;
+        let mut tokens = self.encode(prompt, &source.files, &tokenizer)?;
+        let limit = config.max_positions();
         let first_new = tokens.len();
         ensure!(
             first_new <= limit,
@@ -110,7 +112,8 @@ impl Generation {
             }
         }
 
-        let (world, mut spec) = (World::alone(), ModelSpec::new());
+        let world = World::alone();
+        let mut spec = ModelSpec::new();
         let device = if self.device.gpus()? > 0 { world.gpu()? } else { Device::cpu() };
         let context = first_new.saturating_add(self.max_new_tokens).min(limit);
         let options = ModelOptions::new(1, context).forward_only(true).logits_at_once(config.vocab_size());

@@ -30,7 +30,8 @@ impl Sampler {
         if tokens.len() == 1 {
             return Ok(tokens[0] as u32);
         }
-        let (best, mut sum) = (f64::from(logits[tokens[0]]), 0.0);
+        let best = f64::from(logits[tokens[0]]);
+        let mut sum = 0.0;
         let mut add = |&token: &usize| {
             sum += ((f64::from(logits[token]) - best) / self.temperature).exp();
             sum
@@ -53,7 +54,8 @@ mod tests {
     }
 
     fn counts_of(sampler: Sampler) -> [u32; 5] {
-        let (logits, mut counts) = ([0.1f32, 0.4, 0.0, 0.2, 0.3].map(f32::ln), [0; 5]);
+        let logits = [0.1f32, 0.4, 0.0, 0.2, 0.3].map(f32::ln);
+        let mut counts = [0; 5];
         for draw in (0..1000).map(|index| (f64::from(index) + 0.5) / 1000.0) {
             counts[sampler.choose(&logits, draw).unwrap() as usize] += 1;
         }

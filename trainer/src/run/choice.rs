@@ -139,7 +139,9 @@ fn in_used_folder(command: &Command, survey: &Survey, save: &Folder, place: Plac
             }
             return Ok(Choice::named(Place::Load, load, Some(place)));
         }
-    } else if let Some(load) = load.filter(|_| survey.pretrained.is_none()) {
+    } else if let Some(load) = load
+        && survey.pretrained.is_none()
+    {
         return Err(no_checkpoint("--load", load));
     }
     Err(occupied(command, save, &differences))
@@ -163,7 +165,9 @@ fn under_runs(command: &Command, survey: &Survey) -> Result<Option<Choice>> {
         nearest =
             nearest.filter(|(_, fewest): &(_, Vec<String>)| fewest.len() <= found.len()).or(Some((folder, found)));
     }
-    if let Some((folder, found)) = nearest.filter(|_| survey.load.is_none()) {
+    if let Some((folder, found)) = nearest
+        && survey.load.is_none()
+    {
         let folder = folder.path.display();
         tracing::info!(
             "this is not the unfinished run in {folder} ({}); --load {folder} goes on with that",
@@ -189,7 +193,10 @@ fn differences(command: &Command, survey: &Survey, newest: &Stored) -> Result<Ve
         return Ok(vec![format!("they do not come from --load {}", load.path.display())]);
     }
     // Going back to one step again with fewer flags is another try. Otherwise, fewer flags mean the same run.
-    let base = load.newest.as_ref().filter(|_| load.is_step()).and_then(|step| step.record().ok());
+    let base = match &load.newest {
+        Some(step) if load.is_step() => step.record().ok(),
+        _ => None,
+    };
     command.differences_as_resume(base.unwrap_or(record), newest)
 }
 

@@ -62,8 +62,11 @@ impl<'a> Command<'a> {
         if let Some(name) = settings.model.model.as_ref().filter(|name| may_resume && Path::new(name).exists()) {
             let source = ModelSource::open(name, &settings.model.revision)?;
             // A folder may hold only a config and a tokenizer for the weights of a checkpoint.
-            let folder = source.weights_folder()?.filter(|_| settings.checkpoint.pretrained().is_none());
-            weight_files = folder.and_then(|folder| list_weights(&folder).ok()).unwrap_or_default();
+            if let Some(folder) = source.weights_folder()?
+                && settings.checkpoint.pretrained().is_none()
+            {
+                weight_files = list_weights(&folder).unwrap_or_default();
+            }
             local_model = Some(LocalModel { files: source.files, weights: None });
         }
         let weights = hash_weights(&weight_files, hasher)?;
@@ -78,9 +81,10 @@ impl<'a> Command<'a> {
     /// The config and tokenizer of a resume from `stored`.
     pub fn model_files(&self, stored: &Stored) -> Result<ModelFiles> {
         let model = &stored.record()?.model;
-        let files = match self.local_model.as_ref().filter(|_| !model.replaces_tokenizer && !model.replaces_template) {
+        let has_replacements = model.replaces_tokenizer || model.replaces_template;
+        let files = match &self.local_model {
             // A bare config has no tokenizer of its own to put in the place of the saved one.
-            Some(local) if local.files.text(TOKENIZER).is_some() => local.files.clone(),
+            Some(local) if !has_replacements && local.files.text(TOKENIZER).is_some() => local.files.clone(),
             _ => stored.model_files()?,
         };
         let mut files = self.settings.model.tokenizer.apply(ModelSource::from_files(files))?.files;

@@ -63,7 +63,9 @@ pub(super) fn decide<'a>(
     let mut survey = Survey::default();
     let may_resume = on_first(world, "looking for checkpoints", || {
         survey = Survey::new(settings)?;
-        survey.candidates().for_each(|stored| hasher.learn(&stored.hashes()));
+        for stored in survey.candidates() {
+            hasher.learn(&stored.hashes());
+        }
         Ok(survey.candidates().next().is_some())
     })?;
     let command = Command::new(settings, hardware, may_resume, hasher)?;
@@ -153,15 +155,16 @@ impl Start<'_> {
             obstacle = while_busy(world, "checking the folder", check).err();
         }
         // A finished run needs no room.
-        if let Some(error) =
-            obstacle.take_if(|_| !stored.is_some_and(|stored| stored.record().is_ok_and(|record| record.finished)))
-        {
+        let is_finished = stored.is_some_and(|stored| stored.record().is_ok_and(|record| record.finished));
+        if !is_finished && let Some(error) = obstacle.take() {
             return Err(error);
         }
 
         let mut setup = draft.open(&self.command, world, &mut self.hasher)?;
         let has_steps_left = setup.position.step < setup.course.train_iters;
-        if let Some(error) = obstacle.filter(|_| has_steps_left) {
+        if let Some(error) = obstacle
+            && has_steps_left
+        {
             return Err(error);
         }
         let weights_folder = draft.fetch_weights(&mut setup, world, &mut self.hasher)?;
@@ -202,7 +205,10 @@ impl Start<'_> {
             tracing::info!("the run has progress of its own, so it takes no weights from {}", pretrained.display());
         }
         let flags = &trainer.setup.job.settings;
-        if let Some(load) = flags.checkpoint.resumed().filter(|_| flags.saves() && self.choice.save_to.is_none()) {
+        if let Some(load) = flags.checkpoint.resumed()
+            && flags.saves()
+            && self.choice.save_to.is_none()
+        {
             tracing::info!("{} gets no new steps, as there is no --save that names it", load.display());
         }
         for change in &trainer.setup.changes {

@@ -40,9 +40,11 @@ impl Subject {
             Hardware { ranks: settings.engine.world(world)?.size(), on_gpu: settings.engine.device.gpus()? > 0 };
         let hasher = &mut ranks::hasher(world, settings.data.cache_folder());
         let flags = &settings.checkpoint;
-        let (command, path, is_pretrained) = match flags.resumed().filter(|_| flags.save.is_none()) {
-            Some(load) => (Command::new(settings, hardware, true, hasher)?, Some(load.clone()), false),
-            None => {
+        let (command, path, is_pretrained) = match flags.resumed() {
+            Some(load) if flags.save.is_none() => {
+                (Command::new(settings, hardware, true, hasher)?, Some(load.clone()), false)
+            }
+            _ => {
                 let (command, choice, _) = decide(settings, hardware, world, hasher)?;
                 (command, choice.checkpoints(flags).into_iter().next(), choice.from == Some(Place::Pretrained))
             }

@@ -81,7 +81,7 @@ impl Survey {
         let may_save = settings.saves() || (flags.resumed().is_some() && !flags.no_save);
         let chooses_folder = may_save && flags.save.is_none();
         Ok(Self {
-            home: flags.resumed().filter(|_| chooses_folder).and_then(|load| home_of(load)),
+            home: if chooses_folder { flags.resumed().and_then(|load| home_of(load)) } else { None },
             load: read(flags.resumed())?,
             pretrained: read(flags.pretrained())?,
             save: read(flags.save.as_ref())?,

@@ -87,11 +87,16 @@ impl CheckpointSettings {
 
     /// The folder to resume from.
     pub(crate) fn resumed(&self) -> Option<&PathBuf> {
-        self.load.as_ref().filter(|_| !self.finetune || self.pretrained_checkpoint.is_some())
+        let load_is_pretrained = self.finetune && self.pretrained_checkpoint.is_none();
+        if load_is_pretrained { None } else { self.load.as_ref() }
     }
 
     /// The folder to take weights from, if there is nothing to resume.
     pub(crate) fn pretrained(&self) -> Option<&PathBuf> {
-        self.pretrained_checkpoint.as_ref().or(self.load.as_ref().filter(|_| self.finetune))
+        match &self.pretrained_checkpoint {
+            Some(folder) => Some(folder),
+            None if self.finetune => self.load.as_ref(),
+            None => None,
+        }
     }
 }

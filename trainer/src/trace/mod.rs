@@ -33,7 +33,8 @@ pub(crate) struct Trace {
 impl Trace {
     /// Refuses a file that is no trace, and changes nothing.
     pub fn check(settings: &WatchSettings) -> Result<()> {
-        settings.trace.iter().try_for_each(|path| logs::check_replaceable(path, "trace", b"{\"summary\":"))
+        let Some(path) = &settings.trace else { return Ok(()) };
+        logs::check_replaceable(path, "trace", b"{\"summary\":")
     }
 
     /// For a run that ends with step `last`. `None` if no trace is wanted.
@@ -49,7 +50,8 @@ impl Trace {
             }
             fs::write(&path, "{\"summary\":null,\"traceEvents\":[]}\n").to("write", &path)?;
         }
-        let (done, count) = (fsdp.steps(), settings.trace_steps as u64);
+        let done = fsdp.steps();
+        let count = settings.trace_steps as u64;
         let before = last.saturating_sub(count).clamp(done, done + WARM_UP_STEPS);
         Ok(Some(Self { path, steps: before + 1..=before.saturating_add(count).min(last), recording: None }))
     }
@@ -102,7 +104,9 @@ impl Trace {
             tracing::warn!("{error}; the run goes on without its trace. On {title}:\n{summary}");
             return Ok(());
         }
-        let (first, step, path) = (self.steps.start(), fsdp.steps(), self.path.display());
+        let first = self.steps.start();
+        let step = fsdp.steps();
+        let path = self.path.display();
         tracing::info!("trace: steps {first} to {step} are in {path}, for ui.perfetto.dev. On {title}:\n{summary}");
         Ok(())
     }

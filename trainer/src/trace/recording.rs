@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use flatshard_base::IoContext;
 use flatshard_fsdp::Fsdp;
-use flatshard_kernels::{Result, Span, Timeline};
+use flatshard_kernels::{Activity, Result, Span, Timeline};
 use serde_json::{Value, json};
 
 use super::summary::Summary;
@@ -64,7 +64,9 @@ impl Recording {
         // Viewers want an enclosing span before those inside it, and a span is noted when it ends.
         spans.reverse();
         spans.sort_by(|a, b| a.start.total_cmp(&b.start));
-        spans.iter().for_each(|span| self.write(span));
+        for span in &spans {
+            self.write(span);
+        }
         Ok(())
     }
 
@@ -81,7 +83,7 @@ impl Recording {
         let event = json!({
             "ph": "X",
             "name": span.name,
-            "cat": format!("{:?}", span.activity).to_lowercase(),
+            "cat": category(span.activity),
             "pid": self.rank,
             "tid": thread,
             "ts": start / 1e3,
@@ -96,5 +98,13 @@ impl Recording {
         {
             self.events = Err(cause);
         }
+    }
+}
+
+fn category(activity: Activity) -> &'static str {
+    match activity {
+        Activity::Unit => "unit",
+        Activity::Kernel => "kernel",
+        Activity::Collective => "collective",
     }
 }

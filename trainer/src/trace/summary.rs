@@ -43,7 +43,8 @@ impl Summary {
 /// The length of the union of intervals.
 fn covered(mut intervals: Vec<[f64; 2]>) -> f64 {
     intervals.sort_by(|a, b| a[0].total_cmp(&b[0]));
-    let (mut length, mut reached) = (0.0, f64::NEG_INFINITY);
+    let mut length = 0.0;
+    let mut reached = f64::NEG_INFINITY;
     for [start, end] in intervals {
         length += (end - start.max(reached)).max(0.0);
         reached = reached.max(end);

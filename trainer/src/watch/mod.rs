@@ -126,7 +126,8 @@ impl Watch {
             ensure!(!folder.is_file(), "{} is a file; give --tensorboard-dir a folder", folder.display());
             logs::check_writable(folder, "tensorboard-dir")?;
         }
-        settings.metrics.iter().try_for_each(|path| logs::check_replaceable(path, "metrics", metrics_file::START))
+        let Some(path) = &settings.metrics else { return Ok(()) };
+        logs::check_replaceable(path, "metrics", metrics_file::START)
     }
 
     pub fn new(setup: &Setup, fsdp: &Fsdp) -> Result<Self> {
@@ -140,8 +141,8 @@ impl Watch {
             .and_then(|gpu| PEAK_TFLOPS.iter().find(|(name, _)| gpu.name().contains(name)).map(|&(_, peak)| peak));
         let is_first_rank = fsdp.world().rank() == 0;
         let has_bar = is_first_rank && std::io::stdout().is_terminal() && std::io::stderr().is_terminal();
-        let path = settings.metrics.as_ref().filter(|_| is_first_rank);
-        let events = settings.tensorboard_dir.as_ref().filter(|_| is_first_rank);
+        let path = if is_first_rank { settings.metrics.as_ref() } else { None };
+        let events = if is_first_rank { settings.tensorboard_dir.as_ref() } else { None };
         let line = lineage(fsdp);
         Ok(Self {
             is_first_rank,
@@ -171,7 +172,9 @@ impl Watch {
             self.steps_seen += 1;
             self.pace += (metrics.seconds - self.pace) / (self.steps_seen - 1).clamp(1, 20) as f64;
         }
-        if let Some(gpu) = self.device.context().filter(|_| self.steps_seen <= 2) {
+        if let Some(gpu) = self.device.context()
+            && self.steps_seen <= 2
+        {
             self.gpu_bytes = gpu.free_and_total_bytes().map(|(free, total)| Some(total - free))?;
         }
 
@@ -186,7 +189,9 @@ impl Watch {
         ];
         for (was_failing, outcome) in self.is_failing.iter_mut().zip(outcomes) {
             let error = outcome.and_then(Result::err);
-            if let Some(error) = error.as_ref().filter(|_| !*was_failing) {
+            if let Some(error) = error.as_ref()
+                && !*was_failing
+            {
                 tracing::warn!("{error}; the run goes on, and its steps are missing there until that is mended");
             }
             *was_failing = error.is_some();
@@ -282,8 +287,10 @@ impl Watch {
         }
         if let Some(Losses { loss, sources }) = &metrics.validation {
             line.add(Need::OwnLine, format!("validation loss {loss:.4}, perplexity {:.2}", loss.exp()));
-            for source in sources.iter().filter(|_| sources.len() > 1) {
-                line.add(Need::OwnLine, format!("{:.4} on {}", source.loss, printable(&source.name)));
+            if sources.len() > 1 {
+                for source in sources {
+                    line.add(Need::OwnLine, format!("{:.4} on {}", source.loss, printable(&source.name)));
+                }
             }
         }
         line

@@ -33,7 +33,8 @@ impl Events {
     /// those steps were lost with the run that logged them.
     pub fn create(folder: &Path, first_step: u64) -> Result<Self> {
         // TensorBoard reads files in the order of their names.
-        let (time, pid) = (now(), std::process::id());
+        let time = now();
+        let pid = std::process::id();
         let path = folder.join(format!("events.out.tfevents.{:010}.{:06}.{pid}", time.as_secs(), time.subsec_micros()));
         let mut events = Self { file: files::create(&path)?, path };
         events.write(0, FILE_VERSION, b"brain.Event:2")?;

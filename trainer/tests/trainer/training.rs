@@ -110,7 +110,8 @@ fn evaluation_sees_the_new_weights_and_changes_nothing() {
     let evaluated = train(&scratch, 3, &format!("{common} --valid-data-path @big-endian.npy --eval-interval 2"));
     assert!(evaluated.bits() == plain.bits());
     // Each step takes all of the data, so its loss is the validation loss after the step before.
-    let (losses, validation) = (plain.column("loss"), evaluated.column("valid_loss"));
+    let losses = plain.column("loss");
+    let validation = evaluated.column("valid_loss");
     assert_eq!(validation.len(), 3);
     assert_close(&validation[..2], &[losses[2], losses[4]], 1e-6);
     assert_close(&evaluated.column("valid_perplexity")[..1], &[losses[2].exp()], 1e-5);
@@ -135,8 +136,8 @@ fn freezing_leaves_the_other_gradients_as_they_were() {
     let scratch = Scratch::new();
     let common =
         "--mock-data --seq-length 8 --train-iters 1 --optimizer sgd --clip-grad 0 --lr 0.1 --lr-decay-style constant";
-    let (start, whole) =
-        (train(&scratch, 1, "--mock-data --seq-length 8 --train-iters 1 --lr 0"), train(&scratch, 2, common));
+    let start = train(&scratch, 1, "--mock-data --seq-length 8 --train-iters 1 --lr 0");
+    let whole = train(&scratch, 2, common);
     assert!(start.weights.iter().zip(&whole.weights).all(|(start, whole)| start != whole));
     for frozen in ["layers.0", "embed_tokens", "embed_tokens layers.0 --recompute", "embed_tokens layers"] {
         let run = train(&scratch, 2, &format!("{common} --freeze {frozen}"));

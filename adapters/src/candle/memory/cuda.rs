@@ -33,7 +33,8 @@ pub(super) struct Shared<'v> {
 /// `weight` must be contiguous, on the variable's GPU, and of its type and size.
 pub(super) fn share<'v>(variable: &'v Tensor, weight: View<'v>) -> Result<Shared<'v>> {
     let stream = variable.device().as_cuda_device().map_err(explain)?.cuda_stream();
-    let (address, len) = (weight.address(), weight.len());
+    let address = weight.address();
+    let len = weight.len();
     // SAFETY: the view has `len` elements of that type, and is valid on this stream for `'v`. The slice leaves the
     // variable within `'v`, and `Swap` leaks it rather than freeing it.
     let slice = unsafe {

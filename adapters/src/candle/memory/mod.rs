@@ -113,7 +113,8 @@ impl Bridge {
         let locked: Vec<_> = tensors.iter().map(Tensor::storage_and_layout).collect();
         let mut matrices = Vec::new();
         for (tensor, (storage, layout)) in tensors.iter().zip(&locked) {
-            let (dtype, place) = (engine_dtype(tensor)?, tensor.device());
+            let dtype = engine_dtype(tensor)?;
+            let place = tensor.device();
             ensure!(place.same_device(&self.candle), "a tensor is on {place:?}, and the model on {:?}", self.candle);
             let start = match &**storage {
                 Storage::Cpu(storage) => cpu::address(storage),

@@ -73,7 +73,8 @@ pub fn linear_b(in_dim: usize, out_dim: usize, bias: bool, vb: VarBuilder<'_>) -
 struct Multiply;
 
 fn multiply<S: BackendStorage>(x: &S, x_layout: &Layout, w: &S, w_layout: &Layout) -> Result<(S, Shape)> {
-    let ((rows, inputs), outputs) = (x_layout.shape().dims2()?, w_layout.dim(0)?);
+    let (rows, inputs) = x_layout.shape().dims2()?;
+    let outputs = w_layout.dim(0)?;
     let y = x.matmul(w, (1, rows, outputs, inputs), x_layout, &w_layout.transpose(0, 1)?)?;
     Ok((y, (rows, outputs).into()))
 }
@@ -88,7 +89,8 @@ impl CustomOp2 for Multiply {
             return multiply(x, x_at, w, w_at);
         }
         // candle has no bf16 matmul on a CPU.
-        let (x, w) = (x.to_dtype(x_at, DType::F32)?, w.to_dtype(w_at, DType::F32)?);
+        let x = x.to_dtype(x_at, DType::F32)?;
+        let w = w.to_dtype(w_at, DType::F32)?;
         let (y, shape) = multiply(&x, &Layout::contiguous(x_at.shape()), &w, &Layout::contiguous(w_at.shape()))?;
         Ok((y.to_dtype(&Layout::contiguous(&shape), DType::BF16)?, shape))
     }

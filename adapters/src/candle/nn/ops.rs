@@ -34,7 +34,8 @@ pub fn sdpa(
     scale: f32,
     softcapping: f32,
 ) -> Result<Tensor> {
-    let ((batch, heads, queries, size), (_, kv_heads, keys, value_size)) = (q.dims4()?, v.dims4()?);
+    let (batch, heads, queries, size) = q.dims4()?;
+    let (_, kv_heads, keys, value_size) = v.dims4()?;
     if kv_heads == 0 || heads % kv_heads != 0 || k.dims() != [batch, kv_heads, keys, size] {
         bail!("sdpa: q {:?}, k {:?} and v {:?} do not fit together", q.shape(), k.shape(), v.shape())
     }

@@ -6,14 +6,16 @@ use candle_core::{D, Result, Tensor, bail};
 
 /// Rotates `[batch, heads, length, size]`, pairing each element of a head's first half with that of its second.
 pub fn rope(xs: &Tensor, cos: &Tensor, sin: &Tensor) -> Result<Tensor> {
-    let (cos, sin) = (table(cos, xs)?, table(sin, xs)?);
+    let cos = table(cos, xs)?;
+    let sin = table(sin, xs)?;
     let half = xs.dim(3)? / 2;
     Tensor::cat(&rotate(&xs.narrow(3, 0, half)?, &xs.narrow(3, half, half)?, &cos, &sin)?, 3)?.contiguous()
 }
 
 /// Rotates `[batch, heads, length, size]`, pairing neighbours.
 pub fn rope_i(xs: &Tensor, cos: &Tensor, sin: &Tensor) -> Result<Tensor> {
-    let (cos, sin) = (table(cos, xs)?.unsqueeze(4)?, table(sin, xs)?.unsqueeze(4)?);
+    let cos = table(cos, xs)?.unsqueeze(4)?;
+    let sin = table(sin, xs)?.unsqueeze(4)?;
     let (batch, heads, length, size) = xs.dims4()?;
     let pairs = xs.reshape((batch, heads, length, size / 2, 2))?;
     Tensor::cat(&rotate(&pairs.narrow(4, 0, 1)?, &pairs.narrow(4, 1, 1)?, &cos, &sin)?, 4)?.reshape(xs.shape())

@@ -76,7 +76,7 @@ impl Client {
                     return Ok(None);
                 }
                 let header = |name| header(&response, name);
-                let own_size = header("content-length").filter(|_| response.status().is_success());
+                let own_size = if response.status().is_success() { header("content-length") } else { None };
                 let etag = header("x-linked-etag").or(header("etag"));
                 Ok(Some(Metadata {
                     commit: header("x-repo-commit").map(str::to_owned),
@@ -118,7 +118,8 @@ impl Client {
         progress: impl Fn() -> u64,
         mut attempt: impl FnMut() -> Result<T, Failure>,
     ) -> Result<T> {
-        let (mut most, mut fruitless) = (progress(), 0);
+        let mut most = progress();
+        let mut fruitless = 0;
         loop {
             let (cause, asked) = match attempt() {
                 Ok(value) => return Ok(value),
@@ -145,7 +146,8 @@ impl Client {
             let response = self.send_once(&method, &place, from)?;
             let status = response.status();
             let is_last = method == Method::HEAD && header(&response, "x-repo-commit").is_some();
-            match header(&response, "location").filter(|_| status.is_redirection() && !is_last) {
+            let redirect = if status.is_redirection() && !is_last { header(&response, "location") } else { None };
+            match redirect {
                 Some(path) if path.starts_with('/') => place = format!("{}{path}", before_path(&place)),
                 Some(elsewhere) => place = elsewhere.to_owned(),
                 None if status.is_server_error() || [408, 429].contains(&status.as_u16()) => {
@@ -165,7 +167,9 @@ impl Client {
     fn send_once(&self, method: &Method, url: &str, from: u64) -> Result<Response<Body>, Failure> {
         let mut request = Request::builder().method(method).uri(url);
         let is_hub = origin(url).is_some_and(|own| Some(own) == origin(&self.endpoint));
-        if let Some(token) = self.token.as_ref().filter(|_| is_hub) {
+        if let Some(token) = self.token.as_ref()
+            && is_hub
+        {
             request = request.header("authorization", format!("Bearer {token}"));
         }
         if from > 0 {
