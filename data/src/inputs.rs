@@ -4,7 +4,8 @@ use std::path::PathBuf;
 
 use flatshard_base::Result;
 
-use crate::formats::paths::{self, DataFile, Listing};
+use crate::formats::data_file::DataFile;
+use crate::formats::paths::{self, Listing};
 use crate::hashes::{Hashed, Hasher, digest};
 use crate::settings::DataSettings;
 

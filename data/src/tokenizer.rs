@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use tokenizers::AddedToken;
 use xxhash_rust::xxh3::xxh3_128;
 
-use crate::model::{GENERATION_CONFIG, ModelFiles, TOKENIZER, TOKENIZER_CONFIG, ids};
+use crate::model::files::{GENERATION_CONFIG, ModelFiles, TOKENIZER, TOKENIZER_CONFIG, ids};
 
 pub(crate) const ADDED_TOKENS: &str = "added_tokens_decoder";
 

@@ -10,8 +10,10 @@ use flatshard_fsdp::{Fsdp, Init, ModelSpec, Optimizer, Options, ParamId, Precisi
 use flatshard_kernels::{Error, Result, ensure};
 
 use super::memory::{self, Bridge};
-use super::params::{Registry, Request};
-use super::sharded::{Model, Param, Sharded, Unit};
+use super::model::{Model, Unit};
+use super::param::Param;
+use super::registry::{Registry, Request};
+use super::sharded::Sharded;
 
 type Setting = Box<dyn Fn(&mut ModelSpec, ParamId)>;
 /// For each parameter, the first unit that chose it.
@@ -34,8 +36,15 @@ pub struct Builder {
     add_optimizer: AddOptimizer,
 }
 
+impl Sharded {
+    /// Starts to shard a model on this rank's device: the CPU, or with the feature `candle-cuda` a CUDA GPU.
+    pub fn builder(options: Options, device: &candle_core::Device) -> Result<Builder> {
+        Builder::new(options, device)
+    }
+}
+
 impl Builder {
-    pub(super) fn new(options: Options, device: &candle_core::Device) -> Result<Self> {
+    fn new(options: Options, device: &candle_core::Device) -> Result<Self> {
         memory::check_device(device)?;
         let dtype = match options.chosen_precision() {
             Precision::Fp32 => DType::F32,

@@ -35,9 +35,11 @@
 
 mod builder;
 mod memory;
+mod model;
 pub mod nn;
-mod params;
+mod param;
 mod products;
+mod registry;
 mod sharded;
 mod step;
 mod tape;

@@ -43,8 +43,11 @@ pub(super) fn collect<T>(weights: impl Iterator<Item = TensorId>, backward: impl
 /// Whether the product was taken. If not, the weight is not a sharded parameter, and candle needs its gradient.
 pub(super) fn offer(weight: &Tensor, dy: &Tensor, x: &Tensor) -> bool {
     COLLECTOR.with_borrow_mut(|collector| {
-        let collector = collector.as_mut().filter(|collector| collector.weights.contains(&weight.id()));
-        let product = || Product { weight: weight.id(), dy: dy.detach(), x: x.detach() };
-        collector.map(|collector| collector.products.push(product())).is_some()
+        let Some(collector) = collector else { return false };
+        let is_sharded = collector.weights.contains(&weight.id());
+        if is_sharded {
+            collector.products.push(Product { weight: weight.id(), dy: dy.detach(), x: x.detach() });
+        }
+        is_sharded
     })
 }

@@ -1,46 +1,15 @@
 //! An engine, and the candle variables that stand for its parameters.
 
-use std::collections::HashMap;
 use std::fmt;
 
-use candle_core::{DType, Device, Tensor, TensorId};
+use candle_core::{DType, Device, Tensor};
 use candle_nn::VarBuilder;
-use flatshard_collectives::World;
-use flatshard_fsdp::{Fsdp, Options, ParamId, UnitId};
+use flatshard_fsdp::Fsdp;
 use flatshard_kernels::{Error, Result};
 
-use super::memory::Bridge;
-use super::{Builder, Step};
-
-pub(super) struct Param {
-    pub(super) name: String,
-    pub(super) tensor: Tensor,
-    pub(super) id: ParamId,
-    pub(super) trained: bool,
-    pub(super) may_be_unused: bool,
-}
-
-pub(super) struct Unit {
-    pub(super) id: UnitId,
-    /// Sorted indices of the parameters that its code may use.
-    pub(super) params: Vec<usize>,
-}
-
-/// All but the engine, which a step borrows mutably.
-pub(super) struct Model {
-    pub(super) world: World,
-    pub(super) bridge: Bridge,
-    pub(super) params: Vec<Param>,
-    pub(super) by_tensor: HashMap<TensorId, usize>,
-    pub(super) units: HashMap<String, Unit>,
-}
-
-impl Model {
-    fn param(&self, name: &str) -> Result<&Param> {
-        let found = self.params.iter().find(|param| param.name == name);
-        found.ok_or_else(|| Error::invalid(format_args!("the model has no parameter {name:?}")))
-    }
-}
+use super::model::Model;
+use super::param::Param;
+use super::step::Step;
 
 /// One rank's share of a candle model's parameters, and the means to train them. It takes the place of candle's
 /// `VarMap` and optimizer.
@@ -50,11 +19,6 @@ pub struct Sharded {
 }
 
 impl Sharded {
-    /// Starts to shard a model on this rank's device: the CPU, or with the feature `candle-cuda` a CUDA GPU.
-    pub fn builder(options: Options, device: &Device) -> Result<Builder> {
-        Builder::new(options, device)
-    }
-
     /// Starts a training step in which this rank runs this many micro-batches, which may be none. Collective.
     pub fn step(&mut self, micro_batches: usize) -> Result<Step<'_>> {
         Ok(Step::new(self.engine.step(micro_batches)?, &self.model))

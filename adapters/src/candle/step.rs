@@ -8,7 +8,7 @@ use flatshard_fsdp::Report;
 use flatshard_kernels::{Error, Result, ensure};
 
 use super::memory::explain;
-use super::sharded::Model;
+use super::model::Model;
 use super::tape::Tape;
 
 /// How many parameters an error lists by name.

@@ -12,8 +12,9 @@ use flatshard_fsdp::{BackwardUnit, MicroBatch};
 use flatshard_kernels::{Error, Result, ensure};
 
 use super::memory::explain;
+use super::model::{Model, Unit};
+use super::param::Param;
 use super::products::{self, Product};
-use super::sharded::{Model, Param, Unit};
 
 /// A forward visit whose results can have gradients.
 struct Record<'a> {

@@ -13,7 +13,7 @@ use xxhash_rust::xxh3::Xxh3;
 use super::index::{Document, Entry, FileSize, RecordId};
 use super::samples::COUNTS;
 use crate::chat::ChatTemplate;
-use crate::formats::paths::{DataFile, Format};
+use crate::formats::data_file::{DataFile, Format};
 use crate::formats::record::Record;
 use crate::tokenizer::Tokenizer;
 use crate::{files, threads};

@@ -5,8 +5,8 @@
 use flatshard_base::{Error, Result};
 use serde_json::Value;
 
-use super::Message;
 use super::marks::{Marked, has_mark, without_marks};
+use super::message::Message;
 use super::turns::Turn;
 
 /// Each is looked for in the whole text.

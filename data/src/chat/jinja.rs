@@ -7,7 +7,8 @@ use minijinja::syntax::SyntaxConfig;
 use minijinja::value::{Kwargs, Serde, ValueKind};
 use minijinja::{Environment, ErrorKind, Value};
 
-use super::{Chat, Message, guard, tojson};
+use super::message::{Chat, Message};
+use super::{guard, tojson};
 use crate::model::ChatTemplates;
 
 const DEFAULT: &str = "chat template";

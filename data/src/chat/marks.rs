@@ -7,8 +7,8 @@ use std::ops::Range;
 
 use flatshard_base::{Error, Result};
 
-use super::Message;
 use super::jinja::{GENERATION_VARIABLES, Renderer};
+use super::message::Message;
 
 /// A mark is a name between these. Plain letters pass through `tojson`, `trim` and `lower` unchanged.
 const OPEN: &str = "qzjxv";

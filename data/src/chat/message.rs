@@ -9,6 +9,39 @@ const REASONING_FIELDS: [&str; 3] = ["reasoning_content", "thinking", "reasoning
 /// OpenAI, Axolotl, ms-swift and LLaMA-Factory each have a field that keeps a reply out of the loss.
 const WEIGHT_FIELDS: [&str; 5] = ["weight", "train", "training", "loss", "loss_weight"];
 
+/// A conversation, in the form that Transformers' `apply_chat_template` takes.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Chat {
+    /// Its messages.
+    pub messages: Vec<Message>,
+    /// Descriptions of the tools that the assistant may call.
+    pub tools: Option<Value>,
+    /// Further variables of the template, such as `enable_thinking`. They replace those of the run.
+    pub arguments: Map<String, Value>,
+}
+
+impl Chat {
+    /// About how many bytes of text it holds, with a share for each message's other fields.
+    pub(crate) fn size(&self) -> usize {
+        let tools = self.tools.iter().chain(self.arguments.values()).map(text_bytes).sum::<usize>();
+        tools
+            + self
+                .messages
+                .iter()
+                .map(|message| 256 + message.fields.values().map(text_bytes).sum::<usize>())
+                .sum::<usize>()
+    }
+}
+
+fn text_bytes(value: &Value) -> usize {
+    match value {
+        Value::String(text) => text.len(),
+        Value::Array(values) => values.iter().map(|value| 8 + text_bytes(value)).sum(),
+        Value::Object(fields) => fields.iter().map(|(name, value)| 8 + name.len() + text_bytes(value)).sum(),
+        _ => 0,
+    }
+}
+
 /// One message of a chat.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Message {

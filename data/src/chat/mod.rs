@@ -2,7 +2,7 @@
 //!
 //! | file | job |
 //! |---|---|
-//! | `message` | the spellings of a message, brought into the one that templates read |
+//! | `message` | a chat, and the spellings of a message, brought into the one that templates read |
 //! | `jinja`, `tojson` | Transformers' Jinja environment |
 //! | `guard` | a template that overflows the stack |
 //! | `marks` | where the messages lie in the text |
@@ -22,44 +22,11 @@ use serde::Serialize;
 use serde_json::{Map, Value};
 
 use self::jinja::Templates;
-pub use self::message::Message;
 pub(crate) use self::message::parsed;
+pub use self::message::{Chat, Message};
 use self::turns::Grammar;
 use crate::model::ModelFiles;
 use crate::tokenizer::Tokenizer;
-
-/// A conversation, in the form that Transformers' `apply_chat_template` takes.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Chat {
-    /// Its messages.
-    pub messages: Vec<Message>,
-    /// Descriptions of the tools that the assistant may call.
-    pub tools: Option<Value>,
-    /// Further variables of the template, such as `enable_thinking`. They replace those of the run.
-    pub arguments: Map<String, Value>,
-}
-
-impl Chat {
-    /// About how many bytes of text it holds, with a share for each message's other fields.
-    pub(crate) fn size(&self) -> usize {
-        let tools = self.tools.iter().chain(self.arguments.values()).map(text_bytes).sum::<usize>();
-        tools
-            + self
-                .messages
-                .iter()
-                .map(|message| 256 + message.fields.values().map(text_bytes).sum::<usize>())
-                .sum::<usize>()
-    }
-}
-
-fn text_bytes(value: &Value) -> usize {
-    match value {
-        Value::String(text) => text.len(),
-        Value::Array(values) => values.iter().map(|value| 8 + text_bytes(value)).sum(),
-        Value::Object(fields) => fields.iter().map(|(name, value)| 8 + name.len() + text_bytes(value)).sum(),
-        _ => 0,
-    }
-}
 
 /// What a run decides for all its chats.
 #[derive(Clone, Debug, Default, Serialize)]

@@ -11,7 +11,7 @@ use flatshard_base::{Error, ErrorKind, Result};
 
 use super::jinja::{Renderer, Templates};
 use super::marks::{Marked, mark, without_marks};
-use super::{Chat, Message};
+use super::message::{Chat, Message};
 use crate::tokenizer::{Token, Tokenizer};
 
 /// What a template puts around any reply, as seen in a few made-up chats.

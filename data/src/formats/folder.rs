@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use flatshard_base::{IoContext, Result, ensure};
 use flatshard_checkpoints::is_run_folder;
 
-use super::paths::{DataFile, Format};
+use super::data_file::{DataFile, Format};
 
 /// How deep folders are searched, which also ends a loop of links.
 const MAX_DEPTH: usize = 32;

@@ -7,7 +7,7 @@ use serde::de::{Deserializer, IgnoredAny, MapAccess, Visitor};
 use serde_json::{Map, Value};
 
 use super::fields::Fields;
-use super::reader::{MAX_RECORD_BYTES, Sink};
+use super::record::{MAX_RECORD_BYTES, Sink};
 use crate::text::TextReader;
 
 /// A value takes about 100 bytes once it is parsed, however short its text.

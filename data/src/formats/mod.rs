@@ -2,11 +2,12 @@
 //!
 //! | job | files |
 //! |---|---|
-//! | find them | `paths`, `folder` |
+//! | find them | `paths`, `folder`, `data_file` |
 //! | open token files | `npy`, `megatron`, `raw`, `tokens` |
 //! | stream the others' records | `reader`, `json`, `table`, `parquet` |
 //! | tell what a record is | `fields`, `record`, `tokenised` |
 
+pub(crate) mod data_file;
 pub(crate) mod fields;
 pub(crate) mod folder;
 pub(crate) mod json;

@@ -12,8 +12,7 @@ use parquet::schema::types::Type;
 use serde_json::Value;
 
 use super::fields::Fields;
-use super::reader::Sink;
-use super::record::Record;
+use super::record::{Record, Sink};
 
 pub(crate) fn read(file: File, fields: &Fields, bar: &ProgressBar, sink: Sink) -> Result<()> {
     let start = bar.position();

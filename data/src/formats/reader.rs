@@ -7,21 +7,15 @@ use encoding_rs::Encoding;
 use flatshard_base::{Error, IoContext, Result};
 use indicatif::ProgressBar;
 
+use super::data_file::{DataFile, Format};
 use super::fields::Fields;
-use super::paths::{DataFile, Format};
-use super::record::Record;
+use super::record::{Record, Sink};
 use super::{json, parquet, table};
 use crate::text::TextReader;
 use crate::tokenizer::{PIECE, last_word_end};
 
 /// Text without a word end is cut anywhere after this many bytes.
 const MAX_PIECE: usize = 1 << 20;
-
-/// The most text in a JSON record, or in a row of a table.
-pub(crate) const MAX_RECORD_BYTES: usize = 256 << 20;
-
-/// Takes a record with the line or row on which it starts.
-pub(crate) type Sink<'a> = &'a mut dyn FnMut(Record, usize) -> Result<()>;
 
 /// Gives each record of `file` to `sink`, and advances `bar` by the file's size.
 pub(crate) fn read(

@@ -4,8 +4,14 @@ use flatshard_base::{Error, Result, ensure};
 use serde_json::{Value, json};
 use xxhash_rust::xxh3::Xxh3;
 
-use super::tokenised::{self, LOSS_FIELDS};
+use super::tokenised::{self, LOSS_FIELDS, Tokenised};
 use crate::chat::{Chat, Message, parsed};
+
+/// The most text in a JSON record, or in a row of a table.
+pub(crate) const MAX_RECORD_BYTES: usize = 256 << 20;
+
+/// Takes a record with the line or row on which it starts.
+pub(crate) type Sink<'a> = &'a mut dyn FnMut(Record, usize) -> Result<()>;
 
 type Fields = serde_json::Map<String, Value>;
 
@@ -79,7 +85,10 @@ impl Record {
         let has_text = Self::MAIN_FIELDS.iter().any(|&name| name != "input_ids" && has(name));
         let has_mask = LOSS_FIELDS.iter().any(|&name| fields.get(name).is_some_and(Value::is_array));
         if has("input_ids") && text_key.map_or(has_mask || !has_text, |key| key == "input_ids") {
-            return tokenised::read(fields).map(Some);
+            return Ok(Some(match tokenised::read(fields)? {
+                Tokenised::Document(ids) => Self::TokenDocument(ids),
+                Tokenised::Sample(tokens) => Self::TokenSample(tokens),
+            }));
         }
         if key.is_none() && has("completion") {
             return Self::from_pair(fields).map(Some);

@@ -8,8 +8,7 @@ use serde_json::Value;
 
 use super::fields::Fields;
 use super::quotes::StrictQuotes;
-use super::reader::{MAX_RECORD_BYTES, Sink};
-use super::record::Record;
+use super::record::{MAX_RECORD_BYTES, Record, Sink};
 use crate::text::TextReader;
 
 const SEPARATORS: [u8; 3] = [b',', b';', b'\t'];

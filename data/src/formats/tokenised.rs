@@ -3,7 +3,6 @@
 use flatshard_base::{Error, Result, ensure};
 use serde_json::{Map, Value};
 
-use super::record::Record;
 use crate::cache::samples::COUNTS;
 use crate::chat::parsed;
 
@@ -13,8 +12,14 @@ pub(crate) const LOSS_FIELDS: [&str; 4] = ["labels", "completion_mask", "assista
 /// The label of a token that does not count.
 const IGNORE_INDEX: i64 = -100;
 
+pub(crate) enum Tokenised {
+    Document(Vec<u32>),
+    /// Each token with whether it counts.
+    Sample(Vec<(u32, bool)>),
+}
+
 /// A sample if any field says which tokens count, and else a document. Padding is removed.
-pub(crate) fn read(mut fields: Map<String, Value>) -> Result<Record> {
+pub(crate) fn read(mut fields: Map<String, Value>) -> Result<Tokenised> {
     let ids = take_numbers(&mut fields, "input_ids")?.unwrap_or_default();
     if let Some(id) = ids.iter().find(|&&id| !(0..i64::from(COUNTS)).contains(&id)) {
         return Err(Error::invalid(format_args!("input_ids holds {id}, which is no token")));
@@ -54,8 +59,8 @@ pub(crate) fn read(mut fields: Map<String, Value>) -> Result<Record> {
     ensure!(!is_packed, "it holds several packed samples; save them unpacked, as a run lays samples end to end itself");
 
     Ok(match counts {
-        Some(counts) => Record::TokenSample(real().map(|index| (ids[index] as u32, counts[index])).collect()),
-        None => Record::TokenDocument(real().map(|index| ids[index] as u32).collect()),
+        Some(counts) => Tokenised::Sample(real().map(|index| (ids[index] as u32, counts[index])).collect()),
+        None => Tokenised::Document(real().map(|index| ids[index] as u32).collect()),
     })
 }
 

@@ -2,7 +2,7 @@
 
 use serde_json::{Map, Value, json};
 
-use super::{CONFIG, ModelFiles, TOKENIZER, TOKENIZER_CONFIG};
+use super::files::{CONFIG, ModelFiles, TOKENIZER, TOKENIZER_CONFIG};
 
 pub(crate) const TEXT: &str = include_str!("../../assets/lighthouse.txt");
 

@@ -5,7 +5,8 @@ use std::fs;
 use flatshard_base::{IoContext, Result};
 use serde_json::Value;
 
-use super::{ModelFiles, Place, TOKENIZER};
+use super::files::{ModelFiles, TOKENIZER};
+use super::place::Place;
 use crate::text;
 use crate::tokenizer::Tokenizer;
 

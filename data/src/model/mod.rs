@@ -2,68 +2,32 @@
 
 mod builtin;
 mod contents;
+pub(crate) mod files;
 mod hub;
+mod place;
 mod sizes;
 mod token_ids;
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::fs;
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use flatshard_base::{Error, IoContext, Result, ensure};
-use serde::Serialize;
-use serde_json::{Value, json};
+use flatshard_base::{Error, Result, ensure};
+use serde_json::Value;
 
 pub(crate) use self::builtin::TEXT as BUILTIN_TEXT;
-use self::hub::Repository;
+use self::files::{CHAT_TEMPLATE, TOKENIZER_CONFIG};
+pub use self::files::{CONFIG, ChatTemplates, GENERATION_CONFIG, ModelFiles, TOKENIZER, ids};
 pub use self::hub::trusting_the_cache;
-pub use self::token_ids::ids;
+use self::place::Place;
 use crate::text;
 
-/// The name of the config.
-pub const CONFIG: &str = "config.json";
-/// The name of the defaults for sampling.
-pub const GENERATION_CONFIG: &str = "generation_config.json";
 const WEIGHTS: &str = "model.safetensors";
 const WEIGHTS_INDEX: &str = "model.safetensors.index.json";
-/// The name of the tokenizer.
-pub const TOKENIZER: &str = "tokenizer.json";
-pub(crate) const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
-pub(crate) const CHAT_TEMPLATE: &str = "chat_template.jinja";
 /// Where Transformers saves the template for chats with tools.
 const TOOL_USE_TEMPLATE: &str = "additional_chat_templates/tool_use.jinja";
 const TOKENIZER_FILES: [&str; 4] = [TOKENIZER, TOKENIZER_CONFIG, "special_tokens_map.json", CHAT_TEMPLATE];
 
-/// The small files that make a model folder out of weights: its config and its tokenizer.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct ModelFiles {
-    /// Where they came from, for messages.
-    pub origin: String,
-    /// Each file's text, by its name in a model folder.
-    pub texts: BTreeMap<String, String>,
-    /// The tokenizer's files as they lie on the disk, for exports.
-    pub originals: BTreeMap<String, Vec<u8>>,
-    /// The size of the vocabulary before added tokens raised it, which is that of any weights.
-    pub grown_from: Option<usize>,
-}
-
 impl ModelFiles {
-    /// The text of a file, if there is one.
-    pub fn text(&self, name: &str) -> Option<&str> {
-        self.texts.get(name).map(String::as_str)
-    }
-
-    /// A JSON file's content, or null if it is absent.
-    pub fn json(&self, name: &str) -> Result<Value> {
-        let parsed = self.text(name).map_or(Ok(Value::Null), serde_json::from_str);
-        parsed.map_err(|cause| Error::invalid(cause).context(self.place(name)))
-    }
-
-    /// What messages call a file.
-    pub fn place(&self, name: &str) -> String {
-        if self.origin.ends_with(name) { self.origin.clone() } else { format!("{name} of {}", self.origin) }
-    }
-
     fn add(&mut self, place: &Place, names: &[&str]) -> Result<()> {
         for &name in names {
             if let Some(path) = place.file(name)? {
@@ -116,71 +80,6 @@ impl ModelFiles {
             other.chat_templates()?.ok_or_else(|| Error::invalid(format_args!("{name} has no chat template")))?
         };
         self.set_chat_templates(templates)
-    }
-
-    fn set_chat_templates(&mut self, templates: ChatTemplates) -> Result<()> {
-        let Some(tool_use) = templates.tool_use else {
-            self.texts.insert(CHAT_TEMPLATE.to_owned(), templates.default);
-            return Ok(());
-        };
-        // A checkpoint's files lie in one folder, and there only the tokenizer's config can hold several.
-        let mut config = self.json(TOKENIZER_CONFIG)?.as_object().cloned().unwrap_or_default();
-        let named = [("default", templates.default), ("tool_use", tool_use)];
-        let named = named.map(|(name, template)| json!({ "name": name, "template": template }));
-        config.insert("chat_template".into(), named.into_iter().collect());
-        self.texts.insert(TOKENIZER_CONFIG.to_owned(), format!("{:#}", Value::Object(config)));
-        self.texts.remove(CHAT_TEMPLATE);
-        Ok(())
-    }
-
-    /// The Jinja sources of the chat templates, if there are any.
-    pub fn chat_templates(&self) -> Result<Option<ChatTemplates>> {
-        let config = self.json(TOKENIZER_CONFIG)?;
-        let inside = &config["chat_template"];
-        let named = |name: &str| {
-            let entry = inside.as_array()?.iter().find(|entry| entry["name"] == name)?;
-            entry["template"].as_str().map(str::to_owned)
-        };
-        Ok(match self.text(CHAT_TEMPLATE).or(inside.as_str()) {
-            Some(only) => Some(ChatTemplates { default: only.to_owned(), tool_use: None }),
-            None => named("default").map(|default| ChatTemplates { default, tool_use: named("tool_use") }),
-        })
-    }
-}
-
-/// Jinja sources, under the names that Transformers chooses among.
-#[derive(Debug, PartialEq, Serialize)]
-pub struct ChatTemplates {
-    /// For any other chat.
-    pub default: String,
-    /// For a chat with tools.
-    pub tool_use: Option<String>,
-}
-
-#[derive(Debug)]
-enum Place {
-    Folder(PathBuf),
-    Hub(Box<Repository>),
-}
-
-impl Place {
-    fn find(name: &str, revision: &str, probe: &str) -> Result<Self> {
-        if !Path::new(name).exists() && hub::is_name(name) {
-            return Ok(Self::Hub(Box::new(Repository::open(name, revision, probe)?)));
-        }
-        fs::read_dir(name).to("open", Path::new(name))?;
-        Ok(Self::Folder(name.into()))
-    }
-
-    fn beside(file: &Path) -> Self {
-        Self::Folder(file.parent().map(Path::to_owned).unwrap_or_default())
-    }
-
-    fn file(&self, name: &str) -> Result<Option<PathBuf>> {
-        Ok(match self {
-            Self::Folder(folder) => Some(folder.join(name)).filter(|path| path.exists()),
-            Self::Hub(repository) => repository.fetch(name)?.then(|| repository.folder().join(name)),
-        })
     }
 }
 

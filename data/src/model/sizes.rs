@@ -3,7 +3,7 @@
 use flatshard_base::Result;
 use serde_json::Value;
 
-use super::{CONFIG, ModelFiles, TOKENIZER, TOKENIZER_CONFIG};
+use super::files::{CONFIG, ModelFiles, TOKENIZER, TOKENIZER_CONFIG};
 use crate::tokenizer::{ADDED_TOKENS, Tokenizer};
 
 const VOCAB_SIZE: &str = "vocab_size";

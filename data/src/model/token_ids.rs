@@ -3,8 +3,8 @@
 use flatshard_base::{Error, Result};
 use serde_json::{Map, Value};
 
-use super::{CONFIG, GENERATION_CONFIG, ModelFiles, TOKENIZER};
-use crate::Tokenizer;
+use super::files::{CONFIG, GENERATION_CONFIG, ModelFiles, TOKENIZER, ids};
+use crate::tokenizer::Tokenizer;
 
 const NAMES: [&str; 3] = ["bos_token", "eos_token", "pad_token"];
 
@@ -81,12 +81,6 @@ impl ModelFiles {
         }
         Ok(())
     }
-}
-
-/// One id or a list of them.
-pub fn ids(value: Option<&Value>) -> Vec<u32> {
-    let all = value.map_or(&[][..], |value| value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice));
-    all.iter().filter_map(Value::as_u64).filter_map(|id| u32::try_from(id).ok()).collect()
 }
 
 fn spelt(ids: Vec<u32>) -> Value {

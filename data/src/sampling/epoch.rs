@@ -2,29 +2,9 @@
 
 use std::ops::Range;
 
-use serde::{Deserialize, Serialize};
-
+use super::config::Sampling;
 use super::part::{Content, Part};
 use super::ranges::Ranges;
-
-/// The settings that decide which samples there are, and their order.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Sampling {
-    pub seq_length: usize,
-    /// Whether chats and completions may be longer than that.
-    #[serde(default)]
-    pub keeps_whole: bool,
-    pub pack: bool,
-    /// The seed, unless samples keep their order.
-    pub shuffle: Option<u64>,
-}
-
-impl Sampling {
-    /// The places after which a chat or completion is cut.
-    pub(crate) fn chat_limit(self) -> u64 {
-        if self.keeps_whole { u64::MAX } else { self.seq_length as u64 }
-    }
-}
 
 /// Where each row starts among a part's chosen units, counted as if there were no gaps between those.
 #[derive(Debug)]

@@ -8,8 +8,9 @@ use std::sync::Arc;
 use flatshard_base::Result;
 use xxhash_rust::xxh3::Xxh3;
 
+use super::config::Sampling;
 use super::dataset::Dataset;
-use super::epoch::{Epoch, Sampling};
+use super::epoch::Epoch;
 use super::part::{Content, Part, Reading};
 use super::position::DataPosition;
 use super::ranges::Ranges;

@@ -4,8 +4,9 @@
 //! |---|---|
 //! | count a source's data in units that no setting moves | `source`, `part`, `ranges` |
 //! | know what is held out and what is done | `position`, `split`, `resume`, `first_release` |
-//! | cut the rest into samples, and order them | `epoch`, `order`, `dataset` |
+//! | cut the rest into samples, and order them | `config`, `epoch`, `order`, `dataset` |
 
+pub(crate) mod config;
 pub(crate) mod dataset;
 pub(crate) mod epoch;
 pub(crate) mod first_release;

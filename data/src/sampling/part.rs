@@ -10,7 +10,7 @@ use std::path::PathBuf;
 use flatshard_base::Result;
 use serde::Serialize;
 
-use super::epoch::Sampling;
+use super::config::Sampling;
 use super::order::mix;
 use crate::batch::{DocumentEnds, MicroBatch};
 use crate::cache::index::{Document, RecordId, Table};

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use super::epoch::Sampling;
+use super::config::Sampling;
 use super::part::{Extent, Part};
 use super::ranges::Ranges;
 use crate::hashes::digest;

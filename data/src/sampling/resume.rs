@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 
 use flatshard_base::{Error, Result, ensure};
 
-use super::epoch::Sampling;
+use super::config::Sampling;
 use super::position::{DataPosition, FilePosition, SourcePosition, Track};
 use super::source::Source;
 use super::split;

@@ -5,10 +5,10 @@ use std::path::{Path, PathBuf};
 use flatshard_base::{Error, Result, ensure};
 use indicatif::HumanCount;
 
-use super::epoch::Sampling;
+use super::config::Sampling;
 use super::part::{Content, MOCK_SAMPLES, Part};
 use crate::cache::Cache;
-use crate::formats::paths::Format;
+use crate::formats::data_file::Format;
 use crate::formats::{megatron, npy, raw};
 use crate::inputs::HashedSource;
 

@@ -5,7 +5,7 @@ use std::cell::Cell;
 use candle_core::{CpuStorage, InplaceOp1, Layout, Tensor};
 use flatshard_kernels::{DType, Result, Stream, View};
 
-use super::explain;
+use super::error::explain;
 
 /// A variable that holds a copy of its weights, until this is dropped.
 pub(super) struct Copied<'v>(&'v Tensor);

@@ -7,7 +7,7 @@ use candle_core::cuda::cudarc::driver::DevicePtr;
 use candle_core::{CpuStorage, CudaDevice, CudaStorage, InplaceOp1, Layout, Tensor};
 use flatshard_kernels::{DType, Device, Result, View};
 
-use super::explain;
+use super::error::explain;
 
 pub(super) fn check_built() -> Result<()> {
     Ok(())

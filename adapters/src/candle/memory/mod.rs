@@ -10,6 +10,7 @@ mod cuda;
 #[cfg(not(feature = "cuda"))]
 #[path = "no_cuda.rs"]
 mod cuda;
+mod error;
 
 use candle_core::backend::BackendDevice;
 use candle_core::op::BackpropOp;
@@ -18,20 +19,9 @@ use flatshard_collectives::World;
 use flatshard_fsdp::Unit;
 use flatshard_kernels::{DType, Device, Error, Result, Stream, View, ensure};
 
-use super::sharded::Param;
-
-/// How candle's errors spell the type of a vacant variable's storage.
-const VACANT: &str = "F6E3M2";
-
-/// candle's error as the engine's, with the likely cause if it is about a vacant variable.
-pub(super) fn explain(error: candle_core::Error) -> Error {
-    let message = error.to_string();
-    if !message.contains(VACANT) && !message.contains("dummy type") {
-        return Error::caller(message);
-    }
-    let remedy = "use it only inside `forward` of a unit whose prefixes choose it";
-    Error::caller(format_args!("a parameter was used while it is not gathered: {remedy} (candle says: {message})"))
-}
+use self::error::VACANT;
+pub(super) use self::error::explain;
+use super::param::Param;
 
 pub(super) fn check_device(device: &candle_core::Device) -> Result<()> {
     ensure!(!device.is_metal(), "flatshard has no Metal backend: use candle's CPU device");
