@@ -48,7 +48,8 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=2)
     args = parser.parse_args()
 
-    print("| micro-batch | counted tokens a step | default | `--pack` | ratio |\n|---|---|---|---|---|")
+    print("| micro-batch | counted tokens a step | default | `--pack` | the default's speed-up |")
+    print("|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
         write_chats(scratch / "chats.jsonl", args.steps * args.rows * args.seq_length // 300)
@@ -64,7 +65,7 @@ def main() -> None:
             plain = statistics.median(plain_speeds)
             packed = statistics.median(packed_speeds)
             tokens = f"{plain_tokens:,.0f} and {packed_tokens:,.0f}"
-            print(f"| {size} | {tokens} | {plain:,.0f} | {packed:,.0f} | {plain / packed:.2f} |", flush=True)
+            print(f"| {size} | {tokens} | {plain:,.0f} | {packed:,.0f} | {plain / packed:.2f}× |", flush=True)
 
 
 if __name__ == "__main__":
