@@ -77,7 +77,8 @@ impl Hashed {
         self.stamp.check(path, &fs::metadata(path).to("read", path)?)?;
         let stamp = Stamp::of(path)?;
         // A new name or mode changes the stamp too.
-        if stamp == self.stamp || Hasher::alone(PathBuf::new()).read(&[(path, stamp)], &Team::alone())? == [&*self.hash]
+        if stamp == self.stamp
+            || Hasher::alone(PathBuf::new()).read(&[(path, stamp)], &HashGroup::alone())? == [&*self.hash]
         {
             return Ok(());
         }
@@ -91,20 +92,20 @@ fn changed(path: &Path) -> Error {
 }
 
 /// The ranks that see the very same files.
-struct Team {
+struct HashGroup {
     key: u128,
     size: usize,
     /// This rank's.
     place: usize,
 }
 
-impl Team {
+impl HashGroup {
     fn alone() -> Self {
         Self { key: 0, size: 1, place: 0 }
     }
 }
 
-/// Gets the ranks and bytes of a team's members, in rank order.
+/// Gets the ranks and bytes of a group's members, in rank order.
 pub type Combine<'a> = &'a mut dyn FnMut(Vec<(usize, Vec<u8>)>) -> Vec<u8>;
 
 /// The ranks that share the hashing, as one of them sees them.
@@ -112,8 +113,8 @@ pub trait Ranks: Send + Sync {
     /// This rank's number.
     fn rank(&self) -> usize;
 
-    /// Gives the ranks that name the same `team` what `combine` makes of their bytes. All ranks call it together.
-    fn reduce(&self, what: &str, team: u128, bytes: Vec<u8>, combine: Combine) -> Result<Vec<u8>>;
+    /// Gives the ranks that name the same `group` what `combine` makes of their bytes. All ranks call it together.
+    fn reduce(&self, what: &str, group: u128, bytes: Vec<u8>, combine: Combine) -> Result<Vec<u8>>;
 
     /// Until the result is dropped, the others wait for this rank however long it takes.
     fn busy(&self, what: &str) -> Box<dyn Any>;
@@ -154,25 +155,29 @@ impl Hasher {
     fn reduce<T: Serialize + DeserializeOwned, R: Serialize + DeserializeOwned>(
         &self,
         what: &str,
-        team: u128,
+        group: u128,
         own: T,
         combine: impl Fn(Vec<(usize, T)>) -> R,
     ) -> Result<R> {
         let Some(ranks) = &self.ranks else { return Ok(combine(vec![(0, own)])) };
-        let answer = ranks.reduce(what, team, serde_json::to_vec(&own).map_err(Error::invalid)?, &mut |all| {
+        let answer = ranks.reduce(what, group, serde_json::to_vec(&own).map_err(Error::invalid)?, &mut |all| {
             let values = all.into_iter().map(|(rank, bytes)| Some((rank, serde_json::from_slice(&bytes).ok()?)));
             values.collect::<Option<_>>().and_then(|all| serde_json::to_vec(&combine(all)).ok()).unwrap_or_default()
         })?;
         serde_json::from_slice(&answer).map_err(Error::invalid)
     }
 
-    fn find_team(&self, key: u128) -> Result<Team> {
+    fn find_group(&self, key: u128) -> Result<HashGroup> {
         let members: Vec<Range<usize>> = self.reduce("the files to hash", key, (), |all| {
             let runs = all.chunk_by(|a, b| a.0 + 1 == b.0);
             runs.map(|run| run[0].0..run[0].0 + run.len()).collect()
         })?;
         let members = members.into_iter().flatten();
-        Ok(Team { key, size: members.clone().count(), place: members.take_while(|&rank| rank < self.rank()).count() })
+        Ok(HashGroup {
+            key,
+            size: members.clone().count(),
+            place: members.take_while(|&rank| rank < self.rank()).count(),
+        })
     }
 
     /// Takes over earlier results, such as a checkpoint's.
@@ -191,14 +196,14 @@ impl Hasher {
         let stamps: Vec<Stamp> = paths.iter().map(|path| Stamp::of(path)).collect::<Result<_>>()?;
         let names: Vec<String> = paths.iter().map(|path| files::absolute(path)).collect();
         drop(busy);
-        let team = self.find_team(hash_of(&(&names, &stamps)))?;
-        let leads = team.place == 0;
+        let group = self.find_group(hash_of(&(&names, &stamps)))?;
+        let leads = group.place == 0;
 
         let known = if leads { self.look_up(&names, &stamps) } else { Vec::new() };
-        let mut hashes = self.reduce("the hashes that are known", team.key, known, |mut all| all.swap_remove(0).1)?;
+        let mut hashes = self.reduce("the hashes that are known", group.key, known, |mut all| all.swap_remove(0).1)?;
         let unknown: Vec<usize> = (0..paths.len()).filter(|&file| hashes[file].is_none()).collect();
         let to_read: Vec<_> = unknown.iter().map(|&file| (paths[file].as_path(), stamps[file])).collect();
-        for (&file, hash) in unknown.iter().zip(self.read(&to_read, &team)?) {
+        for (&file, hash) in unknown.iter().zip(self.read(&to_read, &group)?) {
             hashes[file] = Some(hash);
         }
 
@@ -249,14 +254,14 @@ impl Hasher {
         }
     }
 
-    /// The team's members take the blocks of all files in turn.
-    fn read(&self, files: &[(&Path, Stamp)], team: &Team) -> Result<Vec<String>> {
+    /// The group's members take the blocks of all files in turn.
+    fn read(&self, files: &[(&Path, Stamp)], group: &HashGroup) -> Result<Vec<String>> {
         let count_blocks = |stamp: Stamp| stamp.bytes.div_ceil(BLOCK_BYTES);
         let blocks = files
             .iter()
             .enumerate()
             .flat_map(|(file, &(_, stamp))| (0..count_blocks(stamp)).map(move |block| (file, block)));
-        let mine: Vec<_> = blocks.skip(team.place).step_by(team.size).collect();
+        let mine: Vec<_> = blocks.skip(group.place).step_by(group.size).collect();
 
         let busy = self.busy("hashing files");
         std::thread::sleep(files.iter().map(|(_, stamp)| stamp.time_to_settle()).max().unwrap_or_default());
@@ -278,7 +283,7 @@ impl Hasher {
         }?;
         drop(busy);
 
-        self.reduce("the hashes of blocks", team.key, (files.len(), own), |all| {
+        self.reduce("the hashes of blocks", group.key, (files.len(), own), |all| {
             let mut by_file = vec![Vec::new(); all[0].1.0];
             let in_order: BTreeMap<_, _> = all.into_iter().flat_map(|(_, (_, blocks))| blocks).collect();
             for ((file, _), hash) in in_order {

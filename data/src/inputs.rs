@@ -5,14 +5,14 @@ use std::path::PathBuf;
 use flatshard_base::Result;
 
 use crate::formats::data_file::DataFile;
-use crate::formats::paths::{self, Listing};
+use crate::formats::paths::{self, SourceFiles};
 use crate::hashes::{Hashed, Hasher, digest};
 use crate::settings::DataSettings;
 
 /// One source's files, and their hashes in the same order.
 #[derive(Clone, Debug)]
 pub(crate) struct HashedSource {
-    pub listing: Listing,
+    pub listing: SourceFiles,
     pub hashes: Vec<Hashed>,
 }
 
@@ -49,7 +49,7 @@ impl Inputs {
                 files[0].path.display()
             );
             if !is_chosen {
-                validation.push(Listing { name: listing.name.clone(), files, validation: Vec::new(), ..*listing });
+                validation.push(SourceFiles { name: listing.name.clone(), files, validation: Vec::new(), ..*listing });
             }
         }
 
@@ -87,11 +87,11 @@ impl Inputs {
     }
 }
 
-pub(crate) fn hash_sources(listings: Vec<Listing>, hasher: &mut Hasher) -> Result<Vec<HashedSource>> {
+pub(crate) fn hash_sources(listings: Vec<SourceFiles>, hasher: &mut Hasher) -> Result<Vec<HashedSource>> {
     let paths: Vec<PathBuf> = listings.iter().flat_map(|listing| &listing.files).map(DataFile::content_path).collect();
     let mut hashes = hasher.hash(&paths)?.into_iter();
     let source =
-        |listing: Listing| HashedSource { hashes: hashes.by_ref().take(listing.files.len()).collect(), listing };
+        |listing: SourceFiles| HashedSource { hashes: hashes.by_ref().take(listing.files.len()).collect(), listing };
     Ok(listings.into_iter().map(source).collect())
 }
 

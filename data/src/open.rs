@@ -10,10 +10,10 @@ use crate::formats::paths;
 use crate::hashes::{Hasher, digest};
 use crate::inputs::{self, HashedSource, Inputs, Training};
 use crate::model::{BUILTIN_TEXT, ModelFiles};
-use crate::sampling::config::Sampling;
+use crate::sampling::config::SamplingConfig;
 use crate::sampling::dataset::Dataset;
 use crate::sampling::first_release::CountedPosition;
-use crate::sampling::part::Reading;
+use crate::sampling::part::ReadOptions;
 use crate::sampling::position::DataPosition;
 use crate::sampling::resume::Request;
 use crate::sampling::source::Source;
@@ -87,7 +87,7 @@ impl Data {
             Training::Files(sources) => open_sources(sources, &cache)?,
         };
         let validation_sources = open_sources(&inputs.validation, &cache)?;
-        let sampling = Sampling {
+        let sampling = SamplingConfig {
             seq_length,
             keeps_whole: settings.seq_length.is_none(),
             pack: settings.pack,
@@ -137,7 +137,7 @@ impl Data {
 }
 
 /// Documents that are tokenised here are kept apart by default. Ready streams are read as Megatron reads them.
-fn reading(settings: &DataSettings, model: &ModelFiles, vocab_size: usize) -> Result<Reading> {
+fn reading(settings: &DataSettings, model: &ModelFiles, vocab_size: usize) -> Result<ReadOptions> {
     let ends = |default: bool| DocumentEnds {
         reset_attention_mask: settings.reset_attention_mask.unwrap_or(default),
         reset_position_ids: settings.reset_position_ids.unwrap_or(default),
@@ -145,7 +145,7 @@ fn reading(settings: &DataSettings, model: &ModelFiles, vocab_size: usize) -> Re
     };
     let stream_ends = ends(false);
     let end_token = (stream_ends != DocumentEnds::default()).then(|| model.end_token()).transpose()?;
-    Ok(Reading { vocab_size, text_ends: ends(true), stream_ends, end_token })
+    Ok(ReadOptions { vocab_size, text_ends: ends(true), stream_ends, end_token })
 }
 
 fn open_sources(sources: &[HashedSource], cache: &Cache) -> Result<Arc<[Source]>> {

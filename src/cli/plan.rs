@@ -5,7 +5,7 @@ use std::process::ExitCode;
 use flatshard_fsdp::{Keep, MemoryKind};
 use flatshard_kernels::{Device, Result, ensure};
 use flatshard_trainer::settings::DeviceChoice;
-use flatshard_trainer::{Forecast, free_bytes, planned_job};
+use flatshard_trainer::{JobEstimate, free_bytes, planned_job};
 use indicatif::{HumanBytes, HumanCount};
 use serde_json::{Map, Value, json};
 
@@ -40,9 +40,9 @@ fn gpu_memory(text: &str) -> Result<u64, String> {
 }
 
 struct Answer<'a> {
-    asked: &'a Forecast,
-    ways: &'a [[Forecast; 2]],
-    fastest: Option<&'a Forecast>,
+    asked: &'a JobEstimate,
+    ways: &'a [[JobEstimate; 2]],
+    fastest: Option<&'a JobEstimate>,
     nodes: usize,
     /// Of each rank.
     memory: usize,
@@ -67,10 +67,10 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
         None => free_bytes(&Device::cpu())?.map_or(usize::MAX, |free| free / per_node.max(1)),
     };
     let job = planned_job(settings, ranks, on_gpu)?;
-    let asked = Forecast::new(job.clone())?;
+    let asked = JobEstimate::new(job.clone())?;
     let parameters = job.declare()?.1.parameter_count();
     let ways = asked.alternatives(nodes)?;
-    let fastest = Forecast::fastest(&ways, nodes, memory)?;
+    let fastest = JobEstimate::fastest(&ways, nodes, memory)?;
     let answer = Answer { asked: &asked, ways: &ways, fastest, nodes, memory, parameters };
     say(if args.json { format!("{:#}", answer.json()) } else { answer.text() });
     Ok(ExitCode::SUCCESS)
@@ -81,7 +81,7 @@ fn bytes(count: usize) -> String {
 }
 
 impl Answer<'_> {
-    fn way_json(&self, way: &Forecast) -> Value {
+    fn way_json(&self, way: &JobEstimate) -> Value {
         let kinds = MemoryKind::ALL.iter().map(|&kind| (kind.name().to_owned(), json!(way.plan.memory_bytes(kind))));
         json!({
             "flags": way.flags(),
@@ -105,7 +105,7 @@ impl Answer<'_> {
             ("device", json!(if job.on_gpu { "cuda" } else { "cpu" })),
             ("precision", json!(job.settings.engine.precision(job.on_gpu).name())),
             ("available_memory_bytes", json!(self.memory)),
-            ("fastest_flags", json!(self.fastest.map(Forecast::flags))),
+            ("fastest_flags", json!(self.fastest.map(JobEstimate::flags))),
             ("strategies", self.ways.iter().flatten().map(|way| self.way_json(way)).collect()),
         ] {
             json[key] = value;
@@ -114,7 +114,7 @@ impl Answer<'_> {
     }
 
     fn text(&self) -> String {
-        let Forecast { job, plan, bytes_sent } = self.asked;
+        let JobEstimate { job, plan, bytes_sent } = self.asked;
         let total = self.asked.total_bytes();
         let device = if job.on_gpu { "GPU" } else { "CPU" };
         let precision = job.settings.engine.precision(job.on_gpu);
@@ -164,7 +164,7 @@ impl Answer<'_> {
         ));
         for [plain, recomputed] in self.ways {
             let memory =
-                |way: &Forecast| bytes(way.total_bytes()) + if way.total_bytes() <= self.memory { " " } else { "*" };
+                |way: &JobEstimate| bytes(way.total_bytes()) + if way.total_bytes() <= self.memory { " " } else { "*" };
             let engine = &plain.job.settings.engine;
             let sent = HumanBytes(plain.bytes_sent).to_string();
             let keep = if engine.keep_gathered == Keep::Never { "" } else { engine.keep_gathered.name() };

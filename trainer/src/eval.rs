@@ -14,28 +14,28 @@ use flatshard_models::LanguageModel;
 use indicatif::{HumanCount, ProgressBar};
 use serde_json::{Value, json};
 
-use crate::run::{Subject, SubjectWeights};
+use crate::run::{EvalSetup, EvalWeights};
 use crate::settings::Settings;
-use crate::signals::{self, Watcher};
-use crate::trainer::{self, Machine};
+use crate::signals::{self, ExitOnSignal};
+use crate::trainer::{self, RankDevice};
 use crate::validation::{Losses, SourceLoss};
-use crate::{logs, watch};
+use crate::{logs, metrics};
 
 /// Evaluates as this rank of `world`. The first rank prints the result, as a line of JSON if `as_json`.
 pub fn evaluate(settings: &Settings, as_json: bool, world: &World) -> Result<()> {
-    let _watcher = Watcher::start(world)?;
+    let _exit_on_signal = ExitOnSignal::start(world)?;
     let or_signal = |error| signals::caught().map_or(error, |signal| world.stop(signal));
-    let metrics = if world.rank() == 0 { settings.watch.metrics.as_deref() } else { None };
+    let metrics = if world.rank() == 0 { settings.logging.metrics.as_deref() } else { None };
     if let Some(path) = metrics {
-        logs::check_replaceable(path, "metrics", watch::METRICS_START)?;
+        logs::check_replaceable(path, "metrics", metrics::METRICS_START)?;
     }
-    let subject = Subject::new(settings, world).map_err(or_signal)?;
-    let losses = measure(&subject, world).map_err(or_signal)?;
+    let eval_setup = EvalSetup::new(settings, world).map_err(or_signal)?;
+    let losses = measure(&eval_setup, world).map_err(or_signal)?;
     if world.rank() > 0 {
         return Ok(());
     }
 
-    let mut line = json!({ "step": subject.step });
+    let mut line = json!({ "step": eval_setup.step });
     losses.add_to(&mut line);
     line["counted_tokens"] = json!(losses.sources.iter().map(|source| source.tokens).sum::<u64>());
     let text = if as_json { line.to_string() } else { as_text(&losses) };
@@ -44,19 +44,19 @@ pub fn evaluate(settings: &Settings, as_json: bool, world: &World) -> Result<()>
     metrics.map_or(Ok(()), |path| append(path, &line))
 }
 
-fn measure(Subject { job, weights, validation, .. }: &Subject, world: &World) -> Result<Losses> {
-    let machine = Machine::open(job, world)?;
+fn measure(EvalSetup { job, weights, validation, .. }: &EvalSetup, world: &World) -> Result<Losses> {
+    let rank_device = RankDevice::open(job, world)?;
     let (spec, blueprint) = job.declare()?;
     world.agree("the data to evaluate", &[("the number of samples".to_owned(), validation.samples().to_string())])?;
     let mut fsdp =
-        Fsdp::builder(spec).options(job.options()).build(&job.settings.engine.world(world)?, &machine.device)?;
+        Fsdp::builder(spec).options(job.options()).build(&job.settings.engine.world(world)?, &rank_device.device)?;
     let model = LanguageModel::new(blueprint, &fsdp)?;
     let origin = match weights {
-        SubjectWeights::Checkpoint(path) => fsdp.load_checkpoint_weights(path).map(|()| path.display().to_string())?,
-        SubjectWeights::Folder(path) => {
+        EvalWeights::Checkpoint(path) => fsdp.load_checkpoint_weights(path).map(|()| path.display().to_string())?,
+        EvalWeights::Folder(path) => {
             model.load_weights(&mut fsdp, path).map(|()| job.settings.model.model.clone().unwrap_or_default())?
         }
-        SubjectWeights::Random => "random weights".to_owned(),
+        EvalWeights::Random => "random weights".to_owned(),
     };
     let precision = job.settings.engine.precision(job.on_gpu);
     tracing::info!("evaluating {origin} on {} samples, in {precision}", HumanCount(validation.samples()));

@@ -27,7 +27,7 @@ pub struct Job {
     pub only_evaluates: bool,
     /// The tokens of the longest chat that is kept whole; 0 until the data is read.
     pub longest_sample: usize,
-    /// The vocabulary of its first weights, if the tokenizer has added to that.
+    /// The vocabulary of its initial weights, if the tokenizer has added to that.
     pub grown_from: Option<usize>,
 }
 

@@ -2,13 +2,14 @@
 //!
 //! Only what the `flatshard` crate re-exports is stable.
 
-mod course;
+mod estimate;
 mod eval;
-mod forecast;
 mod generate;
 mod job;
 mod logs;
+mod lr_schedule;
 mod memory;
+mod metrics;
 mod model_config;
 mod ranks;
 mod run;
@@ -19,17 +20,16 @@ mod trace;
 mod trainer;
 mod training_loop;
 mod validation;
-mod watch;
 
-pub use course::{Course, Position};
+pub use estimate::JobEstimate;
 pub use eval::evaluate;
-pub use forecast::Forecast;
 pub use generate::Generation;
 pub use job::Job;
+pub use lr_schedule::LrSchedule;
 pub use memory::free_bytes;
 pub use model_config::data_options;
 pub use run::{Preview, planned_job};
-pub use schedule::Schedule;
+pub use schedule::{Position, TrainSchedule};
 pub use signals::catch_signals;
 pub use trainer::Trainer;
 pub use training_loop::train;

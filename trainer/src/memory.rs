@@ -50,8 +50,8 @@ pub(crate) fn check(job: &Job, free: usize) -> Result<()> {
 /// The savings that cost least come first.
 pub(crate) fn remedy(job: &Job, free: usize) -> String {
     let fits = |job: &Job| job.plan().is_ok_and(|plan| plan.peak_memory_bytes() <= free);
-    type Saving = (&'static str, fn(&mut Job));
-    let savings: [Saving; 5] = [
+    type MemorySaver = (&'static str, fn(&mut Job));
+    let savings: [MemorySaver; 5] = [
         ("--keep-gathered never", |job| job.settings.engine.keep_gathered = Keep::Never),
         ("--data-parallel-sharding-strategy optim_grads_params", |job| {
             job.settings.engine.data_parallel_sharding_strategy = Strategy::OptimGradsParams;

@@ -52,8 +52,8 @@ impl Ranks for HashingRanks {
         self.0.rank()
     }
 
-    fn reduce(&self, what: &str, team: u128, bytes: Vec<u8>, combine: Combine) -> Result<Vec<u8>> {
-        self.0.reduce_in_team(what, team, &bytes, combine)
+    fn reduce(&self, what: &str, group: u128, bytes: Vec<u8>, combine: Combine) -> Result<Vec<u8>> {
+        self.0.reduce_in_team(what, group, &bytes, combine)
     }
 
     fn busy(&self, what: &str) -> Box<dyn Any> {

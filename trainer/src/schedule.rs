@@ -1,36 +1,172 @@
-//! The learning rate of each step.
+//! The schedule of a run: each step's samples and learning rate, and where it ends.
 
-use std::f64::consts::PI;
+use std::ops::{Range, RangeInclusive};
 
-use crate::settings::DecayStyle;
+use flatshard_data::{Data, Dataset};
+use flatshard_kernels::{Result, ensure};
+use serde::{Deserialize, Serialize};
 
-/// A linear warm-up from 0, then a decay that ends at the minimum: Megatron's and Transformers' schedules.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Schedule {
-    /// The rate at the end of the warm-up.
-    pub lr: f64,
-    /// The rate at the end of the decay.
-    pub min_lr: f64,
-    /// After how many steps the warm-up ends.
-    pub warmup_iters: f64,
-    /// After how many steps the decay ends, which is later.
-    pub decay_iters: f64,
-    /// The decay's shape.
-    pub style: DecayStyle,
+use crate::job::Length;
+use crate::{Job, LrSchedule};
+
+/// A rank holds its tokens of a few steps in the host's memory.
+const MAX_STEP_TOKENS: usize = 1 << 27;
+
+/// How far a run has come.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Position {
+    /// The steps that are done.
+    pub step: u64,
+    /// The samples that they took.
+    pub samples: u64,
 }
 
-impl Schedule {
-    /// The rate of the step that follows `done` others.
-    pub fn rate(&self, done: f64) -> f64 {
-        if done < self.warmup_iters {
-            return self.lr * done / self.warmup_iters;
-        }
-        let decayed = ((done - self.warmup_iters) / (self.decay_iters - self.warmup_iters)).min(1.0);
-        let left = match self.style {
-            DecayStyle::Constant => 1.0,
-            DecayStyle::Linear => 1.0 - decayed,
-            DecayStyle::Cosine => (1.0 + (PI * decayed).cos()) / 2.0,
-        };
-        self.min_lr + (self.lr - self.min_lr) * left
+/// How a run that is counted in samples or epochs keeps its learning rate where it was when its steps change size.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct SchedulerState {
+    /// How many samples are one step of the schedule: at first, the global batch.
+    pub samples_per_step: f64,
+    pub epoch_samples: u64,
+    pub seq_length: usize,
+    pub pack: bool,
+    /// How many epochs the run had done when this was saved.
+    pub epochs_done: f64,
+    /// How many of those were lost to files that were edited, and are read again. They still count as done, so that
+    /// neither the rate nor the end goes back.
+    pub epochs_repeated: f64,
+}
+
+impl SchedulerState {
+    /// The state to save after this many samples of the run.
+    pub fn after(self, data: &Dataset, samples: u64) -> Self {
+        Self { epochs_done: epochs_in(data, samples) + self.epochs_repeated, ..self }
     }
+}
+
+fn epochs_in(data: &Dataset, samples: u64) -> f64 {
+    data.progress(samples) as f64 / data.samples() as f64
+}
+
+/// What a run will do from where this job starts it.
+#[derive(Clone, Debug, PartialEq)]
+pub struct TrainSchedule {
+    /// Its last step.
+    pub train_iters: u64,
+    /// The learning rate.
+    pub lr_schedule: LrSchedule,
+    pub(crate) scheduler_state: SchedulerState,
+    start: Position,
+    global_batch_size: u64,
+    /// The last step stops at this many samples of the run.
+    last_sample: u64,
+    /// The samples that the schedule counts as done at the start, unless it counts steps.
+    samples_done: Option<u64>,
+    skipped: Vec<RangeInclusive<u64>>,
+}
+
+impl TrainSchedule {
+    /// The schedule of `job` on `data` from `start` on. `earlier` is the state of the run so far.
+    pub(crate) fn new(job: &Job, data: &Data, start: Position, earlier: Option<SchedulerState>) -> Result<Self> {
+        let has_edits = data.has_edits;
+        let data = &data.train;
+        let tokens = job.global_batch_size().div_ceil(job.ranks).saturating_mul(job.seq_length());
+        ensure!(
+            tokens <= MAX_STEP_TOKENS,
+            "a step has {tokens} tokens for each rank, and the most is {MAX_STEP_TOKENS}; lower --global-batch-size"
+        );
+        let global_batch_size = job.global_batch_size() as u64;
+        let mut scheduler_state = scheduler_state(job, data, earlier);
+        if has_edits {
+            scheduler_state.epochs_repeated = (scheduler_state.epochs_done - epochs_in(data, start.samples)).max(0.0);
+        }
+        let (samples_done, samples_left, schedule_steps) = match job.length() {
+            Length::Steps(steps) => (None, steps.saturating_sub(start.step) * global_batch_size, steps as f64),
+            Length::Samples(samples) => (
+                Some(start.samples),
+                samples.saturating_sub(start.samples),
+                samples as f64 / scheduler_state.samples_per_step,
+            ),
+            Length::Epochs(epochs) => {
+                let samples = round_up(epochs * data.samples() as f64);
+                let done = data.progress(start.samples)
+                    + (scheduler_state.epochs_repeated * data.samples() as f64).round() as u64;
+                // Transformers counts a short last step as a whole one.
+                (
+                    Some(done),
+                    (samples as u64).saturating_sub(done),
+                    round_up(samples / scheduler_state.samples_per_step),
+                )
+            }
+        };
+        Ok(Self {
+            train_iters: start.step.saturating_add(samples_left.div_ceil(global_batch_size)),
+            lr_schedule: lr_schedule(job, schedule_steps)?,
+            scheduler_state,
+            start,
+            global_batch_size,
+            last_sample: start.samples.saturating_add(samples_left),
+            samples_done,
+            skipped: job.settings.run.iterations_to_skip.clone(),
+        })
+    }
+
+    /// Which of the run's samples a step takes, for any step after the start.
+    pub fn samples(&self, step: u64) -> Range<u64> {
+        let after = |step: u64| {
+            self.start.samples.saturating_add((step - self.start.step).saturating_mul(self.global_batch_size))
+        };
+        after(step - 1)..if step == self.train_iters { self.last_sample } else { after(step) }
+    }
+
+    /// The learning rate of such a step.
+    pub fn rate(&self, step: u64) -> f64 {
+        self.lr_schedule.rate(match self.samples_done {
+            None => (step - 1) as f64,
+            Some(done) => {
+                (done + self.samples(step).start - self.start.samples) as f64 / self.scheduler_state.samples_per_step
+            }
+        })
+    }
+
+    /// Whether `--iterations-to-skip` names the step.
+    pub fn skips(&self, step: u64) -> bool {
+        self.skipped.iter().any(|steps| steps.contains(&step))
+    }
+}
+
+/// At least 1, and not one more for the error of a product such as 0.1 × 30.
+fn round_up(value: f64) -> f64 {
+    (value * (1.0 - 4.0 * f64::EPSILON)).ceil().max(1.0)
+}
+
+fn scheduler_state(job: &Job, data: &Dataset, earlier: Option<SchedulerState>) -> SchedulerState {
+    let own = SchedulerState {
+        samples_per_step: job.global_batch_size() as f64,
+        epoch_samples: data.samples(),
+        seq_length: job.seq_length(),
+        pack: job.settings.data.pack,
+        epochs_done: earlier.map_or(0.0, |earlier| earlier.epochs_done),
+        epochs_repeated: earlier.map_or(0.0, |earlier| earlier.epochs_repeated),
+    };
+    let samples_per_step = match (job.length(), earlier) {
+        (Length::Steps(_), _) | (_, None) => own.samples_per_step,
+        (Length::Epochs(_), Some(earlier)) if earlier.seq_length != own.seq_length || earlier.pack != own.pack => {
+            earlier.samples_per_step * own.epoch_samples as f64 / earlier.epoch_samples.max(1) as f64
+        }
+        (_, Some(earlier)) => earlier.samples_per_step,
+    };
+    SchedulerState { samples_per_step, ..own }
+}
+
+fn lr_schedule(job: &Job, run_steps: f64) -> Result<LrSchedule> {
+    let flags = &job.settings.optimizer;
+    let decay_iters = flags.lr_decay_iters.map_or(run_steps, |steps| steps as f64);
+    let warmup_iters = flags.lr_warmup_iters.map_or(job.warmup_fraction() * decay_iters, |steps| steps as f64);
+    ensure!(flags.min_lr <= job.lr(), "--min-lr {} is above --lr {}", flags.min_lr, job.lr());
+    ensure!(
+        warmup_iters < decay_iters,
+        "the warm-up of {warmup_iters} steps must end before the decay, which ends after {decay_iters}; lower \
+         --lr-warmup-iters, or give a later --lr-decay-iters"
+    );
+    Ok(LrSchedule { lr: job.lr(), min_lr: flags.min_lr, warmup_iters, decay_iters, style: flags.lr_decay_style })
 }

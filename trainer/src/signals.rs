@@ -3,7 +3,7 @@
 //! | when one comes | what happens |
 //! |---|---|
 //! | before the ranks have met | the process exits |
-//! | while there is nothing to save | a [`Watcher`] stops the job |
+//! | while there is nothing to save | an [`ExitOnSignal`] stops the job |
 //! | otherwise | the training loop finishes its step, saves, and stops the job |
 //!
 //! A second SIGINT or SIGTERM ends the process at once. The status is always 128 + the signal.
@@ -30,7 +30,7 @@ static SPEAKS: AtomicBool = AtomicBool::new(false);
 /// The first signal, or 0.
 static FIRST: AtomicI32 = AtomicI32::new(0);
 /// The job that a signal stops without waiting for anything.
-static WATCHED: Mutex<Option<World>> = Mutex::new(None);
+static WORLD_TO_STOP: Mutex<Option<World>> = Mutex::new(None);
 
 /// Catches the signals that ask a run to stop, for the rest of the process's life. Call it before the ranks meet.
 pub fn catch_signals() {
@@ -53,14 +53,14 @@ pub(crate) fn acknowledge() {
 }
 
 /// Until it is dropped, a signal stops the job without waiting for anything.
-pub(crate) struct Watcher;
+pub(crate) struct ExitOnSignal;
 
-impl Watcher {
+impl ExitOnSignal {
     pub fn start(world: &World) -> Result<Self> {
         static LISTENING: Once = Once::new();
         let mut started = Ok(Self);
         if ARE_CAUGHT.load(Ordering::Relaxed) {
-            set_watched(Some(world.clone()));
+            set_world_to_stop(Some(world.clone()));
             LISTENING.call_once(|| {
                 if let Err(error) = start_listening() {
                     started = Err(error);
@@ -71,14 +71,14 @@ impl Watcher {
     }
 }
 
-impl Drop for Watcher {
+impl Drop for ExitOnSignal {
     fn drop(&mut self) {
-        set_watched(None);
+        set_world_to_stop(None);
     }
 }
 
-fn set_watched(world: Option<World>) {
-    *WATCHED.lock().unwrap_or_else(PoisonError::into_inner) = world;
+fn set_world_to_stop(world: Option<World>) {
+    *WORLD_TO_STOP.lock().unwrap_or_else(PoisonError::into_inner) = world;
 }
 
 fn start_listening() -> Result<()> {
@@ -110,7 +110,7 @@ fn listen(mut listener: Listener<WithOrigin>) {
                 }
             }
         }
-        if let Some(world) = &*WATCHED.lock().unwrap_or_else(PoisonError::into_inner) {
+        if let Some(world) = &*WORLD_TO_STOP.lock().unwrap_or_else(PoisonError::into_inner) {
             world.stop(signal);
         }
     }

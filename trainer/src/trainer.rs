@@ -17,7 +17,7 @@ use crate::{Job, Position, memory};
 const PROBE_TOKENS: usize = 256;
 
 /// A rank's device, which has room for the job.
-pub(crate) struct Machine {
+pub(crate) struct RankDevice {
     pub device: Device,
     /// What this rank may take of its memory.
     free_bytes: Option<usize>,
@@ -25,7 +25,7 @@ pub(crate) struct Machine {
     pub host_bytes_left: Option<usize>,
 }
 
-impl Machine {
+impl RankDevice {
     /// Collective. No rank allocates before all have measured, since they agree on their settings in between.
     pub fn open(job: &Job, world: &World) -> Result<Self> {
         let neighbours = world.local_size();
@@ -80,17 +80,17 @@ impl Trainer {
     /// Opens the model and the data of a new run, and builds the engine, with random weights.
     pub fn new(settings: &Settings, world: &World) -> Result<Self> {
         let setup = Setup::without_checkpoints(settings, world, settings.engine.device.gpus()? > 0)?;
-        let machine = Machine::open(&setup.job, world)?;
-        Self::build(setup, machine, world)
+        let rank_device = RankDevice::open(&setup.job, world)?;
+        Self::build(setup, rank_device, world)
     }
 
-    pub(crate) fn build(setup: Setup, machine: Machine, world: &World) -> Result<Self> {
+    pub(crate) fn build(setup: Setup, rank_device: RankDevice, world: &World) -> Result<Self> {
         let job = &setup.job;
-        machine.check_room_for_longest(job)?;
+        rank_device.check_room_for_longest(job)?;
         let (spec, blueprint) = job.declare()?;
         setup.check_evaluation()?;
         world.agree("the settings of the run", &setup.shared())?;
-        crate::watch::announce(&setup, &blueprint, &machine.device);
+        crate::metrics::announce(&setup, &blueprint, &rank_device.device);
 
         let builder = Fsdp::builder(spec).options(job.options());
         let flags = &job.settings.optimizer;
@@ -103,7 +103,7 @@ impl Trainer {
                 builder.optimizer(Sgd::new(job.lr()).momentum(flags.sgd_momentum).weight_decay(flags.weight_decay))
             }
         };
-        let mut fsdp = builder.build(&job.settings.engine.world(world)?, &machine.device)?;
+        let mut fsdp = builder.build(&job.settings.engine.world(world)?, &rank_device.device)?;
         if world.size() > 1 {
             fsdp.time_visits();
         }
@@ -118,17 +118,17 @@ impl Trainer {
 
     /// Takes the next step on this rank's micro-batches. The position moves on even if too many steps were skipped.
     pub(crate) fn step(&mut self, batches: &[MicroBatch]) -> Result<Report> {
-        let course = &self.setup.course;
+        let schedule = &self.setup.schedule;
         let number = self.position.step + 1;
-        self.fsdp.set_learning_rate(course.rate(number));
+        self.fsdp.set_learning_rate(schedule.rate(number));
         let mut step = self.fsdp.step(batches.len())?;
         for batch in batches {
             self.model.train(&mut step.micro_batch()?, model_batch(batch, &self.setup.job))?;
         }
         let report = step.finish(batches.iter().map(MicroBatch::counted).sum());
-        self.position = Position { step: number, samples: course.samples(number).end };
+        self.position = Position { step: number, samples: schedule.samples(number).end };
 
-        self.needs_probe |= !course.skips(number);
+        self.needs_probe |= !schedule.skips(number);
         let is_sound = report.as_ref().is_ok_and(|report| self.is_sound(report));
         if let Some(batch) = batches.first()
             && self.world.rank() == 0

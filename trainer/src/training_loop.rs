@@ -12,24 +12,24 @@ use flatshard_kernels::{Error, ErrorKind, Result};
 use serde::{Deserialize, Serialize};
 
 use crate::Trainer;
+use crate::metrics::{MetricsLogger, SlowestRank, StepMetrics};
 use crate::ranks::{on_first, while_busy};
-use crate::run::{self, Occasion, SaveStatus, Saving};
+use crate::run::{self, Checkpointer, SaveKind, SaveStatus};
 use crate::settings::Settings;
-use crate::signals::{self, Watcher};
+use crate::signals::{self, ExitOnSignal};
 use crate::trace::Trace;
 use crate::validation::Losses;
-use crate::watch::{SlowestRank, StepMetrics, Watch};
 
 /// Trains as this rank of `world`, from where the command's run is, until its last step or a stop.
 pub fn train(settings: &Settings, world: &World) -> Result<()> {
     let begun = Instant::now();
-    let watcher = Watcher::start(world)?;
+    let exit_on_signal = ExitOnSignal::start(world)?;
     let or_signal = |error| signals::caught().map_or(error, |signal| world.stop(signal));
-    let (mut trainer, saving) = run::start(settings, world).map_err(or_signal)?;
-    let training = TrainingLoop::new(&mut trainer, saving, begun).map_err(or_signal)?;
+    let (mut trainer, checkpointer) = run::start(settings, world).map_err(or_signal)?;
+    let training = TrainingLoop::new(&mut trainer, checkpointer, begun).map_err(or_signal)?;
     // With nothing to save, there is no reason to finish a step.
-    let saves_nothing = training.as_ref().is_some_and(|training| training.saving.is_none());
-    let _watcher = saves_nothing.then_some(watcher);
+    let saves_nothing = training.as_ref().is_some_and(|training| training.checkpointer.is_none());
+    let _exit_on_signal = saves_nothing.then_some(exit_on_signal);
     let signal = training.map(TrainingLoop::run).transpose()?.flatten();
     signal.map_or(Ok(()), |signal| Err(world.stop(signal)))
 }
@@ -42,7 +42,7 @@ impl Trainer {
 }
 
 /// Why the loop ends.
-enum Stop {
+enum ExitReason {
     Finished,
     /// For this flag.
     Asked(&'static str),
@@ -53,7 +53,7 @@ enum Stop {
 
 /// What one rank tells the others between two passes.
 #[derive(Serialize, Deserialize)]
-struct Status {
+struct RankStatus {
     signal: Option<i32>,
     is_late: bool,
     /// Why it cannot read its next samples.
@@ -63,7 +63,7 @@ struct Status {
     save: SaveStatus,
 }
 
-impl Status {
+impl RankStatus {
     /// That of the whole job.
     fn of_all(all: &[Self]) -> Self {
         Self {
@@ -80,16 +80,16 @@ impl Status {
 }
 
 /// What all ranks make of that.
-struct News {
-    stop: Option<Stop>,
+struct JobStatus {
+    stop: Option<ExitReason>,
     slowest: SlowestRank,
     save: SaveStatus,
 }
 
 struct TrainingLoop<'a> {
     trainer: &'a mut Trainer,
-    saving: Option<Saving>,
-    watch: Watch,
+    checkpointer: Option<Checkpointer>,
+    logger: MetricsLogger,
     trace: Option<Trace>,
     loader: Loader,
     begun: Instant,
@@ -97,40 +97,40 @@ struct TrainingLoop<'a> {
 
 impl<'a> TrainingLoop<'a> {
     /// `None` if no step is left. `begun` is when the job started.
-    fn new(trainer: &'a mut Trainer, mut saving: Option<Saving>, begun: Instant) -> Result<Option<Self>> {
-        let course = trainer.setup.course.clone();
-        let last = course.train_iters;
+    fn new(trainer: &'a mut Trainer, mut checkpointer: Option<Checkpointer>, begun: Instant) -> Result<Option<Self>> {
+        let schedule = trainer.setup.schedule.clone();
+        let last = schedule.train_iters;
         if trainer.position.step >= last {
             return Ok(None);
         }
         // A refusal must come before the run's folder changes, and logs change only once the folder is this job's.
-        let flags = trainer.setup.job.settings.watch.clone();
-        on_first(&trainer.world, "checking the logs", || Watch::check(&flags).and(Trace::check(&flags)))?;
-        if let Some(saving) = &mut saving {
-            saving.begin(trainer)?;
+        let flags = trainer.setup.job.settings.logging.clone();
+        on_first(&trainer.world, "checking the logs", || MetricsLogger::check(&flags).and(Trace::check(&flags)))?;
+        if let Some(checkpointer) = &mut checkpointer {
+            checkpointer.begin(trainer)?;
         }
-        let watch = Watch::new(&trainer.setup, &trainer.fsdp)?;
+        let logger = MetricsLogger::new(&trainer.setup, &trainer.fsdp)?;
         let trace = Trace::new(&flags, last, &trainer.fsdp)?;
-        let samples = move |step| if course.skips(step) { 0..0 } else { course.samples(step) };
+        let samples = move |step| if schedule.skips(step) { 0..0 } else { schedule.samples(step) };
         let steps = (trainer.position.step + 1..=last).map(samples);
         let loader = Loader::start(trainer.setup.data.train.clone(), trainer.share(), steps)?;
-        Ok(Some(Self { trainer, saving, watch, trace, loader, begun }))
+        Ok(Some(Self { trainer, checkpointer, logger, trace, loader, begun }))
     }
 
     /// Returns the signal that stopped it, if one did.
     fn run(mut self) -> Result<Option<i32>> {
-        if self.saving.is_some() && self.trainer.world.rank() == 0 {
+        if self.checkpointer.is_some() && self.trainer.world.rank() == 0 {
             signals::acknowledge();
         }
         let stop = self.take_steps()?;
-        self.watch.close();
+        self.logger.close();
         // The first cause is the one to report.
-        let stop = match (self.save(Occasion::Lasting, None)?, stop) {
-            (_, stop @ Stop::Failure(_)) | (None, stop) => stop,
+        let stop = match (self.save(SaveKind::Persistent, None)?, stop) {
+            (_, stop @ ExitReason::Failure(_)) | (None, stop) => stop,
             (Some(divergence), _) => divergence,
         };
-        if let Some(saving) = &mut self.saving {
-            saving.finish(self.trainer)?;
+        if let Some(checkpointer) = &mut self.checkpointer {
+            checkpointer.finish(self.trainer)?;
         }
         if let Some(trace) = &mut self.trace {
             trace.finish(&self.trainer.fsdp)?;
@@ -140,18 +140,20 @@ impl<'a> TrainingLoop<'a> {
         self.trainer.fsdp.synchronize()?;
         self.trainer.world.barrier("the end of the run")?;
         match stop {
-            Stop::Finished | Stop::Asked(_) => Ok(None),
-            Stop::Signal(signal) => Ok(Some(signal)),
-            Stop::Failure(error) => Err(error),
+            ExitReason::Finished | ExitReason::Asked(_) => Ok(None),
+            ExitReason::Signal(signal) => Ok(Some(signal)),
+            ExitReason::Failure(error) => Err(error),
         }
     }
 
-    fn take_steps(&mut self) -> Result<Stop> {
+    fn take_steps(&mut self) -> Result<ExitReason> {
         let waiting = Instant::now();
         let mut batches = self.loader.next();
         let mut data_seconds = waiting.elapsed().as_secs_f64();
         let first = self.trainer.position.step + 1;
-        if let Some(stop @ (Stop::Signal(_) | Stop::Failure(_))) = self.confer(failure(&batches, first), 0.0)?.stop {
+        if let Some(stop @ (ExitReason::Signal(_) | ExitReason::Failure(_))) =
+            self.exchange_status(failure(&batches, first), 0.0)?.stop
+        {
             return Ok(stop);
         }
         loop {
@@ -161,131 +163,135 @@ impl<'a> TrainingLoop<'a> {
             let begun = Instant::now();
             let data = batches?;
             let report = match self.trainer.step(&data.micro_batches) {
-                Err(error) if error.kind() == ErrorKind::NonFinite => return Ok(Stop::Failure(error)),
+                Err(error) if error.kind() == ErrorKind::NonFinite => return Ok(ExitReason::Failure(error)),
                 report => report?,
             };
             let own_seconds = data_seconds + self.trainer.fsdp.visit_seconds()?;
             let position = self.trainer.position;
-            let is_last = position.step == self.trainer.setup.course.train_iters;
+            let is_last = position.step == self.trainer.setup.schedule.train_iters;
 
             let waiting = Instant::now();
             batches = if is_last { Ok(StepData::default()) } else { self.loader.next() };
             data_seconds = waiting.elapsed().as_secs_f64();
-            let news = self.confer(failure(&batches, position.step + 1), own_seconds)?;
+            let status = self.exchange_status(failure(&batches, position.step + 1), own_seconds)?;
             let metrics = StepMetrics {
                 position,
                 tokens: data.global_tokens,
                 flops_per_token: self.trainer.setup.job.flops_per_token(&data.micro_batches),
                 seconds: begun.elapsed().as_secs_f64(),
                 lr: self.trainer.fsdp.learning_rate(),
-                passed_over: self.trainer.setup.course.skips(position.step),
-                slowest: news.slowest,
+                iteration_skipped: self.trainer.setup.schedule.skips(position.step),
+                slowest: status.slowest,
                 validation: None,
                 report,
             };
-            if let Some(stop) = self.after_step(metrics, news, is_last)? {
+            if let Some(stop) = self.after_step(metrics, status, is_last)? {
                 return Ok(stop);
             }
         }
     }
 
     /// Evaluates, reports and saves as is due, and says whether the loop ends.
-    fn after_step(&mut self, mut metrics: StepMetrics, news: News, is_last: bool) -> Result<Option<Stop>> {
+    fn after_step(&mut self, mut metrics: StepMetrics, status: JobStatus, is_last: bool) -> Result<Option<ExitReason>> {
         let step = metrics.position.step;
         let settings = &self.trainer.setup.job.settings;
         let is_due = |interval: Option<usize>| interval.is_some_and(|interval| step.is_multiple_of(interval as u64));
         let evaluates =
-            (is_last || is_due(settings.watch.eval_interval)) && self.trainer.setup.validation.samples() > 0;
-        let mut stop = match news.stop {
-            Some(Stop::Signal(signal)) if !is_last || evaluates => Some(Stop::Signal(signal)),
-            _ if is_last => Some(Stop::Finished),
-            None if is_due(settings.checkpoint.exit_interval) => Some(Stop::Asked("--exit-interval")),
+            (is_last || is_due(settings.logging.eval_interval)) && self.trainer.setup.validation.samples() > 0;
+        let mut stop = match status.stop {
+            Some(ExitReason::Signal(signal)) if !is_last || evaluates => Some(ExitReason::Signal(signal)),
+            _ if is_last => Some(ExitReason::Finished),
+            None if is_due(settings.checkpoint.exit_interval) => Some(ExitReason::Asked("--exit-interval")),
             stop => stop,
         };
 
         // A scheduler that has signalled will not wait for an evaluation.
-        if evaluates && !matches!(stop, Some(Stop::Signal(_))) {
-            let saves_first = is_last && self.saving.as_ref().is_some_and(|saving| !saving.needs_validation_loss());
-            let divergence = if saves_first { self.save(Occasion::Lasting, None)? } else { None };
+        if evaluates && !matches!(stop, Some(ExitReason::Signal(_))) {
+            let saves_first =
+                is_last && self.checkpointer.as_ref().is_some_and(|checkpointer| !checkpointer.needs_validation_loss());
+            let divergence = if saves_first { self.save(SaveKind::Persistent, None)? } else { None };
             match divergence.map_or_else(|| self.evaluate(), |stop| Ok(Err(stop)))? {
                 Ok(losses) => metrics.validation = Some(losses),
                 Err(interruption) => stop = Some(interruption),
             }
         }
         // A terminal or a pipe may not take more for a while.
-        while_busy(&self.trainer.world, "writing the log", || self.watch.record(&metrics))?;
+        while_busy(&self.trainer.world, "writing the log", || self.logger.record(&metrics))?;
         if let Some(trace) = &mut self.trace {
             trace.after_step(&self.trainer.fsdp)?;
         }
 
         let valid_loss = metrics.validation.map(|losses| losses.loss);
-        let occasion = match &mut self.saving {
-            Some(_) if stop.is_some() => Some(Occasion::Lasting),
-            Some(saving) => saving.occasion(self.trainer, news.save, valid_loss.is_some())?,
+        let save_kind = match &mut self.checkpointer {
+            Some(_) if stop.is_some() => Some(SaveKind::Persistent),
+            Some(checkpointer) => checkpointer.save_kind(self.trainer, status.save, valid_loss.is_some())?,
             None => None,
         };
-        let divergence = occasion.map(|occasion| self.save(occasion, valid_loss)).transpose()?.flatten();
+        let divergence = save_kind.map(|save_kind| self.save(save_kind, valid_loss)).transpose()?.flatten();
         Ok(divergence.or(stop))
     }
 
     /// Starts to save the last step if the run saves. Weights that have diverged are not saved, and end the run.
-    fn save(&mut self, occasion: Occasion, valid_loss: Option<f64>) -> Result<Option<Stop>> {
+    fn save(&mut self, save_kind: SaveKind, valid_loss: Option<f64>) -> Result<Option<ExitReason>> {
         if let Some(cause) = self.trainer.find_divergence()? {
             let message = format!(
                 "after step {}, the loss or its gradient is no longer finite: {cause}",
                 self.trainer.position.step
             );
-            return Ok(Some(Stop::Failure(Error::new(ErrorKind::NonFinite, message))));
+            return Ok(Some(ExitReason::Failure(Error::new(ErrorKind::NonFinite, message))));
         }
-        if let Some(saving) = &mut self.saving {
-            saving.save(self.trainer, occasion, valid_loss)?;
+        if let Some(checkpointer) = &mut self.checkpointer {
+            checkpointer.save(self.trainer, save_kind, valid_loss)?;
         }
         Ok(None)
     }
 
     /// The losses on the validation data, or what cut the evaluation short. It hears of a signal as soon as a step would.
-    fn evaluate(&mut self) -> Result<Result<Losses, Stop>> {
+    fn evaluate(&mut self) -> Result<Result<Losses, ExitReason>> {
         self.trainer.setup.validation.clone().run(self.trainer.share(), |data| {
             let failure = data.as_ref().err().map(|error| format!("the evaluation failed: {error}"));
-            match self.confer(failure, 0.0)?.stop {
-                Some(stop @ (Stop::Signal(_) | Stop::Failure(_))) => Ok(Err(stop)),
+            match self.exchange_status(failure, 0.0)?.stop {
+                Some(stop @ (ExitReason::Signal(_) | ExitReason::Failure(_))) => Ok(Err(stop)),
                 _ => self.trainer.evaluate(&data?.micro_batches).map(Ok),
             }
         })
     }
 
-    fn confer(&mut self, failure: Option<String>, seconds: f64) -> Result<News> {
+    fn exchange_status(&mut self, failure: Option<String>, seconds: f64) -> Result<JobStatus> {
         let minutes = self.trainer.setup.job.settings.checkpoint.exit_duration_in_mins;
-        let own = Status {
+        let own = RankStatus {
             signal: signals::caught(),
             is_late: minutes.is_some_and(|minutes| self.begun.elapsed().as_secs_f64() >= 60.0 * minutes),
             failure,
             seconds,
-            save: self.saving.as_mut().map(|saving| saving.status(self.trainer)).unwrap_or_default(),
+            save: self.checkpointer.as_mut().map(|checkpointer| checkpointer.status(self.trainer)).unwrap_or_default(),
         };
         let (job, slowest) = self.trainer.world.reduce("the end of a step", &own, |all| {
-            (Status::of_all(&all), SlowestRank::among(all.iter().map(|status| status.seconds).collect()))
+            (RankStatus::of_all(&all), SlowestRank::among(all.iter().map(|status| status.seconds).collect()))
         })?;
-        let failure = job.failure.map(|why| Stop::Failure(Error::invalid(why)));
-        let deadline = job.is_late.then_some(Stop::Asked("--exit-duration-in-mins"));
-        Ok(News { stop: job.signal.map(Stop::Signal).or(failure).or(deadline), slowest, save: job.save })
+        let failure = job.failure.map(|why| ExitReason::Failure(Error::invalid(why)));
+        let deadline = job.is_late.then_some(ExitReason::Asked("--exit-duration-in-mins"));
+        Ok(JobStatus { stop: job.signal.map(ExitReason::Signal).or(failure).or(deadline), slowest, save: job.save })
     }
 
-    fn say_how_to_go_on(&self, stop: &Stop) {
+    fn say_how_to_go_on(&self, stop: &ExitReason) {
         let step = self.trainer.position.step;
-        let last = self.trainer.setup.course.train_iters;
+        let last = self.trainer.setup.schedule.train_iters;
         let reason = match stop {
-            Stop::Finished => return,
-            Stop::Asked(flag) => (*flag).to_owned(),
-            Stop::Signal(signal) => format!("a signal ({})", signal_name(*signal)),
-            Stop::Failure(_) => "a failure".to_owned(),
+            ExitReason::Finished => return,
+            ExitReason::Asked(flag) => (*flag).to_owned(),
+            ExitReason::Signal(signal) => format!("a signal ({})", signal_name(*signal)),
+            ExitReason::Failure(_) => "a failure".to_owned(),
         };
-        let next = match &self.saving {
+        let next = match &self.checkpointer {
             None => "nothing was saved".to_owned(),
-            Some(saving) if saving.covers(self.trainer) => {
-                format!("the same command, or --load {0} --save {0}, goes on from here", saving.folder().display())
+            Some(checkpointer) if checkpointer.covers(self.trainer) => {
+                format!(
+                    "the same command, or --load {0} --save {0}, goes on from here",
+                    checkpointer.folder().display()
+                )
             }
-            Some(saving) => match saving.newest() {
+            Some(checkpointer) => match checkpointer.newest() {
                 Some(path) => format!("the last good checkpoint is {}", path.display()),
                 None => "this job has saved nothing, and earlier checkpoints are untouched".to_owned(),
             },

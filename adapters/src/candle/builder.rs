@@ -9,7 +9,7 @@ use flatshard_collectives::World;
 use flatshard_fsdp::{Fsdp, Init, ModelSpec, Optimizer, Options, ParamId, Precision, UnitId, Visit};
 use flatshard_kernels::{Error, Result, ensure};
 
-use super::memory::{self, Bridge};
+use super::memory::{self, DevicePair};
 use super::model::{Model, Unit};
 use super::param::Param;
 use super::registry::{Registry, Request};
@@ -68,7 +68,7 @@ impl Builder {
     /// stay in fp32 at every precision.
     ///
     /// They have values only inside [`MicroBatch::forward`](super::MicroBatch::forward). A constructor may clone,
-    /// transpose, reshape or narrow them, but not compute with them. Their first values follow candle's hints, and
+    /// transpose, reshape or narrow them, but not compute with them. Their initial values follow candle's hints, and
     /// depend only on the options' seed and their names.
     pub fn var_builder(&self) -> VarBuilder<'static> {
         VarBuilder::from_backend(Box::new(self.registry.clone()), self.dtype, self.device.clone())
@@ -102,7 +102,7 @@ impl Builder {
         Self { add_optimizer: Box::new(|engine| engine.optimizer(optimizer)), ..self }
     }
 
-    /// Allocates this rank's share and gives it its first values. Every rank must call it, after making the model.
+    /// Allocates this rank's share and initialises it. Every rank must call it, after making the model.
     pub fn build(self, world: &World) -> Result<Sharded> {
         // The mistake may be this rank's alone, and the others would wait for it.
         self.assemble(world).inspect_err(|error| world.abort(error))
@@ -128,18 +128,18 @@ impl Builder {
             }
         }
 
-        let bridge = Bridge::new(&self.device, world)?;
+        let devices = DevicePair::new(&self.device, world)?;
         let mut engine =
-            (self.add_optimizer)(Fsdp::builder(spec).options(self.options)).build(world, bridge.device())?;
-        for (request, param) in requests.iter().zip(&params).filter(|(request, _)| request.start.native().is_none()) {
-            let values = request.start.shape_values(engine.read_param(param.id)?).map_err(Error::caller)?;
+            (self.add_optimizer)(Fsdp::builder(spec).options(self.options)).build(world, devices.device())?;
+        for (request, param) in requests.iter().zip(&params).filter(|(request, _)| request.init.native().is_none()) {
+            let values = request.init.shape_values(engine.read_param(param.id)?).map_err(Error::caller)?;
             engine.write_param(param.id, &values)?;
         }
         for (param, spec) in params.iter_mut().zip(engine.spec().params()) {
             param.trained = !spec.is_frozen();
         }
         let by_tensor = params.iter().enumerate().map(|(index, param)| (param.tensor.id(), index)).collect();
-        Ok(Sharded { engine, model: Model { world: world.clone(), bridge, params, by_tensor, units } })
+        Ok(Sharded { engine, model: Model { world: world.clone(), devices, params, by_tensor, units } })
     }
 
     /// The units by name, and the one that owns each parameter.
@@ -170,9 +170,9 @@ impl Builder {
     }
 
     fn declare_param(&self, spec: &mut ModelSpec, request: &Request, owner: Option<UnitId>) -> Result<Param> {
-        let Request { name, tensor, start } = request;
+        let Request { name, tensor, init } = request;
         let unit = owner.ok_or_else(|| Error::invalid(format_args!("{name} is in no unit: give `unit` its prefix")))?;
-        let id = spec.param(unit, name, tensor.dims(), start.native().unwrap_or(Init::normal(1.0)));
+        let id = spec.param(unit, name, tensor.dims(), init.native().unwrap_or(Init::normal(1.0)));
         if tensor.dtype() != self.dtype {
             let asked = tensor.dtype();
             let dtype = self.dtype;

@@ -7,7 +7,7 @@ use flatshard_collectives::World;
 use flatshard_fsdp::UnitId;
 use flatshard_kernels::{Error, Result};
 
-use super::memory::Bridge;
+use super::memory::DevicePair;
 use super::param::Param;
 
 pub(super) struct Unit {
@@ -19,7 +19,7 @@ pub(super) struct Unit {
 /// All but the engine, which a step borrows mutably.
 pub(super) struct Model {
     pub(super) world: World,
-    pub(super) bridge: Bridge,
+    pub(super) devices: DevicePair,
     pub(super) params: Vec<Param>,
     pub(super) by_tensor: HashMap<TensorId, usize>,
     pub(super) units: HashMap<String, Unit>,

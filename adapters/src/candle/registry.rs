@@ -1,4 +1,4 @@
-//! The parameters that a model asks its `VarBuilder` for, and their first values.
+//! The parameters that a model asks its `VarBuilder` for, and their initialisation.
 
 use std::collections::HashMap;
 use std::f64::consts::FRAC_1_SQRT_2;
@@ -17,7 +17,7 @@ pub(super) struct Request {
     pub(super) name: String,
     /// The variable that the model holds. It has values only during a visit.
     pub(super) tensor: Tensor,
-    pub(super) start: Start,
+    pub(super) init: Initializer,
 }
 
 #[derive(Default)]
@@ -55,10 +55,10 @@ impl SimpleBackend for Registry {
             }
             return Ok(first.clone());
         }
-        let start = Start::new(hint, &shape);
+        let init = Initializer::new(hint, &shape);
         let tensor = memory::vacant_variable(shape, dtype, device)?;
         requests.by_name.insert(name.to_owned(), requests.list.len());
-        requests.list.push(Request { name: name.to_owned(), tensor: tensor.clone(), start });
+        requests.list.push(Request { name: name.to_owned(), tensor: tensor.clone(), init });
         Ok(tensor)
     }
 
@@ -71,15 +71,15 @@ impl SimpleBackend for Registry {
     }
 }
 
-/// The distribution of a parameter's first values.
+/// The distribution of a parameter's initial values.
 #[derive(Clone, Copy)]
-pub(super) enum Start {
+pub(super) enum Initializer {
     Constant(f64),
     Normal { mean: f64, deviation: f64 },
     Uniform { low: f64, high: f64 },
 }
 
-impl Start {
+impl Initializer {
     fn new(hint: Init, shape: &Shape) -> Self {
         match hint {
             Init::Const(value) => Self::Constant(value),

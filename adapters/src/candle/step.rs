@@ -15,7 +15,7 @@ use super::tape::Tape;
 const MOST_NAMES: usize = 12;
 
 #[derive(Default)]
-struct Tally {
+struct StepCounters {
     tokens: Cell<u64>,
     /// Training micro-batches that were started and not finished.
     unfinished: Cell<usize>,
@@ -26,22 +26,22 @@ struct Tally {
 pub struct Step<'a> {
     step: flatshard_fsdp::Step<'a>,
     model: &'a Model,
-    tally: Tally,
+    counters: StepCounters,
 }
 
 impl<'a> Step<'a> {
     pub(super) fn new(step: flatshard_fsdp::Step<'a>, model: &'a Model) -> Self {
-        Self { step, model, tally: Tally::default() }
+        Self { step, model, counters: StepCounters::default() }
     }
 
     /// Starts this rank's next micro-batch.
     pub fn micro_batch(&mut self) -> Result<MicroBatch<'_>> {
         let mut pass = self.step.micro_batch()?;
-        let tally = &self.tally;
+        let counters = &self.counters;
         // Autograd decides which units the loss reaches, and `finish` reports parameters that it never does.
         pass.skip_backward();
-        tally.unfinished.set(tally.unfinished.get() + usize::from(pass.is_training()));
-        Ok(MicroBatch { pass, model: self.model, tally, tape: Tape::new(self.model) })
+        counters.unfinished.set(counters.unfinished.get() + usize::from(pass.is_training()));
+        Ok(MicroBatch { pass, model: self.model, counters, tape: Tape::new(self.model) })
     }
 
     /// As the engine's [`catch_up`](flatshard_fsdp::Step::catch_up): call it before the ranks meet elsewhere in a step.
@@ -64,13 +64,13 @@ impl<'a> Step<'a> {
     }
 
     fn end(self, finish: impl FnOnce(flatshard_fsdp::Step<'a>, u64) -> Result<Report>) -> Result<Report> {
-        if self.tally.unfinished.get() > 0 {
+        if self.counters.unfinished.get() > 0 {
             let error = Error::invalid("a micro-batch never got its loss: end each with `MicroBatch::finish`");
             self.model.world.abort(&error);
             // An earlier failure is why it was left.
             return self.model.world.check().and(Err(error));
         }
-        let report = finish(self.step, self.tally.tokens.get())?;
+        let report = finish(self.step, self.counters.tokens.get())?;
         if report.untouched().is_empty() || report.tokens() == 0 {
             return Ok(report);
         }
@@ -101,7 +101,7 @@ impl fmt::Debug for Step<'_> {
 pub struct MicroBatch<'a> {
     pass: flatshard_fsdp::MicroBatch<'a>,
     model: &'a Model,
-    tally: &'a Tally,
+    counters: &'a StepCounters,
     tape: Tape<'a>,
 }
 
@@ -144,13 +144,13 @@ impl MicroBatch<'_> {
     /// `loss` is one number: the mean over this micro-batch's `tokens` tokens or samples, as `candle_nn::loss` gives it.
     /// The step weighs each micro-batch by that count. With a count of 0 the loss is ignored.
     pub fn finish(self, loss: &Tensor, tokens: usize) -> Result<()> {
-        let Self { mut pass, model, tally, tape } = self;
-        tally.unfinished.set(tally.unfinished.get() - usize::from(pass.is_training()));
-        tally.tokens.set(tally.tokens.get().saturating_add(tokens as u64));
+        let Self { mut pass, model, counters, tape } = self;
+        counters.unfinished.set(counters.unfinished.get() - usize::from(pass.is_training()));
+        counters.tokens.set(counters.tokens.get().saturating_add(tokens as u64));
         let run = || {
             ensure!(loss.elem_count() == 1, "the loss has the shape {:?}: take its mean", loss.shape());
             let sum = loss.to_dtype(DType::F32).and_then(|mean| mean * tokens as f64).map_err(explain)?;
-            model.bridge.with_views(pass.stream(), [&sum], |[sum]| pass.add_loss(sum))?;
+            model.devices.with_views(pass.stream(), [&sum], |[sum]| pass.add_loss(sum))?;
             if !pass.is_training() {
                 return Ok(());
             }

@@ -48,7 +48,7 @@ impl<'a> Tape<'a> {
         let unit = unit.ok_or_else(|| Error::invalid(format_args!("there is no unit {name:?}: add it with `unit`")))?;
         let mut record = Record { unit, results: Vec::new() };
         let results = pass.forward(unit.id, |visit| {
-            let _loan = model.bridge.lend(visit, unit.params.iter().map(|&index| &model.params[index]))?;
+            let _loan = model.devices.lend(visit, unit.params.iter().map(|&index| &model.params[index]))?;
             let mut results = work().map_err(explain)?;
             for result in &mut results {
                 // A copy, so that a result that is a view of a weight outlives the visit.
@@ -84,7 +84,7 @@ impl<'a> Tape<'a> {
             }
             pass.backward(unit.id, |visit| {
                 let model = self.model;
-                let _loan = model.bridge.lend(visit, unit.params.iter().map(|&index| &model.params[index]))?;
+                let _loan = model.devices.lend(visit, unit.params.iter().map(|&index| &model.params[index]))?;
                 self.differentiate(&root(&seeds).map_err(explain)?, Some((unit, visit)))
             })?;
         }
@@ -126,11 +126,11 @@ impl<'a> Tape<'a> {
         let Some((_, visit)) = open else { return Ok(()) };
         for Product { weight, dy, x } in products {
             let main_grad = visit.main_grad(model.params[model.by_tensor[&weight]].id)?;
-            model.bridge.with_views(visit.stream(), [&dy, &x], |[dy, x]| main_grad.accumulate_matmul(dy, x))?;
+            model.devices.with_views(visit.stream(), [&dy, &x], |[dy, x]| main_grad.accumulate_matmul(dy, x))?;
         }
         for (param, grad) in params.into_iter().filter_map(|param| Some((param, grads.get(&param.tensor)?))) {
             let main_grad = visit.main_grad(param.id)?;
-            model.bridge.with_views(visit.stream(), [grad], |[grad]| main_grad.accumulate(grad))?;
+            model.devices.with_views(visit.stream(), [grad], |[grad]| main_grad.accumulate(grad))?;
         }
         Ok(())
     }

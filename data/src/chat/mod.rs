@@ -24,7 +24,7 @@ use serde_json::{Map, Value};
 use self::jinja::Templates;
 pub(crate) use self::message::parsed;
 pub use self::message::{Chat, Message};
-use self::turns::Grammar;
+use self::turns::ReplyFormat;
 use crate::model::ModelFiles;
 use crate::tokenizer::Tokenizer;
 
@@ -42,7 +42,7 @@ pub struct ChatOptions {
 /// A model's chat template.
 pub struct ChatTemplate {
     templates: Templates,
-    grammar: Grammar,
+    reply_format: ReplyFormat,
     options: ChatOptions,
 }
 
@@ -56,8 +56,8 @@ impl ChatTemplate {
             ))
         })?;
         let templates = Templates::new(&sources, tokenizer.named_tokens(), &options.arguments)?;
-        let grammar = Grammar::learn(&templates, tokenizer)?;
-        Ok(Self { templates, grammar, options })
+        let reply_format = ReplyFormat::learn(&templates, tokenizer)?;
+        Ok(Self { templates, reply_format, options })
     }
 
     /// The text of `chat`, up to where the assistant's next reply starts.
@@ -78,7 +78,7 @@ impl ChatTemplate {
         let renderer = self.templates.renderer(chat);
         let marked = marks::render(&renderer, messages)?;
         let tokens = tokenizer.encode_with_ranges(&marked.text)?;
-        let turns = turns::find(&marked, &tokens, &renderer, &self.grammar)?;
+        let turns = turns::find(&marked, &tokens, &renderer, &self.reply_format)?;
 
         let last_user = messages.iter().rposition(|message| message.role() == "user");
         let is_early = |message: usize| self.options.last_turn_only && last_user.is_some_and(|user| message < user);
@@ -90,7 +90,7 @@ impl ChatTemplate {
             }
             counted.extend(turn.written.iter().map(|bytes| turns::overlapping(&tokens, bytes)));
             if turn.lacks_stop && turn.message + 1 == messages.len() {
-                added_stop = Some(self.grammar.stop_to_add(tokenizer)?);
+                added_stop = Some(self.reply_format.stop_to_add(tokenizer)?);
             }
         }
         if !self.options.allow_dropped_text && !counted.is_empty() {
@@ -108,6 +108,6 @@ impl ChatTemplate {
 
     /// The tokens with which the template closes a reply, and at which the tokenizer's own model would not stop.
     pub fn own_stop_tokens(&self) -> &[u32] {
-        self.grammar.own_stops()
+        self.reply_format.own_stops()
     }
 }

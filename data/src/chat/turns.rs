@@ -15,7 +15,7 @@ use super::message::{Chat, Message};
 use crate::tokenizer::{Token, Tokenizer};
 
 /// What a template puts around any reply, as seen in a few made-up chats.
-pub(super) struct Grammar {
+pub(super) struct ReplyFormat {
     /// What stands before a reply, in a prompt as in the history.
     header: String,
     /// The tokens that can end a reply.
@@ -38,7 +38,7 @@ pub(super) struct Turn {
     pub lacks_stop: bool,
 }
 
-impl Grammar {
+impl ReplyFormat {
     /// A template that refuses the made-up chats has no header, and only the model's stop tokens.
     pub fn learn(templates: &Templates, tokenizer: &Tokenizer) -> Result<Self> {
         let renderer = templates.renderer(&Chat::default());
@@ -90,8 +90,13 @@ pub(super) fn overlapping(tokens: &[Token], bytes: &Range<usize>) -> Range<usize
     first..if bytes.is_empty() { first } else { end.max(first) }
 }
 
-pub(super) fn find(marked: &Marked, tokens: &[Token], renderer: &Renderer, grammar: &Grammar) -> Result<Vec<Turn>> {
-    let finder = Finder { marked, tokens, renderer, grammar };
+pub(super) fn find(
+    marked: &Marked,
+    tokens: &[Token],
+    renderer: &Renderer,
+    reply_format: &ReplyFormat,
+) -> Result<Vec<Turn>> {
+    let finder = Finder { marked, tokens, renderer, reply_format };
     let mut turns: Vec<Turn> = Vec::new();
     let mut last_user = None;
     let mut next_mark = 0;
@@ -166,7 +171,7 @@ struct Finder<'a> {
     marked: &'a Marked,
     tokens: &'a [Token],
     renderer: &'a Renderer,
-    grammar: &'a Grammar,
+    reply_format: &'a ReplyFormat,
 }
 
 impl Finder<'_> {
@@ -194,7 +199,7 @@ impl Finder<'_> {
 
     /// Counted from the start of `text`.
     fn start(&self, text: &str, prompt: Option<&str>, floor: usize, content: &str) -> Option<usize> {
-        let header = &self.grammar.header;
+        let header = &self.reply_format.header;
         let prompt = prompt.unwrap_or_default();
         let matched = common_prefix(text, prompt);
         let header_start = prompt.rfind(header).unwrap_or(prompt.len());
@@ -216,7 +221,7 @@ impl Finder<'_> {
         let offset = place.surroundings.start;
         let stops_in = |bytes: Range<usize>| {
             let tokens = &self.tokens[overlapping(self.tokens, &(offset + bytes.start..offset + bytes.end))];
-            tokens.iter().filter(|token| self.grammar.stops.contains(&token.id)).map(|token| token.bytes().end)
+            tokens.iter().filter(|token| self.reply_format.stops.contains(&token.id)).map(|token| token.bytes().end)
         };
         let matched = common_prefix(text, as_last).max(start);
         let content = self.marked.messages[place.message].content().trim();
@@ -228,7 +233,7 @@ impl Finder<'_> {
             stops_in(quoted_end..matched).next_back().or_else(|| stops_in(matched..text.len()).next())
         } else {
             let next_header =
-                if place.is_shared { search(text, matched.max(content_end), &self.grammar.header) } else { None };
+                if place.is_shared { search(text, matched.max(content_end), &self.reply_format.header) } else { None };
             stops_in(quoted_end..next_header.map_or(text.len(), |found| found.start)).next_back()
         };
         let ends_in_stop = || stops_in(start..content_end).next_back().filter(|&end| end == offset + content_end);

@@ -10,7 +10,7 @@ use super::folder;
 
 /// Files that are shuffled as one, and their share of a blend.
 #[derive(Clone, Debug)]
-pub(crate) struct Listing {
+pub(crate) struct SourceFiles {
     pub name: PathBuf,
     pub weight: f64,
     pub files: Vec<DataFile>,
@@ -19,7 +19,7 @@ pub(crate) struct Listing {
 }
 
 /// Reads `PATH...` as one source, and Megatron's `WEIGHT PATH WEIGHT PATH ...` as one for each pair.
-pub(crate) fn sources(words: &[PathBuf]) -> Result<Vec<Listing>> {
+pub(crate) fn sources(words: &[PathBuf]) -> Result<Vec<SourceFiles>> {
     match weights(words) {
         Some(weights) => {
             if let Some(word) = words.iter().step_by(2).find(|word| word.exists()) {
@@ -58,7 +58,7 @@ fn number(word: &Path) -> Option<f64> {
     word.to_str()?.parse().ok()
 }
 
-fn source(weight: f64, paths: &[PathBuf]) -> Result<Listing> {
+fn source(weight: f64, paths: &[PathBuf]) -> Result<SourceFiles> {
     let mut files = Vec::new();
     let mut validation = Vec::new();
     for path in paths {
@@ -96,7 +96,7 @@ fn source(weight: f64, paths: &[PathBuf]) -> Result<Listing> {
     if paths.len() > 1 {
         name.as_mut_os_string().push(format!(" and {} more", paths.len() - 1));
     }
-    Ok(Listing { name, weight, files, validation })
+    Ok(SourceFiles { name, weight, files, validation })
 }
 
 /// Whether a search of the folders among `words` would take `file` for data, once it exists.

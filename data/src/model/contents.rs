@@ -6,7 +6,7 @@ use flatshard_base::{IoContext, Result};
 use serde_json::Value;
 
 use super::files::{ModelFiles, TOKENIZER};
-use super::place::Place;
+use super::location::Location;
 use crate::text;
 use crate::tokenizer::Tokenizer;
 
@@ -15,7 +15,7 @@ const COMPANIONS: [&str; 4] = ["added_tokens.json", "merges.txt", "tokenizer.mod
 
 impl ModelFiles {
     /// Keeps the bytes of the tokenizer's files in `place`, instead of any earlier ones.
-    pub(super) fn keep_originals(&mut self, place: &Place) -> Result<()> {
+    pub(super) fn keep_originals(&mut self, place: &Location) -> Result<()> {
         self.originals.clear();
         for name in COMPANIONS.into_iter().chain(super::TOKENIZER_FILES) {
             if let Some(path) = place.file(name)? {

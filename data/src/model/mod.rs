@@ -4,7 +4,7 @@ mod builtin;
 mod contents;
 pub(crate) mod files;
 mod hub;
-mod place;
+mod location;
 mod sizes;
 mod token_ids;
 
@@ -18,7 +18,7 @@ pub(crate) use self::builtin::TEXT as BUILTIN_TEXT;
 use self::files::{CHAT_TEMPLATE, TOKENIZER_CONFIG};
 pub use self::files::{CONFIG, ChatTemplates, GENERATION_CONFIG, ModelFiles, TOKENIZER, ids};
 pub use self::hub::trusting_the_cache;
-use self::place::Place;
+use self::location::Location;
 use crate::text;
 
 const WEIGHTS: &str = "model.safetensors";
@@ -28,7 +28,7 @@ const TOOL_USE_TEMPLATE: &str = "additional_chat_templates/tool_use.jinja";
 const TOKENIZER_FILES: [&str; 4] = [TOKENIZER, TOKENIZER_CONFIG, "special_tokens_map.json", CHAT_TEMPLATE];
 
 impl ModelFiles {
-    fn add(&mut self, place: &Place, names: &[&str]) -> Result<()> {
+    fn add(&mut self, place: &Location, names: &[&str]) -> Result<()> {
         for &name in names {
             if let Some(path) = place.file(name)? {
                 self.texts.insert(name.to_owned(), text::read_text(&path)?);
@@ -52,15 +52,15 @@ impl ModelFiles {
         self.texts.retain(|file, _| !TOKENIZER_FILES.contains(&file.as_str()));
         let path = Path::new(name);
         if path.is_file() {
-            self.add(&Place::beside(path), &TOKENIZER_FILES[1..])?;
+            self.add(&Location::beside(path), &TOKENIZER_FILES[1..])?;
             // The vocabulary beside a file of another name may be that of another tokenizer.
             self.originals.clear();
             if path.ends_with(TOKENIZER) {
-                self.keep_originals(&Place::beside(path))?;
+                self.keep_originals(&Location::beside(path))?;
             }
             self.texts.insert(TOKENIZER.to_owned(), text::read_text(path)?);
         } else {
-            let place = Place::find(name, "main", TOKENIZER)?;
+            let place = Location::find(name, "main", TOKENIZER)?;
             self.add(&place, &TOKENIZER_FILES)?;
             self.keep_originals(&place)?;
         }
@@ -76,7 +76,7 @@ impl ModelFiles {
         } else {
             ensure!(!name.ends_with(".jinja"), "the chat template {name} does not exist");
             let mut other = Self { origin: name.to_owned(), ..Self::default() };
-            other.add(&Place::find(name, "main", TOKENIZER_CONFIG)?, &[TOKENIZER_CONFIG, CHAT_TEMPLATE])?;
+            other.add(&Location::find(name, "main", TOKENIZER_CONFIG)?, &[TOKENIZER_CONFIG, CHAT_TEMPLATE])?;
             other.chat_templates()?.ok_or_else(|| Error::invalid(format_args!("{name} has no chat template")))?
         };
         self.set_chat_templates(templates)
@@ -88,7 +88,7 @@ impl ModelFiles {
 pub struct ModelSource {
     /// Its config and tokenizer.
     pub files: ModelFiles,
-    weights: Option<Place>,
+    weights: Option<Location>,
 }
 
 impl ModelSource {
@@ -98,7 +98,7 @@ impl ModelSource {
         let path = Path::new(name);
         let mut files = ModelFiles { origin: name.to_owned(), ..ModelFiles::default() };
         let bare = path.is_file();
-        let place = if bare { Place::beside(path) } else { Place::find(name, revision, CONFIG)? };
+        let place = if bare { Location::beside(path) } else { Location::find(name, revision, CONFIG)? };
         if bare {
             ensure!(!name.ends_with(".safetensors"), "{name} holds only weights; name the folder that it lies in");
             files.texts.insert(CONFIG.to_owned(), text::read_text(path)?);
@@ -130,8 +130,8 @@ impl ModelSource {
     pub fn weights_folder(&self) -> Result<Option<PathBuf>> {
         let repository = match &self.weights {
             None => return Ok(None),
-            Some(Place::Folder(folder)) => return Ok(Some(folder.clone())),
-            Some(Place::Hub(repository)) => repository,
+            Some(Location::Folder(folder)) => return Ok(Some(folder.clone())),
+            Some(Location::Hub(repository)) => repository,
         };
         if !repository.fetch(WEIGHTS)? {
             if !repository.fetch(WEIGHTS_INDEX)? {

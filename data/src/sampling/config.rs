@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 /// The settings that decide which samples there are, and their order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Sampling {
+pub(crate) struct SamplingConfig {
     pub seq_length: usize,
     /// Whether chats and completions may be longer than that.
     #[serde(default)]
@@ -14,7 +14,7 @@ pub(crate) struct Sampling {
     pub shuffle: Option<u64>,
 }
 
-impl Sampling {
+impl SamplingConfig {
     /// The places after which a chat or completion is cut.
     pub(crate) fn chat_limit(self) -> u64 {
         if self.keeps_whole { u64::MAX } else { self.seq_length as u64 }

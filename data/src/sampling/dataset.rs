@@ -7,7 +7,7 @@ use flatshard_base::{Result, ensure};
 
 use super::epoch::Epoch;
 use super::order::{Blend, Shuffle, mix};
-use super::part::{Origin, Part, Reading};
+use super::part::{Origin, Part, ReadOptions};
 use super::position::{DataPosition, Track};
 use super::ranges::Ranges;
 use super::source::Source;
@@ -40,12 +40,12 @@ pub struct Dataset {
     epochs: Arc<[Epochs]>,
     start: Arc<DataPosition>,
     blend: Blend,
-    reading: Reading,
+    reading: ReadOptions,
 }
 
 impl Dataset {
     /// The training samples that follow `start`.
-    pub(crate) fn training(sources: Arc<[Source]>, start: DataPosition, reading: Reading) -> Result<Self> {
+    pub(crate) fn training(sources: Arc<[Source]>, start: DataPosition, reading: ReadOptions) -> Result<Self> {
         let data = Self::new(sources, start, reading, Track::training);
         for (source, epochs) in data.sources.iter().zip(data.epochs.iter()) {
             let name = source.name.display();
@@ -84,7 +84,7 @@ impl Dataset {
         Self::new(self.sources.clone(), start, self.reading, pick)
     }
 
-    fn new(sources: Arc<[Source]>, start: DataPosition, reading: Reading, pick: fn(&Track) -> Ranges) -> Self {
+    fn new(sources: Arc<[Source]>, start: DataPosition, reading: ReadOptions, pick: fn(&Track) -> Ranges) -> Self {
         let mut epochs = Vec::new();
         let mut weights = Vec::new();
         for (number, source) in sources.iter().enumerate() {

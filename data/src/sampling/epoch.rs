@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::config::Sampling;
+use super::config::SamplingConfig;
 use super::part::{Content, Part};
 use super::ranges::Ranges;
 
@@ -15,15 +15,15 @@ enum Rows {
 
 /// One part's samples.
 #[derive(Debug)]
-struct Cut {
+struct PartSamples {
     /// Each range of chosen units, with the count of those before it.
     ranges: Vec<(u64, Range<u64>)>,
     units: u64,
     rows: Rows,
 }
 
-impl Cut {
-    fn new(part: &Part, chosen: Ranges, sampling: Sampling) -> Self {
+impl PartSamples {
+    fn new(part: &Part, chosen: Ranges, sampling: SamplingConfig) -> Self {
         let length = sampling.seq_length;
         let (chosen, rows) = match &part.content {
             Content::Tokens(_) | Content::Text(..) => (chosen, Rows::Every(length as u64)),
@@ -87,17 +87,17 @@ fn pack(places: impl Iterator<Item = u64>, seq_length: u64) -> Vec<u64> {
 #[derive(Debug)]
 pub(crate) struct Epoch {
     /// For each part, the number of its first sample, and its samples.
-    cuts: Vec<(u64, Cut)>,
+    cuts: Vec<(u64, PartSamples)>,
     samples: u64,
 }
 
 impl Epoch {
     /// `chosen` gives the units of each part.
-    pub fn new(parts: &[Part], sampling: Sampling, chosen: impl Fn(&Part) -> Ranges) -> Self {
+    pub fn new(parts: &[Part], sampling: SamplingConfig, chosen: impl Fn(&Part) -> Ranges) -> Self {
         let mut cuts = Vec::new();
         let mut samples = 0;
         for part in parts {
-            let cut = Cut::new(part, chosen(part).within(part.units()).collect(), sampling);
+            let cut = PartSamples::new(part, chosen(part).within(part.units()).collect(), sampling);
             let first = samples;
             samples += cut.samples();
             cuts.push((first, cut));

@@ -8,10 +8,10 @@ use std::sync::Arc;
 use flatshard_base::Result;
 use xxhash_rust::xxh3::Xxh3;
 
-use super::config::Sampling;
+use super::config::SamplingConfig;
 use super::dataset::Dataset;
 use super::epoch::Epoch;
-use super::part::{Content, Part, Reading};
+use super::part::{Content, Part, ReadOptions};
 use super::position::DataPosition;
 use super::ranges::Ranges;
 use super::resume::Request;
@@ -32,8 +32,12 @@ impl CountedPosition {
     /// The position after `request.samples`, unless the request is for other data than the run had. The release did
     /// not save `--pack` and `--split`, but the fingerprint depends on them.
     pub(crate) fn convert(&self, sources: &Arc<[Source]>, request: &Request) -> Result<Option<DataPosition>> {
-        let sampling =
-            Sampling { seq_length: self.seq_length, keeps_whole: false, shuffle: self.shuffle, ..request.sampling };
+        let sampling = SamplingConfig {
+            seq_length: self.seq_length,
+            keeps_whole: false,
+            shuffle: self.shuffle,
+            ..request.sampling
+        };
         let all_files = Request { sampling, split: None, samples: 0, ..*request };
         let mut position = DataPosition::empty(sampling, None).resumed(&all_files, &mut Vec::new())?;
         position.split = request.split.unwrap_or(position.split);
@@ -68,7 +72,7 @@ impl CountedPosition {
         if !self.fingerprint.strip_prefix(&count).is_some_and(is_same) {
             return Ok(None);
         }
-        Ok(Some(Dataset::training(sources.clone(), position, Reading::default())?.position(request.samples)))
+        Ok(Some(Dataset::training(sources.clone(), position, ReadOptions::default())?.position(request.samples)))
     }
 }
 

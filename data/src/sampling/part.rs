@@ -10,7 +10,7 @@ use std::path::PathBuf;
 use flatshard_base::Result;
 use serde::Serialize;
 
-use super::config::Sampling;
+use super::config::SamplingConfig;
 use super::order::mix;
 use crate::batch::{DocumentEnds, MicroBatch};
 use crate::cache::index::{Document, RecordId, Table};
@@ -49,7 +49,7 @@ pub(crate) struct Part {
 
 /// How stored tokens become a model's input.
 #[derive(Clone, Copy, Debug, Default, Serialize)]
-pub(crate) struct Reading {
+pub(crate) struct ReadOptions {
     #[serde(skip)]
     pub vocab_size: usize,
     /// For documents that were tokenised here, whose ends are known.
@@ -119,7 +119,7 @@ impl Part {
     }
 
     /// How many places `units` take.
-    pub fn length(&self, units: Range<u64>, sampling: Sampling) -> u64 {
+    pub fn length(&self, units: Range<u64>, sampling: SamplingConfig) -> u64 {
         match &self.content {
             Content::Tokens(_) | Content::Text(..) => units.end - units.start,
             Content::Samples(samples) => {
@@ -133,8 +133,8 @@ impl Part {
     pub fn read(
         &self,
         mut units: Range<u64>,
-        sampling: Sampling,
-        reading: &Reading,
+        sampling: SamplingConfig,
+        reading: &ReadOptions,
         batch: &mut MicroBatch,
     ) -> Result<()> {
         let vocab_size = reading.vocab_size;

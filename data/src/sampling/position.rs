@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use super::config::Sampling;
+use super::config::SamplingConfig;
 use super::part::{Extent, Part};
 use super::ranges::Ranges;
 use crate::hashes::digest;
@@ -12,7 +12,7 @@ use crate::hashes::digest;
 /// `data.json`. Every later release reads it, so a new field needs a default.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct DataPosition {
-    pub(crate) sampling: Sampling,
+    pub(crate) sampling: SamplingConfig,
     /// The shares of training and validation, which never change in a run.
     pub(crate) split: [f64; 2],
     /// How many samples the run had taken when its blend last changed.

@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 
 use flatshard_base::{Error, Result, ensure};
 
-use super::config::Sampling;
+use super::config::SamplingConfig;
 use super::position::{DataPosition, FilePosition, SourcePosition, Track};
 use super::source::Source;
 use super::split;
@@ -14,7 +14,7 @@ use crate::inputs::whole_weights;
 /// What a resume asks of the data.
 pub(crate) struct Request<'a> {
     pub sources: &'a [Source],
-    pub sampling: Sampling,
+    pub sampling: SamplingConfig,
     /// The shares of training and validation, if `--split` is given.
     pub split: Option<[f64; 2]>,
     /// How many samples the run has taken.
@@ -24,7 +24,7 @@ pub(crate) struct Request<'a> {
 
 impl DataPosition {
     /// Before a run has seen any file.
-    pub(crate) fn empty(sampling: Sampling, split: Option<[f64; 2]>) -> Self {
+    pub(crate) fn empty(sampling: SamplingConfig, split: Option<[f64; 2]>) -> Self {
         Self { sampling, split: split.unwrap_or([1.0, 0.0]), blend_start: 0, sources: Vec::new(), files: Vec::new() }
     }
 

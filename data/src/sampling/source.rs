@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use flatshard_base::{Error, Result, ensure};
 use indicatif::HumanCount;
 
-use super::config::Sampling;
+use super::config::SamplingConfig;
 use super::part::{Content, MOCK_SAMPLES, Part};
 use crate::cache::Cache;
 use crate::formats::data_file::Format;
@@ -89,7 +89,7 @@ impl Source {
     }
 
     /// Finds now most of what would fail or be lost later.
-    pub fn check(&self, sampling: Sampling, vocab_size: usize) -> Result<()> {
+    pub fn check(&self, sampling: SamplingConfig, vocab_size: usize) -> Result<()> {
         let share = CHECKED_AT_START / self.parts.len().max(1) as u64;
         for part in &self.parts {
             if let Content::Samples(samples) = &part.content {

@@ -19,7 +19,7 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 use self::penalties::Penalties;
 use self::sampler::Sampler;
 use crate::model_config;
-use crate::run::Stored;
+use crate::run::RunCheckpoint;
 use crate::settings::values::{count, not_negative, one_of, positive};
 use crate::settings::{DeviceChoice, TokenizerSettings};
 
@@ -157,13 +157,13 @@ impl Generation {
         show(&tokens, true).map(drop)
     }
 
-    fn open(&self) -> Result<(ModelSource, Option<Stored>)> {
+    fn open(&self) -> Result<(ModelSource, Option<RunCheckpoint>)> {
         let path = Path::new(&self.model);
         let has_weights =
             ["model.safetensors", "model.safetensors.index.json"].iter().any(|name| path.join(name).exists());
         if path.is_dir() && !has_weights && (!path.join("config.json").exists() || !Checkpoint::list(path)?.is_empty())
         {
-            let checkpoint = Stored::open(path)?;
+            let checkpoint = RunCheckpoint::open(path)?;
             return Ok((ModelSource::from_files(checkpoint.model_files()?), Some(checkpoint)));
         }
         let source = ModelSource::open(&self.model, &self.revision)?;

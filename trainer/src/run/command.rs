@@ -9,10 +9,10 @@ use flatshard_data::hashes::{Hasher, digest};
 use flatshard_data::model::{ModelFiles, ModelSource, TOKENIZER};
 use flatshard_kernels::{Error, Result};
 
+use super::checkpoint::RunCheckpoint;
 use super::flags::{self, Change};
+use super::folders::Folder;
 use super::record::Record;
-use super::stored::Stored;
-use super::survey::Folder;
 use crate::ranks::fetch_once_a_node;
 use crate::settings::{Flags, Settings};
 use crate::{Job, model_config};
@@ -78,24 +78,24 @@ impl<'a> Command<'a> {
         settings_over(self.settings, record)
     }
 
-    /// The config and tokenizer of a resume from `stored`.
-    pub fn model_files(&self, stored: &Stored) -> Result<ModelFiles> {
-        let model = &stored.record()?.model;
+    /// The config and tokenizer of a resume from `checkpoint`.
+    pub fn model_files(&self, checkpoint: &RunCheckpoint) -> Result<ModelFiles> {
+        let model = &checkpoint.record()?.model;
         let has_replacements = model.replaces_tokenizer || model.replaces_template;
         let files = match &self.local_model {
             // A bare config has no tokenizer of its own to put in the place of the saved one.
             Some(local) if !has_replacements && local.files.text(TOKENIZER).is_some() => local.files.clone(),
-            _ => stored.model_files()?,
+            _ => checkpoint.model_files()?,
         };
         let mut files = self.settings.model.tokenizer.apply(ModelSource::from_files(files))?.files;
-        files.keep_rules_of(&stored.model_files()?)?;
+        files.keep_rules_of(&checkpoint.model_files()?)?;
         Ok(files)
     }
 
-    /// Why the model that is given is not the one of `stored`, if it is not.
-    pub fn other_model(&self, stored: &Stored, files: &ModelFiles) -> Result<Option<String>> {
-        let model = &stored.record()?.model;
-        let saved = stored.model_files()?;
+    /// Why the model that is given is not the one of `checkpoint`, if it is not.
+    pub fn other_model(&self, checkpoint: &RunCheckpoint, files: &ModelFiles) -> Result<Option<String>> {
+        let model = &checkpoint.record()?.model;
+        let saved = checkpoint.model_files()?;
         if let Some(name) = &self.settings.model.model {
             let revision = &self.settings.model.revision;
             let has_same_name = model.name.as_deref().is_some_and(|saved| is_same_place(saved, name));
@@ -124,9 +124,9 @@ impl<'a> Command<'a> {
         Ok(is_replaced.then(|| "the tokenizer is another than the run's".to_owned()))
     }
 
-    /// How the run that this command starts from nothing differs from the run of `stored`.
-    pub fn differences_as_new(&self, stored: &Stored, pretrained: Option<&Folder>) -> Result<Vec<String>> {
-        let record = stored.record()?;
+    /// How the run that this command starts from nothing differs from the run of `checkpoint`.
+    pub fn differences_as_new(&self, checkpoint: &RunCheckpoint, pretrained: Option<&Folder>) -> Result<Vec<String>> {
+        let record = checkpoint.record()?;
         let model = &record.model;
         let mut differences = Vec::new();
         let flags = &self.settings.model;
@@ -155,26 +155,31 @@ impl<'a> Command<'a> {
         if pretrained.is_some() {
             settings.model.model.clone_from(&model.name);
         }
-        differences.extend(self.differences(settings, self.inputs.train_id(), self.inputs.validation_id(), stored)?);
+        differences.extend(self.differences(
+            settings,
+            self.inputs.train_id(),
+            self.inputs.validation_id(),
+            checkpoint,
+        )?);
         Ok(differences)
     }
 
-    /// How the run that this command resumes from `base` differs from the run of `stored`.
-    pub fn differences_as_resume(&self, base: &Record, stored: &Stored) -> Result<Vec<String>> {
+    /// How the run that this command resumes from `base` differs from the run of `checkpoint`.
+    pub fn differences_as_resume(&self, base: &Record, checkpoint: &RunCheckpoint) -> Result<Vec<String>> {
         let settings = self.settings_over(base)?;
-        let record = stored.record()?;
-        // Files that came or changed under the same paths do not make it another command: going on from `stored` takes
+        let record = checkpoint.record()?;
+        // Files that came or changed under the same paths do not make it another command: going on from `checkpoint` takes
         // the new ones in, and refuses edits. Only a command that accepts edits means to try again with them.
         let saved = settings_over(&self.settings.only(&[])?, record)?.data;
         let data = &settings.data;
         let has_same_paths = data.data_path == saved.data_path && data.valid_data_path == saved.valid_data_path;
         if has_same_paths && !data.data_path.is_empty() && !data.allow_changed_data {
-            return self.differences(settings, record.data.clone(), record.validation_data.clone(), stored);
+            return self.differences(settings, record.data.clone(), record.validation_data.clone(), checkpoint);
         }
         let mut hasher = Hasher::alone(data.cache_folder());
-        hasher.learn(&stored.hashes());
+        hasher.learn(&checkpoint.hashes());
         let inputs = Inputs::find(data, &mut hasher).map_err(|error| error.context("the run's data"))?;
-        self.differences(settings, inputs.train_id(), inputs.validation_id(), stored)
+        self.differences(settings, inputs.train_id(), inputs.validation_id(), checkpoint)
     }
 
     fn differences(
@@ -182,10 +187,10 @@ impl<'a> Command<'a> {
         settings: Settings,
         data: String,
         validation: Option<String>,
-        stored: &Stored,
+        checkpoint: &RunCheckpoint,
     ) -> Result<Vec<String>> {
-        let record = stored.record()?;
-        let saved = stored.model_files()?;
+        let record = checkpoint.record()?;
+        let saved = checkpoint.model_files()?;
         let job = self.hardware.job(settings, &saved, record.model.fine_tunes)?;
         let changes = flags::changes(&record.flags, &flags::of(&job));
         let mut differences: Vec<String> =
@@ -198,8 +203,8 @@ impl<'a> Command<'a> {
         }
         // Last, since a tokenizer may have to be fetched.
         if differences.is_empty() {
-            let files = self.model_files(stored)?;
-            differences.extend(self.other_model(stored, &files)?);
+            let files = self.model_files(checkpoint)?;
+            differences.extend(self.other_model(checkpoint, &files)?);
             if files.chat_templates()? != saved.chat_templates()? {
                 differences.push("the chat template differs".to_owned());
             }

@@ -7,7 +7,7 @@ use serde::Deserialize;
 
 use super::record::{ModelRecord, Record};
 use crate::Position;
-use crate::course::Pace;
+use crate::schedule::SchedulerState;
 use crate::settings::Flags;
 
 #[derive(Deserialize)]
@@ -34,7 +34,7 @@ pub(super) fn convert(json: &[u8]) -> Option<Record> {
     }
 
     let mut flags: Flags = settings.into_iter().map(|(flag, value)| (flag, vec![value])).collect();
-    // Its documents saw each other, and a run does not change in mid-course unasked.
+    // Its documents saw each other, and a run does not change halfway unasked.
     for flag in ["--reset-attention-mask", "--reset-position-ids"] {
         flags.insert(flag.into(), vec!["false".into()]);
     }
@@ -61,7 +61,12 @@ pub(super) fn convert(json: &[u8]) -> Option<Record> {
         folder: String::new(),
         data: fingerprint.clone(),
         validation_data: None,
-        pace: Pace { samples_per_step: global_batch_size as f64, epoch_samples, seq_length, ..Pace::default() },
+        scheduler_state: SchedulerState {
+            samples_per_step: global_batch_size as f64,
+            epoch_samples,
+            seq_length,
+            ..SchedulerState::default()
+        },
         phases: vec![if position.samples == position.step * global_batch_size as u64 {
             Position::default()
         } else {

@@ -33,7 +33,7 @@ const PREFERENCES: [&str; 8] = [
 
 /// With defaults filled in, so that neither other hardware nor a later release moves them.
 pub(super) fn of(job: &Job) -> Flags {
-    let Settings { data, run, optimizer, engine, checkpoint, watch, .. } = &job.settings;
+    let Settings { data, run, optimizer, engine, checkpoint, logging, .. } = &job.settings;
     let mut flags = Builder::default();
     flags.list("--data-path", data.data_path.iter().map(|path| path.display()));
     flags.list("--valid-data-path", data.valid_data_path.iter().map(|path| path.display()));
@@ -101,8 +101,8 @@ pub(super) fn of(job: &Job) -> Flags {
     flags.list("--loss-scale-window", engine.loss_scale_window);
     flags.list("--max-skipped-steps", engine.max_skipped_steps);
 
-    flags.list("--eval-interval", watch.eval_interval);
-    flags.one("--eval-iters", watch.eval_iters);
+    flags.list("--eval-interval", logging.eval_interval);
+    flags.one("--eval-iters", logging.eval_iters);
     flags.list("--save-interval", checkpoint.save_interval);
     flags.list("--save-interval-in-mins", checkpoint.save_interval_in_mins);
     flags.list("--save-retain-interval", checkpoint.save_retain_interval);

@@ -10,14 +10,14 @@ use std::thread::{self, JoinHandle};
 use flatshard_collectives::Launcher;
 use flatshard_kernels::{Error, ErrorKind, Result};
 
-pub(super) struct Hook {
+pub(super) struct PostSaveHook {
     queue: mpsc::Sender<(u64, PathBuf)>,
     /// The steps that the command has not finished with, which must not be removed.
     pending: Arc<Mutex<BTreeSet<u64>>>,
     thread: JoinHandle<()>,
 }
 
-impl Hook {
+impl PostSaveHook {
     pub fn start(command: String) -> Result<Self> {
         let (queue, checkpoints) = mpsc::channel::<(u64, PathBuf)>();
         let pending = Arc::<Mutex<BTreeSet<u64>>>::default();

@@ -3,34 +3,34 @@
 //! | file | job |
 //! |---|---|
 //! | `flags`, `record` | what a checkpoint says of its run |
-//! | `stored`, `survey` | reading that from the folders that a command names |
+//! | `checkpoint`, `folders` | reading that from the folders that a command names |
 //! | `command` | how a command differs from a saved run |
-//! | `choice` | where it starts, and where it saves |
-//! | `setup` | the job, the data and the course that follow; `preview` shows them without training |
-//! | `subject` | the weights and data of `eval` |
+//! | `start_point` | where it starts, and where it saves |
+//! | `setup` | the job, the data and the schedule that follow; `preview` shows them without training |
+//! | `eval_setup` | the weights and data of `eval` |
 //! | `start` | the trainer, with its weights |
-//! | `space`, `claim` | whether it can save, and taking its folder |
-//! | `saving`, `hook` | checkpoints while it trains |
+//! | `space`, `save_folder` | whether it can save, and taking its folder |
+//! | `checkpointer`, `hook` | checkpoints while it trains |
 
-mod choice;
-mod claim;
+mod checkpoint;
+mod checkpointer;
 mod command;
+mod eval_setup;
 mod first_release;
 mod flags;
+mod folders;
 mod hook;
 mod preview;
 mod record;
-mod saving;
+mod save_folder;
 mod setup;
 mod space;
 mod start;
-mod stored;
-mod subject;
-mod survey;
+mod start_point;
 
+pub(crate) use checkpoint::RunCheckpoint;
+pub(crate) use checkpointer::{Checkpointer, SaveKind, SaveStatus};
+pub(crate) use eval_setup::{EvalSetup, EvalWeights};
 pub use preview::{Preview, planned_job};
-pub(crate) use saving::{Occasion, SaveStatus, Saving};
 pub(crate) use setup::Setup;
 pub(crate) use start::start;
-pub(crate) use stored::Stored;
-pub(crate) use subject::{Subject, SubjectWeights};

@@ -9,12 +9,12 @@ use flatshard_data::hashes::Hasher;
 use flatshard_data::model::ModelFiles;
 use flatshard_kernels::{Error, Result};
 
-use super::choice::Place;
+use super::checkpoint::RunCheckpoint;
 use super::command::{Command, Hardware, settings_over};
-use super::setup::{Draft, Setup};
+use super::folders::Folder;
+use super::setup::{PendingSetup, Setup};
 use super::start::decide;
-use super::stored::Stored;
-use super::survey::Folder;
+use super::start_point::FolderFlag;
 use crate::settings::Settings;
 use crate::{Job, ranks};
 
@@ -24,12 +24,12 @@ pub fn planned_job(settings: &Settings, ranks: usize, on_gpu: bool) -> Result<Jo
     let newest = |folder: Option<&PathBuf>| {
         Ok::<_, Error>(folder.map(|path| Folder::read(path)).transpose()?.and_then(|folder| folder.newest))
     };
-    if let Some(stored) = newest(settings.checkpoint.resumed())? {
-        let record = stored.record()?;
-        return hardware.job(settings_over(settings, record)?, &stored.model_files()?, record.model.fine_tunes);
+    if let Some(checkpoint) = newest(settings.checkpoint.resumed())? {
+        let record = checkpoint.record()?;
+        return hardware.job(settings_over(settings, record)?, &checkpoint.model_files()?, record.model.fine_tunes);
     }
-    if let Some(stored) = newest(settings.checkpoint.pretrained())? {
-        return Ok(Draft::pretrained_job(settings, hardware, &stored)?.0);
+    if let Some(checkpoint) = newest(settings.checkpoint.pretrained())? {
+        return Ok(PendingSetup::pretrained_job(settings, hardware, &checkpoint)?.0);
     }
     let source = settings.model.open()?;
     hardware.job(settings.clone(), &source.files, source.has_weights())
@@ -52,25 +52,27 @@ impl Preview {
         let world = &World::alone();
         let hardware = Hardware { ranks, on_gpu };
         let hasher = &mut ranks::hasher(world, settings.data.cache_folder());
-        let (command, checkpoints, is_pretrained) =
-            if step.is_some() || settings.checkpoint.load.is_some() || settings.checkpoint.pretrained().is_some() {
-                let (command, choice, _) = decide(settings, hardware, world, hasher)?;
-                (command, choice.checkpoints(&settings.checkpoint), choice.from == Some(Place::Pretrained))
-            } else {
-                (Command::new(settings, hardware, false, hasher)?, Vec::new(), false)
-            };
-        let newest = checkpoints.first().map(|path| Stored::open(path)).transpose()?;
-        let draft = match (&newest, step) {
-            (None, _) => Draft::fresh(&command, world)?,
-            (Some(newest), _) if is_pretrained => Draft::pretrained(&command, newest, None, world)?,
+        let (command, checkpoints, is_pretrained) = if step.is_some()
+            || settings.checkpoint.load.is_some()
+            || settings.checkpoint.pretrained().is_some()
+        {
+            let (command, start_point, _) = decide(settings, hardware, world, hasher)?;
+            (command, start_point.checkpoints(&settings.checkpoint), start_point.from == Some(FolderFlag::Pretrained))
+        } else {
+            (Command::new(settings, hardware, false, hasher)?, Vec::new(), false)
+        };
+        let newest = checkpoints.first().map(|path| RunCheckpoint::open(path)).transpose()?;
+        let pending = match (&newest, step) {
+            (None, _) => PendingSetup::fresh(&command, world)?,
+            (Some(newest), _) if is_pretrained => PendingSetup::pretrained(&command, newest, None, world)?,
             (Some(newest), Some(step)) if step <= newest.lineage.step() => {
                 return Self::of_past_step(&command, &checkpoints, newest, step, hasher);
             }
-            (Some(newest), _) => Draft::resumed(&command, newest, world)?,
+            (Some(newest), _) => PendingSetup::resumed(&command, newest, world)?,
         };
-        let setup = draft.open(&command, world, hasher)?;
+        let setup = pending.open(&command, world, hasher)?;
         let first = setup.position.samples;
-        let samples = step.map_or(first..first + setup.data.train.samples(), |step| setup.course.samples(step));
+        let samples = step.map_or(first..first + setup.data.train.samples(), |step| setup.schedule.samples(step));
         Ok(Self::of(setup, samples))
     }
 
@@ -78,7 +80,7 @@ impl Preview {
     fn of_past_step(
         command: &Command,
         checkpoints: &[PathBuf],
-        newest: &Stored,
+        newest: &RunCheckpoint,
         step: u64,
         hasher: &mut Hasher,
     ) -> Result<Self> {
@@ -92,12 +94,16 @@ impl Preview {
         let index = record.phases.iter().rposition(|phase| phase.step < step).ok_or_else(unknown)?;
         let phase = record.phases[index];
         let end = record.phases.get(index + 1).unwrap_or(&record.position).samples;
-        let is_of_phase = |stored: &Stored| stored.record().is_ok_and(|record| record.phases.last() == Some(&phase));
-        let stored =
-            checkpoints.iter().filter_map(|path| Stored::open(path).ok()).find(is_of_phase).ok_or_else(unknown)?;
+        let is_of_phase =
+            |checkpoint: &RunCheckpoint| checkpoint.record().is_ok_and(|record| record.phases.last() == Some(&phase));
+        let checkpoint = checkpoints
+            .iter()
+            .filter_map(|path| RunCheckpoint::open(path).ok())
+            .find(is_of_phase)
+            .ok_or_else(unknown)?;
 
         // The given data flags say where the files lie now, if they are the same files.
-        let saved = stored.record()?;
+        let saved = checkpoint.record()?;
         let kept: &[&str] = match saved.counted {
             Some(_) => &["data_cache_path", "data_path", "mock_data", "split", "pack", "json_key"],
             None if command.inputs.train_id() == saved.data => &["data_cache_path", "data_path"],
@@ -106,7 +112,7 @@ impl Preview {
         let settings = command.settings.only(kept)?;
         let world = &World::alone();
         let command = Command::new(&settings, command.hardware, false, hasher)?;
-        let setup = Draft::resumed(&command, &stored, world)?.open(&command, world, hasher)?;
+        let setup = PendingSetup::resumed(&command, &checkpoint, world)?.open(&command, world, hasher)?;
         let batch = setup.job.global_batch_size() as u64;
         let first = phase.samples + (step - 1 - phase.step) * batch;
         Ok(Self::of(setup, first..end.min(first + batch)))

@@ -5,7 +5,7 @@ use flatshard_data::CountedPosition;
 use serde::{Deserialize, Serialize};
 
 use crate::Position;
-use crate::course::Pace;
+use crate::schedule::SchedulerState;
 use crate::settings::Flags;
 
 /// The attached file with the position in the data.
@@ -30,7 +30,8 @@ pub(crate) struct Record {
     pub data: String,
     /// The same for `--valid-data-path`.
     pub validation_data: Option<String>,
-    pub pace: Pace,
+    #[serde(rename = "pace")]
+    pub scheduler_state: SchedulerState,
     /// The start of the run, and each place from which it took other samples than it would have, or took them in
     /// batches of another size.
     pub phases: Vec<Position>,
@@ -45,7 +46,7 @@ pub(crate) struct Record {
     pub counted: Option<CountedPosition>,
 }
 
-/// Where the run's first weights and its tokenizer came from. The checkpoint holds the config and tokenizer themselves.
+/// Where the run's initial weights and its tokenizer came from. The checkpoint holds the config and tokenizer themselves.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct ModelRecord {
     /// `--model`; `None` for the built-in one.

@@ -1,4 +1,4 @@
-//! All that a job needs but its engine: the settings, the model's files, the data and the course.
+//! All that a job needs but its engine: the settings, the model's files, the data and the schedule.
 
 use std::path::PathBuf;
 
@@ -8,26 +8,26 @@ use flatshard_data::model::{ModelFiles, ModelSource};
 use flatshard_data::{Data, Inputs, Start, files, would_find};
 use flatshard_kernels::{Error, Result, ensure};
 
+use super::checkpoint::RunCheckpoint;
 use super::command::{Command, Hardware, fetch_weights};
 use super::flags::{self, HARDWARE_DEFAULTS};
 use super::record::{ModelRecord, Record, Reference};
-use super::stored::Stored;
 use crate::job::Length;
 use crate::ranks::{fetch_once_a_node, while_busy};
 use crate::settings::Settings;
 use crate::validation::Validation;
-use crate::{Course, Job, Position, model_config, ranks};
+use crate::{Job, Position, TrainSchedule, model_config, ranks};
 
-/// Where a job's first weights come from.
+/// Where a job's initial weights come from.
 pub(super) enum Weights<'a> {
     /// `--model`'s, or random ones.
     Model(ModelSource),
-    Pretrained(&'a Stored),
-    Resumed(&'a Stored),
+    Pretrained(&'a RunCheckpoint),
+    Resumed(&'a RunCheckpoint),
 }
 
 /// A job whose data is not open yet, which can take long.
-pub(super) struct Draft<'a> {
+pub(super) struct PendingSetup<'a> {
     pub job: Job,
     pub files: ModelFiles,
     pub weights: Weights<'a>,
@@ -39,7 +39,7 @@ pub(crate) struct Setup {
     pub files: ModelFiles,
     pub data: Data,
     pub validation: Validation,
-    pub course: Course,
+    pub schedule: TrainSchedule,
     /// Where the job starts.
     pub position: Position,
     /// What its checkpoints will say.
@@ -48,7 +48,7 @@ pub(crate) struct Setup {
     pub(super) changes: Vec<String>,
 }
 
-impl<'a> Draft<'a> {
+impl<'a> PendingSetup<'a> {
     /// A new run of `--model`.
     pub fn fresh(command: &Command, world: &World) -> Result<Self> {
         let settings = command.settings;
@@ -58,42 +58,46 @@ impl<'a> Draft<'a> {
         Ok(Self { job, files: source.files.clone(), weights: Weights::Model(source), model })
     }
 
-    /// A new run from the weights of `stored`, which `reference` names.
+    /// A new run from the weights of `checkpoint`, which `reference` names.
     pub fn pretrained(
         command: &Command,
-        stored: &'a Stored,
+        checkpoint: &'a RunCheckpoint,
         reference: Option<Reference>,
         world: &World,
     ) -> Result<Self> {
-        let job = || Self::pretrained_job(command.settings, command.hardware, stored);
+        let job = || Self::pretrained_job(command.settings, command.hardware, checkpoint);
         let (job, files) = fetch_once_a_node(world, "fetching the model", job)?;
         let model = ModelRecord { pretrained: reference, ..model_record(&job.settings, true) };
-        Ok(Self { job, files, weights: Weights::Pretrained(stored), model })
+        Ok(Self { job, files, weights: Weights::Pretrained(checkpoint), model })
     }
 
     /// Such a run has the checkpoint's config and tokenizer, unless `--model` gives others.
-    pub fn pretrained_job(settings: &Settings, hardware: Hardware, stored: &Stored) -> Result<(Job, ModelFiles)> {
+    pub fn pretrained_job(
+        settings: &Settings,
+        hardware: Hardware,
+        checkpoint: &RunCheckpoint,
+    ) -> Result<(Job, ModelFiles)> {
         let mut settings = settings.clone();
         let source = match settings.model.model {
             Some(_) => settings.model.open()?,
             None => {
-                let files = stored.model_files()?;
+                let files = checkpoint.model_files()?;
                 settings.model.model =
-                    stored.record().map_or(Some(files.origin.clone()), |record| record.model.name.clone());
+                    checkpoint.record().map_or(Some(files.origin.clone()), |record| record.model.name.clone());
                 settings.model.tokenizer.apply(ModelSource::from_files(files))?
             }
         };
         Ok((hardware.job(settings, &source.files, true)?, source.files))
     }
 
-    /// The run of `stored`, with the command's changes.
-    pub fn resumed(command: &Command, stored: &'a Stored, world: &World) -> Result<Self> {
-        let record = stored.record()?;
-        let files = fetch_once_a_node(world, "fetching the tokenizer", || command.model_files(stored))?;
+    /// The run of `checkpoint`, with the command's changes.
+    pub fn resumed(command: &Command, checkpoint: &'a RunCheckpoint, world: &World) -> Result<Self> {
+        let record = checkpoint.record()?;
+        let files = fetch_once_a_node(world, "fetching the tokenizer", || command.model_files(checkpoint))?;
         let job = command.hardware.job(command.settings_over(record)?, &files, record.model.fine_tunes)?;
         let changes = flags::changes(&record.flags, &flags::of(&job));
         let other_optimizer = changes.iter().find(|change| change.flag == "--optimizer");
-        let refusal = match command.other_model(stored, &files)? {
+        let refusal = match command.other_model(checkpoint, &files)? {
             Some(why) => Some(format!("another model: {why}")),
             None => other_optimizer.map(|change| format!("another optimizer: {change}")),
         };
@@ -101,14 +105,14 @@ impl<'a> Draft<'a> {
             return Err(Error::invalid(format_args!(
                 "{} holds {refusal}. Leave that flag out to go on with the run, or start a new one from its weights \
                  with --pretrained-checkpoint",
-                stored.path().display()
+                checkpoint.path().display()
             )));
         }
         let given = &job.settings.model.tokenizer;
         let mut model = record.model.clone();
         model.replaces_tokenizer |= given.tokenizer_model.is_some();
         model.replaces_template |= given.chat_template.is_some();
-        Ok(Self { job, files, weights: Weights::Resumed(stored), model })
+        Ok(Self { job, files, weights: Weights::Resumed(checkpoint), model })
     }
 
     /// Refuses to train a user's model on the built-in text.
@@ -117,18 +121,18 @@ impl<'a> Draft<'a> {
         match &self.weights {
             _ if data.is_given() || model.model.is_none() => Ok(()),
             Weights::Model(_) => Err(Error::invalid("--model needs data: give --data-path, or --mock-data")),
-            Weights::Pretrained(stored) | Weights::Resumed(stored) => Err(Error::invalid(format_args!(
+            Weights::Pretrained(checkpoint) | Weights::Resumed(checkpoint) => Err(Error::invalid(format_args!(
                 "{} names no data for this run: give --data-path, or --mock-data",
-                stored.path().display()
+                checkpoint.path().display()
             ))),
         }
     }
 
     /// Refuses a log that the run's next start would train on. A run's folder is never searched for data.
     pub fn check_logs_are_no_data(&self) -> Result<()> {
-        let Settings { checkpoint, data, watch, .. } = &self.job.settings;
+        let Settings { checkpoint, data, logging, .. } = &self.job.settings;
         let is_in_save = |log: &PathBuf| checkpoint.save.as_ref().is_some_and(|save| log.starts_with(save));
-        for (flag, log) in [("--metrics", &watch.metrics), ("--trace", &watch.trace)] {
+        for (flag, log) in [("--metrics", &logging.metrics), ("--trace", &logging.trace)] {
             let Some(log) = log.as_ref().filter(|log| !is_in_save(log)) else { continue };
             ensure!(
                 !would_find(&data.data_path, log) && !would_find(&data.valid_data_path, log),
@@ -159,7 +163,7 @@ impl<'a> Draft<'a> {
             false => &Inputs::find(&settings.data, hasher).map_err(|error| error.context("the run's data"))?,
         };
         let resumed = match self.weights {
-            Weights::Resumed(stored) => Some((stored, stored.record()?)),
+            Weights::Resumed(checkpoint) => Some((checkpoint, checkpoint.record()?)),
             _ => None,
         };
         let earlier = resumed.map(|(_, record)| record);
@@ -167,11 +171,11 @@ impl<'a> Draft<'a> {
         let start = match resumed {
             None => Start::Fresh,
             Some((_, Record { counted: Some(counted), .. })) => Start::Counted(counted, position.samples),
-            Some((stored, _)) => Start::Saved(&stored.data_position()?, position.samples),
+            Some((checkpoint, _)) => Start::Saved(&checkpoint.data_position()?, position.samples),
         };
         let open = || Data::open_at(start, inputs, model_config::data_options(settings, &self.files)?);
         let data = while_busy(world, "tokenising the data", open)?;
-        let course = Course::new(job, &data, position, earlier.map(|record| record.pace))?;
+        let schedule = TrainSchedule::new(job, &data, position, earlier.map(|record| record.scheduler_state))?;
 
         let was_defaulted =
             |flag: &&str| earlier.is_none_or(|record| record.defaulted.iter().any(|saved| saved == flag));
@@ -185,7 +189,7 @@ impl<'a> Draft<'a> {
             folder: files::absolute(".".as_ref()),
             data: inputs.train_id(),
             validation_data: inputs.validation_id(),
-            pace: course.pace,
+            scheduler_state: schedule.scheduler_state,
             phases: earlier.map_or(Vec::new(), |record| record.phases.clone()),
             milestones: earlier.map_or(Vec::new(), |record| milestones(record, settings)),
             loaded: earlier.and_then(|record| record.loaded.clone()),
@@ -201,21 +205,21 @@ impl<'a> Draft<'a> {
         }
 
         let mut changes = Vec::new();
-        if let Some((stored, earlier)) = resumed {
-            changes = describe_changes(earlier, &record, &course);
+        if let Some((checkpoint, earlier)) = resumed {
+            changes = describe_changes(earlier, &record, &schedule);
             changes.extend(data.changes.iter().cloned());
             if !data.changes.is_empty() && matches!(job.length(), Length::Epochs(_)) {
-                changes.push(format!("its epochs now end with step {}", course.train_iters));
+                changes.push(format!("its epochs now end with step {}", schedule.train_iters));
             }
-            if self.files.chat_templates()? != stored.model_files()?.chat_templates()? {
+            if self.files.chat_templates()? != checkpoint.model_files()?.chat_templates()? {
                 changes.push("the chat template is another".to_owned());
             }
         }
         let mut files = self.files.clone();
         files.add_stop_tokens(&data.new_stop_tokens)?;
         let mut positions = data.longest;
-        if let Weights::Resumed(stored) | Weights::Pretrained(stored) = self.weights
-            && let Ok(saved) = model_config::read(&stored.model_files()?)
+        if let Weights::Resumed(checkpoint) | Weights::Pretrained(checkpoint) = self.weights
+            && let Ok(saved) = model_config::read(&checkpoint.model_files()?)
         {
             positions = positions.max(saved.max_positions());
             files.grown_from = files.grown_from.map(|_| saved.vocab_size());
@@ -223,14 +227,14 @@ impl<'a> Draft<'a> {
         if positions > job.config.max_positions() {
             files.raise_positions(positions)?;
         }
-        let validation = |data| Validation::new(data, settings.watch.eval_iters.into(), batch);
+        let validation = |data| Validation::new(data, settings.logging.eval_iters.into(), batch);
         let validation = data.validation.as_ref().map(validation).unwrap_or_default();
         Ok(Setup {
             validation,
             job: Job { longest_sample: data.longest, ..job.clone() },
             files,
             data,
-            course,
+            schedule,
             position,
             record,
             changes,
@@ -261,7 +265,7 @@ fn milestones(earlier: &Record, settings: &Settings) -> Vec<u64> {
     steps
 }
 
-fn describe_changes(was: &Record, now: &Record, course: &Course) -> Vec<String> {
+fn describe_changes(was: &Record, now: &Record, schedule: &TrainSchedule) -> Vec<String> {
     let mut lines = Vec::new();
     let mut has_new_validation = was.validation_data != now.validation_data && was.counted.is_none();
     for change in flags::changes(&was.flags, &now.flags) {
@@ -273,7 +277,7 @@ fn describe_changes(was: &Record, now: &Record, course: &Course) -> Vec<String> 
         };
         let is_length = ["--train-iters", "--train-samples", "--epochs"].contains(&change.flag.as_str());
         if is_real && is_length && change.now.is_some() && !now.flags.contains_key("--lr-decay-iters") {
-            lines.push(format!("{change}, so the rate decays until step {}", course.train_iters));
+            lines.push(format!("{change}, so the rate decays until step {}", schedule.train_iters));
         } else if is_real {
             lines.push(change.to_string());
         }
@@ -297,7 +301,7 @@ impl Setup {
         let hasher = &mut ranks::hasher(world, settings.data.cache_folder());
         let hardware = Hardware { ranks: settings.engine.world(world)?.size(), on_gpu };
         let command = Command::new(settings, hardware, false, hasher)?;
-        Draft::fresh(&command, world)?.open(&command, world, hasher)
+        PendingSetup::fresh(&command, world)?.open(&command, world, hasher)
     }
 
     /// Tells the samples of an evaluation from any others.
@@ -307,11 +311,11 @@ impl Setup {
 
     /// Refuses flags that need validation data where there is none.
     pub fn check_evaluation(&self) -> Result<()> {
-        let Settings { watch, checkpoint, .. } = &self.job.settings;
+        let Settings { logging, checkpoint, .. } = &self.job.settings;
         let remedy = "give --split or --valid-data-path";
         let has_data = self.data.validation.is_some();
         ensure!(
-            has_data || watch.eval_interval.is_none() || watch.eval_iters == 0,
+            has_data || logging.eval_interval.is_none() || logging.eval_iters == 0,
             "--eval-interval needs data: {remedy}"
         );
         ensure!(has_data || checkpoint.keep_best.is_none(), "--keep-best needs a validation loss: {remedy}");

@@ -70,18 +70,18 @@ pub(super) fn check_folder(folder: &Path, job: &Job) -> Result<()> {
 }
 
 /// How many more checkpoints fit in `folder`.
-pub(super) struct Room {
+pub(super) struct FreeSpace {
     pub now: u64,
     /// Once its temporary checkpoints are gone.
     pub without_temporary: u64,
 }
 
-pub(super) fn room(folder: &Path, checkpoint_bytes: u64) -> Room {
+pub(super) fn room(folder: &Path, checkpoint_bytes: u64) -> FreeSpace {
     let now = free_bytes(folder).map_or(u64::MAX, |free| free / checkpoint_bytes);
     // A long run's manifests take time to read, and with this much room they change no decision.
     let paths = if now < 100 { format::list(folder).unwrap_or_default() } else { Vec::new() };
     let temporary = paths.iter().filter(|path| Checkpoint::open(path).is_ok_and(|found| found.label().temporary));
-    Room { now, without_temporary: now.saturating_add(temporary.count() as u64) }
+    FreeSpace { now, without_temporary: now.saturating_add(temporary.count() as u64) }
 }
 
 /// `None` where the file system does not say, as an object store's mount may not.

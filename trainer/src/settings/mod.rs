@@ -47,7 +47,7 @@ pub struct Settings {
     pub checkpoint: CheckpointSettings,
     /// What is reported.
     #[command(flatten)]
-    pub watch: WatchSettings,
+    pub logging: LoggingSettings,
     #[command(flatten)]
     megatron: MegatronSwitches,
 }
@@ -115,7 +115,7 @@ pub struct RunSettings {
 /// What is reported.
 #[derive(Clone, Debug, clap::Args)]
 #[command(next_help_heading = "Watching a run")]
-pub struct WatchSettings {
+pub struct LoggingSettings {
     /// Write one line of JSON for each step
     #[arg(long, value_name = "FILE")]
     pub metrics: Option<PathBuf>,

@@ -17,7 +17,7 @@ use serde_json::json;
 
 use self::recording::Recording;
 use crate::logs;
-use crate::settings::WatchSettings;
+use crate::settings::LoggingSettings;
 
 /// The first steps compile kernels and fill caches, so they are left out if the run is long enough.
 const WARM_UP_STEPS: u64 = 2;
@@ -32,13 +32,13 @@ pub(crate) struct Trace {
 
 impl Trace {
     /// Refuses a file that is no trace, and changes nothing.
-    pub fn check(settings: &WatchSettings) -> Result<()> {
+    pub fn check(settings: &LoggingSettings) -> Result<()> {
         let Some(path) = &settings.trace else { return Ok(()) };
         logs::check_replaceable(path, "trace", b"{\"summary\":")
     }
 
     /// For a run that ends with step `last`. `None` if no trace is wanted.
-    pub fn new(settings: &WatchSettings, last: u64, fsdp: &Fsdp) -> Result<Option<Self>> {
+    pub fn new(settings: &LoggingSettings, last: u64, fsdp: &Fsdp) -> Result<Option<Self>> {
         let Some(path) = settings.trace.clone() else { return Ok(None) };
         if fsdp.world().rank() == 0 {
             // A bad path fails now, and a run that ends early still leaves a file that opens.

@@ -159,10 +159,10 @@ fn epochs_decide_the_number_of_steps() {
 fn rates_equal_those_of_megatron_and_transformers() {
     let schedules = fs::read_to_string(fixture("rates.jsonl")).unwrap();
     assert_eq!(schedules.lines().count(), 24);
-    for schedule in schedules.lines().map(|line| line.parse::<Value>().unwrap()) {
-        let flags = schedule["flags"].as_str().unwrap();
+    for lr_schedule in schedules.lines().map(|line| line.parse::<Value>().unwrap()) {
+        let flags = lr_schedule["flags"].as_str().unwrap();
         let got = train(&Scratch::new(), 1, &format!("--mock-data --seq-length 2 {flags}")).column("lr");
-        let want: Vec<f64> = serde_json::from_value(schedule["rates"].clone()).unwrap();
+        let want: Vec<f64> = serde_json::from_value(lr_schedule["rates"].clone()).unwrap();
         assert_close(&got, &want, 1e-12);
     }
 }

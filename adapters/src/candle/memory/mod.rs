@@ -47,12 +47,12 @@ pub(super) fn vacant_variable(
 }
 
 /// One device, as candle and as the engine know it. On a GPU they share one stream, which orders all their work.
-pub(super) struct Bridge {
+pub(super) struct DevicePair {
     candle: candle_core::Device,
     engine: Device,
 }
 
-impl Bridge {
+impl DevicePair {
     pub(super) fn new(device: &candle_core::Device, world: &World) -> Result<Self> {
         let engine = match device {
             candle_core::Device::Cuda(gpu) => cuda::engine_device(gpu)?,
@@ -68,10 +68,14 @@ impl Bridge {
         &self.engine
     }
 
-    /// Gives the variables their gathered weights until the loan is dropped, which must be within the visit.
-    pub(super) fn lend<'v>(&self, visit: &'v Unit<'_>, params: impl Iterator<Item = &'v Param>) -> Result<Loan<'v>> {
+    /// Gives the variables their gathered weights until the result is dropped, which must be within the visit.
+    pub(super) fn lend<'v>(
+        &self,
+        visit: &'v Unit<'_>,
+        params: impl Iterator<Item = &'v Param>,
+    ) -> Result<LentWeights<'v>> {
         self.check_stream(visit.stream())?;
-        let mut loan = Loan { copies: Vec::new(), shares: Vec::new() };
+        let mut lent = LentWeights { copies: Vec::new(), shares: Vec::new() };
         for Param { name, tensor, id, .. } in params {
             let weight = visit.weight(*id)?;
             let fits = weight.len() == tensor.elem_count() && weight.dtype() == engine_dtype(tensor)?;
@@ -82,12 +86,12 @@ impl Bridge {
                 tensor.shape()
             );
             if self.engine.is_cuda() {
-                loan.shares.push(cuda::share(tensor, weight)?);
+                lent.shares.push(cuda::share(tensor, weight)?);
             } else {
-                loan.copies.push(cpu::copy(visit.stream(), tensor, weight)?);
+                lent.copies.push(cpu::copy(visit.stream(), tensor, weight)?);
             }
         }
-        Ok(loan)
+        Ok(lent)
     }
 
     /// Lets `work` queue operations that read the tensors in place, as matrices whose columns are the last dimension.
@@ -130,7 +134,7 @@ impl Bridge {
 }
 
 /// Weights that variables hold for the length of a visit.
-pub(super) struct Loan<'v> {
+pub(super) struct LentWeights<'v> {
     copies: Vec<cpu::Copied<'v>>,
     shares: Vec<cuda::Shared<'v>>,
 }

@@ -12,14 +12,14 @@ use serde::de::DeserializeOwned;
 use super::first_release;
 use super::record::{DATA_FILE, HASHES_FILE, Record};
 
-pub(crate) struct Stored {
+pub(crate) struct RunCheckpoint {
     checkpoint: Checkpoint,
     pub(super) lineage: Lineage,
     /// `None` if another program saved it.
     record: Option<Record>,
 }
 
-impl Stored {
+impl RunCheckpoint {
     /// The newest checkpoint in a run's folder, or the one that `path` names.
     pub fn open(path: &Path) -> Result<Self> {
         let checkpoint = Checkpoint::open(path)?;

@@ -9,20 +9,20 @@ use flatshard_checkpoints::{Lineage, abandon_others};
 use flatshard_fsdp::lineage;
 use flatshard_kernels::{Result, ensure};
 
+use super::checkpoint::RunCheckpoint;
+use super::folders::{Folder, RUNS};
 use super::space::cannot_save;
-use super::stored::Stored;
-use super::survey::{Folder, RUNS};
 use crate::Trainer;
 use crate::ranks::on_first;
 
-pub(super) struct Claim {
+pub(super) struct SaveFolder {
     /// `None` for a new one under `runs/`.
     pub folder: Option<PathBuf>,
     /// Its newest checkpoint when the job chose where to start.
     pub newest_saved: Option<Lineage>,
 }
 
-impl Claim {
+impl SaveFolder {
     /// Creates and locks the folder, makes the trainer's line its live one, and returns its path. Collective.
     pub fn take(&self, trainer: &mut Trainer) -> Result<PathBuf> {
         let world = trainer.world.clone();
@@ -48,8 +48,8 @@ impl Claim {
             "another job has saved to {path} while this one was starting; run the command again, or save elsewhere"
         );
         let is_start = |path: &PathBuf| {
-            Stored::open(path)
-                .is_ok_and(|stored| line.includes(&stored.lineage) && stored.lineage.step() == line.step())
+            RunCheckpoint::open(path)
+                .is_ok_and(|checkpoint| line.includes(&checkpoint.lineage) && checkpoint.lineage.step() == line.step())
         };
         if found.checkpoints.iter().rev().any(is_start) {
             if let Some(aside) = abandon_others(&Disk::default(), folder, line)? {

@@ -23,12 +23,12 @@ const VALUE_TAG: u64 = 1;
 const VALUE_SIMPLE: u64 = 2;
 
 /// An open event file.
-pub(crate) struct Events {
+pub(crate) struct EventWriter {
     path: PathBuf,
     file: File,
 }
 
-impl Events {
+impl EventWriter {
     /// Starts a new file in `folder`. It tells TensorBoard to forget what earlier files say from `first_step` on, as
     /// those steps were lost with the run that logged them.
     pub fn create(folder: &Path, first_step: u64) -> Result<Self> {

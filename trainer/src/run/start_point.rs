@@ -21,22 +21,22 @@ use flatshard_checkpoints as format;
 use flatshard_kernels::{Error, Result, ensure};
 use serde::{Deserialize, Serialize};
 
+use super::checkpoint::RunCheckpoint;
 use super::command::Command;
+use super::folders::{Folder, RUNS, RunFolders};
 use super::record::Reference;
-use super::stored::Stored;
-use super::survey::{Folder, RUNS, Survey};
 use crate::settings::CheckpointSettings;
 
 /// A folder by the flag that names it, since each node may have its own path to it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(super) enum Place {
+pub(super) enum FolderFlag {
     Load,
     Save,
     Pretrained,
     UnderRuns(OsString),
 }
 
-impl Place {
+impl FolderFlag {
     pub fn path(&self, flags: &CheckpointSettings) -> PathBuf {
         match self {
             Self::Load => flags.resumed().cloned().unwrap_or_default(),
@@ -48,28 +48,28 @@ impl Place {
 }
 
 #[derive(Serialize, Deserialize)]
-pub(super) struct Choice {
+pub(super) struct StartPoint {
     /// `None` for the weights of `--model`.
-    pub from: Option<Place>,
+    pub from: Option<FolderFlag>,
     /// The names of the checkpoints there, newest first. The name of a step's own folder is empty.
     names: Vec<OsString>,
     /// `None` for a new folder under `runs/`, if the run saves at all.
-    pub save_to: Option<Place>,
+    pub save_to: Option<FolderFlag>,
     /// What a later rerun of this command knows its progress by. `None` if the checkpoint's own record goes on holding.
     pub named: Option<Reference>,
 }
 
-impl Choice {
-    fn fresh(save_to: Option<Place>) -> Self {
+impl StartPoint {
+    fn fresh(save_to: Option<FolderFlag>) -> Self {
         Self { from: None, names: Vec::new(), save_to, named: None }
     }
 
     /// Goes on in the run's own folder.
-    fn own(place: Place, folder: &Folder) -> Self {
+    fn own(place: FolderFlag, folder: &Folder) -> Self {
         Self { named: None, ..Self::named(place.clone(), folder, Some(place)) }
     }
 
-    fn named(place: Place, folder: &Folder, save_to: Option<Place>) -> Self {
+    fn named(place: FolderFlag, folder: &Folder, save_to: Option<FolderFlag>) -> Self {
         let name = |path: &PathBuf| path.strip_prefix(&folder.path).unwrap_or(path).into();
         let names = folder.checkpoints.iter().rev().map(name).collect();
         Self { from: Some(place), names, save_to, named: folder.reference() }
@@ -82,54 +82,54 @@ impl Choice {
     }
 }
 
-pub(super) fn choose(command: &Command, survey: &Survey) -> Result<Choice> {
-    let save_to = survey.save.as_ref().map(|_| Place::Save);
-    if let Some(save) = &survey.save {
+pub(super) fn choose(command: &Command, folders: &RunFolders) -> Result<StartPoint> {
+    let save_to = folders.save.as_ref().map(|_| FolderFlag::Save);
+    if let Some(save) = &folders.save {
         ensure!(!save.is_step(), "{} is one step's checkpoint; save to its run's folder", save.path.display());
         if !save.checkpoints.is_empty() {
-            return in_used_folder(command, survey, save, Place::Save);
+            return in_used_folder(command, folders, save, FolderFlag::Save);
         }
-    } else if let Some(choice) = under_runs(command, survey)? {
-        return Ok(choice);
+    } else if let Some(start_point) = under_runs(command, folders)? {
+        return Ok(start_point);
     }
 
-    let is_save = |folder: &Folder| survey.save.as_ref().is_some_and(|save| save.is(&folder.path));
-    if let Some(load) = survey.load.as_ref().filter(|load| !load.checkpoints.is_empty()) {
-        return Ok(Choice::named(Place::Load, load, save_to));
+    let is_save = |folder: &Folder| folders.save.as_ref().is_some_and(|save| save.is(&folder.path));
+    if let Some(load) = folders.load.as_ref().filter(|load| !load.checkpoints.is_empty()) {
+        return Ok(StartPoint::named(FolderFlag::Load, load, save_to));
     }
-    let (flag, folder) = match (&survey.pretrained, &survey.load) {
+    let (flag, folder) = match (&folders.pretrained, &folders.load) {
         (Some(pretrained), _) if !pretrained.checkpoints.is_empty() => {
-            return Ok(Choice::named(Place::Pretrained, pretrained, save_to));
+            return Ok(StartPoint::named(FolderFlag::Pretrained, pretrained, save_to));
         }
         (Some(pretrained), _) if command.settings.checkpoint.pretrained_checkpoint.is_some() => {
             return Err(no_checkpoint("--pretrained-checkpoint", pretrained));
         }
         (Some(folder), _) | (None, Some(folder)) => ("--load", folder),
-        (None, None) => return Ok(Choice::fresh(save_to)),
+        (None, None) => return Ok(StartPoint::fresh(save_to)),
     };
     if !is_save(folder) {
         return Err(no_checkpoint(flag, folder));
     }
     tracing::info!("{} has no checkpoint yet, so the run starts fresh", folder.path.display());
-    Ok(Choice::fresh(save_to))
+    Ok(StartPoint::fresh(save_to))
 }
 
-fn in_used_folder(command: &Command, survey: &Survey, save: &Folder, place: Place) -> Result<Choice> {
-    let load = survey.load.as_ref();
+fn in_used_folder(command: &Command, folders: &RunFolders, save: &Folder, place: FolderFlag) -> Result<StartPoint> {
+    let load = folders.load.as_ref();
     if load.is_some_and(|load| save.is(&load.path)) {
-        return Ok(Choice::own(place, save));
+        return Ok(StartPoint::own(place, save));
     }
     let Some(newest) = &save.newest else {
         // Its damage is what the user has to know.
-        return Err(Stored::open(&save.path).err().unwrap_or_else(|| occupied(command, save, &[])));
+        return Err(RunCheckpoint::open(&save.path).err().unwrap_or_else(|| occupied(command, save, &[])));
     };
     let loaded = load.and_then(|load| Some((load, load.lineage()?)));
     if let Some((load, _)) = loaded.filter(|(_, lineage)| lineage.includes(&newest.lineage)) {
-        return Ok(Choice::named(Place::Load, load, Some(place)));
+        return Ok(StartPoint::named(FolderFlag::Load, load, Some(place)));
     }
-    let differences = differences(command, survey, newest)?;
+    let differences = differences(command, folders, newest)?;
     if differences.is_empty() {
-        return Ok(Choice::own(place, save));
+        return Ok(StartPoint::own(place, save));
     }
     if let Some((load, lineage)) = loaded {
         let is_own_past = save.holds(&load.path) || (load.is_step() && newest.lineage.includes(lineage));
@@ -137,10 +137,10 @@ fn in_used_folder(command: &Command, survey: &Survey, save: &Folder, place: Plac
             if newest.record().is_ok_and(|record| load.matches(record.loaded.as_ref())) {
                 tracing::info!("this is a new try from that step, since {}", differences.join("; "));
             }
-            return Ok(Choice::named(Place::Load, load, Some(place)));
+            return Ok(StartPoint::named(FolderFlag::Load, load, Some(place)));
         }
     } else if let Some(load) = load
-        && survey.pretrained.is_none()
+        && folders.pretrained.is_none()
     {
         return Err(no_checkpoint("--load", load));
     }
@@ -148,25 +148,25 @@ fn in_used_folder(command: &Command, survey: &Survey, save: &Folder, place: Plac
 }
 
 /// The folder under `runs/` that a command without `--save` goes on in.
-fn under_runs(command: &Command, survey: &Survey) -> Result<Option<Choice>> {
-    let place = |folder: &Folder| Place::UnderRuns(folder.path.file_name().unwrap_or_default().into());
-    if let Some(home) = &survey.home {
-        return in_used_folder(command, survey, home, place(home)).map(Some);
+fn under_runs(command: &Command, folders: &RunFolders) -> Result<Option<StartPoint>> {
+    let place = |folder: &Folder| FolderFlag::UnderRuns(folder.path.file_name().unwrap_or_default().into());
+    if let Some(home) = &folders.home {
+        return in_used_folder(command, folders, home, place(home)).map(Some);
     }
     let mut nearest = None;
-    for folder in &survey.unfinished {
+    for folder in &folders.unfinished {
         // What cannot be compared is not this command's.
-        let Some(Ok(found)) = folder.newest.as_ref().map(|newest| differences(command, survey, newest)) else {
+        let Some(Ok(found)) = folder.newest.as_ref().map(|newest| differences(command, folders, newest)) else {
             continue;
         };
         if found.is_empty() {
-            return Ok(Some(Choice::own(place(folder), folder)));
+            return Ok(Some(StartPoint::own(place(folder), folder)));
         }
         nearest =
             nearest.filter(|(_, fewest): &(_, Vec<String>)| fewest.len() <= found.len()).or(Some((folder, found)));
     }
     if let Some((folder, found)) = nearest
-        && survey.load.is_none()
+        && folders.load.is_none()
     {
         let folder = folder.path.display();
         tracing::info!(
@@ -178,15 +178,15 @@ fn under_runs(command: &Command, survey: &Survey) -> Result<Option<Choice>> {
 }
 
 /// Why `newest` is not this very command's progress. Nothing, if it is.
-fn differences(command: &Command, survey: &Survey, newest: &Stored) -> Result<Vec<String>> {
+fn differences(command: &Command, folders: &RunFolders, newest: &RunCheckpoint) -> Result<Vec<String>> {
     let Ok(record) = newest.record() else { return Ok(vec!["another program saved them".to_owned()]) };
     let falls_to_pretrained = |load: &&Folder| {
-        load.checkpoints.is_empty() && survey.pretrained.is_some() && !load.matches(record.loaded.as_ref())
+        load.checkpoints.is_empty() && folders.pretrained.is_some() && !load.matches(record.loaded.as_ref())
     };
-    let Some(load) = survey.load.as_ref().filter(|load| !falls_to_pretrained(load)) else {
+    let Some(load) = folders.load.as_ref().filter(|load| !falls_to_pretrained(load)) else {
         return match record.counted {
             Some(_) => Ok(vec!["version 0.1.0 saved them, and did not record its data".to_owned()]),
-            None => command.differences_as_new(newest, survey.pretrained.as_ref()),
+            None => command.differences_as_new(newest, folders.pretrained.as_ref()),
         };
     };
     if !load.matches(record.loaded.as_ref()) {
@@ -201,7 +201,7 @@ fn differences(command: &Command, survey: &Survey, newest: &Stored) -> Result<Ve
 }
 
 fn no_checkpoint(flag: &str, folder: &Folder) -> Error {
-    let damage = || Stored::open(&folder.path).err().map(|error| error.to_string());
+    let damage = || RunCheckpoint::open(&folder.path).err().map(|error| error.to_string());
     let cause = format::find(&folder.path).err().map(|error| error.to_string()).or_else(damage);
     Error::invalid(format_args!("{flag}: {}", cause.unwrap_or_default()))
 }

@@ -8,12 +8,12 @@ use flatshard_base::{IoContext, Result};
 use super::hub::{self, Repository};
 
 #[derive(Debug)]
-pub(super) enum Place {
+pub(super) enum Location {
     Folder(PathBuf),
     Hub(Box<Repository>),
 }
 
-impl Place {
+impl Location {
     pub fn find(name: &str, revision: &str, probe: &str) -> Result<Self> {
         if !Path::new(name).exists() && hub::is_name(name) {
             return Ok(Self::Hub(Box::new(Repository::open(name, revision, probe)?)));

@@ -14,7 +14,7 @@ const NETWORK_COST: u64 = 9;
 
 /// One way to run a job, and what it takes on each rank.
 #[derive(Clone, Debug)]
-pub struct Forecast {
+pub struct JobEstimate {
     /// The job, with this way's settings.
     pub job: Job,
     /// Every buffer.
@@ -23,7 +23,7 @@ pub struct Forecast {
     pub bytes_sent: u64,
 }
 
-impl Forecast {
+impl JobEstimate {
     /// Of a job as it is.
     pub fn new(job: Job) -> Result<Self> {
         let plan = job.plan()?;
@@ -73,7 +73,7 @@ impl Forecast {
         let hybrids =
             ways.iter().filter(|(strategy, _)| *strategy != Strategy::NoShard && (2..self.job.ranks).contains(&nodes));
         let ways = ways.iter().map(|way| (way, 1)).chain(hybrids.map(|way| (way, nodes)));
-        let forecasts = ways.map(|(&(strategy, keep), replicas)| {
+        let estimates = ways.map(|(&(strategy, keep), replicas)| {
             let [plain, recomputed] = [false, true].map(|recompute| {
                 let mut job = self.job.clone();
                 let engine = &mut job.settings.engine;
@@ -87,7 +87,7 @@ impl Forecast {
             });
             Ok([plain?, recomputed?])
         });
-        forecasts.collect()
+        estimates.collect()
     }
 
     /// Among the ways that fit, one without recomputation if there is one, then the one whose traffic takes least

@@ -7,33 +7,33 @@ use flatshard_data::hashes::Hasher;
 use flatshard_data::{Data, DataOptions, Start};
 use flatshard_kernels::{Result, ensure};
 
-use super::choice::Place;
+use super::checkpoint::RunCheckpoint;
 use super::command::{Command, Hardware, fetch_weights};
-use super::setup::{Draft, Weights};
+use super::setup::{PendingSetup, Weights};
 use super::start::{decide, read_on_all};
-use super::stored::Stored;
+use super::start_point::FolderFlag;
 use crate::ranks::while_busy;
 use crate::settings::{DataSettings, Settings};
 use crate::validation::Validation;
 use crate::{Job, model_config, ranks};
 
 /// Where the weights lie.
-pub(crate) enum SubjectWeights {
+pub(crate) enum EvalWeights {
     Checkpoint(PathBuf),
     Folder(PathBuf),
     Random,
 }
 
 /// What an evaluation is of.
-pub(crate) struct Subject {
+pub(crate) struct EvalSetup {
     pub job: Job,
-    pub weights: SubjectWeights,
+    pub weights: EvalWeights,
     /// The steps that the weights have behind them in their run.
     pub step: u64,
     pub validation: Validation,
 }
 
-impl Subject {
+impl EvalSetup {
     /// The weights are those that `train` would start from with these flags, except that `--load` always counts. Collective.
     pub fn new(settings: &Settings, world: &World) -> Result<Self> {
         let hardware =
@@ -45,27 +45,31 @@ impl Subject {
                 (Command::new(settings, hardware, true, hasher)?, Some(load.clone()), false)
             }
             _ => {
-                let (command, choice, _) = decide(settings, hardware, world, hasher)?;
-                (command, choice.checkpoints(flags).into_iter().next(), choice.from == Some(Place::Pretrained))
+                let (command, start_point, _) = decide(settings, hardware, world, hasher)?;
+                (
+                    command,
+                    start_point.checkpoints(flags).into_iter().next(),
+                    start_point.from == Some(FolderFlag::Pretrained),
+                )
             }
         };
-        let stored = path.map(|path| read_on_all(&path, world)).transpose()?;
-        let draft = match &stored {
-            None => Draft::fresh(&command, world)?,
-            Some(stored) if is_pretrained || stored.record().is_err() => {
-                Draft::pretrained(&command, stored, None, world)?
+        let checkpoint = path.map(|path| read_on_all(&path, world)).transpose()?;
+        let pending = match &checkpoint {
+            None => PendingSetup::fresh(&command, world)?,
+            Some(checkpoint) if is_pretrained || checkpoint.record().is_err() => {
+                PendingSetup::pretrained(&command, checkpoint, None, world)?
             }
-            Some(stored) => Draft::resumed(&command, stored, world)?,
+            Some(checkpoint) => PendingSetup::resumed(&command, checkpoint, world)?,
         };
-        let (data, samples) = open_data(&draft, &command, world, hasher)?;
-        let job = Job { only_evaluates: true, longest_sample: data.longest, ..draft.job.clone() };
+        let (data, samples) = open_data(&pending, &command, world, hasher)?;
+        let job = Job { only_evaluates: true, longest_sample: data.longest, ..pending.job.clone() };
         for line in &data.summary {
             tracing::info!("read {line}");
         }
 
         let is_limited =
             settings.is_given("--eval-iters") || samples == Samples::OfTheRun || job.settings.data.mock_data;
-        let batches = if is_limited { job.settings.watch.eval_iters.into() } else { u64::MAX };
+        let batches = if is_limited { job.settings.logging.eval_iters.into() } else { u64::MAX };
         ensure!(batches > 0, "--eval-iters is 0, so nothing would be evaluated; give it a number of batches");
         if samples == Samples::OfTheRun && data.validation.is_none() {
             tracing::info!("the run has no validation data, so this is its loss on what it trains on");
@@ -73,14 +77,21 @@ impl Subject {
         let evaluated = data.validation.unwrap_or_else(|| data.train.restarted());
         let validation = Validation::new(&evaluated, batches, job.global_batch_size() as u64);
 
-        let weights = match &draft.weights {
-            Weights::Pretrained(stored) | Weights::Resumed(stored) => SubjectWeights::Checkpoint(stored.path().into()),
+        let weights = match &pending.weights {
+            Weights::Pretrained(checkpoint) | Weights::Resumed(checkpoint) => {
+                EvalWeights::Checkpoint(checkpoint.path().into())
+            }
             Weights::Model(source) => match fetch_weights(source, world, hasher)? {
-                Some((folder, _)) => SubjectWeights::Folder(folder),
-                None => SubjectWeights::Random,
+                Some((folder, _)) => EvalWeights::Folder(folder),
+                None => EvalWeights::Random,
             },
         };
-        Ok(Self { job, weights, step: stored.as_ref().map_or(0, |stored| stored.lineage.step()), validation })
+        Ok(Self {
+            job,
+            weights,
+            step: checkpoint.as_ref().map_or(0, |checkpoint| checkpoint.lineage.step()),
+            validation,
+        })
     }
 }
 
@@ -92,10 +103,11 @@ enum Samples {
 }
 
 /// Data that the command names, and that is not the saved run's own, has nothing to do with that run's position.
-fn open_data(draft: &Draft, command: &Command, world: &World, hasher: &mut Hasher) -> Result<(Data, Samples)> {
+fn open_data(pending: &PendingSetup, command: &Command, world: &World, hasher: &mut Hasher) -> Result<(Data, Samples)> {
     let given = &command.settings.data;
-    let run: Option<&Stored> = if let Weights::Resumed(stored) = draft.weights { Some(stored) } else { None };
-    let record = run.map(Stored::record).transpose()?;
+    let run: Option<&RunCheckpoint> =
+        if let Weights::Resumed(checkpoint) = pending.weights { Some(checkpoint) } else { None };
+    let record = run.map(RunCheckpoint::record).transpose()?;
     let is_of_run = record.is_some_and(|record| {
         // Version 0.1.0 saved no paths, so its runs are given their data and split again.
         let is_given_again = record.counted.is_some() && given.split.is_some();
@@ -103,11 +115,11 @@ fn open_data(draft: &Draft, command: &Command, world: &World, hasher: &mut Hashe
         has_same_data && (given.valid_data_path.is_empty() || command.inputs.validation_id() == record.validation_data)
     });
     if is_of_run {
-        draft.check_has_data()?;
-        return Ok((draft.open(command, world, hasher)?.data, Samples::OfTheRun));
+        pending.check_has_data()?;
+        return Ok((pending.open(command, world, hasher)?.data, Samples::OfTheRun));
     }
 
-    let settings = &draft.job.settings;
+    let settings = &pending.job.settings;
     let mut named = DataSettings {
         data_path: given.data_path.clone(),
         mock_data: given.mock_data,
@@ -120,9 +132,9 @@ fn open_data(draft: &Draft, command: &Command, world: &World, hasher: &mut Hashe
         named.split = None;
         named.mock_data = false;
     } else {
-        draft.check_has_data()?;
+        pending.check_has_data()?;
     }
-    let options = DataOptions { settings: &named, ..model_config::data_options(settings, &draft.files)? };
+    let options = DataOptions { settings: &named, ..model_config::data_options(settings, &pending.files)? };
     let open = || Data::open_at(Start::Fresh, &inputs, options);
     Ok((while_busy(world, "tokenising the data", open)?, Samples::Named))
 }

@@ -9,7 +9,7 @@ use crate::run::Setup;
 const SHOWN_SOURCES: usize = 8;
 
 pub(crate) fn announce(setup: &Setup, model: &Blueprint, device: &Device) {
-    let Setup { job, data, course, position, .. } = setup;
+    let Setup { job, data, schedule, position, .. } = setup;
     let all = model.parameter_count();
     let trained = model.trained_parameter_count();
     let frozen = if trained < all { format!(", {} of them frozen", HumanCount(all - trained)) } else { String::new() };
@@ -35,14 +35,17 @@ pub(crate) fn announce(setup: &Setup, model: &Blueprint, device: &Device) {
     let length = data.longest;
     let steps = format!(
         "{} steps of {} samples of up to {length} tokens",
-        HumanCount(course.train_iters),
+        HumanCount(schedule.train_iters),
         job.global_batch_size()
     );
     if job.settings.data.mock_data {
         tracing::info!("data: {steps}, all random");
     } else {
-        let end =
-            if position.step < course.train_iters { course.samples(course.train_iters).end } else { position.samples };
+        let end = if position.step < schedule.train_iters {
+            schedule.samples(schedule.train_iters).end
+        } else {
+            position.samples
+        };
         let samples = data.train.samples();
         let epochs = data.train.progress(end) as f64 / samples as f64;
         let evaluated = setup.validation.samples();

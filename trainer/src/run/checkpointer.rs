@@ -11,9 +11,9 @@ use flatshard_kernels::{Error, Result};
 use indicatif::{HumanBytes, HumanDuration};
 use serde::{Deserialize, Serialize};
 
-use super::claim::Claim;
-use super::hook::Hook;
+use super::hook::PostSaveHook;
 use super::record::{DATA_FILE, HASHES_FILE, Record};
+use super::save_folder::SaveFolder;
 use super::space;
 use crate::Trainer;
 use crate::ranks::while_busy;
@@ -27,9 +27,9 @@ const MAX_FAILURES: usize = 3;
 
 /// Why a step is saved.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Occasion {
+pub(crate) enum SaveKind {
     /// The user asked for this step, or the run ends with it.
-    Lasting,
+    Persistent,
     /// The timer ran out, or the step may be among the best.
     Temporary,
 }
@@ -41,15 +41,15 @@ pub(crate) struct SaveStatus {
     pub timer_is_due: bool,
 }
 
-pub(crate) struct Saving {
-    claim: Claim,
+pub(crate) struct Checkpointer {
+    save_folder: SaveFolder,
     folder: PathBuf,
     flags: CheckpointSettings,
     record: Record,
     /// With the files that every checkpoint has.
     options: SaveOptions,
     checkpoint_bytes: u64,
-    hook: Option<Hook>,
+    hook: Option<PostSaveHook>,
     /// When the last save ended.
     timer: Instant,
     /// The step that is being written.
@@ -62,8 +62,8 @@ pub(crate) struct Saving {
     failure: Option<Error>,
 }
 
-impl Saving {
-    pub(super) fn new(trainer: &Trainer, claim: Claim, hashes: &[Hashed]) -> Result<Self> {
+impl Checkpointer {
+    pub(super) fn new(trainer: &Trainer, save_folder: SaveFolder, hashes: &[Hashed]) -> Result<Self> {
         let setup = &trainer.setup;
         let flags = setup.job.settings.checkpoint.clone();
         let mut options = SaveOptions::new().keep_best(flags.keep_best.unwrap_or(0));
@@ -78,10 +78,10 @@ impl Saving {
         if trainer.world.rank() == 0 {
             options = setup.files.contents().fold(options, |options, (name, bytes)| options.file(name, bytes));
             options = options.file(HASHES_FILE, serde_json::to_vec(hashes).map_err(Error::invalid)?);
-            hook = flags.post_save_command.clone().map(Hook::start).transpose()?;
+            hook = flags.post_save_command.clone().map(PostSaveHook::start).transpose()?;
         }
         Ok(Self {
-            claim,
+            save_folder,
             folder: PathBuf::new(),
             flags,
             record: setup.record.clone(),
@@ -99,7 +99,7 @@ impl Saving {
 
     /// Takes the folder, and says what will be saved there. Collective.
     pub fn begin(&mut self, trainer: &mut Trainer) -> Result<()> {
-        self.folder = self.claim.take(trainer)?;
+        self.folder = self.save_folder.take(trainer)?;
         self.timer = Instant::now();
         if trainer.world.rank() > 0 {
             return Ok(());
@@ -112,7 +112,7 @@ impl Saving {
         let bytes = HumanBytes(self.checkpoint_bytes);
         tracing::info!("saving: to {}, {bytes} each; at the end, and {timer}", self.folder.display());
 
-        let steps = trainer.position.step..trainer.setup.course.train_iters;
+        let steps = trainer.position.step..trainer.setup.schedule.train_iters;
         let saves = |interval: Option<usize>| {
             interval.map_or(0, |interval| steps.end / interval as u64 - steps.start / interval as u64)
         };
@@ -157,32 +157,32 @@ impl Saving {
     }
 
     /// Why the step that was just taken should be saved, if it should. `status` is that of all ranks. Collective.
-    pub fn occasion(
+    pub fn save_kind(
         &mut self,
         trainer: &mut Trainer,
         status: SaveStatus,
         was_evaluated: bool,
-    ) -> Result<Option<Occasion>> {
+    ) -> Result<Option<SaveKind>> {
         if !status.is_writing {
             self.collect(trainer)?;
         }
         let step = trainer.position.step;
         let intervals = [self.flags.save_interval, self.flags.save_retain_interval];
         if intervals.into_iter().flatten().any(|interval| step.is_multiple_of(interval as u64)) {
-            return Ok(Some(Occasion::Lasting));
+            return Ok(Some(SaveKind::Persistent));
         }
         let may_be_best = was_evaluated && self.needs_validation_loss();
-        Ok((status.timer_is_due || may_be_best).then_some(Occasion::Temporary))
+        Ok((status.timer_is_due || may_be_best).then_some(SaveKind::Temporary))
     }
 
     /// Starts to save the step that was just taken, unless it is saved already. Collective.
-    pub fn save(&mut self, trainer: &mut Trainer, occasion: Occasion, valid_loss: Option<f64>) -> Result<()> {
+    pub fn save(&mut self, trainer: &mut Trainer, save_kind: SaveKind, valid_loss: Option<f64>) -> Result<()> {
         let position = trainer.position;
         if position.step == self.safe_step || self.writing == Some(position.step) {
             return Ok(());
         }
         self.collect(trainer)?;
-        let mut options = self.options.clone().temporary(occasion == Occasion::Temporary);
+        let mut options = self.options.clone().temporary(save_kind == SaveKind::Temporary);
         if let Some(loss) = valid_loss {
             options = options.validation_loss(loss, trainer.setup.validation_id());
         }
@@ -194,8 +194,8 @@ impl Saving {
             options = self.with_retention(options).file(DATA_FILE, json.map_err(Error::invalid)?);
         }
         self.record.position = position;
-        self.record.pace = self.record.pace.after(&trainer.setup.data.train, position.samples);
-        self.record.finished = position.step >= trainer.setup.course.train_iters;
+        self.record.scheduler_state = self.record.scheduler_state.after(&trainer.setup.data.train, position.samples);
+        self.record.finished = position.step >= trainer.setup.schedule.train_iters;
         self.writing = Some(position.step);
         match trainer.fsdp.save_with(&self.folder, &self.record, &options) {
             Ok(()) => Ok(()),
@@ -278,6 +278,6 @@ impl Saving {
         let wanted = self.flags.keep_last.unwrap_or(by_default) as u64;
         let fitting = space::room(&self.folder, self.checkpoint_bytes).without_temporary.saturating_sub(1);
         let options = options.keep_temporary(wanted.min(fitting).max(1) as usize);
-        self.hook.iter().flat_map(Hook::pending_steps).fold(options, SaveOptions::keep_step)
+        self.hook.iter().flat_map(PostSaveHook::pending_steps).fold(options, SaveOptions::keep_step)
     }
 }

@@ -16,12 +16,12 @@ use serde_json::{Map, Value, json};
 use terminal_size::Width;
 
 pub(crate) use self::announce::announce;
-use self::line::{Need, StepLine};
+use self::line::{Priority, StepLine};
 use self::metrics_file::MetricsFile;
 pub(crate) use self::metrics_file::START as METRICS_START;
-use self::tensorboard::Events;
+use self::tensorboard::EventWriter;
 use crate::run::Setup;
-use crate::settings::WatchSettings;
+use crate::settings::LoggingSettings;
 use crate::validation::Losses;
 use crate::{Position, logs};
 
@@ -51,7 +51,7 @@ pub(crate) struct StepMetrics {
     pub lr: f64,
     pub report: Report,
     /// Whether `--iterations-to-skip` named it.
-    pub passed_over: bool,
+    pub iteration_skipped: bool,
     pub slowest: SlowestRank,
     pub validation: Option<Losses>,
 }
@@ -97,12 +97,12 @@ fn scalars(json: &Value) -> Vec<(String, f64)> {
 }
 
 /// Reports steps. It does nothing on any rank but the first.
-pub(crate) struct Watch {
+pub(crate) struct MetricsLogger {
     is_first_rank: bool,
     device: Device,
     start_id: String,
     file: Option<MetricsFile>,
-    events: Option<Events>,
+    events: Option<EventWriter>,
     /// Whether the last write to each of those two failed.
     is_failing: [bool; 2],
     bar: ProgressBar,
@@ -114,14 +114,14 @@ pub(crate) struct Watch {
     peak_flops: Option<f64>,
     steps_seen: u64,
     /// Seconds a step, averaged over the latest ones.
-    pace: f64,
+    mean_step_seconds: f64,
     /// What the driver counts as used on this rank's GPU.
     gpu_bytes: Option<usize>,
 }
 
-impl Watch {
+impl MetricsLogger {
     /// Refuses paths that are not for metrics, and changes nothing.
-    pub fn check(settings: &WatchSettings) -> Result<()> {
+    pub fn check(settings: &LoggingSettings) -> Result<()> {
         if let Some(folder) = &settings.tensorboard_dir {
             ensure!(!folder.is_file(), "{} is a file; give --tensorboard-dir a folder", folder.display());
             logs::check_writable(folder, "tensorboard-dir")?;
@@ -131,8 +131,8 @@ impl Watch {
     }
 
     pub fn new(setup: &Setup, fsdp: &Fsdp) -> Result<Self> {
-        let Setup { job, course, .. } = setup;
-        let settings = &job.settings.watch;
+        let Setup { job, schedule, .. } = setup;
+        let settings = &job.settings.logging;
         let precision = job.settings.engine.precision(job.on_gpu);
         let known_peak = fsdp
             .device()
@@ -149,16 +149,16 @@ impl Watch {
             device: fsdp.device().clone(),
             start_id: line.latest().id.clone(),
             file: path.map(|path| MetricsFile::open(path, &line)).transpose()?,
-            events: events.map(|folder| Events::create(folder, line.step() + 1)).transpose()?,
+            events: events.map(|folder| EventWriter::create(folder, line.step() + 1)).transpose()?,
             is_failing: [false; 2],
-            bar: if has_bar { progress::steps(course.train_iters) } else { ProgressBar::hidden() },
+            bar: if has_bar { progress::steps(schedule.train_iters) } else { ProgressBar::hidden() },
             log_interval: settings.log_interval.unwrap_or(if has_bar { 10 } else { 1 }) as u64,
-            last_step: course.train_iters,
+            last_step: schedule.train_iters,
             simulated: job.settings.engine.pretend_world.is_some(),
             scales_loss: precision == Precision::Fp16,
             peak_flops: settings.peak_tflops.or(known_peak).map(|peak| peak * 1e12 * job.ranks as f64),
             steps_seen: 0,
-            pace: 0.0,
+            mean_step_seconds: 0.0,
             gpu_bytes: None,
         })
     }
@@ -167,10 +167,11 @@ impl Watch {
         if !self.is_first_rank {
             return Ok(());
         }
-        if !metrics.passed_over {
+        if !metrics.iteration_skipped {
             // The first step compiles kernels, so it leaves the average as soon as there is another.
             self.steps_seen += 1;
-            self.pace += (metrics.seconds - self.pace) / (self.steps_seen - 1).clamp(1, 20) as f64;
+            self.mean_step_seconds +=
+                (metrics.seconds - self.mean_step_seconds) / (self.steps_seen - 1).clamp(1, 20) as f64;
         }
         if let Some(gpu) = self.device.context()
             && self.steps_seen <= 2
@@ -223,7 +224,7 @@ impl Watch {
 
     fn json(&self, metrics: &StepMetrics) -> Value {
         let report = &metrics.report;
-        let measured = |value: f64| (!metrics.passed_over).then_some(value);
+        let measured = |value: f64| (!metrics.iteration_skipped).then_some(value);
         let unit_norms = report.unit_grad_norms().iter().map(|(unit, norm)| (unit.clone(), json!(measured(*norm))));
         let time = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
         let mut json = json!({
@@ -263,33 +264,33 @@ impl Watch {
         let last = self.last_step;
         let width = last.to_string().len();
         let mut line = StepLine::new(format!("step {step:width$}/{last}"));
-        if metrics.passed_over {
-            line.add(Need::Always, "skipped, as --iterations-to-skip asks".to_owned());
+        if metrics.iteration_skipped {
+            line.add(Priority::Always, "skipped, as --iterations-to-skip asks".to_owned());
         } else {
-            line.add(Need::Always, format!("loss {:.4}", report.loss()));
-            line.add(Need::High, format!("grad norm {:.3}", report.grad_norm()));
-            line.add(Need::Medium, format!("lr {lr:.2e}"));
-            line.add(Need::Low, format!("{} tokens/s", HumanCount(metrics.tokens_per_s() as u64)));
+            line.add(Priority::Always, format!("loss {:.4}", report.loss()));
+            line.add(Priority::High, format!("grad norm {:.3}", report.grad_norm()));
+            line.add(Priority::Medium, format!("lr {lr:.2e}"));
+            line.add(Priority::Low, format!("{} tokens/s", HumanCount(metrics.tokens_per_s() as u64)));
             if let Some(mfu) = self.mfu(metrics) {
-                line.add(Need::Low, format!("MFU {:.1}%", 100.0 * mfu));
+                line.add(Priority::Low, format!("MFU {:.1}%", 100.0 * mfu));
             }
-            line.add(Need::Low, HumanBytes(self.device.memory().peak_bytes as u64).to_string());
-            line.add(Need::Always, self.time_left(step));
+            line.add(Priority::Low, HumanBytes(self.device.memory().peak_bytes as u64).to_string());
+            line.add(Priority::Always, self.time_left(step));
             if self.scales_loss {
-                line.add(Need::Low, format!("loss scale {}", report.loss_scale()));
+                line.add(Priority::Low, format!("loss scale {}", report.loss_scale()));
             }
             if self.simulated {
-                line.add(Need::Always, "simulated".to_owned());
+                line.add(Priority::Always, "simulated".to_owned());
             }
             if report.skipped() {
-                line.add(Need::OwnLine, "skipped: a gradient is not finite".to_owned());
+                line.add(Priority::OwnLine, "skipped: a gradient is not finite".to_owned());
             }
         }
         if let Some(Losses { loss, sources }) = &metrics.validation {
-            line.add(Need::OwnLine, format!("validation loss {loss:.4}, perplexity {:.2}", loss.exp()));
+            line.add(Priority::OwnLine, format!("validation loss {loss:.4}, perplexity {:.2}", loss.exp()));
             if sources.len() > 1 {
                 for source in sources {
-                    line.add(Need::OwnLine, format!("{:.4} on {}", source.loss, printable(&source.name)));
+                    line.add(Priority::OwnLine, format!("{:.4} on {}", source.loss, printable(&source.name)));
                 }
             }
         }
@@ -300,15 +301,16 @@ impl Watch {
     fn status(&self, metrics: &StepMetrics) -> StepLine {
         let mut line = StepLine::new(format!("{} tokens/s", HumanCount(metrics.tokens_per_s() as u64)));
         if let Some(mfu) = self.mfu(metrics) {
-            line.add(Need::Medium, format!("MFU {:.1}%", 100.0 * mfu));
+            line.add(Priority::Medium, format!("MFU {:.1}%", 100.0 * mfu));
         }
-        line.add(Need::Low, format!("loss {:.4}", metrics.report.loss()));
-        line.add(Need::Always, self.time_left(metrics.position.step));
+        line.add(Priority::Low, format!("loss {:.4}", metrics.report.loss()));
+        line.add(Priority::Always, self.time_left(metrics.position.step));
         line
     }
 
     fn time_left(&self, step: u64) -> String {
-        let left = Duration::try_from_secs_f64(self.pace * (self.last_step - step) as f64).unwrap_or(Duration::MAX);
+        let left = Duration::try_from_secs_f64(self.mean_step_seconds * (self.last_step - step) as f64)
+            .unwrap_or(Duration::MAX);
         format!("{} left", FormattedDuration(left))
     }
 }

@@ -2,7 +2,7 @@
 
 /// How much a part of the line is needed.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Need {
+pub(super) enum Priority {
     Low,
     Medium,
     High,
@@ -11,25 +11,27 @@ pub(super) enum Need {
     OwnLine,
 }
 
-pub(super) struct StepLine(Vec<(Need, String)>);
+pub(super) struct StepLine(Vec<(Priority, String)>);
 
 impl StepLine {
     pub fn new(first: String) -> Self {
-        Self(vec![(Need::Always, first)])
+        Self(vec![(Priority::Always, first)])
     }
 
-    pub fn add(&mut self, need: Need, text: String) {
-        self.0.push((need, text));
+    pub fn add(&mut self, priority: Priority, text: String) {
+        self.0.push((priority, text));
     }
 
     /// Its text for a terminal of so many columns, or all of it on one line.
     pub fn fitted(self, columns: Option<usize>) -> String {
-        let join = |parts: &[(Need, String)]| Vec::from_iter(parts.iter().map(|(_, text)| text.as_str())).join(" | ");
+        let join =
+            |parts: &[(Priority, String)]| Vec::from_iter(parts.iter().map(|(_, text)| text.as_str())).join(" | ");
         let Some(columns) = columns else { return join(&self.0) };
-        let (below, mut parts): (Vec<_>, Vec<_>) = self.0.into_iter().partition(|&(need, _)| need == Need::OwnLine);
+        let (below, mut parts): (Vec<_>, Vec<_>) =
+            self.0.into_iter().partition(|&(priority, _)| priority == Priority::OwnLine);
         while join(&parts).len() > columns {
             match (0..parts.len()).rev().min_by_key(|&part| parts[part].0) {
-                Some(least) if parts[least].0 < Need::Always => parts.remove(least),
+                Some(least) if parts[least].0 < Priority::Always => parts.remove(least),
                 _ => break,
             };
         }

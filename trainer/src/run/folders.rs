@@ -8,8 +8,8 @@ use flatshard_checkpoints::{self as format, Lineage};
 use flatshard_data::files;
 use flatshard_kernels::Result;
 
+use super::checkpoint::RunCheckpoint;
 use super::record::Reference;
-use super::stored::Stored;
 use crate::settings::Settings;
 
 /// Where runs without `--save` keep their folders.
@@ -21,13 +21,13 @@ pub(super) struct Folder {
     /// The checkpoints of its live line, oldest first.
     pub checkpoints: Vec<PathBuf>,
     /// The newest of them that can be read.
-    pub newest: Option<Stored>,
+    pub newest: Option<RunCheckpoint>,
 }
 
 impl Folder {
     pub fn read(path: &Path) -> Result<Self> {
         let checkpoints = format::list(path)?;
-        let newest = checkpoints.iter().rev().find_map(|path| Stored::open(path).ok());
+        let newest = checkpoints.iter().rev().find_map(|path| RunCheckpoint::open(path).ok());
         Ok(Self { path: path.to_owned(), checkpoints, newest })
     }
 
@@ -63,7 +63,7 @@ fn resolved(path: &Path) -> PathBuf {
 }
 
 #[derive(Default)]
-pub(super) struct Survey {
+pub(super) struct RunFolders {
     pub load: Option<Folder>,
     pub pretrained: Option<Folder>,
     pub save: Option<Folder>,
@@ -73,7 +73,7 @@ pub(super) struct Survey {
     pub unfinished: Vec<Folder>,
 }
 
-impl Survey {
+impl RunFolders {
     pub fn new(settings: &Settings) -> Result<Self> {
         let flags = &settings.checkpoint;
         let read = |path: Option<&PathBuf>| path.map(|path| Folder::read(path)).transpose();
@@ -90,7 +90,7 @@ impl Survey {
     }
 
     /// The checkpoints that the command might go on from.
-    pub fn candidates(&self) -> impl Iterator<Item = &Stored> {
+    pub fn candidates(&self) -> impl Iterator<Item = &RunCheckpoint> {
         self.load
             .iter()
             .chain(&self.save)
