@@ -75,7 +75,8 @@ impl Writer {
     /// checkpoint could be committed there.
     pub fn open(folder: impl AsRef<Path>, ranks: &dyn Ranks, disk: Disk) -> Result<Self> {
         let folder = folder.as_ref().to_owned();
-        let (mut lock, mut warnings) = (None, Vec::new());
+        let mut lock = None;
+        let mut warnings = Vec::new();
         on_first(ranks, "the locking of the checkpoint folder", || {
             if folder.as_os_str().is_empty() {
                 return Err(failure("the name of the checkpoint folder is empty"));
@@ -111,7 +112,9 @@ impl Writer {
         let claim = on_first(ranks, "the check of the checkpoint folder", || {
             let entries = folder::entries(&self.folder)?;
             let lineages = || entries.iter().filter_map(|entry| entry.lineage.as_ref());
-            if let Some(newest) = entries.last().filter(|_| lineages().all(|found| found.run() != line.run())) {
+            if let Some(newest) = entries.last()
+                && lineages().all(|found| found.run() != line.run())
+            {
                 let message = format!(
                     "{} holds checkpoints of another run, up to step {}; load from it to go on with that run, or \
                      save to another folder",
@@ -121,7 +124,9 @@ impl Writer {
                 return Err(failure(message));
             }
             let mut line = line.clone();
-            lineages().for_each(|found| line.follow(found));
+            for found in lineages() {
+                line.follow(found);
+            }
             Ok(Claim { line, found: lineages().map(|found| (found.latest().id.clone(), found.step())).collect() })
         })?;
         self.claim = Some(claim);
@@ -147,7 +152,9 @@ impl Writer {
                 writer.commit(partial, &line).map(|()| bytes)
             })
         })?;
-        if let (0, Some(retention)) = (ranks.rank(), &contents.retention) {
+        if ranks.rank() == 0
+            && let Some(retention) = &contents.retention
+        {
             let removed = retention.apply(&self.disk, &self.folder, &line);
             self.warn(removed);
         }
@@ -257,7 +264,8 @@ impl Writer {
             let path = share_path(partial, rank);
             self.wait_for(&path)?;
             let text = std::fs::read(&path).to("read", &path)?;
-            let share = serde_json::from_slice::<Share>(&text).ok().filter(|_| crc32(&text) == *checksum);
+            let is_intact = crc32(&text) == *checksum;
+            let share = if is_intact { serde_json::from_slice::<Share>(&text).ok() } else { None };
             let share = share.ok_or_else(|| damaged(&path, "rank 0 reads other bytes than were written"))?;
             if let Some((name, shard)) = &share.shard {
                 open_sized(&partial.join(name), shard.bytes)?;

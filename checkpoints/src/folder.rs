@@ -42,7 +42,9 @@ pub(crate) fn steps(folder: &Path) -> Result<BTreeMap<u64, PathBuf>> {
     for name in names(folder)?.iter().filter_map(|name| name.to_str()) {
         // A crash between the two renames that replace a checkpoint leaves the old one under this name.
         let replaced = name.strip_prefix(REPLACED).filter(|own| !taken(&folder.join(own)));
-        if let Some(step) = parse_step(replaced.unwrap_or(name)).filter(|_| is_checkpoint(&folder.join(name))) {
+        if let Some(step) = parse_step(replaced.unwrap_or(name))
+            && is_checkpoint(&folder.join(name))
+        {
             steps.insert(step, folder.join(name));
         }
     }

@@ -93,9 +93,10 @@ impl Header {
             }
             filled = *end;
         }
-        match filled == data_bytes {
-            true => Ok(()),
-            false => Err(format!("it has {data_bytes} bytes of data, and its header describes {filled}")),
+        if filled == data_bytes {
+            Ok(())
+        } else {
+            Err(format!("it has {data_bytes} bytes of data, and its header describes {filled}"))
         }
     }
 }

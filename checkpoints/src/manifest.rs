@@ -145,9 +145,10 @@ pub fn check_file_name(name: &str) -> Result<()> {
              with no '.' first"
         )));
     }
-    match name.eq_ignore_ascii_case(MANIFEST) {
-        true => Err(failure(format_args!("the name {MANIFEST} is taken by the manifest itself"))),
-        false => Ok(()),
+    if name.eq_ignore_ascii_case(MANIFEST) {
+        Err(failure(format_args!("the name {MANIFEST} is taken by the manifest itself")))
+    } else {
+        Ok(())
     }
 }
 
@@ -173,9 +174,10 @@ impl Manifest {
         let first = FirstLine { format: FORMAT.into(), version: VERSION, crc32: crc32(rest.as_bytes()) };
         let first = serde_json::to_string(&first).map_err(failure)?;
         let text = format!("{},\n{rest}", &first[..first.len() - 1]);
-        match text.len() as u64 <= MAX_MANIFEST_BYTES {
-            true => Ok(text.into_bytes()),
-            false => Err(failure(format_args!("a manifest of {} bytes is over the limit of 1 GiB", text.len()))),
+        if text.len() as u64 <= MAX_MANIFEST_BYTES {
+            Ok(text.into_bytes())
+        } else {
+            Err(failure(format_args!("a manifest of {} bytes is over the limit of 1 GiB", text.len())))
         }
     }
 
@@ -225,7 +227,8 @@ impl Manifest {
         for (name, tensor) in &self.tensors {
             tensor.check_cover().map_err(|why| format!("{name:?} {why}"))?;
             for piece in tensor.boxes.iter().flat_map(|entry| &entry.pieces) {
-                let (shard, bytes) = (&piece.shard, (piece.end - piece.start) * tensor.dtype.size() as u64);
+                let shard = &piece.shard;
+                let bytes = (piece.end - piece.start) * tensor.dtype.size() as u64;
                 let Some(filled) = filled.get_mut(shard.as_str()) else {
                     return Err(format!("{name:?} has a piece in {shard:?}, which is none of the shards"));
                 };

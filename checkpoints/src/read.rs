@@ -176,11 +176,13 @@ impl Checkpoint {
     /// The bytes of an attached file, if there is one of this name.
     pub fn file(&self, name: &str) -> Result<Option<Vec<u8>>> {
         let Some(entry) = self.manifest.files.get(name) else { return Ok(None) };
-        let (path, mut bytes) = (self.path.join(name), Vec::new());
+        let path = self.path.join(name);
+        let mut bytes = Vec::new();
         open_sized(&path, entry.bytes)?.take(entry.bytes).read_to_end(&mut bytes).to("read", &path)?;
-        match crc32(&bytes) == entry.crc32 {
-            true => Ok(Some(bytes)),
-            false => Err(damaged(&path, "it does not match its checksum")),
+        if crc32(&bytes) == entry.crc32 {
+            Ok(Some(bytes))
+        } else {
+            Err(damaged(&path, "it does not match its checksum"))
         }
     }
 
@@ -246,17 +248,21 @@ impl Checkpoint {
     /// hold them are read.
     pub fn read(&self, name: &str, start: u64, out: &mut [u8]) -> Result<()> {
         let tensor = self.entry(name)?;
-        let (shape, size) = (&tensor.shape, tensor.dtype.size() as u64);
+        let shape = &tensor.shape;
+        let size = tensor.dtype.size() as u64;
         let count = out.len() as u64 / size;
         if count * size != out.len() as u64 || start.checked_add(count).is_none_or(|end| end > shape.iter().product()) {
-            let (dtype, bytes) = (tensor.dtype, out.len());
+            let dtype = tensor.dtype;
+            let bytes = out.len();
             return Err(failure(format_args!("{name} ({dtype} {shape:?}) has no {bytes} bytes at element {start}")));
         }
         let mut block = Vec::new();
         for entry in &tensor.boxes {
             // The box's elements in a range of the tensor are a range of the box.
-            let (region, run) = (&entry.region, entry.region.run_length(shape));
-            let (mut next, end) = (region.count_before(shape, start), region.count_before(shape, start + count));
+            let region = &entry.region;
+            let run = entry.region.run_length(shape);
+            let mut next = region.count_before(shape, start);
+            let end = region.count_before(shape, start + count);
             let place = |index: u64| ((region.flat_index(shape, index) - start) * size) as usize;
             if next < end && next / run == (end - 1) / run {
                 let out = &mut out[place(next)..][..((end - next) * size) as usize];
@@ -270,7 +276,8 @@ impl Checkpoint {
                 while !rest.is_empty() {
                     let (part, after) = rest.split_at(((run - next % run) * size).min(rest.len() as u64) as usize);
                     out[place(next)..][..part.len()].copy_from_slice(part);
-                    (next, rest) = (next + part.len() as u64 / size, after);
+                    next += part.len() as u64 / size;
+                    rest = after;
                 }
             }
         }
@@ -286,10 +293,12 @@ impl Checkpoint {
 
     /// Fills `out` with a box's elements from `start` on.
     fn read_box(&self, name: &str, dtype: DType, entry: &BoxEntry, start: u64, out: &mut [u8]) -> Result<()> {
-        let (size, end) = (dtype.size() as u64, start + out.len() as u64 / dtype.size() as u64);
+        let size = dtype.size() as u64;
+        let end = start + out.len() as u64 / dtype.size() as u64;
         let first = entry.pieces.partition_point(|piece| piece.end <= start);
         entry.pieces[first..].iter().take_while(|piece| piece.start < end).try_for_each(|piece| {
-            let (from, to) = (piece.start.max(start), piece.end.min(end));
+            let from = piece.start.max(start);
+            let to = piece.end.min(end);
             let out = &mut out[((from - start) * size) as usize..((to - start) * size) as usize];
             self.read_piece(name, dtype, piece, (from - piece.start) * size, out)
         })
@@ -298,7 +307,8 @@ impl Checkpoint {
     /// Fills `out` with a piece's bytes from byte `at` on. A chunk is read whole, since only then can it be checked.
     fn read_piece(&self, name: &str, dtype: DType, piece: &PieceEntry, mut at: u64, mut out: &mut [u8]) -> Result<()> {
         let shard = self.shard(&piece.shard)?;
-        let (count, chunk_bytes) = (piece.end - piece.start, self.manifest.chunk_bytes);
+        let count = piece.end - piece.start;
+        let chunk_bytes = self.manifest.chunk_bytes;
         let entry = shard.header.entries.get(piece.key(name)).filter(|e| e.dtype == dtype && e.shape == [count]);
         let entry = entry.ok_or_else(|| damaged(&shard.path, format_args!("it lacks its piece of {name:?}")))?;
         let read_chunk = |index: u64, chunk: &mut [u8]| {
@@ -311,12 +321,15 @@ impl Checkpoint {
             let end = offset + chunk.len() as u64;
             Err(damaged(&shard.path, format_args!("bytes {offset}..{end}, of {name:?}, fail their checksum")))
         };
-        let (threads, mut parts) = (self.threads.min(out.len().div_ceil(THREAD_BYTES)), Vec::new());
+        let threads = self.threads.min(out.len().div_ceil(THREAD_BYTES));
+        let mut parts = Vec::new();
         while !out.is_empty() {
-            let (index, skipped) = (at / chunk_bytes, (at % chunk_bytes) as usize);
+            let index = at / chunk_bytes;
+            let skipped = (at % chunk_bytes) as usize;
             let length = (count * dtype.size() as u64 - index * chunk_bytes).min(chunk_bytes) as usize;
             let (part, rest) = out.split_at_mut((length - skipped).min(out.len()));
-            (at, out) = (at + part.len() as u64, rest);
+            at += part.len() as u64;
+            out = rest;
             parts.push((index, skipped, length, part));
         }
         share_out(threads, parts, |(index, skipped, length, part)| {
@@ -333,7 +346,8 @@ impl Checkpoint {
         if let Some(shard) = shards.get(name) {
             return Ok(shard.clone());
         }
-        let (path, expected) = (self.path.join(name), &self.manifest.shards[name]);
+        let path = self.path.join(name);
+        let expected = &self.manifest.shards[name];
         let file = open_sized(&path, expected.bytes)?;
         let (header, data_start) = Header::read(&file, &path)?;
         let mut text = vec![0; data_start as usize];

@@ -36,7 +36,8 @@ impl Region {
 
     /// How many of the box's elements come before the tensor's element `flat`, which may be one past the last.
     pub(crate) fn count_before(&self, tensor: &[u64], mut flat: u64) -> u64 {
-        let (mut count, mut inner) = (0, 1);
+        let mut count = 0;
+        let mut inner = 1;
         for axis in (0..tensor.len()).rev() {
             let index = flat % tensor[axis];
             flat /= tensor[axis];
@@ -52,7 +53,8 @@ impl Region {
 
     /// Where the box's element `index` lies in the tensor.
     pub(crate) fn flat_index(&self, tensor: &[u64], mut index: u64) -> u64 {
-        let (mut flat, mut stride) = (0, 1);
+        let mut flat = 0;
+        let mut stride = 1;
         for axis in (0..tensor.len()).rev() {
             flat += (self.offset[axis] + index % self.shape[axis]) * stride;
             index /= self.shape[axis];

@@ -64,9 +64,10 @@ impl Retention {
         let mut newer_lasting = 0;
         for candidate in newest_first {
             let step = candidate.step;
-            let is_recent = match candidate.label.temporary {
-                true => newer < self.temporary.get(),
-                false => self.last.is_none_or(|last| newer_lasting < last.get()),
+            let is_recent = if candidate.label.temporary {
+                newer < self.temporary.get()
+            } else {
+                self.last.is_none_or(|last| newer_lasting < last.get())
             };
             let is_milestone = self.every.is_some_and(|every| step % every == 0);
             if !(is_recent || is_milestone || best.contains(&step) || self.steps.contains(&step)) {

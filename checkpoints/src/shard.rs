@@ -75,11 +75,13 @@ pub(crate) fn write(
     pieces.sort_by_key(|piece| Reverse(piece.dtype.size()));
 
     let mut header = Header { metadata: BTreeMap::from([("step".into(), step.to_string())]), ..Header::default() };
-    let (mut share, mut data_bytes) = (Share::default(), 0);
+    let mut share = Share::default();
+    let mut data_bytes = 0;
     for (index, piece) in pieces.iter().enumerate() {
         let &&Piece { ref name, dtype, ref shape, ref region, start, data } = piece;
         let count = data.len() as u64 / dtype.size() as u64;
-        let end = start.checked_add(count).filter(|_| count * dtype.size() as u64 == data.len() as u64);
+        let is_whole_elements = count * dtype.size() as u64 == data.len() as u64;
+        let end = if is_whole_elements { start.checked_add(count) } else { None };
         let end = end.ok_or_else(|| {
             failure(format_args!("{} bytes from element {start} on are no piece of {name} ({dtype})", data.len()))
         })?;
@@ -125,7 +127,8 @@ impl Share {
             let first = || TensorEntry { dtype, shape: shape.clone(), boxes: Vec::new() };
             let tensor = manifest.tensors.entry(name.clone()).or_insert_with(first);
             if (tensor.dtype, &tensor.shape) != (dtype, &shape) {
-                let (first_dtype, first_shape) = (tensor.dtype, &tensor.shape);
+                let first_dtype = tensor.dtype;
+                let first_shape = &tensor.shape;
                 return Err(failure(format_args!(
                     "{name} is saved both as {first_dtype} {first_shape:?} and as {dtype} {shape:?}"
                 )));

@@ -60,7 +60,8 @@ pub(crate) fn remove(disk: &Disk, checkpoint: &Path) -> Result<()> {
 
 /// One rename ends the checkpoint, and keeps the list of its files for whoever has to finish the job.
 fn remove_own_files(disk: &Disk, checkpoint: &Path) -> Result<()> {
-    let (manifest, list) = (checkpoint.join(MANIFEST), checkpoint.join(REMOVING));
+    let manifest = checkpoint.join(MANIFEST);
+    let list = checkpoint.join(REMOVING);
     if !taken(&list) {
         if !taken(&manifest) {
             return Ok(());
@@ -84,9 +85,10 @@ pub(crate) fn is_abandoned(replaced: &Path, successor: &Path) -> bool {
 
 /// Removes or sets aside what had to make way for `successor`.
 pub(crate) fn clear_replaced(disk: &Disk, folder: &Path, replaced: &Path, successor: &Path) -> Result<()> {
-    match is_abandoned(replaced, successor) {
-        true => abandon::set_aside(disk, folder, &[replaced.to_owned()]).map(drop),
-        false => remove_replaced(disk, replaced, successor),
+    if is_abandoned(replaced, successor) {
+        abandon::set_aside(disk, folder, &[replaced.to_owned()]).map(drop)
+    } else {
+        remove_replaced(disk, replaced, successor)
     }
 }
 

@@ -13,11 +13,13 @@ const REPEATS: usize = 31;
 fn main() -> ExitCode {
     World::run(None, |world| {
         let device = Device::cpu_with_threads(1);
-        let (stream, size) = (device.stream(), world.size());
+        let stream = device.stream();
+        let size = world.size();
         let group = world.group(&device, &(0..size).collect::<Vec<_>>())?;
         for bytes in [16 << 10, 32 << 20] {
             let len = bytes / size_of::<f32>() / size;
-            let (part, whole) = (device.tensor(&vec![1f32; len], 1, len)?, device.zeros(DType::F32, size, len)?);
+            let part = device.tensor(&vec![1f32; len], 1, len)?;
+            let whole = device.zeros(DType::F32, size, len)?;
             let time = |name: &str, collective: &dyn Fn() -> Result<()>| -> Result<()> {
                 let mut times = Vec::new();
                 for _ in 0..REPEATS {

@@ -37,7 +37,9 @@ fn differences(first: &Settings, second: &Settings) -> String {
     fn values(settings: &Settings) -> HashMap<&String, &str> {
         settings.iter().map(|(name, value)| (name, value.as_str())).collect()
     }
-    let (firsts, seconds, mut seen) = (values(first), values(second), HashSet::new());
+    let firsts = values(first);
+    let seconds = values(second);
+    let mut seen = HashSet::new();
     let names = first.iter().chain(second).map(|(name, _)| name).filter(|name| seen.insert(*name));
     let listed = some_of(names.filter_map(|name| {
         let [a, b] = [&firsts, &seconds].map(|values| values.get(name).copied());

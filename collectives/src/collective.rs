@@ -79,7 +79,8 @@ impl Call {
         what: &str,
         place: (usize, usize),
     ) -> Result<Self> {
-        let (label, (index, members)) = (format!("the {kind} of {what}"), place);
+        let label = format!("the {kind} of {what}");
+        let (index, members) = place;
         stream.check_views(&label, &[send], &[recv])?;
         ensure!(send.is_contiguous() && recv.is_contiguous(), "{label}: {send:?} and {recv:?} must be contiguous");
         ensure!(send.dtype() == recv.dtype(), "{label}: {send:?} and {recv:?} must have one type");
@@ -99,7 +100,8 @@ impl Call {
             Collective::AllToAll => (send.len() == recv.len() && send.len().is_multiple_of(members), false),
         };
         ensure!(fits, "{label}: {send:?} and {recv:?} do not split evenly over {members} ranks");
-        let (send, recv) = (send.reshape(1, send.len())?, recv.reshape(1, recv.len())?);
+        let send = send.reshape(1, send.len())?;
+        let recv = recv.reshape(1, recv.len())?;
         let allowed =
             if kind == Collective::AllToAll { "" } else { ", unless the smaller is this rank's part of the larger" };
         ensure!(in_place || !send.overlaps(recv), "{label}: the buffers may not overlap{allowed}");
@@ -119,7 +121,8 @@ impl Call {
 
     /// What each rank sends in a ring.
     pub fn bytes_sent(&self) -> u64 {
-        let (passes, members) = (if self.kind == Collective::AllReduce { 2 } else { 1 }, self.members as u128);
+        let passes = if self.kind == Collective::AllReduce { 2 } else { 1 };
+        let members = self.members as u128;
         (passes * self.whole_bytes() as u128 * (members - 1) / members) as u64
     }
 

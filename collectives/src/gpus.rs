@@ -21,7 +21,9 @@ impl World {
             let pair = team.get(1).map(|second| format!("{} and {}", roster.get(team[0].0), roster.get(second.0)));
             (team.len(), pair)
         })?;
-        if let Some(pair) = pair.filter(|_| !self.has_thread_ranks()) {
+        if let Some(pair) = pair
+            && !self.has_thread_ranks()
+        {
             check_sharing(Variables::PROCESS, &pair, cuda::gpu_count()?, self.local_size())?;
             if self.rank() == 0 {
                 static NOTE: Once = Once::new();

@@ -72,7 +72,10 @@ impl Group {
 
     /// A number whose sum over the members is 0 if all have queued the same collectives, and almost never otherwise.
     pub fn checksum(&self) -> i64 {
-        let Some(connection) = self.0.connection.as_ref().filter(|_| !self.0.world.is_pretended()) else { return 0 };
+        if self.0.world.is_pretended() {
+            return 0;
+        }
+        let Some(connection) = &self.0.connection else { return 0 };
         let issued = self.0.world.control().mailbox.issued();
         let own = issued.iter().find(|issued| issued.communicator == connection.id);
         // 32 bits, so that no sum overflows.

@@ -26,7 +26,8 @@ impl World {
     /// If any rank fails, panics, dies or stalls, the job prints that one cause on stderr, and every process exits
     /// with status 1, within two seconds even if `body` does not return. It replaces the process's panic hook.
     pub fn run(timeout: Option<Duration>, body: impl FnOnce(&World) -> Result<()>) -> ExitCode {
-        let (launcher, parent) = (Launcher::detect().ok().flatten(), parent_id());
+        let launcher = Launcher::detect().ok().flatten();
+        let parent = parent_id();
         let world = match timeout.map_or_else(Self::from_env, Self::from_env_with_timeout) {
             Ok(world) => world,
             Err(error) => {

@@ -39,7 +39,8 @@ impl Copies {
 
 impl Bench {
     fn random(&self, dtype: DType, rows: usize, cols: usize) -> Result<Copies> {
-        let (stream, wide) = (self.device.stream(), self.device.zeros(DType::F32, rows, cols)?);
+        let stream = self.device.stream();
+        let wide = self.device.zeros(DType::F32, rows, cols)?;
         ops::fill_normal(stream, wide.view(), (rows + cols) as u64, 0, 0.5)?;
         let copy = |_| {
             let tensor = self.device.zeros(dtype, rows, cols)?;
@@ -76,18 +77,25 @@ impl Bench {
 
     fn activations(&mut self, Sizes { tokens, hidden, intermediate, vocabulary }: Sizes) -> Result<()> {
         let s = &self.device.stream().clone();
-        let [logits, other] = [self.matrix(tokens / 4, vocabulary)?, self.matrix(tokens / 4, vocabulary)?];
+        let logits = self.matrix(tokens / 4, vocabulary)?;
+        let other = self.matrix(tokens / 4, vocabulary)?;
         self.time("copy", 2 * logits.get(0).bytes(), |i| s.copy(logits.get(i), other.get(i)))?;
 
         let [x, y, z, w] = [tokens, tokens, tokens, 1].map(|rows| self.matrix(rows, hidden));
-        let (x, y, z, w) = (x?, y?, z?, w?);
-        let (norm, bytes) = (Norm::rms(w.get(0), 1e-5), x.get(0).bytes());
+        let x = x?;
+        let y = y?;
+        let z = z?;
+        let w = w?;
+        let norm = Norm::rms(w.get(0), 1e-5);
+        let bytes = x.get(0).bytes();
         self.time("RMSNorm", 2 * bytes, |i| norm.forward(s, x.get(i), y.get(i)))?;
         self.time("residual + RMSNorm", 4 * bytes, |i| norm.add_forward(s, x.get(i), y.get(i), z.get(i), y.get(i)))?;
         let partials = self.device.zeros(DType::F32, Norm::partial_rows(tokens, hidden, hidden), hidden)?;
         let d_weight = self.device.zeros(DType::F32, 1, hidden)?;
         self.time("RMSNorm backward, with its output and weight gradient", 5 * bytes, |i| {
-            let (dx, output, partials) = (z.get(i), Some(y.get(i)), partials.view());
+            let dx = z.get(i);
+            let output = Some(y.get(i));
+            let partials = partials.view();
             norm.backward(s, x.get(i), y.get(i), NormGrads { residual: Some(dx), dx, output, partials })?;
             ops::sum_rows(s, partials, d_weight.view(), Write::Add)
         })?;
@@ -97,7 +105,8 @@ impl Bench {
             ops::rope(s, z.get(i), table.get(0).cols(), table.get(0), Positions::Sequences(tokens / 4))
         })?;
 
-        let (gate_up, product) = (self.matrix(tokens, 2 * intermediate)?, self.matrix(tokens, intermediate)?);
+        let gate_up = self.matrix(tokens, 2 * intermediate)?;
+        let product = self.matrix(tokens, intermediate)?;
         let wide = product.get(0).bytes();
         self.time("SwiGLU", 3 * wide, |i| ops::swiglu(s, gate_up.get(i), product.get(i)))?;
         self.time("SwiGLU backward, with its output", 6 * wide, |i| {
@@ -112,7 +121,8 @@ impl Bench {
         self.time("embedding backward", bytes + 8 * tokens * hidden, |i| {
             ops::embedding_backward(s, x.get(i), ids.view(), d_table.view())
         })?;
-        let (targets, losses) = (ids.view().slice(0..tokens / 4)?, self.device.zeros(DType::F32, 1, tokens / 4)?);
+        let targets = ids.view().slice(0..tokens / 4)?;
+        let losses = self.device.zeros(DType::F32, 1, tokens / 4)?;
         self.time("cross-entropy and its gradient", 2 * logits.get(0).bytes(), |i| {
             ops::cross_entropy(s, logits.get(i), targets, None, losses.view(), Some(1.0))
         })
@@ -120,10 +130,13 @@ impl Bench {
 
     fn updates(&mut self, len: usize) -> Result<()> {
         let s = &self.device.stream().clone();
-        let (grad, main, compute) =
-            (self.random(DType::F32, 1, len)?, self.random(DType::F32, 1, len)?, self.matrix(1, len)?);
-        let (m, v) = (self.device.zeros(DType::F32, 1, len)?, self.device.zeros(DType::F32, 1, len)?);
-        let (acc, narrow) = (self.device.zeros(DType::I64, 1, ExactSum::LEN)?, compute.get(0).bytes());
+        let grad = self.random(DType::F32, 1, len)?;
+        let main = self.random(DType::F32, 1, len)?;
+        let compute = self.matrix(1, len)?;
+        let m = self.device.zeros(DType::F32, 1, len)?;
+        let v = self.device.zeros(DType::F32, 1, len)?;
+        let acc = self.device.zeros(DType::I64, 1, ExactSum::LEN)?;
+        let narrow = compute.get(0).bytes();
         let step =
             AdamWStep { lr: 1e-4, beta1: 0.9, beta2: 0.95, eps: 1e-8, weight_decay: 0.1, step: 9, grad_scale: 1.0 };
         self.time("AdamW", 28 * len + narrow, |i| {
@@ -137,8 +150,10 @@ impl Bench {
     }
 
     fn matmuls(&mut self, Sizes { tokens, hidden, intermediate, vocabulary }: Sizes) -> Result<()> {
-        let (s, side) = (&self.device.stream().clone(), if self.device.is_cuda() { 8192 } else { 1536 });
-        let (a, out) = (self.matrix(side, side)?, self.matrix(side, side)?);
+        let s = &self.device.stream().clone();
+        let side = if self.device.is_cuda() { 8192 } else { 1536 };
+        let a = self.matrix(side, side)?;
+        let out = self.matrix(side, side)?;
         self.time("square", 2 * side.pow(3), |i| ops::matmul(s, a.get(i), a.get(i + 1).t(), out.get(i), Write::Set))?;
         let layers = [
             ("attention output", tokens, hidden, hidden),
@@ -147,10 +162,11 @@ impl Bench {
             ("head", tokens / 2, hidden, vocabulary),
         ];
         for (name, tokens, inputs, outputs) in layers {
-            let (x, y, w) =
-                (self.matrix(tokens, inputs)?, self.matrix(tokens, outputs)?, self.matrix(outputs, inputs)?);
-            let (dx, dw) =
-                (self.device.zeros(self.dtype, tokens, inputs)?, self.device.zeros(DType::F32, outputs, inputs)?);
+            let x = self.matrix(tokens, inputs)?;
+            let y = self.matrix(tokens, outputs)?;
+            let w = self.matrix(outputs, inputs)?;
+            let dx = self.device.zeros(self.dtype, tokens, inputs)?;
+            let dw = self.device.zeros(DType::F32, outputs, inputs)?;
             let mut time = |pass: &str, run: &dyn Fn(usize) -> Result<()>| {
                 self.time(&format!("{name}, {pass}"), 2 * tokens * inputs * outputs, run)
             };
@@ -159,8 +175,12 @@ impl Bench {
             time("weight gradient added to fp32", &|i| ops::matmul(s, y.get(i).t(), x.get(i), dw.view(), Write::Add))?;
         }
         let [x, gate_up, out] = [hidden, 2 * intermediate, intermediate].map(|cols| self.matrix(tokens, cols));
-        let (x, gate_up, out, work) = (x?, gate_up?, out?, 2 * tokens * hidden * intermediate);
-        let (up, down) = (self.matrix(2 * intermediate, hidden)?, self.matrix(hidden, intermediate)?);
+        let x = x?;
+        let gate_up = gate_up?;
+        let out = out?;
+        let work = 2 * tokens * hidden * intermediate;
+        let up = self.matrix(2 * intermediate, hidden)?;
+        let down = self.matrix(hidden, intermediate)?;
         self.time("gate and up, forward with SwiGLU", 2 * work, |i| {
             ops::matmul_swiglu(s, x.get(i).into(), up.get(i).t(), gate_up.get(i), out.get(i))
         })?;

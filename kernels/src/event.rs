@@ -51,7 +51,9 @@ impl Event {
         match &*self.kind {
             Kind::Host { latest, .. } => {
                 let record = latest.lock().clone();
-                record.inspect(|record| record.mark.wait());
+                if let Some(record) = record {
+                    record.mark.wait();
+                }
                 self.shared.check()
             }
             Kind::Cuda(event) => crate::cuda::poll(&self.shared, || event.is_done()),
@@ -62,7 +64,9 @@ impl Event {
     pub fn seconds_since(&self, earlier: &Event) -> Result<f64> {
         earlier.synchronize()?;
         self.synchronize()?;
-        if let (Kind::Cuda(end), Kind::Cuda(start)) = (&*self.kind, &*earlier.kind) {
+        if let Kind::Cuda(end) = &*self.kind
+            && let Kind::Cuda(start) = &*earlier.kind
+        {
             return end.seconds_since(start);
         }
         let time = |event: &Event| match &*event.kind {

@@ -43,7 +43,8 @@ impl HostBuffer {
                 cuda.download_async(from, pinned.pointer().add(offset))?
             },
             (Storage::Mapped(map), None) => {
-                let (map, from) = (map.clone(), from.host());
+                let map = map.clone();
+                let from = from.host();
                 stream.enqueue_host(move || {
                     // SAFETY: the range was checked, the stream's order keeps writers from the view, and nobody can
                     // borrow the buffer's bytes before `filled`.

@@ -66,7 +66,8 @@ impl HostStream {
         let mut queue = self.queue.lock();
         if queue.sender.is_none() {
             let (sender, jobs) = mpsc::channel();
-            let (device, progress) = (shared.clone(), self.progress.clone());
+            let device = shared.clone();
+            let progress = self.progress.clone();
             match std::thread::Builder::new().name(self.name.clone()).spawn(move || work(&jobs, &device, &progress)) {
                 Ok(_) => queue.sender = Some(sender),
                 Err(cause) => shared.fail(Error::new(

@@ -72,7 +72,8 @@ impl Memory {
 
     fn of(device: &Shared, address: usize, counted_bytes: usize, owner: Owner) -> Self {
         let ordinal = device.cuda.as_ref().map(|context| context.ordinal());
-        let (first_stream, counters) = (OnceLock::new(), device.counters.clone());
+        let first_stream = OnceLock::new();
+        let counters = device.counters.clone();
         Self { address, ordinal, device: device.id, first_stream, counted_bytes, counters, _owner: owner }
     }
 }
@@ -90,7 +91,9 @@ pub(crate) fn map_zeros(bytes: usize) -> Result<MmapRaw> {
     })?;
     // Only a hint: large matrices run faster on huge pages, and just as rightly without.
     #[cfg(target_os = "linux")]
-    let _ = (bytes >= 4 << 20).then(|| map.advise(memmap2::Advice::HugePage));
+    if bytes >= 4 << 20 {
+        let _ = map.advise(memmap2::Advice::HugePage);
+    }
     Ok(map.into())
 }
 

@@ -23,8 +23,10 @@ enum Queue {
 /// ```
 /// # use flatshard_kernels::*;
 /// let device = Device::cpu();
-/// let (matrix, stream) = (device.tensor(&[1.0f32, 2.0, 3.0, 4.0], 2, 2)?, device.stream());
-/// let (top, bottom) = (matrix.view().slice_rows(0..1)?, matrix.view().slice_rows(1..2)?);
+/// let matrix = device.tensor(&[1.0f32, 2.0, 3.0, 4.0], 2, 2)?;
+/// let stream = device.stream();
+/// let top = matrix.view().slice_rows(0..1)?;
+/// let bottom = matrix.view().slice_rows(1..2)?;
 /// stream.copy(top, bottom)?; // only queued
 /// assert_eq!(stream.read::<f32>(matrix.view())?, [1.0, 2.0, 1.0, 2.0]); // waits
 /// # Ok::<(), Error>(())
@@ -77,7 +79,8 @@ impl Stream {
         if let Some(cuda) = self.cuda() {
             return cuda.upload(&self.shared, to.address(), bytemuck::cast_slice(values));
         }
-        let (to, values) = (to.host(), values.to_vec());
+        let to = to.host();
+        let values = values.to_vec();
         self.enqueue_host(move || {
             // SAFETY: the stream's order gives this job the view.
             unsafe { to.slice_mut() }.copy_from_slice(&values);
@@ -95,11 +98,14 @@ impl Stream {
             self.synchronize()?;
             return cuda.download(from, bytemuck::cast_slice_mut(&mut values)).map(|()| values);
         }
-        let (from, (sender, receiver)) = (from.host(), std::sync::mpsc::channel());
+        let from = from.host();
+        let (sender, receiver) = std::sync::mpsc::channel();
         self.enqueue_host(move || {
             let mut values = Vec::with_capacity(from.rows * from.cols);
-            // SAFETY: the stream's order keeps writers away.
-            (0..from.rows).for_each(|row| values.extend_from_slice(unsafe { from.row::<T>(row) }));
+            for row in 0..from.rows {
+                // SAFETY: the stream's order keeps writers away.
+                values.extend_from_slice(unsafe { from.row::<T>(row) });
+            }
             let _ = sender.send(values);
             Ok(())
         });
@@ -125,10 +131,13 @@ impl Stream {
         if let Some(cuda) = self.cuda() {
             return cuda.copy(from, to);
         }
-        let (from, to): (HostView, HostView) = (from.host(), to.host());
+        let from: HostView = from.host();
+        let to: HostView = to.host();
         self.enqueue_host(move || {
-            // SAFETY: the stream's order gives this job both views, and they do not overlap.
-            (0..from.rows).for_each(|row| unsafe { to.row_mut::<u8>(row).copy_from_slice(from.row(row)) });
+            for row in 0..from.rows {
+                // SAFETY: the stream's order gives this job both views, and they do not overlap.
+                unsafe { to.row_mut::<u8>(row).copy_from_slice(from.row(row)) };
+            }
             Ok(())
         });
         Ok(())
@@ -297,9 +306,11 @@ mod tests {
     }
 
     fn only_a_wait_orders_two_streams(device: &Device) {
-        let (slow, event) = (device.new_stream("slow").unwrap(), device.new_event().unwrap());
+        let slow = device.new_stream("slow").unwrap();
+        let event = device.new_event().unwrap();
         let overtakes = |milliseconds| {
-            let (one, cell) = (device.tensor(&[1u32], 1, 1).unwrap(), device.zeros(DType::U32, 1, 1).unwrap());
+            let one = device.tensor(&[1u32], 1, 1).unwrap();
+            let cell = device.zeros(DType::U32, 1, 1).unwrap();
             // SAFETY: the pause keeps the first read from the copy, and the event orders the second.
             let cell = unsafe { cell.for_all_streams() };
             slow.delay(Duration::from_millis(milliseconds)).unwrap();
@@ -315,9 +326,11 @@ mod tests {
     }
 
     fn a_tensor_belongs_to_the_first_stream_that_works_on_it(device: &Device) {
-        let (side, tensor) = (device.new_stream("side").unwrap(), device.tensor(&[1u32, 2], 1, 2).unwrap());
+        let side = device.new_stream("side").unwrap();
+        let tensor = device.tensor(&[1u32, 2], 1, 2).unwrap();
         side.write(tensor.view().slice(0..1).unwrap(), &[3u32]).unwrap();
-        let (rest, own) = (tensor.view().slice(1..2).unwrap(), device.zeros(DType::U32, 1, 1).unwrap());
+        let rest = tensor.view().slice(1..2).unwrap();
+        let own = device.zeros(DType::U32, 1, 1).unwrap();
         for refused in [device.stream().write(rest, &[4u32]), device.stream().copy(rest, own.view())] {
             assert!(refused.unwrap_err().to_string().contains("belongs to another stream than `compute`"));
         }
@@ -331,7 +344,8 @@ mod tests {
     }
 
     fn a_host_buffer_waits_for_its_copies(device: &Device) {
-        let (tensor, mut buffer) = (device.tensor(&[7u8, 8], 1, 2).unwrap(), device.host_buffer(3).unwrap());
+        let tensor = device.tensor(&[7u8, 8], 1, 2).unwrap();
+        let mut buffer = device.host_buffer(3).unwrap();
         device.stream().delay(Duration::from_millis(20)).unwrap();
         buffer.copy_from(device.stream(), tensor.view(), 1).unwrap();
         assert_eq!(buffer.bytes().unwrap()[1..], [7, 8]);

@@ -79,7 +79,8 @@ impl fmt::Debug for Tensor {
 /// ```
 /// # use flatshard_kernels::*;
 /// let device = Device::cpu();
-/// let (x, y) = (device.tensor(&[1.0f32, 2.0, 3.0, 4.0], 2, 2)?, device.zeros(DType::F32, 1, 1)?);
+/// let x = device.tensor(&[1.0f32, 2.0, 3.0, 4.0], 2, 2)?;
+/// let y = device.zeros(DType::F32, 1, 1)?;
 /// let column = x.view().slice_cols(1..2)?;
 /// ops::matmul(device.stream(), column.t(), column, y.view(), Write::Set)?;
 /// assert_eq!(device.stream().read::<f32>(y.view())?, [2.0 * 2.0 + 4.0 * 4.0]);
@@ -310,7 +311,8 @@ impl Operand<'_> {
 
     /// Rows and columns, after any transpose.
     pub fn shape(self) -> (usize, usize) {
-        let (rows, cols) = (self.view.rows(), self.view.cols());
+        let rows = self.view.rows();
+        let cols = self.view.cols();
         if self.transposed { (cols, rows) } else { (rows, cols) }
     }
 }

@@ -124,7 +124,9 @@ mod tests {
 
     #[test]
     fn a_panic_reaches_the_caller_once_all_threads_have_finished() {
-        let (threads, all_running, finished) = (Threads::new(3), Barrier::new(3), AtomicUsize::new(0));
+        let threads = Threads::new(3);
+        let all_running = Barrier::new(3);
+        let finished = AtomicUsize::new(0);
         for failing in 0..3 {
             let task = |index| {
                 all_running.wait();

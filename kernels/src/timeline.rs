@@ -43,7 +43,8 @@ pub struct Timeline {
 
 impl Timeline {
     pub(crate) fn start(device: &Arc<Shared>, stream: &Stream) -> Result<Self> {
-        let (origin, queued) = (timestamp(device, stream)?, Arc::default());
+        let origin = timestamp(device, stream)?;
+        let queued = Arc::default();
         *device.timeline.lock() = Arc::downgrade(&queued);
         Ok(Self { origin, queued })
     }
@@ -114,7 +115,8 @@ mod tests {
     use crate::{DType, Device, ops};
 
     fn spans_nest_and_take_the_time_of_their_work(device: &Device) {
-        let (stream, tensor) = (device.new_stream("side").unwrap(), device.zeros(DType::F32, 1, 8).unwrap());
+        let stream = device.new_stream("side").unwrap();
+        let tensor = device.zeros(DType::F32, 1, 8).unwrap();
         ops::fill(&stream, tensor.view(), 1.0).unwrap();
         let timeline = device.timeline().unwrap();
         device.stream().synchronize().unwrap();

@@ -102,13 +102,15 @@ impl Destination {
         };
         let present = names(&self.out)?.into_iter().filter_map(|name| name.into_os_string().into_string().ok());
         let replaced: Vec<String> = present.filter(goes).collect();
-        match replaced.first().filter(|_| !self.overwrite) {
-            Some(name) => Err(failure(format_args!(
+        if !self.overwrite
+            && let Some(name) = replaced.first()
+        {
+            return Err(failure(format_args!(
                 "{} already holds {name}; export to another folder, or pass --overwrite",
                 self.out.display()
-            ))),
-            None => Ok(replaced),
+            )));
         }
+        Ok(replaced)
     }
 
     /// Removes what killed exports left. In a run's folder, partial folders are those of its saves.

@@ -132,8 +132,10 @@ impl Export {
             tensors.push(tensor);
         }
 
-        let (mut files, mut weight_map) = (Vec::new(), BTreeMap::new());
-        let (mut wide, mut narrow) = (Vec::new(), Vec::new());
+        let mut files = Vec::new();
+        let mut weight_map = BTreeMap::new();
+        let mut wide = Vec::new();
+        let mut narrow = Vec::new();
         for (index, (header, _, tensors)) in parts.iter().enumerate() {
             let file = match parts.len() {
                 1 => SINGLE.into(),

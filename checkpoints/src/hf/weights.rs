@@ -87,12 +87,14 @@ impl Weights {
             .ok_or_else(|| failure(format_args!("{} has no tensor named {name}", self.folder.display())))?;
         let (path, file) = &self.files[tensor.file];
         if !tensor.dtype.is_float() {
-            let (path, dtype) = (path.display(), tensor.dtype);
+            let path = path.display();
+            let dtype = tensor.dtype;
             let message = format!("{name} in {path} is {dtype}; use a model with fp32, bf16 or fp16 weights");
             return Err(failure(message));
         }
         if start.checked_add(out.len()).is_none_or(|end| end > tensor.elements()) {
-            let (count, shape) = (out.len(), &tensor.shape);
+            let count = out.len();
+            let shape = &tensor.shape;
             return Err(failure(format_args!("{name} {shape:?} has no {count} elements from {start} on")));
         }
         read_widened(tensor.dtype, out, |first, bytes| {

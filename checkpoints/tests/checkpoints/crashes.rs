@@ -56,7 +56,9 @@ fn fail_each_operation(for_good: bool) {
         for failing in 0.. {
             let root = fast_tempdir();
             let folder = root.path().join("run");
-            before.iter().for_each(|save| drop(save.to(&folder)));
+            for save in before.iter() {
+                let _ = save.to(&folder);
+            }
             let count = Arc::new(AtomicUsize::new(0));
             let counter = count.clone();
             let disk = Disk::watched(move |_| match counter.fetch_add(1, Ordering::SeqCst) {
@@ -187,7 +189,9 @@ impl SimulatedDisk {
             }
             Node::Folder { synced } => {
                 fs::create_dir_all(path).unwrap();
-                synced.iter().for_each(|(name, &node)| self.write_out(node, &path.join(name), survives));
+                for (name, &node) in synced.iter() {
+                    self.write_out(node, &path.join(name), survives);
+                }
             }
         }
     }
@@ -209,11 +213,14 @@ fn cut_power_at_each_operation(ignores: fn(&Path) -> bool) {
             history.push(next);
             Ok(())
         });
-        before.iter().for_each(|save| assert!(save.on(&folder, &disk)[0].is_ok()));
+        for save in before.iter() {
+            assert!(save.on(&folder, &disk)[0].is_ok());
+        }
         let start = history.lock().unwrap().len() - 1;
         assert!(save.on(&folder, &disk)[0].is_ok());
 
-        let (history, mut outcomes) = (history.lock().unwrap(), BTreeSet::new());
+        let history = history.lock().unwrap();
+        let mut outcomes = BTreeSet::new();
         for (moment, disk) in history.iter().enumerate().skip(start) {
             // Nothing unsynced survives, then everything, then random mixes.
             for mix in 0..10 {

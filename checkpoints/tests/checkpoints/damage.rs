@@ -39,7 +39,8 @@ fn missing_short_and_long_files_are_named_and_no_older_step_is_taken_in_silence(
     Save::step(1).to(root.path());
     let step = Save::step(2).to(root.path()).path;
     for name in names(&step) {
-        let (path, whole) = (step.join(&name), fs::read(step.join(&name)).unwrap());
+        let path = step.join(&name);
+        let whole = fs::read(step.join(&name)).unwrap();
         for bytes in (0..whole.len()).map(|length| whole[..length].to_vec()).chain([[&whole[..], b" "].concat()]) {
             fs::write(&path, bytes).unwrap();
             assert_names(root.path(), &name);
@@ -53,8 +54,10 @@ fn missing_short_and_long_files_are_named_and_no_older_step_is_taken_in_silence(
 
 #[test]
 fn a_shard_from_another_step_or_run_is_named() {
-    let (root, other) = (fast_tempdir(), fast_tempdir());
-    let (first, second) = (Save::step(1).to(root.path()).path, Save::step(2).to(root.path()).path);
+    let root = fast_tempdir();
+    let other = fast_tempdir();
+    let first = Save::step(1).to(root.path()).path;
+    let second = Save::step(2).to(root.path()).path;
     let shard = "rank-00001.safetensors";
     fs::copy(first.join(shard), second.join(shard)).unwrap();
     assert!(assert_names(root.path(), shard).contains("it comes from step 1, not 2"));
@@ -66,7 +69,8 @@ fn a_shard_from_another_step_or_run_is_named() {
 fn verify_names_all_damaged_files_and_counts_all_bytes_of_a_whole_checkpoint() {
     let root = fast_tempdir();
     let saved = Save { ranks: 3, ..Save::step(1) }.to(root.path());
-    let (checkpoint, mut done) = (Checkpoint::open(root.path()).unwrap(), 0);
+    let checkpoint = Checkpoint::open(root.path()).unwrap();
+    let mut done = 0;
     assert_eq!(checkpoint.verify(&mut |bytes| done += bytes), []);
     assert_eq!(done, checkpoint.bytes());
     assert_eq!(done + fs::metadata(saved.path.join("manifest.json")).unwrap().len(), saved.bytes);

@@ -15,7 +15,9 @@ const TOKENIZER: &[u8] = b"\xEF\xBB\xBF{ \"odd\" :\r\n 1.50 }";
 const A: [f32; 6] = [1.0, -0.0, 1.003_906_3, 1.011_718_8, 1e-40, 0.1];
 
 fn checkpoint(config: &Value, b: f32) -> TempDir {
-    let (root, config, b) = (fast_tempdir(), config.to_string(), [b]);
+    let root = fast_tempdir();
+    let config = config.to_string();
+    let b = [b];
     let pieces = [
         Piece::flat("weights/a", DType::F32, &[2, 3], 0, bytemuck::cast_slice(&A)),
         Piece::flat("weights/b", DType::F32, &[], 0, bytemuck::cast_slice(&b)),
@@ -104,7 +106,8 @@ fn a_split_export_replaces_a_whole_one_only_when_asked() {
 #[test]
 fn a_failed_export_leaves_nothing_and_spares_the_one_before() {
     let root = checkpoint(&json!({}), 70_000.0);
-    let (half, out) = (Export { dtype: DType::F16, overwrite: true, ..Export::default() }, root.path().join("out"));
+    let half = Export { dtype: DType::F16, overwrite: true, ..Export::default() };
+    let out = root.path().join("out");
     assert!(run(&half, &root).unwrap_err().to_string().contains("weights/b holds 70000, which is too large for fp16"));
     assert!(!out.exists());
     run(&Export::default(), &root).unwrap();

@@ -75,7 +75,8 @@ fn keep_last_counts_only_whole_checkpoints() {
 
 #[test]
 fn keep_last_removes_nothing_that_flatshard_did_not_write_for_this_run() {
-    let (root, other) = (fast_tempdir(), fast_tempdir());
+    let root = fast_tempdir();
+    let other = fast_tempdir();
     let folder = root.path();
     let annotated = Save::step(3).to(folder).path;
     fs::create_dir(annotated.join("export")).unwrap();

@@ -69,7 +69,9 @@ fn pointers(value: &Value, at: String, all: &mut Vec<String>) {
     match value {
         Value::Array(items) => items.iter().enumerate().for_each(|(i, item)| pointers(item, format!("{at}/{i}"), all)),
         Value::Object(fields) => {
-            fields.iter().for_each(|(key, item)| pointers(item, format!("{at}/{}", key.replace('/', "~1")), all));
+            for (key, item) in fields.iter() {
+                pointers(item, format!("{at}/{}", key.replace('/', "~1")), all);
+            }
         }
         _ => {}
     }
@@ -123,7 +125,8 @@ proptest! {
     fn shard_headers_with_random_lies_do_no_harm(lies in lies(), length in proptest::option::weighted(0.1, any::<u64>())) {
         let root = fast_tempdir();
         let step = Save::step(1).to(root.path()).path;
-        let (name, mut manifest) = ("rank-00001.safetensors", manifest(&step));
+        let name = "rank-00001.safetensors";
+        let mut manifest = manifest(&step);
         let file = fs::read(step.join(name)).unwrap();
         let (header, data) = file.split_at(manifest["shards"][name]["header_bytes"].as_u64().unwrap() as usize);
         let mut header: Value = serde_json::from_slice(&header[8..]).unwrap();
@@ -146,7 +149,8 @@ proptest! {
 fn each_kind_of_lie_is_named() {
     let root = fast_tempdir();
     let step = Save::step(1).to(root.path()).path;
-    let (honest, w) = (manifest(&step), "/tensors/weights~1w");
+    let honest = manifest(&step);
+    let w = "/tensors/weights~1w";
     let whole_box = honest.pointer(&format!("{w}/boxes/0")).unwrap();
     let attachment = |name: &str| json!({ name: { "bytes": 1, "crc32": "00000000" } });
     for (place, lie, cause) in [

@@ -38,7 +38,8 @@ fn going_back_sets_later_steps_aside_whole_and_retention_leaves_them_alone() {
 
 #[test]
 fn a_copy_that_is_only_added_to_follows_the_live_line() {
-    let [run, copy] = [fast_tempdir(), fast_tempdir()];
+    let run = fast_tempdir();
+    let copy = fast_tempdir();
     for save in [Save::step(2), Save::step(4), Save::step(8), Save { parent: 2, mark: 50, ..Save::step(5) }] {
         copy_checkpoint(&save.to(run.path()).path, copy.path());
     }
@@ -56,9 +57,12 @@ fn a_crash_while_steps_are_set_aside_leaves_the_old_end_or_the_new_one() {
             Save::step(step).to(root.path());
         }
         let count = std::sync::atomic::AtomicUsize::new(0);
-        let disk = Disk::watched(move |_| match count.fetch_add(1, std::sync::atomic::Ordering::SeqCst) < failing {
-            true => Ok(()),
-            false => Err(std::io::Error::other("killed")),
+        let disk = Disk::watched(move |_| {
+            if count.fetch_add(1, std::sync::atomic::Ordering::SeqCst) < failing {
+                Ok(())
+            } else {
+                Err(std::io::Error::other("killed"))
+            }
         });
         let outcome = abandon_others(&disk, root.path(), &Checkpoint::open(first).unwrap().lineage().resumed());
         let newest = read_back(root.path()).unwrap().0;

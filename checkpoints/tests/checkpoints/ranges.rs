@@ -33,7 +33,8 @@ proptest! {
     ) {
         let mut regions = vec![Region::whole(&shape)];
         for [region, axis, at] in splits.iter().filter(|_| !shape.is_empty()) {
-            let (region, axis) = (region.index(regions.len()), axis.index(shape.len()));
+            let region = region.index(regions.len());
+            let axis = axis.index(shape.len());
             let at = at.index(regions[region].shape[axis] as usize + 1) as u64;
             let mut rest = regions[region].clone();
             (rest.offset[axis], rest.shape[axis]) = (rest.offset[axis] + at, rest.shape[axis] - at);
@@ -75,14 +76,16 @@ fn a_read_touches_only_the_chunks_and_shards_that_hold_its_range() {
     let root = fast_tempdir();
     let step = Save::step(1).to(root.path()).path;
     std::fs::remove_file(step.join("rank-00000.safetensors")).unwrap();
-    let (checkpoint, mut out) = (Checkpoint::open(step).unwrap(), [0.0; 2]);
+    let checkpoint = Checkpoint::open(step).unwrap();
+    let mut out = [0.0; 2];
     checkpoint.read_f32("weights/w", 20, &mut out).unwrap();
     assert_eq!((out, checkpoint.bytes_read()), ([1020.0, 1021.0], CHUNK.get() as u64));
 }
 
 #[test]
 fn large_column_boxes_and_awkward_names_read_back_and_suit_the_safetensors_library() {
-    let (rows, cols) = (1500, 1600);
+    let rows = 1500;
+    let cols = 1600;
     let column = |from: u32| (0..rows).flat_map(|row| row * cols + from..row * cols + from + 800).collect::<Vec<u32>>();
     let halves = [column(0), column(800)];
     let mut pieces = vec![Piece::flat("__metadata__", DType::U8, &[3], 0, b"abc")];
@@ -94,7 +97,9 @@ fn large_column_boxes_and_awkward_names_read_back_and_suit_the_safetensors_libra
     let mut writer = Writer::open(root.path(), &Alone, Disk::default()).unwrap();
     let step = writer.save(&Alone, &Contents { pieces: &pieces, ..Contents::default() }).unwrap().path;
 
-    let (checkpoint, mut out, mut text) = (Checkpoint::open(&step).unwrap().threads(3), vec![0u32; 2_399_000], [0; 3]);
+    let checkpoint = Checkpoint::open(&step).unwrap().threads(3);
+    let mut out = vec![0u32; 2_399_000];
+    let mut text = [0; 3];
     checkpoint.read(&pieces[1].name, 999, bytemuck::cast_slice_mut(&mut out)).unwrap();
     checkpoint.read("__metadata__", 0, &mut text).unwrap();
     assert!(out.into_iter().eq(999..2_399_999) && &text == b"abc");

@@ -40,7 +40,9 @@ impl Ranks for Thread<'_> {
 }
 
 pub fn on_ranks<T: Send>(count: usize, body: impl Fn(&dyn Ranks) -> T + Sync) -> Vec<T> {
-    let (barrier, slots, body) = (&Barrier::new(count), &Mutex::new(vec![Vec::new(); count]), &body);
+    let barrier = &Barrier::new(count);
+    let slots = &Mutex::new(vec![Vec::new(); count]);
+    let body = &body;
     std::thread::scope(|scope| {
         let threads: Vec<_> =
             (0..count).map(|rank| scope.spawn(move || body(&Thread { rank, barrier, slots }))).collect();
@@ -83,7 +85,8 @@ impl Save {
         let pieces = TENSORS.iter().zip(&data).map(|((name, shape), data)| {
             Piece::flat(*name, DType::F32, shape, range.start as u64, bytemuck::cast_slice(&data[range.clone()]))
         });
-        let (pieces, files) = (&pieces.collect::<Vec<_>>(), &[("mark.bin", &[self.mark][..])]);
+        let pieces = &pieces.collect::<Vec<_>>();
+        let files = &[("mark.bin", &[self.mark][..])];
         let retention = Some(Retention { last: self.keep_last, ..Retention::default() });
         writer.save(ranks, &Contents { step: self.step, pieces, files, retention, ..Contents::default() })
     }

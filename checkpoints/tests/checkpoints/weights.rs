@@ -87,7 +87,8 @@ fn an_index_that_lies_is_refused() {
 #[test]
 fn unusable_weights_are_explained() {
     let folder = tempfile::tempdir().unwrap();
-    let (folder, file) = (folder.path(), folder.path().join("model.safetensors"));
+    let folder = folder.path();
+    let file = folder.join("model.safetensors");
     assert!(open_error(&folder.join("typo")).contains("typo"));
     fs::write(folder.join("pytorch_model.bin"), "").unwrap();
     assert!(open_error(folder).contains("save_pretrained"));

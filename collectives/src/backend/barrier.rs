@@ -36,9 +36,12 @@ impl Barrier {
 
     /// A collective's first meeting, which also checks that every member is in the same one.
     pub fn meet_and_compare(&self, call: &Call) -> Result<()> {
-        let (round, description) = (self.next_round(), call.description());
+        let round = self.next_round();
+        let description = call.description();
         let mut own: Note = (xxh3_64(description.as_bytes()), [0; _]);
-        own.1.iter_mut().zip(description.bytes()).for_each(|(to, byte)| *to = byte);
+        for (to, byte) in own.1.iter_mut().zip(description.bytes()) {
+            *to = byte;
+        }
         self.control.mailbox.set_last_collective(&call.label);
         // SAFETY: until it arrives, a member alone touches its note of this round, which is aligned and large enough.
         unsafe { self.segment.note(self.index, round).cast::<Note>().write(own) };
@@ -55,7 +58,8 @@ impl Barrier {
 
     /// Arrives in the next round, and sleeps until everybody has.
     pub fn meet(&self, call: &Call) -> Result<()> {
-        let (round, mailbox) = (self.next_round(), &self.control.mailbox);
+        let round = self.next_round();
+        let mailbox = &self.control.mailbox;
         let is_absent = |member: &usize| self.segment.arrivals(*member).load(SeqCst) < round;
         let absent = || (0..self.members.len()).filter(is_absent);
         self.segment.arrivals(self.index).store(round, SeqCst);

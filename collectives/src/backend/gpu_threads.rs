@@ -71,7 +71,9 @@ impl GpuThreads {
     }
 
     fn take_own_share(&self, stream: &Stream, call: &Call, posts: &[Post]) -> Result<()> {
-        let (index, recv, len) = (self.barrier.index, call.recv.view(), call.part_bytes() / call.dtype().size());
+        let index = self.barrier.index;
+        let recv = call.recv.view();
+        let len = call.part_bytes() / call.dtype().size();
         fn part(whole: View<'_>, member: usize, len: usize) -> Result<View<'_>> {
             whole.slice((member * len).min(whole.len())..((member + 1) * len).min(whole.len()))
         }
@@ -98,9 +100,11 @@ fn sum(stream: &Stream, sources: &[View<'_>], targets: &[View<'_>]) -> Result<()
     let addresses = |views: &[View<'_>]| -> [u64; MAX_MEMBERS] {
         std::array::from_fn(|i| views.get(i).map_or(0, |view| view.address()))
     };
-    let (len, program) = (targets[0].len(), program(targets[0].dtype()));
+    let len = targets[0].len();
+    let program = program(targets[0].dtype());
     let launch = Launch::new(len.div_ceil(256).min(4096), 256);
-    let (source_count, target_count) = (sources.len() as u32, targets.len() as u32);
+    let source_count = sources.len() as u32;
+    let target_count = targets.len() as u32;
     // SAFETY: the arguments are the kernel's, and the members have compared their sizes, so every view holds `len`.
     unsafe {
         cuda.launch(

@@ -91,7 +91,8 @@ impl Transfer<'_> {
     fn run(&mut self) -> Result<()> {
         let Call { kind, send, recv, .. } = self.call;
         let [send, recv] = [send, recv].map(|tensor| tensor.view().host().pointer::<u8>());
-        let (part, dtype) = (self.call.part_bytes(), self.call.dtype());
+        let part = self.call.part_bytes();
+        let dtype = self.call.dtype();
         let own_part = recv.wrapping_add(self.barrier.index * part);
         // SAFETY: `Call::new` has checked that the buffers hold the parts that each kind reads and writes, and that
         // they overlap only as a whole part.
@@ -119,9 +120,11 @@ impl Transfer<'_> {
     /// # Safety
     /// `own` must hold this member's part, and `whole` have room for all parts.
     unsafe fn gather(&mut self, own: *const u8, whole: *mut u8) -> Result<()> {
-        let (Barrier { segment, index, .. }, part) = (self.barrier, self.call.part_bytes());
+        let Barrier { segment, index, .. } = self.barrier;
+        let part = self.call.part_bytes();
         for chunk in chunks(part, SLOT_BYTES) {
-            let (round, own) = (self.barrier.next_round(), own.wrapping_add(chunk.start));
+            let round = self.barrier.next_round();
+            let own = own.wrapping_add(chunk.start);
             // SAFETY: a chunk fits a slot, and is cut to the end of the buffer.
             unsafe { ptr::copy_nonoverlapping(own, segment.slot(*index, round), self.present(*index, &chunk)) };
             self.meet()?;
@@ -142,7 +145,9 @@ impl Transfer<'_> {
     /// # Safety
     /// `whole` must hold all parts.
     unsafe fn scatter(&mut self, whole: *const u8, receive: impl Fn(&[*const u8], Range<usize>)) -> Result<()> {
-        let (Barrier { segment, index, .. }, part, members) = (self.barrier, self.call.part_bytes(), self.call.members);
+        let Barrier { segment, index, .. } = self.barrier;
+        let part = self.call.part_bytes();
+        let members = self.call.members;
         let piece =
             (SLOT_BYTES / members / PIECE_ALIGNMENT * PIECE_ALIGNMENT).min(part.next_multiple_of(PIECE_ALIGNMENT));
         for chunk in chunks(part, piece) {
@@ -172,9 +177,10 @@ impl Transfer<'_> {
     }
 
     fn meet(&mut self) -> Result<()> {
-        match std::mem::replace(&mut self.compared, true) {
-            false => self.barrier.meet_and_compare(self.call),
-            true => self.barrier.meet(self.call),
+        if std::mem::replace(&mut self.compared, true) {
+            self.barrier.meet(self.call)
+        } else {
+            self.barrier.meet_and_compare(self.call)
         }
     }
 }

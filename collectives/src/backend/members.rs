@@ -20,13 +20,18 @@ enum Objection {
 }
 
 pub(super) fn own_index(world: &World, members: &[usize]) -> Result<usize> {
-    let (rank, size) = (world.rank(), world.size());
+    let rank = world.rank();
+    let size = world.size();
     let are_distinct = members.iter().collect::<HashSet<_>>().len() == members.len();
     let exist = members.iter().all(|&member| member < size);
-    members.iter().position(|&member| member == rank).filter(|_| are_distinct && exist).ok_or_else(|| {
-        let rule = format!("a group lists distinct ranks below {size}, with the caller's own ({rank}) among them");
-        Error::invalid(format_args!("{members:?} is no group: {rule}"))
-    })
+    if are_distinct
+        && exist
+        && let Some(index) = members.iter().position(|&member| member == rank)
+    {
+        return Ok(index);
+    }
+    let rule = format!("a group lists distinct ranks below {size}, with the caller's own ({rank}) among them");
+    Err(Error::invalid(format_args!("{members:?} is no group: {rule}")))
 }
 
 /// Returns a number that stands for these members on these devices. All ranks of the world call it together.
@@ -61,7 +66,8 @@ pub(super) fn agree(world: &World, device: &Device, members: &[usize]) -> Result
 }
 
 fn conflict(roster: &Roster, first: (usize, Option<Uuid>), second: (usize, Option<Uuid>)) -> Option<String> {
-    let (one, other) = (roster.get(first.0), roster.get(second.0));
+    let one = roster.get(first.0);
+    let other = roster.get(second.0);
     let on_both = |gpu, cpu| format!("{gpu} runs on a GPU, but {cpu} on the CPU; give every rank the same --device");
     match (first.1, second.1) {
         (Some(_), None) => Some(on_both(one, other)),

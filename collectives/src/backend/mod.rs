@@ -95,7 +95,10 @@ impl Backends {
         let index = members::own_index(world, members)?;
         if let Some(pretence) = world.pretence() {
             ensure!(index == 0, "{members:?} is no group of a pretended world, where the one real rank comes first");
-            return Ok((members.len() > 1).then_some(Connection { id: 0, backend: Backend::Pretend(pretence) }));
+            if members.len() == 1 {
+                return Ok(None);
+            }
+            return Ok(Some(Connection { id: 0, backend: Backend::Pretend(pretence) }));
         }
         let id = members::agree(world, device, members)?;
         let known = self.made.lock().get(&id).cloned();
@@ -118,9 +121,10 @@ impl Backends {
                 place.insert((Arc::new(Segment::private(size)?), Arc::new(Posts::new(size)))).clone()
             }
         };
-        Ok(match device.is_cuda() {
-            true => Backend::GpuThreads(Arc::new(GpuThreads::new(self.barrier(segment, group), posts, device)?)),
-            false => self.host(segment, group),
+        Ok(if device.is_cuda() {
+            Backend::GpuThreads(Arc::new(GpuThreads::new(self.barrier(segment, group), posts, device)?))
+        } else {
+            self.host(segment, group)
         })
     }
 
@@ -128,7 +132,7 @@ impl Backends {
     fn join_processes(&self, world: &World, device: &Device, group: Option<Membership>) -> Result<Option<Backend>> {
         world.ranks_on_device(device)?;
         let start_nccl = || self.nccl.get_or_init(|| Nccl::start(world, device)).clone();
-        let nccl = group.filter(|_| device.is_cuda()).map(|_| start_nccl()).transpose()?;
+        let nccl = if group.is_some() && device.is_cuda() { Some(start_nccl()?) } else { None };
         let (own_segment, invitation) = match (group.filter(|group| group.index == 0), &nccl) {
             (None, _) => (None, Vec::new()),
             (Some(_), Some(nccl)) => (None, nccl.invitation()?),

@@ -27,7 +27,8 @@ pub(crate) struct Pretence {
 impl Pretence {
     /// This rank is the group's first member.
     pub fn enqueue(self, stream: &Stream, call: &Call) -> Result<()> {
-        let (send, recv) = (call.send.view(), call.recv.view());
+        let send = call.send.view();
+        let recv = call.recv.view();
         let (len, spreads) = match call.kind {
             Collective::AllReduce => (0, false),
             Collective::ReduceScatter => (recv.len(), false),
@@ -39,12 +40,18 @@ impl Pretence {
             let aligned = |view: View| view.address().is_multiple_of(VECTOR_BYTES as u64);
             let in_vectors = call.part_bytes().is_multiple_of(VECTOR_BYTES)
                 && call.part_bytes() * call.members == call.whole_bytes();
-            if let Some(cuda) = stream.cuda().filter(|_| in_vectors && aligned(send) && aligned(recv)) {
+            if let Some(cuda) = stream.cuda()
+                && in_vectors
+                && aligned(send)
+                && aligned(recv)
+            {
                 let vectors = call.part_bytes() / VECTOR_BYTES;
-                let (from_step, nanoseconds) = (if spreads { 0 } else { vectors }, pause.as_nanos() as u64);
+                let from_step = if spreads { 0 } else { vectors };
+                let nanoseconds = pause.as_nanos() as u64;
                 // So much shared memory that no two blocks share an SM.
                 let launch = Launch { shared_bytes: cuda.context().max_shared_bytes(), ..Launch::new(CHANNELS, 512) };
-                let (from, to) = (send.address(), recv.address());
+                let from = send.address();
+                let to = recv.address();
                 // SAFETY: the arguments are the kernel's, and the call's sizes were checked: `send` holds all parts
                 // unless one is spread, and `recv` holds those that are written.
                 return unsafe {

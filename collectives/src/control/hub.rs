@@ -124,7 +124,8 @@ impl Hub {
         let turn = turn.clone();
         exchange.offers.insert(from, offer);
         if exchange.offers.len() == self.routes.len()
-            && let (Some(exchange), Route::Local(first)) = (state.open.remove(&turn), &self.routes[0])
+            && let Some(exchange) = state.open.remove(&turn)
+            && let Route::Local(first) = &self.routes[0]
         {
             first.deliver_offers(turn, exchange.offers.into_values().collect());
         }

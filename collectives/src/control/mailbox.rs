@@ -143,7 +143,9 @@ impl Mailbox {
     fn wake_all(&self) {
         self.changed.notify_all();
         let sleepers: Vec<_> = self.state.lock().sleepers.iter().filter_map(Weak::upgrade).collect();
-        sleepers.iter().for_each(|sleeper| sleeper.wake());
+        for sleeper in sleepers.iter() {
+            sleeper.wake();
+        }
     }
 
     pub fn check(&self) -> Result<()> {

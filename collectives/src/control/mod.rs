@@ -90,7 +90,9 @@ impl Control {
 
     /// Thread ranks have no thread that watches for stalls: those that wait take turns at it.
     pub fn still_waiting(&self) {
-        if let (Link::Local(hub), None) = (&self.link, &self.connections) {
+        if self.connections.is_none()
+            && let Link::Local(hub) = &self.link
+        {
             hub.watch();
         }
     }

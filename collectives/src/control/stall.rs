@@ -44,7 +44,8 @@ pub(super) fn diagnose(ranks: &[Seen], calm: Duration, timeout: Duration) -> Opt
         .filter(|rank| rank.status.waiting.as_ref().is_none_or(|own| own.background && !wait.background))
         .map(|rank| rank.identity)
         .collect();
-    let (seconds, at_step) = (timeout.as_secs_f64(), witness.status.at_step());
+    let seconds = timeout.as_secs_f64();
+    let at_step = witness.status.at_step();
     let message = if absent.is_empty() {
         let mut waits: Vec<_> =
             ranks.iter().filter_map(|r| Some((&r.status.waiting.as_ref()?.what, r.identity))).collect();

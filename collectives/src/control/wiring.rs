@@ -29,7 +29,9 @@ pub(super) struct Connections {
 impl Drop for Connections {
     fn drop(&mut self) {
         self.closing.store(true, Ordering::Release);
-        self.streams.iter().for_each(|(_, outbox)| outbox.close());
+        for (_, outbox) in &self.streams {
+            outbox.close();
+        }
         // Closing a socket with unread heartbeats resets it, and the peer could lose our last messages.
         let _ = self.readers.get_mut().recv_timeout(LAST_WORDS);
         for (stream, _) in &self.streams {
@@ -73,7 +75,10 @@ impl Control {
         let closing = Arc::new(AtomicBool::new(false));
         let (reading, readers) = mpsc::channel();
         for (rank, (stream, outbox)) in (1..).zip(&streams) {
-            let (hub, outbox, closing, reading) = (hub.clone(), outbox.clone(), closing.clone(), reading.clone());
+            let hub = hub.clone();
+            let outbox = outbox.clone();
+            let closing = closing.clone();
+            let reading = reading.clone();
             listen(stream.clone(), move |message| match message {
                 Some(message) => hub.handle(rank, message),
                 None => {
@@ -117,7 +122,8 @@ impl Control {
             let _held_until_the_end = &reading;
             reader.receive(message);
         })?;
-        let (watcher, mut last_beat) = (spoke.clone(), Instant::now());
+        let watcher = spoke.clone();
+        let mut last_beat = Instant::now();
         let _heartbeats = every_tick(timeout, move || watcher.beat(&mut last_beat))?;
         let connections = Some(Connections {
             streams: vec![(stream, spoke.outbox.clone())],
@@ -125,7 +131,8 @@ impl Control {
             readers: readers.into(),
             _heartbeats,
         });
-        let (mailbox, link) = (spoke.mailbox.clone(), Link::Remote(spoke.outbox.clone()));
+        let mailbox = spoke.mailbox.clone();
+        let link = Link::Remote(spoke.outbox.clone());
         Ok(Self { rank, roster, timeout, mailbox, link, connections, left: false.into() })
     }
 }

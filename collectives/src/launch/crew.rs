@@ -75,7 +75,11 @@ impl Drop for Crew {
     fn drop(&mut self) {
         self.signal(libc::SIGKILL);
         // Also one that has left the group.
-        self.ranks.iter_mut().for_each(|(child, _)| drop(child.kill()));
-        self.ranks.iter_mut().for_each(|(child, _)| drop(child.wait()));
+        for (child, _) in &mut self.ranks {
+            let _ = child.kill();
+        }
+        for (child, _) in &mut self.ranks {
+            let _ = child.wait();
+        }
     }
 }

@@ -186,7 +186,8 @@ impl Launch {
     }
 
     fn start(&self, nodes: &Nodes, attempt: &Attempt) -> Result<(Crew, Inbox)> {
-        let (mut crew, inbox) = (Crew::new(), Inbox::open()?);
+        let mut crew = Crew::new();
+        let inbox = Inbox::open()?;
         let one_node = nodes.world.size() == 1;
         let has_one_gpu = one_node && attempt.size > 1 && cuda::gpu_count() == Ok(1);
         for local_rank in 0..self.nproc_per_node {

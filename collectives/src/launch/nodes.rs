@@ -33,7 +33,7 @@ pub(super) struct Attempt {
 
 impl Nodes {
     pub fn meet(launch: &Launch, timeout: Duration) -> Result<Self> {
-        let given = launch.master_addr.as_deref().filter(|_| launch.nnodes > 1);
+        let given = if launch.nnodes > 1 { launch.master_addr.as_deref() } else { None };
         let given = given.map(|address| address.trim().trim_matches(['[', ']']).to_owned());
         let vars = Variables::PROCESS;
         let meeting = match &given {
@@ -68,7 +68,7 @@ impl Nodes {
     pub fn plan_attempt(&self, launch: &Launch, restarts: usize) -> Result<Attempt> {
         let world = &self.world;
         world.agree("their flags", &[("--max-restarts".into(), launch.max_restarts.to_string())])?;
-        let wanted_port = launch.master_port.filter(|_| world.size() == 1).unwrap_or(0);
+        let wanted_port = if world.size() == 1 { launch.master_port.unwrap_or(0) } else { 0 };
         let reserved = (world.rank() == 0).then(|| reserve_port(wanted_port)).transpose().map_err(|error| {
             Error::new(ErrorKind::Io, explain_limit(&error)).context("cannot take a port (try another --master-port)")
         })?;

@@ -21,7 +21,8 @@ pub(super) struct Inbox {
 
 impl Inbox {
     pub fn open() -> Result<Self> {
-        let (name, token) = (format!("flatshard-{}", random_token()?), random_token()?);
+        let name = format!("flatshard-{}", random_token()?);
+        let token = random_token()?;
         let bind = || {
             let socket = UnixDatagram::bind_addr(&SocketAddr::from_abstract_name(&name)?)?;
             socket.set_nonblocking(true).map(|()| socket)
@@ -38,7 +39,8 @@ impl Inbox {
 
     /// Empties the socket, and returns the first report in it.
     pub fn take_first(&self) -> Option<Verdict> {
-        let (mut bytes, mut first) = ([0; MAX_BYTES], None);
+        let mut bytes = [0; MAX_BYTES];
+        let mut first = None;
         while let Ok(length) = self.socket.recv(&mut bytes) {
             let report = decode::<(String, Verdict)>(&bytes[..length]).ok().filter(|(token, _)| *token == self.token);
             first = first.or(report.map(|(_, verdict)| verdict));

@@ -37,13 +37,15 @@ pub(super) fn gather(meeting: &Meeting, me: Identity, timeout: Duration) -> Resu
     let noun = me.noun();
     let mut guests = Guests { places: (1..meeting.size).map(|_| None).collect(), missing: meeting.size - 1 };
     let (arrive, arrivals) = mpsc::channel();
-    let (mut handshakes, mut turned_away) = (0, None);
+    let mut handshakes = 0;
+    let mut turned_away = None;
     while guests.missing > 0 {
         listener.widen_if_due().map_err(|error| io_error("listen for other nodes", error))?;
         while handshakes < MAX_HANDSHAKES {
             match listener.accept() {
                 Ok(stream) => {
-                    let (arrive, secret) = (arrive.clone(), secret.id);
+                    let arrive = arrive.clone();
+                    let secret = secret.id;
                     match spawn("flatshard-greet", move || drop(arrive.send(greet(stream, &key, secret)))) {
                         Ok(()) => handshakes += 1,
                         Err(error) if handshakes == 0 => return Err(io_error("start a thread", error)),
@@ -210,9 +212,9 @@ struct Guests {
 impl Guests {
     /// A process that does not fit is refused alone: it may be of another job that was given the same port.
     fn admit(&mut self, stream: TcpStream, Hello { size, identity }: Hello) -> Result<(), String> {
-        let (expected, noun) = (self.places.len() + 1, identity.noun());
-        let place =
-            identity.rank.checked_sub(1).and_then(|index| self.places.get_mut(index)).filter(|_| size == expected);
+        let expected = self.places.len() + 1;
+        let noun = identity.noun();
+        let place = if size == expected && identity.rank > 0 { self.places.get_mut(identity.rank - 1) } else { None };
         let why = match place {
             None => format!("{identity} expects {size} {noun}s, but {noun} 0 expects {expected}"),
             Some(Some((open, first))) if is_open(open) => {
@@ -229,7 +231,9 @@ impl Guests {
 
     fn tell(&self, welcome: &Welcome) {
         let framed = frame(welcome);
-        self.places.iter().flatten().for_each(|(stream, _)| answer(stream, &framed));
+        for (stream, _) in self.places.iter().flatten() {
+            answer(stream, &framed);
+        }
     }
 }
 

@@ -91,8 +91,12 @@ impl Published {
 
 impl Drop for Published {
     fn drop(&mut self) {
-        self.files.iter().for_each(|file| drop(fs::remove_file(file)));
-        self.new_folders.iter().for_each(|folder| drop(fs::remove_dir(folder)));
+        for file in &self.files {
+            let _ = fs::remove_file(file);
+        }
+        for folder in &self.new_folders {
+            let _ = fs::remove_dir(folder);
+        }
     }
 }
 

@@ -72,7 +72,8 @@ fn strangers_garbage_and_other_jobs_do_not_disturb_a_job() {
 
 #[test]
 fn without_a_given_secret_only_ranks_that_share_a_private_folder_join() {
-    let (port, root) = (Port::new(), tempfile::tempdir().unwrap());
+    let port = Port::new();
+    let root = tempfile::tempdir().unwrap();
     let with = |rank, names: [&str; 2]| Meeting {
         secret: Secret::InFolders(names.map(|name| root.path().join(name)).into()),
         ..port.meeting(rank, 2)
@@ -157,7 +158,8 @@ fn another_version_ends_the_start_with_both_named() {
 
 #[test]
 fn a_taken_port_is_passed_over_or_explained() {
-    let (taken, free) = (TcpListener::bind("127.0.0.1:0").unwrap(), Port::new());
+    let taken = TcpListener::bind("127.0.0.1:0").unwrap();
+    let free = Port::new();
     let taken_port = taken.local_addr().unwrap().port();
     let at = |rank, ports| Meeting {
         place: Place::Direct { hosts: vec![Place::LOOPBACK.into()], ports },
@@ -174,7 +176,8 @@ fn a_taken_port_is_passed_over_or_explained() {
 
 /// Noise, and real messages with some bytes changed and the end cut off.
 fn damaged_input() -> impl Strategy<Value = Vec<u8>> {
-    let (identity, turn) = (Identity::of_this_process(1, false), Turn { channel: "save#1".into(), number: 3 });
+    let identity = Identity::of_this_process(1, false);
+    let turn = Turn { channel: "save#1".into(), number: 3 };
     let notice = torch_store::Notice { hosts: vec!["node0".into()], port: 9, token: "t".into() };
     let real = vec![
         [&b"flatshard/2\n"[..], &[7; 16], &hmac_sha256::Hash::hash(b"job"), &[7; 48]].concat(),
@@ -194,7 +197,9 @@ fn damaged_input() -> impl Strategy<Value = Vec<u8>> {
     ];
     let changes = prop::collection::vec(any::<(prop::sample::Index, u8)>(), 0..4);
     let damaged = (prop::sample::select(real), changes, 0..3usize).prop_map(|(mut bytes, changes, cut)| {
-        changes.into_iter().for_each(|(at, byte)| *at.get_mut(&mut bytes) = byte);
+        for (at, byte) in changes {
+            *at.get_mut(&mut bytes) = byte;
+        }
         bytes.truncate(bytes.len() - cut);
         bytes
     });

@@ -21,12 +21,15 @@ fn sums(group: &Group, positions: std::ops::Range<usize>) -> Vec<f32> {
 }
 
 pub fn check_every_collective(world: &World, device: &Device, group: &Group, lengths: &[usize]) -> Result<()> {
-    let (stream, rank, size) = (device.stream(), world.rank(), group.size());
+    let stream = device.stream();
+    let rank = world.rank();
+    let size = group.size();
     let tensor = |values: &[f32]| device.tensor(values, 1, values.len());
     for &len in lengths {
         let own = group.index() * len..(group.index() + 1) * len;
         let gathered: Vec<_> = group.members().iter().flat_map(|rank| values(*rank, 0..len)).collect();
-        let (part, whole) = (tensor(&values(rank, 0..len))?, device.zeros(DType::F32, size, len)?);
+        let part = tensor(&values(rank, 0..len))?;
+        let whole = device.zeros(DType::F32, size, len)?;
         group.all_gather(stream, part.view(), whole.view(), "apart")?;
         assert!(stream.read::<f32>(whole.view())? == gathered, "all-gather of {len}");
 
@@ -36,7 +39,8 @@ pub fn check_every_collective(world: &World, device: &Device, group: &Group, len
         group.all_gather(stream, whole.view().slice(own.clone())?, whole.view(), "in place")?;
         assert!(stream.read::<bf16>(whole.view())? == narrow(&gathered), "all-gather in place of {len}");
 
-        let (whole, swapped) = (tensor(&values(rank, 0..size * len))?, device.zeros(DType::F32, size, len)?);
+        let whole = tensor(&values(rank, 0..size * len))?;
+        let swapped = device.zeros(DType::F32, size, len)?;
         group.all_to_all(stream, whole.view(), swapped.view(), "apart")?;
         let expected: Vec<_> = group.members().iter().flat_map(|rank| values(*rank, own.clone())).collect();
         assert!(stream.read::<f32>(swapped.view())? == expected, "all-to-all of {len}");

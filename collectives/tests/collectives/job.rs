@@ -64,7 +64,8 @@ fn rank(world: &World, scene: &str) -> Result<()> {
         return Err(Error::invalid("this is another run's folder"));
     }
     let group = world.group(&device, &(0..world.size()).collect::<Vec<_>>())?;
-    let (buffer, is_last) = (device.zeros(DType::F32, 1, 1000)?, world.rank() + 1 == world.size());
+    let buffer = device.zeros(DType::F32, 1, 1000)?;
+    let is_last = world.rank() + 1 == world.size();
     for step in 1.. {
         world.set_step(step);
         match scene {
@@ -135,7 +136,8 @@ impl Job {
 
     pub fn end(mut self) -> Ending {
         eventually("the job ends", || self.child.try_wait().unwrap().is_some());
-        let (mut stdout, mut stderr) = (String::new(), String::new());
+        let mut stdout = String::new();
+        let mut stderr = String::new();
         self.stdout.read_to_string(&mut stdout).unwrap();
         self.child.stderr.take().unwrap().read_to_string(&mut stderr).unwrap();
         let status = self.child.wait().unwrap();

@@ -11,9 +11,11 @@ fn collectives_fill_their_outputs_from_this_rank(device: &Device) {
         let world = World::alone().pretend(4, link).unwrap();
         assert_eq!((world.rank(), world.size(), world.is_pretended()), (0, 4, true));
         assert_eq!(world.exchange("a byte", &[7]).unwrap(), [[7]; 4]);
-        let (group, stream) = (world.for_new_engine().group(device, &[0, 1, 3]).unwrap(), device.stream());
+        let group = world.for_new_engine().group(device, &[0, 1, 3]).unwrap();
+        let stream = device.stream();
         let values: Vec<f32> = (0..3 * len).map(|i| i as f32).collect();
-        let (own, whole) = (&values[..len], device.tensor(&values, 3, len).unwrap());
+        let own = &values[..len];
+        let whole = device.tensor(&values, 3, len).unwrap();
         let [part, gathered, exchanged] = [1, 3, 3].map(|rows| device.zeros(DType::F32, rows, len).unwrap());
 
         group.all_reduce(stream, whole.view(), "test").unwrap();

@@ -125,7 +125,9 @@ fn without_a_launcher_the_ranks_end_by_themselves_and_one_of_them_prints() {
             Job::start("endless", &format!("RANK={rank}; WORLD_SIZE=3; MASTER_ADDR=localhost; MASTER_PORT={port}"))
         };
         let mut ranks = [0, 1, 2].map(start);
-        ranks.iter_mut().for_each(|rank| drop(rank.ready(1)));
+        for rank in ranks.iter_mut() {
+            let _ = rank.ready(1);
+        }
         signal(ranks[victim].pid(), libc::SIGKILL);
         let endings = ranks.map(Job::end);
         endings[1 - victim].assert_one_message(&[&format!("rank {victim} (host "), "died at step"]);

@@ -74,7 +74,9 @@ fn a_stalled_rank_is_named_with_the_collective() {
 fn a_busy_rank_is_no_stall() {
     let outcomes = World::run_each(World::threads_with_timeout(2, SHORT), |world| {
         let busy = (world.rank() == 1).then(|| world.busy("downloading"));
-        busy.iter().for_each(|_| sleep(3 * SHORT));
+        if busy.is_some() {
+            sleep(3 * SHORT);
+        }
         drop(busy);
         for _ in 0..12 * world.rank() {
             drop(world.busy("reading one of many files"));
@@ -101,7 +103,8 @@ fn a_world_that_is_dropped_or_unwound_ends_an_exchange() {
 fn a_failed_device_tells_the_ranks_that_wait_for_its_collective() {
     let outcomes = World::run_threads(2, |world| {
         let device = cpu();
-        let (group, value) = (world.group(&device, &[0, 1])?, device.zeros(DType::F32, 1, 1)?);
+        let group = world.group(&device, &[0, 1])?;
+        let value = device.zeros(DType::F32, 1, 1)?;
         if world.rank() == 1 {
             device.fail(Error::invalid("broken kernel"));
         }
@@ -123,7 +126,8 @@ fn ranks_that_disagree_on_size_label_or_kind_are_told_how() {
 
     let outcomes = World::run_threads(2, |world| {
         let device = cpu();
-        let (group, whole) = (world.group(&device, &[0, 1])?, device.zeros(DType::F32, 2, 2)?);
+        let group = world.group(&device, &[0, 1])?;
+        let whole = device.zeros(DType::F32, 2, 2)?;
         match world.rank() {
             0 => group.all_gather(device.stream(), whole.view().slice(0..2)?, whole.view(), "x")?,
             _ => group.all_reduce(device.stream(), whole.view(), "x")?,
@@ -140,8 +144,9 @@ fn ranks_that_disagree_on_size_label_or_kind_are_told_how() {
 fn collectives_on_two_streams_without_an_event_between_are_refused() {
     let outcomes = World::run_threads(2, |world| {
         let device = cpu();
-        let (group, value, other) =
-            (world.group(&device, &[0, 1])?, device.zeros(DType::F32, 1, 1)?, device.new_stream("b")?);
+        let group = world.group(&device, &[0, 1])?;
+        let value = device.zeros(DType::F32, 1, 1)?;
+        let other = device.new_stream("b")?;
         let (open, gate) = std::sync::mpsc::channel::<()>();
         other.enqueue_host(move || gate.recv().or(Ok(())));
         group.all_reduce(&other, value.view(), "first")?;

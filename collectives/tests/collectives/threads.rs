@@ -36,8 +36,10 @@ fn every_collective_is_right_between_threads_on_cuda() {
 fn a_buffer_is_free_only_after_everybody_has_read_it(device: fn(&World) -> Result<Device>) {
     let gathered = all_succeed(2, |world| {
         let device = device(world)?;
-        let (group, stream) = (world.group(&device, &[0, 1])?, device.stream());
-        let (part, whole) = (device.zeros(DType::U32, 1, 1)?, device.zeros(DType::U32, 1, 2)?);
+        let group = world.group(&device, &[0, 1])?;
+        let stream = device.stream();
+        let part = device.zeros(DType::U32, 1, 1)?;
+        let whole = device.zeros(DType::U32, 1, 2)?;
         stream.delay(Duration::from_millis(30 * world.rank() as u64))?;
         stream.write(part.view(), &[world.rank() as u32 + 1])?;
         group.all_gather(stream, part.view(), whole.view(), "part")?;
@@ -76,8 +78,10 @@ fn the_cpu_adds_in_the_order_of_the_members() {
 fn traffic_counts_what_a_ring_sends_and_nothing_for_one_member() {
     all_succeed(4, |world| {
         let device = cpu();
-        let (part, whole) = (device.zeros(DType::F32, 1, 10)?, device.zeros(DType::F32, 4, 10)?);
-        let (all, own) = (world.group(&device, &[0, 1, 2, 3])?, world.group(&device, &[world.rank()])?);
+        let part = device.zeros(DType::F32, 1, 10)?;
+        let whole = device.zeros(DType::F32, 4, 10)?;
+        let all = world.group(&device, &[0, 1, 2, 3])?;
+        let own = world.group(&device, &[world.rank()])?;
         all.all_gather(device.stream(), part.view(), whole.view(), "x")?;
         all.all_reduce(device.stream(), whole.view(), "x")?;
         own.all_reduce(device.stream(), whole.view(), "x")?;
@@ -108,7 +112,9 @@ fn engines_on_separate_devices_keep_their_collectives_in_one_order() {
 #[test]
 fn channels_have_an_order_of_their_own() {
     all_succeed(3, |world| {
-        let (first, second, rank) = (world.channel("save")?, world.channel("save")?, world.rank() as u8);
+        let first = world.channel("save")?;
+        let second = world.channel("save")?;
+        let rank = world.rank() as u8;
         std::thread::scope(|scope| {
             let first = scope.spawn(|| first.reduce("sizes", vec![rank], &mut |all| all.concat()));
             let second = scope.spawn(|| second.reduce("sizes", vec![rank + 10], &mut |all| all.concat()));
@@ -137,9 +143,12 @@ fn a_rank_may_leave_while_others_work_in_a_group_without_it() {
 fn buffers_that_cannot_work_are_refused_and_the_group_goes_on() {
     all_succeed(2, |world| {
         let device = cpu();
-        let (group, s) = (world.group(&device, &[0, 1])?, device.stream());
-        let (floats, halves) = (device.zeros(DType::F32, 2, 4)?, device.zeros(DType::BF16, 2, 4)?);
-        let (floats, halves) = (floats.view(), halves.view());
+        let group = world.group(&device, &[0, 1])?;
+        let s = device.stream();
+        let floats = device.zeros(DType::F32, 2, 4)?;
+        let halves = device.zeros(DType::BF16, 2, 4)?;
+        let floats = floats.view();
+        let halves = halves.view();
         let refusals = [
             (group.all_reduce(s, halves, "x"), "fp32 or i64"),
             (group.all_reduce(s, floats.read_only(), "x"), "read-only"),

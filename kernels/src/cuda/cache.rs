@@ -60,7 +60,8 @@ mod tests {
 
     /// Checks the answer, and returns whether it had to be compiled.
     fn compiles(folder: &Path, source: &str) -> bool {
-        let (cubin, compiled) = (source.repeat(10_000).into_bytes(), Cell::new(false));
+        let cubin = source.repeat(10_000).into_bytes();
+        let compiled = Cell::new(false);
         let compile = || {
             compiled.set(true);
             Ok(cubin.clone())
@@ -75,10 +76,12 @@ mod tests {
 
     #[test]
     fn a_damaged_or_misnamed_file_is_compiled_again_and_mended() {
-        let (folder, other) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+        let folder = tempfile::tempdir().unwrap();
+        let other = tempfile::tempdir().unwrap();
         assert!(compiles(folder.path(), "a") && !compiles(folder.path(), "a") && compiles(other.path(), "b"));
         let file = files(folder.path()).remove(0);
-        let (whole, foreign) = (fs::read(&file).unwrap(), fs::read(&files(other.path())[0]).unwrap());
+        let whole = fs::read(&file).unwrap();
+        let foreign = fs::read(&files(other.path())[0]).unwrap();
         let mut flipped = whole.clone();
         flipped[77] ^= 1;
         for damage in [Vec::new(), whole[..whole.len() - 1].to_vec(), flipped, vec![0; whole.len()], foreign] {

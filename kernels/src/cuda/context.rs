@@ -14,7 +14,8 @@ use crate::{Error, ErrorKind, Result};
 
 /// How many GPUs the driver sees. An error means that there is no driver, or a broken one.
 pub fn gpu_count() -> Result<usize> {
-    let (driver, mut count) = (Driver::get()?, 0);
+    let driver = Driver::get()?;
+    let mut count = 0;
     // SAFETY: the call takes no pointer.
     match unsafe { (driver.cuInit)(0) } {
         NO_DEVICE => return Ok(0),
@@ -29,7 +30,8 @@ pub fn gpu_count() -> Result<usize> {
 pub fn takes_one_process(ordinal: usize) -> Result<bool> {
     const COMPUTE_MODE: c_int = 20;
     const EXCLUSIVE_PROCESS: c_int = 3;
-    let (driver, mut mode) = (Driver::get()?, 0);
+    let driver = Driver::get()?;
+    let mut mode = 0;
     // SAFETY: the pointer is to a live integer.
     let code = unsafe { (driver.cuDeviceGetAttribute)(&mut mode, COMPUTE_MODE, ordinal as c_int) };
     driver.check("reading the GPU's mode", code).map(|()| mode == EXCLUSIVE_PROCESS)
@@ -62,7 +64,9 @@ impl Context {
             let message = format!("there is no GPU {ordinal}: the CUDA driver sees {count}; {remedy}");
             return Err(Error::new(ErrorKind::Device, message));
         }
-        let (driver, mut device, mut handle) = (Driver::get()?, 0, Handle::NULL);
+        let driver = Driver::get()?;
+        let mut device = 0;
+        let mut handle = Handle::NULL;
         // SAFETY: the pointers are to live values, and the retained context is never released.
         let context = unsafe {
             driver.check("finding the GPU", (driver.cuDeviceGet)(&mut device, ordinal as c_int))?;
@@ -76,7 +80,10 @@ impl Context {
     /// # Safety
     /// `handle` must be a `CUcontext` that outlives the result.
     pub(crate) unsafe fn borrowed(handle: *mut c_void) -> Result<Arc<Self>> {
-        let (driver, handle, mut device, mut name) = (Driver::get()?, Handle(handle), 0, [0u8; 256]);
+        let driver = Driver::get()?;
+        let handle = Handle(handle);
+        let mut device = 0;
+        let mut name = [0u8; 256];
         let doing = "reading the GPU's properties";
         // SAFETY: the caller vouches for the context; the pointers are to live values of the stated sizes.
         unsafe {
@@ -157,7 +164,8 @@ impl Context {
 
     /// Free and total bytes, as the driver counts them.
     pub fn free_and_total_bytes(&self) -> Result<(usize, usize)> {
-        let (mut free, mut total) = (0, 0);
+        let mut free = 0;
+        let mut total = 0;
         // SAFETY: the pointers are to live integers.
         self.call("reading free memory", |driver| unsafe { (driver.cuMemGetInfo_v2)(&mut free, &mut total) })?;
         Ok((free, total))
@@ -170,7 +178,8 @@ impl Context {
 
     /// Uninitialised GPU memory that no device counts: a library's workspace, or the storage of a tensor.
     pub fn allocate(self: &Arc<Self>, bytes: usize) -> Result<Allocation> {
-        let (mut address, doing) = (0, format!("allocating {bytes} bytes on GPU {}", self.ordinal));
+        let mut address = 0;
+        let doing = format!("allocating {bytes} bytes on GPU {}", self.ordinal);
         // SAFETY: the pointer is to a live integer.
         self.call(&doing, |driver| unsafe { (driver.cuMemAlloc_v2)(&mut address, bytes) })?;
         Ok(Allocation { context: self.clone(), address })
@@ -178,7 +187,8 @@ impl Context {
 
     /// Page-locked host memory.
     pub fn allocate_pinned(self: &Arc<Self>, bytes: usize) -> Result<Pinned> {
-        let (mut pointer, doing) = (Handle::NULL, format!("pinning {bytes} bytes of host memory"));
+        let mut pointer = Handle::NULL;
+        let doing = format!("pinning {bytes} bytes of host memory");
         // SAFETY: the pointer is to a live handle.
         self.call(&doing, |driver| unsafe { (driver.cuMemHostAlloc)(&mut pointer, bytes, 0) })?;
         Ok(Pinned { context: self.clone(), pointer })

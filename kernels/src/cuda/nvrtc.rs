@@ -31,7 +31,9 @@ fn nvrtc() -> Result<&'static Nvrtc> {
 
 /// NVRTC's major and minor version.
 pub(crate) fn version() -> Result<(c_int, c_int)> {
-    let (nvrtc, mut major, mut minor) = (nvrtc()?, 0, 0);
+    let nvrtc = nvrtc()?;
+    let mut major = 0;
+    let mut minor = 0;
     // SAFETY: the pointers are to live integers, which is the call's one way to fail.
     unsafe { (nvrtc.nvrtcVersion)(&mut major, &mut minor) };
     Ok((major, minor))
@@ -57,7 +59,8 @@ pub fn compilations() -> Compilations {
 /// The architecture to compile for. Machine code also runs on the later GPUs of its major version, such as sm_100's on
 /// sm_103, so NVRTC need not know the GPU itself.
 pub(crate) fn target(architecture: u32) -> Result<u32> {
-    let (nvrtc, mut count) = (nvrtc()?, 0);
+    let nvrtc = nvrtc()?;
+    let mut count = 0;
     // SAFETY: the pointers are to a live integer, and to as many as NVRTC has said that it writes.
     let known = unsafe {
         (nvrtc.nvrtcGetNumSupportedArchs)(&mut count);
@@ -98,9 +101,11 @@ pub fn compile(program: &Program, architecture: u32) -> Result<Vec<u8>> {
 }
 
 pub(crate) fn compile_with_log(program: &Program, architecture: u32) -> Result<(Vec<u8>, String)> {
-    let (nvrtc, (text, options)) = (nvrtc()?, inputs(program, target(architecture)?));
+    let nvrtc = nvrtc()?;
+    let (text, options) = inputs(program, target(architecture)?);
     let c_string = |text: String| CString::new(text).map_err(Error::invalid);
-    let (text, name) = (c_string(text)?, c_string(format!("{}.cu", program.name))?);
+    let text = c_string(text)?;
+    let name = c_string(format!("{}.cu", program.name))?;
     let options = options.into_iter().map(c_string).collect::<Result<Vec<_>>>()?;
     let options: Vec<_> = options.iter().map(|option| option.as_ptr()).collect();
 

@@ -139,7 +139,8 @@ impl Kernel {
             Some(module) => module,
             None => {
                 // Without the lock, so that threads can compile different programs at once.
-                let (cubin, mut handle) = (cache::cubin(program, context.architecture())?, Handle::NULL);
+                let cubin = cache::cubin(program, context.architecture())?;
+                let mut handle = Handle::NULL;
                 let image = cubin.as_ptr().cast();
                 // SAFETY: the image is a whole CUBIN.
                 context.call("loading kernels", |driver| unsafe { (driver.cuModuleLoadData)(&mut handle, image) })?;
@@ -151,7 +152,8 @@ impl Kernel {
         if let Some(kernel) = kernels.get(entry) {
             return Ok(kernel.clone());
         }
-        let (name, mut handle) = (CString::new(entry).map_err(Error::invalid)?, Handle::NULL);
+        let name = CString::new(entry).map_err(Error::invalid)?;
+        let mut handle = Handle::NULL;
         let doing = format!("finding the kernel {entry}");
         // SAFETY: the module is loaded, and the name is a C string.
         context.call(&doing, |d| unsafe { (d.cuModuleGetFunction)(&mut handle, module.handle, name.as_ptr()) })?;
@@ -168,7 +170,8 @@ impl Kernel {
         arguments: &[&dyn KernelArg],
     ) -> Result<()> {
         const MAX_DYNAMIC_SHARED_BYTES: c_int = 8;
-        let (entry, Launch { grid, block: [bx, by, bz], shared_bytes }) = (self.entry, launch);
+        let entry = self.entry;
+        let Launch { grid, block: [bx, by, bz], shared_bytes } = launch;
         let sizes = || arguments.iter().map(|argument| argument.as_bytes().len());
         if let Some(wanted) = self.argument_sizes.get_or_init(|| argument_sizes(self.handle, arguments.len())) {
             let agree = sizes().eq(wanted.iter().copied());
@@ -177,7 +180,8 @@ impl Kernel {
         let fits = grid[0] <= i32::MAX as usize && grid[1].max(grid[2]) <= usize::from(u16::MAX);
         ensure!(fits, "{entry}: a grid of {grid:?} blocks is beyond CUDA's limits; use a smaller micro-batch");
 
-        let (driver, [gx, gy, gz]) = (stream.context().enter()?, grid.map(|blocks| blocks as u32));
+        let driver = stream.context().enter()?;
+        let [gx, gy, gz] = grid.map(|blocks| blocks as u32);
         let mut allowed = self.allowed_shared_bytes.lock();
         if shared_bytes > *allowed {
             // SAFETY: the function is loaded.
@@ -187,7 +191,9 @@ impl Kernel {
         }
         drop(allowed);
         let mut pointers: Vec<*const c_void> = arguments.iter().map(|value| value.as_bytes().as_ptr().cast()).collect();
-        let (queue, shared, extra) = (Handle(stream.handle()), shared_bytes as u32, std::ptr::null_mut());
+        let queue = Handle(stream.handle());
+        let shared = shared_bytes as u32;
+        let extra = std::ptr::null_mut();
         // SAFETY: the caller vouches for the arguments, which the driver copies before it returns.
         match unsafe {
             (driver.cuLaunchKernel)(self.handle, gx, gy, gz, bx, by, bz, shared, queue, pointers.as_mut_ptr(), extra)
@@ -206,7 +212,8 @@ fn argument_sizes(kernel: Handle, count: usize) -> Option<Vec<usize>> {
     let describe: GetParamInfo = unsafe { libraries::load(Library::Driver).ok()?.symbol("cuFuncGetParamInfo") }.ok()?;
     let mut sizes = Vec::new();
     while sizes.len() < count {
-        let (mut offset, mut size) = (0, 0);
+        let mut offset = 0;
+        let mut size = 0;
         // SAFETY: the function is loaded, and the pointers are to live integers.
         match unsafe { describe(kernel, sizes.len(), &mut offset, &mut size) } {
             0 => sizes.push(size),

@@ -28,7 +28,8 @@ impl Staging {
         for part in bytes.chunks(CHUNK_BYTES) {
             if self.used + part.len() > CHUNK_BYTES {
                 stream.record(&self.drained[self.chunk])?;
-                (self.chunk, self.used) = ((self.chunk + 1) % CHUNKS, 0);
+                self.chunk = (self.chunk + 1) % CHUNKS;
+                self.used = 0;
                 poll(device, || self.drained[self.chunk].is_done())?;
             }
             // SAFETY: the part fits in the chunk, no queued copy reads that place, and `to` holds all the bytes.

@@ -29,7 +29,9 @@ pub struct CudaStream {
 impl CudaStream {
     pub(crate) fn new(context: &Arc<Context>, urgent: bool) -> Result<Self> {
         const NON_BLOCKING: u32 = 1;
-        let (mut handle, mut low, mut high) = (Handle::NULL, 0, 0);
+        let mut handle = Handle::NULL;
+        let mut low = 0;
+        let mut high = 0;
         // SAFETY: the pointers are to live values.
         unsafe {
             context.call("making a stream", |driver| (driver.cuCtxGetStreamPriorityRange)(&mut low, &mut high))?;
@@ -195,7 +197,8 @@ pub(crate) struct CudaEvent {
 impl CudaEvent {
     pub(crate) fn new(context: &Arc<Context>, timed: bool) -> Result<Self> {
         const DISABLE_TIMING: u32 = 2;
-        let (mut handle, flags) = (Handle::NULL, if timed { 0 } else { DISABLE_TIMING });
+        let mut handle = Handle::NULL;
+        let flags = if timed { 0 } else { DISABLE_TIMING };
         // SAFETY: the pointer is to a live handle.
         context.call("making an event", |driver| unsafe { (driver.cuEventCreate)(&mut handle, flags) })?;
         Ok(Self { context: context.clone(), handle })

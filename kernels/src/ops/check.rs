@@ -92,7 +92,8 @@ mod tests {
     fn no_output_may_hold_the_ids_targets_or_weights_that_it_is_made_from() {
         let device = Device::cpu();
         let tensors = [(); 4].map(|()| device.zeros(DType::F32, 2, 1).unwrap());
-        let ([a, b, c, d], stream) = (tensors.each_ref().map(|tensor| tensor.view()), device.stream());
+        let [a, b, c, d] = tensors.each_ref().map(|tensor| tensor.view());
+        let stream = device.stream();
         let [a_as_ids, b_as_ids, c_as_ids] = [a, b, c].map(|view| view.reinterpret(DType::U32).unwrap());
         let loss = |targets, weights| ops::cross_entropy(stream, a, targets, Some(weights), b, Some(1.0));
         let lookup = |ids| ops::embedding(stream, a, ids, b, Write::Set);

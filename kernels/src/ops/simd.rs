@@ -122,8 +122,10 @@ pub(crate) fn transpose_8x8<S: Simd>(_: S, rows: &[&[f32]; 8], col: usize, to: &
                 *pair = avx._mm256_set_m128(high, low);
             }
             let [a, b, c, d] = pairs;
-            let (ab_low, ab_high) = (avx._mm256_unpacklo_ps(a, b), avx._mm256_unpackhi_ps(a, b));
-            let (cd_low, cd_high) = (avx._mm256_unpacklo_ps(c, d), avx._mm256_unpackhi_ps(c, d));
+            let ab_low = avx._mm256_unpacklo_ps(a, b);
+            let ab_high = avx._mm256_unpackhi_ps(a, b);
+            let cd_low = avx._mm256_unpacklo_ps(c, d);
+            let cd_high = avx._mm256_unpackhi_ps(c, d);
             let columns = [
                 avx._mm256_shuffle_ps::<0x44>(ab_low, cd_low),
                 avx._mm256_shuffle_ps::<0xee>(ab_low, cd_low),
@@ -164,7 +166,9 @@ pub(crate) fn exp(x: f32) -> f32 {
 #[inline(always)]
 fn reduce(a: &[f32], b: &[f32], start: f32, fold: impl Fn(f32, f32, f32) -> f32, merge: fn(f32, f32) -> f32) -> f32 {
     let mut lanes = [start; LANES];
-    let ((a, a_rest), (b, b_rest)) = (a.as_chunks::<LANES>(), b[..a.len()].as_chunks::<LANES>());
+    let b = &b[..a.len()];
+    let (a, a_rest) = a.as_chunks::<LANES>();
+    let (b, b_rest) = b.as_chunks::<LANES>();
     for (a, b) in a.iter().zip(b) {
         for i in 0..LANES {
             lanes[i] = fold(lanes[i], a[i], b[i]);

@@ -104,7 +104,9 @@ impl Lab {
 
     /// The present values, after a check of the fence.
     pub(super) fn read(&mut self, sample: &Sample) -> Vec<f64> {
-        let (stream, whole, view) = (self.device.stream(), sample.tensor.view(), sample.view());
+        let stream = self.device.stream();
+        let whole = sample.tensor.view();
+        let view = sample.view();
         let all: Vec<f64> = match whole.dtype() {
             DType::BF16 => stream.read::<bf16>(whole).unwrap().into_iter().map(f64::from).collect(),
             DType::F16 => stream.read::<f16>(whole).unwrap().into_iter().map(f64::from).collect(),
@@ -112,7 +114,8 @@ impl Lab {
         };
         let mut values = Vec::new();
         for (index, value) in all.into_iter().enumerate() {
-            let (row, col) = (index / whole.cols(), index % whole.cols());
+            let row = index / whole.cols();
+            let col = index % whole.cols();
             if row < view.rows() && (sample.margin..sample.margin + view.cols()).contains(&col) {
                 values.push(value);
             } else {
@@ -138,7 +141,8 @@ impl Lab {
         size: f64,
         term: impl Fn(usize) -> f64,
     ) {
-        let (view, found) = (sample.view(), self.read(sample));
+        let view = sample.view();
+        let found = self.read(sample);
         let (relative, tiniest) = match view.dtype() {
             DType::BF16 => (0.5f64.powi(8), 0.0),
             DType::F16 => (0.5f64.powi(11), 0.5f64.powi(25)),

@@ -49,8 +49,11 @@ impl Communicator {
 
     fn launch_in(&self, comm: Handle, stream: Handle, call: &Call) -> Result<()> {
         self.context.enter()?;
-        let (api, send, recv) = (self.api, call.send.view().address(), call.recv.view().address());
-        let ((dtype, size), part) = (wire_type(call.dtype()), call.part_bytes());
+        let api = self.api;
+        let send = call.send.view().address();
+        let recv = call.recv.view().address();
+        let (dtype, size) = wire_type(call.dtype());
+        let part = call.part_bytes();
         // SAFETY: the communicator is alive, `Call::new` has checked the buffers against these counts, and GPU memory
         // is not freed while work on it is queued.
         let code = unsafe {
@@ -64,7 +67,8 @@ impl Communicator {
                     api.check(&call.label, (api.ncclGroupStart)())?;
                     let mut code = 0;
                     for peer in 0..call.members {
-                        let (offset, peer) = ((peer * part) as u64, peer as c_int);
+                        let offset = (peer * part) as u64;
+                        let peer = peer as c_int;
                         code = code.max((api.ncclSend)(send + offset, part / size, dtype, peer, comm, stream));
                         code = code.max((api.ncclRecv)(recv + offset, part / size, dtype, peer, comm, stream));
                     }

@@ -58,7 +58,9 @@ mod tests {
 
     #[test]
     fn the_end_waits_for_a_call_and_a_second_end_for_the_first() {
-        let (guarded, log, inside) = (Guarded::new(7), Mutex::new(Vec::new()), Barrier::new(2));
+        let guarded = Guarded::new(7);
+        let log = Mutex::new(Vec::new());
+        let inside = Barrier::new(2);
         let slowly = |what| {
             inside.wait();
             thread::sleep(PAUSE);
@@ -83,7 +85,9 @@ mod tests {
 
     #[test]
     fn a_call_that_only_the_end_releases_does_not_hold_it_up_for_ever() {
-        let (guarded, inside, (release, released)) = (&Guarded::new(7), &Barrier::new(2), mpsc::channel());
+        let guarded = &Guarded::new(7);
+        let inside = &Barrier::new(2);
+        let (release, released) = mpsc::channel();
         thread::scope(|scope| {
             let stuck = scope.spawn(move || {
                 guarded.call(|_| {

@@ -93,7 +93,9 @@ impl Nccl {
             return Err(Error::invalid("a GPU group's first member sent no NCCL address"));
         };
         // On another thread, because nothing can interrupt the call if a member dies meanwhile.
-        let (api, members, mailbox) = (self.api, members.to_vec(), &self.watched.control.mailbox);
+        let api = self.api;
+        let members = members.to_vec();
+        let mailbox = &self.watched.control.mailbox;
         let joined = background("flatshard-nccl-init", move || Communicator::new(api, context, id, members, index))?;
         let _waiting = mailbox.waiting(&"NCCL's start".into(), false);
         let communicator = loop {
@@ -132,7 +134,9 @@ impl Nccl {
         communicator.launch(Handle(cuda.handle()), call)?;
         drop(waiting);
         stream.record(&done)?;
-        let (label, communicator, stream) = (call.label.clone(), communicator.clone(), stream.clone());
+        let label = call.label.clone();
+        let communicator = communicator.clone();
+        let stream = stream.clone();
         queue.lock().pending.push_back(Pending {
             label,
             communicator,
@@ -181,7 +185,8 @@ fn watch(watched: &Weak<Watched>) {
 impl Watched {
     /// Forgets the collectives that have finished, and looks at the oldest that has not.
     fn look(&self) -> Result<()> {
-        let (mailbox, mut queue) = (&self.control.mailbox, self.queue.lock());
+        let mailbox = &self.control.mailbox;
+        let mut queue = self.queue.lock();
         while let Some(oldest) = queue.pending.front_mut() {
             mailbox.set_last_collective(&oldest.label);
             if oldest.done.is_done().map_err(|error| error.context(&oldest.label))? {
@@ -191,10 +196,14 @@ impl Watched {
             }
             oldest.waiting.get_or_insert_with(|| mailbox.waiting(&oldest.label, false));
             let gone = oldest.communicator.members.iter().copied().find(|member| mailbox.has_left(*member));
-            let gone = gone.filter(|_| oldest.deserted.get_or_insert_with(Instant::now).elapsed() > LEFT_BEHIND);
-            let (label, communicator) = (oldest.label.clone(), oldest.communicator.clone());
+            let is_overdue = gone.is_some() && oldest.deserted.get_or_insert_with(Instant::now).elapsed() > LEFT_BEHIND;
+            let label = oldest.label.clone();
+            let communicator = oldest.communicator.clone();
             drop(queue);
-            return gone.map_or_else(|| communicator.check(&label), |rank| Err(self.control.missed(rank, &label)));
+            if is_overdue && let Some(rank) = gone {
+                return Err(self.control.missed(rank, &label));
+            }
+            return communicator.check(&label);
         }
         Ok(())
     }
@@ -207,7 +216,9 @@ impl Watched {
 
     fn abort_all(&self, cause: &Error) -> Vec<mpsc::Receiver<()>> {
         // The devices first: once the kernels return, no wait may take their garbage for a result.
-        self.queue.lock().pending.iter().for_each(|pending| pending.stream.fail(cause.clone()));
+        for pending in self.queue.lock().pending.iter() {
+            pending.stream.fail(cause.clone());
+        }
         self.end_all(Communicator::abort)
     }
 

@@ -68,11 +68,13 @@ impl Loaded {
         let library = unsafe { libloading::Library::new(path) };
         let library = library.map_err(|error| std::error::Error::source(&error).unwrap_or(&error).to_string())?;
         let mapped = || {
-            let (maps, stem) = (fs::read_to_string("/proc/self/maps").ok()?, path.to_str()?.split_once(".so")?.0);
+            let maps = fs::read_to_string("/proc/self/maps").ok()?;
+            let stem = path.to_str()?.split_once(".so")?.0;
             let line = maps.lines().find(|line| line.contains(&format!("/{stem}.so")))?;
             Some(PathBuf::from(&line[line.find('/')?..]))
         };
-        Ok(Self { library, path: path.is_relative().then(mapped).flatten().unwrap_or_else(|| path.into()) })
+        let found = if path.is_relative() { mapped() } else { None };
+        Ok(Self { library, path: found.unwrap_or_else(|| path.into()) })
     }
 
     /// Looks a function up.
@@ -95,7 +97,8 @@ pub fn load(library: Library) -> Result<&'static Loaded> {
 
 /// Loads a library and asks for its version. The driver's is the newest CUDA that it runs.
 pub fn version(library: Library) -> Result<String> {
-    let (loaded, mut code) = (load(library)?, 0);
+    let loaded = load(library)?;
+    let mut code = 0;
     // SAFETY: the types follow the libraries' headers, and the pointer is to a live integer.
     let code = unsafe {
         match library {
@@ -152,9 +155,15 @@ fn choice() -> Result<&'static (Search, u32)> {
 
 /// NVRTC opens its built-ins by bare name, which finds them only if they are loaded or on the system's path.
 fn with_companions(library: Library, loaded: Loaded) -> Loaded {
-    let beside = loaded.path.parent().filter(|_| library == Library::Nvrtc);
-    let builtins = beside.into_iter().flat_map(|folder| children(folder, "libnvrtc-builtins.so."));
-    builtins.filter_map(|file| Loaded::open(&file).ok()).for_each(std::mem::forget);
+    if library == Library::Nvrtc
+        && let Some(folder) = loaded.path.parent()
+    {
+        for file in children(folder, "libnvrtc-builtins.so.") {
+            if let Ok(builtins) = Loaded::open(&file) {
+                std::mem::forget(builtins);
+            }
+        }
+    }
     loaded
 }
 

@@ -138,10 +138,11 @@ impl Installation {
 
 /// NCCL has one file name under every CUDA, and a build for a newer one needs a newer driver. pip's records tell.
 fn is_newer_nccl_wheel(file: &Path, major: u32) -> bool {
-    let site =
-        file.ancestors().nth(4).filter(|_| file.parent().is_some_and(|folder| folder.ends_with("nvidia/nccl/lib")));
-    let has_wheel =
-        |major: u32| site.is_some_and(|site| !children(site, &format!("nvidia_nccl_cu{major}-")).is_empty());
+    if !file.parent().is_some_and(|folder| folder.ends_with("nvidia/nccl/lib")) {
+        return false;
+    }
+    let Some(site) = file.ancestors().nth(4) else { return false };
+    let has_wheel = |major: u32| !children(site, &format!("nvidia_nccl_cu{major}-")).is_empty();
     MAJORS.into_iter().any(|newer| newer > major && has_wheel(newer))
 }
 

@@ -6,7 +6,8 @@ use crate::{DType, Device};
 fn every_row_gets_the_bias(device: &Device) {
     in_every_setting(device, |lab| {
         for ([rows, cols], dtype) in [([5, 37], DType::F32), ([33, 2104], lab.dtype)] {
-            let (x, bias) = (lab.random([rows, cols], 1.0), lab.random_of(dtype, [1, cols], 1.0));
+            let x = lab.random([rows, cols], 1.0);
+            let bias = lab.random_of(dtype, [1, cols], 1.0);
             add_bias(lab.device.stream(), x.view(), bias.view()).unwrap();
             lab.expect(&x, &(0..rows * cols).map(|i| x.values[i] + bias.values[i % cols]).collect::<Vec<_>>(), 0.1);
         }

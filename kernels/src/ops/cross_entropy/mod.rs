@@ -30,7 +30,8 @@ pub fn cross_entropy(
     gradient_scale: Option<f32>,
 ) -> Result<()> {
     let check = &Check::new("cross_entropy", stream);
-    let (tokens, vocab) = (logits.rows(), logits.cols());
+    let tokens = logits.rows();
+    let vocab = logits.cols();
     check.float("logits", logits)?;
     ensure!((1..=MAX_VOCABULARY).contains(&vocab), "cross_entropy: {vocab} logits a token, not 1 to {MAX_VOCABULARY}");
     if gradient_scale.is_some() {
@@ -51,7 +52,9 @@ pub fn cross_entropy(
         let kernel = SOURCE.kernel("cross_entropy", logits.dtype()).whole_packs(vocab, [Some(logits)]);
         let kernel = kernel.shared_bytes(kept_rounds * round_bytes);
         let [targets, weights, losses] = [Some(targets), weights, Some(losses)].map(address);
-        let (vocab, scale, wanted) = (vocab as u32, gradient_scale.unwrap_or(0.0), u32::from(gradient_scale.is_some()));
+        let vocab = vocab as u32;
+        let scale = gradient_scale.unwrap_or(0.0);
+        let wanted = u32::from(gradient_scale.is_some());
         return kernel.launch(
             cuda,
             [tokens, 1],
@@ -59,7 +62,8 @@ pub fn cross_entropy(
             &[&Matrix::of(logits), &targets, &weights, &losses, &vocab, &scale, &wanted, &(kept_rounds as u32)],
         );
     }
-    let ([logits, targets, losses], weights) = (Rows::all([logits, targets, losses]), Rows::optional(weights));
+    let [logits, targets, losses] = Rows::all([logits, targets, losses]);
+    let weights = Rows::optional(weights);
     on_cpu(stream, move |pool| {
         let targets = targets.indices("cross_entropy: target", vocab, Some(IGNORED))?;
         pool.for_pieces(logits.shape(), vocab, |token, cols, [buffer]| {

@@ -9,11 +9,14 @@ fn losses_and_gradients_match_f64(device: &Device) {
         for (vocab, size, weighted) in
             [(1, 1.0, false), (37, 200.0, false), (2048, 5.0, true), (50_257, 8.0, true), (65_544, 8.0, false)]
         {
-            let (logits, weights) = (lab.random([TOKENS, vocab], size), lab.random_of(DType::F32, [1, TOKENS], 1.0));
+            let logits = lab.random([TOKENS, vocab], size);
+            let weights = lab.random_of(DType::F32, [1, TOKENS], 1.0);
             let targets = [0, vocab as u32 - 1, IGNORED, vocab as u32 / 2, vocab as u32 / 3];
-            let (mut expected, mut gradient) = (Vec::new(), Vec::new());
+            let mut expected = Vec::new();
+            let mut gradient = Vec::new();
             for (token, row) in logits.values.chunks(vocab).enumerate() {
-                let (target, sum) = (targets[token] as usize, row.iter().map(|logit| logit.exp()).sum::<f64>());
+                let target = targets[token] as usize;
+                let sum = row.iter().map(|logit| logit.exp()).sum::<f64>();
                 let weight = if target >= vocab {
                     0.0
                 } else if weighted {
@@ -25,7 +28,8 @@ fn losses_and_gradients_match_f64(device: &Device) {
                 gradient.extend((0..vocab).map(|i| 3.0 * weight * (row[i].exp() / sum - f64::from(i == target))));
             }
             for scale in [None, Some(3.0)] {
-                let (losses, targets) = (lab.blank(DType::F32, [1, TOKENS]), lab.indices(&targets));
+                let losses = lab.blank(DType::F32, [1, TOKENS]);
+                let targets = lab.indices(&targets);
                 let weights = weighted.then(|| weights.view());
                 cross_entropy(lab.device.stream(), logits.view(), targets.view(), weights, losses.view(), scale)
                     .unwrap();
@@ -38,7 +42,8 @@ fn losses_and_gradients_match_f64(device: &Device) {
 
 fn bad_logits_and_targets_do_not_pass_for_numbers(device: &Device) {
     let loss = |logits: [f32; 2], target: u32| {
-        let (logits, losses) = (device.tensor(&logits, 1, 2)?, device.zeros(DType::F32, 1, 1)?);
+        let logits = device.tensor(&logits, 1, 2)?;
+        let losses = device.zeros(DType::F32, 1, 1)?;
         let targets = device.tensor(&[target], 1, 1)?;
         cross_entropy(device.stream(), logits.view(), targets.view(), None, losses.view(), Some(1.0))?;
         Ok::<_, crate::Error>((

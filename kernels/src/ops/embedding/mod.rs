@@ -16,11 +16,13 @@ pub(super) static SOURCE: Source = source!("embedding");
 /// `ids` is contiguous, in u32. An id beyond the table is an error on a CPU, and gives a row of NaN on a GPU.
 pub fn embedding(stream: &Stream, table: View, ids: View, out: View, write: Write) -> Result<()> {
     let check = &Check::new("embedding", stream);
-    let (known, ids) = (table.rows(), check_lookup(check, table, ids, out)?);
+    let known = table.rows();
+    let ids = check_lookup(check, table, ids, out)?;
     check.output("out", out)?;
     if let Some(cuda) = stream.cuda() {
         let kernel = SOURCE.kernel("embedding", out.dtype()).second_type(table.dtype());
-        let (table, rows) = (Matrix::of(table), Matrix::of(out));
+        let table = Matrix::of(table);
+        let rows = Matrix::of(out);
         return kernel.over(
             cuda,
             out,
@@ -47,8 +49,10 @@ pub fn embedding(stream: &Stream, table: View, ids: View, out: View, write: Writ
 /// Tokens whose id is [`IGNORED`] are left out.
 pub fn embedding_backward(stream: &Stream, d_out: View, ids: View, d_table: View) -> Result<()> {
     let check = &Check::new("embedding_backward", stream);
-    let (known, ids) = (d_table.rows(), check_lookup(check, d_table, ids, d_out)?);
-    let (tokens, width) = (d_out.rows(), d_out.cols());
+    let known = d_table.rows();
+    let ids = check_lookup(check, d_table, ids, d_out)?;
+    let tokens = d_out.rows();
+    let width = d_out.cols();
     check.matrix("d_table", d_table, DType::F32, [known, width])?;
     check.output("d_table", d_table)?;
     ensure!(
@@ -58,7 +62,9 @@ pub fn embedding_backward(stream: &Stream, d_out: View, ids: View, d_table: View
     );
     if let Some(cuda) = stream.cuda() {
         let kernel = SOURCE.kernel("embedding_backward", d_out.dtype()).second_type(d_out.dtype());
-        let (d_out, d_table, count) = (Matrix::of(d_out), Matrix::of(d_table), tokens as u32);
+        let d_out = Matrix::of(d_out);
+        let d_table = Matrix::of(d_table);
+        let count = tokens as u32;
         return kernel.launch(
             cuda,
             [tokens, width.div_ceil(2048)],

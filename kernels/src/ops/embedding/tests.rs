@@ -15,8 +15,10 @@ fn rows_are_looked_up_or_added(device: &Device) {
     in_every_setting(device, |lab| {
         for [tokens, known, cols] in CASES {
             let table_type = if cols == 37 { DType::F32 } else { lab.dtype };
-            let (table, ids) = (lab.random_of(table_type, [known, cols], 1.0), random_ids(lab, tokens, known));
-            let (set, added) = (lab.blank(lab.dtype, [tokens, cols]), lab.random([tokens, cols], 1.0));
+            let table = lab.random_of(table_type, [known, cols], 1.0);
+            let ids = random_ids(lab, tokens, known);
+            let set = lab.blank(lab.dtype, [tokens, cols]);
+            let added = lab.random([tokens, cols], 1.0);
             for (out, write) in [(&set, Write::Set), (&added, Write::Add)] {
                 embedding(lab.device.stream(), table.view(), lab.indices(&ids).view(), out.view(), write).unwrap();
                 let old = |i: usize| if write == Write::Add { out.values[i] } else { 0.0 };
@@ -31,8 +33,11 @@ fn rows_are_looked_up_or_added(device: &Device) {
 fn gradients_are_added_in_token_order(device: &Device) {
     in_every_setting(device, |lab| {
         for [tokens, known, cols] in CASES {
-            let (d_out, mut ids) = (lab.random([tokens, cols], 1.0), random_ids(lab, tokens, known));
-            ids.iter_mut().step_by(7).for_each(|id| *id = IGNORED);
+            let d_out = lab.random([tokens, cols], 1.0);
+            let mut ids = random_ids(lab, tokens, known);
+            for id in ids.iter_mut().step_by(7) {
+                *id = IGNORED;
+            }
             let d_table = lab.random_of(DType::F32, [known, cols], 1.0);
             embedding_backward(lab.device.stream(), d_out.view(), lab.indices(&ids).view(), d_table.view()).unwrap();
             let mut expected = d_table.values.clone();

@@ -37,7 +37,8 @@ impl ExactSum {
         if words.get(BINS) != Some(&0) {
             return f64::NAN;
         }
-        let (mut units, mut bin) = (0i128, BINS);
+        let mut units = 0i128;
+        let mut bin = BINS;
         // The bins left over when the integer is full lie below the precision of an f64.
         while bin > 0 && units.abs() < 1 << 120 {
             bin -= 1;
@@ -108,7 +109,8 @@ fn check_views<'a>(check: &Check, src: View<'a>, acc: View<'a>) -> Result<[View<
 }
 
 fn accumulate_on_cpu(stream: &Stream, src: View, acc: View, add: fn(&mut [i64; ExactSum::LEN], &[f32])) -> Result<()> {
-    let (src, acc) = (Rows::new(src), Mutex::new(Rows::new(acc)));
+    let src = Rows::new(src);
+    let acc = Mutex::new(Rows::new(acc));
     on_cpu(stream, move |pool| {
         pool.for_pieces(src.shape(), 512 * BLOCK, |_, cols, []| {
             let mut words = [0; ExactSum::LEN];

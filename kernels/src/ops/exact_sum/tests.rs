@@ -5,13 +5,16 @@ use crate::test_support::on_both_devices;
 
 fn words_after(device: &Device, add: fn(&Stream, View, View) -> Result<()>, parts: &[View]) -> Vec<i64> {
     let acc = device.zeros(DType::I64, 1, ExactSum::LEN).unwrap();
-    parts.iter().for_each(|&part| add(device.stream(), part, acc.view()).unwrap());
+    for &part in parts.iter() {
+        add(device.stream(), part, acc.view()).unwrap();
+    }
     device.stream().read(acc.view()).unwrap()
 }
 
 fn the_sum_of_squares_does_not_depend_on_the_cut(device: &Device) {
     in_every_setting(device, |lab| {
-        let (len, cut) = (1031 * BLOCK, 3 * BLOCK);
+        let len = 1031 * BLOCK;
+        let cut = 3 * BLOCK;
         let values: Vec<f64> = (0..len).map(|i| lab.uniform() * 1.5f64.powi((i / BLOCK % 40) as i32 - 20)).collect();
         let src = lab.matrix(DType::F32, [1, len], &values);
         let whole = words_after(&lab.device, add_squares, &[src.view()]);

@@ -39,7 +39,8 @@ fn zero_bytes(stream: &Stream, bytes: View) -> Result<()> {
     if let Some(cuda) = stream.cuda() {
         return cuda.zero(bytes);
     }
-    let (len, bytes) = (bytes.len(), Rows::new(bytes));
+    let len = bytes.len();
+    let bytes = Rows::new(bytes);
     on_cpu(stream, move |_| {
         bytes.modify(0, 0..len, |bytes: &mut [u8]| bytes.fill(0));
         Ok(())

@@ -41,7 +41,9 @@ pub fn fit_scale(stream: &Stream, src: View, format: DType, scale: View) -> Resu
 
 /// Writes the largest scale in each column of `candidates` to `scales`: the one that fits every rank's part.
 pub fn largest_scales(stream: &Stream, candidates: View, scales: View) -> Result<()> {
-    let (check, rows, cols) = (&Check::new("largest_scales", stream), candidates.rows(), candidates.cols());
+    let check = &Check::new("largest_scales", stream);
+    let rows = candidates.rows();
+    let cols = candidates.cols();
     check.matrix("candidates", candidates, DType::F32, [rows, cols])?;
     check.output("scales", scales)?;
     check.apart(&[("candidates", candidates), ("scales", scales)])?;
@@ -64,7 +66,9 @@ pub fn largest_scales(stream: &Stream, candidates: View, scales: View) -> Result
 ///
 /// `transposed` may have more columns than `src` has rows, to reach a multiple of [`FP8_MULTIPLE`]; they get zeros.
 pub fn quantize(stream: &Stream, src: View, scale: View, out: View, transposed: Option<View>) -> Result<()> {
-    let (check, rows, cols) = (&Check::new("quantize", stream), src.rows(), src.cols());
+    let check = &Check::new("quantize", stream);
+    let rows = src.rows();
+    let cols = src.cols();
     check_conversion(check, [("src", src), ("out", out)], scale)?;
     check.output("out", out)?;
     if let Some(transposed) = transposed {
@@ -73,21 +77,27 @@ pub fn quantize(stream: &Stream, src: View, scale: View, out: View, transposed: 
         check.apart(&[("src", src), ("scale", scale), ("out", out), ("transposed", transposed)])?;
     }
     if let Some(cuda) = stream.cuda() {
-        let (dtype, scale, [from, to]) = (src.dtype(), address(scale), [src, out].map(Matrix::of));
+        let dtype = src.dtype();
+        let scale = address(scale);
+        let [from, to] = [src, out].map(Matrix::of);
         let Some(transposed) = transposed else {
             return SOURCE.kernel("quantize", dtype).over(cuda, src, 8, &[&from, &scale, &to, &rows, &cols]);
         };
-        let (kernel, padded) = (SOURCE.kernel("quantize_and_transpose", dtype), transposed.cols());
+        let kernel = SOURCE.kernel("quantize_and_transpose", dtype);
+        let padded = transposed.cols();
         let arguments: [&dyn KernelArg; _] = [&from, &scale, &to, &Matrix::of(transposed), &rows, &cols, &padded];
         return kernel.launch(cuda, squares(transposed), 256, &arguments);
     }
-    let ([src, scale, out], transposed) = (Rows::all([src, scale, out]), Rows::optional(transposed));
+    let [src, scale, out] = Rows::all([src, scale, out]);
+    let transposed = Rows::optional(transposed);
     on_cpu(stream, move |pool| {
         pool.for_pieces(src.shape(), PIECE, |row, cols, [buffer]| {
             let values = src.read(row, cols.start, buffer);
             out.modify(row, cols, |codes| cpu::quantize(values, scale.scalar(), codes));
         });
-        transposed.iter().for_each(|transposed| transpose_on_cpu(pool, &out, transposed));
+        if let Some(transposed) = &transposed {
+            transpose_on_cpu(pool, &out, transposed);
+        }
         Ok(())
     })
 }
@@ -98,7 +108,8 @@ pub fn dequantize(stream: &Stream, src: View, scale: View, out: View) -> Result<
     check_conversion(check, [("out", out), ("src", src)], scale)?;
     check.output("out", out)?;
     if let Some(cuda) = stream.cuda() {
-        let (kernel, [from, to]) = (SOURCE.kernel("dequantize", out.dtype()), [src, out].map(Matrix::of));
+        let kernel = SOURCE.kernel("dequantize", out.dtype());
+        let [from, to] = [src, out].map(Matrix::of);
         return kernel.over(cuda, out, 8, &[&from, &address(scale), &to, &out.rows(), &out.cols()]);
     }
     let [src, scale, out] = Rows::all([src, scale, out]);
@@ -113,7 +124,9 @@ pub fn dequantize(stream: &Stream, src: View, scale: View, out: View) -> Result<
 
 /// Copies the transpose of an FP8 matrix to `out`. A GPU multiplies FP8 in one layout only.
 pub fn transpose(stream: &Stream, src: View, out: View) -> Result<()> {
-    let (check, rows, cols) = (&Check::new("transpose", stream), src.rows(), src.cols());
+    let check = &Check::new("transpose", stream);
+    let rows = src.rows();
+    let cols = src.cols();
     check.matrix("src", src, DType::F8E4M3, [rows, cols])?;
     check.matrix("out", out, DType::F8E4M3, [cols, rows])?;
     check.output("out", out)?;
@@ -142,10 +155,12 @@ fn squares(view: View) -> [usize; 2] {
 
 /// Columns of `out` beyond the rows of `src` get zeros.
 fn transpose_on_cpu(pool: &Pool, src: &Rows, out: &Rows) {
-    let ([rows, cols], [_, padded]) = (src.shape(), out.shape());
+    let [rows, cols] = src.shape();
+    let [_, padded] = out.shape();
     let down = padded.div_ceil(SQUARE);
     pool.for_tasks(down * cols.div_ceil(SQUARE), SQUARE * SQUARE, 0, |square, []| {
-        let (top, left) = (square % down * SQUARE, square / down * SQUARE);
+        let top = square % down * SQUARE;
+        let left = square / down * SQUARE;
         let lines: Vec<&[u8]> = (top..rows.min(top + SQUARE)).map(|row| src.slice(row, 0..cols)).collect();
         for col in left..cols.min(left + SQUARE) {
             out.modify(col, top..padded.min(top + SQUARE), |codes: &mut [u8]| {
@@ -158,7 +173,8 @@ fn transpose_on_cpu(pool: &Pool, src: &Rows, out: &Rows) {
 
 /// Refuses what the FP8 matmul of a GPU, given by its name and compute capability, cannot take.
 pub(super) fn check_gpu_matmul((name, architecture): (&str, u32), a: Operand, b: Operand, out: View) -> Result<()> {
-    let ((m, k), n) = (a.shape(), out.cols());
+    let (m, k) = a.shape();
+    let n = out.cols();
     ensure!(
         architecture >= 89,
         "{name} (sm_{architecture}) cannot multiply in FP8, which needs Ada, Hopper or later: use bf16"

@@ -6,7 +6,8 @@ use crate::{Device, Tensor, Write, bf16};
 
 /// E4M3 as its specification words it.
 fn value_of(code: u8) -> f64 {
-    let (exponent, mantissa) = (i32::from(code >> 3 & 15), f64::from(code & 7) / 8.0);
+    let exponent = i32::from(code >> 3 & 15);
+    let mantissa = f64::from(code & 7) / 8.0;
     let size = if exponent == 0 { mantissa / 64.0 } else { (1.0 + mantissa) * 2f64.powi(exponent - 7) };
     if code >= 128 { -size } else { size }
 }
@@ -26,9 +27,13 @@ struct Quantized {
 }
 
 fn quantized(device: &Device, src: View) -> Quantized {
-    let (rows, cols, padded) = (src.rows(), src.cols(), src.rows().next_multiple_of(FP8_MULTIPLE));
-    let (scale, plain) = (device.zeros(DType::F32, 1, 1).unwrap(), device.zeros(DType::F8E4M3, rows, cols).unwrap());
-    let (stream, transposed) = (device.stream(), device.zeros(DType::F8E4M3, cols, padded).unwrap());
+    let rows = src.rows();
+    let cols = src.cols();
+    let padded = src.rows().next_multiple_of(FP8_MULTIPLE);
+    let scale = device.zeros(DType::F32, 1, 1).unwrap();
+    let plain = device.zeros(DType::F8E4M3, rows, cols).unwrap();
+    let stream = device.stream();
+    let transposed = device.zeros(DType::F8E4M3, cols, padded).unwrap();
     stream.write(transposed.view().reinterpret(DType::U8).unwrap(), &vec![u8::MAX; cols * padded]).unwrap();
     fit_scale(stream, src, DType::F8E4M3, scale.view()).unwrap();
     quantize(stream, src, scale.view(), plain.view(), Some(transposed.view())).unwrap();
@@ -45,8 +50,10 @@ fn every_code_and_every_tie_rounds_as_specified(device: &Device) {
     let steps = (0..126)
         .flat_map(|code| [0.0, 0.49, 0.5, 0.51].map(|part| value_of(code) * (1.0 - part) + value_of(code + 1) * part));
     let inputs: Vec<f32> = steps.chain([448.0, 470.0, 1e30]).flat_map(|value| [value as f32, -value as f32]).collect();
-    let (src, one) = (device.tensor(&inputs, 1, inputs.len()).unwrap(), device.tensor(&[1.0f32], 1, 1).unwrap());
-    let (stream, codes) = (device.stream(), device.zeros(DType::F8E4M3, 1, inputs.len()).unwrap());
+    let src = device.tensor(&inputs, 1, inputs.len()).unwrap();
+    let one = device.tensor(&[1.0f32], 1, 1).unwrap();
+    let stream = device.stream();
+    let codes = device.zeros(DType::F8E4M3, 1, inputs.len()).unwrap();
     quantize(stream, src.view(), one.view(), codes.view(), None).unwrap();
     dequantize(stream, codes.view(), one.view(), src.view()).unwrap();
     let codes = stream.read::<u8>(codes.view().reinterpret(DType::U8).unwrap()).unwrap();
@@ -61,8 +68,8 @@ fn a_tensor_and_its_transpose_share_the_fitted_scale(device: &Device) {
             [([1, 1], 448.0), ([5, 37], 1e-3), ([131, 136], 900.0), ([152, 272], 7.0), ([2176, 16], 1.0)]
         {
             let src = lab.random([rows, cols], size);
-            let (Quantized { scale, plain, transposed }, factor) =
-                (quantized(&lab.device, src.view()), scale_for(&src.values));
+            let Quantized { scale, plain, transposed } = quantized(&lab.device, src.view());
+            let factor = scale_for(&src.values);
             assert_eq!(lab.device.stream().read::<f32>(scale.view()).unwrap(), [factor as f32]);
             let expected: Vec<f64> = src.values.iter().map(|value| nearest(value / factor) * factor).collect();
             assert!(values(lab, plain.view(), &scale) == expected);
@@ -81,7 +88,10 @@ fn a_tensor_and_its_transpose_share_the_fitted_scale(device: &Device) {
 
 fn all_three_products_of_a_layer_match_f64(device: &Device) {
     results(device, |lab| {
-        let (tokens, inputs, outputs, stream) = (21, 48, 32, &lab.device.stream().clone());
+        let tokens = 21;
+        let inputs = 48;
+        let outputs = 32;
+        let stream = &lab.device.stream().clone();
         let samples = [([tokens, inputs], 30.0), ([outputs, inputs], 0.01), ([tokens, outputs], 2.0)];
         let [x, w, dy] = samples.map(|(shape, size)| quantized(&lab.device.clone(), lab.random(shape, size).view()));
         let products = [
@@ -90,8 +100,12 @@ fn all_three_products_of_a_layer_match_f64(device: &Device) {
             ([&dy.transposed, &x.transposed], [&dy.scale, &x.scale], DType::F32, Write::Add),
         ];
         for ([a, b], [a_scale, b_scale], dtype, write) in products {
-            let (a, b) = (a.view(), b.view());
-            let (left, right, n, k) = (values(lab, a, a_scale), values(lab, b, b_scale), b.rows(), b.cols());
+            let a = a.view();
+            let b = b.view();
+            let left = values(lab, a, a_scale);
+            let right = values(lab, b, b_scale);
+            let n = b.rows();
+            let k = b.cols();
             let out = lab.random_of(dtype, [a.rows(), n], 1.0);
             let queued = matmul(stream, a.scaled(a_scale.view()), b.scaled(b_scale.view()).t(), out.view(), write);
             if lab.device.is_cuda() && !out.view().is_contiguous() {
@@ -114,7 +128,8 @@ fn zeros_and_a_lone_huge_value_give_no_nan_and_infinity_does(device: &Device) {
     let first_sums = |first: f32, rest: f32| {
         let values: [f32; 256] = std::array::from_fn(|i| if i == 0 { first } else { rest });
         let x = quantized(device, device.tensor(&values, 16, 16).unwrap().view());
-        let (a, b) = (x.plain.view().scaled(x.scale.view()), ones.plain.view().scaled(ones.scale.view()));
+        let a = x.plain.view().scaled(x.scale.view());
+        let b = ones.plain.view().scaled(ones.scale.view());
         let out = device.zeros(DType::F32, 16, 16).unwrap();
         matmul(device.stream(), a, b.t(), out.view(), Write::Set).unwrap();
         device.stream().read::<f32>(out.view().slice_cols(0..1).unwrap()).unwrap()
@@ -127,7 +142,8 @@ fn zeros_and_a_lone_huge_value_give_no_nan_and_infinity_does(device: &Device) {
 /// Runs `write` on `out` with a scale to fit, and checks that scale.
 #[track_caller]
 fn expect_fit(lab: &mut Lab, out: &Sample, write: impl FnOnce(&Stream, View) -> Result<()>) {
-    let (stream, scale) = (&lab.device.stream().clone(), lab.device.zeros(DType::F32, 1, 1).unwrap());
+    let stream = &lab.device.stream().clone();
+    let scale = lab.device.zeros(DType::F32, 1, 1).unwrap();
     write(stream, out.view().fitting(scale.view()).unwrap()).unwrap();
     assert_eq!(stream.read::<f32>(scale.view()).unwrap(), [scale_for(&lab.read(out)) as f32]);
 }
@@ -145,7 +161,8 @@ fn producers_fit_the_scale_of_what_they_write(device: &Device) {
                 lab.matrix(lab.dtype, [ROWS, parts * COLS], &values)
             };
             let [gate_up, x, d] = [2, 1, 1].map(&mut peaked);
-            let (out, plain) = (lab.blank(lab.dtype, [ROWS, COLS]), lab.random([ROWS, COLS], 1.0));
+            let out = lab.blank(lab.dtype, [ROWS, COLS]);
+            let plain = lab.random([ROWS, COLS], 1.0);
             expect_fit(lab, &out, |stream, out| ops::swiglu(stream, gate_up.view(), out));
             expect_fit(lab, &out, |stream, out| ops::gelu(stream, x.view(), out));
 
@@ -170,7 +187,8 @@ fn producers_fit_the_scale_of_what_they_write(device: &Device) {
 }
 
 fn a_scale_fits_the_rounded_value_and_never_falls(device: &Device) {
-    let (stream, scale) = (device.stream(), device.zeros(DType::F32, 1, 1).unwrap());
+    let stream = device.stream();
+    let scale = device.zeros(DType::F32, 1, 1).unwrap();
     let fitted = |gate: f32, up: f32| {
         let gate_up = device.tensor(&[gate, up].map(bf16::from_f32), 1, 2).unwrap();
         let out = device.zeros(DType::BF16, 1, 1).unwrap();
@@ -186,7 +204,9 @@ fn a_scale_fits_the_rounded_value_and_never_falls(device: &Device) {
 fn an_operation_that_cannot_fit_a_scale_refuses_it() {
     let device = Device::cpu_with_threads(1);
     let [x, y, scale] = [2, 2, 1].map(|cols| device.zeros(DType::F32, 1, cols).unwrap());
-    let (stream, x, out) = (device.stream(), x.view(), y.view().fitting(scale.view()).unwrap());
+    let stream = device.stream();
+    let x = x.view();
+    let out = y.view().fitting(scale.view()).unwrap();
     for refused in [ops::fill(stream, out, 1.0), ops::convert(stream, x, out, Write::Set), stream.copy(x, out)] {
         assert!(refused.unwrap_err().to_string().contains("cannot fit an FP8 scale"));
     }
@@ -199,7 +219,9 @@ fn an_operation_that_cannot_fit_a_scale_refuses_it() {
 #[test]
 fn a_gpu_before_ada_is_refused_by_name() {
     let zeros = |dtype, side| Device::cpu_with_threads(1).zeros(dtype, side, side).unwrap();
-    let (codes, scale, out) = (zeros(DType::F8E4M3, 16), zeros(DType::F32, 1), zeros(DType::BF16, 16));
+    let codes = zeros(DType::F8E4M3, 16);
+    let scale = zeros(DType::F32, 1);
+    let out = zeros(DType::BF16, 16);
     let scaled = codes.view().scaled(scale.view());
     let check = |gpu| check_gpu_matmul(gpu, scaled, scaled.t(), out.view()).map_err(|error| error.to_string());
     let refusal = "NVIDIA A100 (sm_80) cannot multiply in FP8, which needs Ada, Hopper or later: use bf16";
@@ -216,8 +238,10 @@ fn the_largest_scale_of_each_column_wins_and_nan_beats_all(device: &Device) {
 }
 
 fn fp8_operands_need_scales_and_on_a_gpu_round_sizes(device: &Device) {
-    let (codes, scale) = (device.zeros(DType::F8E4M3, 3, 3).unwrap(), device.zeros(DType::F32, 1, 1).unwrap());
-    let (scaled, out) = (codes.view().scaled(scale.view()), device.zeros(DType::F32, 3, 3).unwrap());
+    let codes = device.zeros(DType::F8E4M3, 3, 3).unwrap();
+    let scale = device.zeros(DType::F32, 1, 1).unwrap();
+    let scaled = codes.view().scaled(scale.view());
+    let out = device.zeros(DType::F32, 3, 3).unwrap();
     let error = matmul(device.stream(), codes.view(), scaled.t(), out.view(), Write::Set).unwrap_err();
     assert!(error.to_string().contains("needs its scale"), "{error}");
     match matmul(device.stream(), scaled, scaled.t(), out.view(), Write::Set) {

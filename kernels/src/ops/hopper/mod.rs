@@ -24,7 +24,8 @@ pub(super) fn ptx_type(dtype: DType) -> &'static str {
 pub(super) fn item_counter(gpu: &CudaStream) -> Result<u64> {
     struct Counter(Allocation);
     let counter = gpu.attachment(|| {
-        let (counter, stream) = (gpu.context().allocate(4)?, Handle(gpu.handle()));
+        let counter = gpu.context().allocate(4)?;
+        let stream = Handle(gpu.handle());
         // SAFETY: the four bytes were just allocated.
         gpu.context().call("zeroing", |driver| unsafe { (driver.cuMemsetD8Async)(counter.address(), 0, 4, stream) })?;
         Ok(Counter(counter))
@@ -77,7 +78,8 @@ impl TensorMap {
         let rank = sizes.len().min(3) as c_uint;
         let sizes: [u64; 3] = std::array::from_fn(|axis| sizes.get(axis).map_or(1, |&size| size as u64));
         let row_bytes = (stride * dtype.size()) as u64;
-        let (strides, steps) = ([row_bytes, row_bytes * sizes[1]], [1; 3]);
+        let strides = [row_bytes, row_bytes * sizes[1]];
+        let steps = [1; 3];
         let panel = [128 / dtype.size() as u32, panel_rows, 1];
         let mut map = Self::zeroed();
         // SAFETY: the arrays have the lengths that three dimensions call for, and the map is aligned.

@@ -124,8 +124,10 @@ impl Layout {
     }
 
     fn describe(self, lt: &CublasLt) -> Result<Object> {
-        let (dtype, rows, cols, stride) =
-            (data_type(self.dtype), self.cols as u64, self.rows as u64, self.stride as i64);
+        let dtype = data_type(self.dtype);
+        let rows = self.cols as u64;
+        let cols = self.rows as u64;
+        let stride = self.stride as i64;
         // SAFETY: the pointer is to a live handle.
         let make = |made| unsafe { (lt.cublasLtMatrixLayoutCreate)(made, dtype, rows, cols, stride) };
         lt.create(make, lt.cublasLtMatrixLayoutDestroy)
@@ -159,7 +161,8 @@ impl Plan {
     fn new(lt: &CublasLt, library: &Object, problem: Problem, scales: Scales) -> Result<Self> {
         let [a, b, out] = problem.layouts;
         let layouts = [a.describe(lt)?, b.describe(lt)?, out.describe(lt)?];
-        let (mut best, mut found) = (Heuristic::default(), 0);
+        let mut best = Heuristic::default();
+        let mut found = 0;
         // SAFETY: each setter is given its own kind of object, and the pointers are to live values.
         let operation = unsafe {
             let make = |made| (lt.cublasLtMatmulDescCreate)(made, COMPUTE_32F, data_type(DType::F32));
@@ -176,7 +179,8 @@ impl Plan {
             for (attribute, layout) in MIN_ALIGNMENT.into_iter().zip([a, b, out, out]) {
                 lt.set(wish, &wishes, attribute, layout.alignment)?;
             }
-            let (search, [a, b, out]) = (lt.cublasLtMatmulAlgoGetHeuristic, layouts.each_ref().map(|l| l.handle));
+            let search = lt.cublasLtMatmulAlgoGetHeuristic;
+            let [a, b, out] = layouts.each_ref().map(|l| l.handle);
             lt.check(search(
                 library.handle,
                 operation.handle,

@@ -34,7 +34,8 @@ pub fn matmul<'a, 'b>(
 }
 
 fn multiply(stream: &Stream, a: Operand, b: Operand, out: View, write: Write) -> Result<()> {
-    let ((m, k), (_, n)) = (a.shape(), b.shape());
+    let (m, k) = a.shape();
+    let (_, n) = b.shape();
     let check = &Check::with_sizes("matmul", stream, &[m, k, n]);
     check_product(check, stream, a, b, out)?;
     if out.is_empty() || k == 0 {
@@ -48,7 +49,9 @@ fn multiply(stream: &Stream, a: Operand, b: Operand, out: View, write: Write) ->
 }
 
 fn check_product(check: &Check, stream: &Stream, a: Operand, b: Operand, out: View) -> Result<()> {
-    let ((m, k), (b_rows, n), dtype) = (a.shape(), b.shape(), a.view.dtype());
+    let (m, k) = a.shape();
+    let (b_rows, n) = b.shape();
+    let dtype = a.view.dtype();
     ensure!(
         k == b_rows && b.view.dtype() == dtype,
         "matmul: cannot multiply {dtype}[{m}, {k}] by {}[{b_rows}, {n}]",

@@ -21,11 +21,15 @@ pub(super) struct Case {
 
 impl Case {
     pub(super) fn new(lab: &mut Lab, [m, n, k]: [usize; 3], transposed: [bool; 2]) -> Self {
-        let ((a, left), (b, right)) = (operand(lab, [m, k], transposed[0]), operand(lab, [k, n], transposed[1]));
+        let (a, left) = operand(lab, [m, k], transposed[0]);
+        let (b, right) = operand(lab, [k, n], transposed[1]);
         let mut product = vec![0.0; m * n];
         for (index, left) in left.iter().enumerate() {
-            let (sums, right) = (&mut product[index / k * n..][..n], &right[index % k * n..][..n]);
-            sums.iter_mut().zip(right).for_each(|(sum, right)| *sum += left * right);
+            let sums = &mut product[index / k * n..][..n];
+            let right = &right[index % k * n..][..n];
+            for (sum, right) in sums.iter_mut().zip(right) {
+                *sum += left * right;
+            }
         }
         Self { operands: [(a, transposed[0]), (b, transposed[1])], product, size: 1.0 + k as f64 / 8.0 }
     }
@@ -41,9 +45,12 @@ impl Case {
 
 fn check_product(lab: &mut Lab, [m, n, k]: [usize; 3], transposed: [bool; 2]) {
     let case = Case::new(lab, [m, n, k], transposed);
-    let ([a, b], product, size) = (case.operands(), &case.product, case.size);
+    let [a, b] = case.operands();
+    let product = &case.product;
+    let size = case.size;
     for dtype in [lab.dtype, DType::F32] {
-        let (set, added) = (lab.blank(dtype, [m, n]), lab.random_of(dtype, [m, n], 1.0));
+        let set = lab.blank(dtype, [m, n]);
+        let added = lab.random_of(dtype, [m, n], 1.0);
         matmul(lab.device.stream(), a, b, set.view(), Write::Set).unwrap();
         matmul(lab.device.stream(), a, b, added.view(), Write::Add).unwrap();
         lab.expect(&set, product, size);
@@ -79,11 +86,14 @@ on_both_devices!(products_match_f64_for_every_layout_and_type);
 fn threads_and_alignment_change_no_bit_on_a_cpu() {
     let runs = results(&Device::cpu_with_threads(4), |lab| {
         for [m, n, k] in [[67, 131, 1100], [201, 293, 600], [900, 70, 50], [2, 3000, 600]] {
-            let (x, w, dy) = (lab.random([m, k], 1.0), lab.random([n, k], 1.0), lab.random([m, n], 1.0));
+            let x = lab.random([m, k], 1.0);
+            let w = lab.random([n, k], 1.0);
+            let dy = lab.random([m, n], 1.0);
             for (a, b) in
                 [(x.view().into(), w.view().t()), (dy.view().into(), w.view().into()), (dy.view().t(), x.view().into())]
             {
-                let (a, b): (Operand, Operand) = (a, b);
+                let a: Operand = a;
+                let b: Operand = b;
                 let out = lab.random_of(DType::F32, [a.shape().0, b.shape().1], 1.0);
                 matmul(lab.device.stream(), a, b, out.view(), Write::Add).unwrap();
                 lab.read(&out);
@@ -97,7 +107,8 @@ fn threads_and_alignment_change_no_bit_on_a_cpu() {
 fn wrong_operands_are_named() {
     let device = Device::cpu();
     let [a, square] = [[2, 3], [3, 3]].map(|[rows, cols]| device.zeros(DType::BF16, rows, cols).unwrap());
-    let (a, square) = (a.view(), square.view());
+    let a = a.view();
+    let square = square.view();
     let error = |a: View, b: View, out| matmul(device.stream(), a, b, out, Write::Set).unwrap_err().to_string();
     assert_eq!(error(a, a, square), "matmul: cannot multiply bf16[2, 3] by bf16[2, 3]");
     assert_eq!(error(a, square, square), "matmul: out is bf16[3, 3], not bf16[2, 3]");

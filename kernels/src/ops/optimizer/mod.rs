@@ -79,9 +79,12 @@ pub fn adamw(
 ) -> Result<()> {
     let check = &Check::new("adamw", stream);
     ensure!(step.step > 0, "adamw: steps count from 1");
-    let (len, compute) = (main.len(), compute_weights(check, main, compute)?);
+    let len = main.len();
+    let compute = compute_weights(check, main, compute)?;
     let grad = check.flat("grad", grad, DType::F32, len)?;
-    let [main, m, v] = [state(check, "main", main, len)?, state(check, "m", m, len)?, state(check, "v", v, len)?];
+    let main = state(check, "main", main, len)?;
+    let m = state(check, "m", m, len)?;
+    let v = state(check, "v", v, len)?;
     check.apart(&[("grad", grad), ("main", main), ("m", m), ("v", v)])?;
     let constants = AdamW {
         grad_scale: step.grad_scale as f32,
@@ -106,7 +109,9 @@ pub fn adamw(
                 m.modify(0, cols.clone(), |m| {
                     v.modify(0, cols.clone(), |v| cpu::adamw(grad.slice(0, cols.clone()), weights, m, v, constants));
                 });
-                compute.iter().for_each(|compute| compute.store(0, cols.start, weights));
+                if let Some(compute) = &compute {
+                    compute.store(0, cols.start, weights);
+                }
             });
         });
         Ok(())
@@ -123,8 +128,10 @@ pub fn sgd(
     step: SgdStep,
 ) -> Result<()> {
     let check = &Check::new("sgd", stream);
-    let (len, compute) = (main.len(), compute_weights(check, main, compute)?);
-    let (grad, main) = (check.flat("grad", grad, DType::F32, len)?, state(check, "main", main, len)?);
+    let len = main.len();
+    let compute = compute_weights(check, main, compute)?;
+    let grad = check.flat("grad", grad, DType::F32, len)?;
+    let main = state(check, "main", main, len)?;
     let velocity = momentum.map(|view| state(check, "momentum", view, len)).transpose()?;
     match velocity {
         Some(velocity) => check.apart(&[("grad", grad), ("main", main), ("momentum", velocity)])?,
@@ -142,7 +149,8 @@ pub fn sgd(
         return kernel.over(cuda, main, 4, &[&grad, &weights, &velocity, &compute, &len, &constants]);
     }
     let [grad, main] = Rows::all([grad, main]);
-    let (velocity, compute) = (Rows::optional(velocity), Rows::optional(compute));
+    let velocity = Rows::optional(velocity);
+    let compute = Rows::optional(compute);
     on_cpu(stream, move |pool| {
         pool.for_pieces(main.shape(), 4 * PIECE, |_, cols, []| {
             main.modify(0, cols.clone(), |weights| {
@@ -151,7 +159,9 @@ pub fn sgd(
                     Some(all) => all.modify(0, cols.clone(), |v| cpu::sgd_with_momentum(grad, weights, v, constants)),
                     None => cpu::sgd(grad, weights, constants),
                 }
-                compute.iter().for_each(|compute| compute.store(0, cols.start, weights));
+                if let Some(compute) = &compute {
+                    compute.store(0, cols.start, weights);
+                }
             });
         });
         Ok(())

@@ -12,7 +12,8 @@ fn expect_rounded_copy(lab: &mut Lab, main: &Sample, compute: &Sample) {
 
 fn adamw_follows_pytorch(device: &Device) {
     in_every_setting(device, |lab| {
-        let (main, compute) = (lab.random_of(DType::F32, [1, LEN], 1.0), lab.blank(lab.dtype, [1, LEN]));
+        let main = lab.random_of(DType::F32, [1, LEN], 1.0);
+        let compute = lab.blank(lab.dtype, [1, LEN]);
         let [m, v] = [(); 2].map(|()| lab.random_of(DType::F32, [1, LEN], 0.0));
         let [mut weights, mut means, mut squares] = [&main, &m, &v].map(|sample| sample.values.clone());
         for step in 1..=3 {
@@ -23,9 +24,10 @@ fn adamw_follows_pytorch(device: &Device) {
                 .unwrap();
             for i in 0..LEN {
                 let g = grad.values[i] * 0.25;
-                (means[i], squares[i]) = (0.9 * means[i] + 0.1 * g, 0.999 * squares[i] + 0.001 * g * g);
-                let (mean, square) =
-                    (means[i] / (1.0 - 0.9f64.powi(step as i32)), squares[i] / (1.0 - 0.999f64.powi(step as i32)));
+                means[i] = 0.9 * means[i] + 0.1 * g;
+                squares[i] = 0.999 * squares[i] + 0.001 * g * g;
+                let mean = means[i] / (1.0 - 0.9f64.powi(step as i32));
+                let square = squares[i] / (1.0 - 0.999f64.powi(step as i32));
                 weights[i] = weights[i] * (1.0 - 0.1 * 0.2) - 0.1 * mean / (square.sqrt() + 1e-3);
             }
         }

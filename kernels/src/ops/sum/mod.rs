@@ -21,7 +21,8 @@ pub fn sum_slices(stream: &Stream, src: View, dst: View, write: Write, interleav
     ensure!(count.is_multiple_of(interleave), "sum_slices: {count} rows cannot be interleaved {interleave} ways");
     ensure!(u32::try_from(count).is_ok(), "sum_slices: {count} rows are more than the limit of {}", u32::MAX);
     if let Some(cuda) = stream.cuda() {
-        let (count, interleave) = (count as u32, interleave as u32);
+        let count = count as u32;
+        let interleave = interleave as u32;
         let kernel = SOURCE.kernel("sum_slices", src.dtype());
         return kernel.over(
             cuda,
@@ -30,7 +31,8 @@ pub fn sum_slices(stream: &Stream, src: View, dst: View, write: Write, interleav
             &[&Matrix::of(src), &address(dst), &count, &dst.len(), &interleave, &adds(write)],
         );
     }
-    let (src, dst) = (Rows::new(src), Rows::new(dst));
+    let src = Rows::new(src);
+    let dst = Rows::new(dst);
     on_cpu(stream, move |pool| {
         pool.for_pieces(dst.shape(), PIECE, |_, cols, [buffer, slice]| {
             dst.update(0, cols.clone(), buffer, |sums| {
@@ -54,7 +56,8 @@ pub fn sum_rows(stream: &Stream, src: View, dst: View, write: Write) -> Result<(
     let check = &Check::new("sum_rows", stream);
     let dst = check_views(check, src, dst)?;
     if let Some(cuda) = stream.cuda() {
-        let (kernel, blocks) = (SOURCE.kernel("sum_rows", src.dtype()), [src.cols().div_ceil(32), 1]);
+        let kernel = SOURCE.kernel("sum_rows", src.dtype());
+        let blocks = [src.cols().div_ceil(32), 1];
         return kernel.launch(
             cuda,
             blocks,
@@ -62,11 +65,15 @@ pub fn sum_rows(stream: &Stream, src: View, dst: View, write: Write) -> Result<(
             &[&Matrix::of(src), &address(dst), &src.rows(), &src.cols(), &adds(write)],
         );
     }
-    let (count, src, dst) = (src.rows(), Rows::new(src), Rows::new(dst));
+    let count = src.rows();
+    let src = Rows::new(src);
+    let dst = Rows::new(dst);
     on_cpu(stream, move |pool| {
         pool.for_pieces(dst.shape(), PIECE, |_, cols, [sums, buffer]| {
             sums.fill(0.0);
-            (0..count).for_each(|row| simd::add_to(sums, src.read(row, cols.start, buffer)));
+            for row in 0..count {
+                simd::add_to(sums, src.read(row, cols.start, buffer));
+            }
             match write {
                 Write::Set => dst.store(0, cols.start, sums),
                 Write::Add => dst.update(0, cols, buffer, |old| simd::add_to(old, sums)),

@@ -8,7 +8,8 @@ fn slices_are_added_in_the_stated_order(device: &Device) {
         for (len, interleave, order) in
             [(70_001, 6, [0, 1, 2, 3, 4, 5]), (37, 2, [0, 3, 1, 4, 2, 5]), (8, 3, [0, 2, 4, 1, 3, 5])]
         {
-            let (src, added) = (lab.random([6, len], 100.0), lab.random_of(DType::F32, [1, len], 1.0));
+            let src = lab.random([6, len], 100.0);
+            let added = lab.random_of(DType::F32, [1, len], 1.0);
             let set = lab.blank(DType::F32, [1, len]);
             for (dst, write) in [(&set, Write::Set), (&added, Write::Add)] {
                 sum_slices(lab.device.stream(), src.view(), dst.view(), write, interleave).unwrap();
@@ -24,7 +25,8 @@ fn slices_are_added_in_the_stated_order(device: &Device) {
 fn rows_are_summed_down_each_column(device: &Device) {
     in_every_setting(device, |lab| {
         for [rows, cols] in [[0, 3], [1, 1], [777, 45], [3, 4100]] {
-            let (src, added) = (lab.random([rows, cols], 1.0), lab.random_of(DType::F32, [1, cols], 1.0));
+            let src = lab.random([rows, cols], 1.0);
+            let added = lab.random_of(DType::F32, [1, cols], 1.0);
             let set = lab.blank(DType::F32, [1, cols]);
             sum_rows(lab.device.stream(), src.view(), set.view(), Write::Set).unwrap();
             sum_rows(lab.device.stream(), src.view(), added.view(), Write::Add).unwrap();

@@ -21,7 +21,8 @@ use crate::{HostView, Result, Stream, View, ensure};
 const KEYS: usize = 96;
 
 pub(super) fn forward(stream: &Stream, shape: Shape, forward: &Forward<View>) {
-    let (job, threads) = (Job::new(shape, forward), stream.threads());
+    let job = Job::new(shape, forward);
+    let threads = stream.threads();
     stream.enqueue_host(move || {
         job.check_starts()?;
         // With few heads, several tasks share one. No tile's result depends on that.
@@ -29,7 +30,8 @@ pub(super) fn forward(stream: &Stream, shape: Shape, forward: &Forward<View>) {
         let parts = if threads.count() == 1 { 1 } else { (4 * threads.count()).div_ceil(heads) };
         let parts = parts.min(shape.seq.div_ceil(4 * QUERIES));
         threads.for_each(heads * parts, |task| {
-            let (head, part) = (task / parts, task % parts);
+            let head = task / parts;
+            let part = task % parts;
             job.forward(head / shape.heads, head % shape.heads, (part * QUERIES..shape.seq).step_by(parts * QUERIES));
         });
         Ok(())
@@ -37,13 +39,15 @@ pub(super) fn forward(stream: &Stream, shape: Shape, forward: &Forward<View>) {
 }
 
 pub(super) fn backward(stream: &Stream, shape: Shape, forward: &Forward<View>, backward: &Backward<View>) {
-    let (job, threads) = (Job::new(shape, forward), stream.threads());
+    let job = Job::new(shape, forward);
+    let threads = stream.threads();
     let [d_out, dq, dk, dv] = [backward.d_out, backward.dq, backward.dk, backward.dv].map(View::host);
     let views = Backward { d_out, dq, dk, dv };
     stream.enqueue_host(move || {
         job.check_starts()?;
         threads.for_each(shape.batch * shape.kv_heads, |task| {
-            let (batch, kv_head) = (task / shape.kv_heads, task % shape.kv_heads);
+            let batch = task / shape.kv_heads;
+            let kv_head = task % shape.kv_heads;
             let keys_and_values = job.keys_and_values(batch, kv_head);
             // The heads of a group run side by side, and their shares of dk and dv are added in their order.
             let shares: Vec<_> = (0..shape.group()).map(|_| OnceLock::new()).collect();
@@ -99,7 +103,8 @@ impl Job {
 
     /// Lanes past the end of the sequence repeat its last query's mask.
     fn mask(&self, batch: usize, first_query: usize) -> Mask {
-        let (starts, Shape { seq, window, .. }) = (self.starts(batch), self.shape);
+        let starts = self.starts(batch);
+        let Shape { seq, window, .. } = self.shape;
         let last = array::from_fn(|lane| (first_query + lane).min(seq - 1) as u32);
         let start = |query: u32| starts.map_or(0, |starts| starts[query as usize]);
         Mask { first: last.map(|query| (query + 1).saturating_sub(window as u32).max(start(query))), last }
@@ -124,7 +129,8 @@ impl Job {
 
     /// Computes the tiles of one head that start at `first_queries`, which no other task has.
     fn forward(&self, batch: usize, head: usize, first_queries: impl Iterator<Item = usize>) {
-        let (shape, width) = (self.shape, padded_width(self.shape));
+        let shape = self.shape;
+        let width = padded_width(self.shape);
         // SAFETY: nothing writes q, and the tiles of `out` that are stored are this task's alone.
         let [q, out] = [&self.views.q, &self.views.out].map(|view| unsafe { Head::new(view, shape, batch, head) });
         let [k, v] = self.keys_and_values(batch, head / shape.group());
@@ -135,7 +141,8 @@ impl Job {
             softmax::scale_lanes(&mut rows, &[shape.scale(); QUERIES]);
             rows.transpose_into(&mut q_t);
             out_t.fill(0.0);
-            let (mask, mut softmax) = (self.mask(batch, first_query), Softmax::EMPTY);
+            let mask = self.mask(batch, first_query);
+            let mut softmax = Softmax::EMPTY;
             for (key, count) in key_chunks(&mask) {
                 let scores = scores_t.rows_mut(0, count);
                 multiply(scores, k.left(key), &q_t, shape.head_dim, false);
@@ -155,11 +162,13 @@ impl Job {
 
     /// Stores dq of one head, which no other task has, and returns its shares of dk and dv.
     fn backward(&self, views: &Backward<HostView>, batch: usize, head: usize, [k, v]: &[Panel; 2]) -> [Panel; 2] {
-        let (shape, width) = (self.shape, padded_width(self.shape));
+        let shape = self.shape;
+        let width = padded_width(self.shape);
         let heads = [&self.views.q, &self.views.out, &views.d_out, &views.dq];
         // SAFETY: nothing writes an input, and this head of dq is this task's alone.
         let [q, out, d_out, dq] = heads.map(|view| unsafe { Head::new(view, shape, batch, head) });
-        let [mut dk, mut dv] = [self.sequence_panel(), self.sequence_panel()];
+        let mut dk = self.sequence_panel();
+        let mut dv = self.sequence_panel();
         let [mut q_rows, mut d_out_rows, mut rows] = array::from_fn(|_| Panel::zeros(QUERIES, width));
         let [mut q_t, mut d_out_t, mut dq_t] = array::from_fn(|_| Panel::zeros(width, QUERIES));
         let [mut p_t, mut ds_t] = array::from_fn(|_| Panel::zeros(KEYS, QUERIES));
@@ -171,12 +180,14 @@ impl Job {
             d_out_rows.transpose_into(&mut d_out_t);
             out.load(first_query, &mut rows);
             let delta = softmax::row_products(&rows, &d_out_rows, shape.head_dim);
-            let (mask, queries) = (self.mask(batch, first_query), QUERIES.min(shape.seq - first_query));
+            let mask = self.mask(batch, first_query);
+            let queries = QUERIES.min(shape.seq - first_query);
             // SAFETY: the elements lie inside `lse`, which nothing writes.
             let lse = mask.last.map(|query| unsafe { *self.lse(batch, head, query as usize) });
             dq_t.fill(0.0);
             for (key, count) in key_chunks(&mask) {
-                let (p, ds) = (p_t.rows_mut(0, count), ds_t.rows_mut(0, count));
+                let p = p_t.rows_mut(0, count);
+                let ds = ds_t.rows_mut(0, count);
                 multiply(p, k.left(key), &q_t, shape.head_dim, false);
                 multiply(ds, v.left(key), &d_out_t, shape.head_dim, false);
                 softmax::hide(p, key, &mask);

@@ -75,7 +75,9 @@ impl WithSimd for Transpose<'_> {
 
     #[inline(always)]
     fn with_simd<S: Simd>(self, simd: S) {
-        let (width, height, to) = (self.from.width, self.to.width, &mut **self.to);
+        let width = self.from.width;
+        let height = self.to.width;
+        let to = &mut **self.to;
         for (row, rows) in (0..).step_by(8).zip(self.from.chunks_exact(8 * width)) {
             let rows = std::array::from_fn(|index| &rows[index * width..][..width]);
             for col in (0..width).step_by(8) {
@@ -116,7 +118,8 @@ impl Left<'_> {
 /// `out = left · right` or, with `add`, `out += left · right`, over the first `depth` rows of `right`. `out` has the
 /// width of `right`. Each element is one chain of fused multiply-adds, so the vector width changes no bit.
 pub(super) fn multiply(out: &mut [f32], left: Left, right: &Panel, depth: usize, add: bool) {
-    let (width, rows) = (right.width, out.len() / right.width);
+    let width = right.width;
+    let rows = out.len() / right.width;
     assert!(out.len().is_multiple_of(ROWS * width) && rows > 0 && depth > 0);
     assert!((rows - 1) * left.row_step + (depth - 1) * left.depth_step < left.values.len());
     simd::arch().dispatch(Product { out, left, right: &right[..depth * width], width, add });
@@ -154,8 +157,9 @@ impl Product<'_> {
     /// Computes `N` vectors of every row, `M` rows at a time, in registers.
     #[inline(always)]
     fn columns<S: Simd, const M: usize, const N: usize>(&mut self, simd: S, column: usize) {
-        let (width, depth, Left { values, row_step, depth_step }) =
-            (self.width, self.right.len() / self.width, self.left);
+        let width = self.width;
+        let depth = self.right.len() / self.width;
+        let Left { values, row_step, depth_step } = self.left;
         assert!(column + N * S::F32_LANES <= width);
         // If the compiler knew how these come about, it would spend an addition on each, in every step.
         let offsets: [usize; M] = std::hint::black_box(std::array::from_fn(|row| row * row_step));
@@ -172,10 +176,13 @@ impl Product<'_> {
                     }
                 }
                 // Stepping pointers keeps a debug build's overflow checks out of this loop.
-                let (mut left, mut right) = (values.as_ptr().add(row * row_step), self.right.as_ptr().add(column));
+                let mut left = values.as_ptr().add(row * row_step);
+                let mut right = self.right.as_ptr().add(column);
                 for _ in 0..depth {
-                    let (first, vectors) = (left, *right.cast::<[S::f32s; N]>());
-                    (left, right) = (left.wrapping_add(depth_step), right.wrapping_add(width));
+                    let first = left;
+                    let vectors = *right.cast::<[S::f32s; N]>();
+                    left = left.wrapping_add(depth_step);
+                    right = right.wrapping_add(width);
                     for (&offset, sums) in offsets.iter().zip(&mut sums) {
                         let factor = simd.splat_f32s(*first.wrapping_add(offset));
                         for n in 0..N {

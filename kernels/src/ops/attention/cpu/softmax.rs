@@ -80,7 +80,8 @@ vectorised! {
 
     /// The scalar products of the first `len` columns of two panels that have one row for each query.
     pub(super) fn row_products(a: &[f32], b: &[f32], len: usize) -> Lanes {
-        let (width, mut products) = (a.len() / QUERIES, [0.0; QUERIES]);
+        let width = a.len() / QUERIES;
+        let mut products = [0.0; QUERIES];
         for (i, product) in products.iter_mut().enumerate() {
             *product = dot(&a[i * width..][..len], &b[i * width..][..len]);
         }
@@ -89,9 +90,11 @@ vectorised! {
 
     /// Turns scores into probabilities, and gradients of probabilities into gradients of scores.
     pub(super) fn differentiate(scores: &mut [f32], gradients: &mut [f32], lse: &Lanes, delta: &Lanes) {
-        let (lse, delta) = (*lse, *delta);
+        let lse = *lse;
+        let delta = *delta;
         for (scores, gradients) in rows(scores).zip(rows(gradients)) {
-            let (mut p, mut dp) = (*scores, *gradients);
+            let mut p = *scores;
+            let mut dp = *gradients;
             for i in 0..QUERIES {
                 p[i] = exp(p[i] - lse[i]);
                 dp[i] = p[i] * (dp[i] - delta[i]);

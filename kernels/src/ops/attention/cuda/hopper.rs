@@ -56,7 +56,8 @@ impl Persistent {
     /// The arguments must describe valid memory.
     unsafe fn launch(&self, gpu: &CudaStream, entry: &'static str, shape: Shape, args: &Args) -> Result<()> {
         let blocks = Launch::new(gpu.context().multiprocessors(), 128 * (self.workers + 1));
-        let (launch, tiling) = (Launch { shared_bytes: SHARED_BYTES, ..blocks }, Tiling::new(gpu, shape, args)?);
+        let launch = Launch { shared_bytes: SHARED_BYTES, ..blocks };
+        let tiling = Tiling::new(gpu, shape, args)?;
         // SAFETY: passed on to the caller.
         unsafe { gpu.launch(&self.program, entry, launch, &[args, &tiling]) }
     }
@@ -103,7 +104,8 @@ struct Tiling {
 impl Tiling {
     fn new(gpu: &CudaStream, shape: Shape, args: &Args) -> Result<Self> {
         let section = |streamed_heads: usize| {
-            let (pairs, pair_bytes) = (shape.batch * shape.kv_heads, streamed_heads * shape.seq * shape.head_dim * 2);
+            let pairs = shape.batch * shape.kv_heads;
+            let pair_bytes = streamed_heads * shape.seq * shape.head_dim * 2;
             pairs.div_ceil((pairs * pair_bytes).div_ceil(CACHED_BYTES)) as u32
         };
         let map = |matrix, heads| tensor_map(gpu, shape, matrix, heads);

@@ -136,7 +136,8 @@ mod tests {
     #[ignore = "needs NVRTC"]
     fn nvrtc_compiles_every_kernel() {
         let variant = |dtype, head_dim, aligned| Variant { dtype, head_dim, aligned };
-        let (narrow, wide) = (variant(DType::BF16, 64, true), variant(DType::F16, 128, true));
+        let narrow = variant(DType::BF16, 64, true);
+        let wide = variant(DType::F16, 128, true);
         let portable = [variant(DType::F32, 19, false), narrow, variant(DType::F16, 201, false)];
         let hopper = [narrow, wide].map(|v| [hopper::Persistent::forward(v), hopper::Persistent::backward(v)]);
         let hopper = hopper.into_iter().flatten().map(|kernels| kernels.program);

@@ -45,7 +45,8 @@ impl Product {
         let [m, n] = self.out.shape();
         let threads = threads.min((m * n).saturating_mul(self.depth) / THREAD_WORK).max(1);
         // Fetching an element takes as long as so many multiplications, and packing it longer.
-        let (fetch, pack) = (8, 24);
+        let fetch = 8;
+        let pack = 24;
         let cost = |&[down, across]: &[usize; 2]| {
             let [rows, cols] = [(m, down), (n, across)].map(|(len, parts)| edge(len, parts, 1));
             rows * cols + cols * pack + rows * if self.left.needs_no_packing() { fetch } else { pack }
@@ -80,11 +81,14 @@ fn edge(len: usize, parts: usize, index: usize) -> usize {
 }
 
 pub(super) fn matmul(stream: &Stream, a: Operand, b: Operand, out: View, write: Write) -> Result<()> {
-    let (left, right) = (Factor::left(a), Factor::right(b));
+    let left = Factor::left(a);
+    let right = Factor::right(b);
     let product = Product { left, right, depth: a.shape().1, out: Rows::new(out), write };
     on_cpu(stream, move |pool| {
-        let (grid, failure) = (product.grid(pool.0.count()), OnceLock::new());
-        let (parts, started) = (product.parts(grid), AtomicUsize::new(0));
+        let grid = product.grid(pool.0.count());
+        let failure = OnceLock::new();
+        let parts = product.parts(grid);
+        let started = AtomicUsize::new(0);
         let threads: Vec<Slot> = (0..grid[0] * grid[1]).map(|_| Slot::default()).collect();
         pool.0.for_each(threads.len(), |thread| {
             while let Some(part) = parts.get(started.fetch_add(1, Relaxed)).cloned().or_else(|| take_over(&threads)) {

@@ -44,7 +44,8 @@ impl Factor {
     #[inline(always)]
     pub(super) fn upcoming(&self, lanes: Range<usize>, depth: Range<usize>, turns: usize) -> Upcoming {
         let (rows, cols) = if self.rows_are_lanes { (lanes, depth) } else { (depth, lanes) };
-        let (view, size) = (self.rows.host(), self.rows.host().dtype.size());
+        let view = self.rows.host();
+        let size = self.rows.host().dtype.size();
         Upcoming::new(self.address(rows.start, cols.start), view.stride * size, rows.len(), cols.len() * size, turns)
     }
 
@@ -58,7 +59,8 @@ impl Factor {
     /// [`GROUP`] later is called for, since a processor's own prefetcher does not follow such short runs.
     #[inline(always)]
     fn read<'a>(&'a self, row: usize, cols: &Range<usize>, buffer: &'a mut [f32]) -> &'a [f32] {
-        let (later, buffer) = (self.address(row + GROUP, cols.start), &mut buffer[..cols.len()]);
+        let later = self.address(row + GROUP, cols.start);
+        let buffer = &mut buffer[..cols.len()];
         for offset in (0..cols.len() * self.rows.host().dtype.size()).step_by(64) {
             prefetch(later.wrapping_add(offset), Cache::L2);
         }
@@ -94,7 +96,8 @@ impl Factor {
         buffer: &mut [f32],
     ) -> (Left, usize) {
         if self.needs_no_packing() && lanes.len().is_multiple_of(M) {
-            let (first, row_step) = (self.address(lanes.start, depth.start).cast(), self.rows.host().stride);
+            let first = self.address(lanes.start, depth.start).cast();
+            let row_step = self.rows.host().stride;
             return (Left { first, row_step, depth_step: 1 }, M * row_step);
         }
         let (row_step, depth_step) = if self.rows_are_lanes { (depth.len(), 1) } else { (1, M) };
@@ -123,7 +126,8 @@ impl Factor {
         packed: &mut [f32],
         buffer: &mut [f32],
     ) {
-        let (steps, strip) = (depth.len(), width * depth.len());
+        let steps = depth.len();
+        let strip = width * depth.len();
         let packed = &mut packed[..lanes.len().div_ceil(width) * strip];
         packed[lanes.len() / width * strip..].fill(0.0);
         if !self.rows_are_lanes {

@@ -73,7 +73,8 @@ pub(super) fn most_cols() -> usize {
 /// # Safety
 /// The part must lie inside the output, and nothing else may touch it but those who take over.
 pub(super) unsafe fn compute(product: &Product, part: Part, progress: &Mutex<Progress>) -> Result<()> {
-    let (out, Part { rows, cols, .. }) = (&product.out, part.clone());
+    let out = &product.out;
+    let Part { rows, cols, .. } = part.clone();
     assert!(cols.len() <= COLS);
     with_scratch(|Scratch { buffers, held }| {
         if out.host().dtype == DType::F32 {
@@ -83,11 +84,15 @@ pub(super) unsafe fn compute(product: &Product, part: Part, progress: &Mutex<Pro
         let held = &mut held[..rows.len() * COLS];
         if product.write == Write::Add {
             let held = rows.clone().zip(held.chunks_exact_mut(COLS));
-            held.for_each(|(row, sums)| out.load(row, cols.start, &mut sums[..cols.len()]));
+            for (row, sums) in held {
+                out.load(row, cols.start, &mut sums[..cols.len()]);
+            }
         }
         let sums = Sums { first: held.as_mut_ptr(), stride: COLS };
         simd::arch().dispatch(Passes { product, part, progress: &Mutex::default(), sums, buffers });
-        rows.zip(held.chunks_exact(COLS)).for_each(|(row, sums)| out.store(row, cols.start, &sums[..cols.len()]));
+        for (row, sums) in rows.zip(held.chunks_exact(COLS)) {
+            out.store(row, cols.start, &sums[..cols.len()]);
+        }
     })
 }
 
@@ -120,9 +125,12 @@ impl Passes<'_> {
     #[inline(always)]
     fn run<S: Simd, const M: usize, const N: usize>(self, simd: S) {
         let Self { product, part, progress, sums, buffers: Buffers { right: strips, left: packed, converted } } = self;
-        let (Product { left, right, write, .. }, width) = (product, N * S::F32_LANES);
+        let Product { left, right, write, .. } = product;
+        let width = N * S::F32_LANES;
         let together = if left.needs_no_packing() { M } else { ROWS };
-        let (across, mut packed_pass, mut upcoming) = (part.cols.len().div_ceil(width), None, [Upcoming::NOTHING; 2]);
+        let across = part.cols.len().div_ceil(width);
+        let mut packed_pass = None;
+        let mut upcoming = [Upcoming::NOTHING; 2];
         *progress.lock() = Progress::new(part.clone());
         loop {
             let mut progress = progress.lock();
@@ -140,7 +148,8 @@ impl Passes<'_> {
             }
             let (mut left, step) = left.as_left::<S, M>(simd, rows.clone(), depth.clone(), packed, converted);
             for row in rows.clone().step_by(M) {
-                let (out, shape) = (sums.at(row - part.rows.start, 0), [M.min(rows.end - row), part.cols.len()]);
+                let out = sums.at(row - part.rows.start, 0);
+                let shape = [M.min(rows.end - row), part.cols.len()];
                 let add = pass > 0 || *write == Write::Add;
                 let tile = Tile { left, right: strips.as_ptr(), depth: depth.len(), out, shape, add };
                 simd.vectorize(TileRow::<M, N> { tile, upcoming: &mut upcoming });
@@ -162,7 +171,8 @@ impl<const M: usize, const N: usize> WithSimd for TileRow<'_, M, N> {
     #[inline(always)]
     fn with_simd<S: Simd>(self, simd: S) {
         let Self { mut tile, upcoming } = self;
-        let (width, mut cols) = (N * S::F32_LANES, tile.shape[1]);
+        let width = N * S::F32_LANES;
+        let mut cols = tile.shape[1];
         while cols > 0 {
             tile.shape[1] = cols.min(width);
             // SAFETY: `run` made both sides for this shape, and `compute` was promised the output.
@@ -174,7 +184,8 @@ impl<const M: usize, const N: usize> WithSimd for TileRow<'_, M, N> {
                 }
             }
             cols -= tile.shape[1];
-            (tile.right, tile.out) = (tile.right.wrapping_add(width * tile.depth), tile.out.at(0, width));
+            tile.right = tile.right.wrapping_add(width * tile.depth);
+            tile.out = tile.out.at(0, width);
         }
     }
 }

@@ -49,13 +49,16 @@ impl Progress {
     /// Up to half of what is left, if that is worth handing over: either the last rows from the present pass on, or the
     /// first ones from the next pass on. So every element still gets its passes in their order.
     pub(super) fn spare(&self) -> Option<Part> {
-        let (Part { rows, cols, passes }, later) = (&self.part, self.part.passes.len().checked_sub(1)?);
-        let (finished, waiting) = (self.busy.start.saturating_sub(rows.start), rows.end - self.busy.end);
+        let Part { rows, cols, passes } = &self.part;
+        let later = self.part.passes.len().checked_sub(1)?;
+        let finished = self.busy.start.saturating_sub(rows.start);
+        let waiting = rows.end - self.busy.end;
         let share = |passes: usize, available: usize| {
             let half = (waiting + later * rows.len()).checked_div(passes).unwrap_or(0).saturating_sub(GRAIN) / 2;
             half.min(available) / GRAIN * GRAIN
         };
-        let (first, last) = (share(later, finished), share(later + 1, waiting));
+        let first = share(later, finished);
+        let last = share(later + 1, waiting);
         let (rows, passes) = if first * later > last * (later + 1) {
             (rows.start..rows.start + first, passes.start + 1..passes.end)
         } else {
@@ -66,7 +69,8 @@ impl Progress {
 
     /// Hands over what is [spare](Self::spare).
     pub(super) fn give(&mut self) -> Option<Part> {
-        let (given, rows) = (self.spare()?, &mut self.part.rows);
+        let given = self.spare()?;
+        let rows = &mut self.part.rows;
         if given.passes == self.part.passes {
             rows.end = given.rows.start;
         } else {
@@ -88,13 +92,16 @@ mod tests {
 
     #[test]
     fn every_row_gets_its_passes_once_and_in_order_whoever_takes_over() {
-        let (mut state, mut handovers) = (1u64, [0, 0]);
+        let mut state = 1u64;
+        let mut handovers = [0, 0];
         let mut random = |count: usize| {
             state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
             (state >> 33) as usize % count
         };
         for _ in 0..2000 {
-            let (rows, passes, count) = (1 + random(700), 1 + random(5), [6, 8, 48][random(3)]);
+            let rows = 1 + random(700);
+            let passes = 1 + random(5);
+            let count = [6, 8, 48][random(3)];
             let mut threads = vec![(Progress::new(Part { rows: 0..rows, cols: 0..1, passes: 0..passes }), 0..0)];
             let mut had = vec![0; rows];
             while !threads.is_empty() {

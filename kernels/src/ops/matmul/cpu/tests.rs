@@ -21,9 +21,10 @@ const SHAPES: [[usize; 3]; 9] = [
 
 fn check_all_layouts(lab: &mut Lab) {
     for ([m, n, k], layout) in SHAPES.into_iter().flat_map(|shape| (0..4).map(move |layout| (shape, layout))) {
-        let (a_t, b_t) = (layout & 1 != 0, layout & 2 != 0);
-        let (a, b) =
-            (lab.random(if a_t { [k, m] } else { [m, k] }, 1.0), lab.random(if b_t { [n, k] } else { [k, n] }, 1.0));
+        let a_t = layout & 1 != 0;
+        let b_t = layout & 2 != 0;
+        let a = lab.random(if a_t { [k, m] } else { [m, k] }, 1.0);
+        let b = lab.random(if b_t { [n, k] } else { [k, n] }, 1.0);
         let term = |row: usize, col: usize, step: usize| {
             a.values[if a_t { step * m + row } else { row * k + step }]
                 * b.values[if b_t { col * k + step } else { step * n + col }]
@@ -31,7 +32,8 @@ fn check_all_layouts(lab: &mut Lab) {
         let product: Vec<f64> = (0..m * n).map(|i| (0..k).map(|step| term(i / n, i % n, step)).sum()).collect();
         let [a, b]: [Operand; 2] = [(&a, a_t), (&b, b_t)].map(|(x, t)| if t { x.view().t() } else { x.view().into() });
         for dtype in [lab.dtype, DType::F32] {
-            let (set, added) = (lab.blank(dtype, [m, n]), lab.random_of(dtype, [m, n], 1.0));
+            let set = lab.blank(dtype, [m, n]);
+            let added = lab.random_of(dtype, [m, n], 1.0);
             matmul(lab.device.stream(), a, b, set.view(), Write::Set).unwrap();
             matmul(lab.device.stream(), a, b, added.view(), Write::Add).unwrap();
             let sums: Vec<f64> = product.iter().zip(&added.values).map(|(a, b)| a + b).collect();
@@ -57,13 +59,17 @@ fn a_processor_without_vectors_matches_f64() {
 #[test]
 fn fp8_gives_the_bits_of_its_values_in_every_layout() {
     in_every_setting(&Device::cpu_with_threads(1), |lab| {
-        let (device, [m, n, k]) = (lab.device.clone(), [51, 59, 301]);
-        let (stream, scale) = (device.stream(), device.tensor(&[0.125f32], 1, 1).unwrap());
+        let device = lab.device.clone();
+        let m = 51;
+        let n = 59;
+        let k = 301;
+        let stream = device.stream();
+        let scale = device.tensor(&[0.125f32], 1, 1).unwrap();
         for (a_t, b_t) in [(false, false), (false, true), (true, false), (true, true)] {
             let [a, b] = [if a_t { [k, m] } else { [m, k] }, if b_t { [n, k] } else { [k, n] }].map(|[rows, cols]| {
                 let bytes: Vec<u8> = (0..rows * cols).map(|_| ((lab.uniform() + 1.0) * 128.0) as u8 & 0xbf).collect();
-                let (codes, values) =
-                    (device.zeros(DType::F8E4M3, rows, cols).unwrap(), lab.blank(DType::F32, [rows, cols]));
+                let codes = device.zeros(DType::F8E4M3, rows, cols).unwrap();
+                let values = lab.blank(DType::F32, [rows, cols]);
                 stream.write(codes.view().reinterpret(DType::U8).unwrap(), &bytes).unwrap();
                 dequantize(stream, codes.view(), scale.view(), values.view()).unwrap();
                 (codes, values)

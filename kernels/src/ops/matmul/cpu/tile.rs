@@ -37,7 +37,9 @@ impl Upcoming {
             prefetch(self.row.wrapping_add(self.line << 6), Cache::L2);
             self.line += 1;
             if self.line == self.lines {
-                (self.row, self.rows, self.line) = (self.row.wrapping_add(self.stride), self.rows - 1, 0);
+                self.row = self.row.wrapping_add(self.stride);
+                self.rows -= 1;
+                self.line = 0;
             }
         }
     }
@@ -93,8 +95,11 @@ impl Tile {
         let Left { first: mut left, row_step, depth_step } = self.left;
         // If the compiler knew how these come about, it would spend an addition on each, in every step.
         let rows: [usize; M] = std::hint::black_box(std::array::from_fn(|row| row * row_step));
-        let (mut right, mut sums) = (self.right, [[simd.splat_f32s(0.0); V]; M]);
-        let (mut out_row, mut remaining, share) = (self.out.first, self.depth, self.depth.div_ceil(M + 1));
+        let mut right = self.right;
+        let mut sums = [[simd.splat_f32s(0.0); V]; M];
+        let mut out_row = self.out.first;
+        let mut remaining = self.depth;
+        let share = self.depth.div_ceil(M + 1);
         // Requests to memory are spread over the tile: many at once would hold up the loads of `right`.
         for turn in 0..=M {
             if turn < M {
@@ -122,7 +127,8 @@ impl Tile {
                         sums[v] = simd.mul_add_e_f32s(factor, vectors[v], sums[v]);
                     }
                 }
-                (left, right) = (left.wrapping_add(depth_step), right.wrapping_add(N * S::F32_LANES));
+                left = left.wrapping_add(depth_step);
+                right = right.wrapping_add(N * S::F32_LANES);
             }
         }
         if self.shape != [M, V * S::F32_LANES] {

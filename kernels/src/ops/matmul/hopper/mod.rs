@@ -102,7 +102,7 @@ impl<'a> Job<'a> {
         let job = Self::new(gpu, ending, a, b, out, None).filter(Self::is_worthwhile)?;
         // A long sum leaves little to hide, and on shapes that suit wide tiles cuBLASLt is then slightly ahead.
         let behind = ending == Ending::Narrow && job.variant.panels == 4 && a.shape().1 > 8192;
-        (!behind).then_some(job)
+        if behind { None } else { Some(job) }
     }
 
     /// The same for the endings with SwiGLU, which fit a scale only in FP8.
@@ -116,7 +116,8 @@ impl<'a> Job<'a> {
         fit: &Fit,
     ) -> Option<Self> {
         let job = Self { fitted: fit.address(), ..Self::new(gpu, ending, a, b, out, Some(gate_up))? };
-        (job.is_worthwhile() && (job.variant.fp8 || job.fitted == 0)).then_some(job)
+        let can_fit_scale = job.variant.fp8 || job.fitted == 0;
+        if job.is_worthwhile() && can_fit_scale { Some(job) } else { None }
     }
 
     fn new(
@@ -127,7 +128,8 @@ impl<'a> Job<'a> {
         out: View<'a>,
         gate_up: Option<View<'a>>,
     ) -> Option<Self> {
-        let (fp8, transposed) = (a.view.dtype() == DType::F8E4M3, [a.transposed, b.transposed]);
+        let fp8 = a.view.dtype() == DType::F8E4M3;
+        let transposed = [a.transposed, b.transposed];
         // This leaves FP8 weight gradients, whose terms often share a sign, to cuBLASLt.
         let dtype = if fp8 { out.dtype() } else { a.view.dtype() };
         let accurate = !fp8 || a.shape().1 <= LONGEST_FP8_SUM;

@@ -35,7 +35,8 @@ fn cuda_products_match_f64_for_every_layout_and_ending() {
                 let case = super::super::tests::Case::new(lab, [m, n, k], transposed);
                 let [a, b] = case.operands();
                 for panels in [3, 4] {
-                    let (narrow, wide) = (lab.blank(lab.dtype, [m, n]), lab.blank(DType::F32, [m, n]));
+                    let narrow = lab.blank(lab.dtype, [m, n]);
+                    let wide = lab.blank(DType::F32, [m, n]);
                     let added = lab.random_of(DType::F32, [m, n], 1.0);
                     let endings = [Ending::Narrow, Ending::Wide(Write::Set), Ending::Wide(Write::Add)];
                     for (ending, out) in endings.into_iter().zip([&narrow, &wide, &added]) {
@@ -58,10 +59,12 @@ fn cuda_swiglu_in_the_ending_gives_the_bits_of_the_separate_kernels() {
         let stream = &lab.device.stream().clone();
         for [m, n, k] in SHAPES.map(|[m, n, k]| [m, n.next_multiple_of(PANEL), k]) {
             let size = 3.0 / (k as f64).sqrt();
-            let (x, up, down) = (lab.random([m, k], 3.0), lab.random([2 * n, k], size), lab.random([k, n], size));
+            let x = lab.random([m, k], 3.0);
+            let up = lab.random([2 * n, k], size);
+            let down = lab.random([k, n], size);
             let [fused, apart] = [(); 2].map(|()| [2 * n, n].map(|cols| lab.blank(lab.dtype, [m, cols])));
-            let ([gate_up, out], [gate_up_apart, out_apart]) =
-                (fused.each_ref().map(|x| x.view()), apart.each_ref().map(|x| x.view()));
+            let [gate_up, out] = fused.each_ref().map(|x| x.view());
+            let [gate_up_apart, out_apart] = apart.each_ref().map(|x| x.view());
             let compare = |lab: &mut Lab, pass: &str| {
                 for (fused, apart) in fused.iter().zip(&apart) {
                     assert!(lab.read(fused) == lab.read(apart), "{pass}: {:?} of {:?}", fused.view(), [m, n, k]);
@@ -74,7 +77,8 @@ fn cuda_swiglu_in_the_ending_gives_the_bits_of_the_separate_kernels() {
             compare(lab, "forward");
 
             for panels in [3, 4] {
-                let (dy, down) = (x.view().into(), down.view().into());
+                let dy = x.view().into();
+                let down = down.view().into();
                 for gate_up in [gate_up, gate_up_apart] {
                     matmul(stream, x.view(), up.view().t(), gate_up, Write::Set).unwrap();
                 }
@@ -90,7 +94,8 @@ fn cuda_swiglu_in_the_ending_gives_the_bits_of_the_separate_kernels() {
 /// An FP8 matrix of whole numbers up to ±3 times `scale`, and those values. Tensor cores sum such products exactly.
 fn small_fp8(lab: &mut Lab, [rows, cols]: [usize; 2], scale: f32) -> ([Tensor; 2], Vec<f64>) {
     let values: Vec<f64> = (0..rows * cols).map(|_| (3.4 * lab.uniform()).round() * f64::from(scale)).collect();
-    let (wide, scale) = (lab.matrix(DType::F32, [rows, cols], &values), lab.device.tensor(&[scale], 1, 1).unwrap());
+    let wide = lab.matrix(DType::F32, [rows, cols], &values);
+    let scale = lab.device.tensor(&[scale], 1, 1).unwrap();
     let codes = lab.device.zeros(DType::F8E4M3, rows, cols).unwrap();
     quantize(lab.device.stream(), wide.view(), scale.view(), codes.view(), None).unwrap();
     ([codes, scale], values)
@@ -142,11 +147,15 @@ fn cuda_fp8_products_are_exact_for_every_16_bit_ending() {
 #[ignore = "needs a Hopper GPU"]
 fn cuda_long_fp8_sums_and_weight_gradients_keep_their_last_terms() {
     on_hopper(|lab, _| {
-        let (stream, side) = (lab.device.stream(), 2048);
+        let stream = lab.device.stream();
+        let side = 2048;
         let zeros = |dtype, cols| lab.device.zeros(dtype, side, cols).unwrap();
-        let (one, sums) = (lab.device.tensor(&[1.0f32], 1, 1).unwrap(), zeros(DType::F32, side));
+        let one = lab.device.tensor(&[1.0f32], 1, 1).unwrap();
+        let sums = zeros(DType::F32, side);
         for (k, dtype, value) in [(32_768, lab.dtype, 1.0), (LONGEST_FP8_SUM, DType::F32, 1.875)] {
-            let (wide, codes, out) = (zeros(lab.dtype, k), zeros(DType::F8E4M3, k), zeros(dtype, side));
+            let wide = zeros(lab.dtype, k);
+            let codes = zeros(DType::F8E4M3, k);
+            let out = zeros(dtype, side);
             fill(stream, wide.view(), value).unwrap();
             quantize(stream, wide.view(), one.view(), codes.view(), None).unwrap();
             let equal = codes.view().scaled(one.view());
