@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use flatshard_kernels::{Error, ErrorKind, Event, Result};
+use flatshard_kernels::{Error, ErrorKind, Result};
 use parking_lot::{Mutex, MutexGuard};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -10,23 +10,7 @@ use serde::de::DeserializeOwned;
 use crate::World;
 use crate::control::Combine;
 use crate::control::message::{decode, encode};
-
-/// Where a rank is in its one sequence of exchanges and collectives. Locked for the whole of each.
-#[derive(Default)]
-pub(crate) struct Sequence {
-    /// The engine that all ranks have last turned to. See Note [One order of collectives].
-    pub engine: u64,
-    pub latest: Option<LatestCollective>,
-    /// The code that runs now, if the ranks do not all run it.
-    private_code: Option<&'static str>,
-}
-
-/// The first collective of another engine waits for it.
-pub(crate) struct LatestCollective {
-    pub engine: u64,
-    pub gpu: Option<usize>,
-    pub done: Event,
-}
+use crate::sequence::Sequence;
 
 /// Until this is dropped, any exchange or collective of the rank is an error.
 #[must_use = "communication is refused only until this is dropped"]

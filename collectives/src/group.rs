@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use crate::World;
 use crate::backend::Connection;
 use crate::collective::{Call, Collective, Traffic};
-use crate::exchange::LatestCollective;
+use crate::sequence::LatestCollective;
 
 /// Ranks that run collectives together. Clones are the same group.
 ///
@@ -32,13 +32,17 @@ struct Inner {
     world: World,
 }
 
+impl World {
+    /// The group of these ranks, which must include this one. All ranks of the world call this together, each with
+    /// the list of its own group. Groups of the same members and device share one communicator.
+    #[doc(hidden)]
+    pub fn group(&self, device: &Device, members: &[usize]) -> Result<Group> {
+        Group::new(self, device, members, self.backends().connect(self, device, members)?)
+    }
+}
+
 impl Group {
-    pub(crate) fn new(
-        world: &World,
-        device: &Device,
-        members: &[usize],
-        connection: Option<Connection>,
-    ) -> Result<Self> {
+    fn new(world: &World, device: &Device, members: &[usize], connection: Option<Connection>) -> Result<Self> {
         Ok(Self(Arc::new(Inner {
             members: members.to_vec(),
             index: members.iter().take_while(|member| **member != world.rank()).count(),

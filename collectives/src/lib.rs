@@ -21,6 +21,7 @@ mod identity;
 mod launch;
 mod rendezvous;
 mod run;
+mod sequence;
 pub mod signals;
 mod tuning;
 mod world;

@@ -8,8 +8,8 @@ use std::{env, fs};
 
 use flatshard_kernels::cuda;
 
+use crate::Launcher;
 use crate::environment::{Kind, Variables};
-use crate::{Launcher, World};
 
 /// Lets several processes of a job compute on one GPU.
 pub(crate) const SHARE_GPUS: &str = "FLATSHARD_SHARE_GPUS";
@@ -51,9 +51,9 @@ pub(crate) fn prepare_rank(launcher: &Launcher) {
     }
 }
 
-pub(crate) fn warn_of_unprepared_nccl(world: &World) {
-    let is_open = world.local_size() == world.size() && Variables::PROCESS.text(INTERFACE).is_none();
-    if is_open && world.rank() == 0 {
+pub(crate) fn warn_of_unprepared_nccl(rank: usize, one_node: bool) {
+    let is_open = one_node && Variables::PROCESS.text(INTERFACE).is_none();
+    if is_open && rank == 0 {
         tracing::warn!(
             "NCCL listens on the network, though this job has one node: set {INTERFACE}=lo, or make the `World` before \
              any thread starts"

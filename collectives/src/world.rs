@@ -11,13 +11,10 @@ use flatshard_kernels::{Device, Error, Result, cuda, ensure, panic_message};
 use parking_lot::Mutex;
 
 use crate::backend::{Backends, Commons, Pretence};
-use crate::control::Control;
+use crate::control::{Control, LONGEST_TIMEOUT};
 use crate::environment::Variables;
-use crate::exchange::Sequence;
-use crate::{Busy, Channel, Group, Launcher, tuning};
-
-/// Longer timeouts act as this one, so that no deadline overflows.
-pub(crate) const LONGEST_TIMEOUT: Duration = Duration::from_secs(10 * 365 * 86_400);
+use crate::sequence::Sequence;
+use crate::{Busy, Channel, Launcher, tuning};
 
 const MOST_PRETENDED: usize = 1 << 16;
 
@@ -183,13 +180,6 @@ impl World {
         Ok(Channel::new(self.control(), &format!("{name}#{made}")))
     }
 
-    /// The group of these ranks, which must include this one. All ranks of the world call this together, each with
-    /// the list of its own group. Groups of the same members and device share one communicator.
-    #[doc(hidden)]
-    pub fn group(&self, device: &Device, members: &[usize]) -> Result<Group> {
-        Group::new(self, device, members, self.inner.backends.connect(self, device, members)?)
-    }
-
     /// The same rank, for a new engine. Each engine orders the collectives of its own groups, and the world orders one
     /// engine's after another's. See Note [One order of collectives].
     #[must_use]
@@ -259,6 +249,10 @@ impl World {
 
     pub(crate) fn has_thread_ranks(&self) -> bool {
         self.control().roster.get(0).process.is_none()
+    }
+
+    pub(crate) fn backends(&self) -> &Backends {
+        &self.inner.backends
     }
 
     pub(crate) fn control(&self) -> &Arc<Control> {

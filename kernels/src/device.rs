@@ -2,47 +2,13 @@
 
 use std::ffi::c_void;
 use std::fmt;
-use std::hash::{BuildHasher, RandomState};
-use std::sync::{Arc, OnceLock, Weak};
-
-use parking_lot::Mutex;
+use std::sync::Arc;
 
 use crate::cuda::{Context, CudaStream};
+use crate::device_state::Shared;
 use crate::memory::Memory;
-use crate::timeline::{self, Timeline};
-use crate::{DType, Error, ErrorKind, Event, HostBuffer, MemoryUse, Result, Scalar, Stream, Tensor, Threads};
-
-/// What a device's streams have in common.
-pub(crate) struct Shared {
-    pub(crate) id: u64,
-    pub(crate) cuda: Option<Arc<Context>>,
-    pub(crate) threads: Threads,
-    pub(crate) timeline: Mutex<Weak<timeline::Queued>>,
-    failure: OnceLock<Error>,
-    pub(crate) counters: Arc<Mutex<MemoryUse>>,
-}
-
-impl Shared {
-    fn new(cuda: Option<Arc<Context>>, threads: usize) -> Arc<Self> {
-        Arc::new(Self {
-            id: RandomState::new().hash_one(()),
-            cuda,
-            threads: Threads::new(threads),
-            timeline: Mutex::default(),
-            failure: OnceLock::new(),
-            counters: Arc::default(),
-        })
-    }
-
-    pub(crate) fn fail(&self, error: Error) {
-        // Only the first cause is kept: later ones are its echoes.
-        let _ = self.failure.set(error);
-    }
-
-    pub(crate) fn check(&self) -> Result<()> {
-        self.failure.get().map_or(Ok(()), |error| Err(error.clone()))
-    }
-}
+use crate::timeline::Timeline;
+use crate::{DType, Error, ErrorKind, Event, HostBuffer, MemoryUse, Result, Scalar, Stream, Tensor};
 
 /// Where a rank computes: the CPU or one CUDA GPU.
 ///
@@ -155,12 +121,12 @@ impl Device {
 
     /// An event that orders streams.
     pub fn new_event(&self) -> Result<Event> {
-        Event::new(&self.shared, false)
+        self.shared.new_event(false)
     }
 
     /// An event that also notes when the stream reached it.
     pub fn new_timed_event(&self) -> Result<Event> {
-        Event::new(&self.shared, true)
+        self.shared.new_event(true)
     }
 
     /// Starts to note when work runs on each of the device's streams.
@@ -175,12 +141,12 @@ impl Device {
 
     /// Ends all work: what is queued on a CPU is dropped, and every wait returns the first such error.
     pub fn fail(&self, error: Error) {
-        self.shared.fail(error);
+        self.shared.failure.fail(error);
     }
 
     /// The error that ended the device's work, if any.
     pub fn check(&self) -> Result<()> {
-        self.shared.check()
+        self.shared.failure.check()
     }
 
     /// A random number that its clones share, and that tells it from the devices of other processes too.

@@ -5,8 +5,8 @@ use std::time::Instant;
 
 use parking_lot::Mutex;
 
-use crate::cuda::CudaEvent;
-use crate::device::Shared;
+use crate::cuda::{Context, CudaEvent};
+use crate::first_error::FirstError;
 use crate::host_stream::Mark;
 use crate::{Error, Result};
 
@@ -14,7 +14,7 @@ use crate::{Error, Result};
 /// queued, and waiting for an event that was never recorded does nothing.
 #[derive(Clone)]
 pub struct Event {
-    shared: Arc<Shared>,
+    failure: Arc<FirstError>,
     pub(crate) kind: Arc<Kind>,
 }
 
@@ -30,12 +30,12 @@ pub(crate) struct Record {
 }
 
 impl Event {
-    pub(crate) fn new(shared: &Arc<Shared>, timed: bool) -> Result<Self> {
-        let kind = match &shared.cuda {
+    pub(crate) fn new(context: Option<&Arc<Context>>, failure: &Arc<FirstError>, timed: bool) -> Result<Self> {
+        let kind = match context {
             Some(context) => Kind::Cuda(CudaEvent::new(context, timed)?),
             None => Kind::Host { timed, latest: Mutex::default() },
         };
-        Ok(Self { shared: shared.clone(), kind: Arc::new(kind) })
+        Ok(Self { failure: failure.clone(), kind: Arc::new(kind) })
     }
 
     /// Whether the stream has reached the latest record.
@@ -54,9 +54,9 @@ impl Event {
                 if let Some(record) = record {
                     record.mark.wait();
                 }
-                self.shared.check()
+                self.failure.check()
             }
-            Kind::Cuda(event) => crate::cuda::poll(&self.shared, || event.is_done()),
+            Kind::Cuda(event) => crate::cuda::poll(&self.failure, || event.is_done()),
         }
     }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use memmap2::MmapRaw;
 
 use crate::cuda::Pinned;
-use crate::device::Shared;
+use crate::device_state::Shared;
 use crate::memory::map_zeros;
 use crate::{Event, Result, Stream, View, ensure};
 
@@ -28,7 +28,7 @@ impl HostBuffer {
             Some(context) => Storage::Pinned(context.allocate_pinned(len.max(1))?),
             None => Storage::Mapped(Arc::new(map_zeros(len)?)),
         };
-        Ok(Self { storage, len, filled: Event::new(shared, false)? })
+        Ok(Self { storage, len, filled: shared.new_event(false)? })
     }
 
     /// Queues a copy of a contiguous view to this byte offset.

@@ -5,7 +5,7 @@ use std::sync::{Arc, mpsc};
 
 use parking_lot::{Condvar, Mutex};
 
-use crate::device::Shared;
+use crate::first_error::FirstError;
 use crate::{Error, ErrorKind, Result, explain_limit, panic_message};
 
 pub(crate) type Job = Box<dyn FnOnce() -> Result<()> + Send>;
@@ -62,15 +62,16 @@ impl HostStream {
         Self { name: format!("flatshard-{name}"), queue: Mutex::default(), progress: Arc::default() }
     }
 
-    pub(crate) fn enqueue(&self, shared: &Arc<Shared>, job: Job) {
+    pub(crate) fn enqueue(&self, failure: &Arc<FirstError>, job: Job) {
         let mut queue = self.queue.lock();
         if queue.sender.is_none() {
             let (sender, jobs) = mpsc::channel();
-            let device = shared.clone();
+            let for_worker = failure.clone();
             let progress = self.progress.clone();
-            match std::thread::Builder::new().name(self.name.clone()).spawn(move || work(&jobs, &device, &progress)) {
+            match std::thread::Builder::new().name(self.name.clone()).spawn(move || work(&jobs, &for_worker, &progress))
+            {
                 Ok(_) => queue.sender = Some(sender),
-                Err(cause) => shared.fail(Error::new(
+                Err(cause) => failure.fail(Error::new(
                     ErrorKind::Device,
                     format_args!("cannot start a thread: {}", explain_limit(&cause)),
                 )),
@@ -87,15 +88,15 @@ impl HostStream {
     }
 }
 
-fn work(jobs: &mpsc::Receiver<Job>, device: &Shared, progress: &Progress) {
+fn work(jobs: &mpsc::Receiver<Job>, failure: &FirstError, progress: &Progress) {
     for job in jobs {
         // After a failure jobs are dropped but still counted, so that every wait ends.
-        let outcome = catch_unwind(AssertUnwindSafe(move || device.check().and_then(|()| job())));
+        let outcome = catch_unwind(AssertUnwindSafe(move || failure.check().and_then(|()| job())));
         let outcome = outcome.unwrap_or_else(|panic| {
             Err(Error::new(ErrorKind::Device, format_args!("a CPU kernel panicked: {}", panic_message(&*panic))))
         });
         if let Err(error) = outcome {
-            device.fail(error);
+            failure.fail(error);
         }
         let mut state = progress.state.lock();
         state.finished += 1;

@@ -4,12 +4,15 @@
 
 pub mod cuda;
 mod device;
+mod device_state;
 mod event;
+mod first_error;
 mod host_buffer;
 mod host_stream;
 mod memory;
 pub mod ops;
 mod scalar;
+mod span;
 mod stream;
 mod tensor;
 #[cfg(test)]
@@ -18,13 +21,15 @@ mod threads;
 mod timeline;
 
 pub use device::Device;
+pub use device_state::MemoryUse;
 pub use event::Event;
 pub use flatshard_base::{DType, Error, ErrorKind, Result, ensure, explain_limit, panic_message, printable};
 pub use half::{bf16, f16};
 pub use host_buffer::HostBuffer;
-pub use memory::{HostView, MemoryUse};
+pub use memory::HostView;
 pub use scalar::Scalar;
+pub use span::{Activity, Span};
 pub use stream::Stream;
 pub use tensor::{Operand, Tensor, View, Write};
 pub use threads::Threads;
-pub use timeline::{Activity, OpenSpan, Span, Timeline};
+pub use timeline::{OpenSpan, Timeline};

@@ -6,20 +6,8 @@ use memmap2::{MmapOptions, MmapRaw};
 use parking_lot::Mutex;
 
 use crate::cuda::Allocation;
-use crate::device::Shared;
+use crate::device_state::{MemoryUse, Shared};
 use crate::{DType, Error, ErrorKind, Result, Scalar};
-
-/// What a device's allocator has handed out.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct MemoryUse {
-    /// Bytes held now.
-    pub bytes: usize,
-    /// The most bytes ever held at once.
-    pub peak_bytes: usize,
-    /// How many allocations were ever made.
-    pub allocations: usize,
-}
 
 enum Owner {
     Host(#[expect(dead_code, reason = "held to be unmapped on drop")] MmapRaw),

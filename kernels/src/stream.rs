@@ -6,10 +6,10 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use crate::cuda::CudaStream;
-use crate::device::Shared;
+use crate::device_state::Shared;
 use crate::event::{Kind, Record};
 use crate::host_stream::HostStream;
-use crate::{Activity, Error, Event, HostView, OpenSpan, Result, Scalar, Threads, View, ensure};
+use crate::{Error, Event, HostView, Result, Scalar, Threads, View, ensure};
 
 enum Queue {
     Host(HostStream),
@@ -35,7 +35,7 @@ enum Queue {
 pub struct Stream {
     /// No other stream of the process ever has it.
     pub(crate) id: u64,
-    shared: Arc<Shared>,
+    pub(crate) shared: Arc<Shared>,
     name: Arc<str>,
     queue: Arc<Queue>,
 }
@@ -65,9 +65,9 @@ impl Stream {
         match &*self.queue {
             Queue::Host(host) => {
                 host.mark().wait();
-                self.shared.check()
+                self.shared.failure.check()
             }
-            Queue::Cuda(cuda) => crate::cuda::poll(&self.shared, || cuda.is_idle()),
+            Queue::Cuda(cuda) => crate::cuda::poll(&self.shared.failure, || cuda.is_idle()),
         }
     }
 
@@ -77,7 +77,7 @@ impl Stream {
         let fits = to.dtype() == T::DTYPE && to.len() == values.len() && to.is_contiguous();
         ensure!(fits, "write: {} values of {} do not fill a contiguous {to:?}", values.len(), T::DTYPE);
         if let Some(cuda) = self.cuda() {
-            return cuda.upload(&self.shared, to.address(), bytemuck::cast_slice(values));
+            return cuda.upload(&self.shared.failure, to.address(), bytemuck::cast_slice(values));
         }
         let to = to.host();
         let values = values.to_vec();
@@ -171,11 +171,6 @@ impl Stream {
         &self.name
     }
 
-    /// Puts what is queued until the result is dropped on the device's [`Timeline`](crate::Timeline), if it has one.
-    pub fn span(&self, activity: Activity, name: impl FnOnce() -> String) -> OpenSpan<'_> {
-        OpenSpan::new(&self.shared, self, activity, name)
-    }
-
     /// The threads that a CPU operation may spread over.
     pub fn threads(&self) -> Threads {
         self.shared.threads.clone()
@@ -184,8 +179,8 @@ impl Stream {
     /// Queues a job on a CPU stream. If it fails or panics, so does the device.
     pub fn enqueue_host(&self, job: impl FnOnce() -> Result<()> + Send + 'static) {
         match &*self.queue {
-            Queue::Host(host) => host.enqueue(&self.shared, Box::new(job)),
-            Queue::Cuda(_) => self.shared.fail(Error::invalid("CPU work was queued on a GPU stream")),
+            Queue::Host(host) => host.enqueue(&self.shared.failure, Box::new(job)),
+            Queue::Cuda(_) => self.shared.failure.fail(Error::invalid("CPU work was queued on a GPU stream")),
         }
     }
 
@@ -213,7 +208,7 @@ impl Stream {
 
     /// See [`Device::new_event`](crate::Device::new_event).
     pub fn new_event(&self) -> Result<Event> {
-        Event::new(&self.shared, false)
+        self.shared.new_event(false)
     }
 
     /// Marks the place after all that is queued now.
@@ -268,12 +263,21 @@ impl Stream {
 
     /// See [`Device::fail`](crate::Device::fail).
     pub fn fail(&self, error: Error) {
-        self.shared.fail(error);
+        self.shared.failure.fail(error);
     }
 
     /// See [`Device::check`](crate::Device::check).
     pub fn check(&self) -> Result<()> {
-        self.shared.check()
+        self.shared.failure.check()
+    }
+}
+
+impl View<'_> {
+    /// Narrows a view [for all streams](crate::Tensor::for_all_streams) to one. Not stable.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn lent_to(self, stream: &Stream) -> Self {
+        self.only_for_stream(stream.id)
     }
 }
 

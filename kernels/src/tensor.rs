@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use crate::memory::Memory;
-use crate::{DType, HostView, Result, Stream, ensure};
+use crate::{DType, HostView, Result, ensure};
 
 /// Whether an operation replaces its destination or adds to it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -39,7 +39,7 @@ struct Window {
 
 /// A row-major matrix that keeps its device memory alive. Clones share the memory.
 ///
-/// It belongs to the first [`Stream`] that works on it, and any other refuses it. So no two can race for it.
+/// It belongs to the first [`Stream`](crate::Stream) that works on it, and any other refuses it. So no two can race for it.
 #[derive(Clone)]
 pub struct Tensor {
     memory: Arc<Memory>,
@@ -246,12 +246,9 @@ impl<'a> View<'a> {
         }
     }
 
-    /// Narrows a view [for all streams](Tensor::for_all_streams) to one. Not stable.
-    #[doc(hidden)]
-    #[must_use]
-    pub fn lent_to(self, stream: &Stream) -> Self {
+    pub(crate) fn only_for_stream(self, id: u64) -> Self {
         match self.window.users {
-            Users::All => self.with(Window { users: Users::Only(stream.id), ..self.window }),
+            Users::All => self.with(Window { users: Users::Only(id), ..self.window }),
             _ => self,
         }
     }

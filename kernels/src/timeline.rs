@@ -2,38 +2,9 @@
 
 use std::sync::{Arc, Weak};
 
-use parking_lot::Mutex;
-
-use crate::device::Shared;
+use crate::device_state::Shared;
+use crate::span::{Activity, Queued, Span};
 use crate::{Event, Result, Stream};
-
-/// What a stream is doing during a [`Span`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Activity {
-    /// A visit or an update of a unit. Its kernels lie inside it.
-    Unit,
-    /// One operation.
-    Kernel,
-    /// Communication.
-    Collective,
-}
-
-/// A stretch of one stream's time, in seconds from the start of its [`Timeline`].
-#[derive(Clone, Debug)]
-pub struct Span {
-    /// The stream's name.
-    pub stream: Arc<str>,
-    /// The kind of work.
-    pub activity: Activity,
-    /// Such as `matmul [8, 16, 4]`. A kernel's name is its first word.
-    pub name: String,
-    /// When the stream reached it.
-    pub start: f64,
-    /// When it was done.
-    pub end: f64,
-}
-
-pub(crate) type Queued = Mutex<Vec<(Span, Result<[Event; 2]>)>>;
 
 /// Notes the spans of all streams of a device, for as long as it lives.
 pub struct Timeline {
@@ -66,8 +37,17 @@ impl Timeline {
 }
 
 fn timestamp(device: &Arc<Shared>, stream: &Stream) -> Result<Event> {
-    let event = Event::new(device, true)?;
+    let event = device.new_event(true)?;
     stream.record(&event).map(|()| event)
+}
+
+/// For flatshard's other crates. Not stable.
+#[doc(hidden)]
+impl Stream {
+    /// Puts what is queued until the result is dropped on the device's [`Timeline`], if it has one.
+    pub fn span(&self, activity: Activity, name: impl FnOnce() -> String) -> OpenSpan<'_> {
+        OpenSpan::new(&self.shared, self, activity, name)
+    }
 }
 
 /// A span that ends behind whatever is queued when this is dropped.
@@ -80,12 +60,7 @@ pub struct OpenSpan<'a> {
 }
 
 impl<'a> OpenSpan<'a> {
-    pub(crate) fn new(
-        device: &'a Arc<Shared>,
-        stream: &'a Stream,
-        activity: Activity,
-        name: impl FnOnce() -> String,
-    ) -> Self {
+    fn new(device: &'a Arc<Shared>, stream: &'a Stream, activity: Activity, name: impl FnOnce() -> String) -> Self {
         let queued = device.timeline.lock().clone();
         let begun = (queued.strong_count() > 0).then(|| {
             (

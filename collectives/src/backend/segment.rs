@@ -14,7 +14,7 @@ use std::{io, process, ptr};
 use flatshard_kernels::{Error, Result};
 use memmap2::{MmapOptions, MmapRaw};
 
-use super::system_error;
+use super::error::system_error;
 use crate::control::Sleeper;
 use crate::control::message::{decode, encode};
 use crate::identity::random_token;

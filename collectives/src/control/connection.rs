@@ -2,12 +2,18 @@
 
 use std::io::{self, BufReader, Write};
 use std::net::{Shutdown, TcpStream};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, mpsc};
 use std::thread;
+use std::time::Duration;
 
+use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 
 use super::message::read_frame;
+
+/// How long a failing or leaving rank waits for the hub to answer.
+pub(super) const LAST_WORDS: Duration = Duration::from_secs(1);
 
 /// The sending side of a connection.
 #[derive(Clone)]
@@ -58,4 +64,28 @@ pub(super) fn listen<T: DeserializeOwned>(
 /// Rank 0 has two of these threads for every other rank, hence the small stack.
 pub(crate) fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> io::Result<()> {
     thread::Builder::new().name(name.into()).stack_size(256 << 10).spawn(body).map(drop)
+}
+
+/// A process's connections and the threads that serve them. Dropping it closes them without losing what was sent.
+pub(super) struct Connections {
+    pub(super) streams: Vec<(Arc<TcpStream>, Outbox)>,
+    pub(super) closing: Arc<AtomicBool>,
+    /// Disconnects when every reading thread has ended.
+    pub(super) readers: Mutex<mpsc::Receiver<()>>,
+    /// Dropping it ends the heartbeats.
+    pub(super) _heartbeats: mpsc::Sender<()>,
+}
+
+impl Drop for Connections {
+    fn drop(&mut self) {
+        self.closing.store(true, Ordering::Release);
+        for (_, outbox) in &self.streams {
+            outbox.close();
+        }
+        // Closing a socket with unread heartbeats resets it, and the peer could lose our last messages.
+        let _ = self.readers.get_mut().recv_timeout(LAST_WORDS);
+        for (stream, _) in &self.streams {
+            let _ = stream.shutdown(Shutdown::Both);
+        }
+    }
 }

@@ -15,16 +15,16 @@ use std::time::Duration;
 
 use flatshard_kernels::{Error, ErrorKind, Result};
 
-use self::connection::Outbox;
 pub(crate) use self::connection::spawn;
+use self::connection::{Connections, LAST_WORDS, Outbox};
 use self::hub::Hub;
 use self::mailbox::Delivery;
 pub(crate) use self::mailbox::{Mailbox, Sleeper, WaitGuard};
 use self::message::{Blame, Offer, Turn, Up, Verdict, frame};
 use crate::identity::Roster;
 
-/// How long a failing or leaving rank waits for the hub to answer.
-const LAST_WORDS: Duration = Duration::from_secs(1);
+/// Longer timeouts act as this one, so that no deadline overflows.
+pub(crate) const LONGEST_TIMEOUT: Duration = Duration::from_secs(10 * 365 * 86_400);
 
 /// Makes a team's answer of its members' ranks and bytes, which come in the order of ranks.
 pub(crate) type Combine<'a> = &'a mut dyn FnMut(Vec<(usize, Vec<u8>)>) -> Vec<u8>;
@@ -36,7 +36,7 @@ pub(crate) struct Control {
     pub timeout: Duration,
     pub mailbox: Arc<Mailbox>,
     link: Link,
-    connections: Option<wiring::Connections>,
+    connections: Option<Connections>,
     left: AtomicBool,
 }
 

@@ -1,44 +1,20 @@
 //! Connecting ranks to their hub: directly for threads, over the rendezvous connections for processes.
 
 use std::io;
-use std::net::{Shutdown, TcpStream};
+use std::net::TcpStream;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::connection::{Outbox, listen, spawn};
+use super::connection::{Connections, Outbox, listen, spawn};
 use super::hub::{Hub, Route};
 use super::mailbox::Mailbox;
 use super::message::{Down, Up, frame};
 use super::stall::{self, Seen};
-use super::{Control, LAST_WORDS, Link};
+use super::{Control, Link};
 use crate::identity::{Identity, Roster};
-
-/// A process's connections and the threads that serve them. Dropping it closes them without losing what was sent.
-pub(super) struct Connections {
-    streams: Vec<(Arc<TcpStream>, Outbox)>,
-    closing: Arc<AtomicBool>,
-    /// Disconnects when every reading thread has ended.
-    readers: Mutex<mpsc::Receiver<()>>,
-    /// Dropping it ends the heartbeats.
-    _heartbeats: mpsc::Sender<()>,
-}
-
-impl Drop for Connections {
-    fn drop(&mut self) {
-        self.closing.store(true, Ordering::Release);
-        for (_, outbox) in &self.streams {
-            outbox.close();
-        }
-        // Closing a socket with unread heartbeats resets it, and the peer could lose our last messages.
-        let _ = self.readers.get_mut().recv_timeout(LAST_WORDS);
-        for (stream, _) in &self.streams {
-            let _ = stream.shutdown(Shutdown::Both);
-        }
-    }
-}
 
 /// Calls `beat` once a tick, until the returned sender is dropped.
 fn every_tick(timeout: Duration, mut beat: impl FnMut() + Send + 'static) -> io::Result<mpsc::Sender<()>> {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use flatshard_kernels::{Error, ErrorKind, Result, explain_limit};
 
-use super::Launch;
+use super::config::Launch;
 use crate::environment::{JOB_ID, Variables};
 use crate::identity::random_token;
 use crate::rendezvous::{Meeting, Place, Reach, reserve_port};

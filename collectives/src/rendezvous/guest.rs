@@ -8,8 +8,10 @@ use std::time::{Duration, Instant};
 
 use flatshard_kernels::{Error, ErrorKind, Result, explain_limit};
 
+use super::config::{Joined, Meeting, Place, VERSION};
 use super::handshake::{Greeting, Key};
-use super::{ATTEMPT, Joined, Meeting, Place, Timed, VERSION, connect, io_error, secret, torch_store};
+use super::socket::{ATTEMPT, Timed, connect, io_error};
+use super::{secret, torch_store};
 use crate::control::Control;
 use crate::control::message::{Hello, Welcome, frame, read_frame};
 use crate::identity::{Identity, random_bytes};

@@ -9,11 +9,12 @@ use std::time::{Duration, Instant};
 use flatshard_kernels::{Error, ErrorKind, Result, ensure};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
+use super::config::{Joined, Meeting, Place, Reach, VERSION};
 use super::handshake::{self, Key};
 use super::listener::{Interface, LOOPBACK, Listener};
 use super::secret::SecretId;
+use super::socket::{ATTEMPT, Timed, connect, io_error};
 use super::torch_store::{self, Notice};
-use super::{ATTEMPT, Joined, Meeting, Place, Reach, Timed, VERSION, connect, io_error};
 use crate::control::message::{Hello, Welcome, frame, read_frame};
 use crate::control::{Control, spawn};
 use crate::identity::{Identity, Roster, host_name, random_bytes, random_token, some_of};

@@ -1,4 +1,5 @@
-use std::net::{Ipv4Addr, TcpListener};
+use std::io::Write;
+use std::net::{Ipv4Addr, TcpListener, TcpStream};
 use std::os::unix::fs::PermissionsExt;
 use std::{fs, thread};
 
@@ -6,8 +7,10 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use socket2::Socket;
 
+use super::config::VERSION;
 use super::handshake::{Greeting, Key};
 use super::listener::{Interface, LOOPBACK};
+use super::socket::connect;
 use super::*;
 use crate::World;
 use crate::control::message::{Blame, Down, Hello, Offer, Status, Turn, Up, Verdict, Welcome, frame, read_frame};

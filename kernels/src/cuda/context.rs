@@ -8,8 +8,10 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use super::attachments::Attachments;
+use super::cache;
 use super::driver::{Driver, Handle, NO_DEVICE};
-use super::program::{Module, Program};
+use super::module::{Kernel, Module};
+use super::program::Program;
 use crate::{Error, ErrorKind, Result};
 
 /// How many GPUs the driver sees. An error means that there is no driver, or a broken one.
@@ -46,7 +48,7 @@ pub struct Context {
     architecture: u32,
     multiprocessors: usize,
     max_shared_bytes: usize,
-    pub(super) modules: Mutex<HashMap<Program, Arc<Module>>>,
+    modules: Mutex<HashMap<Program, Arc<Module>>>,
     attachments: Attachments,
 }
 
@@ -127,6 +129,22 @@ impl Context {
     /// Runs one driver call in this context, and checks its result.
     pub fn call(&self, doing: &str, call: impl FnOnce(&Driver) -> c_int) -> Result<()> {
         self.driver.check(doing, call(self.enter()?))
+    }
+
+    /// Finds a kernel, after compiling and loading its program if this is its first use.
+    pub(super) fn kernel(&self, program: &Program, entry: &'static str) -> Result<Arc<Kernel>> {
+        let loaded = self.modules.lock().get(program).cloned();
+        let module = match loaded {
+            Some(module) => module,
+            None => {
+                // Without the lock, so that threads can compile different programs at once.
+                let cubin = cache::cubin(program, self.architecture)?;
+                // SAFETY: the cache gives only whole CUBINs, and this context is entered.
+                let module = unsafe { Module::load(self.enter()?, &cubin) }?;
+                self.modules.lock().entry(program.clone()).or_insert(Arc::new(module)).clone()
+            }
+        };
+        module.kernel(entry, || self.enter())
     }
 
     /// The GPU's number among those that this process sees.

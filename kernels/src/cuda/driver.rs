@@ -3,7 +3,7 @@
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::sync::OnceLock;
 
-use super::libraries::{self, Library};
+use super::libraries::load_driver;
 use crate::{Error, ErrorKind, Result};
 
 /// A context, stream, event, module or function.
@@ -106,7 +106,7 @@ impl Driver {
     /// The driver, loaded on first use.
     pub fn get() -> Result<&'static Self> {
         static DRIVER: OnceLock<Result<Driver>> = OnceLock::new();
-        DRIVER.get_or_init(|| Self::bind(libraries::load(Library::Driver)?)).as_ref().map_err(Error::clone)
+        DRIVER.get_or_init(|| Self::bind(load_driver()?)).as_ref().map_err(Error::clone)
     }
 
     /// The newest CUDA that the driver runs, as 1000 × major + 10 × minor.

@@ -1,16 +1,8 @@
-//! Embedded kernel sources, and the launch of their kernels.
+//! Embedded kernel sources, and the arguments and shape of a launch.
 
-use std::collections::HashMap;
-use std::ffi::{CString, c_int, c_void};
 use std::hash::{Hash, Hasher};
-use std::sync::{Arc, OnceLock};
 
-use parking_lot::Mutex;
-
-use super::driver::Handle;
-use super::libraries::{self, Library};
-use super::{Context, CudaStream, cache};
-use crate::{DType, Error, Result, ensure};
+use crate::DType;
 
 /// A kernel source with its `#define`s: one unit of compilation. The name must be unique.
 #[derive(Clone, Debug)]
@@ -114,111 +106,4 @@ impl Launch {
     pub(super) fn is_empty(&self) -> bool {
         self.grid.contains(&0)
     }
-}
-
-/// A loaded program. It stays loaded as long as its context.
-pub(super) struct Module {
-    handle: Handle,
-    kernels: Mutex<HashMap<&'static str, Arc<Kernel>>>,
-}
-
-/// One kernel of a loaded program.
-pub struct Kernel {
-    entry: &'static str,
-    handle: Handle,
-    /// Asked for at the first launch. Drivers before CUDA 12.4 cannot tell.
-    argument_sizes: OnceLock<Option<Vec<usize>>>,
-    allowed_shared_bytes: Mutex<usize>,
-}
-
-impl Kernel {
-    /// Finds a kernel, after compiling and loading its program if this is its first use.
-    pub fn load(context: &Context, program: &Program, entry: &'static str) -> Result<Arc<Self>> {
-        let loaded = context.modules.lock().get(program).cloned();
-        let module = match loaded {
-            Some(module) => module,
-            None => {
-                // Without the lock, so that threads can compile different programs at once.
-                let cubin = cache::cubin(program, context.architecture())?;
-                let mut handle = Handle::NULL;
-                let image = cubin.as_ptr().cast();
-                // SAFETY: the image is a whole CUBIN.
-                context.call("loading kernels", |driver| unsafe { (driver.cuModuleLoadData)(&mut handle, image) })?;
-                let module = Arc::new(Module { handle, kernels: Mutex::default() });
-                context.modules.lock().entry(program.clone()).or_insert(module).clone()
-            }
-        };
-        let mut kernels = module.kernels.lock();
-        if let Some(kernel) = kernels.get(entry) {
-            return Ok(kernel.clone());
-        }
-        let name = CString::new(entry).map_err(Error::invalid)?;
-        let mut handle = Handle::NULL;
-        let doing = format!("finding the kernel {entry}");
-        // SAFETY: the module is loaded, and the name is a C string.
-        context.call(&doing, |d| unsafe { (d.cuModuleGetFunction)(&mut handle, module.handle, name.as_ptr()) })?;
-        let kernel = Self { entry, handle, argument_sizes: OnceLock::new(), allowed_shared_bytes: Mutex::new(0) };
-        Ok(kernels.entry(entry).or_insert(Arc::new(kernel)).clone())
-    }
-
-    /// # Safety
-    /// See [`CudaStream::launch`].
-    pub(super) unsafe fn launch(
-        &self,
-        stream: &CudaStream,
-        launch: Launch,
-        arguments: &[&dyn KernelArg],
-    ) -> Result<()> {
-        const MAX_DYNAMIC_SHARED_BYTES: c_int = 8;
-        let entry = self.entry;
-        let Launch { grid, block: [bx, by, bz], shared_bytes } = launch;
-        let sizes = || arguments.iter().map(|argument| argument.as_bytes().len());
-        if let Some(wanted) = self.argument_sizes.get_or_init(|| argument_sizes(self.handle, arguments.len())) {
-            let agree = sizes().eq(wanted.iter().copied());
-            ensure!(agree, "{entry} takes arguments of {wanted:?} bytes, not {:?}", sizes().collect::<Vec<_>>());
-        }
-        let fits = grid[0] <= i32::MAX as usize && grid[1].max(grid[2]) <= usize::from(u16::MAX);
-        ensure!(fits, "{entry}: a grid of {grid:?} blocks is beyond CUDA's limits; use a smaller micro-batch");
-
-        let driver = stream.context().enter()?;
-        let [gx, gy, gz] = grid.map(|blocks| blocks as u32);
-        let mut allowed = self.allowed_shared_bytes.lock();
-        if shared_bytes > *allowed {
-            // SAFETY: the function is loaded.
-            let code = unsafe { (driver.cuFuncSetAttribute)(self.handle, MAX_DYNAMIC_SHARED_BYTES, shared_bytes as _) };
-            driver.check(&format!("giving {entry} {shared_bytes} bytes of shared memory"), code)?;
-            *allowed = shared_bytes;
-        }
-        drop(allowed);
-        let mut pointers: Vec<*const c_void> = arguments.iter().map(|value| value.as_bytes().as_ptr().cast()).collect();
-        let queue = Handle(stream.handle());
-        let shared = shared_bytes as u32;
-        let extra = std::ptr::null_mut();
-        // SAFETY: the caller vouches for the arguments, which the driver copies before it returns.
-        match unsafe {
-            (driver.cuLaunchKernel)(self.handle, gx, gy, gz, bx, by, bz, shared, queue, pointers.as_mut_ptr(), extra)
-        } {
-            0 => Ok(()),
-            code => driver.check(&format!("launching {entry}"), code),
-        }
-    }
-}
-
-/// The sizes of at most `count` arguments. Asking beyond the last one would be an error in compute-sanitizer's eyes.
-fn argument_sizes(kernel: Handle, count: usize) -> Option<Vec<usize>> {
-    type GetParamInfo = unsafe extern "C" fn(Handle, usize, *mut usize, *mut usize) -> c_int;
-    const INVALID_VALUE: c_int = 1;
-    // SAFETY: the type follows cuda.h.
-    let describe: GetParamInfo = unsafe { libraries::load(Library::Driver).ok()?.symbol("cuFuncGetParamInfo") }.ok()?;
-    let mut sizes = Vec::new();
-    while sizes.len() < count {
-        let mut offset = 0;
-        let mut size = 0;
-        // SAFETY: the function is loaded, and the pointers are to live integers.
-        match unsafe { describe(kernel, sizes.len(), &mut offset, &mut size) } {
-            0 => sizes.push(size),
-            code => return (code == INVALID_VALUE).then_some(sizes),
-        }
-    }
-    Some(sizes)
 }

@@ -3,14 +3,15 @@
 use std::sync::Arc;
 
 use super::driver::Handle;
-use super::{Context, CudaEvent, CudaStream, Pinned, poll};
+use super::{Context, CudaEvent, Pinned, poll};
 use crate::Result;
-use crate::device::Shared;
+use crate::first_error::FirstError;
 
 const CHUNK_BYTES: usize = 1 << 20;
 const CHUNKS: usize = 4;
 
 pub(super) struct Staging {
+    context: Arc<Context>,
     memory: Pinned,
     /// Recorded after the last copy out of each chunk.
     drained: Vec<CudaEvent>,
@@ -21,22 +22,28 @@ pub(super) struct Staging {
 impl Staging {
     pub(super) fn new(context: &Arc<Context>) -> Result<Self> {
         let drained = (0..CHUNKS).map(|_| CudaEvent::new(context, false)).collect::<Result<_>>()?;
-        Ok(Self { memory: context.allocate_pinned(CHUNKS * CHUNK_BYTES)?, drained, chunk: 0, used: 0 })
+        Ok(Self {
+            context: context.clone(),
+            memory: context.allocate_pinned(CHUNKS * CHUNK_BYTES)?,
+            drained,
+            chunk: 0,
+            used: 0,
+        })
     }
 
-    pub(super) fn upload(&mut self, device: &Shared, stream: &CudaStream, mut to: u64, bytes: &[u8]) -> Result<()> {
+    pub(super) fn upload(&mut self, failure: &FirstError, stream: Handle, mut to: u64, bytes: &[u8]) -> Result<()> {
         for part in bytes.chunks(CHUNK_BYTES) {
             if self.used + part.len() > CHUNK_BYTES {
-                stream.record(&self.drained[self.chunk])?;
+                self.drained[self.chunk].record(&self.context, stream)?;
                 self.chunk = (self.chunk + 1) % CHUNKS;
                 self.used = 0;
-                poll(device, || self.drained[self.chunk].is_done())?;
+                poll(failure, || self.drained[self.chunk].is_done())?;
             }
             // SAFETY: the part fits in the chunk, no queued copy reads that place, and `to` holds all the bytes.
-            stream.context().call("writing", |driver| unsafe {
+            self.context.call("writing", |driver| unsafe {
                 let staged = self.memory.pointer().add(self.chunk * CHUNK_BYTES + self.used);
                 staged.copy_from_nonoverlapping(part.as_ptr(), part.len());
-                (driver.cuMemcpyHtoDAsync_v2)(to, staged.cast(), part.len(), Handle(stream.handle()))
+                (driver.cuMemcpyHtoDAsync_v2)(to, staged.cast(), part.len(), stream)
             })?;
             self.used += part.len().next_multiple_of(256);
             to += part.len() as u64;

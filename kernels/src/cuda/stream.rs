@@ -1,17 +1,18 @@
-//! CUDA streams and events.
+//! CUDA streams.
 
 use std::any::Any;
-use std::ffi::{c_int, c_void};
+use std::ffi::c_void;
 use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
 
 use super::attachments::Attachments;
-use super::driver::{Copy2d, CopySide, Driver, Handle, NOT_READY};
+use super::driver::{Copy2d, CopySide, Handle};
+use super::event::{CudaEvent, query};
 use super::staging::Staging;
-use super::{Context, Kernel, KernelArg, Launch, Program};
-use crate::device::Shared;
+use super::{Context, KernelArg, Launch, Program};
+use crate::first_error::FirstError;
 use crate::{Result, View};
 
 /// The kernel that pauses a stream.
@@ -80,8 +81,9 @@ impl CudaStream {
         if launch.is_empty() {
             return Ok(());
         }
-        // SAFETY: passed on to the caller.
-        unsafe { Kernel::load(&self.context, program, entry)?.launch(self, launch, arguments) }
+        let kernel = self.context.kernel(program, entry)?;
+        // SAFETY: passed on to the caller, and the kernel is of this stream's context.
+        unsafe { kernel.launch(self.context.enter()?, self.handle, launch, arguments) }
     }
 
     pub(crate) fn is_idle(&self) -> Result<bool> {
@@ -90,8 +92,7 @@ impl CudaStream {
     }
 
     pub(crate) fn record(&self, event: &CudaEvent) -> Result<()> {
-        // SAFETY: both handles are alive.
-        self.context.call("recording an event", |driver| unsafe { (driver.cuEventRecord)(event.handle, self.handle) })
+        event.record(&self.context, self.handle)
     }
 
     pub(crate) fn wait(&self, event: &CudaEvent) -> Result<()> {
@@ -127,13 +128,13 @@ impl CudaStream {
     }
 
     /// Queues a copy to memory of that size, through pinned memory so that the host does not wait.
-    pub(crate) fn upload(&self, device: &Shared, to: u64, bytes: &[u8]) -> Result<()> {
+    pub(crate) fn upload(&self, failure: &FirstError, to: u64, bytes: &[u8]) -> Result<()> {
         let mut staging = self.staging.lock();
         let staging = match &mut *staging {
             Some(staging) => staging,
             empty => empty.insert(Staging::new(&self.context)?),
         };
-        staging.upload(device, self, to, bytes)
+        staging.upload(failure, self.handle, to, bytes)
     }
 
     /// Copies a view into bytes of its size, and waits.
@@ -179,47 +180,4 @@ fn device_side(view: View<'_>) -> CopySide {
 
 fn copy_rows(from: View<'_>, to: CopySide) -> Copy2d {
     Copy2d { from: device_side(from), to, row_bytes: from.cols() * from.dtype().size(), rows: from.rows() }
-}
-
-fn query(context: &Context, call: impl FnOnce(&Driver) -> c_int) -> Result<bool> {
-    let driver = context.enter()?;
-    match call(driver) {
-        NOT_READY => Ok(false),
-        code => driver.check("running queued work", code).map(|()| true),
-    }
-}
-
-pub(crate) struct CudaEvent {
-    context: Arc<Context>,
-    handle: Handle,
-}
-
-impl CudaEvent {
-    pub(crate) fn new(context: &Arc<Context>, timed: bool) -> Result<Self> {
-        const DISABLE_TIMING: u32 = 2;
-        let mut handle = Handle::NULL;
-        let flags = if timed { 0 } else { DISABLE_TIMING };
-        // SAFETY: the pointer is to a live handle.
-        context.call("making an event", |driver| unsafe { (driver.cuEventCreate)(&mut handle, flags) })?;
-        Ok(Self { context: context.clone(), handle })
-    }
-
-    pub(crate) fn is_done(&self) -> Result<bool> {
-        // SAFETY: the event is alive.
-        query(&self.context, |driver| unsafe { (driver.cuEventQuery)(self.handle) })
-    }
-
-    pub(crate) fn seconds_since(&self, start: &Self) -> Result<f64> {
-        let mut ms = 0.0;
-        // SAFETY: both events are alive, and the pointer is to a live float.
-        self.context.call("timing", |d| unsafe { (d.cuEventElapsedTime)(&mut ms, start.handle, self.handle) })?;
-        Ok(f64::from(ms) / 1e3)
-    }
-}
-
-impl Drop for CudaEvent {
-    fn drop(&mut self) {
-        // SAFETY: the event is ours, and the driver keeps it until queued waits have ended.
-        let _ = self.context.call("ending an event", |driver| unsafe { (driver.cuEventDestroy_v2)(self.handle) });
-    }
 }

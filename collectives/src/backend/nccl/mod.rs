@@ -15,10 +15,9 @@ use parking_lot::Mutex;
 
 pub(crate) use self::communicator::Communicator;
 use self::sys::{Api, UniqueId};
-use super::system_error;
+use super::error::system_error;
 use crate::collective::Call;
 use crate::control::{Control, WaitGuard};
-use crate::{World, gpus, tuning};
 
 const POLL: Duration = Duration::from_millis(20);
 /// NCCL's error about a dead rank can come before the hub's word, which names that rank. It waits this long.
@@ -60,12 +59,11 @@ struct Pending {
 }
 
 impl Nccl {
-    pub fn start(world: &World, device: &Device) -> Result<Arc<Self>> {
+    pub fn start(control: &Arc<Control>, advice: &'static str) -> Result<Arc<Self>> {
         let api = Api::get()?;
-        tuning::warn_of_unprepared_nccl(world);
         let watched = Arc::new(Watched {
-            control: world.control().clone(),
-            advice: gpus::advice_on_nccl_errors(world, device),
+            control: control.clone(),
+            advice,
             communicators: Mutex::default(),
             queue: Mutex::default(),
         });

@@ -6,7 +6,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-use super::{Library, MAJORS, unusable};
+use super::library::{Library, MAJORS, unusable};
 use crate::Result;
 
 /// Folders, separated by colons, that come before all others.

@@ -1,8 +1,9 @@
 use std::fs;
 use std::path::PathBuf;
 
+use super::Library;
+use super::find::missing;
 use super::search::Search;
-use super::{Library, missing};
 
 const SITE: &str = "venv/lib/python3.12/site-packages";
 

@@ -8,11 +8,13 @@ use std::sync::OnceLock;
 
 use parking_lot::Mutex;
 
-use super::MATMUL_WORKSPACE_BYTES;
 use crate::cuda::driver::Handle;
 use crate::cuda::libraries::{self, Library};
 use crate::cuda::{Allocation, CudaStream};
 use crate::{DType, Error, ErrorKind, Operand, Result, View, Write};
+
+/// The GPU memory that cuBLASLt is given for each stream that multiplies matrices. No device counts it.
+pub const MATMUL_WORKSPACE_BYTES: usize = 32 << 20;
 
 const COMPUTE_32F: c_int = 68;
 const ALLOCATION_FAILED: c_int = 3;

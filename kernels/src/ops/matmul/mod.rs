@@ -7,12 +7,10 @@ mod hopper;
 #[cfg(test)]
 mod tests;
 
+pub use self::cublas::MATMUL_WORKSPACE_BYTES;
 pub use self::gated::{matmul_swiglu, matmul_swiglu_backward};
 use super::check::Check;
 use crate::{DType, Operand, Result, Stream, View, Write, ensure};
-
-/// The GPU memory that cuBLASLt is given for each stream that multiplies matrices. No device counts it.
-pub const MATMUL_WORKSPACE_BYTES: usize = 32 << 20;
 
 /// Writes or adds `a · b` to `out`, which is fp32 or has the inputs' type. Products are summed in fp32.
 ///

@@ -1,6 +1,6 @@
 //! The same roundings as kernel.cu.
 
-use super::{AdamW, Sgd};
+use super::args::{AdamW, Sgd};
 use crate::ops::simd::vectorised;
 
 vectorised! {

@@ -1,9 +1,11 @@
 //! Optimizer updates of fp32 main weights, which also write the rounded compute weights.
 
+mod args;
 mod cpu;
 #[cfg(test)]
 mod tests;
 
+use self::args::{AdamW, Sgd};
 use super::check::Check;
 use super::launch::{Source, address, source};
 use super::rows::{PIECE, Rows, on_cpu};
@@ -41,30 +43,6 @@ pub struct SgdStep {
     pub weight_decay: f64,
     /// Multiplies the gradient before all else.
     pub grad_scale: f64,
-}
-
-/// What does not vary between elements, worked out in f64. The same as `AdamW` in kernel.cu.
-#[repr(C)]
-#[derive(Clone, Copy, bytemuck::NoUninit)]
-struct AdamW {
-    grad_scale: f32,
-    decay: f32,
-    rest1: f32,
-    beta2: f32,
-    rest2: f32,
-    inverse_root_correction2: f32,
-    eps: f32,
-    step_size: f32,
-}
-
-/// The same as `Sgd` in kernel.cu.
-#[repr(C)]
-#[derive(Clone, Copy, bytemuck::NoUninit)]
-struct Sgd {
-    grad_scale: f32,
-    weight_decay: f32,
-    momentum: f32,
-    lr: f32,
 }
 
 /// One AdamW update with PyTorch's math. `grad`, `main`, `m` and `v` are fp32; `compute` gets the new weights too.

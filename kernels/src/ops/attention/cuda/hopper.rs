@@ -2,8 +2,8 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::Variant;
 use super::args::{Args, Matrix};
+use super::variant::Variant;
 use crate::cuda::{CudaStream, Launch, Program};
 use crate::ops::attention::Shape;
 use crate::ops::hopper::{CACHED_BYTES, SHARED_BYTES, TensorMap, item_counter};

@@ -2,13 +2,14 @@
 
 mod args;
 mod hopper;
+mod variant;
 
 use self::args::Args;
 pub(super) use self::args::workspace_len;
+use self::variant::Variant;
 use super::{Backward, Forward, Shape};
 use crate::cuda::{CudaStream, Launch, Program};
 use crate::ops::fp8::Fit;
-use crate::ops::hopper::ptx_type;
 use crate::{DType, Result, View};
 
 const FP32: Program = Program::new("attention_fp32", concat!(include_str!("common.cuh"), include_str!("fp32.cu")));
@@ -16,27 +17,6 @@ const AMPERE: Program = Program::new(
     "attention_ampere",
     concat!(include_str!("common.cuh"), include_str!("fragments.cuh"), include_str!("ampere.cu")),
 );
-
-/// What a program is compiled for.
-#[derive(Clone, Copy, Debug)]
-struct Variant {
-    dtype: DType,
-    head_dim: usize,
-    /// Whether every head of every row starts and ends on a multiple of 16 bytes.
-    aligned: bool,
-}
-
-impl Variant {
-    fn new(shape: Shape, dtype: DType, args: &Args) -> Self {
-        let aligned = (shape.head_dim * dtype.size()).is_multiple_of(16) && args.rows_are_aligned(dtype.size());
-        Self { dtype, head_dim: shape.head_dim, aligned }
-    }
-
-    fn define(self, program: Program) -> Program {
-        let program = program.define_type("T", self.dtype).define("TYPE", ptx_type(self.dtype));
-        program.define("D", self.head_dim).define("ALIGNED", self.aligned)
-    }
-}
 
 /// The kernels that run on any GPU. Each block takes some rows of one head.
 struct Portable {

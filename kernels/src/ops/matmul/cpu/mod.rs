@@ -6,6 +6,7 @@
 
 mod pack;
 mod part;
+mod product;
 mod progress;
 #[cfg(test)]
 mod tests;
@@ -19,7 +20,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use parking_lot::Mutex;
 
 use self::pack::Factor;
-use self::part::{DEPTH, HELD_ROWS, most_cols};
+use self::part::{HELD_ROWS, most_cols};
+use self::product::{DEPTH, Product, edge};
 use self::progress::{Part, Progress};
 use crate::ops::rows::{Rows, on_cpu};
 use crate::{DType, Operand, Result, Stream, View, Write};
@@ -29,15 +31,6 @@ const THREAD_WORK: usize = 1 << 21;
 
 /// A side is cut into no more parts than it has of the widest tiles.
 const NARROWEST_PART: usize = 48;
-
-/// A checked product inside a queued job.
-struct Product {
-    left: Factor,
-    right: Factor,
-    depth: usize,
-    out: Rows,
-    write: Write,
-}
 
 impl Product {
     /// How many threads share each side of the output, so that the one with the largest cell ends soonest.
@@ -67,17 +60,6 @@ impl Product {
         let row_of_parts = |rows: Range<usize>| cut(n, most_cols(), across).map(move |cols| part(rows.clone(), cols));
         cut(m, most_rows, down).flat_map(row_of_parts).collect()
     }
-
-    /// The terms that a pass adds. They follow from the depth alone, so neither threads nor vectors change a bit.
-    fn stretch(&self, pass: usize) -> Range<usize> {
-        let passes = self.depth.div_ceil(DEPTH);
-        edge(self.depth, passes, pass)..edge(self.depth, passes, pass + 1)
-    }
-}
-
-/// Where part `index` of a side starts. The first part is the largest.
-fn edge(len: usize, parts: usize, index: usize) -> usize {
-    (len.div_ceil(16) * index).div_ceil(parts).saturating_mul(16).min(len)
 }
 
 pub(super) fn matmul(stream: &Stream, a: Operand, b: Operand, out: View, write: Write) -> Result<()> {

@@ -8,16 +8,14 @@ use memmap2::MmapRaw;
 use parking_lot::Mutex;
 use pulp::{Simd, WithSimd};
 
-use super::Product;
 use super::pack::GROUP;
+use super::product::{DEPTH, Product};
 use super::progress::{Part, Progress};
 use super::tile::{Sums, Tile, Upcoming};
 use crate::memory::map_zeros;
 use crate::ops::simd;
 use crate::{DType, Result, Write};
 
-/// The most terms that are summed in registers.
-pub(super) const DEPTH: usize = 288;
 /// The most columns of a part, with AVX-512: such processors have at least 1 MiB of L2 cache.
 const COLS: usize = 576;
 /// The same for other processors, some of which have 256 KiB.

@@ -1,0 +1,112 @@
+//! How the members of a new group set up its backend.
+
+use std::collections::hash_map::Entry;
+use std::sync::Arc;
+
+use flatshard_kernels::{Device, Result, ensure};
+
+use super::barrier::Barrier;
+use super::gpu_threads::{GpuThreads, Posts};
+use super::host::Host;
+use super::nccl::Nccl;
+use super::segment::Segment;
+use super::{Backend, Backends, Commons, Connection, members};
+use crate::{World, gpus, tuning};
+
+impl Backends {
+    /// `None` for a single member. Other ranks wait for this one in here, so any error ends the job.
+    pub fn connect(&self, world: &World, device: &Device, members: &[usize]) -> Result<Option<Connection>> {
+        let connected = self.try_connect(world, device, members);
+        if world.size() > 1 { connected.map_err(|error| self.control.abort(&error)) } else { connected }
+    }
+
+    fn try_connect(&self, world: &World, device: &Device, members: &[usize]) -> Result<Option<Connection>> {
+        let index = members::own_index(world, members)?;
+        if let Some(pretence) = world.pretence() {
+            ensure!(index == 0, "{members:?} is no group of a pretended world, where the one real rank comes first");
+            if members.len() == 1 {
+                return Ok(None);
+            }
+            return Ok(Some(Connection { id: 0, backend: Backend::Pretend(pretence) }));
+        }
+        let id = members::agree(world, device, members)?;
+        let known = self.made.lock().get(&id).cloned();
+        let wanted = (members.len() > 1 && known.is_none()).then_some(Membership { id, members, index });
+        let new = match &self.commons {
+            Some(commons) => wanted.map(|wanted| self.join_threads(commons, device, wanted)).transpose()?,
+            None => self.join_processes(world, device, wanted)?,
+        };
+        let Some(backend) = known.or(new) else { return Ok(None) };
+        self.made.lock().insert(id, backend.clone());
+        self.control.mailbox.add_communicator(id);
+        Ok(Some(Connection { id, backend }))
+    }
+
+    fn join_threads(&self, commons: &Commons, device: &Device, group: Membership) -> Result<Backend> {
+        let size = group.members.len();
+        let (segment, posts) = match commons.0.lock().entry(group.id) {
+            Entry::Occupied(shared) => shared.get().clone(),
+            Entry::Vacant(place) => {
+                place.insert((Arc::new(Segment::private(size)?), Arc::new(Posts::new(size)))).clone()
+            }
+        };
+        Ok(if device.is_cuda() {
+            Backend::GpuThreads(Arc::new(GpuThreads::new(self.barrier(segment, group), posts, device)?))
+        } else {
+            self.host(segment, group)
+        })
+    }
+
+    /// The first member makes what the others join. All ranks take part in the exchanges, with a new group or not.
+    fn join_processes(&self, world: &World, device: &Device, group: Option<Membership>) -> Result<Option<Backend>> {
+        world.ranks_on_device(device)?;
+        let shared_nccl = || self.nccl.get_or_init(|| start_nccl(world, device)).clone();
+        let nccl = if group.is_some() && device.is_cuda() { Some(shared_nccl()?) } else { None };
+        let (own_segment, invitation) = match (group.filter(|group| group.index == 0), &nccl) {
+            (None, _) => (None, Vec::new()),
+            (Some(_), Some(nccl)) => (None, nccl.invitation()?),
+            (Some(group), None) => {
+                let (segment, invitation) = Segment::shareable(group.members.len())?;
+                (Some(segment), invitation)
+            }
+        };
+        let team = group.map_or(0, |group| group.id.into());
+        let only_one = |all: Vec<(usize, Vec<u8>)>| all.into_iter().flat_map(|(_, bytes)| bytes).collect();
+        let invitation: Vec<u8> = world.reduce_in_team("the address of a group", team, &invitation, only_one)?;
+        let backend = match (group, nccl) {
+            (None, _) => None,
+            (Some(group), Some(nccl)) => {
+                let communicator = nccl.join(device, &invitation, group.members, group.index)?;
+                Some(Backend::Nccl(nccl, communicator))
+            }
+            (Some(group), None) => {
+                let segment = own_segment.map_or_else(|| Segment::open(&invitation, group.members.len()), Ok)?;
+                Some(self.host(Arc::new(segment), group))
+            }
+        };
+        world.barrier("the start of a group")?;
+        Ok(backend)
+    }
+
+    fn barrier(&self, segment: Arc<Segment>, group: Membership) -> Barrier {
+        Barrier::new(&self.control, segment, group.members, group.index)
+    }
+
+    fn host(&self, segment: Arc<Segment>, group: Membership) -> Backend {
+        Backend::Host(Arc::new(Host::new(self.barrier(segment, group), &self.order)))
+    }
+}
+
+/// A rank's place in a group that is being made.
+#[derive(Clone, Copy)]
+struct Membership<'a> {
+    id: u64,
+    members: &'a [usize],
+    index: usize,
+}
+
+fn start_nccl(world: &World, device: &Device) -> Result<Arc<Nccl>> {
+    let nccl = Nccl::start(world.control(), gpus::advice_on_nccl_errors(world, device))?;
+    tuning::warn_of_unprepared_nccl(world.rank(), world.local_size() == world.size());
+    Ok(nccl)
+}

@@ -1,0 +1,20 @@
+//! The one order of a rank's exchanges and collectives.
+
+use flatshard_kernels::Event;
+
+/// Where a rank is in its one sequence of exchanges and collectives. Locked for the whole of each.
+#[derive(Default)]
+pub(crate) struct Sequence {
+    /// The engine that all ranks have last turned to. See Note [One order of collectives].
+    pub engine: u64,
+    pub latest: Option<LatestCollective>,
+    /// The code that runs now, if the ranks do not all run it.
+    pub private_code: Option<&'static str>,
+}
+
+/// The first collective of another engine waits for it.
+pub(crate) struct LatestCollective {
+    pub engine: u64,
+    pub gpu: Option<usize>,
+    pub done: Event,
+}

@@ -1,0 +1,28 @@
+//! Asking a library for its version.
+
+use std::ffi::c_int;
+
+use super::find::load;
+use super::library::Library;
+use crate::Result;
+use crate::cuda::driver::Driver;
+use crate::cuda::nvrtc;
+
+/// Loads a library and asks for its version. The driver's is the newest CUDA that it runs.
+pub fn version(library: Library) -> Result<String> {
+    let loaded = load(library)?;
+    let mut code = 0;
+    // SAFETY: the types follow the libraries' headers, and the pointer is to a live integer.
+    let code = unsafe {
+        match library {
+            Library::Driver => return Driver::get()?.version().map(|v| format!("{}.{}", v / 1000, v % 1000 / 10)),
+            Library::Nvrtc => return nvrtc::version().map(|(major, minor)| format!("{major}.{minor}")),
+            Library::CublasLt => loaded.symbol::<unsafe extern "C" fn() -> usize>("cublasLtGetVersion")?(),
+            Library::Nccl => {
+                loaded.symbol::<unsafe extern "C" fn(*mut c_int) -> c_int>("ncclGetVersion")?(&mut code);
+                code as usize
+            }
+        }
+    };
+    Ok(format!("{}.{}.{}", code / 10_000, code / 100 % 100, code % 100))
+}

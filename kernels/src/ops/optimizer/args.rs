@@ -1,0 +1,25 @@
+//! The arguments that the CPU and the CUDA kernels share.
+
+/// What does not vary between elements, worked out in f64. The same as `AdamW` in kernel.cu.
+#[repr(C)]
+#[derive(Clone, Copy, bytemuck::NoUninit)]
+pub(super) struct AdamW {
+    pub(super) grad_scale: f32,
+    pub(super) decay: f32,
+    pub(super) rest1: f32,
+    pub(super) beta2: f32,
+    pub(super) rest2: f32,
+    pub(super) inverse_root_correction2: f32,
+    pub(super) eps: f32,
+    pub(super) step_size: f32,
+}
+
+/// The same as `Sgd` in kernel.cu.
+#[repr(C)]
+#[derive(Clone, Copy, bytemuck::NoUninit)]
+pub(super) struct Sgd {
+    pub(super) grad_scale: f32,
+    pub(super) weight_decay: f32,
+    pub(super) momentum: f32,
+    pub(super) lr: f32,
+}
