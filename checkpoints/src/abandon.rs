@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use crate::disk::{Disk, names, taken};
+use crate::disk::{Disk, exists, names};
 use crate::error::Result;
 use crate::folder::{self, REPLACED};
 use crate::lineage::Lineage;
@@ -33,7 +33,7 @@ pub(crate) fn set_aside(disk: &Disk, folder: &Path, checkpoints: &[PathBuf]) -> 
         return Ok(None);
     }
     let mut number = 1;
-    while taken(&folder.join(format!("{ABANDONED}{number}"))) {
+    while exists(&folder.join(format!("{ABANDONED}{number}"))) {
         number += 1;
     }
     let aside = folder.join(format!("{ABANDONED}{number}"));

@@ -8,7 +8,8 @@ use std::time::{Duration, Instant};
 use serde::{Deserialize, Serialize};
 
 use crate::abandon;
-use crate::disk::{Disk, taken};
+use crate::cleanup;
+use crate::disk::{Disk, exists};
 use crate::error::{IoContext, Result, damaged, failure};
 use crate::folder::{self, PARTIAL, REPLACED, step_name};
 use crate::lineage::{Lineage, random_id};
@@ -17,8 +18,7 @@ use crate::manifest::{Attachment, Label, MANIFEST, Manifest, check_file_name, cr
 use crate::ranks::{Ranks, on_first, settle, together};
 use crate::read::open_sized;
 use crate::retention::Retention;
-use crate::shard::{self, Piece, Share, is_shard_name, shard_name};
-use crate::tidy;
+use crate::shard::{self, Piece, RankManifest, is_shard_name, shard_name};
 
 const CHUNK_BYTES: usize = 1 << 20;
 /// How long a network file system may take to show one node what another has created.
@@ -82,12 +82,12 @@ impl Writer {
                 return Err(failure("the name of the checkpoint folder is empty"));
             }
             disk.ensure_folder(&folder)?;
-            if taken(&folder.join(MANIFEST)) && folder::has_shards(&folder)? {
+            if exists(&folder.join(MANIFEST)) && folder::has_shards(&folder)? {
                 let folder = folder.display();
                 return Err(failure(format_args!("{folder} is one step's checkpoint; save to its run's folder")));
             }
             lock = Some(Lock::take(&folder, &mut warnings)?);
-            tidy::recover(&disk, &folder, &mut warnings)
+            cleanup::recover(&disk, &folder, &mut warnings)
         })?;
         let mut writer = Self { folder, disk, chunk_bytes: CHUNK_BYTES, claim: None, warnings, _lock: lock };
         writer.in_temporary_folder(ranks, |writer, probe| writer.check_shared(ranks, probe))?;
@@ -194,7 +194,7 @@ impl Writer {
         })?;
         let path = self.folder.join(name);
         let outcome = together(ranks, "the start of a save", self.wait_for(&path)).and_then(|()| act(self, &path));
-        if ranks.rank() == 0 && taken(&path) {
+        if ranks.rank() == 0 && exists(&path) {
             let removed = self.disk.remove_temporary(&path);
             self.warn(removed);
         }
@@ -224,16 +224,16 @@ impl Writer {
         let count = settle(ranks, what, written, |all| all.len())?;
         on_first(ranks, what, || {
             (0..count).try_for_each(|rank| self.wait_for(&probe.join(shard_name(rank))))?;
-            tidy::check_renames(&self.disk, probe)
+            cleanup::check_renames(&self.disk, probe)
         })
     }
 
     /// Writes this rank's shard, and its part of the manifest as a file for rank 0: sent to all ranks, those parts
     /// would grow with the square of their number. Returns the step and that file's checksum.
     fn write_share(&self, rank: usize, partial: &Path, contents: &Contents<'_>) -> Result<(u64, String)> {
-        let share = shard::write(&self.disk, partial, rank, contents.step, self.chunk_bytes, contents.pieces)?;
-        let text = serde_json::to_vec(&share).map_err(failure)?;
-        self.disk.write_file(&share_path(partial, rank), &text)?;
+        let rank_manifest = shard::write(&self.disk, partial, rank, contents.step, self.chunk_bytes, contents.pieces)?;
+        let text = serde_json::to_vec(&rank_manifest).map_err(failure)?;
+        self.disk.write_file(&rank_manifest_path(partial, rank), &text)?;
         Ok((contents.step, crc32(&text)))
     }
 
@@ -261,16 +261,17 @@ impl Writer {
             if *step != own.step {
                 return Err(failure(format_args!("rank 0 saves step {}, and rank {rank} step {step}", own.step)));
             }
-            let path = share_path(partial, rank);
+            let path = rank_manifest_path(partial, rank);
             self.wait_for(&path)?;
             let text = std::fs::read(&path).to("read", &path)?;
             let is_intact = crc32(&text) == *checksum;
-            let share = if is_intact { serde_json::from_slice::<Share>(&text).ok() } else { None };
-            let share = share.ok_or_else(|| damaged(&path, "rank 0 reads other bytes than were written"))?;
-            if let Some((name, shard)) = &share.shard {
+            let rank_manifest = if is_intact { serde_json::from_slice::<RankManifest>(&text).ok() } else { None };
+            let rank_manifest =
+                rank_manifest.ok_or_else(|| damaged(&path, "rank 0 reads other bytes than were written"))?;
+            if let Some((name, shard)) = &rank_manifest.shard {
                 open_sized(&partial.join(name), shard.bytes)?;
             }
-            share.add_to(&mut manifest)?;
+            rank_manifest.add_to(&mut manifest)?;
             self.disk.remove_file(&path)?;
         }
         for &(name, bytes) in own.files {
@@ -292,16 +293,16 @@ impl Writer {
     fn commit(&mut self, partial: &Path, line: &Lineage) -> Result<()> {
         let path = self.folder.join(step_name(line.step()));
         let replaced = self.folder.join(format!("{REPLACED}{}", step_name(line.step())));
-        if taken(&replaced) && taken(&path) {
+        if exists(&replaced) && exists(&path) {
             // Left by an earlier save of this step, which could not sync or tidy up.
             self.disk.sync_folder(&self.folder)?;
-            tidy::clear_replaced(&self.disk, &self.folder, &replaced, &path)?;
+            cleanup::clear_replaced(&self.disk, &self.folder, &replaced, &path)?;
         }
-        if taken(&path) {
+        if exists(&path) {
             if path.is_dir() && !path.is_symlink() {
                 self.disk.rename(&path, &replaced)?;
             } else {
-                let spare = tidy::spare_name(&path);
+                let spare = cleanup::spare_name(&path);
                 self.disk.rename(&path, &spare)?;
                 self.warnings.push(format!("{} was in the way, and is now {}", path.display(), spare.display()));
             }
@@ -316,15 +317,15 @@ impl Writer {
 
     fn clear_other_lines(&self, line: &Lineage, replaced: &Path, committed: &Path) -> Result<()> {
         let mut others = abandon::others(&self.folder, line)?;
-        if taken(replaced) && tidy::is_abandoned(replaced, committed) {
+        if exists(replaced) && cleanup::is_abandoned(replaced, committed) {
             others.push(replaced.to_owned());
-        } else if taken(replaced) {
-            tidy::clear_replaced(&self.disk, &self.folder, replaced, committed)?;
+        } else if exists(replaced) {
+            cleanup::clear_replaced(&self.disk, &self.folder, replaced, committed)?;
         }
         abandon::set_aside(&self.disk, &self.folder, &others).map(drop)
     }
 }
 
-fn share_path(partial: &Path, rank: usize) -> PathBuf {
+fn rank_manifest_path(partial: &Path, rank: usize) -> PathBuf {
     partial.join(format!(".share-{rank:05}"))
 }

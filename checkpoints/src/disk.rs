@@ -138,6 +138,6 @@ pub(crate) fn names(folder: &Path) -> Result<Vec<PathBuf>> {
 }
 
 /// Whether anything has this name, be it a broken link.
-pub(crate) fn taken(path: &Path) -> bool {
+pub(crate) fn exists(path: &Path) -> bool {
     path.symlink_metadata().is_ok()
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use crate::disk::{names, taken};
+use crate::disk::{exists, names};
 use crate::error::{Result, failure};
 use crate::lineage::Lineage;
 use crate::lock::LOCK;
@@ -32,8 +32,8 @@ pub(crate) fn has_shards(folder: &Path) -> Result<bool> {
 /// Whether a folder is a checkpoint, be it damaged. One that cannot be listed counts, so that its error is seen.
 pub(crate) fn is_checkpoint(folder: &Path) -> bool {
     folder.is_dir()
-        && !taken(&folder.join(REMOVING))
-        && (taken(&folder.join(MANIFEST)) || has_shards(folder).unwrap_or(true))
+        && !exists(&folder.join(REMOVING))
+        && (exists(&folder.join(MANIFEST)) || has_shards(folder).unwrap_or(true))
 }
 
 /// The committed checkpoints in a run's folder by step, damaged ones too.
@@ -41,7 +41,7 @@ pub(crate) fn steps(folder: &Path) -> Result<BTreeMap<u64, PathBuf>> {
     let mut steps = BTreeMap::new();
     for name in names(folder)?.iter().filter_map(|name| name.to_str()) {
         // A crash between the two renames that replace a checkpoint leaves the old one under this name.
-        let replaced = name.strip_prefix(REPLACED).filter(|own| !taken(&folder.join(own)));
+        let replaced = name.strip_prefix(REPLACED).filter(|own| !exists(&folder.join(own)));
         if let Some(step) = parse_step(replaced.unwrap_or(name))
             && is_checkpoint(&folder.join(name))
         {
@@ -82,7 +82,7 @@ fn live(mut entries: Vec<Entry>) -> Vec<Entry> {
 
 /// Whether a writer has used this folder, or it is a checkpoint.
 pub fn is_run_folder(folder: &Path) -> bool {
-    taken(&folder.join(LOCK)) || (taken(&folder.join(MANIFEST)) && has_shards(folder).unwrap_or(false))
+    exists(&folder.join(LOCK)) || (exists(&folder.join(MANIFEST)) && has_shards(folder).unwrap_or(false))
 }
 
 /// The checkpoints at `path`, oldest first: the live line of a run's folder, or the one that it names. Damaged ones

@@ -10,6 +10,7 @@
 compile_error!("checkpoints are little-endian, and tensors are copied to and from them as they lie in memory");
 
 mod abandon;
+mod cleanup;
 mod commit;
 pub mod disk;
 mod dtype;
@@ -27,7 +28,6 @@ mod read;
 mod region;
 mod retention;
 mod shard;
-mod tidy;
 
 pub use abandon::{abandon_others, abandoned};
 pub use commit::{Contents, Saved, Writer};

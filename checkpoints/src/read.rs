@@ -332,7 +332,7 @@ impl Checkpoint {
             out = rest;
             parts.push((index, skipped, length, part));
         }
-        share_out(threads, parts, |(index, skipped, length, part)| {
+        run_in_parallel(threads, parts, |(index, skipped, length, part)| {
             if part.len() == length {
                 return read_chunk(index, part);
             }
@@ -369,7 +369,7 @@ impl Checkpoint {
 }
 
 /// Does all jobs, on this thread and on as many others of `threads` as can be started.
-fn share_out<J: Send>(threads: usize, jobs: Vec<J>, run: impl Fn(J) -> Result<()> + Sync) -> Result<()> {
+fn run_in_parallel<J: Send>(threads: usize, jobs: Vec<J>, run: impl Fn(J) -> Result<()> + Sync) -> Result<()> {
     let jobs = Mutex::new(jobs.into_iter());
     let work = || std::iter::from_fn(|| jobs.lock().unwrap_or_else(PoisonError::into_inner).next()).try_for_each(&run);
     thread::scope(|scope| {

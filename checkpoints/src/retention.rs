@@ -9,7 +9,7 @@ use crate::error::Result;
 use crate::lineage::Lineage;
 use crate::manifest::{Label, Validation};
 use crate::read::Checkpoint;
-use crate::{folder, tidy};
+use crate::{cleanup, folder};
 
 /// A checkpoint stays if any one of these rules keeps it. The newest always does.
 #[derive(Clone, Debug)]
@@ -52,7 +52,7 @@ impl Retention {
         });
         let mut outcome = Ok(());
         for step in self.unwanted(&own.collect::<Vec<_>>()) {
-            outcome = outcome.and(tidy::remove(disk, &steps[&step]));
+            outcome = outcome.and(cleanup::remove(disk, &steps[&step]));
         }
         outcome
     }

@@ -1,4 +1,4 @@
-//! Writing one rank's share of a checkpoint.
+//! Writing one rank's shard of a checkpoint.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -47,7 +47,7 @@ impl<'a> Piece<'a> {
 
 /// What one rank wrote: its part of the manifest.
 #[derive(Default, Serialize, Deserialize)]
-pub(crate) struct Share {
+pub(crate) struct RankManifest {
     pub shard: Option<(String, Shard)>,
     tensors: Vec<(String, TensorEntry)>,
 }
@@ -68,14 +68,14 @@ pub(crate) fn write(
     step: u64,
     chunk_bytes: usize,
     pieces: &[Piece<'_>],
-) -> Result<Share> {
+) -> Result<RankManifest> {
     let file = shard_name(rank);
     let mut pieces: Vec<&Piece<'_>> = pieces.iter().collect();
     // Wide elements first, so that all are aligned for readers that map the file.
     pieces.sort_by_key(|piece| Reverse(piece.dtype.size()));
 
     let mut header = Header { metadata: BTreeMap::from([("step".into(), step.to_string())]), ..Header::default() };
-    let mut share = Share::default();
+    let mut rank_manifest = RankManifest::default();
     let mut data_bytes = 0;
     for (index, piece) in pieces.iter().enumerate() {
         let &&Piece { ref name, dtype, ref shape, ref region, start, data } = piece;
@@ -96,16 +96,16 @@ pub(crate) fn write(
             let pieces = vec![PieceEntry { start, end, shard: file.clone(), key, crc32: String::new() }];
             tensor.boxes.push(BoxEntry { region: region.clone(), pieces });
         }
-        share.tensors.push((name.clone(), tensor));
+        rank_manifest.tensors.push((name.clone(), tensor));
     }
     if data_bytes == 0 {
-        return Ok(share);
+        return Ok(rank_manifest);
     }
 
     let header = header.encode()?;
     disk.write_stream(&folder.join(&file), |append| {
         append(&header)?;
-        for (piece, (_, tensor)) in pieces.iter().zip(&mut share.tensors) {
+        for (piece, (_, tensor)) in pieces.iter().zip(&mut rank_manifest.tensors) {
             // Chunk by chunk, so that the write finds each in the processor's cache.
             for chunk in piece.data.chunks(chunk_bytes) {
                 tensor.boxes[0].pieces[0].crc32 += &crc32(chunk);
@@ -115,11 +115,12 @@ pub(crate) fn write(
         Ok(())
     })?;
     let header_bytes = header.len() as u64;
-    share.shard = Some((file, Shard { bytes: header_bytes + data_bytes, header_bytes, header_crc32: crc32(&header) }));
-    Ok(share)
+    rank_manifest.shard =
+        Some((file, Shard { bytes: header_bytes + data_bytes, header_bytes, header_crc32: crc32(&header) }));
+    Ok(rank_manifest)
 }
 
-impl Share {
+impl RankManifest {
     /// Adds this rank's pieces to those of the ranks before it.
     pub fn add_to(self, manifest: &mut Manifest) -> Result<()> {
         manifest.shards.extend(self.shard);

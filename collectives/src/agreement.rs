@@ -20,13 +20,13 @@ impl World {
         let other = self.reduce(what, &digest, |all| all.iter().position(|digest| *digest != all[0]))?;
         let Some(other) = other else { return Ok(()) };
         let own = if [0, other].contains(&self.rank()) { settings.to_vec() } else { Vec::new() };
-        let roster = &self.control().roster;
+        let rank_table = &self.control().rank_table;
         let message: String = self.reduce(what, &own, |all| {
             let differences = differences(&all[0], &all[other]);
             format!(
                 "{} and {} differ in {what}: {differences}; start every rank alike",
-                roster.get(0),
-                roster.get(other)
+                rank_table.get(0),
+                rank_table.get(other)
             )
         })?;
         Err(Error::new(ErrorKind::Mismatch, message))

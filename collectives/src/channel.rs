@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use flatshard_kernels::{Error, Result};
 
-use crate::control::message::{MAX_EXCHANGE, Offer, Turn};
+use crate::control::message::{Contribution, ExchangeId, MAX_EXCHANGE};
 use crate::control::{Combine, Control, Mailbox};
 
 /// A sequence of host exchanges with an order of its own, for a background thread. Clones share the sequence.
@@ -29,7 +29,7 @@ impl Channel {
 
     /// The number of ranks.
     pub fn size(&self) -> usize {
-        self.control.roster.size()
+        self.control.rank_table.size()
     }
 
     /// Gives every rank what `combine`, on rank 0, makes of all ranks' bytes.
@@ -48,9 +48,10 @@ impl Channel {
             let limit = format!("{what} has {} bytes, and the limit is {MAX_EXCHANGE}", bytes.len());
             return Err(self.control.abort(&Error::invalid(limit)));
         }
-        let turn = Turn { channel: self.name.to_string(), number: self.turns.fetch_add(1, Ordering::Relaxed) };
+        let exchange_id =
+            ExchangeId { channel: self.name.to_string(), number: self.turns.fetch_add(1, Ordering::Relaxed) };
         let issued = if self.name.is_empty() { self.control.mailbox.issued() } else { Vec::new() };
-        self.control.exchange(Offer { turn, what, team, issued, bytes }, combine)
+        self.control.exchange(Contribution { exchange_id, what, team, issued, bytes }, combine)
     }
 
     /// As [`World::busy`](crate::World::busy).

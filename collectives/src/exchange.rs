@@ -69,8 +69,8 @@ impl World {
         R: Serialize + DeserializeOwned,
     {
         let combine_bytes = &mut |all: Vec<(usize, Vec<u8>)>| {
-            let all = match self.pretence() {
-                Some(pretence) => (0..pretence.size).map(|rank| (rank, all[0].1.clone())).collect(),
+            let all = match self.fake() {
+                Some(fake) => (0..fake.size).map(|rank| (rank, all[0].1.clone())).collect(),
                 None => all,
             };
             let values = all.into_iter().map(|(rank, bytes)| Some((rank, decode(&bytes).ok()?)));
@@ -102,7 +102,7 @@ impl World {
     }
 
     /// Has all ranks turn to this world's engine, unless they have.
-    pub(crate) fn turn_to_engine(&self, sequence: &mut Sequence) -> Result<()> {
+    pub(crate) fn switch_to_engine(&self, sequence: &mut Sequence) -> Result<()> {
         if self.engine() == 0 || self.engine() == sequence.engine {
             return Ok(());
         }

@@ -15,10 +15,11 @@ impl World {
     #[doc(hidden)]
     pub fn ranks_on_device(&self, device: &Device) -> Result<usize> {
         let uuid = device.context().map(|context| context.uuid()).transpose()?.map(u128::from_le_bytes);
-        let roster = &self.control().roster;
+        let rank_table = &self.control().rank_table;
         let team = uuid.unwrap_or(self.rank() as u128);
         let (count, pair) = self.reduce_in_team("the choice of GPUs", team, &(), |team| {
-            let pair = team.get(1).map(|second| format!("{} and {}", roster.get(team[0].0), roster.get(second.0)));
+            let pair =
+                team.get(1).map(|second| format!("{} and {}", rank_table.get(team[0].0), rank_table.get(second.0)));
             (team.len(), pair)
         })?;
         if let Some(pair) = pair

@@ -117,7 +117,7 @@ impl Group {
             return stream.copy(call.send.view(), call.recv.view());
         };
         let mut sequence = world.enter(&call.label)?;
-        world.turn_to_engine(&mut sequence)?;
+        world.switch_to_engine(&mut sequence)?;
         match sequence.latest.as_ref().filter(|latest| latest.engine != world.engine()) {
             Some(other) if other.gpu == *gpu => stream.wait(&other.done)?,
             Some(other) => other.done.synchronize()?,

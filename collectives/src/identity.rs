@@ -53,12 +53,12 @@ impl fmt::Display for Identity {
 
 /// The ranks of a job. Only rank 0 knows where all are: lists for every rank would grow with the square of their number.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Roster {
+pub(crate) struct RankTable {
     size: usize,
     known: BTreeMap<usize, Identity>,
 }
 
-impl Roster {
+impl RankTable {
     pub fn new(size: usize, known: impl IntoIterator<Item = Identity>) -> Self {
         Self { size, known: known.into_iter().map(|identity| (identity.rank, identity)).collect() }
     }

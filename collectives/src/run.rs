@@ -10,7 +10,7 @@ use std::{backtrace, panic, thread};
 use flatshard_kernels::{Error, ErrorKind, Result, panic_message};
 
 use crate::control::Control;
-use crate::control::message::{Blame, Verdict};
+use crate::control::message::{CauseKind, RootCause};
 use crate::environment::{Kind, Variables};
 use crate::launch::report;
 use crate::signals::signal_name;
@@ -31,8 +31,8 @@ impl World {
         let world = match timeout.map_or_else(Self::from_env, Self::from_env_with_timeout) {
             Ok(world) => world,
             Err(error) => {
-                let verdict = Verdict { blame: Blame::Disagreement, message: error.to_string() };
-                announce(&verdict, error.kind() != ErrorKind::Peer);
+                let root_cause = RootCause { kind: CauseKind::Disagreement, message: error.to_string() };
+                announce(&root_cause, error.kind() != ErrorKind::Peer);
                 return ExitCode::FAILURE;
             }
         };
@@ -43,9 +43,9 @@ impl World {
         // torchrun keeps a log for each node; the other launchers merge them.
         let rank = world.rank();
         let leads_log = rank == 0 || (world.local_rank() == 0 && launcher.is_some_and(|l| l.kind == Kind::Torchrun));
-        world.control().mailbox.on_failure(Box::new(move |verdict, without_hub| {
-            announce(verdict, leads_log || (without_hub && (rank == 1 || verdict.blame.is_error_of(rank))));
-            let status = verdict.blame.exit_status();
+        world.control().mailbox.on_failure(Box::new(move |root_cause, without_hub| {
+            announce(root_cause, leads_log || (without_hub && (rank == 1 || root_cause.kind.is_error_of(rank))));
+            let status = root_cause.kind.exit_status();
             let _ = thread::Builder::new().name("flatshard-exit".into()).spawn(move || {
                 thread::sleep(TIME_TO_RETURN);
                 // SAFETY: it takes no pointer. Exit handlers are skipped because a GPU library's may wait forever.
@@ -67,7 +67,7 @@ impl World {
         }));
         match world.guard(body).and_then(|()| world.finish()) {
             Ok(()) => ExitCode::SUCCESS,
-            Err(_) => world.control().mailbox.blame().map_or(1, Blame::exit_status).into(),
+            Err(_) => world.control().mailbox.cause_kind().map_or(1, CauseKind::exit_status).into(),
         }
     }
 
@@ -77,7 +77,7 @@ impl World {
     /// finished. No error is printed, and flatshard's launcher does not restart. So save first, on all ranks.
     pub fn stop(&self, signal: i32) -> Error {
         let message = format!("the job was stopped by {}", signal_name(signal));
-        self.control().fail(Verdict { blame: Blame::Stopped(signal), message })
+        self.control().fail(RootCause { kind: CauseKind::Stopped(signal), message })
     }
 
     /// Runs `body` on `size` thread ranks, and returns their results. An error or a panic in one ends the others' waits.
@@ -124,9 +124,9 @@ fn end_with_parent(control: Weak<Control>, parent: u32, launcher: &'static str) 
 }
 
 /// flatshard's launcher hears from every rank, and prints the first. Under another, the chosen rank prints.
-fn announce(verdict: &Verdict, chosen: bool) {
-    if !report::send(verdict) && chosen && !matches!(verdict.blame, Blame::Stopped(_)) {
+fn announce(root_cause: &RootCause, chosen: bool) {
+    if !report::send(root_cause) && chosen && !matches!(root_cause.kind, CauseKind::Stopped(_)) {
         // In one write, so that other ranks' output cannot split it.
-        let _ = std::io::stderr().write_all(format!("error: {}\n", verdict.message).as_bytes());
+        let _ = std::io::stderr().write_all(format!("error: {}\n", root_cause.message).as_bytes());
     }
 }

@@ -10,7 +10,7 @@ use std::{fmt, thread};
 use flatshard_kernels::{Device, Error, Result, cuda, ensure, panic_message};
 use parking_lot::Mutex;
 
-use crate::backend::{Backends, Commons, Pretence};
+use crate::backend::{Backends, FakeWorld, ThreadStore};
 use crate::control::{Control, LONGEST_TIMEOUT};
 use crate::environment::Variables;
 use crate::sequence::Sequence;
@@ -36,7 +36,7 @@ pub struct World {
     inner: Arc<Inner>,
     /// From 1 in the order in which engines are built; 0 for the program's own calls.
     engine: u64,
-    pretence: Option<Pretence>,
+    fake: Option<FakeWorld>,
 }
 
 struct Inner {
@@ -74,9 +74,9 @@ impl World {
     /// As [`threads`](Self::threads), with another timeout.
     #[doc(hidden)]
     pub fn threads_with_timeout(size: usize, timeout: Duration) -> Vec<Self> {
-        let commons = Arc::new(Commons::default());
+        let thread_store = Arc::new(ThreadStore::default());
         let controls = Control::of_threads(size, timeout.min(LONGEST_TIMEOUT));
-        controls.into_iter().map(|control| Self::new(control, Some(commons.clone()), None)).collect()
+        controls.into_iter().map(|control| Self::new(control, Some(thread_store.clone()), None)).collect()
     }
 
     /// Joins the job that a launcher's environment describes, or runs alone if there is none. `FLATSHARD_TIMEOUT` can
@@ -91,20 +91,20 @@ impl World {
         match Launcher::detect()? {
             Some(launcher) if launcher.size > 1 => {
                 tuning::prepare_rank(&launcher);
-                let joined = launcher.meeting(Variables::PROCESS)?.join(timeout)?;
+                let joined = launcher.rendezvous(Variables::PROCESS)?.join(timeout)?;
                 Ok(Self::new(joined.control, None, Some(&launcher)))
             }
             _ => Ok(Self::threads_with_timeout(1, timeout).remove(0)),
         }
     }
 
-    pub(crate) fn new(control: Control, commons: Option<Arc<Commons>>, launcher: Option<&Launcher>) -> Self {
+    pub(crate) fn new(control: Control, thread_store: Option<Arc<ThreadStore>>, launcher: Option<&Launcher>) -> Self {
         let control = Arc::new(control);
-        let machines = control.roster.machines();
+        let machines = control.rank_table.machines();
         let neighbours = machines.into_iter().find(|ranks| ranks.contains(&control.rank)).unwrap_or_default();
         let place = neighbours.partition_point(|&rank| rank < control.rank);
         let inner = Inner {
-            backends: Backends::new(&control, commons),
+            backends: Backends::new(&control, thread_store),
             main: Channel::new(&control, ""),
             local_rank: launcher.and_then(|launcher| launcher.local_rank).unwrap_or(place),
             local_size: launcher.and_then(|launcher| launcher.local_size).unwrap_or(neighbours.len()),
@@ -115,7 +115,7 @@ impl World {
             sequence: Arc::default(),
             control,
         };
-        Self { inner: Arc::new(inner), engine: 0, pretence: None }
+        Self { inner: Arc::new(inner), engine: 0, fake: None }
     }
 
     /// This lone rank as the first of `size`, for benchmarks. It is a simulation: memory and local work are those of a
@@ -130,14 +130,14 @@ impl World {
             "a pretended link carries at least 1000 bytes a second"
         );
         let mut world = self.clone();
-        world.pretence = Some(Pretence { size, bytes_per_second });
+        world.fake = Some(FakeWorld { size, bytes_per_second });
         Ok(world)
     }
 
     /// Whether the other ranks are only [pretended](Self::pretend).
     #[doc(hidden)]
     pub fn is_pretended(&self) -> bool {
-        self.pretence.is_some()
+        self.fake.is_some()
     }
 
     /// This rank's number, from 0. Each node's ranks follow each other, also if the launcher dealt its numbers out in turn.
@@ -147,7 +147,7 @@ impl World {
 
     /// The number of ranks.
     pub fn size(&self) -> usize {
-        self.pretence.map_or(self.control().roster.size(), |pretence| pretence.size)
+        self.fake.map_or(self.control().rank_table.size(), |fake| fake.size)
     }
 
     /// This rank's number among those of its node.
@@ -222,7 +222,7 @@ impl World {
         is_guarded
     }
 
-    /// The first cause of the job's end, if it has ended.
+    /// The root cause of the job's end, if it has ended.
     pub fn check(&self) -> Result<()> {
         let fatal = self.inner.fatal.lock().clone();
         if let Some(cause) = fatal {
@@ -248,7 +248,7 @@ impl World {
     }
 
     pub(crate) fn has_thread_ranks(&self) -> bool {
-        self.control().roster.get(0).process.is_none()
+        self.control().rank_table.get(0).process.is_none()
     }
 
     pub(crate) fn backends(&self) -> &Backends {
@@ -259,8 +259,8 @@ impl World {
         &self.inner.control
     }
 
-    pub(crate) fn pretence(&self) -> Option<Pretence> {
-        self.pretence
+    pub(crate) fn fake(&self) -> Option<FakeWorld> {
+        self.fake
     }
 
     pub(crate) fn engine(&self) -> u64 {

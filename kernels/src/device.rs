@@ -5,7 +5,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use crate::cuda::{Context, CudaStream};
-use crate::device_state::Shared;
+use crate::device_state::DeviceState;
 use crate::memory::Memory;
 use crate::timeline::Timeline;
 use crate::{DType, Error, ErrorKind, Event, HostBuffer, MemoryUse, Result, Scalar, Stream, Tensor};
@@ -16,7 +16,7 @@ use crate::{DType, Error, ErrorKind, Event, HostBuffer, MemoryUse, Result, Scala
 /// with the streams of the device that made it. Every rank needs its own.
 #[derive(Clone)]
 pub struct Device {
-    shared: Arc<Shared>,
+    state: Arc<DeviceState>,
     stream: Stream,
 }
 
@@ -28,8 +28,8 @@ impl Device {
 
     /// The CPU, with this many compute threads (at least one). The count never changes a result.
     pub fn cpu_with_threads(threads: usize) -> Self {
-        let shared = Shared::new(None, threads);
-        Self { stream: Stream::on_host(&shared, "compute"), shared }
+        let state = DeviceState::new(None, threads);
+        Self { stream: Stream::on_host(&state, "compute"), state }
     }
 
     /// A GPU, in its primary context, with a compute stream of its own.
@@ -49,13 +49,13 @@ impl Device {
     }
 
     fn on_gpu(stream: CudaStream) -> Self {
-        let shared = Shared::new(Some(stream.context().clone()), 1);
-        Self { stream: Stream::on_gpu(&shared, "compute", stream), shared }
+        let state = DeviceState::new(Some(stream.context().clone()), 1);
+        Self { stream: Stream::on_gpu(&state, "compute", stream), state }
     }
 
     /// Whether it is a GPU.
     pub fn is_cuda(&self) -> bool {
-        self.shared.cuda.is_some()
+        self.state.cuda.is_some()
     }
 
     /// The stream on which the model computes.
@@ -69,7 +69,7 @@ impl Device {
         let bytes = rows.checked_mul(cols).and_then(|len| len.checked_mul(dtype.size())).ok_or_else(|| {
             Error::new(ErrorKind::OutOfMemory, format_args!("a [{rows}, {cols}] matrix is too large for any memory"))
         })?;
-        let memory = Memory::new(&self.shared, bytes)?;
+        let memory = Memory::new(&self.state, bytes)?;
         let tensor = Tensor::new(memory, dtype, rows, cols);
         if let Some(cuda) = self.stream.cuda() {
             cuda.zero(tensor.view())?;
@@ -94,12 +94,12 @@ impl Device {
     /// `address` must be aligned for `dtype` and hold `rows × cols` elements. They must stay valid, and be touched only
     /// in the order of [`Device::stream`], until the tensor is dropped and all work queued on it has finished.
     pub unsafe fn borrow_tensor(&self, address: u64, dtype: DType, rows: usize, cols: usize) -> Tensor {
-        Tensor::new(Memory::borrowed(&self.shared, address as usize), dtype, rows, cols)
+        Tensor::new(Memory::borrowed(&self.state, address as usize), dtype, rows, cols)
     }
 
     /// What this device's allocator has handed out. CUDA's libraries take more, which it does not see.
     pub fn memory(&self) -> MemoryUse {
-        *self.shared.counters.lock()
+        *self.state.counters.lock()
     }
 }
 
@@ -108,56 +108,56 @@ impl Device {
 impl Device {
     /// The GPU's context.
     pub fn context(&self) -> Option<&Arc<Context>> {
-        self.shared.cuda.as_ref()
+        self.state.cuda.as_ref()
     }
 
     /// Another stream. On a GPU it has high priority, so that collectives start between compute kernels.
     pub fn new_stream(&self, name: &str) -> Result<Stream> {
-        Ok(match &self.shared.cuda {
-            Some(context) => Stream::on_gpu(&self.shared, name, CudaStream::new(context, true)?),
-            None => Stream::on_host(&self.shared, name),
+        Ok(match &self.state.cuda {
+            Some(context) => Stream::on_gpu(&self.state, name, CudaStream::new(context, true)?),
+            None => Stream::on_host(&self.state, name),
         })
     }
 
     /// An event that orders streams.
     pub fn new_event(&self) -> Result<Event> {
-        self.shared.new_event(false)
+        self.state.new_event(false)
     }
 
     /// An event that also notes when the stream reached it.
     pub fn new_timed_event(&self) -> Result<Event> {
-        self.shared.new_event(true)
+        self.state.new_event(true)
     }
 
     /// Starts to note when work runs on each of the device's streams.
     pub fn timeline(&self) -> Result<Timeline> {
-        Timeline::start(&self.shared, &self.stream)
+        Timeline::start(&self.state, &self.stream)
     }
 
     /// Host memory that streams copy into without the host waiting: pinned, on a GPU.
     pub fn host_buffer(&self, bytes: usize) -> Result<HostBuffer> {
-        HostBuffer::new(&self.shared, bytes)
+        HostBuffer::new(&self.state, bytes)
     }
 
     /// Ends all work: what is queued on a CPU is dropped, and every wait returns the first such error.
     pub fn fail(&self, error: Error) {
-        self.shared.failure.fail(error);
+        self.state.failure.fail(error);
     }
 
     /// The error that ended the device's work, if any.
     pub fn check(&self) -> Result<()> {
-        self.shared.failure.check()
+        self.state.failure.check()
     }
 
     /// A random number that its clones share, and that tells it from the devices of other processes too.
     pub fn id(&self) -> u64 {
-        self.shared.id
+        self.state.id
     }
 }
 
 impl fmt::Display for Device {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match &self.shared.cuda {
+        match &self.state.cuda {
             Some(context) => write!(f, "cuda:{} ({})", context.ordinal(), context.name()),
             None => f.write_str("cpu"),
         }

@@ -23,7 +23,7 @@ pub struct MemoryUse {
 }
 
 /// What a device's streams have in common.
-pub(crate) struct Shared {
+pub(crate) struct DeviceState {
     pub(crate) id: u64,
     pub(crate) cuda: Option<Arc<Context>>,
     pub(crate) threads: Threads,
@@ -32,7 +32,7 @@ pub(crate) struct Shared {
     pub(crate) counters: Arc<Mutex<MemoryUse>>,
 }
 
-impl Shared {
+impl DeviceState {
     pub(crate) fn new(cuda: Option<Arc<Context>>, threads: usize) -> Arc<Self> {
         Arc::new(Self {
             id: RandomState::new().hash_one(()),

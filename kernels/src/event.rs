@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 
 use crate::cuda::{Context, CudaEvent};
 use crate::first_error::FirstError;
-use crate::host_stream::Mark;
+use crate::host_stream::QueuePosition;
 use crate::{Error, Result};
 
 /// A mark in a stream, with CUDA's rules on both devices: a wait is for the record that was latest when the wait was
@@ -25,7 +25,7 @@ pub(crate) enum Kind {
 
 #[derive(Clone)]
 pub(crate) struct Record {
-    pub(crate) mark: Mark,
+    pub(crate) position: QueuePosition,
     pub(crate) time: Arc<OnceLock<Instant>>,
 }
 
@@ -41,7 +41,7 @@ impl Event {
     /// Whether the stream has reached the latest record.
     pub fn is_done(&self) -> Result<bool> {
         match &*self.kind {
-            Kind::Host { latest, .. } => Ok(latest.lock().as_ref().is_none_or(|record| record.mark.is_reached())),
+            Kind::Host { latest, .. } => Ok(latest.lock().as_ref().is_none_or(|record| record.position.is_reached())),
             Kind::Cuda(event) => event.is_done(),
         }
     }
@@ -52,7 +52,7 @@ impl Event {
             Kind::Host { latest, .. } => {
                 let record = latest.lock().clone();
                 if let Some(record) = record {
-                    record.mark.wait();
+                    record.position.wait();
                 }
                 self.failure.check()
             }

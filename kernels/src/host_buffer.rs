@@ -5,7 +5,7 @@ use std::sync::Arc;
 use memmap2::MmapRaw;
 
 use crate::cuda::Pinned;
-use crate::device_state::Shared;
+use crate::device_state::DeviceState;
 use crate::memory::map_zeros;
 use crate::{Event, Result, Stream, View, ensure};
 
@@ -23,12 +23,12 @@ pub struct HostBuffer {
 }
 
 impl HostBuffer {
-    pub(crate) fn new(shared: &Arc<Shared>, len: usize) -> Result<Self> {
-        let storage = match &shared.cuda {
+    pub(crate) fn new(state: &Arc<DeviceState>, len: usize) -> Result<Self> {
+        let storage = match &state.cuda {
             Some(context) => Storage::Pinned(context.allocate_pinned(len.max(1))?),
             None => Storage::Mapped(Arc::new(map_zeros(len)?)),
         };
-        Ok(Self { storage, len, filled: shared.new_event(false)? })
+        Ok(Self { storage, len, filled: state.new_event(false)? })
     }
 
     /// Queues a copy of a contiguous view to this byte offset.

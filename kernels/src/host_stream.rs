@@ -25,12 +25,12 @@ struct Counts {
 
 /// A place in a stream's queue.
 #[derive(Clone)]
-pub(crate) struct Mark {
+pub(crate) struct QueuePosition {
     progress: Arc<Progress>,
     jobs: u64,
 }
 
-impl Mark {
+impl QueuePosition {
     pub(crate) fn is_reached(&self) -> bool {
         self.progress.state.lock().finished >= self.jobs
     }
@@ -83,8 +83,8 @@ impl HostStream {
     }
 
     /// The place after all that is queued now.
-    pub(crate) fn mark(&self) -> Mark {
-        Mark { progress: self.progress.clone(), jobs: self.queue.lock().queued }
+    pub(crate) fn position(&self) -> QueuePosition {
+        QueuePosition { progress: self.progress.clone(), jobs: self.queue.lock().queued }
     }
 }
 

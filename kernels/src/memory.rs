@@ -6,7 +6,7 @@ use memmap2::{MmapOptions, MmapRaw};
 use parking_lot::Mutex;
 
 use crate::cuda::Allocation;
-use crate::device_state::{MemoryUse, Shared};
+use crate::device_state::{DeviceState, MemoryUse};
 use crate::{DType, Error, ErrorKind, Result, Scalar};
 
 enum Owner {
@@ -35,7 +35,7 @@ const DANGLING: usize = 256;
 
 impl Memory {
     /// Host memory comes zeroed; GPU memory does not.
-    pub(crate) fn new(device: &Shared, bytes: usize) -> Result<Self> {
+    pub(crate) fn new(device: &DeviceState, bytes: usize) -> Result<Self> {
         let (address, owner) = match &device.cuda {
             _ if bytes == 0 => (DANGLING, Owner::Nobody),
             Some(context) => {
@@ -54,11 +54,11 @@ impl Memory {
         Ok(Self::of(device, address, bytes, owner))
     }
 
-    pub(crate) fn borrowed(device: &Shared, address: usize) -> Self {
+    pub(crate) fn borrowed(device: &DeviceState, address: usize) -> Self {
         Self::of(device, address, 0, Owner::Nobody)
     }
 
-    fn of(device: &Shared, address: usize, counted_bytes: usize, owner: Owner) -> Self {
+    fn of(device: &DeviceState, address: usize, counted_bytes: usize, owner: Owner) -> Self {
         let ordinal = device.cuda.as_ref().map(|context| context.ordinal());
         let first_stream = OnceLock::new();
         let counters = device.counters.clone();

@@ -6,7 +6,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use crate::cuda::CudaStream;
-use crate::device_state::Shared;
+use crate::device_state::DeviceState;
 use crate::event::{Kind, Record};
 use crate::host_stream::HostStream;
 use crate::{Error, Event, HostView, Result, Scalar, Threads, View, ensure};
@@ -35,24 +35,24 @@ enum Queue {
 pub struct Stream {
     /// No other stream of the process ever has it.
     pub(crate) id: u64,
-    pub(crate) shared: Arc<Shared>,
+    pub(crate) state: Arc<DeviceState>,
     name: Arc<str>,
     queue: Arc<Queue>,
 }
 
 impl Stream {
-    pub(crate) fn on_host(shared: &Arc<Shared>, name: &str) -> Self {
-        Self::new(shared, name, Queue::Host(HostStream::new(name)))
+    pub(crate) fn on_host(state: &Arc<DeviceState>, name: &str) -> Self {
+        Self::new(state, name, Queue::Host(HostStream::new(name)))
     }
 
-    pub(crate) fn on_gpu(shared: &Arc<Shared>, name: &str, stream: CudaStream) -> Self {
-        Self::new(shared, name, Queue::Cuda(stream))
+    pub(crate) fn on_gpu(state: &Arc<DeviceState>, name: &str, stream: CudaStream) -> Self {
+        Self::new(state, name, Queue::Cuda(stream))
     }
 
-    fn new(shared: &Arc<Shared>, name: &str, queue: Queue) -> Self {
+    fn new(state: &Arc<DeviceState>, name: &str, queue: Queue) -> Self {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         let id = NEXT_ID.fetch_add(1, Ordering::Relaxed);
-        Self { id, shared: shared.clone(), name: name.into(), queue: Arc::new(queue) }
+        Self { id, state: state.clone(), name: name.into(), queue: Arc::new(queue) }
     }
 
     /// The `CUstream`, for launching one's own kernels, or `None` on a CPU.
@@ -64,10 +64,10 @@ impl Stream {
     pub fn synchronize(&self) -> Result<()> {
         match &*self.queue {
             Queue::Host(host) => {
-                host.mark().wait();
-                self.shared.failure.check()
+                host.position().wait();
+                self.state.failure.check()
             }
-            Queue::Cuda(cuda) => crate::cuda::poll(&self.shared.failure, || cuda.is_idle()),
+            Queue::Cuda(cuda) => crate::cuda::poll(&self.state.failure, || cuda.is_idle()),
         }
     }
 
@@ -77,7 +77,7 @@ impl Stream {
         let fits = to.dtype() == T::DTYPE && to.len() == values.len() && to.is_contiguous();
         ensure!(fits, "write: {} values of {} do not fill a contiguous {to:?}", values.len(), T::DTYPE);
         if let Some(cuda) = self.cuda() {
-            return cuda.upload(&self.shared.failure, to.address(), bytemuck::cast_slice(values));
+            return cuda.upload(&self.state.failure, to.address(), bytemuck::cast_slice(values));
         }
         let to = to.host();
         let values = values.to_vec();
@@ -173,14 +173,14 @@ impl Stream {
 
     /// The threads that a CPU operation may spread over.
     pub fn threads(&self) -> Threads {
-        self.shared.threads.clone()
+        self.state.threads.clone()
     }
 
     /// Queues a job on a CPU stream. If it fails or panics, so does the device.
     pub fn enqueue_host(&self, job: impl FnOnce() -> Result<()> + Send + 'static) {
         match &*self.queue {
-            Queue::Host(host) => host.enqueue(&self.shared.failure, Box::new(job)),
-            Queue::Cuda(_) => self.shared.failure.fail(Error::invalid("CPU work was queued on a GPU stream")),
+            Queue::Host(host) => host.enqueue(&self.state.failure, Box::new(job)),
+            Queue::Cuda(_) => self.state.failure.fail(Error::invalid("CPU work was queued on a GPU stream")),
         }
     }
 
@@ -189,7 +189,7 @@ impl Stream {
         for view in inputs.iter().chain(outputs) {
             // Also on one processor: nothing orders two devices' streams, so their work would race.
             ensure!(
-                view.memory().device == self.shared.id,
+                view.memory().device == self.state.id,
                 "{operation}: {view:?} is on another device than the stream: make one `Device`, and clone it"
             );
             ensure!(
@@ -208,7 +208,7 @@ impl Stream {
 
     /// See [`Device::new_event`](crate::Device::new_event).
     pub fn new_event(&self) -> Result<Event> {
-        self.shared.new_event(false)
+        self.state.new_event(false)
     }
 
     /// Marks the place after all that is queued now.
@@ -223,7 +223,7 @@ impl Stream {
                         Ok(())
                     });
                 }
-                *latest.lock() = Some(Record { mark: host.mark(), time });
+                *latest.lock() = Some(Record { position: host.position(), time });
                 Ok(())
             }
             (Queue::Cuda(cuda), Kind::Cuda(event)) => cuda.record(event),
@@ -236,9 +236,9 @@ impl Stream {
         match (&*self.queue, &*event.kind) {
             (Queue::Host(_), Kind::Host { latest, .. }) => {
                 let record = latest.lock().clone();
-                if let Some(record) = record.filter(|record| !record.mark.is_reached()) {
+                if let Some(record) = record.filter(|record| !record.position.is_reached()) {
                     self.enqueue_host(move || {
-                        record.mark.wait();
+                        record.position.wait();
                         Ok(())
                     });
                 }
@@ -263,12 +263,12 @@ impl Stream {
 
     /// See [`Device::fail`](crate::Device::fail).
     pub fn fail(&self, error: Error) {
-        self.shared.failure.fail(error);
+        self.state.failure.fail(error);
     }
 
     /// See [`Device::check`](crate::Device::check).
     pub fn check(&self) -> Result<()> {
-        self.shared.failure.check()
+        self.state.failure.check()
     }
 }
 

@@ -16,9 +16,9 @@ pub enum Write {
     Add,
 }
 
-/// The streams that may work on a window. Two would race, unless events order them.
+/// The streams that may work on a view. Two would race, unless events order them.
 #[derive(Clone, Copy)]
-enum Users {
+enum StreamAccess {
     /// The one that is first given work on its allocation.
     First,
     Only(u64),
@@ -26,7 +26,7 @@ enum Users {
 }
 
 #[derive(Clone, Copy)]
-struct Window {
+struct Layout {
     /// In bytes, from the start of the allocation.
     offset: usize,
     dtype: DType,
@@ -34,7 +34,7 @@ struct Window {
     cols: usize,
     stride: usize,
     writable: bool,
-    users: Users,
+    access: StreamAccess,
 }
 
 /// A row-major matrix that keeps its device memory alive. Clones share the memory.
@@ -43,18 +43,18 @@ struct Window {
 #[derive(Clone)]
 pub struct Tensor {
     memory: Arc<Memory>,
-    window: Window,
+    layout: Layout,
 }
 
 impl Tensor {
     pub(crate) fn new(memory: Memory, dtype: DType, rows: usize, cols: usize) -> Self {
-        let window = Window { offset: 0, dtype, rows, cols, stride: cols, writable: true, users: Users::First };
-        Self { memory: Arc::new(memory), window }
+        let layout = Layout { offset: 0, dtype, rows, cols, stride: cols, writable: true, access: StreamAccess::First };
+        Self { memory: Arc::new(memory), layout }
     }
 
     /// The whole matrix, as operations take it.
     pub fn view(&self) -> View<'_> {
-        View { memory: &self.memory, window: self.window, scale: None }
+        View { memory: &self.memory, layout: self.layout, scale: None }
     }
 
     /// A handle on the same memory that every stream of the device accepts. Not stable.
@@ -64,7 +64,7 @@ impl Tensor {
     /// does not know this may get only views that are [lent](View::lent_to) to one stream.
     #[doc(hidden)]
     pub unsafe fn for_all_streams(&self) -> Self {
-        Self { memory: self.memory.clone(), window: Window { users: Users::All, ..self.window } }
+        Self { memory: self.memory.clone(), layout: Layout { access: StreamAccess::All, ..self.layout } }
     }
 }
 
@@ -89,30 +89,30 @@ impl fmt::Debug for Tensor {
 #[derive(Clone, Copy)]
 pub struct View<'a> {
     memory: &'a Arc<Memory>,
-    window: Window,
+    layout: Layout,
     /// The memory, offset and users of the scale of [`Self::fitting`].
-    scale: Option<(&'a Arc<Memory>, usize, Users)>,
+    scale: Option<(&'a Arc<Memory>, usize, StreamAccess)>,
 }
 
 impl<'a> View<'a> {
     /// The type of the elements.
     pub fn dtype(self) -> DType {
-        self.window.dtype
+        self.layout.dtype
     }
 
     /// The number of rows.
     pub fn rows(self) -> usize {
-        self.window.rows
+        self.layout.rows
     }
 
     /// Elements in a row.
     pub fn cols(self) -> usize {
-        self.window.cols
+        self.layout.cols
     }
 
     /// Elements from the start of one row to the next.
     pub fn stride(self) -> usize {
-        self.window.stride
+        self.layout.stride
     }
 
     /// The number of elements.
@@ -137,30 +137,30 @@ impl<'a> View<'a> {
 
     /// Whether operations may write it. Weights are read-only.
     pub fn is_writable(self) -> bool {
-        self.window.writable
+        self.layout.writable
     }
 
     /// The address of the first element: a `CUdeviceptr` on a GPU, a pointer on a CPU.
     pub fn address(self) -> u64 {
-        (self.memory.address + self.window.offset) as u64
+        (self.memory.address + self.layout.offset) as u64
     }
 
     /// The same window, which operations refuse to write.
     #[must_use]
     pub fn read_only(self) -> Self {
-        self.with(Window { writable: false, ..self.window })
+        self.with(Layout { writable: false, ..self.layout })
     }
 
     /// Some of the rows.
     pub fn slice_rows(self, rows: Range<usize>) -> Result<Self> {
         ensure!(rows.start <= rows.end && rows.end <= self.rows(), "rows {rows:?} lie outside {self:?}");
-        Ok(self.with(Window { rows: rows.len(), ..self.skip(rows.start * self.stride()) }))
+        Ok(self.with(Layout { rows: rows.len(), ..self.skip(rows.start * self.stride()) }))
     }
 
     /// Some of the columns.
     pub fn slice_cols(self, cols: Range<usize>) -> Result<Self> {
         ensure!(cols.start <= cols.end && cols.end <= self.cols(), "columns {cols:?} lie outside {self:?}");
-        Ok(self.with(Window { cols: cols.len(), ..self.skip(cols.start) }))
+        Ok(self.with(Layout { cols: cols.len(), ..self.skip(cols.start) }))
     }
 
     /// Some elements of a contiguous view, counted row by row, as one row.
@@ -172,7 +172,7 @@ impl<'a> View<'a> {
     pub fn reshape(self, rows: usize, cols: usize) -> Result<Self> {
         ensure!(self.is_contiguous(), "{self:?} has gaps between its rows, so it cannot be read as flat");
         ensure!(rows.checked_mul(cols) == Some(self.len()), "{self:?} cannot take the shape [{rows}, {cols}]");
-        Ok(self.with(Window { rows, cols, stride: cols, ..self.window }))
+        Ok(self.with(Layout { rows, cols, stride: cols, ..self.layout }))
     }
 
     /// The bytes of a contiguous view as one row of another type.
@@ -182,7 +182,7 @@ impl<'a> View<'a> {
         let fits = self.bytes().is_multiple_of(dtype.size()) && self.address().is_multiple_of(dtype.size() as u64);
         ensure!(fits, "{self:?} is not a whole number of aligned {dtype} elements");
         let cols = self.bytes() / dtype.size();
-        Ok(self.with(Window { dtype, cols, stride: cols, ..flat.window }))
+        Ok(self.with(Layout { dtype, cols, stride: cols, ..flat.layout }))
     }
 
     /// The transpose, for a matmul. Nothing is copied.
@@ -220,13 +220,13 @@ impl<'a> View<'a> {
     pub fn fitting(self, scale: Self) -> Result<Self> {
         let fits = scale.dtype() == DType::F32 && scale.len() == 1 && scale.is_writable() && !scale.overlaps(self);
         ensure!(fits, "the scale is {scale:?}, but must be one writable fp32 outside its tensor");
-        Ok(Self { scale: Some((scale.memory, scale.window.offset, scale.window.users)), ..self })
+        Ok(Self { scale: Some((scale.memory, scale.layout.offset, scale.layout.access)), ..self })
     }
 
     pub(crate) fn take_scale(&mut self) -> Option<Self> {
-        let (memory, offset, users) = self.scale.take()?;
-        let window = Window { offset, dtype: DType::F32, rows: 1, cols: 1, stride: 1, writable: true, users };
-        Some(Self { memory, window, scale: None })
+        let (memory, offset, access) = self.scale.take()?;
+        let layout = Layout { offset, dtype: DType::F32, rows: 1, cols: 1, stride: 1, writable: true, access };
+        Some(Self { memory, layout, scale: None })
     }
 
     pub(crate) fn is_fitting(self) -> bool {
@@ -239,42 +239,42 @@ impl<'a> View<'a> {
 
     /// Whether the stream with this id may work on it. If it belongs to none yet, it now does to that one.
     pub(crate) fn admits(self, stream: u64) -> bool {
-        match self.window.users {
-            Users::First => *self.memory.first_stream.get_or_init(|| stream) == stream,
-            Users::Only(only) => only == stream,
-            Users::All => true,
+        match self.layout.access {
+            StreamAccess::First => *self.memory.first_stream.get_or_init(|| stream) == stream,
+            StreamAccess::Only(only) => only == stream,
+            StreamAccess::All => true,
         }
     }
 
     pub(crate) fn only_for_stream(self, id: u64) -> Self {
-        match self.window.users {
-            Users::All => self.with(Window { users: Users::Only(id), ..self.window }),
+        match self.layout.access {
+            StreamAccess::All => self.with(Layout { access: StreamAccess::Only(id), ..self.layout }),
             _ => self,
         }
     }
 
-    /// An owning handle on the same window. Not stable.
+    /// An owning handle on the same elements. Not stable.
     ///
     /// # Safety
     /// Work on it may be queued only while the view's lender allows that: a weight's bucket is reused after its visit.
     #[doc(hidden)]
     pub unsafe fn to_tensor(self) -> Tensor {
-        Tensor { memory: self.memory.clone(), window: self.window }
+        Tensor { memory: self.memory.clone(), layout: self.layout }
     }
 
     /// A handle for work queued on a CPU stream. Not stable.
     #[doc(hidden)]
     pub fn host(self) -> HostView {
-        let Window { offset, dtype, rows, cols, stride, .. } = self.window;
+        let Layout { offset, dtype, rows, cols, stride, .. } = self.layout;
         HostView { memory: self.memory.clone(), offset, dtype, rows, cols, stride }
     }
 
-    fn skip(self, elements: usize) -> Window {
-        Window { offset: self.window.offset + elements * self.dtype().size(), ..self.window }
+    fn skip(self, elements: usize) -> Layout {
+        Layout { offset: self.layout.offset + elements * self.dtype().size(), ..self.layout }
     }
 
-    fn with(self, window: Window) -> Self {
-        Self { window, ..self }
+    fn with(self, layout: Layout) -> Self {
+        Self { layout, ..self }
     }
 }
 

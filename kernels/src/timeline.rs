@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Weak};
 
-use crate::device_state::Shared;
+use crate::device_state::DeviceState;
 use crate::span::{Activity, Queued, Span};
 use crate::{Event, Result, Stream};
 
@@ -13,7 +13,7 @@ pub struct Timeline {
 }
 
 impl Timeline {
-    pub(crate) fn start(device: &Arc<Shared>, stream: &Stream) -> Result<Self> {
+    pub(crate) fn start(device: &Arc<DeviceState>, stream: &Stream) -> Result<Self> {
         let origin = timestamp(device, stream)?;
         let queued = Arc::default();
         *device.timeline.lock() = Arc::downgrade(&queued);
@@ -36,7 +36,7 @@ impl Timeline {
     }
 }
 
-fn timestamp(device: &Arc<Shared>, stream: &Stream) -> Result<Event> {
+fn timestamp(device: &Arc<DeviceState>, stream: &Stream) -> Result<Event> {
     let event = device.new_event(true)?;
     stream.record(&event).map(|()| event)
 }
@@ -46,21 +46,26 @@ fn timestamp(device: &Arc<Shared>, stream: &Stream) -> Result<Event> {
 impl Stream {
     /// Puts what is queued until the result is dropped on the device's [`Timeline`], if it has one.
     pub fn span(&self, activity: Activity, name: impl FnOnce() -> String) -> OpenSpan<'_> {
-        OpenSpan::new(&self.shared, self, activity, name)
+        OpenSpan::new(&self.state, self, activity, name)
     }
 }
 
 /// A span that ends behind whatever is queued when this is dropped.
 #[must_use = "the span ends when this is dropped"]
 pub struct OpenSpan<'a> {
-    device: &'a Arc<Shared>,
+    device: &'a Arc<DeviceState>,
     stream: &'a Stream,
     queued: Weak<Queued>,
     begun: Option<(Span, Result<Event>)>,
 }
 
 impl<'a> OpenSpan<'a> {
-    fn new(device: &'a Arc<Shared>, stream: &'a Stream, activity: Activity, name: impl FnOnce() -> String) -> Self {
+    fn new(
+        device: &'a Arc<DeviceState>,
+        stream: &'a Stream,
+        activity: Activity,
+        name: impl FnOnce() -> String,
+    ) -> Self {
         let queued = device.timeline.lock().clone();
         let begun = (queued.strong_count() > 0).then(|| {
             (

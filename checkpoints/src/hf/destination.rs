@@ -6,11 +6,11 @@ use std::time::Duration;
 
 use super::names::{CONFIG, FILES, GENERATION_CONFIG, INDEX, SINGLE};
 use super::weights::read_index;
-use crate::disk::{Disk, names, taken};
+use crate::cleanup;
+use crate::disk::{Disk, exists, names};
 use crate::error::{Error, IoContext, Result, failure};
 use crate::folder::{self, PARTIAL};
 use crate::lineage::random_id;
-use crate::tidy;
 
 /// The name of the one staging folder whose files are being moved into place.
 const PUBLISHING: &str = ".flatshard-publishing";
@@ -31,7 +31,7 @@ impl Destination {
     /// Checks that an export with these files besides its weights may go into `out`, and makes a folder for them.
     pub fn open(out: &Path, files: &[String], overwrite: bool) -> Result<Self> {
         let disk = Disk::default();
-        let existed = taken(out);
+        let existed = exists(out);
         if out.is_dir() && folder::has_shards(out)? {
             return Err(failure(format_args!("{} is a checkpoint; export to another folder", out.display())));
         }
@@ -48,8 +48,8 @@ impl Destination {
         destination.files_to_replace(files)?;
         destination.remove_leftovers(is_locked)?;
         destination.disk.create_folder(&destination.staging)?;
-        let renames = tidy::check_renames(&destination.disk, &destination.staging);
-        renames.map_err(|error| if taken(&destination.staging) { error } else { busy(out) })?;
+        let renames = cleanup::check_renames(&destination.disk, &destination.staging);
+        renames.map_err(|error| if exists(&destination.staging) { error } else { busy(out) })?;
         Ok(destination)
     }
 
@@ -67,9 +67,9 @@ impl Destination {
         // No rename replaces a folder that holds files, so only one export at a time gets past this.
         let publishing = self.out.join(PUBLISHING);
         let renamed = self.disk.rename(&self.staging, &publishing);
-        renamed.map_err(|error| if taken(&publishing) || !taken(&self.staging) { busy(&self.out) } else { error })?;
+        renamed.map_err(|error| if exists(&publishing) || !exists(&self.staging) { busy(&self.out) } else { error })?;
         self.staging = publishing;
-        if !files.iter().all(|name| taken(&self.staging.join(name))) {
+        if !files.iter().all(|name| exists(&self.staging.join(name))) {
             return Err(busy(&self.out));
         }
 
@@ -90,7 +90,7 @@ impl Destination {
     /// What must go to make way for `files`: the model that is there, and files of the same names.
     fn files_to_replace(&self, files: &[String]) -> Result<Vec<String>> {
         let is_tokenizer = |name: &str| FILES.contains(&name) && ![CONFIG, GENERATION_CONFIG].contains(&name);
-        let has_weights = taken(&self.out.join(SINGLE)) || taken(&self.out.join(INDEX));
+        let has_weights = exists(&self.out.join(SINGLE)) || exists(&self.out.join(INDEX));
         // A file of the old tokenizer would be read as part of the new one.
         let replaces_tokenizer = has_weights && files.iter().any(|name| is_tokenizer(name));
         let shards = read_index(&self.out.join(INDEX)).unwrap_or_default();
@@ -121,7 +121,7 @@ impl Destination {
             let age = || fs::metadata(&path).ok()?.modified().ok()?.elapsed().ok();
             let is_partial = owns_partials && name.to_string_lossy().starts_with(PARTIAL);
             if is_partial || (name == Path::new(PUBLISHING) && age().is_some_and(|age| age > STALE)) {
-                tidy::discard_foreign(&self.disk, &path)?;
+                cleanup::discard_foreign(&self.disk, &path)?;
             }
         }
         Ok(())

@@ -6,11 +6,11 @@ use std::sync::Arc;
 use flatshard_kernels::{Device, Result, ensure};
 
 use super::barrier::Barrier;
-use super::gpu_threads::{GpuThreads, Posts};
+use super::gpu_threads::{GpuThreads, PeerBuffers};
 use super::host::Host;
 use super::nccl::Nccl;
 use super::segment::Segment;
-use super::{Backend, Backends, Commons, Connection, members};
+use super::{Backend, Backends, Connection, ThreadStore, members};
 use crate::{World, gpus, tuning};
 
 impl Backends {
@@ -22,18 +22,18 @@ impl Backends {
 
     fn try_connect(&self, world: &World, device: &Device, members: &[usize]) -> Result<Option<Connection>> {
         let index = members::own_index(world, members)?;
-        if let Some(pretence) = world.pretence() {
+        if let Some(fake) = world.fake() {
             ensure!(index == 0, "{members:?} is no group of a pretended world, where the one real rank comes first");
             if members.len() == 1 {
                 return Ok(None);
             }
-            return Ok(Some(Connection { id: 0, backend: Backend::Pretend(pretence) }));
+            return Ok(Some(Connection { id: 0, backend: Backend::Fake(fake) }));
         }
         let id = members::agree(world, device, members)?;
         let known = self.made.lock().get(&id).cloned();
         let wanted = (members.len() > 1 && known.is_none()).then_some(Membership { id, members, index });
-        let new = match &self.commons {
-            Some(commons) => wanted.map(|wanted| self.join_threads(commons, device, wanted)).transpose()?,
+        let new = match &self.thread_store {
+            Some(thread_store) => wanted.map(|wanted| self.join_threads(thread_store, device, wanted)).transpose()?,
             None => self.join_processes(world, device, wanted)?,
         };
         let Some(backend) = known.or(new) else { return Ok(None) };
@@ -42,16 +42,16 @@ impl Backends {
         Ok(Some(Connection { id, backend }))
     }
 
-    fn join_threads(&self, commons: &Commons, device: &Device, group: Membership) -> Result<Backend> {
+    fn join_threads(&self, thread_store: &ThreadStore, device: &Device, group: Membership) -> Result<Backend> {
         let size = group.members.len();
-        let (segment, posts) = match commons.0.lock().entry(group.id) {
+        let (segment, peers) = match thread_store.0.lock().entry(group.id) {
             Entry::Occupied(shared) => shared.get().clone(),
             Entry::Vacant(place) => {
-                place.insert((Arc::new(Segment::private(size)?), Arc::new(Posts::new(size)))).clone()
+                place.insert((Arc::new(Segment::private(size)?), Arc::new(PeerBuffers::new(size)))).clone()
             }
         };
         Ok(if device.is_cuda() {
-            Backend::GpuThreads(Arc::new(GpuThreads::new(self.barrier(segment, group), posts, device)?))
+            Backend::GpuThreads(Arc::new(GpuThreads::new(self.barrier(segment, group), peers, device)?))
         } else {
             self.host(segment, group)
         })
@@ -62,25 +62,25 @@ impl Backends {
         world.ranks_on_device(device)?;
         let shared_nccl = || self.nccl.get_or_init(|| start_nccl(world, device)).clone();
         let nccl = if group.is_some() && device.is_cuda() { Some(shared_nccl()?) } else { None };
-        let (own_segment, invitation) = match (group.filter(|group| group.index == 0), &nccl) {
+        let (own_segment, unique_id) = match (group.filter(|group| group.index == 0), &nccl) {
             (None, _) => (None, Vec::new()),
-            (Some(_), Some(nccl)) => (None, nccl.invitation()?),
+            (Some(_), Some(nccl)) => (None, nccl.unique_id()?),
             (Some(group), None) => {
-                let (segment, invitation) = Segment::shareable(group.members.len())?;
-                (Some(segment), invitation)
+                let (segment, unique_id) = Segment::shareable(group.members.len())?;
+                (Some(segment), unique_id)
             }
         };
         let team = group.map_or(0, |group| group.id.into());
         let only_one = |all: Vec<(usize, Vec<u8>)>| all.into_iter().flat_map(|(_, bytes)| bytes).collect();
-        let invitation: Vec<u8> = world.reduce_in_team("the address of a group", team, &invitation, only_one)?;
+        let unique_id: Vec<u8> = world.reduce_in_team("the address of a group", team, &unique_id, only_one)?;
         let backend = match (group, nccl) {
             (None, _) => None,
             (Some(group), Some(nccl)) => {
-                let communicator = nccl.join(device, &invitation, group.members, group.index)?;
+                let communicator = nccl.join(device, &unique_id, group.members, group.index)?;
                 Some(Backend::Nccl(nccl, communicator))
             }
             (Some(group), None) => {
-                let segment = own_segment.map_or_else(|| Segment::open(&invitation, group.members.len()), Ok)?;
+                let segment = own_segment.map_or_else(|| Segment::open(&unique_id, group.members.len()), Ok)?;
                 Some(self.host(Arc::new(segment), group))
             }
         };

@@ -19,16 +19,16 @@ fn program(dtype: DType) -> Program {
 }
 
 /// What each member shows the others during a collective.
-pub(super) struct Posts(Mutex<Vec<Option<Post>>>);
+pub(super) struct PeerBuffers(Mutex<Vec<Option<PeerBuffer>>>);
 
-impl Posts {
+impl PeerBuffers {
     pub fn new(members: usize) -> Self {
         Self(Mutex::new(vec![None; members]))
     }
 }
 
 #[derive(Clone)]
-struct Post {
+struct PeerBuffer {
     send: Tensor,
     ready: Event,
     done: Event,
@@ -36,50 +36,50 @@ struct Post {
 
 pub(crate) struct GpuThreads {
     barrier: Barrier,
-    posts: Arc<Posts>,
+    peers: Arc<PeerBuffers>,
     ready: Event,
     done: Event,
 }
 
 impl GpuThreads {
-    pub(super) fn new(barrier: Barrier, posts: Arc<Posts>, device: &Device) -> Result<Self> {
+    pub(super) fn new(barrier: Barrier, peers: Arc<PeerBuffers>, device: &Device) -> Result<Self> {
         ensure!(barrier.members.len() <= MAX_MEMBERS, "at most {MAX_MEMBERS} thread ranks can form a group on a GPU");
-        Ok(Self { barrier, posts, ready: device.new_event()?, done: device.new_event()? })
+        Ok(Self { barrier, peers, ready: device.new_event()?, done: device.new_event()? })
     }
 
     pub fn enqueue(&self, stream: &Stream, call: &Call) -> Result<()> {
         let outcome = self.try_enqueue(stream, call);
-        self.posts.0.lock()[self.barrier.index] = None;
+        self.peers.0.lock()[self.barrier.index] = None;
         outcome.map_err(|error| self.barrier.control.abort(&error)).inspect_err(|error| stream.fail(error.clone()))
     }
 
     fn try_enqueue(&self, stream: &Stream, call: &Call) -> Result<()> {
         stream.record(&self.ready)?;
-        let post = Post { send: call.send.clone(), ready: self.ready.clone(), done: self.done.clone() };
-        self.posts.0.lock()[self.barrier.index] = Some(post);
+        let peer = PeerBuffer { send: call.send.clone(), ready: self.ready.clone(), done: self.done.clone() };
+        self.peers.0.lock()[self.barrier.index] = Some(peer);
         self.barrier.meet_and_compare(call)?;
-        let posts: Option<Vec<_>> = self.posts.0.lock().iter().cloned().collect();
-        // A member takes its post back early only after the job has failed.
-        let Some(posts) = posts else { return self.barrier.meet(call) };
-        posts.iter().try_for_each(|post| stream.wait(&post.ready))?;
-        self.take_own_share(stream, call, &posts)?;
+        let peers: Option<Vec<_>> = self.peers.0.lock().iter().cloned().collect();
+        // A member takes its buffer back early only after the job has failed.
+        let Some(peers) = peers else { return self.barrier.meet(call) };
+        peers.iter().try_for_each(|peer| stream.wait(&peer.ready))?;
+        self.take_own_share(stream, call, &peers)?;
         stream.record(&self.done)?;
         // Nobody's stream may go on, and overwrite its buffer, while another's still reads it.
         self.barrier.meet(call)?;
-        // `done` is recorded again only after the next meeting, to which this member comes after these waits.
-        posts.iter().try_for_each(|post| stream.wait(&post.done))
+        // `done` is recorded again only after the next barrier, to which this member comes after these waits.
+        peers.iter().try_for_each(|peer| stream.wait(&peer.done))
     }
 
-    fn take_own_share(&self, stream: &Stream, call: &Call, posts: &[Post]) -> Result<()> {
+    fn take_own_share(&self, stream: &Stream, call: &Call, peers: &[PeerBuffer]) -> Result<()> {
         let index = self.barrier.index;
         let recv = call.recv.view();
         let len = call.part_bytes() / call.dtype().size();
         fn part(whole: View<'_>, member: usize, len: usize) -> Result<View<'_>> {
             whole.slice((member * len).min(whole.len())..((member + 1) * len).min(whole.len()))
         }
-        let sources = posts.iter().map(|post| match call.kind {
-            Collective::AllGather => Ok(post.send.view()),
-            _ => part(post.send.view(), index, len),
+        let sources = peers.iter().map(|peer| match call.kind {
+            Collective::AllGather => Ok(peer.send.view()),
+            _ => part(peer.send.view(), index, len),
         });
         let sources = sources.collect::<Result<Vec<_>>>()?;
         match call.kind {

@@ -8,12 +8,12 @@ use xxhash_rust::xxh3::{xxh3_64, xxh3_128};
 
 use crate::World;
 use crate::control::message::encode;
-use crate::identity::Roster;
+use crate::identity::RankTable;
 
 type Uuid = [u8; 16];
 
 #[derive(Serialize, Deserialize)]
-enum Objection {
+enum GroupError {
     /// Only these ranks list the same members.
     Incomplete(Vec<usize>),
     Other(String),
@@ -42,32 +42,32 @@ pub(super) fn agree(world: &World, device: &Device, members: &[usize]) -> Result
     let judged = world.reduce_in_team("the members of a group", list, &(list, members.len(), gpu), |team| {
         let (_, (_, size, _)) = team[0];
         if team.len() < size {
-            return Err(Objection::Incomplete(team.iter().map(|(rank, _)| *rank).collect()));
+            return Err(GroupError::Incomplete(team.iter().map(|(rank, _)| *rank).collect()));
         }
         let devices: Vec<_> = team.iter().map(|&(rank, (_, _, gpu))| (rank, gpu)).collect();
-        match devices.iter().find_map(|&other| conflict(&control.roster, devices[0], other)) {
-            Some(problem) => Err(Objection::Other(problem)),
+        match devices.iter().find_map(|&other| conflict(&control.rank_table, devices[0], other)) {
+            Some(problem) => Err(GroupError::Other(problem)),
             None => Ok(xxh3_64(&encode(&team))),
         }
     })?;
-    judged.map_err(|objection| {
-        control.disagree(match objection {
-            Objection::Other(problem) => problem,
-            Objection::Incomplete(present) => {
+    judged.map_err(|error| {
+        control.disagree(match error {
+            GroupError::Other(problem) => problem,
+            GroupError::Incomplete(present) => {
                 let absent = members.iter().copied().find(|member| present.binary_search(member).is_err());
                 format!(
                     "{} makes a group of the ranks {members:?}, but {} lists other members",
-                    control.roster.get(control.rank),
-                    control.roster.get(absent.unwrap_or_default())
+                    control.rank_table.get(control.rank),
+                    control.rank_table.get(absent.unwrap_or_default())
                 )
             }
         })
     })
 }
 
-fn conflict(roster: &Roster, first: (usize, Option<Uuid>), second: (usize, Option<Uuid>)) -> Option<String> {
-    let one = roster.get(first.0);
-    let other = roster.get(second.0);
+fn conflict(rank_table: &RankTable, first: (usize, Option<Uuid>), second: (usize, Option<Uuid>)) -> Option<String> {
+    let one = rank_table.get(first.0);
+    let other = rank_table.get(second.0);
     let on_both = |gpu, cpu| format!("{gpu} runs on a GPU, but {cpu} on the CPU; give every rank the same --device");
     match (first.1, second.1) {
         (Some(_), None) => Some(on_both(one, other)),

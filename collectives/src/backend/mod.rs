@@ -3,11 +3,11 @@
 mod barrier;
 mod connect;
 mod error;
+mod fake;
 mod gpu_threads;
 mod host;
 mod members;
 mod nccl;
-mod pretend;
 mod segment;
 
 use std::collections::HashMap;
@@ -16,10 +16,10 @@ use std::sync::{Arc, OnceLock};
 use flatshard_kernels::{Result, Stream};
 use parking_lot::Mutex;
 
-use self::gpu_threads::{GpuThreads, Posts};
+pub(crate) use self::fake::FakeWorld;
+use self::gpu_threads::{GpuThreads, PeerBuffers};
 use self::host::{Host, IssueOrder};
 use self::nccl::{Communicator, Nccl};
-pub(crate) use self::pretend::Pretence;
 use self::segment::Segment;
 use crate::collective::Call;
 use crate::control::Control;
@@ -32,7 +32,7 @@ pub(crate) enum Backend {
     GpuThreads(Arc<GpuThreads>),
     Nccl(Arc<Nccl>, Arc<Communicator>),
     /// The other members do not exist.
-    Pretend(Pretence),
+    Fake(FakeWorld),
 }
 
 impl Backend {
@@ -41,7 +41,7 @@ impl Backend {
             Self::Host(host) => host.enqueue(stream, call),
             Self::GpuThreads(threads) => threads.enqueue(stream, &call),
             Self::Nccl(nccl, communicator) => nccl.enqueue(communicator, stream, &call),
-            Self::Pretend(pretence) => pretence.enqueue(stream, &call),
+            Self::Fake(fake) => fake.enqueue(stream, &call),
         }
     }
 }
@@ -56,15 +56,15 @@ pub(crate) struct Connection {
 
 /// What the thread ranks of one job share directly, for each connection.
 #[derive(Default)]
-pub(crate) struct Commons(Mutex<HashMap<u64, Common>>);
+pub(crate) struct ThreadStore(Mutex<HashMap<u64, SharedByThreads>>);
 
-type Common = (Arc<Segment>, Arc<Posts>);
+type SharedByThreads = (Arc<Segment>, Arc<PeerBuffers>);
 
 /// One rank's backends.
 pub(crate) struct Backends {
     control: Arc<Control>,
     /// `None` when the ranks are processes.
-    commons: Option<Arc<Commons>>,
+    thread_store: Option<Arc<ThreadStore>>,
     /// By the id of their connection.
     made: Mutex<HashMap<u64, Backend>>,
     order: Arc<IssueOrder>,
@@ -72,8 +72,14 @@ pub(crate) struct Backends {
 }
 
 impl Backends {
-    pub fn new(control: &Arc<Control>, commons: Option<Arc<Commons>>) -> Self {
-        Self { control: control.clone(), commons, made: Mutex::default(), order: Arc::default(), nccl: OnceLock::new() }
+    pub fn new(control: &Arc<Control>, thread_store: Option<Arc<ThreadStore>>) -> Self {
+        Self {
+            control: control.clone(),
+            thread_store,
+            made: Mutex::default(),
+            order: Arc::default(),
+            nccl: OnceLock::new(),
+        }
     }
 
     /// Waits for the collectives that are queued on GPUs. Those on a CPU keep the rank in the job by themselves.

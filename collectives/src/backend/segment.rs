@@ -15,16 +15,16 @@ use flatshard_kernels::{Error, Result};
 use memmap2::{MmapOptions, MmapRaw};
 
 use super::error::system_error;
-use crate::control::Sleeper;
+use crate::control::Waiter;
 use crate::control::message::{decode, encode};
 use crate::identity::random_token;
 
 /// Small enough to stay in cache between its writer and its readers. Larger tensors pass in several rounds.
 pub(super) const SLOT_BYTES: usize = 1 << 20;
-pub(super) const NOTE_BYTES: usize = 256;
+pub(super) const FINGERPRINT_BYTES: usize = 256;
 /// Two cache lines on x86 and one on some Arm cores: counters this far apart never share one.
 const LINE: usize = 128;
-const MEMBER_BYTES: usize = LINE + 2 * NOTE_BYTES;
+const MEMBER_BYTES: usize = LINE + 2 * FINGERPRINT_BYTES;
 
 pub(crate) struct Segment {
     map: MmapRaw,
@@ -44,7 +44,7 @@ impl Segment {
         Ok(Self { map: map.into(), members, _open_for_others: None })
     }
 
-    /// For processes, with the invitation that [`Self::open`] takes.
+    /// For processes, with the id that [`Self::open`] takes.
     pub fn shareable(members: usize) -> Result<(Self, Vec<u8>)> {
         let name = format!("flatshard-{}", random_token()?);
         let create = || {
@@ -57,14 +57,14 @@ impl Segment {
             };
             file.set_permissions(fs::Permissions::from_mode(0o600))?;
             file.set_len(Self::bytes(members) as u64)?;
-            let invitation = encode(&(process::id(), file.as_raw_fd(), &name));
-            Ok((Self { map: MmapRaw::map_raw(&file)?, members, _open_for_others: Some(file) }, invitation))
+            let unique_id = encode(&(process::id(), file.as_raw_fd(), &name));
+            Ok((Self { map: MmapRaw::map_raw(&file)?, members, _open_for_others: Some(file) }, unique_id))
         };
         create().map_err(|error| system_error("make shared memory", error))
     }
 
-    pub fn open(invitation: &[u8], members: usize) -> Result<Self> {
-        let (pid, descriptor, name): (u32, i32, String) = decode(invitation).map_err(Error::invalid)?;
+    pub fn open(unique_id: &[u8], members: usize) -> Result<Self> {
+        let (pid, descriptor, name): (u32, i32, String) = decode(unique_id).map_err(Error::invalid)?;
         let path = format!("/proc/{pid}/fd/{descriptor}");
         let open = || {
             // In another container, the same numbers can name a stranger's file.
@@ -95,9 +95,9 @@ impl Segment {
         unsafe { AtomicU64::from_ptr(self.at(LINE + member * MEMBER_BYTES).cast()) }
     }
 
-    /// Where a member says what it is doing in this round: `NOTE_BYTES`.
-    pub fn note(&self, member: usize, round: u64) -> *mut u8 {
-        self.at(2 * LINE + member * MEMBER_BYTES + (round % 2) as usize * NOTE_BYTES)
+    /// Where a member says what it is doing in this round: `FINGERPRINT_BYTES`.
+    pub fn fingerprint(&self, member: usize, round: u64) -> *mut u8 {
+        self.at(2 * LINE + member * MEMBER_BYTES + (round % 2) as usize * FINGERPRINT_BYTES)
     }
 
     /// Where a member puts its data in this round: `SLOT_BYTES`, aligned for every type.
@@ -116,7 +116,7 @@ impl Segment {
     }
 }
 
-impl Sleeper for Segment {
+impl Waiter for Segment {
     fn wake(&self) {
         self.bell().fetch_add(1, Ordering::SeqCst);
         // SAFETY: the pointer is to a live futex word.

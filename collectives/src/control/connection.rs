@@ -13,7 +13,7 @@ use serde::de::DeserializeOwned;
 use super::message::read_frame;
 
 /// How long a failing or leaving rank waits for the hub to answer.
-pub(super) const LAST_WORDS: Duration = Duration::from_secs(1);
+pub(super) const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// The sending side of a connection.
 #[derive(Clone)]
@@ -83,7 +83,7 @@ impl Drop for Connections {
             outbox.close();
         }
         // Closing a socket with unread heartbeats resets it, and the peer could lose our last messages.
-        let _ = self.readers.get_mut().recv_timeout(LAST_WORDS);
+        let _ = self.readers.get_mut().recv_timeout(CLOSE_TIMEOUT);
         for (stream, _) in &self.streams {
             let _ = stream.shutdown(Shutdown::Both);
         }

@@ -8,20 +8,20 @@ use flatshard_kernels::{Error, ErrorKind, Result, cuda};
 use parking_lot::{Condvar, Mutex};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use super::message::{Blame, Down, Issued, Offer, Status, Turn, Verdict, Waiting};
+use super::message::{CauseKind, Contribution, ExchangeId, FromHub, Issued, RootCause, Status, Waiting};
 
 /// Something that sleeps elsewhere than on the mailbox, and must look again when a rank fails or leaves.
-pub(crate) trait Sleeper: Send + Sync {
+pub(crate) trait Waiter: Send + Sync {
     fn wake(&self);
 }
 
-/// Runs once, with the first cause, before any wait returns it. The flag says that the hub was out of reach.
-pub(crate) type FailureHook = Box<dyn FnOnce(&Verdict, bool) + Send>;
+/// Runs once, with the root cause, before any wait returns it. The flag says that the hub was out of reach.
+pub(crate) type FailureHook = Box<dyn FnOnce(&RootCause, bool) + Send>;
 
 /// What ends a wait in an exchange.
 pub(super) enum Delivery {
     /// For rank 0: those of all ranks, in order.
-    Offers(Vec<Offer>),
+    Contributions(Vec<Contribution>),
     Answer(Arc<Vec<u8>>),
 }
 
@@ -35,14 +35,14 @@ pub(crate) struct Mailbox {
 #[derive(Default)]
 struct State {
     own_cause: Option<Error>,
-    verdict: Option<(Verdict, bool)>,
+    root_cause: Option<(RootCause, bool)>,
     on_failure: Option<FailureHook>,
     left: BTreeSet<usize>,
     all_left: bool,
     hub_is_gone: bool,
-    deliveries: HashMap<Turn, Delivery>,
+    deliveries: HashMap<ExchangeId, Delivery>,
     issued: BTreeMap<u64, Issued>,
-    sleepers: Vec<Weak<dyn Sleeper>>,
+    waiters: Vec<Weak<dyn Waiter>>,
     step: Option<u64>,
     last_collective: Option<Arc<str>>,
     waits: Vec<Wait>,
@@ -78,28 +78,28 @@ impl Mailbox {
         Arc::new(Self { rank, fault: OnceLock::new(), state: Mutex::default(), changed: Condvar::new() })
     }
 
-    pub fn deliver(&self, message: Down) {
+    pub fn deliver(&self, message: FromHub) {
         match message {
-            Down::Heartbeat => {}
-            Down::Answer { turn, bytes } => self.put(turn, Delivery::Answer(bytes)),
-            Down::Fail(verdict) => self.fail(verdict, false),
-            Down::Left(rank) => {
+            FromHub::Heartbeat => {}
+            FromHub::Answer { exchange_id, bytes } => self.put(exchange_id, Delivery::Answer(bytes)),
+            FromHub::Fail(root_cause) => self.fail(root_cause, false),
+            FromHub::Left(rank) => {
                 self.state.lock().left.insert(rank);
                 self.wake_all();
             }
-            Down::AllLeft => {
+            FromHub::AllLeft => {
                 self.state.lock().all_left = true;
                 self.changed.notify_all();
             }
         }
     }
 
-    pub(super) fn deliver_offers(&self, turn: Turn, offers: Vec<Offer>) {
-        self.put(turn, Delivery::Offers(offers));
+    pub(super) fn deliver_contributions(&self, exchange_id: ExchangeId, contributions: Vec<Contribution>) {
+        self.put(exchange_id, Delivery::Contributions(contributions));
     }
 
-    fn put(&self, turn: Turn, delivery: Delivery) {
-        self.state.lock().deliveries.insert(turn, delivery);
+    fn put(&self, exchange_id: ExchangeId, delivery: Delivery) {
+        self.state.lock().deliveries.insert(exchange_id, delivery);
         self.changed.notify_all();
     }
 
@@ -120,31 +120,31 @@ impl Mailbox {
     }
 
     /// Ends this rank's waits, unless an earlier cause has.
-    pub fn fail(&self, verdict: Verdict, without_hub: bool) {
+    pub fn fail(&self, root_cause: RootCause, without_hub: bool) {
         let mut state = self.state.lock();
-        if state.verdict.is_some() {
+        if state.root_cause.is_some() {
             return;
         }
         if let Some(hook) = state.on_failure.take() {
-            hook(&verdict, without_hub);
+            hook(&root_cause, without_hub);
         }
-        let error = match (verdict.blame, state.own_cause.take()) {
-            (blame, Some(own)) if blame.is_error_of(self.rank) => own,
-            (Blame::Stalled, _) => Error::new(ErrorKind::Timeout, &verdict.message),
-            (Blame::Disagreement, _) => Error::new(ErrorKind::Mismatch, &verdict.message),
-            _ => Error::new(ErrorKind::Peer, &verdict.message),
+        let error = match (root_cause.kind, state.own_cause.take()) {
+            (cause_kind, Some(own)) if cause_kind.is_error_of(self.rank) => own,
+            (CauseKind::Stalled, _) => Error::new(ErrorKind::Timeout, &root_cause.message),
+            (CauseKind::Disagreement, _) => Error::new(ErrorKind::Mismatch, &root_cause.message),
+            _ => Error::new(ErrorKind::Peer, &root_cause.message),
         };
         self.fault.get_or_init(|| error);
-        state.verdict = Some((verdict, without_hub));
+        state.root_cause = Some((root_cause, without_hub));
         drop(state);
         self.wake_all();
     }
 
     fn wake_all(&self) {
         self.changed.notify_all();
-        let sleepers: Vec<_> = self.state.lock().sleepers.iter().filter_map(Weak::upgrade).collect();
-        for sleeper in sleepers.iter() {
-            sleeper.wake();
+        let waiters: Vec<_> = self.state.lock().waiters.iter().filter_map(Weak::upgrade).collect();
+        for waiter in waiters.iter() {
+            waiter.wake();
         }
     }
 
@@ -153,8 +153,8 @@ impl Mailbox {
     }
 
     /// Why the job has ended, if it has.
-    pub fn blame(&self) -> Option<Blame> {
-        self.state.lock().verdict.as_ref().map(|(verdict, _)| verdict.blame)
+    pub fn cause_kind(&self) -> Option<CauseKind> {
+        self.state.lock().root_cause.as_ref().map(|(root_cause, _)| root_cause.kind)
     }
 
     /// Keeps the error with its kind, for this rank's own waits to return.
@@ -164,14 +164,14 @@ impl Mailbox {
 
     pub fn on_failure(&self, hook: FailureHook) {
         let mut state = self.state.lock();
-        match &state.verdict {
-            Some((verdict, without_hub)) => hook(verdict, *without_hub),
+        match &state.root_cause {
+            Some((root_cause, without_hub)) => hook(root_cause, *without_hub),
             None => state.on_failure = Some(hook),
         }
     }
 
-    pub fn add_sleeper(&self, sleeper: Weak<dyn Sleeper>) {
-        self.state.lock().sleepers.push(sleeper);
+    pub fn add_waiter(&self, waiter: Weak<dyn Waiter>) {
+        self.state.lock().waiters.push(waiter);
     }
 
     /// Nothing more will be delivered.
@@ -189,10 +189,14 @@ impl Mailbox {
     }
 
     /// The answer to an exchange, if it comes within `time`. One that has arrived wins over a later failure.
-    pub(super) fn wait_for_delivery(&self, turn: &Turn, time: Duration) -> Result<Option<Delivery>> {
+    pub(super) fn wait_for_delivery(&self, exchange_id: &ExchangeId, time: Duration) -> Result<Option<Delivery>> {
         let mut state = self.state.lock();
-        self.changed.wait_while_for(&mut state, |s| s.verdict.is_none() && !s.deliveries.contains_key(turn), time);
-        match state.deliveries.remove(turn) {
+        self.changed.wait_while_for(
+            &mut state,
+            |s| s.root_cause.is_none() && !s.deliveries.contains_key(exchange_id),
+            time,
+        );
+        match state.deliveries.remove(exchange_id) {
             Some(delivery) => Ok(Some(delivery)),
             None => self.check().map(|()| None),
         }
@@ -200,12 +204,12 @@ impl Mailbox {
 
     /// Sleeps for `time`, or until the job fails.
     pub fn sleep(&self, time: Duration) -> Result<()> {
-        self.changed.wait_while_for(&mut self.state.lock(), |state| state.verdict.is_none(), time);
+        self.changed.wait_while_for(&mut self.state.lock(), |state| state.root_cause.is_none(), time);
         self.check()
     }
 
     pub fn wait_until_all_left(&self) -> Result<()> {
-        self.changed.wait_while(&mut self.state.lock(), |s| s.verdict.is_none() && !s.all_left && !s.hub_is_gone);
+        self.changed.wait_while(&mut self.state.lock(), |s| s.root_cause.is_none() && !s.all_left && !s.hub_is_gone);
         self.check()
     }
 

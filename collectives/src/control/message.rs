@@ -7,7 +7,7 @@ use std::time::Duration;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::identity::{Identity, Roster};
+use crate::identity::{Identity, RankTable};
 
 /// The most bytes that all ranks together may put into one exchange.
 pub(crate) const MAX_EXCHANGE: usize = 1 << 30;
@@ -16,20 +16,20 @@ const MAX_FRAME: u64 = MAX_EXCHANGE as u64 + (16 << 20);
 
 /// Names one exchange: the channel, and how many came before it there.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub(crate) struct Turn {
+pub(crate) struct ExchangeId {
     pub channel: String,
     pub number: u64,
 }
 
-/// The first cause of a job's end, in the words that every rank gets.
+/// The root cause of a job's end, in the words that every rank gets.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Verdict {
-    pub blame: Blame,
+pub(crate) struct RootCause {
+    pub kind: CauseKind,
     pub message: String,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) enum Blame {
+pub(crate) enum CauseKind {
     /// This rank gave up with an error of its own.
     Failed(usize),
     /// The same, for the job's input and before its first step: a restart would meet the same input.
@@ -42,7 +42,7 @@ pub(crate) enum Blame {
     Disagreement,
 }
 
-impl Blame {
+impl CauseKind {
     /// Whether it is `rank`'s own error.
     pub fn is_error_of(self, rank: usize) -> bool {
         self == Self::Failed(rank) || self == Self::Refused(rank)
@@ -98,10 +98,10 @@ impl Status {
 
 /// One rank's part in an exchange.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Offer {
-    pub turn: Turn,
+pub(crate) struct Contribution {
+    pub exchange_id: ExchangeId,
     pub what: String,
-    /// Ranks with the same value get one answer, made of their offers alone.
+    /// Ranks with the same value get one answer, made of their contributions alone.
     pub team: u128,
     /// Empty for a background thread, which is in no order with the collectives.
     pub issued: Vec<Issued>,
@@ -110,22 +110,22 @@ pub(crate) struct Offer {
 
 /// From a rank to the hub.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) enum Up {
+pub(crate) enum ToHub {
     Heartbeat(Status),
-    Offer(Offer),
-    Fail(Verdict),
+    Contribution(Contribution),
+    Fail(RootCause),
     Leave(Vec<Issued>),
 }
 
 /// From the hub to a rank.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) enum Down {
+pub(crate) enum FromHub {
     Heartbeat,
     Answer {
-        turn: Turn,
+        exchange_id: ExchangeId,
         bytes: Arc<Vec<u8>>,
     },
-    Fail(Verdict),
+    Fail(RootCause),
     /// Rank 0, or a rank of the same machine.
     Left(usize),
     AllLeft,
@@ -133,18 +133,18 @@ pub(crate) enum Down {
 
 /// A rank's introduction, after the handshake and its version.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Hello {
+pub(crate) struct JoinRequest {
     pub size: usize,
     pub identity: Identity,
 }
 
-/// The hub's answer to a [`Hello`].
+/// The hub's answer to a [`JoinRequest`].
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) enum Welcome {
+pub(crate) enum JoinReply {
     // First, so that its encoding stays the same in every version: it is how a version is refused.
     Refused(String),
     TimedOut(String),
-    Start { rank: usize, roster: Roster, timeout: Duration },
+    Start { rank: usize, rank_table: RankTable, timeout: Duration },
 }
 
 pub(crate) fn encode(value: &impl Serialize) -> Vec<u8> {

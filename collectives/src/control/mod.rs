@@ -16,12 +16,12 @@ use std::time::Duration;
 use flatshard_kernels::{Error, ErrorKind, Result};
 
 pub(crate) use self::connection::spawn;
-use self::connection::{Connections, LAST_WORDS, Outbox};
+use self::connection::{CLOSE_TIMEOUT, Connections, Outbox};
 use self::hub::Hub;
 use self::mailbox::Delivery;
-pub(crate) use self::mailbox::{Mailbox, Sleeper, WaitGuard};
-use self::message::{Blame, Offer, Turn, Up, Verdict, frame};
-use crate::identity::Roster;
+pub(crate) use self::mailbox::{Mailbox, WaitGuard, Waiter};
+use self::message::{CauseKind, Contribution, ExchangeId, RootCause, ToHub, frame};
+use crate::identity::RankTable;
 
 /// Longer timeouts act as this one, so that no deadline overflows.
 pub(crate) const LONGEST_TIMEOUT: Duration = Duration::from_secs(10 * 365 * 86_400);
@@ -32,7 +32,7 @@ pub(crate) type Combine<'a> = &'a mut dyn FnMut(Vec<(usize, Vec<u8>)>) -> Vec<u8
 /// One rank's end of the control plane. Dropping it leaves the job.
 pub(crate) struct Control {
     pub rank: usize,
-    pub roster: Arc<Roster>,
+    pub rank_table: Arc<RankTable>,
     pub timeout: Duration,
     pub mailbox: Arc<Mailbox>,
     link: Link,
@@ -46,40 +46,40 @@ enum Link {
 }
 
 impl Control {
-    fn send(&self, message: Up) {
+    fn send(&self, message: ToHub) {
         match &self.link {
             Link::Local(hub) => hub.handle(self.rank, message),
             Link::Remote(outbox) => outbox.send(Arc::new(frame(&message))),
         }
     }
 
-    /// Offers go to rank 0, and only its answer comes back, so the traffic grows no faster than the ranks.
-    pub fn exchange(&self, offer: Offer, combine: Combine) -> Result<Vec<u8>> {
+    /// Contributions go to rank 0, and only its answer comes back, so the traffic grows no faster than the ranks.
+    pub fn exchange(&self, contribution: Contribution, combine: Combine) -> Result<Vec<u8>> {
         self.mailbox.check()?;
-        let turn = offer.turn.clone();
-        let what: Arc<str> = offer.what.as_str().into();
-        let _waiting = self.mailbox.waiting(&what, !turn.channel.is_empty());
-        self.send(Up::Offer(offer));
+        let exchange_id = contribution.exchange_id.clone();
+        let what: Arc<str> = contribution.what.as_str().into();
+        let _waiting = self.mailbox.waiting(&what, !exchange_id.channel.is_empty());
+        self.send(ToHub::Contribution(contribution));
         loop {
             let hub_is_gone = self.mailbox.hub_is_gone();
-            match self.mailbox.wait_for_delivery(&turn, self.tick())? {
+            match self.mailbox.wait_for_delivery(&exchange_id, self.tick())? {
                 Some(Delivery::Answer(bytes)) => return Ok(Arc::unwrap_or_clone(bytes)),
-                Some(Delivery::Offers(offers)) => self.answer(&turn, offers, combine),
+                Some(Delivery::Contributions(contributions)) => self.answer(&exchange_id, contributions, combine),
                 None if hub_is_gone => return Err(self.missed(0, &what)),
                 None => self.still_waiting(),
             }
         }
     }
 
-    fn answer(&self, turn: &Turn, offers: Vec<Offer>, combine: Combine) {
+    fn answer(&self, exchange_id: &ExchangeId, contributions: Vec<Contribution>, combine: Combine) {
         let Link::Local(hub) = &self.link else { return };
         let mut teams: BTreeMap<u128, Vec<_>> = BTreeMap::new();
-        for (rank, offer) in offers.into_iter().enumerate() {
-            teams.entry(offer.team).or_default().push((rank, offer.bytes));
+        for (rank, contribution) in contributions.into_iter().enumerate() {
+            teams.entry(contribution.team).or_default().push((rank, contribution.bytes));
         }
         for team in teams.into_values() {
             let ranks: Vec<usize> = team.iter().map(|(rank, _)| *rank).collect();
-            hub.answer(turn, ranks, combine(team));
+            hub.answer(exchange_id, ranks, combine(team));
         }
     }
 
@@ -97,40 +97,40 @@ impl Control {
         }
     }
 
-    /// Ends the job with this rank's own error. Returns the job's first cause, which may be another.
+    /// Ends the job with this rank's own error. Returns the job's root cause, which may be another.
     pub fn abort(&self, cause: &Error) -> Error {
         self.mailbox.set_own_cause(cause);
-        let message = match self.roster.size() {
+        let message = match self.rank_table.size() {
             1 => cause.to_string(),
-            _ => format!("{} failed{}: {cause}", self.roster.get(self.rank), self.mailbox.status().at_step()),
+            _ => format!("{} failed{}: {cause}", self.rank_table.get(self.rank), self.mailbox.status().at_step()),
         };
         let is_bad_input =
             matches!(cause.kind(), ErrorKind::InvalidInput | ErrorKind::Mismatch | ErrorKind::DamagedCheckpoint);
         let is_refusal = is_bad_input && self.mailbox.status().step.is_none();
-        let blame = if is_refusal { Blame::Refused(self.rank) } else { Blame::Failed(self.rank) };
-        self.fail(Verdict { blame, message })
+        let cause_kind = if is_refusal { CauseKind::Refused(self.rank) } else { CauseKind::Failed(self.rank) };
+        self.fail(RootCause { kind: cause_kind, message })
     }
 
     /// Ends the job because `rank` has left, and `what` needs it.
     pub fn missed(&self, rank: usize, what: &str) -> Error {
-        self.fail(stall::left_early(&self.roster.get(rank), what, &self.mailbox.status()))
+        self.fail(stall::left_early(&self.rank_table.get(rank), what, &self.mailbox.status()))
     }
 
     /// Ends the job because its ranks do not do the same thing.
     pub fn disagree(&self, message: String) -> Error {
-        self.fail(Verdict { blame: Blame::Disagreement, message })
+        self.fail(RootCause { kind: CauseKind::Disagreement, message })
     }
 
-    /// Proposes a first cause, and returns the one that the hub picked.
-    pub fn fail(&self, verdict: Verdict) -> Error {
+    /// Proposes a root cause, and returns the one that the hub picked.
+    pub fn fail(&self, root_cause: RootCause) -> Error {
         if let Err(first) = self.mailbox.check() {
             return first;
         }
-        self.send(Up::Fail(verdict.clone()));
+        self.send(ToHub::Fail(root_cause.clone()));
         loop {
-            match self.mailbox.sleep(LAST_WORDS) {
+            match self.mailbox.sleep(CLOSE_TIMEOUT) {
                 Err(first) => return first,
-                Ok(()) => self.mailbox.fail(verdict.clone(), true),
+                Ok(()) => self.mailbox.fail(root_cause.clone(), true),
             }
         }
     }
@@ -138,7 +138,7 @@ impl Control {
     /// Tells the others that this rank joins nothing more. What it has already joined still completes.
     pub fn leave(&self) {
         if !self.left.swap(true, Ordering::Relaxed) {
-            self.send(Up::Leave(self.mailbox.issued()));
+            self.send(ToHub::Leave(self.mailbox.issued()));
         }
     }
 }

@@ -15,8 +15,8 @@
 use std::cmp::Ordering;
 use std::collections::HashMap;
 
-use super::message::{Blame, Issued, Verdict};
-use crate::identity::Roster;
+use super::message::{CauseKind, Issued, RootCause};
+use crate::identity::RankTable;
 
 /// For each communicator, the first of its members that came to an exchange, and what that one had queued.
 #[derive(Default)]
@@ -24,17 +24,23 @@ pub(super) struct Positions(HashMap<u64, (usize, Issued)>);
 
 impl Positions {
     /// For a rank that has come to the exchange, which messages call `what`.
-    pub fn arrive(&mut self, rank: usize, issued: &[Issued], what: &str, roster: &Roster) -> Result<(), Verdict> {
+    pub fn arrive(
+        &mut self,
+        rank: usize,
+        issued: &[Issued],
+        what: &str,
+        rank_table: &RankTable,
+    ) -> Result<(), RootCause> {
         for own in issued {
             let (first, theirs) = *self.0.entry(own.communicator).or_insert((rank, *own));
             match own.count.cmp(&theirs.count) {
-                Ordering::Less => return Err(owes(rank, first, what, roster)),
-                Ordering::Greater => return Err(owes(first, rank, what, roster)),
+                Ordering::Less => return Err(owes(rank, first, what, rank_table)),
+                Ordering::Greater => return Err(owes(first, rank, what, rank_table)),
                 Ordering::Equal if own.hash != theirs.hash => {
                     return Err(out_of_step(format!(
                         "{} and {} ran different collectives before {what}",
-                        roster.get(first),
-                        roster.get(rank)
+                        rank_table.get(first),
+                        rank_table.get(rank)
                     )));
                 }
                 Ordering::Equal => {}
@@ -62,15 +68,15 @@ impl Positions {
     }
 }
 
-pub(super) fn owes(behind: usize, ahead: usize, what: &str, roster: &Roster) -> Verdict {
+pub(super) fn owes(behind: usize, ahead: usize, what: &str, rank_table: &RankTable) -> RootCause {
     out_of_step(format!(
         "{} came to {what} without the collectives that {} has started. A rank that skips visits or has fewer \
          micro-batches joins theirs only at its step's next call: call `Step::catch_up` on every rank first",
-        roster.get(behind),
-        roster.get(ahead)
+        rank_table.get(behind),
+        rank_table.get(ahead)
     ))
 }
 
-pub(super) fn out_of_step(how: String) -> Verdict {
-    Verdict { blame: Blame::Disagreement, message: format!("ranks are out of step: {how}") }
+pub(super) fn out_of_step(how: String) -> RootCause {
+    RootCause { kind: CauseKind::Disagreement, message: format!("ranks are out of step: {how}") }
 }

@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
-use super::message::{Blame, Status, Verdict};
+use super::message::{CauseKind, RootCause, Status};
 use crate::identity::{Identity, some_of};
 
 /// What the hub knows of one rank that has not left.
-pub(super) struct Seen<'a> {
+pub(super) struct RankState<'a> {
     pub identity: &'a Identity,
     pub status: &'a Status,
     /// The time since its last heartbeat.
@@ -24,7 +24,7 @@ pub(super) fn overslept(gap: Duration, timeout: Duration) -> bool {
 }
 
 /// `calm` is the time since any rank was last busy: no wait counts for longer than that.
-pub(super) fn diagnose(ranks: &[Seen], calm: Duration, timeout: Duration) -> Option<Verdict> {
+pub(super) fn diagnose(ranks: &[RankState], calm: Duration, timeout: Duration) -> Option<RootCause> {
     let overdue = ranks
         .iter()
         .filter_map(|rank| Some((rank, rank.status.waiting.as_ref()?)))
@@ -63,11 +63,11 @@ pub(super) fn diagnose(ranks: &[Seen], calm: Duration, timeout: Duration) -> Opt
             wait.what
         )
     };
-    Some(Verdict { blame: Blame::Stalled, message })
+    Some(RootCause { kind: CauseKind::Stalled, message })
 }
 
 /// `witness` is a rank that still runs: it knows the step and the collective better than an old heartbeat.
-pub(super) fn stopped_answering(who: &Identity, witness: &Status, timeout: Duration) -> Verdict {
+pub(super) fn stopped_answering(who: &Identity, witness: &Status, timeout: Duration) -> RootCause {
     let place = match &witness.waiting {
         Some(wait) => format!("{}, and did not finish {}", witness.at_step(), wait.what),
         None => witness.place(),
@@ -76,16 +76,16 @@ pub(super) fn stopped_answering(who: &Identity, witness: &Status, timeout: Durat
         "{who} stopped answering for {} s{place}; its process is stopped, or its host or network is down",
         timeout.as_secs_f64()
     );
-    Verdict { blame: Blame::Stalled, message }
+    RootCause { kind: CauseKind::Stalled, message }
 }
 
-pub(super) fn died(who: &Identity, witness: &Status) -> Verdict {
-    Verdict { blame: Blame::Gone(who.rank), message: format!("{who} died{}", witness.place()) }
+pub(super) fn died(who: &Identity, witness: &Status) -> RootCause {
+    RootCause { kind: CauseKind::Gone(who.rank), message: format!("{who} died{}", witness.place()) }
 }
 
-pub(crate) fn left_early(who: &Identity, what: &str, witness: &Status) -> Verdict {
-    Verdict {
-        blame: Blame::Gone(who.rank),
+pub(crate) fn left_early(who: &Identity, what: &str, witness: &Status) -> RootCause {
+    RootCause {
+        kind: CauseKind::Gone(who.rank),
         message: format!("{who} ended without joining {what}{}", witness.at_step()),
     }
 }

@@ -11,10 +11,10 @@ use parking_lot::Mutex;
 use super::connection::{Connections, Outbox, listen, spawn};
 use super::hub::{Hub, Route};
 use super::mailbox::Mailbox;
-use super::message::{Down, Up, frame};
-use super::stall::{self, Seen};
+use super::message::{FromHub, ToHub, frame};
+use super::stall::{self, RankState};
 use super::{Control, Link};
-use crate::identity::{Identity, Roster};
+use crate::identity::{Identity, RankTable};
 
 /// Calls `beat` once a tick, until the returned sender is dropped.
 fn every_tick(timeout: Duration, mut beat: impl FnMut() + Send + 'static) -> io::Result<mpsc::Sender<()>> {
@@ -29,24 +29,24 @@ fn every_tick(timeout: Duration, mut beat: impl FnMut() + Send + 'static) -> io:
 
 impl Control {
     pub fn of_threads(size: usize, timeout: Duration) -> Vec<Self> {
-        let roster = Arc::new(Roster::new(size, (0..size).map(|rank| Identity { rank, process: None })));
+        let rank_table = Arc::new(RankTable::new(size, (0..size).map(|rank| Identity { rank, process: None })));
         let mailboxes: Vec<_> = (0..size).map(Mailbox::new).collect();
-        let hub = Hub::new(roster.clone(), mailboxes.iter().cloned().map(Route::Local).collect(), timeout);
+        let hub = Hub::new(rank_table.clone(), mailboxes.iter().cloned().map(Route::Local).collect(), timeout);
         let control = |(rank, mailbox)| {
             let link = Link::Local(hub.clone());
-            Self { rank, roster: roster.clone(), timeout, mailbox, link, connections: None, left: false.into() }
+            Self { rank, rank_table: rank_table.clone(), timeout, mailbox, link, connections: None, left: false.into() }
         };
         mailboxes.into_iter().enumerate().map(control).collect()
     }
 
     /// Rank 0, with a connection to each other rank in order.
-    pub fn of_hub(roster: Arc<Roster>, streams: Vec<TcpStream>, timeout: Duration) -> io::Result<Self> {
+    pub fn of_hub(rank_table: Arc<RankTable>, streams: Vec<TcpStream>, timeout: Duration) -> io::Result<Self> {
         let mailbox = Mailbox::new(0);
         let open = |stream| Outbox::open(&stream).map(|outbox| (stream, outbox));
         let streams = streams.into_iter().map(Arc::new).map(open).collect::<io::Result<Vec<_>>>()?;
         let remote = streams.iter().map(|(_, outbox)| Route::Remote(outbox.clone()));
         let hub =
-            Hub::new(roster.clone(), [Route::Local(mailbox.clone())].into_iter().chain(remote).collect(), timeout);
+            Hub::new(rank_table.clone(), [Route::Local(mailbox.clone())].into_iter().chain(remote).collect(), timeout);
 
         let closing = Arc::new(AtomicBool::new(false));
         let (reading, readers) = mpsc::channel();
@@ -71,7 +71,7 @@ impl Control {
         let connections = Connections { streams, closing, readers: readers.into(), _heartbeats };
         Ok(Self {
             rank: 0,
-            roster,
+            rank_table,
             timeout,
             mailbox,
             link: Link::Local(hub),
@@ -81,11 +81,16 @@ impl Control {
     }
 
     /// Any other rank, with its connection to rank 0.
-    pub fn of_spoke(rank: usize, roster: Arc<Roster>, stream: TcpStream, timeout: Duration) -> io::Result<Self> {
+    pub fn of_client(
+        rank: usize,
+        rank_table: Arc<RankTable>,
+        stream: TcpStream,
+        timeout: Duration,
+    ) -> io::Result<Self> {
         let stream = Arc::new(stream);
-        let spoke = Arc::new(Spoke {
+        let client = Arc::new(HubClient {
             rank,
-            roster: roster.clone(),
+            rank_table: rank_table.clone(),
             timeout,
             mailbox: Mailbox::new(rank),
             outbox: Outbox::open(&stream)?,
@@ -93,30 +98,30 @@ impl Control {
             closing: Arc::default(),
         });
         let (reading, readers) = mpsc::channel();
-        let reader = spoke.clone();
+        let reader = client.clone();
         listen(stream.clone(), move |message| {
             let _held_until_the_end = &reading;
             reader.receive(message);
         })?;
-        let watcher = spoke.clone();
+        let watcher = client.clone();
         let mut last_beat = Instant::now();
         let _heartbeats = every_tick(timeout, move || watcher.beat(&mut last_beat))?;
         let connections = Some(Connections {
-            streams: vec![(stream, spoke.outbox.clone())],
-            closing: spoke.closing.clone(),
+            streams: vec![(stream, client.outbox.clone())],
+            closing: client.closing.clone(),
             readers: readers.into(),
             _heartbeats,
         });
-        let mailbox = spoke.mailbox.clone();
-        let link = Link::Remote(spoke.outbox.clone());
-        Ok(Self { rank, roster, timeout, mailbox, link, connections, left: false.into() })
+        let mailbox = client.mailbox.clone();
+        let link = Link::Remote(client.outbox.clone());
+        Ok(Self { rank, rank_table, timeout, mailbox, link, connections, left: false.into() })
     }
 }
 
 /// The hub watches every rank but its own: that one is watched from here.
-struct Spoke {
+struct HubClient {
     rank: usize,
-    roster: Arc<Roster>,
+    rank_table: Arc<RankTable>,
     timeout: Duration,
     mailbox: Arc<Mailbox>,
     outbox: Outbox,
@@ -124,14 +129,14 @@ struct Spoke {
     closing: Arc<AtomicBool>,
 }
 
-impl Spoke {
-    fn receive(&self, message: Option<Down>) {
+impl HubClient {
+    fn receive(&self, message: Option<FromHub>) {
         *self.heard.lock() = Instant::now();
         if let Some(message) = message {
             return self.mailbox.deliver(message);
         }
         if !self.mailbox.has_left(0) && !self.closing.load(Ordering::Acquire) {
-            self.mailbox.fail(stall::died(&self.roster.get(0), &self.mailbox.status()), true);
+            self.mailbox.fail(stall::died(&self.rank_table.get(0), &self.mailbox.status()), true);
         }
         self.mailbox.lose_hub();
         self.outbox.close();
@@ -144,16 +149,16 @@ impl Spoke {
         }
         let status = self.mailbox.heartbeat();
         let silent = self.heard.lock().elapsed();
-        let verdict = if self.mailbox.hub_is_gone() {
+        let root_cause = if self.mailbox.hub_is_gone() {
             // Rank 0 has finished, and groups without it go on: only this rank's own wait can be judged.
-            let own = Seen { identity: &self.roster.get(self.rank), status: &status, silent: Duration::ZERO };
+            let own = RankState { identity: &self.rank_table.get(self.rank), status: &status, silent: Duration::ZERO };
             stall::diagnose(&[own], silent, self.timeout)
         } else {
-            (silent > self.timeout).then(|| stall::stopped_answering(&self.roster.get(0), &status, self.timeout))
+            (silent > self.timeout).then(|| stall::stopped_answering(&self.rank_table.get(0), &status, self.timeout))
         };
-        match verdict {
-            Some(verdict) => self.mailbox.fail(verdict, true),
-            None => self.outbox.send(Arc::new(frame(&Up::Heartbeat(status)))),
+        match root_cause {
+            Some(root_cause) => self.mailbox.fail(root_cause, true),
+            None => self.outbox.send(Arc::new(frame(&ToHub::Heartbeat(status)))),
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use super::nodelist::first_host;
 use super::{Launcher, Variables};
-use crate::rendezvous::Place;
+use crate::rendezvous::Endpoint;
 
 /// Reads the text as a node list, and its lines as the values of Slurm's and Open MPI's variables. Panics if that gives
 /// a host name that is none, or a rank that cannot be.
@@ -19,7 +19,9 @@ pub fn fuzz_environment(text: &str) {
             |name: &str| names.split(' ').zip(text.lines()).find(|(key, _)| *key == name).map(|(_, line)| line.into());
         let Ok(Some(launcher)) = Launcher::read(Variables(&value)) else { continue };
         assert!(launcher.rank < launcher.size && launcher.local_size <= Some(launcher.size));
-        if let Ok(Place::Direct { hosts, ports }) = launcher.meeting(Variables(&value)).map(|meeting| meeting.place) {
+        if let Ok(Endpoint::Direct { hosts, ports }) =
+            launcher.rendezvous(Variables(&value)).map(|rendezvous| rendezvous.endpoint)
+        {
             assert!(!hosts.is_empty() && !ports.is_empty() && !ports.contains(&0));
         }
     }

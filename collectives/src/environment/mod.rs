@@ -2,8 +2,8 @@
 
 #[cfg(any(test, feature = "fuzzing"))]
 pub(crate) mod fuzz;
-mod meeting;
 mod nodelist;
+mod rendezvous;
 #[cfg(test)]
 mod tests;
 

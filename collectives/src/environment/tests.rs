@@ -3,19 +3,19 @@ use proptest::test_runner::RngSeed;
 
 use super::nodelist::first_host;
 use super::*;
-use crate::rendezvous::{Meeting, Place, Reach, Secret};
+use crate::rendezvous::{Endpoint, Rendezvous, Scope, Secret};
 
 /// Reads `NAME=value` pairs.
-fn read(pairs: &str) -> Result<Option<(Launcher, Meeting)>> {
+fn read(pairs: &str) -> Result<Option<(Launcher, Rendezvous)>> {
     let find =
         |name: &str| pairs.split(' ').find_map(|pair| Some(pair.strip_prefix(name)?.strip_prefix('=')?.to_owned()));
     let Some(launcher) = Launcher::read(Variables(&find))? else { return Ok(None) };
-    launcher.meeting(Variables(&find)).map(|meeting| Some((launcher, meeting)))
+    launcher.rendezvous(Variables(&find)).map(|rendezvous| Some((launcher, rendezvous)))
 }
 
 fn direct(pairs: &str) -> (Vec<String>, Vec<u16>) {
-    match read(pairs).unwrap().unwrap().1.place {
-        Place::Direct { hosts, ports } => (hosts, ports),
+    match read(pairs).unwrap().unwrap().1.endpoint {
+        Endpoint::Direct { hosts, ports } => (hosts, ports),
         other => panic!("{other:?}"),
     }
 }
@@ -28,9 +28,9 @@ const TORCHRUN: &str =
 
 #[test]
 fn srun_meets_on_the_first_host_of_its_step_at_a_port_of_its_own() {
-    let (launcher, meeting) = read(SRUN).unwrap().unwrap();
+    let (launcher, rendezvous) = read(SRUN).unwrap().unwrap();
     assert_eq!((launcher.to_string(), launcher.local_rank), ("Slurm, rank 5 of 8".into(), Some(1)));
-    assert!(meeting.reach == Reach::Network && direct(SRUN).0 == ["gpu007"]);
+    assert!(rendezvous.scope == Scope::Network && direct(SRUN).0 == ["gpu007"]);
     assert_eq!(direct(SRUN).1, direct(&format!("SLURM_PROCID=0 {SRUN}")).1);
     assert_ne!(direct(SRUN).1, direct(&format!("SLURM_STEP_ID=1 {SRUN}")).1);
     assert_eq!(direct(&format!("MASTER_ADDR=[fd00::1] MASTER_PORT=9 {SRUN}")), (vec!["fd00::1".into()], vec![9]));
@@ -54,10 +54,10 @@ fn the_innermost_launcher_wins() {
 #[test]
 fn torchruns_port_is_its_stores_when_the_agent_says_so() {
     assert_eq!(direct(&format!("{TORCHRUN} TORCHELASTIC_USE_AGENT_STORE=False")), (vec!["node0".into()], vec![29500]));
-    let place = read(&format!("{TORCHRUN} TORCHELASTIC_USE_AGENT_STORE=True TORCHELASTIC_RESTART_COUNT=7"));
+    let endpoint = read(&format!("{TORCHRUN} TORCHELASTIC_USE_AGENT_STORE=True TORCHELASTIC_RESTART_COUNT=7"));
     // The key does not hold the count of restarts, which differs between nodes.
-    let expected = Place::TorchStore { host: "node0".into(), port: 29500, key: "flatshard/id/2".into() };
-    assert_eq!(place.unwrap().unwrap().1.place, expected);
+    let expected = Endpoint::TorchStore { host: "node0".into(), port: 29500, key: "flatshard/id/2".into() };
+    assert_eq!(endpoint.unwrap().unwrap().1.endpoint, expected);
 }
 
 #[test]
@@ -74,8 +74,8 @@ fn every_kind_of_mpi_is_one_job() {
         "PMI_RANK=1 PMI_SIZE=2 MPI_LOCALRANKID=1 MPI_LOCALNRANKS=2",
         "MV2_COMM_WORLD_RANK=1 MV2_COMM_WORLD_SIZE=2",
     ] {
-        let (_, meeting) = read(&format!("{variables} MASTER_ADDR=localhost")).unwrap().unwrap();
-        assert_eq!((meeting.rank, meeting.size), (1, 2));
+        let (_, rendezvous) = read(&format!("{variables} MASTER_ADDR=localhost")).unwrap().unwrap();
+        assert_eq!((rendezvous.rank, rendezvous.size), (1, 2));
     }
     // `srun --mpi=pmi2` sets both kinds.
     assert_eq!(read(&format!("PMI_RANK=5 PMI_SIZE=8 {SRUN}")).unwrap().unwrap().0.name(), "Slurm");
@@ -83,14 +83,14 @@ fn every_kind_of_mpi_is_one_job() {
 
 #[test]
 fn the_network_is_used_only_if_something_names_several_nodes_and_then_with_a_secret() {
-    let meeting = |more| read(&format!("RANK=0 WORLD_SIZE=2 MASTER_ADDR=node0 HOME=/h {more}")).unwrap().unwrap().1;
-    assert_eq!(meeting("").reach, Reach::PresumedLoopback("node0".into()));
-    assert_eq!(meeting("LOCAL_WORLD_SIZE=2 FLATSHARD_SECRET=s").reach, Reach::Loopback);
+    let rendezvous = |more| read(&format!("RANK=0 WORLD_SIZE=2 MASTER_ADDR=node0 HOME=/h {more}")).unwrap().unwrap().1;
+    assert_eq!(rendezvous("").scope, Scope::PresumedLoopback("node0".into()));
+    assert_eq!(rendezvous("LOCAL_WORLD_SIZE=2 FLATSHARD_SECRET=s").scope, Scope::Loopback);
     for several in ["LOCAL_WORLD_SIZE=1", "NNODES=2", "PET_NNODES=2", "FLATSHARD_SECRET=s"] {
-        assert_eq!(meeting(several).reach, Reach::Network);
+        assert_eq!(rendezvous(several).scope, Scope::Network);
     }
     let folders = vec!["/h/.cache/flatshard".into(), "/run".into()];
-    assert_eq!(meeting("NNODES=2 FLATSHARD_SECRET_DIR=/run").secret, Secret::InFolders(folders));
+    assert_eq!(rendezvous("NNODES=2 FLATSHARD_SECRET_DIR=/run").secret, Secret::InFolders(folders));
 }
 
 #[test]

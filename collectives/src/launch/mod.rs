@@ -1,10 +1,10 @@
 //! Starting the ranks of any program on one node or many, and starting them again after a failure.
 
 mod config;
-mod crew;
 mod nodes;
 pub(crate) mod report;
 mod supervise;
+mod worker_group;
 
 use std::io::{self, IsTerminal, Write};
 use std::process::{Command, ExitCode, Stdio};
@@ -12,17 +12,17 @@ use std::process::{Command, ExitCode, Stdio};
 use flatshard_kernels::{Error, ErrorKind, Result, cuda, explain_limit};
 
 pub use self::config::Launch;
-use self::crew::Crew;
 use self::nodes::{Attempt, Nodes};
 use self::report::Inbox;
 use self::supervise::{Outcome, Supervisor};
-use crate::control::message::{Blame, Verdict};
+use self::worker_group::WorkerGroup;
+use crate::control::message::{CauseKind, RootCause};
 use crate::environment::{self, Variables};
 use crate::signals::{self, Listener};
 use crate::{World, tuning};
 
 impl Launch {
-    /// Runs the job to its end. The error is the first cause of its last failure. If the ranks ended for a signal, as
+    /// Runs the job to its end. The error is the root cause of its last failure. If the ranks ended for a signal, as
     /// with [`World::stop`], the status is 128 + that signal.
     ///
     /// Meanwhile this process passes SIGINT, SIGTERM, SIGHUP, SIGUSR1, SIGUSR2, SIGXCPU and SIGTSTP on to the ranks,
@@ -42,11 +42,11 @@ impl Launch {
             let attempt = met.plan_attempt(self, restarts).inspect_err(|error| nodes.abort(error))?;
             // Only while there are ranks to pass them on to: a wait for other nodes ends on a signal.
             let listener = Listener::new().and_then(Listener::with_suspension)?;
-            let (crew, inbox) = self.start(&met, &attempt).inspect_err(|error| nodes.abort(error))?;
+            let (workers, inbox) = self.start(&met, &attempt).inspect_err(|error| nodes.abort(error))?;
             // Nodes may finish hours apart; a dead one is still noticed.
             let _busy = nodes.busy("running its ranks");
             let first_rank = attempt.first_rank;
-            let supervisor = Supervisor { crew, inbox, nodes, first_rank, timeout, forwarded: Vec::new() };
+            let supervisor = Supervisor { workers, inbox, nodes, first_rank, timeout, forwarded: Vec::new() };
             let (cause, may_restart) = match supervisor.run(listener) {
                 Outcome::Finished => match nodes.finish() {
                     Ok(()) => return Ok(ExitCode::SUCCESS),
@@ -54,14 +54,14 @@ impl Launch {
                 },
                 Outcome::Stopped(signal) => {
                     nodes.stop(signal);
-                    return Ok(Blame::Stopped(signal).exit_status().into());
+                    return Ok(CauseKind::Stopped(signal).exit_status().into());
                 }
                 Outcome::Failed { cause, may_restart } => (cause, may_restart),
             };
             // The other nodes must not wait for this one to come back if it will not.
-            let blame = if may_restart { Blame::Gone(nodes.rank()) } else { Blame::Refused(nodes.rank()) };
-            nodes.control().fail(Verdict { blame, message: cause.to_string() });
-            if let Some(stopped @ Blame::Stopped(_)) = nodes.control().mailbox.blame() {
+            let cause_kind = if may_restart { CauseKind::Gone(nodes.rank()) } else { CauseKind::Refused(nodes.rank()) };
+            nodes.control().fail(RootCause { kind: cause_kind, message: cause.to_string() });
+            if let Some(stopped @ CauseKind::Stopped(_)) = nodes.control().mailbox.cause_kind() {
                 return Ok(stopped.exit_status().into());
             }
             restarts = attempt.restarts + 1;
@@ -73,8 +73,8 @@ impl Launch {
         }
     }
 
-    fn start(&self, nodes: &Nodes, attempt: &Attempt) -> Result<(Crew, Inbox)> {
-        let mut crew = Crew::new();
+    fn start(&self, nodes: &Nodes, attempt: &Attempt) -> Result<(WorkerGroup, Inbox)> {
+        let mut workers = WorkerGroup::new();
         let inbox = Inbox::open()?;
         let one_node = nodes.world.size() == 1;
         let has_one_gpu = one_node && attempt.size > 1 && cuda::gpu_count() == Ok(1);
@@ -102,11 +102,11 @@ impl Launch {
             if local_rank > 0 || io::stdin().is_terminal() {
                 command.stdin(Stdio::null());
             }
-            crew.start(command).map_err(|error| {
+            workers.start(command).map_err(|error| {
                 let program = self.program.display();
                 Error::new(ErrorKind::Io, format_args!("cannot start {program}: {}", explain_limit(&error)))
             })?;
         }
-        Ok((crew, inbox))
+        Ok((workers, inbox))
     }
 }

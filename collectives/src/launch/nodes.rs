@@ -7,7 +7,7 @@ use flatshard_kernels::{Error, ErrorKind, Result, explain_limit};
 use super::config::Launch;
 use crate::environment::{JOB_ID, Variables};
 use crate::identity::random_token;
-use crate::rendezvous::{Meeting, Place, Reach, reserve_port};
+use crate::rendezvous::{Endpoint, Rendezvous, Scope, reserve_port};
 use crate::{Launcher, World};
 
 const DEFAULT_PORT: u16 = 29_500;
@@ -36,28 +36,28 @@ impl Nodes {
         let given = if launch.nnodes > 1 { launch.master_addr.as_deref() } else { None };
         let given = given.map(|address| address.trim().trim_matches(['[', ']']).to_owned());
         let vars = Variables::PROCESS;
-        let meeting = match &given {
-            Some(host) => Meeting {
+        let rendezvous = match &given {
+            Some(host) => Rendezvous {
                 rank: launch.node_rank,
                 size: launch.nnodes,
                 of_launchers: true,
-                reach: Reach::Network,
-                place: Place::Direct {
+                scope: Scope::Network,
+                endpoint: Endpoint::Direct {
                     hosts: vec![host.clone()],
                     ports: vec![launch.master_port.unwrap_or(DEFAULT_PORT)],
                 },
                 job: vars.text(JOB_ID).unwrap_or_default(),
-                secret: vars.secret(&Reach::Network),
+                secret: vars.secret(&Scope::Network),
             },
             None => match Launcher::detect()?.filter(|above| above.size > 1) {
-                Some(above) => Meeting { of_launchers: true, ..above.meeting(vars)? },
+                Some(above) => Rendezvous { of_launchers: true, ..above.rendezvous(vars)? },
                 None => {
-                    let master_host = Place::LOOPBACK.into();
+                    let master_host = Endpoint::LOOPBACK.into();
                     return Ok(Self { world: World::alone(), master_host, secret: random_token()? });
                 }
             },
         };
-        let joined = meeting.join(timeout)?;
+        let joined = rendezvous.join(timeout)?;
         Ok(Self {
             world: World::new(joined.control, None, None),
             master_host: given.unwrap_or(joined.address.to_string()),

@@ -6,7 +6,7 @@ use std::os::unix::net::{SocketAddr, UnixDatagram};
 
 use flatshard_kernels::{Error, Result};
 
-use crate::control::message::{Verdict, decode, encode};
+use crate::control::message::{RootCause, decode, encode};
 use crate::environment::{REPORT_TO, Variables};
 use crate::identity::random_token;
 
@@ -38,22 +38,22 @@ impl Inbox {
     }
 
     /// Empties the socket, and returns the first report in it.
-    pub fn take_first(&self) -> Option<Verdict> {
+    pub fn take_first(&self) -> Option<RootCause> {
         let mut bytes = [0; MAX_BYTES];
         let mut first = None;
         while let Ok(length) = self.socket.recv(&mut bytes) {
-            let report = decode::<(String, Verdict)>(&bytes[..length]).ok().filter(|(token, _)| *token == self.token);
-            first = first.or(report.map(|(_, verdict)| verdict));
+            let report = decode::<(String, RootCause)>(&bytes[..length]).ok().filter(|(token, _)| *token == self.token);
+            first = first.or(report.map(|(_, root_cause)| root_cause));
         }
         first
     }
 }
 
 /// Returns whether a launcher has got the report.
-pub(crate) fn send(verdict: &Verdict) -> bool {
+pub(crate) fn send(root_cause: &RootCause) -> bool {
     let Some(address) = Variables::PROCESS.text(REPORT_TO) else { return false };
     let Some((name, token)) = address.split_once(':') else { return false };
-    let report = encode(&(token, verdict));
+    let report = encode(&(token, root_cause));
     let send = || {
         let socket = UnixDatagram::unbound()?;
         socket.set_nonblocking(true)?;

@@ -1,4 +1,4 @@
-//! Watching one attempt's ranks until all have ended, and finding the first cause if they fail.
+//! Watching one attempt's ranks until all have ended, and finding the root cause if they fail.
 
 use std::ffi::c_int;
 use std::os::unix::process::ExitStatusExt;
@@ -9,10 +9,10 @@ use std::{fs, thread};
 use flatshard_kernels::{Error, ErrorKind};
 use signal_hook::iterator::exfiltrator::SignalOnly;
 
-use super::crew::Crew;
 use super::report::Inbox;
+use super::worker_group::WorkerGroup;
 use crate::World;
-use crate::control::message::{Blame, Verdict};
+use crate::control::message::{CauseKind, RootCause};
 use crate::identity::Identity;
 use crate::signals::{Listener, signal_name};
 
@@ -32,7 +32,7 @@ pub(super) enum Outcome {
 }
 
 pub(super) struct Supervisor<'a> {
-    pub crew: Crew,
+    pub workers: WorkerGroup,
     pub inbox: Inbox,
     /// The launchers of all nodes.
     pub nodes: &'a World,
@@ -60,7 +60,7 @@ impl Supervisor<'_> {
                 let cause = Error::caller(format_args!("the ranks were killed at the third {}", signal_name(signal)));
                 return Outcome::Failed { cause, may_restart: false };
             }
-            let ranks = self.crew.poll();
+            let ranks = self.workers.poll();
             report = report.or(self.inbox.take_first());
             for (rank, &(pid, status)) in (self.first_rank..).zip(&ranks) {
                 let is_new = |status: &ExitStatus| !status.success() && exits.iter().all(|exit| exit.rank != rank);
@@ -93,11 +93,11 @@ impl Supervisor<'_> {
     /// Ranks may take as long as they need over a first SIGINT or SIGTERM, such as to save. It returns the third.
     fn forward(&mut self, listener: &mut Listener<SignalOnly>) -> Option<c_int> {
         for signal in listener.signals.pending() {
-            self.crew.signal(signal);
+            self.workers.signal(signal);
             if signal == libc::SIGTSTP {
                 // Returns when this process is continued.
                 let _ = signal_hook::low_level::raise(libc::SIGSTOP);
-                self.crew.signal(libc::SIGCONT);
+                self.workers.signal(libc::SIGCONT);
                 continue;
             }
             self.forwarded.push(signal);
@@ -113,23 +113,23 @@ impl Supervisor<'_> {
         self.forwarded.iter().any(|signal| [libc::SIGINT, libc::SIGTERM, libc::SIGHUP].contains(signal))
     }
 
-    fn judge(&self, report: Option<Verdict>, exits: &[Exit]) -> Outcome {
-        let blame = report.as_ref().map(|verdict| verdict.blame);
+    fn judge(&self, report: Option<RootCause>, exits: &[Exit]) -> Outcome {
+        let cause_kind = report.as_ref().map(|root_cause| root_cause.kind);
         let exited_for = |signal: &&c_int| exits.iter().any(|exit| exit.status.code() == Some(128 + **signal));
         let died_of = |signal: &c_int| exits.iter().any(|exit| exit.status.signal() == Some(*signal));
-        match (blame, self.forwarded.iter().find(exited_for)) {
-            (Some(Blame::Stopped(signal)), _) | (_, Some(&signal)) => Outcome::Stopped(signal),
+        match (cause_kind, self.forwarded.iter().find(exited_for)) {
+            (Some(CauseKind::Stopped(signal)), _) | (_, Some(&signal)) => Outcome::Stopped(signal),
             _ => {
-                let is_refused = [blame, self.nodes.control().mailbox.blame()]
+                let is_refused = [cause_kind, self.nodes.control().mailbox.cause_kind()]
                     .iter()
-                    .any(|blame| matches!(blame, Some(Blame::Refused(_))));
+                    .any(|cause_kind| matches!(cause_kind, Some(CauseKind::Refused(_))));
                 let may_restart = !is_refused && !self.must_end() && !self.forwarded.iter().any(died_of);
                 Outcome::Failed { cause: self.first_cause(report, exits), may_restart }
             }
         }
     }
 
-    fn first_cause(&self, report: Option<Verdict>, exits: &[Exit]) -> Error {
+    fn first_cause(&self, report: Option<RootCause>, exits: &[Exit]) -> Error {
         let how = |exit: &Exit| match (exit.status.signal(), exit.status.code()) {
             (Some(signal), _) => format!("was killed by {}", signal_name(signal)),
             (None, code) => format!("exited with status {}", code.unwrap_or_default()),
@@ -138,12 +138,12 @@ impl Supervisor<'_> {
         // A rank that dies while the ranks connect can cause an error in another that does not name it.
         let killed_first = exits.first().filter(|exit| exit.status.signal() == Some(libc::SIGKILL));
         let message = match (report, killed_first) {
-            (Some(Verdict { blame: Blame::Gone(rank), message }), _) => {
+            (Some(RootCause { kind: CauseKind::Gone(rank), message }), _) => {
                 let exit = exits.iter().find(|exit| exit.rank == rank);
                 message + &exit.map(|exit| format!(": it {}", how(exit))).unwrap_or_default()
             }
             (_, Some(exit)) => plain(exit),
-            (Some(verdict), None) => verdict.message,
+            (Some(root_cause), None) => root_cause.message,
             (None, None) => match (self.nodes.check(), exits.first()) {
                 (Err(elsewhere), _) => return elsewhere,
                 (Ok(()), exit) => exit.map(plain).unwrap_or_default(),

@@ -9,18 +9,18 @@ pub(super) const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 /// Everything that a process needs to join its job.
 #[derive(Clone)]
-pub(crate) struct Meeting {
+pub(crate) struct Rendezvous {
     pub rank: usize,
     pub size: usize,
     /// The launchers of a job on several nodes meet as ranks do.
     pub of_launchers: bool,
-    pub reach: Reach,
-    pub place: Place,
+    pub scope: Scope,
+    pub endpoint: Endpoint,
     pub job: String,
     pub secret: Secret,
 }
 
-impl Meeting {
+impl Rendezvous {
     /// `token` tells one start from another, where the job's id does not.
     pub(super) fn name(&self, token: &str) -> String {
         format!("{}/{}/{token}", self.of_launchers, self.job)
@@ -29,7 +29,7 @@ impl Meeting {
 
 /// From where rank 0 can be reached.
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) enum Reach {
+pub(crate) enum Scope {
     Loopback,
     /// Nothing says how many nodes there are, so every rank must be on this host.
     PresumedLoopback(String),
@@ -37,14 +37,14 @@ pub(crate) enum Reach {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) enum Place {
+pub(crate) enum Endpoint {
     /// Rank 0 is on one of these hosts, and listens on the first of these ports that is free.
     Direct { hosts: Vec<String>, ports: Vec<u16> },
     /// Rank 0 listens on any port, and says where under this key of torchrun's store.
     TorchStore { host: String, port: u16, key: String },
 }
 
-impl Place {
+impl Endpoint {
     pub const LOOPBACK: &str = "127.0.0.1";
 }
 

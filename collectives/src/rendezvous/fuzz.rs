@@ -7,7 +7,7 @@ use serde::de::DeserializeOwned;
 
 use super::handshake::{self, Greeting, Key};
 use super::torch_store;
-use crate::control::message::{Down, Hello, Up, Welcome, frame, read_frame};
+use crate::control::message::{FromHub, JoinReply, JoinRequest, ToHub, frame, read_frame};
 
 /// Panics if these bytes pass a handshake, or break a parser.
 pub fn fuzz_rendezvous(bytes: &[u8]) {
@@ -16,10 +16,13 @@ pub fn fuzz_rendezvous(bytes: &[u8]) {
     let hub = &mut Script(bytes);
     assert!(Greeting::read(hub, "job").and_then(|greeting| greeting.respond(hub, &key, [2; 16])).is_err());
     assert!(
-        is_stable::<Hello>(bytes) && is_stable::<Welcome>(bytes) && is_stable::<Up>(bytes) && is_stable::<Down>(bytes)
+        is_stable::<JoinRequest>(bytes)
+            && is_stable::<JoinReply>(bytes)
+            && is_stable::<ToHub>(bytes)
+            && is_stable::<FromHub>(bytes)
     );
-    if let Ok(notice) = torch_store::fetch(&mut Script(bytes), "key") {
-        assert!(notice.token.len() + notice.hosts.len() < bytes.len());
+    if let Ok(entry) = torch_store::fetch(&mut Script(bytes), "key") {
+        assert!(entry.token.len() + entry.hosts.len() < bytes.len());
     }
 }
 

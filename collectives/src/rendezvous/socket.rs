@@ -7,12 +7,12 @@ use std::time::{Duration, Instant};
 use flatshard_kernels::{Error, ErrorKind, explain_limit};
 
 /// The longest that one attempt to connect, or one handshake, may take.
-pub(super) const ATTEMPT: Duration = Duration::from_secs(3);
+pub(super) const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub(super) fn connect(host: &str, port: u16) -> io::Result<TcpStream> {
     let mut last = io::ErrorKind::AddrNotAvailable.into();
     for address in (host, port).to_socket_addrs()? {
-        match TcpStream::connect_timeout(&address, ATTEMPT) {
+        match TcpStream::connect_timeout(&address, CONNECT_TIMEOUT) {
             Ok(stream) => return stream.set_nodelay(true).map(|()| stream),
             Err(error) => last = error,
         }
@@ -25,12 +25,12 @@ pub(super) fn io_error(doing: impl std::fmt::Display, error: io::Error) -> Error
 }
 
 /// A stream with one deadline for all its reads, so that a trickle of bytes cannot hold it open.
-pub(super) struct Timed<'a> {
+pub(super) struct DeadlineStream<'a> {
     pub(super) stream: &'a TcpStream,
     pub(super) deadline: Instant,
 }
 
-impl<'a> Timed<'a> {
+impl<'a> DeadlineStream<'a> {
     pub(super) fn new(stream: &'a TcpStream, time: Duration) -> Self {
         Self { stream, deadline: Instant::now() + time }
     }
@@ -41,7 +41,7 @@ impl<'a> Timed<'a> {
     }
 }
 
-impl Read for Timed<'_> {
+impl Read for DeadlineStream<'_> {
     fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
         self.stream.set_read_timeout(Some(self.remaining()?))?;
         let timed_out = |error: io::Error| {
@@ -51,7 +51,7 @@ impl Read for Timed<'_> {
     }
 }
 
-impl Write for Timed<'_> {
+impl Write for DeadlineStream<'_> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.stream.set_write_timeout(Some(self.remaining()?))?;
         self.stream.write(bytes)

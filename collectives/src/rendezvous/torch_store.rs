@@ -14,23 +14,23 @@ const WAIT: u8 = 6;
 const VALIDATION_MAGIC: u32 = 0x3C85_F7CE;
 const MAX_VALUE: u64 = 4096;
 
-/// The store outlives restarts, so a notice can be stale: the token makes the handshake with a stale one fail.
+/// The store outlives restarts, so an entry can be stale: the token makes the handshake with a stale one fail.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
-pub(super) struct Notice {
+pub(super) struct StoreEntry {
     pub hosts: Vec<String>,
     pub port: u16,
     pub token: String,
 }
 
-pub(super) fn publish(store: &mut (impl Read + Write), key: &str, notice: &Notice) -> io::Result<()> {
-    store.write_all(&[&hello()[..], &[SET], &name(key), &sized(&encode(notice))].concat())?;
+pub(super) fn publish(store: &mut (impl Read + Write), key: &str, entry: &StoreEntry) -> io::Result<()> {
+    store.write_all(&[&request()[..], &[SET], &name(key), &sized(&encode(entry))].concat())?;
     // SET has no answer; this one shows that it has arrived.
     wait(store, key)
 }
 
 /// Blocks until the key exists.
-pub(super) fn fetch(store: &mut (impl Read + Write), key: &str) -> io::Result<Notice> {
-    store.write_all(&hello())?;
+pub(super) fn fetch(store: &mut (impl Read + Write), key: &str) -> io::Result<StoreEntry> {
+    store.write_all(&request())?;
     wait(store, key)?;
     store.write_all(&[&[GET][..], &name(key)].concat())?;
     let length = u64::from_ne_bytes(read_array(store)?);
@@ -47,7 +47,7 @@ fn wait(store: &mut (impl Read + Write), key: &str) -> io::Result<()> {
     read_array::<1>(store).map(drop)
 }
 
-fn hello() -> Vec<u8> {
+fn request() -> Vec<u8> {
     [&[VALIDATE][..], &VALIDATION_MAGIC.to_ne_bytes()].concat()
 }
 

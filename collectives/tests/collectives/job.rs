@@ -100,7 +100,7 @@ pub struct Job {
     stdout: BufReader<ChildStdout>,
 }
 
-pub struct Ending {
+pub struct Output {
     pub success: bool,
     pub code: Option<i32>,
     pub stdout: String,
@@ -134,14 +134,14 @@ impl Job {
         ready.into_iter().map(|(_, pid)| pid).collect()
     }
 
-    pub fn end(mut self) -> Ending {
+    pub fn end(mut self) -> Output {
         eventually("the job ends", || self.child.try_wait().unwrap().is_some());
         let mut stdout = String::new();
         let mut stderr = String::new();
         self.stdout.read_to_string(&mut stdout).unwrap();
         self.child.stderr.take().unwrap().read_to_string(&mut stderr).unwrap();
         let status = self.child.wait().unwrap();
-        Ending { success: status.success(), code: status.code(), stdout, stderr }
+        Output { success: status.success(), code: status.code(), stdout, stderr }
     }
 }
 
@@ -151,7 +151,7 @@ impl Drop for Job {
     }
 }
 
-impl Ending {
+impl Output {
     /// It failed, and said so in exactly one line, which has all these parts.
     #[track_caller]
     pub fn assert_one_message(&self, parts: &[&str]) {

@@ -35,11 +35,11 @@ fn ranks_end_when_another_launcher_is_killed() {
 
 #[test]
 fn a_job_is_restarted_as_often_as_allowed() {
-    let ending = Job::start("fails twice", "TEST_RANKS=2; TEST_RESTARTS=3").end();
-    assert!(ending.success && ending.stderr.matches("no room").count() == 2, "{}", ending.stderr);
-    assert!(ending.stderr.ends_with("restarting all ranks (2 of 3)\n"));
-    let ending = Job::start("fails twice", "TEST_RANKS=2; TEST_RESTARTS=1").end();
-    assert!(!ending.success && ending.stderr.lines().last().unwrap().starts_with("error: rank 1"), "{}", ending.stderr);
+    let output = Job::start("fails twice", "TEST_RANKS=2; TEST_RESTARTS=3").end();
+    assert!(output.success && output.stderr.matches("no room").count() == 2, "{}", output.stderr);
+    assert!(output.stderr.ends_with("restarting all ranks (2 of 3)\n"));
+    let output = Job::start("fails twice", "TEST_RANKS=2; TEST_RESTARTS=1").end();
+    assert!(!output.success && output.stderr.lines().last().unwrap().starts_with("error: rank 1"), "{}", output.stderr);
 }
 
 #[test]
@@ -49,10 +49,10 @@ fn a_failure_on_one_node_restarts_any_program_on_both() {
     let start = |node| {
         Job::start("any", &format!("TEST_RANKS=1; TEST_RESTARTS=1; TEST_NODE={node}; TEST_PORT={port}; {script}"))
     };
-    for ending in [0, 1].map(start).map(Job::end) {
-        let stderr = &ending.stderr;
+    for output in [0, 1].map(start).map(Job::end) {
+        let stderr = &output.stderr;
         assert!(
-            ending.success && stderr.starts_with("warning: rank 1 (") && stderr.contains("exited with status 7"),
+            output.success && stderr.starts_with("warning: rank 1 (") && stderr.contains("exited with status 7"),
             "{stderr}"
         );
     }
@@ -75,8 +75,8 @@ fn a_signal_to_end_reaches_the_ranks_and_causes_no_restart() {
     let mut job = Job::start("any", &format!("TEST_RANKS=2; {script}"));
     job.ready(2);
     signal(job.pid(), libc::SIGTERM);
-    let ending = job.end();
-    assert!(ending.success && ending.stdout == "saved\nsaved\n", "{}{}", ending.stdout, ending.stderr);
+    let output = job.end();
+    assert!(output.success && output.stdout == "saved\nsaved\n", "{}{}", output.stdout, output.stderr);
 
     let mut job = Job::start("any", &format!("TEST_RANKS=2; TEST_RESTARTS=5; {WITH_A_CHILD}"));
     job.ready(2);
@@ -117,8 +117,8 @@ fn a_refusal_before_the_first_step_is_final_on_all_nodes() {
     let (port, _reserved) = reserve_port();
     let start =
         |node| Job::start("refuses", &format!("TEST_RANKS=1; TEST_RESTARTS=3; TEST_NODE={node}; TEST_PORT={port}"));
-    for ending in [0, 1].map(start).map(Job::end) {
-        ending.assert_one_message(&["rank 1 (host ", "another run's folder"]);
+    for output in [0, 1].map(start).map(Job::end) {
+        output.assert_one_message(&["rank 1 (host ", "another run's folder"]);
     }
 }
 
@@ -127,14 +127,14 @@ fn a_job_that_a_rank_stops_is_neither_finished_nor_failed_nor_restarted() {
     let (port, _reserved) = reserve_port();
     let start =
         |node| Job::start("stops", &format!("TEST_RANKS=2; TEST_RESTARTS=3; TEST_NODE={node}; TEST_PORT={port}"));
-    for ending in [0, 1].map(start).map(Job::end) {
-        assert_eq!((ending.code, ending.stderr.as_str()), (Some(128 + libc::SIGUSR1), ""));
+    for output in [0, 1].map(start).map(Job::end) {
+        assert_eq!((output.code, output.stderr.as_str()), (Some(128 + libc::SIGUSR1), ""));
     }
 }
 
 #[test]
 fn a_lone_rank_that_is_stopped_is_restarted() {
     let script = "TEST_SCRIPT=[ $FLATSHARD_RESTART_COUNT = 1 ] || kill -STOP $$";
-    let ending = Job::start("any", &format!("TEST_RANKS=1; TEST_RESTARTS=1; FLATSHARD_TIMEOUT=0.5; {script}")).end();
-    assert!(ending.success && ending.stderr.contains("its process is stopped"), "{}", ending.stderr);
+    let output = Job::start("any", &format!("TEST_RANKS=1; TEST_RESTARTS=1; FLATSHARD_TIMEOUT=0.5; {script}")).end();
+    assert!(output.success && output.stderr.contains("its process is stopped"), "{}", output.stderr);
 }

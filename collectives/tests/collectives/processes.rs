@@ -9,9 +9,9 @@ const CPU: &str = "TEST_CUDA=false";
 const CUDA: &str = "TEST_CUDA=true";
 
 fn answers_are_right(device: &str, ranks: usize) {
-    let ending = Job::start("answers", &format!("{device}; TEST_RANKS={ranks}")).end();
-    assert!(ending.success && ending.stdout.matches("is right").count() == ranks, "{}", ending.stderr);
-    assert!(device.starts_with(CUDA) || ending.stderr.is_empty(), "{}", ending.stderr);
+    let output = Job::start("answers", &format!("{device}; TEST_RANKS={ranks}")).end();
+    assert!(output.success && output.stdout.matches("is right").count() == ranks, "{}", output.stderr);
+    assert!(device.starts_with(CUDA) || output.stderr.is_empty(), "{}", output.stderr);
 }
 
 fn two_launchers_form_one_job(device: &str) {
@@ -34,8 +34,8 @@ fn a_signalled_rank_is_named(device: &str, victim: usize, sent: i32, timeout: u3
 }
 
 fn a_hanging_rank_is_named(device: &str, timeout: u32) {
-    let ending = Job::start("hangs", &format!("{device}; TEST_RANKS=2; FLATSHARD_TIMEOUT={timeout}")).end();
-    ending.assert_one_message(&[
+    let output = Job::start("hangs", &format!("{device}; TEST_RANKS=2; FLATSHARD_TIMEOUT={timeout}")).end();
+    output.assert_one_message(&[
         "rank 1 (host ",
         &format!("did not join the all-reduce of layers.7 within {timeout} s at step 3"),
     ]);
@@ -100,8 +100,8 @@ fn a_rank_that_lives_but_hangs_is_named() {
 
 #[test]
 fn a_slow_rank_that_says_so_is_waited_for() {
-    let ending = Job::start("slow", "TEST_RANKS=2; FLATSHARD_TIMEOUT=2").end();
-    assert!(ending.success, "{}", ending.stderr);
+    let output = Job::start("slow", "TEST_RANKS=2; FLATSHARD_TIMEOUT=2").end();
+    assert!(output.success, "{}", output.stderr);
 }
 
 #[test]
@@ -129,9 +129,9 @@ fn without_a_launcher_the_ranks_end_by_themselves_and_one_of_them_prints() {
             let _ = rank.ready(1);
         }
         signal(ranks[victim].pid(), libc::SIGKILL);
-        let endings = ranks.map(Job::end);
-        endings[1 - victim].assert_one_message(&[&format!("rank {victim} (host "), "died at step"]);
-        assert!(!endings[2].success && endings[2].stderr.is_empty(), "{}", endings[2].stderr);
+        let outputs = ranks.map(Job::end);
+        outputs[1 - victim].assert_one_message(&[&format!("rank {victim} (host "), "died at step"]);
+        assert!(!outputs[2].success && outputs[2].stderr.is_empty(), "{}", outputs[2].stderr);
     }
 }
 
@@ -174,8 +174,8 @@ fn nccl_gives_the_right_answers_when_its_cuda_calls_do_not_block() {
 fn nodes_whose_ranks_land_on_one_cuda_device_unasked_are_refused() {
     let (port, _reserved) = reserve_port();
     let start = |node| Job::start("answers", &format!("{CUDA}; TEST_RANKS=1; TEST_NODE={node}; TEST_PORT={port}"));
-    for ending in [1, 0].map(start).map(Job::end) {
-        ending.assert_one_message(&["are on one GPU", "FLATSHARD_SHARE_GPUS=1"]);
+    for output in [1, 0].map(start).map(Job::end) {
+        output.assert_one_message(&["are on one GPU", "FLATSHARD_SHARE_GPUS=1"]);
     }
 }
 

@@ -1,6 +1,7 @@
 //! Compiled kernels on disk. The cache only saves time: whatever is wrong with it, the kernel is compiled again.
 
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::{env, fs, io};
 
 use xxhash_rust::xxh3::{xxh3_128, xxh3_128_with_seed};
@@ -16,7 +17,10 @@ pub fn cache_folder() -> Option<PathBuf> {
 }
 
 pub(super) fn cubin(program: &Program, architecture: u32) -> Result<Vec<u8>> {
-    let inputs = format!("{:?} {:?}", nvrtc::version()?, nvrtc::inputs(program, architecture));
+    let (major, minor) = nvrtc::version()?;
+    let (text, options) = nvrtc::inputs(program, architecture);
+    // NVRTC takes C strings, so no part holds a zero byte.
+    let inputs = format!("{major}.{minor}\0{text}\0{}", options.join("\0"));
     cached(cache_folder().as_deref(), program.name, &inputs, || nvrtc::compile(program, architecture))
 }
 
@@ -43,9 +47,11 @@ fn cached(
 }
 
 fn write(file: &Path, bytes: &[u8]) -> io::Result<()> {
+    static WRITES: AtomicU64 = AtomicU64::new(0);
     fs::create_dir_all(file.parent().unwrap_or(file))?;
+    let number = WRITES.fetch_add(1, Ordering::Relaxed);
     // Renamed into place, so that other ranks see all of it or nothing.
-    let partial = file.with_extension(format!("{}-{:?}.partial", std::process::id(), std::thread::current().id()));
+    let partial = file.with_extension(format!("{}-{number}.partial", std::process::id()));
     let written = fs::write(&partial, bytes);
     written.and_then(|()| fs::rename(&partial, file)).inspect_err(|_| drop(fs::remove_file(&partial)))
 }

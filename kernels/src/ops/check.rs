@@ -19,7 +19,10 @@ impl<'s> Check<'s> {
     pub(super) fn with_sizes(operation: &'static str, stream: &'s Stream, sizes: &[usize]) -> Self {
         let name = || match sizes {
             [] => operation.to_owned(),
-            _ => format!("{operation} {sizes:?}"),
+            _ => {
+                let sizes: Vec<_> = sizes.iter().map(usize::to_string).collect();
+                format!("{operation} [{}]", sizes.join(", "))
+            }
         };
         Self { operation, stream, _span: stream.span(Activity::Kernel, name) }
     }

@@ -23,17 +23,17 @@ const POLL: Duration = Duration::from_millis(20);
 /// NCCL's error about a dead rank can come before the hub's word, which names that rank. It waits this long.
 const ECHO: Duration = Duration::from_millis(500);
 /// A collective that a member has finished ends soon for all. If it outlasts a member by this much, that one never came.
-const LEFT_BEHIND: Duration = Duration::from_secs(10);
+const PEER_EXIT_GRACE: Duration = Duration::from_secs(10);
 /// How long the end of the communicators may take, whoever began it, before they are left to the process's exit.
 const TEARDOWN: Duration = Duration::from_secs(10);
 
 /// One rank's communicators and queued collectives.
 pub(crate) struct Nccl {
     api: &'static Api,
-    watched: Arc<Watched>,
+    watchdog: Arc<Watchdog>,
 }
 
-struct Watched {
+struct Watchdog {
     control: Arc<Control>,
     /// What to change if NCCL fails, where the job's set-up is known to upset it.
     advice: &'static str,
@@ -55,25 +55,25 @@ struct Pending {
     done: Event,
     /// Set when it becomes the oldest: the timeout is for each collective, not for the queue.
     waiting: Option<WaitGuard>,
-    deserted: Option<Instant>,
+    peer_left_at: Option<Instant>,
 }
 
 impl Nccl {
     pub fn start(control: &Arc<Control>, advice: &'static str) -> Result<Arc<Self>> {
         let api = Api::get()?;
-        let watched = Arc::new(Watched {
+        let watchdog = Arc::new(Watchdog {
             control: control.clone(),
             advice,
             communicators: Mutex::default(),
             queue: Mutex::default(),
         });
-        let weak = Arc::downgrade(&watched);
+        let weak = Arc::downgrade(&watchdog);
         background("flatshard-nccl", move || watch(&weak))?;
-        Ok(Arc::new(Self { api, watched }))
+        Ok(Arc::new(Self { api, watchdog }))
     }
 
     /// What the first member of a new group sends to the others.
-    pub fn invitation(&self) -> Result<Vec<u8>> {
+    pub fn unique_id(&self) -> Result<Vec<u8>> {
         let mut id = UniqueId([0; _]);
         // SAFETY: the pointer is to a live id.
         self.api.check("opening a group", unsafe { (self.api.ncclGetUniqueId)(&mut id) })?;
@@ -83,27 +83,27 @@ impl Nccl {
     pub fn join(
         &self,
         device: &Device,
-        invitation: &[u8],
+        unique_id: &[u8],
         members: &[usize],
         index: usize,
     ) -> Result<Arc<Communicator>> {
-        let (Ok(id), Some(context)) = (invitation.try_into().map(UniqueId), device.context().cloned()) else {
+        let (Ok(id), Some(context)) = (unique_id.try_into().map(UniqueId), device.context().cloned()) else {
             return Err(Error::invalid("a GPU group's first member sent no NCCL address"));
         };
         // On another thread, because nothing can interrupt the call if a member dies meanwhile.
         let api = self.api;
         let members = members.to_vec();
-        let mailbox = &self.watched.control.mailbox;
+        let mailbox = &self.watchdog.control.mailbox;
         let joined = background("flatshard-nccl-init", move || Communicator::new(api, context, id, members, index))?;
         let _waiting = mailbox.waiting(&"NCCL's start".into(), false);
         let communicator = loop {
             match joined.recv_timeout(POLL) {
-                Ok(outcome) => break Arc::new(outcome.map_err(|error| self.watched.fail(&error))?),
+                Ok(outcome) => break Arc::new(outcome.map_err(|error| self.watchdog.fail(&error))?),
                 Err(mpsc::RecvTimeoutError::Timeout) => mailbox.check()?,
                 Err(mpsc::RecvTimeoutError::Disconnected) => return Err(Error::caller("NCCL's start panicked")),
             }
         };
-        self.watched.communicators.lock().push(communicator.clone());
+        self.watchdog.communicators.lock().push(communicator.clone());
         Ok(communicator)
     }
 
@@ -111,13 +111,13 @@ impl Nccl {
         if call.whole_bytes() == 0 {
             return Ok(());
         }
-        let queued = self.try_enqueue(communicator, stream, call).map_err(|error| self.watched.fail(&error));
+        let queued = self.try_enqueue(communicator, stream, call).map_err(|error| self.watchdog.fail(&error));
         // A failure that came before the collective was listed has not reached its device.
-        queued.and_then(|()| self.watched.control.mailbox.check()).inspect_err(|error| stream.fail(error.clone()))
+        queued.and_then(|()| self.watchdog.control.mailbox.check()).inspect_err(|error| stream.fail(error.clone()))
     }
 
     fn try_enqueue(&self, communicator: &Arc<Communicator>, stream: &Stream, call: &Call) -> Result<()> {
-        let Watched { control, queue, .. } = &*self.watched;
+        let Watchdog { control, queue, .. } = &*self.watchdog;
         let cuda = stream.cuda().ok_or_else(|| Error::invalid("a GPU group was given a CPU stream"))?;
         let gpu = cuda.context().ordinal();
         let spare = {
@@ -142,25 +142,25 @@ impl Nccl {
             gpu,
             done,
             waiting: None,
-            deserted: None,
+            peer_left_at: None,
         });
         Ok(())
     }
 
     /// Waits for every queued collective.
     pub fn drain(&self) -> Result<()> {
-        while !self.watched.queue.lock().pending.is_empty() {
-            self.watched.control.mailbox.sleep(POLL)?;
+        while !self.watchdog.queue.lock().pending.is_empty() {
+            self.watchdog.control.mailbox.sleep(POLL)?;
         }
-        self.watched.control.mailbox.check()
+        self.watchdog.control.mailbox.check()
     }
 }
 
 impl Drop for Nccl {
     fn drop(&mut self) {
         let ended = match self.drain() {
-            Ok(()) => self.watched.end_all(Communicator::destroy),
-            Err(cause) => self.watched.abort_all(&cause),
+            Ok(()) => self.watchdog.end_all(Communicator::destroy),
+            Err(cause) => self.watchdog.abort_all(&cause),
         };
         let deadline = Instant::now() + TEARDOWN;
         for one in ended {
@@ -169,18 +169,18 @@ impl Drop for Nccl {
     }
 }
 
-fn watch(watched: &Weak<Watched>) {
-    while let Some(watched) = watched.upgrade() {
-        if let Err(cause) = watched.control.mailbox.check().and_then(|()| watched.look()) {
-            watched.abort_all(&watched.fail(&cause));
+fn watch(watchdog: &Weak<Watchdog>) {
+    while let Some(watchdog) = watchdog.upgrade() {
+        if let Err(cause) = watchdog.control.mailbox.check().and_then(|()| watchdog.look()) {
+            watchdog.abort_all(&watchdog.fail(&cause));
             return;
         }
-        drop(watched);
+        drop(watchdog);
         thread::sleep(POLL);
     }
 }
 
-impl Watched {
+impl Watchdog {
     /// Forgets the collectives that have finished, and looks at the oldest that has not.
     fn look(&self) -> Result<()> {
         let mailbox = &self.control.mailbox;
@@ -194,7 +194,8 @@ impl Watched {
             }
             oldest.waiting.get_or_insert_with(|| mailbox.waiting(&oldest.label, false));
             let gone = oldest.communicator.members.iter().copied().find(|member| mailbox.has_left(*member));
-            let is_overdue = gone.is_some() && oldest.deserted.get_or_insert_with(Instant::now).elapsed() > LEFT_BEHIND;
+            let is_overdue =
+                gone.is_some() && oldest.peer_left_at.get_or_insert_with(Instant::now).elapsed() > PEER_EXIT_GRACE;
             let label = oldest.label.clone();
             let communicator = oldest.communicator.clone();
             drop(queue);
@@ -206,7 +207,7 @@ impl Watched {
         Ok(())
     }
 
-    /// Ends the job with an error of NCCL's, unless it turns out to be an echo. Returns the first cause.
+    /// Ends the job with an error of NCCL's, unless it turns out to be an echo. Returns the root cause.
     fn fail(&self, error: &Error) -> Error {
         let advised = Error::new(error.kind(), format_args!("{error}; {}", self.advice));
         self.control.mailbox.sleep(ECHO).err().unwrap_or_else(|| self.control.abort(&advised))

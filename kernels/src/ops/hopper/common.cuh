@@ -1,7 +1,8 @@
-// Hopper's asynchronous parts: barriers, the copy engine (TMA) and warpgroup products (`wgmma`).
+// Hopper's asynchronous parts: barriers, TMA and warpgroup products (`wgmma`).
 //
-// A block has one warpgroup in which a single thread fetches, and `WORKERS` warpgroups that compute. Shared memory holds
-// panels with rows of 128 bytes, with the 16-byte chunk c of row r at chunk c ^ (r % 8). `TYPE` is PTX's name of `T`.
+// Blocks are warp-specialized: one thread of the producer warpgroup issues TMA loads, and `CONSUMERS` warpgroups
+// compute. Shared memory holds panels with rows of 128 bytes, in the 128-byte swizzle: the 16-byte chunk c of row r
+// lies at chunk c ^ (r % 8). `TYPE` is PTX's name of `T`.
 
 extern __shared__ __align__(1024) u8 shared_bytes[];
 
@@ -14,32 +15,32 @@ struct alignas(64) TensorMap {
 DEVICE int uniform(int x) { return __shfl_sync(~0u, x, 0); }
 
 // True in one lane. The compiler knows that, and keeps what this lane does in uniform registers.
-DEVICE bool elect() {
+DEVICE bool elect_one() {
     u32 elected;
     asm volatile("{\n.reg .pred leader;\nelect.sync _|leader, ~0;\nselp.u32 %0, 1, 0, leader;\n}" : "=r"(elected));
     return elected;
 }
 
-DEVICE void create_barrier(u32 barrier, int arrivals) {
+DEVICE void mbarrier_init(u32 barrier, int arrivals) {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
 }
 
 // Arrives, and makes the phase also wait for that many bytes.
-DEVICE void expect_bytes(u32 barrier, int bytes) {
+DEVICE void mbarrier_expect_tx(u32 barrier, int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
 }
 
-DEVICE void await_phase(u32 barrier, u32 parity) {
+DEVICE void mbarrier_wait(u32 barrier, u32 parity) {
     asm volatile("{\n.reg .pred done;\nagain:\n"
                  "mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
                  "@!done bra again;\n}" ::"r"(barrier), "r"(parity)
                  : "memory");
 }
 
-// A position in a ring of `COUNT` buffers of `BYTES` at `DATA`, whose barriers are at `BARRIERS`.
-template <int COUNT, int BYTES, int DATA, int BARRIERS>
-struct Ring {
-    static constexpr int DATA_END = DATA + COUNT * BYTES, BARRIERS_END = BARRIERS + 16 * COUNT;
+// A position in a pipeline of `STAGES` buffers of `BYTES` at `DATA`, whose barriers are at `BARRIERS`.
+template <int STAGES, int BYTES, int DATA, int BARRIERS>
+struct Pipeline {
+    static constexpr int DATA_END = DATA + STAGES * BYTES, BARRIERS_END = BARRIERS + 16 * STAGES;
     u32 stage = 0, parity = 0;
 
     DEVICE u32 data() const { return shared_address(shared_bytes) + DATA + stage * BYTES; }
@@ -47,65 +48,65 @@ struct Ring {
     DEVICE u32 empty() const { return full() + 8; }
 
     // `readers` warps release each buffer.
-    DEVICE static void create(int readers = 4 * WORKERS) {
-        for (Ring ring; !ring.parity; ring.advance()) {
-            create_barrier(ring.full(), 1);
-            create_barrier(ring.empty(), readers);
+    DEVICE static void create(int readers = 4 * CONSUMERS) {
+        for (Pipeline pipeline; !pipeline.parity; pipeline.advance()) {
+            mbarrier_init(pipeline.full(), 1);
+            mbarrier_init(pipeline.empty(), readers);
         }
         asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
     }
 
     DEVICE void advance() {
-        if (++stage == COUNT) stage = 0, parity ^= 1;
+        if (++stage == STAGES) stage = 0, parity ^= 1;
     }
 
-    // The fetching thread waits for a buffer, then says how many bytes will fill it.
-    DEVICE void await_empty() const { await_phase(empty(), parity ^ 1); }
-    DEVICE void expect(int bytes) const { expect_bytes(full(), bytes); }
+    // The producer waits for a buffer, then says how many bytes will fill it.
+    DEVICE void producer_acquire() const { mbarrier_wait(empty(), parity ^ 1); }
+    DEVICE void producer_expect(int bytes) const { mbarrier_expect_tx(full(), bytes); }
 
-    // A worker takes the next buffer once it is full, and later releases it.
-    DEVICE Ring take() {
-        Ring taken = *this;
-        await_phase(full(), parity);
+    // A consumer takes the next buffer once it is full, and later releases it.
+    DEVICE Pipeline consumer_wait() {
+        Pipeline taken = *this;
+        mbarrier_wait(full(), parity);
         advance();
         return taken;
     }
-    DEVICE void release() const {
+    DEVICE void consumer_release() const {
         asm volatile("{\n.reg .pred leader;\nelect.sync _|leader, ~0;\n"
                      "@leader mbarrier.arrive.shared::cta.b64 _, [%0];\n}" ::"r"(empty())
                      : "memory");
     }
 };
 
-// Moves registers from the fetching warpgroup to the workers.
-DEVICE void give_registers() {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(WORKERS == 2 ? 24 : 32));
+// Moves registers from the producer warpgroup to the consumers.
+DEVICE void warpgroup_reg_dealloc() {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(CONSUMERS == 2 ? 24 : 32));
 }
 
-DEVICE void take_registers() {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(WORKERS == 2 ? 240 : 160));
+DEVICE void warpgroup_reg_alloc() {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(CONSUMERS == 2 ? 240 : 160));
 }
 
 // Keeps the compiler from moving uses of registers across the start or end of an asynchronous product.
 template <int N>
-DEVICE void pin(float (&values)[N]) {
+DEVICE void fence_operand(float (&values)[N]) {
     UNROLL for (int i = 0; i < N; i++) asm volatile("" : "+f"(values[i])::"memory");
 }
 
 template <int N>
-DEVICE void pin(u32 (&values)[N]) {
+DEVICE void fence_operand(u32 (&values)[N]) {
     UNROLL for (int i = 0; i < N; i++) asm volatile("" : "+r"(values[i])::"memory");
 }
 
 // Waits until at most `PENDING` products are running. They end in order.
 template <int PENDING, int N>
-DEVICE void await_product(float (&result)[N]) {
+DEVICE void warpgroup_wait(float (&result)[N]) {
     asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
-    pin(result);
+    fence_operand(result);
 }
 
 // Describes swizzled panels, `panel_bytes` apart, with 1024 bytes from eight rows to the next eight.
-DEVICE u64 describe(u32 tile, int offset, int panel_bytes) {
+DEVICE u64 smem_descriptor(u32 tile, int offset, int panel_bytes) {
     u32 low = tile / 16 + (offset / 16 + (panel_bytes / 16 << 16));
     return (1ull << 62) | (64ull << 32) | low;
 }

@@ -1,6 +1,6 @@
 //! The matmuls on either side of SwiGLU. On Hopper they apply it to their own results, before those reach memory.
 
-use super::hopper::{Ending, Job};
+use super::hopper::{Epilogue, Gemm};
 use super::{check_product, matmul};
 use crate::ops::check::Check;
 use crate::ops::fp8::Fit;
@@ -12,11 +12,11 @@ pub fn matmul_swiglu(stream: &Stream, a: Operand, b: Operand, gate_up: View, out
     let mut bare_out = out;
     let fit = Fit::take(stream, &mut bare_out)?;
     if let Some(cuda) = stream.cuda()
-        && let Some(job) = Job::gated(cuda, Ending::Swiglu, a, b, gate_up, bare_out, &fit)
+        && let Some(gemm) = Gemm::gated(cuda, Epilogue::Swiglu, a, b, gate_up, bare_out, &fit)
     {
         let check = &check("matmul_swiglu", stream, [a, b], gate_up, bare_out)?;
         check_product(check, stream, a, b, gate_up)?;
-        return job.launch(cuda);
+        return gemm.launch(cuda);
     }
     matmul(stream, a, b, gate_up, Write::Set)?;
     swiglu(stream, gate_up, out)
@@ -28,11 +28,11 @@ pub fn matmul_swiglu_backward(stream: &Stream, a: Operand, b: Operand, gate_up: 
     let mut bare_gate_up = gate_up;
     let fit = Fit::take(stream, &mut bare_gate_up)?;
     if let Some(cuda) = stream.cuda()
-        && let Some(job) = Job::gated(cuda, Ending::SwigluBackward, a, b, bare_gate_up, out, &fit)
+        && let Some(gemm) = Gemm::gated(cuda, Epilogue::SwigluBackward, a, b, bare_gate_up, out, &fit)
     {
         let check = &check("matmul_swiglu_backward", stream, [a, b], bare_gate_up, out)?;
         check_product(check, stream, a, b, out)?;
-        return job.launch(cuda);
+        return gemm.launch(cuda);
     }
     matmul(stream, a, b, out, Write::Set)?;
     swiglu_backward(stream, gate_up, out, a.scale.is_none().then_some(out))

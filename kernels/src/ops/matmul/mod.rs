@@ -40,8 +40,8 @@ fn multiply(stream: &Stream, a: Operand, b: Operand, out: View, write: Write) ->
         return if write == Write::Set { super::fill(stream, out, 0.0) } else { Ok(()) };
     }
     let Some(cuda) = stream.cuda() else { return cpu::matmul(stream, a, b, out, write) };
-    match hopper::Job::plain(cuda, a, b, out, write) {
-        Some(job) => job.launch(cuda),
+    match hopper::Gemm::plain(cuda, a, b, out, write) {
+        Some(gemm) => gemm.launch(cuda),
         None => cublas::matmul(cuda, a, b, out, write),
     }
 }

@@ -1,8 +1,8 @@
-// What attention's two Hopper kernels share. A block fetches tiles of `COLUMNS` positions for `WORKERS` warpgroups that
-// take 64 rows each. A tile of R rows lies in shared memory as D / 64 panels of R × 128 bytes.
+// What attention's two Hopper kernels share. A block fetches tiles of `COLUMNS` positions for `CONSUMERS` warpgroups
+// that take 64 rows each. A tile of R rows lies in shared memory as D / 64 panels of R × 128 bytes.
 
-// Mirrors `Tiling` in hopper.rs.
-struct Tiling {
+// Mirrors `TmaParams` in hopper.rs.
+struct TmaParams {
     TensorMap q, k, v, d_out;  // over [batch, seq, columns], so that rows past the end of a sequence read as zeros
     u32* next_item;  // zero between launches
     // How many (batch, kv head) pairs are worked on together, so that what they stream stays in the L2 cache.
@@ -12,7 +12,7 @@ struct Tiling {
 DEVICE constexpr int tile_bytes(int rows) { return rows * D * 2; }
 
 template <int ROWS>
-DEVICE void fetch_tile(u32 tile, u32 barrier, const TensorMap& map, int batch, int row, int head) {
+DEVICE void tma_load_tile(u32 tile, u32 barrier, const TensorMap& map, int batch, int row, int head) {
     UNROLL for (int panel = 0; panel < D / 64; panel++) {
         UNROLL for (int r = 0; r < ROWS; r += 64) {
             asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes "
@@ -23,24 +23,24 @@ DEVICE void fetch_tile(u32 tile, u32 barrier, const TensorMap& map, int batch, i
     }
 }
 
-DEVICE void fetch_floats(u32 to, u32 barrier, const float* from, int count) {
+DEVICE void bulk_load_floats(u32 to, u32 barrier, const float* from, int count) {
     asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to),
                  "l"(from), "r"(4 * count), "r"(barrier)
                  : "memory");
 }
 
-// Workers start their products in turn, so that one's exponentials run while another has the tensor cores.
-struct Turns {
-    int worker;
+// Consumers start their products in turn, so that one's exponentials run while another has the tensor cores.
+struct PingPong {
+    int consumer;
 
-    DEVICE Turns(int worker) : worker(worker) {
-        if (worker == WORKERS - 1) pass();
+    DEVICE PingPong(int consumer) : consumer(consumer) {
+        if (consumer == CONSUMERS - 1) arrive();
     }
-    DEVICE void await() const {
-        asm volatile("bar.sync %0, 256;" ::"r"(1 + worker) : "memory");
+    DEVICE void wait() const {
+        asm volatile("bar.sync %0, 256;" ::"r"(1 + consumer) : "memory");
     }
-    DEVICE void pass() const {
-        asm volatile("bar.arrive %0, 256;" ::"r"(worker == WORKERS - 1 ? 1 : 2 + worker) : "memory");
+    DEVICE void arrive() const {
+        asm volatile("bar.arrive %0, 256;" ::"r"(consumer == CONSUMERS - 1 ? 1 : 2 + consumer) : "memory");
     }
 };
 
@@ -48,8 +48,8 @@ struct Turns {
 // Asking again for a buffer that this warp holds costs next to nothing, and ends the block.
 template <int N, class Held>
 DEVICE void finish_before_waiting(float (&values)[N], const Held& buffer) {
-    pin(values);
-    await_phase(buffer.full(), buffer.parity);
+    fence_operand(values);
+    mbarrier_wait(buffer.full(), buffer.parity);
 }
 
 #define WGMMA_64 WGMMA(64) " {" TEN() TEN(1) TEN(2) "%30, %31}, "
@@ -81,16 +81,16 @@ DEVICE void wgmma(float (&c)[N], const u32* a, u64 b) {
 
 // Columns `16 * step..` of a tile, for a sum along its rows.
 template <int ROWS>
-DEVICE u64 describe_step(u32 tile, int step) {
-    return describe(tile, step / 4 * ROWS * 128 + step % 4 * 32, 16);
+DEVICE u64 step_descriptor(u32 tile, int step) {
+    return smem_descriptor(tile, step / 4 * ROWS * 128 + step % 4 * 32, 16);
 }
 
-// A worker's own 64 rows. In registers they spare shared memory's bandwidth, and free their buffer at once.
+// A consumer's resident 64 rows. In registers they spare shared memory's bandwidth, and free their buffer at once.
 template <bool HELD>
-struct OwnRows {
+struct ResidentRows {
     u32 tile, registers[D / 4];
 
-    DEVICE OwnRows(u32 tile) : tile(tile) {
+    DEVICE ResidentRows(u32 tile) : tile(tile) {
         if (!HELD) return;
         int lane = threadIdx.x % 32, row = threadIdx.x / 32 % 4 * 16 + lane % 16;
         UNROLL for (int step = 0; step < D / 16; step++) {
@@ -101,15 +101,15 @@ struct OwnRows {
 
     DEVICE auto operand(int step) const {
         if constexpr (HELD) return registers + 4 * step;
-        else return describe_step<64>(tile, step);
+        else return step_descriptor<64>(tile, step);
     }
 
     // Starts c = these rows · yᵀ.
     template <int N>
     DEVICE void start_scores(float (&c)[N], u32 y) const {
         asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
-        wgmma<0>(c, operand(0), describe_step<2 * N>(y, 0));
-        UNROLL for (int step = 1; step < D / 16; step++) wgmma<1>(c, operand(step), describe_step<2 * N>(y, step));
+        wgmma<0>(c, operand(0), step_descriptor<2 * N>(y, 0));
+        UNROLL for (int step = 1; step < D / 16; step++) wgmma<1>(c, operand(step), step_descriptor<2 * N>(y, step));
         asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
     }
 };
@@ -117,11 +117,11 @@ struct OwnRows {
 // Starts c += weights · y.
 template <int K>
 DEVICE void start_sum(float (&c)[D / 2], u32 (&weights)[K], u32 y) {
-    pin(c);
-    pin(weights);
+    fence_operand(c);
+    fence_operand(weights);
     asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
     UNROLL for (int step = 0; step < K / 4; step++) {
-        wgmma<1, 1>(c, weights + 4 * step, describe(y, step * 16 * 128, 4 * K * 128));
+        wgmma<1, 1>(c, weights + 4 * step, smem_descriptor(y, step * 16 * 128, 4 * K * 128));
     }
     asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }

@@ -33,12 +33,12 @@ pub(super) fn runs(gpu: &CudaStream, variant: Variant) -> bool {
 /// A program, and how many warpgroups compute in each of its blocks.
 pub(super) struct Persistent {
     pub(super) program: Program,
-    workers: u32,
+    consumers: u32,
 }
 
 impl Persistent {
     pub(super) fn forward(variant: Variant) -> Self {
-        // Narrow heads have as many exponentials as wide ones in half the time, and need a third worker to hide them.
+        // Narrow heads have as many exponentials as wide ones in half the time, and need a third consumer to hide them.
         Self::new(FORWARD, variant, if variant.head_dim == 64 { 3 } else { 2 }, 128)
     }
 
@@ -47,19 +47,19 @@ impl Persistent {
         Self::new(BACKWARD, variant, 2, if variant.head_dim == 64 { 128 } else { 64 })
     }
 
-    fn new(program: Program, variant: Variant, workers: u32, columns: u32) -> Self {
+    fn new(program: Program, variant: Variant, consumers: u32, columns: u32) -> Self {
         let program = variant.define(program.hopper_only()).define("SHARED_BYTES", SHARED_BYTES);
-        Self { program: program.define("WORKERS", workers).define("COLUMNS", columns), workers }
+        Self { program: program.define("CONSUMERS", consumers).define("COLUMNS", columns), consumers }
     }
 
     /// # Safety
     /// The arguments must describe valid memory.
     unsafe fn launch(&self, gpu: &CudaStream, entry: &'static str, shape: Shape, args: &Args) -> Result<()> {
-        let blocks = Launch::new(gpu.context().multiprocessors(), 128 * (self.workers + 1));
+        let blocks = Launch::new(gpu.context().multiprocessors(), 128 * (self.consumers + 1));
         let launch = Launch { shared_bytes: SHARED_BYTES, ..blocks };
-        let tiling = Tiling::new(gpu, shape, args)?;
+        let tma = TmaParams::new(gpu, shape, args)?;
         // SAFETY: passed on to the caller.
-        unsafe { gpu.launch(&self.program, entry, launch, &[args, &tiling]) }
+        unsafe { gpu.launch(&self.program, entry, launch, &[args, &tma]) }
     }
 }
 
@@ -87,10 +87,10 @@ pub(super) unsafe fn backward(
     }
 }
 
-/// Mirrors `Tiling` in hopper.cuh.
+/// Mirrors `TmaParams` in hopper.cuh.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct Tiling {
+struct TmaParams {
     q: TensorMap,
     k: TensorMap,
     v: TensorMap,
@@ -101,7 +101,7 @@ struct Tiling {
     padding: [u32; 12],
 }
 
-impl Tiling {
+impl TmaParams {
     fn new(gpu: &CudaStream, shape: Shape, args: &Args) -> Result<Self> {
         let section = |streamed_heads: usize| {
             let pairs = shape.batch * shape.kv_heads;

@@ -1,34 +1,45 @@
 // The backward pass on Hopper, for heads of 64 and 128. Items of key rows give dk and dv, and items of query rows give
-// dq. Each forms the scores anew, so every gradient is summed in one worker's registers, in one order, and stored once.
-// Blocks draw items from a counter, the long key items first.
+// dq. Each forms the scores anew, so every gradient is summed in one consumer's registers, in one order, and stored
+// once. Blocks draw items from a counter, the long key items first.
+//
+//   D     consumers   resident rows of a block   rows of a streamed tile   stages, each a pair of tiles
+//   64    2           128                        128                       4
+//   128   2           128                        64                        4
+//
+// The producer loads by TMA, and the consumers take the tensor cores in turn (`PingPong`).
 
-constexpr int STAGES = 4, OWN_STAGES = D == 64 ? 2 : 1;
+constexpr int STAGES = 4, RESIDENT_STAGES = D == 64 ? 2 : 1;
 
 // Shared memory: small things first, then tiles.
 constexpr int ITEMS = 512, STATISTICS = 1024, STATISTICS_BYTES = 2 * 4 * COLUMNS;
 constexpr int STAGING = (STATISTICS + STAGES * STATISTICS_BYTES + 1023) / 1024 * 1024;
 // Each buffer holds a pair: q and d_out, or k and v.
-using OwnRing = Ring<OWN_STAGES, WORKERS * 2 * tile_bytes(64), STAGING + WORKERS * STAGING_BYTES, 0>;
-using TileRing = Ring<STAGES, 2 * tile_bytes(COLUMNS), OwnRing::DATA_END, OwnRing::BARRIERS_END>;
-static_assert(TileRing::DATA_END <= SHARED_BYTES && TileRing::BARRIERS_END <= ITEMS, "the layout must fit");
+using ResidentPipeline =
+    Pipeline<RESIDENT_STAGES, CONSUMERS * 2 * tile_bytes(64), STAGING + CONSUMERS * STAGING_BYTES, 0>;
+using TilePipeline =
+    Pipeline<STAGES, 2 * tile_bytes(COLUMNS), ResidentPipeline::DATA_END, ResidentPipeline::BARRIERS_END>;
+static_assert(TilePipeline::DATA_END <= SHARED_BYTES && TilePipeline::BARRIERS_END <= ITEMS, "the layout must fit");
 
-DEVICE Item& item_at(const OwnRing& own) { return ((Item*)(shared_bytes + ITEMS))[own.stage]; }
+DEVICE WorkItem& item_at(const ResidentPipeline& resident) {
+    return ((WorkItem*)(shared_bytes + ITEMS))[resident.stage];
+}
 
 // `lse2` and then `delta` for a tile of queries.
-DEVICE float* statistics_at(const TileRing& tile) {
+DEVICE float* statistics_at(const TilePipeline& tile) {
     return (float*)(shared_bytes + STATISTICS + tile.stage * STATISTICS_BYTES);
 }
 
 template <bool KEYS>
-DEVICE void fetch_item(const Args& a, const Tiling& tiling, int index, const OwnRing& own, TileRing& tiles) {
-    Item item = KEYS ? key_item(a, index, tiling.key_section) : query_item(a, index, tiling.query_section);
-    own.await_empty();
-    item_at(own) = item;
-    own.expect(WORKERS * 2 * tile_bytes(64));
-    UNROLL for (int w = 0; w < WORKERS; w++) {
-        u32 to = own.data() + w * 2 * tile_bytes(64), full = own.full();
-        fetch_tile<64>(to, full, KEYS ? tiling.k : tiling.q, item.batch, item.row[w], item.head[w]);
-        fetch_tile<64>(to + tile_bytes(64), full, KEYS ? tiling.v : tiling.d_out, item.batch, item.row[w], item.head[w]);
+DEVICE void produce_item(const Args& a, const TmaParams& tma, int index, const ResidentPipeline& resident,
+                         TilePipeline& tiles) {
+    WorkItem item = KEYS ? key_item(a, index, tma.key_section) : query_item(a, index, tma.query_section);
+    resident.producer_acquire();
+    item_at(resident) = item;
+    resident.producer_expect(CONSUMERS * 2 * tile_bytes(64));
+    UNROLL for (int w = 0; w < CONSUMERS; w++) {
+        u32 to = resident.data() + w * 2 * tile_bytes(64), full = resident.full();
+        tma_load_tile<64>(to, full, KEYS ? tma.k : tma.q, item.batch, item.row[w], item.head[w]);
+        tma_load_tile<64>(to + tile_bytes(64), full, KEYS ? tma.v : tma.d_out, item.batch, item.row[w], item.head[w]);
     }
     int heads = KEYS ? a.group : 1;
 #pragma unroll 1
@@ -36,53 +47,54 @@ DEVICE void fetch_item(const Args& a, const Tiling& tiling, int index, const Own
 #pragma unroll 1
         for (int head = item.kv_head * heads; head < (item.kv_head + 1) * heads; head++, tiles.advance()) {
             u32 to = tiles.data(), full = tiles.full();
-            tiles.await_empty();
-            tiles.expect(2 * tile_bytes(COLUMNS) + (KEYS ? STATISTICS_BYTES : 0));
-            fetch_tile<COLUMNS>(to, full, KEYS ? tiling.q : tiling.k, item.batch, row, head);
-            fetch_tile<COLUMNS>(to + tile_bytes(COLUMNS), full, KEYS ? tiling.d_out : tiling.v, item.batch, row, head);
+            tiles.producer_acquire();
+            tiles.producer_expect(2 * tile_bytes(COLUMNS) + (KEYS ? STATISTICS_BYTES : 0));
+            tma_load_tile<COLUMNS>(to, full, KEYS ? tma.q : tma.k, item.batch, row, head);
+            tma_load_tile<COLUMNS>(to + tile_bytes(COLUMNS), full, KEYS ? tma.d_out : tma.v, item.batch, row, head);
             if (!KEYS) continue;
             i64 at = padded_index(a, item.batch, head, row);
-            fetch_floats(shared_address(statistics_at(tiles)), full, a.lse2 + at, COLUMNS);
-            fetch_floats(shared_address(statistics_at(tiles) + COLUMNS), full, a.delta + at, COLUMNS);
+            bulk_load_floats(shared_address(statistics_at(tiles)), full, a.lse2 + at, COLUMNS);
+            bulk_load_floats(shared_address(statistics_at(tiles) + COLUMNS), full, a.delta + at, COLUMNS);
         }
     }
 }
 
-DEVICE void fetch_items(const Args& a, const Tiling& tiling) {
-    OwnRing own;
-    TileRing tiles;
+DEVICE void produce_items(const Args& a, const TmaParams& tma) {
+    ResidentPipeline resident;
+    TilePipeline tiles;
     int pairs = a.batch * a.kv_heads, key_items = pairs * key_ranks(a), count = key_items + pairs * query_ranks(a);
-    int index = draw_item(tiling, count);
-    for (; index < key_items; own.advance(), index = draw_item(tiling, count)) {
-        fetch_item<true>(a, tiling, index, own, tiles);
+    int index = next_work_index(tma, count);
+    for (; index < key_items; resident.advance(), index = next_work_index(tma, count)) {
+        produce_item<true>(a, tma, index, resident, tiles);
     }
-    for (; index < count; own.advance(), index = draw_item(tiling, count)) {
-        fetch_item<false>(a, tiling, index - key_items, own, tiles);
+    for (; index < count; resident.advance(), index = next_work_index(tma, count)) {
+        produce_item<false>(a, tma, index - key_items, resident, tiles);
     }
-    own.await_empty();
-    item_at(own).role = FINISHED;
-    own.expect(0);
+    resident.producer_acquire();
+    item_at(resident).role = FINISHED;
+    resident.producer_expect(0);
 }
 
-// With x and x2 for the worker's own pair, and y and y2 for a tile's: p = exp(x·yᵀ), dp = x2·y2ᵀ, dx += ds·y and, for
-// keys, dv += p·y2. The sums of one tile start together with the scores of the next.
+// With x and x2 for the consumer's resident pair, and y and y2 for a tile's: p = exp(x·yᵀ), dp = x2·y2ᵀ, dx += ds·y
+// and, for keys, dv += p·y2. The sums of one tile start together with the scores of the next.
 template <bool KEYS>
-DEVICE void work(const Args& a, int worker, const OwnRing& own, TileRing& tiles, const Turns& turns) {
+DEVICE void consume(const Args& a, int consumer, const ResidentPipeline& resident, TilePipeline& tiles,
+                    const PingPong& ping_pong) {
     constexpr int SECOND = tile_bytes(COLUMNS);
-    Task task(item_at(own), worker);
+    WarpTile warp(item_at(resident), consumer);
     // Two sums leave no room for keys and values in registers.
-    OwnRows<!KEYS> x(own.data() + worker * 2 * tile_bytes(64)), x2(x.tile + tile_bytes(64));
+    ResidentRows<!KEYS> x(resident.data() + consumer * 2 * tile_bytes(64)), x2(x.tile + tile_bytes(64));
     PerQuery<KEYS> lse2, delta;
     if (!KEYS) {
-        i64 at = padded_index(a, task.batch, task.head, min(task.row, a.padded_seq - 16));
+        i64 at = padded_index(a, warp.batch, warp.head, min(warp.row, a.padded_seq - 16));
         lse2 = PerQuery<KEYS>::of_rows(a.lse2 + at);
         delta = PerQuery<KEYS>::of_rows(a.delta + at);
     }
-    Mask mask = Mask::of<KEYS>(a, task.batch, task.row);
+    Mask mask = Mask::of<KEYS>(a, warp.batch, warp.row);
     float dx[D / 2] = {}, dv[D / 2] = {};
     u32 weights[COLUMNS / 4], gradients[COLUMNS / 4];
-    int column = task.last_tile * COLUMNS, heads = KEYS ? a.group : 1, head = 0;
-    TileRing tile = tiles.take();
+    int column = warp.last_tile * COLUMNS, heads = KEYS ? a.group : 1, head = 0;
+    TilePipeline tile = tiles.consumer_wait();
 
     // Turns the two running products into the left operands of the sums.
     auto differentiate = [&](float (&p)[COLUMNS / 2], float (&dp)[COLUMNS / 2]) {
@@ -90,12 +102,12 @@ DEVICE void work(const Args& a, int worker, const OwnRing& own, TileRing& tiles,
             lse2 = PerQuery<KEYS>::of_columns(statistics_at(tile) + lane_column(), 8);
             delta = PerQuery<KEYS>::of_columns(statistics_at(tile) + COLUMNS + lane_column(), 8);
         }
-        await_product<1>(p);
+        warpgroup_wait<1>(p);
         mask.apply(p, column);
         probabilities(p, a.scale * LOG2_E, lse2);
         // Wide heads have so few exponentials for each product that they are faster without the overlap.
         if (D == 64) finish_before_waiting(p, tile);
-        await_product<0>(dp);
+        warpgroup_wait<0>(dp);
         score_gradients(dp, p, delta);
         if (KEYS) pack_operand(p, weights);
         pack_operand(dp, gradients);
@@ -106,56 +118,57 @@ DEVICE void work(const Args& a, int worker, const OwnRing& own, TileRing& tiles,
     };
     {
         float p[COLUMNS / 2], dp[COLUMNS / 2];
-        turns.await();
+        ping_pong.wait();
         x.start_scores(p, tile.data());
         x2.start_scores(dp, tile.data() + SECOND);
-        turns.pass();
+        ping_pong.arrive();
         differentiate(p, dp);
     }
-    if (!KEYS) own.release();
+    if (!KEYS) resident.consumer_release();
 #pragma unroll 1
-    for (int left = (task.last_tile - task.first_tile + 1) * heads - 1; left > 0; left--) {
+    for (int left = (warp.last_tile - warp.first_tile + 1) * heads - 1; left > 0; left--) {
         if (++head == heads) head = 0, column -= COLUMNS;
         float p[COLUMNS / 2], dp[COLUMNS / 2];
-        TileRing next = tiles.take();
-        turns.await();
+        TilePipeline next = tiles.consumer_wait();
+        ping_pong.wait();
         start_sums();
         x.start_scores(p, next.data());
         // dp takes the registers of the sums' operands.
-        await_product<1>(dx);
-        if (KEYS) pin(dv);
-        tile.release();
+        warpgroup_wait<1>(dx);
+        if (KEYS) fence_operand(dv);
+        tile.consumer_release();
         tile = next;
         x2.start_scores(dp, tile.data() + SECOND);
-        turns.pass();
+        ping_pong.arrive();
         differentiate(p, dp);
     }
-    if (KEYS) own.release();
+    if (KEYS) resident.consumer_release();
     start_sums();
-    await_product<0>(dx);
-    if (KEYS) pin(dv);
-    tile.release();
+    warpgroup_wait<0>(dx);
+    if (KEYS) fence_operand(dv);
+    tile.consumer_release();
     UNROLL for (int i = 0; i < D / 2; i++) dx[i] *= a.scale;
-    fit_rows(KEYS ? a.dk_scale : a.dq_scale, dx, a, task.row);
-    if (KEYS) fit_rows(a.dv_scale, dv, a, task.row);
-    store_rows(dx, STAGING, a, KEYS ? a.dk : a.dq, task.batch, task.row, task.head);
-    if (KEYS) store_rows(dv, STAGING, a, a.dv, task.batch, task.row, task.head);
+    fit_rows(KEYS ? a.dk_scale : a.dq_scale, dx, a, warp.row);
+    if (KEYS) fit_rows(a.dv_scale, dv, a, warp.row);
+    store_rows(dx, STAGING, a, KEYS ? a.dk : a.dq, warp.batch, warp.row, warp.head);
+    if (KEYS) store_rows(dv, STAGING, a, a.dv, warp.batch, warp.row, warp.head);
 }
 
-DEVICE void work_on_items(const Args& a, int worker) {
-    OwnRing own_ring;
-    TileRing tiles;
-    Turns turns(worker);
+DEVICE void consume_items(const Args& a, int consumer) {
+    ResidentPipeline residents;
+    TilePipeline tiles;
+    PingPong ping_pong(consumer);
     for (;;) {
-        OwnRing own = own_ring.take();
-        int role = uniform(item_at(own).role);
+        ResidentPipeline resident = residents.consumer_wait();
+        int role = uniform(item_at(resident).role);
         if (role == FINISHED) break;
-        if (role == KEY_ROWS) work<true>(a, worker, own, tiles, turns);
-        else work<false>(a, worker, own, tiles, turns);
+        if (role == KEY_ROWS) consume<true>(a, consumer, resident, tiles, ping_pong);
+        else consume<false>(a, consumer, resident, tiles, ping_pong);
     }
 }
 
-extern "C" __global__ void __launch_bounds__(128 * (WORKERS + 1), 1)
-    attention_backward(const __grid_constant__ Args a, const __grid_constant__ Tiling tiling) {
-    run_roles<OwnRing, TileRing>([&] { fetch_items(a, tiling); }, [&](int worker) { work_on_items(a, worker); });
+extern "C" __global__ void __launch_bounds__(128 * (CONSUMERS + 1), 1)
+    attention_backward(const __grid_constant__ Args a, const __grid_constant__ TmaParams tma) {
+    run_warp_specialized<ResidentPipeline, TilePipeline>([&] { produce_items(a, tma); },
+                                                         [&](int consumer) { consume_items(a, consumer); });
 }

@@ -1,108 +1,118 @@
-// The forward pass on Hopper, for heads of 64 and 128. A worker starts the scores of one tile together with the
+// The forward pass on Hopper, for heads of 64 and 128. A consumer starts the scores of one tile together with the
 // weighted sum of the tile before, and takes the softmax while that sum runs.
+//
+//   D     consumers   queries of a block   keys of a tile   stages, each K or V
+//   64    3           192                  128              6
+//   128   2           128                  128              5
+//
+// Blocks are persistent. The producer loads by TMA, and the consumers take the tensor cores in turn (`PingPong`).
 
-// Three workers have too few registers to hold their queries, which get a second buffer instead.
-constexpr bool IN_REGISTERS = WORKERS == 2;
-constexpr int STAGES = D == 64 ? 6 : 5, OWN_STAGES = IN_REGISTERS ? 1 : 2;
+// Three consumers have too few registers to hold their queries, which get a second buffer instead.
+constexpr bool IN_REGISTERS = CONSUMERS == 2;
+constexpr int STAGES = D == 64 ? 6 : 5, RESIDENT_STAGES = IN_REGISTERS ? 1 : 2;
 
 // Shared memory: small things first, then tiles.
 constexpr int ITEMS = 512, STAGING = 1024;
-using OwnRing = Ring<OWN_STAGES, WORKERS * tile_bytes(64), STAGING + WORKERS * STAGING_BYTES, 0>;
-// Keys and values pass through one ring in the order of their use: K₀, K₁, V₀, K₂, V₁, …
-using TileRing = Ring<STAGES, tile_bytes(COLUMNS), OwnRing::DATA_END, OwnRing::BARRIERS_END>;
-static_assert(TileRing::DATA_END <= SHARED_BYTES && TileRing::BARRIERS_END <= ITEMS, "the layout must fit");
+using ResidentPipeline = Pipeline<RESIDENT_STAGES, CONSUMERS * tile_bytes(64), STAGING + CONSUMERS * STAGING_BYTES, 0>;
+// Keys and values pass through one pipeline in the order of their use: K₀, K₁, V₀, K₂, V₁, …
+using TilePipeline = Pipeline<STAGES, tile_bytes(COLUMNS), ResidentPipeline::DATA_END, ResidentPipeline::BARRIERS_END>;
+static_assert(TilePipeline::DATA_END <= SHARED_BYTES && TilePipeline::BARRIERS_END <= ITEMS, "the layout must fit");
 
-DEVICE Item& item_at(const OwnRing& own) { return ((Item*)(shared_bytes + ITEMS))[own.stage]; }
+DEVICE WorkItem& item_at(const ResidentPipeline& resident) {
+    return ((WorkItem*)(shared_bytes + ITEMS))[resident.stage];
+}
 
-DEVICE void fetch_items(const Args& a, const Tiling& tiling) {
-    OwnRing own;
-    TileRing tiles;
+DEVICE void produce_items(const Args& a, const TmaParams& tma) {
+    ResidentPipeline resident;
+    TilePipeline tiles;
     int count = a.batch * a.kv_heads * query_ranks(a);
-    for (;; own.advance()) {
-        int index = draw_item(tiling, count);
-        Item item = {FINISHED};
-        if (index < count) item = query_item(a, index, tiling.query_section);
-        own.await_empty();
-        item_at(own) = item;
-        own.expect(index < count ? WORKERS * tile_bytes(64) : 0);
+    for (;; resident.advance()) {
+        int index = next_work_index(tma, count);
+        WorkItem item = {FINISHED};
+        if (index < count) item = query_item(a, index, tma.query_section);
+        resident.producer_acquire();
+        item_at(resident) = item;
+        resident.producer_expect(index < count ? CONSUMERS * tile_bytes(64) : 0);
         if (index >= count) return;
-        UNROLL for (int w = 0; w < WORKERS; w++) {
-            fetch_tile<64>(own.data() + w * tile_bytes(64), own.full(), tiling.q, item.batch, item.row[w], item.head[w]);
+        UNROLL for (int w = 0; w < CONSUMERS; w++) {
+            tma_load_tile<64>(resident.data() + w * tile_bytes(64), resident.full(), tma.q, item.batch,
+                              item.row[w], item.head[w]);
         }
-        auto fetch = [&](const TensorMap& map, int tile) {
-            tiles.await_empty();
-            tiles.expect(tile_bytes(COLUMNS));
-            fetch_tile<COLUMNS>(tiles.data(), tiles.full(), map, item.batch, tile * COLUMNS, item.kv_head);
+        auto load = [&](const TensorMap& map, int tile) {
+            tiles.producer_acquire();
+            tiles.producer_expect(tile_bytes(COLUMNS));
+            tma_load_tile<COLUMNS>(tiles.data(), tiles.full(), map, item.batch, tile * COLUMNS, item.kv_head);
             tiles.advance();
         };
-        fetch(tiling.k, item.last_tile);
+        load(tma.k, item.last_tile);
 #pragma unroll 1
         for (int tile = item.last_tile; tile >= item.first_tile; tile--) {
-            if (tile > item.first_tile) fetch(tiling.k, tile - 1);
-            fetch(tiling.v, tile);
+            if (tile > item.first_tile) load(tma.k, tile - 1);
+            load(tma.v, tile);
         }
     }
 }
 
-DEVICE void work(const Args& a, int worker) {
-    OwnRing own_ring;
-    TileRing tiles;
-    Turns turns(worker);
+DEVICE void consume(const Args& a, int consumer) {
+    ResidentPipeline residents;
+    TilePipeline tiles;
+    PingPong ping_pong(consumer);
     const float scale2 = a.scale * LOG2_E;
     for (;;) {
-        OwnRing own = own_ring.take();
-        if (uniform(item_at(own).role) == FINISHED) return;
-        Task task(item_at(own), worker);
-        OwnRows<IN_REGISTERS> q(own.data() + worker * tile_bytes(64));
+        ResidentPipeline resident = residents.consumer_wait();
+        if (uniform(item_at(resident).role) == FINISHED) return;
+        WarpTile warp(item_at(resident), consumer);
+        ResidentRows<IN_REGISTERS> q(resident.data() + consumer * tile_bytes(64));
         Softmax softmax;
         Mask mask;
         u32 weights[COLUMNS / 4];
         {
             float scores[COLUMNS / 2];
-            TileRing k = tiles.take();
-            turns.await();
+            TilePipeline k = tiles.consumer_wait();
+            ping_pong.wait();
             q.start_scores(scores, k.data());
-            turns.pass();
-            mask = Mask::of<false>(a, task.batch, task.row);
-            await_product<0>(scores);
-            k.release();
-            if (IN_REGISTERS) own.release();
-            mask.apply(scores, task.last_tile * COLUMNS);
+            ping_pong.arrive();
+            mask = Mask::of<false>(a, warp.batch, warp.row);
+            warpgroup_wait<0>(scores);
+            k.consumer_release();
+            if (IN_REGISTERS) resident.consumer_release();
+            mask.apply(scores, warp.last_tile * COLUMNS);
             softmax.weigh(scores, scale2);
             pack_operand(scores, weights);
         }
         float out[D / 2] = {};
 #pragma unroll 1
-        for (int tile = task.last_tile - 1; tile >= task.first_tile; tile--) {
+        for (int tile = warp.last_tile - 1; tile >= warp.first_tile; tile--) {
             float scores[COLUMNS / 2];
-            TileRing k = tiles.take();
-            turns.await();
+            TilePipeline k = tiles.consumer_wait();
+            ping_pong.wait();
             q.start_scores(scores, k.data());
-            TileRing v = tiles.take();
+            TilePipeline v = tiles.consumer_wait();
             start_sum(out, weights, v.data());
-            turns.pass();
-            await_product<1>(scores);
-            k.release();
+            ping_pong.arrive();
+            warpgroup_wait<1>(scores);
+            k.consumer_release();
             mask.apply(scores, tile * COLUMNS);
             softmax.weigh(scores, scale2);
             finish_before_waiting(scores, v);
-            await_product<0>(out);
-            v.release();
+            warpgroup_wait<0>(out);
+            v.consumer_release();
             softmax.rescale(out);
             pack_operand(scores, weights);
         }
-        if (!IN_REGISTERS) own.release();
-        TileRing v = tiles.take();
+        if (!IN_REGISTERS) resident.consumer_release();
+        TilePipeline v = tiles.consumer_wait();
         start_sum(out, weights, v.data());
-        await_product<0>(out);
-        v.release();
-        softmax.finish(out, a, task.batch, task.head, task.row);
-        fit_rows(a.out_scale, out, a, task.row);
-        store_rows(out, STAGING, a, a.out, task.batch, task.row, task.head);
+        warpgroup_wait<0>(out);
+        v.consumer_release();
+        softmax.finish(out, a, warp.batch, warp.head, warp.row);
+        fit_rows(a.out_scale, out, a, warp.row);
+        store_rows(out, STAGING, a, a.out, warp.batch, warp.row, warp.head);
     }
 }
 
-extern "C" __global__ void __launch_bounds__(128 * (WORKERS + 1), 1)
-    attention_forward(const __grid_constant__ Args a, const __grid_constant__ Tiling tiling) {
-    run_roles<OwnRing, TileRing>([&] { fetch_items(a, tiling); }, [&](int worker) { work(a, worker); });
+extern "C" __global__ void __launch_bounds__(128 * (CONSUMERS + 1), 1)
+    attention_forward(const __grid_constant__ Args a, const __grid_constant__ TmaParams tma) {
+    run_warp_specialized<ResidentPipeline, TilePipeline>([&] { produce_items(a, tma); },
+                                                         [&](int consumer) { consume(a, consumer); });
 }

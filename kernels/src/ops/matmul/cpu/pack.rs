@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use pulp::Simd;
 
-use super::tile::{Left, Upcoming};
+use super::tile::{Left, Prefetcher};
 use crate::ops::fp8;
 use crate::ops::rows::Rows;
 use crate::ops::simd::{Cache, prefetch, transpose_8x8};
@@ -42,11 +42,11 @@ impl Factor {
 
     /// A block, to be called into the cache over so many `turns`.
     #[inline(always)]
-    pub(super) fn upcoming(&self, lanes: Range<usize>, depth: Range<usize>, turns: usize) -> Upcoming {
+    pub(super) fn prefetcher(&self, lanes: Range<usize>, depth: Range<usize>, turns: usize) -> Prefetcher {
         let (rows, cols) = if self.rows_are_lanes { (lanes, depth) } else { (depth, lanes) };
         let view = self.rows.host();
         let size = self.rows.host().dtype.size();
-        Upcoming::new(self.address(rows.start, cols.start), view.stride * size, rows.len(), cols.len() * size, turns)
+        Prefetcher::new(self.address(rows.start, cols.start), view.stride * size, rows.len(), cols.len() * size, turns)
     }
 
     #[inline(always)]

@@ -11,7 +11,7 @@ use pulp::{Simd, WithSimd};
 use super::pack::GROUP;
 use super::product::{DEPTH, Product};
 use super::progress::{Part, Progress};
-use super::tile::{Sums, Tile, Upcoming};
+use super::tile::{Prefetcher, Sums, Tile};
 use crate::memory::map_zeros;
 use crate::ops::simd;
 use crate::{DType, Result, Write};
@@ -128,7 +128,7 @@ impl Passes<'_> {
         let together = if left.needs_no_packing() { M } else { ROWS };
         let across = part.cols.len().div_ceil(width);
         let mut packed_pass = None;
-        let mut upcoming = [Upcoming::NOTHING; 2];
+        let mut prefetcher = [Prefetcher::NOTHING; 2];
         *progress.lock() = Progress::new(part.clone());
         loop {
             let mut progress = progress.lock();
@@ -140,9 +140,9 @@ impl Passes<'_> {
             if packed_pass.replace(pass) != Some(pass) {
                 right.pack(simd, width, part.cols.clone(), depth.clone(), strips, converted);
             }
-            upcoming[0] = left.upcoming(next_rows, product.stretch(next_pass), together * across);
+            prefetcher[0] = left.prefetcher(next_rows, product.stretch(next_pass), together * across);
             if pass + 1 < part.passes.end && rows.contains(&part.rows.end.saturating_sub(LAST_ROWS)) {
-                upcoming[1] = right.upcoming(part.cols.clone(), product.stretch(pass + 1), LAST_ROWS * across);
+                prefetcher[1] = right.prefetcher(part.cols.clone(), product.stretch(pass + 1), LAST_ROWS * across);
             }
             let (mut left, step) = left.as_left::<S, M>(simd, rows.clone(), depth.clone(), packed, converted);
             for row in rows.clone().step_by(M) {
@@ -150,7 +150,7 @@ impl Passes<'_> {
                 let shape = [M.min(rows.end - row), part.cols.len()];
                 let add = pass > 0 || *write == Write::Add;
                 let tile = Tile { left, right: strips.as_ptr(), depth: depth.len(), out, shape, add };
-                simd.vectorize(TileRow::<M, N> { tile, upcoming: &mut upcoming });
+                simd.vectorize(TileRow::<M, N> { tile, prefetcher: &mut prefetcher });
                 left.first = left.first.wrapping_add(step);
             }
         }
@@ -160,7 +160,7 @@ impl Passes<'_> {
 /// All tiles that share their rows: `tile` has the width of the block.
 struct TileRow<'a, const M: usize, const N: usize> {
     tile: Tile,
-    upcoming: &'a mut [Upcoming; 2],
+    prefetcher: &'a mut [Prefetcher; 2],
 }
 
 impl<const M: usize, const N: usize> WithSimd for TileRow<'_, M, N> {
@@ -168,7 +168,7 @@ impl<const M: usize, const N: usize> WithSimd for TileRow<'_, M, N> {
 
     #[inline(always)]
     fn with_simd<S: Simd>(self, simd: S) {
-        let Self { mut tile, upcoming } = self;
+        let Self { mut tile, prefetcher } = self;
         let width = N * S::F32_LANES;
         let mut cols = tile.shape[1];
         while cols > 0 {
@@ -176,9 +176,9 @@ impl<const M: usize, const N: usize> WithSimd for TileRow<'_, M, N> {
             // SAFETY: `run` made both sides for this shape, and `compute` was promised the output.
             unsafe {
                 match tile.shape[1].div_ceil(S::F32_LANES) {
-                    1 => tile.compute::<S, M, N, 1>(simd, upcoming),
-                    2 if N > 2 => tile.compute::<S, M, N, 2>(simd, upcoming),
-                    _ => tile.compute::<S, M, N, N>(simd, upcoming),
+                    1 => tile.compute::<S, M, N, 1>(simd, prefetcher),
+                    2 if N > 2 => tile.compute::<S, M, N, 2>(simd, prefetcher),
+                    _ => tile.compute::<S, M, N, N>(simd, prefetcher),
                 }
             }
             cols -= tile.shape[1];

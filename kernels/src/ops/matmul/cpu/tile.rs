@@ -9,7 +9,7 @@ const RIGHT_AHEAD: usize = 64 * LINE;
 
 /// Memory that will soon be read. Tiles call it into the L2 cache a few lines at a time, so that no load waits for it.
 #[derive(Clone, Copy)]
-pub(super) struct Upcoming {
+pub(super) struct Prefetcher {
     row: *const u8,
     stride: usize,
     rows: usize,
@@ -19,7 +19,7 @@ pub(super) struct Upcoming {
     pace: usize,
 }
 
-impl Upcoming {
+impl Prefetcher {
     pub(super) const NOTHING: Self = Self { row: std::ptr::null(), stride: 0, rows: 0, lines: 0, line: 0, pace: 0 };
 
     /// The first `bytes` of `rows` rows, `stride` bytes apart, spread over so many `turns`.
@@ -80,7 +80,7 @@ pub(super) struct Tile {
 }
 
 impl Tile {
-    /// Computes the first `V` of the strip's `N` vectors, and gives `upcoming` `M` turns. Each element is one chain of
+    /// Computes the first `V` of the strip's `N` vectors, and gives `prefetcher` `M` turns. Each element is one chain of
     /// multiply-adds from zero, so neither the tile's shape nor an element's place in it changes a bit.
     ///
     /// # Safety
@@ -90,7 +90,7 @@ impl Tile {
     pub(super) unsafe fn compute<S: Simd, const M: usize, const N: usize, const V: usize>(
         &self,
         simd: S,
-        upcoming: &mut [Upcoming; 2],
+        prefetcher: &mut [Prefetcher; 2],
     ) {
         let Left { first: mut left, row_step, depth_step } = self.left;
         // If the compiler knew how these come about, it would spend an addition on each, in every step.
@@ -103,8 +103,8 @@ impl Tile {
         // Requests to memory are spread over the tile: many at once would hold up the loads of `right`.
         for turn in 0..=M {
             if turn < M {
-                upcoming[0].turn();
-                upcoming[1].turn();
+                prefetcher[0].turn();
+                prefetcher[1].turn();
                 for col in (0..V * S::F32_LANES).step_by(LINE) {
                     prefetch(out_row.wrapping_add(col), Cache::Own);
                 }

@@ -1,69 +1,83 @@
-// a · b for 16-bit or `FP8` operands, finished by the `ENDING`. `A_DOWN` and `B_DOWN` say that the sum runs down the
-// rows of that operand as it is stored, which FP8 cannot. Each element is summed by one thread in order, so the
-// schedule changes no bit.
+// A persistent, warp-specialized GEMM: a · b for 16-bit or `FP8` operands, finished by the `EPILOGUE`.
+//
+//                M     N               K
+//   cluster      256   64 × `PANELS`   128 bytes   two blocks, which multicast `b` to each other
+//   block        128   the same        the same    one producer warpgroup and two consumers
+//   consumer     64    the same        the same    four `wgmma`s for each k-tile; a warp holds 16 rows
+//
+// `PANELS` is 3 or 4. The producer takes output tiles from a global counter, and loads their k-tiles by TMA into a
+// pipeline of 4 stages. A consumer's mainloop keeps one k-tile's `wgmma`s in flight while it issues the next. The
+// epilogue of each output tile runs in slices within the mainloop of the next (epilogue.cuh).
+//
+// `A_MN_MAJOR` and `B_MN_MAJOR` say that K runs down the rows of that operand as it is stored, which FP8 cannot. Each
+// element is summed by one thread in order, so the schedule changes no bit.
 
-using Ending = ENDING;
-constexpr bool GATES_AND_UPS = Ending::COLUMNS < 64 * PANELS;
+using Epilogue = EPILOGUE;
+constexpr bool GATES_AND_UPS = Epilogue::COLUMNS < 64 * PANELS;
 
-// Tiles go band by band, and within a band column by column. Odd bands go backwards, to start on what is cached.
-DEVICE Corner corner_of(const Product& product, int tile) {
-    if (tile >= product.tiles_down * product.tiles_across) return {-1, 0};
-    const int band = tile / (product.band * product.tiles_across), top = band * product.band;
-    const int height = min(product.band, product.tiles_down - top), within = tile - top * product.tiles_across;
-    const int across = band % 2 ? product.tiles_across - 1 - within / height : within / height;
-    return {(top + within % height) * 256, across * Ending::COLUMNS};
+// Tiles go in groups that are `group_m` high, and within a group column by column. Odd groups go backwards, to start
+// on what is cached.
+DEVICE TileCoord tile_coord(const Params& params, int tile) {
+    if (tile >= params.tiles_m * params.tiles_n) return {-1, 0};
+    const int group = tile / (params.group_m * params.tiles_n);
+    const int top = group * params.group_m;
+    const int height = min(params.group_m, params.tiles_m - top);
+    const int within = tile - top * params.tiles_n;
+    const int across = group % 2 ? params.tiles_n - 1 - within / height : within / height;
+    return {(top + within % height) * 256, across * Epilogue::COLUMNS};
 }
 
 // Each cluster draws until no tile is left, and the very last draw sets the counter back to zero. Shares fixed in
 // advance would double the time whenever a collective holds some multiprocessors.
-DEVICE void draw_tile(const Product& product, const CornerRing& corners) {
-    const u32 last_draw = product.tiles_down * product.tiles_across + gridDim.x / 2 - 1;
-    const Corner corner = corner_of(product, atomicInc(product.next_tile, last_draw));
+DEVICE void schedule_tile(const Params& params, const TilePipeline& tiles) {
+    const u32 last_draw = params.tiles_m * params.tiles_n + gridDim.x / 2 - 1;
+    const TileCoord coord = tile_coord(params, atomicInc(params.next_tile, last_draw));
     EACH(block, 2) {
         asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.b32 [%0], {%2, %3}, [%1];" ::"r"(
-                         in_block(corners.data(), block)), "r"(in_block(corners.full(), block)),
-                     "r"(corner.row + (corner.row < 0 ? 0 : 128 * block)), "r"(corner.col)
+                         in_block(tiles.data(), block)), "r"(in_block(tiles.full(), block)),
+                     "r"(coord.row + (coord.row < 0 ? 0 : 128 * block)), "r"(coord.col)
                      : "memory");
     }
 }
 
-// Each block fetches its own rows of `a`, and for both blocks one half of every panel of `b`.
-DEVICE void fetch_step(const Product& product, const StepRing& step, Corner corner, int depth) {
-    EACH(worker, WORKERS) {
-        const int row = corner.row + 64 * worker;
-        const u32 panel = step.data() + worker * PANEL_BYTES;
-        fetch_panel(panel, step.full(), product.a, A_DOWN ? depth : row, A_DOWN ? row : depth);
+// Each block loads its own rows of `a`, and for both blocks one half of every panel of `b`.
+DEVICE void load_k_tile(const Params& params, const MainloopPipeline& stage, TileCoord coord, int k) {
+    EACH(consumer, CONSUMERS) {
+        const int row = coord.row + 64 * consumer;
+        const u32 panel = stage.data() + consumer * PANEL_BYTES;
+        tma_load_panel(panel, stage.full(), params.a, A_MN_MAJOR ? k : row, A_MN_MAJOR ? row : k);
     }
     const int half = 32 * block_in_cluster();
     EACH(panel, PANELS) {
-        const int col = corner.col + (GATES_AND_UPS ? panel % 2 * 64 + panel / 2 * product.width : 64 * panel);
+        const int col = coord.col + (GATES_AND_UPS ? panel % 2 * 64 + panel / 2 * params.width : 64 * panel);
         asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
-                     "[%0], [%1, {%3, %4}], [%2], %5;" ::"r"(step.data() + (WORKERS + panel) * PANEL_BYTES + half * 128),
-                     "l"(&product.b), "r"(step.full()), "r"(B_DOWN ? col : depth), "r"((B_DOWN ? depth : col) + half),
+                     "[%0], [%1, {%3, %4}], [%2], %5;"
+                     ::"r"(stage.data() + (CONSUMERS + panel) * PANEL_BYTES + half * 128),
+                     "l"(&params.b), "r"(stage.full()), "r"(B_MN_MAJOR ? col : k), "r"((B_MN_MAJOR ? k : col) + half),
                      "h"((u16)3)
                      : "memory");
     }
 }
 
-DEVICE void fetch_tiles(const Product& product) {
-    CornerRing corners;
-    StepRing steps;
+DEVICE void produce(const Params& params) {
+    TilePipeline tiles;
+    MainloopPipeline pipeline;
     for (;;) {
-        corners.expect(sizeof(Corner));
-        if (block_in_cluster() == 0) draw_tile(product, corners);
-        const Corner corner = next_corner(corners);
-        if (corner.row < 0) return;
+        tiles.producer_expect(sizeof(TileCoord));
+        if (block_in_cluster() == 0) schedule_tile(params, tiles);
+        const TileCoord coord = next_tile_coord(tiles);
+        if (coord.row < 0) return;
 #pragma unroll 1
-        for (int step = 0; step < product.steps; step++, steps.advance()) {
-            steps.await_empty();
-            steps.expect((WORKERS + PANELS) * PANEL_BYTES);
-            fetch_step(product, steps, corner, (FP8 ? 128 : 64) * step);
+        for (int k_tile = 0; k_tile < params.k_tiles; k_tile++, pipeline.advance()) {
+            pipeline.producer_acquire();
+            pipeline.producer_expect((CONSUMERS + PANELS) * PANEL_BYTES);
+            load_k_tile(params, pipeline, coord, (FP8 ? 128 : 64) * k_tile);
         }
     }
 }
 
 #define NINETY TEN() TEN(1) TEN(2) TEN(3) TEN(4) TEN(5) TEN(6) TEN(7) TEN(8)
-#define WGMMA_INPUTS "l"(a), "l"(b), "r"(add), "n"(A_DOWN), "n"(B_DOWN)
+#define WGMMA_INPUTS "l"(a), "l"(b), "r"(add), "n"(A_MN_MAJOR), "n"(B_MN_MAJOR)
 #if FP8
 #define MULTIPLY(n) "wgmma.mma_async.sync.aligned.m64n" #n "k32.f32.e4m3.e4m3"
 #define LAYOUTS(operands)
@@ -87,20 +101,24 @@ DEVICE void wgmma(float (&c)[128], u64 a, u64 b, int add) {
                  : WGMMA_INPUTS);
 }
 
-template <bool DOWN>
-DEVICE u64 describe_part(u32 panels, int part) {
-    return DOWN ? describe(panels, part * 16 * 128, PANEL_BYTES) : describe(panels, part * 32, 16);
+template <bool MN_MAJOR>
+DEVICE u64 part_descriptor(u32 panels, int part) {
+    return MN_MAJOR ? smem_descriptor(panels, part * 16 * 128, PANEL_BYTES) : smem_descriptor(panels, part * 32, 16);
 }
 
-DEVICE void start_step(float (&sums)[SUMS], const StepRing& step, int worker, int add) {
+DEVICE void mma_k_tile(float (&acc)[ACCUMULATORS], const MainloopPipeline& stage, int consumer, int add) {
     // In a cluster, the high bits of an address name its block.
-    const u32 panels = step.data() & 0x3ffff, a = panels + worker * PANEL_BYTES, b = panels + WORKERS * PANEL_BYTES;
+    const u32 panels = stage.data() & 0x3ffff;
+    const u32 a = panels + consumer * PANEL_BYTES;
+    const u32 b = panels + CONSUMERS * PANEL_BYTES;
     asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
-    EACH(part, 4) wgmma(sums, describe_part<A_DOWN>(a, part), describe_part<B_DOWN>(b, part), part > 0 ? 1 : add);
+    EACH(part, 4) {
+        wgmma(acc, part_descriptor<A_MN_MAJOR>(a, part), part_descriptor<B_MN_MAJOR>(b, part), part > 0 ? 1 : add);
+    }
     asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
-// Both blocks fill a step's buffer, so both must hear that it is free.
+// Both blocks fill a stage, so both must hear that it is free.
 DEVICE void release_in_cluster(u32 barrier, bool wanted) {
     asm volatile("{\n.reg .pred teller;\nsetp.lt.u32 teller, %1, %2;\n"
                  "@teller mbarrier.arrive.shared::cluster.b64 _, [%0];\n}" ::"r"(in_block(barrier, threadIdx.x % 2)),
@@ -108,63 +126,65 @@ DEVICE void release_in_cluster(u32 barrier, bool wanted) {
                  : "memory");
 }
 
-DEVICE void work(const Product& product, int worker) {
-    CornerRing corners;
-    StepRing ring;
-    Ending ending(product);
-    const float scale = FP8 ? *product.a_scale * *product.b_scale : 1;
+DEVICE void consume(const Params& params, int consumer) {
+    TilePipeline tiles;
+    MainloopPipeline pipeline;
+    Epilogue epilogue(params);
+    const float scale = FP8 ? *params.a_scale * *params.b_scale : 1;
     // Were these undefined, CUDA 12's assembler would wait for each product before it starts the next.
-    float sums[SUMS] = {};
-    pin(sums);
+    float acc[ACCUMULATORS] = {};
+    fence_operand(acc);
     for (bool holding = false;; holding = true) {
-        const Corner any = next_corner(corners), corner = {uniform(any.row), uniform(any.col)};
-        const int steps = corner.row < 0 ? 0 : product.steps;
-        u32 running = ring.empty();
-        int step = 0;
-        EACH(turn, Ending::TURNS + 1) {
+        const TileCoord any = next_tile_coord(tiles);
+        const TileCoord coord = {uniform(any.row), uniform(any.col)};
+        const int k_tiles = coord.row < 0 ? 0 : params.k_tiles;
+        u32 running = pipeline.empty();
+        int k_tile = 0;
+        EACH(slice, Epilogue::SLICES + 1) {
+            const int until = (k_tiles * (slice + 1) + Epilogue::SLICES) / (Epilogue::SLICES + 1);
 #pragma unroll 1
-            for (const int until = (steps * (turn + 1) + Ending::TURNS) / (Ending::TURNS + 1); step < until; step++) {
-                const StepRing next = ring.take();
-                start_step(sums, next, worker, step);
+            for (; k_tile < until; k_tile++) {
+                const MainloopPipeline next = pipeline.consumer_wait();
+                mma_k_tile(acc, next, consumer, k_tile);
                 asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory");
-                release_in_cluster(running, step > 0);
+                release_in_cluster(running, k_tile > 0);
                 running = next.empty();
             }
-            if (holding && turn < Ending::TURNS) ending.turn(turn);
+            if (holding && slice < Epilogue::SLICES) epilogue.run_slice(slice);
         }
-        await_product<0>(sums);
-        if (steps == 0) return ending.finish();
+        warpgroup_wait<0>(acc);
+        if (k_tiles == 0) return epilogue.finish();
         release_in_cluster(running, true);
-        ending.corner = {corner.row + 16 * ending.warp, corner.col};
-        ending.hold(sums, scale);
+        epilogue.coord = {coord.row + 16 * epilogue.warp, coord.col};
+        epilogue.take_accumulators(acc, scale);
     }
 }
 
-DEVICE void await_cluster() { asm volatile("barrier.cluster.arrive.relaxed;\nbarrier.cluster.wait;" ::: "memory"); }
+DEVICE void cluster_sync() { asm volatile("barrier.cluster.arrive.relaxed;\nbarrier.cluster.wait;" ::: "memory"); }
 
-extern "C" __global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(128 * (WORKERS + 1), 1)
-    matmul(const __grid_constant__ Product product) {
+extern "C" __global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(128 * (CONSUMERS + 1), 1)
+    matmul(const __grid_constant__ Params params) {
     if (threadIdx.x == 0) {
-        EACH(warp, 4 * WORKERS) create_barrier(warp_barrier(warp), 1);
-        CornerRing::create();
-        StepRing::create(2 * 4 * WORKERS);
+        EACH(warp, 4 * CONSUMERS) mbarrier_init(warp_barrier(warp), 1);
+        TilePipeline::create();
+        MainloopPipeline::create(2 * 4 * CONSUMERS);
         asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
     }
     if (threadIdx.x / 32 == 1 && threadIdx.x % 32 < 3) {
-        asm volatile("prefetch.tensormap [%0];" ::"l"(&product.a + threadIdx.x % 32) : "memory");
+        asm volatile("prefetch.tensormap [%0];" ::"l"(&params.a + threadIdx.x % 32) : "memory");
     }
     __syncthreads();
-    await_cluster();
-    const int worker = uniform(threadIdx.x / 128) - 1;
+    cluster_sync();
+    const int consumer = uniform(threadIdx.x / 128) - 1;
     // Neither block may end while the other can still write to it.
-    if (worker < 0) {
-        give_registers();
-        if (uniform(threadIdx.x / 32) == 0 && elect()) fetch_tiles(product);
+    if (consumer < 0) {
+        warpgroup_reg_dealloc();
+        if (uniform(threadIdx.x / 32) == 0 && elect_one()) produce(params);
         __syncwarp();
-        await_cluster();
+        cluster_sync();
     } else {
-        take_registers();
-        work(product, worker);
-        await_cluster();
+        warpgroup_reg_alloc();
+        consume(params, consumer);
+        cluster_sync();
     }
 }

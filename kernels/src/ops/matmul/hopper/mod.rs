@@ -1,5 +1,5 @@
 //! Our own 16-bit and FP8 matmul for Hopper, which finishes one tile while it multiplies the next. That hides what
-//! cuBLASLt cannot: adding to an fp32 gradient, and SwiGLU.
+//! cuBLASLt cannot: adding to an fp32 gradient, and SwiGLU. kernel.cu opens with its tile sizes and pipeline.
 
 #[cfg(test)]
 mod tests;
@@ -20,8 +20,8 @@ const PROGRAM: Program = Program::new(
         include_str!("../../common.cuh"),
         include_str!("../../activation/math.cuh"),
         include_str!("../../hopper/common.cuh"),
-        include_str!("product.cuh"),
-        include_str!("endings.cuh"),
+        include_str!("params.cuh"),
+        include_str!("epilogue.cuh"),
         include_str!("kernel.cu"),
     ),
 );
@@ -30,19 +30,20 @@ const PROGRAM: Program = Program::new(
 const TILE_ROWS: usize = 256;
 /// The columns of a panel.
 const PANEL: usize = 64;
-/// The length of a step along the sum.
-const STEP_BYTES: usize = 128;
+/// The length of a k-tile.
+const K_TILE_BYTES: usize = 128;
 /// The longest FP8 sum. Tensor cores keep 14 bits of it, and only cuBLASLt moves it to fp32 on the way. At this length
 /// that costs mixed signs a twentieth of FP8's own error, and like signs 7% of their sum.
 const LONGEST_FP8_SUM: usize = 4096;
-/// The band in which all clusters together work on a square, which reads the least memory if nothing stays cached.
-const SQUARE_BAND: usize = 8;
+/// The `group_m` with which all clusters together work on a square, which reads the least memory if nothing stays
+/// cached.
+const SQUARE_GROUP_M: usize = 8;
 
-/// What becomes of the sums: the structs of endings.cuh.
+/// What becomes of the accumulators: the structs of epilogue.cuh.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Ending {
-    Narrow,
-    Wide(Write),
+pub(super) enum Epilogue {
+    Store16,
+    StoreF32(Write),
     Swiglu,
     SwigluBackward,
 }
@@ -54,75 +55,79 @@ struct Variant {
     dtype: DType,
     fp8: bool,
     transposed: [bool; 2],
-    ending: Ending,
+    epilogue: Epilogue,
     /// 3 or 4, side by side in a tile.
     panels: usize,
 }
 
 impl Variant {
     fn program(self) -> Program {
-        let ending = match self.ending {
-            Ending::Wide(write) => format!("Wide<{}>", write == Write::Add),
-            other => format!("{other:?}"),
+        let epilogue = match self.epilogue {
+            Epilogue::Store16 => "Store16",
+            Epilogue::StoreF32(Write::Set) => "StoreF32<false>",
+            Epilogue::StoreF32(Write::Add) => "StoreF32<true>",
+            Epilogue::Swiglu => "Swiglu",
+            Epilogue::SwigluBackward => "SwigluBackward",
         };
         let program = PROGRAM.hopper_only().define_type("T", self.dtype);
         let program = program.define("TYPE", ptx_type(self.dtype)).define("FP8", u8::from(self.fp8));
-        let program = program.define("WORKERS", 2).define("SHARED_BYTES", SHARED_BYTES).define("PANELS", self.panels);
-        let [a_down, b_down] = [self.transposed[0], !self.transposed[1]].map(u8::from);
-        program.define("A_DOWN", a_down).define("B_DOWN", b_down).define("ENDING", ending)
+        let program = program.define("CONSUMERS", 2).define("SHARED_BYTES", SHARED_BYTES).define("PANELS", self.panels);
+        let a_mn_major = u8::from(self.transposed[0]);
+        let b_mn_major = u8::from(!self.transposed[1]);
+        program.define("A_MN_MAJOR", a_mn_major).define("B_MN_MAJOR", b_mn_major).define("EPILOGUE", epilogue)
     }
 
     /// Of a tile of the output.
     fn columns(self) -> usize {
-        self.panels * PANEL / if self.ending == Ending::Swiglu { 2 } else { 1 }
+        self.panels * PANEL / if self.epilogue == Epilogue::Swiglu { 2 } else { 1 }
     }
 }
 
 /// A product that the kernel can compute.
-pub(super) struct Job<'a> {
+pub(super) struct Gemm<'a> {
     variant: Variant,
     a: Operand<'a>,
     b: Operand<'a>,
     out: View<'a>,
     gate_up: Option<View<'a>>,
-    /// The address of the FP8 scale that an ending with SwiGLU fits, or 0.
+    /// The address of the FP8 scale that an epilogue with SwiGLU fits, or 0.
     fitted: u64,
     /// How many fit on the GPU.
     clusters: usize,
 }
 
-impl<'a> Job<'a> {
+impl<'a> Gemm<'a> {
     /// `None` where cuBLASLt is the better choice, or the only one.
     pub(super) fn plain(gpu: &CudaStream, a: Operand<'a>, b: Operand<'a>, out: View<'a>, write: Write) -> Option<Self> {
-        let ending = match (out.dtype(), write) {
-            (DType::F32, _) => Ending::Wide(write),
-            (_, Write::Set) => Ending::Narrow,
+        let epilogue = match (out.dtype(), write) {
+            (DType::F32, _) => Epilogue::StoreF32(write),
+            (_, Write::Set) => Epilogue::Store16,
             (_, Write::Add) => return None,
         };
-        let job = Self::new(gpu, ending, a, b, out, None).filter(Self::is_worthwhile)?;
+        let gemm = Self::new(gpu, epilogue, a, b, out, None).filter(Self::is_worthwhile)?;
         // A long sum leaves little to hide, and on shapes that suit wide tiles cuBLASLt is then slightly ahead.
-        let behind = ending == Ending::Narrow && job.variant.panels == 4 && a.shape().1 > 8192;
-        if behind { None } else { Some(job) }
+        let behind = epilogue == Epilogue::Store16 && gemm.variant.panels == 4 && a.shape().1 > 8192;
+        if behind { None } else { Some(gemm) }
     }
 
-    /// The same for the endings with SwiGLU, which fit a scale only in FP8.
+    /// The same for the epilogues with SwiGLU, which fit a scale only in FP8.
     pub(super) fn gated(
         gpu: &CudaStream,
-        ending: Ending,
+        epilogue: Epilogue,
         a: Operand<'a>,
         b: Operand<'a>,
         gate_up: View<'a>,
         out: View<'a>,
         fit: &Fit,
     ) -> Option<Self> {
-        let job = Self { fitted: fit.address(), ..Self::new(gpu, ending, a, b, out, Some(gate_up))? };
-        let can_fit_scale = job.variant.fp8 || job.fitted == 0;
-        if job.is_worthwhile() && can_fit_scale { Some(job) } else { None }
+        let gemm = Self { fitted: fit.address(), ..Self::new(gpu, epilogue, a, b, out, Some(gate_up))? };
+        let can_fit_scale = gemm.variant.fp8 || gemm.fitted == 0;
+        if gemm.is_worthwhile() && can_fit_scale { Some(gemm) } else { None }
     }
 
     fn new(
         gpu: &CudaStream,
-        ending: Ending,
+        epilogue: Epilogue,
         a: Operand<'a>,
         b: Operand<'a>,
         out: View<'a>,
@@ -135,14 +140,16 @@ impl<'a> Job<'a> {
         let accurate = !fp8 || a.shape().1 <= LONGEST_FP8_SUM;
         // No piece may reach from the gates into the ups.
         let whole_pieces = gate_up.is_none() || (out.dtype() == dtype && out.cols().is_multiple_of(PANEL));
-        let reachable = [a.view, b.view, out].into_iter().chain(gate_up).all(suits_the_copy_engine);
-        if !(runs_on(gpu) && matches!(dtype, DType::BF16 | DType::F16) && accurate && whole_pieces && reachable) {
+        let tma_can_reach = [a.view, b.view, out].into_iter().chain(gate_up).all(suits_tma);
+        let is_16_bit = matches!(dtype, DType::BF16 | DType::F16);
+        let is_supported = runs_on(gpu) && is_16_bit && accurate && whole_pieces && tma_can_reach;
+        if !is_supported {
             return None;
         }
         let clusters = gpu.context().multiprocessors().div_ceil(2);
-        let widths: &[usize] = if ending == Ending::Swiglu { &[4] } else { &[4, 3] };
-        let jobs = widths.iter().map(|&panels| Self {
-            variant: Variant { dtype, fp8, transposed, ending, panels },
+        let widths: &[usize] = if epilogue == Epilogue::Swiglu { &[4] } else { &[4, 3] };
+        let gemms = widths.iter().map(|&panels| Self {
+            variant: Variant { dtype, fp8, transposed, epilogue, panels },
             a,
             b,
             out,
@@ -151,7 +158,7 @@ impl<'a> Job<'a> {
             clusters,
         });
         // Three panels cost 5% more than their share, since they use each row of `a` less often.
-        jobs.min_by_key(|job| job.waves() * if job.variant.panels == 4 { 400 } else { 315 })
+        gemms.min_by_key(|gemm| gemm.waves() * if gemm.variant.panels == 4 { 400 } else { 315 })
     }
 
     fn tiles(&self) -> [usize; 2] {
@@ -173,10 +180,10 @@ impl<'a> Job<'a> {
         let map = |view: View, panel_rows| {
             TensorMap::new(gpu, view.address(), view.dtype(), &[view.cols(), view.rows()], view.stride(), panel_rows)
         };
-        let [tiles_down, tiles_across] = self.tiles();
+        let [tiles_m, tiles_n] = self.tiles();
         let sum_bytes = self.a.shape().1 * self.a.view.dtype().size();
-        let band = (CACHED_BYTES / (TILE_ROWS * sum_bytes)).max(SQUARE_BAND);
-        let product = Product {
+        let group_m = (CACHED_BYTES / (TILE_ROWS * sum_bytes)).max(SQUARE_GROUP_M);
+        let params = Params {
             a: map(self.a.view, 64)?,
             b: map(self.b.view, 32)?,
             out: map(self.out, 16)?,
@@ -184,17 +191,17 @@ impl<'a> Job<'a> {
             scales: [self.a.scale, self.b.scale].map(address),
             fitted: self.fitted,
             next_tile: item_counter(gpu)?,
-            tiles_down: tiles_down as u32,
-            tiles_across: tiles_across as u32,
-            band: band.min(tiles_down) as u32,
-            steps: sum_bytes.div_ceil(STEP_BYTES) as u32,
+            tiles_m: tiles_m as u32,
+            tiles_n: tiles_n as u32,
+            group_m: group_m.min(tiles_m) as u32,
+            k_tiles: sum_bytes.div_ceil(K_TILE_BYTES) as u32,
             width: self.out.cols() as u32,
             padding: [0; 3],
         };
-        let blocks = Launch::new(2 * self.clusters.min(tiles_down * tiles_across), 384);
+        let blocks = Launch::new(2 * self.clusters.min(tiles_m * tiles_n), 384);
         let launch = Launch { shared_bytes: SHARED_BYTES, ..blocks };
         // SAFETY: apart from the counter and the checked scales, the kernel reaches only what these views' maps do.
-        unsafe { gpu.launch(&self.variant.program(), "matmul", launch, &[&product]) }
+        unsafe { gpu.launch(&self.variant.program(), "matmul", launch, &[&params]) }
     }
 }
 
@@ -217,15 +224,15 @@ fn nvrtc_is_recent() -> bool {
 }
 
 /// Rows start and end at multiples of 16 bytes, and the kernel's 32-bit indices reach them all.
-fn suits_the_copy_engine(view: View) -> bool {
+fn suits_tma(view: View) -> bool {
     let ends = [view.address() as usize, view.stride() * view.dtype().size(), view.cols() * view.dtype().size()];
     !view.is_empty() && view.rows().max(view.stride()) < 1 << 30 && ends.iter().all(|bytes| bytes.is_multiple_of(16))
 }
 
-/// Mirrors `Product` in product.cuh.
+/// Mirrors `Params` in params.cuh.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct Product {
+struct Params {
     a: TensorMap,
     b: TensorMap,
     out: TensorMap,
@@ -233,10 +240,10 @@ struct Product {
     scales: [u64; 2],
     fitted: u64,
     next_tile: u64,
-    tiles_down: u32,
-    tiles_across: u32,
-    band: u32,
-    steps: u32,
+    tiles_m: u32,
+    tiles_n: u32,
+    group_m: u32,
+    k_tiles: u32,
     width: u32,
     padding: [u32; 3],
 }

@@ -5,7 +5,8 @@ use crate::ops::testing::{Lab, scale_for};
 use crate::ops::{convert, fill, matmul, quantize, swiglu, swiglu_backward};
 use crate::{Device, Tensor};
 
-/// Ragged in each direction; more steps than an ending has turns, and fewer; more than one band, and ring, of tiles.
+/// Ragged in each direction; more k-tiles than an epilogue has slices, and fewer; more tiles than a group, and than
+/// their pipeline holds.
 const SHAPES: [[usize; 3]; 3] = [[8, 8, 8], [264, 264, 1160], [2312, 264, 24]];
 
 /// Runs `test` on strided matrices of both 16-bit types, if the GPU is a Hopper.
@@ -19,14 +20,14 @@ fn on_hopper(test: impl Fn(&mut Lab, &CudaStream)) {
 }
 
 /// On few clusters, so that each takes several tiles.
-fn run(gpu: &CudaStream, job: Option<Job>, panels: usize) {
-    let job = job.unwrap();
-    Job { variant: Variant { panels, ..job.variant }, clusters: 2, ..job }.launch(gpu).unwrap();
+fn run(gpu: &CudaStream, gemm: Option<Gemm>, panels: usize) {
+    let gemm = gemm.unwrap();
+    Gemm { variant: Variant { panels, ..gemm.variant }, clusters: 2, ..gemm }.launch(gpu).unwrap();
 }
 
 #[test]
 #[ignore = "needs a Hopper GPU"]
-fn cuda_products_match_f64_for_every_layout_and_ending() {
+fn cuda_products_match_f64_for_every_layout_and_epilogue() {
     on_hopper(|lab, gpu| {
         for [m, n, k] in SHAPES {
             // The layout concerns only the operands, so one type is enough for the rarer ones.
@@ -38,9 +39,9 @@ fn cuda_products_match_f64_for_every_layout_and_ending() {
                     let narrow = lab.blank(lab.dtype, [m, n]);
                     let wide = lab.blank(DType::F32, [m, n]);
                     let added = lab.random_of(DType::F32, [m, n], 1.0);
-                    let endings = [Ending::Narrow, Ending::Wide(Write::Set), Ending::Wide(Write::Add)];
-                    for (ending, out) in endings.into_iter().zip([&narrow, &wide, &added]) {
-                        run(gpu, Job::new(gpu, ending, a, b, out.view(), None), panels);
+                    let epilogues = [Epilogue::Store16, Epilogue::StoreF32(Write::Set), Epilogue::StoreF32(Write::Add)];
+                    for (epilogue, out) in epilogues.into_iter().zip([&narrow, &wide, &added]) {
+                        run(gpu, Gemm::new(gpu, epilogue, a, b, out.view(), None), panels);
                     }
                     lab.expect(&narrow, &case.product, case.size);
                     lab.expect(&wide, &case.product, case.size);
@@ -54,7 +55,7 @@ fn cuda_products_match_f64_for_every_layout_and_ending() {
 /// Both sides sum a product in the same order, and the separate kernels are checked against f64 and finite differences.
 #[test]
 #[ignore = "needs a Hopper GPU"]
-fn cuda_swiglu_in_the_ending_gives_the_bits_of_the_separate_kernels() {
+fn cuda_swiglu_in_the_epilogue_gives_the_bits_of_the_separate_kernels() {
     on_hopper(|lab, gpu| {
         let stream = &lab.device.stream().clone();
         for [m, n, k] in SHAPES.map(|[m, n, k]| [m, n.next_multiple_of(PANEL), k]) {
@@ -71,8 +72,8 @@ fn cuda_swiglu_in_the_ending_gives_the_bits_of_the_separate_kernels() {
                 }
             };
 
-            run(gpu, Job::new(gpu, Ending::Swiglu, x.view().into(), up.view().t(), out, Some(gate_up)), 4);
-            run(gpu, Job::new(gpu, Ending::Narrow, x.view().into(), up.view().t(), gate_up_apart, None), 4);
+            run(gpu, Gemm::new(gpu, Epilogue::Swiglu, x.view().into(), up.view().t(), out, Some(gate_up)), 4);
+            run(gpu, Gemm::new(gpu, Epilogue::Store16, x.view().into(), up.view().t(), gate_up_apart, None), 4);
             swiglu(stream, gate_up_apart, out_apart).unwrap();
             compare(lab, "forward");
 
@@ -82,8 +83,8 @@ fn cuda_swiglu_in_the_ending_gives_the_bits_of_the_separate_kernels() {
                 for gate_up in [gate_up, gate_up_apart] {
                     matmul(stream, x.view(), up.view().t(), gate_up, Write::Set).unwrap();
                 }
-                run(gpu, Job::new(gpu, Ending::SwigluBackward, dy, down, out, Some(gate_up)), panels);
-                run(gpu, Job::new(gpu, Ending::Narrow, dy, down, out_apart, None), 4);
+                run(gpu, Gemm::new(gpu, Epilogue::SwigluBackward, dy, down, out, Some(gate_up)), panels);
+                run(gpu, Gemm::new(gpu, Epilogue::Store16, dy, down, out_apart, None), 4);
                 swiglu_backward(stream, gate_up_apart, out_apart, Some(out_apart)).unwrap();
                 compare(lab, "backward");
             }
@@ -103,15 +104,15 @@ fn small_fp8(lab: &mut Lab, [rows, cols]: [usize; 2], scale: f32) -> ([Tensor; 2
 
 #[test]
 #[ignore = "needs a Hopper GPU"]
-fn cuda_fp8_products_are_exact_for_every_16_bit_ending() {
+fn cuda_fp8_products_are_exact_for_every_16_bit_epilogue() {
     on_hopper(|lab, gpu| {
         let stream = &lab.device.stream().clone();
         for [m, n, k] in [[8, 64, 16], [136, 192, 2320], [17_160, 64, 48]] {
             let [([x, x_scale], left), ([w, w_scale], right)] =
                 [(m, 0.5), (2 * n, 1.0 / 64.0)].map(|(rows, scale)| small_fp8(lab, [rows, k], scale));
             let weight = |rows| w.view().slice_rows(0..rows).unwrap().scaled(w_scale.view()).t();
-            let job = |ending, rows, out, gate_up| {
-                Job::new(gpu, ending, x.view().scaled(x_scale.view()), weight(rows), out, gate_up)
+            let gemm = |epilogue, rows, out, gate_up| {
+                Gemm::new(gpu, epilogue, x.view().scaled(x_scale.view()), weight(rows), out, gate_up)
             };
             let dot = |i: usize| left[i / n * k..][..k].iter().zip(&right[i % n * k..]).map(|(a, b)| a * b).sum();
             let product: Vec<f64> = (0..m * n).map(dot).collect();
@@ -119,19 +120,19 @@ fn cuda_fp8_products_are_exact_for_every_16_bit_ending() {
             let [fused, apart] = [(); 2].map(|()| [2 * n, n].map(|cols| lab.blank(lab.dtype, [m, cols])));
             let scales = [(); 2].map(|()| lab.device.zeros(DType::F32, 1, 1).unwrap());
 
-            run(gpu, job(Ending::Narrow, n, narrow.view(), None), 3);
+            run(gpu, gemm(Epilogue::Store16, n, narrow.view(), None), 3);
             lab.expect(&narrow, &product, 0.0);
 
             run(
                 gpu,
-                job(Ending::Swiglu, 2 * n, fused[1].view(), Some(fused[0].view()))
-                    .map(|job| Job { fitted: scales[0].view().address(), ..job }),
+                gemm(Epilogue::Swiglu, 2 * n, fused[1].view(), Some(fused[0].view()))
+                    .map(|gemm| Gemm { fitted: scales[0].view().address(), ..gemm }),
                 4,
             );
-            run(gpu, job(Ending::Narrow, 2 * n, apart[0].view(), None), 4);
+            run(gpu, gemm(Epilogue::Store16, 2 * n, apart[0].view(), None), 4);
             swiglu(stream, apart[0].view(), apart[1].view()).unwrap();
-            let backward = job(Ending::SwigluBackward, n, fused[1].view(), Some(fused[0].view()));
-            run(gpu, backward.map(|job| Job { fitted: scales[1].view().address(), ..job }), 4);
+            let backward = gemm(Epilogue::SwigluBackward, n, fused[1].view(), Some(fused[0].view()));
+            run(gpu, backward.map(|gemm| Gemm { fitted: scales[1].view().address(), ..gemm }), 4);
             swiglu_backward(stream, apart[0].view(), narrow.view(), None).unwrap();
             for (index, scale) in [1, 0].into_iter().zip(&scales) {
                 let values = lab.read(&fused[index]);
@@ -173,16 +174,21 @@ fn cuda_long_fp8_sums_and_weight_gradients_keep_their_last_terms() {
 
 #[test]
 #[ignore = "needs NVRTC"]
-fn nvrtc_compiles_every_ending() {
+fn nvrtc_compiles_every_epilogue() {
     let variants = [
-        (DType::F16, [false, true], Ending::Narrow, 3),
-        (DType::BF16, [true, false], Ending::Wide(Write::Add), 4),
-        (DType::BF16, [false, true], Ending::Swiglu, 4),
-        (DType::F16, [false, false], Ending::SwigluBackward, 3),
+        (DType::F16, [false, true], Epilogue::Store16, 3),
+        (DType::BF16, [true, false], Epilogue::StoreF32(Write::Add), 4),
+        (DType::BF16, [false, true], Epilogue::Swiglu, 4),
+        (DType::F16, [false, false], Epilogue::SwigluBackward, 3),
     ];
-    let variants =
-        variants.map(|(dtype, transposed, ending, panels)| Variant { dtype, fp8: false, transposed, ending, panels });
-    let narrow = variants.into_iter().filter(|variant| !matches!(variant.ending, Ending::Wide(_)));
+    let variants = variants.map(|(dtype, transposed, epilogue, panels)| Variant {
+        dtype,
+        fp8: false,
+        transposed,
+        epilogue,
+        panels,
+    });
+    let narrow = variants.into_iter().filter(|variant| !matches!(variant.epilogue, Epilogue::StoreF32(_)));
     let in_fp8 = narrow.map(|variant| Variant { fp8: true, transposed: [false, true], ..variant });
     let used = variants.into_iter().chain(in_fp8).filter(|_| super::nvrtc_is_recent());
     crate::test_support::assert_compile(used.map(Variant::program));

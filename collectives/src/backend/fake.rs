@@ -1,4 +1,4 @@
-//! Collectives with ranks that do not exist, for benchmarks.
+//! Collectives with ranks that do not exist, for benchmarks, like PyTorch's `FakeProcessGroup`.
 //!
 //! Every absent rank seems to hold the same weights as this one, since zeros would multiply faster than real values,
 //! and to add nothing to a sum.
@@ -10,7 +10,7 @@ use flatshard_kernels::{Result, Stream, View};
 
 use crate::collective::{Call, Collective};
 
-const PACED_COPY: Program = Program::new("paced_copy", include_str!("pretend.cu"));
+const PACED_COPY: Program = Program::new("paced_copy", include_str!("fake.cu"));
 
 /// The SMs that a simulated collective takes. NCCL takes one for each of its channels, of which it has up to 32.
 const CHANNELS: usize = 24;
@@ -18,13 +18,13 @@ const VECTOR_BYTES: usize = 16;
 
 /// The world that a lone rank pretends to be the first of.
 #[derive(Clone, Copy)]
-pub(crate) struct Pretence {
+pub(crate) struct FakeWorld {
     pub size: usize,
     /// `None` if sending takes no time.
     pub bytes_per_second: Option<f64>,
 }
 
-impl Pretence {
+impl FakeWorld {
     /// This rank is the group's first member.
     pub fn enqueue(self, stream: &Stream, call: &Call) -> Result<()> {
         let send = call.send.view();

@@ -9,38 +9,38 @@ use std::time::{Duration, Instant};
 use flatshard_kernels::{Error, ErrorKind, Result, ensure};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-use super::config::{Joined, Meeting, Place, Reach, VERSION};
+use super::config::{Endpoint, Joined, Rendezvous, Scope, VERSION};
 use super::handshake::{self, Key};
 use super::listener::{Interface, LOOPBACK, Listener};
 use super::secret::SecretId;
-use super::socket::{ATTEMPT, Timed, connect, io_error};
-use super::torch_store::{self, Notice};
-use crate::control::message::{Hello, Welcome, frame, read_frame};
+use super::socket::{CONNECT_TIMEOUT, DeadlineStream, connect, io_error};
+use super::torch_store::{self, StoreEntry};
+use crate::control::message::{JoinReply, JoinRequest, frame, read_frame};
 use crate::control::{Control, spawn};
-use crate::identity::{Identity, Roster, host_name, random_bytes, random_token, some_of};
+use crate::identity::{Identity, RankTable, host_name, random_bytes, random_token, some_of};
 
 /// Further connections wait in the backlog while this many are in their handshake.
 const MAX_HANDSHAKES: usize = 256;
 const POLL: Duration = Duration::from_millis(5);
 
-enum Visitor {
-    Rank(TcpStream, Hello),
+enum Incoming {
+    Rank(TcpStream, JoinRequest),
     OtherVersion(TcpStream, String),
     Stranger(String),
 }
 
-pub(super) fn gather(meeting: &Meeting, me: Identity, timeout: Duration) -> Result<Joined> {
+pub(super) fn gather(rendezvous: &Rendezvous, me: Identity, timeout: Duration) -> Result<Joined> {
     let deadline = Instant::now() + timeout;
-    allow_open_files(meeting.size)?;
-    let secret = meeting.secret.publish()?;
-    let (mut listener, token) = open(meeting, timeout)?;
-    let key = Key::new(&meeting.name(&token), &secret.text);
+    allow_open_files(rendezvous.size)?;
+    let secret = rendezvous.secret.publish()?;
+    let (mut listener, token) = open(rendezvous, timeout)?;
+    let key = Key::new(&rendezvous.name(&token), &secret.text);
     let noun = me.noun();
-    let mut guests = Guests { places: (1..meeting.size).map(|_| None).collect(), missing: meeting.size - 1 };
+    let mut clients = Clients { slots: (1..rendezvous.size).map(|_| None).collect(), missing: rendezvous.size - 1 };
     let (arrive, arrivals) = mpsc::channel();
     let mut handshakes = 0;
     let mut turned_away = None;
-    while guests.missing > 0 {
+    while clients.missing > 0 {
         listener.widen_if_due().map_err(|error| io_error("listen for other nodes", error))?;
         while handshakes < MAX_HANDSHAKES {
             match listener.accept() {
@@ -54,30 +54,30 @@ pub(super) fn gather(meeting: &Meeting, me: Identity, timeout: Duration) -> Resu
                     }
                 }
                 Err(error) if error.raw_os_error() == Some(libc::EMFILE) && handshakes == 0 => {
-                    return Err(io_error(format_args!("accept {} ranks", meeting.size), error));
+                    return Err(io_error(format_args!("accept {} ranks", rendezvous.size), error));
                 }
                 Err(_) => break,
             }
         }
-        let visitor = arrivals.recv_timeout(POLL).ok();
-        handshakes -= usize::from(visitor.is_some());
-        match visitor {
-            Some(Visitor::Rank(stream, hello)) => {
-                if let Err(why) = guests.admit(stream, hello) {
+        let incoming = arrivals.recv_timeout(POLL).ok();
+        handshakes -= usize::from(incoming.is_some());
+        match incoming {
+            Some(Incoming::Rank(stream, request)) => {
+                if let Err(why) = clients.admit(stream, request) {
                     turned_away = Some(why);
                 }
             }
-            Some(Visitor::OtherVersion(stream, theirs)) => {
+            Some(Incoming::OtherVersion(stream, theirs)) => {
                 let message = format!("{me} runs flatshard {VERSION}, but {theirs}; install one version everywhere");
-                answer(&stream, &frame(&Welcome::Refused(message.clone())));
-                guests.tell(&Welcome::Refused(message.clone()));
+                answer(&stream, &frame(&JoinReply::Refused(message.clone())));
+                clients.tell(&JoinReply::Refused(message.clone()));
                 return Err(Error::new(ErrorKind::Mismatch, message));
             }
-            Some(Visitor::Stranger(why)) => turned_away = Some(why),
+            Some(Incoming::Stranger(why)) => turned_away = Some(why),
             None => {}
         }
-        if guests.missing > 0 && Instant::now() > deadline {
-            let absent = (1..).zip(&guests.places).filter(|(_, place)| place.is_none());
+        if clients.missing > 0 && Instant::now() > deadline {
+            let absent = (1..).zip(&clients.slots).filter(|(_, place)| place.is_none());
             let message = format!(
                 "{} did not reach {me} at {} within {} s{}; check that every {noun} was started, with the \
                  same master address and port, or raise the timeout (--timeout)",
@@ -86,14 +86,14 @@ pub(super) fn gather(meeting: &Meeting, me: Identity, timeout: Duration) -> Resu
                 timeout.as_secs_f64(),
                 turned_away.map(|why| format!(" (turned away: {why})")).unwrap_or_default(),
             );
-            guests.tell(&Welcome::TimedOut(message.clone()));
+            clients.tell(&JoinReply::TimedOut(message.clone()));
             return Err(Error::new(ErrorKind::Timeout, message));
         }
     }
     // From here on nothing listens, so a running job has no port to disturb.
     drop(listener);
-    let guests = guests.places.into_iter().flatten().collect();
-    start(meeting, me, guests, secret.text.clone(), timeout)
+    let clients = clients.slots.into_iter().flatten().collect();
+    start(rendezvous, me, clients, secret.text.clone(), timeout)
         .map_err(|error| io_error("start threads for the other ranks", error))
 }
 
@@ -111,29 +111,30 @@ fn allow_open_files(ranks: usize) -> Result<()> {
     Ok(())
 }
 
-/// Gives the guests their numbers, and tells each of rank 0 and of those on its own machine.
+/// Gives the clients their numbers, and tells each of rank 0 and of those on its own machine.
 fn start(
-    meeting: &Meeting,
+    rendezvous: &Rendezvous,
     me: Identity,
-    mut guests: Vec<(TcpStream, Identity)>,
+    mut clients: Vec<(TcpStream, Identity)>,
     secret: String,
     timeout: Duration,
 ) -> io::Result<Joined> {
-    if !meeting.of_launchers {
-        number_by_node(&me, &mut guests);
+    if !rendezvous.of_launchers {
+        number_by_node(&me, &mut clients);
     }
-    let everyone = [me.clone()].into_iter().chain(guests.iter().map(|(_, identity)| identity.clone()));
-    let roster = Arc::new(Roster::new(meeting.size, everyone));
-    for machine in roster.machines() {
-        let known = Roster::new(meeting.size, machine.iter().map(|&rank| roster.get(rank)).chain([me.clone()]));
+    let everyone = [me.clone()].into_iter().chain(clients.iter().map(|(_, identity)| identity.clone()));
+    let rank_table = Arc::new(RankTable::new(rendezvous.size, everyone));
+    for machine in rank_table.machines() {
+        let known =
+            RankTable::new(rendezvous.size, machine.iter().map(|&rank| rank_table.get(rank)).chain([me.clone()]));
         for rank in machine.into_iter().filter(|&rank| rank > 0) {
-            answer(&guests[rank - 1].0, &frame(&Welcome::Start { rank, roster: known.clone(), timeout }));
+            answer(&clients[rank - 1].0, &frame(&JoinReply::Start { rank, rank_table: known.clone(), timeout }));
         }
     }
     let address =
-        guests.last().map_or(Ok(LOOPBACK), |(stream, _)| stream.local_addr().map(|own| own.ip().to_canonical()))?;
-    let streams = guests.into_iter().map(|(stream, _)| stream).collect();
-    Ok(Joined { control: Control::of_hub(roster, streams, timeout)?, secret, address })
+        clients.last().map_or(Ok(LOOPBACK), |(stream, _)| stream.local_addr().map(|own| own.ip().to_canonical()))?;
+    let streams = clients.into_iter().map(|(stream, _)| stream).collect();
+    Ok(Joined { control: Control::of_hub(rank_table, streams, timeout)?, secret, address })
 }
 
 /// A mesh puts its busiest axes on ranks that follow each other, so those must share a node. They do not where a
@@ -152,32 +153,32 @@ pub(super) fn number_by_node<T>(first: &Identity, others: &mut [(T, Identity)]) 
 }
 
 /// Also returns the token that the others need besides the job's id.
-fn open(meeting: &Meeting, timeout: Duration) -> Result<(Listener, String)> {
-    let is_local = meeting.reach != Reach::Network;
-    match &meeting.place {
-        Place::Direct { hosts, ports } => {
+fn open(rendezvous: &Rendezvous, timeout: Duration) -> Result<(Listener, String)> {
+    let is_local = rendezvous.scope != Scope::Network;
+    match &rendezvous.endpoint {
+        Endpoint::Direct { hosts, ports } => {
             let interface = if is_local { Interface::Only(LOOPBACK) } else { Interface::for_other_nodes(hosts) };
             let listen = |port| Listener::open(interface, port);
             let first_free = ports[1..].iter().fold(listen(ports[0]), |found, port| found.or_else(|_| listen(*port)));
             let doing = format!("listen on port {} (choose another with --master-port or MASTER_PORT)", some_of(ports));
             Ok((first_free.map_err(|error| io_error(doing, error))?, String::new()))
         }
-        Place::TorchStore { host, port, key } => {
+        Endpoint::TorchStore { host, port, key } => {
             let token = random_token()?;
             let publish = || {
                 let store = connect(host, *port)?;
                 // The address that reaches the store reaches the other nodes too, unless the store is on this one.
                 let own = store.local_addr()?.ip();
                 let (interface, hosts) = match is_local {
-                    true => (Interface::Only(LOOPBACK), vec![Place::LOOPBACK.into()]),
+                    true => (Interface::Only(LOOPBACK), vec![Endpoint::LOOPBACK.into()]),
                     false if own.is_loopback() => {
                         (Interface::First(own), vec![host.clone(), host_name(), own.to_string()])
                     }
                     false => (Interface::Only(own), vec![own.to_string()]),
                 };
                 let listener = Listener::open(interface, 0)?;
-                let notice = Notice { hosts, port: listener.address.port(), token: token.clone() };
-                torch_store::publish(&mut Timed::new(&store, timeout), key, &notice).map(|()| listener)
+                let entry = StoreEntry { hosts, port: listener.address.port(), token: token.clone() };
+                torch_store::publish(&mut DeadlineStream::new(&store, timeout), key, &entry).map(|()| listener)
             };
             let doing = format_args!("announce this rank in torchrun's store at {host}:{port}");
             Ok((publish().map_err(|error| io_error(doing, error))?, token))
@@ -185,54 +186,54 @@ fn open(meeting: &Meeting, timeout: Duration) -> Result<(Listener, String)> {
     }
 }
 
-fn greet(stream: TcpStream, key: &Key, secret: SecretId) -> Visitor {
+fn greet(stream: TcpStream, key: &Key, secret: SecretId) -> Incoming {
     let from =
         stream.peer_addr().map_or_else(|_| "a closed connection".into(), |peer| peer.ip().to_canonical().to_string());
     let introduce = || {
         stream.set_nodelay(true)?;
-        let timed = &mut Timed::new(&stream, ATTEMPT);
+        let timed = &mut DeadlineStream::new(&stream, CONNECT_TIMEOUT);
         handshake::challenge(timed, key, secret, random_bytes().map_err(io::Error::other)?)?;
         // These two strings come first in every version; what follows may change.
         let (version, who): (String, String) = read_frame(timed)?;
-        let hello = read_frame::<Hello>(timed);
-        if version == VERSION { hello.map(Ok) } else { Ok(Err(format!("{who} runs {version}"))) }
+        let request = read_frame::<JoinRequest>(timed);
+        if version == VERSION { request.map(Ok) } else { Ok(Err(format!("{who} runs {version}"))) }
     };
     match introduce() {
-        Ok(Ok(hello)) => Visitor::Rank(stream, hello),
-        Ok(Err(theirs)) => Visitor::OtherVersion(stream, theirs),
-        Err(error) => Visitor::Stranger(format!("{from}, because {error}")),
+        Ok(Ok(request)) => Incoming::Rank(stream, request),
+        Ok(Err(theirs)) => Incoming::OtherVersion(stream, theirs),
+        Err(error) => Incoming::Stranger(format!("{from}, because {error}")),
     }
 }
 
 /// The ranks from 1 up.
-struct Guests {
-    places: Vec<Option<(TcpStream, Identity)>>,
+struct Clients {
+    slots: Vec<Option<(TcpStream, Identity)>>,
     missing: usize,
 }
 
-impl Guests {
+impl Clients {
     /// A process that does not fit is refused alone: it may be of another job that was given the same port.
-    fn admit(&mut self, stream: TcpStream, Hello { size, identity }: Hello) -> Result<(), String> {
-        let expected = self.places.len() + 1;
+    fn admit(&mut self, stream: TcpStream, JoinRequest { size, identity }: JoinRequest) -> Result<(), String> {
+        let expected = self.slots.len() + 1;
         let noun = identity.noun();
-        let place = if size == expected && identity.rank > 0 { self.places.get_mut(identity.rank - 1) } else { None };
-        let why = match place {
+        let slot = if size == expected && identity.rank > 0 { self.slots.get_mut(identity.rank - 1) } else { None };
+        let why = match slot {
             None => format!("{identity} expects {size} {noun}s, but {noun} 0 expects {expected}"),
             Some(Some((open, first))) if is_open(open) => {
                 format!("{first} has joined, and {identity} has the same number")
             }
-            Some(place) => {
-                self.missing -= usize::from(place.replace((stream, identity)).is_none());
+            Some(slot) => {
+                self.missing -= usize::from(slot.replace((stream, identity)).is_none());
                 return Ok(());
             }
         };
-        answer(&stream, &frame(&Welcome::Refused(why.clone())));
+        answer(&stream, &frame(&JoinReply::Refused(why.clone())));
         Err(why)
     }
 
-    fn tell(&self, welcome: &Welcome) {
-        let framed = frame(welcome);
-        for (stream, _) in self.places.iter().flatten() {
+    fn tell(&self, reply: &JoinReply) {
+        let framed = frame(reply);
+        for (stream, _) in self.slots.iter().flatten() {
             answer(stream, &framed);
         }
     }
@@ -240,7 +241,7 @@ impl Guests {
 
 /// A rank that cannot be told is dead, and the hub finds that out as soon as it starts.
 fn answer(stream: &TcpStream, framed: &[u8]) {
-    let _ = Timed::new(stream, ATTEMPT).write_all(framed);
+    let _ = DeadlineStream::new(stream, CONNECT_TIMEOUT).write_all(framed);
 }
 
 fn is_open(stream: &TcpStream) -> bool {

@@ -10,14 +10,14 @@ use std::process::{Child, ChildStdin, Command, ExitStatus, Stdio};
 const REAPER: &str = "trap '' HUP INT TERM USR1 USR2 TSTP; exec 3<&0; (read line <&3; kill -s KILL 0) &";
 
 /// The ranks share a process group, which is killed when this is dropped.
-pub(super) struct Crew {
+pub(super) struct WorkerGroup {
     /// In the order of their start, with the exit status once known.
     ranks: Vec<(Child, Option<ExitStatus>)>,
     /// The process group, and the reaper's input. The reaper keeps the group's number from being reused.
     reaper: Option<(i32, ChildStdin)>,
 }
 
-impl Crew {
+impl WorkerGroup {
     pub fn new() -> Self {
         let start_reaper = || {
             let mut shell = Command::new("/bin/sh");
@@ -71,7 +71,7 @@ impl Crew {
     }
 }
 
-impl Drop for Crew {
+impl Drop for WorkerGroup {
     fn drop(&mut self) {
         self.signal(libc::SIGKILL);
         // Also one that has left the group.

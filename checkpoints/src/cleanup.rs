@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use crate::abandon;
-use crate::disk::{Disk, names, taken};
+use crate::disk::{Disk, exists, names};
 use crate::error::{Result, failure};
 use crate::folder::{self, PARTIAL, REMOVING, REPLACED, parse_step};
 use crate::lineage::random_id;
@@ -18,7 +18,7 @@ pub(crate) fn recover(disk: &Disk, folder: &Path, warnings: &mut Vec<String>) ->
         let path = folder.join(name);
         let outcome = match name.strip_prefix(REPLACED).map(|own| folder.join(own)) {
             _ if path.is_symlink() => continue,
-            Some(own) if taken(&own) => clear_replaced(disk, folder, &path, &own),
+            Some(own) if exists(&own) => clear_replaced(disk, folder, &path, &own),
             Some(own) => Ok(disk.rename(&path, &own).and_then(|()| disk.sync_folder(folder))?),
             None if name.starts_with(PARTIAL) => discard_foreign(disk, &path),
             None if parse_step(name).is_some() && !folder::is_checkpoint(&path) && path.is_dir() => remove(disk, &path),
@@ -34,7 +34,7 @@ pub(crate) fn recover(disk: &Disk, folder: &Path, warnings: &mut Vec<String>) ->
 pub(crate) fn discard_foreign(disk: &Disk, partial: &Path) -> Result<()> {
     let taken_over = temporary_beside(partial);
     match disk.rename(partial, &taken_over) {
-        Err(_) if !taken(partial) => Ok(()),
+        Err(_) if !exists(partial) => Ok(()),
         renamed => renamed.and_then(|()| disk.remove_temporary(&taken_over)),
     }
 }
@@ -62,8 +62,8 @@ pub(crate) fn remove(disk: &Disk, checkpoint: &Path) -> Result<()> {
 fn remove_own_files(disk: &Disk, checkpoint: &Path) -> Result<()> {
     let manifest = checkpoint.join(MANIFEST);
     let list = checkpoint.join(REMOVING);
-    if !taken(&list) {
-        if !taken(&manifest) {
+    if !exists(&list) {
+        if !exists(&manifest) {
             return Ok(());
         }
         disk.rename(&manifest, &list)?;
@@ -98,7 +98,7 @@ fn remove_replaced(disk: &Disk, replaced: &Path, successor: &Path) -> Result<()>
     let others = names(replaced)?;
     if others.is_empty() {
         disk.remove_empty_folder(replaced)
-    } else if others.iter().any(|name| taken(&successor.join(name))) {
+    } else if others.iter().any(|name| exists(&successor.join(name))) {
         disk.rename(replaced, &spare_name(successor))
     } else {
         others.iter().try_for_each(|name| disk.rename(&replaced.join(name), &successor.join(name)))?;
@@ -112,7 +112,7 @@ pub(crate) fn spare_name(step: &Path) -> PathBuf {
     let mut number = 1;
     loop {
         match step.with_extension(format!("old-{number}")) {
-            spare if taken(&spare) => number += 1,
+            spare if exists(&spare) => number += 1,
             spare => return spare,
         }
     }

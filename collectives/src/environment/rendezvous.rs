@@ -7,16 +7,16 @@ use std::path::PathBuf;
 use flatshard_kernels::{Error, Result, ensure};
 
 use super::{JOB_ID, Kind, Launcher, NODE_COUNTS, SECRET, SECRET_FOLDER, Variables, nodelist};
-use crate::rendezvous::{Meeting, Place, Reach, Secret};
+use crate::rendezvous::{Endpoint, Rendezvous, Scope, Secret};
 
 impl Variables<'_> {
     /// The secret that is given, or else where one can be passed on.
-    pub(crate) fn secret(self, reach: &Reach) -> Secret {
+    pub(crate) fn secret(self, scope: &Scope) -> Secret {
         let home = self.text("HOME").map(PathBuf::from).or_else(env::home_dir);
-        let second = match reach {
-            Reach::Network => self.text(SECRET_FOLDER).map(PathBuf::from),
+        let second = match scope {
+            Scope::Network => self.text(SECRET_FOLDER).map(PathBuf::from),
             // Not `TMPDIR`, which a launcher may make each rank's own.
-            Reach::Loopback | Reach::PresumedLoopback(_) => Some("/tmp".into()),
+            Scope::Loopback | Scope::PresumedLoopback(_) => Some("/tmp".into()),
         };
         let folders = home.map(|home| home.join(".cache/flatshard")).into_iter().chain(second);
         self.text(SECRET).map_or_else(|| Secret::InFolders(folders.collect()), Secret::Given)
@@ -33,40 +33,40 @@ impl Launcher {
         }
     }
 
-    pub(crate) fn meeting(&self, vars: Variables) -> Result<Meeting> {
+    pub(crate) fn rendezvous(&self, vars: Variables) -> Result<Rendezvous> {
         let address = vars.text("MASTER_ADDR").map(|address| address.trim_matches(['[', ']']).to_owned());
         let hosts = match &address {
             _ if self.local_size == Some(self.size) => Vec::new(),
             Some(address) => vec![address.clone()],
             None => self.likely_hosts(vars)?,
         };
-        let reach = match hosts.first() {
-            None => Reach::Loopback,
-            Some(_) if self.spans_nodes(vars) => Reach::Network,
-            Some(host) => Reach::PresumedLoopback(host.clone()),
+        let scope = match hosts.first() {
+            None => Scope::Loopback,
+            Some(_) if self.spans_nodes(vars) => Scope::Network,
+            Some(host) => Scope::PresumedLoopback(host.clone()),
         };
-        let job = self.job(vars, &reach);
+        let job = self.job(vars, &scope);
         let port = vars.number("MASTER_PORT")?;
         let port = port.map(|port| u16::try_from(port).ok().filter(|port| *port > 0).ok_or(port)).transpose();
         let port = port.map_err(|port| Error::invalid(format_args!("MASTER_PORT is {port}; a port is 1 to 65535")))?;
 
-        let place = if self.kind == Kind::Torchrun && vars.is_on("TORCHELASTIC_USE_AGENT_STORE") {
+        let endpoint = if self.kind == Kind::Torchrun && vars.is_on("TORCHELASTIC_USE_AGENT_STORE") {
             let (Some(host), Some(port)) = (address, port) else {
                 return Err(Error::invalid(
                     "torchrun's MASTER_ADDR or MASTER_PORT is not set; pass both on to the ranks",
                 ));
             };
             // Not the count of restarts: each node keeps its own, and they differ.
-            Place::TorchStore { host, port, key: format!("flatshard/{job}/{}", self.size) }
+            Endpoint::TorchStore { host, port, key: format!("flatshard/{job}/{}", self.size) }
         } else {
-            let hosts = if reach == Reach::Network { hosts } else { vec![Place::LOOPBACK.into()] };
-            Place::Direct { hosts, ports: port.map_or_else(|| ports_of_job(&job), |port| vec![port]) }
+            let hosts = if scope == Scope::Network { hosts } else { vec![Endpoint::LOOPBACK.into()] };
+            Endpoint::Direct { hosts, ports: port.map_or_else(|| ports_of_job(&job), |port| vec![port]) }
         };
-        let secret = vars.secret(&reach);
-        Ok(Meeting { rank: self.rank, size: self.size, of_launchers: false, reach, place, job, secret })
+        let secret = vars.secret(&scope);
+        Ok(Rendezvous { rank: self.rank, size: self.size, of_launchers: false, scope, endpoint, job, secret })
     }
 
-    fn job(&self, vars: Variables, reach: &Reach) -> String {
+    fn job(&self, vars: Variables, scope: &Scope) -> String {
         let names: &[&str] = match self.kind {
             Kind::Flatshard | Kind::Variables | Kind::Mpich => &[JOB_ID],
             Kind::Torchrun => &[JOB_ID, "TORCHELASTIC_RUN_ID"],
@@ -78,7 +78,7 @@ impl Launcher {
             Kind::Pmi => &[JOB_ID, "PMI_JOBID"],
         };
         let mut parts: Vec<String> = names.iter().filter_map(|name| vars.text(name)).collect();
-        if self.kind == Kind::Mpich && *reach == Reach::Loopback && vars.text("MASTER_PORT").is_none() {
+        if self.kind == Kind::Mpich && *scope == Scope::Loopback && vars.text("MASTER_PORT").is_none() {
             // MPICH gives a job no name, but its ranks on a node have one parent.
             parts.push(std::os::unix::process::parent_id().to_string());
         }

@@ -1,23 +1,22 @@
-// What becomes of a warp's sums.
+// The epilogues: what becomes of a warp's accumulators.
 //
-// An ending `hold`s them in spare registers, so that the next tile can start at once. It then does its work in `TURNS`
-// small turns between that tile's steps, while the tensor cores are busy.
+// `take_accumulators` moves them to spare registers, so that the next tile's mainloop can start at once. The epilogue
+// then runs in `SLICES` small parts between that mainloop's k-tiles, while the tensor cores are busy.
 
 // A warp's way to and from global memory: two buffers, each for a piece of 16 rows and 128 bytes.
-struct Staging {
-    const Product& product;
+struct EpilogueBase {
+    const Params& params;
     const int warp = uniform(threadIdx.x / 32) - 4;
-    Corner corner;
+    TileCoord coord;
     // Only with FP8 operands. What lies beyond the matrices comes out as zeros.
     Fit<T> fit;
 
-    DEVICE Staging(const Product& product) : product(product), fit(FP8 ? product.fitted : nullptr, false) {}
+    DEVICE EpilogueBase(const Params& params) : params(params), fit(FP8 ? params.fitted : nullptr, false) {}
 
     DEVICE void finish() const {
         fit.finish_warp();
-        await_sent<0>();
+        tma_store_wait<0>();
     }
-
 
     DEVICE u32 buffer(int index) const {
         return shared_address(shared_bytes) + STAGING + (2 * warp + index) * PIECE_BYTES;
@@ -31,19 +30,19 @@ struct Staging {
 
     // Waits until at most `PENDING` of the pieces that were sent are still in their buffers.
     template <int PENDING>
-    DEVICE static void await_sent() {
+    DEVICE static void tma_store_wait() {
         asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory");
         __syncwarp();
     }
 
-    // Stores a buffer or adds it, `offset` columns from the corner, if it is `wanted`.
+    // Stores a buffer or adds it, `offset` columns from `coord`, if it is `wanted`.
     template <bool ADD = false>
-    DEVICE void send(int index, const TensorMap& map, int offset, bool wanted = true) const {
+    DEVICE void tma_store(int index, const TensorMap& map, int offset, bool wanted = true) const {
         asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
         __syncwarp();
-        if (wanted && elect()) {
+        if (wanted && elect_one()) {
 #define FROM_BUFFER \
-    " [%0, {%2, %3}], [%1];" ::"l"(&map), "r"(buffer(index)), "r"(corner.col + offset), "r"(corner.row) : "memory"
+    " [%0, {%2, %3}], [%1];" ::"l"(&map), "r"(buffer(index)), "r"(coord.col + offset), "r"(coord.row) : "memory"
             if (ADD) asm volatile("cp.reduce.async.bulk.tensor.2d.global.shared::cta.add.bulk_group" FROM_BUFFER);
             else asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group" FROM_BUFFER);
         }
@@ -57,14 +56,14 @@ struct Staging {
     }
 };
 
-// The sums, rounded to `T` in pairs.
-struct Rounded : Staging {
-    using Staging::Staging;
-    u32 pairs[SUMS / 2];
+// The accumulators, rounded to `T` in pairs.
+struct Epilogue16 : EpilogueBase {
+    using EpilogueBase::EpilogueBase;
+    u32 pairs[ACCUMULATORS / 2];
 
-    DEVICE void hold(const float (&sums)[SUMS], float scale) {
-        EACH(i, SUMS / 2) {
-            const float pair[2] = {sums[2 * i] * scale, sums[2 * i + 1] * scale};
+    DEVICE void take_accumulators(const float (&acc)[ACCUMULATORS], float scale) {
+        EACH(i, ACCUMULATORS / 2) {
+            const float pair[2] = {acc[2 * i] * scale, acc[2 * i + 1] * scale};
             pairs[i] = Words<T>::make(pair, 0);
         }
     }
@@ -75,26 +74,26 @@ struct Rounded : Staging {
 };
 
 // out = a · b, in `T`.
-struct Narrow : Rounded {
-    using Rounded::Rounded;
-    static constexpr int TURNS = PANELS, COLUMNS = 64 * PANELS;
+struct Store16 : Epilogue16 {
+    using Epilogue16::Epilogue16;
+    static constexpr int SLICES = PANELS, COLUMNS = 64 * PANELS;
 
-    DEVICE void turn(int panel) {
-        await_sent<0>();
+    DEVICE void run_slice(int panel) {
+        tma_store_wait<0>();
         write(0, panel);
-        send(0, product.out, 64 * panel);
+        tma_store(0, params.out, 64 * panel);
     }
 };
 
 // out = a · b or out += a · b, in fp32. The L2 cache adds, so the old values never come here.
 template <bool ADD>
-struct Wide : Staging {
-    using Staging::Staging;
+struct StoreF32 : EpilogueBase {
+    using EpilogueBase::EpilogueBase;
     // The buffers take the first two pieces at once, and registers the others.
-    static constexpr int TURNS = SUMS / 16 - 2, COLUMNS = 64 * PANELS;
-    float rest[16 * TURNS];
+    static constexpr int SLICES = ACCUMULATORS / 16 - 2, COLUMNS = 64 * PANELS;
+    float rest[16 * SLICES];
 
-    DEVICE void pass_on(int piece, const float* values) const {
+    DEVICE void store_piece(int piece, const float* values) const {
         const int row = threadIdx.x % 32 / 4, quad = threadIdx.x % 4;
         EACH(pair, 8) {
             const u32 chunk = (pair / 2 * 2 + quad / 2) ^ row;
@@ -103,26 +102,26 @@ struct Wide : Staging {
                          "f"(values[2 * pair + 1])
                          : "memory");
         }
-        send<ADD>(piece % 2, product.out, 32 * piece);
+        tma_store<ADD>(piece % 2, params.out, 32 * piece);
     }
 
-    // There is no scale, since FP8 never ends here.
-    DEVICE void hold(const float (&sums)[SUMS], float) {
-        await_sent<0>();
-        EACH(piece, 2) pass_on(piece, sums + 16 * piece);
-        EACH(i, 16 * TURNS) asm volatile("mov.f32 %0, %1;" : "=f"(rest[i]) : "f"(sums[32 + i]));
+    // There is no scale, since FP8 never uses this epilogue.
+    DEVICE void take_accumulators(const float (&acc)[ACCUMULATORS], float) {
+        tma_store_wait<0>();
+        EACH(piece, 2) store_piece(piece, acc + 16 * piece);
+        EACH(i, 16 * SLICES) asm volatile("mov.f32 %0, %1;" : "=f"(rest[i]) : "f"(acc[32 + i]));
     }
 
-    DEVICE void turn(int index) {
-        await_sent<1>();
-        pass_on(2 + index, rest + 16 * index);
+    DEVICE void run_slice(int index) {
+        tma_store_wait<1>();
+        store_piece(2 + index, rest + 16 * index);
     }
 };
 
 // gate_up = a · b, and out = SwiGLU of that. The first two panels of a tile are gates, and the others their ups.
-struct Swiglu : Rounded {
-    using Rounded::Rounded;
-    static constexpr int TURNS = 8, COLUMNS = 128;
+struct Swiglu : Epilogue16 {
+    using Epilogue16::Epilogue16;
+    static constexpr int SLICES = 8, COLUMNS = 128;
 
     DEVICE void activate(int panel, int first_pair) {
         EACH(i, 8) {
@@ -134,31 +133,31 @@ struct Swiglu : Rounded {
         }
     }
 
-    DEVICE void turn(int index) {
+    DEVICE void run_slice(int index) {
         const int panel = index / 4, part = index % 4;
         if (part >= 2) activate(panel, 8 * (part - 2));
         if (part == 2) return;
-        await_sent<0>();
+        tma_store_wait<0>();
         write(0, part == 1 ? panel + 2 : panel);
-        const int offset = 64 * panel + (part == 1 ? product.width : 0);
-        send(0, part == 3 ? product.out : product.gate_up, offset, corner.col + 64 * panel < product.width);
+        const int offset = 64 * panel + (part == 1 ? params.width : 0);
+        tma_store(0, part == 3 ? params.out : params.gate_up, offset, coord.col + 64 * panel < params.width);
     }
 };
 
-// The sums are the gradient of SwiGLU's output. gate_up becomes its own gradient, and `out` gets that output,
+// The accumulators are the gradient of SwiGLU's output. gate_up becomes its own gradient, and `out` gets that output,
 // unless the operands are FP8: such a layer keeps its input.
-struct SwigluBackward : Rounded {
-    using Rounded::Rounded;
-    static constexpr int TURNS = 4 * PANELS, COLUMNS = 64 * PANELS;
+struct SwigluBackward : Epilogue16 {
+    using Epilogue16::Epilogue16;
+    static constexpr int SLICES = 4 * PANELS, COLUMNS = 64 * PANELS;
     u32 parity = 0;
 
     DEVICE u32 barrier() const { return warp_barrier(warp); }
 
-    DEVICE void fetch(int col) const {
-        expect_bytes(barrier(), 2 * PIECE_BYTES);
-        EACH(i, 2) fetch_panel(buffer(i), barrier(), product.gate_up, corner.row, col + i * product.width);
-        if (col + 64 == corner.col + COLUMNS) return;
-        EACH(i, 2) prefetch(product.gate_up, corner.row, col + 64 + i * product.width);
+    DEVICE void tma_load(int col) const {
+        mbarrier_expect_tx(barrier(), 2 * PIECE_BYTES);
+        EACH(i, 2) tma_load_panel(buffer(i), barrier(), params.gate_up, coord.row, col + i * params.width);
+        if (col + 64 == coord.col + COLUMNS) return;
+        EACH(i, 2) prefetch(params.gate_up, coord.row, col + 64 + i * params.width);
     }
 
     DEVICE void differentiate(int panel, int step) {
@@ -179,23 +178,23 @@ struct SwigluBackward : Rounded {
         store_matrices(matrices(1, step), up);
     }
 
-    DEVICE void turn(int index) {
+    DEVICE void run_slice(int index) {
         const int panel = index / 4, part = index % 4;
-        if (corner.col + 64 * panel >= product.width) return;
+        if (coord.col + 64 * panel >= params.width) return;
         if (part == 0) {
-            await_sent<0>();
-            if (elect()) fetch(corner.col + 64 * panel);
+            tma_store_wait<0>();
+            if (elect_one()) tma_load(coord.col + 64 * panel);
         } else if (part == 1) {
-            await_phase(barrier(), parity);
+            mbarrier_wait(barrier(), parity);
             parity ^= 1;
             EACH(step, 2) differentiate(panel, step);
         } else if (part == 2) {
             EACH(step, 2) differentiate(panel, 2 + step);
-            EACH(i, 2) send(i, product.gate_up, 64 * panel + i * product.width);
+            EACH(i, 2) tma_store(i, params.gate_up, 64 * panel + i * params.width);
         } else if (!FP8) {
-            await_sent<1>();
+            tma_store_wait<1>();
             write(0, panel);
-            send(0, product.out, 64 * panel);
+            tma_store(0, params.out, 64 * panel);
         }
     }
 };

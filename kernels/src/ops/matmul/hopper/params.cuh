@@ -1,0 +1,50 @@
+// The arguments and the shared memory of Hopper's matmul. kernel.cu gives its tile sizes and pipeline.
+
+constexpr int PANEL_BYTES = 64 * 128, ACCUMULATORS = 32 * PANELS;
+
+// Mirrors `Params` in mod.rs.
+struct Params {
+    TensorMap a, b, out, gate_up;
+    const float *a_scale, *b_scale;  // of FP8 operands
+    float* fitted;                   // the FP8 scale of what SwiGLU or its backward pass gives, or null
+    u32* next_tile;  // zero between launches
+    int tiles_m, tiles_n;
+    int group_m;  // tiles along M that are worked on together, so that their rows of `a` stay in the L2 cache
+    int k_tiles;  // of 128 bytes each
+    int width;    // of `out`
+};
+
+// Where a tile, or a warp's part of one, starts in the output. A negative row says that no tile is left.
+struct TileCoord {
+    int row, col;
+};
+
+// Shared memory: small things first, then each warp's two buffers for results, then operands.
+constexpr int WARP_BARRIERS = 512, STAGING = 1024, PIECE_BYTES = 16 * 128;
+using MainloopPipeline = Pipeline<4, (CONSUMERS + PANELS) * PANEL_BYTES, STAGING + 4 * CONSUMERS * 2 * PIECE_BYTES, 0>;
+// The producer is at most the mainloop's stages ahead of every consumer, so this longer pipeline is never full.
+using TilePipeline = Pipeline<8, sizeof(TileCoord), 256, MainloopPipeline::BARRIERS_END>;
+static_assert(MainloopPipeline::DATA_END <= SHARED_BYTES && TilePipeline::BARRIERS_END <= 256, "the layout must fit");
+
+DEVICE u32 warp_barrier(int warp) { return shared_address(shared_bytes) + WARP_BARRIERS + 8 * warp; }
+
+DEVICE int block_in_cluster() { return blockIdx.x % 2; }
+
+// The same place in one of the cluster's blocks.
+DEVICE u32 in_block(u32 address, int block) {
+    asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(block));
+    return address;
+}
+
+DEVICE TileCoord next_tile_coord(TilePipeline& tiles) {
+    const u32 address = tiles.consumer_wait().data();
+    TileCoord coord;
+    asm volatile("ld.shared.v2.b32 {%0, %1}, [%2];" : "=r"(coord.row), "=r"(coord.col) : "r"(address) : "memory");
+    return coord;
+}
+
+DEVICE void tma_load_panel(u32 to, u32 barrier, const TensorMap& map, int row, int col) {
+    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes "
+                 "[%0], [%1, {%3, %4}], [%2];" ::"r"(to), "l"(&map), "r"(barrier), "r"(col), "r"(row)
+                 : "memory");
+}
