@@ -212,10 +212,11 @@ def main() -> None:
             start(f"llama, fp32, {ranks} ranks", checks.fixture, "llama", flags, 1e-4)
         for precision in ("fp32", "bf16", "fp8"):
             start(f"same bits on 1, 2 and 3 ranks, {precision}", checks.same_bits, precision)
-        for model in ("llama", "llama3", "mistral", "qwen2", "qwen3", "gpt2"):
+        for model in sorted(path.name for path in FIXTURES.iterdir() if path.is_dir()):
             start(f"{model}, fp32", checks.fixture, model, "--precision fp32", 1e-4)
         start("qwen3, bf16", checks.fixture, "qwen3", "--precision bf16 --recompute", 2e-2)
-        start("gpt2, bf16", checks.fixture, "gpt2", "--precision bf16", 2e-2)
+        for model in ("gpt2", "gemma3", "olmo2", "phi4"):
+            start(f"{model}, bf16", checks.fixture, model, "--precision bf16", 2e-2)
         start("llama, fp16", checks.fixture, "llama", "--precision fp16", 5e-3)
         start("--pack changes no result", checks.packing)
         for case in [("fp32", 64, 1e-4), ("bf16", 64, 2e-3), ("bf16", 128, 2e-3), ("fp8", 64, 2e-2)]:

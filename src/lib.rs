@@ -1,7 +1,8 @@
 //! Fully sharded data-parallel training, on CUDA GPUs and CPUs.
 //!
 //! Parameters, gradients and optimizer state live in flat buckets that are cut across ranks. All-gathers and
-//! reduce-scatters overlap with compute, and the weight-gradient matmul accumulates straight into the fp32 `main_grad`.
+//! reduce-scatters overlap with compute, and the weight-gradient matmul accumulates in fp32: straight into `main_grad`
+//! where a rank holds the whole gradient, and otherwise into the bucket that is reduce-scattered.
 //!
 //! # A training loop
 //!
@@ -62,7 +63,7 @@
 //! | feature | adds |
 //! |---|---|
 //! | `cli` (default) | the `flatshard` command; a program that embeds the engine turns it off |
-//! | `models` | `flatshard::models`: Llama, Mistral, Qwen2, Qwen3 and GPT-2 |
+//! | `models` | `flatshard::models`: the stock language models |
 //! | `testing` | `flatshard::testing`: stress tests for one's own model |
 //! | `candle` | `flatshard::candle`: models written in candle, with its autograd |
 //! | `candle-cuda` | the same on GPUs; building it needs nvcc |
@@ -100,7 +101,7 @@ pub mod ops {
     };
 }
 
-/// Llama, Mistral, Qwen2, Qwen3 and GPT-2, with the cross-entropy loss or one's own.
+/// The stock language models, with the cross-entropy loss or one's own. [`Config`](models::Config) lists their families.
 ///
 /// ```
 /// use flatshard::models::{Batch, Blueprint, Config, LanguageModel, ModelOptions};

@@ -8,6 +8,7 @@ use std::process::ExitCode;
 use flatshard_checkpoints::hf::Export;
 use flatshard_checkpoints::{Checkpoint, DType, ENGINE_FILE, OPTIMIZER, Result, STATE_FILE, abandoned, find, list};
 use flatshard_kernels::{Error, ErrorKind};
+use flatshard_models::architecture_of;
 use indicatif::{HumanBytes, HumanCount, ProgressBar, ProgressStyle};
 use serde_json::{Value, json};
 
@@ -70,7 +71,7 @@ pub(super) fn run(command: Command) -> flatshard_kernels::Result<ExitCode> {
                 ExportType::Bf16 => DType::BF16,
                 ExportType::Fp16 => DType::F16,
             };
-            export(&dir, &out, &Export { dtype, max_file_bytes: max_shard_size, overwrite })
+            export(&dir, &out, &Export { dtype, max_file_bytes: max_shard_size, overwrite, architecture_of })
         }
     };
     outcome.map_err(|error| Error::new(ErrorKind::Checkpoint, error))

@@ -5,11 +5,11 @@ use std::fs;
 use flatshard_checkpoints::hf::Weights;
 use serde_json::Value;
 
-use crate::support::{Folder, fail, fixture, succeed};
+use crate::support::{Folder, MODELS, fail, fixture, succeed};
 
 #[test]
 fn import_and_export_return_every_parameter_bit_for_bit() {
-    for model in ["llama", "mistral", "qwen2", "qwen3", "gpt2"] {
+    for model in MODELS {
         let folder = Folder::new();
         let flags = "--mock-data --seq-length 8 --train-iters 1 --lr 0 --nproc-per-node 3 --save run";
         succeed(&mut folder.command(&format!("train --model @{model} {flags}")));
@@ -155,4 +155,16 @@ fn another_tokenizer_brings_its_own_end_and_padding_tokens() {
     let config = exported(&folder, "config.json");
     assert_eq!([&config["eos_token_id"], &config["pad_token_id"]], [3, 0]);
     assert_eq!(exported(&folder, "generation_config.json")["eos_token_id"], 3);
+}
+
+#[test]
+fn training_past_the_context_leaves_ropes_scaling_as_it_was() {
+    // LongRoPE's attention factor follows from the context length, which the export raises.
+    let folder = Folder::new();
+    let data = "--data-path @tokens.npy --seq-length 150";
+    folder.run(&format!("train --model @phi4 {data} --train-iters 1 --lr 0 --global-batch-size 1 --save run"));
+    folder.run("checkpoint export run out");
+    assert_eq!(exported(&folder, "config.json")["max_position_embeddings"], 150);
+    let loss = |model: &str| folder.eval(&format!("--model {model} {data}"))["valid_loss"].clone();
+    assert_eq!(loss("out"), loss("@phi4"));
 }

@@ -34,12 +34,16 @@ fn largest_gap(got: &[f64], want: &[f64]) -> f64 {
 
 #[test]
 fn fp8_stays_near_fp32_and_is_not_bf16() {
-    // Qwen2 has biases, Qwen3 has head norms, and GPT-2 stores its weights the other way round.
+    // Qwen2 has biases, Qwen3 has head norms, and GPT-2 stores its weights the other way round. Gemma 3 and OLMo 2
+    // have norms after their sublayers, and Phi-4 turns only part of a head.
     for (model, flags) in [
         ("llama", ""),
         ("qwen2", "--no-gradient-accumulation-fusion"),
         ("qwen3", "--recompute"),
         ("gpt2", "--nproc-per-node 2"),
+        ("gemma3", "--recompute"),
+        ("olmo2", ""),
+        ("phi4", ""),
     ] {
         let [losses, _] = train(model, &format!("--precision fp8 {flags}"));
         let norms = norms_at_fp32_weights(model, &format!("--precision fp8 {flags}"));

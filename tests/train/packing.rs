@@ -22,7 +22,8 @@ const RUN: &str = "train --data-path data.jsonl --seq-length 24 --global-batch-s
 #[test]
 fn losses_and_gradients_do_not_depend_on_which_samples_share_a_micro_batch() {
     let folder = folder_with_records();
-    for model in ["llama", "gpt2", "mistral"] {
+    // Phi-4 turns the samples of more than 16 tokens by other angles.
+    for model in ["llama", "gpt2", "mistral", "phi4"] {
         let run = |flags: &str| {
             folder.run(&format!("{RUN} --model @{model} --no-save --metrics metrics {flags}"));
             ["loss", "grad_norm", "counted_tokens"].map(|key| column(&folder.path("metrics"), key)).concat()

@@ -4,9 +4,7 @@ use std::fs;
 
 use serde_json::Value;
 
-use crate::support::{Folder, assert_matches_pytorch, fixture, fixture_flags, succeed};
-
-const MODELS: [&str; 6] = ["llama", "llama3", "mistral", "qwen2", "qwen3", "gpt2"];
+use crate::support::{Folder, MODELS, assert_matches_pytorch, fixture, fixture_flags, succeed};
 
 fn check(model: &str, flags: &str, tolerance: f64) {
     let folder = Folder::new();
@@ -39,7 +37,7 @@ fn the_engines_options_change_nothing() {
 
 #[test]
 fn sixteen_bits_stay_near_fp32() {
-    for model in ["llama", "qwen3", "gpt2"] {
+    for model in ["llama", "qwen3", "gpt2", "gemma3", "olmo2"] {
         check(model, "--nproc-per-node 2 --bf16 --grad-reduce-in-bf16", 2e-2);
         check(model, "--fp16", 5e-3);
     }
@@ -56,4 +54,20 @@ fn an_old_config_saved_on_windows_means_the_same() {
     folder.write("old/model.safetensors", fs::read(fixture("llama3/model.safetensors")).unwrap());
     succeed(&mut folder.command(&format!("train --model old {}", fixture_flags())));
     assert_matches_pytorch(&folder.path("metrics.jsonl"), "llama3", 1e-4);
+}
+
+#[test]
+fn gemmas_config_in_the_spelling_of_transformers_4_means_the_same() {
+    let folder = Folder::new();
+    let mut config: Value = fs::read_to_string(fixture("gemma3/config.json")).unwrap().parse().unwrap();
+    let mut tables = config["rope_parameters"].take();
+    config["rope_theta"] = tables["full_attention"]["rope_theta"].take();
+    config["rope_scaling"] = tables["full_attention"].take();
+    config["rope_local_base_freq"] = tables["sliding_attention"]["rope_theta"].take();
+    config["layer_types"] = Value::Null;
+    config["sliding_window_pattern"] = 2.into();
+    folder.write("old/config.json", config.to_string());
+    folder.write("old/model.safetensors", fs::read(fixture("gemma3/model.safetensors")).unwrap());
+    succeed(&mut folder.command(&format!("train --model old {}", fixture_flags())));
+    assert_matches_pytorch(&folder.path("metrics.jsonl"), "gemma3", 1e-4);
 }

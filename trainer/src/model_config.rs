@@ -35,6 +35,7 @@ pub(crate) fn leads_to(model: &ModelFiles, saved: &ModelFiles, has_other_tokeniz
     let vocab_size = read(&model)?.vocab_size().max(read(saved)?.vocab_size());
     let config = |files: &ModelFiles, may_grow: bool| {
         let mut files = files.clone();
+        files.pin_rope_scaling()?;
         files.edit(CONFIG, |config| {
             config.shift_remove("max_position_embeddings");
             if may_grow {

@@ -19,43 +19,42 @@ pub(super) fn set_dtype(config: &mut Config, dtype: DType) {
 }
 
 /// Names the model's class, which servers and converters go by.
-pub(super) fn set_architecture(config: &mut Config) {
-    let class = match config.get("model_type").and_then(Value::as_str) {
-        Some("llama") => "LlamaForCausalLM",
-        Some("mistral") => "MistralForCausalLM",
-        Some("qwen2") => "Qwen2ForCausalLM",
-        Some("qwen3") => "Qwen3ForCausalLM",
-        Some("gpt2") => "GPT2LMHeadModel",
-        _ => return,
-    };
+pub(super) fn set_architecture(config: &mut Config, architecture_of: fn(&str) -> Option<&'static str>) {
+    let Some(class) = config.get("model_type").and_then(Value::as_str).and_then(architecture_of) else { return };
     if config.get("architectures").and_then(Value::as_array).is_none_or(Vec::is_empty) {
         config.insert("architectures".into(), [class].into());
     }
 }
 
-/// Writes the rotary embedding both as `rope_parameters`, which Transformers 4 ignores in silence, and as
-/// `rope_theta` and `rope_scaling`. Where a config has both, they rank as they do in Transformers 5.
-pub(super) fn spell_rope_both_ways(config: &mut Config) {
-    let table = |key| config.get(key).and_then(Value::as_object).filter(|table| !table.is_empty());
-    let mut rope = table("rope_scaling").or(table("rope_parameters")).cloned().unwrap_or_default();
-    let theta = [rope.get("rope_theta"), table("rope_parameters").and_then(|table| table.get("rope_theta"))];
-    let theta = theta.into_iter().chain([config.get("rope_theta")]).flatten().find(|theta| theta.is_number()).cloned();
-    // A table for each kind of layer has no older spelling.
-    if rope.values().any(Value::is_object) || (rope.is_empty() && theta.is_none()) {
-        return;
+/// Writes `rope_parameters`, which Transformers 4 ignores in silence, in that version's spelling too. Transformers 5 reads
+/// both.
+pub(super) fn spell_rope_for_transformers_4(config: &mut Config) {
+    let Some(parameters) = config.get("rope_parameters").and_then(Value::as_object).cloned() else { return };
+    // Gemma 3 has a table for each type of layer.
+    if let Some(theta) = parameters.get("sliding_attention").and_then(|local| local.get("rope_theta")) {
+        config.insert("rope_local_base_freq".into(), theta.clone());
     }
-    let kind = rope.get("rope_type").or(rope.get("type")).cloned().unwrap_or("default".into());
-    rope.insert("rope_type".into(), kind.clone());
-    rope.remove("rope_theta");
-    config.remove("rope_scaling");
-    if kind != "default" {
-        config.insert("rope_scaling".into(), rope.clone().into());
+    let mut rope = parameters.get("full_attention").and_then(Value::as_object).unwrap_or(&parameters).clone();
+    let rope_type = rope.get("rope_type").or(rope.get("type")).cloned().unwrap_or("default".into());
+
+    let mut move_to_config = |key: &str| {
+        if let Some(value) = rope.remove(key).filter(Value::is_number) {
+            config.insert(key.into(), value);
+        }
+    };
+    move_to_config("rope_theta");
+    move_to_config("partial_rotary_factor");
+    if rope_type == "longrope" {
+        // Phi-3 takes nothing else in the table than its `type` and its two lists.
+        if let Some(length) = rope.remove("original_max_position_embeddings") {
+            config.entry("original_max_position_embeddings").or_insert(length);
+        }
+        rope.remove("rope_type");
+        rope.insert("type".into(), rope_type.clone());
     }
-    if let Some(theta) = theta {
-        config.insert("rope_theta".into(), theta.clone());
-        rope.insert("rope_theta".into(), theta);
+    if rope_type != "default" && config.get("rope_scaling").is_none_or(Value::is_null) {
+        config.insert("rope_scaling".into(), rope.into());
     }
-    config.insert("rope_parameters".into(), rope.into());
 }
 
 /// A generation config for a model that came without one.

@@ -28,11 +28,13 @@ pub struct Export {
     pub max_file_bytes: u64,
     /// Whether a model that is in the folder already may be replaced.
     pub overwrite: bool,
+    /// Transformers' class for a `model_type`, for a config that names none.
+    pub architecture_of: fn(&str) -> Option<&'static str>,
 }
 
 impl Default for Export {
     fn default() -> Self {
-        Self { dtype: DType::F32, max_file_bytes: 5_000_000_000, overwrite: false }
+        Self { dtype: DType::F32, max_file_bytes: 5_000_000_000, overwrite: false, architecture_of: |_| None }
     }
 }
 
@@ -99,8 +101,8 @@ impl Export {
             let mut config: Config = serde_json::from_str(&json::text(text))
                 .map_err(|cause| damaged(&checkpoint.path().join(CONFIG), cause))?;
             config::set_dtype(&mut config, self.dtype);
-            config::set_architecture(&mut config);
-            config::spell_rope_both_ways(&mut config);
+            config::set_architecture(&mut config, self.architecture_of);
+            config::spell_rope_for_transformers_4(&mut config);
             files.insert(CONFIG, pretty(&config)?);
             let generation = match files.get(GENERATION_CONFIG) {
                 Some(text) => json::text(text).into_owned().into_bytes(),

@@ -62,18 +62,25 @@ fn an_export_has_the_weights_bit_for_bit_and_the_tokenizer_byte_for_byte() {
 }
 
 #[test]
-fn rotary_settings_are_written_in_both_spellings() {
+fn rotary_settings_are_written_so_that_transformers_4_reads_them_too() {
     let plain = json!({ "rope_theta": 1e5, "rope_parameters": { "rope_theta": 1e5, "rope_type": "default" } });
     let scaled = json!({
         "rope_theta": 5e5,
         "rope_scaling": { "rope_type": "llama3", "factor": 8.0 },
         "rope_parameters": { "rope_theta": 5e5, "rope_type": "llama3", "factor": 8.0 },
     });
+    let by_layer = json!({
+        "rope_theta": 5e5,
+        "rope_scaling": scaled["rope_scaling"],
+        "rope_local_base_freq": 1e5,
+        "rope_parameters": { "full_attention": scaled["rope_parameters"], "sliding_attention": plain["rope_parameters"] },
+    });
+    let old = json!({ "rope_theta": 5e5, "rope_scaling": scaled["rope_scaling"] });
     for (given, expected) in [
-        (json!({ "rope_theta": 1e5, "rope_scaling": null }), &plain),
+        (old.clone(), &old),
         (json!({ "rope_parameters": plain["rope_parameters"] }), &plain),
-        (json!({ "rope_theta": 5e5, "rope_scaling": scaled["rope_scaling"] }), &scaled),
         (json!({ "rope_parameters": scaled["rope_parameters"] }), &scaled),
+        (json!({ "rope_parameters": by_layer["rope_parameters"] }), &by_layer),
         (scaled.clone(), &scaled),
     ] {
         let root = checkpoint(&given, 2.0);

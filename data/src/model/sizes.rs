@@ -8,6 +8,7 @@ use crate::tokenizer::{ADDED_TOKENS, Tokenizer};
 
 const VOCAB_SIZE: &str = "vocab_size";
 const MAX_POSITIONS: &str = "max_position_embeddings";
+const ORIGINAL_POSITIONS: &str = "original_max_position_embeddings";
 
 impl ModelFiles {
     /// Makes room for added tokens that lie past the config's vocabulary.
@@ -40,8 +41,23 @@ impl ModelFiles {
         listed.added_tokens.iter().filter_map(|token| token["id"].as_u64()).chain(in_config).max()
     }
 
+    /// Writes out the settings of RoPE's scaling that follow from the context length, so that another length leaves the
+    /// model's math as it is.
+    pub fn pin_rope_scaling(&mut self) -> Result<()> {
+        self.edit(CONFIG, |config| {
+            let Some(length) = config.get(MAX_POSITIONS).and_then(Value::as_u64) else { return };
+            let original = config.get(ORIGINAL_POSITIONS).and_then(Value::as_u64);
+            for key in ["rope_scaling", "rope_parameters"] {
+                if let Some(table) = config.get_mut(key) {
+                    pin_rope_table(table, length, original);
+                }
+            }
+        })
+    }
+
     /// States a longer context in the files, so that a server lets the model use all that it was trained on.
     pub fn raise_positions(&mut self, positions: usize) -> Result<()> {
+        self.pin_rope_scaling()?;
         self.edit(CONFIG, |config| drop(config.insert(MAX_POSITIONS.into(), positions.into())))?;
         self.edit(TOKENIZER_CONFIG, |config| {
             let is_shorter = |length: &&mut Value| length.as_u64().is_some_and(|length| length < positions as u64);
@@ -49,5 +65,23 @@ impl ModelFiles {
                 *length = positions.into();
             }
         })
+    }
+}
+
+/// `original` is the config's own `original_max_position_embeddings`, which comes before the table's.
+fn pin_rope_table(table: &mut Value, length: u64, original: Option<u64>) {
+    let Some(entries) = table.as_object_mut() else { return };
+    // There may be a table for each type of layer.
+    for inner in entries.values_mut() {
+        pin_rope_table(inner, length, original);
+    }
+    let rope_type = table["rope_type"].as_str().or(table["type"].as_str());
+    if !matches!(rope_type, Some("llama3" | "yarn" | "longrope" | "su")) {
+        return;
+    }
+    let original = original.or(table[ORIGINAL_POSITIONS].as_u64()).unwrap_or(length);
+    table[ORIGINAL_POSITIONS] = original.into();
+    if table["factor"].is_null() {
+        table["factor"] = (length as f64 / original as f64).into();
     }
 }

@@ -17,7 +17,16 @@ fn what_changes_the_math_and_is_not_supported_is_refused_by_name() {
     let cases = [
         (json!({ "model_type": "gemma" }), "model_type is \"gemma\""),
         (json!({ "hidden_act": "gelu" }), "hidden_act = \"gelu\""),
-        (json!({ "rope_scaling": { "type": "yarn", "factor": 4 } }), "rope_scaling: rope_type \"yarn\""),
+        (json!({ "rope_scaling": { "type": "dynamic", "factor": 4 } }), "rope_scaling: rope_type \"dynamic\""),
+        (
+            json!({ "rope_scaling": { "type": "longrope", "short_factor": [1] } }),
+            "rope_scaling: short_factor must list 3",
+        ),
+        (json!({ "model_type": "gemma3_text", "final_logit_softcapping": 30 }), "final_logit_softcapping = 30"),
+        (
+            json!({ "model_type": "gemma3", "text_config": { "model_type": "gemma3_text" } }),
+            "model_type is \"gemma3\", which",
+        ),
         (json!({ "rope_parameters": { "rope_type": "llama3" } }), "rope_parameters: low_freq_factor is missing"),
         (json!({ "rope_theta": 1e4, "rope_parameters": { "rope_theta": 5e5 } }), "rope_theta is 10000, but 500000"),
         (json!({ "partial_rotary_factor": 0.5 }), "partial_rotary_factor = 0.5"),
@@ -52,12 +61,13 @@ fn published_models_have_their_published_sizes() {
 #[test]
 fn no_pair_of_odd_values_makes_reading_or_planning_panic() {
     let keys = "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads head_dim \
-                max_position_embeddings sliding_window pad_token_id rope_theta rope_scaling layer_types n_inner";
+                max_position_embeddings sliding_window pad_token_id rope_theta rope_scaling layer_types n_inner \
+                rope_parameters partial_rotary_factor no_rope_layers sliding_window_pattern";
     let keys: Vec<_> = keys.split_whitespace().collect();
     let values =
         [json!(0), json!(-1), json!(1), json!(1 << 24), json!(u64::MAX), json!(0.5), json!("x"), json!([]), json!({})];
     let mut outcomes = [0, 0];
-    for model_type in ["mistral", "qwen3", "gpt2"] {
+    for model_type in ["mistral", "qwen3", "gpt2", "gemma3_text", "phi3", "olmo2", "smollm3"] {
         for (index, first) in keys.iter().enumerate() {
             for (second, value) in keys[index..].iter().flat_map(|key| values.iter().map(move |value| (key, value))) {
                 let planned =
