@@ -25,9 +25,9 @@ mod lock;
 mod manifest;
 mod ranks;
 mod read;
-mod region;
 mod retention;
 mod shard;
+mod tensor_box;
 
 pub use abandon::{abandon_others, abandoned};
 pub use commit::{Contents, Saved, Writer};
@@ -40,9 +40,9 @@ pub use lock::check_unlocked;
 pub use manifest::{Label, VERSION, Validation, check_file_name};
 pub use ranks::{Alone, Combine, Ranks, on_first, settle, together};
 pub use read::{Checkpoint, Tensor};
-pub use region::Region;
 pub use retention::Retention;
 pub use shard::Piece;
+pub use tensor_box::TensorBox;
 
 /// What the names of main weights start with; the parameter's name follows.
 pub const WEIGHTS: &str = "weights/";

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use crate::dtype::{DType, elements};
 use crate::error::{Error, ErrorKind, IoContext, Result, damaged, failure};
 use crate::lineage::{Lineage, Start};
-use crate::region::Region;
+use crate::tensor_box::TensorBox;
 
 /// The version of the format that is written, and the newest that is read.
 pub const VERSION: u64 = 1;
@@ -95,7 +95,7 @@ pub(crate) struct TensorEntry {
 #[serde(from = "BoxFields")]
 pub(crate) struct BoxEntry {
     #[serde(flatten)]
-    pub region: Region,
+    pub region: TensorBox,
     pub pieces: Vec<PieceEntry>,
 }
 
@@ -109,7 +109,7 @@ struct BoxFields {
 
 impl From<BoxFields> for BoxEntry {
     fn from(BoxFields { offset, shape, pieces }: BoxFields) -> Self {
-        Self { region: Region { offset, shape }, pieces }
+        Self { region: TensorBox { offset, shape }, pieces }
     }
 }
 

@@ -11,7 +11,7 @@ use crate::dtype::DType;
 use crate::error::{Result, failure};
 use crate::header::{Header, METADATA};
 use crate::manifest::{BoxEntry, Manifest, PieceEntry, Shard, TensorEntry, crc32};
-use crate::region::Region;
+use crate::tensor_box::TensorBox;
 
 /// Elements of a tensor that one rank saves: a flat range within a box.
 #[derive(Clone, Debug)]
@@ -23,7 +23,7 @@ pub struct Piece<'a> {
     /// The sides of the whole tensor.
     pub shape: Vec<u64>,
     /// The box that `start` counts in.
-    pub region: Region,
+    pub region: TensorBox,
     /// The first element, in the box's row-major order.
     pub start: u64,
     /// The elements. A piece without any only says that the tensor exists.
@@ -33,7 +33,7 @@ pub struct Piece<'a> {
 impl<'a> Piece<'a> {
     /// Elements of the whole tensor from `start` on.
     pub fn flat(name: impl Into<String>, dtype: DType, shape: &[u64], start: u64, data: &'a [u8]) -> Self {
-        Self { name: name.into(), dtype, shape: shape.to_vec(), region: Region::whole(shape), start, data }
+        Self { name: name.into(), dtype, shape: shape.to_vec(), region: TensorBox::whole(shape), start, data }
     }
 
     /// Whether it holds fp32 elements of which one is NaN or infinite.

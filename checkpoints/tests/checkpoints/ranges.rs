@@ -1,7 +1,7 @@
 //! Any cut of any tensor reads back as any other.
 
 use flatshard_checkpoints::disk::Disk;
-use flatshard_checkpoints::{Alone, Checkpoint, Contents, DType, Piece, Region, Writer};
+use flatshard_checkpoints::{Alone, Checkpoint, Contents, DType, Piece, TensorBox, Writer};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::Index;
@@ -9,7 +9,7 @@ use proptest::sample::Index;
 use crate::support::{CHUNK, Save, cases, fast_tempdir, on_ranks};
 
 /// The tensor's flat indices that lie in a box, by looking at each.
-fn members(shape: &[u64], region: &Region) -> Vec<u32> {
+fn members(shape: &[u64], region: &TensorBox) -> Vec<u32> {
     let inside = |mut flat: u64| {
         (0..shape.len()).rev().all(|axis| {
             let index = flat % shape[axis];
@@ -31,7 +31,7 @@ proptest! {
         ranks in 1..4usize,
         reads in vec(any::<[Index; 2]>(), 8),
     ) {
-        let mut regions = vec![Region::whole(&shape)];
+        let mut regions = vec![TensorBox::whole(&shape)];
         for [region, axis, at] in splits.iter().filter(|_| !shape.is_empty()) {
             let region = region.index(regions.len());
             let axis = axis.index(shape.len());
@@ -90,7 +90,7 @@ fn large_column_boxes_and_awkward_names_read_back_and_suit_the_safetensors_libra
     let halves = [column(0), column(800)];
     let mut pieces = vec![Piece::flat("__metadata__", DType::U8, &[3], 0, b"abc")];
     pieces.extend([0, 1].map(|half| Piece {
-        region: Region { offset: vec![0, 800 * half as u64], shape: vec![rows.into(), 800] },
+        region: TensorBox { offset: vec![0, 800 * half as u64], shape: vec![rows.into(), 800] },
         ..Piece::flat("größe \"1\"\n", DType::U32, &[rows.into(), cols.into()], 0, bytemuck::cast_slice(&halves[half]))
     }));
     let root = fast_tempdir();

@@ -6,14 +6,14 @@ use crate::dtype::elements;
 
 /// A box within a tensor: on each axis, `shape[axis]` indices from `offset[axis]` on.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Region {
+pub struct TensorBox {
     /// The index of its first element.
     pub offset: Vec<u64>,
     /// Its sides, outermost first.
     pub shape: Vec<u64>,
 }
 
-impl Region {
+impl TensorBox {
     /// The box that is all of a tensor.
     pub fn whole(shape: &[u64]) -> Self {
         Self { offset: vec![0; shape.len()], shape: shape.to_vec() }
