@@ -102,6 +102,8 @@ impl Export {
                 .map_err(|cause| damaged(&checkpoint.path().join(CONFIG), cause))?;
             config::set_dtype(&mut config, self.dtype);
             config::set_architecture(&mut config, self.architecture_of);
+            // It names Python files of the source's folder, which an export does not hold.
+            config.remove("auto_map");
             config::spell_rope_for_transformers_4(&mut config);
             files.insert(CONFIG, pretty(&config)?);
             let generation = match files.get(GENERATION_CONFIG) {

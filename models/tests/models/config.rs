@@ -56,6 +56,26 @@ fn published_models_have_their_published_sizes() {
         "num_hidden_layers": 32, "num_attention_heads": 32,
     });
     assert_eq!(count(mistral_7b), 7_241_732_096);
+    let gemma3_1b = json!({
+        "model_type": "gemma3_text", "vocab_size": 262_144, "hidden_size": 1152, "intermediate_size": 6912,
+        "num_hidden_layers": 26, "num_attention_heads": 4, "num_key_value_heads": 1,
+    });
+    assert_eq!(count(gemma3_1b), 999_885_952);
+    let phi4_mini = json!({
+        "model_type": "phi3", "vocab_size": 200_064, "hidden_size": 3072, "intermediate_size": 8192,
+        "num_hidden_layers": 32, "num_attention_heads": 24, "num_key_value_heads": 8, "tie_word_embeddings": true,
+    });
+    assert_eq!(count(phi4_mini), 3_836_021_760);
+    let olmo2_7b = json!({
+        "model_type": "olmo2", "vocab_size": 100_352, "hidden_size": 4096, "intermediate_size": 11008,
+        "num_hidden_layers": 32, "num_attention_heads": 32,
+    });
+    assert_eq!(count(olmo2_7b), 7_298_617_344);
+    let smollm3 = json!({
+        "model_type": "smollm3", "vocab_size": 128_256, "hidden_size": 2048, "intermediate_size": 11008,
+        "num_hidden_layers": 36, "num_attention_heads": 16,
+    });
+    assert_eq!(count(smollm3), 3_075_098_624);
 }
 
 #[test]
