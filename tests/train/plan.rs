@@ -27,8 +27,8 @@ fn the_plan_is_what_a_run_allocates() {
         "--model @gpt2 --mock-data --nproc-per-node 3 --precision bf16 --recompute --micro-batch-size 2",
         "--model @qwen3 --mock-data --nproc-per-node 4 --replicas 2 --deterministic-mode --optimizer sgd --freeze layers.0",
     ] {
-        let (folder, flags) =
-            (Folder::new(), format!("{flags} --seq-length 16 --train-iters 1 --metrics metrics --save run"));
+        let folder = Folder::new();
+        let flags = format!("{flags} --seq-length 16 --train-iters 1 --metrics metrics --save run");
         let plan = plan(&folder, &flags);
         assert!(!folder.path("metrics").exists() && !folder.path("run").exists());
         succeed(&mut folder.command(&format!("train {flags}")));
@@ -40,7 +40,8 @@ fn the_plan_is_what_a_run_allocates() {
 
 #[test]
 fn a_12b_model_takes_the_bytes_of_the_formulas_on_32_and_64_gpus() {
-    let (folder, parameters) = (folder_with_12b_model(), 12_247_782_400.0);
+    let folder = folder_with_12b_model();
+    let parameters = 12_247_782_400.0;
     for nodes in [4, 8] {
         let plan = plan(&folder, &format!("--model 12b.json --nproc-per-node 8 --nnodes {nodes} --gpu-memory 80"));
         let ranks = f64::from(8 * nodes);
@@ -146,8 +147,8 @@ fn completions_know_the_commands_and_their_flags() {
 fn the_benchmark_models_have_under_a_thousandth_of_padding_on_8_ranks() {
     for size in ["135m", "1b", "3b", "8b"] {
         let path = format!("{}/benches/models/llama-{size}.json", env!("CARGO_MANIFEST_DIR"));
-        let (config, mut spec) =
-            (Config::from_json(&std::fs::read_to_string(path).unwrap()).unwrap(), ModelSpec::new());
+        let config = Config::from_json(&std::fs::read_to_string(path).unwrap()).unwrap();
+        let mut spec = ModelSpec::new();
         Blueprint::new(&mut spec, &config, &ModelOptions::new(1, 8)).unwrap();
         let padding = Plan::new(&spec, &Options::new(), 8, 2).unwrap().padding();
         assert!(padding < 1e-3, "{size}: {padding}");

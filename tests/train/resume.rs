@@ -34,7 +34,8 @@ fn assert_unbroken(folder: &Folder, flags: &str) {
 #[test]
 fn ten_steps_each_on_four_three_and_one_ranks_equal_thirty_unbroken_ones() {
     for precision in ["fp32", "fp16 --initial-loss-scale 2 --loss-scale-window 7"] {
-        let (folder, run) = (Folder::new(), format!("--train-iters 30 --precision {precision}"));
+        let folder = Folder::new();
+        let run = format!("--train-iters 30 --precision {precision}");
         let leg = |flags| {
             notes(&folder, &format!("{run} --save run --load run --exit-interval 10 --metrics metrics {flags}"))
         };
@@ -62,8 +63,8 @@ fn the_same_command_on_other_ranks_keeps_its_default_batch_size_and_needs_no_mod
 #[test]
 fn a_damaged_checkpoint_is_named_with_the_flag_that_falls_back() {
     for file in ["rank-00001.safetensors", "manifest.json", "state.json", "config.json"] {
-        let (folder, run) =
-            (Folder::new(), "--train-iters 6 --save run --load run --metrics metrics --nproc-per-node 2");
+        let folder = Folder::new();
+        let run = "--train-iters 6 --save run --load run --metrics metrics --nproc-per-node 2";
         notes(&folder, &format!("{run} --save-interval 1 --exit-interval 4 --keep-last 2"));
         assert_eq!(folder.steps("run"), [3, 4]);
         let path = folder.path("run/step-00000004").join(file);
@@ -94,13 +95,16 @@ fn finetune_starts_at_step_one_from_the_saved_weights() {
 #[test]
 fn runs_killed_at_random_moments_end_with_the_bits_of_an_unbroken_one() {
     let kills = 20 * test_scale();
-    let (folder, run) = (Folder::new(), "--train-iters 100000 --lr-decay-iters 300");
+    let folder = Folder::new();
+    let run = "--train-iters 100000 --lr-decay-iters 300";
     let saving = format!("{run} --save run --load run --keep-last 2 --metrics metrics");
     let leftovers = || {
         let names = fs::read_dir(folder.path("run")).unwrap().count();
         names - 1 - list(folder.path("run")).unwrap().len()
     };
-    let (mut random, mut newest, mut interrupted) = (1u64, 0, 0);
+    let mut random = 1u64;
+    let mut newest = 0;
+    let mut interrupted = 0;
     for kill in 0..kills {
         let (mut child, mut out) =
             running(&mut train(&folder, &format!("{saving} --save-interval 1 --nproc-per-node {}", 1 + kill % 3)));

@@ -155,7 +155,8 @@ pub fn token_file(tokens: impl IntoIterator<Item = u16>) -> Vec<u8> {
 /// Checks the metrics in `got` against those that PyTorch gave for a fixture.
 pub fn assert_matches_pytorch(got: &Path, model: &str, tolerance: f64) {
     for key in ["step", "lr", "loss", "grad_norm"] {
-        let (got, want) = (column(got, key), column(&fixture(model).join("pytorch.jsonl"), key));
+        let got = column(got, key);
+        let want = column(&fixture(model).join("pytorch.jsonl"), key);
         let close = got.iter().zip(&want).all(|(got, want)| (got - want).abs() <= tolerance * want);
         assert!(close && got.len() == 10, "{model}, {key}: {got:?} is not {want:?}");
     }

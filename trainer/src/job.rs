@@ -109,7 +109,7 @@ impl Job {
         let Settings { run, data, .. } = &self.settings;
         match (run.train_iters, run.train_samples, run.epochs) {
             (Some(steps), ..) => Length::Steps(steps as u64),
-            (_, Some(samples), _) => Length::Samples(samples as u64),
+            (_, Some(samples), _) => Length::Samples(samples),
             (.., Some(epochs)) => Length::Epochs(epochs),
             _ if data.mock_data => Length::Steps(100),
             _ if data.data_path.is_empty() => Length::Steps(200),

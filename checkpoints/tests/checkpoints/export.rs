@@ -97,7 +97,7 @@ fn a_split_export_replaces_a_whole_one_only_when_asked() {
     let out = root.path().join("out");
     run(&Export::default(), &root).unwrap();
     fs::write(out.join("README.md"), "mine").unwrap();
-    let split = Export { dtype: DType::BF16, max_file_bytes: 12, overwrite: false };
+    let split = Export { dtype: DType::BF16, max_file_bytes: 12, overwrite: false, ..Export::default() };
     assert!(run(&split, &root).unwrap_err().to_string().contains("--overwrite"));
     run(&Export { overwrite: true, ..split }, &root).unwrap();
 

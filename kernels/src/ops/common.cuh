@@ -143,10 +143,10 @@ template <int N = 8> DEVICE int inside(Index start, Index end) {
 }
 
 // The N elements of a matrix that belong to this thread of a one-dimensional grid; `count` is 0 beyond the matrix.
-template <int N = 8> struct Spot {
+template <int N = 8> struct ThreadCoord {
     Index row, col;
     int count;
-    DEVICE Spot(Index rows, Index cols, u32 block = blockIdx.x) {
+    DEVICE ThreadCoord(Index rows, Index cols, u32 block = blockIdx.x) {
         const Index thread = (Index)block * blockDim.x + threadIdx.x, packs = (cols + N - 1) / N;
         row = thread / packs;
         col = (thread - row * packs) * N;

@@ -52,7 +52,7 @@ impl Kernel {
         Self { shared_bytes, ..self }
     }
 
-    /// Launches one thread for each `pack` elements of `view`, as `Spot` in common.cuh expects.
+    /// Launches one thread for each `pack` elements of `view`, as `ThreadCoord` in common.cuh expects.
     pub(super) fn over(&self, cuda: &CudaStream, view: View, pack: usize, args: &[&dyn KernelArg]) -> Result<()> {
         self.launch(cuda, [(view.rows() * view.cols().div_ceil(pack)).div_ceil(256), 1], 256, args)
     }

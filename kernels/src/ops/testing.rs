@@ -10,26 +10,26 @@ const FENCE: f32 = -96.0;
 
 /// Runs `test` for each floating-point type, on aligned contiguous matrices and on misaligned strided ones, which a CPU
 /// gets with another thread count and its narrowest vectors. Both must give the same bits.
-pub(super) fn in_every_setting(device: &Device, test: impl Fn(&mut Lab)) {
+pub(super) fn in_every_setting(device: &Device, test: impl Fn(&mut Fixture)) {
     for [plain, odd] in results(device, test) {
         assert!(plain == odd, "alignment, the thread count or the vector width changed a result");
     }
 }
 
 /// The same runs, without comparing them: all that each has checked, by type.
-pub(super) fn results(device: &Device, test: impl Fn(&mut Lab)) -> [[Vec<u64>; 2]; 3] {
+pub(super) fn results(device: &Device, test: impl Fn(&mut Fixture)) -> [[Vec<u64>; 2]; 3] {
     let other = if device.is_cuda() { device.clone() } else { levels::cpu_with(levels::narrowest()) };
     FLOATS.map(|dtype| {
         [(device, 0), (&other, 1)].map(|(device, margin)| {
-            let mut lab = Lab::new(device, dtype, margin);
-            test(&mut lab);
-            lab.seen
+            let mut fixture = Fixture::new(device, dtype, margin);
+            test(&mut fixture);
+            fixture.seen
         })
     })
 }
 
 /// One setting of a test.
-pub(super) struct Lab {
+pub(super) struct Fixture {
     pub(super) device: Device,
     pub(super) dtype: DType,
     /// Columns of fence to the left of each matrix; twice as many lie to its right.
@@ -53,7 +53,7 @@ impl Sample {
     }
 }
 
-impl Lab {
+impl Fixture {
     pub(super) fn new(device: &Device, dtype: DType, margin: usize) -> Self {
         Self { device: device.clone(), dtype, margin, state: 1, seen: Vec::new() }
     }

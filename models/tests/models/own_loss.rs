@@ -27,7 +27,8 @@ fn log_probabilities(fsdp: &mut Fsdp, model: &LanguageModel) -> Result<Vec<f32>>
 #[test]
 fn per_token_gradients_match_finite_differences_through_a_chunked_head() -> Result<()> {
     let (mut fsdp, model) = build(ModelOptions::new(3, 6).logits_at_once(3 * 31))?;
-    let (batch, slopes) = (Batch::new(5, &TOKENS, &TARGETS), [1.0, -2.0, 0.5, 0.0, 9.0, 1.5, -1.0, 2.0, 1.0, -0.5]);
+    let batch = Batch::new(5, &TOKENS, &TARGETS);
+    let slopes = [1.0, -2.0, 0.5, 0.0, 9.0, 1.5, -1.0, 2.0, 1.0, -0.5];
     let mut step = fsdp.step(1)?;
     let mut pass = step.micro_batch()?;
     model.log_probabilities(&mut pass, batch)?;
@@ -38,7 +39,8 @@ fn per_token_gradients_match_finite_differences_through_a_chunked_head() -> Resu
     let gradients = params.iter().map(|&(id, _)| fsdp.read_main_grad(id)).collect::<Result<Vec<_>>>()?;
     for ((id, name), gradient) in params.into_iter().zip(gradients) {
         // Along its own direction, a gradient's slope is its length.
-        let (weights, length) = (fsdp.read_param(id)?, gradient.iter().map(|value| value * value).sum::<f32>().sqrt());
+        let weights = fsdp.read_param(id)?;
+        let length = gradient.iter().map(|value| value * value).sum::<f32>().sqrt();
         let mut loss_at = |distance: f32| -> Result<f32> {
             let moved = weights.iter().zip(&gradient).map(|(weight, slope)| weight + distance * slope / length);
             fsdp.write_param(id, &Vec::from_iter(moved))?;

@@ -19,7 +19,7 @@ struct GeluGated {
 };
 
 template <class Glu> DEVICE void glu(Matrix<T> gate_up, Matrix<T> out, Index rows, Index cols, float* scale) {
-    const Spot<> at(rows, cols);
+    const ThreadCoord<> at(rows, cols);
     Fit<T> fit(scale);
     const auto gate = load(gate_up.at(at.row, at.col), at.count), up = load(gate_up.at(at.row, cols + at.col), at.count);
     float product[8];
@@ -31,7 +31,7 @@ template <class Glu> DEVICE void glu(Matrix<T> gate_up, Matrix<T> out, Index row
 
 template <class Glu> DEVICE void glu_backward(
     Matrix<T> gate_up, Matrix<T> d_out, Matrix<T> out, Index rows, Index cols, float* scale) {
-    const Spot<> at(rows, cols);
+    const ThreadCoord<> at(rows, cols);
     Fit<T> fit(scale);
     const auto gate = load(gate_up.at(at.row, at.col), at.count), up = load(gate_up.at(at.row, cols + at.col), at.count);
     const auto d = load(d_out.at(at.row, at.col), at.count);
@@ -66,7 +66,7 @@ extern "C" __global__ void geglu_backward(
 }
 
 extern "C" __global__ void gelu(Matrix<T> input, Matrix<T> out, Index rows, Index cols, float* scale) {
-    const Spot<> at(rows, cols);
+    const ThreadCoord<> at(rows, cols);
     Fit<T> fit(scale);
     const auto x = load(input.at(at.row, at.col), at.count);
     float y[8];
@@ -78,7 +78,7 @@ extern "C" __global__ void gelu(Matrix<T> input, Matrix<T> out, Index rows, Inde
 
 extern "C" __global__ void gelu_backward(
     Matrix<T> input, Matrix<T> d_out, Matrix<T> out, Index rows, Index cols, float* scale) {
-    const Spot<> at(rows, cols);
+    const ThreadCoord<> at(rows, cols);
     Fit<T> fit(scale);
     const auto x = load(input.at(at.row, at.col), at.count), d = load(d_out.at(at.row, at.col), at.count);
     float dx[8], y[8];

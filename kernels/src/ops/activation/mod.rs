@@ -98,10 +98,12 @@ fn glu_backward(unit: Glu, stream: &Stream, mut gate_up: View, d_out: View, out:
 
 /// GELU in its tanh approximation. `out` may be `x`.
 pub fn gelu(stream: &Stream, x: View, mut out: View) -> Result<()> {
-    let (check, fit) = (&Check::new("gelu", stream), Fit::take(stream, &mut out)?);
+    let check = &Check::new("gelu", stream);
+    let fit = Fit::take(stream, &mut out)?;
     check.elementwise(&[("x", Some(x))], &[("out", Some(out))])?;
     if let Some(cuda) = stream.cuda() {
-        let (kernel, [from, to]) = (SOURCE.kernel("gelu", out.dtype()), [x, out].map(Matrix::of));
+        let kernel = SOURCE.kernel("gelu", out.dtype());
+        let [from, to] = [x, out].map(Matrix::of);
         return kernel.over(cuda, out, 8, &[&from, &to, &out.rows(), &out.cols(), &fit.address()]);
     }
     let [x, out] = Rows::all([x, out]);
@@ -118,14 +120,16 @@ pub fn gelu(stream: &Stream, x: View, mut out: View) -> Result<()> {
 
 /// Overwrites `x` with its gradient. `out`, which may be `d_out`, gets the output of [`gelu`] again.
 pub fn gelu_backward(stream: &Stream, mut x: View, d_out: View, out: Option<View>) -> Result<()> {
-    let (check, fit) = (&Check::new("gelu_backward", stream), Fit::take(stream, &mut x)?);
+    let check = &Check::new("gelu_backward", stream);
+    let fit = Fit::take(stream, &mut x)?;
     check_backward(check, ("x", x), 1, d_out, out)?;
     if let Some(cuda) = stream.cuda() {
-        let (kernel, [input, d, out]) =
-            (SOURCE.kernel("gelu_backward", x.dtype()), [Some(x), Some(d_out), out].map(Matrix::of));
+        let kernel = SOURCE.kernel("gelu_backward", x.dtype());
+        let [input, d, out] = [Some(x), Some(d_out), out].map(Matrix::of);
         return kernel.over(cuda, x, 8, &[&input, &d, &out, &x.rows(), &x.cols(), &fit.address()]);
     }
-    let ([x, d_out], out) = (Rows::all([x, d_out]), Rows::optional(out));
+    let [x, d_out] = Rows::all([x, d_out]);
+    let out = Rows::optional(out);
     on_cpu(stream, move |pool| {
         pool.for_pieces(x.shape(), PIECE, |row, cols, [buffer, d]| {
             d_out.load(row, cols.start, d);

@@ -26,42 +26,45 @@ fn check_glu(
     forward: fn(&Stream, View, View) -> Result<()>,
     backward: fn(&Stream, View, View, Option<View>) -> Result<()>,
 ) {
-    in_every_setting(device, |lab| {
+    in_every_setting(device, |fixture| {
         for ([rows, cols], size) in CASES {
-            let (gate_up, d, out) =
-                (lab.random([rows, 2 * cols], size), lab.random([rows, cols], 1.0), lab.blank(lab.dtype, [rows, cols]));
+            let gate_up = fixture.random([rows, 2 * cols], size);
+            let d = fixture.random([rows, cols], 1.0);
+            let out = fixture.blank(fixture.dtype, [rows, cols]);
             let pair = |i: usize| [0, cols].map(|half| gate_up.values[i / cols * 2 * cols + half + i % cols]);
-            forward(lab.device.stream(), gate_up.view(), out.view()).unwrap();
-            lab.expect(
+            forward(fixture.device.stream(), gate_up.view(), out.view()).unwrap();
+            fixture.expect(
                 &out,
                 &(0..rows * cols).map(pair).map(|[gate, up]| activation(gate) * up).collect::<Vec<_>>(),
                 size * size / 2.0,
             );
 
-            backward(lab.device.stream(), gate_up.view(), d.view(), Some(d.view())).unwrap();
+            backward(fixture.device.stream(), gate_up.view(), d.view(), Some(d.view())).unwrap();
             let gradient = |at: usize| {
                 let i = at / (2 * cols) * cols + at % cols;
                 let [gate, up] = pair(i);
                 d.values[i] * if at % (2 * cols) < cols { slope(activation, gate) * up } else { activation(gate) }
             };
-            lab.expect(&gate_up, &(0..2 * rows * cols).map(gradient).collect::<Vec<_>>(), 2.0 * size);
-            assert!(lab.read(&d) == lab.read(&out), "the output made again differs from the first");
+            fixture.expect(&gate_up, &(0..2 * rows * cols).map(gradient).collect::<Vec<_>>(), 2.0 * size);
+            assert!(fixture.read(&d) == fixture.read(&out), "the output made again differs from the first");
         }
     });
 }
 
 fn gelu_and_its_gradient_match_f64(device: &Device) {
-    in_every_setting(device, |lab| {
+    in_every_setting(device, |fixture| {
         for (case, (shape, size)) in CASES.into_iter().enumerate() {
-            let (x, d, again) = (lab.random(shape, size), lab.random(shape, 1.0), case % 2 == 1);
-            let out = lab.blank(lab.dtype, shape);
-            gelu(lab.device.stream(), x.view(), out.view()).unwrap();
-            lab.expect(&out, &x.values.iter().map(|&x| tanh_gelu(x)).collect::<Vec<_>>(), size);
+            let x = fixture.random(shape, size);
+            let d = fixture.random(shape, 1.0);
+            let again = case % 2 == 1;
+            let out = fixture.blank(fixture.dtype, shape);
+            gelu(fixture.device.stream(), x.view(), out.view()).unwrap();
+            fixture.expect(&out, &x.values.iter().map(|&x| tanh_gelu(x)).collect::<Vec<_>>(), size);
 
-            gelu_backward(lab.device.stream(), x.view(), d.view(), again.then(|| d.view())).unwrap();
+            gelu_backward(fixture.device.stream(), x.view(), d.view(), again.then(|| d.view())).unwrap();
             let gradient: Vec<f64> = x.values.iter().zip(&d.values).map(|(&x, d)| d * slope(tanh_gelu, x)).collect();
-            lab.expect(&x, &gradient, 4.0);
-            assert!(lab.read(&d) == if again { lab.read(&out) } else { d.values });
+            fixture.expect(&x, &gradient, 4.0);
+            assert!(fixture.read(&d) == if again { fixture.read(&out) } else { d.values });
         }
     });
 }

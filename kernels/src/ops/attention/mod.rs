@@ -2,9 +2,11 @@
 
 mod cpu;
 mod cuda;
+mod problem;
 #[cfg(test)]
 mod tests;
 
+use self::problem::{Backward, Forward, Shape};
 use super::fp8::Fit;
 use crate::{Activity, DType, Result, Stream, View, ensure};
 
@@ -22,49 +24,6 @@ const MAX_ROWS: usize = 1 << 30;
 pub struct Attention<'a> {
     shape: Shape,
     starts: Option<View<'a>>,
-}
-
-#[derive(Clone, Copy, Debug)]
-struct Shape {
-    batch: usize,
-    seq: usize,
-    heads: usize,
-    kv_heads: usize,
-    head_dim: usize,
-    /// At most `seq`.
-    window: usize,
-    softmax_scale: Option<f32>,
-    portable: bool,
-}
-
-impl Shape {
-    fn group(self) -> usize {
-        self.heads / self.kv_heads
-    }
-
-    fn scale(self) -> f32 {
-        self.softmax_scale.unwrap_or((self.head_dim as f64).sqrt().recip() as f32)
-    }
-}
-
-/// The forward pass's matrices.
-#[derive(Clone, Copy)]
-struct Forward<V> {
-    q: V,
-    k: V,
-    v: V,
-    out: V,
-    lse: V,
-    starts: Option<V>,
-}
-
-/// What the backward pass has besides.
-#[derive(Clone, Copy)]
-struct Backward<V> {
-    d_out: V,
-    dq: V,
-    dk: V,
-    dv: V,
 }
 
 impl Attention<'_> {
@@ -206,7 +165,8 @@ impl Attention<'_> {
     }
 
     fn check_matrix(&self, name: &str, view: View, dtype: DType, heads: usize) -> Result<()> {
-        let (rows, cols) = (self.shape.batch * self.shape.seq, heads * self.shape.head_dim);
+        let rows = self.shape.batch * self.shape.seq;
+        let cols = heads * self.shape.head_dim;
         let fits = (view.dtype(), view.rows(), view.cols()) == (dtype, rows, cols);
         ensure!(fits, "attention: {name} is {view:?}, but must be {dtype}[{rows}, {cols}]");
         Ok(())

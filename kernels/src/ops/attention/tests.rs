@@ -58,7 +58,8 @@ fn random(seed: u64) -> impl Iterator<Item = u64> {
 }
 
 fn upload(device: &Device, dtype: DType, values: &[f32], rows: usize) -> Tensor {
-    let (cols, each) = (values.len() / rows, values.iter().copied());
+    let cols = values.len() / rows;
+    let each = values.iter().copied();
     match dtype {
         DType::BF16 => device.tensor(&each.map(bf16::from_f32).collect::<Vec<_>>(), rows, cols).unwrap(),
         DType::F16 => device.tensor(&each.map(f16::from_f32).collect::<Vec<_>>(), rows, cols).unwrap(),
@@ -93,7 +94,8 @@ impl Case {
     }
 
     fn starts(&self) -> Option<Vec<u32>> {
-        let (sample_len, mut start) = (self.sample_len?, 0);
+        let sample_len = self.sample_len?;
+        let mut start = 0;
         let starts = (0..self.batch * self.seq).zip(random(4)).map(|(token, bits)| {
             if token % self.seq == 0 || bits % sample_len == 0 {
                 start = (token % self.seq) as u32;
@@ -105,7 +107,8 @@ impl Case {
 
     /// The matrices side by side, between guards.
     fn merge(&self, device: &Device, matrices: &[&[f32]]) -> Tensor {
-        let (rows, margin) = (self.batch * self.seq, vec![GUARD; self.margin]);
+        let rows = self.batch * self.seq;
+        let margin = vec![GUARD; self.margin];
         let mut values = Vec::new();
         for row in 0..rows {
             values.extend(&margin);
@@ -118,7 +121,8 @@ impl Case {
     }
 
     fn split<'a, const N: usize>(&self, merged: &'a Tensor) -> [View<'a>; N] {
-        let (widths, mut end) = (self.widths(), self.margin);
+        let widths = self.widths();
+        let mut end = self.margin;
         std::array::from_fn(|index| {
             end += widths[index];
             merged.view().slice_cols(end - widths[index]..end).unwrap()
@@ -130,15 +134,20 @@ impl Case {
         let attention = Attention::new(self.batch, self.seq, self.heads, self.kv_heads, self.head_dim);
         let attention = attention.portable(self.portable).window(self.window).starts(starts.as_ref().map(Tensor::view));
         let [q, k, v, d_out] = self.inputs();
-        let (qkv, d_out) = (self.merge(device, &[&q, &k, &v]), self.merge(device, &[&d_out]));
+        let qkv = self.merge(device, &[&q, &k, &v]);
+        let d_out = self.merge(device, &[&d_out]);
         // Outputs start as NaN, which shows any element that is read or left out.
         let [nan_q, nan_k] = [q.len(), k.len()].map(|len| vec![f32::NAN; len]);
-        let (outs, gradients) = (self.merge(device, &[&nan_q]), self.merge(device, &[&nan_q, &nan_k, &nan_k]));
+        let outs = self.merge(device, &[&nan_q]);
+        let gradients = self.merge(device, &[&nan_q, &nan_k, &nan_k]);
         let [lse, workspace] = [attention.lse_len(), attention.workspace_len() + 1]
             .map(|len| upload(device, DType::F32, &vec![f32::NAN; len], 1));
-        let (lse, workspace) = (lse.view(), workspace.view().slice(1..attention.workspace_len() + 1).unwrap());
-        let ([q, k, v], [dq, dk, dv]) = (self.split(&qkv), self.split(&gradients));
-        let ([out], [d_out]) = (self.split(&outs), self.split(&d_out));
+        let lse = lse.view();
+        let workspace = workspace.view().slice(1..attention.workspace_len() + 1).unwrap();
+        let [q, k, v] = self.split(&qkv);
+        let [dq, dk, dv] = self.split(&gradients);
+        let [out] = self.split(&outs);
+        let [d_out] = self.split(&d_out);
         let scales = [(); 4].map(|()| device.zeros(DType::F32, 1, 1).unwrap());
         let written = [out, dq, dk, dv];
         let [out, dq, dk, dv] = std::array::from_fn(|i| written[i].fitting(scales[i].view()).unwrap());
@@ -164,7 +173,9 @@ impl Case {
         let [q, k, v, d_out] = self.inputs().map(|values| values.into_iter().map(f64::from).collect::<Vec<_>>());
         let mut results =
             [q.len(), batch * heads * seq, q.len(), k.len(), v.len()].map(|len| vec![Sum::default(); len]);
-        let ([out, lse, dq, dk, dv], starts, scale) = (&mut results, self.starts(), (head_dim as f64).powf(-0.5));
+        let [out, lse, dq, dk, dv] = &mut results;
+        let starts = self.starts();
+        let scale = (head_dim as f64).powf(-0.5);
         let dot = |a: &[f64], b: &[f64]| a[..head_dim].iter().zip(b).map(|(a, b)| a * b).sum::<f64>();
         let add = |sums: &mut [Sum], weight: f64, weight_size: f64, row: &[f64]| {
             for (sum, element) in sums.iter_mut().zip(&row[..head_dim]) {
@@ -173,7 +184,9 @@ impl Case {
             }
         };
         for (index, lse) in lse.iter_mut().enumerate() {
-            let (sequence, head, query) = (index / seq / heads, index / seq % heads, index % seq);
+            let sequence = index / seq / heads;
+            let head = index / seq % heads;
+            let query = index % seq;
             let start = starts.as_ref().map_or(0, |starts| starts[sequence * seq + query] as usize);
             let keys = (start..=query).filter(|key| self.window.is_none_or(|window| query - key < window));
             let keys: Vec<_> =
@@ -186,7 +199,8 @@ impl Case {
             let mean = p.iter().zip(&dp).map(|(p, dp)| p * dp).sum::<f64>();
             for ((&key, p), dp) in keys.iter().zip(p).zip(dp) {
                 // The difference can cancel, but its error stays that of a scaled product of two heads: about 1 / 3.
-                let (ds, ds_size) = (scale * p * (dp - mean), p * (scale * (dp - mean).abs() + 1.0 / 3.0));
+                let ds = scale * p * (dp - mean);
+                let ds_size = p * (scale * (dp - mean).abs() + 1.0 / 3.0);
                 add(&mut out[row..], p, p, &v[key..]);
                 add(&mut dv[key..], p, p, &d_out[row..]);
                 add(&mut dq[row..], ds, ds_size, &k[key..]);
@@ -283,7 +297,8 @@ fn many_short_sequences_match_the_reference(device: &Device) {
 fn huge_scores_do_not_overflow(device: &Device) {
     for (dtype, head_dim) in [(DType::F32, 64), (DType::BF16, 16), (DType::BF16, 64), (DType::F16, 128)] {
         let case = Case { amplitude: 300.0, ..case(dtype, [1, 300, 2, 1, head_dim]) };
-        let (actual, [out, lse, ..]) = (case.run(device), case.reference());
+        let actual = case.run(device);
+        let [out, lse, ..] = case.reference();
         assert!(lse.iter().any(|lse| lse.value > 200.0) && actual.iter().flatten().all(|value| value.is_finite()));
         assert!(actual[0].iter().zip(out).all(|(&actual, expected)| (f64::from(actual) - expected.value).abs() < 0.01));
     }
@@ -303,7 +318,8 @@ fn repeated_runs_give_the_same_bits(device: &Device) {
 fn later_tokens_change_no_bit_of_earlier_ones(device: &Device) {
     for head_dim in [16, 64, 128] {
         let quiet = Case { amplitude: 12.0, ..case(DType::BF16, [1, 400, 2, 1, head_dim]) };
-        let ([before, ..], [after, ..]) = (quiet.run(device), Case { loud_from: 333, ..quiet }.run(device));
+        let [before, ..] = quiet.run(device);
+        let [after, ..] = Case { loud_from: 333, ..quiet }.run(device);
         let earlier = 333 * 2 * head_dim;
         assert!(before[..earlier] == after[..earlier] && before[earlier..] != after[earlier..], "{quiet:?}");
     }
@@ -331,9 +347,14 @@ fn the_thread_count_changes_no_bit() {
 fn bad_arguments_are_refused_by_name() {
     let device = Device::cpu_with_threads(1);
     let zeros = |dtype, rows, cols| device.zeros(dtype, rows, cols).unwrap();
-    let (x, y, lse, half) =
-        (zeros(DType::F32, 4, 32), zeros(DType::F32, 4, 32), zeros(DType::F32, 2, 4), zeros(DType::F16, 4, 32));
-    let (x, y, lse, good) = (x.view(), y.view(), lse.view(), Attention::new(1, 4, 2, 2, 16));
+    let x = zeros(DType::F32, 4, 32);
+    let y = zeros(DType::F32, 4, 32);
+    let lse = zeros(DType::F32, 2, 4);
+    let half = zeros(DType::F16, 4, 32);
+    let x = x.view();
+    let y = y.view();
+    let lse = lse.view();
+    let good = Attention::new(1, 4, 2, 2, 16);
     let refusal =
         |attention: Attention, out| attention.forward(device.stream(), x, x, x, out, lse).unwrap_err().to_string();
     for (attention, out, cause) in [

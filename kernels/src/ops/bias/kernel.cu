@@ -1,5 +1,5 @@
 extern "C" __global__ void add_bias(Matrix<T> x, const U* bias, Index rows, Index cols) {
-    const Spot<> at(rows, cols);
+    const ThreadCoord<> at(rows, cols);
     const auto old = load(x.at(at.row, at.col), at.count);
     const auto shift = load(bias + at.col, at.count);
     float values[8];

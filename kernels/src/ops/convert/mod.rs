@@ -32,7 +32,8 @@ pub fn convert(stream: &Stream, src: View, dst: View, write: Write) -> Result<()
             &[&Matrix::of(src), &Matrix::of(dst), &dst.rows(), &dst.cols(), &adds(write)],
         );
     }
-    let (src, dst) = (Rows::new(src), Rows::new(dst));
+    let src = Rows::new(src);
+    let dst = Rows::new(dst);
     on_cpu(stream, move |pool| {
         pool.for_pieces(dst.shape(), PIECE, |row, cols, [values, buffer]| {
             src.load(row, cols.start, values);

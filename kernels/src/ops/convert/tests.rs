@@ -4,14 +4,18 @@ use crate::test_support::on_both_devices;
 use crate::{DType, Device};
 
 fn convert_rounds_once_to_nearest(device: &Device) {
-    in_every_setting(device, |lab| {
+    in_every_setting(device, |fixture| {
         for (dtype, shape) in [(DType::F32, [3, 30_001]), (DType::BF16, [5, 64]), (DType::F16, [7, 13])] {
-            let (src, set, added) = (lab.random(shape, 9.0), lab.blank(dtype, shape), lab.random_of(dtype, shape, 9.0));
-            convert(lab.device.stream(), src.view(), set.view(), Write::Set).unwrap();
-            convert(lab.device.stream(), src.view(), added.view(), Write::Add).unwrap();
+            let src = fixture.random(shape, 9.0);
+            let set = fixture.blank(dtype, shape);
+            let added = fixture.random_of(dtype, shape, 9.0);
+            convert(fixture.device.stream(), src.view(), set.view(), Write::Set).unwrap();
+            convert(fixture.device.stream(), src.view(), added.view(), Write::Add).unwrap();
             let rounded = |value: f64| f64::from(dtype.round(value as f32));
-            assert!(lab.read(&set).into_iter().eq(src.values.iter().map(|&value| rounded(value))));
-            assert!(lab.read(&added).into_iter().eq(src.values.iter().zip(&added.values).map(|(a, b)| rounded(a + b))));
+            assert!(fixture.read(&set).into_iter().eq(src.values.iter().map(|&value| rounded(value))));
+            assert!(
+                fixture.read(&added).into_iter().eq(src.values.iter().zip(&added.values).map(|(a, b)| rounded(a + b)))
+            );
         }
     });
 }
@@ -34,10 +38,10 @@ fn ties_overflows_and_nans_convert_as_ieee_says(device: &Device) {
 }
 
 fn scale_multiplies_in_place(device: &Device) {
-    in_every_setting(device, |lab| {
-        let x = lab.random([5, 2077], 1.0);
-        scale(lab.device.stream(), x.view(), 6.5).unwrap();
-        lab.expect(&x, &x.values.iter().map(|value| value * 6.5).collect::<Vec<_>>(), 0.1);
+    in_every_setting(device, |fixture| {
+        let x = fixture.random([5, 2077], 1.0);
+        scale(fixture.device.stream(), x.view(), 6.5).unwrap();
+        fixture.expect(&x, &x.values.iter().map(|value| value * 6.5).collect::<Vec<_>>(), 0.1);
     });
 }
 
@@ -59,8 +63,10 @@ fn views_that_overlap_in_part_are_refused() {
 #[test]
 #[ignore = "needs a CUDA GPU"]
 fn cuda_offsets_reach_beyond_four_billion_elements() {
-    let (device, len) = (Device::cuda(0).unwrap(), (1 << 32) + 11);
-    let (stream, [a, b]) = (device.stream(), [(); 2].map(|()| device.zeros(DType::BF16, 1, len).unwrap()));
+    let device = Device::cuda(0).unwrap();
+    let len = (1 << 32) + 11;
+    let stream = device.stream();
+    let [a, b] = [(); 2].map(|()| device.zeros(DType::BF16, 1, len).unwrap());
     let [a_end, b_end] = [&a, &b].map(|tensor| tensor.view().slice(len - 2..len).unwrap());
     crate::ops::fill(stream, a.view(), 3.0).unwrap();
     crate::ops::fill(stream, a_end.slice(1..2).unwrap(), 5.0).unwrap();

@@ -5,12 +5,12 @@ use crate::test_support::on_both_devices;
 
 fn losses_and_gradients_match_f64(device: &Device) {
     const TOKENS: usize = 5;
-    in_every_setting(device, |lab| {
+    in_every_setting(device, |fixture| {
         for (vocab, size, weighted) in
             [(1, 1.0, false), (37, 200.0, false), (2048, 5.0, true), (50_257, 8.0, true), (65_544, 8.0, false)]
         {
-            let logits = lab.random([TOKENS, vocab], size);
-            let weights = lab.random_of(DType::F32, [1, TOKENS], 1.0);
+            let logits = fixture.random([TOKENS, vocab], size);
+            let weights = fixture.random_of(DType::F32, [1, TOKENS], 1.0);
             let targets = [0, vocab as u32 - 1, IGNORED, vocab as u32 / 2, vocab as u32 / 3];
             let mut expected = Vec::new();
             let mut gradient = Vec::new();
@@ -28,13 +28,13 @@ fn losses_and_gradients_match_f64(device: &Device) {
                 gradient.extend((0..vocab).map(|i| 3.0 * weight * (row[i].exp() / sum - f64::from(i == target))));
             }
             for scale in [None, Some(3.0)] {
-                let losses = lab.blank(DType::F32, [1, TOKENS]);
-                let targets = lab.indices(&targets);
+                let losses = fixture.blank(DType::F32, [1, TOKENS]);
+                let targets = fixture.indices(&targets);
                 let weights = weighted.then(|| weights.view());
-                cross_entropy(lab.device.stream(), logits.view(), targets.view(), weights, losses.view(), scale)
+                cross_entropy(fixture.device.stream(), logits.view(), targets.view(), weights, losses.view(), scale)
                     .unwrap();
-                lab.expect(&losses, &expected, size / 2.0);
-                lab.expect(&logits, if scale.is_some() { &gradient } else { &logits.values }, 0.5);
+                fixture.expect(&losses, &expected, size / 2.0);
+                fixture.expect(&logits, if scale.is_some() { &gradient } else { &logits.values }, 0.5);
             }
         }
     });

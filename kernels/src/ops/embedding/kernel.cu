@@ -1,7 +1,7 @@
 // Activations are T, and the table is U.
 extern "C" __global__ void embedding(Matrix<U> table, const unsigned* ids, Matrix<T> out, Index table_rows, Index tokens,
                                      Index cols, int add) {
-    const Spot<> at(tokens, cols);
+    const ThreadCoord<> at(tokens, cols);
     if (at.count == 0) return;
     const Index id = ids[at.row];
     const auto row = load(table.at(id, at.col), id < table_rows ? at.count : 0);

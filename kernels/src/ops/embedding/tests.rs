@@ -1,51 +1,53 @@
 use super::*;
 use crate::Device;
-use crate::ops::testing::{Lab, in_every_setting};
+use crate::ops::testing::{Fixture, in_every_setting};
 use crate::test_support::on_both_devices;
 
 /// Tokens, rows of the table, and columns.
 const CASES: [[usize; 3]; 4] = [[0, 3, 4], [9, 1, 5], [1500, 900, 37], [40, 11, 2104]];
 
 /// Low ids come often, as in text, and some never.
-fn random_ids(lab: &mut Lab, tokens: usize, known: usize) -> Vec<u32> {
-    (0..tokens).map(|_| (lab.uniform().powi(4) * (known as f64 - 0.5)) as u32).collect()
+fn random_ids(fixture: &mut Fixture, tokens: usize, known: usize) -> Vec<u32> {
+    (0..tokens).map(|_| (fixture.uniform().powi(4) * (known as f64 - 0.5)) as u32).collect()
 }
 
 fn rows_are_looked_up_or_added(device: &Device) {
-    in_every_setting(device, |lab| {
+    in_every_setting(device, |fixture| {
         for [tokens, known, cols] in CASES {
-            let table_type = if cols == 37 { DType::F32 } else { lab.dtype };
-            let table = lab.random_of(table_type, [known, cols], 1.0);
-            let ids = random_ids(lab, tokens, known);
-            let set = lab.blank(lab.dtype, [tokens, cols]);
-            let added = lab.random([tokens, cols], 1.0);
+            let table_type = if cols == 37 { DType::F32 } else { fixture.dtype };
+            let table = fixture.random_of(table_type, [known, cols], 1.0);
+            let ids = random_ids(fixture, tokens, known);
+            let set = fixture.blank(fixture.dtype, [tokens, cols]);
+            let added = fixture.random([tokens, cols], 1.0);
             for (out, write) in [(&set, Write::Set), (&added, Write::Add)] {
-                embedding(lab.device.stream(), table.view(), lab.indices(&ids).view(), out.view(), write).unwrap();
+                embedding(fixture.device.stream(), table.view(), fixture.indices(&ids).view(), out.view(), write)
+                    .unwrap();
                 let old = |i: usize| if write == Write::Add { out.values[i] } else { 0.0 };
                 let expected =
                     (0..tokens * cols).map(|i| old(i) + table.values[ids[i / cols] as usize * cols + i % cols]);
-                lab.expect(out, &expected.collect::<Vec<_>>(), 0.1);
+                fixture.expect(out, &expected.collect::<Vec<_>>(), 0.1);
             }
         }
     });
 }
 
 fn gradients_are_added_in_token_order(device: &Device) {
-    in_every_setting(device, |lab| {
+    in_every_setting(device, |fixture| {
         for [tokens, known, cols] in CASES {
-            let d_out = lab.random([tokens, cols], 1.0);
-            let mut ids = random_ids(lab, tokens, known);
+            let d_out = fixture.random([tokens, cols], 1.0);
+            let mut ids = random_ids(fixture, tokens, known);
             for id in ids.iter_mut().step_by(7) {
                 *id = IGNORED;
             }
-            let d_table = lab.random_of(DType::F32, [known, cols], 1.0);
-            embedding_backward(lab.device.stream(), d_out.view(), lab.indices(&ids).view(), d_table.view()).unwrap();
+            let d_table = fixture.random_of(DType::F32, [known, cols], 1.0);
+            embedding_backward(fixture.device.stream(), d_out.view(), fixture.indices(&ids).view(), d_table.view())
+                .unwrap();
             let mut expected = d_table.values.clone();
             for (i, &d) in d_out.values.iter().enumerate().filter(|(i, _)| ids[i / cols] != IGNORED) {
                 let sum = &mut expected[ids[i / cols] as usize * cols + i % cols];
                 *sum = f64::from(*sum as f32 + d as f32);
             }
-            assert!(lab.read(&d_table) == expected);
+            assert!(fixture.read(&d_table) == expected);
         }
     });
 }

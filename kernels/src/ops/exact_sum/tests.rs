@@ -12,14 +12,15 @@ fn words_after(device: &Device, add: fn(&Stream, View, View) -> Result<()>, part
 }
 
 fn the_sum_of_squares_does_not_depend_on_the_cut(device: &Device) {
-    in_every_setting(device, |lab| {
+    in_every_setting(device, |fixture| {
         let len = 1031 * BLOCK;
         let cut = 3 * BLOCK;
-        let values: Vec<f64> = (0..len).map(|i| lab.uniform() * 1.5f64.powi((i / BLOCK % 40) as i32 - 20)).collect();
-        let src = lab.matrix(DType::F32, [1, len], &values);
-        let whole = words_after(&lab.device, add_squares, &[src.view()]);
+        let values: Vec<f64> =
+            (0..len).map(|i| fixture.uniform() * 1.5f64.powi((i / BLOCK % 40) as i32 - 20)).collect();
+        let src = fixture.matrix(DType::F32, [1, len], &values);
+        let whole = words_after(&fixture.device, add_squares, &[src.view()]);
         let parts = [cut..len, 0..0, 0..cut].map(|range| src.view().slice(range).unwrap());
-        assert_eq!(words_after(&lab.device, add_squares, &parts), whole);
+        assert_eq!(words_after(&fixture.device, add_squares, &parts), whole);
         let expected: f64 = src.values.iter().map(|value| value * value).sum();
         assert!((ExactSum::value(&whole) / expected - 1.0).abs() < 1e-7);
     });

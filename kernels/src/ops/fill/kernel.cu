@@ -1,6 +1,6 @@
 extern "C" __global__ void fill(Matrix<T> dst, Index rows, Index cols, float value) {
     constexpr int N = 16 / sizeof(T);
-    const Spot<N> at(rows, cols);
+    const ThreadCoord<N> at(rows, cols);
     float values[N];
     EACH(i, N) values[i] = value;
     store(dst.at(at.row, at.col), values, at.count);
@@ -31,7 +31,7 @@ DEVICE float standard_normal(Index seed, Index index) {
 }
 
 extern "C" __global__ void fill_normal(float* dst, Index len, Index seed, Index first_index, float deviation) {
-    const Spot<4> at(1, len);
+    const ThreadCoord<4> at(1, len);
     float values[4];
     EACH(i, 4) values[i] = __fmul_rn(standard_normal(seed, first_index + at.col + i), deviation);
     store(dst + at.col, values, at.count);

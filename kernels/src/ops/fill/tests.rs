@@ -4,11 +4,11 @@ use crate::ops::testing::in_every_setting;
 use crate::test_support::on_both_devices;
 
 fn fill_sets_every_element_and_no_other(device: &Device) {
-    in_every_setting(device, |lab| {
+    in_every_setting(device, |fixture| {
         for shape in [[0, 5], [3, 0], [1, 1], [7, 13], [3, 40_000]] {
-            let dst = lab.blank(lab.dtype, shape);
-            fill(lab.device.stream(), dst.view(), 0.3).unwrap();
-            lab.expect(&dst, &vec![0.3; shape[0] * shape[1]], 0.01);
+            let dst = fixture.blank(fixture.dtype, shape);
+            fill(fixture.device.stream(), dst.view(), 0.3).unwrap();
+            fixture.expect(&dst, &vec![0.3; shape[0] * shape[1]], 0.01);
         }
     });
     let words = device.tensor(&[-1i64; 4], 1, 4).unwrap();

@@ -63,12 +63,12 @@ extern "C" __global__ void largest_scales(Matrix<u32> candidates, u32* scales, I
 }
 
 extern "C" __global__ void quantize(Matrix<T> src, const float* scale, Matrix<u8> out, Index rows, Index cols) {
-    const Spot<> at(rows, cols);
+    const ThreadCoord<> at(rows, cols);
     store_bytes(out.at(at.row, at.col), encode(load(src.at(at.row, at.col), at.count), inverse(scale)), at.count);
 }
 
 extern "C" __global__ void dequantize(Matrix<u8> src, const float* scale, Matrix<T> out, Index rows, Index cols) {
-    const Spot<> at(rows, cols);
+    const ThreadCoord<> at(rows, cols);
     const uint2 bytes = load_bytes(src.at(at.row, at.col), at.count);
     float values[8];
     EACH(i, 8) {

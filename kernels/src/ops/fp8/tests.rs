@@ -1,5 +1,5 @@
 use super::*;
-use crate::ops::testing::{Lab, Sample, in_every_setting, results, scale_for};
+use crate::ops::testing::{Fixture, Sample, in_every_setting, results, scale_for};
 use crate::ops::{self, Norm, NormGrads, Positions, matmul};
 use crate::test_support::on_both_devices;
 use crate::{Device, Tensor, Write, bf16};
@@ -40,10 +40,10 @@ fn quantized(device: &Device, src: View) -> Quantized {
     Quantized { scale, plain, transposed }
 }
 
-fn values(lab: &mut Lab, codes: View, scale: &Tensor) -> Vec<f64> {
-    let out = lab.blank(DType::F32, [codes.rows(), codes.cols()]);
-    dequantize(lab.device.stream(), codes, scale.view(), out.view()).unwrap();
-    lab.read(&out)
+fn values(fixture: &mut Fixture, codes: View, scale: &Tensor) -> Vec<f64> {
+    let out = fixture.blank(DType::F32, [codes.rows(), codes.cols()]);
+    dequantize(fixture.device.stream(), codes, scale.view(), out.view()).unwrap();
+    fixture.read(&out)
 }
 
 fn every_code_and_every_tie_rounds_as_specified(device: &Device) {
@@ -63,52 +63,53 @@ fn every_code_and_every_tie_rounds_as_specified(device: &Device) {
 }
 
 fn a_tensor_and_its_transpose_share_the_fitted_scale(device: &Device) {
-    in_every_setting(device, |lab| {
+    in_every_setting(device, |fixture| {
         for ([rows, cols], size) in
             [([1, 1], 448.0), ([5, 37], 1e-3), ([131, 136], 900.0), ([152, 272], 7.0), ([2176, 16], 1.0)]
         {
-            let src = lab.random([rows, cols], size);
-            let Quantized { scale, plain, transposed } = quantized(&lab.device, src.view());
+            let src = fixture.random([rows, cols], size);
+            let Quantized { scale, plain, transposed } = quantized(&fixture.device, src.view());
             let factor = scale_for(&src.values);
-            assert_eq!(lab.device.stream().read::<f32>(scale.view()).unwrap(), [factor as f32]);
+            assert_eq!(fixture.device.stream().read::<f32>(scale.view()).unwrap(), [factor as f32]);
             let expected: Vec<f64> = src.values.iter().map(|value| nearest(value / factor) * factor).collect();
-            assert!(values(lab, plain.view(), &scale) == expected);
+            assert!(values(fixture, plain.view(), &scale) == expected);
 
             let flipped = |width: usize| {
                 let at = |i: usize| expected.get(i % width * cols + i / width).copied().unwrap_or(0.0);
                 (0..cols * width).map(at).collect::<Vec<_>>()
             };
-            assert!(values(lab, transposed.view(), &scale) == flipped(transposed.view().cols()));
-            let copy = lab.device.zeros(DType::F8E4M3, cols, rows).unwrap();
-            transpose(lab.device.stream(), plain.view(), copy.view()).unwrap();
-            assert!(values(lab, copy.view(), &scale) == flipped(rows));
+            assert!(values(fixture, transposed.view(), &scale) == flipped(transposed.view().cols()));
+            let copy = fixture.device.zeros(DType::F8E4M3, cols, rows).unwrap();
+            transpose(fixture.device.stream(), plain.view(), copy.view()).unwrap();
+            assert!(values(fixture, copy.view(), &scale) == flipped(rows));
         }
     });
 }
 
 fn all_three_products_of_a_layer_match_f64(device: &Device) {
-    results(device, |lab| {
+    results(device, |fixture| {
         let tokens = 21;
         let inputs = 48;
         let outputs = 32;
-        let stream = &lab.device.stream().clone();
+        let stream = &fixture.device.stream().clone();
         let samples = [([tokens, inputs], 30.0), ([outputs, inputs], 0.01), ([tokens, outputs], 2.0)];
-        let [x, w, dy] = samples.map(|(shape, size)| quantized(&lab.device.clone(), lab.random(shape, size).view()));
+        let [x, w, dy] =
+            samples.map(|(shape, size)| quantized(&fixture.device.clone(), fixture.random(shape, size).view()));
         let products = [
-            ([&x.plain, &w.plain], [&x.scale, &w.scale], lab.dtype, Write::Set),
-            ([&dy.plain, &w.transposed], [&dy.scale, &w.scale], lab.dtype, Write::Set),
+            ([&x.plain, &w.plain], [&x.scale, &w.scale], fixture.dtype, Write::Set),
+            ([&dy.plain, &w.transposed], [&dy.scale, &w.scale], fixture.dtype, Write::Set),
             ([&dy.transposed, &x.transposed], [&dy.scale, &x.scale], DType::F32, Write::Add),
         ];
         for ([a, b], [a_scale, b_scale], dtype, write) in products {
             let a = a.view();
             let b = b.view();
-            let left = values(lab, a, a_scale);
-            let right = values(lab, b, b_scale);
+            let left = values(fixture, a, a_scale);
+            let right = values(fixture, b, b_scale);
             let n = b.rows();
             let k = b.cols();
-            let out = lab.random_of(dtype, [a.rows(), n], 1.0);
+            let out = fixture.random_of(dtype, [a.rows(), n], 1.0);
             let queued = matmul(stream, a.scaled(a_scale.view()), b.scaled(b_scale.view()).t(), out.view(), write);
-            if lab.device.is_cuda() && !out.view().is_contiguous() {
+            if fixture.device.is_cuda() && !out.view().is_contiguous() {
                 assert!(queued.unwrap_err().to_string().contains("multiple of 16 bytes"));
                 continue;
             }
@@ -118,7 +119,7 @@ fn all_three_products_of_a_layer_match_f64(device: &Device) {
             let expected: Vec<f64> = (0..out.values.len()).map(|i| old(i) + terms(i).sum::<f64>()).collect();
             let largest = (0..expected.len()).flat_map(terms).fold(0.0, |largest: f64, term| largest.max(term.abs()));
             // FP8 tensor cores keep 14 bits, not 24, of each term beside the largest.
-            lab.expect(&out, &expected, largest * if lab.device.is_cuda() { k as f64 * 128.0 } else { 4.0 });
+            fixture.expect(&out, &expected, largest * if fixture.device.is_cuda() { k as f64 * 128.0 } else { 4.0 });
         }
     });
 }
@@ -141,45 +142,45 @@ fn zeros_and_a_lone_huge_value_give_no_nan_and_infinity_does(device: &Device) {
 
 /// Runs `write` on `out` with a scale to fit, and checks that scale.
 #[track_caller]
-fn expect_fit(lab: &mut Lab, out: &Sample, write: impl FnOnce(&Stream, View) -> Result<()>) {
-    let stream = &lab.device.stream().clone();
-    let scale = lab.device.zeros(DType::F32, 1, 1).unwrap();
+fn expect_fit(fixture: &mut Fixture, out: &Sample, write: impl FnOnce(&Stream, View) -> Result<()>) {
+    let stream = &fixture.device.stream().clone();
+    let scale = fixture.device.zeros(DType::F32, 1, 1).unwrap();
     write(stream, out.view().fitting(scale.view()).unwrap()).unwrap();
-    assert_eq!(stream.read::<f32>(scale.view()).unwrap(), [scale_for(&lab.read(out)) as f32]);
+    assert_eq!(stream.read::<f32>(scale.view()).unwrap(), [scale_for(&fixture.read(out)) as f32]);
 }
 
 /// Attention's own tests check its scales.
 fn producers_fit_the_scale_of_what_they_write(device: &Device) {
     const ROWS: usize = 19;
     const COLS: usize = 6 * 50;
-    in_every_setting(device, |lab| {
+    in_every_setting(device, |fixture| {
         // One element decides each scale: the first, one at the ragged end, and some between.
         for peak in [0, 1234, 3 * COLS + 37, 5555, ROWS * COLS - 1] {
             let mut peaked = |parts: usize| {
                 let size = |i: usize| if i / (parts * COLS) * COLS + i % COLS == peak { 40.0 } else { 0.5 };
-                let values: Vec<f64> = (0..ROWS * parts * COLS).map(|i| size(i) + lab.uniform()).collect();
-                lab.matrix(lab.dtype, [ROWS, parts * COLS], &values)
+                let values: Vec<f64> = (0..ROWS * parts * COLS).map(|i| size(i) + fixture.uniform()).collect();
+                fixture.matrix(fixture.dtype, [ROWS, parts * COLS], &values)
             };
             let [gate_up, x, d] = [2, 1, 1].map(&mut peaked);
-            let out = lab.blank(lab.dtype, [ROWS, COLS]);
-            let plain = lab.random([ROWS, COLS], 1.0);
-            expect_fit(lab, &out, |stream, out| ops::swiglu(stream, gate_up.view(), out));
-            expect_fit(lab, &out, |stream, out| ops::gelu(stream, x.view(), out));
+            let out = fixture.blank(fixture.dtype, [ROWS, COLS]);
+            let plain = fixture.random([ROWS, COLS], 1.0);
+            expect_fit(fixture, &out, |stream, out| ops::swiglu(stream, gate_up.view(), out));
+            expect_fit(fixture, &out, |stream, out| ops::gelu(stream, x.view(), out));
 
-            let [weight, bias] = [1.0, 0.1].map(|value| lab.matrix(lab.dtype, [1, COLS], &[value; COLS]));
-            let partials = lab.blank(DType::F32, [Norm::partial_rows(ROWS, COLS, COLS), COLS]);
+            let [weight, bias] = [1.0, 0.1].map(|value| fixture.matrix(fixture.dtype, [1, COLS], &[value; COLS]));
+            let partials = fixture.blank(DType::F32, [Norm::partial_rows(ROWS, COLS, COLS), COLS]);
             for norm in [Norm::rms(weight.view(), 1e-5), Norm::layer(weight.view(), bias.view(), 1e-5)] {
-                expect_fit(lab, &out, |stream, out| norm.forward(stream, x.view(), out));
-                expect_fit(lab, &out, |stream, dx| {
+                expect_fit(fixture, &out, |stream, out| norm.forward(stream, x.view(), out));
+                expect_fit(fixture, &out, |stream, dx| {
                     let grads = NormGrads { residual: Some(d.view()), dx, output: None, partials: partials.view() };
                     norm.backward(stream, plain.view(), plain.view(), grads)
                 });
             }
 
-            let table = lab.random_of(DType::F32, [ROWS, 50], 1.0);
-            expect_fit(lab, &gate_up, |stream, gate_up| ops::swiglu_backward(stream, gate_up, d.view(), None));
-            expect_fit(lab, &x, |stream, x| ops::gelu_backward(stream, x, d.view(), None));
-            expect_fit(lab, &d, |stream, d| {
+            let table = fixture.random_of(DType::F32, [ROWS, 50], 1.0);
+            expect_fit(fixture, &gate_up, |stream, gate_up| ops::swiglu_backward(stream, gate_up, d.view(), None));
+            expect_fit(fixture, &x, |stream, x| ops::gelu_backward(stream, x, d.view(), None));
+            expect_fit(fixture, &d, |stream, d| {
                 ops::rope_backward(stream, d, 50, table.view(), Positions::Sequences(ROWS))
             });
         }

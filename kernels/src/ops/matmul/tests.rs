@@ -1,11 +1,11 @@
 use super::*;
 use crate::Device;
-use crate::ops::testing::{Lab, Sample, results};
+use crate::ops::testing::{Fixture, Sample, results};
 use crate::test_support::on_both_devices;
 
 /// A random `rows × cols` operand, and its values row by row.
-fn operand(lab: &mut Lab, [rows, cols]: [usize; 2], transposed: bool) -> (Sample, Vec<f64>) {
-    let sample = lab.random(if transposed { [cols, rows] } else { [rows, cols] }, 1.0);
+fn operand(fixture: &mut Fixture, [rows, cols]: [usize; 2], transposed: bool) -> (Sample, Vec<f64>) {
+    let sample = fixture.random(if transposed { [cols, rows] } else { [rows, cols] }, 1.0);
     let at = |i: usize| sample.values[if transposed { i % cols * rows + i / cols } else { i }];
     let values = (0..rows * cols).map(at).collect();
     (sample, values)
@@ -15,14 +15,14 @@ fn operand(lab: &mut Lab, [rows, cols]: [usize; 2], transposed: bool) -> (Sample
 pub(super) struct Case {
     operands: [(Sample, bool); 2],
     pub(super) product: Vec<f64>,
-    /// For `Lab::expect`. TF32 or a 16-bit partial sum would be off by ten times as much or more.
+    /// For `Fixture::expect`. TF32 or a 16-bit partial sum would be off by ten times as much or more.
     pub(super) size: f64,
 }
 
 impl Case {
-    pub(super) fn new(lab: &mut Lab, [m, n, k]: [usize; 3], transposed: [bool; 2]) -> Self {
-        let (a, left) = operand(lab, [m, k], transposed[0]);
-        let (b, right) = operand(lab, [k, n], transposed[1]);
+    pub(super) fn new(fixture: &mut Fixture, [m, n, k]: [usize; 3], transposed: [bool; 2]) -> Self {
+        let (a, left) = operand(fixture, [m, k], transposed[0]);
+        let (b, right) = operand(fixture, [k, n], transposed[1]);
         let mut product = vec![0.0; m * n];
         for (index, left) in left.iter().enumerate() {
             let sums = &mut product[index / k * n..][..n];
@@ -43,40 +43,40 @@ impl Case {
     }
 }
 
-fn check_product(lab: &mut Lab, [m, n, k]: [usize; 3], transposed: [bool; 2]) {
-    let case = Case::new(lab, [m, n, k], transposed);
+fn check_product(fixture: &mut Fixture, [m, n, k]: [usize; 3], transposed: [bool; 2]) {
+    let case = Case::new(fixture, [m, n, k], transposed);
     let [a, b] = case.operands();
     let product = &case.product;
     let size = case.size;
-    for dtype in [lab.dtype, DType::F32] {
-        let set = lab.blank(dtype, [m, n]);
-        let added = lab.random_of(dtype, [m, n], 1.0);
-        matmul(lab.device.stream(), a, b, set.view(), Write::Set).unwrap();
-        matmul(lab.device.stream(), a, b, added.view(), Write::Add).unwrap();
-        lab.expect(&set, product, size);
+    for dtype in [fixture.dtype, DType::F32] {
+        let set = fixture.blank(dtype, [m, n]);
+        let added = fixture.random_of(dtype, [m, n], 1.0);
+        matmul(fixture.device.stream(), a, b, set.view(), Write::Set).unwrap();
+        matmul(fixture.device.stream(), a, b, added.view(), Write::Add).unwrap();
+        fixture.expect(&set, product, size);
         let sums = case.added_to(&added);
-        if lab.device.is_cuda() && dtype != DType::F32 {
+        if fixture.device.is_cuda() && dtype != DType::F32 {
             // Some of cuBLASLt's kernels add in the output's type, and so round twice.
-            lab.expect_after_rounding(&added, &sums, size, |i| product[i]);
+            fixture.expect_after_rounding(&added, &sums, size, |i| product[i]);
         } else {
-            lab.expect(&added, &sums, size);
+            fixture.expect(&added, &sums, size);
         }
     }
 }
 
 fn products_match_f64_for_every_layout_and_type(device: &Device) {
     // Alignment may change cuBLASLt's algorithm, so the runs are not compared.
-    results(device, |lab| {
+    results(device, |fixture| {
         for transposed in [[false, false], [false, true], [true, false], [true, true]] {
             for shape in
                 [[3, 5, 0], [0, 2, 3], [1, 1, 1], [1, 9, 33], [13, 1, 7], [17, 35, 2], [37, 19, 67], [32, 64, 48]]
             {
-                check_product(lab, shape, transposed);
+                check_product(fixture, shape, transposed);
             }
         }
-        check_product(lab, [3, 1030, 5], [false, true]);
-        check_product(lab, [1030, 3, 5], [false, false]);
-        check_product(lab, [8, 16, 4099], [true, false]);
+        check_product(fixture, [3, 1030, 5], [false, true]);
+        check_product(fixture, [1030, 3, 5], [false, false]);
+        check_product(fixture, [8, 16, 4099], [true, false]);
     });
 }
 
@@ -84,19 +84,19 @@ on_both_devices!(products_match_f64_for_every_layout_and_type);
 
 #[test]
 fn threads_and_alignment_change_no_bit_on_a_cpu() {
-    let runs = results(&Device::cpu_with_threads(4), |lab| {
+    let runs = results(&Device::cpu_with_threads(4), |fixture| {
         for [m, n, k] in [[67, 131, 1100], [201, 293, 600], [900, 70, 50], [2, 3000, 600]] {
-            let x = lab.random([m, k], 1.0);
-            let w = lab.random([n, k], 1.0);
-            let dy = lab.random([m, n], 1.0);
+            let x = fixture.random([m, k], 1.0);
+            let w = fixture.random([n, k], 1.0);
+            let dy = fixture.random([m, n], 1.0);
             for (a, b) in
                 [(x.view().into(), w.view().t()), (dy.view().into(), w.view().into()), (dy.view().t(), x.view().into())]
             {
                 let a: Operand = a;
                 let b: Operand = b;
-                let out = lab.random_of(DType::F32, [a.shape().0, b.shape().1], 1.0);
-                matmul(lab.device.stream(), a, b, out.view(), Write::Add).unwrap();
-                lab.read(&out);
+                let out = fixture.random_of(DType::F32, [a.shape().0, b.shape().1], 1.0);
+                matmul(fixture.device.stream(), a, b, out.view(), Write::Add).unwrap();
+                fixture.read(&out);
             }
         }
     });

@@ -1,4 +1,4 @@
-use super::{Norm, NormGrads, Residual};
+use super::args::{Norm, NormGrads, Residual};
 use crate::ops::rows::{Rows, on_cpu};
 use crate::ops::simd::{self, vectorised};
 use crate::{Result, Stream, View};
@@ -14,11 +14,13 @@ struct Parameters {
 impl Parameters {
     /// Returns a function that reads them when the stream gets there.
     fn later(norm: Norm) -> impl FnOnce() -> Self + Send + use<> {
-        let (weight_row, bias_row) = (Rows::new(norm.weight), Rows::optional(norm.bias));
+        let weight_row = Rows::new(norm.weight);
+        let bias_row = Rows::optional(norm.bias);
         let width = norm.width();
         let Norm { eps, zero_centered, .. } = norm;
         move || {
-            let (mut weight, mut bias) = (vec![0.0; width], vec![0.0; width]);
+            let mut weight = vec![0.0; width];
+            let mut bias = vec![0.0; width];
             weight_row.load(0, 0, &mut weight);
             if zero_centered {
                 weight.iter_mut().for_each(|weight| *weight += 1.0);
@@ -74,7 +76,8 @@ vectorised! {
 }
 
 pub(super) fn forward(stream: &Stream, norm: Norm, x: View, residual: Option<Residual>, out: View) -> Result<()> {
-    let (parameters, [x, out]) = (Parameters::later(norm), Rows::all([x, out]));
+    let parameters = Parameters::later(norm);
+    let [x, out] = Rows::all([x, out]);
     let residual = residual.map(|r| Rows::all([r.other, r.sum]));
     on_cpu(stream, move |pool| {
         let parameters = parameters();
@@ -95,17 +98,22 @@ pub(super) fn forward(stream: &Stream, norm: Norm, x: View, residual: Option<Res
 }
 
 pub(super) fn backward(stream: &Stream, norm: Norm, x: View, dy: View, grads: NormGrads) -> Result<()> {
-    let (width, teams, per_row) = (norm.width(), grads.partials.rows(), x.cols() / norm.width());
+    let width = norm.width();
+    let teams = grads.partials.rows();
+    let per_row = x.cols() / norm.width();
     let groups = x.rows() * per_row;
     let share = groups.div_ceil(teams);
-    let (parameters, [x, dy, dx, partials]) = (Parameters::later(norm), Rows::all([x, dy, grads.dx, grads.partials]));
-    let (residual, output) = (Rows::optional(grads.residual), Rows::optional(grads.output));
+    let parameters = Parameters::later(norm);
+    let [x, dy, dx, partials] = Rows::all([x, dy, grads.dx, grads.partials]);
+    let residual = Rows::optional(grads.residual);
+    let output = Rows::optional(grads.output);
     on_cpu(stream, move |pool| {
         let parameters = parameters();
         pool.for_tasks(teams, share * width, width, |team, [normal, d, d_weight, buffer]| {
             d_weight.fill(0.0);
             for group in team * share..groups.min((team + 1) * share) {
-                let (row, col) = (group / per_row, group % per_row * width);
+                let row = group / per_row;
+                let col = group % per_row * width;
                 x.load(row, col, normal);
                 dy.load(row, col, d);
                 let scale = normalise(normal, &parameters);

@@ -1,8 +1,10 @@
-use super::{Norm, NormGrads, Residual, SOURCE};
+use super::args::{Norm, NormGrads, Residual};
 use crate::cuda::{CudaStream, KernelArg};
 use crate::ops::fp8::Fit;
-use crate::ops::launch::{Kernel, Matrix, address};
+use crate::ops::launch::{Kernel, Matrix, Source, address, source};
 use crate::{DType, Result, View};
+
+static SOURCE: Source = source!("norm");
 
 /// The same as `Shape` in kernel.cu.
 #[repr(C)]
@@ -68,9 +70,12 @@ pub(super) fn forward(
     out: View,
     fit: Fit,
 ) -> Result<()> {
-    let (shape, weight, bias) = (Shape::of(norm, x), address(norm.weight), address(norm.bias));
+    let shape = Shape::of(norm, x);
+    let weight = address(norm.weight);
+    let bias = address(norm.bias);
     let others = [residual.map(|r| r.other), residual.map(|r| r.sum), Some(out)];
-    let (input, [other, sum, out]) = (Matrix::of(x), others.map(Matrix::of));
+    let input = Matrix::of(x);
+    let [other, sum, out] = others.map(Matrix::of);
     launch(
         cuda,
         "norm_forward",
@@ -82,9 +87,12 @@ pub(super) fn forward(
 }
 
 pub(super) fn backward(cuda: &CudaStream, norm: Norm, x: View, dy: View, grads: NormGrads, fit: Fit) -> Result<()> {
-    let (shape, weight, bias) = (Shape::of(norm, x), address(norm.weight), address(norm.bias));
+    let shape = Shape::of(norm, x);
+    let weight = address(norm.weight);
+    let bias = address(norm.bias);
     let others = [Some(dy), grads.residual, Some(grads.dx), grads.output, Some(grads.partials)];
-    let (input, [dy, residual, dx, out, partials]) = (Matrix::of(x), others.map(Matrix::of));
+    let input = Matrix::of(x);
+    let [dy, residual, dx, out, partials] = others.map(Matrix::of);
     let teams = grads.partials.rows();
     launch(
         cuda,

@@ -1,52 +1,19 @@
 //! RMSNorm and LayerNorm, with the residual connection fused in.
 
+mod args;
 mod cpu;
 pub(super) mod cuda;
 #[cfg(test)]
 mod tests;
 
+use self::args::Residual;
+pub use self::args::{Norm, NormGrads};
 use super::check::Check;
 use super::fp8::Fit;
-use super::launch::{Source, source};
 use crate::{DType, Result, Stream, View, ensure};
-
-pub(super) static SOURCE: Source = source!("norm");
 
 /// The most columns that are normalised together: a GPU holds them in one block's registers.
 const MAX_WIDTH: usize = 1 << 16;
-
-/// A normalisation of each row, or of each group of `weight.len()` columns if a row holds several, as heads do.
-///
-/// The weight is fp32 or has the activations' type. Nothing is saved for the backward pass but the input.
-#[derive(Clone, Copy, Debug)]
-pub struct Norm<'a> {
-    weight: View<'a>,
-    /// Present for LayerNorm.
-    bias: Option<View<'a>>,
-    eps: f32,
-    /// Megatron's `layernorm_zero_centered_gamma`: the factor is `1 + weight`.
-    zero_centered: bool,
-}
-
-/// What [`Norm::backward`] adds in and writes.
-#[derive(Clone, Copy, Debug)]
-pub struct NormGrads<'a> {
-    /// The gradient that reaches the input along the residual connection; it is added to `dx`.
-    pub residual: Option<View<'a>>,
-    /// Gets the input's gradient. It may be `dy` or `residual`.
-    pub dx: View<'a>,
-    /// Gets the forward pass's output again, which then need not be kept. It may be `dy`.
-    pub output: Option<View<'a>>,
-    /// Gets [`Norm::partial_rows`] fp32 rows whose [`sum_rows`](super::sum_rows) is the weight's gradient.
-    pub partials: View<'a>,
-}
-
-/// A residual connection: its branch's output, and where the sum goes.
-#[derive(Clone, Copy)]
-struct Residual<'a> {
-    other: View<'a>,
-    sum: View<'a>,
-}
 
 impl<'a> Norm<'a> {
     /// RMSNorm: `x / sqrt(mean(x²) + eps) * weight`.
@@ -83,7 +50,8 @@ impl<'a> Norm<'a> {
 
     /// The backward pass for input `x` (the sum, after [`Norm::add_forward`]) and output gradient `dy`.
     pub fn backward(self, stream: &Stream, x: View, dy: View, mut grads: NormGrads) -> Result<()> {
-        let (check, fit) = (&Check::new("norm_backward", stream), Fit::take(stream, &mut grads.dx)?);
+        let check = &Check::new("norm_backward", stream);
+        let fit = Fit::take(stream, &mut grads.dx)?;
         let norm = self.checked(check, x)?;
         let inputs = [("x", Some(x)), ("dy", Some(dy)), ("residual", grads.residual)];
         check.elementwise(&inputs, &[("dx", Some(grads.dx)), ("output", grads.output)])?;
@@ -97,7 +65,8 @@ impl<'a> Norm<'a> {
     }
 
     fn run_forward(self, stream: &Stream, x: View, residual: Option<Residual>, mut out: View) -> Result<()> {
-        let (check, fit) = (&Check::new("norm", stream), Fit::take(stream, &mut out)?);
+        let check = &Check::new("norm", stream);
+        let fit = Fit::take(stream, &mut out)?;
         let norm = self.checked(check, x)?;
         let inputs = [("x", Some(x)), ("residual", residual.map(|r| r.other))];
         check.elementwise(&inputs, &[("sum", residual.map(|r| r.sum)), ("out", Some(out))])?;
@@ -105,10 +74,6 @@ impl<'a> Norm<'a> {
             Some(cuda) => cuda::forward(cuda, norm, x, residual, out, fit),
             None => cpu::forward(stream, norm, x, residual, out).and_then(|()| fit.on_cpu(stream)),
         }
-    }
-
-    fn width(self) -> usize {
-        self.weight.len()
     }
 
     /// The same norm, with its weight and bias as single rows.

@@ -1,6 +1,6 @@
 use super::*;
 use crate::ops::sum_rows;
-use crate::ops::testing::{Lab, in_every_setting, slope};
+use crate::ops::testing::{Fixture, in_every_setting, slope};
 use crate::test_support::on_both_devices;
 use crate::{Device, Write};
 
@@ -14,7 +14,8 @@ fn normalised(x: &[f64], centred: bool) -> Vec<f64> {
 
 /// The input's gradient for one group, given that of its normalised values.
 fn input_gradient(x: &[f64], g: &[f64], centred: bool) -> Vec<f64> {
-    let (normal, width) = (normalised(x, centred), x.len() as f64);
+    let normal = normalised(x, centred);
+    let width = x.len() as f64;
     let scale = ((1.0 - normal.iter().map(|n| n * n).sum::<f64>() / width) / f64::from(EPS)).sqrt();
     let along = g.iter().zip(&normal).map(|(g, n)| g * n).sum::<f64>() / width;
     let shift = if centred { g.iter().sum::<f64>() / width } else { 0.0 };
@@ -23,7 +24,8 @@ fn input_gradient(x: &[f64], g: &[f64], centred: bool) -> Vec<f64> {
 
 #[test]
 fn the_reference_gradient_matches_finite_differences() {
-    let (x, g) = ([0.3, -1.0, 0.8], [1.0, 0.5, -2.0]);
+    let x = [0.3, -1.0, 0.8];
+    let g = [1.0, 0.5, -2.0];
     for centred in [false, true] {
         for (i, found) in input_gradient(&x, &g, centred).into_iter().enumerate() {
             let loss = |value| {
@@ -36,26 +38,29 @@ fn the_reference_gradient_matches_finite_differences() {
 }
 
 /// With `fused`, there is a residual connection, and every output that may take an input's place does.
-fn check(lab: &mut Lab, shape: [usize; 2], width: usize, weight_type: DType, centred: bool, fused: bool) {
-    let (stream, len) = (&lab.device.stream().clone(), shape[0] * shape[1]);
-    let [weight, bias] = [(); 2].map(|()| lab.random_of(weight_type, [1, width], 1.0));
+fn check(fixture: &mut Fixture, shape: [usize; 2], width: usize, weight_type: DType, centred: bool, fused: bool) {
+    let stream = &fixture.device.stream().clone();
+    let len = shape[0] * shape[1];
+    let [weight, bias] = [(); 2].map(|()| fixture.random_of(weight_type, [1, width], 1.0));
     let norm = if centred { Norm::layer(weight.view(), bias.view(), EPS) } else { Norm::rms(weight.view(), EPS) };
-    let [x, other, dy, skip] = [(); 4].map(|()| lab.random(shape, 2.0));
-    let [out, dx] = [(); 2].map(|()| lab.blank(lab.dtype, shape));
+    let [x, other, dy, skip] = [(); 4].map(|()| fixture.random(shape, 2.0));
+    let [out, dx] = [(); 2].map(|()| fixture.blank(fixture.dtype, shape));
     if fused {
         norm.add_forward(stream, x.view(), other.view(), x.view(), out.view()).unwrap();
-        lab.expect(&x, &(0..len).map(|i| x.values[i] + other.values[i]).collect::<Vec<_>>(), 0.1);
+        fixture.expect(&x, &(0..len).map(|i| x.values[i] + other.values[i]).collect::<Vec<_>>(), 0.1);
     } else {
         norm.forward(stream, x.view(), out.view()).unwrap();
     }
-    let input = lab.read(&x);
+    let input = fixture.read(&x);
     let normal: Vec<f64> = input.chunks(width).flat_map(|group| normalised(group, centred)).collect();
     let shift = |i: usize| if centred { bias.values[i % width] } else { 0.0 };
-    lab.expect(&out, &(0..len).map(|i| normal[i] * weight.values[i % width] + shift(i)).collect::<Vec<_>>(), 2.0);
+    fixture.expect(&out, &(0..len).map(|i| normal[i] * weight.values[i % width] + shift(i)).collect::<Vec<_>>(), 2.0);
 
-    let partials = lab.blank(DType::F32, [Norm::partial_rows(shape[0], shape[1], width), width]);
-    let (d_weight, dx) = (lab.blank(DType::F32, [1, width]), if fused { &skip } else { &dx });
-    let (residual, output) = (fused.then(|| skip.view()), fused.then(|| dy.view()));
+    let partials = fixture.blank(DType::F32, [Norm::partial_rows(shape[0], shape[1], width), width]);
+    let d_weight = fixture.blank(DType::F32, [1, width]);
+    let dx = if fused { &skip } else { &dx };
+    let residual = fused.then(|| skip.view());
+    let output = fused.then(|| dy.view());
     norm.backward(
         stream,
         x.view(),
@@ -68,33 +73,33 @@ fn check(lab: &mut Lab, shape: [usize; 2], width: usize, weight_type: DType, cen
     let g: Vec<f64> = (0..len).map(|i| dy.values[i] * weight.values[i % width]).collect();
     let gradient = input.chunks(width).zip(g.chunks(width)).flat_map(|(x, g)| input_gradient(x, g, centred));
     let expected: Vec<f64> = gradient.zip(&skip.values).map(|(d, skip)| if fused { d + skip } else { d }).collect();
-    lab.expect(dx, &expected, 5.0);
+    fixture.expect(dx, &expected, 5.0);
     let sums: Vec<f64> =
         (0..width).map(|col| (col..len).step_by(width).map(|i| dy.values[i] * normal[i]).sum()).collect();
-    lab.expect(&d_weight, &sums, 2.0 + (len / width) as f64 / 2.0);
-    lab.read(&partials);
+    fixture.expect(&d_weight, &sums, 2.0 + (len / width) as f64 / 2.0);
+    fixture.read(&partials);
     if fused {
-        assert!(lab.read(&dy) == lab.read(&out), "the output made again differs from the first");
+        assert!(fixture.read(&dy) == fixture.read(&out), "the output made again differs from the first");
     }
 }
 
 fn rms_norm_matches_f64(device: &Device) {
-    in_every_setting(device, |lab| {
-        check(lab, [0, 37], 37, lab.dtype, false, true);
-        check(lab, [131, 577], 577, lab.dtype, false, true);
-        check(lab, [9, 577], 577, lab.dtype, false, false);
-        check(lab, [6, 8192], 8192, DType::F32, false, true);
+    in_every_setting(device, |fixture| {
+        check(fixture, [0, 37], 37, fixture.dtype, false, true);
+        check(fixture, [131, 577], 577, fixture.dtype, false, true);
+        check(fixture, [9, 577], 577, fixture.dtype, false, false);
+        check(fixture, [6, 8192], 8192, DType::F32, false, true);
     });
 }
 
 fn each_head_is_normalised_alone(device: &Device) {
-    in_every_setting(device, |lab| check(lab, [41, 3 * 37], 37, lab.dtype, false, false));
+    in_every_setting(device, |fixture| check(fixture, [41, 3 * 37], 37, fixture.dtype, false, false));
 }
 
 fn layer_norm_matches_f64(device: &Device) {
-    in_every_setting(device, |lab| {
-        check(lab, [35, 3], 3, DType::F32, true, false);
-        check(lab, [19, 771], 771, lab.dtype, true, true);
+    in_every_setting(device, |fixture| {
+        check(fixture, [35, 3], 3, DType::F32, true, false);
+        check(fixture, [19, 771], 771, fixture.dtype, true, true);
     });
 }
 

@@ -7,7 +7,7 @@ extern "C" __global__ void rope(Matrix<T> x, Matrix<float> table, const unsigned
                                 Index seq_len, Index tokens, Index heads, Index head_dim, Index half,
                                 float direction, float* scale) {
     const Index teams = (heads + HEADS - 1) / HEADS;
-    const Spot<> at(tokens * teams, half, block_from_end());
+    const ThreadCoord<> at(tokens * teams, half, block_from_end());
     Fit<T> fit(scale);
     const Index token = at.row / teams, first_head = (at.row - token * teams) * HEADS;
     T* first = x.at(token, first_head * head_dim + at.col);

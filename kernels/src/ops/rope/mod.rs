@@ -84,7 +84,9 @@ fn rotate(
             &[&x, &table, &positions, &known, &seq_len, &tokens, &heads, &head_dim, &half, &direction, &scale],
         );
     }
-    let (width, [x, table], positions) = (x.cols(), Rows::all([x, table]), Rows::optional(positions));
+    let width = x.cols();
+    let [x, table] = Rows::all([x, table]);
+    let positions = Rows::optional(positions);
     on_cpu(stream, move |pool| {
         let positions = positions.as_ref().map(|all| all.indices("rope: position", known, None)).transpose()?;
         pool.for_pieces(x.shape(), width, |row, cols, [buffer]| {

@@ -5,18 +5,19 @@ use crate::test_support::on_both_devices;
 
 fn pairs_turn_by_their_position_and_back(device: &Device) {
     const KNOWN: usize = 7;
-    in_every_setting(device, |lab| {
+    in_every_setting(device, |fixture| {
         for (tokens, heads, head_dim, rotary_dim) in
             [(10, 3, 2, 2), (15, 2, 38, 38), (300, 5, 64, 64), (20, 5, 128, 96), (9, 3, 21, 16)]
         {
             let half = rotary_dim / 2;
             let cols = heads * head_dim;
-            let table = lab.random_of(DType::F32, [KNOWN, rotary_dim], 1.0);
+            let table = fixture.random_of(DType::F32, [KNOWN, rotary_dim], 1.0);
             let shuffled: Vec<u32> = (0..tokens).map(|token| (token * 3 % KNOWN) as u32).collect();
-            let per_token = lab.indices(&shuffled);
+            let per_token = fixture.indices(&shuffled);
             for (positions, sign) in [(Positions::Sequences(5), 1.0), (Positions::PerToken(per_token.view()), -1.0)] {
-                let (x, turn) = (lab.random([tokens, cols], 1.0), if sign > 0.0 { rope } else { rope_backward });
-                turn(lab.device.stream(), x.view(), head_dim, table.view(), positions).unwrap();
+                let x = fixture.random([tokens, cols], 1.0);
+                let turn = if sign > 0.0 { rope } else { rope_backward };
+                turn(fixture.device.stream(), x.view(), head_dim, table.view(), positions).unwrap();
                 let turned = |i: usize| {
                     let place = i % head_dim;
                     if place >= rotary_dim {
@@ -28,7 +29,7 @@ fn pairs_turn_by_their_position_and_back(device: &Device) {
                     let partner = if place < half { -x.values[i + half] } else { x.values[i - half] };
                     x.values[i] * cos + partner * sin * sign
                 };
-                lab.expect(&x, &(0..tokens * cols).map(turned).collect::<Vec<_>>(), 0.3);
+                fixture.expect(&x, &(0..tokens * cols).map(turned).collect::<Vec<_>>(), 0.3);
             }
         }
     });

@@ -1,5 +1,5 @@
 extern "C" __global__ void sum_slices(Matrix<T> src, float* dst, unsigned count, Index len, unsigned interleave, int add) {
-    const Spot<4> at(1, len);
+    const ThreadCoord<4> at(1, len);
     const auto old = load<4>(dst + at.col, add ? at.count : 0);
     float sums[4];
     EACH(i, 4) sums[i] = old[i];

@@ -13,7 +13,7 @@ use std::sync::OnceLock;
 use self::head::{Head, padded_width};
 use self::panel::{Panel, ROWS, multiply};
 use self::softmax::{Mask, QUERIES, Softmax};
-use super::{Backward, Forward, Shape};
+use super::problem::{Backward, Forward, Shape};
 use crate::ops::simd;
 use crate::{HostView, Result, Stream, View, ensure};
 

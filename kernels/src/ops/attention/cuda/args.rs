@@ -3,7 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 
 use crate::View;
-use crate::ops::attention::{Backward, Forward, Shape};
+use crate::ops::attention::problem::{Backward, Forward, Shape};
 use crate::ops::fp8::Fit;
 
 /// The workspace holds whole tiles of per-query numbers, so that kernels read them without checks.

@@ -5,7 +5,7 @@ use bytemuck::{Pod, Zeroable};
 use super::args::{Args, Matrix};
 use super::variant::Variant;
 use crate::cuda::{CudaStream, Launch, Program};
-use crate::ops::attention::Shape;
+use crate::ops::attention::problem::Shape;
 use crate::ops::hopper::{CACHED_BYTES, SHARED_BYTES, TensorMap, item_counter};
 use crate::{DType, Result};
 

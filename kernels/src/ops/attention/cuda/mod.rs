@@ -7,7 +7,7 @@ mod variant;
 use self::args::Args;
 pub(super) use self::args::workspace_len;
 use self::variant::Variant;
-use super::{Backward, Forward, Shape};
+use super::problem::{Backward, Forward, Shape};
 use crate::cuda::{CudaStream, Launch, Program};
 use crate::ops::fp8::Fit;
 use crate::{DType, Result, View};

@@ -3,7 +3,7 @@
 use super::args::Args;
 use crate::DType;
 use crate::cuda::Program;
-use crate::ops::attention::Shape;
+use crate::ops::attention::problem::Shape;
 use crate::ops::hopper::ptx_type;
 
 /// What a program is compiled for.

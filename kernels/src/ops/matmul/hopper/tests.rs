@@ -1,7 +1,7 @@
 //! The kernel is called directly, since `matmul` gives it only large products.
 
 use super::*;
-use crate::ops::testing::{Lab, scale_for};
+use crate::ops::testing::{Fixture, scale_for};
 use crate::ops::{convert, fill, matmul, quantize, swiglu, swiglu_backward};
 use crate::{Device, Tensor};
 
@@ -10,12 +10,12 @@ use crate::{Device, Tensor};
 const SHAPES: [[usize; 3]; 3] = [[8, 8, 8], [264, 264, 1160], [2312, 264, 24]];
 
 /// Runs `test` on strided matrices of both 16-bit types, if the GPU is a Hopper.
-fn on_hopper(test: impl Fn(&mut Lab, &CudaStream)) {
+fn on_hopper(test: impl Fn(&mut Fixture, &CudaStream)) {
     let device = Device::cuda(0).unwrap();
     let gpu = device.stream().cuda().unwrap();
     assert_eq!(gpu.context().architecture(), 90, "this test needs a Hopper GPU");
     for dtype in [DType::BF16, DType::F16] {
-        test(&mut Lab::new(&device, dtype, 8), gpu);
+        test(&mut Fixture::new(&device, dtype, 8), gpu);
     }
 }
 
@@ -28,24 +28,24 @@ fn run(gpu: &CudaStream, gemm: Option<Gemm>, panels: usize) {
 #[test]
 #[ignore = "needs a Hopper GPU"]
 fn cuda_products_match_f64_for_every_layout_and_epilogue() {
-    on_hopper(|lab, gpu| {
+    on_hopper(|fixture, gpu| {
         for [m, n, k] in SHAPES {
             // The layout concerns only the operands, so one type is enough for the rarer ones.
             let layouts = [[true, false], [false, true], [false, false], [true, true]];
-            for transposed in layouts.into_iter().take(if lab.dtype == DType::BF16 { 4 } else { 1 }) {
-                let case = super::super::tests::Case::new(lab, [m, n, k], transposed);
+            for transposed in layouts.into_iter().take(if fixture.dtype == DType::BF16 { 4 } else { 1 }) {
+                let case = super::super::tests::Case::new(fixture, [m, n, k], transposed);
                 let [a, b] = case.operands();
                 for panels in [3, 4] {
-                    let narrow = lab.blank(lab.dtype, [m, n]);
-                    let wide = lab.blank(DType::F32, [m, n]);
-                    let added = lab.random_of(DType::F32, [m, n], 1.0);
+                    let narrow = fixture.blank(fixture.dtype, [m, n]);
+                    let wide = fixture.blank(DType::F32, [m, n]);
+                    let added = fixture.random_of(DType::F32, [m, n], 1.0);
                     let epilogues = [Epilogue::Store16, Epilogue::StoreF32(Write::Set), Epilogue::StoreF32(Write::Add)];
                     for (epilogue, out) in epilogues.into_iter().zip([&narrow, &wide, &added]) {
                         run(gpu, Gemm::new(gpu, epilogue, a, b, out.view(), None), panels);
                     }
-                    lab.expect(&narrow, &case.product, case.size);
-                    lab.expect(&wide, &case.product, case.size);
-                    lab.expect(&added, &case.added_to(&added), case.size);
+                    fixture.expect(&narrow, &case.product, case.size);
+                    fixture.expect(&wide, &case.product, case.size);
+                    fixture.expect(&added, &case.added_to(&added), case.size);
                 }
             }
         }
@@ -56,26 +56,31 @@ fn cuda_products_match_f64_for_every_layout_and_epilogue() {
 #[test]
 #[ignore = "needs a Hopper GPU"]
 fn cuda_swiglu_in_the_epilogue_gives_the_bits_of_the_separate_kernels() {
-    on_hopper(|lab, gpu| {
-        let stream = &lab.device.stream().clone();
+    on_hopper(|fixture, gpu| {
+        let stream = &fixture.device.stream().clone();
         for [m, n, k] in SHAPES.map(|[m, n, k]| [m, n.next_multiple_of(PANEL), k]) {
             let size = 3.0 / (k as f64).sqrt();
-            let x = lab.random([m, k], 3.0);
-            let up = lab.random([2 * n, k], size);
-            let down = lab.random([k, n], size);
-            let [fused, apart] = [(); 2].map(|()| [2 * n, n].map(|cols| lab.blank(lab.dtype, [m, cols])));
+            let x = fixture.random([m, k], 3.0);
+            let up = fixture.random([2 * n, k], size);
+            let down = fixture.random([k, n], size);
+            let [fused, apart] = [(); 2].map(|()| [2 * n, n].map(|cols| fixture.blank(fixture.dtype, [m, cols])));
             let [gate_up, out] = fused.each_ref().map(|x| x.view());
             let [gate_up_apart, out_apart] = apart.each_ref().map(|x| x.view());
-            let compare = |lab: &mut Lab, pass: &str| {
+            let compare = |fixture: &mut Fixture, pass: &str| {
                 for (fused, apart) in fused.iter().zip(&apart) {
-                    assert!(lab.read(fused) == lab.read(apart), "{pass}: {:?} of {:?}", fused.view(), [m, n, k]);
+                    assert!(
+                        fixture.read(fused) == fixture.read(apart),
+                        "{pass}: {:?} of {:?}",
+                        fused.view(),
+                        [m, n, k]
+                    );
                 }
             };
 
             run(gpu, Gemm::new(gpu, Epilogue::Swiglu, x.view().into(), up.view().t(), out, Some(gate_up)), 4);
             run(gpu, Gemm::new(gpu, Epilogue::Store16, x.view().into(), up.view().t(), gate_up_apart, None), 4);
             swiglu(stream, gate_up_apart, out_apart).unwrap();
-            compare(lab, "forward");
+            compare(fixture, "forward");
 
             for panels in [3, 4] {
                 let dy = x.view().into();
@@ -86,42 +91,42 @@ fn cuda_swiglu_in_the_epilogue_gives_the_bits_of_the_separate_kernels() {
                 run(gpu, Gemm::new(gpu, Epilogue::SwigluBackward, dy, down, out, Some(gate_up)), panels);
                 run(gpu, Gemm::new(gpu, Epilogue::Store16, dy, down, out_apart, None), 4);
                 swiglu_backward(stream, gate_up_apart, out_apart, Some(out_apart)).unwrap();
-                compare(lab, "backward");
+                compare(fixture, "backward");
             }
         }
     });
 }
 
 /// An FP8 matrix of whole numbers up to ±3 times `scale`, and those values. Tensor cores sum such products exactly.
-fn small_fp8(lab: &mut Lab, [rows, cols]: [usize; 2], scale: f32) -> ([Tensor; 2], Vec<f64>) {
-    let values: Vec<f64> = (0..rows * cols).map(|_| (3.4 * lab.uniform()).round() * f64::from(scale)).collect();
-    let wide = lab.matrix(DType::F32, [rows, cols], &values);
-    let scale = lab.device.tensor(&[scale], 1, 1).unwrap();
-    let codes = lab.device.zeros(DType::F8E4M3, rows, cols).unwrap();
-    quantize(lab.device.stream(), wide.view(), scale.view(), codes.view(), None).unwrap();
+fn small_fp8(fixture: &mut Fixture, [rows, cols]: [usize; 2], scale: f32) -> ([Tensor; 2], Vec<f64>) {
+    let values: Vec<f64> = (0..rows * cols).map(|_| (3.4 * fixture.uniform()).round() * f64::from(scale)).collect();
+    let wide = fixture.matrix(DType::F32, [rows, cols], &values);
+    let scale = fixture.device.tensor(&[scale], 1, 1).unwrap();
+    let codes = fixture.device.zeros(DType::F8E4M3, rows, cols).unwrap();
+    quantize(fixture.device.stream(), wide.view(), scale.view(), codes.view(), None).unwrap();
     ([codes, scale], values)
 }
 
 #[test]
 #[ignore = "needs a Hopper GPU"]
 fn cuda_fp8_products_are_exact_for_every_16_bit_epilogue() {
-    on_hopper(|lab, gpu| {
-        let stream = &lab.device.stream().clone();
+    on_hopper(|fixture, gpu| {
+        let stream = &fixture.device.stream().clone();
         for [m, n, k] in [[8, 64, 16], [136, 192, 2320], [17_160, 64, 48]] {
             let [([x, x_scale], left), ([w, w_scale], right)] =
-                [(m, 0.5), (2 * n, 1.0 / 64.0)].map(|(rows, scale)| small_fp8(lab, [rows, k], scale));
+                [(m, 0.5), (2 * n, 1.0 / 64.0)].map(|(rows, scale)| small_fp8(fixture, [rows, k], scale));
             let weight = |rows| w.view().slice_rows(0..rows).unwrap().scaled(w_scale.view()).t();
             let gemm = |epilogue, rows, out, gate_up| {
                 Gemm::new(gpu, epilogue, x.view().scaled(x_scale.view()), weight(rows), out, gate_up)
             };
             let dot = |i: usize| left[i / n * k..][..k].iter().zip(&right[i % n * k..]).map(|(a, b)| a * b).sum();
             let product: Vec<f64> = (0..m * n).map(dot).collect();
-            let narrow = lab.blank(lab.dtype, [m, n]);
-            let [fused, apart] = [(); 2].map(|()| [2 * n, n].map(|cols| lab.blank(lab.dtype, [m, cols])));
-            let scales = [(); 2].map(|()| lab.device.zeros(DType::F32, 1, 1).unwrap());
+            let narrow = fixture.blank(fixture.dtype, [m, n]);
+            let [fused, apart] = [(); 2].map(|()| [2 * n, n].map(|cols| fixture.blank(fixture.dtype, [m, cols])));
+            let scales = [(); 2].map(|()| fixture.device.zeros(DType::F32, 1, 1).unwrap());
 
             run(gpu, gemm(Epilogue::Store16, n, narrow.view(), None), 3);
-            lab.expect(&narrow, &product, 0.0);
+            fixture.expect(&narrow, &product, 0.0);
 
             run(
                 gpu,
@@ -135,8 +140,8 @@ fn cuda_fp8_products_are_exact_for_every_16_bit_epilogue() {
             run(gpu, backward.map(|gemm| Gemm { fitted: scales[1].view().address(), ..gemm }), 4);
             swiglu_backward(stream, apart[0].view(), narrow.view(), None).unwrap();
             for (index, scale) in [1, 0].into_iter().zip(&scales) {
-                let values = lab.read(&fused[index]);
-                assert!(values == lab.read(&apart[index]), "{:?} of {:?}", fused[index].view(), [m, n, k]);
+                let values = fixture.read(&fused[index]);
+                assert!(values == fixture.read(&apart[index]), "{:?} of {:?}", fused[index].view(), [m, n, k]);
                 assert_eq!(stream.read::<f32>(scale.view()).unwrap(), [scale_for(&values) as f32]);
             }
         }
@@ -147,14 +152,14 @@ fn cuda_fp8_products_are_exact_for_every_16_bit_epilogue() {
 #[test]
 #[ignore = "needs a Hopper GPU"]
 fn cuda_long_fp8_sums_and_weight_gradients_keep_their_last_terms() {
-    on_hopper(|lab, _| {
-        let stream = lab.device.stream();
+    on_hopper(|fixture, _| {
+        let stream = fixture.device.stream();
         let side = 2048;
-        let zeros = |dtype, cols| lab.device.zeros(dtype, side, cols).unwrap();
-        let one = lab.device.tensor(&[1.0f32], 1, 1).unwrap();
+        let zeros = |dtype, cols| fixture.device.zeros(dtype, side, cols).unwrap();
+        let one = fixture.device.tensor(&[1.0f32], 1, 1).unwrap();
         let sums = zeros(DType::F32, side);
-        for (k, dtype, value) in [(32_768, lab.dtype, 1.0), (LONGEST_FP8_SUM, DType::F32, 1.875)] {
-            let wide = zeros(lab.dtype, k);
+        for (k, dtype, value) in [(32_768, fixture.dtype, 1.0), (LONGEST_FP8_SUM, DType::F32, 1.875)] {
+            let wide = zeros(fixture.dtype, k);
             let codes = zeros(DType::F8E4M3, k);
             let out = zeros(dtype, side);
             fill(stream, wide.view(), value).unwrap();

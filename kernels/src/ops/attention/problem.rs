@@ -1,0 +1,44 @@
+//! The sizes and matrices that attention's CPU code and CUDA code are given.
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Shape {
+    pub batch: usize,
+    pub seq: usize,
+    pub heads: usize,
+    pub kv_heads: usize,
+    pub head_dim: usize,
+    /// At most `seq`.
+    pub window: usize,
+    pub softmax_scale: Option<f32>,
+    pub portable: bool,
+}
+
+impl Shape {
+    pub fn group(self) -> usize {
+        self.heads / self.kv_heads
+    }
+
+    pub fn scale(self) -> f32 {
+        self.softmax_scale.unwrap_or((self.head_dim as f64).sqrt().recip() as f32)
+    }
+}
+
+/// The forward pass's matrices.
+#[derive(Clone, Copy)]
+pub(super) struct Forward<V> {
+    pub q: V,
+    pub k: V,
+    pub v: V,
+    pub out: V,
+    pub lse: V,
+    pub starts: Option<V>,
+}
+
+/// What the backward pass has besides.
+#[derive(Clone, Copy)]
+pub(super) struct Backward<V> {
+    pub d_out: V,
+    pub dq: V,
+    pub dk: V,
+    pub dv: V,
+}
