@@ -35,7 +35,7 @@ pub(crate) enum Handle {
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct ActivationId(pub(crate) usize, pub(crate) Tag);
 
-/// Without the tag, which differs between ranks: they compare this text.
+/// Without the tag, which differs from run to run and tells a reader nothing.
 macro_rules! debug_without_tag {
     ($($id:ident),+) => {$(
         impl fmt::Debug for $id {

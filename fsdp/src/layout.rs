@@ -6,28 +6,28 @@ use std::ops::Range;
 use flatshard_kernels::ops::BLOCK;
 use flatshard_kernels::{DType, Result, ensure};
 
-use crate::mesh::{Axis, Mesh, Placement};
+use crate::mesh::{Axis, Mesh, ParamKind};
 use crate::spec::{Fill, ParamSpec, Stack};
 use crate::{ModelSpec, Options, Precision, UnitId};
 
 /// The most elements in a model, or in its activations: 280 trillion. It keeps all byte counts far from overflow.
 pub(crate) const MAX_ELEMENTS: usize = 1 << 48;
 
-/// A unit's parameters of one type, trainability and placement, end to end.
+/// A unit's parameters of one type, trainability and kind, end to end.
 #[derive(Clone, Debug)]
 pub(crate) struct Bucket {
     pub(crate) unit: UnitId,
     pub(crate) dtype: DType,
     pub(crate) trained: bool,
-    pub(crate) placement: Placement,
+    pub(crate) kind: ParamKind,
     /// Padded, so that every holder owns the same whole number of blocks.
     pub(crate) len: usize,
     pub(crate) params: Vec<usize>,
 }
 
-/// A matrix in a bucket.
+/// Where a parameter lies in its bucket, as a matrix.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Site {
+pub(crate) struct ParamInfo {
     pub(crate) bucket: usize,
     pub(crate) offset: usize,
     pub(crate) rows: usize,
@@ -36,7 +36,7 @@ pub(crate) struct Site {
     pub(crate) scale: usize,
 }
 
-impl Site {
+impl ParamInfo {
     pub(crate) fn range(&self) -> Range<usize> {
         self.offset..self.offset + self.rows * self.cols
     }
@@ -56,8 +56,8 @@ pub(crate) struct Piece {
 pub(crate) struct Layout {
     pub(crate) buckets: Vec<Bucket>,
     pub(crate) unit_buckets: Vec<Range<usize>>,
-    pub(crate) params: Vec<Site>,
-    pub(crate) stacks: Vec<Site>,
+    pub(crate) params: Vec<ParamInfo>,
+    pub(crate) stacks: Vec<ParamInfo>,
     /// How many FP8 scales there are.
     pub(crate) scales: usize,
     expert_group: usize,
@@ -74,7 +74,7 @@ impl Layout {
             let run =
                 stack_of[param.index].map_or(std::slice::from_ref(&param.index), |stack| &spec.stacks[stack].members);
             if run[0] == param.index {
-                let placement = if param.experts { Placement::Distinct } else { Placement::Dense };
+                let kind = if param.experts { ParamKind::Expert } else { ParamKind::Dense };
                 let trained = run.iter().any(|&member| !spec.params[member].frozen);
                 // A frozen bucket has no main weights, so FP8 would be all that a checkpoint keeps of it.
                 let fp8 = options.precision == Precision::Fp8
@@ -82,32 +82,32 @@ impl Layout {
                     && run.iter().all(|&member| spec.params[member].allows_fp8);
                 let narrow = if fp8 { DType::F8E4M3 } else { options.precision.dtype() };
                 let dtype = if param.keep_f32 { DType::F32 } else { narrow };
-                runs.entry((param.unit, dtype, trained, placement)).or_default().push(run);
+                runs.entry((param.unit, dtype, trained, kind)).or_default().push(run);
             }
         }
 
-        let (mut buckets, mut params) = (Vec::new(), vec![Site::default(); spec.params.len()]);
+        let (mut buckets, mut params) = (Vec::new(), vec![ParamInfo::default(); spec.params.len()]);
         let mut scales = 0;
-        for ((unit, dtype, trained, placement), runs) in runs {
+        for ((unit, dtype, trained, kind), runs) in runs {
             let mut end = 0usize;
             for run in &runs {
                 end = end.next_multiple_of(BLOCK);
                 for &member in *run {
                     let (rows, cols) = local_shape(&spec.params[member], mesh);
-                    params[member] = Site { bucket: buckets.len(), offset: end, rows, cols, scale: scales };
+                    params[member] = ParamInfo { bucket: buckets.len(), offset: end, rows, cols, scale: scales };
                     end += rows * cols;
                 }
                 scales += usize::from(dtype == DType::F8E4M3);
             }
-            let len = end.max(1).next_multiple_of(BLOCK * mesh.size(Axis::Holders(placement)));
-            buckets.push(Bucket { unit, dtype, trained, placement, len, params: runs.concat() });
+            let len = end.max(1).next_multiple_of(BLOCK * mesh.size(Axis::Dp(kind)));
+            buckets.push(Bucket { unit, dtype, trained, kind, len, params: runs.concat() });
         }
 
         let stacks = spec.stacks.iter().map(|Stack { members, .. }| {
-            let (first, sites) = (params[members[0]], members.iter().map(|&member| params[member]));
+            let (first, infos) = (params[members[0]], members.iter().map(|&member| params[member]));
             match spec.params[members[0]].shape.len() {
-                0 | 1 => Site { cols: sites.map(|site| site.cols).sum(), ..first },
-                _ => Site { rows: sites.map(|site| site.rows).sum(), ..first },
+                0 | 1 => ParamInfo { cols: infos.map(|info| info.cols).sum(), ..first },
+                _ => ParamInfo { rows: infos.map(|info| info.rows).sum(), ..first },
             }
         });
         let first_of = |unit| buckets.partition_point(|bucket| bucket.unit.0 < unit);
@@ -117,12 +117,13 @@ impl Layout {
 
     /// The part of a parameter inside a range of its bucket, unless there is none.
     pub(crate) fn piece(&self, param: usize, within: &Range<usize>) -> Option<Piece> {
-        let (site, whole) = (self.params[param], self.params[param].range());
+        let (info, whole) = (self.params[param], self.params[param].range());
         let in_bucket = whole.start.max(within.start)..whole.end.min(within.end);
-        let distinct = self.buckets[site.bucket].placement == Placement::Distinct;
-        let start = if distinct { self.expert_group * whole.len() } else { 0 } + in_bucket.start - whole.start;
+        let is_expert = self.buckets[info.bucket].kind == ParamKind::Expert;
+        let earlier_groups = if is_expert { self.expert_group * whole.len() } else { 0 };
+        let start = earlier_groups + in_bucket.start - whole.start;
         let in_param = start..start + in_bucket.len();
-        (!in_bucket.is_empty()).then_some(Piece { param, bucket: site.bucket, in_bucket, in_param })
+        (!in_bucket.is_empty()).then_some(Piece { param, bucket: info.bucket, in_bucket, in_param })
     }
 }
 

@@ -8,34 +8,65 @@ use crate::Options;
 
 /// What a parameter is along the expert axis.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(crate) enum Placement {
-    /// The same tensor in every expert group, and so cut across them too.
+pub(crate) enum ParamKind {
+    /// The same tensor in every expert group, and so sharded across them too.
     Dense,
     /// Other experts in every expert group.
-    Distinct,
+    Expert,
 }
 
-/// A set of ranks that run collectives together.
+/// A set of ranks that run collectives together, named as in torchtitan.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) enum Axis {
-    /// The holders of a bucket within one replica.
-    Inner(Placement),
+    /// The ranks that shard a bucket within one replica.
+    DpShard(ParamKind),
     /// The ranks at one place of every replica.
-    Outer,
-    /// All holders of a bucket, in the order of their [`Cut::Owned`] slices.
-    Holders(Placement),
+    DpReplicate,
+    /// Both of those, in the order of their [`Placement::FullShard`] slices.
+    Dp(ParamKind),
     /// The ranks at one place of every expert group.
     Expert,
 }
 
-/// How much of a bucket a rank has. Each lies inside the one before.
+/// How much of a bucket a rank has. Each lies inside the one before, and compares as greater.
+///
+/// | from | to | collective | axis |
+/// |---|---|---|---|
+/// | `Shard` | `Replicate` | all-gather | `DpShard` |
+/// | `FullShard` | `Shard` | all-gather | `DpReplicate` |
+/// | `FullShard` | `Replicate` | all-gather | `Dp` |
+/// | `Replicate` | `Shard` | reduce-scatter | `DpShard` |
+/// | `Shard` | `FullShard` | reduce-scatter | `DpReplicate` |
+/// | `Replicate` | `FullShard` | reduce-scatter | `Dp` |
+///
+/// What is reduce-scattered is a gradient, of which each rank has a partial sum. [`Mesh::redistribute`] is this table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Cut {
-    Whole,
+pub(crate) enum Placement {
+    /// All of it.
+    Replicate,
     /// Its equal slice within the replica.
     Shard,
     /// Its equal slice of that among the replicas. Every element is owned by exactly one rank.
-    Owned,
+    FullShard,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum CollectiveKind {
+    AllGather,
+    ReduceScatter,
+    AllReduce,
+    AllToAll,
+}
+
+impl CollectiveKind {
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::AllGather => "all-gather",
+            Self::ReduceScatter => "reduce-scatter",
+            Self::AllReduce => "all-reduce",
+            Self::AllToAll => "all-to-all",
+        }
+    }
 }
 
 /// The mesh as one rank sees it. Shard is the fastest axis, so that the busiest groups lie within a node.
@@ -55,12 +86,12 @@ impl Mesh {
             ranks.is_multiple_of(replicas),
             "{ranks} ranks cannot form {replicas} equal replicas: choose a number of replicas that divides {ranks}"
         );
-        let inner = ranks / replicas;
+        let dp_shard = ranks / replicas;
         ensure!(
-            inner.is_multiple_of(expert_groups),
-            "a replica's {inner} ranks cannot form {expert_groups} equal expert groups: choose a number that divides {inner}"
+            dp_shard.is_multiple_of(expert_groups),
+            "a replica's {dp_shard} ranks cannot form {expert_groups} equal expert groups: choose a number that divides {dp_shard}"
         );
-        Ok(Self { replicas, expert_groups, shards: inner / expert_groups, rank })
+        Ok(Self { replicas, expert_groups, shards: dp_shard / expert_groups, rank })
     }
 
     pub(crate) fn expert_group(&self) -> usize {
@@ -69,10 +100,10 @@ impl Mesh {
 
     pub(crate) fn size(&self, axis: Axis) -> usize {
         match axis {
-            Axis::Inner(Placement::Dense) => self.expert_groups * self.shards,
-            Axis::Inner(Placement::Distinct) => self.shards,
-            Axis::Outer => self.replicas,
-            Axis::Holders(placement) => self.size(Axis::Inner(placement)) * self.replicas,
+            Axis::DpShard(ParamKind::Dense) => self.expert_groups * self.shards,
+            Axis::DpShard(ParamKind::Expert) => self.shards,
+            Axis::DpReplicate => self.replicas,
+            Axis::Dp(kind) => self.size(Axis::DpShard(kind)) * self.replicas,
             Axis::Expert => self.expert_groups,
         }
     }
@@ -83,35 +114,50 @@ impl Mesh {
             let first = through - through / stride % size * stride;
             (0..size).map(move |index| first + index * stride)
         };
-        let outer = |through| line(through, self.size(Axis::Inner(Placement::Dense)), self.replicas);
+        let across_replicas = |through| line(through, self.size(Axis::DpShard(ParamKind::Dense)), self.replicas);
         match axis {
-            Axis::Inner(_) => line(self.rank, 1, self.size(axis)).collect(),
-            Axis::Outer => outer(self.rank).collect(),
-            Axis::Holders(placement) => self.members(Axis::Inner(placement)).into_iter().flat_map(outer).collect(),
+            Axis::DpShard(_) => line(self.rank, 1, self.size(axis)).collect(),
+            Axis::DpReplicate => across_replicas(self.rank).collect(),
+            Axis::Dp(kind) => self.members(Axis::DpShard(kind)).into_iter().flat_map(across_replicas).collect(),
             Axis::Expert => line(self.rank, self.shards, self.expert_groups).collect(),
         }
     }
 
     /// This rank's part of a bucket of `len` elements.
-    pub(crate) fn range(&self, cut: Cut, placement: Placement, len: usize) -> Range<usize> {
-        let inner = self.size(Axis::Inner(placement));
-        let (index, replica) = (self.rank % inner, self.rank / self.size(Axis::Inner(Placement::Dense)));
-        let (slice, slices) = match cut {
-            Cut::Whole => (0, 1),
-            Cut::Shard => (index, inner),
-            Cut::Owned => (index * self.replicas + replica, inner * self.replicas),
+    pub(crate) fn range(&self, placement: Placement, kind: ParamKind, len: usize) -> Range<usize> {
+        let dp_shard = self.size(Axis::DpShard(kind));
+        let (index, replica) = (self.rank % dp_shard, self.rank / self.size(Axis::DpShard(ParamKind::Dense)));
+        let (slice, slices) = match placement {
+            Placement::Replicate => (0, 1),
+            Placement::Shard => (index, dp_shard),
+            Placement::FullShard => (index * self.replicas + replica, dp_shard * self.replicas),
         };
         len / slices * slice..len / slices * (slice + 1)
     }
 
-    /// The group whose `narrow` parts make up one `wide` part, unless this rank has all of it already.
-    pub(crate) fn between(&self, narrow: Cut, wide: Cut, placement: Placement) -> Option<Axis> {
-        let axis = match (narrow, wide) {
-            (Cut::Shard, Cut::Whole) => Axis::Inner(placement),
-            (Cut::Owned, Cut::Shard) => Axis::Outer,
-            (Cut::Owned, Cut::Whole) => Axis::Holders(placement),
-            _ => return None,
+    /// The collective that changes one [`Placement`] into another, unless the two are the same on this mesh.
+    pub(crate) fn redistribute(
+        &self,
+        from: Placement,
+        to: Placement,
+        kind: ParamKind,
+    ) -> Option<(CollectiveKind, Axis)> {
+        use CollectiveKind::{AllGather, ReduceScatter};
+        use Placement::{FullShard, Replicate, Shard};
+        let (collective, axis) = match (from, to) {
+            (Shard, Replicate) => (AllGather, Axis::DpShard(kind)),
+            (FullShard, Shard) => (AllGather, Axis::DpReplicate),
+            (FullShard, Replicate) => (AllGather, Axis::Dp(kind)),
+            (Replicate, Shard) => (ReduceScatter, Axis::DpShard(kind)),
+            (Shard, FullShard) => (ReduceScatter, Axis::DpReplicate),
+            (Replicate, FullShard) => (ReduceScatter, Axis::Dp(kind)),
+            (Replicate, Replicate) | (Shard, Shard) | (FullShard, FullShard) => return None,
         };
-        (self.size(axis) > 1).then_some(axis)
+        (self.size(axis) > 1).then_some((collective, axis))
+    }
+
+    /// The ranks whose parts make up a whole bucket, unless this rank has all of it.
+    pub(crate) fn sharded_over(&self, placement: Placement, kind: ParamKind) -> Option<Axis> {
+        self.redistribute(placement, Placement::Replicate, kind).map(|(_, axis)| axis)
     }
 }

@@ -278,10 +278,43 @@ impl Options {
         Ok(())
     }
 
-    /// Each field's name and value, so that a new field cannot be left out of the ranks' comparison.
+    /// Each field's name and value. The pattern lists all, so that a new one cannot be left out of the ranks' comparison.
     pub(crate) fn settings(&self) -> Vec<(String, String)> {
-        let text = format!("{self:#?}");
-        let fields = text.lines().filter_map(|line| line.trim().trim_end_matches(',').split_once(": "));
-        fields.map(|(name, value)| (name.to_owned(), value.to_owned())).collect()
+        let Self {
+            strategy,
+            outer_strategy,
+            replicas,
+            expert_groups,
+            precision,
+            wire,
+            fusion,
+            overlap,
+            prefetch,
+            keep,
+            deterministic,
+            clip_grad,
+            seed,
+            initial_loss_scale,
+            loss_scale_window,
+            max_skipped_steps,
+        } = self;
+        vec![
+            ("strategy".into(), strategy.to_string()),
+            ("outer_strategy".into(), outer_strategy.to_string()),
+            ("replicas".into(), replicas.to_string()),
+            ("expert_groups".into(), expert_groups.to_string()),
+            ("precision".into(), precision.to_string()),
+            ("wire".into(), wire.to_string()),
+            ("fusion".into(), fusion.to_string()),
+            ("overlap".into(), overlap.to_string()),
+            ("prefetch".into(), prefetch.to_string()),
+            ("keep".into(), keep.to_string()),
+            ("deterministic".into(), deterministic.to_string()),
+            ("clip_grad".into(), clip_grad.to_string()),
+            ("seed".into(), seed.to_string()),
+            ("initial_loss_scale".into(), initial_loss_scale.to_string()),
+            ("loss_scale_window".into(), loss_scale_window.to_string()),
+            ("max_skipped_steps".into(), max_skipped_steps.to_string()),
+        ]
     }
 }

@@ -36,7 +36,7 @@ pub enum Element {
     Fixed(DType),
 }
 
-/// One stop on the route of a micro-batch.
+/// One call of a unit on the route of a micro-batch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Visit {
@@ -61,6 +61,18 @@ pub(crate) struct UnitSpec {
     pub(crate) backward_without_weights: bool,
     pub(crate) communicates: bool,
     pub(crate) forward_only: bool,
+}
+
+impl UnitSpec {
+    fn setting(&self) -> String {
+        let Self { id: _, name, opens, backward_without_weights, communicates, forward_only } = self;
+        let flags = flags(&[
+            (*backward_without_weights, "backward without weights"),
+            (*communicates, "communicates"),
+            (*forward_only, "forward only"),
+        ]);
+        format!("{name}, opens {}{flags}", list(opens.iter().map(|other| other.0)))
+    }
 }
 
 /// What was declared of one parameter.
@@ -106,6 +118,25 @@ impl ParamSpec {
     /// Whether training leaves it alone.
     pub fn is_frozen(&self) -> bool {
         self.frozen
+    }
+
+    fn setting(&self) -> String {
+        let flags = flags(&[
+            (self.frozen, "frozen"),
+            (self.keep_f32, "fp32"),
+            (self.allows_fp8, "fp8"),
+            (self.allows_new_rows, "new rows"),
+            (self.allows_missing, "may be missing"),
+            (self.experts, "experts"),
+        ]);
+        let init = match self.init.0 {
+            Fill::Constant(value) => format!("constant {value}"),
+            Fill::Normal(deviation) => format!("normal {deviation}"),
+        };
+        let decay = self.weight_decay.map_or("default".into(), |decay| decay.to_string());
+        let shape = list(&self.shape);
+        let Self { index, unit, rate_factor, .. } = self;
+        format!("{shape}{flags} (number {index}, unit {}, {init}, rate × {rate_factor}, decay {decay})", unit.0)
     }
 }
 
@@ -330,32 +361,20 @@ impl ModelSpec {
 
     /// What all ranks must agree on. Activations may differ, as micro-batch sizes may.
     pub(crate) fn settings(&self) -> Vec<(String, String)> {
-        let params = self.params.iter().map(|param| {
-            let ParamSpec {
-                index,
-                name,
-                unit: UnitId(unit, _),
-                shape,
-                init: Init(init),
-                rate_factor,
-                weight_decay,
-                ..
-            } = param;
-            let flags = [
-                (param.frozen, ", frozen"),
-                (param.keep_f32, ", fp32"),
-                (param.allows_fp8, ", fp8"),
-                (param.allows_new_rows, ", new rows"),
-                (param.allows_missing, ", may be missing"),
-                (param.experts, ", experts"),
-            ];
-            let flags: String = flags.iter().filter(|flag| flag.0).map(|flag| flag.1).collect();
-            let rest = format!("{init:?}, rate × {rate_factor}, decay {weight_decay:?}");
-            (format!("parameter {name}"), format!("{shape:?}{flags} (number {index}, unit {unit}, {rest})"))
+        let mut settings = Vec::new();
+        for param in &self.params {
+            settings.push((format!("parameter {}", param.name), param.setting()));
+        }
+        for (index, unit) in self.units.iter().enumerate() {
+            settings.push((format!("unit {index}"), unit.setting()));
+        }
+        settings.push(("adjacent parameters".into(), list(self.stacks.iter().map(|stack| list(&stack.members)))));
+        let route = self.visits().into_iter().map(|visit| match visit {
+            Visit::Forward(unit) => format!("forward {}", unit.0),
+            Visit::Backward(unit) => format!("backward {}", unit.0),
         });
-        let units = self.units.iter().enumerate().map(|(index, unit)| (format!("unit {index}"), format!("{unit:?}")));
-        let rest = [("adjacent parameters", format!("{:?}", self.stacks)), ("route", format!("{:?}", self.route))];
-        params.chain(units).chain(rest.map(|(name, value)| (name.to_owned(), value))).collect()
+        settings.push(("route".into(), list(route)));
+        settings
     }
 
     fn edit(&mut self, param: ParamId, mut change: impl FnMut(&mut ParamSpec)) {
@@ -371,4 +390,14 @@ impl ModelSpec {
             Err(error) => _ = self.mistake.get_or_insert(error),
         }
     }
+}
+
+fn list(items: impl IntoIterator<Item = impl ToString>) -> String {
+    let items: Vec<_> = items.into_iter().map(|item| item.to_string()).collect();
+    format!("[{}]", items.join(", "))
+}
+
+/// The names of those that are set, each after a comma.
+fn flags(flags: &[(bool, &str)]) -> String {
+    flags.iter().filter(|(is_set, _)| *is_set).flat_map(|(_, name)| [", ", name]).collect()
 }

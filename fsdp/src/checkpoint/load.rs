@@ -11,7 +11,8 @@ use flatshard_checkpoints::{
 use flatshard_kernels::{Error, ErrorKind, Result, Stream, View, ops};
 use serde::de::DeserializeOwned;
 
-use super::state::{EngineState, state_name, weights_name};
+use super::names::{state_name, weights_name};
+use super::state::EngineState;
 use super::{Peers, read_json};
 use crate::engine::WeightsToSet;
 use crate::{Fsdp, Lane, ParamSpec};
@@ -136,19 +137,20 @@ impl Fsdp {
         })?;
 
         let plan = self.plan();
+        let views = self.executor.between_passes(Lane::Update)?;
         for param in plan.spec.params.iter().filter(|param| !param.frozen) {
             let buffers = &plan.buffers[plan.layout.params[param.index].bucket];
-            for (state, held) in self.state_names.iter().zip(&buffers.states) {
-                let Some(piece) = plan.layout.piece(param.index, &held.range()) else { continue };
-                let (name, region) = (state_name(state, param), held.at(&piece.in_bucket));
+            for (state, slice) in self.state_names.iter().zip(&buffers.states) {
+                let Some(piece) = plan.layout.piece(param.index, &slice.range()) else { continue };
+                let (name, region) = (state_name(state, param), slice.at(&piece.in_bucket));
                 let saved = if has_state(engine, param) { saved_elements(param) } else { 0 };
                 let old = saved.saturating_sub(piece.in_param.start).min(region.len);
                 for first in (0..old).step_by(CHUNK) {
-                    let to = self.executor.view(region.slice(first..old.min(first + CHUNK)))?;
+                    let to = views.write(region.slice(first..old.min(first + CHUNK)))?;
                     fill(&stream, to, &mut staged, |out| read(&name, piece.in_param.start + first, out))?;
                 }
                 if old < region.len {
-                    ops::fill(&stream, self.executor.view(region.slice(old..region.len))?, 0.0)?;
+                    ops::fill(&stream, views.write(region.slice(old..region.len))?, 0.0)?;
                 }
             }
         }

@@ -1,13 +1,16 @@
 //! Saving and loading an engine. The format and the commit protocol are in `flatshard-checkpoints`.
 
 mod load;
+mod names;
 mod options;
 mod peers;
 mod save;
+mod saver;
 mod snapshot;
 mod state;
 #[cfg(test)]
 mod tests;
+mod unrounded;
 
 use std::path::{Path, PathBuf};
 
@@ -15,9 +18,11 @@ use flatshard_checkpoints::{self as format, STATE_FILE};
 use flatshard_kernels::{Error, ErrorKind, Result};
 pub use options::{SaveOptions, retention};
 pub use peers::Peers;
-pub(crate) use save::Saver;
-pub use save::{SavedCheckpoint, lineage};
+pub use save::lineage;
+pub use saver::SavedCheckpoint;
+pub(crate) use saver::Saver;
 use serde::de::DeserializeOwned;
+pub(crate) use snapshot::Unrounded;
 
 /// A checkpoint on the disk, to look into before an engine is built. [`Fsdp::load`](crate::Fsdp::load) needs only its path.
 #[derive(Debug)]

@@ -1,131 +1,23 @@
 //! Saving: a snapshot now, and the writing in the background.
 
-use std::path::{Path, PathBuf};
-use std::thread::{self, JoinHandle};
-use std::time::{Duration, Instant};
+use std::path::Path;
+use std::thread;
+use std::time::Instant;
 
-use flatshard_checkpoints::disk::Disk;
-use flatshard_checkpoints::{self as format, Contents, Lineage, Writer, settle, together};
-use flatshard_collectives::{Channel, World};
-use flatshard_kernels::{Error, ErrorKind, Result, explain_limit, panic_message};
+use flatshard_checkpoints::{Contents, Lineage, Writer, settle, together};
+use flatshard_kernels::{Result, explain_limit};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::Peers;
 use super::options::{SaveOptions, retention};
+use super::peers::Peers;
+use super::saver::{SaveResources, SavedCheckpoint, log_warnings};
 use super::snapshot::Snapshot;
 use crate::{Fsdp, Precision};
-
-/// A checkpoint that all ranks have written, and that now survives a crash.
-#[derive(Clone, Debug)]
-pub struct SavedCheckpoint {
-    saved: format::Saved,
-    step: u64,
-    duration: Duration,
-}
-
-impl SavedCheckpoint {
-    /// Its own folder.
-    pub fn path(&self) -> &Path {
-        &self.saved.path
-    }
-
-    /// How many steps had been taken.
-    pub fn step(&self) -> u64 {
-        self.step
-    }
-
-    /// The size of all ranks' files.
-    pub fn bytes(&self) -> u64 {
-        self.saved.bytes
-    }
-
-    /// The time from the call of `save` to the commit.
-    pub fn duration(&self) -> Duration {
-        self.duration
-    }
-}
-
-/// What a background save takes along, and hands back.
-struct Tools {
-    folder: PathBuf,
-    writer: Writer,
-    snapshot: Snapshot,
-}
-
-/// An engine's part in checkpoints.
-pub(crate) struct Saver {
-    world: World,
-    /// Not NCCL or the world's own sequence, whose order a background thread would break.
-    pub(super) channel: Channel,
-    pub(super) disk: Disk,
-    /// Where this engine began. It may save to any folder of that run. Only rank 0's ids count.
-    line: Lineage,
-    /// The step of the checkpoint that it last loaded or saved.
-    parent: Option<u64>,
-    /// Whether the writer's claim to its folder still holds.
-    claimed: bool,
-    tools: Option<Tools>,
-    pending: Option<JoinHandle<(Tools, Result<SavedCheckpoint>)>>,
-}
-
-impl Saver {
-    pub(crate) fn new(world: &World) -> Result<Self> {
-        let channel = world.channel("checkpoints")?;
-        Ok(Self {
-            world: world.clone(),
-            channel,
-            disk: Disk::default(),
-            line: Lineage::new_run(),
-            parent: None,
-            claimed: false,
-            tools: None,
-            pending: None,
-        })
-    }
-
-    /// Notes that the engine now goes on from this checkpoint, or with `None` starts a new run.
-    pub(super) fn start_from(&mut self, checkpoint: Option<&format::Checkpoint>) {
-        self.claimed = false;
-        self.line = checkpoint.map_or_else(Lineage::new_run, |checkpoint| checkpoint.lineage().resumed());
-        self.parent = checkpoint.map(format::Checkpoint::step);
-    }
-
-    fn wait(&mut self) -> Result<Option<SavedCheckpoint>> {
-        let Some(pending) = self.pending.take() else { return Ok(None) };
-        let (tools, outcome) = pending.join().map_err(|panic| self.abort(panic_message(&*panic)))?;
-        self.tools = Some(tools);
-        let saved = outcome?;
-        self.parent = Some(saved.step);
-        Ok(Some(saved))
-    }
-
-    /// For a failure that the other ranks cannot learn of through the protocol.
-    fn abort(&self, cause: impl std::fmt::Display) -> Error {
-        let error = Error::new(ErrorKind::Checkpoint, format_args!("the thread that saves failed: {cause}"));
-        self.channel.abort(&error);
-        error
-    }
-}
-
-impl Drop for Saver {
-    fn drop(&mut self) {
-        // There is no caller to return it to, and a lost checkpoint must not pass for success.
-        let Err(error) = self.wait() else { return };
-        let error = Error::new(error.kind(), format_args!("{error} (`Fsdp::wait_for_save` returns such an error)"));
-        if !self.world.abort_unless_explained(&error) && !thread::panicking() {
-            panic!("{error}");
-        }
-    }
-}
 
 /// Where an engine stands among its run's checkpoints. Only rank 0's ids are the ones that are saved.
 pub fn lineage(fsdp: &Fsdp) -> Lineage {
     fsdp.saver.line.at(fsdp.steps)
-}
-
-fn log_warnings(writer: &mut Writer) {
-    writer.take_warnings().iter().for_each(|warning| tracing::warn!("{warning}"));
 }
 
 impl Fsdp {
@@ -135,7 +27,8 @@ impl Fsdp {
     /// It queues a snapshot into host memory and returns, and a thread does the writing. Later steps cannot change what
     /// is saved. A failure of the writing is returned, on every rank, by [`wait_for_save`](Self::wait_for_save) or by
     /// the next `save` or `load`; training can go on after it. Dropping the engine waits for the writing too. A failure
-    /// then becomes the rank's error under [`World::run`] and [`World::run_threads`], and elsewhere a panic.
+    /// then becomes the rank's error under [`World::run`](flatshard_collectives::World::run) and
+    /// [`World::run_threads`](flatshard_collectives::World::run_threads), and elsewhere a panic.
     ///
     /// Trained weights that are not finite fail the save. After a [`load`](Self::load) of an earlier step, the folder's
     /// later checkpoints move into a subfolder `abandoned-N`. A run may save to several folders.
@@ -178,8 +71,8 @@ impl Fsdp {
         let (start, step, peers) = (Instant::now(), self.steps, Peers::new(&self.saver.channel));
         let options = together(&peers, "a save", options.with_state(self, state))?;
         self.agree_on_unrounded(&peers)?;
-        let mut tools = self.take_tools(&peers, folder.as_ref())?;
-        let queued = tools.snapshot.take(self);
+        let mut resources = self.take_resources(&peers, folder.as_ref())?;
+        let queued = resources.snapshot.take(&self.executor, &self.unrounded);
         // Weights whose gradient is not finite may have diverged, and must not cost the checkpoints from before that.
         let is_suspect = self.loss_scale.skipped_in_a_row > 0 && self.plan().options.precision != Precision::Fp16;
         let contents = Contents {
@@ -190,9 +83,10 @@ impl Fsdp {
             ..Contents::default()
         };
         let write = move || {
-            let outcome = tools.write(&peers, contents, &options, queued);
+            let files: Vec<_> = options.files.iter().map(|(name, bytes)| (name.as_str(), &bytes[..])).collect();
+            let outcome = resources.write(&peers, contents, &files, queued);
             let outcome = outcome.map_err(|error| error.context(format_args!("step {step} was not saved")));
-            (tools, outcome.map(|saved| SavedCheckpoint { saved, step, duration: start.elapsed() }))
+            (resources, outcome.map(|saved| SavedCheckpoint { saved, step, duration: start.elapsed() }))
         };
         let thread = thread::Builder::new().name("flatshard-save".into()).spawn(write);
         self.saver.pending = Some(thread.map_err(|cause| self.saver.abort(explain_limit(&cause)))?);
@@ -207,7 +101,7 @@ impl Fsdp {
         self.own_world().barrier("preparing a save")?;
         self.wait_for_save()?;
         let peers = Peers::new(&self.saver.channel);
-        self.saver.tools = Some(self.take_tools(&peers, folder.as_ref())?);
+        self.saver.resources = Some(self.take_resources(&peers, folder.as_ref())?);
         Ok(())
     }
 
@@ -231,8 +125,8 @@ impl Fsdp {
     }
 
     /// The writer of `folder` and the snapshot, made where there are none yet.
-    fn take_tools(&mut self, peers: &Peers, folder: &Path) -> Result<Tools> {
-        let (writer, snapshot) = match self.saver.tools.take() {
+    fn take_resources(&mut self, peers: &Peers, folder: &Path) -> Result<SaveResources> {
+        let (writer, snapshot) = match self.saver.resources.take() {
             // Someone may have removed the folder to make room.
             Some(old) => (Some(old.writer).filter(|_| old.folder == folder && folder.is_dir()), Some(old.snapshot)),
             None => (None, None),
@@ -250,23 +144,11 @@ impl Fsdp {
             writer.claim(peers, &self.saver.line)?;
             self.saver.claimed = true;
         }
-        let snapshot = snapshot.map_or_else(|| Snapshot::new(self), Ok);
-        Ok(Tools { folder: folder.to_owned(), writer, snapshot: together(peers, "the snapshot's memory", snapshot)? })
-    }
-}
-
-impl Tools {
-    fn write(
-        &mut self,
-        peers: &Peers,
-        contents: Contents<'_>,
-        options: &SaveOptions,
-        queued: Result<()>,
-    ) -> Result<format::Saved> {
-        let pieces = together(peers, "the snapshot", queued.and_then(|()| self.snapshot.pieces()))?;
-        let files: Vec<_> = options.files.iter().map(|(name, bytes)| (name.as_str(), &bytes[..])).collect();
-        let saved = self.writer.save(peers, &Contents { pieces: &pieces, files: &files, ..contents });
-        log_warnings(&mut self.writer);
-        saved
+        let snapshot = snapshot.map_or_else(|| Snapshot::new(&self.executor, &self.state_names), Ok);
+        Ok(SaveResources {
+            folder: folder.to_owned(),
+            writer,
+            snapshot: together(peers, "the snapshot's memory", snapshot)?,
+        })
     }
 }

@@ -1,14 +1,19 @@
 //! A copy in host memory of all that this rank saves.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
+use std::sync::Arc;
 
 use flatshard_checkpoints::{Piece, WEIGHTS};
 use flatshard_kernels::{DType, HostBuffer, Result, ensure};
 
-use super::state::{state_name, weights_name};
-use crate::engine::{Unrounded, owned_piece};
+use super::names::{state_name, weights_name};
+use crate::Lane;
+use crate::engine::Executor;
 use crate::plan::Region;
-use crate::{Fsdp, Lane};
+
+/// For each frozen parameter that the compute type has rounded, the fp32 elements that this rank owns.
+pub(crate) type Unrounded = BTreeMap<usize, Arc<[f32]>>;
 
 struct Part {
     /// All but the data.
@@ -30,23 +35,23 @@ pub(super) struct Snapshot {
 
 impl Snapshot {
     /// Each element has one owner, so replicas share the writing, and nothing is written twice.
-    pub fn new(fsdp: &Fsdp) -> Result<Self> {
-        let (plan, mut parts, mut bytes) = (fsdp.plan(), Vec::new(), 0);
+    pub fn new(executor: &Executor, state_names: &[String]) -> Result<Self> {
+        let (plan, mut parts, mut bytes) = (&executor.plan, Vec::new(), 0);
         for param in &plan.spec.params {
             let bucket = plan.layout.params[param.index].bucket;
             let buffers = &plan.buffers[bucket];
-            let owned = owned_piece(plan, param.index);
+            let owned = plan.owned_piece(param.index);
             // A parameter without elements has no owner, and must still be listed.
             if owned.is_none() && param.elements() > 0 {
                 continue;
             }
             let shape: Vec<u64> = param.shape.iter().map(|&side| side as u64).collect();
-            let states = fsdp.state_names.iter().zip(&buffers.states).filter(|_| !param.frozen);
-            let states = states.map(|(state, held)| (state_name(state, param), held));
-            for (name, held) in [(weights_name(param), &buffers.main)].into_iter().chain(states) {
+            let states = state_names.iter().zip(&buffers.states).filter(|_| !param.frozen);
+            let states = states.map(|(state, slice)| (state_name(state, param), slice));
+            for (name, slice) in [(weights_name(param), &buffers.main)].into_iter().chain(states) {
                 let (region, start) = match &owned {
-                    Some(piece) => (held.at(&piece.in_bucket), piece.in_param.start as u64),
-                    None => (held.region.slice(0..0), 0),
+                    Some(piece) => (slice.at(&piece.in_bucket), piece.in_param.start as u64),
+                    None => (slice.region.slice(0..0), 0),
                 };
                 let in_buffer = bytes..bytes + region.bytes().len();
                 bytes = in_buffer.end.next_multiple_of(256);
@@ -60,18 +65,19 @@ impl Snapshot {
                 });
             }
         }
-        let buffer = fsdp.device().host_buffer(bytes).map_err(|error| error.context("a checkpoint's snapshot"))?;
+        let buffer = executor.device.host_buffer(bytes).map_err(|error| error.context("a checkpoint's snapshot"))?;
         Ok(Self { parts, buffer, unrounded: Unrounded::new() })
     }
 
     /// Queues the copies behind the last update and before the next one, which is all that could change their
     /// sources. So the next step's forward and backward passes run beside them.
-    pub fn take(&mut self, fsdp: &Fsdp) -> Result<()> {
-        self.unrounded.clone_from(&fsdp.unrounded);
-        let (executor, mut parts) = (&fsdp.executor, self.parts.iter().filter(|part| !part.in_buffer.is_empty()));
-        parts.try_for_each(|part| {
-            self.buffer.copy_from(executor.stream(Lane::Update), executor.view(part.region)?, part.in_buffer.start)
-        })
+    pub fn take(&mut self, executor: &Executor, unrounded: &Unrounded) -> Result<()> {
+        self.unrounded.clone_from(unrounded);
+        let views = executor.between_passes(Lane::Update)?;
+        for part in self.parts.iter().filter(|part| !part.in_buffer.is_empty()) {
+            self.buffer.copy_from(views.stream, views.read(part.region)?, part.in_buffer.start)?;
+        }
+        Ok(())
     }
 
     /// Waits for the copies.

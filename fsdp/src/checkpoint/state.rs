@@ -1,20 +1,11 @@
-//! The engine's state besides its tensors, and the names of those.
+//! The engine's state besides its tensors.
 
 use std::collections::BTreeMap;
 
-use flatshard_checkpoints::{OPTIMIZER, WEIGHTS};
 use serde::{Deserialize, Serialize};
 
 use crate::engine::LossScale;
-use crate::{Fsdp, ParamSpec, Precision};
-
-pub(super) fn weights_name(param: &ParamSpec) -> String {
-    format!("{WEIGHTS}{}", param.name)
-}
-
-pub(super) fn state_name(state: &str, param: &ParamSpec) -> String {
-    format!("{OPTIMIZER}{state}/{}", param.name)
-}
+use crate::{Fsdp, Precision};
 
 /// `engine.json`. Its fields are part of the format: a new one needs a default. The default is a run's start.
 #[derive(Debug, Default, Serialize, Deserialize)]

@@ -8,9 +8,9 @@ use serde::{Deserialize, Serialize};
 
 use super::weights::CHUNK;
 use super::{Fsdp, Report};
-use crate::Precision;
-use crate::mesh::Cut;
+use crate::mesh::Placement;
 use crate::plan::{Pass, Region};
+use crate::{Lane, Precision};
 
 /// No trained network has a weight of this size, and fp16 ends just above it.
 const HUGE_WEIGHT: f32 = 6e4;
@@ -65,8 +65,8 @@ impl Fsdp {
     /// For each bucket, the position on the route after which its gradient is complete.
     fn backward_order(&self) -> Vec<usize> {
         let mut completed = vec![usize::MAX; self.plan().layout.buckets.len()];
-        for (position, stop) in self.plan().route(Pass::Training).stops.iter().enumerate() {
-            for used in &stop.grads {
+        for (position, planned) in self.plan().route(Pass::Training).visits.iter().enumerate() {
+            for used in &planned.grads {
                 completed[used.bucket] = position;
             }
         }
@@ -89,7 +89,7 @@ impl Fsdp {
         let plan = self.plan();
         let mut findings = Findings::default();
         for (bucket, buffers) in plan.buffers.iter().enumerate() {
-            for piece in plan.pieces(bucket, plan.range(bucket, Cut::Owned)) {
+            for piece in plan.pieces(bucket, plan.range(bucket, Placement::FullShard)) {
                 let weight = self.largest_magnitude(buffers.main.at(&piece.in_bucket))?;
                 if !weight.is_finite() {
                     findings.non_finite_weights.insert(piece.param);
@@ -108,9 +108,10 @@ impl Fsdp {
 
     /// A NaN counts as infinity.
     fn largest_magnitude(&self, region: Region) -> Result<f32> {
+        let views = self.executor.between_passes(Lane::Update)?;
         let mut largest = 0.0f32;
         for first in (0..region.len).step_by(CHUNK) {
-            for value in self.executor.read_floats(region.slice(first..region.len.min(first + CHUNK)))? {
+            for value in views.read_floats(region.slice(first..region.len.min(first + CHUNK)))? {
                 largest = largest.max(if value.is_nan() { f32::INFINITY } else { value.abs() });
             }
         }

@@ -1,19 +1,35 @@
 //! Queues a schedule's operations on the device's streams. It decides nothing.
+//!
+//! # Note [Updates overlap the next pass]
+//!
+//! A step's updates can be queued only once the host has the norm, and nothing waits for them until the next pass needs
+//! a bucket. So they stand at the head of every pass's schedule, where its waits are derived from them, but are queued at
+//! the end of the step before, by [`Executor::run_updates`]. Each records its bucket's own event, which no other
+//! operation uses. After a skipped step or an evaluation that event is an old one, and the wait for it is over at once.
+//!
+//! # Note [Between passes]
+//!
+//! Loading, saving and reading weights are in no schedule. They get their views from [`Executor::between_passes`], which
+//! refuses while a pass is under way. A pass ends with the host's wait for all of it, so only updates can still be
+//! running, and such work is queued behind them on [`Lane::Update`], or waits for all streams first. Whatever writes waits
+//! for its stream before it returns. A checkpoint's snapshot does not wait: it reads only main weights and optimizer
+//! state, whose values nothing but a later update on its own stream changes.
 
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, OnceLock};
 
 use flatshard_collectives::{Group, World};
-use flatshard_kernels::{Activity, DType, Device, Error, ErrorKind, Event, Result, Stream, Tensor, View, ensure, ops};
+use flatshard_kernels::{Activity, DType, Device, Error, ErrorKind, Event, Result, Stream, View, ensure, ops};
 
-use super::Perturbation;
-use super::main_grad::Ledger;
+use super::fp8;
+use super::grad_tracker::GradTracker;
+use super::memory::{Memory, Views};
+use super::perturbation::Perturbation;
 use super::visit_timer::VisitTimer;
-use crate::mesh::{Axis, Cut, Placement};
-use crate::plan::{Pass, Region, totals};
-use crate::schedule::{Action, Collective, Kind, Op, Schedule, Segment};
-use crate::{Lane, MemoryKind, Plan};
+use crate::mesh::{Axis, CollectiveKind};
+use crate::plan::{Pass, Plan, Region, totals};
+use crate::schedule::{Access, Action, Collective, Lane, Op, Schedule, Segment};
 
 pub(crate) struct Executor {
     pub(crate) plan: Plan,
@@ -21,18 +37,18 @@ pub(crate) struct Executor {
     /// The same ranks, as this engine's own exchanges and collectives meet them.
     pub(super) own_world: World,
     pub(crate) device: Device,
-    /// Holds every region of the plan but the activations.
-    arena: Tensor,
-    activations: Tensor,
+    memory: Memory,
+    /// What work between passes may touch.
+    everything: Access,
     /// Whether a pass was started and not finished.
     in_pass: bool,
     streams: Vec<Stream>,
     pub(crate) groups: BTreeMap<Axis, Group>,
     events: Vec<Event>,
     /// The latest for each pass and each place in a step.
-    schedules: Vec<Arc<Schedule>>,
+    pub(crate) schedules: Vec<Arc<Schedule>>,
     perturbation: Perturbation,
-    pub(super) ledger: RefCell<Ledger>,
+    pub(super) grad_tracker: RefCell<GradTracker>,
     pub(super) visit_timer: Option<VisitTimer>,
     /// Whether main weights changed since the other ranks' copies of the compute weights were refreshed.
     pub(super) stale: bool,
@@ -70,7 +86,7 @@ impl Cursor {
 
     fn enter_next_segment(&mut self, plan: &Plan) {
         self.earlier_rounds += self.schedule.segment.rounds;
-        let segment = Segment::at(self.earlier_rounds, self.rounds, plan.route(self.pass).stops.len());
+        let segment = Segment::at(self.earlier_rounds, self.rounds, plan.route(self.pass).visits.len());
         let schedule = self.schedules.iter().find(|schedule| schedule.segment == segment);
         self.schedule = schedule.expect("the step's start has made a schedule for each of its segments").clone();
         self.next = 0;
@@ -82,37 +98,34 @@ impl Executor {
         let training = Arc::new(Schedule::new(&plan, Pass::Training, Segment::whole(1)));
         // One round uses every group, but for that of weights which no visit reads and which can still be streamed out.
         let mut axes: BTreeSet<_> = training.collectives().map(|call| call.axis).collect();
-        let buckets = plan.layout.buckets.iter().zip(&plan.cuts);
-        axes.extend(buckets.filter_map(|(bucket, cuts)| plan.mesh.between(cuts.weights, Cut::Whole, bucket.placement)));
-        axes.extend(plan.spec.units.iter().any(|unit| unit.communicates).then_some(Axis::Expert));
+        let buckets = plan.layout.buckets.iter().zip(&plan.placements);
+        axes.extend(buckets.filter_map(|(bucket, placements)| plan.mesh.sharded_over(placements.weights, bucket.kind)));
+        if plan.spec.units.iter().any(|unit| unit.communicates) {
+            axes.insert(Axis::Expert);
+        }
         let own_world = world.for_new_engine();
         let groups = axes.into_iter().map(|axis| Ok((axis, own_world.group(device, &plan.mesh.members(axis))?)));
         let groups = groups.collect::<Result<_>>()?;
 
-        let allocate = |bytes| device.zeros(DType::U8, 1, bytes).map_err(|error| explain(error, &plan));
-        let arena = allocate(plan.peak_memory_bytes() - plan.activation_bytes)?;
-        // SAFETY: the schedule's waits order the streams' work on it, and the caller's code gets views only from `lend`.
-        let arena = unsafe { arena.for_all_streams() };
-        // SAFETY: every view of it is lent to the compute stream.
-        let activations = unsafe { allocate(plan.activation_bytes)?.for_all_streams() };
+        let memory = Memory::new(&plan, device)?;
         let streams = Lane::ALL.iter().map(|&lane| match lane {
             _ if !plan.options.overlap => Ok(device.stream().clone()),
             Lane::Compute => Ok(device.stream().clone()),
-            _ => device.new_stream(&format!("{lane:?}").to_lowercase()),
+            _ => device.new_stream(lane.name()),
         });
         let executor = Self {
             world: world.clone(),
             own_world,
             device: device.clone(),
-            arena,
-            activations,
+            memory,
+            everything: Access { writes: vec![plan.engine_memory()], ..Access::default() },
             in_pass: false,
             streams: streams.collect::<Result<_>>()?,
             groups,
             events: plan.layout.buckets.iter().map(|_| device.new_event()).collect::<Result<_>>()?,
             schedules: vec![training],
             perturbation,
-            ledger: RefCell::new(Ledger::new(&plan)),
+            grad_tracker: RefCell::new(GradTracker::new(&plan)),
             visit_timer: None,
             stale: false,
             transposed: vec![Cell::new(false); plan.transposes.len()],
@@ -123,27 +136,33 @@ impl Executor {
         };
         if executor.perturbation.poison {
             // All bits set is a NaN in every float type.
-            device.stream().write(executor.view(executor.plan.pool)?, &vec![u8::MAX; executor.plan.pool.len])?;
+            let pool = executor.between_passes(Lane::Compute)?.write(executor.plan.pool)?;
+            device.stream().write(pool, &vec![u8::MAX; pool.len()])?;
             device.stream().synchronize()?;
         }
         Ok(executor)
     }
 
-    pub(crate) fn view(&self, region: Region) -> Result<View<'_>> {
-        self.arena.view().slice_cols(region.bytes())?.reinterpret(region.dtype)
+    fn views<'a>(&'a self, op: &'a Op) -> Views<'a> {
+        self.memory.views(&op.access, self.stream(op.lane))
     }
 
-    /// A view for the caller's code, which no other stream than the lane's accepts.
-    pub(super) fn lend(&self, region: Region, lane: Lane) -> Result<View<'_>> {
-        Ok(self.view(region)?.lent_to(self.stream(lane)))
+    /// For what the caller queues between visits. That goes on the compute stream just ahead of the next operation, a
+    /// visit or the writing of the totals, whose declaration covers it.
+    pub(super) fn between_visits<'a>(&'a self, cursor: &'a Cursor) -> Views<'a> {
+        self.views(cursor.op())
+    }
+
+    /// See Note [Between passes].
+    pub(crate) fn between_passes(&self, lane: Lane) -> Result<Views<'_>> {
+        self.check_between_passes()?;
+        Ok(self.memory.views(&self.everything, self.stream(lane)))
     }
 
     pub(super) fn activation(&self, region: Region) -> Result<View<'_>> {
-        let view = self.activations.view().slice_cols(region.bytes())?.reinterpret(region.dtype)?;
-        Ok(view.lent_to(self.stream(Lane::Compute)))
+        self.memory.activation(region, self.stream(Lane::Compute))
     }
 
-    /// Between steps, whatever reads or writes weights and optimizer state goes on [`Lane::Update`], behind the update.
     pub(crate) fn stream(&self, lane: Lane) -> &Stream {
         &self.streams[lane as usize]
     }
@@ -154,7 +173,10 @@ impl Executor {
     }
 
     pub(crate) fn check(&self) -> Result<()> {
-        self.failure.get().or(self.half_loaded.as_ref()).map_or_else(|| self.device.check(), |error| Err(error.clone()))
+        match self.failure.get().or(self.half_loaded.as_ref()) {
+            Some(error) => Err(error.clone()),
+            None => self.device.check(),
+        }
     }
 
     /// A step's borrow keeps other calls out, unless it was leaked. They would race with what it has queued.
@@ -183,14 +205,22 @@ impl Executor {
         });
     }
 
-    /// Marks the end of a bucket's update, for the next pass's [`Action::Updated`].
-    pub(super) fn record_update(&self, bucket: usize) -> Result<()> {
-        self.stream(Lane::Update).record(&self.events[bucket])
-    }
-
-    /// The pause that belongs before a bucket's update, which is the operation at `index` of the next schedule.
-    pub(super) fn pause_update(&self, index: usize) -> Result<()> {
-        self.pause(Lane::Update, index)
+    /// Queues the updates of the step that `cursor` has finished. See Note [Updates overlap the next pass].
+    pub(super) fn run_updates(
+        &self,
+        cursor: &Cursor,
+        mut update: impl FnMut(usize, Views<'_>) -> Result<()>,
+    ) -> Result<()> {
+        let schedule = &cursor.schedules[0];
+        for (index, op) in schedule.ops.iter().enumerate() {
+            let Action::Update(bucket) = op.action else { break };
+            let views = self.views(op);
+            self.pause(op.lane, index)?;
+            let _span = views.stream.span(Activity::Unit, || schedule.describe(&self.plan, op, 0));
+            update(bucket, views)?;
+            views.stream.record(&self.events[bucket])?;
+        }
+        Ok(())
     }
 
     fn pause(&self, lane: Lane, index: usize) -> Result<()> {
@@ -201,14 +231,14 @@ impl Executor {
     pub(super) fn start(&mut self, pass: Pass, rounds: usize) -> Result<Cursor> {
         self.check_between_passes()?;
         self.in_pass = true;
-        let visits = self.plan.route(pass).stops.len();
+        let visits = self.plan.route(pass).visits.len();
         let schedules: Vec<_> =
             Segment::kinds(rounds, visits).into_iter().map(|kind| self.schedule(pass, kind)).collect();
         while schedules.iter().any(|schedule| self.events.len() < schedule.events) {
             self.events.push(self.device.new_event()?);
         }
         self.passes += 1;
-        self.ledger.get_mut().touched.fill(false);
+        self.grad_tracker.get_mut().touched.fill(false);
         if let Some(timer) = &mut self.visit_timer {
             timer.restart(&self.device, rounds.saturating_mul(visits))?;
         }
@@ -229,96 +259,108 @@ impl Executor {
         })
     }
 
-    /// Queues operations up to the next one that needs the caller: a visit, or the tally.
+    /// Queues operations up to the next one that needs the caller: a visit, or the writing of the totals.
     pub(super) fn advance(&self, cursor: &mut Cursor) -> Result<()> {
         loop {
             match cursor.op().action {
-                Action::Visit { .. } | Action::Tally => return Ok(()),
-                Action::Drain => {
+                Action::Visit { .. } | Action::WriteTotals => return Ok(()),
+                Action::Synchronize => {
                     self.synchronize()?;
                     cursor.enter_next_segment(&self.plan);
                 }
-                _ => self.run(cursor, |op| self.perform(op))?,
+                // See Note [Updates overlap the next pass].
+                Action::Update(_) => cursor.next += 1,
+                _ => self.run(cursor, |action, views| self.perform(action, views))?,
             }
         }
     }
 
     /// Queues the next operation: its waits, the `work` that it stands for, and its event.
-    pub(super) fn run<T>(&self, cursor: &mut Cursor, work: impl FnOnce(&Op) -> Result<T>) -> Result<T> {
-        let (index, op) = (cursor.next, cursor.op());
-        let (stream, queued_earlier) = (self.stream(op.lane), matches!(op.action, Action::Updated(_)));
-        let waits = op.waits.iter().filter(|&&earlier| self.perturbation.deleted_wait != Some((index, earlier)));
-        for event in waits.filter_map(|&earlier| cursor.schedule.ops[earlier].event) {
+    pub(super) fn run<T>(&self, cursor: &mut Cursor, work: impl FnOnce(&Action, Views<'_>) -> Result<T>) -> Result<T> {
+        let op = cursor.op();
+        let views = self.views(op);
+        let stream = views.stream;
+        for event in op.waits.iter().filter_map(|&earlier| cursor.schedule.ops[earlier].event) {
             stream.wait(&self.events[event])?;
         }
-        if !queued_earlier {
-            self.pause(op.lane, index)?;
-        }
-        let is_visit = matches!(op.action, Action::Visit { .. });
-        let span = is_visit
-            .then(|| stream.span(Activity::Unit, || cursor.schedule.describe(&self.plan, op, cursor.earlier_rounds)));
-        let output = match &self.visit_timer {
-            Some(timer) if is_visit => timer.time(stream, || work(op))?,
-            _ => work(op)?,
+        self.pause(op.lane, cursor.next)?;
+        let output = if matches!(op.action, Action::Visit { .. }) {
+            let _span = stream.span(Activity::Unit, || cursor.schedule.describe(&self.plan, op, cursor.earlier_rounds));
+            match &self.visit_timer {
+                Some(timer) => timer.time(stream, || work(&op.action, views))?,
+                None => work(&op.action, views)?,
+            }
+        } else {
+            work(&op.action, views)?
         };
-        drop(span);
-        for &region in op.releases.iter().filter(|_| self.perturbation.poison) {
-            ops::fill(stream, self.view(region)?.reinterpret(DType::F32)?, f32::from_bits(u32::MAX))?;
+        if self.perturbation.poison {
+            for &region in &op.releases {
+                ops::fill(stream, views.write(region)?.reinterpret(DType::F32)?, f32::from_bits(u32::MAX))?;
+            }
         }
-        if let Some(event) = op.event.filter(|_| !queued_earlier) {
+        if let Some(event) = op.event {
             stream.record(&self.events[event])?;
         }
         cursor.next += 1;
         Ok(output)
     }
 
-    fn perform(&self, op: &Op) -> Result<()> {
-        let (stream, sums) = (self.stream(op.lane), self.plan.totals);
-        match op.action {
-            Action::Updated(_) | Action::Visit { .. } | Action::Tally | Action::Drain => Ok(()),
-            Action::Begin => stream.write(self.view(sums)?, &vec![0i64; sums.len]),
-            Action::Seal { bucket, grad } => {
-                self.ledger.borrow_mut().seal(&self.plan, bucket, stream, self.view(grad)?)
+    pub(super) fn perform(&self, action: &Action, views: Views<'_>) -> Result<()> {
+        let stream = views.stream;
+        let plan = &self.plan;
+        match *action {
+            Action::Update(_) | Action::Visit { .. } | Action::WriteTotals | Action::Synchronize => Ok(()),
+            Action::ZeroTotals => stream.write(views.write(plan.totals)?, &vec![0i64; plan.totals.len]),
+            Action::FinalizeGrad { bucket, grad } => {
+                self.grad_tracker.borrow_mut().finalize(plan, bucket, stream, views.write(grad)?)
             }
             Action::Refresh(_) | Action::FitScales | Action::Quantize if !self.stale => Ok(()),
-            Action::FitScales => self.fit_scales(stream),
-            Action::Quantize => self.quantize(stream),
-            Action::Collective(call) | Action::Refresh(call) => self.communicate(stream, call),
-            Action::Convert { from, to, write } => ops::convert(stream, self.view(from)?, self.view(to)?, write),
-            Action::SumSlices { from, to, write, inner } => {
-                let slices = self.view(from)?.reshape(from.len / to.len, to.len)?;
-                ops::sum_slices(stream, slices, self.view(to)?, write, inner)
+            Action::FitScales => fp8::fit_scales(plan, views),
+            Action::Quantize => {
+                for is_current in &self.transposed {
+                    is_current.set(false);
+                }
+                fp8::quantize(plan, views)
             }
-            Action::Norm { grad, squares } => ops::add_squares(stream, self.view(grad)?, self.view(squares)?),
+            Action::Collective(call) | Action::Refresh(call) => self.communicate(call, views),
+            Action::Convert { from, to, write } => ops::convert(stream, views.read(from)?, views.write(to)?, write),
+            Action::SumSlices { from, to, write, dp_shard } => {
+                let slices = views.read(from)?.reshape(from.len / to.len, to.len)?;
+                ops::sum_slices(stream, slices, views.write(to)?, write, dp_shard)
+            }
+            Action::Norm { grad, squares } => ops::add_squares(stream, views.read(grad)?, views.write(squares)?),
         }
     }
 
-    pub(super) fn communicate(&self, stream: &Stream, call: Collective) -> Result<()> {
-        let (group, send, receive) = (&self.groups[&call.axis], self.view(call.send)?, self.view(call.receive)?);
+    fn communicate(&self, call: Collective, views: Views<'_>) -> Result<()> {
+        let group = &self.groups[&call.axis];
+        let send = views.read(call.send)?;
+        let receive = views.write(call.receive)?;
         let what = call.subject(&self.plan);
         match call.kind {
-            Kind::AllGather => group.all_gather(stream, send, receive, what),
-            Kind::ReduceScatter => group.reduce_scatter(stream, send, receive, what),
-            Kind::AllReduce => group.all_reduce(stream, receive, what),
-            Kind::AllToAll => group.all_to_all(stream, send, receive, what),
+            CollectiveKind::AllGather => group.all_gather(views.stream, send, receive, what),
+            CollectiveKind::ReduceScatter => group.reduce_scatter(views.stream, send, receive, what),
+            CollectiveKind::AllReduce => group.all_reduce(views.stream, receive, what),
+            CollectiveKind::AllToAll => group.all_to_all(views.stream, send, receive, what),
         }
     }
 
-    /// Queues the tally and all that follows it, and waits for the sums over all ranks: a step's one wait.
+    /// Queues the writing of the totals and all that follows it, and waits for the sums over all ranks: a step's one wait.
     pub(super) fn finish(&mut self, cursor: &mut Cursor, tokens: i64) -> Result<Vec<i64>> {
-        let sums = self.plan.totals;
-        self.run(cursor, |op| {
-            let touched = &self.ledger.borrow().touched;
+        self.run(cursor, |_, views| {
             let checksum = self.groups.get(&Axis::Expert).map_or(0, Group::checksum);
-            let tally: Vec<_> =
-                [tokens, checksum].into_iter().chain(touched.iter().map(|&flag| i64::from(flag))).collect();
-            self.stream(op.lane).write(self.view(sums.slice(totals::TOKENS..totals::TOKENS + tally.len()))?, &tally)
+            let mut words = vec![tokens, checksum];
+            words.extend(self.grad_tracker.borrow().touched.iter().map(|&flag| i64::from(flag)));
+            let region = self.plan.totals.slice(totals::TOKENS..totals::TOKENS + words.len());
+            views.stream.write(views.write(region)?, &words)
         })?;
         while cursor.next < cursor.schedule.ops.len() {
-            self.run(cursor, |op| self.perform(op))?;
+            self.run(cursor, |action, views| self.perform(action, views))?;
         }
-        (self.stale, self.in_pass) = (false, false);
-        let sums: Vec<i64> = self.stream(Lane::Reduce).read(self.view(sums)?)?;
+        self.stale = false;
+        self.in_pass = false;
+        let all_reduce = self.views(&cursor.schedule.ops[cursor.next - 1]);
+        let sums: Vec<i64> = all_reduce.stream.read(all_reduce.read(self.plan.totals)?)?;
         if sums[totals::CHECKSUM] != 0 {
             let message =
                 "ranks ran different collectives inside their visits: give all the same kinds and sizes, in one order";
@@ -326,17 +368,4 @@ impl Executor {
         }
         Ok(sums)
     }
-}
-
-/// Adds to a failed allocation what it was for, and what would make it smaller.
-fn explain(error: Error, plan: &Plan) -> Error {
-    if error.kind() != ErrorKind::OutOfMemory {
-        return error;
-    }
-    let gib = |bytes: usize| format!("{:.2} GiB", bytes as f64 / f64::from(1 << 30));
-    let kinds = MemoryKind::ALL.iter().map(|&kind| format!("{} {}", kind.name(), gib(plan.memory_bytes(kind))));
-    let (total, kinds) = (gib(plan.peak_memory_bytes()), kinds.collect::<Vec<_>>().join(", "));
-    let ranks = plan.mesh.size(Axis::Holders(Placement::Dense));
-    let remedy = "use more ranks, a smaller micro-batch or recomputation";
-    Error::new(error.kind(), format_args!("each of {ranks} ranks needs {total} ({kinds}): {remedy} ({error})"))
 }

@@ -21,8 +21,13 @@ impl LossScale {
     }
 
     pub(super) fn after_step(&mut self, finite: bool, options: &Options) {
-        (self.good_steps, self.skipped_in_a_row) =
-            if finite { (self.good_steps + 1, 0) } else { (0, self.skipped_in_a_row + 1) };
+        if finite {
+            self.good_steps += 1;
+            self.skipped_in_a_row = 0;
+        } else {
+            self.good_steps = 0;
+            self.skipped_in_a_row += 1;
+        }
         if options.precision != Precision::Fp16 {
             return;
         }

@@ -1,55 +1,15 @@
 //! Fused gradient accumulation: writes into `main_grad`, with β chosen from what was written before.
+//! See Note [Gradient buckets are not zeroed].
 
 use std::fmt;
 use std::ops::Range;
 
 use flatshard_kernels::{DType, Operand, Result, Stream, View, Write, ensure, ops};
 
-use super::Executor;
-use crate::layout::Site;
-use crate::{Lane, Plan};
-
-/// What has been written in this step.
-pub(super) struct Ledger {
-    /// Of each gradient bucket since it was acquired: sorted and apart. The rest holds another unit's data.
-    written: Vec<Vec<Range<usize>>>,
-    /// The parameters that got a gradient on this rank.
-    pub(super) touched: Vec<bool>,
-}
-
-impl Ledger {
-    pub(super) fn new(plan: &Plan) -> Self {
-        Self { written: vec![Vec::new(); plan.layout.buckets.len()], touched: vec![false; plan.spec.params.len()] }
-    }
-
-    /// Marks a range as written, and returns its parts that were not.
-    fn claim(&mut self, bucket: usize, range: Range<usize>) -> Vec<Range<usize>> {
-        let written = &mut self.written[bucket];
-        let met =
-            written.partition_point(|old| old.end < range.start)..written.partition_point(|old| old.start <= range.end);
-        let (mut gaps, mut from, mut joined) = (Vec::new(), range.start, range.clone());
-        for old in &written[met.clone()] {
-            gaps.push(from..old.start);
-            (from, joined) = (old.end, joined.start.min(old.start)..joined.end.max(old.end));
-        }
-        gaps.push(from..range.end);
-        gaps.retain(|gap| !gap.is_empty());
-        written.splice(met, [joined]);
-        gaps
-    }
-
-    /// Before a bucket is reduced: zeroes what nobody wrote, and frozen parameters that lie in it for being adjacent.
-    pub(super) fn seal(&mut self, plan: &Plan, bucket: usize, stream: &Stream, grad: View<'_>) -> Result<()> {
-        let frozen = plan.layout.buckets[bucket].params.iter().filter(|&&param| plan.spec.params[param].frozen);
-        let gaps = self.claim(bucket, 0..grad.len());
-        self.written[bucket].clear();
-        zero(stream, grad, gaps.into_iter().chain(frozen.map(|&param| plan.layout.params[param].range())))
-    }
-}
-
-fn zero(stream: &Stream, bucket: View<'_>, ranges: impl IntoIterator<Item = Range<usize>>) -> Result<()> {
-    ranges.into_iter().try_for_each(|range| ops::fill(stream, bucket.slice(range)?, 0.0))
-}
+use super::executor::Executor;
+use super::grad_tracker::zero;
+use super::memory::Views;
+use crate::layout::ParamInfo;
 
 /// A parameter's fp32 gradient, open for one backward visit. Every write adds to what was written before.
 ///
@@ -75,9 +35,10 @@ fn zero(stream: &Stream, bucket: View<'_>, ranges: impl IntoIterator<Item = Rang
 #[derive(Clone, Copy)]
 pub struct MainGrad<'a> {
     pub(super) executor: &'a Executor,
+    pub(super) views: Views<'a>,
     /// The whole bucket, unless the parameter is frozen.
     pub(super) bucket: Option<View<'a>>,
-    pub(super) site: Site,
+    pub(super) info: ParamInfo,
     pub(super) members: &'a [usize],
     pub(super) name: &'a str,
 }
@@ -85,9 +46,9 @@ pub struct MainGrad<'a> {
 impl MainGrad<'_> {
     /// Some of its rows, such as one expert's.
     pub fn slice_rows(self, rows: Range<usize>) -> Result<Self> {
-        let Self { site, name, .. } = self;
-        ensure!(rows.start <= rows.end && rows.end <= site.rows, "{name} has {} rows here, not {rows:?}", site.rows);
-        Ok(Self { site: Site { offset: site.offset + rows.start * site.cols, rows: rows.len(), ..site }, ..self })
+        let Self { info, name, .. } = self;
+        ensure!(rows.start <= rows.end && rows.end <= info.rows, "{name} has {} rows here, not {rows:?}", info.rows);
+        Ok(Self { info: ParamInfo { offset: info.offset + rows.start * info.cols, rows: rows.len(), ..info }, ..self })
     }
 
     /// Adds `dyᵀ · x`: the gradient of `y = x · Wᵀ`. For a weight stored as `[in, out]`, swap the arguments.
@@ -96,7 +57,7 @@ impl MainGrad<'_> {
     }
 
     fn accumulate_product(self, dy: Operand<'_>, x: Operand<'_>) -> Result<()> {
-        let (Site { rows, cols, .. }, name) = (self.site, self.name);
+        let (ParamInfo { rows, cols, .. }, name) = (self.info, self.name);
         let [dy_shape, x_shape] = [dy, x].map(|operand| <[usize; 2]>::from(operand.shape()));
         let fits = dy_shape == [x_shape[0], rows] && x_shape[1] == cols;
         ensure!(fits, "the gradient of {name} is [{rows}, {cols}], which {dy_shape:?}ᵀ · {x_shape:?} does not give");
@@ -105,7 +66,7 @@ impl MainGrad<'_> {
             return self.write_dense(|grad, write| ops::matmul(stream, dy.t(), x, grad, write));
         }
         self.write_dense(|grad, write| {
-            let temporary = executor.view(executor.plan.unfused)?;
+            let temporary = self.views.write(executor.plan.unfused)?;
             let dtype = if dy.scale.is_some() { DType::BF16 } else { dy.view.dtype() };
             let row_bytes = cols * dtype.size();
             // One part, unless the inputs are of a wider type than the weights.
@@ -124,7 +85,7 @@ impl MainGrad<'_> {
 
     /// Adds a gradient that was computed elsewhere: of the same shape, in any float type.
     pub fn accumulate(self, gradient: View<'_>) -> Result<()> {
-        let (Site { rows, cols, .. }, name) = (self.site, self.name);
+        let (ParamInfo { rows, cols, .. }, name) = (self.info, self.name);
         let fits = (gradient.rows(), gradient.cols()) == (rows, cols);
         ensure!(fits, "the gradient of {name} is [{rows}, {cols}], not {gradient:?}");
         self.write_dense(|grad, write| ops::convert(self.stream(), gradient, grad, write))
@@ -133,7 +94,7 @@ impl MainGrad<'_> {
     /// Runs a kernel that writes every element. With [`Write::Set`] it must not read them: they are another unit's.
     pub fn write_dense(self, kernel: impl FnOnce(View<'_>, Write) -> Result<()>) -> Result<()> {
         let Some(bucket) = self.bucket else { return Ok(()) };
-        let (range, gaps) = (self.site.range(), self.claim());
+        let (range, gaps) = (self.info.range(), self.claim());
         if gaps.first() == Some(&range) {
             // The range now counts as written, and the caller may try another way after an error.
             return kernel(self.matrix(bucket)?, Write::Set)
@@ -151,25 +112,26 @@ impl MainGrad<'_> {
     }
 
     fn claim(&self) -> Vec<Range<usize>> {
-        let (plan, range, mut ledger) = (&self.executor.plan, self.site.range(), self.executor.ledger.borrow_mut());
+        let (plan, range, mut grad_tracker) =
+            (&self.executor.plan, self.info.range(), self.executor.grad_tracker.borrow_mut());
         for &member in self.members {
             let whole = plan.layout.params[member].range();
-            ledger.touched[member] |= whole.is_empty() || whole.start.max(range.start) < whole.end.min(range.end);
+            grad_tracker.touched[member] |= whole.is_empty() || whole.start.max(range.start) < whole.end.min(range.end);
         }
-        ledger.claim(self.site.bucket, range)
+        grad_tracker.claim(self.info.bucket, range)
     }
 
     fn matrix<'v>(&self, bucket: View<'v>) -> Result<View<'v>> {
-        bucket.slice(self.site.range())?.reshape(self.site.rows, self.site.cols)
+        bucket.slice(self.info.range())?.reshape(self.info.rows, self.info.cols)
     }
 
     fn stream(&self) -> &Stream {
-        self.executor.stream(Lane::Compute)
+        self.views.stream
     }
 }
 
 impl fmt::Debug for MainGrad<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "MainGrad({}, [{}, {}])", self.name, self.site.rows, self.site.cols)
+        write!(f, "MainGrad({}, [{}, {}])", self.name, self.info.rows, self.info.cols)
     }
 }

@@ -7,8 +7,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use flatshard_kernels::{Error, ErrorKind, Result, Stream, View, panic_message};
 
-use super::executor::Cursor;
-use super::{BackwardUnit, Executor, Unit, unit};
+use super::executor::{Cursor, Executor};
+use super::unit::{self, BackwardUnit, Unit};
 use crate::plan::Pass;
 use crate::{Lane, Plan, UnitId, Visit};
 
@@ -26,15 +26,15 @@ impl Visited {
         if self.may_skip_backward || self.forward.is_subset(&self.backward) {
             return Ok(());
         }
-        let forgotten = plan.route(pass).stops.iter().find(|stop| {
-            let unit = stop.visit.unit().0;
-            !stop.grads.is_empty() && self.forward.contains(&unit) && !self.backward.contains(&unit)
+        let forgotten = plan.route(pass).visits.iter().find(|planned| {
+            let unit = planned.visit.unit().0;
+            !planned.grads.is_empty() && self.forward.contains(&unit) && !self.backward.contains(&unit)
         });
-        let Some(stop) = forgotten else { return Ok(()) };
+        let Some(planned) = forgotten else { return Ok(()) };
         let message = format!(
             "a micro-batch used trained weights, and left out {}, so they would learn nothing from it: make that visit, \
              or call `MicroBatch::skip_backward` if this is meant",
-            plan.spec.describe(stop.visit)
+            plan.spec.describe(planned.visit)
         );
         Err(Error::new(ErrorKind::OffRoute, message))
     }
@@ -94,7 +94,7 @@ impl<'a> MicroBatch<'a> {
 
     /// Adds a contiguous fp32 view of losses, one for each token, to the step's loss.
     pub fn add_loss(&self, losses: View<'_>) -> Result<()> {
-        unit::add_loss(self.executor, losses)
+        unit::add_loss(&self.executor.plan, self.executor.between_visits(self.cursor), losses)
     }
 
     /// What the loss's gradient must be multiplied by before it goes backward. It is 1, except in fp16.
@@ -119,11 +119,12 @@ impl<'a> MicroBatch<'a> {
         let outcome = catch_unwind(AssertUnwindSafe(|| {
             let position = self.find(visit)?;
             skip_to(executor, self.cursor, (self.round, position))?;
-            let stop = &executor.plan.route(self.cursor.pass).stops[position];
-            let output = executor.run(self.cursor, |_| work(Unit { executor, stop })).map_err(|error| {
-                // Another rank's failure already says where it happened.
-                if executor.device.check().as_ref() == Err(&error) { error } else { error.context(place()) }
-            })?;
+            let planned = &executor.plan.route(self.cursor.pass).visits[position];
+            let output =
+                executor.run(self.cursor, |_, views| work(Unit { executor, views, planned })).map_err(|error| {
+                    // Another rank's failure already says where it happened.
+                    if executor.device.check().as_ref() == Err(&error) { error } else { error.context(place()) }
+                })?;
             self.previous = Some(visit);
             match visit {
                 Visit::Forward(unit) => self.visited.forward.insert(unit.0),
@@ -140,13 +141,13 @@ impl<'a> MicroBatch<'a> {
 
     /// The next place on the route with this visit.
     fn find(&self, visit: Visit) -> Result<usize> {
-        let (plan, stops) = (&self.executor.plan, &self.executor.plan.route(self.cursor.pass).stops);
+        let (plan, visits) = (&self.executor.plan, &self.executor.plan.route(self.cursor.pass).visits);
         plan.spec.unit_spec(visit.unit())?;
         let from = match self.cursor.next_visit() {
             Some((round, position)) if round == self.round => position,
-            _ => stops.len(),
+            _ => visits.len(),
         };
-        (from..stops.len()).find(|&position| stops[position].visit == visit).ok_or_else(|| {
+        (from..visits.len()).find(|&position| visits[position].visit == visit).ok_or_else(|| {
             let previous = self.previous.map_or("the micro-batch's start".into(), |visit| plan.spec.describe(visit));
             let remedy = match (self.is_training(), visit) {
                 (false, Visit::Backward(_)) => "an evaluation has only forward visits",
@@ -172,13 +173,13 @@ pub(super) fn skip_to(executor: &Executor, cursor: &mut Cursor, goal: (usize, us
     while let Some((round, position)) = cursor.next_visit()
         && (round, position) < goal
     {
-        let (plan, visit) = (&executor.plan, executor.plan.route(cursor.pass).stops[position].visit);
+        let (plan, visit) = (&executor.plan, executor.plan.route(cursor.pass).visits[position].visit);
         if plan.spec.units[visit.unit().0].communicates && plan.mesh.expert_groups > 1 {
             let (visit, remedy) = (plan.spec.describe(visit), "run it on every rank, with no tokens if need be");
             let message = format!("round {round} skips {visit}, whose collectives other ranks wait for: {remedy}");
             return Err(Error::new(ErrorKind::OffRoute, message));
         }
-        executor.run(cursor, |_| Ok(()))?;
+        executor.run(cursor, |_, _| Ok(()))?;
         executor.advance(cursor)?;
     }
     Ok(())

@@ -3,8 +3,10 @@
 mod diagnosis;
 mod executor;
 mod fp8;
+mod grad_tracker;
 mod loss_scale;
 mod main_grad;
+mod memory;
 mod micro_batch;
 mod perturbation;
 mod reading;
@@ -12,7 +14,6 @@ mod report;
 mod step;
 mod streaming;
 mod unit;
-mod unrounded;
 mod update;
 mod visit_timer;
 mod weights;
@@ -34,11 +35,11 @@ pub use report::Report;
 pub use step::Step;
 pub use streaming::StreamedWeight;
 pub use unit::{BackwardUnit, Unit};
-pub(crate) use unrounded::{Unrounded, owned_piece};
 pub(crate) use weights::WeightsToSet;
 
-use crate::checkpoint::Saver;
-use crate::optimizer::{check_non_negative, check_state_names};
+use self::visit_timer::VisitTimer;
+use crate::checkpoint::{Saver, Unrounded};
+use crate::optimizer::{check_non_negative, check_state_names, optimizer_settings};
 use crate::plan::Pass;
 use crate::{ActivationId, ModelSpec, Optimizer, Options, Plan};
 
@@ -75,7 +76,9 @@ impl Builder {
             spec.params.iter_mut().for_each(|param| param.frozen = true);
         }
         let mut settings = options.settings();
-        settings.push(("optimizer".into(), format!("{optimizer:?}")));
+        if let Some(optimizer) = &optimizer {
+            settings.extend(optimizer_settings(optimizer.as_ref()));
+        }
         settings.push(("device".into(), if device.is_cuda() { "cuda" } else { "cpu" }.into()));
         settings.extend(spec.settings());
         // First, so that a mistake in the settings is the same error on every rank.
@@ -117,7 +120,10 @@ fn check_device_is_own(world: &World, device: &Device) -> Result<()> {
         let mut holders = HashMap::new();
         ids.iter().enumerate().find_map(|(rank, id)| Some((holders.insert(id, rank)?, rank)))
     })?;
-    let Some((first, second)) = shared.filter(|_| !world.is_pretended()) else { return Ok(()) };
+    if world.is_pretended() {
+        return Ok(());
+    }
+    let Some((first, second)) = shared else { return Ok(()) };
     Err(Error::invalid(format_args!("ranks {first} and {second} share one `Device`: make one inside each rank")))
 }
 
@@ -185,6 +191,17 @@ impl Fsdp {
     /// Waits for all queued work, the last step's update included. Only timing needs it.
     pub fn synchronize(&self) -> Result<()> {
         self.executor.synchronize()
+    }
+
+    /// Times the visits of all later passes, for [`visit_seconds`](Self::visit_seconds).
+    pub fn time_visits(&mut self) {
+        self.executor.visit_timer.get_or_insert_default();
+    }
+
+    /// How long this rank's device worked inside the last pass's visits, or its first 4,096. Waits for other ranks do
+    /// not count, so the rank with the most holds the others up. It is 0 without [`time_visits`](Self::time_visits).
+    pub fn visit_seconds(&self) -> Result<f64> {
+        self.executor.visit_timer.as_ref().map_or(Ok(0.0), VisitTimer::seconds)
     }
 
     /// The model.

@@ -11,12 +11,10 @@ pub struct Perturbation {
     seed: u64,
     longest: [Duration; Lane::ALL.len()],
     pub(crate) poison: bool,
-    /// For showing that the tests can fail: an operation of the training schedule, and one that it no longer waits for.
-    pub(crate) deleted_wait: Option<(usize, usize)>,
+    /// An operation that is held up for long, so that a test sees what does not wait for it.
+    #[cfg(test)]
+    pub(crate) stalled: Option<(usize, Duration)>,
 }
-
-/// Long enough for an operation that no longer waits to run first, on a busy machine too.
-const DELETED_WAIT_PAUSE: Duration = Duration::from_millis(150);
 
 impl Perturbation {
     /// No disturbance yet.
@@ -37,8 +35,11 @@ impl Perturbation {
 
     /// The pause before an operation of a step's schedule.
     pub(crate) fn pause(&self, lane: Lane, step: u64, op: usize) -> Duration {
-        if self.deleted_wait.is_some_and(|(_, awaited)| awaited == op) {
-            return DELETED_WAIT_PAUSE;
+        #[cfg(test)]
+        if let Some((stalled, pause)) = self.stalled
+            && stalled == op
+        {
+            return pause;
         }
         let draw = mix(mix(self.seed ^ mix(step)) ^ op as u64);
         self.longest[lane as usize].mul_f64((draw % 2048).saturating_sub(1024) as f64 / 1024.0)

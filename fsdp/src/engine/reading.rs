@@ -1,10 +1,12 @@
 //! Whole parameters, put together from their owners' pieces.
 
-use flatshard_kernels::{DType, Error, Result, bf16, f16};
+use flatshard_kernels::{Error, Result};
 
-use super::{Executor, Fsdp, owned_piece};
+use super::Fsdp;
+use super::executor::Executor;
+use super::memory::Views;
 use crate::layout::Piece;
-use crate::mesh::{Axis, Placement};
+use crate::mesh::{Axis, ParamKind};
 use crate::plan::Region;
 use crate::{Lane, ParamId};
 
@@ -35,7 +37,8 @@ impl Fsdp {
 
     /// Where `locate` finds no piece, the result is zero.
     fn gather(&self, what: &str, param: ParamId, locate: impl Fn(&Piece) -> Option<Region>) -> Result<Vec<f32>> {
-        self.executor.check().and(self.executor.check_between_passes())?;
+        self.executor.check()?;
+        let views = self.executor.between_passes(Lane::Update)?;
         let plan = self.plan();
         let (members, starts) = self.members_and_starts(param)?;
         let mut whole = vec![0.0; starts[members.len()]];
@@ -44,11 +47,11 @@ impl Fsdp {
 
         let mut read = || {
             for (&member, start) in members.iter().zip(&starts) {
-                let Some(piece) = owned_piece(plan, member) else { continue };
+                let Some(piece) = plan.owned_piece(member) else { continue };
                 let Some(region) = locate(&piece) else { continue };
-                whole[*start..][piece.in_param].copy_from_slice(&self.executor.read_floats(region)?);
+                whole[*start..][piece.in_param].copy_from_slice(&views.read_floats(region)?);
             }
-            self.executor.fill_in_from_other_ranks(&mut whole, &what)
+            self.executor.fill_in_from_other_ranks(views, &mut whole, &what)
         };
         read().map_err(|error| self.executor.abort(error))?;
         Ok(whole)
@@ -57,30 +60,21 @@ impl Fsdp {
 
 impl Executor {
     /// Each element is zero on all ranks but its owner. So a sum of the bits, as integers, gives every rank the owner's.
-    fn fill_in_from_other_ranks(&self, values: &mut [f32], what: &str) -> Result<()> {
+    fn fill_in_from_other_ranks(&self, views: Views<'_>, values: &mut [f32], what: &str) -> Result<()> {
         let readout = self.plan.readout;
         if readout.len == 0 {
             return Ok(());
         }
-        let (stream, everyone) = (self.stream(Lane::Update), &self.groups[&Axis::Holders(Placement::Dense)]);
+        let (stream, everyone) = (views.stream, &self.groups[&Axis::Dp(ParamKind::Dense)]);
         for chunk in values.chunks_mut(2 * readout.len) {
             let mut words = vec![0i64; chunk.len().div_ceil(2)];
             bytemuck::cast_slice_mut(&mut words)[..chunk.len()].copy_from_slice(chunk);
-            let buffer = self.view(readout.slice(0..words.len()))?;
+            let buffer = views.write(readout.slice(0..words.len()))?;
             stream.write(buffer, &words)?;
             everyone.all_reduce(stream, buffer, what)?;
             let sums: Vec<i64> = stream.read(buffer)?;
             chunk.copy_from_slice(&bytemuck::cast_slice(&sums)[..chunk.len()]);
         }
         Ok(())
-    }
-
-    pub(crate) fn read_floats(&self, region: Region) -> Result<Vec<f32>> {
-        let (stream, view) = (self.stream(Lane::Update), self.view(region)?);
-        Ok(match region.dtype {
-            DType::BF16 => stream.read(view)?.into_iter().map(bf16::to_f32).collect(),
-            DType::F16 => stream.read(view)?.into_iter().map(f16::to_f32).collect(),
-            _ => stream.read(view)?,
-        })
     }
 }

@@ -74,7 +74,9 @@ impl<'a> Step<'a> {
     /// assert_eq!(totals, [Ok(3.0), Ok(3.0)]);
     /// ```
     pub fn catch_up(&mut self) -> Result<()> {
-        self.skip_to_round(if self.started == self.micro_batches { self.cursor.rounds } else { self.started })
+        let is_past_its_own = self.started == self.micro_batches;
+        let round = if is_past_its_own { self.cursor.rounds } else { self.started };
+        self.skip_to_round(round)
     }
 
     /// Ends the current micro-batch.
@@ -139,7 +141,7 @@ impl<'a> Step<'a> {
         }
         self.fsdp.guarded(|fsdp| {
             report.skipped |= declines(fsdp, &report)?;
-            fsdp.conclude(&report, &sums)
+            fsdp.conclude(&self.cursor, &report, &sums)
         })?;
 
         let skipped = self.fsdp.loss_scale.skipped_in_a_row;

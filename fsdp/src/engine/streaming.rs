@@ -5,9 +5,11 @@ use std::ops::Range;
 use flatshard_kernels::{Result, Stream, View};
 
 use super::Fsdp;
-use crate::mesh::Cut;
-use crate::plan::{Held, Use};
-use crate::schedule::{Collective, Kind};
+use super::fp8::lend_scale;
+use super::unit::lend_weight;
+use crate::mesh::Placement;
+use crate::plan::BucketUse;
+use crate::schedule::{Action, Collective};
 use crate::{Lane, ParamSpec};
 
 /// One parameter's compute weights, lent by [`Fsdp::stream_weights`].
@@ -71,24 +73,29 @@ impl Fsdp {
             let (executor, plan) = (&fsdp.executor, &fsdp.executor.plan);
             executor.own_world.barrier("streaming weights")?;
             // All on one stream, between two waits, so no event is needed.
-            let stream = executor.stream(Lane::Compute);
+            let views = executor.between_passes(Lane::Compute)?;
+            let stream = views.stream;
             executor.synchronize()?;
-            if executor.stale && plan.layout.scales > 0 {
-                executor.fit_scales(stream)?;
-                Collective::of_scales(plan).map_or(Ok(()), |call| executor.communicate(stream, call))?;
-                executor.quantize(stream)?;
+            if plan.layout.scales > 0 {
+                executor.perform(&Action::FitScales, views)?;
+                if let Some(call) = Collective::of_scales(plan) {
+                    executor.perform(&Action::Refresh(call), views)?;
+                }
+                executor.perform(&Action::Quantize, views)?;
             }
             for (bucket, layout) in plan.layout.buckets.iter().enumerate() {
-                let (held, cut) = (plan.buffers[bucket].weights, plan.cuts[bucket].weights);
-                let pooled = (cut != Cut::Whole).then_some(0);
-                let whole = Held::whole(plan.weights(&Use { bucket, pooled, acquires: true, releases: true }));
-                let refresh = Collective::refresh(plan, bucket).filter(|_| executor.stale);
-                let gather = Collective::between(plan, Kind::AllGather, bucket, (held, cut), (whole, Cut::Whole));
-                refresh.into_iter().chain(gather).try_for_each(|call| executor.communicate(stream, call))?;
+                let pooled = (plan.placements[bucket].weights != Placement::Replicate).then_some(0);
+                let whole = plan.weights(&BucketUse { bucket, pooled, acquires: true, releases: true });
+                if let Some(call) = Collective::refresh(plan, bucket) {
+                    executor.perform(&Action::Refresh(call), views)?;
+                }
+                if let Some(call) = Collective::unshard(plan, bucket, whole) {
+                    executor.perform(&Action::Collective(call), views)?;
+                }
                 for &index in &layout.params {
-                    let (param, site) = (&plan.spec.params[index], plan.layout.params[index]);
-                    let range = plan.layout.piece(index, &site.range()).map_or(0..0, |piece| piece.in_param);
-                    let (view, scale) = (executor.lend_weight(whole.region, site)?, executor.lend_scale(site)?);
+                    let (param, info) = (&plan.spec.params[index], plan.layout.params[index]);
+                    let range = plan.layout.piece(index, &info.range()).map_or(0..0, |piece| piece.in_param);
+                    let (view, scale) = (lend_weight(views, whole, info)?, lend_scale(plan, views, info)?);
                     sink(&StreamedWeight { param, range, view, scale, stream })?;
                 }
             }

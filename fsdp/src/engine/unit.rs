@@ -6,33 +6,38 @@ use std::ops::Deref;
 use flatshard_collectives::Group;
 use flatshard_kernels::{DType, Error, Result, Stream, View, ensure, ops};
 
-use super::{Executor, MainGrad};
-use crate::layout::Site;
+use super::executor::Executor;
+use super::fp8;
+use super::main_grad::MainGrad;
+use super::memory::Views;
+use crate::layout::ParamInfo;
 use crate::mesh::Axis;
-use crate::plan::{Region, Stop, Use, totals};
-use crate::{Lane, ParamId};
+use crate::plan::{BucketUse, Region, VisitPlan, totals};
+use crate::{ParamId, Plan};
 
 /// A unit whose weights are gathered.
 pub struct Unit<'a> {
     pub(super) executor: &'a Executor,
-    pub(super) stop: &'a Stop,
+    pub(super) views: Views<'a>,
+    pub(super) planned: &'a VisitPlan,
 }
 
 impl Unit<'_> {
     /// The stream on which all of the visit's work must be queued.
     pub fn stream(&self) -> &Stream {
-        self.executor.stream(Lane::Compute)
+        self.views.stream
     }
 
     /// A parameter's compute weights, read-only, as a matrix whose columns are its last dimension.
     pub fn weight(&self, param: ParamId) -> Result<View<'_>> {
-        let (plan, used) = (&self.executor.plan, self.find(&self.stop.weights, param, "weights")?);
-        self.executor.lend_weight(plan.weights(used), plan.site(param)?)
+        let (plan, used) = (&self.executor.plan, self.find(&self.planned.weights, param, "weights")?);
+        lend_weight(self.views, plan.weights(used), plan.param_info(param)?)
     }
 
     /// The scale of a [weight](Self::weight) that is in FP8, for [`View::scaled`]. `None` for any other.
     pub fn weight_scale(&self, param: ParamId) -> Result<Option<View<'_>>> {
-        self.executor.lend_scale(self.executor.plan.site(param)?)
+        let plan = &self.executor.plan;
+        fp8::lend_scale(plan, self.views, plan.param_info(param)?)
     }
 
     /// The transpose of a [weight](Self::weight) that is in FP8, with the same scale: a GPU multiplies FP8 only as
@@ -43,7 +48,7 @@ impl Unit<'_> {
         ensure!(weight.dtype() == DType::F8E4M3, "{name} is {weight:?}, not FP8: multiply by `weight.t()` instead");
         let fits = buffer.dtype() == weight.dtype() && buffer.is_contiguous() && buffer.is_writable();
         ensure!(fits && buffer.len() >= weight.len(), "the transpose of {name}, {weight:?}, cannot go to {buffer:?}");
-        if let Some(kept) = self.executor.kept_transpose(self.executor.plan.site(param)?, weight)? {
+        if let Some(kept) = self.kept_transpose(self.executor.plan.param_info(param)?, weight)? {
             return Ok(kept.read_only());
         }
         let copy = buffer.slice(0..weight.len())?.reshape(weight.cols(), weight.rows())?;
@@ -58,7 +63,7 @@ impl Unit<'_> {
 
     /// Adds a contiguous fp32 view of losses, one for each token, to the step's loss.
     pub fn add_loss(&self, losses: View<'_>) -> Result<()> {
-        add_loss(self.executor, losses)
+        add_loss(&self.executor.plan, self.views, losses)
     }
 
     /// Sends one equal slice of `send` to each expert group, and receives theirs in that order. The unit must have been
@@ -77,8 +82,23 @@ impl Unit<'_> {
         self.expert_axis().and_then(|(group, what)| group.all_reduce(self.stream(), values, what))
     }
 
+    /// The transpose of a `weight` that this rank holds whole, made once after each change. `None` for any other.
+    fn kept_transpose(&self, info: ParamInfo, weight: View<'_>) -> Result<Option<View<'_>>> {
+        let room = self.executor.plan.transposes[info.scale];
+        if room.len != weight.len() {
+            return Ok(None);
+        }
+        let kept = self.views.lend_mut(room)?.reshape(info.cols, info.rows)?;
+        let is_current = &self.executor.transposed[info.scale];
+        if !is_current.get() {
+            ops::transpose(self.stream(), weight, kept)?;
+            is_current.set(true);
+        }
+        Ok(Some(kept))
+    }
+
     fn expert_axis(&self) -> Result<(&Group, &str)> {
-        let unit = &self.executor.plan.spec.units[self.stop.visit.unit().0];
+        let unit = &self.executor.plan.spec.units[self.planned.visit.unit().0];
         ensure!(unit.communicates, "{} runs a collective: declare that with `ModelSpec::communicates`", unit.name);
         Ok((&self.executor.groups[&Axis::Expert], &unit.name))
     }
@@ -88,8 +108,8 @@ impl Unit<'_> {
         spec.members(param).map_or("?", |members| &spec.params[members[0]].name)
     }
 
-    fn find<'u>(&self, open: &'u [Use], param: ParamId, what: &str) -> Result<&'u Use> {
-        let (plan, bucket) = (&self.executor.plan, self.executor.plan.site(param)?.bucket);
+    fn find<'u>(&self, open: &'u [BucketUse], param: ParamId, what: &str) -> Result<&'u BucketUse> {
+        let (plan, bucket) = (&self.executor.plan, self.executor.plan.param_info(param)?.bucket);
         open.iter().find(|used| used.bucket == bucket).ok_or_else(|| {
             let (name, owner) = (self.name(param), plan.unit_name(bucket));
             let remedy = "see `ModelSpec::opens` and `ModelSpec::backward_without_weights`";
@@ -100,23 +120,17 @@ impl Unit<'_> {
 
 impl fmt::Debug for Unit<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Unit({})", self.executor.plan.spec.describe(self.stop.visit))
+        write!(f, "Unit({})", self.executor.plan.spec.describe(self.planned.visit))
     }
 }
 
-impl Executor {
-    /// A matrix in a whole bucket of compute weights.
-    pub(super) fn lend_weight(&self, bucket: Region, site: Site) -> Result<View<'_>> {
-        Ok(self.lend(bucket.slice(site.range()), Lane::Compute)?.reshape(site.rows, site.cols)?.read_only())
-    }
-
-    pub(super) fn lend_scale(&self, site: Site) -> Result<Option<View<'_>>> {
-        Ok(self.weight_scale(site)?.map(|scale| scale.lent_to(self.stream(Lane::Compute))))
-    }
+/// A matrix in a whole bucket of compute weights.
+pub(super) fn lend_weight(views: Views<'_>, bucket: Region, info: ParamInfo) -> Result<View<'_>> {
+    views.lend(bucket.slice(info.range()))?.reshape(info.rows, info.cols)
 }
 
-pub(super) fn add_loss(executor: &Executor, losses: View<'_>) -> Result<()> {
-    ops::add_values(executor.stream(Lane::Compute), losses, executor.view(executor.plan.totals.slice(totals::LOSS))?)
+pub(super) fn add_loss(plan: &Plan, views: Views<'_>, losses: View<'_>) -> Result<()> {
+    ops::add_values(views.stream, losses, views.write(plan.totals.slice(totals::LOSS))?)
 }
 
 /// A unit in its backward visit: a [`Unit`] whose gradients can be written too.
@@ -127,12 +141,13 @@ impl BackwardUnit<'_> {
     /// A parameter's gradient.
     pub fn main_grad(&self, param: ParamId) -> Result<MainGrad<'_>> {
         let (executor, plan) = (self.executor, &self.executor.plan);
-        let (site, members) = (plan.site(param)?, plan.spec.members(param)?);
-        let bucket = match self.is_trained(param)? {
-            true => Some(executor.lend(plan.grad(self.find(&self.stop.grads, param, "gradient")?), Lane::Compute)?),
-            false => None,
-        };
-        Ok(MainGrad { executor, bucket, site, members, name: self.name(param) })
+        let (info, members) = (plan.param_info(param)?, plan.spec.members(param)?);
+        let mut bucket = None;
+        if self.is_trained(param)? {
+            let used = self.find(&self.planned.grads, param, "gradient")?;
+            bucket = Some(self.views.lend_mut(plan.grad(used))?);
+        }
+        Ok(MainGrad { executor, views: self.views, bucket, info, members, name: self.name(param) })
     }
 }
 

@@ -7,8 +7,6 @@ use std::cell::Cell;
 
 use flatshard_kernels::{Device, Event, Result, Stream};
 
-use super::Fsdp;
-
 /// Only so many visits of a pass are timed, which bounds the number of events.
 const MAX_VISITS: usize = 4096;
 
@@ -37,20 +35,7 @@ impl VisitTimer {
         Ok(output)
     }
 
-    fn seconds(&self) -> Result<f64> {
+    pub(super) fn seconds(&self) -> Result<f64> {
         self.events[..self.timed.get()].iter().map(|[start, end]| end.seconds_since(start)).sum()
-    }
-}
-
-impl Fsdp {
-    /// Times the visits of all later passes, for [`visit_seconds`](Self::visit_seconds).
-    pub fn time_visits(&mut self) {
-        self.executor.visit_timer.get_or_insert_default();
-    }
-
-    /// How long this rank's device worked inside the last pass's visits, or its first 4,096. Waits for other ranks do
-    /// not count, so the rank with the most holds the others up. It is 0 without [`time_visits`](Self::time_visits).
-    pub fn visit_seconds(&self) -> Result<f64> {
-        self.executor.visit_timer.as_ref().map_or(Ok(0.0), VisitTimer::seconds)
     }
 }

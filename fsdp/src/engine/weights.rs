@@ -5,8 +5,8 @@ use std::ops::Range;
 use flatshard_kernels::{DType, Error, ErrorKind, Result, View, Write, ensure, ops};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
+use super::Fsdp;
 use super::perturbation::mix;
-use super::{Fsdp, owned_piece};
 use crate::spec::{Fill, ParamSpec};
 use crate::{Lane, ParamId};
 
@@ -127,13 +127,14 @@ impl Fsdp {
     ) -> Result<()> {
         self.executor.check_between_passes()?;
         self.executor.stale = true;
-        let (executor, plan) = (&self.executor, &self.executor.plan);
-        let stream = executor.stream(Lane::Update);
+        let plan = &self.executor.plan;
+        let views = self.executor.between_passes(Lane::Update)?;
+        let stream = views.stream;
         for &param in params {
             let buffers = &plan.buffers[plan.layout.params[param].bucket];
             let unrounded = self.unrounded.remove(&param).unwrap_or_default();
             let Some(piece) = plan.layout.piece(param, &buffers.main.range()) else { continue };
-            let owned = owned_piece(plan, param).map_or(0..0, |owned| owned.in_param);
+            let owned = plan.owned_piece(param).map_or(0..0, |owned| owned.in_param);
             let mut given = Vec::new();
             let (main, staged) = (buffers.main.at(&piece.in_bucket), buffers.main.region.dtype != DType::F32);
             let chunk = if staged { plan.staging.len } else { CHUNK };
@@ -142,27 +143,29 @@ impl Fsdp {
                 let range = piece.in_param.start + part.start..piece.in_param.start + part.end;
                 let kept = range.start.max(owned.start)..range.end.min(owned.end);
                 let current = || {
-                    let mut values = executor.read_floats(main.slice(part.clone()))?;
-                    for index in kept.clone().filter(|_| !unrounded.is_empty()) {
-                        values[index - range.start] = unrounded[index - owned.start];
+                    let mut values = views.read_floats(main.slice(part.clone()))?;
+                    if !unrounded.is_empty() {
+                        for index in kept.clone() {
+                            values[index - range.start] = unrounded[index - owned.start];
+                        }
                     }
                     Ok(values)
                 };
                 let spec = &plan.spec.params[param];
-                fill(WeightsToSet { param: spec, range: range.clone(), to: executor.view(to)?, current: &current })?;
+                fill(WeightsToSet { param: spec, range: range.clone(), to: views.write(to)?, current: &current })?;
                 if staged && keeps_unrounded && !kept.is_empty() {
                     let kept = to.slice(kept.start - range.start..kept.end - range.start);
-                    given.extend(stream.read::<f32>(executor.view(kept)?)?);
+                    given.extend(stream.read::<f32>(views.read(kept)?)?);
                 }
                 if staged {
-                    ops::convert(stream, executor.view(to)?, executor.view(main.slice(part))?, Write::Set)?;
+                    ops::convert(stream, views.read(to)?, views.write(main.slice(part))?, Write::Set)?;
                 }
             }
             if given.iter().any(|&value| main.dtype.round(value).to_bits() != value.to_bits()) {
                 self.unrounded.insert(param, given.into());
             }
             if let Some(rounded) = buffers.rounded(&piece.in_bucket) {
-                ops::convert(stream, executor.view(main)?, executor.view(rounded)?, Write::Set)?;
+                ops::convert(stream, views.read(main)?, views.write(rounded)?, Write::Set)?;
             }
         }
         stream.synchronize()
@@ -171,9 +174,9 @@ impl Fsdp {
     /// The parameters behind an id, and where each starts when they are joined; last, their total.
     pub(super) fn members_and_starts(&self, param: ParamId) -> Result<(Vec<usize>, Vec<usize>)> {
         let (members, mut starts) = (self.spec().members(param)?, vec![0]);
-        members
-            .iter()
-            .for_each(|&member| starts.push(starts[starts.len() - 1] + self.spec().params[member].elements()));
+        for &member in members {
+            starts.push(starts[starts.len() - 1] + self.spec().params[member].elements());
+        }
         Ok((members.to_vec(), starts))
     }
 }

@@ -49,6 +49,15 @@ impl Optimizer for AdamW {
         self.learning_rate
     }
 
+    fn settings(&self) -> Vec<(&'static str, String)> {
+        let Self { learning_rate: _, betas: (beta1, beta2), eps, weight_decay } = self;
+        vec![
+            ("betas", format!("({beta1}, {beta2})")),
+            ("eps", eps.to_string()),
+            ("weight_decay", weight_decay.to_string()),
+        ]
+    }
+
     fn validate(&self) -> Result<()> {
         let (beta1, beta2) = self.betas;
         let fractions = (0.0..1.0).contains(&beta1) && (0.0..1.0).contains(&beta2);

@@ -13,8 +13,6 @@ pub use shard::Shard;
 
 /// An update rule whose state the engine allocates, shards and saves.
 ///
-/// Its `Debug` text stands for its settings: ranks compare it at start.
-///
 /// ```
 /// # use {flatshard_collectives::*, flatshard_fsdp::*, flatshard_kernels::*};
 /// /// Moves each weight against the sign of its gradient.
@@ -57,6 +55,11 @@ pub trait Optimizer: fmt::Debug + Send {
     /// The rate until [`Fsdp::set_learning_rate`](crate::Fsdp::set_learning_rate) sets another.
     fn learning_rate(&self) -> f64;
 
+    /// Its other settings, as names and values. Ranks compare them at start, along with the rate and the states' names.
+    fn settings(&self) -> Vec<(&'static str, String)> {
+        Vec::new()
+    }
+
     /// Refuses settings that cannot work, before anything is allocated.
     fn validate(&self) -> Result<()> {
         Ok(())
@@ -85,6 +88,10 @@ impl<T: Optimizer + ?Sized> Optimizer for Box<T> {
         (**self).learning_rate()
     }
 
+    fn settings(&self) -> Vec<(&'static str, String)> {
+        (**self).settings()
+    }
+
     fn validate(&self) -> Result<()> {
         (**self).validate()
     }
@@ -96,6 +103,14 @@ impl<T: Optimizer + ?Sized> Optimizer for Box<T> {
     fn writes_compute_weights(&self) -> bool {
         (**self).writes_compute_weights()
     }
+}
+
+/// What all ranks must agree on.
+pub(crate) fn optimizer_settings(optimizer: &dyn Optimizer) -> Vec<(String, String)> {
+    let mut settings = optimizer.settings();
+    settings.push(("learning_rate", optimizer.learning_rate().to_string()));
+    settings.push(("state_names", format!("[{}]", optimizer.state_names().join(", "))));
+    settings.into_iter().map(|(name, value)| (format!("the optimizer's {name}"), value)).collect()
 }
 
 pub(crate) fn check_non_negative(name: &str, value: f64) -> Result<()> {

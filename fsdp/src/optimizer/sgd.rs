@@ -35,11 +35,16 @@ impl Sgd {
 
 impl Optimizer for Sgd {
     fn state_names(&self) -> Vec<String> {
-        (self.momentum != 0.0).then(|| MOMENTUM.into()).into_iter().collect()
+        if self.momentum == 0.0 { Vec::new() } else { vec![MOMENTUM.into()] }
     }
 
     fn learning_rate(&self) -> f64 {
         self.learning_rate
+    }
+
+    fn settings(&self) -> Vec<(&'static str, String)> {
+        let Self { learning_rate: _, momentum, weight_decay } = self;
+        vec![("momentum", momentum.to_string()), ("weight_decay", weight_decay.to_string())]
     }
 
     fn validate(&self) -> Result<()> {

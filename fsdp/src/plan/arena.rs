@@ -1,10 +1,10 @@
-//! The growth of a rank's one allocation, counted by what it is for.
+//! The growth of a rank's memory, counted by what it is for.
 
 use std::ops::Range;
 
 use flatshard_kernels::DType;
 
-use super::{Held, Region};
+use super::region::{BucketSlice, Region};
 
 /// Of every buffer, in bytes: what tensor cores and the widest loads want.
 pub(super) const ALIGNMENT: usize = 256;
@@ -70,7 +70,13 @@ impl Arena {
         Region { offset, len, dtype }
     }
 
-    pub(super) fn hold(&mut self, kind: MemoryKind, dtype: DType, range: &Range<usize>) -> Held {
-        Held { region: self.take(kind, dtype, range.len()), first: range.start }
+    /// All bytes of the kind that was taken last, and at no other time.
+    pub(super) fn tail(&self, kind: MemoryKind) -> Region {
+        let len = self.by_kind[kind as usize];
+        Region { offset: self.end - len, len, dtype: DType::U8 }
+    }
+
+    pub(super) fn take_slice(&mut self, kind: MemoryKind, dtype: DType, range: &Range<usize>) -> BucketSlice {
+        BucketSlice { region: self.take(kind, dtype, range.len()), first: range.start }
     }
 }

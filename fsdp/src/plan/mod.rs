@@ -12,14 +12,13 @@ use arena::Arena;
 pub use arena::MemoryKind;
 use flatshard_kernels::ops::FP8_MULTIPLE;
 use flatshard_kernels::{DType, Result, ensure};
-pub(crate) use placement::{Cuts, Path};
-pub(crate) use pool::{Route, Stop, Use};
-pub(crate) use region::{Buffers, Held, Region};
+pub(crate) use placement::{Placements, Reduction};
+pub(crate) use pool::{BucketUse, Pass, Route, VisitPlan};
+pub(crate) use region::{BucketSlice, Buffers, Region};
 
 use crate::ids::Handle;
-use crate::layout::{Layout, MAX_ELEMENTS, Piece, Site};
-use crate::mesh::{Cut, Mesh, Placement};
-use crate::schedule::{Schedule, Segment};
+use crate::layout::{Layout, MAX_ELEMENTS, ParamInfo, Piece};
+use crate::mesh::{Mesh, ParamKind, Placement};
 use crate::{Element, ModelSpec, Options, ParamId, ParamSpec, Wire};
 
 /// Elements of the fp32 buffer through which 16-bit frozen weights get their values.
@@ -30,12 +29,6 @@ const READOUT: usize = 1 << 17;
 
 /// The fp32 elements from one FP8 scale to the next.
 pub(crate) const SCALE_STRIDE: usize = FP8_MULTIPLE / size_of::<f32>();
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Pass {
-    Training,
-    Evaluation,
-}
 
 /// The memory and traffic of each rank, for a model that need not fit on this machine.
 ///
@@ -59,7 +52,7 @@ pub struct Plan {
     pub(crate) options: Options,
     pub(crate) mesh: Mesh,
     pub(crate) layout: Layout,
-    pub(crate) cuts: Vec<Cuts>,
+    pub(crate) placements: Vec<Placements>,
     pub(crate) buffers: Vec<Buffers>,
     routes: [Route; 2],
     /// The trained buckets, in the order in which the next step needs their weights.
@@ -78,9 +71,9 @@ pub struct Plan {
     pub(crate) staging: Region,
     /// Where the parts of a parameter are put together for a caller who reads it.
     pub(crate) readout: Region,
-    /// In an allocation of their own, since the caller may keep them.
     pub(crate) activations: Vec<Region>,
-    pub(crate) activation_bytes: usize,
+    /// All of them. They come last, in an allocation of their own, since the caller may keep them.
+    pub(crate) all_activations: Region,
     arena: Arena,
 }
 
@@ -102,42 +95,50 @@ impl Plan {
         options.validate()?;
         let mesh = Mesh::new(&options, ranks, rank)?;
         let layout = Layout::new(&spec, &options, &mesh)?;
-        let cuts: Vec<_> = layout.buckets.iter().map(|bucket| Cuts::new(bucket, &options, &mesh)).collect();
-        let routes = [Pass::Training, Pass::Evaluation].map(|pass| Route::new(&spec, &options, &layout, &cuts, pass));
+        let placements: Vec<_> = layout.buckets.iter().map(|bucket| Placements::new(bucket, &options, &mesh)).collect();
+        let routes =
+            [Pass::Training, Pass::Evaluation].map(|pass| Route::new(&spec, &options, &layout, &placements, pass));
 
         let mut arena = Arena::default();
         let (mut buffers, mut send, mut receive, mut staging) = (Vec::new(), 0, 0, 0);
-        for (bucket, cuts) in layout.buckets.iter().zip(&cuts) {
-            let [weights, grad, state] =
-                [cuts.weights, cuts.grad, cuts.state].map(|cut| mesh.range(cut, bucket.placement, bucket.len));
-            let weights = arena.hold(MemoryKind::ComputeWeights, bucket.dtype, &weights);
+        for (bucket, placements) in layout.buckets.iter().zip(&placements) {
+            let [weights, grad, state] = [placements.weights, placements.grad, placements.state]
+                .map(|placement| mesh.range(placement, bucket.kind, bucket.len));
+            let weights = arena.take_slice(MemoryKind::ComputeWeights, bucket.dtype, &weights);
             if !bucket.trained {
-                staging = staging.max(if bucket.dtype == DType::F32 { 0 } else { weights.region.len.min(STAGING) });
+                if bucket.dtype != DType::F32 {
+                    staging = staging.max(weights.region.len.min(STAGING));
+                }
                 buffers.push(Buffers { weights, main: weights, grad: None, states: Vec::new() });
                 continue;
             }
             let main = match bucket.dtype {
-                DType::F32 => Held { region: weights.at(&state), first: state.start },
-                _ => arena.hold(MemoryKind::MainWeights, DType::F32, &state),
+                DType::F32 => BucketSlice { region: weights.at(&state), first: state.start },
+                _ => arena.take_slice(MemoryKind::MainWeights, DType::F32, &state),
             };
-            let grad = Some(arena.hold(MemoryKind::MainGrad, DType::F32, &grad));
-            let states = (0..states).map(|_| arena.hold(MemoryKind::OptimizerState, DType::F32, &state)).collect();
+            let grad = Some(arena.take_slice(MemoryKind::MainGrad, DType::F32, &grad));
+            let states =
+                (0..states).map(|_| arena.take_slice(MemoryKind::OptimizerState, DType::F32, &state)).collect();
             buffers.push(Buffers { weights, main, grad, states });
-            if let Path::Exchange(cut) = cuts.path {
-                send = send.max(if options.wire == Wire::Bf16 { bucket.len } else { 0 });
-                receive = receive.max(mesh.between(cut, Cut::Whole, bucket.placement).map_or(0, |_| bucket.len));
+            if let Reduction::AllToAll(placement) = placements.reduction {
+                if options.wire == Wire::Bf16 {
+                    send = send.max(bucket.len);
+                }
+                if mesh.sharded_over(placement, bucket.kind).is_some() {
+                    receive = receive.max(bucket.len);
+                }
             }
         }
 
         let wire = if options.wire == Wire::Bf16 { DType::BF16 } else { DType::F32 };
-        let matrices = layout.params.iter().chain(&layout.stacks).filter(|site| layout.buckets[site.bucket].trained);
+        let matrices = layout.params.iter().chain(&layout.stacks).filter(|info| layout.buckets[info.bucket].trained);
         // Room for the matrix in its own type (bf16 for FP8), and for one row in any.
         let temporaries =
-            matrices.map(|site| site.cols * (site.rows * layout.buckets[site.bucket].dtype.size().max(2)).max(4));
-        let unfused = temporaries.max().filter(|_| !options.fusion).unwrap_or(0);
+            matrices.map(|info| info.cols * (info.rows * layout.buckets[info.bucket].dtype.size().max(2)).max(4));
+        let unfused = if options.fusion { 0 } else { temporaries.max().unwrap_or(0) };
 
         let mut activations = Vec::new();
-        let mut activation_arena = Arena::default();
+
         let mut elements = 0usize;
         for activation in &spec.activations {
             let len = activation.rows.saturating_mul(activation.cols);
@@ -147,11 +148,12 @@ impl Plan {
                 Element::Compute => options.precision.dtype(),
                 Element::Fixed(dtype) => dtype,
             };
-            activations.push(activation_arena.take(MemoryKind::Activations, dtype, len));
+            activations.push((dtype, len));
         }
 
         // Any sharded bucket fits, on the route or not, so that all weights can be streamed out.
-        let sharded = layout.buckets.iter().zip(&cuts).filter(|(_, cuts)| cuts.weights != Cut::Whole);
+        let sharded =
+            layout.buckets.iter().zip(&placements).filter(|(_, placements)| placements.weights != Placement::Replicate);
         let sharded = sharded.map(|(bucket, _)| bucket.len * bucket.dtype.size());
         let pool = sharded.chain(routes.iter().map(|route| route.pool_bytes)).max().unwrap_or(0);
 
@@ -159,9 +161,11 @@ impl Plan {
         let readout = if ranks > 1 { longest.div_ceil(2).min(READOUT) } else { 0 };
 
         let mut transposes = vec![0; layout.scales];
-        for site in &layout.params {
-            if layout.buckets[site.bucket].dtype == DType::F8E4M3 && cuts[site.bucket].weights == Cut::Whole {
-                transposes[site.scale] += site.range().len();
+        for info in &layout.params {
+            if layout.buckets[info.bucket].dtype == DType::F8E4M3
+                && placements[info.bucket].weights == Placement::Replicate
+            {
+                transposes[info.scale] += info.range().len();
             }
         }
         let transposes = transposes.into_iter().map(|len| arena.take(MemoryKind::ComputeWeights, DType::F8E4M3, len));
@@ -177,13 +181,16 @@ impl Plan {
             unfused: arena.take(MemoryKind::Scratch, DType::U8, unfused),
             readout: arena.take(MemoryKind::Scratch, DType::I64, readout),
             staging: arena.take(MemoryKind::Scratch, DType::F32, staging),
-            activations,
-            activation_bytes: activation_arena.end,
+            activations: activations
+                .into_iter()
+                .map(|(dtype, len)| arena.take(MemoryKind::Activations, dtype, len))
+                .collect(),
+            all_activations: arena.tail(MemoryKind::Activations),
             arena,
             update_order: update_order(&layout, &routes[Pass::Training as usize]),
             routes,
             buffers,
-            cuts,
+            placements,
             layout,
             mesh,
             options,
@@ -193,12 +200,12 @@ impl Plan {
 
     /// All that one rank allocates.
     pub fn peak_memory_bytes(&self) -> usize {
-        self.arena.end + self.activation_bytes
+        self.arena.end
     }
 
     /// One rank's bytes of one kind.
     pub fn memory_bytes(&self, kind: MemoryKind) -> usize {
-        if kind == MemoryKind::Activations { self.activation_bytes } else { self.arena.by_kind[kind as usize] }
+        self.arena.by_kind[kind as usize]
     }
 
     /// The size of a checkpoint's tensors. To save one, the ranks together also need as much of their hosts' memory.
@@ -211,18 +218,10 @@ impl Plan {
         self.spec.params.iter().map(bytes).sum()
     }
 
-    /// What one rank sends in a training step of this many micro-batches per rank, with ring collectives.
-    pub fn bytes_sent(&self, micro_batches: usize) -> u64 {
-        let sent = |rounds| Schedule::new(self, Pass::Training, Segment::whole(rounds)).bytes_sent(&self.mesh);
-        // Every round after the first adds the same.
-        let (first, more) = (sent(1), micro_batches.saturating_sub(1) as u64);
-        first.saturating_add(more.saturating_mul(sent(2) - first))
-    }
-
     /// The share of all buckets' elements that is padding.
     pub fn padding(&self) -> f64 {
         let padded: usize = self.layout.buckets.iter().map(|bucket| bucket.len).sum();
-        let used: usize = self.layout.params.iter().map(|site| site.range().len()).sum();
+        let used: usize = self.layout.params.iter().map(|info| info.range().len()).sum();
         (padded - used) as f64 / padded.max(1) as f64
     }
 
@@ -235,13 +234,18 @@ impl Plan {
     }
 
     pub(crate) fn own_candidate_scales(&self) -> Region {
-        self.candidate_scales.slice(self.mesh.range(Cut::Owned, Placement::Dense, self.candidate_scales.len))
+        self.candidate_scales.slice(self.mesh.range(Placement::FullShard, ParamKind::Dense, self.candidate_scales.len))
+    }
+
+    /// All that is not an activation.
+    pub(crate) fn engine_memory(&self) -> Region {
+        Region { offset: 0, len: self.all_activations.offset, dtype: DType::U8 }
     }
 
     /// This rank's part of a bucket.
-    pub(crate) fn range(&self, bucket: usize, cut: Cut) -> Range<usize> {
+    pub(crate) fn range(&self, bucket: usize, placement: Placement) -> Range<usize> {
         let bucket = &self.layout.buckets[bucket];
-        self.mesh.range(cut, bucket.placement, bucket.len)
+        self.mesh.range(placement, bucket.kind, bucket.len)
     }
 
     /// The parts of a bucket's parameters that lie in a range of it.
@@ -249,8 +253,13 @@ impl Plan {
         self.layout.buckets[bucket].params.iter().filter_map(move |&param| self.layout.piece(param, &within))
     }
 
+    /// The part of a parameter that this rank owns, and so saves.
+    pub(crate) fn owned_piece(&self, param: usize) -> Option<Piece> {
+        self.layout.piece(param, &self.range(self.layout.params[param].bucket, Placement::FullShard))
+    }
+
     /// Where a parameter, or several adjacent ones, lie in their bucket.
-    pub(crate) fn site(&self, param: ParamId) -> Result<Site> {
+    pub(crate) fn param_info(&self, param: ParamId) -> Result<ParamInfo> {
         self.spec.members(param)?;
         Ok(match param.0 {
             Handle::Single(index) => self.layout.params[index],
@@ -259,21 +268,21 @@ impl Plan {
     }
 
     /// The whole bucket of weights that a visit reads.
-    pub(crate) fn weights(&self, used: &Use) -> Region {
+    pub(crate) fn weights(&self, used: &BucketUse) -> Region {
         let dtype = self.layout.buckets[used.bucket].dtype;
         self.pooled(used, dtype).unwrap_or(self.buffers[used.bucket].weights.region)
     }
 
     /// The whole gradient bucket that a visit writes.
-    pub(crate) fn grad(&self, used: &Use) -> Region {
+    pub(crate) fn grad(&self, used: &BucketUse) -> Region {
         self.pooled(used, DType::F32).unwrap_or_else(|| self.main_grad(used.bucket).region)
     }
 
-    pub(crate) fn main_grad(&self, trained_bucket: usize) -> Held {
+    pub(crate) fn main_grad(&self, trained_bucket: usize) -> BucketSlice {
         self.buffers[trained_bucket].grad.expect("only trained buckets are asked for their gradient")
     }
 
-    fn pooled(&self, used: &Use, dtype: DType) -> Option<Region> {
+    fn pooled(&self, used: &BucketUse, dtype: DType) -> Option<Region> {
         let len = self.layout.buckets[used.bucket].len;
         used.pooled.map(|offset| Region { offset: self.pool.offset + offset, len, dtype })
     }
@@ -285,7 +294,7 @@ impl Plan {
 
 fn update_order(layout: &Layout, route: &Route) -> Vec<usize> {
     let mut listed = vec![false; layout.buckets.len()];
-    let used = route.stops.iter().flat_map(|stop| &stop.weights).map(|used| used.bucket);
+    let used = route.visits.iter().flat_map(|planned| &planned.weights).map(|used| used.bucket);
     let all = used.chain(0..listed.len()).filter(|&bucket| layout.buckets[bucket].trained);
     all.filter(|&bucket| !std::mem::replace(&mut listed[bucket], true)).collect()
 }

@@ -1,51 +1,51 @@
 //! A strategy is a table: how much of each bucket a rank keeps, and which way its gradient takes.
 
 use crate::layout::Bucket;
-use crate::mesh::{Axis, Cut, Mesh};
+use crate::mesh::{Axis, Mesh, Placement};
 use crate::{Options, OuterStrategy, Strategy, Wire};
 
 /// How a micro-batch's gradient reaches `main_grad`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Path {
+pub(crate) enum Reduction {
     /// The rank has all of `main_grad`: matmuls write it, and it is reduced once a step.
-    Direct,
+    OncePerStep,
     /// Matmuls write a pooled bucket, which is reduce-scattered every round.
-    Scatter,
-    /// Matmuls write a pooled bucket. Every round its slices go all-to-all, and the rank that has each `Cut` sums them.
-    Exchange(Cut),
+    ReduceScatter,
+    /// Matmuls write a pooled bucket. Every round its slices go all-to-all, and the rank that has each `Placement` sums them.
+    AllToAll(Placement),
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Cuts {
-    pub(crate) weights: Cut,
-    pub(crate) grad: Cut,
+pub(crate) struct Placements {
+    pub(crate) weights: Placement,
+    pub(crate) grad: Placement,
     /// Main weights and optimizer state.
-    pub(crate) state: Cut,
-    pub(crate) path: Path,
+    pub(crate) state: Placement,
+    pub(crate) reduction: Reduction,
 }
 
-impl Cuts {
+impl Placements {
     pub(crate) fn new(bucket: &Bucket, options: &Options, mesh: &Mesh) -> Self {
-        let (whole, shard) = (Cut::Whole, Cut::Shard);
-        let alone = mesh.size(Axis::Inner(bucket.placement)) == 1;
+        use Placement::{FullShard, Replicate, Shard};
+        let alone = mesh.size(Axis::DpShard(bucket.kind)) == 1;
         let (weights, grad, state) = match options.strategy {
-            _ if alone => (whole, whole, whole),
-            Strategy::NoShard => (whole, whole, whole),
-            Strategy::Optim => (whole, whole, shard),
-            Strategy::OptimGrads => (whole, shard, shard),
-            Strategy::OptimGradsParams => (shard, shard, shard),
+            _ if alone => (Replicate, Replicate, Replicate),
+            Strategy::NoShard => (Replicate, Replicate, Replicate),
+            Strategy::Optim => (Replicate, Replicate, Shard),
+            Strategy::OptimGrads => (Replicate, Shard, Shard),
+            Strategy::OptimGradsParams => (Shard, Shard, Shard),
         };
-        let outer = options.outer_strategy == OuterStrategy::Optim && mesh.replicas > 1;
-        let state = if outer { Cut::Owned } else { state };
-        let (path, grad) = if options.deterministic {
-            (Path::Exchange(Cut::Owned), state)
+        let shards_across_replicas = options.outer_strategy == OuterStrategy::Optim && mesh.replicas > 1;
+        let state = if shards_across_replicas { FullShard } else { state };
+        let (reduction, grad) = if options.deterministic {
+            (Reduction::AllToAll(FullShard), state)
         } else if options.wire == Wire::Bf16 && !alone {
-            (Path::Exchange(shard), state.min(shard))
-        } else if grad == whole {
-            (Path::Direct, whole)
+            (Reduction::AllToAll(Shard), state.min(Shard))
+        } else if grad == Replicate {
+            (Reduction::OncePerStep, Replicate)
         } else {
-            (Path::Scatter, shard)
+            (Reduction::ReduceScatter, Shard)
         };
-        Self { weights, grad, state, path }
+        Self { weights, grad, state, reduction }
     }
 }

@@ -5,16 +5,21 @@
 
 use std::cmp::Reverse;
 
-use super::Pass;
 use super::arena::ALIGNMENT;
-use super::placement::{Cuts, Path};
+use super::placement::{Placements, Reduction};
 use crate::layout::Layout;
-use crate::mesh::Cut;
+use crate::mesh::Placement;
 use crate::{Keep, ModelSpec, Options, Visit};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Pass {
+    Training,
+    Evaluation,
+}
 
 /// One visit's use of a bucket's weights or gradient.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Use {
+pub(crate) struct BucketUse {
     pub(crate) bucket: usize,
     /// The byte offset in the pool, unless the rank keeps the whole bucket for good.
     pub(crate) pooled: Option<usize>,
@@ -24,22 +29,23 @@ pub(crate) struct Use {
     pub(crate) releases: bool,
 }
 
+/// A visit, and the buckets that are open during it.
 #[derive(Clone, Debug)]
-pub(crate) struct Stop {
+pub(crate) struct VisitPlan {
     pub(crate) visit: Visit,
-    pub(crate) weights: Vec<Use>,
-    pub(crate) grads: Vec<Use>,
+    pub(crate) weights: Vec<BucketUse>,
+    pub(crate) grads: Vec<BucketUse>,
 }
 
 #[derive(Clone, Debug)]
 pub(crate) struct Route {
-    pub(crate) stops: Vec<Stop>,
+    pub(crate) visits: Vec<VisitPlan>,
     pub(crate) prefetch: usize,
     pub(crate) pool_bytes: usize,
 }
 
-/// A bucket's stay in the pool.
-struct Stay {
+/// The positions from a bucket's acquisition to its release.
+struct LiveRange {
     bucket: usize,
     is_grad: bool,
     bytes: usize,
@@ -47,67 +53,75 @@ struct Stay {
     uses: Vec<usize>,
     /// Whether it is never given up within a step.
     endless: bool,
-    /// Positions before its first use and after its last at which it is alive too.
-    margins: (usize, usize),
+    /// Positions before its first use at which it is alive too.
+    lead: usize,
+    /// The same after its last.
+    lag: usize,
     pooled: bool,
 }
 
-impl Stay {
+impl LiveRange {
     fn alive(&self, period: usize) -> impl Iterator<Item = usize> {
         let (first, last) = (self.uses[0], self.uses[self.uses.len() - 1]);
-        let span = self.margins.0 + (last + period - first) % period + 1 + self.margins.1;
-        let start = first + period - self.margins.0;
-        (start..start + if self.endless { period } else { span.min(period) }).map(move |time| time % period)
+        let span = self.lead + (last + period - first) % period + 1 + self.lag;
+        let start = first + period - self.lead;
+        let length = if self.endless { period } else { span.min(period) };
+        (start..start + length).map(move |time| time % period)
     }
 }
 
 impl Route {
-    pub(super) fn new(spec: &ModelSpec, options: &Options, layout: &Layout, cuts: &[Cuts], pass: Pass) -> Self {
+    pub(super) fn new(
+        spec: &ModelSpec,
+        options: &Options,
+        layout: &Layout,
+        placements: &[Placements],
+        pass: Pass,
+    ) -> Self {
         let mut visits = spec.visits();
         visits.retain(|visit| pass == Pass::Training || matches!(visit, Visit::Forward(_)));
         let period = visits.len();
         // A gradient stays one visit longer, so that its reduction overlaps the next backward visit.
-        let (prefetch, lag) = if options.overlap { (options.prefetch.min(period), 1) } else { (0, 0) };
+        let lag = usize::from(options.overlap);
+        let prefetch = if options.overlap { options.prefetch.min(period) } else { 0 };
 
-        let mut stays = Vec::new();
+        let mut live_ranges = Vec::new();
         for (bucket, (reads, writes)) in positions(spec, layout, &visits).into_iter().enumerate() {
             let (len, dtype) = (layout.buckets[bucket].len, layout.buckets[bucket].dtype);
-            let pooled = cuts[bucket].weights != Cut::Whole;
+            let pooled = placements[bucket].weights != Placement::Replicate;
             let keep = if pooled { options.keep } else { Keep::Step };
             let (runs, endless) = runs_of_uses(&reads, period, prefetch, keep);
-            let (bytes, margins) = (len * dtype.size(), (prefetch, 0));
-            let stay = |uses| Stay { bucket, is_grad: false, bytes, uses, endless, margins, pooled };
-            stays.extend(runs.into_iter().map(stay));
+            let bytes = len * dtype.size();
+            let live =
+                |uses| LiveRange { bucket, is_grad: false, bytes, uses, endless, lead: prefetch, lag: 0, pooled };
+            live_ranges.extend(runs.into_iter().map(live));
             if !writes.is_empty() {
-                let (pooled, margins) = (cuts[bucket].path != Path::Direct, (0, lag));
-                stays.push(Stay {
+                let pooled = placements[bucket].reduction != Reduction::OncePerStep;
+                live_ranges.push(LiveRange {
                     bucket,
                     is_grad: true,
-                    bytes: len * 4,
+                    bytes: len * size_of::<f32>(),
                     uses: writes,
                     endless: false,
-                    margins,
+                    lead: 0,
+                    lag,
                     pooled,
                 });
             }
         }
 
-        let (offsets, pool_bytes) = pack(&stays, period);
-        let mut stops: Vec<_> =
-            visits.into_iter().map(|visit| Stop { visit, weights: vec![], grads: vec![] }).collect();
-        for (stay, pooled) in stays.iter().zip(offsets) {
-            for (index, &position) in stay.uses.iter().enumerate() {
-                let (acquires, releases) = (!stay.endless && index == 0, !stay.endless && index == stay.uses.len() - 1);
-                let Stop { weights, grads, .. } = &mut stops[position];
-                if stay.is_grad { grads } else { weights }.push(Use {
-                    bucket: stay.bucket,
-                    pooled,
-                    acquires,
-                    releases,
-                });
+        let (offsets, pool_bytes) = pack(&live_ranges, period);
+        let mut visits: Vec<_> =
+            visits.into_iter().map(|visit| VisitPlan { visit, weights: vec![], grads: vec![] }).collect();
+        for (live, pooled) in live_ranges.iter().zip(offsets) {
+            for (index, &position) in live.uses.iter().enumerate() {
+                let (acquires, releases) = (!live.endless && index == 0, !live.endless && index == live.uses.len() - 1);
+                let VisitPlan { weights, grads, .. } = &mut visits[position];
+                let uses = if live.is_grad { grads } else { weights };
+                uses.push(BucketUse { bucket: live.bucket, pooled, acquires, releases });
             }
         }
-        Self { stops, prefetch, pool_bytes }
+        Self { visits, prefetch, pool_bytes }
     }
 }
 
@@ -121,8 +135,12 @@ fn positions(spec: &ModelSpec, layout: &Layout, visits: &[Visit]) -> Vec<(Vec<us
         opened.dedup();
         for bucket in opened.into_iter().flat_map(|unit| layout.unit_buckets[unit.0].clone()) {
             let (reads, writes) = &mut positions[bucket];
-            reads.extend((!backward || !unit.backward_without_weights).then_some(position));
-            writes.extend((backward && layout.buckets[bucket].trained).then_some(position));
+            if !(backward && unit.backward_without_weights) {
+                reads.push(position);
+            }
+            if backward && layout.buckets[bucket].trained {
+                writes.push(position);
+            }
         }
     }
     positions
@@ -139,24 +157,30 @@ fn runs_of_uses(uses: &[usize], period: usize, prefetch: usize, keep: Keep) -> (
     let endless = wraps && runs.len() == 1;
     if wraps && !endless {
         let head = runs.remove(0);
-        runs.last_mut().into_iter().for_each(|tail| tail.extend(&head));
+        if let Some(tail) = runs.last_mut() {
+            tail.extend(head);
+        }
     }
     (runs, endless)
 }
 
-/// First fit, largest first. Returns each pooled stay's offset, and the pool's size.
-fn pack(stays: &[Stay], period: usize) -> (Vec<Option<usize>>, usize) {
-    let mut order: Vec<_> = (0..stays.len()).filter(|&stay| stays[stay].pooled).collect();
-    order.sort_by_key(|&stay| (Reverse(stays[stay].bytes), stays[stay].uses[0]));
-    let (mut offsets, mut size) = (vec![None; stays.len()], 0);
+/// First fit, largest first. Returns each pooled range's offset, and the pool's size.
+fn pack(live_ranges: &[LiveRange], period: usize) -> (Vec<Option<usize>>, usize) {
+    let mut order: Vec<_> = (0..live_ranges.len()).filter(|&live| live_ranges[live].pooled).collect();
+    order.sort_by_key(|&live| (Reverse(live_ranges[live].bytes), live_ranges[live].uses[0]));
+    let (mut offsets, mut size) = (vec![None; live_ranges.len()], 0);
     let mut taken: Vec<Vec<(usize, usize)>> = vec![Vec::new(); period];
     for index in order {
-        let (stay, bytes) = (&stays[index], stays[index].bytes.next_multiple_of(ALIGNMENT));
-        let mut busy: Vec<_> = stay.alive(period).flat_map(|time| taken[time].iter().copied()).collect();
+        let (live, bytes) = (&live_ranges[index], live_ranges[index].bytes.next_multiple_of(ALIGNMENT));
+        let mut busy: Vec<_> = live.alive(period).flat_map(|time| taken[time].iter().copied()).collect();
         busy.sort_unstable();
-        let offset =
-            busy.iter().fold(0, |offset, &(start, end)| if start < offset + bytes { end.max(offset) } else { offset });
-        stay.alive(period).for_each(|time| take(&mut taken[time], offset, offset + bytes));
+        let mut offset = 0;
+        for (start, end) in busy {
+            if start < offset + bytes {
+                offset = offset.max(end);
+            }
+        }
+        live.alive(period).for_each(|time| take(&mut taken[time], offset, offset + bytes));
         (offsets[index], size) = (Some(offset), size.max(offset + bytes));
     }
     (offsets, size)

@@ -1,10 +1,10 @@
-//! Places in a rank's one allocation.
+//! Places in a rank's memory.
 
 use std::ops::Range;
 
 use flatshard_kernels::DType;
 
-/// Elements in the one allocation that holds all of a rank's buffers.
+/// Elements in the one range of addresses that holds all of a rank's buffers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Region {
     /// In bytes.
@@ -18,6 +18,10 @@ impl Region {
         self.offset..self.offset + self.len * self.dtype.size()
     }
 
+    pub(crate) fn contains(self, other: Self) -> bool {
+        self.offset <= other.offset && other.bytes().end <= self.bytes().end
+    }
+
     pub(crate) fn slice(self, range: Range<usize>) -> Self {
         debug_assert!(range.start <= range.end && range.end <= self.len);
         Self { offset: self.offset + range.start * self.dtype.size(), len: range.len(), ..self }
@@ -26,12 +30,12 @@ impl Region {
 
 /// A region that holds a range of a bucket.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Held {
+pub(crate) struct BucketSlice {
     pub(crate) region: Region,
     pub(super) first: usize,
 }
 
-impl Held {
+impl BucketSlice {
     pub(crate) fn whole(region: Region) -> Self {
         Self { region, first: 0 }
     }
@@ -49,11 +53,11 @@ impl Held {
 /// What a rank keeps of one bucket from step to step.
 #[derive(Clone, Debug)]
 pub(crate) struct Buffers {
-    pub(crate) weights: Held,
+    pub(crate) weights: BucketSlice,
     /// The most exact copy: the optimizer's, or for a frozen bucket the compute weights.
-    pub(crate) main: Held,
-    pub(crate) grad: Option<Held>,
-    pub(crate) states: Vec<Held>,
+    pub(crate) main: BucketSlice,
+    pub(crate) grad: Option<BucketSlice>,
+    pub(crate) states: Vec<BucketSlice>,
 }
 
 impl Buffers {

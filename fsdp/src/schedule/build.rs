@@ -2,17 +2,21 @@
 
 use flatshard_kernels::Write;
 
-use super::{Action, Collective, Kind, Lane, Op, Segment};
+use super::access::Access;
+use super::action::Action;
+use super::collective::Collective;
+use super::op::{Lane, Op};
+use super::segment::Segment;
 use crate::Wire;
-use crate::mesh::{Axis, Cut, Placement};
-use crate::plan::{Held, Pass, Path, Plan, Region, Route, Stop, Use, totals};
+use crate::mesh::{Axis, CollectiveKind, ParamKind, Placement};
+use crate::plan::{BucketSlice, BucketUse, Pass, Plan, Reduction, Region, Route, VisitPlan, totals};
 
 pub(super) fn operations(plan: &Plan, pass: Pass, segment: Segment) -> Vec<Op> {
     let route = plan.route(pass);
     let Segment { rounds, is_first, is_last } = segment;
-    let period = route.stops.len();
+    let period = route.visits.len();
     // What a round keeps gathered for the next is still there at the start of a later segment.
-    let mut builder = Builder { plan, ops: Vec::new(), gathered: vec![!is_first; plan.layout.buckets.len()] };
+    let mut builder = Builder { plan, pass, ops: Vec::new(), gathered: vec![!is_first; plan.layout.buckets.len()] };
     if is_first {
         builder.begin(route);
     }
@@ -20,30 +24,31 @@ pub(super) fn operations(plan: &Plan, pass: Pass, segment: Segment) -> Vec<Op> {
     let mut prefetched = 0;
     for time in 0..rounds * period {
         while prefetched <= (time + route.prefetch).min(rounds * period - 1) {
-            route.stops[prefetched % period].weights.iter().for_each(|used| builder.gather(used));
+            route.visits[prefetched % period].weights.iter().for_each(|used| builder.gather(used));
             prefetched += 1;
         }
         let (round, position) = (time / period, time % period);
-        builder.visit(&route.stops[position], round, position);
-        for used in route.stops[position].grads.iter().filter(|used| used.releases) {
+        builder.visit(&route.visits[position], round, position);
+        for used in route.visits[position].grads.iter().filter(|used| used.releases) {
             builder.reduce(used, is_first && round == 0, is_last && round == rounds - 1);
         }
     }
     if !is_last {
-        builder.push(Lane::Compute, Action::Drain);
+        builder.push(Lane::Compute, Action::Synchronize);
         return builder.ops;
     }
 
-    builder.push(Lane::Compute, Action::Tally);
+    builder.push(Lane::Compute, Action::WriteTotals);
     // Even with one rank: the host waits for this, and so for everything.
-    let (axis, totals) = (Axis::Holders(Placement::Dense), plan.totals);
-    let call = Collective { kind: Kind::AllReduce, axis, send: totals, receive: totals, bucket: None };
+    let (axis, totals) = (Axis::Dp(ParamKind::Dense), plan.totals);
+    let call = Collective { kind: CollectiveKind::AllReduce, axis, send: totals, receive: totals, bucket: None };
     builder.push(Lane::Reduce, Action::Collective(call));
     builder.ops
 }
 
 struct Builder<'a> {
     plan: &'a Plan,
+    pass: Pass,
     ops: Vec<Op>,
     /// Whether each bucket was gathered yet in this step.
     gathered: Vec<bool>,
@@ -52,25 +57,28 @@ struct Builder<'a> {
 impl Builder<'_> {
     fn push(&mut self, lane: Lane, action: Action) {
         let lane = if self.plan.options.overlap { lane } else { Lane::Compute };
-        self.ops.push(Op { lane, action, waits: Vec::new(), event: None, releases: Vec::new() });
+        let access = Access::of(self.plan, self.pass, &action);
+        self.ops.push(Op { lane, action, access, waits: Vec::new(), event: None, releases: Vec::new() });
     }
 
     fn release(&mut self, region: Region) {
-        self.ops.last_mut().into_iter().for_each(|op| op.releases.push(region));
+        if let Some(op) = self.ops.last_mut() {
+            op.release(region);
+        }
     }
 
     fn begin(&mut self, route: &Route) {
         let plan = self.plan;
         for &bucket in &plan.update_order {
-            self.push(Lane::Update, Action::Updated(bucket));
+            self.push(Lane::Update, Action::Update(bucket));
         }
-        self.push(Lane::Compute, Action::Begin);
+        self.push(Lane::Compute, Action::ZeroTotals);
         if plan.layout.scales > 0 {
             self.quantize();
         }
         // A pooled bucket is refreshed just before its first gather instead, which then waits for no other.
         let mut waits_for_gather = vec![false; plan.layout.buckets.len()];
-        for used in route.stops.iter().flat_map(|stop| &stop.weights) {
+        for used in route.visits.iter().flat_map(|planned| &planned.weights) {
             waits_for_gather[used.bucket] = used.pooled.is_some();
         }
         for &bucket in plan.update_order.iter().filter(|&&bucket| !waits_for_gather[bucket]) {
@@ -81,116 +89,115 @@ impl Builder<'_> {
     /// On the compute lane, which has nothing to do until the first weights are ready.
     fn quantize(&mut self) {
         self.push(Lane::Compute, Action::FitScales);
-        Collective::of_scales(self.plan).into_iter().for_each(|call| self.push(Lane::Compute, Action::Refresh(call)));
+        if let Some(call) = Collective::of_scales(self.plan) {
+            self.push(Lane::Compute, Action::Refresh(call));
+        }
         self.push(Lane::Compute, Action::Quantize);
     }
 
     fn refresh(&mut self, bucket: usize) {
-        Collective::refresh(self.plan, bucket)
-            .into_iter()
-            .for_each(|call| self.push(Lane::Gather, Action::Refresh(call)));
+        if let Some(call) = Collective::refresh(self.plan, bucket) {
+            self.push(Lane::Gather, Action::Refresh(call));
+        }
     }
 
-    fn gather(&mut self, used: &Use) {
+    fn gather(&mut self, used: &BucketUse) {
         let (bucket, first) = (used.bucket, !self.gathered[used.bucket]);
-        if used.pooled.is_none() || !(first || used.acquires) {
+        let is_kept = !first && !used.acquires;
+        if used.pooled.is_none() || is_kept {
             return;
         }
         if first {
             self.gathered[bucket] = true;
             self.refresh(bucket);
         }
-        let (shard, whole) = (self.plan.buffers[bucket].weights, Held::whole(self.plan.weights(used)));
-        self.communicate(
-            Lane::Gather,
-            Collective::between(self.plan, Kind::AllGather, bucket, (shard, Cut::Shard), (whole, Cut::Whole)),
-        );
+        self.communicate(Lane::Gather, Collective::unshard(self.plan, bucket, self.plan.weights(used)));
     }
 
     fn communicate(&mut self, lane: Lane, call: Option<Collective>) {
-        call.into_iter().for_each(|call| self.push(lane, Action::Collective(call)));
+        if let Some(call) = call {
+            self.push(lane, Action::Collective(call));
+        }
     }
 
-    fn visit(&mut self, stop: &Stop, round: usize, position: usize) {
+    fn visit(&mut self, planned: &VisitPlan, round: usize, position: usize) {
         self.push(Lane::Compute, Action::Visit { round, position });
-        for used in stop.weights.iter().filter(|used| used.releases && used.pooled.is_some()) {
+        for used in planned.weights.iter().filter(|used| used.releases && used.pooled.is_some()) {
             self.release(self.plan.weights(used));
         }
     }
 
     /// After a round's last backward visit of a bucket.
-    fn reduce(&mut self, used: &Use, first_round: bool, last_round: bool) {
+    fn reduce(&mut self, used: &BucketUse, first_round: bool, last_round: bool) {
         let (plan, bucket) = (self.plan, used.bucket);
-        let (path, grad, main_grad) = (plan.cuts[bucket].path, plan.grad(used), plan.main_grad(bucket));
-        if path == Path::Direct && !last_round {
+        let (reduction, grad, main_grad) = (plan.placements[bucket].reduction, plan.grad(used), plan.main_grad(bucket));
+        if reduction == Reduction::OncePerStep && !last_round {
             return;
         }
-        self.push(Lane::Reduce, Action::Seal { bucket, grad });
-        match path {
-            Path::Exchange(cut) => self.exchange(bucket, grad, cut, if first_round { Write::Set } else { Write::Add }),
-            Path::Direct | Path::Scatter => {
-                let (whole, adds) = (Held::whole(grad), path == Path::Scatter && !first_round);
+        self.push(Lane::Reduce, Action::FinalizeGrad { bucket, grad });
+        match reduction {
+            Reduction::AllToAll(placement) => {
+                self.exchange(bucket, grad, placement, if first_round { Write::Set } else { Write::Add })
+            }
+            Reduction::OncePerStep | Reduction::ReduceScatter => {
+                let (whole, adds) = (BucketSlice::whole(grad), reduction == Reduction::ReduceScatter && !first_round);
                 let target = if adds { whole } else { main_grad };
-                let call = Collective::between(
-                    self.plan,
-                    Kind::ReduceScatter,
-                    bucket,
-                    (whole, Cut::Whole),
-                    (target, Cut::Shard),
-                );
+                let call =
+                    Collective::redistribute(plan, bucket, (whole, Placement::Replicate), (target, Placement::Shard));
                 self.communicate(Lane::Reduce, call);
                 if adds {
                     let from = whole.at(&main_grad.range());
                     self.push(Lane::Reduce, Action::Convert { from, to: main_grad.region, write: Write::Add });
                 }
-                if path == Path::Scatter {
+                if reduction == Reduction::ReduceScatter {
                     self.release(grad);
                 }
             }
         }
         if last_round {
-            self.complete(bucket, if let Path::Exchange(cut) = path { cut } else { Cut::Shard });
+            let summed = match reduction {
+                Reduction::AllToAll(placement) => placement,
+                Reduction::OncePerStep | Reduction::ReduceScatter => Placement::Shard,
+            };
+            self.complete(bucket, summed);
         }
     }
 
-    fn exchange(&mut self, bucket: usize, grad: Region, cut: Cut, write: Write) {
-        let (plan, placement) = (self.plan, self.plan.layout.buckets[bucket].placement);
+    fn exchange(&mut self, bucket: usize, grad: Region, placement: Placement, write: Write) {
+        let (plan, kind) = (self.plan, self.plan.layout.buckets[bucket].kind);
         let (mut slices, first_reader) = (grad, self.ops.len());
         if plan.options.wire == Wire::Bf16 {
             slices = plan.send.slice(0..grad.len);
             self.push(Lane::Reduce, Action::Convert { from: grad, to: slices, write: Write::Set });
         }
-        if let Some(axis) = plan.mesh.between(cut, Cut::Whole, placement) {
+        if let Some(axis) = plan.mesh.sharded_over(placement, kind) {
             let (send, receive) = (slices, plan.receive.slice(0..grad.len));
             self.communicate(
                 Lane::Reduce,
-                Some(Collective { kind: Kind::AllToAll, axis, send, receive, bucket: Some(bucket) }),
+                Some(Collective { kind: CollectiveKind::AllToAll, axis, send, receive, bucket: Some(bucket) }),
             );
             slices = receive;
         }
-        let (to, inner) = (plan.main_grad(bucket).at(&plan.range(bucket, cut)), plan.mesh.size(Axis::Inner(placement)));
-        self.push(Lane::Reduce, Action::SumSlices { from: slices, to, write, inner });
-        self.ops[first_reader].releases.push(grad);
+        let (to, dp_shard) =
+            (plan.main_grad(bucket).at(&plan.range(bucket, placement)), plan.mesh.size(Axis::DpShard(kind)));
+        self.push(Lane::Reduce, Action::SumSlices { from: slices, to, write, dp_shard });
+        self.ops[first_reader].release(grad);
     }
 
     /// Once a step: sums across replicas, takes the norm, and spreads the sum over all that the optimizer reads.
-    fn complete(&mut self, bucket: usize, mut summed: Cut) {
-        let (plan, grad, state) = (self.plan, self.plan.main_grad(bucket), self.plan.cuts[bucket].state);
-        if summed == Cut::Shard
-            && let Some(scatter) =
-                Collective::between(self.plan, Kind::ReduceScatter, bucket, (grad, summed), (grad, Cut::Owned))
+    fn complete(&mut self, bucket: usize, mut summed: Placement) {
+        let (plan, grad, state) = (self.plan, self.plan.main_grad(bucket), self.plan.placements[bucket].state);
+        if summed == Placement::Shard
+            && let Some(scatter) = Collective::redistribute(plan, bucket, (grad, summed), (grad, Placement::FullShard))
         {
-            let everywhere = Collective { kind: Kind::AllReduce, receive: scatter.send, ..scatter };
-            self.communicate(Lane::Reduce, Some(if state == Cut::Owned { scatter } else { everywhere }));
+            let everywhere = Collective { kind: CollectiveKind::AllReduce, receive: scatter.send, ..scatter };
+            self.communicate(Lane::Reduce, Some(if state == Placement::FullShard { scatter } else { everywhere }));
             summed = summed.max(state);
         }
         let squares = plan.totals.slice(totals::squares(&plan.spec, plan.layout.buckets[bucket].unit));
-        self.push(Lane::Reduce, Action::Norm { grad: grad.at(&plan.range(bucket, Cut::Owned)), squares });
+        self.push(Lane::Reduce, Action::Norm { grad: grad.at(&plan.range(bucket, Placement::FullShard)), squares });
         if state < summed {
-            self.communicate(
-                Lane::Reduce,
-                Collective::between(self.plan, Kind::AllGather, bucket, (grad, summed), (grad, state)),
-            );
+            self.communicate(Lane::Reduce, Collective::redistribute(plan, bucket, (grad, summed), (grad, state)));
         }
     }
 }

@@ -1,10 +1,20 @@
 //! The waits between streams, derived from the bytes that each operation touches. Nobody places one by hand.
+//!
+//! # Note [One chain of collectives]
+//!
+//! An NCCL kernel spins until its peers run theirs, and a GPU promises no progress to one kernel while another is
+//! resident. If two collectives of different communicators may start in either order, one rank can be inside the first
+//! and another inside the second, and both wait for ever. Disjoint buffers do not help. So each operation that
+//! communicates waits for the one before it, on whatever stream, in the order of the list, which is the same on all
+//! ranks. A visit that runs collectives of its own is a link of that chain.
+//!
+//! The price is that a gather and a reduction never overlap each other. Both still overlap compute.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use super::{Action, LANES, Schedule};
-use crate::plan::Plan;
+use super::action::Action;
+use super::op::{LANES, Op};
 
 /// For each lane, its latest operation of some kind. A lane runs in order, so that stands for the earlier ones too.
 type Latest = [Option<usize>; LANES];
@@ -32,28 +42,29 @@ impl Memory {
     }
 }
 
-pub(super) fn add_waits(schedule: &mut Schedule, plan: &Plan) {
+pub(super) fn add_waits(ops: &mut [Op]) {
     let (mut memory, mut last_collective) = (Memory(BTreeMap::new()), Latest::default());
     // What is known to have finished: after each operation, and at the end of each lane.
-    let (mut after, mut known) = (Vec::<Latest>::with_capacity(schedule.ops.len()), [Latest::default(); LANES]);
-    for index in 0..schedule.ops.len() {
-        let (access, lane) = (schedule.access(plan, &schedule.ops[index]), schedule.ops[index].lane as usize);
+    let (mut after, mut known) = (Vec::<Latest>::with_capacity(ops.len()), [Latest::default(); LANES]);
+    for index in 0..ops.len() {
+        let access = &ops[index].access;
+        let lane = ops[index].lane as usize;
         let (mut needed, mut this) = (Latest::default(), Latest::default());
         this[lane] = Some(index);
-        for bytes in &access.reads {
-            for history in memory.spans(bytes) {
+        for region in &access.reads {
+            for history in memory.spans(&region.bytes()) {
                 join(&mut needed, &history.writers);
                 history.readers[lane] = Some(index);
             }
         }
-        for bytes in &access.writes {
-            for history in memory.spans(bytes) {
+        for region in &access.writes {
+            for history in memory.spans(&region.bytes()) {
                 join(&mut needed, &history.writers);
                 join(&mut needed, &history.readers);
                 *history = History { writers: this, readers: Latest::default() };
             }
         }
-        // Two communicators that run at once can deadlock, so all collectives form one chain.
+        // See Note [One chain of collectives].
         if access.communicates {
             join(&mut needed, &std::mem::replace(&mut last_collective, this));
         }
@@ -62,8 +73,8 @@ pub(super) fn add_waits(schedule: &mut Schedule, plan: &Plan) {
         known[lane][lane] = Some(index);
         needed.sort_unstable();
         for earlier in needed.into_iter().rev().flatten() {
-            if known[lane][schedule.ops[earlier].lane as usize] < Some(earlier) {
-                schedule.ops[index].waits.push(earlier);
+            if known[lane][ops[earlier].lane as usize] < Some(earlier) {
+                ops[index].waits.push(earlier);
                 join(&mut known[lane], &after[earlier]);
             }
         }
@@ -72,23 +83,25 @@ pub(super) fn add_waits(schedule: &mut Schedule, plan: &Plan) {
 }
 
 /// An event is free again once the last wait for it is queued, so their number does not grow with the rounds.
-pub(super) fn assign_events(schedule: &mut Schedule, plan: &Plan) {
-    let mut last_waiter = vec![None; schedule.ops.len()];
-    for (index, op) in schedule.ops.iter().enumerate() {
+/// Returns that number. The first `reserved` belong to the buckets' updates.
+pub(super) fn assign_events(ops: &mut [Op], reserved: usize) -> usize {
+    let mut last_waiter = vec![None; ops.len()];
+    for (index, op) in ops.iter().enumerate() {
         op.waits.iter().for_each(|&earlier| last_waiter[earlier] = Some(index));
     }
-    let (reserved, mut free) = (plan.layout.buckets.len(), Vec::new());
-    schedule.events = reserved;
-    for index in 0..schedule.ops.len() {
-        let ended = schedule.ops[index].waits.iter().filter(|&&earlier| last_waiter[earlier] == Some(index));
-        free.extend(ended.filter_map(|&earlier| schedule.ops[earlier].event).filter(|&event| event >= reserved));
-        schedule.ops[index].event = match schedule.ops[index].action {
-            Action::Updated(bucket) => Some(bucket),
+    let mut free = Vec::new();
+    let mut events = reserved;
+    for index in 0..ops.len() {
+        let ended = ops[index].waits.iter().filter(|&&earlier| last_waiter[earlier] == Some(index));
+        free.extend(ended.filter_map(|&earlier| ops[earlier].event).filter(|&event| event >= reserved));
+        ops[index].event = match ops[index].action {
+            Action::Update(bucket) => Some(bucket),
             _ if last_waiter[index].is_none() => None,
             _ => free.pop().or_else(|| {
-                schedule.events += 1;
-                Some(schedule.events - 1)
+                events += 1;
+                Some(events - 1)
             }),
         };
     }
+    events
 }

@@ -1,25 +1,28 @@
 //! A happens-before checker for schedules. It knows only what CUDA and NCCL promise, not how the waits were chosen.
 
 use std::collections::VecDeque;
-use std::ops::Range;
 
 use flatshard_kernels::{Error, Result, ensure};
 
 use crate::mesh::Axis;
-use crate::plan::Pass;
-use crate::schedule::{Access, Action, LANES, Schedule, Segment};
+use crate::plan::{Pass, Region};
+use crate::schedule::{Access, Action, LANES, Op, Schedule, Segment};
 use crate::{ModelSpec, Options, Plan};
+
+/// As AdamW has. One operation writes all of a bucket's, so their number changes no verdict.
+const OPTIMIZER_STATES: usize = 2;
 
 /// Checks the training and evaluation schedules of every rank, for a step of this many micro-batches.
 ///
 /// It fails if two operations can touch the same bytes at once, if two collectives of a rank can run at once, or if
 /// ranks disagree on the order of their collectives. The time grows with the square of a step's operations.
 pub fn check_schedule(spec: &ModelSpec, options: &Options, ranks: usize, micro_batches: usize) -> Result<()> {
-    let plans = (0..ranks.max(1)).map(|rank| Plan::for_rank(spec.clone(), options.clone(), ranks, rank, 0));
+    let plans =
+        (0..ranks.max(1)).map(|rank| Plan::for_rank(spec.clone(), options.clone(), ranks, rank, OPTIMIZER_STATES));
     let plans = plans.collect::<Result<Vec<_>>>()?;
     for pass in [Pass::Training, Pass::Evaluation] {
         let rounds = micro_batches.max(1);
-        for segment in Segment::kinds(rounds, plans[0].route(pass).stops.len()) {
+        for segment in Segment::kinds(rounds, plans[0].route(pass).visits.len()) {
             check_segment(&plans, pass, segment)?;
         }
     }
@@ -47,21 +50,22 @@ pub(super) fn happens_before(schedule: &Schedule) -> Vec<Vec<bool>> {
             ended.iter_mut().zip(&before[direct]).for_each(|(mine, theirs)| *mine |= theirs);
         }
         before.push(ended);
-        op.event.into_iter().for_each(|event| recorded_by[event] = Some(index));
+        if let Some(event) = op.event {
+            recorded_by[event] = Some(index);
+        }
     }
     before
 }
 
 pub(super) fn check_races(plan: &Plan, schedule: &Schedule) -> Result<()> {
-    let accesses: Vec<_> = schedule.ops.iter().map(|op| schedule.access(plan, op)).collect();
     let name = |index: usize| schedule.describe(plan, &schedule.ops[index], 0);
     let before = happens_before(schedule);
     for (later, ended) in before.iter().enumerate() {
         for earlier in (0..later).filter(|&earlier| !ended[earlier]) {
-            let (a, b) = (&accesses[earlier], &accesses[later]);
-            let (shares, both_talk) = (overwrites(a, b) || overwrites(b, a), a.communicates && b.communicates);
+            let (a, b) = (&schedule.ops[earlier].access, &schedule.ops[later].access);
+            let (shares, both_communicate) = (overwrites(a, b) || overwrites(b, a), a.communicates && b.communicates);
             ensure!(!shares, "race: {} and {} can touch the same memory at once", name(earlier), name(later));
-            ensure!(!both_talk, "race: {} and {} can run at once, and deadlock", name(earlier), name(later));
+            ensure!(!both_communicate, "race: {} and {} can run at once, and deadlock", name(earlier), name(later));
         }
     }
     if !schedule.segment.is_last {
@@ -70,19 +74,19 @@ pub(super) fn check_races(plan: &Plan, schedule: &Schedule) -> Result<()> {
     }
     // The host waits only for the last operation, and the next pass counts on all but the updates having ended.
     let ended = before.last().into_iter().flatten().enumerate();
-    match ended.filter(|(_, ended)| !**ended).find(|&(op, _)| !matches!(schedule.ops[op].action, Action::Updated(_))) {
+    match ended.filter(|(_, ended)| !**ended).find(|&(op, _)| !matches!(schedule.ops[op].action, Action::Update(_))) {
         Some((op, _)) => Err(Error::invalid(format_args!("race: {} can outlast its step", name(op)))),
         None => Ok(()),
     }
 }
 
 fn overwrites(writer: &Access, other: &Access) -> bool {
-    let meet = |a: &Range<usize>, b: &Range<usize>| a.start.max(b.start) < a.end.min(b.end);
+    let meet = |a: &Region, b: &Region| a.offset.max(b.offset) < a.bytes().end.min(b.bytes().end);
     writer.writes.iter().any(|written| other.reads.iter().chain(&other.writes).any(|used| meet(written, used)))
 }
 
 #[derive(PartialEq)]
-struct Meeting {
+struct Call {
     members: Vec<usize>,
     what: String,
     bytes: usize,
@@ -90,28 +94,30 @@ struct Meeting {
 
 /// Plays the collectives through: each rank runs one at a time, and one ends only when all its members are in it.
 pub(super) fn check_order(plans: &[Plan], schedules: &[Schedule]) -> Result<()> {
-    let meetings = |(plan, schedule): (&Plan, &Schedule)| {
-        let talking = schedule.ops.iter().filter(|op| schedule.access(plan, op).communicates);
-        let meeting = |op: &crate::schedule::Op| {
+    let calls = |(plan, schedule): (&Plan, &Schedule)| {
+        let communicating = schedule.ops.iter().filter(|op| op.access.communicates);
+        let call = |op: &Op| {
             let (axis, bytes) = match op.action {
                 Action::Collective(call) | Action::Refresh(call) => (call.axis, call.bytes()),
                 _ => (Axis::Expert, 0),
             };
-            Meeting { members: plan.mesh.members(axis), what: schedule.describe(plan, op, 0), bytes }
+            Call { members: plan.mesh.members(axis), what: schedule.describe(plan, op, 0), bytes }
         };
-        talking.map(meeting).collect::<VecDeque<_>>()
+        communicating.map(call).collect::<VecDeque<_>>()
     };
-    let mut queues: Vec<_> = plans.iter().zip(schedules).map(meetings).collect();
+    let mut queues: Vec<_> = plans.iter().zip(schedules).map(calls).collect();
     while let Some(stuck) = queues.iter().position(|queue| !queue.is_empty()) {
-        let absent = |meeting: &Meeting| meeting.members.iter().copied().find(|&m| queues[m].front() != Some(meeting));
-        let Some(ready) = queues.iter().filter_map(VecDeque::front).find(|meeting| absent(meeting).is_none()) else {
+        let absent = |call: &Call| call.members.iter().copied().find(|&m| queues[m].front() != Some(call));
+        let Some(ready) = queues.iter().filter_map(VecDeque::front).find(|call| absent(call).is_none()) else {
             let (mine, other) = (&queues[stuck][0].what, absent(&queues[stuck][0]).unwrap_or(stuck));
-            let theirs = queues[other].front().map_or("no collective", |meeting| &meeting.what);
+            let theirs = queues[other].front().map_or("no collective", |call| &call.what);
             return Err(Error::invalid(format_args!(
                 "deadlock: rank {stuck} is in {mine}, and rank {other} in {theirs}"
             )));
         };
-        ready.members.clone().into_iter().for_each(|member| drop(queues[member].pop_front()));
+        for member in ready.members.clone() {
+            queues[member].pop_front();
+        }
     }
     Ok(())
 }

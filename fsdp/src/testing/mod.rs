@@ -8,7 +8,10 @@
 mod case;
 mod checker;
 mod driver;
+#[cfg(test)]
+mod overlap;
 mod reference;
+mod run;
 mod strategies;
 mod stress;
 mod workload;

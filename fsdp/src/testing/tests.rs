@@ -1,5 +1,8 @@
 //! The engine under these tools, and the proof that they can fail.
 
+use std::sync::Arc;
+use std::time::Duration;
+
 use flatshard_kernels::{Device, Error, Result};
 
 use super::checker::{check_order, check_races, check_segment};
@@ -7,7 +10,10 @@ use super::{Case, Stress, cases, check_schedule};
 use crate::plan::Pass;
 use crate::schedule::{Action, Schedule, Segment};
 use crate::tests::{chain, cpu, for_all};
-use crate::{Options, OuterStrategy, Perturbation, Plan, Precision};
+use crate::{Fsdp, Options, OuterStrategy, Perturbation, Plan, Precision};
+
+/// Long enough for an operation that no longer waits to run first, on a busy machine too.
+const STALL: Duration = Duration::from_millis(150);
 
 #[test]
 fn any_strategy_under_any_delays_gives_the_references_gradients() {
@@ -66,11 +72,17 @@ fn a_delayed_run_fails_for_every_deleted_wait() {
         let (case, plan) = (Case::new(&spec, &options, ranks), Plan::new(&spec, &options, ranks, 2).unwrap());
         case.run(cpu).unwrap();
         let schedule = Schedule::new(&plan, Pass::Training, Segment::whole(2));
-        let survives = |wait| {
+        let survives = |(waiter, awaited): (usize, usize)| {
             let mut perturbation = Perturbation::new(0).poison(true);
-            perturbation.deleted_wait = Some(wait);
+            perturbation.stalled = Some((awaited, STALL));
+            let case = case.clone().perturbations(vec![perturbation]);
+            let delete_wait = |fsdp: &mut Fsdp| {
+                let mut broken = Schedule::new(fsdp.plan(), Pass::Training, Segment::whole(2));
+                broken.ops[waiter].waits.retain(|&other| other != awaited);
+                fsdp.executor.schedules = vec![Arc::new(broken)];
+            };
             // A machine that is busy for longer than the pause can hide the race from one run.
-            (0..3).all(|_| case.clone().perturbations(vec![perturbation.clone()]).run(cpu).is_ok())
+            (0..3).all(|_| case.run_prepared(cpu, delete_wait).is_ok())
         };
         let name = |index: usize| schedule.describe(&plan, &schedule.ops[index], 0);
         for waits in waits(&schedule).chunks(8) {
@@ -97,6 +109,15 @@ fn the_checker_finds_collectives_out_of_order_between_ranks() {
     assert_eq!(error, "deadlock: rank 0 is in the all-gather of unit0, and rank 1 in the all-gather of unit1");
 }
 
+/// Two specs never have the same ids, so cases are compared by their settings.
+#[track_caller]
+fn assert_same(a: &Case, b: &Case) {
+    assert_eq!(a.spec.settings(), b.spec.settings());
+    assert_eq!((&a.options, &a.passes, &a.perturbations), (&b.options, &b.passes, &b.perturbations));
+    let work = |case: &Case| (case.ranks, case.micro_batches, case.ragged, case.declines, case.seed);
+    assert_eq!(work(a), work(b));
+}
+
 #[test]
 fn a_failure_shrinks_and_its_token_replays_it() {
     let faulty = |case: &Case| -> Result<()> {
@@ -105,7 +126,7 @@ fn a_failure_shrinks_and_its_token_replays_it() {
     let failure = Stress::new(50).seed(7).search(faulty, |_| ()).unwrap_err();
     assert_eq!((failure.case().ranks, failure.case().spec.params.len(), failure.case().micro_batches), (3, 2, 1));
     let replayed = Stress::new(0).replay(failure.token()).unwrap();
-    assert_eq!(format!("{replayed:?}"), format!("{:?}", failure.case()));
+    assert_same(&replayed, failure.case());
     for token in ["", "1.2", "a.b.c", "1.2.99999999999", "1.2.0-5"] {
         assert!(Stress::new(0).replay(token).is_err(), "{token}");
     }

@@ -58,9 +58,9 @@ pub(super) struct Batch {
     pub(super) counted_tokens: u64,
 }
 
-struct Dice(u64);
+struct Rng(u64);
 
-impl Dice {
+impl Rng {
     fn below(&mut self, bound: usize) -> usize {
         self.0 = mix(self.0);
         (self.0 % bound as u64) as usize
@@ -88,31 +88,31 @@ pub(super) fn matrix(case: &Case, param: ParamId) -> (usize, usize) {
 /// One rank's micro-batches in one pass.
 pub(super) fn batches(case: &Case, pass: usize, training: bool, rank: usize) -> Vec<Batch> {
     let spec = &case.spec;
-    let seed = |a: usize, b: usize| Dice(mix(mix(mix(case.seed ^ pass as u64) ^ a as u64) ^ b as u64));
+    let seed = |a: usize, b: usize| Rng(mix(mix(mix(case.seed ^ pass as u64) ^ a as u64) ^ b as u64));
     // A rank cannot sit a round out if the others wait for its collectives.
     let even = !case.ragged || spec.units.iter().any(|unit| unit.communicates);
     let count = if even { case.micro_batches } else { seed(rank, usize::MAX).below(case.micro_batches + 1) };
     let route: Vec<_> =
         spec.visits().into_iter().filter(|visit| training || matches!(visit, Visit::Forward(_))).collect();
     let batch = |round| {
-        let (mut dice, mut visits) = (seed(rank, round), Vec::new());
+        let (mut rng, mut visits) = (seed(rank, round), Vec::new());
         // The engine takes a visit to be the route's next such one, so a skip covers its twins until another visit ran.
         let mut skipped = Vec::new();
         for &visit in &route {
             let optional = case.ragged && !spec.units[visit.unit().0].communicates;
-            if optional && (skipped.contains(&visit) || dice.below(4) == 0) {
+            if optional && (skipped.contains(&visit) || rng.below(4) == 0) {
                 skipped.push(visit);
             } else {
                 skipped.clear();
-                visits.push((visit, tasks(case, visit, &mut dice)));
+                visits.push((visit, tasks(case, visit, &mut rng)));
             }
         }
-        Batch { visits, counted_tokens: 1 + dice.below(100) as u64 }
+        Batch { visits, counted_tokens: 1 + rng.below(100) as u64 }
     };
     (0..count).map(batch).collect()
 }
 
-fn tasks(case: &Case, visit: Visit, dice: &mut Dice) -> Vec<Task> {
+fn tasks(case: &Case, visit: Visit, rng: &mut Rng) -> Vec<Task> {
     let (spec, unit, mut tasks) = (&case.spec, &case.spec.units[visit.unit().0], Vec::new());
     let kinds: &[Kind] = match visit {
         Visit::Forward(_) => &[Kind::Loss],
@@ -126,17 +126,17 @@ fn tasks(case: &Case, visit: Visit, dice: &mut Dice) -> Vec<Task> {
         if (owner != visit.unit() && !unit.opens.contains(&owner)) || rows * cols == 0 {
             continue;
         }
-        for _ in 0..if case.ragged { dice.below(3) } else { 1 } {
-            let (whole, first) = (!case.ragged || dice.below(3) > 0, dice.below(rows));
-            let rows = if whole { 0..rows } else { first..first + 1 + dice.below(rows - first) };
-            let tokens = if case.ragged { dice.below(MAX_TOKENS + 1) } else { MAX_TOKENS };
+        for _ in 0..if case.ragged { rng.below(3) } else { 1 } {
+            let (whole, first) = (!case.ragged || rng.below(3) > 0, rng.below(rows));
+            let rows = if whole { 0..rows } else { first..first + 1 + rng.below(rows - first) };
+            let tokens = if case.ragged { rng.below(MAX_TOKENS + 1) } else { MAX_TOKENS };
             tasks.push(Task {
-                kind: kinds[dice.below(kinds.len())],
+                kind: kinds[rng.below(kinds.len())],
                 param,
                 rows,
                 cols,
                 tokens,
-                shift: dice.below(SHIFTS),
+                shift: rng.below(SHIFTS),
             });
         }
     }

@@ -23,8 +23,17 @@ fn ranks_that_differ_are_told_how() {
         })
     };
     assert_all_say(build(|rank| ([4, 4 + rank / 2], Strategy::Optim, 1.0)), &["weight0", "[4, 4]", "[4, 5]"]);
-    assert_all_say(build(|rank| ([4, 4], Strategy::ALL[rank / 2], 1.0)), &["strategy", "NoShard", "Optim"]);
+    assert_all_say(build(|rank| ([4, 4], Strategy::ALL[rank / 2], 1.0)), &["strategy", "no_shard", "optim"]);
     assert_all_say(build(|rank| ([4, 4], Strategy::Optim, rank as f64)), &["optimizer", "learning_rate"]);
+}
+
+#[test]
+fn ranks_that_differ_in_an_optimizers_own_setting_are_told_which() {
+    let outcomes = World::run_threads(2, |world| {
+        let optimizer = AdamW::new(1.0).weight_decay(0.25 * world.rank() as f64);
+        Fsdp::builder(chain(2, [4, 4]).0).optimizer(optimizer).build(world, &cpu()?)
+    });
+    assert_all_say(outcomes, &["the optimizer's weight_decay is 0 and 0.25"]);
 }
 
 #[test]

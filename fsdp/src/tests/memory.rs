@@ -5,7 +5,7 @@ use proptest::prelude::Just;
 use proptest::strategy::Strategy as _;
 
 use super::{chain, cpu, for_all, on_ranks, step_with};
-use crate::mesh::{Axis, Cut};
+use crate::mesh::{Axis, Placement};
 use crate::testing::{meshes, models, options};
 use crate::{Keep, MemoryKind, Options, OuterStrategy, Plan, Precision, Strategy};
 
@@ -24,14 +24,14 @@ fn owned_slices_tile_each_bucket_and_parameter_exactly() {
         for (plan, (index, bucket)) in
             plans.iter().flat_map(|plan| plan.layout.buckets.iter().enumerate().map(move |b| (plan, b)))
         {
-            let holders = plan.mesh.members(Axis::Holders(bucket.placement));
-            let slices = holders.iter().map(|&rank| plans[rank].range(index, Cut::Owned));
+            let holders = plan.mesh.members(Axis::Dp(bucket.kind));
+            let slices = holders.iter().map(|&rank| plans[rank].range(index, Placement::FullShard));
             let end = slices.fold(0, |end, slice| {
                 assert!(slice.start == end && slice.end % BLOCK == 0 && slice.len() * holders.len() == bucket.len);
                 slice.end
             });
             assert_eq!(end, bucket.len);
-            for piece in plan.pieces(index, plan.range(index, Cut::Owned)) {
+            for piece in plan.pieces(index, plan.range(index, Placement::FullShard)) {
                 owners[piece.param][piece.in_param].iter_mut().for_each(|count| *count += 1);
             }
             assert_eq!(plan.peak_memory_bytes(), plans[0].peak_memory_bytes());

@@ -1,5 +1,6 @@
 //! The engine's behaviour, mostly on gradients that are small integers, which must come out exactly.
 
+mod accesses;
 mod callers;
 mod determinism;
 mod failures;
@@ -120,8 +121,8 @@ impl Constant {
 
 /// One step of one token, in which each of this rank's micro-batches adds one of `values` to the parameter's gradient.
 fn step_with(fsdp: &mut Fsdp, (unit, param): (UnitId, ParamId), values: &[f32]) -> Result<crate::Report> {
-    let site = fsdp.plan().site(param)?;
-    let (constant, tokens) = (Constant::new(fsdp, [site.rows, site.cols])?, u64::from(fsdp.world().rank() == 0));
+    let info = fsdp.plan().param_info(param)?;
+    let (constant, tokens) = (Constant::new(fsdp, [info.rows, info.cols])?, u64::from(fsdp.world().rank() == 0));
     let mut step = fsdp.step(values.len())?;
     for &value in values {
         step.micro_batch()?.backward(unit, |unit| constant.add(unit, param, value))?;

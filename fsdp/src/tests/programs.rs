@@ -20,9 +20,9 @@ const SHAPE: [usize; 2] = [4, 70];
 const MAX_RANKS: usize = 4;
 const WRONG: &str = "wrong value";
 
-struct Dice(u64);
+struct Rng(u64);
 
-impl Dice {
+impl Rng {
     fn below(&mut self, limit: usize) -> usize {
         self.0 += 1;
         mix(self.0) as usize % limit
@@ -63,13 +63,13 @@ struct Program {
 }
 
 impl Pass {
-    fn random(dice: &mut Dice, ranks: usize) -> Self {
-        let is_even = dice.below(3) == 0;
+    fn random(rng: &mut Rng, ranks: usize) -> Self {
+        let is_even = rng.below(3) == 0;
         let mut of_rank = |_| match is_even {
             true => vec![0; 2],
-            false => (0..dice.below(3)).map(|_| dice.below(2) * dice.below(1 << UNITS)).collect(),
+            false => (0..rng.below(3)).map(|_| rng.below(2) * rng.below(1 << UNITS)).collect(),
         };
-        Self { micro_batches: (0..ranks).map(&mut of_rank).collect(), trains: dice.below(2) == 0 }
+        Self { micro_batches: (0..ranks).map(&mut of_rank).collect(), trains: rng.below(2) == 0 }
     }
 
     fn is_even(&self) -> bool {
@@ -78,18 +78,18 @@ impl Pass {
 }
 
 impl Action {
-    fn random(dice: &mut Dice, ranks: usize, kinds: usize) -> Self {
-        match dice.below(kinds) {
+    fn random(rng: &mut Rng, ranks: usize, kinds: usize) -> Self {
+        match rng.below(kinds) {
             0 => Self::Sum,
             1 => Self::Read,
             2 => Self::Save,
             3 => Self::Load,
-            4..=6 => Self::Pass(Pass::random(dice, ranks)),
-            7 => Self::Alternating(Pass::random(dice, ranks), Pass::random(dice, ranks)),
+            4..=6 => Self::Pass(Pass::random(rng, ranks)),
+            7 => Self::Alternating(Pass::random(rng, ranks), Pass::random(rng, ranks)),
             _ => Self::Nested {
-                outer: Pass::random(dice, ranks),
-                catches_up: dice.below(3) > 0,
-                inner: Box::new(Self::random(dice, ranks, 7)),
+                outer: Pass::random(rng, ranks),
+                catches_up: rng.below(3) > 0,
+                inner: Box::new(Self::random(rng, ranks, 7)),
             },
         }
     }
@@ -106,11 +106,11 @@ impl Action {
 
 impl Program {
     fn random(seed: u64, ranks: usize) -> Self {
-        let dice = &mut Dice(mix(seed) >> 1);
-        let actions: Vec<_> = (0..6).map(|_| (dice.below(2), Action::random(dice, ranks, 10))).collect();
-        let slip = (dice.below(4) == 0).then(|| (dice.below(actions.len()), dice.below(2) == 0));
+        let rng = &mut Rng(mix(seed) >> 1);
+        let actions: Vec<_> = (0..6).map(|_| (rng.below(2), Action::random(rng, ranks, 10))).collect();
+        let slip = (rng.below(4) == 0).then(|| (rng.below(actions.len()), rng.below(2) == 0));
         // Mostly the strategy with the most collectives.
-        let strategy = Strategy::ALL.get(dice.below(8)).copied().unwrap_or(Strategy::OptimGradsParams);
+        let strategy = Strategy::ALL.get(rng.below(8)).copied().unwrap_or(Strategy::OptimGradsParams);
         Self { strategy, actions, slip }
     }
 

@@ -1,0 +1,136 @@
+//! What an engine keeps from save to save, and the work of the background thread.
+
+use std::path::{Path, PathBuf};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use flatshard_checkpoints::disk::Disk;
+use flatshard_checkpoints::{self as format, Contents, Lineage, Writer, together};
+use flatshard_collectives::{Channel, World};
+use flatshard_kernels::{Error, ErrorKind, Result, panic_message};
+
+use super::peers::Peers;
+use super::snapshot::Snapshot;
+
+/// A checkpoint that all ranks have written, and that now survives a crash.
+#[derive(Clone, Debug)]
+pub struct SavedCheckpoint {
+    pub(super) saved: format::Saved,
+    pub(super) step: u64,
+    pub(super) duration: Duration,
+}
+
+impl SavedCheckpoint {
+    /// Its own folder.
+    pub fn path(&self) -> &Path {
+        &self.saved.path
+    }
+
+    /// How many steps had been taken.
+    pub fn step(&self) -> u64 {
+        self.step
+    }
+
+    /// The size of all ranks' files.
+    pub fn bytes(&self) -> u64 {
+        self.saved.bytes
+    }
+
+    /// The time from the call of `save` to the commit.
+    pub fn duration(&self) -> Duration {
+        self.duration
+    }
+}
+
+/// What a background save takes along, and hands back.
+pub(super) struct SaveResources {
+    pub(super) folder: PathBuf,
+    pub(super) writer: Writer,
+    pub(super) snapshot: Snapshot,
+}
+
+/// An engine's part in checkpoints.
+pub(crate) struct Saver {
+    world: World,
+    /// Not NCCL or the world's own sequence, whose order a background thread would break.
+    pub(super) channel: Channel,
+    pub(super) disk: Disk,
+    /// Where this engine began. It may save to any folder of that run. Only rank 0's ids count.
+    pub(super) line: Lineage,
+    /// The step of the checkpoint that it last loaded or saved.
+    pub(super) parent: Option<u64>,
+    /// Whether the writer's claim to its folder still holds.
+    pub(super) claimed: bool,
+    pub(super) resources: Option<SaveResources>,
+    pub(super) pending: Option<JoinHandle<(SaveResources, Result<SavedCheckpoint>)>>,
+}
+
+impl Saver {
+    pub(crate) fn new(world: &World) -> Result<Self> {
+        let channel = world.channel("checkpoints")?;
+        Ok(Self {
+            world: world.clone(),
+            channel,
+            disk: Disk::default(),
+            line: Lineage::new_run(),
+            parent: None,
+            claimed: false,
+            resources: None,
+            pending: None,
+        })
+    }
+
+    /// Notes that the engine now goes on from this checkpoint, or with `None` starts a new run.
+    pub(super) fn start_from(&mut self, checkpoint: Option<&format::Checkpoint>) {
+        self.claimed = false;
+        self.line = checkpoint.map_or_else(Lineage::new_run, |checkpoint| checkpoint.lineage().resumed());
+        self.parent = checkpoint.map(format::Checkpoint::step);
+    }
+
+    pub(super) fn wait(&mut self) -> Result<Option<SavedCheckpoint>> {
+        let Some(pending) = self.pending.take() else { return Ok(None) };
+        let (resources, outcome) = pending.join().map_err(|panic| self.abort(panic_message(&*panic)))?;
+        self.resources = Some(resources);
+        let saved = outcome?;
+        self.parent = Some(saved.step);
+        Ok(Some(saved))
+    }
+
+    /// For a failure that the other ranks cannot learn of through the protocol.
+    pub(super) fn abort(&self, cause: impl std::fmt::Display) -> Error {
+        let error = Error::new(ErrorKind::Checkpoint, format_args!("the thread that saves failed: {cause}"));
+        self.channel.abort(&error);
+        error
+    }
+}
+
+impl Drop for Saver {
+    fn drop(&mut self) {
+        // There is no caller to return it to, and a lost checkpoint must not pass for success.
+        let Err(error) = self.wait() else { return };
+        let error = Error::new(error.kind(), format_args!("{error} (`Fsdp::wait_for_save` returns such an error)"));
+        if !self.world.abort_unless_explained(&error) && !thread::panicking() {
+            panic!("{error}");
+        }
+    }
+}
+
+pub(super) fn log_warnings(writer: &mut Writer) {
+    writer.take_warnings().iter().for_each(|warning| tracing::warn!("{warning}"));
+}
+
+impl SaveResources {
+    pub(super) fn write(
+        &mut self,
+        peers: &Peers,
+        contents: Contents<'_>,
+        files: &[(&str, &[u8])],
+        queued: Result<()>,
+    ) -> Result<format::Saved> {
+        let pieces = together(peers, "the snapshot", queued.and_then(|()| self.snapshot.pieces()))?;
+
+        let saved = self.writer.save(peers, &Contents { pieces: &pieces, files, ..contents });
+        log_warnings(&mut self.writer);
+        saved
+    }
+}

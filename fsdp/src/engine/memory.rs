@@ -1,0 +1,101 @@
+//! A rank's memory, and the only way to it. See Note [Declared accesses].
+
+use flatshard_kernels::{DType, Device, Error, ErrorKind, Result, Stream, Tensor, View, bf16, f16};
+
+use crate::mesh::{Axis, ParamKind};
+use crate::plan::{MemoryKind, Plan, Region};
+use crate::schedule::Access;
+
+pub(super) struct Memory {
+    /// Holds every region of the plan but the activations.
+    arena: Tensor,
+    activations: Tensor,
+}
+
+impl Memory {
+    pub(super) fn new(plan: &Plan, device: &Device) -> Result<Self> {
+        let allocate = |bytes| device.zeros(DType::U8, 1, bytes).map_err(|error| explain(error, plan));
+        // SAFETY: the schedule's waits order the streams' work on it, and the caller's code gets only lent views.
+        let arena = unsafe { allocate(plan.engine_memory().len)?.for_all_streams() };
+        // SAFETY: every view of it is lent to the compute stream.
+        let activations = unsafe { allocate(plan.all_activations.len)?.for_all_streams() };
+        Ok(Self { arena, activations })
+    }
+
+    pub(super) fn views<'a>(&'a self, access: &'a Access, stream: &'a Stream) -> Views<'a> {
+        Views { arena: &self.arena, access, stream }
+    }
+
+    pub(super) fn activation(&self, region: Region, compute: &Stream) -> Result<View<'_>> {
+        let in_allocation = Region { offset: region.offset - self.arena.view().len(), ..region };
+        Ok(view(&self.activations, in_allocation)?.lent_to(compute))
+    }
+}
+
+/// The regions that one operation has declared, and the stream that it runs on.
+#[derive(Clone, Copy)]
+pub(crate) struct Views<'a> {
+    arena: &'a Tensor,
+    access: &'a Access,
+    pub(crate) stream: &'a Stream,
+}
+
+impl<'a> Views<'a> {
+    pub(crate) fn read(self, region: Region) -> Result<View<'a>> {
+        if !self.access.may_read(region) {
+            return Err(undeclared("read", region));
+        }
+        Ok(view(self.arena, region)?.read_only())
+    }
+
+    pub(crate) fn write(self, region: Region) -> Result<View<'a>> {
+        if !self.access.may_write(region) {
+            return Err(undeclared("write", region));
+        }
+        view(self.arena, region)
+    }
+
+    /// As [`read`](Self::read), for the caller's code: no other stream accepts the view.
+    pub(super) fn lend(self, region: Region) -> Result<View<'a>> {
+        Ok(self.read(region)?.lent_to(self.stream))
+    }
+
+    /// The same for [`write`](Self::write).
+    pub(super) fn lend_mut(self, region: Region) -> Result<View<'a>> {
+        Ok(self.write(region)?.lent_to(self.stream))
+    }
+
+    /// Waits for the stream, and copies a region of any float type to the host.
+    pub(crate) fn read_floats(self, region: Region) -> Result<Vec<f32>> {
+        let view = self.read(region)?;
+        Ok(match region.dtype {
+            DType::BF16 => self.stream.read(view)?.into_iter().map(bf16::to_f32).collect(),
+            DType::F16 => self.stream.read(view)?.into_iter().map(f16::to_f32).collect(),
+            _ => self.stream.read(view)?,
+        })
+    }
+}
+
+fn view(allocation: &Tensor, region: Region) -> Result<View<'_>> {
+    allocation.view().slice_cols(region.bytes())?.reinterpret(region.dtype)
+}
+
+#[cold]
+fn undeclared(verb: &str, region: Region) -> Error {
+    let bytes = region.bytes();
+    let remedy = "this is a bug in flatshard, so please report it";
+    Error::invalid(format_args!("an operation tried to {verb} bytes {bytes:?}, which it has not declared: {remedy}"))
+}
+
+/// Adds to a failed allocation what it was for, and what would make it smaller.
+fn explain(error: Error, plan: &Plan) -> Error {
+    if error.kind() != ErrorKind::OutOfMemory {
+        return error;
+    }
+    let gib = |bytes: usize| format!("{:.2} GiB", bytes as f64 / f64::from(1 << 30));
+    let kinds = MemoryKind::ALL.iter().map(|&kind| format!("{} {}", kind.name(), gib(plan.memory_bytes(kind))));
+    let (total, kinds) = (gib(plan.peak_memory_bytes()), kinds.collect::<Vec<_>>().join(", "));
+    let ranks = plan.mesh.size(Axis::Dp(ParamKind::Dense));
+    let remedy = "use more ranks, a smaller micro-batch or recomputation";
+    Error::new(error.kind(), format_args!("each of {ranks} ranks needs {total} ({kinds}): {remedy} ({error})"))
+}

@@ -1,0 +1,111 @@
+//! The regions that each operation declares.
+//!
+//! # Note [Declared accesses]
+//!
+//! The waits between streams, and the checker's verdict on them, both follow from what operations say that they touch.
+//! A region that was left out would be a race that neither sees. So a declaration is also the only key to the memory:
+//! an operation's code gets a `Views`, which refuses any region outside its [`Access`], and a write to one that it only
+//! reads. That holds for the executor's own work, for the caller's visits and for the optimizer's updates.
+//!
+//! Declaring too much is safe, but costs overlap, which `testing/overlap.rs` tests.
+//!
+//! Two things go by other rules. The caller keeps its activations as tensors, which only the compute stream accepts;
+//! every visit declares them all, so an operation of another stream that came to use one would be ordered against it.
+//! And loading, saving and reading are in no schedule: see Note [Between passes].
+
+use flatshard_kernels::DType;
+
+use super::action::Action;
+use crate::plan::{Pass, Plan, Region, VisitPlan, totals};
+
+/// What an operation may touch.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Access {
+    pub(crate) reads: Vec<Region>,
+    /// It may read these too.
+    pub(crate) writes: Vec<Region>,
+    /// See Note [One chain of collectives].
+    pub(crate) communicates: bool,
+}
+
+impl Access {
+    pub(super) fn of(plan: &Plan, pass: Pass, action: &Action) -> Self {
+        let mut access = Self::default();
+        match *action {
+            Action::Update(bucket) => {
+                let buffers = &plan.buffers[bucket];
+                access.reads.push(plan.main_grad(bucket).region);
+                access.writes.push(buffers.main.region);
+                access.writes.extend(buffers.rounded(&buffers.main.range()));
+                access.writes.extend(buffers.states.iter().map(|state| state.region));
+            }
+            Action::ZeroTotals => access.writes.push(plan.totals),
+            Action::FitScales => {
+                access.reads.extend(plan.fp8_buckets().map(|bucket| plan.buffers[bucket].main.region));
+                access.writes.push(plan.own_candidate_scales());
+            }
+            Action::Quantize => {
+                access.reads.push(plan.candidate_scales);
+                access.writes.push(plan.scales);
+                for bucket in plan.fp8_buckets() {
+                    let buffers = &plan.buffers[bucket];
+                    access.reads.push(buffers.main.region);
+                    access.writes.push(buffers.weights.at(&buffers.main.range()));
+                }
+            }
+            Action::Visit { position, .. } => access.add_visit(plan, &plan.route(pass).visits[position]),
+            Action::FinalizeGrad { grad, .. } => access.writes.push(grad),
+            Action::Collective(call) | Action::Refresh(call) => {
+                access.reads.push(call.send);
+                access.writes.push(call.receive);
+                access.communicates = true;
+            }
+            Action::Convert { from, to, .. } | Action::SumSlices { from, to, .. } => {
+                access.reads.push(from);
+                access.writes.push(to);
+            }
+            Action::Norm { grad, squares } => {
+                access.reads.push(grad);
+                access.writes.push(squares);
+            }
+            // It also stands for what the caller queues after the last visit, which may add to the loss.
+            Action::WriteTotals => {
+                access.writes.push(plan.totals.slice(0..totals::touched(&plan.spec).end));
+                access.writes.push(plan.all_activations);
+            }
+            Action::Synchronize => {}
+        }
+        access.reads.retain(|region| region.len > 0);
+        access.writes.retain(|region| region.len > 0);
+        access
+    }
+
+    fn add_visit(&mut self, plan: &Plan, planned: &VisitPlan) {
+        for used in &planned.weights {
+            self.reads.push(plan.weights(used));
+            let bucket = &plan.layout.buckets[used.bucket];
+            if bucket.dtype == DType::F8E4M3 {
+                // Whichever visit first asks for a transpose makes it.
+                self.writes.extend(bucket.params.iter().map(|&param| plan.transposes[plan.layout.params[param].scale]));
+            }
+        }
+        // Adjacent parameters share one transpose.
+        self.writes.dedup();
+        self.reads.push(plan.scales);
+        self.writes.extend(planned.grads.iter().map(|used| plan.grad(used)));
+        if !planned.grads.is_empty() {
+            self.writes.push(plan.unfused);
+        }
+        self.writes.push(plan.totals.slice(totals::LOSS));
+        self.writes.push(plan.all_activations);
+        self.communicates = plan.spec.units[planned.visit.unit().0].communicates;
+    }
+
+    pub(crate) fn may_read(&self, region: Region) -> bool {
+        self.reads.iter().any(|declared| declared.contains(region)) || self.may_write(region)
+    }
+
+    pub(crate) fn may_write(&self, region: Region) -> bool {
+        region.len == 0 || self.writes.iter().any(|declared| declared.contains(region))
+    }
+}
