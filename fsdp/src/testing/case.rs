@@ -23,6 +23,8 @@ pub struct Case {
     /// Rank r takes entry r, wrapping around.
     pub(super) perturbations: Vec<Perturbation>,
     pub(super) seed: u64,
+    /// Whether the workload is that of [`Sizes::Large`](super::Sizes::Large).
+    pub(super) large: bool,
 }
 
 impl Case {
@@ -41,6 +43,7 @@ impl Case {
             declines: false,
             perturbations,
             seed: 0,
+            large: false,
         }
     }
 

@@ -4,20 +4,21 @@ use flatshard_collectives::World;
 use flatshard_kernels::ops::{self, SgdStep};
 use flatshard_kernels::{DType, Device, Result, Tensor, View, Write};
 
-use super::Case;
-use super::workload::{self, Batch, Kind, MAX_TOKENS, SHIFTS, Task};
+use super::case::Case;
+use super::workload::{self, Batch, Kind, SHIFTS, Task};
 use crate::{BackwardUnit, Element, Fsdp, MicroBatch, ModelSpec, Optimizer, Plan, Shard, StreamedWeight, Unit, Visit};
 
 impl Case {
     pub(super) fn build(&self, world: &World, device: &Device) -> Result<(Fsdp, Buffers, Plan)> {
         let mut spec = self.spec.clone();
+        let tokens = workload::max_tokens(self);
         let shapes = workload::ids(&self.spec).map(|param| workload::matrix(self, param));
-        let longest = shapes.map(|(rows, cols)| (rows + MAX_TOKENS) * (cols + MAX_TOKENS)).max().unwrap_or(0);
+        let longest = shapes.map(|(rows, cols)| (rows + tokens) * (cols + tokens)).max().unwrap_or(0);
         let elements = [Element::Compute, Element::Fixed(DType::F32)];
         let tables = elements.map(|element| spec.activation("table", element, 1, SHIFTS + longest));
         let outputs = elements.map(|element| spec.activation("output", element, 1, longest));
         let widened = spec.activation("FP8 weights", Element::Compute, 1, longest);
-        let ids = spec.activation("ids", Element::Fixed(DType::U32), 1, MAX_TOKENS);
+        let ids = spec.activation("ids", Element::Fixed(DType::U32), 1, tokens);
 
         let plan = Plan::new(&spec, &self.options, self.ranks, self.passes.len())?;
         let perturbation = self.perturbations.iter().cycle().nth(world.rank()).cloned().unwrap_or_default();
@@ -39,7 +40,10 @@ impl Case {
             ids: fsdp.activation(ids)?,
         };
         let [compute, exact] = &buffers.tables;
-        device.stream().write(exact.view(), &(0..SHIFTS + longest).map(workload::input).collect::<Vec<_>>())?;
+        device.stream().write(
+            exact.view(),
+            &(0..SHIFTS + longest).map(|index| workload::input(self, index)).collect::<Vec<_>>(),
+        )?;
         ops::convert(device.stream(), exact.view(), compute.view(), Write::Set)?;
         Ok((fsdp, buffers, plan))
     }

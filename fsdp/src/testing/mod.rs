@@ -19,7 +19,7 @@ mod workload;
 pub use case::Case;
 pub use checker::check_schedule;
 pub use strategies::{Mesh, cases, cases_of, meshes, models, options, perturbations, routes};
-pub use stress::{Failure, Stress};
+pub use stress::{Failure, Sizes, Stress};
 
 #[cfg(test)]
 mod tests;

@@ -1,8 +1,10 @@
 //! What a case must compute: one whole copy of the model, plain loops and f64. It shares no code with the engine.
 
+use std::collections::HashMap;
+
 use flatshard_kernels::DType;
 
-use super::Case;
+use super::case::Case;
 use super::workload::{self, Batch, Kind, Task, input};
 use crate::{ParamSpec, Wire};
 
@@ -62,28 +64,43 @@ fn micro_batch(case: &Case, rank: usize, batch: &Batch, weights: &Tensors, outco
     for task in batch.visits.iter().flat_map(|(_, tasks)| tasks) {
         let places = places(case, task, rank % replica_ranks / group_ranks);
         let dtype = if case.spec.params[places[0].0].keep_f32 { DType::F32 } else { options.precision.dtype() };
-        let x = |token: usize, col: usize| f64::from(input(task.shift + token * task.cols + col));
+        let input = |index: usize| f64::from(input(case, index));
+        let x = |token: usize, col: usize| input(task.shift + token * task.cols + col);
+        let period = workload::period(case);
+        let is_rounded = !options.fusion && matches!(task.kind, Kind::Linear | Kind::Matmul);
+        let mut known_rows: HashMap<usize, Vec<f64>> = HashMap::new();
         for (row, places) in places.chunks(task.cols).enumerate() {
-            let y =
-                |token| (0..task.cols).map(|col| x(token, col) * weights[places[col].0][places[col].1]).sum::<f64>();
-            let dy: Vec<_> = match task.kind {
-                Kind::Loss => {
-                    outcome.loss_sum += (0..task.tokens).map(y).sum::<f64>();
-                    continue;
-                }
-                Kind::Linear => (0..task.tokens).map(|token| round(dtype, y(token))).collect(),
-                Kind::Matmul => (0..task.tokens).map(|token| f64::from(input(token * task.rows.len() + row))).collect(),
-                Kind::Scatter => (0..task.tokens).map(|token| f64::from(task.scattered_row(token) == row)).collect(),
-                Kind::Elsewhere => Vec::new(),
+            let y = |token| {
+                places
+                    .iter()
+                    .enumerate()
+                    .map(|(col, &(param, index))| x(token, col) * weights[param][index])
+                    .sum::<f64>()
             };
-            for (col, &(param, index)) in places.iter().enumerate().filter(|(_, at)| !case.spec.params[at.0].frozen) {
-                let product = dy.iter().enumerate().map(|(token, dy)| dy * x(token, col)).sum();
-                own[param][index] += match task.kind {
-                    Kind::Elsewhere => x(row, col),
-                    Kind::Linear | Kind::Matmul if !options.fusion => round(dtype, product),
-                    _ => product,
+            if task.kind == Kind::Loss {
+                outcome.loss_sum += (0..task.tokens).map(y).sum::<f64>();
+                continue;
+            }
+            // One period of a row of the gradient.
+            let gradient = || {
+                let cols = 0..task.cols.min(period);
+                let tokens = 0..task.tokens;
+                let dy: Vec<_> = match task.kind {
+                    Kind::Loss | Kind::Elsewhere => return cols.map(|col| x(row, col)).collect(),
+                    Kind::Linear => tokens.map(|token| round(dtype, y(token))).collect(),
+                    Kind::Matmul => tokens.map(|token| input(token * task.rows.len() + row)).collect(),
+                    Kind::Scatter => tokens.map(|token| f64::from(task.scattered_row(token) == row)).collect(),
                 };
-                outcome.touched[param] = true;
+                let products = cols.map(|col| dy.iter().enumerate().map(|(token, dy)| dy * x(token, col)).sum());
+                products.map(|product| if is_rounded { round(dtype, product) } else { product }).collect()
+            };
+            let like_row = if task.kind == Kind::Matmul { row % period } else { row };
+            let gradient = known_rows.entry(like_row).or_insert_with(gradient);
+            for (&(param, index), value) in places.iter().zip(gradient.iter().cycle()) {
+                if !case.spec.params[param].frozen {
+                    own[param][index] += value;
+                    outcome.touched[param] = true;
+                }
             }
         }
     }

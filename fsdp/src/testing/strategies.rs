@@ -7,7 +7,7 @@ use proptest::prelude::{Just, any, prop_oneof};
 use proptest::sample::{Index, select};
 use proptest::strategy::Strategy as Generator;
 
-use super::Case;
+use super::case::Case;
 use crate::{
     Init, Keep, Lane, ModelSpec, Options, OuterStrategy, Perturbation, Precision, Strategy, UnitId, Visit, Wire,
 };
@@ -45,9 +45,9 @@ fn sometimes(odds: u32) -> impl Generator<Value = bool> {
 /// Every combination of options, with one replica and one expert group.
 pub fn options() -> impl Generator<Value = Options> {
     let strategies = prop_oneof![1 => Just(Strategy::default()), 3 => select(Strategy::ALL)];
-    let cuts = (strategies, select(OuterStrategy::ALL), select(Keep::ALL), select(&[1, 0, 2, 5][..]));
+    let sharding = (strategies, select(OuterStrategy::ALL), select(Keep::ALL), select(&[1, 0, 2, 5][..]));
     let numerics = (select(Precision::ALL), select(Wire::ALL), sometimes(4), sometimes(4), sometimes(6));
-    (cuts, numerics).prop_map(|((strategy, outer, keep, prefetch), (precision, wire, ordered, unfused, serial))| {
+    (sharding, numerics).prop_map(|((strategy, outer, keep, prefetch), (precision, wire, ordered, unfused, serial))| {
         let options = Options::new().strategy(strategy).outer_strategy(outer).keep_gathered(keep).prefetch(prefetch);
         options.precision(precision).wire(wire).deterministic(ordered).fusion(!unfused).overlap(!serial)
     })
@@ -72,8 +72,10 @@ fn steps() -> impl Generator<Value = Vec<(Index, bool)>> {
 }
 
 fn route(units: &[UnitId], steps: &[(Index, bool)]) -> Vec<Visit> {
-    let visit =
-        |&(unit, backward): &(Index, bool)| if backward { Visit::Backward } else { Visit::Forward }(*unit.get(units));
+    let visit = |&(unit, backward): &(Index, bool)| {
+        let unit = *unit.get(units);
+        if backward { Visit::Backward(unit) } else { Visit::Forward(unit) }
+    };
     if units.is_empty() { Vec::new() } else { steps.iter().map(visit).collect() }
 }
 
@@ -98,24 +100,37 @@ pub fn models() -> impl Generator<Value = ModelSpec> {
                     let rows = if experts { rows.min(2) * EXPERTS } else { rows };
                     let shape = [&[][..], &[rows], &[rows, cols], &[rows, 2, cols]][dimensions].to_vec();
                     let param = spec.param(unit, format!("p{}", spec.params.len()), shape, Init::constant(0.0));
-                    let marks = [
-                        (frozen, ModelSpec::freeze as fn(&mut _, _)),
-                        (exact, ModelSpec::keep_f32),
-                        (experts, ModelSpec::experts),
-                        (fp8, ModelSpec::allow_fp8),
-                    ];
-                    marks.into_iter().filter(|mark| mark.0).for_each(|mark| mark.1(&mut spec, param));
+                    if frozen {
+                        spec.freeze(param);
+                    }
+                    if exact {
+                        spec.keep_f32(param);
+                    }
+                    if experts {
+                        spec.experts(param);
+                    }
+                    if fp8 {
+                        spec.allow_fp8(param);
+                    }
                     stack.push(param);
                 }
                 if stack.len() > 1 {
                     spec.adjacent(&stack);
                 }
             }
-            opens.into_iter().for_each(|other| spec.opens(unit, *other.get(&ids)));
-            without_weights.then(|| spec.backward_without_weights(unit));
-            communicates.then(|| spec.communicates(unit));
+            if let Some(other) = opens {
+                spec.opens(unit, *other.get(&ids));
+            }
+            if without_weights {
+                spec.backward_without_weights(unit);
+            }
+            if communicates {
+                spec.communicates(unit);
+            }
         }
-        steps.into_iter().for_each(|steps| spec.route(route(&ids, &steps)));
+        if let Some(steps) = steps {
+            spec.route(route(&ids, &steps));
+        }
         spec
     })
 }
@@ -123,6 +138,37 @@ pub fn models() -> impl Generator<Value = ModelSpec> {
 /// Random models under random meshes, options and delays.
 pub fn cases() -> impl Generator<Value = Case> {
     cases_from(models(), EXPERTS)
+}
+
+/// An H100 or H200 multiplies with flatshard's own kernel only if the output fills 85% of a wave of 66 tiles, each of 256
+/// rows by 192 or 256 columns. These do: with each width, and with tiles that hang over both edges.
+pub(super) const LARGE_SHAPES: [[usize; 2]; 3] = [[2048, 1536], [2048, 2048], [2040, 1528]];
+
+/// One or two units of one matrix each, in a 16-bit precision on up to three ranks. Each side is divided by `divisor`.
+pub(super) fn large_cases(divisor: usize) -> impl Generator<Value = Case> {
+    let units = vec(select(&LARGE_SHAPES[..]), 1..=2);
+    let work = (1..=3usize, 1..=2usize, sometimes(3), any::<u16>());
+    (units, sometimes(3), options(), vec(perturbations(), 1..4), work).prop_map(
+        move |(shapes, is_tied, mut options, perturbations, (ranks, micro_batches, ragged, seed))| {
+            let mut spec = ModelSpec::new();
+            let mut ids = Vec::new();
+            for (index, shape) in shapes.into_iter().enumerate() {
+                let unit = spec.unit(format!("u{index}"));
+                let param =
+                    spec.param(unit, format!("p{index}"), shape.map(|side| side / divisor), Init::constant(0.0));
+                spec.allow_fp8(param);
+                ids.push(unit);
+            }
+            if is_tied && let [first, last] = ids[..] {
+                spec.opens(last, first);
+            }
+            if options.precision == Precision::Fp32 {
+                options.precision = Precision::Bf16;
+            }
+            let case = Case { large: true, ..Case::new(&spec, &options, ranks) };
+            case.micro_batches(micro_batches).ragged(ragged).perturbations(perturbations).seed(seed.into())
+        },
+    )
 }
 
 /// One model under random meshes, options and delays.

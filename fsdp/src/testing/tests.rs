@@ -6,7 +6,9 @@ use std::time::Duration;
 use flatshard_kernels::{Device, Error, Result};
 
 use super::checker::{check_order, check_races, check_segment};
-use super::{Case, Stress, cases, check_schedule};
+use super::strategies::large_cases;
+use super::workload::{self, Kind};
+use super::{Case, Sizes, Stress, cases, check_schedule};
 use crate::plan::Pass;
 use crate::schedule::{Action, Schedule, Segment};
 use crate::tests::{chain, cpu, for_all};
@@ -24,6 +26,44 @@ fn any_strategy_under_any_delays_gives_the_references_gradients() {
 #[ignore = "needs a CUDA GPU"]
 fn any_strategy_gives_the_references_gradients_on_cuda_streams() {
     Stress::new(20).seed(1).run(|| Device::cuda(0), |_| ()).unwrap();
+}
+
+/// At a sixteenth of their sides: a CPU has no other kernel for the full size.
+#[test]
+fn the_large_workload_gives_the_references_gradients() {
+    for_all(12, large_cases(16), |case| case.run(cpu).unwrap());
+}
+
+/// The conditions of `Job::plain` in the kernels' `matmul/hopper`, on a GPU of 132 multiprocessors.
+fn suits_the_hopper_matmul(task: &workload::Task) -> bool {
+    const CLUSTERS: usize = 66;
+    let rows = task.rows.len();
+    let waves = |width: usize| (rows.div_ceil(256) * task.cols.div_ceil(width)).div_ceil(CLUSTERS);
+    let width = if 400 * waves(256) <= 315 * waves(192) { 256 } else { 192 };
+    let is_aligned = [rows, task.cols, task.shift].iter().all(|elements| (2 * elements).is_multiple_of(16));
+    is_aligned && 100 * rows * task.cols >= 85 * waves(width) * CLUSTERS * 256 * width
+}
+
+#[test]
+fn a_large_case_sets_and_then_adds_to_a_gradient_that_suits_the_hopper_matmul() {
+    for_all(50, large_cases(1), |case| {
+        assert_eq!(case.options.precision.dtype().size(), 2);
+        let batch = workload::batches(&case.ragged(false), 0, true, 0).remove(0);
+        let (_, tasks) = batch.visits.last().unwrap();
+        assert_eq!(tasks.len(), 2);
+        assert!(
+            tasks.iter().all(|task| task.kind == Kind::Matmul && task.tokens > 64 && suits_the_hopper_matmul(task))
+        );
+    });
+}
+
+#[test]
+fn mixed_sizes_draw_large_cases_whose_tokens_replay_them() {
+    let faulty = |case: &Case| -> Result<()> { if case.large { Err(Error::invalid("planted")) } else { Ok(()) } };
+    Stress::new(30).search(Sizes::Small, faulty, |_| ()).unwrap();
+    let failure = Stress::new(30).seed(5).search(Sizes::Mixed, faulty, |_| ()).unwrap_err();
+    assert!(failure.token().starts_with("large.5.9."), "{}", failure.token());
+    assert_same(&Stress::new(0).replay(failure.token()).unwrap(), failure.case());
 }
 
 #[test]
@@ -114,7 +154,7 @@ fn the_checker_finds_collectives_out_of_order_between_ranks() {
 fn assert_same(a: &Case, b: &Case) {
     assert_eq!(a.spec.settings(), b.spec.settings());
     assert_eq!((&a.options, &a.passes, &a.perturbations), (&b.options, &b.passes, &b.perturbations));
-    let work = |case: &Case| (case.ranks, case.micro_batches, case.ragged, case.declines, case.seed);
+    let work = |case: &Case| (case.ranks, case.micro_batches, case.ragged, case.declines, case.seed, case.large);
     assert_eq!(work(a), work(b));
 }
 
@@ -123,7 +163,7 @@ fn a_failure_shrinks_and_its_token_replays_it() {
     let faulty = |case: &Case| -> Result<()> {
         if case.ranks >= 3 && case.spec.params.len() >= 2 { Err(Error::invalid("planted")) } else { Ok(()) }
     };
-    let failure = Stress::new(50).seed(7).search(faulty, |_| ()).unwrap_err();
+    let failure = Stress::new(50).seed(7).search(Sizes::Small, faulty, |_| ()).unwrap_err();
     assert_eq!((failure.case().ranks, failure.case().spec.params.len(), failure.case().micro_batches), (3, 2, 1));
     let replayed = Stress::new(0).replay(failure.token()).unwrap();
     assert_same(&replayed, failure.case());

@@ -2,18 +2,34 @@
 
 use std::ops::Range;
 
-use super::Case;
+use super::case::Case;
 use crate::engine::mix;
 use crate::{ModelSpec, ParamId, Visit};
 
 /// The most rows of input in one operation.
-pub(super) const MAX_TOKENS: usize = 3;
+const TOKENS: usize = 3;
+/// The same for a large case's weight gradients: more steps of 64 than one, the last of them partial. It is below 256, so
+/// a product of inputs is exact in bf16.
+const LARGE_TOKENS: usize = 200;
 /// Inputs start at one of this many places in the table.
 pub(super) const SHIFTS: usize = 64;
+/// The 16-bit elements in 16 bytes, at multiples of which TMA needs its inputs to start.
+const ALIGNED_SHIFT: usize = 8;
+/// A large case's table repeats after this many elements, and so do the rows and columns of its products, which spares
+/// the reference most of its sums. It is a prime, so a tile in the wrong place still shows.
+const LARGE_PERIOD: usize = 37;
+
+pub(super) fn max_tokens(case: &Case) -> usize {
+    if case.large { LARGE_TOKENS } else { TOKENS }
+}
+
+pub(super) fn period(case: &Case) -> usize {
+    if case.large { LARGE_PERIOD } else { usize::MAX }
+}
 
 /// The table that all inputs are cut from: -1, 0 and 1.
-pub(super) fn input(index: usize) -> f32 {
-    (mix(index as u64) % 3) as f32 - 1.0
+pub(super) fn input(case: &Case, index: usize) -> f32 {
+    (mix((index % period(case)) as u64) % 3) as f32 - 1.0
 }
 
 /// A weight's first value: -2 to 2.
@@ -116,6 +132,11 @@ fn tasks(case: &Case, visit: Visit, rng: &mut Rng) -> Vec<Task> {
     let (spec, unit, mut tasks) = (&case.spec, &case.spec.units[visit.unit().0], Vec::new());
     let kinds: &[Kind] = match visit {
         Visit::Forward(_) => &[Kind::Loss],
+        // `Linear` would send long sums through a 16-bit output, which a GPU may round on the way.
+        Visit::Backward(_) if case.large && case.ragged => {
+            &[Kind::Matmul, Kind::Matmul, Kind::Scatter, Kind::Elsewhere]
+        }
+        Visit::Backward(_) if case.large => &[Kind::Matmul],
         Visit::Backward(_) if unit.backward_without_weights => &[Kind::Matmul, Kind::Scatter, Kind::Elsewhere],
         Visit::Backward(_) if case.ragged => &[Kind::Linear, Kind::Linear, Kind::Scatter, Kind::Elsewhere],
         Visit::Backward(_) => &[Kind::Linear],
@@ -123,21 +144,28 @@ fn tasks(case: &Case, visit: Visit, rng: &mut Rng) -> Vec<Task> {
     for param in ids(spec) {
         let owner = spec.params[spec.members(param).unwrap_or_default()[0]].unit;
         let (rows, cols) = matrix(case, param);
-        if (owner != visit.unit() && !unit.opens.contains(&owner)) || rows * cols == 0 {
+        let is_open = owner == visit.unit() || unit.opens.contains(&owner);
+        if !is_open || rows * cols == 0 {
             continue;
         }
-        for _ in 0..if case.ragged { rng.below(3) } else { 1 } {
-            let (whole, first) = (!case.ragged || rng.below(3) > 0, rng.below(rows));
-            let rows = if whole { 0..rows } else { first..first + 1 + rng.below(rows - first) };
-            let tokens = if case.ragged { rng.below(MAX_TOKENS + 1) } else { MAX_TOKENS };
-            tasks.push(Task {
-                kind: kinds[rng.below(kinds.len())],
-                param,
-                rows,
-                cols,
-                tokens,
-                shift: rng.below(SHIFTS),
-            });
+        let count = match visit {
+            _ if case.ragged => rng.below(3),
+            // The first sets the gradient, and the second adds to it.
+            Visit::Backward(_) if case.large => 2,
+            _ => 1,
+        };
+        for _ in 0..count {
+            let is_whole = !case.ragged || rng.below(3) > 0;
+            let first = rng.below(rows);
+            let rows = if is_whole { 0..rows } else { first..first + 1 + rng.below(rows - first) };
+            let tokens = if case.ragged { rng.below(TOKENS + 1) } else { TOKENS };
+            let kind = kinds[rng.below(kinds.len())];
+            let mut task = Task { kind, param, rows, cols, tokens, shift: rng.below(SHIFTS) };
+            if case.large && kind == Kind::Matmul {
+                task.tokens = LARGE_TOKENS - rng.below(LARGE_TOKENS / 2);
+                task.shift -= task.shift % ALIGNED_SHIFT;
+            }
+            tasks.push(task);
         }
     }
     tasks
