@@ -6,8 +6,12 @@ use flatshard_fsdp::{Init, Keep, ModelSpec, Options, Plan, Precision};
 use flatshard_kernels::Result;
 
 fn llama_405b() -> ModelSpec {
-    let (vocabulary, hidden, inner, key_width) = (128_256, 16_384, 53_248, 1024);
-    let (mut spec, init) = (ModelSpec::new(), Init::normal(0.02));
+    let vocabulary = 128_256;
+    let hidden = 16_384;
+    let inner = 53_248;
+    let key_width = 1024;
+    let mut spec = ModelSpec::new();
+    let init = Init::normal(0.02);
     let embedding = spec.unit("embedding");
     spec.param(embedding, "embedding", [vocabulary, hidden], init);
     for layer in 0..126 {
@@ -23,7 +27,8 @@ fn llama_405b() -> ModelSpec {
 }
 
 fn main() -> Result<()> {
-    let (spec, bf16) = (llama_405b(), Options::new().precision(Precision::Bf16));
+    let spec = llama_405b();
+    let bf16 = Options::new().precision(Precision::Bf16);
     let settings = [
         ("sharded over all", bf16.clone()),
         ("128 replicas", bf16.clone().replicas(128)),
@@ -34,7 +39,8 @@ fn main() -> Result<()> {
         let plan = Plan::new(&spec, &options, 16_384, 2)?;
         // This builds the schedules of one round and of two.
         let sent = plan.bytes_sent(2);
-        let (elapsed, memory) = (begun.elapsed(), plan.peak_memory_bytes());
+        let elapsed = begun.elapsed();
+        let memory = plan.peak_memory_bytes();
         println!("{name}: {elapsed:.1?} ({} GiB a rank, {} GiB sent a step)", memory >> 30, sent >> 30);
     }
     Ok(())

@@ -20,7 +20,7 @@ pub(crate) struct Bucket {
     pub(crate) dtype: DType,
     pub(crate) trained: bool,
     pub(crate) kind: ParamKind,
-    /// Padded, so that every holder owns the same whole number of blocks.
+    /// Padded, so that every rank owns the same whole number of blocks.
     pub(crate) len: usize,
     pub(crate) params: Vec<usize>,
 }
@@ -86,7 +86,8 @@ impl Layout {
             }
         }
 
-        let (mut buckets, mut params) = (Vec::new(), vec![ParamInfo::default(); spec.params.len()]);
+        let mut buckets = Vec::new();
+        let mut params = vec![ParamInfo::default(); spec.params.len()];
         let mut scales = 0;
         for ((unit, dtype, trained, kind), runs) in runs {
             let mut end = 0usize;
@@ -104,7 +105,8 @@ impl Layout {
         }
 
         let stacks = spec.stacks.iter().map(|Stack { members, .. }| {
-            let (first, infos) = (params[members[0]], members.iter().map(|&member| params[member]));
+            let first = params[members[0]];
+            let infos = members.iter().map(|&member| params[member]);
             match spec.params[members[0]].shape.len() {
                 0 | 1 => ParamInfo { cols: infos.map(|info| info.cols).sum(), ..first },
                 _ => ParamInfo { rows: infos.map(|info| info.rows).sum(), ..first },
@@ -117,7 +119,8 @@ impl Layout {
 
     /// The part of a parameter inside a range of its bucket, unless there is none.
     pub(crate) fn piece(&self, param: usize, within: &Range<usize>) -> Option<Piece> {
-        let (info, whole) = (self.params[param], self.params[param].range());
+        let info = self.params[param];
+        let whole = info.range();
         let in_bucket = whole.start.max(within.start)..whole.end.min(within.end);
         let is_expert = self.buckets[info.bucket].kind == ParamKind::Expert;
         let earlier_groups = if is_expert { self.expert_group * whole.len() } else { 0 };
@@ -138,8 +141,11 @@ fn local_shape(param: &ParamSpec, mesh: &Mesh) -> (usize, usize) {
 }
 
 fn validate(spec: &ModelSpec, mesh: &Mesh) -> Result<()> {
-    spec.mistake.clone().map_or(Ok(()), Err)?;
-    let (mut names, mut total) = (HashSet::new(), 0usize);
+    if let Some(mistake) = &spec.mistake {
+        return Err(mistake.clone());
+    }
+    let mut names = HashSet::new();
+    let mut total = 0usize;
     for param in &spec.params {
         let ParamSpec { name, shape, .. } = param;
         ensure!(names.insert(name), "two parameters are named {name}: tie them by using one id, or rename one");

@@ -126,7 +126,8 @@ impl Mesh {
     /// This rank's part of a bucket of `len` elements.
     pub(crate) fn range(&self, placement: Placement, kind: ParamKind, len: usize) -> Range<usize> {
         let dp_shard = self.size(Axis::DpShard(kind));
-        let (index, replica) = (self.rank % dp_shard, self.rank / self.size(Axis::DpShard(ParamKind::Dense)));
+        let index = self.rank % dp_shard;
+        let replica = self.rank / self.size(Axis::DpShard(ParamKind::Dense));
         let (slice, slices) = match placement {
             Placement::Replicate => (0, 1),
             Placement::Shard => (index, dp_shard),

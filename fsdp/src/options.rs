@@ -124,7 +124,8 @@ named! {
 ///
 /// ```
 /// # use {flatshard_collectives::*, flatshard_fsdp::*, flatshard_kernels::*};
-/// # let (mut spec, device) = (ModelSpec::new(), Device::cpu());
+/// # let mut spec = ModelSpec::new();
+/// # let device = Device::cpu();
 /// # let layer = spec.unit("layer");
 /// # let weight = spec.param(layer, "weight", [1, 2], Init::constant(1.0));
 /// let options = Options::new().strategy(Strategy::OptimGrads).precision(Precision::Bf16).clip_grad(0.0);

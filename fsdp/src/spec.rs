@@ -193,7 +193,8 @@ impl ModelSpec {
 
     /// Adds a unit. Unless a [route](Self::route) is given, units run forward in this order, and then backward.
     pub fn unit(&mut self, name: impl Into<String>) -> UnitId {
-        let (id, name) = (UnitId(self.units.len(), Tag::new()), name.into());
+        let id = UnitId(self.units.len(), Tag::new());
+        let name = name.into();
         self.units.push(UnitSpec {
             id,
             name,
@@ -233,7 +234,9 @@ impl ModelSpec {
     /// joined. They keep their own names in checkpoints.
     pub fn adjacent(&mut self, params: &[ParamId]) -> ParamId {
         let mut members = Vec::new();
-        params.iter().for_each(|&param| self.edit(param, |member| members.push(member.index)));
+        for &param in params {
+            self.edit(param, |member| members.push(member.index));
+        }
         let id = ParamId(Handle::Stack(self.stacks.len()), Tag::new());
         self.stacks.push(Stack { id, members });
         id
@@ -319,7 +322,9 @@ impl ModelSpec {
     /// A call of `forward` or `backward` goes to the next such visit. An evaluation has only the forward visits.
     pub fn route(&mut self, visits: impl IntoIterator<Item = Visit>) {
         let visits: Vec<_> = visits.into_iter().collect();
-        visits.iter().for_each(|visit| self.edit_unit(visit.unit(), |_| ()));
+        for visit in &visits {
+            self.edit_unit(visit.unit(), |_| ());
+        }
         self.route = Some(visits);
     }
 
@@ -379,7 +384,11 @@ impl ModelSpec {
 
     fn edit(&mut self, param: ParamId, mut change: impl FnMut(&mut ParamSpec)) {
         match self.members(param).map(<[usize]>::to_vec) {
-            Ok(members) => members.into_iter().for_each(|index| change(&mut self.params[index])),
+            Ok(members) => {
+                for index in members {
+                    change(&mut self.params[index]);
+                }
+            }
             Err(error) => _ = self.mistake.get_or_insert(error),
         }
     }

@@ -56,7 +56,8 @@ impl Fsdp {
         let states = read_states(&checkpoint);
         let states = states.and_then(|states| self.check_fit(&checkpoint, states.0.as_ref()).map(|()| states));
         let (engine, state) = together(&peers, "a checkpoint's state", states)?;
-        let (resumes, engine) = (engine.is_some(), engine.unwrap_or_default());
+        let resumes = engine.is_some();
+        let engine = engine.unwrap_or_default();
 
         self.executor.half_loaded = None;
         peers.together("a checkpoint's tensors", self.read_tensors(&checkpoint, &engine)).inspect_err(|cause| {
@@ -71,7 +72,9 @@ impl Fsdp {
 
     /// Lists how the checkpoint's tensors differ from those that this engine needs.
     fn check_fit(&self, checkpoint: &format::Checkpoint, engine: Option<&EngineState>) -> Result<()> {
-        let (params, path, mut differences) = (&self.spec().params, checkpoint.path().display(), Vec::new());
+        let params = &self.spec().params;
+        let path = checkpoint.path().display();
+        let mut differences = Vec::new();
         for param in params {
             let ParamSpec { name, shape, .. } = param;
             match checkpoint.tensor(&weights_name(param)) {
@@ -103,7 +106,8 @@ impl Fsdp {
         let Some(engine) = engine.filter(|engine| params.iter().any(|param| has_state(engine, param))) else {
             return Ok(());
         };
-        let (saved, needed) = (&engine.optimizer_states, &self.state_names);
+        let saved = &engine.optimizer_states;
+        let needed = &self.state_names;
         if saved.iter().collect::<BTreeSet<_>>() != needed.iter().collect() {
             return Err(format::failure(format_args!(
                 "{path} holds the state {saved:?} of another optimizer, and this one has {needed:?}; use the same \
@@ -115,7 +119,8 @@ impl Fsdp {
 
     fn read_tensors(&mut self, checkpoint: &format::Checkpoint, engine: &EngineState) -> Result<()> {
         self.executor.synchronize()?;
-        let (stream, mut staged) = (self.executor.stream(Lane::Update).clone(), Vec::new());
+        let stream = self.executor.stream(Lane::Update).clone();
+        let mut staged = Vec::new();
         let read = |name: &str, start: usize, out: &mut [f32]| checkpoint.read_f32(name, start as u64, out);
         let saved_elements = |param: &ParamSpec| {
             checkpoint.tensor(&weights_name(param)).map_or(0, |saved| saved.shape.iter().product::<u64>() as usize)
@@ -142,7 +147,8 @@ impl Fsdp {
             let buffers = &plan.buffers[plan.layout.params[param.index].bucket];
             for (state, slice) in self.state_names.iter().zip(&buffers.states) {
                 let Some(piece) = plan.layout.piece(param.index, &slice.range()) else { continue };
-                let (name, region) = (state_name(state, param), slice.at(&piece.in_bucket));
+                let name = state_name(state, param);
+                let region = slice.at(&piece.in_bucket);
                 let saved = if has_state(engine, param) { saved_elements(param) } else { 0 };
                 let old = saved.saturating_sub(piece.in_param.start).min(region.len);
                 for first in (0..old).step_by(CHUNK) {

@@ -37,7 +37,8 @@ impl Fsdp {
     ///
     /// ```
     /// # use {flatshard_collectives::*, flatshard_fsdp::*, flatshard_kernels::*};
-    /// # let (mut spec, device) = (ModelSpec::new(), Device::cpu());
+    /// # let mut spec = ModelSpec::new();
+    /// # let device = Device::cpu();
     /// # let layer = spec.unit("layer");
     /// # let weight = spec.param(layer, "weight", [1, 2], Init::constant(1.0));
     /// # let mut fsdp = Fsdp::builder(spec).optimizer(Sgd::new(1.0)).build(&World::alone(), &device)?;
@@ -68,7 +69,9 @@ impl Fsdp {
         self.own_world().barrier("the start of a save")?;
         self.wait_for_save()?;
         self.executor.check()?;
-        let (start, step, peers) = (Instant::now(), self.steps, Peers::new(&self.saver.channel));
+        let start = Instant::now();
+        let step = self.steps;
+        let peers = Peers::new(&self.saver.channel);
         let options = together(&peers, "a save", options.with_state(self, state))?;
         self.agree_on_unrounded(&peers)?;
         let mut resources = self.take_resources(&peers, folder.as_ref())?;
@@ -126,11 +129,15 @@ impl Fsdp {
 
     /// The writer of `folder` and the snapshot, made where there are none yet.
     fn take_resources(&mut self, peers: &Peers, folder: &Path) -> Result<SaveResources> {
-        let (writer, snapshot) = match self.saver.resources.take() {
+        let mut writer = None;
+        let mut snapshot = None;
+        if let Some(old) = self.saver.resources.take() {
+            snapshot = Some(old.snapshot);
             // Someone may have removed the folder to make room.
-            Some(old) => (Some(old.writer).filter(|_| old.folder == folder && folder.is_dir()), Some(old.snapshot)),
-            None => (None, None),
-        };
+            if old.folder == folder && folder.is_dir() {
+                writer = Some(old.writer);
+            }
+        }
         let all_open = settle(peers, "the checkpoint folder", Ok(writer.is_some()), |all| !all.contains(&false))?;
         let mut writer = match writer.filter(|_| all_open) {
             Some(writer) => writer,

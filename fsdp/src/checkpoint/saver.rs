@@ -116,7 +116,9 @@ impl Drop for Saver {
 }
 
 pub(super) fn log_warnings(writer: &mut Writer) {
-    writer.take_warnings().iter().for_each(|warning| tracing::warn!("{warning}"));
+    for warning in writer.take_warnings() {
+        tracing::warn!("{warning}");
+    }
 }
 
 impl SaveResources {

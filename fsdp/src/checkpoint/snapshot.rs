@@ -36,7 +36,9 @@ pub(super) struct Snapshot {
 impl Snapshot {
     /// Each element has one owner, so replicas share the writing, and nothing is written twice.
     pub fn new(executor: &Executor, state_names: &[String]) -> Result<Self> {
-        let (plan, mut parts, mut bytes) = (&executor.plan, Vec::new(), 0);
+        let plan = &executor.plan;
+        let mut parts = Vec::new();
+        let mut bytes = 0;
         for param in &plan.spec.params {
             let bucket = plan.layout.params[param.index].bucket;
             let buffers = &plan.buffers[bucket];
@@ -46,7 +48,8 @@ impl Snapshot {
                 continue;
             }
             let shape: Vec<u64> = param.shape.iter().map(|&side| side as u64).collect();
-            let states = state_names.iter().zip(&buffers.states).filter(|_| !param.frozen);
+            let state_names = if param.frozen { &[] } else { state_names };
+            let states = state_names.iter().zip(&buffers.states);
             let states = states.map(|(state, slice)| (state_name(state, param), slice));
             for (name, slice) in [(weights_name(param), &buffers.main)].into_iter().chain(states) {
                 let (region, start) = match &owned {

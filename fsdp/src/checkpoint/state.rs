@@ -39,10 +39,14 @@ impl EngineState {
         fsdp.updates = updates.collect();
         // An engine without an optimizer trains nothing, and saves a rate of 0.
         let had_optimizer = !self.updates.is_empty() || self.learning_rate != Some(0.0);
-        fsdp.learning_rate = self.learning_rate.filter(|_| had_optimizer).unwrap_or(fsdp.learning_rate);
+        if had_optimizer && let Some(learning_rate) = self.learning_rate {
+            fsdp.learning_rate = learning_rate;
+        }
         let options = &fsdp.plan().options;
         let scale = self.loss_scale.filter(|&scale| scale > 0.0 && options.precision == Precision::Fp16);
-        let (first, good_steps, skipped_in_a_row) = (LossScale::new(options), self.good_steps, self.skipped_in_a_row);
+        let first = LossScale::new(options);
+        let good_steps = self.good_steps;
+        let skipped_in_a_row = self.skipped_in_a_row;
         fsdp.loss_scale = match scale {
             Some(scale) => LossScale { scale, good_steps, skipped_in_a_row },
             None => LossScale { skipped_in_a_row, ..first },

@@ -60,10 +60,13 @@ fn on_ranks<T: Send + PartialEq + std::fmt::Debug>(ranks: usize, body: impl Fn(&
 
 /// A gradient is the compute weights plus data. Each parameter sits out some steps, and step 2 overflows.
 fn train(fsdp: &mut Fsdp, steps: u64) -> Result<()> {
-    let (params, units) = (fsdp.spec().params.clone(), fsdp.spec().units.clone());
-    let (device, world) = (fsdp.device().clone(), fsdp.world().clone());
+    let params = fsdp.spec().params.clone();
+    let units = fsdp.spec().units.clone();
+    let device = fsdp.device().clone();
+    let world = fsdp.world().clone();
     for _ in 0..steps {
-        let (number, mine) = (fsdp.steps() as usize + 1, (world.rank()..MICRO_BATCHES).step_by(world.size()));
+        let number = fsdp.steps() as usize + 1;
+        let mine = (world.rank()..MICRO_BATCHES).step_by(world.size());
         let mut step = fsdp.step(mine.len())?;
         for batch in mine.clone() {
             let mut pass = step.micro_batch()?;
@@ -107,9 +110,10 @@ fn bits(fsdp: &Fsdp) -> Result<Bits> {
             tensors.push(values?.into_iter().map(f32::to_bits).collect());
         }
     }
-    let (scale, fp16) = (fsdp.loss_scale, fsdp.plan().options.precision == Precision::Fp16);
-    let (counts, loss_scale) =
-        ((fsdp.steps, fsdp.updates.clone()), (scale.scale, if fp16 { scale.good_steps } else { 0 }));
+    let scale = fsdp.loss_scale;
+    let fp16 = fsdp.plan().options.precision == Precision::Fp16;
+    let counts = (fsdp.steps, fsdp.updates.clone());
+    let loss_scale = (scale.scale, if fp16 { scale.good_steps } else { 0 });
     Ok(Bits { tensors, counts, learning_rate: fsdp.learning_rate, loss_scale })
 }
 
@@ -206,7 +210,8 @@ proptest! {
 
 #[test]
 fn experts_load_under_other_groups_and_another_precision_and_replicas_are_written_once() {
-    let (folder, model) = (tempdir().unwrap(), vec![(vec![6, 50, 3], false), (vec![70], false)]);
+    let folder = tempdir().unwrap();
+    let model = vec![(vec![6, 50, 3], false), (vec![70], false)];
     let build = |world: &World, options: Options| {
         let mut spec = spec(&model, 1);
         spec.experts(spec.params[0].id());
@@ -256,7 +261,8 @@ fn a_load_into_an_engine_that_has_stepped_refreshes_the_compute_weights() {
 fn steps_beside_a_slow_snapshot_and_a_slow_disk_do_not_reach_the_checkpoint() {
     let folder = tempdir().unwrap();
     on_ranks(2, |world| {
-        let (mut fsdp, gate) = (engine(world)?, Arc::new(Mutex::new(())));
+        let mut fsdp = engine(world)?;
+        let gate = Arc::new(Mutex::new(()));
         let disk_gate = gate.clone();
         fsdp.saver.disk = Disk::watched(move |_| disk_gate.lock().map(drop).map_err(|_| io::ErrorKind::Other.into()));
         fsdp.prepare_save(folder.path())?;
@@ -278,7 +284,8 @@ fn steps_beside_a_slow_snapshot_and_a_slow_disk_do_not_reach_the_checkpoint() {
 fn a_disk_that_fills_on_one_rank_fails_the_save_on_all_and_training_goes_on() {
     let folder = tempdir().unwrap();
     on_ranks(3, |world| {
-        let (mut fsdp, full) = (engine(world)?, Arc::new(AtomicBool::new(false)));
+        let mut fsdp = engine(world)?;
+        let full = Arc::new(AtomicBool::new(false));
         let is_full = full.clone();
         fsdp.saver.disk = Disk::watched(move |operation| match operation {
             Operation::Append(..) if is_full.load(Ordering::SeqCst) => Err(io::ErrorKind::StorageFull.into()),
@@ -308,9 +315,11 @@ fn another_model_optimizer_or_state_is_explained_and_changes_nothing() {
     save_after_steps(folder.path(), 1);
     on_ranks(2, |world| {
         let mut other = spec(&model(), 2);
-        (other.params[0].shape, other.params[2].name) = (vec![3, 257], "renamed".into());
+        other.params[0].shape = vec![3, 257];
+        other.params[2].name = "renamed".into();
         let mut fsdp = build(world, other, options())?;
-        let (before, error) = (bits(&fsdp)?, fsdp.load::<()>(folder.path()).unwrap_err().to_string());
+        let before = bits(&fsdp)?;
+        let error = fsdp.load::<()>(folder.path()).unwrap_err().to_string();
         let differences = [
             "  p0 is [257, 3] in the checkpoint, and [3, 257] in the model",
             "  renamed [2] is not in the checkpoint",
@@ -328,7 +337,8 @@ fn another_model_optimizer_or_state_is_explained_and_changes_nothing() {
 
 #[test]
 fn after_a_load_that_fails_half_way_all_ranks_refuse_to_work_until_one_succeeds() {
-    let (good, bad) = (tempdir().unwrap(), tempdir().unwrap());
+    let good = tempdir().unwrap();
+    let bad = tempdir().unwrap();
     save_after_steps(good.path(), 3);
     save_after_steps(bad.path(), 1);
     let shard = bad.path().join("step-00000001/rank-00001.safetensors");
@@ -362,7 +372,8 @@ fn weights_alone_start_a_new_run_that_cannot_overwrite_the_old() {
         assert!(fsdp.save(folder.path(), &()).unwrap_err().to_string().contains("another run"));
         bits(&fsdp)
     });
-    let (trained, new) = (after_steps(3), after_steps(0));
+    let trained = after_steps(3);
+    let new = after_steps(0);
     for (index, tensor) in started.tensors.iter().enumerate() {
         assert_eq!(tensor, &if index % 3 == 0 { &trained } else { &new }.tensors[index]);
     }
@@ -386,9 +397,12 @@ fn parameters_may_be_frozen_and_thawed_between_runs() {
 
 #[test]
 fn what_could_not_be_saved_or_loaded_again_is_refused_at_once() {
-    let (folder, local_disks) = (tempdir().unwrap(), [tempdir().unwrap(), tempdir().unwrap()]);
+    let folder = tempdir().unwrap();
+    let local_disks = [tempdir().unwrap(), tempdir().unwrap()];
     on_ranks(2, |world| {
-        let (mut fsdp, folder, options) = (engine(world)?, folder.path(), SaveOptions::new);
+        let mut fsdp = engine(world)?;
+        let folder = folder.path();
+        let options = SaveOptions::new;
         let best_loss = if world.rank() == 1 { f64::INFINITY } else { 1.0 };
         for (refusal, cause) in [
             (fsdp.save(folder, &best_loss), "no NaN or infinity"),
@@ -408,7 +422,8 @@ fn what_could_not_be_saved_or_loaded_again_is_refused_at_once() {
 
 #[test]
 fn a_folder_that_was_removed_during_the_run_is_made_again() {
-    let (root, mut fsdp) = (tempdir().unwrap(), engine(&World::alone()).unwrap());
+    let root = tempdir().unwrap();
+    let mut fsdp = engine(&World::alone()).unwrap();
     let folder = root.path().join("run");
     fsdp.prepare_save(&folder).unwrap();
     fs::remove_dir_all(&folder).unwrap();
@@ -481,7 +496,8 @@ fn the_plan_knows_a_checkpoints_size() {
 
 #[test]
 fn a_checkpoint_without_an_optimizer_leaves_the_builders_rate_and_may_lack_a_new_head() -> Result<()> {
-    let (folder, world) = (tempdir().unwrap(), World::alone());
+    let folder = tempdir().unwrap();
+    let world = World::alone();
     let mut frozen = Fsdp::builder(spec(&model(), 2)).build(&world, &Device::cpu_with_threads(1))?;
     frozen.save(folder.path(), &())?;
     frozen.wait_for_save()?;
@@ -524,7 +540,8 @@ fn a_failed_save_that_nobody_waits_for_fails_the_rank_or_panics() {
 
 #[test]
 fn a_disk_that_renames_no_folder_is_refused_before_the_first_step() {
-    let (folder, mut fsdp) = (tempdir().unwrap(), engine(&World::alone()).unwrap());
+    let folder = tempdir().unwrap();
+    let mut fsdp = engine(&World::alone()).unwrap();
     fsdp.saver.disk = Disk::watched(|operation| match operation {
         Operation::Rename(from, _) if from.is_dir() => Err(io::ErrorKind::Unsupported.into()),
         _ => Ok(()),

@@ -30,10 +30,13 @@ impl GradTracker {
         let written = &mut self.written[bucket];
         let met =
             written.partition_point(|old| old.end < range.start)..written.partition_point(|old| old.start <= range.end);
-        let (mut gaps, mut from, mut joined) = (Vec::new(), range.start, range.clone());
+        let mut gaps = Vec::new();
+        let mut from = range.start;
+        let mut joined = range.clone();
         for old in &written[met.clone()] {
             gaps.push(from..old.start);
-            (from, joined) = (old.end, joined.start.min(old.start)..joined.end.max(old.end));
+            from = old.end;
+            joined = joined.start.min(old.start)..joined.end.max(old.end);
         }
         gaps.push(from..range.end);
         gaps.retain(|gap| !gap.is_empty());

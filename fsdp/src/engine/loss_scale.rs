@@ -34,7 +34,8 @@ impl LossScale {
         if !finite {
             self.scale = (self.scale / 2.0).max(1.0 / LARGEST);
         } else if self.good_steps >= options.loss_scale_window {
-            (self.scale, self.good_steps) = ((self.scale * 2.0).min(LARGEST), 0);
+            self.scale = (self.scale * 2.0).min(LARGEST);
+            self.good_steps = 0;
         }
     }
 }

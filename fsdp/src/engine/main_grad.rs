@@ -18,11 +18,13 @@ use crate::layout::ParamInfo;
 ///
 /// ```
 /// # use {flatshard_collectives::*, flatshard_fsdp::*, flatshard_kernels::*};
-/// # let (mut spec, device) = (ModelSpec::new(), Device::cpu());
+/// # let mut spec = ModelSpec::new();
+/// # let device = Device::cpu();
 /// # let layer = spec.unit("layer");
 /// # let weight = spec.param(layer, "weight", [1, 2], Init::constant(1.0));
 /// # let mut fsdp = Fsdp::builder(spec).optimizer(Sgd::new(1.0)).build(&World::alone(), &device)?;
-/// let (dy, x) = (device.tensor(&[2.0f32], 1, 1)?, device.tensor(&[3.0f32, 4.0], 1, 2)?);
+/// let dy = device.tensor(&[2.0f32], 1, 1)?;
+/// let x = device.tensor(&[3.0f32, 4.0], 1, 2)?;
 /// let mut step = fsdp.step(1)?;
 /// step.micro_batch()?.backward(layer, |unit| {
 ///     unit.main_grad(weight)?.accumulate_matmul(dy.view(), x.view())?; // dyᵀ · x, with no temporary
@@ -57,11 +59,13 @@ impl MainGrad<'_> {
     }
 
     fn accumulate_product(self, dy: Operand<'_>, x: Operand<'_>) -> Result<()> {
-        let (ParamInfo { rows, cols, .. }, name) = (self.info, self.name);
+        let ParamInfo { rows, cols, .. } = self.info;
+        let name = self.name;
         let [dy_shape, x_shape] = [dy, x].map(|operand| <[usize; 2]>::from(operand.shape()));
         let fits = dy_shape == [x_shape[0], rows] && x_shape[1] == cols;
         ensure!(fits, "the gradient of {name} is [{rows}, {cols}], which {dy_shape:?}ᵀ · {x_shape:?} does not give");
-        let (executor, stream) = (self.executor, self.stream());
+        let executor = self.executor;
+        let stream = self.stream();
         if executor.plan.options.fusion {
             return self.write_dense(|grad, write| ops::matmul(stream, dy.t(), x, grad, write));
         }
@@ -85,7 +89,8 @@ impl MainGrad<'_> {
 
     /// Adds a gradient that was computed elsewhere: of the same shape, in any float type.
     pub fn accumulate(self, gradient: View<'_>) -> Result<()> {
-        let (ParamInfo { rows, cols, .. }, name) = (self.info, self.name);
+        let ParamInfo { rows, cols, .. } = self.info;
+        let name = self.name;
         let fits = (gradient.rows(), gradient.cols()) == (rows, cols);
         ensure!(fits, "the gradient of {name} is [{rows}, {cols}], not {gradient:?}");
         self.write_dense(|grad, write| ops::convert(self.stream(), gradient, grad, write))
@@ -94,7 +99,8 @@ impl MainGrad<'_> {
     /// Runs a kernel that writes every element. With [`Write::Set`] it must not read them: they are another unit's.
     pub fn write_dense(self, kernel: impl FnOnce(View<'_>, Write) -> Result<()>) -> Result<()> {
         let Some(bucket) = self.bucket else { return Ok(()) };
-        let (range, gaps) = (self.info.range(), self.claim());
+        let range = self.info.range();
+        let gaps = self.claim();
         if gaps.first() == Some(&range) {
             // The range now counts as written, and the caller may try another way after an error.
             return kernel(self.matrix(bucket)?, Write::Set)
@@ -112,8 +118,9 @@ impl MainGrad<'_> {
     }
 
     fn claim(&self) -> Vec<Range<usize>> {
-        let (plan, range, mut grad_tracker) =
-            (&self.executor.plan, self.info.range(), self.executor.grad_tracker.borrow_mut());
+        let plan = &self.executor.plan;
+        let range = self.info.range();
+        let mut grad_tracker = self.executor.grad_tracker.borrow_mut();
         for &member in self.members {
             let whole = plan.layout.params[member].range();
             grad_tracker.touched[member] |= whole.is_empty() || whole.start.max(range.start) < whole.end.min(range.end);

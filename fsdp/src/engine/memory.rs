@@ -94,7 +94,8 @@ fn explain(error: Error, plan: &Plan) -> Error {
     }
     let gib = |bytes: usize| format!("{:.2} GiB", bytes as f64 / f64::from(1 << 30));
     let kinds = MemoryKind::ALL.iter().map(|&kind| format!("{} {}", kind.name(), gib(plan.memory_bytes(kind))));
-    let (total, kinds) = (gib(plan.peak_memory_bytes()), kinds.collect::<Vec<_>>().join(", "));
+    let total = gib(plan.peak_memory_bytes());
+    let kinds = kinds.collect::<Vec<_>>().join(", ");
     let ranks = plan.mesh.size(Axis::Dp(ParamKind::Dense));
     let remedy = "use more ranks, a smaller micro-batch or recomputation";
     Error::new(error.kind(), format_args!("each of {ranks} ranks needs {total} ({kinds}): {remedy} ({error})"))

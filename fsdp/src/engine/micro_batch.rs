@@ -123,7 +123,8 @@ impl<'a> MicroBatch<'a> {
             let output =
                 executor.run(self.cursor, |_, views| work(Unit { executor, views, planned })).map_err(|error| {
                     // Another rank's failure already says where it happened.
-                    if executor.device.check().as_ref() == Err(&error) { error } else { error.context(place()) }
+                    let is_from_a_peer = executor.device.check().as_ref() == Err(&error);
+                    if is_from_a_peer { error } else { error.context(place()) }
                 })?;
             self.previous = Some(visit);
             match visit {
@@ -141,7 +142,8 @@ impl<'a> MicroBatch<'a> {
 
     /// The next place on the route with this visit.
     fn find(&self, visit: Visit) -> Result<usize> {
-        let (plan, visits) = (&self.executor.plan, &self.executor.plan.route(self.cursor.pass).visits);
+        let plan = &self.executor.plan;
+        let visits = &self.executor.plan.route(self.cursor.pass).visits;
         plan.spec.unit_spec(visit.unit())?;
         let from = match self.cursor.next_visit() {
             Some((round, position)) if round == self.round => position,
@@ -173,9 +175,11 @@ pub(super) fn skip_to(executor: &Executor, cursor: &mut Cursor, goal: (usize, us
     while let Some((round, position)) = cursor.next_visit()
         && (round, position) < goal
     {
-        let (plan, visit) = (&executor.plan, executor.plan.route(cursor.pass).visits[position].visit);
+        let plan = &executor.plan;
+        let visit = executor.plan.route(cursor.pass).visits[position].visit;
         if plan.spec.units[visit.unit().0].communicates && plan.mesh.expert_groups > 1 {
-            let (visit, remedy) = (plan.spec.describe(visit), "run it on every rank, with no tokens if need be");
+            let visit = plan.spec.describe(visit);
+            let remedy = "run it on every rank, with no tokens if need be";
             let message = format!("round {round} skips {visit}, whose collectives other ranks wait for: {remedy}");
             return Err(Error::new(ErrorKind::OffRoute, message));
         }

@@ -73,7 +73,9 @@ impl Builder {
     pub fn build(self, world: &World, device: &Device) -> Result<Fsdp> {
         let Self { mut spec, options, optimizer, perturbation } = self;
         if optimizer.is_none() {
-            spec.params.iter_mut().for_each(|param| param.frozen = true);
+            for param in &mut spec.params {
+                param.frozen = true;
+            }
         }
         let mut settings = options.settings();
         if let Some(optimizer) = &optimizer {
@@ -95,7 +97,8 @@ impl Builder {
         check_non_negative("learning rate", learning_rate)?;
         check_state_names(&state_names)?;
         let plan = Plan::for_rank(spec, options, world.size(), world.rank(), state_names.len())?;
-        let (loss_scale, updates) = (LossScale::new(&plan.options), vec![0; plan.spec.params.len()]);
+        let loss_scale = LossScale::new(&plan.options);
+        let updates = vec![0; plan.spec.params.len()];
         let executor = Executor::new(plan, world, device, perturbation).inspect_err(|error| world.abort(error))?;
         let saver = Saver::new(world)?;
         let mut fsdp = Fsdp {

@@ -65,7 +65,8 @@ impl Executor {
         if readout.len == 0 {
             return Ok(());
         }
-        let (stream, everyone) = (views.stream, &self.groups[&Axis::Dp(ParamKind::Dense)]);
+        let stream = views.stream;
+        let everyone = &self.groups[&Axis::Dp(ParamKind::Dense)];
         for chunk in values.chunks_mut(2 * readout.len) {
             let mut words = vec![0i64; chunk.len().div_ceil(2)];
             bytemuck::cast_slice_mut(&mut words)[..chunk.len()].copy_from_slice(chunk);

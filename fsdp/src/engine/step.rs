@@ -37,7 +37,8 @@ impl<'a> Step<'a> {
 
     /// Starts this rank's next micro-batch. What the one before left out of the route is skipped.
     pub fn micro_batch(&mut self) -> Result<MicroBatch<'_>> {
-        let (round, announced) = (self.started, self.micro_batches);
+        let round = self.started;
+        let announced = self.micro_batches;
         self.fsdp.guarded(|_| {
             ensure!(round < announced, "the step was started for {announced} micro-batches, and this is one more");
             Ok(())
@@ -58,7 +59,8 @@ impl<'a> Step<'a> {
     /// ```
     /// # use {flatshard_collectives::*, flatshard_fsdp::*, flatshard_kernels::*};
     /// let totals = World::run_threads(2, |world| {
-    /// #   let (mut spec, device) = (ModelSpec::new(), Device::cpu());
+    /// #   let mut spec = ModelSpec::new();
+    /// #   let device = Device::cpu();
     /// #   let layer = spec.unit("layer");
     /// #   spec.param(layer, "weight", [8, 8], Init::constant(1.0));
     /// #   let mut fsdp = Fsdp::builder(spec).build(world, &device)?;
@@ -106,7 +108,8 @@ impl<'a> Step<'a> {
     ///
     /// ```
     /// # use {flatshard_collectives::*, flatshard_fsdp::*, flatshard_kernels::*};
-    /// # let (mut spec, device) = (ModelSpec::new(), Device::cpu());
+    /// # let mut spec = ModelSpec::new();
+    /// # let device = Device::cpu();
     /// # let layer = spec.unit("layer");
     /// # let weight = spec.param(layer, "weight", [1, 2], Init::constant(1.0));
     /// # let mut fsdp = Fsdp::builder(spec).optimizer(Sgd::new(1.0)).build(&World::alone(), &device)?;

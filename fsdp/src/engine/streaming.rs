@@ -55,7 +55,8 @@ impl Fsdp {
     ///
     /// ```
     /// # use {flatshard_collectives::*, flatshard_fsdp::*, flatshard_kernels::*};
-    /// # let (mut spec, device) = (ModelSpec::new(), Device::cpu());
+    /// # let mut spec = ModelSpec::new();
+    /// # let device = Device::cpu();
     /// # let layer = spec.unit("layer");
     /// # let weight = spec.param(layer, "weight", [1, 2], Init::constant(1.0));
     /// # let mut fsdp = Fsdp::builder(spec).optimizer(Sgd::new(1.0)).build(&World::alone(), &device)?;
@@ -70,7 +71,8 @@ impl Fsdp {
     /// ```
     pub fn stream_weights(&mut self, mut sink: impl FnMut(&StreamedWeight<'_>) -> Result<()>) -> Result<()> {
         self.guarded(|fsdp| {
-            let (executor, plan) = (&fsdp.executor, &fsdp.executor.plan);
+            let executor = &fsdp.executor;
+            let plan = &fsdp.executor.plan;
             executor.own_world.barrier("streaming weights")?;
             // All on one stream, between two waits, so no event is needed.
             let views = executor.between_passes(Lane::Compute)?;
@@ -93,9 +95,11 @@ impl Fsdp {
                     executor.perform(&Action::Collective(call), views)?;
                 }
                 for &index in &layout.params {
-                    let (param, info) = (&plan.spec.params[index], plan.layout.params[index]);
+                    let param = &plan.spec.params[index];
+                    let info = plan.layout.params[index];
                     let range = plan.layout.piece(index, &info.range()).map_or(0..0, |piece| piece.in_param);
-                    let (view, scale) = (lend_weight(views, whole, info)?, lend_scale(plan, views, info)?);
+                    let view = lend_weight(views, whole, info)?;
+                    let scale = lend_scale(plan, views, info)?;
                     sink(&StreamedWeight { param, range, view, scale, stream })?;
                 }
             }

@@ -30,7 +30,8 @@ impl Unit<'_> {
 
     /// A parameter's compute weights, read-only, as a matrix whose columns are its last dimension.
     pub fn weight(&self, param: ParamId) -> Result<View<'_>> {
-        let (plan, used) = (&self.executor.plan, self.find(&self.planned.weights, param, "weights")?);
+        let plan = &self.executor.plan;
+        let used = self.find(&self.planned.weights, param, "weights")?;
         lend_weight(self.views, plan.weights(used), plan.param_info(param)?)
     }
 
@@ -44,7 +45,8 @@ impl Unit<'_> {
     /// `a · bᵀ`. It is written to the start of `buffer`, which is contiguous and of the weight's type, unless the engine
     /// has kept one. It does so for a weight that is not sharded, until the next update.
     pub fn transposed_weight<'v>(&'v self, param: ParamId, buffer: View<'v>) -> Result<View<'v>> {
-        let (weight, name) = (self.weight(param)?, self.name(param));
+        let weight = self.weight(param)?;
+        let name = self.name(param);
         ensure!(weight.dtype() == DType::F8E4M3, "{name} is {weight:?}, not FP8: multiply by `weight.t()` instead");
         let fits = buffer.dtype() == weight.dtype() && buffer.is_contiguous() && buffer.is_writable();
         ensure!(fits && buffer.len() >= weight.len(), "the transpose of {name}, {weight:?}, cannot go to {buffer:?}");
@@ -109,9 +111,11 @@ impl Unit<'_> {
     }
 
     fn find<'u>(&self, open: &'u [BucketUse], param: ParamId, what: &str) -> Result<&'u BucketUse> {
-        let (plan, bucket) = (&self.executor.plan, self.executor.plan.param_info(param)?.bucket);
+        let plan = &self.executor.plan;
+        let bucket = self.executor.plan.param_info(param)?.bucket;
         open.iter().find(|used| used.bucket == bucket).ok_or_else(|| {
-            let (name, owner) = (self.name(param), plan.unit_name(bucket));
+            let name = self.name(param);
+            let owner = plan.unit_name(bucket);
             let remedy = "see `ModelSpec::opens` and `ModelSpec::backward_without_weights`";
             Error::invalid(format_args!("it cannot reach the {what} of {name}, which is in {owner}: {remedy}"))
         })
@@ -140,8 +144,10 @@ pub struct BackwardUnit<'a>(pub(super) Unit<'a>);
 impl BackwardUnit<'_> {
     /// A parameter's gradient.
     pub fn main_grad(&self, param: ParamId) -> Result<MainGrad<'_>> {
-        let (executor, plan) = (self.executor, &self.executor.plan);
-        let (info, members) = (plan.param_info(param)?, plan.spec.members(param)?);
+        let executor = self.executor;
+        let plan = &self.executor.plan;
+        let info = plan.param_info(param)?;
+        let members = plan.spec.members(param)?;
         let mut bucket = None;
         if self.is_trained(param)? {
             let used = self.find(&self.planned.grads, param, "gradient")?;

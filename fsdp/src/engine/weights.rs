@@ -38,7 +38,8 @@ impl Fsdp {
             world.barrier("loading weights")?;
             let forbidden = world.forbid_communication("the source of `load_weights`");
             let mut values = Vec::new();
-            let (mut ranges_digest, mut values_digest) = (0, 0);
+            let mut ranges_digest = 0;
+            let mut values_digest = 0;
             fsdp.set_weights(&fsdp.all_params(), |WeightsToSet { param, range, to, current }| {
                 values.clear();
                 values.resize(range.len(), f32::from_bits(UNFILLED));
@@ -48,7 +49,9 @@ impl Fsdp {
                 values_digest = digest(values_digest, &values);
                 if values.iter().any(|value| value.to_bits() == UNFILLED) {
                     let unfilled = values.iter_mut().zip(current()?).filter(|(value, _)| value.to_bits() == UNFILLED);
-                    unfilled.for_each(|(value, current)| *value = current);
+                    for (value, current) in unfilled {
+                        *value = current;
+                    }
                 }
                 ranges_digest =
                     [param.index, range.start, range.end].iter().fold(ranges_digest, |sum, &n| mix(sum ^ n as u64));
@@ -61,17 +64,17 @@ impl Fsdp {
                 world.reduce_in_team("the loaded weights", ranges_digest.into(), &values_digest, first_to_differ)?;
             let pair =
                 world.reduce("the check of the loaded weights", &pair, |all| all.into_iter().flatten().next())?;
-            pair.map_or(Ok(()), |(first, second)| {
-                let message = format!("ranks {first} and {second} loaded different weights: give all the same source");
-                Err(Error::new(ErrorKind::Mismatch, message))
-            })
+            let Some((first, second)) = pair else { return Ok(()) };
+            let message = format!("ranks {first} and {second} loaded different weights: give all the same source");
+            Err(Error::new(ErrorKind::Mismatch, message))
         })
     }
 
     /// Replaces one parameter, with the same values on every rank. Collective.
     pub fn write_param(&mut self, param: ParamId, values: &[f32]) -> Result<()> {
         let (members, starts) = self.members_and_starts(param)?;
-        let (name, elements) = (&self.spec().params[members[0]].name, starts[members.len()]);
+        let name = &self.spec().params[members[0]].name;
+        let elements = starts[members.len()];
         ensure!(values.len() == elements, "{name} has {elements} elements, not {}", values.len());
         self.executor.check()?;
         // Each rank keeps only its own part, so values that differ would be mixed in silence.
@@ -90,7 +93,8 @@ impl Fsdp {
     }
 
     pub(super) fn initialise(&mut self) -> Result<()> {
-        let (stream, seed) = (self.executor.stream(Lane::Update).clone(), self.plan().options.seed);
+        let stream = self.executor.stream(Lane::Update).clone();
+        let seed = self.plan().options.seed;
         let mut params = self.all_params();
         params.retain(|&param| self.spec().params[param].init.0 != Fill::Constant(0.0));
         // Random values are as good rounded.
@@ -136,7 +140,8 @@ impl Fsdp {
             let Some(piece) = plan.layout.piece(param, &buffers.main.range()) else { continue };
             let owned = plan.owned_piece(param).map_or(0..0, |owned| owned.in_param);
             let mut given = Vec::new();
-            let (main, staged) = (buffers.main.at(&piece.in_bucket), buffers.main.region.dtype != DType::F32);
+            let main = buffers.main.at(&piece.in_bucket);
+            let staged = buffers.main.region.dtype != DType::F32;
             let chunk = if staged { plan.staging.len } else { CHUNK };
             for part in (0..main.len).step_by(chunk).map(|first| first..main.len.min(first + chunk)) {
                 let to = if staged { plan.staging.slice(0..part.len()) } else { main.slice(part.clone()) };
@@ -173,7 +178,8 @@ impl Fsdp {
 
     /// The parameters behind an id, and where each starts when they are joined; last, their total.
     pub(super) fn members_and_starts(&self, param: ParamId) -> Result<(Vec<usize>, Vec<usize>)> {
-        let (members, mut starts) = (self.spec().members(param)?, vec![0]);
+        let members = self.spec().members(param)?;
+        let mut starts = vec![0];
         for &member in members {
             starts.push(starts[starts.len() - 1] + self.spec().params[member].elements());
         }

@@ -29,7 +29,8 @@ pub use shard::Shard;
 ///     }
 ///
 ///     fn update(&mut self, shard: &Shard<'_>) -> Result<()> {
-///         let (stream, rate) = (shard.stream(), shard.learning_rate() as f32);
+///         let stream = shard.stream();
+///         let rate = shard.learning_rate() as f32;
 ///         let mut weights = stream.read::<f32>(shard.weights())?;
 ///         let grads = stream.read::<f32>(shard.grad())?;
 ///         weights.iter_mut().zip(grads).for_each(|(weight, grad)| *weight -= rate * grad.signum());
@@ -37,7 +38,8 @@ pub use shard::Shard;
 ///     }
 /// }
 ///
-/// # let (mut spec, device) = (ModelSpec::new(), Device::cpu());
+/// # let mut spec = ModelSpec::new();
+/// # let device = Device::cpu();
 /// # let layer = spec.unit("layer");
 /// # let weight = spec.param(layer, "weight", [1, 2], Init::constant(1.0));
 /// let mut fsdp = Fsdp::builder(spec).optimizer(SignSgd).build(&World::alone(), &device)?;

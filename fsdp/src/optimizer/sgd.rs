@@ -48,7 +48,8 @@ impl Optimizer for Sgd {
     }
 
     fn validate(&self) -> Result<()> {
-        check_non_negative("momentum", self.momentum).and(check_non_negative("weight decay", self.weight_decay))
+        check_non_negative("momentum", self.momentum)?;
+        check_non_negative("weight decay", self.weight_decay)
     }
 
     fn update(&mut self, shard: &Shard<'_>) -> Result<()> {

@@ -64,16 +64,11 @@ pub(super) struct Arena {
 
 impl Arena {
     pub(super) fn take(&mut self, kind: MemoryKind, dtype: DType, len: usize) -> Region {
-        let (offset, bytes) = (self.end, (len * dtype.size()).next_multiple_of(ALIGNMENT));
+        let offset = self.end;
+        let bytes = (len * dtype.size()).next_multiple_of(ALIGNMENT);
         self.end += bytes;
         self.by_kind[kind as usize] += bytes;
         Region { offset, len, dtype }
-    }
-
-    /// All bytes of the kind that was taken last, and at no other time.
-    pub(super) fn tail(&self, kind: MemoryKind) -> Region {
-        let len = self.by_kind[kind as usize];
-        Region { offset: self.end - len, len, dtype: DType::U8 }
     }
 
     pub(super) fn take_slice(&mut self, kind: MemoryKind, dtype: DType, range: &Range<usize>) -> BucketSlice {

@@ -100,7 +100,10 @@ impl Plan {
             [Pass::Training, Pass::Evaluation].map(|pass| Route::new(&spec, &options, &layout, &placements, pass));
 
         let mut arena = Arena::default();
-        let (mut buffers, mut send, mut receive, mut staging) = (Vec::new(), 0, 0, 0);
+        let mut buffers = Vec::new();
+        let mut send = 0;
+        let mut receive = 0;
+        let mut staging = 0;
         for (bucket, placements) in layout.buckets.iter().zip(&placements) {
             let [weights, grad, state] = [placements.weights, placements.grad, placements.state]
                 .map(|placement| mesh.range(placement, bucket.kind, bucket.len));
@@ -137,20 +140,6 @@ impl Plan {
             matrices.map(|info| info.cols * (info.rows * layout.buckets[info.bucket].dtype.size().max(2)).max(4));
         let unfused = if options.fusion { 0 } else { temporaries.max().unwrap_or(0) };
 
-        let mut activations = Vec::new();
-
-        let mut elements = 0usize;
-        for activation in &spec.activations {
-            let len = activation.rows.saturating_mul(activation.cols);
-            elements = elements.saturating_add(len);
-            ensure!(elements <= MAX_ELEMENTS, "with {} the activations pass 2^48 elements", activation.name);
-            let dtype = match activation.element {
-                Element::Compute => options.precision.dtype(),
-                Element::Fixed(dtype) => dtype,
-            };
-            activations.push((dtype, len));
-        }
-
         // Any sharded bucket fits, on the route or not, so that all weights can be streamed out.
         let sharded =
             layout.buckets.iter().zip(&placements).filter(|(_, placements)| placements.weights != Placement::Replicate);
@@ -170,22 +159,34 @@ impl Plan {
         }
         let transposes = transposes.into_iter().map(|len| arena.take(MemoryKind::ComputeWeights, DType::F8E4M3, len));
 
+        let transposes = transposes.collect();
+        let pool = arena.take(MemoryKind::Buckets, DType::U8, pool);
+        let send = arena.take(MemoryKind::Buckets, wire, send);
+        let receive = arena.take(MemoryKind::Buckets, wire, receive);
+        let totals = arena.take(MemoryKind::Scratch, DType::I64, totals::len(&spec));
+        let scales = arena.take(MemoryKind::ComputeWeights, DType::F32, layout.scales * SCALE_STRIDE);
+        let candidate_scales = arena.take(MemoryKind::Scratch, DType::F32, ranks * layout.scales * SCALE_STRIDE);
+        let unfused = arena.take(MemoryKind::Scratch, DType::U8, unfused);
+        let readout = arena.take(MemoryKind::Scratch, DType::I64, readout);
+        let staging = arena.take(MemoryKind::Scratch, DType::F32, staging);
+
+        let engine_bytes = arena.end;
+        let activations = place_activations(&spec, &options, &mut arena)?;
+        let all_activations = Region { offset: engine_bytes, len: arena.end - engine_bytes, dtype: DType::U8 };
+
         Ok(Self {
-            transposes: transposes.collect(),
-            pool: arena.take(MemoryKind::Buckets, DType::U8, pool),
-            send: arena.take(MemoryKind::Buckets, wire, send),
-            receive: arena.take(MemoryKind::Buckets, wire, receive),
-            totals: arena.take(MemoryKind::Scratch, DType::I64, totals::len(&spec)),
-            scales: arena.take(MemoryKind::ComputeWeights, DType::F32, layout.scales * SCALE_STRIDE),
-            candidate_scales: arena.take(MemoryKind::Scratch, DType::F32, ranks * layout.scales * SCALE_STRIDE),
-            unfused: arena.take(MemoryKind::Scratch, DType::U8, unfused),
-            readout: arena.take(MemoryKind::Scratch, DType::I64, readout),
-            staging: arena.take(MemoryKind::Scratch, DType::F32, staging),
-            activations: activations
-                .into_iter()
-                .map(|(dtype, len)| arena.take(MemoryKind::Activations, dtype, len))
-                .collect(),
-            all_activations: arena.tail(MemoryKind::Activations),
+            transposes,
+            pool,
+            send,
+            receive,
+            totals,
+            scales,
+            candidate_scales,
+            unfused,
+            readout,
+            staging,
+            activations,
+            all_activations,
             arena,
             update_order: update_order(&layout, &routes[Pass::Training as usize]),
             routes,
@@ -290,6 +291,22 @@ impl Plan {
     pub(crate) fn unit_name(&self, bucket: usize) -> &str {
         &self.spec.units[self.layout.buckets[bucket].unit.0].name
     }
+}
+
+fn place_activations(spec: &ModelSpec, options: &Options, arena: &mut Arena) -> Result<Vec<Region>> {
+    let mut regions = Vec::new();
+    let mut elements = 0usize;
+    for activation in &spec.activations {
+        let len = activation.rows.saturating_mul(activation.cols);
+        elements = elements.saturating_add(len);
+        ensure!(elements <= MAX_ELEMENTS, "with {} the activations pass 2^48 elements", activation.name);
+        let dtype = match activation.element {
+            Element::Compute => options.precision.dtype(),
+            Element::Fixed(dtype) => dtype,
+        };
+        regions.push(arena.take(MemoryKind::Activations, dtype, len));
+    }
+    Ok(regions)
 }
 
 fn update_order(layout: &Layout, route: &Route) -> Vec<usize> {

@@ -62,7 +62,8 @@ struct LiveRange {
 
 impl LiveRange {
     fn alive(&self, period: usize) -> impl Iterator<Item = usize> {
-        let (first, last) = (self.uses[0], self.uses[self.uses.len() - 1]);
+        let first = self.uses[0];
+        let last = self.uses[self.uses.len() - 1];
         let span = self.lead + (last + period - first) % period + 1 + self.lag;
         let start = first + period - self.lead;
         let length = if self.endless { period } else { span.min(period) };
@@ -87,7 +88,8 @@ impl Route {
 
         let mut live_ranges = Vec::new();
         for (bucket, (reads, writes)) in positions(spec, layout, &visits).into_iter().enumerate() {
-            let (len, dtype) = (layout.buckets[bucket].len, layout.buckets[bucket].dtype);
+            let len = layout.buckets[bucket].len;
+            let dtype = layout.buckets[bucket].dtype;
             let pooled = placements[bucket].weights != Placement::Replicate;
             let keep = if pooled { options.keep } else { Keep::Step };
             let (runs, endless) = runs_of_uses(&reads, period, prefetch, keep);
@@ -115,7 +117,8 @@ impl Route {
             visits.into_iter().map(|visit| VisitPlan { visit, weights: vec![], grads: vec![] }).collect();
         for (live, pooled) in live_ranges.iter().zip(offsets) {
             for (index, &position) in live.uses.iter().enumerate() {
-                let (acquires, releases) = (!live.endless && index == 0, !live.endless && index == live.uses.len() - 1);
+                let acquires = !live.endless && index == 0;
+                let releases = !live.endless && index == live.uses.len() - 1;
                 let VisitPlan { weights, grads, .. } = &mut visits[position];
                 let uses = if live.is_grad { grads } else { weights };
                 uses.push(BucketUse { bucket: live.bucket, pooled, acquires, releases });
@@ -129,7 +132,8 @@ impl Route {
 fn positions(spec: &ModelSpec, layout: &Layout, visits: &[Visit]) -> Vec<(Vec<usize>, Vec<usize>)> {
     let mut positions = vec![(Vec::new(), Vec::new()); layout.buckets.len()];
     for (position, &visit) in visits.iter().enumerate() {
-        let (unit, backward) = (&spec.units[visit.unit().0], matches!(visit, Visit::Backward(_)));
+        let unit = &spec.units[visit.unit().0];
+        let backward = matches!(visit, Visit::Backward(_));
         let mut opened = [&unit.opens[..], &[visit.unit()]].concat();
         opened.sort();
         opened.dedup();
@@ -168,10 +172,12 @@ fn runs_of_uses(uses: &[usize], period: usize, prefetch: usize, keep: Keep) -> (
 fn pack(live_ranges: &[LiveRange], period: usize) -> (Vec<Option<usize>>, usize) {
     let mut order: Vec<_> = (0..live_ranges.len()).filter(|&live| live_ranges[live].pooled).collect();
     order.sort_by_key(|&live| (Reverse(live_ranges[live].bytes), live_ranges[live].uses[0]));
-    let (mut offsets, mut size) = (vec![None; live_ranges.len()], 0);
+    let mut offsets = vec![None; live_ranges.len()];
+    let mut size = 0;
     let mut taken: Vec<Vec<(usize, usize)>> = vec![Vec::new(); period];
     for index in order {
-        let (live, bytes) = (&live_ranges[index], live_ranges[index].bytes.next_multiple_of(ALIGNMENT));
+        let live = &live_ranges[index];
+        let bytes = live_ranges[index].bytes.next_multiple_of(ALIGNMENT);
         let mut busy: Vec<_> = live.alive(period).flat_map(|time| taken[time].iter().copied()).collect();
         busy.sort_unstable();
         let mut offset = 0;
@@ -180,8 +186,11 @@ fn pack(live_ranges: &[LiveRange], period: usize) -> (Vec<Option<usize>>, usize)
                 offset = offset.max(end);
             }
         }
-        live.alive(period).for_each(|time| take(&mut taken[time], offset, offset + bytes));
-        (offsets[index], size) = (Some(offset), size.max(offset + bytes));
+        for time in live.alive(period) {
+            take(&mut taken[time], offset, offset + bytes);
+        }
+        offsets[index] = Some(offset);
+        size = size.max(offset + bytes);
     }
     (offsets, size)
 }

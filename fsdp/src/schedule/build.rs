@@ -24,10 +24,13 @@ pub(super) fn operations(plan: &Plan, pass: Pass, segment: Segment) -> Vec<Op> {
     let mut prefetched = 0;
     for time in 0..rounds * period {
         while prefetched <= (time + route.prefetch).min(rounds * period - 1) {
-            route.visits[prefetched % period].weights.iter().for_each(|used| builder.gather(used));
+            for used in &route.visits[prefetched % period].weights {
+                builder.gather(used);
+            }
             prefetched += 1;
         }
-        let (round, position) = (time / period, time % period);
+        let round = time / period;
+        let position = time % period;
         builder.visit(&route.visits[position], round, position);
         for used in route.visits[position].grads.iter().filter(|used| used.releases) {
             builder.reduce(used, is_first && round == 0, is_last && round == rounds - 1);
@@ -40,7 +43,8 @@ pub(super) fn operations(plan: &Plan, pass: Pass, segment: Segment) -> Vec<Op> {
 
     builder.push(Lane::Compute, Action::WriteTotals);
     // Even with one rank: the host waits for this, and so for everything.
-    let (axis, totals) = (Axis::Dp(ParamKind::Dense), plan.totals);
+    let axis = Axis::Dp(ParamKind::Dense);
+    let totals = plan.totals;
     let call = Collective { kind: CollectiveKind::AllReduce, axis, send: totals, receive: totals, bucket: None };
     builder.push(Lane::Reduce, Action::Collective(call));
     builder.ops
@@ -102,7 +106,8 @@ impl Builder<'_> {
     }
 
     fn gather(&mut self, used: &BucketUse) {
-        let (bucket, first) = (used.bucket, !self.gathered[used.bucket]);
+        let bucket = used.bucket;
+        let first = !self.gathered[bucket];
         let is_kept = !first && !used.acquires;
         if used.pooled.is_none() || is_kept {
             return;
@@ -129,18 +134,23 @@ impl Builder<'_> {
 
     /// After a round's last backward visit of a bucket.
     fn reduce(&mut self, used: &BucketUse, first_round: bool, last_round: bool) {
-        let (plan, bucket) = (self.plan, used.bucket);
-        let (reduction, grad, main_grad) = (plan.placements[bucket].reduction, plan.grad(used), plan.main_grad(bucket));
+        let plan = self.plan;
+        let bucket = used.bucket;
+        let reduction = plan.placements[bucket].reduction;
+        let grad = plan.grad(used);
+        let main_grad = plan.main_grad(bucket);
         if reduction == Reduction::OncePerStep && !last_round {
             return;
         }
         self.push(Lane::Reduce, Action::FinalizeGrad { bucket, grad });
         match reduction {
             Reduction::AllToAll(placement) => {
-                self.exchange(bucket, grad, placement, if first_round { Write::Set } else { Write::Add })
+                let write = if first_round { Write::Set } else { Write::Add };
+                self.exchange(bucket, grad, placement, write);
             }
             Reduction::OncePerStep | Reduction::ReduceScatter => {
-                let (whole, adds) = (BucketSlice::whole(grad), reduction == Reduction::ReduceScatter && !first_round);
+                let whole = BucketSlice::whole(grad);
+                let adds = reduction == Reduction::ReduceScatter && !first_round;
                 let target = if adds { whole } else { main_grad };
                 let call =
                     Collective::redistribute(plan, bucket, (whole, Placement::Replicate), (target, Placement::Shard));
@@ -164,35 +174,41 @@ impl Builder<'_> {
     }
 
     fn exchange(&mut self, bucket: usize, grad: Region, placement: Placement, write: Write) {
-        let (plan, kind) = (self.plan, self.plan.layout.buckets[bucket].kind);
-        let (mut slices, first_reader) = (grad, self.ops.len());
+        let plan = self.plan;
+        let kind = plan.layout.buckets[bucket].kind;
+        let mut slices = grad;
+        let first_reader = self.ops.len();
         if plan.options.wire == Wire::Bf16 {
             slices = plan.send.slice(0..grad.len);
             self.push(Lane::Reduce, Action::Convert { from: grad, to: slices, write: Write::Set });
         }
         if let Some(axis) = plan.mesh.sharded_over(placement, kind) {
-            let (send, receive) = (slices, plan.receive.slice(0..grad.len));
-            self.communicate(
-                Lane::Reduce,
-                Some(Collective { kind: CollectiveKind::AllToAll, axis, send, receive, bucket: Some(bucket) }),
-            );
+            let send = slices;
+            let receive = plan.receive.slice(0..grad.len);
+            let call = Collective { kind: CollectiveKind::AllToAll, axis, send, receive, bucket: Some(bucket) };
+            self.push(Lane::Reduce, Action::Collective(call));
             slices = receive;
         }
-        let (to, dp_shard) =
-            (plan.main_grad(bucket).at(&plan.range(bucket, placement)), plan.mesh.size(Axis::DpShard(kind)));
+        let to = plan.main_grad(bucket).at(&plan.range(bucket, placement));
+        let dp_shard = plan.mesh.size(Axis::DpShard(kind));
         self.push(Lane::Reduce, Action::SumSlices { from: slices, to, write, dp_shard });
         self.ops[first_reader].release(grad);
     }
 
     /// Once a step: sums across replicas, takes the norm, and spreads the sum over all that the optimizer reads.
     fn complete(&mut self, bucket: usize, mut summed: Placement) {
-        let (plan, grad, state) = (self.plan, self.plan.main_grad(bucket), self.plan.placements[bucket].state);
+        let plan = self.plan;
+        let grad = plan.main_grad(bucket);
+        let state = plan.placements[bucket].state;
         if summed == Placement::Shard
             && let Some(scatter) = Collective::redistribute(plan, bucket, (grad, summed), (grad, Placement::FullShard))
         {
-            let everywhere = Collective { kind: CollectiveKind::AllReduce, receive: scatter.send, ..scatter };
-            self.communicate(Lane::Reduce, Some(if state == Placement::FullShard { scatter } else { everywhere }));
-            summed = summed.max(state);
+            let all_reduce = Collective { kind: CollectiveKind::AllReduce, receive: scatter.send, ..scatter };
+            let call = if state == Placement::FullShard { scatter } else { all_reduce };
+            self.push(Lane::Reduce, Action::Collective(call));
+            if state == Placement::FullShard {
+                summed = state;
+            }
         }
         let squares = plan.totals.slice(totals::squares(&plan.spec, plan.layout.buckets[bucket].unit));
         self.push(Lane::Reduce, Action::Norm { grad: grad.at(&plan.range(bucket, Placement::FullShard)), squares });

@@ -17,7 +17,8 @@ impl Collective {
     /// The all-gather of every rank's candidate FP8 scales, unless this rank is alone.
     pub(crate) fn of_scales(plan: &Plan) -> Option<Self> {
         let axis = plan.mesh.sharded_over(Placement::FullShard, ParamKind::Dense)?;
-        let (send, receive) = (plan.own_candidate_scales(), plan.candidate_scales);
+        let send = plan.own_candidate_scales();
+        let receive = plan.candidate_scales;
         Some(Self { kind: CollectiveKind::AllGather, axis, send, receive, bucket: None })
     }
 

@@ -49,7 +49,8 @@ impl Schedule {
 
     fn bytes_sent(&self, mesh: &Mesh) -> u64 {
         let sent = |call: &Collective| {
-            let (ranks, passes) = (mesh.size(call.axis), if call.kind == CollectiveKind::AllReduce { 2 } else { 1 });
+            let ranks = mesh.size(call.axis);
+            let passes = if call.kind == CollectiveKind::AllReduce { 2 } else { 1 };
             (passes * call.bytes() as u128 * (ranks as u128 - 1) / ranks as u128) as u64
         };
         self.collectives().map(sent).sum()
@@ -86,7 +87,8 @@ impl Plan {
     pub fn bytes_sent(&self, micro_batches: usize) -> u64 {
         let sent = |rounds| Schedule::new(self, Pass::Training, Segment::whole(rounds)).bytes_sent(&self.mesh);
         // Every round after the first adds the same.
-        let (first, more) = (sent(1), micro_batches.saturating_sub(1) as u64);
+        let first = sent(1);
+        let more = micro_batches.saturating_sub(1) as u64;
         first.saturating_add(more.saturating_mul(sent(2) - first))
     }
 }

@@ -20,7 +20,9 @@ use super::op::{LANES, Op};
 type Latest = [Option<usize>; LANES];
 
 fn join(into: &mut Latest, other: &Latest) {
-    into.iter_mut().zip(other).for_each(|(mine, other)| *mine = (*mine).max(*other));
+    for (mine, other) in into.iter_mut().zip(other) {
+        *mine = (*mine).max(*other);
+    }
 }
 
 #[derive(Clone, Copy, Default)]
@@ -43,13 +45,16 @@ impl Memory {
 }
 
 pub(super) fn add_waits(ops: &mut [Op]) {
-    let (mut memory, mut last_collective) = (Memory(BTreeMap::new()), Latest::default());
+    let mut memory = Memory(BTreeMap::new());
+    let mut last_collective = Latest::default();
     // What is known to have finished: after each operation, and at the end of each lane.
-    let (mut after, mut known) = (Vec::<Latest>::with_capacity(ops.len()), [Latest::default(); LANES]);
+    let mut after = Vec::<Latest>::with_capacity(ops.len());
+    let mut known = [Latest::default(); LANES];
     for index in 0..ops.len() {
         let access = &ops[index].access;
         let lane = ops[index].lane as usize;
-        let (mut needed, mut this) = (Latest::default(), Latest::default());
+        let mut needed = Latest::default();
+        let mut this = Latest::default();
         this[lane] = Some(index);
         for region in &access.reads {
             for history in memory.spans(&region.bytes()) {
@@ -87,7 +92,9 @@ pub(super) fn add_waits(ops: &mut [Op]) {
 pub(super) fn assign_events(ops: &mut [Op], reserved: usize) -> usize {
     let mut last_waiter = vec![None; ops.len()];
     for (index, op) in ops.iter().enumerate() {
-        op.waits.iter().for_each(|&earlier| last_waiter[earlier] = Some(index));
+        for &earlier in &op.waits {
+            last_waiter[earlier] = Some(index);
+        }
     }
     let mut free = Vec::new();
     let mut events = reserved;

@@ -30,7 +30,8 @@ pub struct Case {
 impl Case {
     /// Two steps of two micro-batches a rank, which use every parameter at every visit, with released buckets poisoned.
     pub fn new(spec: &ModelSpec, options: &Options, ranks: usize) -> Self {
-        let (mut spec, options) = (spec.clone(), options.clone());
+        let mut spec = spec.clone();
+        let options = options.clone();
         spec.activations.clear();
         let perturbations = vec![Perturbation::new(0).poison(true)];
         Self {

@@ -39,7 +39,8 @@ pub(super) fn check_segment(plans: &[Plan], pass: Pass, segment: Segment) -> Res
 
 /// For each operation, the set of those that have surely ended when it starts.
 pub(super) fn happens_before(schedule: &Schedule) -> Vec<Vec<bool>> {
-    let (mut previous_on_lane, mut recorded_by) = ([None; LANES], vec![None; schedule.events]);
+    let mut previous_on_lane = [None; LANES];
+    let mut recorded_by = vec![None; schedule.events];
     let mut before: Vec<Vec<bool>> = Vec::new();
     for (index, op) in schedule.ops.iter().enumerate() {
         // A stream waits for an event's latest record, which is not the intended one if the event was reused too early.
@@ -47,7 +48,9 @@ pub(super) fn happens_before(schedule: &Schedule) -> Vec<Vec<bool>> {
         let mut ended = vec![false; index];
         for direct in awaited.chain(previous_on_lane[op.lane as usize].replace(index)) {
             ended[direct] = true;
-            ended.iter_mut().zip(&before[direct]).for_each(|(mine, theirs)| *mine |= theirs);
+            for (mine, theirs) in ended.iter_mut().zip(&before[direct]) {
+                *mine |= theirs;
+            }
         }
         before.push(ended);
         if let Some(event) = op.event {
@@ -62,8 +65,10 @@ pub(super) fn check_races(plan: &Plan, schedule: &Schedule) -> Result<()> {
     let before = happens_before(schedule);
     for (later, ended) in before.iter().enumerate() {
         for earlier in (0..later).filter(|&earlier| !ended[earlier]) {
-            let (a, b) = (&schedule.ops[earlier].access, &schedule.ops[later].access);
-            let (shares, both_communicate) = (overwrites(a, b) || overwrites(b, a), a.communicates && b.communicates);
+            let a = &schedule.ops[earlier].access;
+            let b = &schedule.ops[later].access;
+            let shares = overwrites(a, b) || overwrites(b, a);
+            let both_communicate = a.communicates && b.communicates;
             ensure!(!shares, "race: {} and {} can touch the same memory at once", name(earlier), name(later));
             ensure!(!both_communicate, "race: {} and {} can run at once, and deadlock", name(earlier), name(later));
         }
@@ -109,7 +114,8 @@ pub(super) fn check_order(plans: &[Plan], schedules: &[Schedule]) -> Result<()> 
     while let Some(stuck) = queues.iter().position(|queue| !queue.is_empty()) {
         let absent = |call: &Call| call.members.iter().copied().find(|&m| queues[m].front() != Some(call));
         let Some(ready) = queues.iter().filter_map(VecDeque::front).find(|call| absent(call).is_none()) else {
-            let (mine, other) = (&queues[stuck][0].what, absent(&queues[stuck][0]).unwrap_or(stuck));
+            let mine = &queues[stuck][0].what;
+            let other = absent(&queues[stuck][0]).unwrap_or(stuck);
             let theirs = queues[other].front().map_or("no collective", |call| &call.what);
             return Err(Error::invalid(format_args!(
                 "deadlock: rank {stuck} is in {mine}, and rank {other} in {theirs}"

@@ -26,7 +26,9 @@ impl Case {
         let mut fsdp = builder.optimizer(Recorder { passes: self.passes.len() }).build(world, device)?;
         fsdp.load_weights(|name, range, values| {
             let param = self.spec.params().position(|param| param.name == name).unwrap_or(0);
-            values.iter_mut().zip(range).for_each(|(value, index)| *value = workload::first_weight(param, index));
+            for (value, index) in values.iter_mut().zip(range) {
+                *value = workload::first_weight(param, index);
+            }
             Ok(())
         })?;
 
@@ -87,7 +89,8 @@ fn cut(tensor: &Tensor, first: usize, rows: usize, cols: usize) -> Result<View<'
 impl Buffers {
     /// A streamed weight's values, whatever their type.
     pub(super) fn read(&self, weight: &StreamedWeight<'_>) -> Result<Vec<f32>> {
-        let (stream, view) = (weight.stream(), weight.view());
+        let stream = weight.stream();
+        let view = weight.view();
         let copy = cut(&self.outputs[1], 0, view.rows(), view.cols())?;
         match weight.scale() {
             Some(scale) => ops::dequantize(stream, view, scale, copy),
@@ -124,14 +127,16 @@ impl Buffers {
     }
 
     fn backward(&self, unit: &BackwardUnit<'_>, task: &Task, exact: usize) -> Result<()> {
-        let (table, grad) = (&self.tables[exact], unit.main_grad(task.param)?.slice_rows(task.rows.clone())?);
+        let table = &self.tables[exact];
+        let grad = unit.main_grad(task.param)?.slice_rows(task.rows.clone())?;
         let x = cut(table, task.shift, task.tokens, task.cols)?;
         match task.kind {
             Kind::Linear | Kind::Loss => grad.accumulate_matmul(self.linear(unit, task, exact, exact)?, x),
             Kind::Matmul => grad.accumulate_matmul(cut(table, 0, task.tokens, task.rows.len())?, x),
             Kind::Elsewhere => grad.accumulate(cut(table, task.shift, task.rows.len(), task.cols)?),
             Kind::Scatter => {
-                let (ids, rows) = (cut(&self.ids, 0, 1, task.tokens)?, 0..task.tokens);
+                let ids = cut(&self.ids, 0, 1, task.tokens)?;
+                let rows = 0..task.tokens;
                 unit.stream().write(ids, &rows.map(|token| task.scattered_row(token) as u32).collect::<Vec<_>>())?;
                 grad.write_sparse(|grad| ops::embedding_backward(unit.stream(), x, ids, grad))
             }

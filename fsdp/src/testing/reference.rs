@@ -29,9 +29,11 @@ impl Reference {
         let first = |param: &ParamSpec| {
             (0..param.elements()).map(|index| f64::from(workload::first_weight(param.index, index))).collect()
         };
-        let (mut weights, mut passes): (Tensors, _) = (case.spec.params().map(first).collect(), Vec::new());
+        let mut weights: Tensors = case.spec.params().map(first).collect();
+        let mut passes = Vec::new();
         for (pass, &training) in case.passes.iter().enumerate() {
-            let (grads, touched) = (zeros(case), vec![false; weights.len()]);
+            let grads = zeros(case);
+            let touched = vec![false; weights.len()];
             let mut outcome = Outcome { loss_sum: 0.0, tokens: 0, grads, touched };
             for rank in 0..case.ranks {
                 for batch in workload::batches(case, pass, training, rank) {
@@ -41,7 +43,9 @@ impl Reference {
             // The cases' optimizer: it changes every weight, and keeps it a small integer.
             if !case.is_declined(pass) {
                 let updated = weights.iter_mut().zip(&outcome.touched).filter(|(_, touched)| **touched);
-                updated.flat_map(|(weights, _)| weights).for_each(|weight| *weight *= -2.0);
+                for weight in updated.flat_map(|(weights, _)| weights) {
+                    *weight *= -2.0;
+                }
             }
             passes.push(outcome);
         }
@@ -58,7 +62,8 @@ fn round(dtype: DType, value: f64) -> f64 {
 }
 
 fn micro_batch(case: &Case, rank: usize, batch: &Batch, weights: &Tensors, outcome: &mut Outcome) {
-    let (options, mut own) = (&case.options, zeros(case));
+    let options = &case.options;
+    let mut own = zeros(case);
     let replica_ranks = case.ranks / options.replicas;
     let group_ranks = replica_ranks / options.expert_groups;
     for task in batch.visits.iter().flat_map(|(_, tasks)| tasks) {
@@ -105,9 +110,12 @@ fn micro_batch(case: &Case, rank: usize, batch: &Batch, weights: &Tensors, outco
         }
     }
     for (param, (sums, own)) in case.spec.params().zip(outcome.grads.iter_mut().zip(own)) {
-        let travels = options.deterministic || (if param.experts { group_ranks } else { replica_ranks }) > 1;
+        let shards = if param.experts { group_ranks } else { replica_ranks };
+        let travels = options.deterministic || shards > 1;
         let wire = if options.wire == Wire::Bf16 && travels { DType::BF16 } else { DType::F32 };
-        sums.iter_mut().zip(own).for_each(|(sum, own)| *sum += round(wire, own));
+        for (sum, own) in sums.iter_mut().zip(own) {
+            *sum += round(wire, own);
+        }
     }
     outcome.tokens += batch.counted_tokens;
 }

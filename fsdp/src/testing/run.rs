@@ -40,7 +40,8 @@ impl Case {
         reference: &Reference,
         prepare: &dyn Fn(&mut Fsdp),
     ) -> Result<()> {
-        let (before, rank) = (device.memory(), world.rank());
+        let before = device.memory();
+        let rank = world.rank();
         let (mut fsdp, buffers, plan) = self.build(world, device)?;
         prepare(&mut fsdp);
         let allocations = device.memory().allocations;
@@ -52,13 +53,16 @@ impl Case {
             let mut step = if training { fsdp.step(batches.len())? } else { fsdp.evaluate(batches.len())? };
             batches.iter().try_for_each(|batch| buffers.micro_batch(&mut step.micro_batch()?, batch, &self.spec))?;
             let tokens = batches.iter().map(|batch| batch.counted_tokens).sum();
-            reports.push(match self.is_declined(pass) {
-                true => step.finish_if(tokens, |_| rank + 1 < self.ranks)?,
-                false => step.finish(tokens)?,
-            });
+            let report = if self.is_declined(pass) {
+                step.finish_if(tokens, |_| rank + 1 < self.ranks)
+            } else {
+                step.finish(tokens)
+            };
+            reports.push(report?);
         }
 
-        let (after, planned) = (device.memory(), plan.peak_memory_bytes());
+        let after = device.memory();
+        let planned = plan.peak_memory_bytes();
         let peak = before.peak_bytes.max(before.bytes + planned);
         ensure!(after.peak_bytes == peak, "peak memory is {} bytes, and the plan says {planned}", after.peak_bytes);
         ensure!(after.allocations == allocations, "steps made {} allocations", after.allocations - allocations);
@@ -98,7 +102,8 @@ impl Case {
             let filled = |name: &&String| self.spec.params().any(|param| param.name == **name && param.elements() > 0);
             names.iter().filter(filled).cloned().collect::<Vec<_>>()
         };
-        let (got, untouched) = (named(report.untouched()), named(&untouched));
+        let got = named(report.untouched());
+        let untouched = named(&untouched);
         ensure!(got == untouched, "the untouched parameters are {got:?}, not {untouched:?}");
         let check_norm = |what: &str, got: f64, counts: &dyn Fn(&ParamSpec) -> bool| {
             let grads = self.spec.params().filter(|param| counts(param)).flat_map(|param| &want.grads[param.index]);

@@ -123,7 +123,8 @@ impl Stress {
                 let moves: Vec<_> = moves.iter().map(usize::to_string).collect();
                 format!("{prefix}{}.{index}.{}", self.seed, moves.join("-"))
             };
-            let (mut moves, mut failed) = (vec![0], true);
+            let mut moves = vec![0];
+            let mut failed = true;
             let mut smallest = Failure { case: Box::new(tree.current()), error, token: token(&moves) };
             for _ in 0..MAX_SHRINKS {
                 let moved = if failed { tree.simplify() } else { tree.complicate() };

@@ -109,7 +109,8 @@ fn a_delayed_run_fails_for_every_deleted_wait() {
     let (spec, _) = chain(3, [6, 5]);
     let hybrid = Options::new().replicas(2).outer_strategy(OuterStrategy::Optim).precision(Precision::Bf16);
     for (options, ranks) in [(Options::new(), 1), (Options::new(), 2), (hybrid, 4)] {
-        let (case, plan) = (Case::new(&spec, &options, ranks), Plan::new(&spec, &options, ranks, 2).unwrap());
+        let case = Case::new(&spec, &options, ranks);
+        let plan = Plan::new(&spec, &options, ranks, 2).unwrap();
         case.run(cpu).unwrap();
         let schedule = Schedule::new(&plan, Pass::Training, Segment::whole(2));
         let survives = |(waiter, awaited): (usize, usize)| {
@@ -128,7 +129,8 @@ fn a_delayed_run_fails_for_every_deleted_wait() {
         for waits in waits(&schedule).chunks(8) {
             std::thread::scope(|scope| {
                 for &wait in waits {
-                    let (waiter, awaited) = (name(wait.0), name(wait.1));
+                    let waiter = name(wait.0);
+                    let awaited = name(wait.1);
                     scope
                         .spawn(move || assert!(!survives(wait), "{ranks} ranks: {waiter} need not wait for {awaited}"));
                 }

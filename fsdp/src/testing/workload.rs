@@ -111,7 +111,8 @@ pub(super) fn batches(case: &Case, pass: usize, training: bool, rank: usize) -> 
     let route: Vec<_> =
         spec.visits().into_iter().filter(|visit| training || matches!(visit, Visit::Forward(_))).collect();
     let batch = |round| {
-        let (mut rng, mut visits) = (seed(rank, round), Vec::new());
+        let mut rng = seed(rank, round);
+        let mut visits = Vec::new();
         // The engine takes a visit to be the route's next such one, so a skip covers its twins until another visit ran.
         let mut skipped = Vec::new();
         for &visit in &route {
@@ -129,7 +130,9 @@ pub(super) fn batches(case: &Case, pass: usize, training: bool, rank: usize) -> 
 }
 
 fn tasks(case: &Case, visit: Visit, rng: &mut Rng) -> Vec<Task> {
-    let (spec, unit, mut tasks) = (&case.spec, &case.spec.units[visit.unit().0], Vec::new());
+    let spec = &case.spec;
+    let unit = &case.spec.units[visit.unit().0];
+    let mut tasks = Vec::new();
     let kinds: &[Kind] = match visit {
         Visit::Forward(_) => &[Kind::Loss],
         // `Linear` would send long sums through a 16-bit output, which a GPU may round on the way.

@@ -14,7 +14,8 @@ fn a_gradient_write_that_is_refused_can_be_tried_again() {
     let (spec, ids) = chain(1, [4, 4]);
     let (unit, weight) = ids[0];
     let gradient = on_ranks((cpu, 2), &spec, &Options::new(), |fsdp, _| {
-        let (inputs, narrow) = (Constant::new(fsdp, [4, 4])?, fsdp.device().zeros(DType::BF16, 1, 4)?);
+        let inputs = Constant::new(fsdp, [4, 4])?;
+        let narrow = fsdp.device().zeros(DType::BF16, 1, 4)?;
         let mut step = fsdp.step(1)?;
         step.micro_batch()?.backward(unit, |unit| {
             assert!(unit.main_grad(weight)?.accumulate_matmul(narrow.view(), inputs.x.view()).is_err());
@@ -28,7 +29,8 @@ fn a_gradient_write_that_is_refused_can_be_tried_again() {
 
 #[test]
 fn learning_rates_may_differ_between_ranks_only_by_rounding() {
-    let ((spec, ids), options) = (chain(1, [1, 1]), Options::new().strategy(Strategy::NoShard));
+    let (spec, ids) = chain(1, [1, 1]);
+    let options = Options::new().strategy(Strategy::NoShard);
     let step_at = |rates: [f64; 2]| {
         try_ranks((cpu, 2), &spec, &options, |fsdp, rank| {
             fsdp.set_learning_rate(rates[rank]);
@@ -52,7 +54,8 @@ fn different_values_for_one_parameter_are_refused_and_change_nothing() {
 
 #[test]
 fn saving_or_moving_weights_on_one_rank_alone_is_an_error_at_once() {
-    let ((spec, ids), folder) = (chain(1, [1, 2]), tempfile::tempdir().unwrap());
+    let (spec, ids) = chain(1, [1, 2]);
+    let folder = tempfile::tempdir().unwrap();
     let calls =
         ["writing weight0", "loading weights", "streaming weights", "of a save", "preparing a save", "of a load"];
     for doing in calls {

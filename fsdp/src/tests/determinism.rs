@@ -17,12 +17,15 @@ fn train(options: &Options, ranks: usize, perturbation: &Perturbation) -> Vec<u6
         (unit, spec.param(unit, name, [37, 29], Init::normal(0.3)))
     });
     let outcomes = World::run_threads(ranks, |world| {
-        let (device, dtype) = (cpu()?, options.precision.dtype());
+        let device = cpu()?;
+        let dtype = options.precision.dtype();
         let builder = Fsdp::builder(spec.clone()).options(options.clone()).optimizer(AdamW::new(0.01));
         let mut fsdp = builder.perturb(perturbation.clone()).build(world, &device)?;
-        let (noise, x, y) =
-            (device.zeros(DType::F32, 4, 29)?, device.zeros(dtype, 4, 29)?, device.zeros(dtype, 4, 37)?);
-        let (mine, mut bits) = ((world.rank()..MICRO_BATCHES).step_by(ranks), Vec::new());
+        let noise = device.zeros(DType::F32, 4, 29)?;
+        let x = device.zeros(dtype, 4, 29)?;
+        let y = device.zeros(dtype, 4, 37)?;
+        let mine = (world.rank()..MICRO_BATCHES).step_by(ranks);
+        let mut bits = Vec::new();
         for number in 0..3 {
             let mut step = fsdp.step(mine.len())?;
             for index in mine.clone() {

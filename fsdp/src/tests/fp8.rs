@@ -8,9 +8,11 @@ use crate::{Fsdp, Init, MemoryKind, ModelSpec, Options, ParamId, Plan, Precision
 
 /// The scale and the values of a weight, as a forward visit sees them.
 fn seen(fsdp: &mut Fsdp, unit: UnitId, param: ParamId) -> Result<(Vec<f32>, Vec<f32>)> {
-    let (device, mut evaluation) = (fsdp.device().clone(), fsdp.evaluate(1)?);
+    let device = fsdp.device().clone();
+    let mut evaluation = fsdp.evaluate(1)?;
     let seen = evaluation.micro_batch()?.forward(unit, |unit| {
-        let (weight, scale) = (unit.weight(param)?, unit.weight_scale(param)?.unwrap());
+        let weight = unit.weight(param)?;
+        let scale = unit.weight_scale(param)?.unwrap();
         let values = device.zeros(DType::F32, weight.rows(), weight.cols())?;
         ops::dequantize(unit.stream(), weight, scale, values.view())?;
         Ok((unit.stream().read(scale)?, unit.stream().read(values.view())?))
@@ -52,12 +54,15 @@ fn a_transposed_weight_follows_every_change(open: Open) {
     let both = spec.adjacent(&[upper, lower]);
     spec.allow_fp8(both);
     let check = |fsdp: &mut Fsdp| -> Result<()> {
-        let (buffer, mut evaluation) = (fsdp.device().zeros(DType::F8E4M3, 1, 800)?, fsdp.evaluate(1)?);
+        let buffer = fsdp.device().zeros(DType::F8E4M3, 1, 800)?;
+        let mut evaluation = fsdp.evaluate(1)?;
         evaluation.micro_batch()?.forward(unit, |unit| {
             let codes = |view: View| unit.stream().read::<u8>(view.reinterpret(DType::U8)?);
             for param in [both, lower, both] {
-                let (weight, transposed) = (unit.weight(param)?, unit.transposed_weight(param, buffer.view())?);
-                let (rows, plain) = (weight.rows(), codes(weight)?);
+                let weight = unit.weight(param)?;
+                let transposed = unit.transposed_weight(param, buffer.view())?;
+                let rows = weight.rows();
+                let plain = codes(weight)?;
                 let expected: Vec<u8> = (0..plain.len()).map(|i| plain[i % rows * 77 + i / rows]).collect();
                 assert!(transposed.cols() == rows && codes(transposed)? == expected);
             }
@@ -86,7 +91,9 @@ on_cpu_and_cuda!(
 #[test]
 fn only_weights_that_stay_whole_keep_their_transposes() {
     let (mut spec, ids) = chain(4, [64, 64]);
-    ids.iter().for_each(|&(_, param)| spec.allow_fp8(param));
+    for &(_, param) in &ids {
+        spec.allow_fp8(param);
+    }
     let bytes = |ranks| {
         Plan::new(&spec, &Options::new().precision(Precision::Fp8), ranks, 2)
             .unwrap()
@@ -99,7 +106,9 @@ fn only_weights_that_stay_whole_keep_their_transposes() {
 #[test]
 fn gathered_bytes_are_halved_at_the_price_of_one_small_collective() {
     let (mut spec, ids) = chain(4, [64, 64]);
-    ids.iter().for_each(|&(_, param)| spec.allow_fp8(param));
+    for &(_, param) in &ids {
+        spec.allow_fp8(param);
+    }
     let [(count, bytes), fp8] = [Precision::Bf16, Precision::Fp8].map(|precision| {
         on_ranks((cpu, 2), &spec, &Options::new().precision(precision), |fsdp, _| {
             step_with(fsdp, ids[0], &[1.0, 1.0])?;

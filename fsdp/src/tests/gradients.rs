@@ -24,7 +24,8 @@ on_cpu_and_cuda!(
 
 fn tied(shape: [usize; 2]) -> (ModelSpec, [crate::UnitId; 2], crate::ParamId) {
     let (mut spec, ids) = chain(3, shape);
-    let ((embedding, table), head) = (ids[0], spec.unit("head"));
+    let (embedding, table) = ids[0];
+    let head = spec.unit("head");
     spec.opens(head, embedding);
     spec.backward_without_weights(embedding);
     (spec, [embedding, head], table)
@@ -34,7 +35,8 @@ fn tied_weight_keeps_both_gradients(open: Open) {
     let (spec, [embedding, head], table) = tied([257, 3]);
     for options in strategies() {
         let grad = on_ranks((open, 3), &spec, &options, |fsdp, _| {
-            let (constant, ids) = (Constant::new(fsdp, [257, 3])?, fsdp.device().tensor(&[256u32], 1, 1)?);
+            let constant = Constant::new(fsdp, [257, 3])?;
+            let ids = fsdp.device().tensor(&[256u32], 1, 1)?;
             let mut step = fsdp.step(1)?;
             let mut pass = step.micro_batch()?;
             pass.backward(head, |unit| constant.add(unit, table, 10.0))?;
@@ -53,7 +55,8 @@ fn tied_weight_keeps_both_gradients(open: Open) {
 
 fn a_weight_used_twice_in_a_unit_visited_twice_gets_the_sum(open: Open) {
     let (mut spec, ids) = chain(2, [3, 5]);
-    let ((unit, weight), (other, _)) = (ids[0], ids[1]);
+    let (unit, weight) = ids[0];
+    let (other, _) = ids[1];
     spec.route([Visit::Backward(unit), Visit::Backward(other), Visit::Backward(unit)]);
     for options in strategies() {
         let grad = on_ranks((open, 2), &spec, &options, |fsdp, _| {
@@ -102,18 +105,22 @@ fn a_bf16_wire_sums_in_fp32(open: Open) {
 fn fusion_works_with_experts_sharded_over_several_ranks(open: Open) {
     let mut spec = ModelSpec::new();
     let unit = spec.unit("mixture");
-    let (router, experts) = (spec.param(unit, "router", [3, 50], Init::constant(0.0)), [4, 3, 50]);
+    let router = spec.param(unit, "router", [3, 50], Init::constant(0.0));
+    let experts = [4, 3, 50];
     let experts = spec.param(unit, "experts", experts, Init::constant(0.0));
     spec.experts(experts);
     spec.communicates(unit);
     for (options, ranks) in strategies().flat_map(|options| [(options.clone(), 2), (options, 4)]) {
         let options = options.expert_groups(2).precision(Precision::Bf16);
         let grads = on_ranks((open, ranks), &spec, &options, |fsdp, rank| {
-            let (constant, group) = (Constant::new(fsdp, [3, 50])?, fsdp.expert_group());
+            let constant = Constant::new(fsdp, [3, 50])?;
+            let group = fsdp.expert_group();
             // Each rank has one token for each expert but the last: its dy is (rank + 1) × 10^(expert mod 2).
             let sent: Vec<_> = (0..12).map(|index| (rank + 1) as f32 * [1.0, 10.0][index / 3 % 2]).collect();
-            let (send, receive) = (fsdp.device().tensor(&sent, 2, 6)?, fsdp.device().zeros(DType::F32, 2, 6)?);
-            let (dy, x) = (fsdp.device().zeros(DType::BF16, 2, 6)?, fsdp.device().zeros(DType::BF16, 2, 50)?);
+            let send = fsdp.device().tensor(&sent, 2, 6)?;
+            let receive = fsdp.device().zeros(DType::F32, 2, 6)?;
+            let dy = fsdp.device().zeros(DType::BF16, 2, 6)?;
+            let x = fsdp.device().zeros(DType::BF16, 2, 50)?;
             let mut step = fsdp.step(1)?;
             let mut pass = step.micro_batch()?;
             pass.forward(unit, |unit| unit.all_to_all(send.view(), receive.view()))?;
@@ -121,8 +128,10 @@ fn fusion_works_with_experts_sharded_over_several_ranks(open: Open) {
                 ops::convert(unit.stream(), receive.view(), dy.view(), Write::Set)?;
                 ops::fill(unit.stream(), x.view(), 1.0)?;
                 for local in 0..2 {
-                    let (tokens, rows) = (0..if (group, local) == (1, 1) { 0 } else { 2 }, local * 3..local * 3 + 3);
-                    let (dy, x) = (dy.view().slice_rows(tokens.clone())?, x.view().slice_rows(tokens)?);
+                    let tokens = 0..if (group, local) == (1, 1) { 0 } else { 2 };
+                    let rows = local * 3..local * 3 + 3;
+                    let dy = dy.view().slice_rows(tokens.clone())?;
+                    let x = x.view().slice_rows(tokens)?;
                     unit.main_grad(experts)?.slice_rows(rows.clone())?.accumulate_matmul(dy.slice_cols(rows)?, x)?;
                 }
                 constant.add(unit, router, 1.0)
@@ -141,7 +150,8 @@ fn the_loss_is_the_mean_over_tokens_not_over_micro_batches(open: Open) {
     let (unit, weight) = ids[0];
     let (loss, weights) = on_ranks((open, 3), &spec, &Options::new().clip_grad(0.0), |fsdp, rank| {
         let (tokens, each) = [(3, 103.0), (100, 206.0), (0, 0.0)][rank];
-        let (constant, losses) = (Constant::new(fsdp, [1, 1])?, fsdp.device().tensor(&vec![each; tokens], 1, tokens)?);
+        let constant = Constant::new(fsdp, [1, 1])?;
+        let losses = fsdp.device().tensor(&vec![each; tokens], 1, tokens)?;
         let mut step = fsdp.step(1)?;
         let mut pass = step.micro_batch()?;
         pass.add_loss(losses.view())?;
@@ -180,7 +190,8 @@ fn an_infinite_gradient_on_one_rank_skips_the_step_on_all(open: Open) {
 
 fn scalar_tiny_and_empty_parameters_train(open: Open) {
     let mut spec = ModelSpec::new();
-    let (unit, shapes) = (spec.unit("unit"), [&[][..], &[2], &[0, 4]]);
+    let unit = spec.unit("unit");
+    let shapes = [&[][..], &[2], &[0, 4]];
     let params = shapes.map(|shape| spec.param(unit, format!("{shape:?}"), shape, Init::constant(1.0)));
     for options in strategies() {
         let weights = on_ranks((open, 5), &spec, &options, |fsdp, _| {
@@ -198,7 +209,9 @@ fn scalar_tiny_and_empty_parameters_train(open: Open) {
 fn frozen_parameters_take_no_training_memory_and_do_not_change(open: Open) {
     let (mut spec, ids) = chain(6, [16, 16]);
     let beside = spec.param(ids[0].0, "beside", [16, 16], Init::constant(3.0));
-    ids[1..].iter().map(|ids| ids.1).chain([beside]).for_each(|param| spec.freeze(param));
+    for param in ids[1..].iter().map(|ids| ids.1).chain([beside]) {
+        spec.freeze(param);
+    }
     let options = Options::new().precision(Precision::Bf16).clip_grad(0.0);
     let plan = Plan::new(&spec, &options, 2, 2).unwrap();
     let kinds = [MemoryKind::MainWeights, MemoryKind::MainGrad, MemoryKind::OptimizerState];
@@ -217,9 +230,11 @@ fn frozen_parameters_take_no_training_memory_and_do_not_change(open: Open) {
 
 fn unwritten_elements_of_a_poisoned_bucket_count_as_zero(open: Open) {
     let (mut spec, ids) = chain(1, [5, 3]);
-    let ((unit, table), skipped) = (ids[0], spec.param(ids[0].0, "skipped", [7], Init::constant(1.0)));
+    let (unit, table) = ids[0];
+    let skipped = spec.param(ids[0].0, "skipped", [7], Init::constant(1.0));
     let grads = on_ranks((open, 2), &spec, &Options::new(), |fsdp, _| {
-        let (constant, ids) = (Constant::new(fsdp, [5, 3])?, fsdp.device().tensor(&[1u32], 1, 1)?);
+        let constant = Constant::new(fsdp, [5, 3])?;
+        let ids = fsdp.device().tensor(&[1u32], 1, 1)?;
         let mut step = fsdp.step(2)?;
         for _ in 0..2 {
             step.micro_batch()?.backward(unit, |unit| {

@@ -16,7 +16,8 @@ struct Ids {
 fn declare(spec: &mut ModelSpec) -> Ids {
     let unit = spec.unit("unit");
     let params = ["a", "b"].map(|name| spec.param(unit, name, [2, 2], Init::constant(1.0)));
-    let (stack, activation) = (spec.adjacent(&params), spec.activation("x", Element::Compute, 1, 2));
+    let stack = spec.adjacent(&params);
+    let activation = spec.activation("x", Element::Compute, 1, 2);
     Ids { unit, param: params[0], stack, activation }
 }
 
@@ -28,7 +29,8 @@ fn assert_foreign(outcome: Result<()>) {
 #[test]
 fn an_engine_refuses_the_ids_of_a_spec_that_was_declared_alike() {
     let mut spec = ModelSpec::new();
-    let (own, twin) = (declare(&mut spec), declare(&mut ModelSpec::new()));
+    let own = declare(&mut spec);
+    let twin = declare(&mut ModelSpec::new());
     type Use = fn(&mut Fsdp, UnitId, &Ids) -> Result<()>;
     let uses: [Use; 8] = [
         |fsdp, _, ids| fsdp.activation(ids.activation).map(drop),
@@ -59,7 +61,8 @@ fn a_spec_refuses_what_its_clone_declared_later() {
     for edit in edits {
         let mut spec = ModelSpec::new();
         spec.unit("shared");
-        let (of_clone, own) = (declare(&mut spec.clone()), declare(&mut spec));
+        let of_clone = declare(&mut spec.clone());
+        let own = declare(&mut spec);
         let plan_with = |ids| {
             let mut spec = spec.clone();
             edit(&mut spec, ids);

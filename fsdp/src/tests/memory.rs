@@ -32,7 +32,9 @@ fn owned_slices_tile_each_bucket_and_parameter_exactly() {
             });
             assert_eq!(end, bucket.len);
             for piece in plan.pieces(index, plan.range(index, Placement::FullShard)) {
-                owners[piece.param][piece.in_param].iter_mut().for_each(|count| *count += 1);
+                for count in &mut owners[piece.param][piece.in_param] {
+                    *count += 1;
+                }
             }
             assert_eq!(plan.peak_memory_bytes(), plans[0].peak_memory_bytes());
         }
@@ -65,7 +67,9 @@ fn lasting_memory_follows_each_strategys_formula() {
 
 #[test]
 fn the_pool_holds_only_the_units_in_flight() {
-    let (spec, weights, grad) = (chain(12, [64, 64]).0, 2 * 4096, 4 * 4096);
+    let spec = chain(12, [64, 64]).0;
+    let weights = 2 * 4096;
+    let grad = 4 * 4096;
     let pool = |options: Options, ranks| {
         Plan::new(&spec, &options.precision(Precision::Bf16), ranks, 2).unwrap().memory_bytes(MemoryKind::Buckets)
     };

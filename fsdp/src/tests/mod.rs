@@ -107,8 +107,10 @@ struct Constant {
 
 impl Constant {
     fn new(fsdp: &Fsdp, [rows, cols]: [usize; 2]) -> Result<Self> {
-        let (device, dtype) = (fsdp.device(), fsdp.plan().options.precision.dtype());
-        let (dy, x) = (device.zeros(dtype, 1, rows)?, device.zeros(dtype, 1, cols)?);
+        let device = fsdp.device();
+        let dtype = fsdp.plan().options.precision.dtype();
+        let dy = device.zeros(dtype, 1, rows)?;
+        let x = device.zeros(dtype, 1, cols)?;
         ops::fill(device.stream(), x.view(), 1.0)?;
         Ok(Self { dy, x })
     }
@@ -122,7 +124,8 @@ impl Constant {
 /// One step of one token, in which each of this rank's micro-batches adds one of `values` to the parameter's gradient.
 fn step_with(fsdp: &mut Fsdp, (unit, param): (UnitId, ParamId), values: &[f32]) -> Result<crate::Report> {
     let info = fsdp.plan().param_info(param)?;
-    let (constant, tokens) = (Constant::new(fsdp, [info.rows, info.cols])?, u64::from(fsdp.world().rank() == 0));
+    let constant = Constant::new(fsdp, [info.rows, info.cols])?;
+    let tokens = u64::from(fsdp.world().rank() == 0);
     let mut step = fsdp.step(values.len())?;
     for &value in values {
         step.micro_batch()?.backward(unit, |unit| constant.add(unit, param, value))?;

@@ -94,7 +94,8 @@ fn two_forward_passes_may_precede_one_backward_with_unequal_micro_batches(open: 
 fn a_frozen_engine_can_run_in_the_middle_of_another_ones_step() {
     let (spec, ids) = chain(3, [3, 100]);
     let outcomes = World::run_threads(3, |world| {
-        let (device, slow) = (cpu()?, Perturbation::new(1).delay(Lane::Gather, Duration::from_millis(2)));
+        let device = cpu()?;
+        let slow = Perturbation::new(1).delay(Lane::Gather, Duration::from_millis(2));
         let policy = Fsdp::builder(spec.clone()).options(Options::new().clip_grad(0.0)).optimizer(Sgd::new(1.0));
         let mut policy = policy.perturb(slow).build(world, &device)?;
         let mut frozen = Fsdp::builder(spec.clone()).build(world, &device)?;
@@ -108,5 +109,7 @@ fn a_frozen_engine_can_run_in_the_middle_of_another_ones_step() {
         step.finish(1)?;
         policy.read_main_grad(ids[0].1)
     });
-    outcomes.into_iter().for_each(|grad| assert_eq!(grad.unwrap(), [1800.0; 300]));
+    for grad in outcomes {
+        assert_eq!(grad.unwrap(), [1800.0; 300]);
+    }
 }

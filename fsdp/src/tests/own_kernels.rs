@@ -22,7 +22,9 @@ const SQUARE_LOSS: Program = Program::new(
 #[ignore = "needs a CUDA GPU"]
 fn an_own_kernel_writes_main_grad_in_an_own_cuda_context_and_stream() {
     assert!(gpu_count().unwrap() > 0);
-    let (driver, mut context, mut stream) = (load(Library::Driver).unwrap(), null_mut(), null_mut());
+    let driver = load(Library::Driver).unwrap();
+    let mut context = null_mut();
+    let mut stream = null_mut();
     // SAFETY: the types follow cuda.h, and neither handle is ever destroyed.
     let device = unsafe {
         let make_context: unsafe extern "C" fn(*mut *mut c_void, c_uint, c_int) -> c_int =
@@ -37,14 +39,17 @@ fn an_own_kernel_writes_main_grad_in_an_own_cuda_context_and_stream() {
     // Deterministic mode puts the gradient in a pooled bucket, which is poisoned: a wrong β would show.
     let builder = Fsdp::builder(spec).options(Options::new().deterministic(true)).optimizer(Sgd::new(1.0));
     let mut fsdp = builder.perturb(Perturbation::new(0).poison(true)).build(&World::alone(), &device).unwrap();
-    let (mut step, (unit, weight)) = (fsdp.step(2).unwrap(), ids[0]);
+    let mut step = fsdp.step(2).unwrap();
+    let (unit, weight) = ids[0];
     for _ in 0..2 {
         let twice = |unit: &crate::BackwardUnit<'_>| {
             assert_eq!(unit.stream().cuda_handle(), Some(stream));
-            let (cuda, weights) = (unit.stream().cuda().unwrap(), unit.weight(weight)?.address());
+            let cuda = unit.stream().cuda().unwrap();
+            let weights = unit.weight(weight)?.address();
             (0..2).try_for_each(|_| {
                 unit.main_grad(weight)?.write_dense(|grad, write| {
-                    let (grad, beta) = (grad.address(), u32::from(write == Write::Add));
+                    let grad = grad.address();
+                    let beta = u32::from(write == Write::Add);
                     // SAFETY: both buffers hold 15 floats.
                     unsafe { cuda.launch(&SQUARE_LOSS, "backward", Launch::new(1, 15), &[&weights, &grad, &beta]) }
                 })

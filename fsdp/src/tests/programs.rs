@@ -194,7 +194,9 @@ impl Engine {
         let mut fsdp = builder.optimizer(Sgd::new(1.0)).build(world, device)?;
         let offset = 1000.0 * number as f32;
         fsdp.load_weights(|_, range, values| {
-            values.iter_mut().zip(range).for_each(|(value, index)| *value = offset + index as f32);
+            for (value, index) in values.iter_mut().zip(range) {
+                *value = offset + index as f32;
+            }
             Ok(())
         })?;
         let model = Model { units, constant: Constant::new(&fsdp, SHAPE)?, offset, rank: world.rank() };
@@ -245,10 +247,13 @@ impl Engine {
 fn any_program_ends_soon_with_the_right_values_or_an_error(open: Open) {
     let run = |seed: u64| {
         let ranks = 1 + seed as usize % MAX_RANKS;
-        let (program, folder) = (Program::random(seed, ranks), tempfile::tempdir().unwrap());
+        let program = Program::random(seed, ranks);
+        let folder = tempfile::tempdir().unwrap();
         let worlds = World::threads_with_timeout(ranks, Duration::from_secs(60));
         let outcomes = World::run_each(worlds, |world| program.run(world, &open()?, folder.path()));
-        outcomes.iter().for_each(|outcome| program.judge(outcome));
+        for outcome in &outcomes {
+            program.judge(outcome);
+        }
         ranks > 1 && outcomes.iter().all(Result::is_ok)
     };
     // Several at a time, since one that goes wrong mostly waits for a heartbeat.
@@ -287,7 +292,9 @@ fn run_as_processes(device: &str, seed: u64) {
 #[test]
 #[cfg_attr(not(target_arch = "x86_64"), ignore = "an emulator cannot start the ranks")]
 fn so_does_any_program_of_cpu_processes() {
-    (0..8).for_each(|seed| run_as_processes("cpu", seed));
+    for seed in 0..8 {
+        run_as_processes("cpu", seed);
+    }
 }
 
 #[test]

@@ -70,7 +70,9 @@ fn weights_that_a_source_passes_over_keep_their_values(open: Open) {
     let found = on_ranks((open, 2), &spec, &Options::new().precision(Precision::Bf16), |fsdp, _| {
         fsdp.load_weights(|name, range, values| {
             let known = values.iter_mut().zip(range).filter(|&(_, index)| name == "weight0" && index < 200);
-            known.for_each(|(value, _)| *value = 5.0);
+            for (value, _) in known {
+                *value = 5.0;
+            }
             Ok(())
         })?;
         Ok([fsdp.read_param(ids[0].1)?, fsdp.read_param(head)?, fsdp.read_param(frozen)?].concat())
@@ -199,10 +201,14 @@ fn the_error_that_leaves_a_step_is_the_cause_that_all_ranks_hear() {
 #[test]
 fn a_forward_only_unit_is_gathered_once() {
     let (mut spec, ids) = chain(6, [64, 64]);
-    ids[..3].iter().for_each(|&(_, param)| spec.freeze(param));
+    for &(_, param) in &ids[..3] {
+        spec.freeze(param);
+    }
     let sent = |spec: &_| Plan::new(spec, &Options::new().prefetch(0), 2, 0).unwrap().bytes_sent(1);
     let with_backward = sent(&spec);
-    ids[..3].iter().for_each(|&(unit, _)| spec.forward_only(unit));
+    for &(unit, _) in &ids[..3] {
+        spec.forward_only(unit);
+    }
     assert_eq!(with_backward - sent(&spec), 3 * 64 * 64 * 4 / 2);
 }
 
@@ -212,7 +218,8 @@ fn an_activation_that_outlives_its_engine_keeps_only_the_activations() {
     let id = spec.activation("hidden", Element::Fixed(DType::F32), 4, 64);
     let device = cpu().unwrap();
     let fsdp = Fsdp::builder(spec).optimizer(AdamW::new(1.0)).build(&World::alone(), &device).unwrap();
-    let (activation, bytes) = (fsdp.activation(id).unwrap(), fsdp.plan().memory_bytes(MemoryKind::Activations));
+    let activation = fsdp.activation(id).unwrap();
+    let bytes = fsdp.plan().memory_bytes(MemoryKind::Activations);
     drop(fsdp);
     device.stream().write(activation.view(), &[1.0f32; 256]).unwrap();
     assert_eq!([device.memory().bytes, bytes], [1024; 2]);

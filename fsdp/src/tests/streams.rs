@@ -43,7 +43,8 @@ fn engine(spec: &ModelSpec, device: &Device, rule: impl FnMut(&Shard) -> Result<
 }
 
 fn an_optimizer_may_have_tensors_of_its_own_but_none_of_the_models(open: Open) {
-    let ((spec, ids), device) = (chain(1, [1, 2]), open().unwrap());
+    let (spec, ids) = chain(1, [1, 2]);
+    let device = open().unwrap();
     let tensor = || device.tensor(&[5.0f32, 6.0], 1, 2).unwrap();
     let copying = |from: &Tensor| {
         let from = from.clone();
@@ -63,8 +64,10 @@ fn an_optimizer_may_have_tensors_of_its_own_but_none_of_the_models(open: Open) {
 
 #[test]
 fn the_compute_stream_refuses_every_view_of_a_shard() {
-    let ((spec, ids), device) = (chain(1, [1, 2]), cpu().unwrap());
-    let (compute, sink) = (device.stream().clone(), device.zeros(DType::F32, 1, 2).unwrap());
+    let (spec, ids) = chain(1, [1, 2]);
+    let device = cpu().unwrap();
+    let compute = device.stream().clone();
+    let sink = device.zeros(DType::F32, 1, 2).unwrap();
     let mut fsdp = engine(&spec, &device, move |shard| {
         let views = [shard.weights(), shard.grad(), shard.state(0)?, shard.take_compute_weights().unwrap()];
         let read = |view| ops::convert(&compute, view, sink.view(), Write::Set);
@@ -77,15 +80,18 @@ fn the_compute_stream_refuses_every_view_of_a_shard() {
 
 #[test]
 fn a_kept_optimizer_stream_refuses_every_view_of_the_model() {
-    let ((mut spec, ids), kept) = (chain(1, [1, 2]), Arc::new(OnceLock::new()));
-    let (activation, keeper) = (spec.activation("x", Element::Compute, 1, 2), kept.clone());
+    let (mut spec, ids) = chain(1, [1, 2]);
+    let kept = Arc::new(OnceLock::new());
+    let activation = spec.activation("x", Element::Compute, 1, 2);
+    let keeper = kept.clone();
     let mut fsdp = engine(&spec, &cpu().unwrap(), move |shard| {
         keeper.get_or_init(|| shard.stream().clone());
         Ok(())
     });
     step_with(&mut fsdp, ids[0], &[1.0]).unwrap();
 
-    let (update, (unit, param)) = (kept.get().unwrap(), ids[0]);
+    let update = kept.get().unwrap();
+    let (unit, param) = ids[0];
     let mut outcomes = vec![ops::fill(update, fsdp.activation(activation).unwrap().view(), 0.0)];
     let read = |view: View| update.read::<bf16>(view).map(drop);
     fsdp.stream_weights(|weight| {

@@ -15,14 +15,17 @@ const KINDS: [Collective; 4] = [AllGather, ReduceScatter, AllReduce, AllToAll];
 fn formula(options: &Options, ranks: usize, units: usize, rounds: usize) -> [(u64, u64); 4] {
     let mut expected = [(0, 0); 4];
     let mut add = |kind: Collective, times: usize, group: usize, bytes: usize| {
-        let (entry, passes) =
-            (&mut expected[KINDS.iter().position(|&k| k == kind).unwrap()], 1 + usize::from(kind == AllReduce));
+        let entry = &mut expected[KINDS.iter().position(|&k| k == kind).unwrap()];
+        let passes = 1 + usize::from(kind == AllReduce);
         if group > 1 {
             *entry = (entry.0 + times as u64, entry.1 + (times * (passes * bytes * (group - 1) / group)) as u64);
         }
     };
-    let (replicas, inner, strategy) = (options.replicas, ranks / options.replicas, options.strategy);
-    let (weights, grad) = (LEN * options.precision.dtype().size(), LEN * 4);
+    let replicas = options.replicas;
+    let inner = ranks / options.replicas;
+    let strategy = options.strategy;
+    let weights = LEN * options.precision.dtype().size();
+    let grad = LEN * 4;
     let wire = if options.wire == Wire::Bf16 { LEN * 2 } else { grad };
     let outer = options.outer_strategy == OuterStrategy::Optim && replicas > 1;
     let whole_state = strategy == Strategy::NoShard && !outer;
@@ -58,7 +61,8 @@ fn formula(options: &Options, ranks: usize, units: usize, rounds: usize) -> [(u6
 #[test]
 fn the_count_and_bytes_of_collectives_match_the_formula() {
     for_all(80, (options(), meshes(1), 1..5usize, 1..4usize), |(options, mesh, units, rounds)| {
-        let ((spec, ids), options) = (chain(units, [840, 128]), options.replicas(mesh.replicas));
+        let (spec, ids) = chain(units, [840, 128]);
+        let options = options.replicas(mesh.replicas);
         let (counted, planned) = on_ranks((cpu, mesh.ranks), &spec, &options, |fsdp, _| {
             let mut after_step = || {
                 step_with(fsdp, ids[0], &vec![1.0; rounds])?;
@@ -67,7 +71,8 @@ fn the_count_and_bytes_of_collectives_match_the_formula() {
                     |kind| groups().fold((0, 0), |(count, bytes), t| (count + t.count(kind), bytes + t.bytes(kind)));
                 Ok::<_, flatshard_kernels::Error>(KINDS.map(sums))
             };
-            let (first, second) = (after_step()?, after_step()?);
+            let first = after_step()?;
+            let second = after_step()?;
             let counted = [0, 1, 2, 3].map(|kind| (second[kind].0 - first[kind].0, second[kind].1 - first[kind].1));
             Ok((counted, fsdp.plan().bytes_sent(rounds)))
         });

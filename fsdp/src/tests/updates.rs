@@ -15,7 +15,8 @@ on_cpu_and_cuda!(
 /// A matrix, a vector, and a matrix with its own rate and decay: each is touched in two of six steps.
 fn train(open: Open, optimizer: impl Optimizer + Clone + Sync + 'static) -> Vec<f32> {
     let mut spec = ModelSpec::new();
-    let (unit, shapes) = (spec.unit("unit"), [&[20, 20][..], &[300], &[10, 30]]);
+    let unit = spec.unit("unit");
+    let shapes = [&[20, 20][..], &[300], &[10, 30]];
     let params = shapes.map(|shape| spec.param(unit, format!("{shape:?}"), shape, Init::constant(1.0)));
     spec.learning_rate_factor(params[2], 0.5);
     spec.weight_decay(params[2], 0.3);
@@ -33,11 +34,17 @@ fn train(open: Open, optimizer: impl Optimizer + Clone + Sync + 'static) -> Vec<
 }
 
 fn adamw_and_sgd_follow_their_formulas_with_groups_and_untouched_steps(open: Open) {
-    let (adamw, sgd) = (train(open, AdamW::new(0.1)), train(open, Sgd::new(0.1).momentum(0.9).weight_decay(0.1)));
+    let adamw = train(open, AdamW::new(0.1));
+    let sgd = train(open, Sgd::new(0.1).momentum(0.9).weight_decay(0.1));
     for (index, (rate, decay)) in [(0.1, 0.1), (0.1, 0.0), (0.05, 0.3)].into_iter().enumerate() {
-        let (mut adamw_weight, mut mean, mut squares, mut sgd_weight, mut velocity) = (1.0, 0.0, 0.0, 1.0, 0.0);
+        let mut adamw_weight = 1.0;
+        let mut mean = 0.0;
+        let mut squares = 0.0;
+        let mut sgd_weight = 1.0;
+        let mut velocity = 0.0;
         for (step, grad) in [(1, 3.0f64), (2, -6.0)] {
-            (mean, squares) = (0.9 * mean + 0.1 * grad, 0.95 * squares + 0.05 * grad * grad);
+            mean = 0.9 * mean + 0.1 * grad;
+            squares = 0.95 * squares + 0.05 * grad * grad;
             let direction = mean / (1.0 - 0.9f64.powi(step)) / ((squares / (1.0 - 0.95f64.powi(step))).sqrt() + 1e-8);
             adamw_weight = adamw_weight * (1.0 - rate * decay) - rate * direction;
             velocity = 0.9 * velocity + grad + decay * sgd_weight;
@@ -83,7 +90,8 @@ fn fp16_halves_its_scale_on_overflow_and_doubles_it_after_a_window(open: Open) {
 fn a_written_stack_reads_back_by_member_and_each_rank_loads_only_its_share() {
     let (mut spec, ids) = chain(1, [2, 200]);
     let second = spec.param(ids[0].0, "second", [1, 200], Init::constant(0.0));
-    let (stack, values) = (spec.adjacent(&[ids[0].1, second]), (0..600).map(|value| value as f32).collect::<Vec<_>>());
+    let stack = spec.adjacent(&[ids[0].1, second]);
+    let values = (0..600).map(|value| value as f32).collect::<Vec<_>>();
     let read = on_ranks((cpu, 3), &spec, &Options::new(), |fsdp, rank| {
         let mut asked = 0;
         fsdp.load_weights(|_, range, _| {
