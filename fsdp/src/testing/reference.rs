@@ -72,6 +72,15 @@ fn micro_batch(case: &Case, rank: usize, batch: &Batch, weights: &Tensors, outco
         let input = |index: usize| f64::from(input(case, index));
         let x = |token: usize, col: usize| input(task.shift + token * task.cols + col);
         let period = workload::period(case);
+        if task.kind == Kind::Loss {
+            // The sum of `x · Wᵀ` needs only the sums of the columns of `x`.
+            let x_sums: Vec<f64> =
+                (0..task.cols).map(|col| (0..task.tokens).map(|token| x(token, col)).sum()).collect();
+            for (&(param, index), x_sum) in places.iter().zip(x_sums.iter().cycle()) {
+                outcome.loss_sum += x_sum * weights[param][index];
+            }
+            continue;
+        }
         let is_rounded = !options.fusion && matches!(task.kind, Kind::Linear | Kind::Matmul);
         let mut known_rows: HashMap<usize, Vec<f64>> = HashMap::new();
         for (row, places) in places.chunks(task.cols).enumerate() {
@@ -82,10 +91,7 @@ fn micro_batch(case: &Case, rank: usize, batch: &Batch, weights: &Tensors, outco
                     .map(|(col, &(param, index))| x(token, col) * weights[param][index])
                     .sum::<f64>()
             };
-            if task.kind == Kind::Loss {
-                outcome.loss_sum += (0..task.tokens).map(y).sum::<f64>();
-                continue;
-            }
+
             // One period of a row of the gradient.
             let gradient = || {
                 let cols = 0..task.cols.min(period);

@@ -25,7 +25,14 @@ fn any_strategy_under_any_delays_gives_the_references_gradients() {
 #[test]
 #[ignore = "needs a CUDA GPU"]
 fn any_strategy_gives_the_references_gradients_on_cuda_streams() {
-    Stress::new(20).seed(1).run(|| Device::cuda(0), |_| ()).unwrap();
+    Stress::new(20).seed(1).sizes(Sizes::Small).run(|| Device::cuda(0), |_| ()).unwrap();
+}
+
+/// One case, since its reference is slow in a debug build. `flatshard stress` runs many.
+#[test]
+#[ignore = "needs a CUDA GPU"]
+fn a_large_case_gives_the_references_gradients_on_cuda_streams() {
+    Stress::new(1).sizes(Sizes::Large).run(|| Device::cuda(0), |_| ()).unwrap();
 }
 
 /// At a sixteenth of their sides: a CPU has no other kernel for the full size.
