@@ -72,7 +72,9 @@ fn train(fsdp: &mut Fsdp, steps: u64) -> Result<()> {
             let mut pass = step.micro_batch()?;
             for unit in units.iter().rev().map(|unit| unit.id) {
                 pass.backward(unit, |visit| {
-                    for param in params.iter().filter(|param| param.unit == unit && (param.index + number) % 4 != 0) {
+                    for param in
+                        params.iter().filter(|param| param.unit == unit && !(param.index + number).is_multiple_of(4))
+                    {
                         let weight = visit.weight(param.id())?;
                         let value =
                             |index| if number == 2 { f32::INFINITY } else { ((index + batch * number) as f32).sin() };

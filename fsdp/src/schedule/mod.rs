@@ -12,8 +12,10 @@ mod waits;
 pub(crate) use self::access::Access;
 pub(crate) use self::action::Action;
 pub(crate) use self::collective::Collective;
+#[cfg(any(test, feature = "testing"))]
+pub(crate) use self::op::LANES;
 pub use self::op::Lane;
-pub(crate) use self::op::{LANES, Op};
+pub(crate) use self::op::Op;
 pub(crate) use self::segment::Segment;
 use crate::mesh::{CollectiveKind, Mesh};
 use crate::plan::{Pass, Plan};
