@@ -1,6 +1,6 @@
 //! One micro-batch's visits along the route.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -12,27 +12,52 @@ use super::unit::{self, BackwardUnit, Unit};
 use crate::plan::Pass;
 use crate::{Lane, Plan, UnitId, Visit};
 
-/// The units that a micro-batch has visited, by their index.
+/// A number of visits to one unit.
+#[derive(Clone, Copy, Default)]
+struct VisitCount {
+    forward: usize,
+    backward: usize,
+}
+
+impl VisitCount {
+    fn add(&mut self, visit: Visit) {
+        match visit {
+            Visit::Forward(_) => self.forward += 1,
+            Visit::Backward(_) => self.backward += 1,
+        }
+    }
+
+    /// Each forward visit owes a backward one, unless the route has fewer of those, as it does with recomputation.
+    fn owes_backward(self, on_route: Self) -> bool {
+        let owed = self.forward * on_route.backward.min(on_route.forward) / on_route.forward.max(1);
+        self.forward > 0 && self.backward < owed.max(1)
+    }
+}
+
+/// The visits that a micro-batch has made.
 #[derive(Default)]
 pub(super) struct Visited {
-    forward: BTreeSet<usize>,
-    backward: BTreeSet<usize>,
+    /// By the unit's index.
+    counts: BTreeMap<usize, VisitCount>,
     may_skip_backward: bool,
 }
 
 impl Visited {
-    /// Refuses a micro-batch that used trained weights, and left out the visit that writes their gradient.
+    /// Refuses a micro-batch that used trained weights, and left out a visit that writes their gradient.
     pub(super) fn check_backward(&self, plan: &Plan, pass: Pass) -> Result<()> {
-        if self.may_skip_backward || self.forward.is_subset(&self.backward) {
+        if self.may_skip_backward || self.counts.values().all(|count| count.backward >= count.forward) {
             return Ok(());
         }
-        let forgotten = plan.route(pass).visits.iter().find(|planned| {
-            let unit = planned.visit.unit().0;
-            !planned.grads.is_empty() && self.forward.contains(&unit) && !self.backward.contains(&unit)
-        });
+        let route = &plan.route(pass).visits;
+        let mut on_route = vec![VisitCount::default(); plan.spec.units.len()];
+        for planned in route {
+            on_route[planned.visit.unit().0].add(planned.visit);
+        }
+        let owes = |unit: usize| self.counts.get(&unit).is_some_and(|count| count.owes_backward(on_route[unit]));
+        let forgotten = route.iter().find(|planned| !planned.grads.is_empty() && owes(planned.visit.unit().0));
         let Some(planned) = forgotten else { return Ok(()) };
         let message = format!(
-            "a micro-batch used trained weights, and left out {}, so they would learn nothing from it: make that visit, \
+            "a micro-batch used trained weights, and left out {}, so their gradient would lack it: make that visit, \
              or call `MicroBatch::skip_backward` if this is meant",
             plan.spec.describe(planned.visit)
         );
@@ -127,10 +152,7 @@ impl<'a> MicroBatch<'a> {
                     if is_from_a_peer { error } else { error.context(place()) }
                 })?;
             self.previous = Some(visit);
-            match visit {
-                Visit::Forward(unit) => self.visited.forward.insert(unit.0),
-                Visit::Backward(unit) => self.visited.backward.insert(unit.0),
-            };
+            self.visited.counts.entry(visit.unit().0).or_default().add(visit);
             executor.advance(self.cursor).map(|()| output)
         }));
         let outcome = outcome.unwrap_or_else(|panic| {

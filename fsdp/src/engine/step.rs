@@ -54,7 +54,10 @@ impl<'a> Step<'a> {
     ///
     /// The step's next call would do that too. So this is needed only before the ranks meet elsewhere in the middle of
     /// the step, as in [`World::sum`](flatshard_collectives::World::sum) or in another engine. All must then be at one
-    /// place: past the same number of micro-batches, or past all their own.
+    /// place: either each has started all the micro-batches that it gave to [`Fsdp::step`], or none has and all have
+    /// started equally many. To get there, a rank may start micro-batches in which it makes no visit.
+    ///
+    /// It ends the current micro-batch, so it cannot stand between a forward and a backward pass.
     ///
     /// ```
     /// # use {flatshard_collectives::*, flatshard_fsdp::*, flatshard_kernels::*};

@@ -29,6 +29,7 @@ pub(crate) struct WeightsToSet<'a> {
 impl Fsdp {
     /// Replaces weights. `source` gets a parameter's name and a range of its elements, counted row by row, and fills the
     /// slice with them. Elements that it leaves alone keep their values, so it may pass over a parameter that it lacks.
+    /// A value that is not finite is an error.
     ///
     /// Each rank is asked only for what it keeps. Ranks that keep the same elements must get the same values. Collective.
     pub fn load_weights(&mut self, mut source: impl FnMut(&str, Range<usize>, &mut [f32]) -> Result<()>) -> Result<()> {
@@ -46,6 +47,15 @@ impl Fsdp {
                 let busy = world.busy("reading weights");
                 source(&param.name, range.clone(), &mut values)?;
                 drop(busy);
+                let is_bad = |value: &f32| !value.is_finite() && value.to_bits() != UNFILLED;
+                if let Some(at) = values.iter().position(is_bad) {
+                    return Err(Error::invalid(format_args!(
+                        "{} is {} at element {}, and weights must be finite; check the file that they come from",
+                        param.name,
+                        values[at],
+                        range.start + at
+                    )));
+                }
                 values_digest = digest(values_digest, &values);
                 if values.iter().any(|value| value.to_bits() == UNFILLED) {
                     let unfilled = values.iter_mut().zip(current()?).filter(|(value, _)| value.to_bits() == UNFILLED);

@@ -67,6 +67,8 @@ impl Optimizer for AdamW {
     }
 
     fn update(&mut self, shard: &Shard<'_>) -> Result<()> {
+        // An optimizer that wraps this one may not have asked.
+        self.validate()?;
         let step = AdamWStep {
             lr: shard.learning_rate(),
             beta1: self.betas.0,

@@ -53,6 +53,8 @@ impl Optimizer for Sgd {
     }
 
     fn update(&mut self, shard: &Shard<'_>) -> Result<()> {
+        // An optimizer that wraps this one may not have asked.
+        self.validate()?;
         let step = SgdStep {
             lr: shard.learning_rate(),
             momentum: self.momentum,

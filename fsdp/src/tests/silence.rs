@@ -4,7 +4,7 @@ use flatshard_collectives::World;
 use flatshard_kernels::{DType, Error, ErrorKind, Result, bf16};
 
 use super::{Constant, Open, chain, cpu, on_cpu_and_cuda, on_ranks, step_with, strategies, try_ranks};
-use crate::{AdamW, Element, Fsdp, Init, Keep, MemoryKind, Optimizer, Options, Plan, Precision, Sgd, Shard};
+use crate::{AdamW, Element, Fsdp, Init, Keep, MemoryKind, Optimizer, Options, Plan, Precision, Sgd, Shard, Visit};
 
 /// Runs a stock optimizer behind a state of its own, and then `after`.
 struct Wrapper<O, F>(O, F);
@@ -187,6 +187,48 @@ fn a_forgotten_backward_visit_is_an_error_unless_the_loop_means_it_or_the_unit_i
     let error = run(false, false).unwrap_err();
     assert!(error.kind() == ErrorKind::OffRoute && error.to_string().contains("left out the backward visit of unit0"));
     assert_eq!([run(true, false), run(false, true)], [Ok(()), Ok(())]);
+}
+
+#[test]
+fn a_unit_that_comes_twice_owes_two_backward_visits_unless_the_route_has_one() {
+    let run = |on_route: usize, forward: usize, backward: usize| {
+        let (mut spec, ids) = chain(1, [2, 2]);
+        let (unit, _) = ids[0];
+        spec.route([vec![Visit::Forward(unit); 2], vec![Visit::Backward(unit); on_route]].concat());
+        let mut results = try_ranks((cpu, 1), &spec, &Options::new(), |fsdp, _| {
+            let mut step = fsdp.step(1)?;
+            let mut batch = step.micro_batch()?;
+            (0..forward).try_for_each(|_| batch.forward(unit, |_| Ok(())))?;
+            (0..backward).try_for_each(|_| batch.backward(unit, |_| Ok(())))?;
+            step.finish(1).map(drop)
+        });
+        results.remove(0).map_err(|error| error.kind())
+    };
+    assert_eq!([run(2, 2, 1), run(1, 1, 0)], [Err(ErrorKind::OffRoute); 2]);
+    assert_eq!([run(2, 2, 2), run(2, 1, 1), run(1, 2, 1)], [Ok(()); 3]);
+}
+
+#[test]
+fn a_wrapped_optimizer_keeps_its_checks() {
+    let (spec, ids) = chain(1, [2, 2]);
+    let (unit, weight) = ids[0];
+    let optimizer = Wrapper(AdamW::new(0.1).betas(1.0, 0.9), |_: &Shard<'_>| Ok(()));
+    let mut fsdp = Fsdp::builder(spec).optimizer(optimizer).build(&World::alone(), &cpu().unwrap()).unwrap();
+    let gradient = fsdp.device().tensor(&[1.0f32; 4], 2, 2).unwrap();
+    let mut step = fsdp.step(1).unwrap();
+    step.micro_batch().unwrap().backward(unit, |unit| unit.main_grad(weight)?.accumulate(gradient.view())).unwrap();
+    assert!(step.finish(1).unwrap_err().to_string().contains("Adam's betas are 1 and 0.9"));
+}
+
+#[test]
+fn weights_that_are_not_finite_are_not_loaded() {
+    let results = try_ranks((cpu, 1), &chain(1, [2, 2]).0, &Options::new(), |fsdp, _| {
+        fsdp.load_weights(|_, _, values| {
+            values[3] = f32::NAN;
+            Ok(())
+        })
+    });
+    assert!(error_of(results).contains("is NaN at element 3"));
 }
 
 #[test]
