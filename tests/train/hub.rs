@@ -3,11 +3,11 @@
 use std::fs;
 use std::io::{BufRead, BufReader, Write};
 use std::net::TcpListener;
-use std::process::Command;
+use std::process::{Command, Stdio};
 use std::sync::mpsc::{self, Receiver};
 
 use crate::shared_folders::{WITHOUT_LOCKS, all_at_once, on};
-use crate::support::{Folder, assert_matches_pytorch, fail, fixture, fixture_flags, succeed};
+use crate::support::{Folder, assert_matches_pytorch, fail, fixture, fixture_flags, outcome, succeed};
 
 const WEIGHTS: &str = "hf/hub/models--me--tiny/snapshots/c0ffee/model.safetensors";
 const ONE_STEP: &str = "--mock-data --seq-length 8 --train-iters 1 --threads 1";
@@ -170,4 +170,37 @@ fn a_cache_that_takes_no_notes_still_serves_its_model() {
     fs::remove_dir_all(folder.path(notes)).unwrap();
     folder.write(notes, "");
     succeed(&mut train(&folder, &address, ONE_STEP));
+}
+
+#[test]
+fn a_finished_download_removes_other_parts_and_their_live_writer_goes_on() {
+    let (arrive, arrived) = mpsc::channel();
+    let (release, released) = mpsc::channel();
+    let (slow, _) = serve(move |request| {
+        if request.gets_weights() {
+            arrive.send(()).unwrap();
+            released.recv().unwrap()
+        }
+        from_fixture(request)
+    });
+    let folder = Folder::new();
+    let overtaken = train(&folder, &slow, ONE_STEP).stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
+    arrived.recv().unwrap();
+    let has_part = || folder.contents("hf").keys().any(|name| name.contains("incomplete"));
+    assert!(has_part());
+    fs::remove_file(folder.path("hf/hub/models--me--tiny/model.safetensors.claim")).unwrap();
+    succeed(&mut train(&folder, &serve(from_fixture).0, ONE_STEP));
+    assert!(!has_part());
+    release.send(()).unwrap();
+    let (status, stderr) = outcome(overtaken);
+    assert_eq!(status, Some(0), "{stderr}");
+}
+
+#[test]
+fn a_failing_hub_is_named_first_and_every_retry_is_announced() {
+    let (address, _) = serve(|_| empty(500, ""));
+    let output = train(&Folder::new(), &address, ONE_STEP).output().unwrap();
+    let stderr = String::from_utf8_lossy(&output.stderr);
+    assert!(stderr.contains("500 Internal Server Error; asking again in 0.5 s"), "{stderr}");
+    assert!(stderr.contains("error: cannot download"), "{stderr}");
 }

@@ -72,6 +72,16 @@ fn a_cached_file_that_is_cut_short_or_gone_is_made_again() {
 }
 
 #[test]
+fn a_finished_entry_removes_what_an_interrupted_job_left_of_it() {
+    let folder = with_notes();
+    folder.run(EVAL);
+    let entry = entries(&folder).remove(0);
+    fs::rename(&entry, entry.with_extension("partial-killed")).unwrap();
+    folder.run(EVAL);
+    assert_eq!(entries(&folder), [entry]);
+}
+
+#[test]
 fn the_tokens_of_a_file_that_others_cannot_read_are_private() {
     for (of_file, of_folder, is_private) in [(0o644, 0o755, false), (0o640, 0o755, true), (0o644, 0o750, true)] {
         let folder = with_notes();

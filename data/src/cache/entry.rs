@@ -1,7 +1,7 @@
 //! Where one tokenisation lies in a cache that other ranks, jobs and users may share.
 
 use std::fs::{self, Permissions};
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -67,8 +67,23 @@ impl EntryPlace {
         outcome
     }
 
+    /// For when the entry is complete. A live writer loses its folder too, and then finds the entry. Another user
+    /// might not be able to read that, and keeps theirs.
+    pub fn remove_partials(&self) {
+        let prefix = self.partial_prefix();
+        let user = rustix::process::geteuid().as_raw();
+        // Listed first, since discarding makes such folders.
+        let partials = list(&self.cache).filter(|entry| entry.file_name().to_string_lossy().starts_with(&prefix));
+        for partial in Vec::from_iter(partials) {
+            if partial.metadata().is_ok_and(|found| found.uid() == user) {
+                self.discard(&partial.path());
+            }
+        }
+    }
+
+    /// Differs between a public and a private entry, as one does not stand in for the other.
     fn partial_prefix(&self) -> String {
-        format!("{}.partial-", self.id)
+        format!("{}.partial-", self.folders()[0].file_name().unwrap_or_default().display())
     }
 
     /// Whole, so that nobody finds or publishes half of it.
@@ -79,7 +94,6 @@ impl EntryPlace {
     }
 
     fn remove_abandoned(&self) {
-        let list = |folder: &Path| fs::read_dir(folder).into_iter().flatten().flatten();
         let is_idle = |path: &Path| {
             let age = || fs::metadata(path).ok()?.modified().ok()?.elapsed().ok();
             age().is_some_and(|age| age > ABANDONED)
@@ -91,4 +105,8 @@ impl EntryPlace {
             }
         }
     }
+}
+
+fn list(folder: &Path) -> impl Iterator<Item = fs::DirEntry> {
+    fs::read_dir(folder).into_iter().flatten().flatten()
 }

@@ -101,14 +101,19 @@ impl<'a> Cache<'a> {
             Outcome::Mine(claim) => claim,
         };
         let partial = place.begin().map_err(with_flag)?;
-        self.tokenise(inputs, encoding, partial.path())?;
-        let cached = open(partial.path())?;
-        if let Err(error) = place.publish(partial.path(), open) {
+        let made = self.tokenise(inputs, encoding, partial.path()).and_then(|()| open(partial.path()));
+        if made.is_ok()
+            && let Err(error) = place.publish(partial.path(), open)
+        {
             tracing::warn!(
                 "{error}; the next start will tokenise again, unless --data-cache-path names another folder"
             );
         }
-        Ok(cached)
+        // Whatever became of this copy: a faster process removes it, which on NFS spoils even the files that are mapped.
+        let Some(published) = place.find(open) else { return made };
+        drop(made);
+        place.remove_partials();
+        Ok(published)
     }
 
     /// The tokens that close the chats of this cache, and that the model's files do not name.

@@ -132,9 +132,7 @@ impl Client {
                 return Err(self.error(url, cause));
             }
             let pause = asked.unwrap_or(FIRST_PAUSE * 2u32.pow(fruitless)).min(LONGEST_PAUSE);
-            if asked.is_some() {
-                tracing::info!("{cause}; asking again in {} s", pause.as_secs());
-            }
+            tracing::info!("{}; asking again in {} s", self.error(url, cause), pause.as_secs_f64());
             std::thread::sleep(pause);
         }
     }

@@ -10,7 +10,7 @@ use std::io::{self, Read, Write};
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Component, Path, PathBuf};
 
-use flatshard_base::{Error, IoContext, Result, ensure};
+use flatshard_base::{Error, ErrorKind, IoContext, Result, ensure};
 use tempfile::NamedTempFile;
 
 use self::client::{Client, Metadata, TRIES};
@@ -18,6 +18,8 @@ use crate::claim::{Claim, Outcome};
 use crate::files;
 
 const INCOMPLETE: &str = ".flatshard-incomplete";
+/// Between a file's name and that ending.
+const RANDOM_LETTERS: usize = 6;
 
 thread_local! {
     static TRUSTS_CACHE: Cell<bool> = const { Cell::new(false) };
@@ -88,6 +90,10 @@ impl Repository {
                 tracing::warn!("{error}; using the cached copy");
                 Ok(repository(known, Err(error.to_string())))
             }
+            Err(error) if error.kind() == ErrorKind::Io => {
+                let remedy = format!("try again later, or check the path if {name} should be a file or folder here");
+                Err(Error::new(ErrorKind::Io, format_args!("{error}; {remedy}")))
+            }
             Err(error) => Err(error.context(format_args!("{name} is no file or folder here"))),
         }
     }
@@ -136,30 +142,21 @@ impl Repository {
         let etag = metadata.etag.as_deref().filter(|etag| is_hash(etag, 40) || is_hash(etag, 64));
         let name = etag.map_or_else(|| format!("{}-{}", self.commit, file.replace('/', "--")), str::to_owned);
         let blob = self.cache.join("blobs").join(&name);
+        let path = self.folder().join(file);
         if !fs::metadata(&blob).is_ok_and(|found| Some(found.len()) == metadata.size) {
-            let mut partial = private_file(&blob).map_err(unwritable)?;
             let sha256 = etag.filter(|etag| is_hash(etag, 64));
-            if sha256.is_some() {
-                take_over_earlier_part(&blob, &mut partial);
-                // For the next start to go on from.
-                partial.disable_cleanup(true);
-            }
-            client.download(url, partial.as_file(), file)?;
-            partial.disable_cleanup(false);
-            if let Some(difference) = difference(partial.path(), metadata.size, sha256).to("read", partial.path())? {
-                return Err(client.error(url, format_args!("{difference}; try again, and check any proxy or mirror")));
-            }
-            let is_whole =
-                || fs::metadata(&blob).is_ok_and(|found| metadata.size.is_none_or(|size| size == found.len()));
-            // Another process may have been faster, and be reading its copy by now.
-            if let Err(refused) = partial.persist_noclobber(&blob)
-                && !is_whole()
+            // A faster process removes this one's part, but only once its own copy is in place.
+            if let Err(error) = download_blob(client, url, &blob, metadata.size, sha256, file)
+                && !is_whole(&blob, metadata.size)
+                && !files::has_appeared(&path)
             {
-                refused.file.persist(&blob).map_err(io::Error::from).to("create", &blob)?;
+                return Err(error);
             }
         }
+        for part in parts_of(&blob) {
+            let _ = fs::remove_file(part);
+        }
 
-        let path = self.folder().join(file);
         files::create_parent(&path).map_err(unwritable)?;
         let link = format!("{}blobs/{name}", "../".repeat(Path::new(file).components().count() + 1));
         match symlink(link, &path) {
@@ -179,6 +176,38 @@ impl fmt::Debug for Repository {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}@{}", self.name, self.commit)
     }
+}
+
+fn download_blob(
+    client: &Client,
+    url: &str,
+    blob: &Path,
+    size: Option<u64>,
+    sha256: Option<&str>,
+    label: &str,
+) -> Result<()> {
+    let mut partial = private_file(blob).map_err(unwritable)?;
+    if sha256.is_some() {
+        take_over_earlier_part(blob, &mut partial);
+        // For the next start to go on from.
+        partial.disable_cleanup(true);
+    }
+    client.download(url, partial.as_file(), label)?;
+    partial.disable_cleanup(false);
+    if let Some(difference) = difference(partial.path(), size, sha256).to("read", partial.path())? {
+        return Err(client.error(url, format_args!("{difference}; try again, and check any proxy or mirror")));
+    }
+    // Another process may have been faster, and be reading its copy by now.
+    if let Err(refused) = partial.persist_noclobber(blob)
+        && !is_whole(blob, size)
+    {
+        refused.file.persist(blob).map_err(io::Error::from).to("create", blob)?;
+    }
+    Ok(())
+}
+
+fn is_whole(blob: &Path, size: Option<u64>) -> bool {
+    files::has_appeared(blob) && fs::metadata(blob).is_ok_and(|found| size.is_none_or(|size| size == found.len()))
 }
 
 fn latest_commit(client: &Client, name: &str, revision: &str, probe: &str, tries: u32) -> Result<String> {
@@ -205,7 +234,7 @@ fn private_file(path: &Path) -> Result<NamedTempFile> {
     files::create_parent(path)?;
     let mut builder = tempfile::Builder::new();
     builder.prefix(path.file_name().unwrap_or_default()).suffix(INCOMPLETE).permissions(Permissions::from_mode(0o666));
-    builder.tempfile_in(path.parent().unwrap_or(path)).to("create", path)
+    builder.rand_bytes(RANDOM_LETTERS).tempfile_in(path.parent().unwrap_or(path)).to("create", path)
 }
 
 fn write_whole(path: &Path, bytes: &[u8]) -> Result<()> {
@@ -213,13 +242,20 @@ fn write_whole(path: &Path, bytes: &[u8]) -> Result<()> {
     file.write_all(bytes).and_then(|()| Ok(file.persist(path).map(drop)?)).to("write", path)
 }
 
+/// The private files for `blob`, of live processes and dead ones.
+fn parts_of(blob: &Path) -> impl Iterator<Item = PathBuf> {
+    let blob_name = blob.file_name().unwrap_or_default().to_string_lossy();
+    let is_part = move |name: &str| {
+        let letters = name.strip_prefix(&*blob_name).and_then(|rest| rest.strip_suffix(INCOMPLETE));
+        letters.is_some_and(|letters| letters.len() == RANDOM_LETTERS)
+    };
+    let entries = fs::read_dir(blob.parent().unwrap_or(blob)).into_iter().flatten().flatten();
+    entries.filter(move |entry| is_part(&entry.file_name().to_string_lossy())).map(|entry| entry.path())
+}
+
 /// By a copy, since its writer may be alive after all. Whatever goes wrong here, the hash will show.
 fn take_over_earlier_part(blob: &Path, partial: &mut NamedTempFile) {
-    let etag = blob.file_name().unwrap_or_default().to_string_lossy();
-    let entries = fs::read_dir(blob.parent().unwrap_or(blob)).into_iter().flatten().flatten();
-    let is_part = |name: &str| name.starts_with(&*etag) && name.ends_with(INCOMPLETE);
-    let mut parts = entries.filter(|entry| is_part(&entry.file_name().to_string_lossy())).map(|entry| entry.path());
-    let Some(earlier) = parts.find(|path| path != partial.path()) else { return };
+    let Some(earlier) = parts_of(blob).find(|path| path != partial.path()) else { return };
     let _ = File::open(&earlier).and_then(|mut part| io::copy(&mut part, partial.as_file_mut()));
     let age = || fs::metadata(&earlier).ok()?.modified().ok()?.elapsed().ok();
     if age().is_some_and(|age| age.as_secs() >= 5) {
