@@ -11,6 +11,9 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread::{self, sleep};
 use std::time::{Duration, Instant};
 
+use rustix::io::Errno;
+use rustix::process::{Pid, test_kill_process};
+
 /// The holder makes its file grow this often, so that no clocks of two nodes are compared.
 const HEARTBEAT: Duration = Duration::from_millis(500);
 const ABANDONED: Duration = Duration::from_secs(10);
@@ -92,7 +95,9 @@ fn process_table() -> String {
 /// Spares the rerun of a killed job the wait.
 fn has_ended(holder: &str) -> bool {
     let Some((pid, table)) = holder.lines().next().and_then(|line| line.split_once(' ')) else { return false };
-    table == process_table() && pid.parse::<u32>().is_ok() && !Path::new("/proc").join(pid).exists()
+    let Some(pid) = pid.parse().ok().filter(|&pid| pid > 0).and_then(Pid::from_raw) else { return false };
+    // Not by `/proc`, which may be that of another PID namespace.
+    table == process_table() && test_kill_process(pid) == Err(Errno::SRCH)
 }
 
 #[cfg(test)]
@@ -105,7 +110,7 @@ mod tests {
     fn one_holds_it_at_a_time_and_a_dead_holder_is_passed_over() {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("claim");
-        fs::write(&path, format!("{} {}\n", u32::MAX, process_table())).unwrap();
+        fs::write(&path, format!("{} {}\n", i32::MAX, process_table())).unwrap();
         let take = || Claim::take(&path, "working", || None::<()>);
         assert!(matches!(take(), Outcome::Mine(Some(_))));
 

@@ -9,7 +9,7 @@ use std::os::fd::{AsRawFd, FromRawFd};
 use std::os::unix::fs::PermissionsExt;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 use std::time::Duration;
-use std::{io, process, ptr};
+use std::{io, ptr};
 
 use flatshard_kernels::{Error, Result};
 use memmap2::{MmapOptions, MmapRaw};
@@ -57,21 +57,28 @@ impl Segment {
             };
             file.set_permissions(fs::Permissions::from_mode(0o600))?;
             file.set_len(Self::bytes(members) as u64)?;
-            let unique_id = encode(&(process::id(), file.as_raw_fd(), &name));
+            // Not `getpid`: `/proc` may be that of an outer PID namespace, where this process has another number.
+            let pid = fs::read_link("/proc/self")?.display().to_string();
+            let unique_id = encode(&(pid, file.as_raw_fd(), &name));
             Ok((Self { map: MmapRaw::map_raw(&file)?, members, _open_for_others: Some(file) }, unique_id))
         };
         create().map_err(|error| system_error("make shared memory", error))
     }
 
     pub fn open(unique_id: &[u8], members: usize) -> Result<Self> {
-        let (pid, descriptor, name): (u32, i32, String) = decode(unique_id).map_err(Error::invalid)?;
+        let (pid, descriptor, name): (String, i32, String) = decode(unique_id).map_err(Error::invalid)?;
         let path = format!("/proc/{pid}/fd/{descriptor}");
+        // In another container, the same numbers can name a stranger's file.
+        let check_name = |link: &str| match fs::read_link(link)?.to_string_lossy().contains(&name) {
+            true => Ok(()),
+            false => Err(io::Error::from(io::ErrorKind::NotFound)),
+        };
         let open = || {
-            // In another container, the same numbers can name a stranger's file.
-            if !fs::read_link(&path)?.to_string_lossy().contains(&name) {
-                return Err(io::ErrorKind::NotFound.into());
-            }
-            let map = MmapRaw::map_raw(&File::options().read(true).write(true).open(&path)?)?;
+            check_name(&path)?;
+            let file = File::options().read(true).write(true).open(&path)?;
+            // The numbers may have been reused in between.
+            check_name(&format!("/proc/self/fd/{}", file.as_raw_fd()))?;
+            let map = MmapRaw::map_raw(&file)?;
             if map.len() == Self::bytes(members) { Ok(map) } else { Err(io::ErrorKind::InvalidData.into()) }
         };
         let doing = format!("open the shared memory of process {pid} (CPU ranks need one user and one container)");

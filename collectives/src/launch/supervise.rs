@@ -3,10 +3,11 @@
 use std::ffi::c_int;
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
+use std::thread;
 use std::time::{Duration, Instant};
-use std::{fs, thread};
 
 use flatshard_kernels::{Error, ErrorKind};
+use rustix::process::{Pid, WaitId, WaitIdOptions, waitid};
 use signal_hook::iterator::exfiltrator::SignalOnly;
 
 use super::report::Inbox;
@@ -161,8 +162,9 @@ fn identity(rank: usize, pid: u32) -> Identity {
     who
 }
 
-/// Whether a signal has stopped the process. One that a debugger holds has another state.
+/// Whether a signal has stopped the child; a debugger's hold does not count. Not by `/proc`, which may be that of another
+/// PID namespace.
 fn is_stopped(pid: u32) -> bool {
-    let stat = fs::read_to_string(format!("/proc/{pid}/stat")).unwrap_or_default();
-    stat.rsplit_once(") ").is_some_and(|(_, rest)| rest.starts_with('T'))
+    let options = WaitIdOptions::STOPPED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
+    Pid::from_raw(pid as i32).is_some_and(|pid| matches!(waitid(WaitId::Pid(pid), options), Ok(Some(_))))
 }
