@@ -3,7 +3,9 @@
 //! Each either has a listener, or ends the process with the status 128 + its number. The kernel's own default would
 //! not do: it drops a signal to process 1, which in a container is often this one.
 
-use std::ffi::c_int;
+use std::ffi::{CStr, CString, c_int};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, LazyLock, Once};
 use std::{io, mem, ptr};
@@ -13,9 +15,9 @@ use parking_lot::Mutex;
 use signal_hook::consts::{
     SIGABRT, SIGCHLD, SIGHUP, SIGINT, SIGKILL, SIGTERM, SIGTSTP, SIGUSR1, SIGUSR2, SIGXCPU, SIGXFSZ,
 };
-use signal_hook::flag;
 use signal_hook::iterator::SignalsInfo;
 use signal_hook::iterator::exfiltrator::Exfiltrator;
+use signal_hook::{flag, low_level};
 
 /// A closed terminal sends SIGHUP, unless `nohup` has it ignored. Schedulers warn of a job's end with the last three.
 static STOP_SIGNALS: LazyLock<Vec<c_int>> = LazyLock::new(|| {
@@ -25,6 +27,8 @@ static STOP_SIGNALS: LazyLock<Vec<c_int>> = LazyLock::new(|| {
 
 static LISTENERS: Mutex<usize> = Mutex::new(0);
 static NOBODY_LISTENS: LazyLock<Arc<AtomicBool>> = LazyLock::new(|| Arc::new(AtomicBool::new(true)));
+/// The oldest first.
+static TEMPORARY_PATHS: Mutex<Vec<CString>> = Mutex::new(Vec::new());
 
 /// Lets the signals that ask a job to end do so while nobody [listens](Listener). A program's own handlers stay.
 pub fn exit_on_stop_signals() {
@@ -33,9 +37,52 @@ pub fn exit_on_stop_signals() {
         let has_no_handler = |signal| [libc::SIG_DFL, libc::SIG_IGN].contains(&handler(signal));
         // Registering fails only for a signal that cannot be caught.
         for signal in STOP_SIGNALS.iter().copied().filter(|&signal| has_no_handler(signal)) {
-            let _ = flag::register_conditional_shutdown(signal, 128 + signal, NOBODY_LISTENS.clone());
+            let nobody_listens = NOBODY_LISTENS.clone();
+            let action = move || {
+                if nobody_listens.load(Ordering::SeqCst) {
+                    exit_from_handler(signal);
+                }
+            };
+            // SAFETY: the action neither waits nor allocates, and makes only calls that a signal handler may make.
+            let _ = unsafe { low_level::register(signal, action) };
         }
     });
+}
+
+fn exit_from_handler(signal: c_int) -> ! {
+    // Without waiting, since the interrupted thread may hold the lock. It is never released.
+    let paths = TEMPORARY_PATHS.try_lock();
+    for path in paths.iter().flat_map(|paths| paths.iter().rev()) {
+        remove(path);
+    }
+    low_level::exit(128 + signal)
+}
+
+/// A file or an empty folder that is removed when this is dropped, or when [`exit_on_stop_signals`] ends the process.
+pub(crate) struct TemporaryPath(CString);
+
+impl TemporaryPath {
+    pub fn new(path: &Path) -> io::Result<Self> {
+        let path = CString::new(path.as_os_str().as_bytes())?;
+        TEMPORARY_PATHS.lock().push(path.clone());
+        Ok(Self(path))
+    }
+}
+
+impl Drop for TemporaryPath {
+    fn drop(&mut self) {
+        remove(&self.0);
+        TEMPORARY_PATHS.lock().retain(|path| *path != self.0);
+    }
+}
+
+fn remove(path: &CStr) {
+    // SAFETY: the path is a C string.
+    unsafe {
+        if libc::unlink(path.as_ptr()) != 0 {
+            libc::rmdir(path.as_ptr());
+        }
+    }
 }
 
 /// Undoes two inherited settings. With SIGCHLD ignored, a child's status is lost. SIGXFSZ kills without a word a
@@ -109,5 +156,5 @@ pub fn signal_name(signal: c_int) -> String {
         SIGXFSZ => " (raise `ulimit -f`)",
         _ => "",
     };
-    signal_hook::low_level::signal_name(signal).map_or(format!("signal {signal}"), |name| format!("{name}{hint}"))
+    low_level::signal_name(signal).map_or(format!("signal {signal}"), |name| format!("{name}{hint}"))
 }

@@ -11,6 +11,7 @@ use std::path::{Path, PathBuf};
 use flatshard_kernels::{Error, ErrorKind, Result, explain_limit};
 
 use crate::identity::{random_bytes, random_token};
+use crate::signals::TemporaryPath;
 
 /// Names the files of one secret.
 pub(super) type SecretId = [u8; 16];
@@ -29,13 +30,13 @@ pub(crate) enum Secret {
 pub(super) struct Published {
     pub id: SecretId,
     pub text: String,
-    files: Vec<PathBuf>,
-    new_folders: Vec<PathBuf>,
+    /// The newest first, so that a folder is empty when its turn comes.
+    paths: Vec<TemporaryPath>,
 }
 
 impl Secret {
     pub(super) fn publish(&self) -> Result<Published> {
-        let published = |id, text| Published { id, text, files: Vec::new(), new_folders: Vec::new() };
+        let published = |id, text| Published { id, text, paths: Vec::new() };
         let folders = match self {
             Self::Given(text) => return Ok(published(GIVEN, text.clone())),
             Self::InFolders(folders) => folders,
@@ -75,28 +76,19 @@ impl Secret {
 
 impl Published {
     fn write_to(&mut self, folder: &Path) -> io::Result<()> {
-        self.new_folders.extend(folder.ancestors().take_while(|above| !above.exists()).map(Path::to_owned));
-        fs::create_dir_all(folder)?;
         let path = file_in(folder, self.id);
+        let new_folders: Vec<_> = folder.ancestors().take_while(|above| !above.exists()).collect();
+        for new in new_folders.into_iter().rev().chain([&*path]) {
+            self.paths.insert(0, TemporaryPath::new(new)?);
+        }
+        fs::create_dir_all(folder)?;
         let mut file = File::options().write(true).create_new(true).mode(0o600).open(&path)?;
-        self.files.push(path);
         // The mount of an object store has modes of its own.
         if !is_private(&file) {
             return Err(io::Error::other("its files cannot be made private"));
         }
         file.write_all(self.text.as_bytes())?;
         file.sync_all()
-    }
-}
-
-impl Drop for Published {
-    fn drop(&mut self) {
-        for file in &self.files {
-            let _ = fs::remove_file(file);
-        }
-        for folder in &self.new_folders {
-            let _ = fs::remove_dir(folder);
-        }
     }
 }
 
