@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 
 use crate::cuda::Allocation;
 use crate::device_state::{DeviceState, MemoryUse};
-use crate::{DType, Error, ErrorKind, Result, Scalar};
+use crate::{DType, Error, ErrorKind, Result, Scalar, explain_limit};
 
 enum Owner {
     Host(#[expect(dead_code, reason = "held to be unmapped on drop")] MmapRaw),
@@ -75,7 +75,13 @@ impl Drop for Memory {
 /// Mapped rather than taken from the heap: it is page-aligned, and a failure is an error instead of an abort.
 pub(crate) fn map_zeros(bytes: usize) -> Result<MmapRaw> {
     let map = MmapOptions::new().len(bytes.max(1)).map_anon().map_err(|cause| {
-        Error::new(ErrorKind::OutOfMemory, format_args!("cannot allocate {bytes} bytes of host memory: {cause}"))
+        let cause = explain_limit(&cause);
+        // glibc reserves 64 MiB of addresses for each thread's arena.
+        let hint = "Under `ulimit -v`, MALLOC_ARENA_MAX=1 leaves more room";
+        Error::new(
+            ErrorKind::OutOfMemory,
+            format_args!("cannot allocate {bytes} bytes of host memory: {cause}. {hint}"),
+        )
     })?;
     // Only a hint: large matrices run faster on huge pages, and just as rightly without.
     #[cfg(target_os = "linux")]

@@ -7,7 +7,7 @@ use std::{fs, io};
 
 use crate::shared_folders::all_at_once;
 use crate::support::{
-    Folder, assert_matches_pytorch, column, fail, fixture, fixture_flags, outcome, signal, wait_until,
+    Folder, assert_matches_pytorch, column, fail, fixture, fixture_flags, outcome, signal, succeed, wait_until,
 };
 
 const TINY: &str = "train --model @llama/config.json --mock-data --seq-length 8 --threads 1 --timeout 30";
@@ -149,8 +149,27 @@ fn a_launcher_that_waits_for_other_nodes_handles_sigterm_itself() {
     let mut command = folder.command(&format!("{TINY} --nnodes 2 --master-addr 127.0.0.1 --master-port {port}"));
     let launcher = command.stderr(Stdio::piped()).spawn().unwrap();
     wait_until(|| std::net::TcpStream::connect(format!("127.0.0.1:{port}")).is_ok());
+    let has_secret = || folder.contents(".").keys().any(|name| name.contains("secret"));
+    assert!(has_secret());
     signal(&launcher, libc::SIGTERM);
     assert_eq!(outcome(launcher).0, Some(128 + libc::SIGTERM));
+    assert!(!has_secret());
+}
+
+#[test]
+fn ranks_share_memory_under_the_proc_of_another_pid_namespace() {
+    let unshare = || {
+        let mut command = Command::new("unshare");
+        command.args(["--map-root-user", "--pid", "--fork"]);
+        command
+    };
+    if !unshare().arg("true").output().is_ok_and(|output| output.status.success()) {
+        return eprintln!("skipped: this system allows no namespaces");
+    }
+    let folder = Folder::new();
+    let job = folder.command(&format!("{TINY} --train-iters 2 --nproc-per-node 2"));
+    let variables = job.get_envs().filter_map(|(name, value)| Some((name, value?)));
+    succeed(unshare().arg(job.get_program()).args(job.get_args()).envs(variables).current_dir(folder.path(".")));
 }
 
 #[test]
@@ -163,6 +182,8 @@ fn a_limit_that_ends_a_job_is_named() {
         let error = fail(&mut with_limit(job(ranks), resource, limit));
         assert!(error.contains(name), "{error}");
     }
+    let error = fail(&mut with_limit(folder.command(&format!("{TINY} --save run")), libc::RLIMIT_FSIZE, 1000));
+    assert!(error.contains("Raise that limit") && !error.contains("another folder"), "{error}");
     // No thread can have so large a stack.
     let error = fail(job(1).env("RUST_MIN_STACK", (1u64 << 47).to_string()));
     assert!(error.contains("cannot start a thread") && error.contains("ulimit -u"), "{error}");

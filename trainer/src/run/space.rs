@@ -64,7 +64,10 @@ pub(super) fn check_folder(folder: &Path, job: &Job) -> Result<()> {
     let shard = job.plan()?.checkpoint_bytes() / job.ranks as u64;
     if let Some(limit) = getrlimit(Resource::Fsize).current.filter(|&limit| limit < shard) {
         let [shard, limit] = [shard, limit].map(HumanBytes);
-        return Err(cannot_save(format_args!("each rank's file takes {shard}, and `ulimit -f` allows {limit}")));
+        return Err(Error::invalid(format_args!(
+            "this run could not save: each rank's file takes {shard}, and `ulimit -f` allows {limit}. Raise that limit, \
+             use more ranks, or give --no-save in place of any --save to keep nothing"
+        )));
     }
     Ok(())
 }
