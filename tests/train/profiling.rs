@@ -72,3 +72,16 @@ fn what_cannot_be_traced_or_pretended_is_refused() {
         assert!(error.contains(cause), "{error}");
     }
 }
+
+#[test]
+fn a_summary_of_fewer_steps_than_the_trace_says_so() {
+    let folder = Folder::new();
+    let sizes = r#""hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1, "vocab_size": 16"#;
+    folder.write("config.json", format!(r#"{{"model_type": "llama", "num_hidden_layers": 8, {sizes}}}"#));
+    let stderr = folder.run(
+        "train --model config.json --mock-data --seq-length 2 --threads 1 --train-iters 50 --global-batch-size 8 \
+         --micro-batch-size 1 --trace trace.json --trace-steps 50",
+    );
+    let steps = &read_trace(&folder)["summary"]["steps"];
+    assert!(stderr.contains("holds steps 1 to 50") && stderr.contains(&format!("steps 1 to {steps} only")), "{stderr}");
+}

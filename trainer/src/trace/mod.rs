@@ -23,6 +23,7 @@ use crate::settings::LoggingSettings;
 const WARM_UP_STEPS: u64 = 2;
 /// About how much all ranks together send to rank 0 at a time.
 const ROUND_BYTES: usize = 8 << 20;
+const EMPTY_TRACE: &str = "{\"summary\":null,\"traceEvents\":[]}\n";
 
 pub(crate) struct Trace {
     path: PathBuf,
@@ -48,7 +49,7 @@ impl Trace {
                 fs::rename(&old, &spare).to("rename", &old)?;
                 tracing::info!("the earlier trace is now {}", spare.display());
             }
-            fs::write(&path, "{\"summary\":null,\"traceEvents\":[]}\n").to("write", &path)?;
+            fs::write(&path, EMPTY_TRACE).to("write", &path)?;
         }
         let done = fsdp.steps();
         let count = settings.trace_steps as u64;
@@ -82,7 +83,7 @@ impl Trace {
         let events: Box<dyn BufRead> = match events {
             Ok(events) => Box::new(BufReader::new(events)),
             Err(error) => {
-                tracing::warn!("cannot write {} for {title}: {error}; the run goes on", self.path.display());
+                tracing::warn!("{} lacks the events of {title}: {error}", self.path.display());
                 Box::new(io::empty())
             }
         };
@@ -100,16 +101,29 @@ impl Trace {
         })?;
         let Some(file) = file else { return Ok(()) };
         let written = file.and_then(|mut file| file.write_all(b"\n]}\n").and_then(|()| file.flush()));
+        let first = *self.steps.start();
+        let last = fsdp.steps();
+        let last_summarised = first + summary.steps - 1;
+        let heading = match last_summarised < last {
+            true => format!("On {title}, over {} only", step_range(first, last_summarised)),
+            false => format!("On {title}"),
+        };
         if let Err(error) = written.to("write", &self.path) {
-            tracing::warn!("{error}; the run goes on without its trace. On {title}:\n{summary}");
+            // No viewer opens a file that is cut off.
+            if let Some(cut_off) = logs::filled_file(&self.path) {
+                let _ = fs::write(cut_off, EMPTY_TRACE);
+            }
+            tracing::warn!("{error}. Only the trace is lost. {heading}:\n{summary}");
             return Ok(());
         }
-        let first = self.steps.start();
-        let step = fsdp.steps();
         let path = self.path.display();
-        tracing::info!("trace: steps {first} to {step} are in {path}, for ui.perfetto.dev. On {title}:\n{summary}");
+        tracing::info!("trace: {path} holds {}, for ui.perfetto.dev. {heading}:\n{summary}", step_range(first, last));
         Ok(())
     }
+}
+
+fn step_range(first: u64, last: u64) -> String {
+    if first == last { format!("step {first}") } else { format!("steps {first} to {last}") }
 }
 
 /// Gives every rank's lines to `write` on rank 0, a few at a time, as the nodes may share no folder.

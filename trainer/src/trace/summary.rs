@@ -8,6 +8,8 @@ use flatshard_kernels::{Activity, Span};
 /// Seconds in an average step.
 #[derive(Debug, serde::Serialize)]
 pub(super) struct Summary {
+    /// How many of the first traced steps the average is over.
+    pub steps: u64,
     step_seconds: f64,
     /// A collective runs, and neither the model nor the optimizer does.
     exposed_communication_seconds: f64,
@@ -31,6 +33,7 @@ impl Summary {
         }
         let step_seconds = per_step(spans.iter().map(|span| span.end).fold(0.0, f64::max));
         Self {
+            steps,
             step_seconds,
             exposed_communication_seconds: time_in(&[Activity::Unit, Activity::Collective])
                 - time_in(&[Activity::Unit]),
