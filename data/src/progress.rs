@@ -31,3 +31,8 @@ pub fn count(label: &'static str, length: u64) -> ProgressBar {
 pub fn steps(length: u64) -> ProgressBar {
     bar(length, "{prefix} [{wide_bar}] {msg}")
 }
+
+/// "1 sample", or "1,024 samples".
+pub fn counted(count: u64, noun: &str) -> String {
+    format!("{} {noun}{}", indicatif::HumanCount(count), if count == 1 { "" } else { "s" })
+}

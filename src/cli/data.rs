@@ -4,6 +4,7 @@ use std::io::{self, IsTerminal, Write};
 use std::process::ExitCode;
 
 use clap::{Arg, Args};
+use flatshard_data::progress::counted;
 use flatshard_data::{Data, IGNORED, MicroBatch, Origin, Tokenizer};
 use flatshard_kernels::{Result, printable};
 use flatshard_trainer::{Preview, data_options};
@@ -71,7 +72,7 @@ fn prepare(args: &train::Args) -> Result<()> {
     for line in &data.summary {
         tracing::info!("read {line}");
     }
-    say(format_args!("{} samples of up to {} tokens", data.train.samples(), data.longest));
+    say(format_args!("{} of up to {} tokens", counted(data.train.samples(), "sample"), data.longest));
     Ok(())
 }
 

@@ -2,6 +2,7 @@
 
 use std::process::ExitCode;
 
+use flatshard_data::progress::counted;
 use flatshard_fsdp::{Keep, MemoryKind};
 use flatshard_kernels::{Device, Result, ensure};
 use flatshard_trainer::settings::DeviceChoice;
@@ -130,7 +131,8 @@ impl Answer<'_> {
                 self.nodes
             ),
             format!(
-                "step:  {samples} samples of {length} tokens; up to {rounds} micro-batch(es) of {} a rank",
+                "step:  {} of {length} tokens; up to {rounds} micro-batch(es) of {} a rank",
+                counted(samples as u64, "sample"),
                 job.micro_batch_size()
             ),
             format!(

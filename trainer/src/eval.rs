@@ -7,6 +7,7 @@ use std::path::Path;
 
 use flatshard_base::IoContext;
 use flatshard_collectives::World;
+use flatshard_data::progress::counted;
 use flatshard_data::{files, progress};
 use flatshard_fsdp::Fsdp;
 use flatshard_kernels::{Result, printable};
@@ -59,7 +60,7 @@ fn measure(EvalSetup { job, weights, validation, .. }: &EvalSetup, world: &World
         EvalWeights::Random => "random weights".to_owned(),
     };
     let precision = job.settings.engine.precision(job.on_gpu);
-    tracing::info!("evaluating {origin} on {} samples, in {precision}", HumanCount(validation.samples()));
+    tracing::info!("evaluating {origin} on {}, in {precision}", counted(validation.samples(), "sample"));
     if job.settings.engine.pretend_world.is_some() {
         tracing::info!("simulation: only rank 0 runs, and the losses mean nothing");
     }
@@ -78,13 +79,9 @@ fn as_text(losses: &Losses) -> String {
     let measures = |loss: f64| format!("loss {loss:.4} | perplexity {:.2}", loss.exp());
     let line = |source: &SourceLoss| {
         let is_part = source.samples < source.all_samples;
-        let of_all = if is_part { format!(" of {}", HumanCount(source.all_samples)) } else { String::new() };
-        format!(
-            "{} | {} tokens in {}{of_all} samples",
-            measures(source.loss),
-            HumanCount(source.tokens),
-            HumanCount(source.samples)
-        )
+        let part = if is_part { format!("{} of ", HumanCount(source.samples)) } else { String::new() };
+        let samples = counted(source.all_samples.max(source.samples), "sample");
+        format!("{} | {} in {part}{samples}", measures(source.loss), counted(source.tokens, "token"))
     };
     match &losses.sources[..] {
         [only] => line(only),

@@ -3,7 +3,6 @@
 use std::path::{Path, PathBuf};
 
 use flatshard_base::{Error, Result, ensure};
-use indicatif::HumanCount;
 
 use super::config::SamplingConfig;
 use super::part::{Content, MOCK_SAMPLES, Part};
@@ -11,6 +10,7 @@ use crate::cache::Cache;
 use crate::formats::data_file::Format;
 use crate::formats::{megatron, npy, raw};
 use crate::inputs::HashedSource;
+use crate::progress::counted;
 
 /// How many tokens of a source are checked against the vocabulary at the start. The rest is checked as it is read.
 const CHECKED_AT_START: u64 = 1 << 24;
@@ -152,10 +152,6 @@ impl Source {
         };
         format!("{}: {}{files}", self.name.display(), Vec::from_iter(kinds).join(", and "))
     }
-}
-
-fn counted(count: u64, noun: &str) -> String {
-    format!("{} {noun}{}", HumanCount(count), if count == 1 { "" } else { "s" })
 }
 
 /// A clone without Git LFS has these few lines in the place of each large file.

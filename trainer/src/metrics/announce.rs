@@ -1,5 +1,6 @@
 //! What a run says before its first step.
 
+use flatshard_data::progress::counted;
 use flatshard_kernels::Device;
 use flatshard_models::Blueprint;
 use indicatif::HumanCount;
@@ -30,13 +31,13 @@ pub(crate) fn announce(setup: &Setup, model: &Blueprint, device: &Device) {
         tracing::info!("read {line}");
     }
     if data.summary.len() > SHOWN_SOURCES {
-        tracing::info!("read {} more sources", data.summary.len() - SHOWN_SOURCES);
+        tracing::info!("read {}", counted((data.summary.len() - SHOWN_SOURCES) as u64, "more source"));
     }
     let length = data.longest;
     let steps = format!(
-        "{} steps of {} samples of up to {length} tokens",
-        HumanCount(schedule.train_iters),
-        job.global_batch_size()
+        "{} of {} of up to {length} tokens",
+        counted(schedule.train_iters, "step"),
+        counted(job.global_batch_size() as u64, "sample")
     );
     if job.settings.data.mock_data {
         tracing::info!("data: {steps}, all random");
@@ -51,7 +52,7 @@ pub(crate) fn announce(setup: &Setup, model: &Blueprint, device: &Device) {
         let evaluated = setup.validation.samples();
         let held_out =
             if evaluated > 0 { format!(", and {} for validation", HumanCount(evaluated)) } else { String::new() };
-        tracing::info!("data: {steps}: {epochs:.2} epochs of {} samples{held_out}", HumanCount(samples));
+        tracing::info!("data: {steps}: {epochs:.2} epochs of {}{held_out}", counted(samples, "sample"));
     }
     if length > job.config.max_positions() {
         tracing::info!(
