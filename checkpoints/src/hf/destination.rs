@@ -14,6 +14,8 @@ use crate::lineage::random_id;
 
 /// The name of the one staging folder whose files are being moved into place.
 const PUBLISHING: &str = ".flatshard-publishing";
+/// Keeps that folder from being empty while an export holds it, since a rename does replace an empty folder.
+const HELD: &str = ".held";
 /// Moving the files takes moments, so a folder of that name which is this old was left by a crash.
 const STALE: Duration = Duration::from_secs(60);
 
@@ -63,13 +65,20 @@ impl Destination {
     }
 
     /// Gives the written files their places.
-    pub fn publish(mut self, files: &[String]) -> Result<()> {
+    pub fn publish(self, files: &[String]) -> Result<()> {
         // No rename replaces a folder that holds files, so only one export at a time gets past this.
         let publishing = self.out.join(PUBLISHING);
-        let renamed = self.disk.rename(&self.staging, &publishing);
+        let marked = self.disk.write_file(&self.staging.join(HELD), b"");
+        let renamed = marked.and_then(|()| self.disk.rename(&self.staging, &publishing));
         renamed.map_err(|error| if exists(&publishing) || !exists(&self.staging) { busy(&self.out) } else { error })?;
-        self.staging = publishing;
-        if !files.iter().all(|name| exists(&self.staging.join(name))) {
+        let moved = self.move_into_place(&publishing, files);
+        // The name is given up in one step. Removing the folder under it could remove the next export's files.
+        let released = self.disk.rename(&publishing, &self.staging);
+        moved.and(released)
+    }
+
+    fn move_into_place(&self, publishing: &Path, files: &[String]) -> Result<()> {
+        if !files.iter().all(|name| exists(&publishing.join(name))) {
             return Err(busy(&self.out));
         }
 
@@ -82,7 +91,7 @@ impl Destination {
         let mut files = files.to_vec();
         files.sort_by_key(|name| name == CONFIG);
         for name in files {
-            self.disk.rename(&self.staging.join(&name), &self.out.join(&name))?;
+            self.disk.rename(&publishing.join(&name), &self.out.join(&name))?;
         }
         self.disk.sync_folder(&self.out)
     }

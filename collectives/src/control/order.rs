@@ -71,7 +71,8 @@ impl Positions {
 pub(super) fn owes(behind: usize, ahead: usize, what: &str, rank_table: &RankTable) -> RootCause {
     out_of_step(format!(
         "{} came to {what} without the collectives that {} has started. A rank that skips visits or has fewer \
-         micro-batches joins theirs only at its step's next call: call `Step::catch_up` on every rank first",
+         micro-batches joins theirs only at its step's next call: call `Step::catch_up` on every rank first, when each has started \
+         all the micro-batches that it announced, or none has and all have started equally many",
         rank_table.get(behind),
         rank_table.get(ahead)
     ))
