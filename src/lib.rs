@@ -69,7 +69,7 @@
 //! | `candle-cuda` | the same on GPUs; building it needs nvcc |
 //!
 //! A program that follows a release's manual keeps working in later ones, or `CHANGELOG.md` gives its upgrade step.
-//! That promise leaves out the `flatshard-*` crates behind this one, hidden items, and the wording of errors and of
+//! That promise leaves out the `flatshard-*` crates behind this one, and the wording of errors and of
 //! `Debug` output. The only other crates in its signatures are half 2, serde 1, proptest 1 in `testing`, and
 //! candle 0.11 in `candle`.
 

@@ -7,8 +7,6 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
-use crate::abandon;
-use crate::cleanup;
 use crate::disk::{Disk, exists};
 use crate::error::{IoContext, Result, damaged, failure};
 use crate::folder::{self, PARTIAL, REPLACED, step_name};
@@ -19,6 +17,7 @@ use crate::ranks::{Ranks, on_first, settle, together};
 use crate::read::open_sized;
 use crate::retention::Retention;
 use crate::shard::{self, Piece, RankManifest, is_shard_name, shard_name};
+use crate::{abandon, cleanup};
 
 const CHUNK_BYTES: usize = 1 << 20;
 /// How long a network file system may take to show one node what another has created.

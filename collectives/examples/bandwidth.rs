@@ -2,6 +2,7 @@
 //!
 //! `flatshard launch --nproc-per-node 2 target/release/examples/bandwidth`
 
+use flatshard_collectives::internal::WorldGroups;
 use std::process::ExitCode;
 use std::time::Instant;
 

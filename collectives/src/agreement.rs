@@ -2,19 +2,22 @@
 
 use std::collections::{HashMap, HashSet};
 
+use easy_ext::ext;
 use flatshard_kernels::{Error, ErrorKind, Result};
 
 use crate::World;
 use crate::control::message::encode;
+use crate::exchange::WorldExchange;
 use crate::identity::some_of;
 
 type Settings = Vec<(String, String)>;
 
-impl World {
+/// Comparing settings.
+#[ext(WorldAgreement)]
+pub impl World {
     /// Checks that every rank has the same named settings, in the same order. If not, every rank gets one
     /// [`ErrorKind::Mismatch`] error that names the first differences.
-    #[doc(hidden)]
-    pub fn agree(&self, what: &str, settings: &[(String, String)]) -> Result<()> {
+    fn agree(&self, what: &str, settings: &[(String, String)]) -> Result<()> {
         // Digests first: a model's settings from thousands of ranks would not fit into one exchange.
         let digest = xxhash_rust::xxh3::xxh3_128(&encode(&settings));
         let other = self.reduce(what, &digest, |all| all.iter().position(|digest| *digest != all[0]))?;

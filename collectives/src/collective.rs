@@ -3,6 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
+use flatshard_kernels::internal::{StreamInternals, ViewInternals};
 use flatshard_kernels::{DType, Result, Stream, Tensor, View, ensure};
 
 /// A kind of collective.

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use easy_ext::ext;
 use flatshard_kernels::{Error, ErrorKind, Result};
 use parking_lot::{Mutex, MutexGuard};
 use serde::Serialize;
@@ -45,49 +46,6 @@ impl World {
         Ok(std::array::from_fn(|index| sums[index]))
     }
 
-    /// Gives every rank what `combine`, on rank 0, makes of all ranks' values.
-    #[doc(hidden)]
-    pub fn reduce<T, R>(&self, what: &str, own: &T, mut combine: impl FnMut(Vec<T>) -> R) -> Result<R>
-    where
-        T: Serialize + DeserializeOwned,
-        R: Serialize + DeserializeOwned,
-    {
-        self.reduce_in_team(what, 0, own, |all| combine(all.into_iter().map(|(_, value)| value).collect()))
-    }
-
-    /// As [`reduce`](Self::reduce), apart for each set of ranks that name the same `team`. Values come with their ranks.
-    #[doc(hidden)]
-    pub fn reduce_in_team<T, R>(
-        &self,
-        what: &str,
-        team: u128,
-        own: &T,
-        mut combine: impl FnMut(Vec<(usize, T)>) -> R,
-    ) -> Result<R>
-    where
-        T: Serialize + DeserializeOwned,
-        R: Serialize + DeserializeOwned,
-    {
-        let combine_bytes = &mut |all: Vec<(usize, Vec<u8>)>| {
-            let all = match self.fake() {
-                Some(fake) => (0..fake.size).map(|rank| (rank, all[0].1.clone())).collect(),
-                None => all,
-            };
-            let values = all.into_iter().map(|(rank, bytes)| Some((rank, decode(&bytes).ok()?)));
-            encode(&values.collect::<Option<_>>().map(&mut combine))
-        };
-        let answer = self.exchange_in(&mut *self.enter(what)?, what, team, encode(own), combine_bytes)?;
-        let garbled = || Error::new(ErrorKind::Mismatch, format_args!("ranks put different types into {what}"));
-        decode::<Option<R>>(&answer).ok().flatten().ok_or_else(garbled)
-    }
-
-    /// For a caller's `code` that each rank runs a different number of times, so that its calls would pair at random.
-    #[doc(hidden)]
-    pub fn forbid_communication(&self, code: &'static str) -> NoCommunication {
-        self.sequence().lock().private_code = Some(code);
-        NoCommunication(self.sequence().clone())
-    }
-
     /// Takes the rank's next turn to communicate, for `what`.
     pub(crate) fn enter(&self, what: &str) -> Result<MutexGuard<'_, Sequence>> {
         self.check()?;
@@ -126,5 +84,49 @@ impl World {
             sequence.engine = self.engine();
         }
         Ok(answer)
+    }
+}
+
+/// Small values that rank 0 combines.
+#[ext(WorldExchange)]
+pub impl World {
+    /// Gives every rank what `combine`, on rank 0, makes of all ranks' values.
+    fn reduce<T, R>(&self, what: &str, own: &T, mut combine: impl FnMut(Vec<T>) -> R) -> Result<R>
+    where
+        T: Serialize + DeserializeOwned,
+        R: Serialize + DeserializeOwned,
+    {
+        self.reduce_in_team(what, 0, own, |all| combine(all.into_iter().map(|(_, value)| value).collect()))
+    }
+
+    /// As [`reduce`](Self::reduce), apart for each set of ranks that name the same `team`. Values come with their ranks.
+    fn reduce_in_team<T, R>(
+        &self,
+        what: &str,
+        team: u128,
+        own: &T,
+        mut combine: impl FnMut(Vec<(usize, T)>) -> R,
+    ) -> Result<R>
+    where
+        T: Serialize + DeserializeOwned,
+        R: Serialize + DeserializeOwned,
+    {
+        let combine_bytes = &mut |all: Vec<(usize, Vec<u8>)>| {
+            let all = match self.fake() {
+                Some(fake) => (0..fake.size).map(|rank| (rank, all[0].1.clone())).collect(),
+                None => all,
+            };
+            let values = all.into_iter().map(|(rank, bytes)| Some((rank, decode(&bytes).ok()?)));
+            encode(&values.collect::<Option<_>>().map(&mut combine))
+        };
+        let answer = self.exchange_in(&mut *self.enter(what)?, what, team, encode(own), combine_bytes)?;
+        let garbled = || Error::new(ErrorKind::Mismatch, format_args!("ranks put different types into {what}"));
+        decode::<Option<R>>(&answer).ok().flatten().ok_or_else(garbled)
+    }
+
+    /// For a caller's `code` that each rank runs a different number of times, so that its calls would pair at random.
+    fn forbid_communication(&self, code: &'static str) -> NoCommunication {
+        self.sequence().lock().private_code = Some(code);
+        NoCommunication(self.sequence().clone())
     }
 }

@@ -3,17 +3,21 @@
 use std::io::Write;
 use std::sync::Once;
 
+use easy_ext::ext;
+use flatshard_kernels::internal::DeviceInternals;
 use flatshard_kernels::{Device, Error, Result, cuda, ensure};
 
 use crate::World;
 use crate::environment::Variables;
+use crate::exchange::WorldExchange;
 use crate::tuning::{HOST_ID, SHARE_GPUS};
 
-impl World {
+/// Finding out which ranks share a device.
+#[ext(WorldDevices)]
+pub impl World {
     /// How many ranks compute on this rank's GPU; 1 on a CPU. Processes may share one only where that is meant: it
     /// turns NVLink off for all, and is more often the sign of a GPU that has dropped out. Collective.
-    #[doc(hidden)]
-    pub fn ranks_on_device(&self, device: &Device) -> Result<usize> {
+    fn ranks_on_device(&self, device: &Device) -> Result<usize> {
         let uuid = device.context().map(|context| context.uuid()).transpose()?.map(u128::from_le_bytes);
         let rank_table = &self.control().rank_table;
         let team = uuid.unwrap_or(self.rank() as u128);

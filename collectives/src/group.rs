@@ -3,6 +3,8 @@
 use std::fmt;
 use std::sync::Arc;
 
+use easy_ext::ext;
+use flatshard_kernels::internal::{DeviceInternals, StreamInternals, StreamSpans};
 use flatshard_kernels::{Activity, Device, Event, Result, Stream, View, ensure};
 use parking_lot::Mutex;
 
@@ -10,6 +12,7 @@ use crate::World;
 use crate::backend::Connection;
 use crate::collective::{Call, Collective, Traffic};
 use crate::sequence::LatestCollective;
+use crate::world::WorldInternals;
 
 /// Ranks that run collectives together. Clones are the same group.
 ///
@@ -30,15 +33,6 @@ struct Inner {
     done: Event,
     traffic: Mutex<Traffic>,
     world: World,
-}
-
-impl World {
-    /// The group of these ranks, which must include this one. All ranks of the world call this together, each with
-    /// the list of its own group. Groups of the same members and device share one communicator.
-    #[doc(hidden)]
-    pub fn group(&self, device: &Device, members: &[usize]) -> Result<Group> {
-        Group::new(self, device, members, self.backends().connect(self, device, members)?)
-    }
 }
 
 impl Group {
@@ -135,5 +129,15 @@ impl Group {
 impl fmt::Debug for Group {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Group({:?})", self.0.members)
+    }
+}
+
+/// Making groups.
+#[ext(WorldGroups)]
+pub impl World {
+    /// The group of these ranks, which must include this one. All ranks of the world call this together, each with
+    /// the list of its own group. Groups of the same members and device share one communicator.
+    fn group(&self, device: &Device, members: &[usize]) -> Result<Group> {
+        Group::new(self, device, members, self.backends().connect(self, device, members)?)
     }
 }

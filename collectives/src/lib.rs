@@ -36,3 +36,13 @@ pub use tuning::set_variable_before_threads;
 pub use world::World;
 #[cfg(feature = "fuzzing")]
 pub use {environment::fuzz::fuzz_environment, rendezvous::fuzz::fuzz_rendezvous};
+
+/// Methods for flatshard's other crates. They are traits, so that the types which `flatshard` exports come without them.
+pub mod internal {
+    pub use crate::agreement::WorldAgreement;
+    pub use crate::exchange::WorldExchange;
+    pub use crate::gpus::WorldDevices;
+    pub use crate::group::WorldGroups;
+    pub use crate::run::WorldThreads;
+    pub use crate::world::WorldInternals;
+}

@@ -7,6 +7,7 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 use std::{backtrace, panic, thread};
 
+use easy_ext::ext;
 use flatshard_kernels::{Error, ErrorKind, Result, panic_message};
 
 use crate::control::Control;
@@ -14,6 +15,7 @@ use crate::control::message::{CauseKind, RootCause};
 use crate::environment::{Kind, Variables};
 use crate::launch::report;
 use crate::signals::signal_name;
+use crate::world::WorldInternals;
 use crate::{Launcher, World};
 
 /// After the job has failed, a rank has this long to return by itself. It may be stuck, or in a long computation.
@@ -90,10 +92,13 @@ impl World {
             Err(error) => (0..size).map(|_| Err(error.clone())).collect(),
         }
     }
+}
 
+/// Running ranks that were made as threads.
+#[ext(WorldThreads)]
+pub impl World {
     /// As [`run_threads`](Self::run_threads), on the ranks of [`threads_with_timeout`](Self::threads_with_timeout).
-    #[doc(hidden)]
-    pub fn run_each<T: Send>(ranks: Vec<World>, body: impl Fn(&World) -> Result<T> + Sync) -> Vec<Result<T>> {
+    fn run_each<T: Send>(ranks: Vec<World>, body: impl Fn(&World) -> Result<T> + Sync) -> Vec<Result<T>> {
         let body = &body;
         thread::scope(|scope| {
             let start = |world: World| {

@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 use std::{fmt, thread};
 
+use easy_ext::ext;
 use flatshard_kernels::{Device, Error, Result, cuda, ensure, panic_message};
 use parking_lot::Mutex;
 
@@ -64,21 +65,6 @@ impl World {
         Self::threads(1).remove(0)
     }
 
-    /// A job of `size` ranks in this process, each to be moved to a thread of its own. On a GPU they must all use the
-    /// same one, and a collective waits on the host until every member has issued it.
-    #[doc(hidden)]
-    pub fn threads(size: usize) -> Vec<Self> {
-        Self::threads_with_timeout(size, Self::DEFAULT_TIMEOUT)
-    }
-
-    /// As [`threads`](Self::threads), with another timeout.
-    #[doc(hidden)]
-    pub fn threads_with_timeout(size: usize, timeout: Duration) -> Vec<Self> {
-        let thread_store = Arc::new(ThreadStore::default());
-        let controls = Control::of_threads(size, timeout.min(LONGEST_TIMEOUT));
-        controls.into_iter().map(|control| Self::new(control, Some(thread_store.clone()), None)).collect()
-    }
-
     /// Joins the job that a launcher's environment describes, or runs alone if there is none. `FLATSHARD_TIMEOUT` can
     /// give the timeout in seconds. Returns when every rank has joined.
     pub fn from_env() -> Result<Self> {
@@ -118,28 +104,6 @@ impl World {
         Self { inner: Arc::new(inner), engine: 0, fake: None }
     }
 
-    /// This lone rank as the first of `size`, for benchmarks. It is a simulation: memory and local work are those of a
-    /// real job, but what is computed means nothing, and cannot be saved. Collectives copy this rank's own data, as
-    /// slowly as a link of `bytes_per_second` would carry it, if one is given.
-    #[doc(hidden)]
-    pub fn pretend(&self, size: usize, bytes_per_second: Option<f64>) -> Result<Self> {
-        ensure!(self.size() == 1, "only a lone rank can pretend to have company, and this job has {}", self.size());
-        ensure!((1..=MOST_PRETENDED).contains(&size), "a pretended world has 1 to {MOST_PRETENDED} ranks, not {size}");
-        ensure!(
-            bytes_per_second.is_none_or(|speed| speed >= 1e3),
-            "a pretended link carries at least 1000 bytes a second"
-        );
-        let mut world = self.clone();
-        world.fake = Some(FakeWorld { size, bytes_per_second });
-        Ok(world)
-    }
-
-    /// Whether the other ranks are only [pretended](Self::pretend).
-    #[doc(hidden)]
-    pub fn is_pretended(&self) -> bool {
-        self.fake.is_some()
-    }
-
     /// This rank's number, from 0. Each node's ranks follow each other, also if the launcher dealt its numbers out in turn.
     pub fn rank(&self) -> usize {
         self.control().rank
@@ -170,56 +134,15 @@ impl World {
         Device::cuda(if self.has_thread_ranks() { 0 } else { self.local_rank() % cuda::gpu_count()?.max(1) })
     }
 
-    /// A new sequence of exchanges. A rank's n-th channel of a name meets the other ranks' n-th of that name.
-    #[doc(hidden)]
-    pub fn channel(&self, name: &str) -> Result<Channel> {
-        self.check()?;
-        let mut channels = self.inner.channels.lock();
-        let made = channels.entry(name.to_owned()).or_default();
-        *made += 1;
-        Ok(Channel::new(self.control(), &format!("{name}#{made}")))
-    }
-
-    /// The same rank, for a new engine. Each engine orders the collectives of its own groups, and the world orders one
-    /// engine's after another's. See Note [One order of collectives].
-    #[must_use]
-    #[doc(hidden)]
-    pub fn for_new_engine(&self) -> Self {
-        let mut world = self.clone();
-        world.engine = self.inner.engines.fetch_add(1, Ordering::Relaxed);
-        world
-    }
-
     /// Says that this rank does something slow, such as "writing a checkpoint", which is not to be taken for a stall.
     /// Do not wait for another rank meanwhile: nothing times out until the guard is dropped.
     pub fn busy(&self, doing: &str) -> Busy {
         self.inner.main.busy(doing)
     }
 
-    /// Notes the training step, for the messages about a fault.
-    #[doc(hidden)]
-    pub fn set_step(&self, step: u64) {
-        self.control().mailbox.set_step(step);
-    }
-
     /// Ends the job: every rank's waits, now and later, return this cause, unless an earlier one has ended it.
     pub fn abort(&self, cause: &Error) {
         self.control().abort(cause);
-    }
-
-    /// For a destructor that finds work undone, often because an error is on its way up the stack. Under
-    /// [`run`](Self::run), that error then ends the job. If none comes, this `cause` does, at the rank's next call.
-    ///
-    /// Returns whether the caller of the rank is sure to hear of it.
-    #[doc(hidden)]
-    pub fn abort_unless_explained(&self, cause: &Error) -> bool {
-        let is_guarded = self.inner.guarded.load(Ordering::Relaxed);
-        if is_guarded {
-            self.inner.fatal.lock().get_or_insert_with(|| cause.clone());
-        } else {
-            self.abort(cause);
-        }
-        is_guarded
     }
 
     /// The root cause of the job's end, if it has ended.
@@ -273,6 +196,79 @@ impl World {
 
     pub(crate) fn sequence(&self) -> &Arc<Mutex<Sequence>> {
         &self.inner.sequence
+    }
+}
+
+/// What the engine, the trainer and tests need of a world.
+#[ext(WorldInternals)]
+pub impl World {
+    /// A job of `size` ranks in this process, each to be moved to a thread of its own. On a GPU they must all use the
+    /// same one, and a collective waits on the host until every member has issued it.
+    fn threads(size: usize) -> Vec<World> {
+        Self::threads_with_timeout(size, Self::DEFAULT_TIMEOUT)
+    }
+
+    /// As [`threads`](Self::threads), with another timeout.
+    fn threads_with_timeout(size: usize, timeout: Duration) -> Vec<World> {
+        let thread_store = Arc::new(ThreadStore::default());
+        let controls = Control::of_threads(size, timeout.min(LONGEST_TIMEOUT));
+        controls.into_iter().map(|control| Self::new(control, Some(thread_store.clone()), None)).collect()
+    }
+
+    /// This lone rank as the first of `size`, for benchmarks. It is a simulation: memory and local work are those of a
+    /// real job, but what is computed means nothing, and cannot be saved. Collectives copy this rank's own data, as
+    /// slowly as a link of `bytes_per_second` would carry it, if one is given.
+    fn pretend(&self, size: usize, bytes_per_second: Option<f64>) -> Result<World> {
+        ensure!(self.size() == 1, "only a lone rank can pretend to have company, and this job has {}", self.size());
+        ensure!((1..=MOST_PRETENDED).contains(&size), "a pretended world has 1 to {MOST_PRETENDED} ranks, not {size}");
+        ensure!(
+            bytes_per_second.is_none_or(|speed| speed >= 1e3),
+            "a pretended link carries at least 1000 bytes a second"
+        );
+        let mut world = self.clone();
+        world.fake = Some(FakeWorld { size, bytes_per_second });
+        Ok(world)
+    }
+
+    /// Whether the other ranks are only [pretended](Self::pretend).
+    fn is_pretended(&self) -> bool {
+        self.fake.is_some()
+    }
+
+    /// A new sequence of exchanges. A rank's n-th channel of a name meets the other ranks' n-th of that name.
+    fn channel(&self, name: &str) -> Result<Channel> {
+        self.check()?;
+        let mut channels = self.inner.channels.lock();
+        let made = channels.entry(name.to_owned()).or_default();
+        *made += 1;
+        Ok(Channel::new(self.control(), &format!("{name}#{made}")))
+    }
+
+    /// The same rank, for a new engine. Each engine orders the collectives of its own groups, and the world orders one
+    /// engine's after another's. See Note [One order of collectives].
+    fn for_new_engine(&self) -> World {
+        let mut world = self.clone();
+        world.engine = self.inner.engines.fetch_add(1, Ordering::Relaxed);
+        world
+    }
+
+    /// Notes the training step, for the messages about a fault.
+    fn set_step(&self, step: u64) {
+        self.control().mailbox.set_step(step);
+    }
+
+    /// For a destructor that finds work undone, often because an error is on its way up the stack. Under
+    /// [`run`](Self::run), that error then ends the job. If none comes, this `cause` does, at the rank's next call.
+    ///
+    /// Returns whether the caller of the rank is sure to hear of it.
+    fn abort_unless_explained(&self, cause: &Error) -> bool {
+        let is_guarded = self.inner.guarded.load(Ordering::Relaxed);
+        if is_guarded {
+            self.inner.fatal.lock().get_or_insert_with(|| cause.clone());
+        } else {
+            self.abort(cause);
+        }
+        is_guarded
     }
 }
 

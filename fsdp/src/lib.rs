@@ -24,7 +24,7 @@ pub use checkpoint::{Checkpoint, Peers, SaveOptions, SavedCheckpoint, lineage, r
 pub use engine::{BackwardUnit, Builder, Fsdp, MainGrad, MicroBatch, Perturbation, Report, Step, StreamedWeight, Unit};
 pub use ids::{ActivationId, ParamId, UnitId};
 pub use optimizer::{AdamW, Optimizer, Sgd, Shard};
-pub use options::{Keep, Options, OuterStrategy, Precision, Strategy, Wire};
+pub use options::{Keep, Options, OuterStrategy, Precision, Strategy, Wire, chosen_precision};
 pub use plan::{MemoryKind, Plan};
 pub use schedule::Lane;
 pub use spec::{Element, Init, ModelSpec, ParamSpec, Visit};

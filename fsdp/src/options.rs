@@ -265,12 +265,6 @@ impl Options {
         Self { max_skipped_steps, ..self }
     }
 
-    /// For flatshard's other crates. Not stable.
-    #[doc(hidden)]
-    pub fn chosen_precision(&self) -> Precision {
-        self.precision
-    }
-
     pub(crate) fn validate(&self) -> Result<()> {
         ensure!(self.clip_grad >= 0.0, "the clipping norm is {}: give a positive one, or 0 for none", self.clip_grad);
         let scale = self.initial_loss_scale;
@@ -318,4 +312,9 @@ impl Options {
             ("max_skipped_steps".into(), max_skipped_steps.to_string()),
         ]
     }
+}
+
+/// The precision that `options` name. It is no method, so that `flatshard` does not export it.
+pub fn chosen_precision(options: &Options) -> Precision {
+    options.precision
 }

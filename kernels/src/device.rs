@@ -4,9 +4,13 @@ use std::ffi::c_void;
 use std::fmt;
 use std::sync::Arc;
 
+use easy_ext::ext;
+
 use crate::cuda::{Context, CudaStream};
 use crate::device_state::DeviceState;
 use crate::memory::Memory;
+use crate::stream::StreamInternals;
+use crate::tensor::TensorInternals;
 use crate::timeline::Timeline;
 use crate::{DType, Error, ErrorKind, Event, HostBuffer, MemoryUse, Result, Scalar, Stream, Tensor};
 
@@ -103,16 +107,16 @@ impl Device {
     }
 }
 
-/// For flatshard's other crates. Not stable.
-#[doc(hidden)]
-impl Device {
+/// What the other crates need of a device.
+#[ext(DeviceInternals)]
+pub impl Device {
     /// The GPU's context.
-    pub fn context(&self) -> Option<&Arc<Context>> {
+    fn context(&self) -> Option<&Arc<Context>> {
         self.state.cuda.as_ref()
     }
 
     /// Another stream. On a GPU it has high priority, so that collectives start between compute kernels.
-    pub fn new_stream(&self, name: &str) -> Result<Stream> {
+    fn new_stream(&self, name: &str) -> Result<Stream> {
         Ok(match &self.state.cuda {
             Some(context) => Stream::on_gpu(&self.state, name, CudaStream::new(context, true)?),
             None => Stream::on_host(&self.state, name),
@@ -120,37 +124,37 @@ impl Device {
     }
 
     /// An event that orders streams.
-    pub fn new_event(&self) -> Result<Event> {
+    fn new_event(&self) -> Result<Event> {
         self.state.new_event(false)
     }
 
     /// An event that also notes when the stream reached it.
-    pub fn new_timed_event(&self) -> Result<Event> {
+    fn new_timed_event(&self) -> Result<Event> {
         self.state.new_event(true)
     }
 
     /// Starts to note when work runs on each of the device's streams.
-    pub fn timeline(&self) -> Result<Timeline> {
+    fn timeline(&self) -> Result<Timeline> {
         Timeline::start(&self.state, &self.stream)
     }
 
     /// Host memory that streams copy into without the host waiting: pinned, on a GPU.
-    pub fn host_buffer(&self, bytes: usize) -> Result<HostBuffer> {
+    fn host_buffer(&self, bytes: usize) -> Result<HostBuffer> {
         HostBuffer::new(&self.state, bytes)
     }
 
     /// Ends all work: what is queued on a CPU is dropped, and every wait returns the first such error.
-    pub fn fail(&self, error: Error) {
+    fn fail(&self, error: Error) {
         self.state.failure.fail(error);
     }
 
     /// The error that ended the device's work, if any.
-    pub fn check(&self) -> Result<()> {
+    fn check(&self) -> Result<()> {
         self.state.failure.check()
     }
 
     /// A random number that its clones share, and that tells it from the devices of other processes too.
-    pub fn id(&self) -> u64 {
+    fn id(&self) -> u64 {
         self.state.id
     }
 }

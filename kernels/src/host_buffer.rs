@@ -7,6 +7,8 @@ use memmap2::MmapRaw;
 use crate::cuda::Pinned;
 use crate::device_state::DeviceState;
 use crate::memory::map_zeros;
+use crate::stream::StreamInternals;
+use crate::tensor::ViewInternals;
 use crate::{Event, Result, Stream, View, ensure};
 
 enum Storage {

@@ -33,3 +33,11 @@ pub use stream::Stream;
 pub use tensor::{Operand, Tensor, View, Write};
 pub use threads::Threads;
 pub use timeline::{OpenSpan, Timeline};
+
+/// Methods for flatshard's other crates. They are traits, so that the types which `flatshard` exports come without them.
+pub mod internal {
+    pub use crate::device::DeviceInternals;
+    pub use crate::stream::{StreamInternals, ViewLending};
+    pub use crate::tensor::{OperandInternals, TensorInternals, ViewInternals};
+    pub use crate::timeline::StreamSpans;
+}

@@ -5,10 +5,13 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
+use easy_ext::ext;
+
 use crate::cuda::CudaStream;
 use crate::device_state::DeviceState;
 use crate::event::{Kind, Record};
 use crate::host_stream::HostStream;
+use crate::tensor::ViewInternals;
 use crate::{Error, Event, HostView, Result, Scalar, Threads, View, ensure};
 
 enum Queue {
@@ -144,11 +147,11 @@ impl Stream {
     }
 }
 
-/// For flatshard's other crates. Not stable.
-#[doc(hidden)]
-impl Stream {
+/// What the other crates need of a stream.
+#[ext(StreamInternals)]
+pub impl Stream {
     /// The CUDA stream, which launches kernels.
-    pub fn cuda(&self) -> Option<&CudaStream> {
+    fn cuda(&self) -> Option<&CudaStream> {
         match &*self.queue {
             Queue::Host(_) => None,
             Queue::Cuda(cuda) => Some(cuda),
@@ -159,7 +162,7 @@ impl Stream {
     ///
     /// # Safety
     /// Events must order the copy after the other device's writes to `from`, and before its next ones.
-    pub unsafe fn copy_from_peer(&self, from: View<'_>, to: View<'_>) -> Result<()> {
+    unsafe fn copy_from_peer(&self, from: View<'_>, to: View<'_>) -> Result<()> {
         let is_same_gpu = self.cuda().is_some_and(|cuda| from.memory().ordinal == Some(cuda.context().ordinal()));
         ensure!(is_same_gpu, "copy: {from:?} is not on the stream's GPU");
         self.check_views("copy", &[], &[to])?;
@@ -167,17 +170,17 @@ impl Stream {
     }
 
     /// What it is for, such as `compute`.
-    pub fn name(&self) -> &Arc<str> {
+    fn name(&self) -> &Arc<str> {
         &self.name
     }
 
     /// The threads that a CPU operation may spread over.
-    pub fn threads(&self) -> Threads {
+    fn threads(&self) -> Threads {
         self.state.threads.clone()
     }
 
     /// Queues a job on a CPU stream. If it fails or panics, so does the device.
-    pub fn enqueue_host(&self, job: impl FnOnce() -> Result<()> + Send + 'static) {
+    fn enqueue_host(&self, job: impl FnOnce() -> Result<()> + Send + 'static) {
         match &*self.queue {
             Queue::Host(host) => host.enqueue(&self.state.failure, Box::new(job)),
             Queue::Cuda(_) => self.state.failure.fail(Error::invalid("CPU work was queued on a GPU stream")),
@@ -185,7 +188,7 @@ impl Stream {
     }
 
     /// Checks that an operation's views are this stream's to work on, and that its outputs may be written.
-    pub fn check_views(&self, operation: &str, inputs: &[View<'_>], outputs: &[View<'_>]) -> Result<()> {
+    fn check_views(&self, operation: &str, inputs: &[View<'_>], outputs: &[View<'_>]) -> Result<()> {
         for view in inputs.iter().chain(outputs) {
             // Also on one processor: nothing orders two devices' streams, so their work would race.
             ensure!(
@@ -207,12 +210,12 @@ impl Stream {
     }
 
     /// See [`Device::new_event`](crate::Device::new_event).
-    pub fn new_event(&self) -> Result<Event> {
+    fn new_event(&self) -> Result<Event> {
         self.state.new_event(false)
     }
 
     /// Marks the place after all that is queued now.
-    pub fn record(&self, event: &Event) -> Result<()> {
+    fn record(&self, event: &Event) -> Result<()> {
         match (&*self.queue, &*event.kind) {
             (Queue::Host(host), Kind::Host { timed, latest }) => {
                 let time = Arc::new(OnceLock::new());
@@ -232,7 +235,7 @@ impl Stream {
     }
 
     /// Holds later work back until the event's latest record is reached. The host does not wait.
-    pub fn wait(&self, event: &Event) -> Result<()> {
+    fn wait(&self, event: &Event) -> Result<()> {
         match (&*self.queue, &*event.kind) {
             (Queue::Host(_), Kind::Host { latest, .. }) => {
                 let record = latest.lock().clone();
@@ -250,7 +253,7 @@ impl Stream {
     }
 
     /// Queues a pause, to provoke races.
-    pub fn delay(&self, pause: Duration) -> Result<()> {
+    fn delay(&self, pause: Duration) -> Result<()> {
         if let Some(cuda) = self.cuda() {
             return cuda.delay(pause);
         }
@@ -262,22 +265,13 @@ impl Stream {
     }
 
     /// See [`Device::fail`](crate::Device::fail).
-    pub fn fail(&self, error: Error) {
+    fn fail(&self, error: Error) {
         self.state.failure.fail(error);
     }
 
     /// See [`Device::check`](crate::Device::check).
-    pub fn check(&self) -> Result<()> {
+    fn check(&self) -> Result<()> {
         self.state.failure.check()
-    }
-}
-
-impl View<'_> {
-    /// Narrows a view [for all streams](crate::Tensor::for_all_streams) to one. Not stable.
-    #[doc(hidden)]
-    #[must_use]
-    pub fn lent_to(self, stream: &Stream) -> Self {
-        self.only_for_stream(stream.id)
     }
 }
 
@@ -287,10 +281,22 @@ impl std::fmt::Debug for Stream {
     }
 }
 
+/// Lending a view to a stream.
+#[ext(ViewLending)]
+pub impl<'a> View<'a> {
+    /// Narrows a view [for all streams](crate::Tensor::for_all_streams) to one.
+    fn lent_to(self, stream: &Stream) -> Self {
+        self.only_for_stream(stream.id)
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use std::time::Duration;
 
+    use crate::device::DeviceInternals;
+    use crate::stream::StreamInternals;
+    use crate::tensor::TensorInternals;
     use crate::test_support::on_both_devices;
     use crate::{DType, Device, ErrorKind};
 

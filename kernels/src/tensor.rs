@@ -4,6 +4,8 @@ use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
+use easy_ext::ext;
+
 use crate::memory::Memory;
 use crate::{DType, HostView, Result, ensure};
 
@@ -56,14 +58,17 @@ impl Tensor {
     pub fn view(&self) -> View<'_> {
         View { memory: &self.memory, layout: self.layout, scale: None }
     }
+}
 
-    /// A handle on the same memory that every stream of the device accepts. Not stable.
+/// What the engine needs of a tensor.
+#[ext(TensorInternals)]
+pub impl Tensor {
+    /// A handle on the same memory that every stream of the device accepts.
     ///
     /// # Safety
     /// Events or waits must order every write before or after all other streams' work on the same bytes. Code that
     /// does not know this may get only views that are [lent](View::lent_to) to one stream.
-    #[doc(hidden)]
-    pub unsafe fn for_all_streams(&self) -> Self {
+    unsafe fn for_all_streams(&self) -> Self {
         Self { memory: self.memory.clone(), layout: Layout { access: StreamAccess::All, ..self.layout } }
     }
 }
@@ -214,15 +219,6 @@ impl<'a> View<'a> {
         column < low.cols() || column + high.cols() > low.stride()
     }
 
-    /// The same window, as an output whose FP8 scale the operation raises to fit what it writes, as `fit_scale` would.
-    /// Slices keep the scale. An operation that cannot do so refuses the view. Not stable.
-    #[doc(hidden)]
-    pub fn fitting(self, scale: Self) -> Result<Self> {
-        let fits = scale.dtype() == DType::F32 && scale.len() == 1 && scale.is_writable() && !scale.overlaps(self);
-        ensure!(fits, "the scale is {scale:?}, but must be one writable fp32 outside its tensor");
-        Ok(Self { scale: Some((scale.memory, scale.layout.offset, scale.layout.access)), ..self })
-    }
-
     pub(crate) fn take_scale(&mut self) -> Option<Self> {
         let (memory, offset, access) = self.scale.take()?;
         let layout = Layout { offset, dtype: DType::F32, rows: 1, cols: 1, stride: 1, writable: true, access };
@@ -253,28 +249,38 @@ impl<'a> View<'a> {
         }
     }
 
-    /// An owning handle on the same elements. Not stable.
-    ///
-    /// # Safety
-    /// Work on it may be queued only while the view's lender allows that: a weight's bucket is reused after its visit.
-    #[doc(hidden)]
-    pub unsafe fn to_tensor(self) -> Tensor {
-        Tensor { memory: self.memory.clone(), layout: self.layout }
-    }
-
-    /// A handle for work queued on a CPU stream. Not stable.
-    #[doc(hidden)]
-    pub fn host(self) -> HostView {
-        let Layout { offset, dtype, rows, cols, stride, .. } = self.layout;
-        HostView { memory: self.memory.clone(), offset, dtype, rows, cols, stride }
-    }
-
     fn skip(self, elements: usize) -> Layout {
         Layout { offset: self.layout.offset + elements * self.dtype().size(), ..self.layout }
     }
 
     fn with(self, layout: Layout) -> Self {
         Self { layout, ..self }
+    }
+}
+
+/// What the other crates need of a view.
+#[ext(ViewInternals)]
+pub impl<'a> View<'a> {
+    /// The same window, as an output whose FP8 scale the operation raises to fit what it writes, as `fit_scale` would.
+    /// Slices keep the scale. An operation that cannot do so refuses the view.
+    fn fitting(self, scale: View<'a>) -> Result<View<'a>> {
+        let fits = scale.dtype() == DType::F32 && scale.len() == 1 && scale.is_writable() && !scale.overlaps(self);
+        ensure!(fits, "the scale is {scale:?}, but must be one writable fp32 outside its tensor");
+        Ok(Self { scale: Some((scale.memory, scale.layout.offset, scale.layout.access)), ..self })
+    }
+
+    /// An owning handle on the same elements.
+    ///
+    /// # Safety
+    /// Work on it may be queued only while the view's lender allows that: a weight's bucket is reused after its visit.
+    unsafe fn to_tensor(self) -> Tensor {
+        Tensor { memory: self.memory.clone(), layout: self.layout }
+    }
+
+    /// A handle for work queued on a CPU stream.
+    fn host(self) -> HostView {
+        let Layout { offset, dtype, rows, cols, stride, .. } = self.layout;
+        HostView { memory: self.memory.clone(), offset, dtype, rows, cols, stride }
     }
 }
 
@@ -289,14 +295,11 @@ impl fmt::Debug for View<'_> {
 #[non_exhaustive]
 pub struct Operand<'a> {
     /// The matrix as it lies in memory.
-    #[doc(hidden)]
-    pub view: View<'a>,
+    pub(crate) view: View<'a>,
     /// Whether the matmul takes its transpose.
-    #[doc(hidden)]
-    pub transposed: bool,
+    pub(crate) transposed: bool,
     /// What the elements of an FP8 matrix are multiplied by.
-    #[doc(hidden)]
-    pub scale: Option<View<'a>>,
+    pub(crate) scale: Option<View<'a>>,
 }
 
 impl Operand<'_> {
@@ -341,5 +344,20 @@ mod tests {
         assert!(cols(0..3).overlaps(cols(2..6)));
         assert!(cols(4..6).overlaps(cols(3..5).slice_rows(1..3).unwrap()));
         assert!(!cols(4..6).overlaps(cols(0..4).slice_rows(1..3).unwrap()));
+    }
+}
+
+/// What the engine needs of an operand.
+#[ext(OperandInternals)]
+pub impl<'a> Operand<'a> {
+    /// The type of its elements in memory.
+    fn dtype(self) -> DType {
+        self.view.dtype()
+    }
+
+    /// Some of the columns that the matmul sees.
+    fn slice_cols(self, cols: Range<usize>) -> Result<Operand<'a>> {
+        let view = if self.transposed { self.view.slice_rows(cols) } else { self.view.slice_cols(cols) }?;
+        Ok(Self { view, ..self })
     }
 }

@@ -2,8 +2,11 @@
 
 use std::sync::{Arc, Weak};
 
+use easy_ext::ext;
+
 use crate::device_state::DeviceState;
 use crate::span::{Activity, Queued, Span};
+use crate::stream::StreamInternals;
 use crate::{Event, Result, Stream};
 
 /// Notes the spans of all streams of a device, for as long as it lives.
@@ -41,11 +44,11 @@ fn timestamp(device: &Arc<DeviceState>, stream: &Stream) -> Result<Event> {
     stream.record(&event).map(|()| event)
 }
 
-/// For flatshard's other crates. Not stable.
-#[doc(hidden)]
-impl Stream {
+/// Recording a stream's work.
+#[ext(StreamSpans)]
+pub impl Stream {
     /// Puts what is queued until the result is dropped on the device's [`Timeline`], if it has one.
-    pub fn span(&self, activity: Activity, name: impl FnOnce() -> String) -> OpenSpan<'_> {
+    fn span(&self, activity: Activity, name: impl FnOnce() -> String) -> OpenSpan<'_> {
         OpenSpan::new(&self.state, self, activity, name)
     }
 }
@@ -91,7 +94,10 @@ mod tests {
     use std::time::Duration;
 
     use super::Activity;
+    use crate::device::DeviceInternals;
+    use crate::stream::StreamInternals;
     use crate::test_support::on_both_devices;
+    use crate::timeline::StreamSpans;
     use crate::{DType, Device, ops};
 
     fn spans_nest_and_take_the_time_of_their_work(device: &Device) {

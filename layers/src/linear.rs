@@ -1,6 +1,7 @@
 //! Linear layers on one input, multiplied as one.
 
 use flatshard_fsdp::{BackwardUnit, Init, ParamId, Unit, UnitId};
+use flatshard_kernels::internal::ViewInternals;
 use flatshard_kernels::{DType, Operand, Result, View, Write, ops};
 
 use crate::builder::Builder;

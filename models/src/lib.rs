@@ -1,6 +1,6 @@
 //! The stock language models: each family's `config.json` as layers of `flatshard-layers`, and its weights.
 //!
-//! They use only the engine's public API, and know no sharding strategy. To add a family, see `families/mod.rs`.
+//! They know no sharding strategy. To add a family, see `families/mod.rs`.
 //!
 //! Only what the `flatshard` crate re-exports is stable.
 

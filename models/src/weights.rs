@@ -6,6 +6,7 @@ use std::path::Path;
 
 use flatshard_checkpoints::GrownMatrix;
 use flatshard_checkpoints::hf::Weights;
+use flatshard_collectives::internal::WorldAgreement;
 use flatshard_fsdp::Fsdp;
 use flatshard_kernels::{Error, Result};
 use flatshard_layers::Parameter;

@@ -4,6 +4,7 @@ use std::process::ExitCode;
 
 use flatshard_data::progress::counted;
 use flatshard_fsdp::{Keep, MemoryKind};
+use flatshard_kernels::internal::DeviceInternals;
 use flatshard_kernels::{Device, Result, ensure};
 use flatshard_trainer::settings::DeviceChoice;
 use flatshard_trainer::{JobEstimate, free_bytes, planned_job};

@@ -7,6 +7,7 @@ use std::path::Path;
 
 use flatshard_base::IoContext;
 use flatshard_collectives::World;
+use flatshard_collectives::internal::WorldAgreement;
 use flatshard_data::progress::counted;
 use flatshard_data::{files, progress};
 use flatshard_fsdp::Fsdp;

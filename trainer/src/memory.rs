@@ -4,6 +4,7 @@ use std::fs;
 use std::path::Path;
 
 use flatshard_fsdp::{Keep, Strategy};
+use flatshard_kernels::internal::DeviceInternals;
 use flatshard_kernels::{Device, Error, ErrorKind, Result};
 use indicatif::HumanBytes;
 

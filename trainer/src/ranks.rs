@@ -4,6 +4,7 @@ use std::any::Any;
 use std::path::PathBuf;
 
 use flatshard_collectives::World;
+use flatshard_collectives::internal::WorldExchange;
 use flatshard_data::hashes::{Combine, Hasher, Ranks};
 use flatshard_data::model::trusting_the_cache;
 use flatshard_kernels::{Error, Result};

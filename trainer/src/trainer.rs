@@ -4,6 +4,7 @@ use std::num::NonZero;
 use std::path::Path;
 
 use flatshard_collectives::World;
+use flatshard_collectives::internal::{WorldAgreement, WorldDevices, WorldInternals};
 use flatshard_data::{IGNORED, MicroBatch, Share};
 use flatshard_fsdp::{AdamW, Fsdp, Precision, Report, Sgd};
 use flatshard_kernels::{Device, Result};

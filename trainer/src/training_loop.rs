@@ -6,6 +6,7 @@
 use std::time::Instant;
 
 use flatshard_collectives::World;
+use flatshard_collectives::internal::WorldExchange;
 use flatshard_collectives::signals::signal_name;
 use flatshard_data::{Loader, StepData};
 use flatshard_kernels::{Error, ErrorKind, Result};

@@ -46,7 +46,7 @@ impl Sharded {
 impl Builder {
     fn new(options: Options, device: &candle_core::Device) -> Result<Self> {
         memory::check_device(device)?;
-        let dtype = match options.chosen_precision() {
+        let dtype = match flatshard_fsdp::chosen_precision(&options) {
             Precision::Fp32 => DType::F32,
             Precision::Bf16 => DType::BF16,
             Precision::Fp16 => DType::F16,

@@ -11,6 +11,8 @@ use super::host::Host;
 use super::nccl::Nccl;
 use super::segment::Segment;
 use super::{Backend, Backends, Connection, ThreadStore, members};
+use crate::exchange::WorldExchange;
+use crate::gpus::WorldDevices;
 use crate::{World, gpus, tuning};
 
 impl Backends {

@@ -6,6 +6,7 @@
 use std::time::Duration;
 
 use flatshard_kernels::cuda::{Launch, Program};
+use flatshard_kernels::internal::StreamInternals;
 use flatshard_kernels::{Result, Stream, View};
 
 use crate::collective::{Call, Collective};

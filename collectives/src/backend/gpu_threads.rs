@@ -4,6 +4,7 @@
 use std::sync::Arc;
 
 use flatshard_kernels::cuda::{Launch, Program};
+use flatshard_kernels::internal::{DeviceInternals, StreamInternals};
 use flatshard_kernels::{DType, Device, Error, Event, Result, Stream, Tensor, View, ensure};
 use parking_lot::Mutex;
 

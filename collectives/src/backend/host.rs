@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::{ptr, slice};
 
+use flatshard_kernels::internal::{StreamInternals, ViewInternals};
 use flatshard_kernels::{DType, Error, Result, Stream, ensure, ops};
 use parking_lot::Mutex;
 

@@ -2,12 +2,14 @@
 
 use std::collections::HashSet;
 
+use flatshard_kernels::internal::DeviceInternals;
 use flatshard_kernels::{Device, Error, Result};
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_128};
 
 use crate::World;
 use crate::control::message::encode;
+use crate::exchange::WorldExchange;
 use crate::identity::RankTable;
 
 type Uuid = [u8; 16];

@@ -5,7 +5,9 @@ use std::time::Duration;
 use flatshard_kernels::{Error, ErrorKind, Result, explain_limit};
 
 use super::config::Launch;
+use crate::agreement::WorldAgreement;
 use crate::environment::{JOB_ID, Variables};
+use crate::exchange::WorldExchange;
 use crate::identity::random_token;
 use crate::rendezvous::{Endpoint, Rendezvous, Scope, reserve_port};
 use crate::{Launcher, World};

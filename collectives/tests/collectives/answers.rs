@@ -1,5 +1,6 @@
 //! Every collective against answers computed on the host. One body serves every backend.
 
+use flatshard_collectives::internal::WorldGroups;
 use flatshard_collectives::{Group, World};
 use flatshard_kernels::{DType, Device, Result, bf16};
 

@@ -5,6 +5,7 @@ use std::process::{Child, ChildStdout, Command, ExitCode, Stdio, exit};
 use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
+use flatshard_collectives::internal::{WorldGroups, WorldInternals};
 use flatshard_collectives::{Launch, World};
 use flatshard_kernels::{DType, Device, Error, ErrorKind, Result};
 

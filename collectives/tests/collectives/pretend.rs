@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use flatshard_collectives::internal::{WorldGroups, WorldInternals};
 use flatshard_collectives::{Collective, World};
 use flatshard_kernels::{DType, Device};
 

@@ -4,6 +4,8 @@ use std::thread::{self, sleep};
 use std::time::Duration;
 
 use flatshard_collectives::World;
+use flatshard_collectives::internal::{WorldAgreement, WorldGroups, WorldInternals, WorldThreads};
+use flatshard_kernels::internal::{DeviceInternals, StreamInternals};
 use flatshard_kernels::{DType, Device, Error, ErrorKind, Result};
 
 use crate::threads::cpu;

@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
+use flatshard_collectives::internal::{WorldGroups, WorldInternals};
 use flatshard_collectives::{Collective, World};
+use flatshard_kernels::internal::StreamInternals;
 use flatshard_kernels::{DType, Device, ErrorKind, Result};
 
 use crate::answers::{LARGE, SMALL, check_world_and_halves};

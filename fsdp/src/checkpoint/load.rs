@@ -8,6 +8,7 @@ use std::path::Path;
 use flatshard_checkpoints::{
     self as format, ENGINE_FILE, GrownMatrix, Ranks, STATE_FILE, WEIGHTS, on_first, settle, together,
 };
+use flatshard_kernels::internal::{StreamInternals, ViewInternals};
 use flatshard_kernels::{Error, ErrorKind, Result, Stream, View, ops};
 use serde::de::DeserializeOwned;
 

@@ -7,8 +7,6 @@ use flatshard_collectives::{Busy, Channel};
 use flatshard_kernels::{Error, ErrorKind, Result};
 
 /// Between two exchanges the rank counts as busy, so that no other takes its slow disk for a stall.
-/// For flatshard's other crates; not stable.
-#[doc(hidden)]
 pub struct Peers {
     channel: Channel,
     busy: Cell<Option<Busy>>,

@@ -5,6 +5,7 @@ use std::thread;
 use std::time::Instant;
 
 use flatshard_checkpoints::{Contents, Lineage, Writer, settle, together};
+use flatshard_collectives::internal::WorldInternals;
 use flatshard_kernels::{Result, explain_limit};
 use serde::Serialize;
 use serde::de::DeserializeOwned;

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use flatshard_checkpoints::disk::Disk;
 use flatshard_checkpoints::{self as format, Contents, Lineage, Writer, together};
+use flatshard_collectives::internal::WorldInternals;
 use flatshard_collectives::{Channel, World};
 use flatshard_kernels::{Error, ErrorKind, Result, panic_message};
 

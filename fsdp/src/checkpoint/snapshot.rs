@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use flatshard_checkpoints::{Piece, WEIGHTS};
+use flatshard_kernels::internal::DeviceInternals;
 use flatshard_kernels::{DType, HostBuffer, Result, ensure};
 
 use super::names::{state_name, weights_name};

@@ -8,6 +8,7 @@ use std::{fs, io};
 
 use flatshard_checkpoints::disk::{Disk, Operation};
 use flatshard_collectives::World;
+use flatshard_kernels::internal::StreamInternals;
 use flatshard_kernels::{Device, ErrorKind, Result, Write, ops};
 use proptest::collection::vec;
 use proptest::prelude::*;

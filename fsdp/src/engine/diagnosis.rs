@@ -3,6 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
 
+use flatshard_collectives::internal::WorldExchange;
 use flatshard_kernels::Result;
 use serde::{Deserialize, Serialize};
 

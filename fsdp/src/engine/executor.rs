@@ -19,7 +19,9 @@ use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, OnceLock};
 
+use flatshard_collectives::internal::{WorldGroups, WorldInternals};
 use flatshard_collectives::{Group, World};
+use flatshard_kernels::internal::{DeviceInternals, StreamInternals, StreamSpans};
 use flatshard_kernels::{Activity, DType, Device, Error, ErrorKind, Event, Result, Stream, View, ensure, ops};
 
 use super::fp8;

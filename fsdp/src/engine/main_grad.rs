@@ -4,6 +4,7 @@
 use std::fmt;
 use std::ops::Range;
 
+use flatshard_kernels::internal::OperandInternals;
 use flatshard_kernels::{DType, Operand, Result, Stream, View, Write, ensure, ops};
 
 use super::executor::Executor;
@@ -71,17 +72,14 @@ impl MainGrad<'_> {
         }
         self.write_dense(|grad, write| {
             let temporary = self.views.write(executor.plan.unfused)?;
-            let dtype = if dy.scale.is_some() { DType::BF16 } else { dy.view.dtype() };
+            let dtype = if dy.dtype() == DType::F8E4M3 { DType::BF16 } else { dy.dtype() };
             let row_bytes = cols * dtype.size();
             // One part, unless the inputs are of a wider type than the weights.
             let part = temporary.len().checked_div(row_bytes).unwrap_or(rows).max(1);
             (0..rows).step_by(part).map(|first| first..rows.min(first + part)).try_for_each(|part| {
                 let product = temporary.slice(0..part.len() * row_bytes)?.reinterpret(dtype)?;
                 let product = product.reshape(part.len(), cols)?;
-                let mut some = dy;
-                some.view =
-                    if dy.transposed { dy.view.slice_rows(part.clone()) } else { dy.view.slice_cols(part.clone()) }?;
-                ops::matmul(stream, some.t(), x, product, Write::Set)?;
+                ops::matmul(stream, dy.slice_cols(part.clone())?.t(), x, product, Write::Set)?;
                 ops::convert(stream, product, grad.slice_rows(part)?, write)
             })
         })

@@ -1,5 +1,6 @@
 //! A rank's memory, and the only way to it. See Note [Declared accesses].
 
+use flatshard_kernels::internal::{TensorInternals, ViewLending};
 use flatshard_kernels::{DType, Device, Error, ErrorKind, Result, Stream, Tensor, View, bf16, f16};
 
 use crate::mesh::{Axis, ParamKind};

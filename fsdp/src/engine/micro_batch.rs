@@ -5,6 +5,7 @@ use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use flatshard_kernels::internal::DeviceInternals;
 use flatshard_kernels::{Error, ErrorKind, Result, Stream, View, panic_message};
 
 use super::executor::{Cursor, Executor};

@@ -24,6 +24,8 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
 pub(crate) use executor::Executor;
 use flatshard_collectives::World;
+use flatshard_collectives::internal::{WorldAgreement, WorldExchange, WorldInternals};
+use flatshard_kernels::internal::{DeviceInternals, ViewInternals};
 use flatshard_kernels::{Device, Error, Result, Tensor, cuda, panic_message};
 pub(crate) use loss_scale::LossScale;
 pub use main_grad::MainGrad;

@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use flatshard_collectives::internal::{WorldExchange, WorldInternals};
 use flatshard_kernels::{Error, ErrorKind, Result, ensure};
 
 use super::executor::Cursor;

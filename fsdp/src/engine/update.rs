@@ -2,6 +2,7 @@
 
 use std::cell::Cell;
 
+use flatshard_collectives::internal::WorldExchange;
 use flatshard_kernels::{Result, Write, ops};
 
 use super::executor::Cursor;

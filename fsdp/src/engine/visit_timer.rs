@@ -5,6 +5,7 @@
 
 use std::cell::Cell;
 
+use flatshard_kernels::internal::{DeviceInternals, StreamInternals};
 use flatshard_kernels::{Device, Event, Result, Stream};
 
 /// Only so many visits of a pass are timed, which bounds the number of events.

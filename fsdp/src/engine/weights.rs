@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use flatshard_collectives::internal::WorldExchange;
 use flatshard_kernels::{DType, Error, ErrorKind, Result, View, Write, ensure, ops};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use flatshard_kernels::internal::StreamInternals;
 use flatshard_kernels::{ErrorKind, Result};
 
 use super::{Constant, Open, chain, cpu, on_cpu_and_cuda, on_ranks, step_with};

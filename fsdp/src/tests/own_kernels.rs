@@ -6,6 +6,7 @@ use std::ptr::null_mut;
 use flatshard_collectives::World;
 use flatshard_kernels::cuda::libraries::{Library, load};
 use flatshard_kernels::cuda::{Launch, Program, gpu_count};
+use flatshard_kernels::internal::StreamInternals;
 use flatshard_kernels::{Device, Write};
 
 use super::chain;

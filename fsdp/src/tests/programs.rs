@@ -8,6 +8,7 @@ use std::path::Path;
 use std::process::ExitCode;
 use std::time::Duration;
 
+use flatshard_collectives::internal::{WorldInternals, WorldThreads};
 use flatshard_collectives::{Launch, World};
 use flatshard_kernels::{Device, ErrorKind, Result};
 

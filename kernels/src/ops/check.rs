@@ -1,5 +1,7 @@
 //! The checks of an operation's arguments, on which its raw memory accesses rely.
 
+use crate::stream::StreamInternals;
+use crate::timeline::StreamSpans;
 use crate::{Activity, DType, OpenSpan, Result, Stream, View, ensure};
 
 /// Checks views for one operation, and names it in errors. Every check of a type also checks the view's device.

@@ -38,7 +38,6 @@ pub use matmul::{MATMUL_WORKSPACE_BYTES, matmul, matmul_swiglu, matmul_swiglu_ba
 pub use norm::{Norm, NormGrads};
 pub use optimizer::{AdamWStep, SgdStep, adamw, sgd};
 pub use rope::{Positions, rope, rope_backward};
-#[doc(hidden)]
 pub use simd::add_to;
 pub use sum::{sum_rows, sum_slices};
 

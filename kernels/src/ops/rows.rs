@@ -5,6 +5,8 @@ use std::ops::Range;
 use half::slice::HalfFloatSliceExt;
 
 use super::simd::vectorised;
+use crate::stream::StreamInternals;
+use crate::tensor::ViewInternals;
 use crate::{DType, HostView, Result, Scalar, Stream, Threads, View, bf16, ensure, f16};
 
 /// How many elements of a row an element-wise operation takes at once, so that its buffers stay in the L1 cache.

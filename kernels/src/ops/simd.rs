@@ -54,6 +54,7 @@ pub(crate) mod levels {
     use pulp::Arch;
 
     use crate::Device;
+    use crate::stream::StreamInternals;
 
     thread_local!(pub(super) static CHOSEN: Cell<Option<Arch>> = const { Cell::new(None) });
 

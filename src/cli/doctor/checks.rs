@@ -1,6 +1,7 @@
 //! Computations on small integers, whose right answers are exact in any order of addition.
 
 use flatshard_collectives::World;
+use flatshard_collectives::internal::WorldGroups;
 use flatshard_kernels::{DType, Device, Error, ErrorKind, Result, Write, bf16, ops};
 
 /// From −8 to 8, without a short period.

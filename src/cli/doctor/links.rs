@@ -4,6 +4,7 @@ use std::fmt;
 use std::time::{Duration, Instant};
 
 use flatshard_collectives::World;
+use flatshard_collectives::internal::{WorldExchange, WorldGroups};
 use flatshard_kernels::{DType, Device, Result};
 use serde::{Deserialize, Serialize};
 

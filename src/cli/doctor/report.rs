@@ -6,6 +6,7 @@ use std::{env, thread};
 
 use flatshard_collectives::Launcher;
 use flatshard_kernels::cuda::libraries::{self, Library};
+use flatshard_kernels::internal::DeviceInternals;
 use flatshard_kernels::{Device, Error, ErrorKind, Result, cuda};
 use serde_json::{Value, json};
 

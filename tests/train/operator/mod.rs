@@ -6,9 +6,9 @@ mod observe;
 use std::collections::BTreeSet;
 
 use fastrand::Rng;
+use model::{FILE_TOKENS, LENGTHS, Settings, State, source_of};
 
 use crate::support::{Folder, column, outcome, running, signal, token_file};
-use model::{FILE_TOKENS, LENGTHS, Settings, State, source_of};
 
 const MAX_FILES: u16 = 6;
 const FIXED_FLAGS: &str = "--model model.json --optimizer sgd --sgd-momentum 0 --weight-decay 0 --split 75,25 \

@@ -2,6 +2,7 @@
 
 use flatshard_data::progress::counted;
 use flatshard_kernels::Device;
+use flatshard_kernels::internal::DeviceInternals;
 use flatshard_models::Blueprint;
 use indicatif::HumanCount;
 

@@ -10,6 +10,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use flatshard_data::progress;
 use flatshard_fsdp::{Fsdp, Precision, Report, lineage};
+use flatshard_kernels::internal::DeviceInternals;
 use flatshard_kernels::{Device, Result, ensure, printable};
 use indicatif::{FormattedDuration, HumanBytes, HumanCount, ProgressBar};
 use serde_json::{Map, Value, json};

@@ -5,6 +5,7 @@ use std::time::Instant;
 
 use flatshard_checkpoints::Lineage;
 use flatshard_collectives::World;
+use flatshard_collectives::internal::{WorldAgreement, WorldInternals};
 use flatshard_data::hashes::Hasher;
 use flatshard_fsdp::Peers;
 use flatshard_kernels::{Error, ErrorKind, Result, ensure};

@@ -1,6 +1,7 @@
 //! Flags about the device and the engine.
 
 use flatshard_collectives::World;
+use flatshard_collectives::internal::WorldInternals;
 use flatshard_fsdp::{Keep, Options, OuterStrategy, Precision, Strategy, Wire};
 use flatshard_kernels::{Result, cuda};
 

@@ -10,6 +10,7 @@ use std::path::PathBuf;
 
 use flatshard_base::IoContext;
 use flatshard_collectives::World;
+use flatshard_collectives::internal::{WorldExchange, WorldInternals};
 use flatshard_data::files;
 use flatshard_fsdp::Fsdp;
 use flatshard_kernels::Result;

@@ -5,7 +5,9 @@ use std::io::{self, BufWriter, Seek, Write};
 use std::sync::Arc;
 
 use flatshard_base::IoContext;
+use flatshard_collectives::internal::WorldInternals;
 use flatshard_fsdp::Fsdp;
+use flatshard_kernels::internal::DeviceInternals;
 use flatshard_kernels::{Activity, Result, Span, Timeline};
 use serde_json::{Value, json};
 

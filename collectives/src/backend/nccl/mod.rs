@@ -10,6 +10,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use flatshard_kernels::cuda::driver::Handle;
+use flatshard_kernels::internal::{DeviceInternals, StreamInternals};
 use flatshard_kernels::{Device, Error, Event, Result, Stream};
 use parking_lot::Mutex;
 

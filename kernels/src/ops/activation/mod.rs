@@ -8,6 +8,7 @@ use super::check::Check;
 use super::fp8::Fit;
 use super::launch::{Matrix, Source, source};
 use super::rows::{PIECE, Rows, on_cpu};
+use crate::stream::StreamInternals;
 use crate::{Result, Stream, View};
 
 pub(super) static SOURCE: Source = source!("activation", "math.cuh");

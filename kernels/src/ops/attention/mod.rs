@@ -8,6 +8,8 @@ mod tests;
 
 use self::problem::{Backward, Forward, Shape};
 use super::fp8::Fit;
+use crate::stream::StreamInternals;
+use crate::timeline::StreamSpans;
 use crate::{Activity, DType, Result, Stream, View, ensure};
 
 const MAX_HEAD_DIM: usize = 256;

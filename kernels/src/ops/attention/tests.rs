@@ -1,5 +1,6 @@
 use super::Attention;
 use crate::ops::testing::scale_for;
+use crate::tensor::ViewInternals;
 use crate::test_support::on_both_devices;
 use crate::{DType, Device, Tensor, View, bf16, f16};
 

@@ -7,6 +7,7 @@ use super::check::Check;
 use super::launch::{Matrix, Source, address, source};
 use super::rows::{PIECE, Rows, on_cpu};
 use super::simd;
+use crate::stream::StreamInternals;
 use crate::{Result, Stream, View};
 
 pub(super) static SOURCE: Source = source!("bias");

@@ -7,6 +7,7 @@ use super::check::Check;
 use super::launch::{Matrix, Source, adds, source};
 use super::rows::{PIECE, Rows, on_cpu};
 use super::{flatten, simd};
+use crate::stream::StreamInternals;
 use crate::{Result, Stream, View, Write};
 
 pub(super) static SOURCE: Source = source!("convert");

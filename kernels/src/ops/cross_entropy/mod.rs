@@ -7,6 +7,7 @@ use super::check::Check;
 use super::launch::{Matrix, Source, address, source};
 use super::rows::{Rows, on_cpu};
 use super::simd::{self, vectorised};
+use crate::stream::StreamInternals;
 use crate::{DType, Result, Stream, View, ensure};
 
 pub(super) static SOURCE: Source = source!("cross_entropy");

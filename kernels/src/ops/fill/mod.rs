@@ -8,6 +8,7 @@ use super::check::Check;
 use super::flatten;
 use super::launch::{Matrix, Source, address, source};
 use super::rows::{PIECE, Rows, on_cpu};
+use crate::stream::StreamInternals;
 use crate::{DType, Result, Stream, View};
 
 pub(super) static SOURCE: Source = source!("fill");

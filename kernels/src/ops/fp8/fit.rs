@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use super::cpu;
 use crate::ops::launch::address;
 use crate::ops::rows::{PIECE, Rows, on_cpu};
+use crate::stream::StreamInternals;
 use crate::{Result, Stream, View};
 
 /// An operation's duty to the scale that an output carries, if any: see [`View::fitting`].

@@ -14,6 +14,8 @@ use super::flatten;
 use super::launch::{Matrix, Source, address, source};
 use super::rows::{PIECE, Pool, Rows, on_cpu};
 use crate::cuda::KernelArg;
+use crate::stream::StreamInternals;
+use crate::tensor::ViewInternals;
 use crate::{DType, Operand, Result, Stream, View, ensure};
 
 pub(super) static SOURCE: Source = source!("fp8");

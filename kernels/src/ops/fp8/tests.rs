@@ -1,6 +1,7 @@
 use super::*;
 use crate::ops::testing::{Fixture, Sample, in_every_setting, results, scale_for};
 use crate::ops::{self, Norm, NormGrads, Positions, matmul};
+use crate::tensor::ViewInternals;
 use crate::test_support::on_both_devices;
 use crate::{Device, Tensor, Write, bf16};
 

@@ -5,6 +5,7 @@ use super::{check_product, matmul};
 use crate::ops::check::Check;
 use crate::ops::fp8::Fit;
 use crate::ops::{swiglu, swiglu_backward};
+use crate::stream::StreamInternals;
 use crate::{Operand, Result, Stream, View, Write};
 
 /// `gate_up = a · b`, and then [`swiglu`] of it into `out`.

@@ -10,6 +10,7 @@ mod tests;
 pub use self::cublas::MATMUL_WORKSPACE_BYTES;
 pub use self::gated::{matmul_swiglu, matmul_swiglu_backward};
 use super::check::Check;
+use crate::stream::StreamInternals;
 use crate::{DType, Operand, Result, Stream, View, Write, ensure};
 
 /// Writes or adds `a · b` to `out`, which is fp32 or has the inputs' type. Products are summed in fp32.

@@ -10,6 +10,7 @@ use self::args::Residual;
 pub use self::args::{Norm, NormGrads};
 use super::check::Check;
 use super::fp8::Fit;
+use crate::stream::StreamInternals;
 use crate::{DType, Result, Stream, View, ensure};
 
 /// The most columns that are normalised together: a GPU holds them in one block's registers.

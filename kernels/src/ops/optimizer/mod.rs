@@ -9,6 +9,7 @@ use self::args::{AdamW, Sgd};
 use super::check::Check;
 use super::launch::{Source, address, source};
 use super::rows::{PIECE, Rows, on_cpu};
+use crate::stream::StreamInternals;
 use crate::{DType, Result, Stream, View, ensure};
 
 pub(super) static SOURCE: Source = source!("optimizer");

@@ -8,6 +8,7 @@ use super::fp8::Fit;
 use super::launch::{Matrix, Source, address, source};
 use super::rows::{Rows, on_cpu};
 use super::simd::vectorised;
+use crate::stream::StreamInternals;
 use crate::{DType, Result, Stream, View, ensure};
 
 pub(super) static SOURCE: Source = source!("rope");

@@ -1,6 +1,7 @@
 use super::*;
 use crate::Device;
 use crate::ops::testing::in_every_setting;
+use crate::tensor::ViewInternals;
 use crate::test_support::on_both_devices;
 
 fn pairs_turn_by_their_position_and_back(device: &Device) {

@@ -15,6 +15,8 @@ use self::panel::{Panel, ROWS, multiply};
 use self::softmax::{Mask, QUERIES, Softmax};
 use super::problem::{Backward, Forward, Shape};
 use crate::ops::simd;
+use crate::stream::StreamInternals;
+use crate::tensor::ViewInternals;
 use crate::{HostView, Result, Stream, View, ensure};
 
 /// Keys whose scores are held at once.

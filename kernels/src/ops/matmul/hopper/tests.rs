@@ -3,6 +3,7 @@
 use super::*;
 use crate::ops::testing::{Fixture, scale_for};
 use crate::ops::{convert, fill, matmul, quantize, swiglu, swiglu_backward};
+use crate::stream::StreamInternals;
 use crate::{Device, Tensor};
 
 /// Ragged in each direction; more k-tiles than an epilogue has slices, and fewer; more tiles than a group, and than
