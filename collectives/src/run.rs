@@ -97,7 +97,7 @@ impl World {
 /// Running ranks that were made as threads.
 #[ext(WorldThreads)]
 pub impl World {
-    /// As [`run_threads`](Self::run_threads), on the ranks of [`threads_with_timeout`](Self::threads_with_timeout).
+    /// As [`run_threads`](World::run_threads), on the ranks of `World::threads_with_timeout`.
     fn run_each<T: Send>(ranks: Vec<World>, body: impl Fn(&World) -> Result<T> + Sync) -> Vec<Result<T>> {
         let body = &body;
         thread::scope(|scope| {

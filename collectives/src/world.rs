@@ -258,7 +258,7 @@ pub impl World {
     }
 
     /// For a destructor that finds work undone, often because an error is on its way up the stack. Under
-    /// [`run`](Self::run), that error then ends the job. If none comes, this `cause` does, at the rank's next call.
+    /// [`run`](World::run), that error then ends the job. If none comes, this `cause` does, at the rank's next call.
     ///
     /// Returns whether the caller of the rank is sure to hear of it.
     fn abort_unless_explained(&self, cause: &Error) -> bool {

@@ -158,7 +158,7 @@ pub impl Stream {
         }
     }
 
-    /// As [`copy`](Self::copy), from any device on the same GPU.
+    /// As [`copy`](Stream::copy), from any device on the same GPU.
     ///
     /// # Safety
     /// Events must order the copy after the other device's writes to `from`, and before its next ones.
@@ -209,7 +209,7 @@ pub impl Stream {
         Ok(())
     }
 
-    /// See [`Device::new_event`](crate::Device::new_event).
+    /// See [`Device::new_event`](crate::internal::DeviceInternals::new_event).
     fn new_event(&self) -> Result<Event> {
         self.state.new_event(false)
     }
@@ -264,12 +264,12 @@ pub impl Stream {
         Ok(())
     }
 
-    /// See [`Device::fail`](crate::Device::fail).
+    /// See [`Device::fail`](crate::internal::DeviceInternals::fail).
     fn fail(&self, error: Error) {
         self.state.failure.fail(error);
     }
 
-    /// See [`Device::check`](crate::Device::check).
+    /// See [`Device::check`](crate::internal::DeviceInternals::check).
     fn check(&self) -> Result<()> {
         self.state.failure.check()
     }
@@ -284,7 +284,7 @@ impl std::fmt::Debug for Stream {
 /// Lending a view to a stream.
 #[ext(ViewLending)]
 pub impl<'a> View<'a> {
-    /// Narrows a view [for all streams](crate::Tensor::for_all_streams) to one.
+    /// Narrows a view [for all streams](crate::internal::TensorInternals::for_all_streams) to one.
     fn lent_to(self, stream: &Stream) -> Self {
         self.only_for_stream(stream.id)
     }

@@ -67,7 +67,7 @@ pub impl Tensor {
     ///
     /// # Safety
     /// Events or waits must order every write before or after all other streams' work on the same bytes. Code that
-    /// does not know this may get only views that are [lent](View::lent_to) to one stream.
+    /// does not know this may get only views that are [lent](crate::internal::ViewLending::lent_to) to one stream.
     unsafe fn for_all_streams(&self) -> Self {
         Self { memory: self.memory.clone(), layout: Layout { access: StreamAccess::All, ..self.layout } }
     }
@@ -323,6 +323,21 @@ impl<'a> From<View<'a>> for Operand<'a> {
     }
 }
 
+/// What the engine needs of an operand.
+#[ext(OperandInternals)]
+pub impl<'a> Operand<'a> {
+    /// The type of its elements in memory.
+    fn dtype(self) -> DType {
+        self.view.dtype()
+    }
+
+    /// Some of the columns that the matmul sees.
+    fn slice_cols(self, cols: Range<usize>) -> Result<Operand<'a>> {
+        let view = if self.transposed { self.view.slice_rows(cols) } else { self.view.slice_cols(cols) }?;
+        Ok(Self { view, ..self })
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use crate::{DType, Device};
@@ -344,20 +359,5 @@ mod tests {
         assert!(cols(0..3).overlaps(cols(2..6)));
         assert!(cols(4..6).overlaps(cols(3..5).slice_rows(1..3).unwrap()));
         assert!(!cols(4..6).overlaps(cols(0..4).slice_rows(1..3).unwrap()));
-    }
-}
-
-/// What the engine needs of an operand.
-#[ext(OperandInternals)]
-pub impl<'a> Operand<'a> {
-    /// The type of its elements in memory.
-    fn dtype(self) -> DType {
-        self.view.dtype()
-    }
-
-    /// Some of the columns that the matmul sees.
-    fn slice_cols(self, cols: Range<usize>) -> Result<Operand<'a>> {
-        let view = if self.transposed { self.view.slice_rows(cols) } else { self.view.slice_cols(cols) }?;
-        Ok(Self { view, ..self })
     }
 }

@@ -181,7 +181,7 @@ fn summarise(checkpoint: &Checkpoint, all: &[PathBuf], aside: &[PathBuf], each_t
     for tensor in checkpoint.tensors() {
         let spelt_as_in_files = json!(tensor.dtype);
         let dtype = spelt_as_in_files.as_str().unwrap_or_default();
-        let _ = write!(text, "\n{}  {dtype} {}", tensor.name.escape_debug(), bracketed(&tensor.shape));
+        let _ = write!(text, "\n{}  {dtype} {}", tensor.name.escape_debug(), bracketed(tensor.shape));
     }
     text
 }

@@ -8,7 +8,7 @@ use crate::ops::rows::{PIECE, Rows, on_cpu};
 use crate::stream::StreamInternals;
 use crate::{Result, Stream, View};
 
-/// An operation's duty to the scale that an output carries, if any: see [`View::fitting`].
+/// An operation's duty to the scale that an output carries, if any: see `View::fitting`.
 #[must_use]
 pub(in crate::ops) struct Fit<'a> {
     tensor: View<'a>,
