@@ -33,6 +33,11 @@ impl Perturbation {
         Self { poison, ..self }
     }
 
+    #[cfg(any(test, feature = "testing"))]
+    pub(crate) fn has_delays(&self) -> bool {
+        self.longest.iter().any(|longest| !longest.is_zero())
+    }
+
     /// The pause before an operation of a step's schedule.
     pub(crate) fn pause(&self, lane: Lane, step: u64, op: usize) -> Duration {
         #[cfg(test)]
