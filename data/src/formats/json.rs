@@ -34,7 +34,7 @@ pub(crate) fn read<R: Read>(text: &mut TextReader<R>, fields: &Fields, sink: Sin
             _ => return Err(Error::invalid(format_args!("line {line}: a record must be a JSON object, in {{ }}"))),
         }
     }
-    ensure!(!in_array, "the file ends before its array does; it is cut short");
+    ensure!(!in_array, "line {}: the file ends before its array does; it is cut short", text.line());
     Ok(())
 }
 
@@ -174,27 +174,27 @@ mod tests {
     }
 
     proptest! {
-            #![proptest_config(crate::seeded_cases(500))]
+        #![proptest_config(crate::seeded_cases(500))]
 
-            #[test]
-            fn lines_and_arrays_hold_the_same_records(texts in prop::collection::vec(".*", 0..4)) {
-                let objects: Vec<_> = texts.iter().map(|text| json!({ "id": [{}], "text": text })).collect();
-                let want: Vec<_> = texts.into_iter().map(|text| Record::Text { text, first: true, last: true }).collect();
-                let lines: String = objects.iter().map(|object| format!("{object}\r\n\r\n")).collect();
-                prop_assert_eq!(&records(lines.as_bytes()).unwrap(), &want);
-                prop_assert_eq!(&records(format!("{:#}", json!(objects)).as_bytes()).unwrap(), &want);
+        #[test]
+        fn lines_and_arrays_hold_the_same_records(texts in prop::collection::vec(".*", 0..4)) {
+            let objects: Vec<_> = texts.iter().map(|text| json!({ "id": [{}], "text": text })).collect();
+            let want: Vec<_> = texts.into_iter().map(|text| Record::Text { text, first: true, last: true }).collect();
+            let lines: String = objects.iter().map(|object| format!("{object}\r\n\r\n")).collect();
+            prop_assert_eq!(&records(lines.as_bytes()).unwrap(), &want);
+            prop_assert_eq!(&records(format!("{:#}", json!(objects)).as_bytes()).unwrap(), &want);
+        }
+
+        #[test]
+        fn damaged_json_is_read_or_refused_with_a_line(edits in prop::collection::vec((0..90_usize, any::<u8>()), 1..4)) {
+            let mut bytes = br#"{"messages": [{"role": "user", "content": "a"}]}
+                {"prompt": "b", "completion": "c"}"#.to_vec();
+            for (at, byte) in edits {
+                bytes[at] = byte;
             }
-
-            #[test]
-            fn damaged_json_is_read_or_refused_with_a_line(edits in prop::collection::vec((0..90_usize, any::<u8>()), 1..4)) {
-                let mut bytes = br#"{"messages": [{"role": "user", "content": "a"}]}
-                    {"prompt": "b", "completion": "c"}"#.to_vec();
-                for (at, byte) in edits {
-    bytes[at] = byte;
-    }
-                if let Err(error) = records(&bytes) {
-                    prop_assert!(error.to_string().starts_with("line "), "{error}");
-                }
+            if let Err(error) = records(&bytes) {
+                prop_assert!(error.to_string().starts_with("line "), "{error}");
             }
         }
+    }
 }

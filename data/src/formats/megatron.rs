@@ -52,17 +52,17 @@ mod tests {
     use super::*;
 
     proptest! {
-            #![proptest_config(crate::seeded_cases(2000))]
+        #![proptest_config(crate::seeded_cases(2000))]
 
-            #[test]
-            fn a_damaged_index_never_fits_two_sizes(edits in prop::collection::vec((0..62_usize, any::<u8>()), 0..3), cut in 0..100_usize) {
-                let mut index = [START, &[8], &1_u64.to_le_bytes(), &2_u64.to_le_bytes(), &[5, 0, 0, 0], &[0; 24]].concat();
-                prop_assert_eq!(read_index(&index, 10).unwrap(), Integer::new(2, false));
-                for (at, byte) in edits {
-    index[at] = byte;
-    }
-                index.truncate(cut);
-                prop_assert!(read_index(&index, 10).is_err() || read_index(&index, 12).is_err());
+        #[test]
+        fn a_damaged_index_never_fits_two_sizes(edits in prop::collection::vec((0..62_usize, any::<u8>()), 0..3), cut in 0..100_usize) {
+            let mut index = [START, &[8], &1_u64.to_le_bytes(), &2_u64.to_le_bytes(), &[5, 0, 0, 0], &[0; 24]].concat();
+            prop_assert_eq!(read_index(&index, 10).unwrap(), Integer::new(2, false));
+            for (at, byte) in edits {
+                index[at] = byte;
             }
+            index.truncate(cut);
+            prop_assert!(read_index(&index, 10).is_err() || read_index(&index, 12).is_err());
         }
+    }
 }

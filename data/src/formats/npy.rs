@@ -60,20 +60,20 @@ mod tests {
     use super::*;
 
     proptest! {
-            #![proptest_config(crate::seeded_cases(2000))]
+        #![proptest_config(crate::seeded_cases(2000))]
 
-            #[test]
-            fn a_damaged_header_is_refused_or_fits_the_file(edits in prop::collection::vec((0..70_usize, any::<u8>()), 0..3), cut in 0..120_usize) {
-                let header = b"{'descr': '<u2', 'fortran_order': False, 'shape': (4,), }\n";
-                let mut file = [&b"\x93NUMPY\x01\0"[..], &[header.len() as u8, 0], header, &[7; 8]].concat();
-                prop_assert_eq!(read_header(&file).unwrap(), (file.len() - 8, Integer::new(2, false)));
-                for (at, byte) in edits {
-    file[at] = byte;
-    }
-                file.truncate(cut);
-                if let Ok((start, integer)) = read_header(&file) {
-                    prop_assert!(start <= file.len() && (file.len() - start) % integer.bytes == 0);
-                }
+        #[test]
+        fn a_damaged_header_is_refused_or_fits_the_file(edits in prop::collection::vec((0..70_usize, any::<u8>()), 0..3), cut in 0..120_usize) {
+            let header = b"{'descr': '<u2', 'fortran_order': False, 'shape': (4,), }\n";
+            let mut file = [&b"\x93NUMPY\x01\0"[..], &[header.len() as u8, 0], header, &[7; 8]].concat();
+            prop_assert_eq!(read_header(&file).unwrap(), (file.len() - 8, Integer::new(2, false)));
+            for (at, byte) in edits {
+                file[at] = byte;
+            }
+            file.truncate(cut);
+            if let Ok((start, integer)) = read_header(&file) {
+                prop_assert!(start <= file.len() && (file.len() - start) % integer.bytes == 0);
             }
         }
+    }
 }
