@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Writes tests/fixtures/models: small random models, and PyTorch's losses and gradient norms for 10 steps on each.
 
-Needs torch, transformers and numpy.
+Names of models as arguments limit it to those. Needs torch, transformers and numpy.
 """
 
 import json
@@ -85,7 +85,8 @@ def make(name: str, architecture: str, config: dict[str, Any], scratch: Path) ->
 
 
 def main() -> None:
-    for name, (architecture, config) in MODELS.items():
+    for name in sys.argv[1:] or MODELS:
+        architecture, config = MODELS[name]
         with tempfile.TemporaryDirectory() as scratch:
             make(name, architecture, config, Path(scratch))
     (FIXTURES / "flags.txt").write_text(FLAGS)

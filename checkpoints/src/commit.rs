@@ -13,7 +13,7 @@ use crate::folder::{self, PARTIAL, REPLACED, step_name};
 use crate::lineage::{Lineage, random_id};
 use crate::lock::Lock;
 use crate::manifest::{Attachment, Label, MANIFEST, Manifest, check_file_name, crc32};
-use crate::ranks::{Ranks, on_first, settle, together};
+use crate::ranks::{Ranks, all_or_error, on_rank_zero, reduce_results};
 use crate::read::open_sized;
 use crate::retention::Retention;
 use crate::shard::{self, Piece, RankManifest, is_shard_name, shard_name};
@@ -76,7 +76,7 @@ impl Writer {
         let folder = folder.as_ref().to_owned();
         let mut lock = None;
         let mut warnings = Vec::new();
-        on_first(ranks, "the locking of the checkpoint folder", || {
+        on_rank_zero(ranks, "the locking of the checkpoint folder", || {
             if folder.as_os_str().is_empty() {
                 return Err(failure("the name of the checkpoint folder is empty"));
             }
@@ -108,7 +108,7 @@ impl Writer {
     /// Says that the saves to come go on with rank 0's `line`. A folder that holds another run is refused.
     pub fn claim(&mut self, ranks: &dyn Ranks, line: &Lineage) -> Result<()> {
         self.claim = None;
-        let claim = on_first(ranks, "the check of the checkpoint folder", || {
+        let claim = on_rank_zero(ranks, "the check of the checkpoint folder", || {
             let entries = folder::entries(&self.folder)?;
             let lineages = || entries.iter().filter_map(|entry| entry.lineage.as_ref());
             if let Some(newest) = entries.last()
@@ -144,8 +144,8 @@ impl Writer {
         let bytes = self.in_temporary_folder(ranks, |writer, partial| {
             let written = writer.write_share(ranks.rank(), partial, contents);
             let mut shares = Vec::new();
-            settle(ranks, &format!("the writing of step {step}"), written, |all| shares = all)?;
-            on_first(ranks, &format!("the commit of step {step}"), || {
+            reduce_results(ranks, &format!("the writing of step {step}"), written, |all| shares = all)?;
+            on_rank_zero(ranks, &format!("the commit of step {step}"), || {
                 let bytes = writer.write_manifest(partial, &line, contents, &shares)?;
                 writer.check_sole_writer(&claim)?;
                 writer.commit(partial, &line).map(|()| bytes)
@@ -187,12 +187,12 @@ impl Writer {
         ranks: &dyn Ranks,
         act: impl FnOnce(&mut Self, &Path) -> Result<T>,
     ) -> Result<T> {
-        let name = on_first(ranks, "the start of a save", || {
+        let name = on_rank_zero(ranks, "the start of a save", || {
             let name = format!("{PARTIAL}{}", random_id());
             self.disk.create_folder(&self.folder.join(&name)).map(|()| name)
         })?;
         let path = self.folder.join(name);
-        let outcome = together(ranks, "the start of a save", self.wait_for(&path)).and_then(|()| act(self, &path));
+        let outcome = all_or_error(ranks, "the start of a save", self.wait_for(&path)).and_then(|()| act(self, &path));
         if ranks.rank() == 0 && exists(&path) {
             let removed = self.disk.remove_temporary(&path);
             self.warn(removed);
@@ -220,8 +220,8 @@ impl Writer {
     fn check_shared(&self, ranks: &dyn Ranks, probe: &Path) -> Result<()> {
         let what = "the check of the checkpoint folder";
         let written = self.disk.write_file(&probe.join(shard_name(ranks.rank())), b"probe");
-        let count = settle(ranks, what, written, |all| all.len())?;
-        on_first(ranks, what, || {
+        let count = reduce_results(ranks, what, written, |all| all.len())?;
+        on_rank_zero(ranks, what, || {
             (0..count).try_for_each(|rank| self.wait_for(&probe.join(shard_name(rank))))?;
             cleanup::check_renames(&self.disk, probe)
         })

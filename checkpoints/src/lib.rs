@@ -38,7 +38,7 @@ pub use grown::GrownMatrix;
 pub use lineage::{Lineage, Start};
 pub use lock::check_unlocked;
 pub use manifest::{Label, VERSION, Validation, check_file_name};
-pub use ranks::{Alone, Combine, Ranks, on_first, settle, together};
+pub use ranks::{Alone, Combine, Ranks, all_or_error, on_rank_zero, reduce_results};
 pub use read::{Checkpoint, Tensor};
 pub use retention::Retention;
 pub use shard::Piece;

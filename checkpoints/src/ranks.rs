@@ -33,7 +33,7 @@ impl Ranks for Alone {
 
 /// Gives every rank what `combine`, on rank 0, makes of all ranks' values. If a rank has an error instead, all get that
 /// of the first.
-pub fn settle<T: Serialize + DeserializeOwned, R: Serialize + DeserializeOwned>(
+pub fn reduce_results<T: Serialize + DeserializeOwned, R: Serialize + DeserializeOwned>(
     ranks: &dyn Ranks,
     what: &str,
     mine: Result<T>,
@@ -54,18 +54,18 @@ pub fn settle<T: Serialize + DeserializeOwned, R: Serialize + DeserializeOwned>(
 }
 
 /// Gives each rank its own value if all have one, or else all the same error.
-pub fn together<T>(ranks: &dyn Ranks, what: &str, mine: Result<T>) -> Result<T> {
-    settle(ranks, what, mine.as_ref().map(drop).map_err(Clone::clone), drop).and(mine)
+pub fn all_or_error<T>(ranks: &dyn Ranks, what: &str, mine: Result<T>) -> Result<T> {
+    reduce_results(ranks, what, mine.as_ref().map(drop).map_err(Clone::clone), drop).and(mine)
 }
 
 /// Runs `act` on rank 0, and gives every rank its result.
-pub fn on_first<T: Serialize + DeserializeOwned>(
+pub fn on_rank_zero<T: Serialize + DeserializeOwned>(
     ranks: &dyn Ranks,
     what: &str,
     act: impl FnOnce() -> Result<T>,
 ) -> Result<T> {
     // In a list, because JSON cannot tell `Some(())` from `None`.
     let mine = if ranks.rank() == 0 { act().map(|value| vec![value]) } else { Ok(Vec::new()) };
-    let mut first: Vec<T> = settle(ranks, what, mine, |mut all| all.swap_remove(0))?;
+    let mut first: Vec<T> = reduce_results(ranks, what, mine, |mut all| all.swap_remove(0))?;
     first.pop().ok_or_else(|| Error::new(ErrorKind::Peer, format_args!("rank 0 took no part in {what}")))
 }

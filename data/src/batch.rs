@@ -14,7 +14,7 @@ pub(crate) struct DocumentEnds {
 
 /// Samples laid end to end.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct MicroBatch {
+pub struct MicroBatchData {
     /// What the model reads.
     pub tokens: Vec<u32>,
     /// The token that follows each of them, or [`IGNORED`] where that does not count.
@@ -27,7 +27,7 @@ pub struct MicroBatch {
     starts: Vec<usize>,
 }
 
-impl MicroBatch {
+impl MicroBatchData {
     /// How many tokens count in the loss.
     pub fn counted(&self) -> u64 {
         self.targets.iter().filter(|&&target| target != IGNORED).count() as u64

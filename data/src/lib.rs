@@ -31,7 +31,7 @@ pub mod text;
 mod threads;
 mod tokenizer;
 
-pub use batch::{IGNORED, MicroBatch};
+pub use batch::{IGNORED, MicroBatchData};
 pub use formats::paths::{weights as blend_weights, would_find};
 pub use inputs::Inputs;
 pub use loader::{Loader, StepData};

@@ -6,7 +6,7 @@ use std::thread;
 
 use flatshard_base::{Error, ErrorKind, Result};
 
-use crate::{Dataset, MicroBatch, Share};
+use crate::{Dataset, MicroBatchData, Share};
 
 /// How many steps are read ahead.
 const AHEAD: usize = 2;
@@ -15,7 +15,7 @@ const AHEAD: usize = 2;
 #[derive(Debug, Default)]
 pub struct StepData {
     /// What it computes.
-    pub micro_batches: Vec<MicroBatch>,
+    pub micro_batches: Vec<MicroBatchData>,
     /// The tokens of all ranks, without padding.
     pub global_tokens: u64,
 }

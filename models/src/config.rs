@@ -1,10 +1,10 @@
 //! A model's `config.json`, reduced to what decides its math.
 
 use flatshard_kernels::{Error, Result, ensure};
-use flatshard_layers::{AttentionConfig, BlockConfig, DecoderConfig};
+use flatshard_layers::{AttentionConfig, BlockConfig, DecoderConfig, RopeScaling};
 use serde_json::Value;
 
-use crate::families::{self, FAMILIES, Family, Model};
+use crate::families::{self, FAMILIES, Family, ModelShape};
 use crate::fields::Fields;
 
 /// The shape and math of a decoder-only transformer, read from a Hugging Face `config.json`.
@@ -14,7 +14,7 @@ use crate::fields::Fields;
 #[derive(Clone, Debug, PartialEq)]
 pub struct Config {
     model_type: &'static str,
-    model: Model,
+    model: ModelShape,
 }
 
 impl Config {
@@ -27,7 +27,7 @@ impl Config {
             fields.get("quantization_config").is_none(),
             "quantization_config is not supported; start from the model's unquantized weights"
         );
-        let model = (family.read)(fields.or(&(family.defaults)()))?;
+        let model = (family.read)(fields.with_defaults(&(family.defaults)()))?;
         for block in &model.decoder.blocks {
             check_heads(&block.attention)?;
         }
@@ -49,9 +49,15 @@ impl Config {
         self.decoder().blocks.len()
     }
 
-    /// The longest sequence that the model was made for.
+    /// The longest sequence that the model was made for, or that its YaRN settings extend it to.
     pub fn max_positions(&self) -> usize {
-        self.model.max_positions
+        let ropes = self.decoder().blocks.iter().filter_map(|block| block.attention.rope.as_ref());
+        let extended = ropes.map(|rope| match rope.scaling {
+            // Model cards have users add YaRN and leave `max_position_embeddings` as it is.
+            RopeScaling::Yarn { factor, original_length, .. } => (factor * original_length) as usize,
+            _ => 0,
+        });
+        extended.fold(self.model.max_positions, usize::max)
     }
 
     /// The floating-point operations of one token's forward and backward pass. Causal attention counts half, and
@@ -78,8 +84,8 @@ fn family_of(config: Fields) -> Result<&'static Family> {
     let text_type = config.get("text_config").and_then(|text| text.get("model_type")?.as_str());
     if let Some(family) = text_type.and_then(families::find) {
         return Err(Error::invalid(format_args!(
-            "model_type is {found}, which holds more than a language model; load it in Transformers, and save its text \
-             model alone as {}",
+            "model_type is {found}, which holds more than a language model; copy the weights of its text model into a {}, \
+             as \"Gemma 3 with a vision tower\" in docs/training.md shows",
             family.architecture
         )));
     }

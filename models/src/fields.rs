@@ -22,7 +22,7 @@ impl<'a> Fields<'a> {
     }
 
     /// Takes a setting that is absent or null from the object `defaults`.
-    pub fn or(self, defaults: &'a Value) -> Self {
+    pub fn with_defaults(self, defaults: &'a Value) -> Self {
         Self { defaults, ..self }
     }
 
@@ -108,8 +108,8 @@ impl<'a> Fields<'a> {
         Ok(layers)
     }
 
-    /// Refuses any value but the `supported` ones.
-    pub fn require(self, key: &str, supported: &[Value]) -> Result<()> {
+    /// Refuses any value but the `supported` ones. The setting may be absent.
+    pub fn allow_only(self, key: &str, supported: &[Value]) -> Result<()> {
         let Some(value) = self.get(key) else { return Ok(()) };
         let same = |other: &Value| other == value || other.is_number() && other.as_f64() == value.as_f64();
         ensure!(supported.iter().any(same), "{key} = {value} is not supported, only {}", supported[0]);

@@ -44,7 +44,11 @@ impl<'a> RopeReader<'a> {
         let old = read_scaling(self.scaling, "rope_scaling")?;
         let new = read_scaling(self.parameters, "rope_parameters")?;
         if let (Some(old), Some(new)) = (&old, &new) {
-            ensure!(old == new, "rope_scaling and rope_parameters disagree; remove the wrong one");
+            ensure!(
+                old == new,
+                "rope_scaling and rope_parameters disagree; put the scaling that you want into rope_parameters, with its \
+                 kind as rope_type, keep the rope_theta there, and remove rope_scaling"
+            );
         }
         let scaling = new.or(old).unwrap_or(RopeScaling::None);
         Ok(RopeConfig { theta: self.theta()?, rotary_dim, scaling })
@@ -69,7 +73,7 @@ impl<'a> RopeReader<'a> {
         const KEY: &str = "partial_rotary_factor";
         if !self.may_be_partial {
             for table in [Some(self.config), self.parameters, self.scaling].into_iter().flatten() {
-                table.require(KEY, &[json!(1.0)])?;
+                table.allow_only(KEY, &[json!(1.0)])?;
             }
         }
         let share = self.in_table(KEY)?.or(self.config.optional_positive(KEY)?).unwrap_or(1.0);
@@ -81,7 +85,16 @@ impl<'a> RopeReader<'a> {
     }
 
     fn read_scaling(self, table: Fields, rotary_dim: usize) -> Result<RopeScaling> {
-        match table.text("rope_type")?.or(table.text("type")?) {
+        let rope_type = table.text("rope_type")?;
+        let old_type = table.text("type")?;
+        // Transformers would go by `rope_type`, and so leave a scaling off that was pasted in from a model card.
+        if let (Some("default"), Some(old_type)) = (rope_type, old_type) {
+            ensure!(
+                old_type == "default",
+                "type is {old_type:?}, but rope_type is \"default\"; set both to the one that you want"
+            );
+        }
+        match rope_type.or(old_type) {
             None | Some("default") => Ok(RopeScaling::None),
             Some("linear") => Ok(RopeScaling::Linear { factor: table.positive("factor")? }),
             Some("llama3") => self.llama3(table),

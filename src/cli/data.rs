@@ -5,7 +5,7 @@ use std::process::ExitCode;
 
 use clap::{Arg, Args};
 use flatshard_data::progress::counted;
-use flatshard_data::{Data, IGNORED, MicroBatch, Origin, Tokenizer};
+use flatshard_data::{Data, IGNORED, MicroBatchData, Origin, Tokenizer};
 use flatshard_kernels::{Result, printable};
 use flatshard_trainer::{Preview, data_options};
 
@@ -97,7 +97,7 @@ fn show(args: &Show) -> Result<()> {
     Ok(())
 }
 
-fn as_json(batch: &MicroBatch, sample: u64, origins: &[Origin]) -> serde_json::Value {
+fn as_json(batch: &MicroBatchData, sample: u64, origins: &[Origin]) -> serde_json::Value {
     let targets: Vec<_> = batch.targets.iter().map(|&target| (target != IGNORED).then_some(target)).collect();
     let mut json = serde_json::json!({
         "tokens": batch.tokens,
@@ -120,7 +120,7 @@ fn describe(Origin { file, record, line, tokens }: &Origin) -> String {
     printable(format_args!("{file}{}{}", record.unwrap_or_default(), tokens.unwrap_or_default()))
 }
 
-fn as_text(batch: &MicroBatch, sample: u64, origins: &[Origin], tokenizer: Option<&Tokenizer>) -> Result<String> {
+fn as_text(batch: &MicroBatchData, sample: u64, origins: &[Origin], tokenizer: Option<&Tokenizer>) -> Result<String> {
     let (open, close) = if io::stdout().is_terminal() { ("\x1b[32m⟦", "⟧\x1b[0m") } else { ("⟦", "⟧") };
     let mut text = format!(
         "--- sample {}: {} of {} tokens count, shown {open}so{close}",

@@ -1,6 +1,6 @@
 //! What a run's settings amount to before any data is read or memory taken.
 
-use flatshard_data::{MicroBatch, Share};
+use flatshard_data::{MicroBatchData, Share};
 use flatshard_fsdp::{ModelSpec, Options, Plan, Precision};
 use flatshard_kernels::Result;
 use flatshard_models::{Blueprint, Config, ModelOptions};
@@ -89,8 +89,8 @@ impl Job {
     }
 
     /// The mean work of training on a token of these micro-batches, in which attention ends with each document.
-    pub(crate) fn flops_per_token(&self, batches: &[MicroBatch]) -> f64 {
-        let spans = || batches.iter().flat_map(MicroBatch::attention_spans);
+    pub(crate) fn flops_per_token(&self, batches: &[MicroBatchData]) -> f64 {
+        let spans = || batches.iter().flat_map(MicroBatchData::attention_spans);
         let flops: f64 = spans().map(|span| span as f64 * self.config.training_flops_per_token(span)).sum();
         flops / spans().sum::<usize>().max(1) as f64
     }

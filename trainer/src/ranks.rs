@@ -12,7 +12,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 /// Runs `work` on rank 0, and gives every rank its value. Its error is for the caller to end the job with.
-pub(crate) fn on_first<T: Serialize + DeserializeOwned>(
+pub(crate) fn on_rank_zero<T: Serialize + DeserializeOwned>(
     world: &World,
     what: &str,
     work: impl FnOnce() -> Result<T>,

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use flatshard_collectives::World;
 use flatshard_collectives::internal::{WorldAgreement, WorldDevices, WorldInternals};
-use flatshard_data::{IGNORED, MicroBatch, Share};
+use flatshard_data::{IGNORED, MicroBatchData, Share};
 use flatshard_fsdp::{AdamW, Fsdp, Precision, Report, Sgd};
 use flatshard_kernels::{Device, Result};
 use flatshard_models::{Batch, LanguageModel};
@@ -118,7 +118,7 @@ impl Trainer {
     }
 
     /// Takes the next step on this rank's micro-batches. The position moves on even if too many steps were skipped.
-    pub(crate) fn step(&mut self, batches: &[MicroBatch]) -> Result<Report> {
+    pub(crate) fn step(&mut self, batches: &[MicroBatchData]) -> Result<Report> {
         let schedule = &self.setup.schedule;
         let number = self.position.step + 1;
         self.fsdp.set_learning_rate(schedule.rate(number));
@@ -126,7 +126,7 @@ impl Trainer {
         for batch in batches {
             self.model.train(&mut step.micro_batch()?, model_batch(batch, &self.setup.job))?;
         }
-        let report = step.finish(batches.iter().map(MicroBatch::counted).sum());
+        let report = step.finish(batches.iter().map(MicroBatchData::counted).sum());
         self.position = Position { step: number, samples: schedule.samples(number).end };
 
         self.needs_probe |= !schedule.skips(number);
@@ -140,7 +140,7 @@ impl Trainer {
         report
     }
 
-    pub(crate) fn evaluate(&mut self, batches: &[MicroBatch]) -> Result<(f64, u64)> {
+    pub(crate) fn evaluate(&mut self, batches: &[MicroBatchData]) -> Result<(f64, u64)> {
         evaluate(&mut self.fsdp, &self.model, &self.setup.job, batches)
     }
 
@@ -182,20 +182,20 @@ pub(crate) fn evaluate(
     fsdp: &mut Fsdp,
     model: &LanguageModel,
     job: &Job,
-    batches: &[MicroBatch],
+    batches: &[MicroBatchData],
 ) -> Result<(f64, u64)> {
     let mut evaluation = fsdp.evaluate(batches.len())?;
     for batch in batches {
         model.evaluate(&mut evaluation.micro_batch()?, model_batch(batch, job))?;
     }
-    let report = evaluation.finish(batches.iter().map(MicroBatch::counted).sum())?;
+    let report = evaluation.finish(batches.iter().map(MicroBatchData::counted).sum())?;
     Ok((report.loss() * report.tokens() as f64, report.tokens()))
 }
 
 /// Full samples of one document each are plain rows, for which attention is fastest. Any others are one packed sequence.
-fn model_batch<'a>(batch: &'a MicroBatch, job: &Job) -> Batch<'a> {
+fn model_batch<'a>(batch: &'a MicroBatchData, job: &Job) -> Batch<'a> {
     const { assert!(IGNORED == Batch::IGNORED) };
-    let MicroBatch { tokens, targets, positions, context, .. } = batch;
+    let MicroBatchData { tokens, targets, positions, context, .. } = batch;
     let (_, length) = job.room();
     let plain = if batch.attention_spans().all(|span| span == length) {
         Batch::new(length, tokens, targets)

@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::Trainer;
 use crate::metrics::{MetricsLogger, SlowestRank, StepMetrics};
-use crate::ranks::{on_first, while_busy};
+use crate::ranks::{on_rank_zero, while_busy};
 use crate::run::{self, Checkpointer, SaveKind, SaveStatus};
 use crate::settings::Settings;
 use crate::signals::{self, ExitOnSignal};
@@ -106,7 +106,7 @@ impl<'a> TrainingLoop<'a> {
         }
         // A refusal must come before the run's folder changes, and logs change only once the folder is this job's.
         let flags = trainer.setup.job.settings.logging.clone();
-        on_first(&trainer.world, "checking the logs", || MetricsLogger::check(&flags).and(Trace::check(&flags)))?;
+        on_rank_zero(&trainer.world, "checking the logs", || MetricsLogger::check(&flags).and(Trace::check(&flags)))?;
         if let Some(checkpointer) = &mut checkpointer {
             checkpointer.begin(trainer)?;
         }

@@ -21,7 +21,9 @@ pub(super) fn set_dtype(config: &mut Config, dtype: DType) {
 /// Names the model's class, which servers and converters go by.
 pub(super) fn set_architecture(config: &mut Config, architecture_of: fn(&str) -> Option<&'static str>) {
     let Some(class) = config.get("model_type").and_then(Value::as_str).and_then(architecture_of) else { return };
-    if config.get("architectures").and_then(Value::as_array).is_none_or(Vec::is_empty) {
+    let named = config.get("architectures").and_then(|classes| classes[0].as_str());
+    // A bare class, such as `Gemma3TextModel`, has no head, and the export has one.
+    if named.is_none_or(|named| named.ends_with("Model")) {
         config.insert("architectures".into(), [class].into());
     }
 }

@@ -3,7 +3,7 @@
 use flatshard_base::{Result, ensure};
 
 use super::index::{Entry, Table};
-use crate::batch::MicroBatch;
+use crate::batch::MicroBatchData;
 use crate::formats::tokens::Tokens;
 
 /// Set in a stored token that counts in the loss.
@@ -58,11 +58,11 @@ impl Samples {
     pub fn check_first(&self, tokens: u64, limit: u64, vocab_size: usize) -> Result<()> {
         let first = (0..).zip(self.entries.iter()).take_while(|(_, entry)| entry.start < tokens);
         let mut used = first.filter(|(_, entry)| entry.places(limit) > 0);
-        used.try_for_each(|(number, _)| self.read(number, limit, vocab_size, &mut MicroBatch::default()))
+        used.try_for_each(|(number, _)| self.read(number, limit, vocab_size, &mut MicroBatchData::default()))
     }
 
     /// Appends sample `number`. One that is cut after `limit` places gets no end token, so it teaches no stop.
-    pub fn read(&self, number: u64, limit: u64, vocab_size: usize, batch: &mut MicroBatch) -> Result<()> {
+    pub fn read(&self, number: u64, limit: u64, vocab_size: usize, batch: &mut MicroBatchData) -> Result<()> {
         let entry = &self.entries[number as usize];
         let range = entry.start..entry.start + entry.places(limit) + 1;
         let tokens = self.tokens.stored(range)?.into_iter().zip(0..).map(|(stored, index)| {

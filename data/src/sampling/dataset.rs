@@ -11,7 +11,7 @@ use super::part::{Origin, Part, ReadOptions};
 use super::position::{DataPosition, Track};
 use super::ranges::Ranges;
 use super::source::Source;
-use crate::batch::MicroBatch;
+use crate::batch::MicroBatchData;
 
 /// Validation data is shuffled, so that its first batches stand for all of it; with one seed, so that runs compare.
 const VALIDATION_SEED: u64 = 0;
@@ -123,8 +123,8 @@ impl Dataset {
     }
 
     /// The samples at these positions of the run.
-    pub fn read(&self, positions: impl IntoIterator<Item = u64>) -> Result<MicroBatch> {
-        let mut batch = MicroBatch::default();
+    pub fn read(&self, positions: impl IntoIterator<Item = u64>) -> Result<MicroBatchData> {
+        let mut batch = MicroBatchData::default();
         for position in positions {
             let (_, part, ranges) = self.sample(position);
             for units in ranges {

@@ -12,7 +12,7 @@ use serde::Serialize;
 
 use super::config::SamplingConfig;
 use super::order::mix;
-use crate::batch::{DocumentEnds, MicroBatch};
+use crate::batch::{DocumentEnds, MicroBatchData};
 use crate::cache::index::{Document, RecordId, Table};
 use crate::cache::samples::Samples;
 use crate::formats::tokens::Tokens;
@@ -135,7 +135,7 @@ impl Part {
         mut units: Range<u64>,
         sampling: SamplingConfig,
         reading: &ReadOptions,
-        batch: &mut MicroBatch,
+        batch: &mut MicroBatchData,
     ) -> Result<()> {
         let vocab_size = reading.vocab_size;
         let with_input = units.start.saturating_sub(1)..units.end;

@@ -6,7 +6,7 @@ use std::fmt::Write as _;
 use std::path::Path;
 
 use flatshard_checkpoints::{
-    self as format, ENGINE_FILE, GrownMatrix, Ranks, STATE_FILE, WEIGHTS, on_first, settle, together,
+    self as format, ENGINE_FILE, GrownMatrix, Ranks, STATE_FILE, WEIGHTS, all_or_error, on_rank_zero, reduce_results,
 };
 use flatshard_kernels::internal::{StreamInternals, ViewInternals};
 use flatshard_kernels::{Error, ErrorKind, Result, Stream, View, ops};
@@ -56,12 +56,12 @@ impl Fsdp {
         let checkpoint = open_on_all(&peers, path)?.threads(threads.min(MAX_THREADS));
         let states = read_states(&checkpoint);
         let states = states.and_then(|states| self.check_fit(&checkpoint, states.0.as_ref()).map(|()| states));
-        let (engine, state) = together(&peers, "a checkpoint's state", states)?;
+        let (engine, state) = all_or_error(&peers, "a checkpoint's state", states)?;
         let resumes = engine.is_some();
         let engine = engine.unwrap_or_default();
 
         self.executor.half_loaded = None;
-        peers.together("a checkpoint's tensors", self.read_tensors(&checkpoint, &engine)).inspect_err(|cause| {
+        peers.all_or_error("a checkpoint's tensors", self.read_tensors(&checkpoint, &engine)).inspect_err(|cause| {
             let message = format!("a load failed half-way, so the engine needs another before it can go on: {cause}");
             self.executor.half_loaded = Some(Error::new(ErrorKind::Checkpoint, message));
         })?;
@@ -181,7 +181,7 @@ fn has_state(engine: &EngineState, param: &ParamSpec) -> bool {
 
 /// Rank 0 picks the checkpoint, since a live run may commit a newer one while the ranks look.
 fn open_on_all(peers: &Peers, path: &Path) -> Result<format::Checkpoint> {
-    let name: Option<OsString> = on_first(peers, "the choice of a checkpoint", || {
+    let name: Option<OsString> = on_rank_zero(peers, "the choice of a checkpoint", || {
         format::find(path).map(|found| found.file_name().filter(|_| found != path).map(Into::into))
     })?;
     let opened = format::Checkpoint::open(name.map_or(path.to_owned(), |name| path.join(name)));
@@ -189,7 +189,7 @@ fn open_on_all(peers: &Peers, path: &Path) -> Result<format::Checkpoint> {
         opened.and_then(|found| if peers.rank() == 0 { found.check_sizes().map(|()| found) } else { Ok(found) });
     let checksum = opened.as_ref().map(|checkpoint| checkpoint.checksum().to_owned()).map_err(Clone::clone);
     let first_to_differ = |all: Vec<String>| all.iter().position(|checksum| *checksum != all[0]);
-    match settle(peers, "the opening of a checkpoint", checksum, first_to_differ)? {
+    match reduce_results(peers, "the opening of a checkpoint", checksum, first_to_differ)? {
         Some(rank) => Err(format::failure(format_args!(
             "ranks 0 and {rank} see different checkpoints at {}; load from a file system that all nodes share",
             path.display()

@@ -21,8 +21,8 @@ impl Peers {
     }
 
     /// Gives each rank its own value if all have one, or else all the same error.
-    pub fn together<T>(&self, what: &str, mine: Result<T>) -> Result<T> {
-        format::together(self, what, mine)
+    pub fn all_or_error<T>(&self, what: &str, mine: Result<T>) -> Result<T> {
+        format::all_or_error(self, what, mine)
     }
 }
 

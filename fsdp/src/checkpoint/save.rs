@@ -4,7 +4,7 @@ use std::path::Path;
 use std::thread;
 use std::time::Instant;
 
-use flatshard_checkpoints::{Contents, Lineage, Writer, settle, together};
+use flatshard_checkpoints::{Contents, Lineage, Writer, all_or_error, reduce_results};
 use flatshard_collectives::internal::WorldInternals;
 use flatshard_kernels::{Result, explain_limit};
 use serde::Serialize;
@@ -18,7 +18,7 @@ use crate::{Fsdp, Precision};
 
 /// Where an engine stands among its run's checkpoints. Only rank 0's ids are the ones that are saved.
 pub fn lineage(fsdp: &Fsdp) -> Lineage {
-    fsdp.saver.line.at(fsdp.steps)
+    fsdp.saver.lineage.at(fsdp.steps)
 }
 
 impl Fsdp {
@@ -73,7 +73,7 @@ impl Fsdp {
         let start = Instant::now();
         let step = self.steps;
         let peers = Peers::new(&self.saver.channel);
-        let options = together(&peers, "a save", options.with_state(self, state))?;
+        let options = all_or_error(&peers, "a save", options.with_state(self, state))?;
         self.agree_on_unrounded(&peers)?;
         let mut resources = self.take_resources(&peers, folder.as_ref())?;
         let queued = resources.snapshot.take(&self.executor, &self.unrounded);
@@ -139,7 +139,8 @@ impl Fsdp {
                 writer = Some(old.writer);
             }
         }
-        let all_open = settle(peers, "the checkpoint folder", Ok(writer.is_some()), |all| !all.contains(&false))?;
+        let all_open =
+            reduce_results(peers, "the checkpoint folder", Ok(writer.is_some()), |all| !all.contains(&false))?;
         let mut writer = match writer.filter(|_| all_open) {
             Some(writer) => writer,
             None => {
@@ -149,14 +150,14 @@ impl Fsdp {
         };
         log_warnings(&mut writer);
         if !self.saver.claimed {
-            writer.claim(peers, &self.saver.line)?;
+            writer.claim(peers, &self.saver.lineage)?;
             self.saver.claimed = true;
         }
         let snapshot = snapshot.map_or_else(|| Snapshot::new(&self.executor, &self.state_names), Ok);
         Ok(SaveResources {
             folder: folder.to_owned(),
             writer,
-            snapshot: together(peers, "the snapshot's memory", snapshot)?,
+            snapshot: all_or_error(peers, "the snapshot's memory", snapshot)?,
         })
     }
 }

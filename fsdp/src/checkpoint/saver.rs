@@ -5,7 +5,7 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use flatshard_checkpoints::disk::Disk;
-use flatshard_checkpoints::{self as format, Contents, Lineage, Writer, together};
+use flatshard_checkpoints::{self as format, Contents, Lineage, Writer, all_or_error};
 use flatshard_collectives::internal::WorldInternals;
 use flatshard_collectives::{Channel, World};
 use flatshard_kernels::{Error, ErrorKind, Result, panic_message};
@@ -57,7 +57,7 @@ pub(crate) struct Saver {
     pub(super) channel: Channel,
     pub(super) disk: Disk,
     /// Where this engine began. It may save to any folder of that run. Only rank 0's ids count.
-    pub(super) line: Lineage,
+    pub(super) lineage: Lineage,
     /// The step of the checkpoint that it last loaded or saved.
     pub(super) parent: Option<u64>,
     /// Whether the writer's claim to its folder still holds.
@@ -73,7 +73,7 @@ impl Saver {
             world: world.clone(),
             channel,
             disk: Disk::default(),
-            line: Lineage::new_run(),
+            lineage: Lineage::new_run(),
             parent: None,
             claimed: false,
             resources: None,
@@ -84,7 +84,7 @@ impl Saver {
     /// Notes that the engine now goes on from this checkpoint, or with `None` starts a new run.
     pub(super) fn start_from(&mut self, checkpoint: Option<&format::Checkpoint>) {
         self.claimed = false;
-        self.line = checkpoint.map_or_else(Lineage::new_run, |checkpoint| checkpoint.lineage().resumed());
+        self.lineage = checkpoint.map_or_else(Lineage::new_run, |checkpoint| checkpoint.lineage().resumed());
         self.parent = checkpoint.map(format::Checkpoint::step);
     }
 
@@ -130,7 +130,7 @@ impl SaveResources {
         files: &[(&str, &[u8])],
         queued: Result<()>,
     ) -> Result<format::Saved> {
-        let pieces = together(peers, "the snapshot", queued.and_then(|()| self.snapshot.pieces()))?;
+        let pieces = all_or_error(peers, "the snapshot", queued.and_then(|()| self.snapshot.pieces()))?;
 
         let saved = self.writer.save(peers, &Contents { pieces: &pieces, files, ..contents });
         log_warnings(&mut self.writer);

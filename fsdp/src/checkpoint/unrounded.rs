@@ -5,7 +5,7 @@
 
 use std::collections::BTreeSet;
 
-use flatshard_checkpoints::{self as format, settle};
+use flatshard_checkpoints::{self as format, reduce_results};
 use flatshard_kernels::Result;
 
 use super::peers::Peers;
@@ -15,9 +15,10 @@ impl Fsdp {
     /// A tensor has one type in a checkpoint. So where any rank's part was rounded, the others widen theirs. Collective.
     pub(super) fn agree_on_unrounded(&mut self, peers: &Peers) -> Result<()> {
         let own: Vec<usize> = self.unrounded.keys().copied().collect();
-        let union = settle(peers, "the types of frozen weights", Ok(own), |all| BTreeSet::from_iter(all.concat()))?;
+        let union =
+            reduce_results(peers, "the types of frozen weights", Ok(own), |all| BTreeSet::from_iter(all.concat()))?;
         let widened = union.into_iter().try_for_each(|param| self.widen(param));
-        format::together(peers, "the widening of frozen weights", widened)
+        format::all_or_error(peers, "the widening of frozen weights", widened)
     }
 
     fn widen(&mut self, param: usize) -> Result<()> {

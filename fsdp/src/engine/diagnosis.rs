@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::weights::CHUNK;
 use super::{Fsdp, Report};
 use crate::mesh::Placement;
-use crate::plan::{Pass, Region};
+use crate::plan::{PassKind, Region};
 use crate::{Lane, Precision};
 
 /// No trained network has a weight of this size, and fp16 ends just above it.
@@ -66,7 +66,7 @@ impl Fsdp {
     /// For each bucket, the position on the route after which its gradient is complete.
     fn backward_order(&self) -> Vec<usize> {
         let mut completed = vec![usize::MAX; self.plan().layout.buckets.len()];
-        for (position, planned) in self.plan().route(Pass::Training).visits.iter().enumerate() {
+        for (position, planned) in self.plan().route(PassKind::Training).visits.iter().enumerate() {
             for used in &planned.grads {
                 completed[used.bucket] = position;
             }

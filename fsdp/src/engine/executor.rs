@@ -30,7 +30,7 @@ use super::memory::{Memory, Views};
 use super::perturbation::Perturbation;
 use super::visit_timer::VisitTimer;
 use crate::mesh::{Axis, CollectiveKind};
-use crate::plan::{Pass, Plan, Region, totals};
+use crate::plan::{PassKind, Plan, Region, totals};
 use crate::schedule::{Access, Action, Collective, Lane, Op, Schedule, Segment};
 
 pub(crate) struct Executor {
@@ -65,7 +65,7 @@ pub(crate) struct Executor {
 
 /// How far the host has come in a step.
 pub(super) struct Cursor {
-    pub(super) pass: Pass,
+    pub(super) pass: PassKind,
     pub(super) rounds: usize,
     /// One for each kind of segment that the step has.
     schedules: Vec<Arc<Schedule>>,
@@ -97,7 +97,7 @@ impl Cursor {
 
 impl Executor {
     pub(super) fn new(plan: Plan, world: &World, device: &Device, perturbation: Perturbation) -> Result<Self> {
-        let training = Arc::new(Schedule::new(&plan, Pass::Training, Segment::whole(1)));
+        let training = Arc::new(Schedule::new(&plan, PassKind::Training, Segment::whole(1)));
         // One round uses every group, but for that of weights which no visit reads and which can still be streamed out.
         let mut axes: BTreeSet<_> = training.collectives().map(|call| call.axis).collect();
         let buckets = plan.layout.buckets.iter().zip(&plan.placements);
@@ -230,7 +230,7 @@ impl Executor {
         if pause.is_zero() { Ok(()) } else { self.stream(lane).delay(pause) }
     }
 
-    pub(super) fn start(&mut self, pass: Pass, rounds: usize) -> Result<Cursor> {
+    pub(super) fn start(&mut self, pass: PassKind, rounds: usize) -> Result<Cursor> {
         self.check_between_passes()?;
         self.in_pass = true;
         let visits = self.plan.route(pass).visits.len();
@@ -250,7 +250,7 @@ impl Executor {
         Ok(cursor)
     }
 
-    fn schedule(&mut self, pass: Pass, segment: Segment) -> Arc<Schedule> {
+    fn schedule(&mut self, pass: PassKind, segment: Segment) -> Arc<Schedule> {
         let place = |segment: Segment| (segment.is_first, segment.is_last);
         self.schedules.retain(|old| old.pass != pass || place(old.segment) != place(segment) || old.segment == segment);
         let known = self.schedules.iter().find(|known| known.pass == pass && known.segment == segment);

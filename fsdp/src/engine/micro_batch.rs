@@ -10,7 +10,7 @@ use flatshard_kernels::{Error, ErrorKind, Result, Stream, View, panic_message};
 
 use super::executor::{Cursor, Executor};
 use super::unit::{self, BackwardUnit, Unit};
-use crate::plan::Pass;
+use crate::plan::PassKind;
 use crate::{Lane, Plan, UnitId, Visit};
 
 /// A number of visits to one unit.
@@ -45,7 +45,7 @@ pub(super) struct Visited {
 
 impl Visited {
     /// Refuses a micro-batch that used trained weights, and left out a visit that writes their gradient.
-    pub(super) fn check_backward(&self, plan: &Plan, pass: Pass) -> Result<()> {
+    pub(super) fn check_backward(&self, plan: &Plan, pass: PassKind) -> Result<()> {
         if self.may_skip_backward || self.counts.values().all(|count| count.backward >= count.forward) {
             return Ok(());
         }
@@ -130,7 +130,7 @@ impl<'a> MicroBatch<'a> {
 
     /// Whether backward visits follow, which is not so in an evaluation.
     pub fn is_training(&self) -> bool {
-        self.cursor.pass == Pass::Training
+        self.cursor.pass == PassKind::Training
     }
 
     /// The compute stream, for work between visits.

@@ -42,7 +42,7 @@ pub(crate) use weights::WeightsToSet;
 use self::visit_timer::VisitTimer;
 use crate::checkpoint::{Saver, Unrounded};
 use crate::optimizer::{check_non_negative, check_state_names, optimizer_settings};
-use crate::plan::Pass;
+use crate::plan::PassKind;
 use crate::{ActivationId, ModelSpec, Optimizer, Options, Plan};
 
 /// Makes an [`Fsdp`].
@@ -162,12 +162,12 @@ impl Fsdp {
     pub fn step(&mut self, micro_batches: usize) -> Result<Step<'_>> {
         let remedy = "give the builder one, or call `evaluate`";
         flatshard_kernels::ensure!(self.optimizer.is_some(), "an engine without an optimizer cannot train: {remedy}");
-        Step::start(self, Pass::Training, micro_batches)
+        Step::start(self, PassKind::Training, micro_batches)
     }
 
     /// Starts a pass with only the forward visits, which changes nothing. Collective.
     pub fn evaluate(&mut self, micro_batches: usize) -> Result<Step<'_>> {
-        Step::start(self, Pass::Evaluation, micro_batches)
+        Step::start(self, PassKind::Evaluation, micro_batches)
     }
 
     /// Sets the rate for the following steps. The next one fails unless every rank has the same, finite and at least 0.

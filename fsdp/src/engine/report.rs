@@ -3,7 +3,7 @@
 use flatshard_kernels::ops::ExactSum;
 
 use crate::ModelSpec;
-use crate::plan::{Pass, totals};
+use crate::plan::{PassKind, totals};
 
 /// What a step or an evaluation found. It is the same on every rank.
 #[derive(Clone, Debug, PartialEq)]
@@ -18,7 +18,7 @@ pub struct Report {
 }
 
 impl Report {
-    pub(super) fn new(spec: &ModelSpec, pass: Pass, sums: &[i64], loss_scale: f64) -> Self {
+    pub(super) fn new(spec: &ModelSpec, pass: PassKind, sums: &[i64], loss_scale: f64) -> Self {
         let tokens = sums[totals::TOKENS] as u64;
         let per_token = if tokens == 0 { 0.0 } else { 1.0 / tokens as f64 };
         let mut report = Self {
@@ -30,7 +30,7 @@ impl Report {
             skipped: false,
             untouched: Vec::new(),
         };
-        if pass == Pass::Evaluation {
+        if pass == PassKind::Evaluation {
             return report;
         }
 

@@ -9,7 +9,7 @@ use super::executor::Cursor;
 use super::micro_batch::{MicroBatch, Visited, skip_to};
 use super::{Fsdp, Report};
 use crate::optimizer::check_non_negative;
-use crate::plan::Pass;
+use crate::plan::PassKind;
 
 /// Far above any real step, and below a count that has wrapped around, which every rank would work off for ever.
 const MAX_ROUNDS: usize = 1 << 24;
@@ -27,7 +27,7 @@ pub struct Step<'a> {
 }
 
 impl<'a> Step<'a> {
-    pub(super) fn start(fsdp: &'a mut Fsdp, pass: Pass, micro_batches: usize) -> Result<Self> {
+    pub(super) fn start(fsdp: &'a mut Fsdp, pass: PassKind, micro_batches: usize) -> Result<Self> {
         let cursor = fsdp.guarded(|fsdp| {
             fsdp.world().set_step(fsdp.steps + 1);
             let rounds = fsdp.agree_on_start(pass, micro_batches)?;
@@ -137,13 +137,13 @@ impl<'a> Step<'a> {
         // No gradient is used, so none is missed.
         self.visited = Visited::default();
         let (mut report, _) = self.reduce(tokens)?;
-        report.skipped = self.cursor.pass == Pass::Training;
+        report.skipped = self.cursor.pass == PassKind::Training;
         Ok(report)
     }
 
     fn finish_unless(mut self, tokens: u64, declines: impl FnOnce(&Fsdp, &Report) -> Result<bool>) -> Result<Report> {
         let (mut report, sums) = self.reduce(tokens)?;
-        if self.cursor.pass == Pass::Evaluation {
+        if self.cursor.pass == PassKind::Evaluation {
             return Ok(report);
         }
         self.fsdp.guarded(|fsdp| {
@@ -195,14 +195,14 @@ impl Drop for Step<'_> {
 
 impl Fsdp {
     /// Settles the learning rate, and returns the most micro-batches of any rank.
-    fn agree_on_start(&mut self, pass: Pass, micro_batches: usize) -> Result<usize> {
-        let what = if pass == Pass::Training { "the start of a step" } else { "the start of an evaluation" };
+    fn agree_on_start(&mut self, pass: PassKind, micro_batches: usize) -> Result<usize> {
+        let what = if pass == PassKind::Training { "the start of a step" } else { "the start of an evaluation" };
         let (rounds, rate) = self.own_world().reduce(what, &(micro_batches, self.learning_rate), |all| {
             let (counts, rates): (Vec<_>, Vec<_>) = all.into_iter().unzip();
             // Even without any micro-batch there is one round, so that every gradient is defined.
             (counts.into_iter().fold(1, usize::max), common_rate(&rates))
         })?;
-        if pass == Pass::Training {
+        if pass == PassKind::Training {
             self.learning_rate = rate?;
         }
         ensure!(

@@ -13,7 +13,7 @@ pub use arena::MemoryKind;
 use flatshard_kernels::ops::FP8_MULTIPLE;
 use flatshard_kernels::{DType, Result, ensure};
 pub(crate) use placement::{Placements, Reduction};
-pub(crate) use pool::{BucketUse, Pass, Route, VisitPlan};
+pub(crate) use pool::{BucketUse, PassKind, Route, VisitPlan};
 pub(crate) use region::{BucketSlice, Buffers, Region};
 
 use crate::ids::Handle;
@@ -96,8 +96,8 @@ impl Plan {
         let mesh = Mesh::new(&options, ranks, rank)?;
         let layout = Layout::new(&spec, &options, &mesh)?;
         let placements: Vec<_> = layout.buckets.iter().map(|bucket| Placements::new(bucket, &options, &mesh)).collect();
-        let routes =
-            [Pass::Training, Pass::Evaluation].map(|pass| Route::new(&spec, &options, &layout, &placements, pass));
+        let routes = [PassKind::Training, PassKind::Evaluation]
+            .map(|pass| Route::new(&spec, &options, &layout, &placements, pass));
 
         let mut arena = Arena::default();
         let mut buffers = Vec::new();
@@ -188,7 +188,7 @@ impl Plan {
             activations,
             all_activations,
             arena,
-            update_order: update_order(&layout, &routes[Pass::Training as usize]),
+            update_order: update_order(&layout, &routes[PassKind::Training as usize]),
             routes,
             buffers,
             placements,
@@ -226,7 +226,7 @@ impl Plan {
         (padded - used) as f64 / padded.max(1) as f64
     }
 
-    pub(crate) fn route(&self, pass: Pass) -> &Route {
+    pub(crate) fn route(&self, pass: PassKind) -> &Route {
         &self.routes[pass as usize]
     }
 

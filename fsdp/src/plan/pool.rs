@@ -12,7 +12,7 @@ use crate::mesh::Placement;
 use crate::{Keep, ModelSpec, Options, Visit};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Pass {
+pub(crate) enum PassKind {
     Training,
     Evaluation,
 }
@@ -77,10 +77,10 @@ impl Route {
         options: &Options,
         layout: &Layout,
         placements: &[Placements],
-        pass: Pass,
+        pass: PassKind,
     ) -> Self {
         let mut visits = spec.visits();
-        visits.retain(|visit| pass == Pass::Training || matches!(visit, Visit::Forward(_)));
+        visits.retain(|visit| pass == PassKind::Training || matches!(visit, Visit::Forward(_)));
         let period = visits.len();
         // A gradient stays one visit longer, so that its reduction overlaps the next backward visit.
         let lag = usize::from(options.overlap);

@@ -16,7 +16,7 @@
 use flatshard_kernels::DType;
 
 use super::action::Action;
-use crate::plan::{Pass, Plan, Region, VisitPlan, totals};
+use crate::plan::{PassKind, Plan, Region, VisitPlan, totals};
 
 /// What an operation may touch.
 #[derive(Clone, Debug, Default)]
@@ -29,7 +29,7 @@ pub(crate) struct Access {
 }
 
 impl Access {
-    pub(super) fn of(plan: &Plan, pass: Pass, action: &Action) -> Self {
+    pub(super) fn of(plan: &Plan, pass: PassKind, action: &Action) -> Self {
         let mut access = Self::default();
         match *action {
             Action::Update(bucket) => {

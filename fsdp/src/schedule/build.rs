@@ -9,9 +9,9 @@ use super::op::{Lane, Op};
 use super::segment::Segment;
 use crate::Wire;
 use crate::mesh::{Axis, CollectiveKind, ParamKind, Placement};
-use crate::plan::{BucketSlice, BucketUse, Pass, Plan, Reduction, Region, Route, VisitPlan, totals};
+use crate::plan::{BucketSlice, BucketUse, PassKind, Plan, Reduction, Region, Route, VisitPlan, totals};
 
-pub(super) fn operations(plan: &Plan, pass: Pass, segment: Segment) -> Vec<Op> {
+pub(super) fn operations(plan: &Plan, pass: PassKind, segment: Segment) -> Vec<Op> {
     let route = plan.route(pass);
     let Segment { rounds, is_first, is_last } = segment;
     let period = route.visits.len();
@@ -52,7 +52,7 @@ pub(super) fn operations(plan: &Plan, pass: Pass, segment: Segment) -> Vec<Op> {
 
 struct Builder<'a> {
     plan: &'a Plan,
-    pass: Pass,
+    pass: PassKind,
     ops: Vec<Op>,
     /// Whether each bucket was gathered yet in this step.
     gathered: Vec<bool>,

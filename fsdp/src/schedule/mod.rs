@@ -18,11 +18,11 @@ pub use self::op::Lane;
 pub(crate) use self::op::Op;
 pub(crate) use self::segment::Segment;
 use crate::mesh::{CollectiveKind, Mesh};
-use crate::plan::{Pass, Plan};
+use crate::plan::{PassKind, Plan};
 
 #[derive(Clone, Debug)]
 pub(crate) struct Schedule {
-    pub(crate) pass: Pass,
+    pub(crate) pass: PassKind,
     pub(crate) segment: Segment,
     /// In the order in which the host queues them.
     pub(crate) ops: Vec<Op>,
@@ -31,12 +31,12 @@ pub(crate) struct Schedule {
 }
 
 impl Schedule {
-    pub(crate) fn new(plan: &Plan, pass: Pass, segment: Segment) -> Self {
+    pub(crate) fn new(plan: &Plan, pass: PassKind, segment: Segment) -> Self {
         Self::from_ops(plan, pass, segment, build::operations(plan, pass, segment))
     }
 
     /// Derives the waits and events of operations that have none yet.
-    pub(crate) fn from_ops(plan: &Plan, pass: Pass, segment: Segment, mut ops: Vec<Op>) -> Self {
+    pub(crate) fn from_ops(plan: &Plan, pass: PassKind, segment: Segment, mut ops: Vec<Op>) -> Self {
         waits::add_waits(&mut ops);
         let events = waits::assign_events(&mut ops, plan.layout.buckets.len());
         Self { pass, segment, ops, events }
@@ -87,7 +87,7 @@ impl Schedule {
 impl Plan {
     /// What one rank sends in a training step of this many micro-batches per rank, with ring collectives.
     pub fn bytes_sent(&self, micro_batches: usize) -> u64 {
-        let sent = |rounds| Schedule::new(self, Pass::Training, Segment::whole(rounds)).bytes_sent(&self.mesh);
+        let sent = |rounds| Schedule::new(self, PassKind::Training, Segment::whole(rounds)).bytes_sent(&self.mesh);
         // Every round after the first adds the same.
         let first = sent(1);
         let more = micro_batches.saturating_sub(1) as u64;

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use flatshard_kernels::{Error, Result, ensure};
 
 use crate::mesh::Axis;
-use crate::plan::{Pass, Region};
+use crate::plan::{PassKind, Region};
 use crate::schedule::{Access, Action, LANES, Op, Schedule, Segment};
 use crate::{ModelSpec, Options, Plan};
 
@@ -20,7 +20,7 @@ pub fn check_schedule(spec: &ModelSpec, options: &Options, ranks: usize, micro_b
     let plans =
         (0..ranks.max(1)).map(|rank| Plan::for_rank(spec.clone(), options.clone(), ranks, rank, OPTIMIZER_STATES));
     let plans = plans.collect::<Result<Vec<_>>>()?;
-    for pass in [Pass::Training, Pass::Evaluation] {
+    for pass in [PassKind::Training, PassKind::Evaluation] {
         let rounds = micro_batches.max(1);
         for segment in Segment::kinds(rounds, plans[0].route(pass).visits.len()) {
             check_segment(&plans, pass, segment)?;
@@ -29,7 +29,7 @@ pub fn check_schedule(spec: &ModelSpec, options: &Options, ranks: usize, micro_b
     Ok(())
 }
 
-pub(super) fn check_segment(plans: &[Plan], pass: Pass, segment: Segment) -> Result<()> {
+pub(super) fn check_segment(plans: &[Plan], pass: PassKind, segment: Segment) -> Result<()> {
     let schedules: Vec<_> = plans.iter().map(|plan| Schedule::new(plan, pass, segment)).collect();
     for (rank, (plan, schedule)) in plans.iter().zip(&schedules).enumerate() {
         check_races(plan, schedule).map_err(|error| error.context(format_args!("rank {rank}")))?;

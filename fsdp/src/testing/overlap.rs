@@ -7,7 +7,7 @@ use flatshard_kernels::{Result, ensure};
 use super::checker::{check_races, happens_before};
 use super::{Case, cases};
 use crate::mesh::CollectiveKind;
-use crate::plan::{Pass, VisitPlan};
+use crate::plan::{PassKind, VisitPlan};
 use crate::schedule::{Action, Op, Schedule, Segment};
 use crate::tests::for_all;
 use crate::{Lane, Plan};
@@ -119,7 +119,7 @@ fn the_next_gather_and_the_last_reduction_are_unordered_against_a_visit() {
     let seen_reductions = Cell::new(0);
     for_all(500, cases(), |case| {
         let plan = overlapped(&case);
-        for pass in [Pass::Training, Pass::Evaluation] {
+        for pass in [PassKind::Training, PassKind::Evaluation] {
             for (is_first, is_last) in [(true, true), (true, false), (false, false), (false, true)] {
                 let schedule = Schedule::new(&plan, pass, Segment { rounds: case.micro_batches, is_first, is_last });
                 check_overlap(&plan, &schedule).unwrap();
@@ -137,7 +137,7 @@ fn serialising_a_gather_or_a_reduction_fails_the_overlap_check() {
     let tried = [Cell::new(0), Cell::new(0)];
     for_all(200, cases(), |case| {
         let plan = overlapped(&case);
-        let schedule = Schedule::new(&plan, Pass::Training, Segment::whole(2));
+        let schedule = Schedule::new(&plan, PassKind::Training, Segment::whole(2));
         for (overlaps, tried) in [gathers(&plan, &schedule), reductions(&plan, &schedule)].iter().zip(&tried) {
             let Some(&Overlap { op, visit }) = overlaps.last() else { continue };
             let declares_too_much = edited(&plan, &schedule, |ops| {

@@ -9,7 +9,7 @@ use super::checker::{check_order, check_races, check_segment};
 use super::strategies::large_cases;
 use super::workload::{self, Kind};
 use super::{Case, Sizes, Stress, cases, check_schedule};
-use crate::plan::Pass;
+use crate::plan::PassKind;
 use crate::schedule::{Action, Schedule, Segment};
 use crate::tests::{chain, cpu, for_all};
 use crate::{Fsdp, Options, OuterStrategy, Perturbation, Plan, Precision};
@@ -89,7 +89,7 @@ fn the_checker_reports_a_race_for_every_deleted_wait() {
     let deleted = std::cell::Cell::new(0);
     for_all(200, cases(), |case| {
         let plan = Plan::for_rank(case.spec.clone(), case.options.clone(), case.ranks, case.ranks - 1, 0).unwrap();
-        let schedule = Schedule::new(&plan, Pass::Training, Segment::whole(case.micro_batches.min(2)));
+        let schedule = Schedule::new(&plan, PassKind::Training, Segment::whole(case.micro_batches.min(2)));
         for (index, awaited) in waits(&schedule) {
             let mut broken = schedule.clone();
             broken.ops[index].waits.retain(|&other| other != awaited);
@@ -106,7 +106,7 @@ fn each_segment_of_a_long_step_is_free_of_races_and_deadlocks() {
         let plan = |rank| Plan::for_rank(case.spec.clone(), case.options.clone(), case.ranks, rank, 0).unwrap();
         let plans: Vec<_> = (0..case.ranks).map(plan).collect();
         for (is_first, is_last) in [(true, false), (false, false), (false, true)] {
-            check_segment(&plans, Pass::Training, Segment { rounds: 2, is_first, is_last }).unwrap();
+            check_segment(&plans, PassKind::Training, Segment { rounds: 2, is_first, is_last }).unwrap();
         }
     });
 }
@@ -119,13 +119,13 @@ fn a_delayed_run_fails_for_every_deleted_wait() {
         let case = Case::new(&spec, &options, ranks);
         let plan = Plan::new(&spec, &options, ranks, 2).unwrap();
         case.run(cpu).unwrap();
-        let schedule = Schedule::new(&plan, Pass::Training, Segment::whole(2));
+        let schedule = Schedule::new(&plan, PassKind::Training, Segment::whole(2));
         let survives = |(waiter, awaited): (usize, usize)| {
             let mut perturbation = Perturbation::new(0).poison(true);
             perturbation.stalled = Some((awaited, STALL));
             let case = case.clone().perturbations(vec![perturbation]);
             let delete_wait = |fsdp: &mut Fsdp| {
-                let mut broken = Schedule::new(fsdp.plan(), Pass::Training, Segment::whole(2));
+                let mut broken = Schedule::new(fsdp.plan(), PassKind::Training, Segment::whole(2));
                 broken.ops[waiter].waits.retain(|&other| other != awaited);
                 fsdp.executor.schedules = vec![Arc::new(broken)];
             };
@@ -150,7 +150,7 @@ fn a_delayed_run_fails_for_every_deleted_wait() {
 fn the_checker_finds_collectives_out_of_order_between_ranks() {
     let plan = |rank| Plan::for_rank(chain(2, [4, 4]).0, Options::new(), 2, rank, 0).unwrap();
     let plans = [plan(0), plan(1)];
-    let mut schedules = plans.each_ref().map(|plan| Schedule::new(plan, Pass::Training, Segment::whole(1)));
+    let mut schedules = plans.each_ref().map(|plan| Schedule::new(plan, PassKind::Training, Segment::whole(1)));
     check_order(&plans, &schedules).unwrap();
     let first = schedules[1].ops.iter().position(|op| matches!(op.action, Action::Collective(_))).unwrap();
     schedules[1].ops.swap(first, first + 1);

@@ -6,7 +6,7 @@ use flatshard_collectives::World;
 use flatshard_kernels::{DType, Result};
 
 use super::{chain, cpu};
-use crate::plan::{Pass, Region};
+use crate::plan::{PassKind, Region};
 use crate::schedule::{Access, Action, Schedule, Segment};
 use crate::{AdamW, Element, Fsdp, Lane, ModelSpec, Options, ParamId, Plan, Precision, Unit, UnitId, Wire};
 
@@ -29,7 +29,7 @@ fn step_with_access(options: &Options, ranks: usize, index: usize, access: &Acce
         let builder = Fsdp::builder(spec.clone()).options(options.clone()).optimizer(AdamW::new(0.1));
         let mut fsdp = builder.build(world, &device)?;
         if world.rank() == 0 {
-            let mut schedule = Schedule::new(fsdp.plan(), Pass::Training, Segment::whole(1));
+            let mut schedule = Schedule::new(fsdp.plan(), PassKind::Training, Segment::whole(1));
             schedule.ops[index].access = access.clone();
             fsdp.executor.schedules = vec![Arc::new(schedule)];
         }
@@ -88,7 +88,7 @@ fn an_operation_that_leaves_out_a_region_cannot_run() {
     let mut tried = 0;
     for (options, ranks) in [(fp8.clone().fusion(false), 1), (fp8, 2), (bf16, 2)] {
         let plan = Plan::new(&model().0, &options, ranks, 2).unwrap();
-        let schedule = Schedule::new(&plan, Pass::Training, Segment::whole(1));
+        let schedule = Schedule::new(&plan, PassKind::Training, Segment::whole(1));
         step_with_access(&options, ranks, 0, &schedule.ops[0].access).unwrap();
         for (index, op) in schedule.ops.iter().enumerate() {
             for (region, access) in lesser_accesses(&plan, &op.access) {
@@ -107,7 +107,7 @@ fn an_operation_that_leaves_out_a_region_cannot_run() {
 #[test]
 fn every_visit_declares_the_activations() {
     let plan = Plan::new(&model().0, &Options::new(), 2, 2).unwrap();
-    let schedule = Schedule::new(&plan, Pass::Training, Segment::whole(1));
+    let schedule = Schedule::new(&plan, PassKind::Training, Segment::whole(1));
     let declaring = schedule.ops.iter().filter(|op| op.access.may_write(plan.activations[0]));
     assert!(declaring.clone().all(|op| op.lane == Lane::Compute));
     assert_eq!(declaring.filter(|op| matches!(op.action, Action::Visit { .. })).count(), 4);

@@ -31,7 +31,7 @@ impl Rng {
 }
 
 #[derive(Clone, Debug)]
-struct Pass {
+struct PassKind {
     trains: bool,
     /// For each rank's micro-batches, the forward visits that it skips, as bits.
     micro_batches: Vec<Vec<usize>>,
@@ -43,15 +43,15 @@ enum Action {
     Read,
     Save,
     Load,
-    Pass(Pass),
+    PassKind(PassKind),
     /// The other engine acts after this one's micro-batches, and before their `finish`.
     Nested {
-        outer: Pass,
+        outer: PassKind,
         catches_up: bool,
         inner: Box<Action>,
     },
     /// Both are open at once, and take their micro-batches in turn.
-    Alternating(Pass, Pass),
+    Alternating(PassKind, PassKind),
 }
 
 #[derive(Debug)]
@@ -63,7 +63,7 @@ struct Program {
     slip: Option<(usize, bool)>,
 }
 
-impl Pass {
+impl PassKind {
     fn random(rng: &mut Rng, ranks: usize) -> Self {
         let is_even = rng.below(3) == 0;
         let mut of_rank = |_| match is_even {
@@ -85,10 +85,10 @@ impl Action {
             1 => Self::Read,
             2 => Self::Save,
             3 => Self::Load,
-            4..=6 => Self::Pass(Pass::random(rng, ranks)),
-            7 => Self::Alternating(Pass::random(rng, ranks), Pass::random(rng, ranks)),
+            4..=6 => Self::PassKind(PassKind::random(rng, ranks)),
+            7 => Self::Alternating(PassKind::random(rng, ranks), PassKind::random(rng, ranks)),
             _ => Self::Nested {
-                outer: Pass::random(rng, ranks),
+                outer: PassKind::random(rng, ranks),
                 catches_up: rng.below(3) > 0,
                 inner: Box::new(Self::random(rng, ranks, 7)),
             },
@@ -163,12 +163,12 @@ impl Model {
         assert!(is_right, "{WRONG}: {weights:?} at an offset of {}", self.offset);
     }
 
-    fn start<'a>(&self, fsdp: &'a mut Fsdp, pass: &Pass) -> Result<Step<'a>> {
+    fn start<'a>(&self, fsdp: &'a mut Fsdp, pass: &PassKind) -> Result<Step<'a>> {
         let count = pass.micro_batches[self.rank].len();
         if pass.trains { fsdp.step(count) } else { fsdp.evaluate(count) }
     }
 
-    fn micro_batch(&self, step: &mut Step<'_>, pass: &Pass, index: usize) -> Result<()> {
+    fn micro_batch(&self, step: &mut Step<'_>, pass: &PassKind, index: usize) -> Result<()> {
         let Some(skipped) = pass.micro_batches[self.rank].get(index) else { return Ok(()) };
         let mut batch = step.micro_batch()?;
         for (_, &(unit, param)) in self.units.iter().enumerate().filter(|(bit, _)| skipped >> bit & 1 == 0) {
@@ -181,7 +181,7 @@ impl Model {
     }
 
     /// Each micro-batch counts one token and adds 1, so the mean gradient is 1.
-    fn finish(&mut self, step: Step<'_>, pass: &Pass) -> Result<()> {
+    fn finish(&mut self, step: Step<'_>, pass: &PassKind) -> Result<()> {
         let report = step.finish(pass.micro_batches[self.rank].len() as u64)?;
         self.offset -= f32::from(pass.trains && report.tokens() > 0);
         Ok(())
@@ -218,7 +218,7 @@ impl Engine {
                 fsdp.save(folder, &model.offset)?;
                 *has_saved = true;
             }
-            Action::Pass(pass) | Action::Nested { outer: pass, .. } => {
+            Action::PassKind(pass) | Action::Nested { outer: pass, .. } => {
                 let mut step = model.start(fsdp, pass)?;
                 (0..2).try_for_each(|index| model.micro_batch(&mut step, pass, index))?;
                 if let Action::Nested { catches_up, inner, .. } = action {

@@ -13,12 +13,12 @@ pub(crate) struct Family {
     /// Transformers' values for the settings that a config leaves out.
     pub defaults: fn() -> Value,
     /// Refuses by name a setting that changes the math and is not supported.
-    pub read: fn(Fields) -> Result<Model>,
+    pub read: fn(Fields) -> Result<ModelShape>,
 }
 
 /// What a config describes.
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Model {
+pub(crate) struct ModelShape {
     pub decoder: DecoderConfig,
     /// The longest sequence that it was made for.
     pub max_positions: usize,

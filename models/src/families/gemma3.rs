@@ -4,7 +4,7 @@ use flatshard_kernels::{Result, ensure};
 use flatshard_layers::{Activation, NormKind, Norms, RopeConfig};
 use serde_json::json;
 
-use super::family::{Family, Model};
+use super::family::{Family, ModelShape};
 use super::standard::{StandardConfig, read_attention_bias};
 use crate::fields::Fields;
 use crate::rope::RopeReader;
@@ -30,11 +30,11 @@ pub(super) const FAMILY: Family = Family {
     read,
 };
 
-fn read(config: Fields) -> Result<Model> {
-    config.require("hidden_activation", &[json!("gelu_pytorch_tanh"), json!("gelu_new")])?;
-    config.require("attn_logit_softcapping", &[json!(null)])?;
-    config.require("final_logit_softcapping", &[json!(null)])?;
-    config.require("use_bidirectional_attention", &[json!(false)])?;
+fn read(config: Fields) -> Result<ModelShape> {
+    config.allow_only("hidden_activation", &[json!("gelu_pytorch_tanh"), json!("gelu_new")])?;
+    config.allow_only("attn_logit_softcapping", &[json!(null)])?;
+    config.allow_only("final_logit_softcapping", &[json!(null)])?;
+    config.allow_only("use_bidirectional_attention", &[json!(false)])?;
     let standard = StandardConfig { norm_kind: NormKind::ZeroCenteredRms, ..StandardConfig::read(config)? };
     let [global_rope, local_rope] = ropes(config, standard.head_dim)?;
 

@@ -7,7 +7,7 @@ use flatshard_layers::{
 };
 use serde_json::json;
 
-use super::family::{Family, Model};
+use super::family::{Family, ModelShape};
 use crate::fields::Fields;
 
 pub(super) const FAMILY: Family = Family {
@@ -28,11 +28,11 @@ pub(super) const FAMILY: Family = Family {
     read,
 };
 
-fn read(config: Fields) -> Result<Model> {
-    config.require("activation_function", &[json!("gelu_new"), json!("gelu_pytorch_tanh"), json!("gelu_fast")])?;
-    config.require("scale_attn_weights", &[json!(true)])?;
-    config.require("scale_attn_by_inverse_layer_idx", &[json!(false)])?;
-    config.require("add_cross_attention", &[json!(false)])?;
+fn read(config: Fields) -> Result<ModelShape> {
+    config.allow_only("activation_function", &[json!("gelu_new"), json!("gelu_pytorch_tanh"), json!("gelu_fast")])?;
+    config.allow_only("scale_attn_weights", &[json!(true)])?;
+    config.allow_only("scale_attn_by_inverse_layer_idx", &[json!(false)])?;
+    config.allow_only("add_cross_attention", &[json!(false)])?;
     // Transformers takes each of these under two names.
     let key = |usual: &'static str, own| if config.get(usual).is_some() { usual } else { own };
     let hidden = config.size(key("hidden_size", "n_embd"))?;
@@ -90,5 +90,5 @@ fn read(config: Fields) -> Result<Model> {
             is_tied: config.switch("tie_word_embeddings")?,
         },
     };
-    Ok(Model { decoder, max_positions: positions })
+    Ok(ModelShape { decoder, max_positions: positions })
 }

@@ -3,7 +3,7 @@
 use flatshard_kernels::Result;
 use serde_json::json;
 
-use super::family::{Family, Model};
+use super::family::{Family, ModelShape};
 use super::standard::{StandardConfig, read_attention_bias, read_mlp_bias};
 use crate::fields::Fields;
 
@@ -14,9 +14,9 @@ pub(super) const FAMILY: Family = Family {
     read,
 };
 
-fn read(config: Fields) -> Result<Model> {
+fn read(config: Fields) -> Result<ModelShape> {
     let standard = StandardConfig::read(config)?;
-    let mut block = standard.read_block(config)?;
+    let mut block = standard.read_swiglu_block(config)?;
     read_attention_bias(config, &mut block.attention)?;
     read_mlp_bias(config, &mut block.mlp)?;
     Ok(standard.model(block))

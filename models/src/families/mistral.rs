@@ -3,7 +3,7 @@
 use flatshard_kernels::Result;
 use serde_json::json;
 
-use super::family::{Family, Model};
+use super::family::{Family, ModelShape};
 use super::standard::StandardConfig;
 use crate::fields::Fields;
 use crate::windows::set_windows;
@@ -15,9 +15,9 @@ pub(super) const FAMILY: Family = Family {
     read,
 };
 
-fn read(config: Fields) -> Result<Model> {
+fn read(config: Fields) -> Result<ModelShape> {
     let standard = StandardConfig::read(config)?;
-    let mut model = standard.model(standard.read_block(config)?);
+    let mut model = standard.model(standard.read_swiglu_block(config)?);
     set_windows(config, &mut model.decoder.blocks, |_| true)?;
     Ok(model)
 }

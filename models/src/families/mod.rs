@@ -2,7 +2,7 @@
 //! and export use.
 //!
 //! To add a family, write such a file and list it in [`FAMILIES`]. Most start from [`standard::StandardConfig`] and change
-//! what differs, as `qwen3.rs` does.
+//! what differs, as `qwen3.rs` and `gemma3.rs` do. `docs/architecture.md` lists the tests to add.
 
 mod family;
 mod gemma3;
@@ -16,7 +16,7 @@ mod qwen3;
 mod smollm3;
 mod standard;
 
-pub(crate) use self::family::{Family, Model};
+pub(crate) use self::family::{Family, ModelShape};
 pub(crate) const FAMILIES: &[Family] = &[
     gemma3::FAMILY,
     gpt2::FAMILY,

@@ -4,7 +4,7 @@ use flatshard_kernels::Result;
 use flatshard_layers::Norms;
 use serde_json::json;
 
-use super::family::{Family, Model};
+use super::family::{Family, ModelShape};
 use super::standard::{StandardConfig, read_attention_bias};
 use crate::fields::Fields;
 
@@ -15,9 +15,9 @@ pub(super) const FAMILY: Family = Family {
     read,
 };
 
-fn read(config: Fields) -> Result<Model> {
+fn read(config: Fields) -> Result<ModelShape> {
     let standard = StandardConfig::read(config)?;
-    let mut block = standard.read_block(config)?;
+    let mut block = standard.read_swiglu_block(config)?;
     read_attention_bias(config, &mut block.attention)?;
     block.attention.qk_norm = Some(standard.qk_norm(block.attention.q_width(), block.attention.kv_width()));
     block.attention_norms = Norms::Post(standard.norm("post_attention_layernorm"));

@@ -3,8 +3,8 @@
 use flatshard_kernels::Result;
 use serde_json::json;
 
-use super::family::{Family, Model};
-use super::standard::{StandardConfig, require_silu};
+use super::family::{Family, ModelShape};
+use super::standard::{StandardConfig, allow_only_silu};
 use crate::fields::Fields;
 use crate::rope::RopeReader;
 
@@ -22,8 +22,8 @@ pub(super) const FAMILY: Family = Family {
     read,
 };
 
-fn read(config: Fields) -> Result<Model> {
-    require_silu(config)?;
+fn read(config: Fields) -> Result<ModelShape> {
+    allow_only_silu(config)?;
     let standard = StandardConfig::read(config)?;
     let rope = RopeReader { may_be_partial: true, ..RopeReader::new(config, standard.head_dim)? };
     let mut block = standard.block(rope.read()?);

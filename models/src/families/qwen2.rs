@@ -3,7 +3,7 @@
 use flatshard_kernels::Result;
 use serde_json::json;
 
-use super::family::{Family, Model};
+use super::family::{Family, ModelShape};
 use super::standard::StandardConfig;
 use crate::fields::Fields;
 use crate::windows::set_windows;
@@ -22,9 +22,9 @@ pub(super) const FAMILY: Family = Family {
     read,
 };
 
-fn read(config: Fields) -> Result<Model> {
+fn read(config: Fields) -> Result<ModelShape> {
     let standard = StandardConfig::read(config)?;
-    let mut block = standard.read_block(config)?;
+    let mut block = standard.read_swiglu_block(config)?;
     block.attention.qkv.bias = true;
     let mut model = standard.model(block);
     read_windows(config, &mut model)?;
@@ -32,7 +32,7 @@ fn read(config: Fields) -> Result<Model> {
 }
 
 /// The first `max_window_layers` blocks see all tokens, and the rest a window.
-pub(super) fn read_windows(config: Fields, model: &mut Model) -> Result<()> {
+pub(super) fn read_windows(config: Fields, model: &mut ModelShape) -> Result<()> {
     if !config.switch("use_sliding_window")? {
         return Ok(());
     }

@@ -3,7 +3,7 @@
 use flatshard_kernels::Result;
 use serde_json::json;
 
-use super::family::{Family, Model};
+use super::family::{Family, ModelShape};
 use super::qwen2::read_windows;
 use super::standard::{StandardConfig, read_attention_bias};
 use crate::fields::Fields;
@@ -23,9 +23,9 @@ pub(super) const FAMILY: Family = Family {
     read,
 };
 
-fn read(config: Fields) -> Result<Model> {
+fn read(config: Fields) -> Result<ModelShape> {
     let standard = StandardConfig::read(config)?;
-    let mut block = standard.read_block(config)?;
+    let mut block = standard.read_swiglu_block(config)?;
     read_attention_bias(config, &mut block.attention)?;
     block.attention.qk_norm = Some(standard.qk_norm(standard.head_dim, standard.head_dim));
     let mut model = standard.model(block);

@@ -7,7 +7,7 @@ use flatshard_layers::{
 };
 use serde_json::{Value, json};
 
-use super::family::Model;
+use super::family::ModelShape;
 use crate::fields::Fields;
 use crate::rope::RopeReader;
 
@@ -30,7 +30,7 @@ pub(super) struct StandardConfig {
 
 impl StandardConfig {
     pub fn read(config: Fields) -> Result<Self> {
-        config.require("rope_interleaved", &[json!(false)])?;
+        config.allow_only("rope_interleaved", &[json!(false)])?;
         let vocab_size = config.size("vocab_size")?;
         let hidden_size = config.size("hidden_size")?;
         let num_attention_heads = config.size("num_attention_heads")?;
@@ -64,9 +64,9 @@ impl StandardConfig {
         }
     }
 
-    /// Llama's block, with the config's own activation and RoPE.
-    pub fn read_block(&self, config: Fields) -> Result<BlockConfig> {
-        require_silu(config)?;
+    /// [`Self::block`] with the config's RoPE. It refuses a `hidden_act` that is not SiLU.
+    pub fn read_swiglu_block(&self, config: Fields) -> Result<BlockConfig> {
+        allow_only_silu(config)?;
         Ok(self.block(RopeReader::new(config, self.head_dim)?.read()?))
     }
 
@@ -102,7 +102,7 @@ impl StandardConfig {
     }
 
     /// The model whose blocks are all like `block`.
-    pub fn model(&self, block: BlockConfig) -> Model {
+    pub fn model(&self, block: BlockConfig) -> ModelShape {
         let decoder = DecoderConfig {
             embedding: EmbeddingConfig {
                 name: "model.embed_tokens.weight",
@@ -121,12 +121,12 @@ impl StandardConfig {
                 is_tied: self.tie_word_embeddings,
             },
         };
-        Model { decoder, max_positions: self.max_position_embeddings }
+        ModelShape { decoder, max_positions: self.max_position_embeddings }
     }
 }
 
-pub(super) fn require_silu(config: Fields) -> Result<()> {
-    config.require("hidden_act", &[json!("silu"), json!("swish")])
+pub(super) fn allow_only_silu(config: Fields) -> Result<()> {
+    config.allow_only("hidden_act", &[json!("silu"), json!("swish")])
 }
 
 /// Honours `attention_bias`.

@@ -29,6 +29,10 @@ fn what_changes_the_math_and_is_not_supported_is_refused_by_name() {
         ),
         (json!({ "rope_parameters": { "rope_type": "llama3" } }), "rope_parameters: low_freq_factor is missing"),
         (json!({ "rope_theta": 1e4, "rope_parameters": { "rope_theta": 5e5 } }), "rope_theta is 10000, but 500000"),
+        (
+            json!({ "rope_parameters": { "rope_type": "default", "type": "yarn" } }),
+            "rope_parameters: type is \"yarn\", but",
+        ),
         (json!({ "partial_rotary_factor": 0.5 }), "partial_rotary_factor = 0.5"),
         (json!({ "quantization_config": {} }), "quantization_config"),
         (json!({ "num_key_value_heads": 3 }), "num_attention_heads (2) must be a multiple"),
@@ -42,6 +46,19 @@ fn what_changes_the_math_and_is_not_supported_is_refused_by_name() {
         let message = small(changes).unwrap_err().to_string();
         assert!(message.starts_with(want), "{message}");
     }
+}
+
+/// All that the error for an unknown one lists.
+pub fn model_types() -> Vec<String> {
+    let message = small(json!({ "model_type": "unknown" })).unwrap_err().to_string();
+    let (_, list) = message.split_once("the supported types are ").unwrap();
+    list.split(", ").map(str::to_owned).collect()
+}
+
+#[test]
+fn yarn_extends_the_context_that_the_config_states() {
+    let config = small(json!({ "max_position_embeddings": 256, "rope_scaling": { "type": "yarn", "factor": 4 } }));
+    assert_eq!(config.unwrap().max_positions(), 1024);
 }
 
 #[test]
@@ -87,7 +104,7 @@ fn no_pair_of_odd_values_makes_reading_or_planning_panic() {
     let values =
         [json!(0), json!(-1), json!(1), json!(1 << 24), json!(u64::MAX), json!(0.5), json!("x"), json!([]), json!({})];
     let mut outcomes = [0, 0];
-    for model_type in ["mistral", "qwen3", "gpt2", "gemma3_text", "phi3", "olmo2", "smollm3"] {
+    for model_type in model_types() {
         for (index, first) in keys.iter().enumerate() {
             for (second, value) in keys[index..].iter().flat_map(|key| values.iter().map(move |value| (key, value))) {
                 let planned =

@@ -4,14 +4,18 @@ use flatshard_kernels::{Device, Result};
 use flatshard_models::{Batch, Blueprint, Config, LanguageModel, ModelOptions};
 use serde_json::json;
 
-use crate::config::small;
+use crate::config::{model_types, small};
 
 const TOKENS: [u32; 10] = [3, 1, 4, 1, 5, 9, 2, 6, 5, 30];
 const TARGETS: [u32; 10] = [1, 4, 1, 5, Batch::IGNORED, 2, 6, 5, 30, 0];
 
 fn build(options: ModelOptions) -> Result<(Fsdp, LanguageModel)> {
+    build_of(&small(json!({}))?, options)
+}
+
+fn build_of(config: &Config, options: ModelOptions) -> Result<(Fsdp, LanguageModel)> {
     let mut spec = ModelSpec::new();
-    let blueprint = Blueprint::new(&mut spec, &small(json!({}))?, &options)?;
+    let blueprint = Blueprint::new(&mut spec, config, &options)?;
     let builder = Fsdp::builder(spec).options(Options::new().clip_grad(0.0)).optimizer(Sgd::new(0.0));
     let fsdp = builder.build(&World::alone(), &Device::cpu_with_threads(1))?;
     let model = LanguageModel::new(blueprint, &fsdp)?;
@@ -25,8 +29,16 @@ fn log_probabilities(fsdp: &mut Fsdp, model: &LanguageModel) -> Result<Vec<f32>>
 }
 
 #[test]
-fn per_token_gradients_match_finite_differences_through_a_chunked_head() -> Result<()> {
-    let (mut fsdp, model) = build(ModelOptions::new(3, 6).logits_at_once(3 * 31))?;
+fn every_familys_per_token_gradients_match_finite_differences_through_a_chunked_head() -> Result<()> {
+    for model_type in model_types() {
+        // A padding token's row has no gradient on purpose.
+        check_gradients(&small(json!({ "model_type": model_type, "head_dim": 6, "pad_token_id": null }))?)?;
+    }
+    Ok(())
+}
+
+fn check_gradients(config: &Config) -> Result<()> {
+    let (mut fsdp, model) = build_of(config, ModelOptions::new(3, 6).logits_at_once(3 * 31))?;
     let batch = Batch::new(5, &TOKENS, &TARGETS);
     let slopes = [1.0, -2.0, 0.5, 0.0, 9.0, 1.5, -1.0, 2.0, 1.0, -0.5];
     let mut step = fsdp.step(1)?;

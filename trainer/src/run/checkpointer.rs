@@ -164,7 +164,7 @@ impl Checkpointer {
         was_evaluated: bool,
     ) -> Result<Option<SaveKind>> {
         if !status.is_writing {
-            self.collect(trainer)?;
+            self.wait_for_save(trainer)?;
         }
         let step = trainer.position.step;
         let intervals = [self.flags.save_interval, self.flags.save_retain_interval];
@@ -181,7 +181,7 @@ impl Checkpointer {
         if position.step == self.safe_step || self.writing == Some(position.step) {
             return Ok(());
         }
-        self.collect(trainer)?;
+        self.wait_for_save(trainer)?;
         let mut options = self.options.clone().temporary(save_kind == SaveKind::Temporary);
         if let Some(loss) = valid_loss {
             options = options.validation_loss(loss, trainer.setup.validation_id());
@@ -205,7 +205,7 @@ impl Checkpointer {
 
     /// Waits until the last save is on the disk, and the user's command has seen it. Collective.
     pub fn finish(&mut self, trainer: &mut Trainer) -> Result<()> {
-        let collected = self.collect(trainer).and_then(|()| self.failure.clone().map_or(Ok(()), Err));
+        let collected = self.wait_for_save(trainer).and_then(|()| self.failure.clone().map_or(Ok(()), Err));
         if let Some(hook) = self.hook.take() {
             let _busy = trainer.world.busy("running --post-save-command");
             hook.finish();
@@ -226,7 +226,7 @@ impl Checkpointer {
     }
 
     /// Waits for the save that is being written, if there is one.
-    fn collect(&mut self, trainer: &mut Trainer) -> Result<()> {
+    fn wait_for_save(&mut self, trainer: &mut Trainer) -> Result<()> {
         let saved = match trainer.fsdp.wait_for_save() {
             Ok(Some(saved)) => saved,
             Ok(None) => return Ok(()),

@@ -13,7 +13,7 @@ use super::checkpoint::RunCheckpoint;
 use super::folders::{Folder, RUNS};
 use super::space::cannot_save;
 use crate::Trainer;
-use crate::ranks::on_first;
+use crate::ranks::on_rank_zero;
 
 pub(super) struct SaveFolder {
     /// `None` for a new one under `runs/`.
@@ -28,7 +28,7 @@ impl SaveFolder {
         let world = trainer.world.clone();
         let folder = match &self.folder {
             Some(folder) => folder.clone(),
-            None => on_first(&world, "making the run's folder", || {
+            None => on_rank_zero(&world, "making the run's folder", || {
                 new_folder(trainer.setup.record.model.name.as_deref()).map_err(cannot_save)
             })?,
         };
@@ -36,7 +36,7 @@ impl SaveFolder {
             .fsdp
             .prepare_save(&folder)
             .map_err(|error| world.check().err().unwrap_or_else(|| cannot_save(error)))?;
-        on_first(&world, "checking the run's folder", || self.make_live(&folder, &lineage(&trainer.fsdp)))?;
+        on_rank_zero(&world, "checking the run's folder", || self.make_live(&folder, &lineage(&trainer.fsdp)))?;
         Ok(folder)
     }
 

@@ -18,7 +18,7 @@ use super::save_folder::SaveFolder;
 use super::setup::{PendingSetup, Weights};
 use super::space;
 use super::start_point::{FolderFlag, StartPoint, choose};
-use crate::ranks::{on_first, while_busy};
+use crate::ranks::{on_rank_zero, while_busy};
 use crate::settings::Settings;
 use crate::trainer::RankDevice;
 use crate::{Trainer, ranks};
@@ -62,7 +62,7 @@ pub(super) fn decide<'a>(
     hasher: &mut Hasher,
 ) -> Result<(Command<'a>, StartPoint, Option<Lineage>)> {
     let mut folders = RunFolders::default();
-    let may_resume = on_first(world, "looking for checkpoints", || {
+    let may_resume = on_rank_zero(world, "looking for checkpoints", || {
         folders = RunFolders::new(settings)?;
         for checkpoint in folders.candidates() {
             hasher.learn(&checkpoint.hashes());
@@ -70,7 +70,7 @@ pub(super) fn decide<'a>(
         Ok(folders.candidates().next().is_some())
     })?;
     let command = Command::new(settings, hardware, may_resume, hasher)?;
-    let (start_point, newest_saved) = on_first(world, "choosing a checkpoint", || {
+    let (start_point, newest_saved) = on_rank_zero(world, "choosing a checkpoint", || {
         let start_point = choose(&command, &folders)?;
         let save_to = start_point.save_to.as_ref().map(|place| place.path(&settings.checkpoint));
         let mut writable = folders.save.iter().chain(&folders.home).chain(&folders.unfinished);
@@ -113,7 +113,7 @@ pub(super) fn read_on_all(path: &Path, world: &World) -> Result<RunCheckpoint> {
         Ok(checkpoint)
     };
     let peers = Peers::new(&world.channel("the start of the run")?);
-    let checkpoint = peers.together("the reading of a checkpoint", read())?;
+    let checkpoint = peers.all_or_error("the reading of a checkpoint", read())?;
     drop(peers);
     world.agree("the checkpoint to load", &[("its checksum".to_owned(), checkpoint.checksum().to_owned())])?;
     Ok(checkpoint)
