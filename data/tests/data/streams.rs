@@ -153,7 +153,7 @@ fn bad_data_is_refused_with_its_file_and_line() {
         ("b.jsonl", b"{\"text\": \"a\"\n{\"text\": \"b\"}", "b.jsonl: line 1: the record that starts here is broken"),
         ("c.jsonl", b"{\"body\": \"a\"}", "its fields are [\"body\"], and --json-key names"),
         ("d.jsonl", b"{\"messages\": [{\"role\": \"user\"}]}", "d.jsonl: line 1: message 1: it needs a content"),
-        ("e.json", b"[{\"text\": \"a\"},", "e.json: the file ends before its array does"),
+        ("e.json", b"[{\"text\": \"a\"},", "e.json: line 1: the file ends before its array does"),
         ("f.jsonl", &[&b"{\"text\":"[..], &[b'['; 1000]].concat(), "f.jsonl: line 1: recursion limit exceeded"),
         (
             "latin.txt",
