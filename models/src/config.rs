@@ -27,6 +27,7 @@ impl Config {
             fields.get("quantization_config").is_none(),
             "quantization_config is not supported; start from the model's unquantized weights"
         );
+        fields.allow_only("is_causal", &[Value::Bool(true)])?;
         let model = (family.read)(fields.with_defaults(&(family.defaults)()))?;
         for block in &model.decoder.blocks {
             check_heads(&block.attention)?;

@@ -70,6 +70,7 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
         let replay = format!("flatshard stress --device {device} --replay {token}");
         Error::new(error.kind(), format_args!("{error}\nin this case:\n{case:?}replay it with: {replay}"))
     })?;
-    say(format_args!("{} cases from seed {} passed on {device} in {:.1?}", args.cases, args.seed, begun.elapsed()));
+    let cases = flatshard_data::progress::counted(args.cases, "case");
+    say(format_args!("{cases} from seed {} passed on {device} in {:.1?}", args.seed, begun.elapsed()));
     Ok(ExitCode::SUCCESS)
 }
