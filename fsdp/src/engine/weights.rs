@@ -48,17 +48,10 @@ impl Fsdp {
                 let busy = world.busy("reading weights");
                 source(&param.name, range.clone(), &mut values)?;
                 drop(busy);
-                let is_bad = |value: &f32| !value.is_finite() && value.to_bits() != UNFILLED;
-                if let Some(at) = values.iter().position(is_bad) {
-                    return Err(Error::invalid(format_args!(
-                        "{} is {} at element {}, and weights must be finite; check the file that they come from",
-                        param.name,
-                        values[at],
-                        range.start + at
-                    )));
-                }
                 values_digest = digest(values_digest, &values);
-                if values.iter().any(|value| value.to_bits() == UNFILLED) {
+                // `UNFILLED` is a NaN, so one pass shows that a source has filled all, and rightly.
+                if values.iter().any(|value| !value.is_finite()) {
+                    check_finite(&param.name, range.start, &values)?;
                     let unfilled = values.iter_mut().zip(current()?).filter(|(value, _)| value.to_bits() == UNFILLED);
                     for (value, current) in unfilled {
                         *value = current;
@@ -196,6 +189,17 @@ impl Fsdp {
         }
         Ok((members.to_vec(), starts))
     }
+}
+
+/// Of the values that a source has filled in, which begin at the parameter's element `start`.
+fn check_finite(name: &str, start: usize, values: &[f32]) -> Result<()> {
+    let is_bad = |value: &f32| !value.is_finite() && value.to_bits() != UNFILLED;
+    let Some(at) = values.iter().position(is_bad) else { return Ok(()) };
+    Err(Error::invalid(format_args!(
+        "{name} is {} at element {}, and weights must be finite; check the file that they come from",
+        values[at],
+        start + at
+    )))
 }
 
 fn digest(earlier: u64, values: &[f32]) -> u64 {
