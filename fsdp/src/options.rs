@@ -312,6 +312,13 @@ impl Options {
             ("max_skipped_steps".into(), max_skipped_steps.to_string()),
         ]
     }
+
+    /// The [`settings`](Self::settings) that differ from the defaults.
+    #[cfg(any(test, feature = "testing"))]
+    pub(crate) fn changed_settings(&self) -> Vec<(String, String)> {
+        let defaults = Self::new().settings();
+        self.settings().into_iter().filter(|setting| !defaults.contains(setting)).collect()
+    }
 }
 
 /// The precision that `options` name. It is no method, so that `flatshard` does not export it.

@@ -91,8 +91,7 @@ impl fmt::Debug for Case {
         if self.declines {
             writeln!(f, "the first update is declined")?;
         }
-        let defaults = Options::new().settings();
-        let changed = self.options.settings().into_iter().filter(|setting| !defaults.contains(setting));
+        let changed = self.options.changed_settings().into_iter();
         changed.chain(spec.settings()).try_for_each(|(name, value)| writeln!(f, "{name}: {value}"))?;
         self.perturbations.iter().try_for_each(|perturbation| writeln!(f, "{perturbation:?}"))
     }

@@ -5,6 +5,7 @@ use flatshard_kernels::ops::{self, SgdStep};
 use flatshard_kernels::{DType, Device, Result, Tensor, View, Write};
 
 use super::case::Case;
+use super::ranks::perturbation_of;
 use super::workload::{self, Batch, Kind, SHIFTS, Task};
 use crate::{BackwardUnit, Element, Fsdp, MicroBatch, ModelSpec, Optimizer, Plan, Shard, StreamedWeight, Unit, Visit};
 
@@ -21,7 +22,7 @@ impl Case {
         let ids = spec.activation("ids", Element::Fixed(DType::U32), 1, tokens);
 
         let plan = Plan::new(&spec, &self.options, self.ranks, self.passes.len())?;
-        let perturbation = self.perturbations.iter().cycle().nth(world.rank()).cloned().unwrap_or_default();
+        let perturbation = perturbation_of(world, &self.perturbations);
         let builder = Fsdp::builder(spec).options(self.options.clone()).perturb(perturbation);
         let mut fsdp = builder.optimizer(Recorder { passes: self.passes.len() }).build(world, device)?;
         fsdp.load_weights(|name, range, values| {

@@ -12,6 +12,7 @@ mod driver;
 mod loops;
 #[cfg(test)]
 mod overlap;
+mod ranks;
 mod reference;
 mod run;
 mod strategies;

@@ -1,10 +1,11 @@
 //! Runs a case on the engine, and compares the outcome with the reference's.
 
 use flatshard_collectives::World;
-use flatshard_kernels::{Device, ErrorKind, Result, ensure};
+use flatshard_kernels::{Device, Result, ensure};
 
 use super::case::Case;
 use super::checker::check_schedule;
+use super::ranks::run_ranks;
 use super::reference::{Outcome, Reference};
 use super::workload;
 use crate::{Fsdp, ParamSpec, Report};
@@ -28,9 +29,7 @@ impl Case {
         // The schedule repeats from the third round on.
         check_schedule(&self.spec, &self.options, self.ranks, self.micro_batches.min(3))?;
         let reference = Reference::new(self);
-        let outcomes = World::run_threads(self.ranks, |world| self.run_rank(world, &open()?, &reference, &prepare));
-        let errors = outcomes.into_iter().filter_map(Result::err);
-        errors.min_by_key(|error| error.kind() == ErrorKind::Peer).map_or(Ok(()), Err)
+        run_ranks(self.ranks, |world| self.run_rank(world, &open()?, &reference, &prepare))
     }
 
     fn run_rank(

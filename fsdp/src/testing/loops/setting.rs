@@ -142,8 +142,7 @@ pub(super) fn settings(precisions: Vec<Precision>) -> impl Generator<Value = Set
 impl fmt::Display for Launch {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "ranks: {}", self.ranks)?;
-        let defaults = Options::new().settings();
-        for (name, value) in self.options.settings().iter().filter(|setting| !defaults.contains(setting)) {
+        for (name, value) in self.options.changed_settings() {
             write!(f, ", {name}: {value}")?;
         }
         if self.perturbations.iter().any(Perturbation::has_delays) {

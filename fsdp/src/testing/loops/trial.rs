@@ -5,9 +5,10 @@ use std::ops::Range;
 use std::path::Path;
 
 use flatshard_collectives::World;
-use flatshard_kernels::{Device, Error, ErrorKind, Result, ensure};
+use flatshard_kernels::{Device, Error, Result, ensure};
 
 use super::setting::Launch;
+use crate::testing::ranks::{perturbation_of, run_ranks};
 use crate::{Builder, Fsdp, ParamSpec, Precision, Report};
 
 /// One parameter in one step.
@@ -68,8 +69,8 @@ impl Trial<'_> {
 
     /// Builds the engine on this run's ranks. Its options and perturbation replace the builder's.
     pub fn build(&self, builder: Builder) -> Result<Fsdp> {
-        let perturbation = self.launch.perturbations.iter().cycle().nth(self.world.rank());
-        let builder = builder.options(self.launch.options.clone()).perturb(perturbation.cloned().unwrap_or_default());
+        let perturbation = perturbation_of(self.world, &self.launch.perturbations);
+        let builder = builder.options(self.launch.options.clone()).perturb(perturbation);
         builder.build(self.world, &self.device)
     }
 
@@ -140,7 +141,7 @@ impl Job<'_> {
         start: Start,
         checkpointing: Checkpointing,
     ) -> Result<Vec<StepRecord>> {
-        let mut outcomes = World::run_threads(launch.ranks, |world| {
+        run_ranks(launch.ranks, |world| {
             let device = (self.open)()?;
             let records = RefCell::default();
             let trial = Trial { world, device, launch, steps: steps.clone(), start, checkpointing, records };
@@ -148,12 +149,6 @@ impl Job<'_> {
             let records = trial.records.into_inner();
             ensure!(records.len() == steps.len(), "the program must call `Trial::train` once, on every rank");
             Ok(records)
-        });
-        // The cause comes before the errors of the ranks that only heard of it.
-        let errors = outcomes.iter().filter_map(|outcome| outcome.as_ref().err());
-        match errors.min_by_key(|error| error.kind() == ErrorKind::Peer) {
-            Some(cause) => Err(cause.clone()),
-            None => outcomes.swap_remove(0),
-        }
+        })
     }
 }
