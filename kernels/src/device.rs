@@ -106,6 +106,19 @@ impl Device {
         Tensor::new(Memory::borrowed(&self.state, address as usize), dtype, rows, cols)
     }
 
+    /// Compiles the GPU kernels that `rehearsal` launches, all at once, and returns when they are ready. Otherwise they
+    /// are compiled one after another, each at its first use. On a CPU it does nothing.
+    ///
+    /// `rehearsal` gets a stand-in for this device, which takes no memory, runs nothing and reads as zeros. Build the
+    /// model on that, and take a step of the real size. It works only with flatshard's own operations. Call this on
+    /// a thread of its own, and load the weights and data meanwhile.
+    pub fn compile_ahead(&self, rehearsal: impl FnOnce(&Device) -> Result<()>) -> Result<()> {
+        let Some(context) = &self.state.cuda else { return Ok(()) };
+        let stand_in = context.stand_in();
+        let rehearsed = rehearsal(&Self::on_gpu(CudaStream::new(&stand_in, false)?));
+        stand_in.compile_noted_programs().and(rehearsed)
+    }
+
     /// What this device's allocator has handed out. CUDA's libraries take more, which it does not see.
     pub fn memory(&self) -> MemoryUse {
         *self.state.counters.lock()

@@ -19,6 +19,9 @@ pub impl Device {
     /// A row of zero bytes, and the descriptor by which others map it.
     fn shareable_zeros(&self, bytes: usize) -> Result<(Tensor, OwnedFd)> {
         let (address, owner, descriptor) = match &self.state.cuda {
+            Some(context) if context.is_stand_in() => {
+                return Ok((self.zeros(DType::U8, 1, bytes)?, create_on_host(0)?.1));
+            }
             Some(context) => {
                 let (mapping, descriptor) = Mapping::allocate(context, bytes)?;
                 (mapping.address() as usize, Owner::SharedCuda(mapping), descriptor)

@@ -1,13 +1,22 @@
 //! Compiled kernels on disk. The cache only saves time: whatever is wrong with it, the kernel is compiled again.
 
+use std::collections::HashMap;
+use std::fs::{File, TryLockError};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::{env, fs, io};
+use std::sync::{Arc, LazyLock, OnceLock};
+use std::time::{Duration, Instant};
+use std::{env, fs, io, thread};
 
+use parking_lot::Mutex;
+use rayon::prelude::*;
 use xxhash_rust::xxh3::{xxh3_128, xxh3_128_with_seed};
 
 use super::{Program, nvrtc};
-use crate::Result;
+use crate::{Error, ErrorKind, Result};
+
+/// How long to wait for another process that compiles the same kernel. It may have been stopped.
+const PATIENCE: Duration = Duration::from_secs(20);
 
 /// Where compiled kernels are kept, if the environment names any place for them.
 pub fn cache_folder() -> Option<PathBuf> {
@@ -16,7 +25,26 @@ pub fn cache_folder() -> Option<PathBuf> {
     Some(path("FLATSHARD_CACHE").or_else(user)?.join("kernels"))
 }
 
+/// A thread that asks for a program which another is compiling waits for that one.
 pub(super) fn cubin(program: &Program, architecture: u32) -> Result<Vec<u8>> {
+    type Compiled = Arc<OnceLock<Result<Vec<u8>>>>;
+    static IN_MEMORY: LazyLock<Mutex<HashMap<(Program, u32), Compiled>>> = LazyLock::new(Mutex::default);
+    let compiled = IN_MEMORY.lock().entry((program.clone(), architecture)).or_default().clone();
+    compiled.get_or_init(|| read_or_compile(program, architecture)).clone()
+}
+
+/// On a thread for each core.
+pub(super) fn compile_all(mut programs: Vec<Program>, architecture: u32) -> Result<()> {
+    // Hopper's take the longest.
+    programs.sort_by_key(|program| !program.hopper_only);
+    let cores = thread::available_parallelism().map_or(1, usize::from);
+    let threads = rayon::ThreadPoolBuilder::new().num_threads(cores.min(programs.len()).max(1)).build();
+    let threads =
+        threads.map_err(|cause| Error::new(ErrorKind::Device, format_args!("cannot start threads: {cause}")))?;
+    threads.install(|| programs.iter().par_bridge().try_for_each(|program| cubin(program, architecture).map(drop)))
+}
+
+fn read_or_compile(program: &Program, architecture: u32) -> Result<Vec<u8>> {
     let (major, minor) = nvrtc::version()?;
     let (text, options) = nvrtc::inputs(program, architecture);
     // NVRTC takes C strings, so no part holds a zero byte.
@@ -35,15 +63,48 @@ fn cached(
     let file = folder.join(format!("{name}-{key:032x}.cubin"));
     // A file is the CUBIN and then its checksum, which covers the key: a whole file under another's name fails too.
     let checksum = |cubin: &[u8]| xxh3_128_with_seed(cubin, key as u64).to_le_bytes();
-    let stored = fs::read(&file).unwrap_or_default();
-    if let Some((cubin, _)) = stored.split_last_chunk().filter(|(cubin, sum)| checksum(cubin) == **sum) {
-        return Ok(cubin.to_vec());
+    let read = || {
+        let stored = fs::read(&file).ok()?;
+        let (cubin, sum) = stored.split_last_chunk()?;
+        (checksum(cubin) == *sum).then(|| cubin.to_vec())
+    };
+    if let Some(cubin) = read() {
+        return Ok(cubin);
+    }
+    let _turn = Turn::take(file.with_extension("lock"));
+    if let Some(cubin) = read() {
+        return Ok(cubin);
     }
     let cubin = compile()?;
     if let Err(cause) = write(&file, &[&cubin[..], &checksum(&cubin)].concat()) {
         tracing::debug!("cannot cache {}: {cause}", file.display());
     }
     Ok(cubin)
+}
+
+/// Lets one of the ranks that start together compile a kernel, while the others wait for its file.
+struct Turn {
+    path: PathBuf,
+    _lock: File,
+}
+
+impl Turn {
+    /// Where locks do not work, every rank has its turn at once.
+    fn take(path: PathBuf) -> Option<Self> {
+        fs::create_dir_all(path.parent()?).ok()?;
+        let lock = File::create(&path).ok()?;
+        let begun = Instant::now();
+        while matches!(lock.try_lock(), Err(TryLockError::WouldBlock)) && begun.elapsed() < PATIENCE {
+            thread::sleep(Duration::from_millis(10));
+        }
+        Some(Self { path, _lock: lock })
+    }
+}
+
+impl Drop for Turn {
+    fn drop(&mut self) {
+        let _ = fs::remove_file(&self.path);
+    }
 }
 
 fn write(file: &Path, bytes: &[u8]) -> io::Result<()> {
@@ -70,6 +131,8 @@ mod tests {
         let compiled = Cell::new(false);
         let compile = || {
             compiled.set(true);
+            // Long enough for other ranks to arrive.
+            thread::sleep(super::Duration::from_millis(20));
             Ok(cubin.clone())
         };
         assert!(cached(Some(folder), "kernel", source, compile).unwrap() == cubin);
@@ -97,10 +160,13 @@ mod tests {
     }
 
     #[test]
-    fn ranks_that_start_together_leave_one_whole_file() {
+    fn ranks_that_start_together_compile_once_and_leave_one_whole_file() {
         let folder = tempfile::tempdir().unwrap();
-        thread::scope(|scope| (0..8).for_each(|_| drop(scope.spawn(|| compiles(folder.path(), "a")))));
-        assert_eq!((files(folder.path()).len(), compiles(folder.path(), "a")), (1, false));
+        let compilers = thread::scope(|scope| {
+            let ranks = Vec::from_iter((0..8).map(|_| scope.spawn(|| compiles(folder.path(), "a"))));
+            ranks.into_iter().filter_map(|rank| rank.join().unwrap().then_some(())).count()
+        });
+        assert_eq!((compilers, files(folder.path()).len(), compiles(folder.path(), "a")), (1, 1, false));
     }
 
     #[test]

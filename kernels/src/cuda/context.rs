@@ -15,7 +15,8 @@ use super::driver::{
 };
 use super::module::{Kernel, Module};
 use super::program::Program;
-use crate::{Error, ErrorKind, Result};
+use super::stand_in::StandIn;
+use crate::{Error, ErrorKind, Result, ensure};
 
 /// How many GPUs the driver sees. An error means that there is no driver, or a broken one.
 pub fn gpu_count() -> Result<usize> {
@@ -51,6 +52,7 @@ pub struct Context {
     max_shared_bytes: usize,
     modules: Mutex<HashMap<Program, Arc<Module>>>,
     attachments: Attachments,
+    pub(super) stand_in: Option<StandIn>,
 }
 
 impl Context {
@@ -116,11 +118,34 @@ impl Context {
             max_shared_bytes: attribute(MAX_SHARED_BYTES_OPT_IN)?,
             modules: Mutex::default(),
             attachments: Attachments::default(),
+            stand_in: None,
         }))
+    }
+
+    /// A context with this one's properties that never calls the driver: see stand_in.rs.
+    pub(crate) fn stand_in(self: &Arc<Self>) -> Arc<Self> {
+        Arc::new(Self {
+            name: self.name.clone(),
+            modules: Mutex::default(),
+            attachments: Attachments::default(),
+            stand_in: Some(StandIn::new(self.clone())),
+            ..**self
+        })
+    }
+
+    /// Whether it only stands in for a context, and runs nothing.
+    pub fn is_stand_in(&self) -> bool {
+        self.stand_in.is_some()
+    }
+
+    /// Compiles all programs that this stand-in was asked to launch, at once.
+    pub(crate) fn compile_noted_programs(&self) -> Result<()> {
+        cache::compile_all(self.stand_in.as_ref().map_or(Vec::new(), StandIn::programs), self.architecture)
     }
 
     /// Makes this the calling thread's context, as every call to the driver or a CUDA library needs.
     pub fn enter(&self) -> Result<&'static Driver> {
+        ensure!(!self.is_stand_in(), "the device of `Device::compile_ahead` runs only flatshard's own operations");
         // SAFETY: the context lives as long as `self`.
         self.driver.check("entering the context", unsafe { (self.driver.cuCtxSetCurrent)(self.handle) })?;
         Ok(self.driver)
@@ -128,6 +153,9 @@ impl Context {
 
     /// Runs one driver call in this context, and checks its result.
     pub fn call(&self, doing: &str, call: impl FnOnce(&Driver) -> c_int) -> Result<()> {
+        if self.is_stand_in() {
+            return Ok(());
+        }
         self.driver.check(doing, call(self.enter()?))
     }
 
@@ -196,7 +224,7 @@ impl Context {
 
     /// Uninitialised GPU memory that no device counts: a library's workspace, or the storage of a tensor.
     pub fn allocate(self: &Arc<Self>, bytes: usize) -> Result<Allocation> {
-        let mut address = 0;
+        let mut address = self.stand_in.as_ref().map_or(0, |stand_in| stand_in.allocate(bytes));
         let doing = format!("allocating {bytes} bytes on GPU {}", self.ordinal);
         // SAFETY: the pointer is to a live integer.
         self.call(&doing, |driver| unsafe { (driver.cuMemAlloc_v2)(&mut address, bytes) })?;
@@ -205,6 +233,13 @@ impl Context {
 
     /// Page-locked host memory.
     pub fn allocate_pinned(self: &Arc<Self>, bytes: usize) -> Result<Pinned> {
+        // The host itself touches this memory, so it must be there, and no copy will fill it.
+        if let Some(stand_in) = &self.stand_in {
+            let pinned = stand_in.real.allocate_pinned(bytes)?;
+            // SAFETY: those bytes were just allocated.
+            unsafe { pinned.pointer().write_bytes(0, bytes) };
+            return Ok(pinned);
+        }
         let mut pointer = Handle::NULL;
         let doing = format!("pinning {bytes} bytes of host memory");
         // SAFETY: the pointer is to a live handle.

@@ -71,6 +71,27 @@ pub(super) const EVENT_DISABLE_TIMING: c_uint = 2;
 const MEMORY_TYPE_HOST: c_uint = 1;
 const MEMORY_TYPE_DEVICE: c_uint = 2;
 
+/// A `CUlaunchAttribute` whose value is one integer.
+#[repr(C, align(8))]
+pub struct LaunchAttribute {
+    pub(super) id: c_int,
+    pub(super) padding: c_int,
+    pub(super) value: [c_int; 16],
+}
+
+pub(super) const PROGRAMMATIC_STREAM_SERIALIZATION: c_int = 6;
+
+/// A `CUlaunchConfig`.
+#[repr(C)]
+pub struct LaunchConfig {
+    pub(super) grid: [c_uint; 3],
+    pub(super) block: [c_uint; 3],
+    pub(super) shared_bytes: c_uint,
+    pub(super) stream: Handle,
+    pub(super) attributes: *const LaunchAttribute,
+    pub(super) attribute_count: c_uint,
+}
+
 crate::library_functions! {
     #[checked_against(cudarc::driver::sys)]
     /// The functions of `libcuda`.
@@ -111,9 +132,7 @@ crate::library_functions! {
         fn cuModuleLoadData(*mut Handle, *const c_void) -> c_int;
         fn cuModuleGetFunction(*mut Handle, Handle, *const c_char) -> c_int;
         fn cuFuncSetAttribute(Handle, c_int, c_int) -> c_int;
-        fn cuLaunchKernel(
-            Handle, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, Handle, *mut *const c_void, *mut *mut c_void
-        ) -> c_int;
+        fn cuLaunchKernelEx(*const LaunchConfig, Handle, *mut *const c_void, *mut *mut c_void) -> c_int;
     }
 }
 
@@ -205,5 +224,13 @@ mod tests {
         assert_eq!(offset_of!(Copy2d, to.pitch), offset_of!(CUDA_MEMCPY2D, dstPitch));
         assert_eq!(offset_of!(Copy2d, row_bytes), offset_of!(CUDA_MEMCPY2D, WidthInBytes));
         assert_eq!(offset_of!(Copy2d, rows), offset_of!(CUDA_MEMCPY2D, Height));
+
+        assert_eq!(offset_of!(LaunchConfig, shared_bytes), offset_of!(CUlaunchConfig, sharedMemBytes));
+        assert_eq!(offset_of!(LaunchConfig, stream), offset_of!(CUlaunchConfig, hStream));
+        assert_eq!(offset_of!(LaunchConfig, attribute_count), offset_of!(CUlaunchConfig, numAttrs));
+        assert_eq!(size_of::<LaunchAttribute>(), size_of::<CUlaunchAttribute>());
+        assert_eq!(offset_of!(LaunchAttribute, value), offset_of!(CUlaunchAttribute, value));
+        let early_start = CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+        assert_eq!(PROGRAMMATIC_STREAM_SERIALIZATION, early_start as c_int);
     }
 }

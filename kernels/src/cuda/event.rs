@@ -50,6 +50,9 @@ impl Drop for CudaEvent {
 }
 
 pub(super) fn query(context: &Context, call: impl FnOnce(&Driver) -> c_int) -> Result<bool> {
+    if context.is_stand_in() {
+        return Ok(true);
+    }
     let driver = context.enter()?;
     match call(driver) {
         NOT_READY => Ok(false),

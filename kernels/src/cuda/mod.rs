@@ -13,6 +13,7 @@ mod program;
 mod sharing;
 pub mod signature;
 mod staging;
+mod stand_in;
 mod stream;
 
 pub use cache::cache_folder;

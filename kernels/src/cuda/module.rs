@@ -6,7 +6,10 @@ use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 
-use super::driver::{Driver, Handle, INVALID_VALUE, MAX_DYNAMIC_SHARED_BYTES};
+use super::driver::{
+    Driver, Handle, INVALID_VALUE, LaunchAttribute, LaunchConfig, MAX_DYNAMIC_SHARED_BYTES,
+    PROGRAMMATIC_STREAM_SERIALIZATION,
+};
 use super::libraries::{self, Library};
 use super::program::{KernelArg, Launch};
 use crate::{Error, Result, ensure};
@@ -65,10 +68,11 @@ impl Kernel {
         driver: &Driver,
         stream: Handle,
         launch: Launch,
+        starts_early: bool,
         arguments: &[&dyn KernelArg],
     ) -> Result<()> {
         let entry = self.entry;
-        let Launch { grid, block: [bx, by, bz], shared_bytes } = launch;
+        let Launch { grid, block, shared_bytes } = launch;
         let sizes = || arguments.iter().map(|argument| argument.as_bytes().len());
         if let Some(wanted) = self.argument_sizes.get_or_init(|| argument_sizes(self.handle, arguments.len())) {
             let agree = sizes().eq(wanted.iter().copied());
@@ -77,7 +81,6 @@ impl Kernel {
         let fits = grid[0] <= i32::MAX as usize && grid[1].max(grid[2]) <= usize::from(u16::MAX);
         ensure!(fits, "{entry}: a grid of {grid:?} blocks is beyond CUDA's limits; use a smaller micro-batch");
 
-        let [gx, gy, gz] = grid.map(|blocks| blocks as u32);
         let mut allowed = self.allowed_shared_bytes.lock();
         if shared_bytes > *allowed {
             // SAFETY: the function is loaded.
@@ -87,12 +90,19 @@ impl Kernel {
         }
         drop(allowed);
         let mut pointers: Vec<*const c_void> = arguments.iter().map(|value| value.as_bytes().as_ptr().cast()).collect();
-        let shared = shared_bytes as u32;
+        let mut early_start = LaunchAttribute { id: PROGRAMMATIC_STREAM_SERIALIZATION, padding: 0, value: [0; 16] };
+        early_start.value[0] = 1;
+        let config = LaunchConfig {
+            grid: grid.map(|blocks| blocks as u32),
+            block,
+            shared_bytes: shared_bytes as u32,
+            stream,
+            attributes: &early_start,
+            attribute_count: starts_early.into(),
+        };
         let extra = std::ptr::null_mut();
         // SAFETY: the caller vouches for the arguments, which the driver copies before it returns.
-        match unsafe {
-            (driver.cuLaunchKernel)(self.handle, gx, gy, gz, bx, by, bz, shared, stream, pointers.as_mut_ptr(), extra)
-        } {
+        match unsafe { (driver.cuLaunchKernelEx)(&config, self.handle, pointers.as_mut_ptr(), extra) } {
             0 => Ok(()),
             code => driver.check(&format!("launching {entry}"), code),
         }

@@ -3,6 +3,7 @@
 use std::ffi::{CString, c_char, c_int};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Instant;
 
 use super::Program;
 use super::driver::Handle;
@@ -94,7 +95,9 @@ pub(super) fn inputs(program: &Program, architecture: u32) -> (String, Vec<Strin
 
 /// Machine code for one compute capability. Unlike PTX, it loads on a driver that is older than NVRTC.
 pub fn compile(program: &Program, architecture: u32) -> Result<Vec<u8>> {
+    let begun = Instant::now();
     let (cubin, log) = compile_with_log(program, architecture)?;
+    tracing::debug!("compiled {} in {:.1} s", program.name, begun.elapsed().as_secs_f64());
     if !log.is_empty() {
         tracing::debug!("NVRTC on {}: {log}", program.name);
     }

@@ -74,6 +74,15 @@ template <class E> struct Fit {
     }
 };
 
+// Programmatic dependent launch: see `Program::starts_early`. Returns once the stream's earlier kernels have ended, and
+// lets the next one take the SMs that this one leaves.
+DEVICE void await_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+    asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
 DEVICE u64 global_nanoseconds() {
     u64 now;
     asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));

@@ -11,12 +11,13 @@ pub struct Program {
     pub(super) source: &'static str,
     pub(super) options: Vec<String>,
     pub(super) hopper_only: bool,
+    pub(super) starts_early: bool,
 }
 
 impl Program {
     /// A source, which gets `prelude.cuh` in front of it. Join several files with `concat!`.
     pub const fn new(name: &'static str, source: &'static str) -> Self {
-        Self { name, source, options: Vec::new(), hopper_only: false }
+        Self { name, source, options: Vec::new(), hopper_only: false, starts_early: false }
     }
 
     /// Adds a `#define`.
@@ -51,6 +52,14 @@ impl Program {
     #[must_use]
     pub fn hopper_only(self) -> Self {
         Self { hopper_only: true, ..self }
+    }
+
+    /// Promises that each of its kernels calls `await_previous_kernel` before it touches global memory. From Hopper on,
+    /// they then start while the kernel before them ends.
+    #[must_use]
+    pub(crate) const fn starts_early(mut self) -> Self {
+        self.starts_early = true;
+        self
     }
 
     /// Whether it can be compiled for this compute capability.

@@ -3,6 +3,7 @@
 use std::any::Any;
 use std::ffi::c_void;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -25,6 +26,7 @@ pub struct CudaStream {
     owned: bool,
     staging: Mutex<Option<Staging>>,
     attachments: Attachments,
+    is_beside_collectives: AtomicBool,
 }
 
 impl CudaStream {
@@ -50,7 +52,14 @@ impl CudaStream {
     }
 
     fn wrap(context: &Arc<Context>, handle: Handle, owned: bool) -> Self {
-        Self { context: context.clone(), handle, owned, staging: Mutex::default(), attachments: Attachments::default() }
+        Self {
+            context: context.clone(),
+            handle,
+            owned,
+            staging: Mutex::default(),
+            attachments: Attachments::default(),
+            is_beside_collectives: AtomicBool::new(false),
+        }
     }
 
     /// Its context.
@@ -61,6 +70,15 @@ impl CudaStream {
     /// Its `CUstream`.
     pub fn handle(&self) -> *mut c_void {
         self.handle.0
+    }
+
+    /// Says whether collectives may hold some SMs while its kernels run. That changes which matmuls run, and so their bits.
+    pub fn set_beside_collectives(&self, is_beside: bool) {
+        self.is_beside_collectives.store(is_beside, Ordering::Relaxed);
+    }
+
+    pub(crate) fn is_beside_collectives(&self) -> bool {
+        self.is_beside_collectives.load(Ordering::Relaxed)
     }
 
     /// This stream's one `T`, such as a library's workspace, made on first use.
@@ -82,9 +100,14 @@ impl CudaStream {
         if launch.is_empty() {
             return Ok(());
         }
+        if let Some(stand_in) = &self.context.stand_in {
+            stand_in.note(program);
+            return Ok(());
+        }
         let kernel = self.context.kernel(program, entry)?;
+        let starts_early = program.starts_early && self.context.architecture() >= 90;
         // SAFETY: passed on to the caller, and the kernel is of this stream's context.
-        unsafe { kernel.launch(self.context.enter()?, self.handle, launch, arguments) }
+        unsafe { kernel.launch(self.context.enter()?, self.handle, launch, starts_early, arguments) }
     }
 
     pub(crate) fn is_idle(&self) -> Result<bool> {

@@ -3,7 +3,7 @@
 use crate::cuda::{CudaStream, KernelArg, Launch, Program};
 use crate::{DType, Result, View, Write};
 
-/// The `kernel.cu` of one folder, with `common.cuh` in front.
+/// The `kernel.cu` of one folder, with `common.cuh` in front. Each of its kernels begins with `await_previous_kernel`.
 pub(super) struct Source(pub(super) Program);
 
 /// The [`Source`] beside the file that calls this, after any further headers.
@@ -12,7 +12,7 @@ macro_rules! source {
         $crate::ops::launch::Source($crate::cuda::Program::new(
             $name,
             concat!(include_str!("../common.cuh"), $(include_str!($header),)* "#line 1\n", include_str!("kernel.cu")),
-        ))
+        ).starts_early())
     };
 }
 pub(super) use source;
@@ -110,6 +110,19 @@ mod tests {
     use crate::DType::{BF16, F16, F32};
 
     #[test]
+    fn every_kernel_first_awaits_the_one_before_it() {
+        let folders = std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/src/ops")).unwrap();
+        let sources =
+            folders.filter_map(|folder| std::fs::read_to_string(folder.unwrap().path().join("kernel.cu")).ok());
+        let sources = Vec::from_iter(sources);
+        assert!(sources.len() > 10);
+        for kernel in sources.iter().flat_map(|source| source.split("__global__").skip(1)) {
+            let (signature, body) = kernel.split_once('{').unwrap();
+            assert!(body.trim_start().starts_with("await_previous_kernel();"), "{signature}");
+        }
+    }
+
+    #[test]
     #[ignore = "needs NVRTC"]
     fn nvrtc_compiles_every_kernel() {
         let plain = [
@@ -118,7 +131,9 @@ mod tests {
             &dropout::SOURCE,
             &fill::SOURCE,
             &fp8::SOURCE,
+            &linear_cross_entropy::SOURCE,
             &optimizer::SOURCE,
+            &pad::SOURCE,
             &pooling::SOURCE,
             &rope::SOURCE,
             &sharded::SOURCE,
@@ -134,11 +149,14 @@ mod tests {
                 Block::new(width)
                     .kernel("", dtype, other, centred)
                     .define("WHOLE_ROWS", centred.into())
+                    .define("HEADS", 1)
                     .whole_packs(width, [])
             });
             let all = plain.map(|source| source.kernel("", dtype)).into_iter().chain(mixed).chain(norms);
             kernels.extend(all);
         }
+        let with_rope = Block::new(128).kernel("", BF16, BF16, false).define("WHOLE_ROWS", 0).define("ROPE", 1);
+        kernels.push(with_rope.define("HEADS", 4).whole_packs(128, []));
         for (kind, dtype) in Activation::ALL.into_iter().zip([F32, F16, BF16].into_iter().cycle()) {
             kernels.push(kind.kernel("", dtype));
         }

@@ -18,9 +18,11 @@ mod fill;
 mod fp8;
 mod hopper;
 mod launch;
+mod linear_cross_entropy;
 mod matmul;
 mod norm;
 mod optimizer;
+mod pad;
 mod pooling;
 mod rope;
 mod rows;
@@ -45,9 +47,13 @@ pub use embedding::{embedding, embedding_backward};
 pub use exact_sum::{BLOCK, ExactSum, add_squares, add_values};
 pub use fill::{fill, fill_normal};
 pub use fp8::{FP8_MULTIPLE, dequantize, fit_scale, largest_scales, quantize, transpose};
-pub use matmul::{MATMUL_WORKSPACE_BYTES, matmul, matmul_swiglu, matmul_swiglu_backward};
+pub use linear_cross_entropy::LinearCrossEntropy;
+pub use matmul::{
+    MATMUL_WORKSPACE_BYTES, matmul, matmul_glu, matmul_glu_backward, matmul_swiglu, matmul_swiglu_backward,
+};
 pub use norm::{Norm, NormGrads};
 pub use optimizer::{AdamWStep, SgdStep, adamw, sgd};
+pub use pad::pad;
 pub use pooling::{mean_rows, mean_rows_backward};
 pub use rope::{Positions, rope, rope_backward};
 pub use sharded::{LOCKS, MAX_OWNERS, Owner, STAGED_ROWS, ShardedMatrix};

@@ -36,17 +36,21 @@ impl Activation {
     #[cfg(test)]
     pub(super) const ALL: [Self; 6] = [Self::Relu, Self::Gelu, Self::GeluTanh, Self::Silu, Self::Sigmoid, Self::Tanh];
 
-    pub(super) fn kernel(self, entry: &'static str, dtype: DType) -> Kernel {
-        let name = match self {
+    /// The value of `KIND` in math.cuh.
+    pub(super) fn cuda_name(self) -> &'static str {
+        match self {
             Self::Relu => "Relu",
             Self::Gelu => "Gelu",
             Self::GeluTanh => "GeluTanh",
             Self::Silu => "Silu",
             Self::Sigmoid => "Sigmoid",
             Self::Tanh => "Tanh",
-        };
+        }
+    }
+
+    pub(super) fn kernel(self, entry: &'static str, dtype: DType) -> Kernel {
         let mut kernel = SOURCE.kernel(entry, dtype);
-        kernel.program = kernel.program.define("KIND", name);
+        kernel.program = kernel.program.define("KIND", self.cuda_name());
         kernel
     }
 }

@@ -1,4 +1,5 @@
 extern "C" __global__ void add(Matrix<T> left, Matrix<T> right, Matrix<T> sum, Index rows, Index cols) {
+    await_previous_kernel();
     const ThreadCoord<> at(rows, cols);
     const auto a = load(left.at(at.row, at.col), at.count);
     const auto b = load(right.at(at.row, at.col), at.count);
@@ -8,6 +9,7 @@ extern "C" __global__ void add(Matrix<T> left, Matrix<T> right, Matrix<T> sum, I
 }
 
 extern "C" __global__ void multiply(Matrix<T> left, Matrix<T> right, Matrix<T> product, Index rows, Index cols, int add) {
+    await_previous_kernel();
     const ThreadCoord<> at(rows, cols);
     const auto a = load(left.at(at.row, at.col), at.count);
     const auto b = load(right.at(at.row, at.col), at.count);

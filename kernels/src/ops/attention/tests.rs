@@ -307,6 +307,21 @@ fn common_head_sizes_match_the_reference_at_tile_edges(device: &Device) {
     }
 }
 
+/// Hopper's kernels have one shape for heads of up to 64, 128 and 256, and fill a head up with zeros.
+fn other_head_sizes_match_the_reference(device: &Device) {
+    // A CPU has no such shapes.
+    let head_dims: &[usize] = if device.is_cuda() { &[8, 40, 72, 80, 96, 112, 136, 192, 256] } else { &[72] };
+    for &head_dim in head_dims {
+        let case = case(DType::BF16, [2, 333, 4, 2, head_dim]);
+        case.check(device);
+        if matches!(head_dim, 80 | 256) {
+            Case { window: Some(40), sample_len: Some(60), ..case }.check(device);
+            Case { batch: 70, seq: 33, ..case }.check(device);
+            Case { causal: false, dropout: Some(0.25), sample_len: Some(150), ..case }.check(device);
+        }
+    }
+}
+
 fn unaligned_views_match_the_reference(device: &Device) {
     for dtype in [DType::F32, DType::BF16] {
         Case { margin: 1, ..case(dtype, [2, 70, 2, 1, 64]) }.check(device);
@@ -480,6 +495,7 @@ on_both_devices!(
     later_tokens_change_no_bit_of_earlier_ones,
     odd_shapes_match_the_reference,
     common_head_sizes_match_the_reference_at_tile_edges,
+    other_head_sizes_match_the_reference,
     unaligned_views_match_the_reference,
     windows_and_packed_samples_hide_earlier_tokens,
     non_causal_matches_the_reference,

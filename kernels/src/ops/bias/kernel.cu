@@ -1,4 +1,5 @@
 extern "C" __global__ void add_bias(Matrix<T> x, const U* bias, Index rows, Index cols) {
+    await_previous_kernel();
     const ThreadCoord<> at(rows, cols);
     const auto old = load(x.at(at.row, at.col), at.count);
     const auto shift = load(bias + at.col, at.count);

@@ -7,10 +7,14 @@ use super::check::Check;
 use super::launch::{Matrix, Source, adds, source};
 use super::rows::{PIECE, Rows, on_cpu};
 use super::{flatten, simd};
+use crate::cuda::{CudaStream, KernelArg};
 use crate::stream::StreamInternals;
 use crate::{Result, Stream, View, Write};
 
 pub(super) static SOURCE: Source = source!("convert");
+
+/// The columns that one block of `convert_unaligned` takes.
+const UNALIGNED_BLOCK_COLS: usize = 2048;
 
 /// Writes `src` to `dst`, or adds it in fp32, and rounds to the type of `dst`.
 ///
@@ -24,14 +28,7 @@ pub fn convert(stream: &Stream, src: View, dst: View, write: Write) -> Result<()
     check.output("dst", dst)?;
     check.same_or_apart(("src", src), ("dst", dst))?;
     if let Some(cuda) = stream.cuda() {
-        let kernel = SOURCE.kernel("convert", src.dtype()).second_type(dst.dtype());
-        let pack = 16 / src.dtype().size().max(dst.dtype().size());
-        return kernel.over(
-            cuda,
-            dst,
-            pack,
-            &[&Matrix::of(src), &Matrix::of(dst), &dst.rows(), &dst.cols(), &adds(write)],
-        );
+        return convert_on_gpu(cuda, src, dst, write);
     }
     let src = Rows::new(src);
     let dst = Rows::new(dst);
@@ -45,6 +42,19 @@ pub fn convert(stream: &Stream, src: View, dst: View, write: Write) -> Result<()
         });
         Ok(())
     })
+}
+
+fn convert_on_gpu(cuda: &CudaStream, src: View, dst: View, write: Write) -> Result<()> {
+    let kernel = |entry| SOURCE.kernel(entry, src.dtype()).second_type(dst.dtype());
+    let [from, to] = [src, dst].map(Matrix::of);
+    let pack = 16 / src.dtype().size().max(dst.dtype().size());
+    let has_odd_stride = [src, dst].iter().any(|view| view.rows() > 1 && !view.stride().is_multiple_of(pack));
+    if has_odd_stride && dst.cols() >= UNALIGNED_BLOCK_COLS / 8 {
+        let blocks_per_row = dst.cols().div_ceil(UNALIGNED_BLOCK_COLS);
+        let arguments: [&dyn KernelArg; _] = [&from, &to, &dst.cols(), &(blocks_per_row as u32), &adds(write)];
+        return kernel("convert_unaligned").launch(cuda, [dst.rows() * blocks_per_row, 1], 256, &arguments);
+    }
+    kernel("convert").over(cuda, dst, pack, &[&from, &to, &dst.rows(), &dst.cols(), &adds(write)])
 }
 
 /// Multiplies `x` by `factor`, in place.

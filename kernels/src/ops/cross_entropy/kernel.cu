@@ -5,6 +5,7 @@ constexpr int AHEAD = 4;
 extern "C" __global__ void __launch_bounds__(512) cross_entropy(
     Matrix<T> logits, const unsigned* targets, const float* weights, float* losses, unsigned vocab, float scale,
     int with_gradient, unsigned kept_rounds) {
+    await_previous_kernel();
     extern __shared__ __align__(16) u8 kept_bytes[];
     // Each thread keeps its own packs of the first rounds for the second pass.
     auto kept = [&](unsigned round, int k) -> Pack<T>& {

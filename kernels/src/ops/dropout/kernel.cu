@@ -1,5 +1,6 @@
 extern "C" __global__ void dropout(
     Matrix<T> input, Matrix<T> out, Index rows, Index cols, const u32* keys, DropoutParams params, float* scale) {
+    await_previous_kernel();
     const ThreadCoord<> at(rows, cols);
     Fit<T> fit(scale);
     const auto x = load(input.at(at.row, at.col), at.count);

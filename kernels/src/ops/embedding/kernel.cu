@@ -1,6 +1,7 @@
 // Activations are T, and the table is U.
 extern "C" __global__ void embedding(Matrix<U> table, const unsigned* ids, Matrix<T> out, Index table_rows, Index tokens,
                                      Index cols, int add) {
+    await_previous_kernel();
     const ThreadCoord<> at(tokens, cols);
     if (at.count == 0) return;
     const Index id = ids[at.row];
@@ -15,6 +16,7 @@ extern "C" __global__ void embedding(Matrix<U> table, const unsigned* ids, Matri
 // order, so no two blocks write the same row and nothing needs sorting.
 extern "C" __global__ void __launch_bounds__(256) embedding_backward(
     Matrix<T> d_out, const unsigned* ids, Matrix<float> d_table, Index table_rows, unsigned tokens, Index cols) {
+    await_previous_kernel();
     constexpr int AHEAD = 4;
     __shared__ unsigned per_warp[8], matches[256];
     const unsigned token = blockIdx.x, id = ids[token], lane = threadIdx.x % 32, warp = threadIdx.x / 32;

@@ -18,6 +18,7 @@ DEVICE void add_word(Index* acc, int word, long long amount) {
 
 // A warp sums one block of 128 values at a time. Each lane keeps two words of the accumulator in registers.
 extern "C" __global__ void add_squares(const float* src, Index blocks, Index* acc) {
+    await_previous_kernel();
     constexpr int AHEAD = 4;
     const int lane = threadIdx.x % 32;
     const Index warp = ((Index)blockIdx.x * blockDim.x + threadIdx.x) / 32, warps = (Index)gridDim.x * blockDim.x / 32;
@@ -40,6 +41,7 @@ extern "C" __global__ void add_squares(const float* src, Index blocks, Index* ac
 }
 
 extern "C" __global__ void add_values(const float* src, Index len, Index* acc) {
+    await_previous_kernel();
     __shared__ Index words[BINS + 1];
     if (threadIdx.x <= BINS) words[threadIdx.x] = 0;
     __syncthreads();

@@ -1,4 +1,5 @@
 extern "C" __global__ void fill(Matrix<T> dst, Index rows, Index cols, float value) {
+    await_previous_kernel();
     constexpr int N = 16 / sizeof(T);
     const ThreadCoord<N> at(rows, cols);
     float values[N];
@@ -31,6 +32,7 @@ DEVICE float standard_normal(Index seed, Index index) {
 }
 
 extern "C" __global__ void fill_normal(float* dst, Index len, Index seed, Index first_index, float deviation) {
+    await_previous_kernel();
     const ThreadCoord<4> at(1, len);
     float values[4];
     EACH(i, 4) values[i] = __fmul_rn(standard_normal(seed, first_index + at.col + i), deviation);

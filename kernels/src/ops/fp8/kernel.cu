@@ -41,6 +41,7 @@ DEVICE void store_bytes(u8* to, uint2 bytes, int count) {
 }
 
 extern "C" __global__ void fit_scale(Matrix<T> src, Index rows, Index cols, float* scale) {
+    await_previous_kernel();
     constexpr int AHEAD = 4;
     const Index packs = (cols + 7) / 8;
     Fit<T> fit(scale);
@@ -55,6 +56,7 @@ extern "C" __global__ void fit_scale(Matrix<T> src, Index rows, Index cols, floa
 }
 
 extern "C" __global__ void largest_scales(Matrix<u32> candidates, u32* scales, Index rows, Index cols) {
+    await_previous_kernel();
     const Index col = (Index)blockIdx.x * blockDim.x + threadIdx.x;
     if (col >= cols) return;
     u32 largest = 0;
@@ -63,11 +65,13 @@ extern "C" __global__ void largest_scales(Matrix<u32> candidates, u32* scales, I
 }
 
 extern "C" __global__ void quantize(Matrix<T> src, const float* scale, Matrix<u8> out, Index rows, Index cols) {
+    await_previous_kernel();
     const ThreadCoord<> at(rows, cols);
     store_bytes(out.at(at.row, at.col), encode(load(src.at(at.row, at.col), at.count), inverse(scale)), at.count);
 }
 
 extern "C" __global__ void dequantize(Matrix<u8> src, const float* scale, Matrix<T> out, Index rows, Index cols) {
+    await_previous_kernel();
     const ThreadCoord<> at(rows, cols);
     const uint2 bytes = load_bytes(src.at(at.row, at.col), at.count);
     float values[8];
@@ -118,6 +122,7 @@ struct Square {
 
 extern "C" __global__ void __launch_bounds__(256) quantize_and_transpose(
     Matrix<T> src, const float* scale, Matrix<u8> out, Matrix<u8> transposed, Index rows, Index cols, Index padded_rows) {
+    await_previous_kernel();
     Square square(cols);
     const int count = inside(square.col, cols);
     Pack<T> values[8];
@@ -134,6 +139,7 @@ extern "C" __global__ void __launch_bounds__(256) quantize_and_transpose(
 }
 
 extern "C" __global__ void __launch_bounds__(256) transpose(Matrix<u8> src, Matrix<u8> out, Index rows, Index cols) {
+    await_previous_kernel();
     Square square(cols);
     const int count = inside(square.col, cols);
     EACH(i, 8) square.bytes[i] = load_bytes(src.at(square.row + i, square.col), square.row + i < rows ? count : 0);

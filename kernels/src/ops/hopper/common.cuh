@@ -99,9 +99,14 @@ DEVICE void fence_operand(u32 (&values)[N]) {
 }
 
 // Waits until at most `PENDING` products are running. They end in order.
+template <int PENDING>
+DEVICE void warpgroup_wait() {
+    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
+
 template <int PENDING, int N>
 DEVICE void warpgroup_wait(float (&result)[N]) {
-    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+    warpgroup_wait<PENDING>();
     fence_operand(result);
 }
 

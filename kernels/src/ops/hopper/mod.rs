@@ -55,19 +55,22 @@ crate::library_functions! {
     }
 }
 
+/// One dimension of a tensor, beyond its columns.
+#[derive(Clone, Copy)]
+pub(super) struct Dimension {
+    pub size: usize,
+    /// In elements.
+    pub stride: usize,
+    /// How many of its indices one transfer covers.
+    pub at_once: u32,
+}
+
 impl TensorMap {
-    /// Describes columns, rows and perhaps batches of them, with `stride` elements from each row to the next. They move
-    /// in swizzled panels of `panel_rows` × 128 bytes. What lies outside reads as zeros, and is not written.
+    /// Describes `cols` columns, and further dimensions from the fastest to the slowest. The tensor moves in swizzled
+    /// panels that are 128 bytes wide. What lies outside it reads as zeros, and is not written.
     ///
     /// Of `dtype` it matters only whether it is fp32 or has 8 or 16 bits.
-    pub(super) fn new(
-        gpu: &CudaStream,
-        address: u64,
-        dtype: DType,
-        sizes: &[usize],
-        stride: usize,
-        panel_rows: u32,
-    ) -> Result<Self> {
+    pub(super) fn new(gpu: &CudaStream, address: u64, dtype: DType, cols: usize, outer: &[Dimension]) -> Result<Self> {
         static FUNCTIONS: OnceLock<Result<TensorMaps>> = OnceLock::new();
         let functions = FUNCTIONS.get_or_init(|| TensorMaps::bind(libraries::load(Library::Driver)?));
         let encode = functions.as_ref().map_err(Error::clone)?.cuTensorMapEncodeTiled;
@@ -77,14 +80,18 @@ impl TensorMap {
             2 => U16,
             _ => F32,
         };
-        let rank = sizes.len().min(3) as c_uint;
-        let sizes: [u64; 3] = std::array::from_fn(|axis| sizes.get(axis).map_or(1, |&size| size as u64));
-        let row_bytes = (stride * dtype.size()) as u64;
-        let strides = [row_bytes, row_bytes * sizes[1]];
-        let steps = [1; 3];
-        let panel = [128 / dtype.size() as u32, panel_rows, 1];
+        let mut sizes = vec![cols as u64];
+        let mut strides = Vec::new();
+        let mut panel = vec![128 / dtype.size() as u32];
+        for dimension in outer {
+            sizes.push(dimension.size as u64);
+            strides.push((dimension.stride * dtype.size()) as u64);
+            panel.push(dimension.at_once);
+        }
+        let rank = sizes.len() as c_uint;
+        let steps = vec![1; sizes.len()];
         let mut map = Self::zeroed();
-        // SAFETY: the arrays have the lengths that three dimensions call for, and the map is aligned.
+        // SAFETY: the arrays have the lengths that the rank calls for, and the map is aligned.
         #[rustfmt::skip]
         gpu.context().call("describing a kernel's tiles", |_| unsafe {
             encode(

@@ -231,6 +231,9 @@ struct State {
 
 pub(super) fn matmul(cuda: &CudaStream, a: Operand, b: Operand, out: View, write: Write) -> Result<()> {
     let lt = CublasLt::get()?;
+    if cuda.context().is_stand_in() {
+        return Ok(());
+    }
     cuda.context().enter()?;
     let state = cuda.attachment(|| {
         // SAFETY: the pointer is to a live handle.

@@ -1,42 +1,59 @@
-//! The matmuls on either side of SwiGLU. On Hopper they apply it to their own results, before those reach memory.
+//! The matmuls on either side of a gated unit, such as SwiGLU. On Hopper they apply it to their own results, before those reach memory.
 
 use super::hopper::{Epilogue, Gemm};
 use super::{check_product, matmul};
 use crate::ops::check::Check;
 use crate::ops::fp8::Fit;
-use crate::ops::{swiglu, swiglu_backward};
+use crate::ops::{Activation, glu, glu_backward};
 use crate::stream::StreamInternals;
 use crate::{Operand, Result, Stream, View, Write};
 
-/// `gate_up = a · b`, and then [`swiglu`] of it into `out`.
-pub fn matmul_swiglu(stream: &Stream, a: Operand, b: Operand, gate_up: View, out: View) -> Result<()> {
+/// `gate_up = a · b`, and then [`glu`] of it into `out`.
+pub fn matmul_glu(stream: &Stream, kind: Activation, a: Operand, b: Operand, gate_up: View, out: View) -> Result<()> {
     let mut bare_out = out;
     let fit = Fit::take(stream, &mut bare_out)?;
     if let Some(cuda) = stream.cuda()
-        && let Some(gemm) = Gemm::gated(cuda, Epilogue::Swiglu, a, b, gate_up, bare_out, &fit)
+        && let Some(gemm) = Gemm::gated(cuda, Epilogue::Glu(kind), a, b, gate_up, bare_out, &fit)
     {
-        let check = &check("matmul_swiglu", stream, [a, b], gate_up, bare_out)?;
+        let check = &check("matmul_glu", stream, [a, b], gate_up, bare_out)?;
         check_product(check, stream, a, b, gate_up)?;
         return gemm.launch(cuda);
     }
     matmul(stream, a, b, gate_up, Write::Set)?;
-    swiglu(stream, gate_up, out)
+    glu(stream, kind, gate_up, out)
 }
 
-/// [`swiglu_backward`] of the gradient `a · b`: `gate_up` becomes its own gradient, and `out` SwiGLU's output. With FP8
+/// [`glu_backward`] of the gradient `a · b`: `gate_up` becomes its own gradient, and `out` the unit's output. With FP8
 /// operands, whose layer keeps its input, `out` is only a workspace.
-pub fn matmul_swiglu_backward(stream: &Stream, a: Operand, b: Operand, gate_up: View, out: View) -> Result<()> {
+pub fn matmul_glu_backward(
+    stream: &Stream,
+    kind: Activation,
+    a: Operand,
+    b: Operand,
+    gate_up: View,
+    out: View,
+) -> Result<()> {
     let mut bare_gate_up = gate_up;
     let fit = Fit::take(stream, &mut bare_gate_up)?;
     if let Some(cuda) = stream.cuda()
-        && let Some(gemm) = Gemm::gated(cuda, Epilogue::SwigluBackward, a, b, bare_gate_up, out, &fit)
+        && let Some(gemm) = Gemm::gated(cuda, Epilogue::GluBackward(kind), a, b, bare_gate_up, out, &fit)
     {
-        let check = &check("matmul_swiglu_backward", stream, [a, b], bare_gate_up, out)?;
+        let check = &check("matmul_glu_backward", stream, [a, b], bare_gate_up, out)?;
         check_product(check, stream, a, b, out)?;
         return gemm.launch(cuda);
     }
     matmul(stream, a, b, out, Write::Set)?;
-    swiglu_backward(stream, gate_up, out, a.scale.is_none().then_some(out))
+    glu_backward(stream, kind, gate_up, out, a.scale.is_none().then_some(out))
+}
+
+/// [`matmul_glu`] with [`Activation::Silu`].
+pub fn matmul_swiglu(stream: &Stream, a: Operand, b: Operand, gate_up: View, out: View) -> Result<()> {
+    matmul_glu(stream, Activation::Silu, a, b, gate_up, out)
+}
+
+/// [`matmul_glu_backward`] with [`Activation::Silu`].
+pub fn matmul_swiglu_backward(stream: &Stream, a: Operand, b: Operand, gate_up: View, out: View) -> Result<()> {
+    matmul_glu_backward(stream, Activation::Silu, a, b, gate_up, out)
 }
 
 fn check<'s>(

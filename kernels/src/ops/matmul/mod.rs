@@ -9,7 +9,7 @@ pub(super) mod ragged;
 mod tests;
 
 pub use self::cublas::MATMUL_WORKSPACE_BYTES;
-pub use self::gated::{matmul_swiglu, matmul_swiglu_backward};
+pub use self::gated::{matmul_glu, matmul_glu_backward, matmul_swiglu, matmul_swiglu_backward};
 use self::ragged::Product;
 use super::check::Check;
 use crate::cuda::CudaStream;
@@ -59,7 +59,7 @@ fn multiply_on_gpu(cuda: &CudaStream, product: Product) -> Result<()> {
     }
 }
 
-fn check_product(check: &Check, stream: &Stream, a: Operand, b: Operand, out: View) -> Result<()> {
+pub(super) fn check_product(check: &Check, stream: &Stream, a: Operand, b: Operand, out: View) -> Result<()> {
     let (m, k) = a.shape();
     let (b_rows, n) = b.shape();
     let dtype = a.view.dtype();

@@ -1,6 +1,7 @@
 //! What a norm's CPU code and CUDA code are given.
 
 use crate::View;
+use crate::ops::rope::Rotation;
 
 /// A normalisation of each row, or of each group of `weight.len()` columns if a row holds several, as heads do.
 ///
@@ -13,6 +14,7 @@ pub struct Norm<'a> {
     pub(super) eps: f32,
     /// Megatron's `layernorm_zero_centered_gamma`: the factor is `1 + weight`.
     pub(super) zero_centered: bool,
+    pub(super) rotation: Option<Rotation<'a>>,
 }
 
 /// What [`Norm::backward`] adds in and writes.

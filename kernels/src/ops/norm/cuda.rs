@@ -2,9 +2,10 @@ use super::args::{Norm, NormGrads, Residual};
 use crate::cuda::{CudaStream, KernelArg};
 use crate::ops::fp8::Fit;
 use crate::ops::launch::{Kernel, Matrix, Source, address, source};
+use crate::ops::rope::Angles;
 use crate::{DType, Result, View};
 
-static SOURCE: Source = source!("norm");
+static SOURCE: Source = source!("norm", "../rope/angles.cuh");
 
 /// The same as `Shape` in kernel.cu.
 #[repr(C)]
@@ -46,20 +47,29 @@ impl Block {
     }
 }
 
+/// A team takes a few of a row's narrow groups together, to share their addresses and angles and have more loads under way.
+fn heads_at_once(per_row: usize, width: usize) -> usize {
+    [4, 2].into_iter().find(|&heads| width <= 256 && per_row.is_multiple_of(heads)).unwrap_or(1)
+}
+
+/// `blocks` is given how many groups a block takes at once.
 fn launch(
     cuda: &CudaStream,
     name: &'static str,
     norm: Norm,
     (x, others): (View, &[Option<View>]),
-    teams: usize,
+    blocks: impl FnOnce(usize) -> usize,
     args: &[&dyn KernelArg],
 ) -> Result<()> {
     let block = Block::new(norm.width());
     let kernel = block.kernel(name, x.dtype(), norm.weight.dtype(), norm.bias.is_some());
     let kernel = if norm.zero_centered { kernel.define("ZERO_CENTERED", 1) } else { kernel };
-    let views = others.iter().copied().chain([Some(x), Some(norm.weight), norm.bias]);
+    let kernel = if norm.rotation.is_some() { kernel.define("ROPE", 1) } else { kernel };
+    let table = norm.rotation.map(|rotation| rotation.table);
+    let views = others.iter().copied().chain([Some(x), Some(norm.weight), norm.bias, table]);
     let kernel = kernel.whole_packs(norm.width(), views).define("WHOLE_ROWS", (x.cols() == norm.width()).into());
-    kernel.launch(cuda, [teams.div_ceil(block.teams), 1], block.lanes * block.teams, args)
+    let heads = heads_at_once(x.cols() / norm.width(), norm.width());
+    kernel.define("HEADS", heads).launch(cuda, [blocks(block.teams * heads), 1], block.lanes * block.teams, args)
 }
 
 pub(super) fn forward(
@@ -81,8 +91,8 @@ pub(super) fn forward(
         "norm_forward",
         norm,
         (x, &others),
-        shape.groups,
-        &[&input, &other, &sum, &out, &weight, &bias, &shape, &fit.address()],
+        |at_once| shape.groups.div_ceil(at_once),
+        &[&input, &other, &sum, &out, &weight, &bias, &shape, &Angles::of(norm.rotation), &fit.address()],
     )
 }
 
@@ -93,13 +103,24 @@ pub(super) fn backward(cuda: &CudaStream, norm: Norm, x: View, dy: View, grads: 
     let others = [Some(dy), grads.residual, Some(grads.dx), grads.output, Some(grads.partials)];
     let input = Matrix::of(x);
     let [dy, residual, dx, out, partials] = others.map(Matrix::of);
-    let teams = grads.partials.rows();
     launch(
         cuda,
         "norm_backward",
         norm,
         (x, &others),
-        teams,
-        &[&input, &dy, &residual, &dx, &out, &weight, &bias, &partials, &teams, &shape, &fit.address()],
+        |_| grads.partials.rows(),
+        &[
+            &input,
+            &dy,
+            &residual,
+            &dx,
+            &out,
+            &weight,
+            &bias,
+            &partials,
+            &shape,
+            &Angles::of(norm.rotation),
+            &fit.address(),
+        ],
     )
 }

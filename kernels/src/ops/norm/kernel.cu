@@ -1,6 +1,6 @@
 // RMSNorm, or LayerNorm if CENTRED, of activations T with weights U.
 // A team of LANES threads holds one group of WIDTH columns in registers; a block has TEAMS teams.
-// With WHOLE_ROWS a group is a row.
+// With WHOLE_ROWS a group is a row. Otherwise a team takes HEADS neighbouring groups of one row at a time.
 
 constexpr int PACKS = (WIDTH + 8 * LANES - 1) / (8 * LANES);
 
@@ -68,92 +68,150 @@ DEVICE float gamma_of(float weight) {
 
 DEVICE float inverse_deviation(float variance, float eps) { return __frsqrt_rn(__fadd_rn(variance, eps)); }
 
-DEVICE void store_output(
-    T* to, const float (&centred)[8], float scale, Pack<U> weight, const U* bias, int count, Fit<T>* fit = nullptr) {
+DEVICE Pack<T> output(const float (&centred)[8], float scale, Pack<U> weight, const U* bias, int count) {
     const auto shift = load(bias, CENTRED ? count : 0);
     float values[8];
     EACH(i, 8) values[i] = fmaf(__fmul_rn(centred[i], scale), gamma_of(weight[i]), shift[i]);
-    store(to, values, count);
-    if (fit) fit->add(values, count);
+    return Pack<T>::of(values);
 }
+
+// With ROPE a group is a head within one warp, and each lane pairs with the one half a team away.
+struct Rotation {
+#ifdef ROPE
+    static constexpr int HALF = LANES / 2;
+    Turn turn;
+
+    DEVICE Rotation(const Team& team, const Angles& angles, Index row, bool active, float direction)
+        : turn(angles.of(row, team.lane % HALF * 8, WIDTH / 2, active ? 8 : 0, team.lane < HALF ? -direction : direction)) {}
+
+    DEVICE Pack<T> apply(Pack<T> own) const {
+        Pack<T> other;
+        EACH(w, Pack<T>::WORDS) other.words[w] = __shfl_xor_sync(~0u, own.words[w], HALF);
+        float values[8];
+        EACH(i, 8) values[i] = fmaf(own[i], turn.cos[i], other[i] * turn.sin[i]);
+        return Pack<T>::of(values);
+    }
+#else
+    DEVICE Rotation(const Team&, const Angles&, Index, bool, float) {}
+    DEVICE Pack<T> apply(Pack<T> own) const { return own; }
+#endif
+};
 
 extern "C" __global__ void __launch_bounds__(LANES * TEAMS) norm_forward(
     Matrix<T> x, Matrix<T> residual, Matrix<T> sum, Matrix<T> out, const U* weight, const U* bias, Shape shape,
-    float* out_scale) {
+    Angles angles, float* out_scale) {
+    await_previous_kernel();
     Team team(block_from_end());
     Fit<T> fit(out_scale);
-    const bool active = team.index < shape.groups;
-    const Index row = shape.row(team.index), first = shape.first_col(team.index);
-    Pack<T> input[PACKS], other[PACKS];
+    const Index group = team.index * HEADS;
+    const bool active = group < shape.groups;
+    const Index row = shape.row(group), first = shape.first_col(group);
+    Pack<T> input[HEADS][PACKS], other[HEADS][PACKS];
     Pack<U> w[PACKS];
-    EACH(p, PACKS) {
-        input[p] = load(x.at(row, first + team.col(p)), team.count(p, active));
-        other[p] = load(residual.at(row, first + team.col(p)), team.count(p, active && residual.data));
-        w[p] = load(weight + team.col(p), team.count(p));
+    EACH(h, HEADS) EACH(p, PACKS) {
+        const Index col = first + h * WIDTH + team.col(p);
+        input[h][p] = load(x.at(row, col), team.count(p, active));
+        other[h][p] = load(residual.at(row, col), team.count(p, active && residual.data));
     }
-    if (residual.data) EACH(p, PACKS) {
-        float values[8];
-        EACH(i, 8) values[i] = input[p][i] + other[p][i];
-        // The rounded sum is normalised, since that is what the backward pass reads.
-        input[p] = Pack<T>::of(values);
-        input[p].store(sum.at(row, first + team.col(p)), team.count(p, active));
-    }
-    float centred[PACKS][8];
-    float variance[1] = {team.centre(input, centred)};
-    team.means(variance);
-    const float scale = inverse_deviation(variance[0], shape.eps);
-    EACH(p, PACKS) {
-        T* to = out.at(row, first + team.col(p));
-        store_output(to, centred[p], scale, w[p], bias + team.col(p), team.count(p, active), &fit);
+    EACH(p, PACKS) w[p] = load(weight + team.col(p), team.count(p));
+    const Rotation rotation(team, angles, row, active, 1.0f);
+    EACH(h, HEADS) {
+        if (residual.data) EACH(p, PACKS) {
+            float values[8];
+            EACH(i, 8) values[i] = input[h][p][i] + other[h][p][i];
+            // The rounded sum is normalised, since that is what the backward pass reads.
+            input[h][p] = Pack<T>::of(values);
+            input[h][p].store(sum.at(row, first + h * WIDTH + team.col(p)), team.count(p, active));
+        }
+        float centred[PACKS][8];
+        float variance[1] = {team.centre(input[h], centred)};
+        team.means(variance);
+        const float scale = inverse_deviation(variance[0], shape.eps);
+        EACH(p, PACKS) {
+            const int count = team.count(p, active);
+            const auto y = rotation.apply(output(centred[p], scale, w[p], bias + team.col(p), count));
+            y.store(out.at(row, first + h * WIDTH + team.col(p)), count);
+            if (out_scale) EACH(i, 8) if (i < count) fit.add(y[i]);
+        }
     }
     fit.finish_block();
 }
 
-// Team t takes the groups t, t + teams, ... from the end, and leaves their weight gradient in row t of `partials`.
+DEVICE void prefetch(Matrix<T> matrix, Index row, Index col) {
+    if (matrix.data) asm volatile("prefetch.global.L2 [%0];" ::"l"(matrix.at(row, col)));
+}
+
+// Adds up the teams' weight gradients, in their order.
+DEVICE void store_block_sum(float (&dw)[PACKS][8], const Team& team, float* to) {
+    if constexpr (TEAMS > 1) {
+        __shared__ float by_team[TEAMS][PACKS * 8][LANES];
+        EACH(p, PACKS) EACH(i, 8) by_team[team.team][8 * p + i][team.lane] = dw[p][i];
+        __syncthreads();
+        if (team.team > 0) return;
+        for (int other = 1; other < TEAMS; other++) EACH(p, PACKS) EACH(i, 8) dw[p][i] += by_team[other][8 * p + i][team.lane];
+    }
+    EACH(p, PACKS) store(to + team.col(p), dw[p], team.count(p));
+}
+
+// The teams go through the groups from the end. Each block leaves its weight gradient in its row of `partials`.
 extern "C" __global__ void __launch_bounds__(LANES * TEAMS) norm_backward(
     Matrix<T> x, Matrix<T> dy, Matrix<T> residual, Matrix<T> dx, Matrix<T> out, const U* weight, const U* bias,
-    Matrix<float> partials, Index teams, Shape shape, float* dx_scale) {
+    Matrix<float> partials, Shape shape, Angles angles, float* dx_scale) {
+    await_previous_kernel();
     Team team(blockIdx.x);
     Fit<T> fit(dx_scale);
     Pack<U> w[PACKS];
     EACH(p, PACKS) w[p] = load(weight + team.col(p), team.count(p));
     float dw[PACKS][8] = {};
-    for (Index base = 0; base < shape.groups; base += teams) {
-        const bool active = team.index < teams && base + team.index < shape.groups;
-        const Index group = shape.groups - 1 - base - team.index;
+    const Index at_once = (Index)gridDim.x * TEAMS * HEADS;
+    for (Index base = 0; base < shape.groups; base += at_once) {
+        const bool active = base + team.index * HEADS < shape.groups;
+        const Index group = shape.groups - base - (team.index + 1) * HEADS;
         const Index row = shape.row(group), first = shape.first_col(group);
-        Pack<T> input[PACKS], d[PACKS], skip[PACKS];
-        EACH(p, PACKS) {
-            input[p] = load(x.at(row, first + team.col(p)), team.count(p, active));
-            d[p] = load(dy.at(row, first + team.col(p)), team.count(p, active));
-            skip[p] = load(residual.at(row, first + team.col(p)), team.count(p, active && residual.data));
+        Pack<T> input[HEADS][PACKS], d[HEADS][PACKS], skip[PACKS];
+        EACH(h, HEADS) EACH(p, PACKS) {
+            const Index col = first + h * WIDTH + team.col(p);
+            input[h][p] = load(x.at(row, col), team.count(p, active));
+            d[h][p] = load(dy.at(row, col), team.count(p, active));
         }
-        float centred[PACKS][8];
-        // The means of x², of dy·w·x and, for LayerNorm, of dy·w.
-        float means[2 + CENTRED] = {team.centre(input, centred)};
-        EACH(p, PACKS) EACH(i, 8) {
-            const float g = __fmul_rn(d[p][i], gamma_of(w[p][i]));
-            means[1] = fmaf(g, centred[p][i], means[1]);
-            if constexpr (CENTRED) means[1 + CENTRED] += g;
+        if (WHOLE_ROWS && active && row >= at_once) EACH(p, PACKS) if (team.count(p)) {
+            prefetch(x, row - at_once, team.col(p));
+            prefetch(dy, row - at_once, team.col(p));
+            prefetch(residual, row - at_once, team.col(p));
         }
-        team.means(means);
-        if (!active) continue;
-        const float scale = inverse_deviation(means[0], shape.eps);
-        const float along = means[1] * scale * scale, shift = CENTRED ? means[1 + CENTRED] : 0.0f;
-        EACH(p, PACKS) {
-            float values[8];
-            EACH(i, 8) {
-                // Spelt out, or each variant of the kernel would fuse a product of its own choice.
-                const float across = fmaf(d[p][i], gamma_of(w[p][i]), -fmaf(centred[p][i], along, shift));
-                values[i] = fmaf(across, scale, skip[p][i]);
-                dw[p][i] = fmaf(d[p][i], centred[p][i] * scale, dw[p][i]);
+        const Rotation rotation(team, angles, row, active, -1.0f);
+        EACH(h, HEADS) {
+            const Index head = first + h * WIDTH;
+            EACH(p, PACKS) skip[p] = load(residual.at(row, head + team.col(p)), team.count(p, active && residual.data));
+            d[h][0] = rotation.apply(d[h][0]);
+            float centred[PACKS][8];
+            // The means of x², of dy·w·x and, for LayerNorm, of dy·w.
+            float means[2 + CENTRED] = {team.centre(input[h], centred)};
+            EACH(p, PACKS) EACH(i, 8) {
+                const float g = __fmul_rn(d[h][p][i], gamma_of(w[p][i]));
+                means[1] = fmaf(g, centred[p][i], means[1]);
+                if constexpr (CENTRED) means[1 + CENTRED] += g;
             }
-            const Index col = first + team.col(p);
-            store(dx.at(row, col), values, team.count(p));
-            fit.add(values, team.count(p));
-            if (out.data) store_output(out.at(row, col), centred[p], scale, w[p], bias + team.col(p), team.count(p));
+            team.means(means);
+            if (!active) continue;
+            const float scale = inverse_deviation(means[0], shape.eps);
+            const float along = means[1] * scale * scale, shift = CENTRED ? means[1 + CENTRED] : 0.0f;
+            EACH(p, PACKS) {
+                float values[8];
+                EACH(i, 8) {
+                    // Spelt out, or each variant of the kernel would fuse a product of its own choice.
+                    const float across = fmaf(d[h][p][i], gamma_of(w[p][i]), -fmaf(centred[p][i], along, shift));
+                    values[i] = fmaf(across, scale, skip[p][i]);
+                    dw[p][i] = fmaf(d[h][p][i], centred[p][i] * scale, dw[p][i]);
+                }
+                const Index col = head + team.col(p);
+                const int count = team.count(p);
+                store(dx.at(row, col), values, count);
+                fit.add(values, count);
+                if (out.data) output(centred[p], scale, w[p], bias + team.col(p), count).store(out.at(row, col), count);
+            }
         }
     }
-    EACH(p, PACKS) store(partials.at(team.index, team.col(p)), dw[p], team.count(p, team.index < teams));
     fit.finish_block();
+    store_block_sum(dw, team, partials.at(blockIdx.x, 0));
 }

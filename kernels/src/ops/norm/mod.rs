@@ -10,6 +10,7 @@ use self::args::Residual;
 pub use self::args::{Norm, NormGrads};
 use super::check::Check;
 use super::fp8::Fit;
+use super::rope::{Positions, Rotation, rotate};
 use crate::stream::StreamInternals;
 use crate::{DType, Result, Stream, View, ensure};
 
@@ -19,7 +20,7 @@ const MAX_WIDTH: usize = 1 << 16;
 impl<'a> Norm<'a> {
     /// RMSNorm: `x / sqrt(mean(x²) + eps) * weight`.
     pub fn rms(weight: View<'a>, eps: f32) -> Self {
-        Self { weight, bias: None, eps, zero_centered: false }
+        Self { weight, bias: None, eps, zero_centered: false, rotation: None }
     }
 
     /// Gemma's RMSNorm, whose factor is `1 + weight`, summed in fp32.
@@ -29,14 +30,28 @@ impl<'a> Norm<'a> {
 
     /// LayerNorm: RMSNorm of `x - mean(x)`, plus `bias`. The bias's gradient is the sum of the rows of `dy`.
     pub fn layer(weight: View<'a>, bias: View<'a>, eps: f32) -> Self {
-        Self { weight, bias: Some(bias), eps, zero_centered: false }
+        Self { weight, bias: Some(bias), eps, zero_centered: false, rotation: None }
+    }
+
+    /// Follows it with [`rope`](super::rope), which a GPU does in the same kernel for the usual heads. The backward pass
+    /// may then overwrite `dy`, and cannot give the output again.
+    #[must_use]
+    pub fn then_rope(self, head_dim: usize, table: View<'a>, positions: Positions<'a>) -> Self {
+        Self { rotation: Some(Rotation { head_dim, table, positions }), ..self }
+    }
+
+    /// Takes the rotation off, unless the norm's kernel can do it.
+    fn take_separate_rotation(&mut self, stream: &Stream) -> Option<Rotation<'a>> {
+        let width = self.width();
+        let suits_a_warp = stream.cuda().is_some() && width.is_power_of_two() && (16..=256).contains(&width);
+        self.rotation.take_if(|rotation| !suits_a_warp || rotation.head_dim != width || rotation.table.cols() != width)
     }
 
     /// How many rows [`NormGrads::partials`] has for a `rows × cols` input and a weight of `width` elements.
     pub fn partial_rows(rows: usize, cols: usize, width: usize) -> usize {
         let width = width.max(1);
-        // Enough to fill a large GPU, and few enough to be summed from its cache.
-        (rows * (cols / width)).div_ceil(4).clamp(1, ((1 << 20) / width).max(512))
+        // A block for each: enough to fill a large GPU, and few enough to be summed from its cache.
+        (rows * (cols / width)).div_ceil(4).clamp(1, 512)
     }
 
     /// Normalises `x` into `out`, which may be `x`.
@@ -50,7 +65,11 @@ impl<'a> Norm<'a> {
     }
 
     /// The backward pass for input `x` (the sum, after [`Norm::add_forward`]) and output gradient `dy`.
-    pub fn backward(self, stream: &Stream, x: View, dy: View, mut grads: NormGrads) -> Result<()> {
+    pub fn backward(mut self, stream: &Stream, x: View, dy: View, mut grads: NormGrads) -> Result<()> {
+        ensure!(self.rotation.is_none() || grads.output.is_none(), "norm: with RoPE it cannot give its output again");
+        if let Some(rotation) = self.take_separate_rotation(stream) {
+            rotate(stream, dy, rotation, -1.0)?;
+        }
         let check = &Check::new("norm_backward", stream);
         let fit = Fit::take(stream, &mut grads.dx)?;
         let norm = self.checked(check, x)?;
@@ -65,7 +84,13 @@ impl<'a> Norm<'a> {
         }
     }
 
-    fn run_forward(self, stream: &Stream, x: View, residual: Option<Residual>, mut out: View) -> Result<()> {
+    fn run_forward(mut self, stream: &Stream, x: View, residual: Option<Residual>, mut out: View) -> Result<()> {
+        if let Some(rotation) = self.take_separate_rotation(stream) {
+            let mut unfitted = out;
+            unfitted.take_scale();
+            self.run_forward(stream, x, residual, unfitted)?;
+            return rotate(stream, out, rotation, 1.0);
+        }
         let check = &Check::new("norm", stream);
         let fit = Fit::take(stream, &mut out)?;
         let norm = self.checked(check, x)?;
@@ -88,6 +113,12 @@ impl<'a> Norm<'a> {
         );
         check.float("weight", self.weight)?;
         let flat = |name, view| check.flat(name, view, self.weight.dtype(), width);
-        Ok(Self { weight: flat("weight", self.weight)?, bias: self.bias.map(|b| flat("bias", b)).transpose()?, ..self })
+        let rotation = self.rotation.map(|rotation| rotation.checked(check, x)).transpose()?;
+        Ok(Self {
+            rotation,
+            weight: flat("weight", self.weight)?,
+            bias: self.bias.map(|b| flat("bias", b)).transpose()?,
+            ..self
+        })
     }
 }

@@ -118,3 +118,38 @@ on_both_devices!(
     each_head_is_normalised_alone,
     layer_norm_matches_f64
 );
+
+/// The separate kernels are checked against f64.
+fn rope_within_a_norm_gives_the_bits_of_the_separate_kernels(device: &Device) {
+    in_every_setting(device, |fixture| {
+        let stream = &fixture.device.stream().clone();
+        let positions = fixture.indices(&[4, 0, 2, 2, 1, 3]);
+        for (width, positions) in [(16, Positions::Sequences(3)), (256, Positions::PerToken(positions.view()))] {
+            let shape = [6, 4 * width];
+            let x = fixture.random(shape, 2.0);
+            let dy = fixture.random(shape, 2.0);
+            let weight = fixture.random([1, width], 2.0);
+            let table = fixture.random_of(DType::F32, [5, width], 1.0);
+            let [fused, apart] = [true, false].map(|is_fused| {
+                let y = fixture.blank(fixture.dtype, shape);
+                let dx = fixture.matrix(fixture.dtype, shape, &dy.values);
+                let partials = fixture.blank(DType::F32, [Norm::partial_rows(6, 4 * width, width), width]);
+                let mut norm = Norm::rms(weight.view(), 1e-5);
+                if is_fused {
+                    norm = norm.then_rope(width, table.view(), positions);
+                }
+                norm.forward(stream, x.view(), y.view()).unwrap();
+                if !is_fused {
+                    crate::ops::rope(stream, y.view(), width, table.view(), positions).unwrap();
+                    crate::ops::rope_backward(stream, dx.view(), width, table.view(), positions).unwrap();
+                }
+                let grads = NormGrads { residual: None, dx: dx.view(), output: None, partials: partials.view() };
+                norm.backward(stream, x.view(), dx.view(), grads).unwrap();
+                [y, dx, partials].map(|result| fixture.read(&result))
+            });
+            assert!(fused == apart, "heads of {width}");
+        }
+    });
+}
+
+on_both_devices!(rope_within_a_norm_gives_the_bits_of_the_separate_kernels);

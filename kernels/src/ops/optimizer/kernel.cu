@@ -5,6 +5,7 @@ struct AdamW {
 };
 
 extern "C" __global__ void adamw(const float* grad, float* weights, float* m, float* v, T* compute, Index len, AdamW c) {
+    await_previous_kernel();
     const ThreadCoord<4> at(1, len);
     const auto g = load<4>(grad + at.col, at.count), old = load<4>(weights + at.col, at.count);
     const auto old_m = load<4>(m + at.col, at.count), old_v = load<4>(v + at.col, at.count);
@@ -27,6 +28,7 @@ struct Sgd {
 };
 
 extern "C" __global__ void sgd(const float* grad, float* weights, float* velocity, T* compute, Index len, Sgd c) {
+    await_previous_kernel();
     const ThreadCoord<4> at(1, len);
     const auto g = load<4>(grad + at.col, at.count), old = load<4>(weights + at.col, at.count);
     const auto old_velocity = load<4>(velocity + at.col, velocity ? at.count : 0);

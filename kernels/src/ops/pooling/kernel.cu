@@ -12,6 +12,7 @@ DEVICE bool is_valid(const Span* spans, Index index, Index rows) {
 constexpr int WARPS = 8;
 extern "C" __global__ void __launch_bounds__(32 * WARPS) mean_rows(
     Matrix<T> x, const Span* spans, Matrix<T> y, Index rows, Index cols) {
+    await_previous_kernel();
     __shared__ float by_warp[WARPS][8][32];
     const unsigned lane = threadIdx.x % 32, warp = threadIdx.x / 32;
     const Index col = ((Index)blockIdx.y * 32 + lane) * 8;
@@ -35,6 +36,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) mean_rows(
 
 extern "C" __global__ void mean_rows_backward(
     Matrix<T> dy, const Span* spans, Matrix<T> dx, Index span_count, Index rows, Index cols) {
+    await_previous_kernel();
     const ThreadCoord<> at(rows, cols);
     if (at.count == 0) return;
     // Bisects for the first span that ends after this row.

@@ -2,10 +2,9 @@
 constexpr int HEADS = 4;
 
 // A thread turns eight pairs in each of HEADS heads, so that it reads their angles once.
-// `direction` is 1 forward and -1 backward.
-extern "C" __global__ void rope(Matrix<T> x, Matrix<float> table, const unsigned* positions, Index table_rows,
-                                Index seq_len, Index tokens, Index heads, Index head_dim, Index half,
-                                float direction, float* scale) {
+extern "C" __global__ void rope(
+    Matrix<T> x, Angles angles, Index tokens, Index heads, Index head_dim, Index half, float direction, float* scale) {
+    await_previous_kernel();
     const Index teams = (heads + HEADS - 1) / HEADS;
     const ThreadCoord<> at(tokens * teams, half, block_from_end());
     Fit<T> fit(scale);
@@ -16,12 +15,7 @@ extern "C" __global__ void rope(Matrix<T> x, Matrix<float> table, const unsigned
         a[h] = load(first + h * head_dim, at.count);
         b[h] = load(first + h * head_dim + half, at.count);
     }
-    const Index position = positions && at.count ? positions[token] : token % seq_len;
-    const bool known = position < table_rows;
-    const auto cos = load(table.at(position, at.col), known ? at.count : 0);
-    const auto unsigned_sin = load(table.at(position, half + at.col), known ? at.count : 0);
-    float sin[8];
-    EACH(i, 8) sin[i] = unsigned_sin[i] * (known ? direction : not_a_number());
+    const auto [cos, sin] = angles.of(token, at.col, half, at.count, direction);
     EACH(h, HEADS) if (first_head + h < heads) {
         float new_a[8], new_b[8];
         EACH(i, 8) {

@@ -11,6 +11,7 @@ constexpr int PER_THREAD = 8;
 extern "C" __global__ void __launch_bounds__(256) add_to_owners(
     Matrix<T> src, const u32* ids, const __grid_constant__ Shards shards, Index first, Index rows, Index cols,
     u32 blocks_per_row, u32 first_block) {
+    await_previous_kernel();
     const u32 block = (blockIdx.x + (Index)first_block) % gridDim.x;
     const Index src_row = block / blocks_per_row, col = (Index)(block % blocks_per_row) * 256 * PER_THREAD + threadIdx.x;
     const Index row = ids ? ids[src_row] : src_row;

@@ -36,14 +36,22 @@ template <bool LOG> DEVICE void backward(Matrix<T> out, Matrix<T> d_out, Matrix<
     }
 }
 
-extern "C" __global__ void softmax(Matrix<U> x, Matrix<T> y, Index cols) { forward<false>(x, y, cols); }
+extern "C" __global__ void softmax(Matrix<U> x, Matrix<T> y, Index cols) {
+    await_previous_kernel();
+    forward<false>(x, y, cols);
+}
 
-extern "C" __global__ void log_softmax(Matrix<U> x, Matrix<T> y, Index cols) { forward<true>(x, y, cols); }
+extern "C" __global__ void log_softmax(Matrix<U> x, Matrix<T> y, Index cols) {
+    await_previous_kernel();
+    forward<true>(x, y, cols);
+}
 
 extern "C" __global__ void softmax_backward(Matrix<T> y, Matrix<T> dy, Matrix<U> dx, Index cols) {
+    await_previous_kernel();
     backward<false>(y, dy, dx, cols);
 }
 
 extern "C" __global__ void log_softmax_backward(Matrix<T> y, Matrix<T> dy, Matrix<U> dx, Index cols) {
+    await_previous_kernel();
     backward<true>(y, dy, dx, cols);
 }

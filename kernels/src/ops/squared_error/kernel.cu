@@ -2,6 +2,7 @@
 extern "C" __global__ void squared_error(
     Matrix<T> predictions, Matrix<float> targets, const float* weights, float* losses, Index cols, float scale,
     int with_gradient) {
+    await_previous_kernel();
     const Index row = blockIdx.x;
     const float weight = weights ? weights[row] : 1.0f;
     const float factor = 2.0f * scale * weight / cols;

@@ -1,4 +1,5 @@
 extern "C" __global__ void sum_slices(Matrix<T> src, float* dst, unsigned count, Index len, unsigned interleave, int add) {
+    await_previous_kernel();
     const ThreadCoord<4> at(1, len);
     const auto old = load<4>(dst + at.col, add ? at.count : 0);
     float sums[4];
@@ -12,6 +13,7 @@ extern "C" __global__ void sum_slices(Matrix<T> src, float* dst, unsigned count,
 
 // A block of 1024 threads sums 32 columns: four threads across, 256 down.
 extern "C" __global__ void __launch_bounds__(1024) sum_rows(Matrix<T> src, float* dst, Index rows, Index cols, int add) {
+    await_previous_kernel();
     __shared__ float by_warp[32][33];
     const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
     const Index first = (Index)blockIdx.x * 32, col = first + lane % 4 * 8;

@@ -110,9 +110,10 @@ DEVICE float lanes_sum(float x) {
 
 // Fills the workspace for the backward pass. A block of 256 threads takes 32 rows of one head.
 extern "C" __global__ void __launch_bounds__(256) attention_prepare(const Args a) {
-    constexpr int WIDTH = ALIGNED ? 16 / sizeof(T) : 1;
-    struct alignas(WIDTH * sizeof(T)) Chunk {
-        T at[WIDTH];
+    await_previous_kernel();
+    constexpr int CHUNK = ALIGNED ? 16 / sizeof(T) : 1;
+    struct alignas(CHUNK * sizeof(T)) Chunk {
+        T at[CHUNK];
     };
     int head = blockIdx.x % a.heads, tile = blockIdx.x / a.heads, tiles = a.padded_seq / 32;
     int batch = tile / tiles, row = tile % tiles * 32 + threadIdx.x / 8, lane = threadIdx.x % 8;
@@ -121,9 +122,9 @@ extern "C" __global__ void __launch_bounds__(256) attention_prepare(const Args a
         const Chunk* out = (const Chunk*)head_at(a, a.out, batch, row, head);
         const Chunk* d_out = (const Chunk*)head_at(a, a.d_out, batch, row, head);
         lse = a.lse[lse_index(a, batch, head, row)];
-        for (int chunk = lane; chunk < D / WIDTH; chunk += 8) {
+        for (int chunk = lane; chunk < D / CHUNK; chunk += 8) {
             Chunk x = out[chunk], y = d_out[chunk];
-            UNROLL for (int i = 0; i < WIDTH; i++) delta = fmaf(to_float(x.at[i]), to_float(y.at[i]), delta);
+            UNROLL for (int i = 0; i < CHUNK; i++) delta = fmaf(to_float(x.at[i]), to_float(y.at[i]), delta);
         }
     }
     delta = lanes_sum<8>(delta);

@@ -1,4 +1,6 @@
-//! The launch of Hopper's kernels, which cover 16-bit heads of 64 and 128 elements.
+//! The launch of Hopper's kernels, which cover 16-bit heads that start and end at multiples of 16 bytes.
+
+use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
 
@@ -6,7 +8,7 @@ use super::args::{Args, Matrix};
 use super::variant::Variant;
 use crate::cuda::{CudaStream, Launch, Program};
 use crate::ops::attention::problem::Shape;
-use crate::ops::hopper::{CACHED_BYTES, SHARED_BYTES, TensorMap, item_counter};
+use crate::ops::hopper::{CACHED_BYTES, Dimension, SHARED_BYTES, TensorMap, item_counter};
 use crate::{DType, Result};
 
 macro_rules! source {
@@ -23,11 +25,11 @@ macro_rules! source {
     };
 }
 
-const FORWARD: Program = Program::new("attention_hopper_forward", source!("hopper_forward.cu"));
-const BACKWARD: Program = Program::new("attention_hopper_backward", source!("hopper_backward.cu"));
+const FORWARD: Program = Program::new("attention_hopper_forward", source!("hopper_forward.cu")).starts_early();
+const BACKWARD: Program = Program::new("attention_hopper_backward", source!("hopper_backward.cu")).starts_early();
 
 pub(super) fn runs(gpu: &CudaStream, variant: Variant) -> bool {
-    let covered = variant.aligned && variant.dtype != DType::F32 && matches!(variant.head_dim, 64 | 128);
+    let covered = variant.aligned && variant.dtype != DType::F32;
     covered && FORWARD.hopper_only().runs_on(gpu.context().architecture())
 }
 
@@ -35,22 +37,34 @@ pub(super) fn runs(gpu: &CudaStream, variant: Variant) -> bool {
 pub(super) struct Persistent {
     pub(super) program: Program,
     consumers: u32,
+    /// The positions in a tile that the producer streams.
+    columns: u32,
 }
 
 impl Persistent {
     pub(super) fn forward(variant: Variant) -> Self {
-        // Narrow heads have as many exponentials as wide ones in half the time, and need a third consumer to hide them.
-        Self::new(FORWARD, variant, if variant.head_dim == 64 { 3 } else { 2 }, 128)
+        match variant.head_dim {
+            // Narrow heads have as many exponentials as wide ones in half the time, and need a third consumer to hide them.
+            ..=64 => Self::new(FORWARD, variant, 3, 128),
+            65..=128 => Self::new(FORWARD, variant, 2, 128),
+            _ => Self::new(FORWARD, variant, 2, 64),
+        }
     }
 
     pub(super) fn backward(variant: Variant) -> Self {
-        // The widest tile that fits in registers beside dk and dv.
-        Self::new(BACKWARD, variant, 2, if variant.head_dim == 64 { 128 } else { 64 })
+        // The widest tile that fits in registers beside dk and dv, or in shared memory beside the resident rows.
+        let columns = match variant.head_dim {
+            ..=64 => 128,
+            65..=128 => 64,
+            _ => 32,
+        };
+        Self::new(BACKWARD, variant, 2, columns)
     }
 
     fn new(program: Program, variant: Variant, consumers: u32, columns: u32) -> Self {
         let program = variant.define(program.hopper_only()).define("SHARED_BYTES", SHARED_BYTES);
-        Self { program: program.define("CONSUMERS", consumers).define("COLUMNS", columns), consumers }
+        let program = define_sum(program, variant.head_dim.next_multiple_of(16));
+        Self { program: program.define("CONSUMERS", consumers).define("COLUMNS", columns), consumers, columns }
     }
 
     /// # Safety
@@ -58,10 +72,20 @@ impl Persistent {
     unsafe fn launch(&self, gpu: &CudaStream, entry: &'static str, shape: Shape, args: &Args) -> Result<()> {
         let blocks = Launch::new(gpu.context().multiprocessors(), 128 * (self.consumers + 1));
         let launch = Launch { shared_bytes: SHARED_BYTES, ..blocks };
-        let tma = TmaParams::new(gpu, shape, args)?;
+        let tma = TmaParams::new(gpu, shape, args, self.columns.min(64))?;
         // SAFETY: passed on to the caller.
         unsafe { gpu.launch(&self.program, entry, launch, &[args, &tma]) }
     }
+}
+
+/// Spells out the `wgmma` that adds to `width` columns. Inline assembly must name and number each of its registers, which
+/// C++ cannot do for any width.
+fn define_sum(program: Program, width: usize) -> Program {
+    let count = width / 2;
+    let numbers = |operands: Range<usize>| Vec::from_iter(operands.map(|number| format!("%{number}"))).join(", ");
+    let text = format!("\"{{{}}}, {{{}}}, %{}\"", numbers(0..count), numbers(count..count + 4), count + 4);
+    let accumulators = Vec::from_iter((0..count).step_by(4).map(|first| format!("FOUR({first})"))).join(", ");
+    program.define("WIDTH", width).define("SUM_OPERANDS", text).define("SUM_ACCUMULATORS", accumulators)
 }
 
 /// # Safety
@@ -103,13 +127,13 @@ struct TmaParams {
 }
 
 impl TmaParams {
-    fn new(gpu: &CudaStream, shape: Shape, args: &Args) -> Result<Self> {
+    fn new(gpu: &CudaStream, shape: Shape, args: &Args, panel_rows: u32) -> Result<Self> {
         let section = |streamed_heads: usize| {
             let pairs = shape.batch * shape.kv_heads;
             let pair_bytes = streamed_heads * shape.seq * shape.head_dim * 2;
             pairs.div_ceil((pairs * pair_bytes).div_ceil(CACHED_BYTES)) as u32
         };
-        let map = |matrix, heads| tensor_map(gpu, shape, matrix, heads);
+        let map = |matrix, heads| tensor_map(gpu, shape, matrix, heads, panel_rows);
         Ok(Self {
             q: map(args.q, shape.heads)?,
             k: map(args.k, shape.kv_heads)?,
@@ -123,7 +147,10 @@ impl TmaParams {
     }
 }
 
-fn tensor_map(gpu: &CudaStream, shape: Shape, matrix: Matrix, heads: usize) -> Result<TensorMap> {
-    let sizes = [heads * shape.head_dim, shape.seq, shape.batch];
-    TensorMap::new(gpu, matrix.address, DType::BF16, &sizes, matrix.stride as usize, 64)
+fn tensor_map(gpu: &CudaStream, shape: Shape, matrix: Matrix, heads: usize, panel_rows: u32) -> Result<TensorMap> {
+    let stride = matrix.stride as usize;
+    let heads = Dimension { size: heads, stride: shape.head_dim, at_once: 1 };
+    let positions = Dimension { size: shape.seq, stride, at_once: panel_rows };
+    let sequences = Dimension { size: shape.batch, stride: shape.seq * stride, at_once: 1 };
+    TensorMap::new(gpu, matrix.address, DType::BF16, shape.head_dim, &[heads, positions, sequences])
 }

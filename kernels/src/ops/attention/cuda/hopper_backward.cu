@@ -1,21 +1,25 @@
-// The backward pass on Hopper, for heads of 64 and 128. Items of key rows give dk and dv, and items of query rows give
-// dq. Each forms the scores anew, so every gradient is summed in one consumer's registers, in one order, and stored
-// once. Blocks draw items from a counter, the long key items first.
+// The backward pass on Hopper. Items of key rows give dk and dv, and items of query rows give dq. Each forms the scores
+// anew, so every gradient is summed in one consumer's registers, in one order, and stored once. Blocks draw items from a
+// counter, the long key items first.
 //
-//   D     consumers   resident rows of a block   rows of a streamed tile   stages, each a pair of tiles
-//   64    2           128                        128                       4
-//   128   2           128                        64                        4
+//   D up to   consumers   resident rows of a block   rows of a streamed tile   stages, each a pair of tiles
+//   64        2           128                        128                       4
+//   128       2           128                        64                        4
+//   256       2           128                        32                        3
 //
 // The producer loads by TMA, and the consumers take the tensor cores in turn (`PingPong`).
 
-constexpr int STAGES = 4, RESIDENT_STAGES = D == 64 ? 2 : 1;
+// Registers hold only one gradient of such heads, so dv has items of its own. And shared memory is so full that results
+// are staged in place of the resident rows.
+constexpr bool WIDE = D > 128;
+constexpr int STAGES = WIDE ? 3 : 4, RESIDENT_STAGES = PANELS == 1 ? 2 : 1;
 
 // Shared memory: small things first, then tiles.
 constexpr int ITEMS = 512, STATISTICS = 1024, STATISTICS_BYTES = (DROPOUT ? 4 : 2) * 4 * COLUMNS;
 constexpr int STAGING = (STATISTICS + STAGES * STATISTICS_BYTES + 1023) / 1024 * 1024;
 // Each buffer holds a pair: q and d_out, or k and v.
 using ResidentPipeline =
-    Pipeline<RESIDENT_STAGES, CONSUMERS * 2 * tile_bytes(64), STAGING + CONSUMERS * STAGING_BYTES, 0>;
+    Pipeline<RESIDENT_STAGES, CONSUMERS * 2 * tile_bytes(64), STAGING + (WIDE ? 0 : CONSUMERS * STAGING_BYTES), 0>;
 using TilePipeline =
     Pipeline<STAGES, 2 * tile_bytes(COLUMNS), ResidentPipeline::DATA_END, ResidentPipeline::BARRIERS_END>;
 static_assert(TilePipeline::DATA_END <= SHARED_BYTES && TilePipeline::BARRIERS_END <= ITEMS, "the layout must fit");
@@ -30,9 +34,8 @@ DEVICE float* statistics_at(const TilePipeline& tile) {
 }
 
 template <bool KEYS>
-DEVICE void produce_item(const Args& a, const TmaParams& tma, int index, const ResidentPipeline& resident,
+DEVICE void produce_item(const Args& a, const TmaParams& tma, const WorkItem& item, const ResidentPipeline& resident,
                          TilePipeline& tiles) {
-    WorkItem item = KEYS ? key_item(a, index, tma.key_section) : query_item(a, index, tma.query_section);
     resident.producer_acquire();
     item_at(resident) = item;
     resident.producer_expect(CONSUMERS * 2 * tile_bytes(64));
@@ -65,13 +68,16 @@ DEVICE void produce_item(const Args& a, const TmaParams& tma, int index, const R
 DEVICE void produce_items(const Args& a, const TmaParams& tma) {
     ResidentPipeline resident;
     TilePipeline tiles;
-    int pairs = a.batch * a.kv_heads, key_items = pairs * key_ranks(a), count = key_items + pairs * query_ranks(a);
+    constexpr int KEY_ROLES = WIDE ? 2 : 1;
+    int pairs = a.batch * a.kv_heads, key_items = KEY_ROLES * pairs * key_ranks(a);
+    int count = key_items + pairs * query_ranks(a);
     int index = next_work_index(tma, count);
     for (; index < key_items; resident.advance(), index = next_work_index(tma, count)) {
-        produce_item<true>(a, tma, index, resident, tiles);
+        Role role = index % KEY_ROLES ? VALUE_ROWS : KEY_ROWS;
+        produce_item<true>(a, tma, key_item(a, role, index / KEY_ROLES, tma.key_section), resident, tiles);
     }
     for (; index < count; resident.advance(), index = next_work_index(tma, count)) {
-        produce_item<false>(a, tma, index - key_items, resident, tiles);
+        produce_item<false>(a, tma, query_item(a, index - key_items, tma.query_section), resident, tiles);
     }
     resident.producer_acquire();
     item_at(resident).role = FINISHED;
@@ -80,13 +86,15 @@ DEVICE void produce_items(const Args& a, const TmaParams& tma) {
 
 // With x and x2 for the consumer's resident pair, and y and y2 for a tile's: p = exp(x·yᵀ), dp = x2·y2ᵀ, dx += ds·y
 // and, for keys, dv += p·y2. The sums of one tile start together with the scores of the next.
-template <bool KEYS>
+template <Role ROLE>
 DEVICE void consume(const Args& a, int consumer, const ResidentPipeline& resident, TilePipeline& tiles,
                     const PingPong& ping_pong) {
+    constexpr bool KEYS = ROLE != QUERY_ROWS, HAS_DX = ROLE != VALUE_ROWS, HAS_DV = WIDE ? !HAS_DX : KEYS;
+    // Two sums, or one wide one, leave no room for the resident rows in registers.
+    constexpr bool IN_REGISTERS = !KEYS && !WIDE;
     constexpr int SECOND = tile_bytes(COLUMNS);
     WarpTile warp(item_at(resident), consumer);
-    // Two sums leave no room for keys and values in registers.
-    ResidentRows<!KEYS> x(resident.data() + consumer * 2 * tile_bytes(64)), x2(x.tile + tile_bytes(64));
+    ResidentRows<IN_REGISTERS> x(resident.data() + consumer * 2 * tile_bytes(64)), x2(x.tile + tile_bytes(64));
     PerQuery<KEYS> lse2, delta;
     TileDropout<KEYS> dropout;
     if (!KEYS) {
@@ -96,7 +104,7 @@ DEVICE void consume(const Args& a, int consumer, const ResidentPipeline& residen
         dropout = TileDropout<KEYS>::of_rows(a, warp.batch, warp.row);
     }
     Mask mask = Mask::of<KEYS>(a, warp.batch, warp.row);
-    float dx[D / 2] = {}, dv[D / 2] = {};
+    float dx[WIDTH / 2] = {}, dv[WIDTH / 2] = {};
     u32 weights[COLUMNS / 4], gradients[COLUMNS / 4];
     int column = warp.last_tile * COLUMNS, heads = KEYS ? a.group : 1, head = 0;
     TilePipeline tile = tiles.consumer_wait();
@@ -108,30 +116,38 @@ DEVICE void consume(const Args& a, int consumer, const ResidentPipeline& residen
             delta = PerQuery<KEYS>::of_columns(statistics_at(tile) + COLUMNS + lane_column(), 8);
             dropout = TileDropout<KEYS>::of_columns((const RowSeed*)(statistics_at(tile) + 2 * COLUMNS));
         }
-        warpgroup_wait<1>(p);
+        warpgroup_wait<HAS_DX ? 1 : 0>(p);
         mask.apply(p, column);
         probabilities(p, a.scale * LOG2_E, lse2);
         dropout.mark(p, a, KEYS ? warp.head * heads + head : warp.head, warp.row, column);
-        // Wide heads have so few exponentials for each product that they are faster without the overlap.
-        if (D == 64) finish_before_waiting(p, tile);
-        warpgroup_wait<0>(dp);
-        score_gradients(dp, p, delta);
-        if (KEYS) pack_operand(p, weights);
-        pack_operand(dp, gradients);
+        if (HAS_DX) {
+            // Wider heads have so few exponentials for each product that they are faster without the overlap.
+            if (PANELS == 1) finish_before_waiting(p, tile);
+            warpgroup_wait<0>(dp);
+            score_gradients(dp, p, delta);
+        } else if (DROPOUT) {
+            UNROLL for (int i = 0; i < COLUMNS / 2; i++) p[i] = __saturatef(p[i]);
+        }
+        if (HAS_DV) pack_operand(p, weights);
+        if (HAS_DX) pack_operand(dp, gradients);
     };
     auto start_sums = [&] {
-        if (KEYS) start_sum(dv, weights, tile.data() + SECOND);
-        start_sum(dx, gradients, tile.data());
+        if (HAS_DV) start_sum(dv, weights, tile.data() + SECOND);
+        if (HAS_DX) start_sum(dx, gradients, tile.data());
+    };
+    auto fence_sums = [&] {
+        if (HAS_DX) fence_operand(dx);
+        if (HAS_DV) fence_operand(dv);
     };
     {
         float p[COLUMNS / 2], dp[COLUMNS / 2];
         ping_pong.wait();
         x.start_scores(p, tile.data());
-        x2.start_scores(dp, tile.data() + SECOND);
+        if (HAS_DX) x2.start_scores(dp, tile.data() + SECOND);
         ping_pong.arrive();
         differentiate(p, dp);
     }
-    if (!KEYS) resident.consumer_release();
+    if (IN_REGISTERS) resident.consumer_release();
 #pragma unroll 1
     for (int left = (warp.last_tile - warp.first_tile + 1) * heads - 1; left > 0; left--) {
         if (++head == heads) head = 0, column -= COLUMNS;
@@ -141,25 +157,36 @@ DEVICE void consume(const Args& a, int consumer, const ResidentPipeline& residen
         start_sums();
         x.start_scores(p, next.data());
         // dp takes the registers of the sums' operands.
-        warpgroup_wait<1>(dx);
-        if (KEYS) fence_operand(dv);
+        warpgroup_wait<1>();
+        fence_sums();
         tile.consumer_release();
         tile = next;
-        x2.start_scores(dp, tile.data() + SECOND);
+        if (HAS_DX) x2.start_scores(dp, tile.data() + SECOND);
         ping_pong.arrive();
         differentiate(p, dp);
     }
-    if (KEYS) resident.consumer_release();
+    if (KEYS && !WIDE) resident.consumer_release();
     start_sums();
-    warpgroup_wait<0>(dx);
-    if (KEYS) fence_operand(dv);
+    warpgroup_wait<0>();
+    fence_sums();
     tile.consumer_release();
-    UNROLL for (int i = 0; i < D / 2; i++) dx[i] *= a.scale * dropout_scale(a);
-    if (KEYS && DROPOUT) UNROLL for (int i = 0; i < D / 2; i++) dv[i] *= dropout_scale(a);
-    fit_rows(KEYS ? a.dk_scale : a.dq_scale, dx, a, warp.row);
-    if (KEYS) fit_rows(a.dv_scale, dv, a, warp.row);
-    store_rows(dx, STAGING, a, KEYS ? a.dk : a.dq, warp.batch, warp.row, warp.head);
-    if (KEYS) store_rows(dv, STAGING, a, a.dv, warp.batch, warp.row, warp.head);
+
+    // A warp's part of the staging is its own 16 rows of the first resident panel, which no other warp reads.
+    const int staging = STAGING + consumer * (WIDE ? 2 * tile_bytes(64) : STAGING_BYTES);
+    if (HAS_DX) {
+        UNROLL for (int i = 0; i < WIDTH / 2; i++) dx[i] *= a.scale * dropout_scale(a);
+        fit_rows(KEYS ? a.dk_scale : a.dq_scale, dx, a, warp.row);
+        store_rows(dx, staging, a, KEYS ? a.dk : a.dq, warp.batch, warp.row, warp.head);
+    }
+    if (HAS_DV) {
+        if (DROPOUT) UNROLL for (int i = 0; i < WIDTH / 2; i++) dv[i] *= dropout_scale(a);
+        fit_rows(a.dv_scale, dv, a, warp.row);
+        store_rows(dv, staging, a, a.dv, warp.batch, warp.row, warp.head);
+    }
+    if (WIDE) {
+        asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+        resident.consumer_release();
+    }
 }
 
 DEVICE void consume_items(const Args& a, int consumer) {
@@ -170,8 +197,9 @@ DEVICE void consume_items(const Args& a, int consumer) {
         ResidentPipeline resident = residents.consumer_wait();
         int role = uniform(item_at(resident).role);
         if (role == FINISHED) break;
-        if (role == KEY_ROWS) consume<true>(a, consumer, resident, tiles, ping_pong);
-        else consume<false>(a, consumer, resident, tiles, ping_pong);
+        if (role == KEY_ROWS) consume<KEY_ROWS>(a, consumer, resident, tiles, ping_pong);
+        else if (WIDE && role == VALUE_ROWS) consume<VALUE_ROWS>(a, consumer, resident, tiles, ping_pong);
+        else consume<QUERY_ROWS>(a, consumer, resident, tiles, ping_pong);
     }
 }
 

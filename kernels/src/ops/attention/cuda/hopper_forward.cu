@@ -1,15 +1,17 @@
-// The forward pass on Hopper, for heads of 64 and 128. A consumer starts the scores of one tile together with the
-// weighted sum of the tile before, and takes the softmax while that sum runs.
+// The forward pass on Hopper. A consumer starts the scores of one tile together with the weighted sum of the tile
+// before, and takes the softmax while that sum runs.
 //
-//   D     consumers   queries of a block   keys of a tile   stages, each K or V
-//   64    3           192                  128              6
-//   128   2           128                  128              5
+//   D up to   consumers   queries of a block   keys of a tile   stages, each K or V
+//   64        3           192                  128              6
+//   128       2           128                  128              5
+//   256       2           128                  64               4
 //
 // Blocks are persistent. The producer loads by TMA, and the consumers take the tensor cores in turn (`PingPong`).
 
-// Three consumers have too few registers to hold their queries, which get a second buffer instead.
-constexpr bool IN_REGISTERS = CONSUMERS == 2;
-constexpr int STAGES = D == 64 ? 6 : 5, RESIDENT_STAGES = IN_REGISTERS ? 1 : 2;
+// Three consumers have too few registers to hold their queries, which get a second buffer instead. The widest heads have
+// room for neither.
+constexpr bool IN_REGISTERS = PANELS == 2;
+constexpr int STAGES = PANELS == 1 ? 6 : PANELS == 2 ? 5 : 4, RESIDENT_STAGES = PANELS == 1 ? 2 : 1;
 
 // Shared memory: small things first, then tiles.
 constexpr int ITEMS = 512, STAGING = 1024;
@@ -83,7 +85,7 @@ DEVICE void consume(const Args& a, int consumer) {
             dropout.drop(scores, a, warp.head, warp.row, warp.last_tile * COLUMNS);
             pack_operand(scores, weights);
         }
-        float out[D / 2] = {};
+        float out[WIDTH / 2] = {};
 #pragma unroll 1
         for (int tile = warp.last_tile - 1; tile >= warp.first_tile; tile--) {
             float scores[COLUMNS / 2];
@@ -111,7 +113,7 @@ DEVICE void consume(const Args& a, int consumer) {
         v.consumer_release();
         softmax.finish(out, a, warp.batch, warp.head, warp.row);
         fit_rows(a.out_scale, out, a, warp.row);
-        store_rows(out, STAGING, a, a.out, warp.batch, warp.row, warp.head);
+        store_rows(out, STAGING + consumer * STAGING_BYTES, a, a.out, warp.batch, warp.row, warp.head);
     }
 }
 

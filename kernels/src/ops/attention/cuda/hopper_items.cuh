@@ -1,7 +1,7 @@
 // How Hopper's persistent blocks cut attention into items. The producer works an item out and leaves it in
 // shared memory, beside the consumers' resident rows.
 
-enum Role { QUERY_ROWS, KEY_ROWS, FINISHED };
+enum Role { QUERY_ROWS, KEY_ROWS, VALUE_ROWS, FINISHED };
 
 struct WorkItem {
     int role, batch, kv_head, first_tile, last_tile;
@@ -41,8 +41,7 @@ DEVICE WorkItem query_item(const Args& a, int index, int section_pairs) {
     int last = strips(a) - 1 - at.rank * CONSUMERS, first = max(last - CONSUMERS + 1, 0);
     WorkItem item = {QUERY_ROWS, at.batch, at.kv_head};
     item.first_tile = first_key(a, at.batch, first / a.group * 64) / COLUMNS;
-    int last_row = last / a.group * 64;
-    item.last_tile = (CAUSAL ? last_row : last_key(a, at.batch, min(last_row + 63, a.seq - 1))) / COLUMNS;
+    item.last_tile = last_key(a, at.batch, min(last / a.group * 64 + 63, a.seq - 1)) / COLUMNS;
     UNROLL for (int consumer = 0; consumer < CONSUMERS; consumer++) {
         int strip = last - consumer;
         item.row[consumer] = strip < 0 ? a.padded_seq : strip / a.group * 64;
@@ -51,10 +50,10 @@ DEVICE WorkItem query_item(const Args& a, int index, int section_pairs) {
     return item;
 }
 
-DEVICE WorkItem key_item(const Args& a, int index, int section_pairs) {
+DEVICE WorkItem key_item(const Args& a, Role role, int index, int section_pairs) {
     ItemOrder at(a, index, key_ranks(a), section_pairs);
     Span span = span_of_any<true>(a, at.batch, at.rank * CONSUMERS * 64, CONSUMERS * 64);
-    WorkItem item = {KEY_ROWS, at.batch, at.kv_head, span.first / COLUMNS, span.last / COLUMNS};
+    WorkItem item = {role, at.batch, at.kv_head, span.first / COLUMNS, span.last / COLUMNS};
     UNROLL for (int consumer = 0; consumer < CONSUMERS; consumer++) {
         item.row[consumer] = (at.rank * CONSUMERS + consumer) * 64;
         item.head[consumer] = at.kv_head;
@@ -82,6 +81,7 @@ DEVICE void run_warp_specialized(Produce produce, Consume consume) {
         TilePipeline::create();
     }
     __syncthreads();
+    await_previous_kernel();
     int consumer = uniform(threadIdx.x / 128) - 1;
     if (consumer < 0) {
         warpgroup_reg_dealloc();

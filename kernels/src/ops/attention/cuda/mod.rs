@@ -147,6 +147,12 @@ mod tests {
                 programs.push(hopper::Persistent::backward(variant).program);
             }
         }
+        for variant in [24, 80, 256].map(|head_dim| variant(DType::BF16, head_dim, true)) {
+            for variant in with_both_switches(variant) {
+                programs.push(hopper::Persistent::forward(variant).program);
+                programs.push(hopper::Persistent::backward(variant).program);
+            }
+        }
         crate::test_support::assert_compile(programs);
     }
 }

@@ -1,10 +1,12 @@
 // The epilogues: what becomes of a warp's accumulators.
 //
 // `take_accumulators` moves them to spare registers, so that the next tile's mainloop can start at once. The epilogue
-// then runs in `SLICES` small parts between that mainloop's k-tiles, while the tensor cores are busy.
+// then runs in small parts between that mainloop's k-tiles, while the tensor cores are busy: `ROUNDS` times `SLICES`.
+// Slices are unrolled, so that they can name registers. Rounds are not, which keeps a long epilogue quick to compile.
 
 // A warp's way to and from global memory: two buffers, each for a piece of 16 rows and 128 bytes.
 struct EpilogueBase {
+    static constexpr int ROUNDS = 1;
     const Params& params;
     const int warp = uniform(threadIdx.x / 32) - 4;
     TileCoord coord;
@@ -35,24 +37,18 @@ struct EpilogueBase {
         __syncwarp();
     }
 
-    // Stores a buffer or adds it, `offset` columns from `coord`, if it is `wanted`.
+    // Stores a buffer or adds it, `offset` columns from `coord`.
     template <bool ADD = false>
-    DEVICE void tma_store(int index, const TensorMap& map, int offset, bool wanted = true) const {
+    DEVICE void tma_store(int index, const TensorMap& map, int offset) const {
         asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
         __syncwarp();
-        if (wanted && elect_one()) {
+        if (elect_one()) {
 #define FROM_BUFFER \
     " [%0, {%2, %3}], [%1];" ::"l"(&map), "r"(buffer(index)), "r"(coord.col + offset), "r"(coord.row) : "memory"
             if (ADD) asm volatile("cp.reduce.async.bulk.tensor.2d.global.shared::cta.add.bulk_group" FROM_BUFFER);
             else asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group" FROM_BUFFER);
         }
         asm volatile("cp.async.bulk.commit_group;" ::: "memory");
-    }
-
-    // Brings a piece into the L2 cache.
-    DEVICE void prefetch(const TensorMap& map, int row, int col) const {
-        asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map), "r"(col), "r"(row)
-                     : "memory");
     }
 };
 
@@ -66,6 +62,12 @@ struct Epilogue16 : EpilogueBase {
             const float pair[2] = {acc[2 * i] * scale, acc[2 * i + 1] * scale};
             pairs[i] = Words<T>::make(pair, 0);
         }
+    }
+
+    // For an epilogue that works on the first panel's registers in every round.
+    DEVICE void next_panel() {
+        EACH(i, ACCUMULATORS / 2 - 16) pairs[i] = pairs[i + 16];
+        coord.col += 64;
     }
 
     DEVICE void write(int index, int panel) const {
@@ -165,86 +167,5 @@ struct StoreF32 : EpilogueBase {
     DEVICE void run_slice(int index) {
         tma_store_wait<1>();
         store_piece(2 + index, rest + 16 * index);
-    }
-};
-
-// gate_up = a · b, and out = SwiGLU of that. The first two panels of a tile are gates, and the others their ups.
-struct Swiglu : Epilogue16 {
-    using Epilogue16::Epilogue16;
-    static constexpr int SLICES = 8, COLUMNS = 128;
-
-    DEVICE void activate(int panel, int first_pair) {
-        EACH(i, 8) {
-            u32* gate = pairs + 16 * panel + first_pair + i;
-            float out[2];
-            EACH(j, 2) out[j] = Gated(Words<T>::get(gate, j), Words<T>::get(gate + 32, j)).output();
-            if (FP8) EACH(j, 2) fit.add(out[j]);
-            *gate = Words<T>::make(out, 0);
-        }
-    }
-
-    DEVICE void run_slice(int index) {
-        const int panel = index / 4, part = index % 4;
-        if (part >= 2) activate(panel, 8 * (part - 2));
-        if (part == 2) return;
-        tma_store_wait<0>();
-        write(0, part == 1 ? panel + 2 : panel);
-        const int offset = 64 * panel + (part == 1 ? params.width : 0);
-        tma_store(0, part == 3 ? params.out : params.gate_up, offset, coord.col + 64 * panel < params.width);
-    }
-};
-
-// The accumulators are the gradient of SwiGLU's output. gate_up becomes its own gradient, and `out` gets that output,
-// unless the operands are FP8: such a layer keeps its input.
-struct SwigluBackward : Epilogue16 {
-    using Epilogue16::Epilogue16;
-    static constexpr int SLICES = 4 * PANELS, COLUMNS = 64 * PANELS;
-    u32 parity = 0;
-
-    DEVICE u32 barrier() const { return warp_barrier(warp); }
-
-    DEVICE void tma_load(int col) const {
-        mbarrier_expect_tx(barrier(), 2 * PIECE_BYTES);
-        EACH(i, 2) tma_load_panel(buffer(i), barrier(), params.gate_up, coord.row, col + i * params.width);
-        if (col + 64 == coord.col + COLUMNS) return;
-        EACH(i, 2) prefetch(params.gate_up, coord.row, col + 64 + i * params.width);
-    }
-
-    DEVICE void differentiate(int panel, int step) {
-        u32 gate[4], up[4], *d = pairs + 16 * panel + 4 * step;
-        load_matrices(gate, matrices(0, step));
-        load_matrices(up, matrices(1, step));
-        EACH(i, 4) {
-            float d_gate[2], d_up[2], out[2];
-            EACH(j, 2) {
-                const Gated unit(Words<T>::get(gate + i, j), Words<T>::get(up + i, j));
-                const float d_out = Words<T>::get(d + i, j);
-                d_gate[j] = unit.d_gate(d_out), d_up[j] = unit.d_up(d_out), out[j] = unit.output();
-                if (FP8) fit.add(d_gate[j]), fit.add(d_up[j]);
-            }
-            gate[i] = Words<T>::make(d_gate, 0), up[i] = Words<T>::make(d_up, 0), d[i] = Words<T>::make(out, 0);
-        }
-        store_matrices(matrices(0, step), gate);
-        store_matrices(matrices(1, step), up);
-    }
-
-    DEVICE void run_slice(int index) {
-        const int panel = index / 4, part = index % 4;
-        if (coord.col + 64 * panel >= params.width) return;
-        if (part == 0) {
-            tma_store_wait<0>();
-            if (elect_one()) tma_load(coord.col + 64 * panel);
-        } else if (part == 1) {
-            mbarrier_wait(barrier(), parity);
-            parity ^= 1;
-            EACH(step, 2) differentiate(panel, step);
-        } else if (part == 2) {
-            EACH(step, 2) differentiate(panel, 2 + step);
-            EACH(i, 2) tma_store(i, params.gate_up, 64 * panel + i * params.width);
-        } else if (!FP8) {
-            tma_store_wait<1>();
-            write(0, panel);
-            tma_store(0, params.out, 64 * panel);
-        }
     }
 };

@@ -71,7 +71,7 @@ DEVICE void produce(const Params& params) {
 #pragma unroll 1
         for (int k_tile = 0; k_tile < params.k_tiles; k_tile++, pipeline.advance()) {
             pipeline.producer_acquire();
-            pipeline.producer_expect((CONSUMERS + PANELS) * PANEL_BYTES);
+            pipeline.producer_expect(STAGE_BYTES);
             load_k_tile(params, pipeline, coord, (FP8 ? 128 : 64) * k_tile);
         }
     }
@@ -141,18 +141,25 @@ DEVICE void consume(const Params& params, int consumer) {
         const int k_tiles = coord.row < 0 ? 0 : params.k_tiles;
         u32 running = pipeline.empty();
         int k_tile = 0;
-        EACH(slice, Epilogue::SLICES + 1) {
-            const int until = (k_tiles * (slice + 1) + Epilogue::SLICES) / (Epilogue::SLICES + 1);
+        auto multiply_until = [&](int until) {
 #pragma unroll 1
             for (; k_tile < until; k_tile++) {
                 const MainloopPipeline next = pipeline.consumer_wait();
                 mma_k_tile(acc, next, consumer, k_tile);
-                asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory");
+                warpgroup_wait<1>();
                 release_in_cluster(running, k_tile > 0);
                 running = next.empty();
             }
-            if (holding && slice < Epilogue::SLICES) epilogue.run_slice(slice);
+        };
+#pragma unroll 1
+        for (int round = 0; round < Epilogue::ROUNDS; round++) {
+            EACH(slice, Epilogue::SLICES) {
+                constexpr int ALL_SLICES = Epilogue::ROUNDS * Epilogue::SLICES;
+                multiply_until((k_tiles * (round * Epilogue::SLICES + slice + 1) + ALL_SLICES) / (ALL_SLICES + 1));
+                if (holding) epilogue.run_slice(slice);
+            }
         }
+        multiply_until(k_tiles);
         warpgroup_wait<0>(acc);
         if (k_tiles == 0) return epilogue.finish();
         release_in_cluster(running, true);
@@ -176,6 +183,10 @@ extern "C" __global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(128 * (CO
     }
     __syncthreads();
     cluster_sync();
+    await_previous_kernel();
+#if EXPONENTIALS
+    if (params.row_sums.is_second_pass && !*params.row_sums.needs_second_pass) return;
+#endif
     const int consumer = uniform(threadIdx.x / 128) - 1;
     // Neither block may end while the other can still write to it.
     if (consumer < 0) {

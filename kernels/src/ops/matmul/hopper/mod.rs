@@ -1,6 +1,7 @@
 //! Our own 16-bit and FP8 matmul for Hopper, which finishes one tile while it multiplies the next. That hides what
-//! cuBLASLt cannot: adding to an fp32 gradient, and SwiGLU. kernel.cu opens with its tile sizes and pipeline.
+//! cuBLASLt cannot: adding to an fp32 gradient, SwiGLU and the loss. kernel.cu opens with its tile sizes and pipeline.
 
+mod exponentials;
 mod segments;
 #[cfg(test)]
 mod tests;
@@ -9,10 +10,12 @@ use std::sync::OnceLock;
 
 use bytemuck::{Pod, Zeroable};
 
+pub(in crate::ops) use self::exponentials::RowSums;
 pub(in crate::ops) use self::segments::{MAX_SEGMENTS, PIECE_ROWS, Segment};
 use crate::cuda::{CudaStream, KernelArg, Launch, Program, nvrtc};
+use crate::ops::Activation;
 use crate::ops::fp8::Fit;
-use crate::ops::hopper::{CACHED_BYTES, SHARED_BYTES, TensorMap, item_counter, ptx_type};
+use crate::ops::hopper::{CACHED_BYTES, Dimension, SHARED_BYTES, TensorMap, item_counter, ptx_type};
 use crate::ops::launch::address;
 use crate::{DType, Operand, Result, View, Write};
 
@@ -24,9 +27,12 @@ const PROGRAM: Program = Program::new(
         include_str!("../../hopper/common.cuh"),
         include_str!("params.cuh"),
         include_str!("epilogue.cuh"),
+        include_str!("gated.cuh"),
+        include_str!("exponentials.cuh"),
         include_str!("kernel.cu"),
     ),
-);
+)
+.starts_early();
 
 /// The rows of the tile that a cluster of two blocks takes.
 const TILE_ROWS: usize = 256;
@@ -48,8 +54,10 @@ pub(super) enum Epilogue {
     StoreF32(Write),
     /// In fp32, with each run of rows going to a place of its own.
     Segments,
-    Swiglu,
-    SwigluBackward,
+    Glu(Activation),
+    GluBackward(Activation),
+    /// Of a head's logits, for cross-entropy.
+    Exponentials,
 }
 
 /// What a program is compiled for.
@@ -71,13 +79,20 @@ impl Variant {
             Epilogue::StoreF32(Write::Set) => "StoreF32<ToOut<false>>",
             Epilogue::StoreF32(Write::Add) => "StoreF32<ToOut<true>>",
             Epilogue::Segments => "StoreF32<ToSegments>",
-            Epilogue::Swiglu => "Swiglu",
-            Epilogue::SwigluBackward => "SwigluBackward",
+            Epilogue::Glu(_) => "Glu",
+            Epilogue::GluBackward(_) => "GluBackward",
+            Epilogue::Exponentials => "Exponentials",
+        };
+        let activation = match self.epilogue {
+            Epilogue::Glu(kind) | Epilogue::GluBackward(kind) => kind,
+            _ => Activation::Silu,
         };
         let program = PROGRAM.hopper_only().define_type("T", self.dtype);
         let program = program.define("TYPE", ptx_type(self.dtype)).define("FP8", u8::from(self.fp8));
         let program = program.define("CONSUMERS", 2).define("SHARED_BYTES", SHARED_BYTES).define("PANELS", self.panels);
         let program = program.define("SEGMENTS", if self.epilogue == Epilogue::Segments { MAX_SEGMENTS } else { 0 });
+        let program = program.define("EXPONENTIALS", u8::from(self.epilogue == Epilogue::Exponentials));
+        let program = program.define("KIND", activation.cuda_name());
         let a_mn_major = u8::from(self.transposed[0]);
         let b_mn_major = u8::from(!self.transposed[1]);
         program.define("A_MN_MAJOR", a_mn_major).define("B_MN_MAJOR", b_mn_major).define("EPILOGUE", epilogue)
@@ -85,7 +100,7 @@ impl Variant {
 
     /// Of a tile of the output.
     fn columns(self) -> usize {
-        self.panels * PANEL / if self.epilogue == Epilogue::Swiglu { 2 } else { 1 }
+        self.panels * PANEL / if matches!(self.epilogue, Epilogue::Glu(_)) { 2 } else { 1 }
     }
 }
 
@@ -97,7 +112,7 @@ pub(in crate::ops) struct Gemm<'a> {
     /// `None` if it goes to segments.
     out: Option<View<'a>>,
     gate_up: Option<View<'a>>,
-    /// The address of the FP8 scale that an epilogue with SwiGLU fits, or 0.
+    /// The address of the FP8 scale that a gated epilogue fits, or 0.
     fitted: u64,
     /// How many fit on the GPU.
     clusters: usize,
@@ -112,12 +127,13 @@ impl<'a> Gemm<'a> {
             (_, Write::Add) => return None,
         };
         let gemm = Self::new(gpu, epilogue, a, b, out, None).filter(Self::is_worthwhile)?;
-        // A long sum leaves little to hide, and on shapes that suit wide tiles cuBLASLt is then slightly ahead.
+        // A long sum leaves little to hide, and on shapes that suit wide tiles cuBLASLt is then slightly ahead. But
+        // only this kernel makes use of a collective's SMs as soon as they are free.
         let behind = epilogue == Epilogue::Store16 && gemm.variant.panels == 4 && a.shape().1 > 8192;
-        if behind { None } else { Some(gemm) }
+        if behind && !gpu.is_beside_collectives() { None } else { Some(gemm) }
     }
 
-    /// The same for the epilogues with SwiGLU, which fit a scale only in FP8.
+    /// The same for the gated epilogues, which fit a scale only in FP8.
     pub(super) fn gated(
         gpu: &CudaStream,
         epilogue: Epilogue,
@@ -129,7 +145,13 @@ impl<'a> Gemm<'a> {
     ) -> Option<Self> {
         let gemm = Self { fitted: fit.address(), ..Self::new(gpu, epilogue, a, b, out, Some(gate_up))? };
         let can_fit_scale = gemm.variant.fp8 || gemm.fitted == 0;
-        if gemm.is_worthwhile() && can_fit_scale { Some(gemm) } else { None }
+        // The others take too many instructions to hide.
+        let is_cheap = matches!(
+            epilogue,
+            Epilogue::Glu(kind) | Epilogue::GluBackward(kind)
+                if matches!(kind, Activation::Silu | Activation::GeluTanh)
+        );
+        if gemm.is_worthwhile() && can_fit_scale && is_cheap { Some(gemm) } else { None }
     }
 
     fn new(
@@ -146,17 +168,15 @@ impl<'a> Gemm<'a> {
         // This leaves FP8 weight gradients, whose terms often share a sign, to cuBLASLt.
         let dtype = if fp8 { out.map_or(DType::F32, View::dtype) } else { a.view.dtype() };
         let accurate = !fp8 || a.shape().1 <= LONGEST_FP8_SUM;
-        // No piece may reach from the gates into the ups.
-        let whole_pieces =
-            gate_up.is_none() || out.is_some_and(|out| out.dtype() == dtype && out.cols().is_multiple_of(PANEL));
+        let has_one_type = gate_up.is_none() || out.is_some_and(|out| out.dtype() == dtype);
         let tma_can_reach = [a.view, b.view].into_iter().chain(out).chain(gate_up).all(suits_tma);
         let is_16_bit = matches!(dtype, DType::BF16 | DType::F16);
-        let is_supported = runs_on(gpu) && is_16_bit && accurate && whole_pieces && tma_can_reach;
+        let is_supported = runs_on(gpu) && is_16_bit && accurate && has_one_type && tma_can_reach;
         if !is_supported {
             return None;
         }
         let clusters = gpu.context().multiprocessors().div_ceil(2);
-        let widths: &[usize] = if epilogue == Epilogue::Swiglu { &[4] } else { &[4, 3] };
+        let widths: &[usize] = if matches!(epilogue, Epilogue::Glu(_)) { &[4] } else { &[4, 3] };
         let gemms = widths.iter().map(|&panels| Self {
             variant: Variant { dtype, fp8, transposed, epilogue, panels },
             a,
@@ -204,6 +224,8 @@ impl<'a> Gemm<'a> {
     fn params(&self, gpu: &CudaStream) -> Result<Params> {
         let map = |view, panel_rows| tensor_map(gpu, view, panel_rows);
         let optional = |view: Option<View>| view.map_or(Ok(TensorMap::zeroed()), |view| tensor_map(gpu, view, 16));
+        let half = |cols| self.gate_up.map(|gate_up| gate_up.slice_cols(cols)).transpose();
+        let [_, width] = self.shape();
         let [tiles_m, tiles_n] = self.tiles();
         let sum_bytes = self.a.shape().1 * self.a.view.dtype().size();
         let group_m = (CACHED_BYTES / (TILE_ROWS * sum_bytes)).max(SQUARE_GROUP_M);
@@ -211,7 +233,8 @@ impl<'a> Gemm<'a> {
             a: map(self.a.view, 64)?,
             b: map(self.b.view, 32)?,
             out: optional(self.out)?,
-            gate_up: optional(self.gate_up)?,
+            gate: optional(half(0..width)?)?,
+            up: optional(half(width..2 * width)?)?,
             scales: [self.a.scale, self.b.scale].map(address),
             fitted: self.fitted,
             next_tile: item_counter(gpu)?,
@@ -219,7 +242,7 @@ impl<'a> Gemm<'a> {
             tiles_n: tiles_n as u32,
             group_m: group_m.min(tiles_m) as u32,
             k_tiles: sum_bytes.div_ceil(K_TILE_BYTES) as u32,
-            width: self.shape()[1] as u32,
+            width: width as u32,
             first_tile: 0,
             padding: [0; 2],
         })
@@ -234,7 +257,8 @@ impl<'a> Gemm<'a> {
 }
 
 fn tensor_map(gpu: &CudaStream, view: View, panel_rows: u32) -> Result<TensorMap> {
-    TensorMap::new(gpu, view.address(), view.dtype(), &[view.cols(), view.rows()], view.stride(), panel_rows)
+    let rows = Dimension { size: view.rows(), stride: view.stride(), at_once: panel_rows };
+    TensorMap::new(gpu, view.address(), view.dtype(), view.cols(), &[rows])
 }
 
 fn runs_on(gpu: &CudaStream) -> bool {
@@ -268,7 +292,8 @@ struct Params {
     a: TensorMap,
     b: TensorMap,
     out: TensorMap,
-    gate_up: TensorMap,
+    gate: TensorMap,
+    up: TensorMap,
     scales: [u64; 2],
     fitted: u64,
     next_tile: u64,

@@ -8,17 +8,28 @@ struct Seam {
     int top_len, len;
 };
 
+// Mirrors `RowSumParams` in exponentials.rs, where `RowSums` says what the pointers are to.
+struct alignas(64) RowSums {
+    const float* shifts;
+    float *excess, *sums;
+    u32* needs_second_pass;
+    int rows, vocab, stride, is_second_pass;
+};
+
 // Mirrors `Params` in mod.rs.
 struct Params {
-    TensorMap a, b, out, gate_up;
+    TensorMap a, b, out, gate, up;
     const float *a_scale, *b_scale;  // of FP8 operands
-    float* fitted;                   // the FP8 scale of what SwiGLU or its backward pass gives, or null
+    float* fitted;                   // the FP8 scale of what a gated unit or its backward pass gives, or null
     u32* next_tile;  // zero between launches
     int tiles_m, tiles_n;
     int group_m;  // tiles along M that are worked on together, so that their rows of `a` stay in the L2 cache
     int k_tiles;  // of 128 bytes each
     int width;    // of `out`
     int first_tile;  // with segments: the one to start at
+#if EXPONENTIALS
+    RowSums row_sums;
+#endif
 #if SEGMENTS
     // In place of `out`, each run of rows has a map, or else a seam that is not empty. Unused ones start past the end.
     TensorMap segments[SEGMENTS];
@@ -34,7 +45,8 @@ struct TileCoord {
 
 // Shared memory: small things first, then each warp's two buffers for results, then operands.
 constexpr int WARP_BARRIERS = 512, STAGING = 1024, PIECE_BYTES = 16 * 128;
-using MainloopPipeline = Pipeline<4, (CONSUMERS + PANELS) * PANEL_BYTES, STAGING + 4 * CONSUMERS * 2 * PIECE_BYTES, 0>;
+constexpr int STAGE_BYTES = (CONSUMERS + PANELS) * PANEL_BYTES;
+using MainloopPipeline = Pipeline<4, STAGE_BYTES, STAGING + 4 * CONSUMERS * 2 * PIECE_BYTES, 0>;
 // The producer is at most the mainloop's stages ahead of every consumer, so this longer pipeline is never full.
 using TilePipeline = Pipeline<8, sizeof(TileCoord), 256, MainloopPipeline::BARRIERS_END>;
 static_assert(MainloopPipeline::DATA_END <= SHARED_BYTES && TilePipeline::BARRIERS_END <= 256, "the layout must fit");

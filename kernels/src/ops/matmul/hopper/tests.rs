@@ -2,7 +2,7 @@
 
 use super::*;
 use crate::ops::testing::{Fixture, scale_for};
-use crate::ops::{convert, fill, matmul, quantize, swiglu, swiglu_backward};
+use crate::ops::{convert, fill, glu, glu_backward, matmul, quantize, swiglu, swiglu_backward};
 use crate::stream::StreamInternals;
 use crate::{Device, Tensor};
 
@@ -56,10 +56,11 @@ fn cuda_products_match_f64_for_every_layout_and_epilogue() {
 /// Both sides sum a product in the same order, and the separate kernels are checked against f64 and finite differences.
 #[test]
 #[ignore = "needs a Hopper GPU"]
-fn cuda_swiglu_in_the_epilogue_gives_the_bits_of_the_separate_kernels() {
+fn cuda_gated_epilogues_give_the_bits_of_the_separate_kernels() {
     on_hopper(|fixture, gpu| {
         let stream = &fixture.device.stream().clone();
-        for [m, n, k] in SHAPES.map(|[m, n, k]| [m, n.next_multiple_of(PANEL), k]) {
+        let kind = if fixture.dtype == DType::BF16 { Activation::Silu } else { Activation::GeluTanh };
+        for [m, n, k] in SHAPES {
             let size = 3.0 / (k as f64).sqrt();
             let x = fixture.random([m, k], 3.0);
             let up = fixture.random([2 * n, k], size);
@@ -78,9 +79,9 @@ fn cuda_swiglu_in_the_epilogue_gives_the_bits_of_the_separate_kernels() {
                 }
             };
 
-            run(gpu, Gemm::new(gpu, Epilogue::Swiglu, x.view().into(), up.view().t(), out, Some(gate_up)), 4);
+            run(gpu, Gemm::new(gpu, Epilogue::Glu(kind), x.view().into(), up.view().t(), out, Some(gate_up)), 4);
             run(gpu, Gemm::new(gpu, Epilogue::Store16, x.view().into(), up.view().t(), gate_up_apart, None), 4);
-            swiglu(stream, gate_up_apart, out_apart).unwrap();
+            glu(stream, kind, gate_up_apart, out_apart).unwrap();
             compare(fixture, "forward");
 
             for panels in [3, 4] {
@@ -89,9 +90,9 @@ fn cuda_swiglu_in_the_epilogue_gives_the_bits_of_the_separate_kernels() {
                 for gate_up in [gate_up, gate_up_apart] {
                     matmul(stream, x.view(), up.view().t(), gate_up, Write::Set).unwrap();
                 }
-                run(gpu, Gemm::new(gpu, Epilogue::SwigluBackward, dy, down, out, Some(gate_up)), panels);
+                run(gpu, Gemm::new(gpu, Epilogue::GluBackward(kind), dy, down, out, Some(gate_up)), panels);
                 run(gpu, Gemm::new(gpu, Epilogue::Store16, dy, down, out_apart, None), 4);
-                swiglu_backward(stream, gate_up_apart, out_apart, Some(out_apart)).unwrap();
+                glu_backward(stream, kind, gate_up_apart, out_apart, Some(out_apart)).unwrap();
                 compare(fixture, "backward");
             }
         }
@@ -113,7 +114,7 @@ fn small_fp8(fixture: &mut Fixture, [rows, cols]: [usize; 2], scale: f32) -> ([T
 fn cuda_fp8_products_are_exact_for_every_16_bit_epilogue() {
     on_hopper(|fixture, gpu| {
         let stream = &fixture.device.stream().clone();
-        for [m, n, k] in [[8, 64, 16], [136, 192, 2320], [17_160, 64, 48]] {
+        for [m, n, k] in [[8, 64, 16], [136, 208, 2320], [17_160, 64, 48]] {
             let [([x, x_scale], left), ([w, w_scale], right)] =
                 [(m, 0.5), (2 * n, 1.0 / 64.0)].map(|(rows, scale)| small_fp8(fixture, [rows, k], scale));
             let weight = |rows| w.view().slice_rows(0..rows).unwrap().scaled(w_scale.view()).t();
@@ -131,13 +132,13 @@ fn cuda_fp8_products_are_exact_for_every_16_bit_epilogue() {
 
             run(
                 gpu,
-                gemm(Epilogue::Swiglu, 2 * n, fused[1].view(), Some(fused[0].view()))
+                gemm(Epilogue::Glu(Activation::Silu), 2 * n, fused[1].view(), Some(fused[0].view()))
                     .map(|gemm| Gemm { fitted: scales[0].view().address(), ..gemm }),
                 4,
             );
             run(gpu, gemm(Epilogue::Store16, 2 * n, apart[0].view(), None), 4);
             swiglu(stream, apart[0].view(), apart[1].view()).unwrap();
-            let backward = gemm(Epilogue::SwigluBackward, n, fused[1].view(), Some(fused[0].view()));
+            let backward = gemm(Epilogue::GluBackward(Activation::Silu), n, fused[1].view(), Some(fused[0].view()));
             run(gpu, backward.map(|gemm| Gemm { fitted: scales[1].view().address(), ..gemm }), 4);
             swiglu_backward(stream, apart[0].view(), narrow.view(), None).unwrap();
             for (index, scale) in [1, 0].into_iter().zip(&scales) {
@@ -185,8 +186,10 @@ fn nvrtc_compiles_every_epilogue() {
         (DType::F16, [false, true], Epilogue::Store16, 3),
         (DType::BF16, [true, false], Epilogue::StoreF32(Write::Add), 4),
         (DType::BF16, [true, false], Epilogue::Segments, 4),
-        (DType::BF16, [false, true], Epilogue::Swiglu, 4),
-        (DType::F16, [false, false], Epilogue::SwigluBackward, 3),
+        (DType::BF16, [false, true], Epilogue::Glu(Activation::Silu), 4),
+        (DType::F16, [false, false], Epilogue::GluBackward(Activation::Silu), 3),
+        (DType::BF16, [false, false], Epilogue::GluBackward(Activation::GeluTanh), 4),
+        (DType::BF16, [false, true], Epilogue::Exponentials, 4),
     ];
     let variants = variants.map(|(dtype, transposed, epilogue, panels)| Variant {
         dtype,
@@ -195,8 +198,9 @@ fn nvrtc_compiles_every_epilogue() {
         epilogue,
         panels,
     });
-    let narrow =
-        variants.into_iter().filter(|variant| !matches!(variant.epilogue, Epilogue::StoreF32(_) | Epilogue::Segments));
+    let narrow = variants.into_iter().filter(|variant| {
+        !matches!(variant.epilogue, Epilogue::StoreF32(_) | Epilogue::Segments | Epilogue::Exponentials)
+    });
     let in_fp8 = narrow.map(|variant| Variant { fp8: true, transposed: [false, true], ..variant });
     let used = variants.into_iter().chain(in_fp8).filter(|_| super::nvrtc_is_recent());
     crate::test_support::assert_compile(used.map(Variant::program));
