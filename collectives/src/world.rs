@@ -230,6 +230,11 @@ pub impl World {
         Ok(world)
     }
 
+    /// They do, unless they are pretended on a link with no limit.
+    fn collectives_take_time(&self) -> bool {
+        self.fake.is_none_or(|fake| fake.bytes_per_second.is_some())
+    }
+
     /// Whether the other ranks are only [pretended](Self::pretend).
     fn is_pretended(&self) -> bool {
         self.fake.is_some()

@@ -34,11 +34,17 @@ pub(crate) struct ParamInfo {
     pub(crate) cols: usize,
     /// In an FP8 bucket, the number of its scale.
     pub(crate) scale: usize,
+    /// The elements of zeros that follow it in its stack.
+    pub(crate) padding: usize,
 }
 
 impl ParamInfo {
     pub(crate) fn range(&self) -> Range<usize> {
         self.offset..self.offset + self.rows * self.cols
+    }
+
+    pub(crate) fn padded_len(&self) -> usize {
+        self.rows * self.cols + self.padding
     }
 }
 
@@ -67,6 +73,7 @@ impl Layout {
     pub(crate) fn new(spec: &ModelSpec, options: &Options, mesh: &Mesh) -> Result<Self> {
         validate(spec, mesh)?;
         let stack_of = stack_of_each_param(spec)?;
+        let paddings = padding_of_each_param(spec)?;
         // A run is a stack, or a parameter on its own. Offsets follow from the spec alone, never from the rank count,
         // which the deterministic norm relies on.
         let mut runs: BTreeMap<_, Vec<&[usize]>> = BTreeMap::new();
@@ -95,8 +102,10 @@ impl Layout {
                 end = end.next_multiple_of(BLOCK);
                 for &member in *run {
                     let (rows, cols) = local_shape(&spec.params[member], mesh);
-                    params[member] = ParamInfo { bucket: buckets.len(), offset: end, rows, cols, scale: scales };
-                    end += rows * cols;
+                    let padding = paddings[member];
+                    params[member] =
+                        ParamInfo { bucket: buckets.len(), offset: end, rows, cols, scale: scales, padding };
+                    end += params[member].padded_len();
                 }
                 scales += usize::from(dtype == DType::F8E4M3);
             }
@@ -104,12 +113,13 @@ impl Layout {
             buckets.push(Bucket { unit, dtype, trained, kind, len, params: runs.concat() });
         }
 
-        let stacks = spec.stacks.iter().map(|Stack { members, .. }| {
-            let first = params[members[0]];
+        let stacks = spec.stacks.iter().map(|Stack { members, padding, .. }| {
+            let first = ParamInfo { padding: 0, ..params[members[0]] };
             let infos = members.iter().map(|&member| params[member]);
+            let zeros: usize = padding.iter().sum();
             match spec.params[members[0]].shape.len() {
-                0 | 1 => ParamInfo { cols: infos.map(|info| info.cols).sum(), ..first },
-                _ => ParamInfo { rows: infos.map(|info| info.rows).sum(), ..first },
+                0 | 1 => ParamInfo { cols: zeros + infos.map(|info| info.cols).sum::<usize>(), ..first },
+                _ => ParamInfo { rows: zeros + infos.map(|info| info.rows).sum::<usize>(), ..first },
             }
         });
         let first_of = |unit| buckets.partition_point(|bucket| bucket.unit.0 < unit);
@@ -162,6 +172,20 @@ fn validate(spec: &ModelSpec, mesh: &Mesh) -> Result<()> {
         ensure!(numbers.iter().all(|number| number.is_finite()), "{name} has a non-finite first value, rate or decay");
     }
     Ok(())
+}
+
+/// In elements.
+fn padding_of_each_param(spec: &ModelSpec) -> Result<Vec<usize>> {
+    let mut paddings = vec![0; spec.params.len()];
+    let mut total = 0usize;
+    for (&member, &zeros) in spec.stacks.iter().flat_map(|stack| stack.members.iter().zip(&stack.padding)) {
+        let ParamSpec { name, shape, .. } = &spec.params[member];
+        let row_len = if let [_, .., cols] = shape[..] { cols } else { 1 };
+        paddings[member] = zeros.saturating_mul(row_len);
+        total = total.saturating_add(zeros.saturating_mul(row_len.max(1)));
+        ensure!(total <= MAX_ELEMENTS, "with that of {name} the padding passes the limit of 2^48 elements");
+    }
+    Ok(paddings)
 }
 
 fn stack_of_each_param(spec: &ModelSpec) -> Result<Vec<Option<usize>>> {

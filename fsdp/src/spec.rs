@@ -146,6 +146,8 @@ impl ParamSpec {
 pub(crate) struct Stack {
     pub(crate) id: ParamId,
     pub(crate) members: Vec<usize>,
+    /// The rows of zeros after each member, or for vectors the elements.
+    pub(crate) padding: Vec<usize>,
 }
 
 #[derive(Clone, Debug)]
@@ -236,12 +238,26 @@ impl ModelSpec {
     /// Lays parameters of one unit out without a gap, and returns them as one: matrices stacked by rows, or vectors
     /// joined. They keep their own names in checkpoints.
     pub fn adjacent(&mut self, params: &[ParamId]) -> ParamId {
+        self.adjacent_with_padding(&Vec::from_iter(params.iter().map(|&param| (param, 0))))
+    }
+
+    /// As [`adjacent`](Self::adjacent), with so many rows of zeros after each matrix, or elements after each vector. That
+    /// gives fast kernels the sizes that they need, at no cost.
+    ///
+    /// Only visits see the padding, and only through the returned id. It is never updated or saved. But it counts in the
+    /// gradient's norm, so a visit must give it no gradient but zeros.
+    pub fn adjacent_with_padding(&mut self, params: &[(ParamId, usize)]) -> ParamId {
         let mut members = Vec::new();
-        for &param in params {
+        let mut padding = Vec::new();
+        for &(param, zeros) in params {
             self.edit(param, |member| members.push(member.index));
+            padding.resize(members.len(), 0);
+            if let Some(last) = padding.last_mut() {
+                *last = zeros;
+            }
         }
         let id = ParamId(Handle::Stack(self.stacks.len()), Tag::new());
-        self.stacks.push(Stack { id, members });
+        self.stacks.push(Stack { id, members, padding });
         id
     }
 
@@ -384,6 +400,7 @@ impl ModelSpec {
             settings.push((format!("unit {index}"), unit.setting()));
         }
         settings.push(("adjacent parameters".into(), list(self.stacks.iter().map(|stack| list(&stack.members)))));
+        settings.push(("their padding".into(), list(self.stacks.iter().map(|stack| list(&stack.padding)))));
         let route = self.visits().into_iter().map(|visit| match visit {
             Visit::Forward(unit) => format!("forward {}", unit.0),
             Visit::Backward(unit) => format!("backward {}", unit.0),

@@ -1,8 +1,15 @@
 // Stands in for a collective on a link of limited speed: it holds as many SMs as NCCL would, for as long, and moves
 // as many bytes through this GPU's memory.
 
+// On Hopper NCCL launches clusters of four blocks, which must find their SMs side by side.
+#if __CUDA_ARCH__ >= 900
+#define AS_NCCL __cluster_dims__(4, 1, 1)
+#else
+#define AS_NCCL
+#endif
+
 // Reads `members` parts of `len` vectors, `from_step` apart, and writes the first `written` of them side by side.
-extern "C" __global__ void __launch_bounds__(512) paced_copy(
+extern "C" __global__ void AS_NCCL __launch_bounds__(512) paced_copy(
     const uint4* from, uint4* to, u64 from_step, u64 len, u64 members, u64 written, u64 nanoseconds) {
     constexpr int AHEAD = 8;
     const u64 begun = global_nanoseconds(), stride = (u64)gridDim.x * blockDim.x;

@@ -76,6 +76,8 @@ mod tests {
     #[test]
     #[ignore = "needs NVRTC"]
     fn nvrtc_compiles_the_paced_copy() {
-        assert!(flatshard_kernels::cuda::compile(&super::PACED_COPY, 80).unwrap().starts_with(b"\x7fELF"));
+        for gpu in [80, 90] {
+            assert!(flatshard_kernels::cuda::compile(&super::PACED_COPY, gpu).unwrap().starts_with(b"\x7fELF"));
+        }
     }
 }

@@ -5,7 +5,8 @@ use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use flatshard_kernels::internal::DeviceInternals;
+use flatshard_collectives::internal::WorldInternals;
+use flatshard_kernels::internal::{DeviceInternals, StreamInternals};
 use flatshard_kernels::{Error, ErrorKind, Result, Stream, View, panic_message};
 
 use super::executor::{Cursor, Executor};
@@ -166,6 +167,12 @@ impl<'a> MicroBatch<'a> {
     fn visit<T>(&mut self, visit: Visit, work: impl FnOnce(Unit<'_>) -> Result<T>) -> Result<T> {
         let executor = self.executor;
         executor.check()?;
+        if let Some(cuda) = executor.device.stream().cuda() {
+            // Gradients are most of the traffic, so in a forward pass the SMs are free for most of the time.
+            let is_backward = matches!(visit, Visit::Backward(_));
+            let is_busy = executor.plan.has_collectives_beside_matmuls() && executor.world.collectives_take_time();
+            cuda.set_beside_collectives(is_backward && is_busy);
+        }
         let place = || executor.plan.spec.describe(visit);
         let outcome = catch_unwind(AssertUnwindSafe(|| {
             let position = self.find(visit)?;

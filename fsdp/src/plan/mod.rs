@@ -157,7 +157,7 @@ impl Plan {
             if layout.buckets[info.bucket].dtype == DType::F8E4M3
                 && placements[info.bucket].weights == Placement::Replicate
             {
-                transposes[info.scale] += info.range().len();
+                transposes[info.scale] += info.padded_len();
             }
         }
         let transposes = transposes.into_iter().map(|len| arena.take(MemoryKind::ComputeWeights, DType::F8E4M3, len));
@@ -272,6 +272,14 @@ impl Plan {
     }
 
     /// Where a parameter, or several adjacent ones, lie in their bucket.
+    /// Whether to choose matmuls for a GPU on which collectives hold some SMs in every round. That choice changes bits, so
+    /// in deterministic mode it may not follow from the ranks.
+    pub(crate) fn has_collectives_beside_matmuls(&self) -> bool {
+        let in_every_round =
+            |placements: &Placements| matches!(placements.reduction, Reduction::ReduceScatter | Reduction::AllToAll(_));
+        self.options.overlap && !self.options.deterministic && self.placements.iter().any(in_every_round)
+    }
+
     pub(crate) fn param_info(&self, param: ParamId) -> Result<ParamInfo> {
         self.spec.members(param)?;
         Ok(match param.0 {

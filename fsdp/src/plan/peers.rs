@@ -18,7 +18,7 @@ pub(super) fn local_grads_len(spec: &ModelSpec, layout: &Layout, placements: &[P
     let has_kernels = |param: usize| spec.params[param].has_gradient_kernels;
     let for_kernels = |bucket: usize| -> usize {
         let written = layout.buckets[bucket].params.iter().filter(|&&param| has_kernels(param));
-        written.map(|&param| layout.params[param].range().len().next_multiple_of(BLOCK)).sum()
+        written.map(|&param| layout.params[param].padded_len().next_multiple_of(BLOCK)).sum()
     };
     let of_visits = route.visits.iter().map(|planned| -> usize {
         planned.grads.iter().map(|used| used.bucket).filter(|&bucket| goes_to_owners(bucket)).map(for_kernels).sum()
