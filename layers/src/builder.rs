@@ -65,7 +65,7 @@ pub(crate) struct Builder<'a> {
     /// Of the current layer's parameters.
     pub mistake: Option<Error>,
     parameters_by_name: HashMap<String, usize>,
-    stacks: Vec<(Vec<ParamId>, ParamId)>,
+    stacks: Vec<(Vec<(ParamId, usize)>, ParamId)>,
     allocations: Vec<Allocation>,
     by_name: HashMap<String, usize>,
 }
@@ -125,12 +125,15 @@ impl<'a> Builder<'a> {
         id
     }
 
-    /// These parameters as one, whose rows lie end to end.
-    pub fn adjacent(&mut self, members: Vec<ParamId>) -> ParamId {
+    /// These parameters as one, whose rows lie end to end, with so many rows of zeros after each.
+    pub fn adjacent(&mut self, members: Vec<(ParamId, usize)>) -> ParamId {
+        if let [(only, 0)] = members[..] {
+            return only;
+        }
         if let Some(&(_, stack)) = self.stacks.iter().rev().find(|(known, _)| self.ties && *known == members) {
             return stack;
         }
-        let stack = self.spec.adjacent(&members);
+        let stack = self.spec.adjacent_with_padding(&members);
         self.stacks.push((members, stack));
         stack
     }

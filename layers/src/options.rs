@@ -17,7 +17,9 @@ pub struct ModelOptions {
     /// `None` if the caller has not said.
     pub(crate) fp8: Option<bool>,
     pub(crate) allows_new_tokens: bool,
-    pub(crate) logits_at_once: usize,
+    pub(crate) logits_at_once: Option<usize>,
+    pub(crate) mlp_tokens_at_once: usize,
+    pub(crate) pads_widths: bool,
     pub(crate) frozen: Vec<String>,
 }
 
@@ -32,7 +34,9 @@ impl ModelOptions {
             forward_only: false,
             fp8: None,
             allows_new_tokens: false,
-            logits_at_once: 1 << 29,
+            logits_at_once: None,
+            mlp_tokens_at_once: 1 << 14,
+            pads_widths: true,
             frozen: Vec::new(),
         }
     }
@@ -43,7 +47,8 @@ impl ModelOptions {
         Self { samples, ..self }
     }
 
-    /// Keeps only each unit's input, and computes the rest again in the backward pass. The results keep their bits.
+    /// Keeps only each unit's input, and computes the rest again in the backward pass. The results keep their bits,
+    /// unless MLPs go [in chunks](Self::mlp_tokens_at_once).
     #[must_use]
     pub fn recompute(self, recompute: bool) -> Self {
         Self { recompute, ..self }
@@ -67,10 +72,25 @@ impl ModelOptions {
         Self { allows_new_tokens, ..self }
     }
 
-    /// How many logits may exist at once: 2²⁹ by default. Fewer save memory, and make the head's matmuls smaller.
+    /// How many logits may exist at once: by default 2²⁹, or up to twice that for 4,096 rows of them. Fewer save memory,
+    /// and make the head's matmuls smaller.
     #[must_use]
     pub fn logits_at_once(self, logits_at_once: usize) -> Self {
-        Self { logits_at_once, ..self }
+        Self { logits_at_once: Some(logits_at_once), ..self }
+    }
+
+    /// How many tokens an MLP takes at once if its activations are not kept, as with recomputation: 16,384 by default.
+    /// Fewer save memory, and change how gradients are rounded.
+    #[must_use]
+    pub fn mlp_tokens_at_once(self, tokens: usize) -> Self {
+        Self { mlp_tokens_at_once: tokens.max(1), ..self }
+    }
+
+    /// Whether layers of odd widths compute with zeros added, as they do by default. A GPU needs that for its fast
+    /// kernels, and for FP8; a CPU does not. It changes no checkpoint, and results only in their rounding.
+    #[must_use]
+    pub fn pad_widths(self, pads_widths: bool) -> Self {
+        Self { pads_widths, ..self }
     }
 
     /// Freezes the parameters whose names hold `pattern` between dots, where `*` stands for any text and `?` for one

@@ -10,12 +10,13 @@ use super::node::Op;
 use crate::batch::InputKind;
 use crate::handles::{Ids, Rows, Shape, Value};
 use crate::layers::attention::{Attention, AttentionConfig};
+use crate::layers::chunked_mlp::declare_mlp;
 use crate::layers::custom::{Custom, Layer, LayerBuilder};
 use crate::layers::dropout::Dropout;
 use crate::layers::elementwise::{Columns, Concat, Multiply, Scale, Softmax};
 use crate::layers::embedding::{Embedding, EmbeddingConfig};
 use crate::layers::linear::{Linear, LinearConfig};
-use crate::layers::mlp::{Mlp, MlpConfig};
+use crate::layers::mlp::MlpConfig;
 use crate::layers::norm::{Norm, NormConfig};
 use crate::layers::pooling::{Pool, Pooling};
 use crate::layers::rope::RopeConfig;
@@ -65,7 +66,7 @@ impl Graph<'_> {
     /// A feed-forward network.
     pub fn mlp(&mut self, x: Value, config: &MlpConfig) -> Value {
         self.add_layer(&[x], x.shape.with_cols(config.down.outputs()), |graph| {
-            Ok(Op::Sublayer(Box::new(Mlp::declare(&mut graph.builder, config, x.shape.cols)?)))
+            declare_mlp(&mut graph.builder, config, x.shape.cols).map(Op::Sublayer)
         })
     }
 

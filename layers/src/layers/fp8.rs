@@ -10,10 +10,11 @@
 //! pass of its own where the writer cannot do it. Scales start each micro-batch at zero and are only ever raised, so
 //! recomputation finds the same ones again.
 
-use flatshard_fsdp::{BackwardUnit, Element, ParamId, Unit};
+use flatshard_fsdp::{BackwardUnit, Element, Unit};
 use flatshard_kernels::ops::{self, FP8_MULTIPLE};
 use flatshard_kernels::{DType, Operand, Result, View};
 
+use super::weight::Weight;
 use crate::buffer::Buffer;
 use crate::builder::Builder;
 use crate::context::Context;
@@ -24,9 +25,7 @@ const F8: Element = Element::Fixed(DType::F8E4M3);
 /// The FP8 side of one linear layer. Where tokens are columns, they are padded to a multiple of [`FP8_MULTIPLE`].
 #[derive(Debug)]
 pub(crate) struct Fp8 {
-    weight: ParamId,
-    /// Whether the weight is stored as `[inputs, outputs]`.
-    is_transposed: bool,
+    weight: Weight,
     x_scale: Buffer,
     dy_scale: Buffer,
     /// `[tokens, inputs]`
@@ -42,7 +41,7 @@ pub(crate) struct Fp8 {
 }
 
 impl Fp8 {
-    pub fn declare(builder: &mut Builder, weight: ParamId, shape: [usize; 2], is_transposed: bool) -> Self {
+    pub fn declare(builder: &mut Builder, weight: Weight, shape: [usize; 2]) -> Self {
         let [inputs, outputs] = shape;
         let tokens = builder.options.tokens();
         let padded = tokens.next_multiple_of(FP8_MULTIPLE);
@@ -50,7 +49,6 @@ impl Fp8 {
         let scale_len = FP8_MULTIPLE / size_of::<f32>();
         Self {
             weight,
-            is_transposed,
             x_scale: builder.zeroed(scale_len),
             dy_scale: builder.zeroed(scale_len),
             x: builder.scratch_of("FP8 operand", F8, tokens, inputs),
@@ -71,7 +69,7 @@ impl Fp8 {
 
     /// The layer during one visit, if the engine holds its weight in FP8.
     pub fn bind<'a>(&'a self, unit: &'a Unit, cx: Context<'a>) -> Result<Option<Fp8Linear<'a>>> {
-        let weight_scale = unit.weight_scale(self.weight)?;
+        let weight_scale = unit.weight_scale(self.weight.id)?;
         Ok(weight_scale.map(|weight_scale| Fp8Linear { layer: self, unit, cx, weight_scale }))
     }
 }
@@ -95,7 +93,7 @@ impl<'a> Fp8Linear<'a> {
 
     /// What the forward pass multiplies `x` by.
     pub fn forward_weight(&self) -> Result<Operand<'a>> {
-        Ok(self.weight(self.layer.is_transposed)?.t())
+        Ok(self.weight(self.layer.weight.is_transposed)?.t())
     }
 
     /// Hands the operands of `dx` to `multiply`, and adds to the weight's gradient. The scale of `dy` has been fitted.
@@ -110,12 +108,11 @@ impl<'a> Fp8Linear<'a> {
         let quantized = cx.view(layer.dy)?;
         let dy_transposed = self.by_token(layer.dy_transposed)?;
         ops::quantize(unit.stream(), dy, dy_scale, quantized, Some(dy_transposed))?;
-        multiply(quantized.scaled(dy_scale), self.weight(!layer.is_transposed)?.t())?;
+        multiply(quantized.scaled(dy_scale), self.weight(!layer.weight.is_transposed)?.t())?;
 
         let dy = dy_transposed.scaled(dy_scale).t();
         let x = self.by_token(layer.x_transposed)?.scaled(layer.x_scale(cx)?).t();
-        let main_grad = unit.main_grad(layer.weight)?;
-        if layer.is_transposed { main_grad.accumulate_matmul(x, dy) } else { main_grad.accumulate_matmul(dy, x) }
+        layer.weight.accumulate(unit, cx, dy, x)
     }
 
     /// A buffer with a column for each token of this micro-batch, and the padding.
@@ -126,9 +123,9 @@ impl<'a> Fp8Linear<'a> {
     /// The weight as it is stored, or its transpose.
     fn weight(&self, transpose: bool) -> Result<Operand<'a>> {
         let weight = if transpose {
-            self.unit.transposed_weight(self.layer.weight, self.cx.buffers.whole(self.layer.weight_transposed)?)?
+            self.layer.weight.transposed(self.unit, self.cx, self.cx.buffers.whole(self.layer.weight_transposed)?)?
         } else {
-            self.unit.weight(self.layer.weight)?
+            self.layer.weight.stored(self.unit, self.cx)?
         };
         Ok(weight.scaled(self.weight_scale))
     }

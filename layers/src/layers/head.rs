@@ -6,15 +6,21 @@ use std::fmt;
 use std::ops::Range;
 
 use flatshard_fsdp::{BackwardUnit, Element, Init, ParamId, Unit};
+use flatshard_kernels::ops::LinearCrossEntropy;
 use flatshard_kernels::{Result, View, Write, ensure, ops};
 
 use super::linear::INIT_STD;
 use crate::buffer::Buffer;
-use crate::builder::{Builder, check_size};
+use crate::builder::{Builder, F32, check_size};
 use crate::context::Context;
 
 /// Rows of logits start at multiples of this many elements, as tensor cores need.
 const LOGITS_ALIGNMENT: usize = 64;
+const DEFAULT_LOGITS: usize = 1 << 29;
+/// Each chunk reads and writes the weight's whole gradient. With fewer rows, the matmul cannot hide that.
+const FEWEST_FAST_ROWS: usize = 4096;
+/// Those of a GPU's matmul.
+const TILE_ROWS: usize = 256;
 
 /// A linear layer without a bias, from hidden states to the logits of a large vocabulary.
 #[derive(Clone, Debug, PartialEq)]
@@ -48,6 +54,18 @@ pub(crate) struct Head {
     vocab_size: usize,
     /// `[chunk, padded vocabulary]`
     logits: Buffer,
+    /// `[chunk, hidden]`
+    scaled_x: Buffer,
+    workspace: Buffer,
+}
+
+/// A cross-entropy on a head's logits. Each view has a row for each of those.
+#[derive(Clone, Copy)]
+pub(super) struct CrossEntropy<'a> {
+    pub targets: View<'a>,
+    pub weights: Option<View<'a>>,
+    pub losses: View<'a>,
+    pub loss_scale: f32,
 }
 
 impl Head {
@@ -62,11 +80,16 @@ impl Head {
         if builder.options.allows_new_tokens {
             builder.spec.allow_new_rows(weight);
         }
-        let rows = builder.row_count();
-        let chunks = rows.div_ceil((builder.options.logits_at_once / vocab_size).max(1));
+        let chunk = chunk_rows(builder.row_count(), vocab_size, builder.options.logits_at_once);
         let padded_vocab = vocab_size.next_multiple_of(LOGITS_ALIGNMENT);
-        let logits = builder.scratch_of("logits", Element::Compute, rows.div_ceil(chunks), padded_vocab);
-        Ok(Self { weight, vocab_size, logits })
+        let workspace_len = LinearCrossEntropy::workspace_len(chunk, vocab_size);
+        Ok(Self {
+            weight,
+            vocab_size,
+            logits: builder.scratch_of("logits", Element::Compute, chunk, padded_vocab),
+            scaled_x: builder.backward_scratch("scaled input of a head", Element::Compute, chunk, hidden),
+            workspace: builder.backward_scratch("workspace of a head", F32, 1, workspace_len),
+        })
     }
 
     pub fn logits<'a>(&'a self, unit: &'a Unit<'a>, cx: Context<'a>, x: View<'a>) -> Logits<'a> {
@@ -91,6 +114,41 @@ impl Head {
         }
         Ok(())
     }
+
+    /// The same for a cross-entropy, whose losses it writes too.
+    pub(super) fn backward_with_loss(
+        &self,
+        unit: &BackwardUnit,
+        cx: Context,
+        x: View,
+        dx: View,
+        loss: CrossEntropy,
+    ) -> Result<()> {
+        for rows in self.logits(unit, cx, x).chunks() {
+            let operation = LinearCrossEntropy {
+                x: x.slice_rows(rows.clone())?,
+                weight: unit.weight(self.weight)?,
+                targets: loss.targets.slice_rows(rows.clone())?,
+                token_weights: loss.weights.map(|weights| weights.slice_rows(rows.clone())).transpose()?,
+                losses: loss.losses.slice_rows(rows.clone())?,
+                gradient_scale: loss.loss_scale,
+                dx: dx.slice_rows(rows.clone())?,
+                logits: cx.buffers.matrix(self.logits, rows.len(), self.logits.cols)?,
+                scaled_x: cx.buffers.matrix(self.scaled_x, rows.len(), x.cols())?,
+                workspace: cx.buffers.whole(self.workspace)?,
+            };
+            let [dy, x] = operation.run(unit.stream())?;
+            unit.main_grad(self.weight)?.accumulate_matmul(dy, x)?;
+        }
+        Ok(())
+    }
+}
+
+/// The rows of about equal chunks.
+fn chunk_rows(rows: usize, vocab_size: usize, logits_at_once: Option<usize>) -> usize {
+    let by_default = (DEFAULT_LOGITS / vocab_size).max(FEWEST_FAST_ROWS).min(2 * DEFAULT_LOGITS / vocab_size);
+    let most = logits_at_once.map_or(by_default, |logits| logits / vocab_size).max(1);
+    rows.div_ceil(rows.div_ceil(most)).next_multiple_of(TILE_ROWS).min(most).min(rows)
 }
 
 /// A head's logits while its weight is gathered. They are computed on demand, a chunk of rows at a time.
@@ -111,7 +169,7 @@ impl<'a> Logits<'a> {
 
     /// Queues the logits of these rows, and returns them as `[rows, vocabulary]`. The next call overwrites them.
     pub fn compute(&self, rows: Range<usize>) -> Result<View<'a>> {
-        let Head { weight, vocab_size, logits } = *self.head;
+        let Head { weight, vocab_size, logits, .. } = *self.head;
         ensure!(
             rows.len() <= logits.rows,
             "there is room for the logits of {} rows at once, not {}; see `ModelOptions::logits_at_once`",

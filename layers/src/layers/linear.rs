@@ -6,6 +6,8 @@ use flatshard_kernels::{DType, Operand, Result, View, Write, ensure, ops};
 
 use super::fp8::{Fp8, Fp8Linear};
 use super::operation::{Backward, Forward, Needs, Operation};
+use super::padding::{PaddedValue, PaddedWeight, Widths};
+use super::weight::Weight;
 use crate::builder::{Builder, check_size};
 use crate::context::Context;
 use crate::handles::Rows;
@@ -65,8 +67,13 @@ impl LinearConfig {
         self.parts.first().map_or("a linear layer", |(name, _)| name)
     }
 
+    pub(super) fn uses_fp8(&self, builder: &Builder) -> bool {
+        let options = &builder.options;
+        self.allows_fp8 && options.fp8 == Some(true) && options.has_backward() && builder.rows == Rows::Tokens
+    }
+
     /// `cols` is the width of the `x` that it is given.
-    fn check(&self, cols: usize) -> Result<()> {
+    pub(super) fn check(&self, cols: usize) -> Result<()> {
         let name = self.name();
         ensure!(self.inputs == cols, "{name} takes {} columns, and is given {cols}", self.inputs);
         check_size(&format!("the outputs of {name}"), self.outputs())?;
@@ -75,38 +82,37 @@ impl LinearConfig {
     }
 }
 
-/// `y = x · Wᵀ + b`, in the engine's precision.
+/// `y = x · Wᵀ + b`, in the engine's precision. See Note [Odd widths are padded].
 pub(crate) struct Linear {
-    weight: ParamId,
+    weight: Weight,
     bias: Option<ParamId>,
-    is_transposed: bool,
     fp8: Option<Fp8>,
+    padded_x: PaddedValue,
+    padded_y: PaddedValue,
 }
 
 impl Linear {
     /// Declares its parameters, for an `x` of `cols` columns.
     pub fn declare(builder: &mut Builder, config: &LinearConfig, cols: usize) -> Result<Self> {
         config.check(cols)?;
-        let &LinearConfig { inputs, is_transposed, .. } = config;
-        let weight = declare_parts(builder, config, |builder, name, outputs| {
-            let shape = if is_transposed { [inputs, outputs] } else { [outputs, inputs] };
-            builder.matrix(&format!("{name}.weight"), &shape, Init::normal(config.init_std))
-        });
+        Ok(Self::with_widths(builder, config, &Widths::of(builder, config)))
+    }
+
+    /// The same for a `config` that has been checked.
+    pub(super) fn with_widths(builder: &mut Builder, config: &LinearConfig, widths: &Widths) -> Self {
+        let weight = declare_weight(builder, config, widths);
         let bias = config.bias.then(|| {
-            declare_parts(builder, config, |builder, name, outputs| {
+            declare_parts(builder, config, widths, |builder, name, outputs| {
                 builder.param(&format!("{name}.bias"), &[outputs], Init::constant(0.0))
             })
         });
-        let mut fp8 = None;
-        if config.allows_fp8
-            && builder.options.fp8 == Some(true)
-            && builder.options.has_backward()
-            && builder.rows == Rows::Tokens
-        {
-            builder.spec.allow_fp8(weight);
-            fp8 = Some(Fp8::declare(builder, weight, [inputs, config.outputs()], is_transposed));
-        }
-        Ok(Self { weight, bias, is_transposed, fp8 })
+        let fp8 = config.uses_fp8(builder).then(|| {
+            builder.spec.allow_fp8(weight.id);
+            Fp8::declare(builder, weight, [widths.inputs, widths.outputs()])
+        });
+        let padded_x = PaddedValue::declare(builder, "padded input", 1, widths.x, widths.inputs);
+        let padded_y = PaddedValue::declare(builder, "padded output", 1, widths.y, widths.outputs());
+        Self { weight, bias, fp8, padded_x, padded_y }
     }
 
     /// `x`, for the operation that writes it. See Note [The writer fits the FP8 scale].
@@ -136,29 +142,35 @@ impl Linear {
     /// Writes `y`.
     pub fn multiply(&self, unit: &Unit, cx: Context, x: View, y: View) -> Result<()> {
         let [x, weight] = self.forward_operands(unit, cx, x)?;
-        ops::matmul(unit.stream(), x, weight, y, Write::Set)?;
-        if let Some(bias) = self.bias {
-            ops::add_bias(unit.stream(), y, unit.weight(bias)?)?;
-        }
-        Ok(())
+        self.padded_y.write(unit.stream(), cx, y, |y| {
+            ops::matmul(unit.stream(), x, weight, y, Write::Set)?;
+            self.bias.map_or(Ok(()), |bias| ops::add_bias(unit.stream(), y, unit.weight(bias)?))
+        })
     }
 
-    pub fn has_bias(&self) -> bool {
-        self.bias.is_some()
+    /// Whether its `y` is the product of its [`Self::forward_operands`], and nothing more.
+    pub fn is_bare_product(&self) -> bool {
+        self.bias.is_none() && !self.padded_y.is_copied()
+    }
+
+    /// Whether its `dx` is the product of the operands that [`Self::backward_with`] gives.
+    pub fn has_bare_input_grad(&self) -> bool {
+        !self.padded_x.is_copied()
     }
 
     /// What the forward pass multiplies, for a caller with a fused matmul.
     pub fn forward_operands<'a>(&'a self, unit: &'a Unit, cx: Context<'a>, x: View<'a>) -> Result<[Operand<'a>; 2]> {
+        let x = self.padded_x.read(unit.stream(), cx, x)?;
         match self.in_fp8(unit, cx)? {
             Some(fp8) => Ok([fp8.quantize_input(x)?, fp8.forward_weight()?]),
-            None => Ok([x.into(), self.weight(unit)?.t()]),
+            None => Ok([x.into(), self.weight.operand(unit, cx)?.t()]),
         }
     }
 
     /// Saves what the backward pass needs of `x`, and computes no `y`.
     pub fn save_input(&self, unit: &Unit, cx: Context, x: View) -> Result<()> {
         if let Some(fp8) = self.in_fp8(unit, cx)? {
-            fp8.quantize_input(x)?;
+            fp8.quantize_input(self.padded_x.read(unit.stream(), cx, x)?)?;
         }
         Ok(())
     }
@@ -168,40 +180,38 @@ impl Linear {
     pub fn input_grad<'a>(
         &'a self,
         unit: &BackwardUnit,
-        cx: Context,
+        cx: Context<'a>,
         dy: View<'a>,
         dx: View,
     ) -> Result<WeightGrad<'a>> {
-        self.backward_with(unit, cx, dy, |dy, weight| ops::matmul(unit.stream(), dy, weight, dx, Write::Set))
+        let stream = unit.stream();
+        self.backward_with(unit, cx, dy, |dy, weight| {
+            self.padded_x.write(stream, cx, dx, |dx| ops::matmul(stream, dy, weight, dx, Write::Set))
+        })
     }
 
     /// The same, with the caller's own matmul for `dx`.
     pub fn backward_with<'a>(
         &'a self,
         unit: &BackwardUnit,
-        cx: Context,
+        cx: Context<'a>,
         dy: View<'a>,
         multiply: impl FnOnce(Operand, Operand) -> Result<()>,
     ) -> Result<WeightGrad<'a>> {
+        let dy = self.padded_y.read(unit.stream(), cx, dy)?;
         if let Some(bias) = self.bias {
             accumulate_rows(unit, bias, dy)?;
         }
         if let Some(fp8) = self.in_fp8(unit, cx)? {
             fp8.backward(unit, dy, multiply)?;
-            return Ok(WeightGrad { layer: self, dy: None });
+            return Ok(WeightGrad::done(self, cx));
         }
-        multiply(dy.into(), self.weight(unit)?)?;
-        Ok(WeightGrad { layer: self, dy: Some(dy) })
+        multiply(dy.into(), self.weight.operand(unit, cx)?)?;
+        Ok(WeightGrad { layer: self, cx, dy: Some(dy) })
     }
 
     fn in_fp8<'a>(&'a self, unit: &'a Unit, cx: Context<'a>) -> Result<Option<Fp8Linear<'a>>> {
         self.fp8.as_ref().map_or(Ok(None), |fp8| fp8.bind(unit, cx))
-    }
-
-    /// As `[outputs, inputs]`.
-    fn weight<'a>(&self, unit: &'a Unit) -> Result<Operand<'a>> {
-        let weight = unit.weight(self.weight)?;
-        Ok(if self.is_transposed { weight.t() } else { weight.into() })
     }
 }
 
@@ -237,11 +247,16 @@ impl Operation for Linear {
 #[must_use]
 pub(crate) struct WeightGrad<'a> {
     layer: &'a Linear,
-    /// `None` in FP8, where the quantized `x` was kept and the matmul is done.
+    cx: Context<'a>,
+    /// `None` if the matmul is done, as in FP8, where the quantized `x` was kept.
     dy: Option<View<'a>>,
 }
 
-impl WeightGrad<'_> {
+impl<'a> WeightGrad<'a> {
+    pub fn done(layer: &'a Linear, cx: Context<'a>) -> Self {
+        Self { layer, cx, dy: None }
+    }
+
     /// Whether [`Self::accumulate`] reads `x`.
     pub fn needs_input(&self) -> bool {
         self.dy.is_some()
@@ -250,19 +265,39 @@ impl WeightGrad<'_> {
     /// Adds to the weight's `main_grad`. `dy` must not have changed since [`Linear::input_grad`].
     pub fn accumulate(self, unit: &BackwardUnit, x: View) -> Result<()> {
         let Some(dy) = self.dy else { return Ok(()) };
-        let main_grad = unit.main_grad(self.layer.weight)?;
-        if self.layer.is_transposed { main_grad.accumulate_matmul(x, dy) } else { main_grad.accumulate_matmul(dy, x) }
+        let x = self.layer.padded_x.read(unit.stream(), self.cx, x)?;
+        self.layer.weight.accumulate(unit, self.cx, dy.into(), x.into())
     }
+}
+
+fn declare_weight(builder: &mut Builder, config: &LinearConfig, widths: &Widths) -> Weight {
+    let &LinearConfig { inputs, is_transposed, .. } = config;
+    let matrix = |builder: &mut Builder, name: &str, shape: [usize; 2]| {
+        builder.matrix(&format!("{name}.weight"), &shape, Init::normal(config.init_std))
+    };
+    if is_transposed {
+        let id = matrix(builder, config.name(), [inputs, config.outputs()]);
+        let id = builder.adjacent(vec![(id, widths.inputs - inputs)]);
+        let padding = PaddedWeight::declare(builder, widths.inputs, config.outputs(), widths.outputs());
+        return Weight { id, is_transposed, padding };
+    }
+    let id = declare_parts(builder, config, widths, |builder, name, outputs| matrix(builder, name, [outputs, inputs]));
+    let padding = PaddedWeight::declare(builder, widths.outputs(), inputs, widths.inputs);
+    Weight { id, is_transposed, padding }
 }
 
 /// Declares one parameter for each part, and returns them as one.
 fn declare_parts(
     builder: &mut Builder,
     config: &LinearConfig,
+    widths: &Widths,
     declare: impl Fn(&mut Builder, &str, usize) -> ParamId,
 ) -> ParamId {
-    let ids: Vec<_> = config.parts.iter().map(|(name, outputs)| declare(builder, name, *outputs)).collect();
-    if let [only] = ids[..] { only } else { builder.adjacent(ids) }
+    let mut members = Vec::new();
+    for ((name, outputs), padded) in config.parts.iter().zip(&widths.parts) {
+        members.push((declare(builder, name, *outputs), padded - outputs));
+    }
+    builder.adjacent(members)
 }
 
 /// Adds the sum of `rows` to a vector's gradient.

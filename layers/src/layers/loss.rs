@@ -5,7 +5,7 @@ use std::ops::Range;
 use flatshard_fsdp::{BackwardUnit, Unit};
 use flatshard_kernels::{Result, Stream, View, ops};
 
-use super::head::Head;
+use super::head::{CrossEntropy, Head};
 use crate::batch::Padding;
 use crate::buffer::Buffer;
 use crate::builder::{Builder, F32};
@@ -81,12 +81,13 @@ impl LossLayer {
         weights: Option<View>,
         loss_scale: f32,
     ) -> Result<()> {
-        let to_gradient = |rows, values: View| self.compute(unit.stream(), cx, rows, values, weights, Some(loss_scale));
         if let LossKind::Head(head) = &self.kind {
-            return head.backward(unit, cx, x, dx, to_gradient);
+            let loss =
+                CrossEntropy { targets: cx.view(self.targets)?, weights, losses: cx.view(self.losses)?, loss_scale };
+            return head.backward_with_loss(unit, cx, x, dx, loss);
         }
         unit.stream().copy(x, dx)?;
-        to_gradient(0..x.rows(), dx)
+        self.compute(unit.stream(), cx, 0..x.rows(), dx, weights, Some(loss_scale))
     }
 
     /// Writes the losses of some rows. With a `loss_scale`, their `predictions` turn into their gradient.

@@ -5,6 +5,7 @@ use flatshard_kernels::ops::{self, Activation};
 use flatshard_kernels::{Result, View, ensure};
 
 use super::linear::{Linear, LinearConfig, WeightGrad};
+use super::padding::{Widths, padded};
 use super::sublayer::Sublayer;
 use crate::buffer::Buffer;
 use crate::builder::Builder;
@@ -58,6 +59,13 @@ impl MlpConfig {
     pub fn init_std(self, init_std: f32) -> Self {
         Self { up: self.up.init_std(init_std), down: self.down.init_std(init_std), ..self }
     }
+
+    /// Whether zeros can follow the gates and the ups, and are still zeros after the activation. See Note [Odd widths are
+    /// padded].
+    fn can_pad_intermediate(&self, intermediate: usize) -> bool {
+        let keeps_zeros = self.is_gated || self.activation != Activation::Sigmoid;
+        keeps_zeros && self.up.parts.iter().all(|&(_, outputs)| outputs == intermediate)
+    }
 }
 
 pub(crate) struct Mlp {
@@ -83,21 +91,45 @@ impl Mlp {
             "{} is gated, so its {up_width} outputs must be even",
             config.up.name()
         );
-        let intermediate = up_width / parts;
+        let mut intermediate = up_width / parts;
+        config.up.check(cols)?;
+        config.down.check(intermediate)?;
+        let mut up = Widths::of(builder, &config.up);
+        let mut down = Widths::of(builder, &config.down);
+        if config.can_pad_intermediate(intermediate) {
+            intermediate = padded(builder, &config.up, intermediate).max(down.inputs);
+            up = Widths { parts: vec![intermediate; parts], y: parts * intermediate, ..up };
+            down = Widths { inputs: intermediate, x: intermediate, ..down };
+        }
         Ok(Self {
-            up_proj: Linear::declare(builder, &config.up, cols)?,
+            up_proj: Linear::with_widths(builder, &config.up, &up),
             activation: config.activation,
             is_gated: config.is_gated,
-            down_proj: Linear::declare(builder, &config.down, intermediate)?,
-            up: builder.saved("up", up_width),
+            down_proj: Linear::with_widths(builder, &config.down, &down),
+            up: builder.saved("up", up.y),
             activated: builder.scratch("activated", intermediate),
             d_activated: builder.scratch("activated", intermediate),
         })
     }
 
-    /// Whether the matmuls can do the activation in their epilogues.
-    fn is_swiglu(&self) -> bool {
-        self.is_gated && self.activation == Activation::Silu
+    /// Runs up to the last linear layer, saves what the backward pass needs, and returns that layer's input.
+    fn activate<'a>(&self, unit: &Unit, cx: Context<'a>, x: View) -> Result<View<'a>> {
+        let stream = unit.stream();
+        let up = cx.view(self.up)?;
+        let activated = cx.view(self.activated)?;
+        let output = self.down_proj.as_input(cx, activated)?;
+        if self.is_gated && self.up_proj.is_bare_product() {
+            let [x, weight] = self.up_proj.forward_operands(unit, cx, x)?;
+            ops::matmul_glu(stream, self.activation, x, weight, up, output)?;
+            return Ok(activated);
+        }
+        self.up_proj.multiply(unit, cx, x, up)?;
+        if self.is_gated {
+            ops::glu(stream, self.activation, up, output)?;
+        } else {
+            ops::activation(stream, self.activation, up, output)?;
+        }
+        Ok(activated)
     }
 }
 
@@ -110,23 +142,12 @@ impl Sublayer for Mlp {
         &self.down_proj
     }
 
-    fn forward_to_last<'a>(&self, unit: &Unit, cx: Context<'a>, x: View) -> Result<View<'a>> {
-        let stream = unit.stream();
-        let up = cx.view(self.up)?;
-        let activated = cx.view(self.activated)?;
-        let output = self.down_proj.as_input(cx, activated)?;
-        if self.is_swiglu() && !self.up_proj.has_bias() {
-            let [x, weight] = self.up_proj.forward_operands(unit, cx, x)?;
-            ops::matmul_swiglu(stream, x, weight, up, output)?;
-            return Ok(activated);
-        }
-        self.up_proj.multiply(unit, cx, x, up)?;
-        if self.is_gated {
-            ops::glu(stream, self.activation, up, output)?;
-        } else {
-            ops::activation(stream, self.activation, up, output)?;
-        }
-        Ok(activated)
+    fn write_output(&self, unit: &Unit, cx: Context, x: View, y: View) -> Result<()> {
+        self.down_proj.multiply(unit, cx, self.activate(unit, cx, x)?, y)
+    }
+
+    fn save_activations(&self, unit: &Unit, cx: Context, x: View) -> Result<()> {
+        self.down_proj.save_input(unit, cx, self.activate(unit, cx, x)?)
     }
 
     fn input_grad<'a>(&'a self, unit: &BackwardUnit, cx: Context<'a>, dy: View, dx: View) -> Result<WeightGrad<'a>> {
@@ -135,9 +156,9 @@ impl Sublayer for Mlp {
         let d_up = cx.view(self.up)?;
         let up_to_d_up = self.up_proj.as_output_grad(cx, d_up)?;
 
-        let weight_grad = if self.is_swiglu() {
+        let weight_grad = if self.is_gated && self.down_proj.has_bare_input_grad() {
             self.down_proj.backward_with(unit, cx, dy, |dy, weight| {
-                ops::matmul_swiglu_backward(stream, dy, weight, up_to_d_up, activated)
+                ops::matmul_glu_backward(stream, self.activation, dy, weight, up_to_d_up, activated)
             })?
         } else {
             let d_activated = cx.view(self.d_activated)?;

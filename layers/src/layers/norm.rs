@@ -6,6 +6,7 @@ use flatshard_kernels::{Result, View, ensure};
 
 use super::linear::accumulate_rows;
 use super::operation::{Backward, Forward, Needs, Operation};
+use super::rope::Rope;
 use crate::buffer::Buffer;
 use crate::builder::{Builder, F32};
 use crate::context::Context;
@@ -83,7 +84,35 @@ impl Norm {
         self.backward_fused(unit, x, dy, NormGrads { residual: None, dx, output: None, partials })
     }
 
-    /// The same, with what else the kernel can do. `grads.partials` comes from [`Self::partials`].
+    /// Writes `y`, and turns it by `rope` if there is one.
+    pub fn normalise_and_turn(&self, unit: &Unit, cx: Context, rope: Option<Rope>, x: View, y: View) -> Result<()> {
+        let Some(rope) = rope else { return self.normalise(unit, x, y) };
+        rope.after(cx, self.op(unit)?)?.forward(unit.stream(), x, y)
+    }
+
+    /// The backward pass of that, which may overwrite `dy`.
+    pub fn turn_back_to_input(
+        &self,
+        unit: &BackwardUnit,
+        cx: Context,
+        rope: Option<Rope>,
+        x: View,
+        dy: View,
+        dx: View,
+    ) -> Result<()> {
+        let Some(rope) = rope else { return self.input_grad(unit, cx, x, dy, dx) };
+        // A bias's gradient is a sum of what lies between the two.
+        if self.bias.is_some() {
+            rope.turn_back(unit.stream(), cx, dy)?;
+            return self.input_grad(unit, cx, x, dy, dx);
+        }
+        let partials = self.partials(cx, x)?;
+        let grads = NormGrads { residual: None, dx, output: None, partials };
+        rope.after(cx, self.op(unit)?)?.backward(unit.stream(), x, dy, grads)?;
+        accumulate_rows(unit, self.weight, partials)
+    }
+
+    /// As [`Self::input_grad`], with what else the kernel can do. `grads.partials` comes from [`Self::partials`].
     pub fn backward_fused(&self, unit: &BackwardUnit, x: View, dy: View, grads: NormGrads) -> Result<()> {
         if let Some(bias) = self.bias {
             let width = self.config.width;

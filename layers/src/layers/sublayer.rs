@@ -14,18 +14,11 @@ pub(crate) trait Sublayer: Send + Sync {
     /// The linear layer that writes `y`.
     fn last(&self) -> &Linear;
 
-    /// Runs up to the last linear layer, saves what the backward pass needs, and returns that layer's input.
-    fn forward_to_last<'a>(&self, unit: &Unit, cx: Context<'a>, x: View) -> Result<View<'a>>;
-
-    /// Writes `y`.
-    fn write_output(&self, unit: &Unit, cx: Context, x: View, y: View) -> Result<()> {
-        self.last().multiply(unit, cx, self.forward_to_last(unit, cx, x)?, y)
-    }
+    /// Writes `y`, and saves what the backward pass needs.
+    fn write_output(&self, unit: &Unit, cx: Context, x: View, y: View) -> Result<()>;
 
     /// Only as much of the forward pass as the backward pass needs.
-    fn save_activations(&self, unit: &Unit, cx: Context, x: View) -> Result<()> {
-        self.last().save_input(unit, cx, self.forward_to_last(unit, cx, x)?)
-    }
+    fn save_activations(&self, unit: &Unit, cx: Context, x: View) -> Result<()>;
 
     /// Writes `dx`, which may be `dy`, and adds to all gradients but that of the first linear layer's weight.
     fn input_grad<'a>(&'a self, unit: &BackwardUnit, cx: Context<'a>, dy: View, dx: View) -> Result<WeightGrad<'a>>;

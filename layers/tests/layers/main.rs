@@ -1,8 +1,10 @@
 //! Each layer against finite differences, and models that are composed of them against plainer ways to the same result.
 
 mod batches;
+mod chunks;
 mod dropout;
 mod gradients;
 mod graphs;
 mod mistakes;
+mod padding;
 mod support;

@@ -128,6 +128,7 @@ pub struct Outcome {
     pub results: Vec<f32>,
     /// A fixed random mix of them.
     pub objective: f64,
+    pub grad_norm: f64,
 }
 
 impl Bench {
@@ -191,9 +192,9 @@ impl Bench {
             }
             self.model.backward(&mut pass, gradients)?;
         }
-        step.discard(1)?;
+        let grad_norm = step.discard(1)?.grad_norm();
         let results = results.concat();
-        Ok(Outcome { objective: dot(&results, &mix.concat()), results })
+        Ok(Outcome { objective: dot(&results, &mix.concat()), results, grad_norm })
     }
 
     /// Of each trained parameter, after [`Self::run`].

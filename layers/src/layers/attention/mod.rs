@@ -9,6 +9,7 @@ pub use self::config::{AttentionConfig, QkNorm};
 use super::dropout::Dropout;
 use super::linear::{Linear, WeightGrad};
 use super::norm::Norm;
+use super::padding::{PaddedValue, padded_head};
 use super::rope::{Rope, Ropes};
 use super::sublayer::Sublayer;
 use crate::buffer::Buffer;
@@ -33,6 +34,38 @@ pub(crate) struct Attention {
     /// `[tokens, q]`
     d_attended: Buffer,
     workspace: Buffer,
+    padded: PaddedHeads,
+}
+
+/// The heads as the attention kernels see them. See Note [Odd widths are padded].
+struct PaddedHeads {
+    /// With their size.
+    config: AttentionConfig,
+    qkv: PaddedValue,
+    normed: PaddedValue,
+    attended: PaddedValue,
+    d_qkv: PaddedValue,
+    d_attended: PaddedValue,
+}
+
+impl PaddedHeads {
+    fn declare(builder: &mut Builder, config: &AttentionConfig) -> Self {
+        let &AttentionConfig { heads, kv_heads, head_dim, .. } = config;
+        let mut padded = config.clone();
+        padded.head_dim = padded_head(builder, head_dim);
+        if padded.head_dim > head_dim {
+            padded.softmax_scale.get_or_insert((head_dim as f32).sqrt().recip());
+        }
+        let mut value = |name, heads| PaddedValue::declare(builder, name, heads, head_dim, padded.head_dim);
+        Self {
+            qkv: value("padded qkv", heads + 2 * kv_heads),
+            normed: value("padded queries and keys", if config.qk_norm.is_some() { heads + kv_heads } else { 0 }),
+            attended: value("padded attended", heads),
+            d_qkv: value("padded gradient of qkv", heads + 2 * kv_heads),
+            d_attended: value("padded gradient of attended", heads),
+            config: padded,
+        }
+    }
 }
 
 struct QkNorms {
@@ -73,30 +106,71 @@ impl Attention {
             d_qkv: builder.backward_scratch("gradient of qkv", Element::Compute, tokens, qkv_width),
             d_attended: builder.backward_scratch("gradient of attended", Element::Compute, tokens, q_width),
             workspace: builder.backward_scratch("attention workspace", F32, 1, largest.workspace_len()),
+            padded: PaddedHeads::declare(builder, config),
         })
     }
 
     fn op<'a>(&self, cx: Context<'a>) -> Result<ops::Attention<'a>> {
-        let op = self.config.op(cx.sequences(), cx.seq_length()).starts(cx.sample_starts()?).ends(cx.sample_ends()?);
+        let op =
+            self.padded.config.op(cx.sequences(), cx.seq_length()).starts(cx.sample_starts()?).ends(cx.sample_ends()?);
         match self.dropout {
             Some(dropout) => Ok(op.dropout(dropout.op(cx)?)),
             None => Ok(op),
         }
     }
 
-    /// Applies the norms and RoPE, and returns a matrix that starts with the queries and keys that attention takes.
-    fn prepare_qk<'a>(&self, unit: &Unit, cx: Context<'a>, qkv: View<'a>) -> Result<View<'a>> {
-        let config = &self.config;
-        let mut qk = config.qk(qkv)?;
+    /// The queries, keys and values that attention takes. With norms, those and RoPE are applied here. Without, RoPE
+    /// has turned `qkv` in place.
+    fn operands<'a>(&self, unit: &Unit, cx: Context<'a>, qkv: View<'a>) -> Result<[View<'a>; 3]> {
+        let Self { config, padded, .. } = self;
+        let padded_qkv = padded.qkv.read(unit.stream(), cx, qkv)?;
+        let mut qk = padded_qkv;
         if let Some(norms) = &self.qk_norm {
-            qk = cx.view(norms.normed)?;
-            norms.q.normalise(unit, config.q(qkv)?, config.q(qk)?)?;
-            norms.k.normalise(unit, config.k(qkv)?, config.k(qk)?)?;
+            let normed = cx.view(norms.normed)?;
+            norms.q.normalise_and_turn(unit, cx, self.rope, config.q(qkv)?, config.q(normed)?)?;
+            norms.k.normalise_and_turn(unit, cx, self.rope, config.k(qkv)?, config.k(normed)?)?;
+            qk = padded.normed.read(unit.stream(), cx, normed)?;
         }
-        if let Some(rope) = self.rope {
-            rope.turn(unit.stream(), cx, qk)?;
+        Ok([padded.config.q(qk)?, padded.config.k(qk)?, padded.config.v(padded_qkv)?])
+    }
+
+    /// Runs up to the output projection, saves what the backward pass needs, and returns that layer's input.
+    fn attend<'a>(&self, unit: &Unit, cx: Context<'a>, x: View) -> Result<View<'a>> {
+        let qkv = cx.view(self.qkv)?;
+        self.qkv_proj.multiply(unit, cx, x, qkv)?;
+        if let (Some(rope), None) = (self.rope, &self.qk_norm) {
+            rope.turn(unit.stream(), cx, self.config.qk(qkv)?)?;
         }
-        Ok(qk)
+        let [q, k, v] = self.operands(unit, cx, qkv)?;
+
+        let op = self.op(cx)?;
+        let attended = cx.view(self.attended)?;
+        let lse = cx.buffers.matrix(self.lse, 1, op.lse_len())?;
+        self.padded.attended.write(unit.stream(), cx, attended, |attended| {
+            op.forward(unit.stream(), q, k, v, self.out_proj.as_input(cx, attended)?, lse)
+        })?;
+        Ok(attended)
+    }
+
+    /// The attention kernels' backward pass, into `d_qkv`.
+    ///
+    /// Attention, RoPE and the norms write the gradients of queries and keys in turn, and only the last of them fits the
+    /// scale. See Note [The writer fits the FP8 scale].
+    fn attend_backward<'a>(&self, unit: &Unit, cx: Context<'a>, d_qkv: View<'a>) -> Result<()> {
+        let stream = unit.stream();
+        let padded = &self.padded;
+        let [q, k, v] = self.operands(unit, cx, cx.view(self.qkv)?)?;
+        let attended = padded.attended.read(stream, cx, cx.view(self.attended)?)?;
+        let d_attended = padded.d_attended.read(stream, cx, cx.view(self.d_attended)?)?;
+        let op = self.op(cx)?;
+        let lse = cx.buffers.matrix(self.lse, 1, op.lse_len())?;
+        let workspace = cx.buffers.matrix(self.workspace, 1, op.workspace_len())?;
+        padded.d_qkv.write(stream, cx, d_qkv, |d_qkv| {
+            let fitted = self.qkv_proj.as_output_grad(cx, d_qkv)?;
+            let d_qk = if self.rope.is_some() || self.qk_norm.is_some() { d_qkv } else { fitted };
+            let [dq, dk, dv] = [padded.config.q(d_qk)?, padded.config.k(d_qk)?, padded.config.v(fitted)?];
+            op.backward(stream, q, k, v, attended, lse, d_attended, dq, dk, dv, workspace)
+        })
     }
 }
 
@@ -109,55 +183,28 @@ impl Sublayer for Attention {
         &self.out_proj
     }
 
-    fn forward_to_last<'a>(&self, unit: &Unit, cx: Context<'a>, x: View) -> Result<View<'a>> {
-        let config = &self.config;
-        let qkv = cx.view(self.qkv)?;
-        self.qkv_proj.multiply(unit, cx, x, qkv)?;
-        let qk = self.prepare_qk(unit, cx, qkv)?;
+    fn write_output(&self, unit: &Unit, cx: Context, x: View, y: View) -> Result<()> {
+        self.out_proj.multiply(unit, cx, self.attend(unit, cx, x)?, y)
+    }
 
-        let op = self.op(cx)?;
-        let attended = cx.view(self.attended)?;
-        let output = self.out_proj.as_input(cx, attended)?;
-        let lse = cx.buffers.matrix(self.lse, 1, op.lse_len())?;
-        op.forward(unit.stream(), config.q(qk)?, config.k(qk)?, config.v(qkv)?, output, lse)?;
-        Ok(attended)
+    fn save_activations(&self, unit: &Unit, cx: Context, x: View) -> Result<()> {
+        self.out_proj.save_input(unit, cx, self.attend(unit, cx, x)?)
     }
 
     fn input_grad<'a>(&'a self, unit: &BackwardUnit, cx: Context<'a>, dy: View, dx: View) -> Result<WeightGrad<'a>> {
         let config = &self.config;
         let attended = cx.view(self.attended)?;
-        let d_attended = cx.view(self.d_attended)?;
-        self.out_proj.input_grad(unit, cx, dy, d_attended)?.accumulate(unit, attended)?;
-
-        // Attention, RoPE and the norms write the gradients of queries and keys in turn, and only the last of them fits
-        // the scale. See Note [The writer fits the FP8 scale].
-        let d_qkv = cx.view(self.d_qkv)?;
-        let final_d_qkv = self.qkv_proj.as_output_grad(cx, d_qkv)?;
-        let for_rope = if self.qk_norm.is_some() { d_qkv } else { final_d_qkv };
-        let for_attention = if self.rope.is_some() { d_qkv } else { for_rope };
+        self.out_proj.input_grad(unit, cx, dy, cx.view(self.d_attended)?)?.accumulate(unit, attended)?;
 
         let qkv = cx.view(self.qkv)?;
-        let qk = if self.qk_norm.is_some() { self.prepare_qk(unit, cx, qkv)? } else { qkv };
-        let op = self.op(cx)?;
-        op.backward(
-            unit.stream(),
-            config.q(qk)?,
-            config.k(qk)?,
-            config.v(qkv)?,
-            attended,
-            cx.buffers.matrix(self.lse, 1, op.lse_len())?,
-            d_attended,
-            config.q(for_attention)?,
-            config.k(for_attention)?,
-            config.v(final_d_qkv)?,
-            cx.buffers.matrix(self.workspace, 1, op.workspace_len())?,
-        )?;
-        if let Some(rope) = self.rope {
-            rope.turn_back(unit.stream(), cx, config.qk(for_rope)?)?;
-        }
-        if let Some(norms) = &self.qk_norm {
-            norms.q.input_grad(unit, cx, config.q(qkv)?, config.q(d_qkv)?, config.q(final_d_qkv)?)?;
-            norms.k.input_grad(unit, cx, config.k(qkv)?, config.k(d_qkv)?, config.k(final_d_qkv)?)?;
+        let d_qkv = cx.view(self.d_qkv)?;
+        let final_d_qkv = self.qkv_proj.as_output_grad(cx, d_qkv)?;
+        self.attend_backward(unit, cx, d_qkv)?;
+        if let Some(QkNorms { q, k, .. }) = &self.qk_norm {
+            q.turn_back_to_input(unit, cx, self.rope, config.q(qkv)?, config.q(d_qkv)?, config.q(final_d_qkv)?)?;
+            k.turn_back_to_input(unit, cx, self.rope, config.k(qkv)?, config.k(d_qkv)?, config.k(final_d_qkv)?)?;
+        } else if let Some(rope) = self.rope {
+            rope.turn_back(unit.stream(), cx, config.qk(final_d_qkv)?)?;
         }
         self.qkv_proj.input_grad(unit, cx, d_qkv, dx)
     }

@@ -44,6 +44,11 @@ impl Rope {
         ops::rope_backward(stream, dy, self.head_dim, cx.buffers.whole(self.table)?, self.positions(cx)?)
     }
 
+    /// The norm, followed by this rotation.
+    pub fn after<'a>(self, cx: Context<'a>, norm: ops::Norm<'a>) -> Result<ops::Norm<'a>> {
+        Ok(norm.then_rope(self.head_dim, cx.buffers.whole(self.table)?, self.positions(cx)?))
+    }
+
     fn positions(self, cx: Context<'_>) -> Result<Positions<'_>> {
         Ok(match self.long {
             Some(long) => Positions::PerToken(cx.view(long.rows)?),
