@@ -10,7 +10,6 @@ use flatshard_collectives::World;
 use flatshard_collectives::internal::WorldAgreement;
 use flatshard_data::progress::counted;
 use flatshard_data::{files, progress};
-use flatshard_fsdp::Fsdp;
 use flatshard_kernels::{Result, printable};
 use flatshard_models::LanguageModel;
 use indicatif::{HumanCount, ProgressBar};
@@ -46,12 +45,13 @@ pub fn evaluate(settings: &Settings, as_json: bool, world: &World) -> Result<()>
     metrics.map_or(Ok(()), |path| append(path, &line))
 }
 
-fn measure(EvalSetup { job, weights, validation, .. }: &EvalSetup, world: &World) -> Result<Losses> {
-    let rank_device = RankDevice::open(job, world)?;
+fn measure(EvalSetup { job: asked, weights, validation, .. }: &EvalSetup, world: &World) -> Result<Losses> {
+    let rank_device = RankDevice::open(asked, world)?;
+    let job = &rank_device.choose(asked)?;
+    trainer::announce_choice(asked, job);
     let (spec, blueprint) = job.declare()?;
     world.agree("the data to evaluate", &[("the number of samples".to_owned(), validation.samples().to_string())])?;
-    let mut fsdp =
-        Fsdp::builder(spec).options(job.options()).build(&job.settings.engine.world(world)?, &rank_device.device)?;
+    let mut fsdp = job.engine(spec).build(&job.settings.engine.world(world)?, &rank_device.device)?;
     let model = LanguageModel::new(blueprint, &fsdp)?;
     let origin = match weights {
         EvalWeights::Checkpoint(path) => fsdp.load_checkpoint_weights(path).map(|()| path.display().to_string())?,

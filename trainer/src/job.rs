@@ -1,11 +1,16 @@
 //! What a run's settings amount to before any data is read or memory taken.
 
 use flatshard_data::{GPU_TILE_ROWS, MicroBatchData, Share, room};
-use flatshard_fsdp::{ModelSpec, Options, Plan, Precision};
+use flatshard_fsdp::{AdamW, Builder, Fsdp, ModelSpec, Options, Plan, Precision, Sgd};
 use flatshard_kernels::Result;
 use flatshard_models::{Blueprint, Config, ModelOptions};
 
 use crate::settings::{OptimizerKind, Settings};
+
+/// The tokens of a micro-batch with which FP8 is at full speed.
+const FP8_TOKENS: usize = 8192;
+/// The most tokens × hidden size × layers in one by default, whose activations take about 7 GiB.
+const FP8_HIDDEN_STATES: usize = 1 << 28;
 
 /// The settings with their defaults filled in, for one model, kind of device and number of ranks.
 #[derive(Clone, Debug)]
@@ -68,9 +73,28 @@ impl Job {
 
     /// Full samples that a rank computes at once.
     pub fn micro_batch_size(&self) -> usize {
+        let engine = &self.settings.engine;
+        let is_free = self.settings.run.micro_batch_size.is_none() && !engine.deterministic_mode;
+        if is_free && self.on_gpu && engine.precision(true) == Precision::Fp8 {
+            return self.fp8_micro_batch_size();
+        }
+        self.plain_micro_batch_size()
+    }
+
+    /// As given, or the default from which that of the global batch follows.
+    pub(crate) fn plain_micro_batch_size(&self) -> usize {
         let run = &self.settings.run;
         let size = run.micro_batch_size.unwrap_or(if self.is_builtin() { 4 } else { 1 });
         size.min(run.global_batch_size.unwrap_or(size))
+    }
+
+    /// FP8's scales depend on it, so it follows from the model and the length and not from the memory. It is smaller only
+    /// where ranks would else be idle.
+    fn fp8_micro_batch_size(&self) -> usize {
+        let per_token = self.config.hidden_size().saturating_mul(self.config.layers()).max(1);
+        let tokens = (FP8_HIDDEN_STATES / per_token).min(FP8_TOKENS);
+        let samples = self.global_batch_size().div_ceil(self.ranks);
+        samples.div_ceil(samples.div_ceil((tokens / self.seq_length()).max(1)))
     }
 
     /// Whether the micro-batch size decides more than roundings, so that neither the hardware nor a resume may move it.
@@ -81,7 +105,7 @@ impl Job {
 
     /// Samples in a step.
     pub fn global_batch_size(&self) -> usize {
-        let micro = self.micro_batch_size();
+        let micro = self.plain_micro_batch_size();
         self.settings.run.global_batch_size.unwrap_or(micro * self.ranks.max(8_usize.div_ceil(micro)))
     }
 
@@ -130,15 +154,36 @@ impl Job {
         engine.options(self.on_gpu).clip_grad(optimizer.clip_grad).seed(run.seed)
     }
 
+    /// The engine for a `spec` from [`Self::declare`], with the job's options and optimizer.
+    pub(crate) fn engine(&self, spec: ModelSpec) -> Builder {
+        let builder = Fsdp::builder(spec).options(self.options());
+        let flags = &self.settings.optimizer;
+        match flags.optimizer {
+            _ if self.only_evaluates => builder,
+            OptimizerKind::Adam => {
+                let adam = AdamW::new(self.lr()).betas(flags.adam_beta1, flags.adam_beta2).eps(flags.adam_eps);
+                builder.optimizer(adam.weight_decay(flags.weight_decay))
+            }
+            OptimizerKind::Sgd => {
+                builder.optimizer(Sgd::new(self.lr()).momentum(flags.sgd_momentum).weight_decay(flags.weight_decay))
+            }
+        }
+    }
+
     /// Declares the model.
     pub fn declare(&self) -> Result<(ModelSpec, Blueprint)> {
         let Settings { engine, run, .. } = &self.settings;
         let (rows, length) = self.room();
-        let options = ModelOptions::new(rows, length)
+        let mut options = ModelOptions::new(rows, length)
             .allow_new_tokens(self.grown_from.is_some())
             .forward_only(self.only_evaluates)
             .recompute(engine.recompute())
+            .pad_widths(self.on_gpu)
             .fp8(engine.precision(self.on_gpu) == Precision::Fp8);
+        // Its bits may not depend on whether the GPU is small enough to need recomputation.
+        if engine.deterministic_mode {
+            options = options.mlp_tokens_at_once(usize::MAX);
+        }
         let options = run.freeze.iter().fold(options, ModelOptions::freeze);
         let mut spec = ModelSpec::new();
         let blueprint = Blueprint::new(&mut spec, &self.config_with_dropout_flags(), &options)?;

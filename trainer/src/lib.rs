@@ -12,6 +12,7 @@ mod metrics;
 mod model_config;
 mod planner;
 mod ranks;
+mod rehearsal;
 mod run;
 mod schedule;
 pub mod settings;

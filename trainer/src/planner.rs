@@ -30,7 +30,7 @@ pub struct Cluster {
 impl Cluster {
     /// The job with the fastest of those flags that fit, or with the leanest if none do. It keeps the global batch.
     pub fn choose(self, job: &Job) -> Result<Job> {
-        if !job.on_gpu || job.only_evaluates {
+        if !job.on_gpu {
             return Ok(job.clone());
         }
         let mut job = job.clone();
@@ -40,7 +40,7 @@ impl Cluster {
         let is_tuned = job.settings.run.micro_batch_size.is_some();
         let fits =
             |way: &JobEstimate| self.has_margin(way) || (is_tuned && way.plan.peak_memory_bytes() <= self.memory);
-        if !ways.iter().any(fits) && !job.settings.engine.recompute() {
+        if !ways.iter().any(fits) && !job.settings.engine.recompute() && !job.only_evaluates {
             job.settings.engine.recompute = true;
             ways.extend(self.ways(&job)?);
         }
@@ -166,7 +166,7 @@ pub fn chosen_flags(asked: &Job, chosen: &Job) -> String {
     let values = |job: &Job| {
         let engine = &job.settings.engine;
         [
-            format!("{MICRO_BATCH_SIZE} {}", job.micro_batch_size()),
+            format!("{MICRO_BATCH_SIZE} {}", job.plain_micro_batch_size()),
             format!("{STRATEGY} {}", engine.data_parallel_sharding_strategy),
             format!("{KEEP_GATHERED} {}", engine.keep_gathered),
             format!("{REPLICAS} {}", engine.replicas),
@@ -177,7 +177,7 @@ pub fn chosen_flags(asked: &Job, chosen: &Job) -> String {
     let changed = values(chosen).into_iter().zip(values(asked)).filter(|(chosen, asked)| chosen != asked);
     let mut flags = Vec::from_iter(changed.map(|(chosen, _)| chosen));
     // Its default follows from the micro-batch size.
-    if asked.micro_batch_size() != chosen.micro_batch_size() && asked.settings.run.global_batch_size.is_none() {
+    if asked.plain_micro_batch_size() != chosen.micro_batch_size() && asked.settings.run.global_batch_size.is_none() {
         flags.push(format!("--global-batch-size {}", chosen.global_batch_size()));
     }
     flags.join(" ")

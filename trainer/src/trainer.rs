@@ -6,13 +6,14 @@ use std::path::Path;
 use flatshard_collectives::World;
 use flatshard_collectives::internal::{WorldAgreement, WorldDevices, WorldExchange, WorldInternals};
 use flatshard_data::{MicroBatchData, Share};
-use flatshard_fsdp::{AdamW, Fsdp, Precision, Report, Sgd};
+use flatshard_fsdp::{Fsdp, Precision, Report};
 use flatshard_kernels::{Device, Result};
 use flatshard_loading::model_batch;
 use flatshard_models::{Batch, LanguageModel};
 
+use crate::rehearsal::Rehearsal;
 use crate::run::Setup;
-use crate::settings::{OptimizerKind, Settings};
+use crate::settings::Settings;
 use crate::{Cluster, Job, Position, chosen_flags, memory};
 
 /// Enough tokens to show whether weights still work, and few enough to cost a save little.
@@ -27,6 +28,7 @@ pub(crate) struct RankDevice {
     cluster: Option<Cluster>,
     /// What this rank will have left of the host's memory.
     pub host_bytes_left: Option<usize>,
+    rehearsal: Option<Rehearsal>,
 }
 
 impl RankDevice {
@@ -42,7 +44,13 @@ impl RankDevice {
             }
             let cores = std::thread::available_parallelism().map_or(1, NonZero::get);
             let threads = job.settings.engine.threads.map_or(cores / neighbours, usize::from);
-            return Ok(Self { device: Device::cpu_with_threads(threads), free_bytes, cluster: None, host_bytes_left });
+            return Ok(Self {
+                device: Device::cpu_with_threads(threads),
+                free_bytes,
+                cluster: None,
+                host_bytes_left,
+                rehearsal: None,
+            });
         }
         let device = world.gpu()?;
         let sharing = world.ranks_on_device(&device)?;
@@ -55,7 +63,13 @@ impl RankDevice {
         if memory::check(job, free).is_err() {
             memory::check(&cluster.choose(job)?, free)?;
         }
-        Ok(Self { device, free_bytes: Some(free), cluster: Some(cluster), host_bytes_left })
+        let rehearsal = Some(Rehearsal::start(job, cluster, &device));
+        Ok(Self { device, free_bytes: Some(free), cluster: Some(cluster), host_bytes_left, rehearsal })
+    }
+
+    /// The job with the flags that suit the ranks' devices.
+    pub fn choose(&self, job: &Job) -> Result<Job> {
+        self.cluster.map_or_else(|| Ok(job.clone()), |cluster| cluster.choose(job))
     }
 
     /// Checks again, once the data has shown how long a chat can be.
@@ -83,6 +97,7 @@ pub struct Trainer {
     probe: Vec<u32>,
     /// Whether a step was taken since the weights were last seen to work.
     needs_probe: bool,
+    _rehearsal: Option<Rehearsal>,
 }
 
 impl Trainer {
@@ -95,38 +110,31 @@ impl Trainer {
 
     pub(crate) fn build(mut setup: Setup, rank_device: RankDevice, world: &World) -> Result<Self> {
         let asked = setup.job.clone();
-        if let Some(cluster) = rank_device.cluster {
-            setup.job = cluster.choose(&asked)?;
-        }
+        setup.job = rank_device.choose(&asked)?;
         let job = &setup.job;
         rank_device.check_room_for_longest(job)?;
         let (spec, blueprint) = job.declare()?;
         setup.check_evaluation()?;
         world.agree("the settings of the run", &setup.shared())?;
         crate::metrics::announce(&setup, &blueprint, &rank_device.device);
-        let chosen = chosen_flags(&asked, job);
-        if !chosen.is_empty() {
-            tracing::info!("chosen for speed and memory: {chosen}");
-        }
+        announce_choice(&asked, job);
 
-        let builder = Fsdp::builder(spec).options(job.options());
-        let flags = &job.settings.optimizer;
-        let builder = match flags.optimizer {
-            OptimizerKind::Adam => {
-                let adam = AdamW::new(job.lr()).betas(flags.adam_beta1, flags.adam_beta2).eps(flags.adam_eps);
-                builder.optimizer(adam.weight_decay(flags.weight_decay))
-            }
-            OptimizerKind::Sgd => {
-                builder.optimizer(Sgd::new(job.lr()).momentum(flags.sgd_momentum).weight_decay(flags.weight_decay))
-            }
-        };
-        let mut fsdp = builder.build(&job.settings.engine.world(world)?, &rank_device.device)?;
+        let mut fsdp = job.engine(spec).build(&job.settings.engine.world(world)?, &rank_device.device)?;
         if world.size() > 1 {
             fsdp.time_visits();
         }
         let model = LanguageModel::new(blueprint, &fsdp)?;
         let position = setup.position;
-        Ok(Self { fsdp, position, world: world.clone(), setup, model, probe: Vec::new(), needs_probe: false })
+        Ok(Self {
+            fsdp,
+            position,
+            world: world.clone(),
+            setup,
+            model,
+            probe: Vec::new(),
+            needs_probe: false,
+            _rehearsal: rank_device.rehearsal,
+        })
     }
 
     pub(crate) fn load_weights(&mut self, folder: &Path) -> Result<()> {
@@ -190,6 +198,13 @@ impl Trainer {
 
     pub(crate) fn share(&self) -> Share {
         self.setup.job.share(self.world.rank())
+    }
+}
+
+pub(crate) fn announce_choice(asked: &Job, chosen: &Job) {
+    let flags = chosen_flags(asked, chosen);
+    if !flags.is_empty() {
+        tracing::info!("chosen for speed and memory: {flags}");
     }
 }
 
