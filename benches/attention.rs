@@ -52,6 +52,7 @@ fn measure(device: &Device, options: Options, [batch, seq, heads, kv_heads, head
     let keys = device.tensor(&keys, batch * seq, 2)?;
     let attention = Attention::new(batch, seq, heads, kv_heads, head_dim)
         .portable(options.portable)
+        .deterministic(false)
         .causal(options.causal)
         .dropout(options.dropout.then(|| Dropout::new(DROPOUT, keys.view(), 0)));
     let stream = device.stream();

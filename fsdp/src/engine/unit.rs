@@ -57,6 +57,11 @@ impl Unit<'_> {
         ops::transpose(self.stream(), weight, copy).map(|()| copy.read_only())
     }
 
+    /// Whether equal runs must give equal bits: see [`Options::deterministic`](crate::Options::deterministic).
+    pub fn is_deterministic(&self) -> bool {
+        self.executor.plan.options.deterministic
+    }
+
     /// Whether a gradient for it has any effect. If not, its computation can be left out.
     pub fn is_trained(&self, param: ParamId) -> Result<bool> {
         let spec = &self.executor.plan.spec;

@@ -18,12 +18,14 @@ use crate::{Activity, DType, Result, Stream, View, ensure};
 const MAX_HEAD_DIM: usize = 256;
 /// GPU kernels count tokens, columns and work items in 32 bits.
 const MAX_ROWS: usize = 1 << 30;
+/// In shorter sequences, zeroing and rounding the sums of dq costs what the two products save.
+const ONE_PASS_FROM: usize = 6144;
 
 /// Scaled dot-product attention over `batch` sequences of `seq` tokens.
 ///
 /// Matrices have one row for each token and their heads side by side, and may be column ranges of wider ones. Each key
-/// and value head serves `heads / kv_heads` neighbouring query heads. Every sum has one fixed order, so equal inputs give
-/// equal bits, on any number of threads.
+/// and value head serves `heads / kv_heads` neighbouring query heads. Unless [`Attention::deterministic`] says otherwise,
+/// every sum has one fixed order, so equal inputs give equal bits, on any number of threads.
 #[derive(Clone, Copy, Debug)]
 pub struct Attention<'a> {
     shape: Shape,
@@ -45,6 +47,8 @@ impl<'a> Attention<'a> {
             window: seq,
             softmax_scale: None,
             portable: false,
+            deterministic: true,
+            one_pass_from: ONE_PASS_FROM,
         };
         Self { shape, starts: None, ends: None, dropout: None }
     }
@@ -95,6 +99,14 @@ impl<'a> Attention<'a> {
     #[must_use]
     pub fn dropout(self, dropout: Option<Dropout<'a>>) -> Self {
         Self { dropout, ..self }
+    }
+
+    /// With `false`, `dq` may be summed in any order where that is faster: for long sequences with heads of 64, on
+    /// Hopper. Its last bits then differ from run to run, and the workspace holds an fp32 copy of it.
+    #[must_use]
+    pub fn deterministic(mut self, deterministic: bool) -> Self {
+        self.shape.deterministic = deterministic;
+        self
     }
 
     /// The `f32` elements of `lse`: the log of each softmax's denominator, as `[batch, heads, seq]`.
@@ -251,6 +263,15 @@ pub impl Attention<'_> {
     /// Uses the kernels that run on every GPU, even where this one has faster ones.
     fn portable(mut self, portable: bool) -> Self {
         self.shape.portable = portable;
+        self
+    }
+
+    /// Takes the backward pass in one pass however short the sequences are.
+    fn one_pass(mut self, one_pass: bool) -> Self {
+        if one_pass {
+            self.shape.deterministic = false;
+            self.shape.one_pass_from = 0;
+        }
         self
     }
 }

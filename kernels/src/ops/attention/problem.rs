@@ -14,11 +14,19 @@ pub(super) struct Shape {
     pub window: usize,
     pub softmax_scale: Option<f32>,
     pub portable: bool,
+    pub deterministic: bool,
+    /// The fewest keys in a query's window with which the backward pass takes one pass.
+    pub one_pass_from: usize,
 }
 
 impl Shape {
     pub fn group(self) -> usize {
         self.heads / self.kv_heads
+    }
+
+    /// Whether a Hopper is to sum dq in memory: see Note [The backward pass in one pass].
+    pub fn suits_one_pass(self) -> bool {
+        !self.deterministic && self.head_dim == 64 && self.window >= self.one_pass_from
     }
 
     pub fn scale(self) -> f32 {

@@ -33,6 +33,7 @@ struct Case {
     /// Keys from this position on are multiplied by 16.
     loud_from: usize,
     portable: bool,
+    one_pass: bool,
 }
 
 /// `out`, `lse`, `dq`, `dk` and `dv`.
@@ -62,6 +63,7 @@ fn case(dtype: DType, [batch, seq, heads, kv_heads, head_dim]: [usize; 5]) -> Ca
         amplitude: 4.0,
         loud_from: seq,
         portable: false,
+        one_pass: false,
     }
 }
 
@@ -160,6 +162,7 @@ impl Case {
         let keys = device.tensor(&self.dropout_keys(), self.batch * self.seq, 2).unwrap();
         let fixed: Attention<'static> = Attention::new(self.batch, self.seq, self.heads, self.kv_heads, self.head_dim)
             .portable(self.portable)
+            .one_pass(self.one_pass)
             .causal(self.causal)
             .window(self.window);
         let attention = fixed
@@ -258,6 +261,7 @@ impl Case {
         let reference = self.reference();
         if device.is_cuda() {
             Self { portable: true, ..*self }.compare(device, &reference);
+            Self { one_pass: true, ..*self }.compare(device, &reference);
         }
         self.compare(device, &reference);
     }

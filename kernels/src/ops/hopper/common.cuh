@@ -25,6 +25,13 @@ DEVICE void mbarrier_init(u32 barrier, int arrivals) {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
 }
 
+// Arrives for a whole warp.
+DEVICE void mbarrier_arrive_once(u32 barrier) {
+    asm volatile("{\n.reg .pred leader;\nelect.sync _|leader, ~0;\n"
+                 "@leader mbarrier.arrive.shared::cta.b64 _, [%0];\n}" ::"r"(barrier)
+                 : "memory");
+}
+
 // Arrives, and makes the phase also wait for that many bytes.
 DEVICE void mbarrier_expect_tx(u32 barrier, int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
@@ -47,10 +54,10 @@ struct Pipeline {
     DEVICE u32 full() const { return shared_address(shared_bytes) + BARRIERS + 16 * stage; }
     DEVICE u32 empty() const { return full() + 8; }
 
-    // `readers` warps release each buffer.
-    DEVICE static void create(int readers = 4 * CONSUMERS) {
+    // `readers` warps release each buffer, and `writers` fill it.
+    DEVICE static void create(int readers = 4 * CONSUMERS, int writers = 1) {
         for (Pipeline pipeline; !pipeline.parity; pipeline.advance()) {
-            mbarrier_init(pipeline.full(), 1);
+            mbarrier_init(pipeline.full(), writers);
             mbarrier_init(pipeline.empty(), readers);
         }
         asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
@@ -71,20 +78,18 @@ struct Pipeline {
         advance();
         return taken;
     }
-    DEVICE void consumer_release() const {
-        asm volatile("{\n.reg .pred leader;\nelect.sync _|leader, ~0;\n"
-                     "@leader mbarrier.arrive.shared::cta.b64 _, [%0];\n}" ::"r"(empty())
-                     : "memory");
-    }
+    DEVICE void consumer_release() const { mbarrier_arrive_once(empty()); }
 };
 
 // Moves registers from the producer warpgroup to the consumers.
+template <int REGISTERS = CONSUMERS == 2 ? 24 : 32>
 DEVICE void warpgroup_reg_dealloc() {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(CONSUMERS == 2 ? 24 : 32));
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(REGISTERS));
 }
 
+template <int REGISTERS = CONSUMERS == 2 ? 240 : 160>
 DEVICE void warpgroup_reg_alloc() {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(CONSUMERS == 2 ? 240 : 160));
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS));
 }
 
 // Keeps the compiler from moving uses of registers across the start or end of an asynchronous product.

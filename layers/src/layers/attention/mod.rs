@@ -92,7 +92,8 @@ impl Attention {
         let tokens = builder.options.tokens();
         let q_width = config.q_width();
         let qkv_width = config.qkv.outputs();
-        let largest = config.op(builder.options.sequences, builder.options.seq_length);
+        let padded = PaddedHeads::declare(builder, config);
+        let largest = padded.config.op(builder.options.sequences, builder.options.seq_length).deterministic(false);
         Ok(Self {
             config: config.clone(),
             qkv_proj: Linear::declare(builder, &config.qkv, cols)?,
@@ -106,7 +107,7 @@ impl Attention {
             d_qkv: builder.backward_scratch("gradient of qkv", Element::Compute, tokens, qkv_width),
             d_attended: builder.backward_scratch("gradient of attended", Element::Compute, tokens, q_width),
             workspace: builder.backward_scratch("attention workspace", F32, 1, largest.workspace_len()),
-            padded: PaddedHeads::declare(builder, config),
+            padded,
         })
     }
 
@@ -162,7 +163,7 @@ impl Attention {
         let [q, k, v] = self.operands(unit, cx, cx.view(self.qkv)?)?;
         let attended = padded.attended.read(stream, cx, cx.view(self.attended)?)?;
         let d_attended = padded.d_attended.read(stream, cx, cx.view(self.d_attended)?)?;
-        let op = self.op(cx)?;
+        let op = self.op(cx)?.deterministic(unit.is_deterministic());
         let lse = cx.buffers.matrix(self.lse, 1, op.lse_len())?;
         let workspace = cx.buffers.matrix(self.workspace, 1, op.workspace_len())?;
         padded.d_qkv.write(stream, cx, d_qkv, |d_qkv| {

@@ -9,6 +9,8 @@ use crate::ops::fp8::Fit;
 
 /// The workspace holds whole tiles of per-query numbers, so that kernels read them without checks.
 const PADDING: usize = 128;
+/// A line of the cache, so that a warp's adds to `query_sums` touch the fewest.
+const ALIGNMENT: usize = 128;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -56,15 +58,18 @@ pub(super) struct Args {
     first_queries: u64,
     dropout_keys: u64,
     seeds: u64,
+    pub(super) query_sums: u64,
     dropout: DropoutParams,
 }
 
-/// Room for `lse2`, `delta`, `seeds`, `last_queries` and `first_queries` of [`Args`], and to align their start.
+/// Room for `lse2`, `delta`, `seeds`, `query_sums`, `last_queries` and `first_queries` of [`Args`], and to align them.
 pub(in crate::ops::attention) fn workspace_len(shape: Shape) -> usize {
     let padded_seq = shape.seq.div_ceil(PADDING).saturating_mul(PADDING);
     let per_sequence =
         padded_seq.saturating_mul(shape.heads.saturating_add(1)).saturating_add(shape.seq).saturating_mul(2);
-    per_sequence.saturating_mul(shape.batch).saturating_add(3)
+    let sums_per_head = if shape.suits_one_pass() { padded_seq.saturating_mul(shape.head_dim) } else { 0 };
+    let per_sequence = per_sequence.saturating_add(sums_per_head.saturating_mul(shape.heads));
+    per_sequence.saturating_mul(shape.batch).saturating_add(2 * ALIGNMENT / size_of::<f32>())
 }
 
 impl Args {
@@ -99,7 +104,7 @@ impl Args {
         let [dq_scale, dk_scale, dv_scale] = fits.map(|fit| fit.address());
         let [d_out, dq, dk, dv] = [views.d_out, views.dq, views.dk, views.dv].map(Matrix::from);
         let [batch, seq, padded_seq, heads] = [self.batch, self.seq, self.padded_seq, self.heads].map(u64::from);
-        let lse2 = workspace.address().next_multiple_of(16);
+        let lse2 = workspace.address().next_multiple_of(ALIGNMENT as u64);
         let delta = lse2 + 4 * batch * heads * padded_seq;
         let seeds = delta + 4 * batch * heads * padded_seq;
         let last_queries = seeds + 8 * batch * padded_seq;
@@ -119,6 +124,12 @@ impl Args {
             first_queries,
             ..self
         }
+    }
+
+    /// Takes the rest of the workspace, which the shape must have made room for.
+    pub(super) fn with_query_sums(self) -> Self {
+        let end = self.first_queries + 4 * u64::from(self.batch) * u64::from(self.seq);
+        Self { query_sums: end.next_multiple_of(ALIGNMENT as u64), ..self }
     }
 
     /// Whether every row of every matrix starts on a multiple of 16 bytes.

@@ -30,6 +30,7 @@ struct Args {
     int* first_queries;       // [batch, seq]: the first query that sees each key, if there are `ends`
     const u32* dropout_keys;  // [batch, seq, 2]
     RowSeed* seeds;           // [batch, padded_seq]: what `query_seed` gives
+    float* query_sums;        // [batch, heads, padded_seq, D], or null: see Note [The backward pass in one pass]
     DropoutParams dropout;
 };
 
@@ -126,6 +127,10 @@ extern "C" __global__ void __launch_bounds__(256) attention_prepare(const Args a
             Chunk x = out[chunk], y = d_out[chunk];
             UNROLL for (int i = 0; i < CHUNK; i++) delta = fmaf(to_float(x.at[i]), to_float(y.at[i]), delta);
         }
+    }
+    if (a.query_sums) {
+        float4* sums = (float4*)(a.query_sums + padded_index(a, batch, head, row) * D);
+        for (int four = lane; four < D / 4; four += 8) sums[four] = make_float4(0, 0, 0, 0);
     }
     delta = lanes_sum<8>(delta);
     if (lane != 0) return;

@@ -45,6 +45,12 @@ struct Mask {
                 span_of_all<KEYS>(a, batch, row, 16)};
     }
 
+    // Rows past the end repeat the last one, which is harmless only where no sum runs over the rows.
+    DEVICE void hide_rows_from(int count) {
+        UNROLL for (int r = 0; r < 2; r++) if (lane_row() + 8 * r >= count) rows[r].last = -1;
+        if (count < 16) all.last = -1;
+    }
+
     // Hides scores of the tile that starts at `column`.
     template <int N>
     DEVICE void apply(float (&scores)[N], int column) const {

@@ -12,7 +12,7 @@ use crate::ops::hopper::{CACHED_BYTES, Dimension, SHARED_BYTES, TensorMap, item_
 use crate::{DType, Result};
 
 macro_rules! source {
-    ($file:literal) => {
+    ($($file:literal),+) => {
         concat!(
             include_str!("../../dropout/mask.cuh"),
             include_str!("common.cuh"),
@@ -20,23 +20,30 @@ macro_rules! source {
             include_str!("../../hopper/common.cuh"),
             include_str!("hopper.cuh"),
             include_str!("hopper_items.cuh"),
-            include_str!($file)
+            $(include_str!($file)),+
         )
     };
 }
 
 const FORWARD: Program = Program::new("attention_hopper_forward", source!("hopper_forward.cu")).starts_early();
-const BACKWARD: Program = Program::new("attention_hopper_backward", source!("hopper_backward.cu")).starts_early();
+const BACKWARD: Program = Program::new(
+    "attention_hopper_backward",
+    source!("hopper_buffers.cuh", "hopper_one_pass.cuh", "hopper_backward.cu"),
+)
+.starts_early();
+
+/// Mirrors `STAGING_BYTES` in hopper.cuh.
+const STAGING_BYTES: usize = 64 * 128;
 
 pub(super) fn runs(gpu: &CudaStream, variant: Variant) -> bool {
     let covered = variant.aligned && variant.dtype != DType::F32;
     covered && FORWARD.hopper_only().runs_on(gpu.context().architecture())
 }
 
-/// A program, and how many warpgroups compute in each of its blocks.
+/// A program, and the shape of its blocks.
 pub(super) struct Persistent {
     pub(super) program: Program,
-    consumers: u32,
+    warpgroups: u32,
     /// The positions in a tile that the producer streams.
     columns: u32,
 }
@@ -51,26 +58,29 @@ impl Persistent {
         }
     }
 
-    pub(super) fn backward(variant: Variant) -> Self {
+    pub(super) fn backward(variant: Variant, one_pass: bool) -> Self {
         // The widest tile that fits in registers beside dk and dv, or in shared memory beside the resident rows.
+        // One pass leaves each consumer fewer registers.
         let columns = match variant.head_dim {
-            ..=64 => 128,
-            65..=128 => 64,
+            ..=64 if !one_pass => 128,
+            ..=128 => 64,
             _ => 32,
         };
-        Self::new(BACKWARD, variant, 2, columns)
+        let kernels = Self::new(BACKWARD.define("ONE_PASS", u32::from(one_pass)), variant, 2, columns);
+        Self { warpgroups: kernels.warpgroups + u32::from(one_pass), ..kernels }
     }
 
     fn new(program: Program, variant: Variant, consumers: u32, columns: u32) -> Self {
         let program = variant.define(program.hopper_only()).define("SHARED_BYTES", SHARED_BYTES);
         let program = define_sum(program, variant.head_dim.next_multiple_of(16));
-        Self { program: program.define("CONSUMERS", consumers).define("COLUMNS", columns), consumers, columns }
+        let program = program.define("CONSUMERS", consumers).define("COLUMNS", columns);
+        Self { program, warpgroups: consumers + 1, columns }
     }
 
     /// # Safety
     /// The arguments must describe valid memory.
     unsafe fn launch(&self, gpu: &CudaStream, entry: &'static str, shape: Shape, args: &Args) -> Result<()> {
-        let blocks = Launch::new(gpu.context().multiprocessors(), 128 * (self.consumers + 1));
+        let blocks = Launch::new(gpu.context().multiprocessors(), 128 * self.warpgroups);
         let launch = Launch { shared_bytes: SHARED_BYTES, ..blocks };
         let tma = TmaParams::new(gpu, shape, args, self.columns.min(64))?;
         // SAFETY: passed on to the caller.
@@ -104,12 +114,20 @@ pub(super) unsafe fn backward(
     args: &Args,
     prepare: Launch,
 ) -> Result<()> {
-    let kernels = Persistent::backward(variant);
+    let one_pass = shape.suits_one_pass();
+    let args = &if one_pass { args.with_query_sums() } else { *args };
+    let kernels = Persistent::backward(variant, one_pass);
+    let strips = shape.batch * shape.heads * (args.padded_seq as usize / 64);
+    let finish = Launch { shared_bytes: STAGING_BYTES, ..Launch::new(strips, 128) };
     // SAFETY: passed on to the caller.
     unsafe {
         gpu.launch(&kernels.program, "attention_prepare", prepare, &[args])?;
-        kernels.launch(gpu, "attention_backward", shape, args)
+        kernels.launch(gpu, "attention_backward", shape, args)?;
+        if one_pass {
+            gpu.launch(&kernels.program, "attention_finish", finish, &[args])?;
+        }
     }
+    Ok(())
 }
 
 /// Mirrors `TmaParams` in hopper.cuh.
@@ -133,6 +151,8 @@ impl TmaParams {
             let pair_bytes = streamed_heads * shape.seq * shape.head_dim * 2;
             pairs.div_ceil((pairs * pair_bytes).div_ceil(CACHED_BYTES)) as u32
         };
+        // A key item streams q and d_out, and in one pass the fp32 sums of dq too.
+        let key_section = section(if args.query_sums == 0 { 2 } else { 4 } * shape.group());
         let map = |matrix, heads| tensor_map(gpu, shape, matrix, heads, panel_rows);
         Ok(Self {
             q: map(args.q, shape.heads)?,
@@ -141,7 +161,7 @@ impl TmaParams {
             d_out: if args.d_out.address == 0 { TensorMap::zeroed() } else { map(args.d_out, shape.heads)? },
             next_item: item_counter(gpu)?,
             query_section: section(2),
-            key_section: section(2 * shape.group()),
+            key_section,
             padding: [0; 12],
         })
     }

@@ -4,34 +4,12 @@
 //
 //   D up to   consumers   resident rows of a block   rows of a streamed tile   stages, each a pair of tiles
 //   64        2           128                        128                       4
+//   one pass  2           128                        64                        5
 //   128       2           128                        64                        4
 //   256       2           128                        32                        3
 //
-// The producer loads by TMA, and the consumers take the tensor cores in turn (`PingPong`).
-
-// Registers hold only one gradient of such heads, so dv has items of its own. And shared memory is so full that results
-// are staged in place of the resident rows.
-constexpr bool WIDE = D > 128;
-constexpr int STAGES = WIDE ? 3 : 4, RESIDENT_STAGES = PANELS == 1 ? 2 : 1;
-
-// Shared memory: small things first, then tiles.
-constexpr int ITEMS = 512, STATISTICS = 1024, STATISTICS_BYTES = (DROPOUT ? 4 : 2) * 4 * COLUMNS;
-constexpr int STAGING = (STATISTICS + STAGES * STATISTICS_BYTES + 1023) / 1024 * 1024;
-// Each buffer holds a pair: q and d_out, or k and v.
-using ResidentPipeline =
-    Pipeline<RESIDENT_STAGES, CONSUMERS * 2 * tile_bytes(64), STAGING + (WIDE ? 0 : CONSUMERS * STAGING_BYTES), 0>;
-using TilePipeline =
-    Pipeline<STAGES, 2 * tile_bytes(COLUMNS), ResidentPipeline::DATA_END, ResidentPipeline::BARRIERS_END>;
-static_assert(TilePipeline::DATA_END <= SHARED_BYTES && TilePipeline::BARRIERS_END <= ITEMS, "the layout must fit");
-
-DEVICE WorkItem& item_at(const ResidentPipeline& resident) {
-    return ((WorkItem*)(shared_bytes + ITEMS))[resident.stage];
-}
-
-// `lse2`, `delta` and then dropout's seeds, for a tile of queries.
-DEVICE float* statistics_at(const TilePipeline& tile) {
-    return (float*)(shared_bytes + STATISTICS + tile.stage * STATISTICS_BYTES);
-}
+// The producer loads by TMA, and the consumers take the tensor cores in turn (`PingPong`). Long sequences may go without
+// the items of query rows: see Note [The backward pass in one pass].
 
 template <bool KEYS>
 DEVICE void produce_item(const Args& a, const TmaParams& tma, const WorkItem& item, const ResidentPipeline& resident,
@@ -70,13 +48,13 @@ DEVICE void produce_items(const Args& a, const TmaParams& tma) {
     TilePipeline tiles;
     constexpr int KEY_ROLES = WIDE ? 2 : 1;
     int pairs = a.batch * a.kv_heads, key_items = KEY_ROLES * pairs * key_ranks(a);
-    int count = key_items + pairs * query_ranks(a);
+    int count = key_items + (ONE_PASS ? 0 : pairs * query_ranks(a));
     int index = next_work_index(tma, count);
     for (; index < key_items; resident.advance(), index = next_work_index(tma, count)) {
         Role role = index % KEY_ROLES ? VALUE_ROWS : KEY_ROWS;
         produce_item<true>(a, tma, key_item(a, role, index / KEY_ROLES, tma.key_section), resident, tiles);
     }
-    for (; index < count; resident.advance(), index = next_work_index(tma, count)) {
+    for (; !ONE_PASS && index < count; resident.advance(), index = next_work_index(tma, count)) {
         produce_item<false>(a, tma, query_item(a, index - key_items, tma.query_section), resident, tiles);
     }
     resident.producer_acquire();
@@ -88,10 +66,10 @@ DEVICE void produce_items(const Args& a, const TmaParams& tma) {
 // and, for keys, dv += p·y2. The sums of one tile start together with the scores of the next.
 template <Role ROLE>
 DEVICE void consume(const Args& a, int consumer, const ResidentPipeline& resident, TilePipeline& tiles,
-                    const PingPong& ping_pong) {
+                    Handover& handover, const PingPong& ping_pong) {
     constexpr bool KEYS = ROLE != QUERY_ROWS, HAS_DX = ROLE != VALUE_ROWS, HAS_DV = WIDE ? !HAS_DX : KEYS;
-    // Two sums, or one wide one, leave no room for the resident rows in registers.
-    constexpr bool IN_REGISTERS = !KEYS && !WIDE;
+    // Two sums beside full tiles, or one wide sum, leave no room for the resident rows in registers.
+    constexpr bool IN_REGISTERS = ONE_PASS || !KEYS && !WIDE;
     constexpr int SECOND = tile_bytes(COLUMNS);
     WarpTile warp(item_at(resident), consumer);
     ResidentRows<IN_REGISTERS> x(resident.data() + consumer * 2 * tile_bytes(64)), x2(x.tile + tile_bytes(64));
@@ -104,6 +82,7 @@ DEVICE void consume(const Args& a, int consumer, const ResidentPipeline& residen
         dropout = TileDropout<KEYS>::of_rows(a, warp.batch, warp.row);
     }
     Mask mask = Mask::of<KEYS>(a, warp.batch, warp.row);
+    if (ONE_PASS) mask.hide_rows_from(a.seq - warp.row);
     float dx[WIDTH / 2] = {}, dv[WIDTH / 2] = {};
     u32 weights[COLUMNS / 4], gradients[COLUMNS / 4];
     int column = warp.last_tile * COLUMNS, heads = KEYS ? a.group : 1, head = 0;
@@ -130,6 +109,9 @@ DEVICE void consume(const Args& a, int consumer, const ResidentPipeline& residen
         }
         if (HAS_DV) pack_operand(p, weights);
         if (HAS_DX) pack_operand(dp, gradients);
+#if ONE_PASS
+        hand_over(handover, gradients, consumer);
+#endif
     };
     auto start_sums = [&] {
         if (HAS_DV) start_sum(dv, weights, tile.data() + SECOND);
@@ -165,7 +147,7 @@ DEVICE void consume(const Args& a, int consumer, const ResidentPipeline& residen
         ping_pong.arrive();
         differentiate(p, dp);
     }
-    if (KEYS && !WIDE) resident.consumer_release();
+    if (!IN_REGISTERS && !WIDE) resident.consumer_release();
     start_sums();
     warpgroup_wait<0>();
     fence_sums();
@@ -192,19 +174,41 @@ DEVICE void consume(const Args& a, int consumer, const ResidentPipeline& residen
 DEVICE void consume_items(const Args& a, int consumer) {
     ResidentPipeline residents;
     TilePipeline tiles;
+    Handover handover;
     PingPong ping_pong(consumer);
     for (;;) {
         ResidentPipeline resident = residents.consumer_wait();
         int role = uniform(item_at(resident).role);
         if (role == FINISHED) break;
-        if (role == KEY_ROWS) consume<KEY_ROWS>(a, consumer, resident, tiles, ping_pong);
-        else if (WIDE && role == VALUE_ROWS) consume<VALUE_ROWS>(a, consumer, resident, tiles, ping_pong);
-        else consume<QUERY_ROWS>(a, consumer, resident, tiles, ping_pong);
+        if (ONE_PASS || role == KEY_ROWS) consume<KEY_ROWS>(a, consumer, resident, tiles, handover, ping_pong);
+        else if (WIDE && role == VALUE_ROWS) consume<VALUE_ROWS>(a, consumer, resident, tiles, handover, ping_pong);
+        else consume<QUERY_ROWS>(a, consumer, resident, tiles, handover, ping_pong);
     }
 }
 
-extern "C" __global__ void __launch_bounds__(128 * (CONSUMERS + 1), 1)
+extern "C" __global__ void __launch_bounds__(128 * (CONSUMERS + 1 + ONE_PASS), 1)
     attention_backward(const __grid_constant__ Args a, const __grid_constant__ TmaParams tma) {
+#if ONE_PASS
+    if (threadIdx.x == 0) {
+        ResidentPipeline::create(4 * (CONSUMERS + 1));
+        TilePipeline::create();
+        Handover::create(4, 4 * CONSUMERS);
+    }
+    __syncthreads();
+    await_previous_kernel();
+    int consumer = uniform(threadIdx.x / 128) - 1;
+    if (consumer < 0) {
+        warpgroup_reg_dealloc();
+        if (uniform(threadIdx.x / 32) == 0 && elect_one()) produce_items(a, tma);
+    } else if (consumer == CONSUMERS) {
+        warpgroup_reg_dealloc<72>();
+        sum_queries(a);
+    } else {
+        warpgroup_reg_alloc<208>();
+        consume_items(a, consumer);
+    }
+#else
     run_warp_specialized<ResidentPipeline, TilePipeline>([&] { produce_items(a, tma); },
                                                          [&](int consumer) { consume_items(a, consumer); });
+#endif
 }

@@ -144,15 +144,16 @@ mod tests {
             for causal in [true, false] {
                 let variant = Variant { causal, ..variant };
                 programs.push(hopper::Persistent::forward(variant).program);
-                programs.push(hopper::Persistent::backward(variant).program);
+                programs.push(hopper::Persistent::backward(variant, false).program);
             }
         }
         for variant in [24, 80, 256].map(|head_dim| variant(DType::BF16, head_dim, true)) {
             for variant in with_both_switches(variant) {
                 programs.push(hopper::Persistent::forward(variant).program);
-                programs.push(hopper::Persistent::backward(variant).program);
+                programs.push(hopper::Persistent::backward(variant, false).program);
             }
         }
+        programs.extend(with_both_switches(narrow).map(|variant| hopper::Persistent::backward(variant, true).program));
         crate::test_support::assert_compile(programs);
     }
 }
