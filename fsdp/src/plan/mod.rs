@@ -271,7 +271,6 @@ impl Plan {
         self.layout.piece(param, &self.range(self.layout.params[param].bucket, Placement::FullShard))
     }
 
-    /// Where a parameter, or several adjacent ones, lie in their bucket.
     /// Whether to choose matmuls for a GPU on which collectives hold some SMs in every round. That choice changes bits, so
     /// in deterministic mode it may not follow from the ranks.
     pub(crate) fn has_collectives_beside_matmuls(&self) -> bool {
@@ -280,6 +279,7 @@ impl Plan {
         self.options.overlap && !self.options.deterministic && self.placements.iter().any(in_every_round)
     }
 
+    /// Where a parameter, or several adjacent ones, lie in their bucket.
     pub(crate) fn param_info(&self, param: ParamId) -> Result<ParamInfo> {
         self.spec.members(param)?;
         Ok(match param.0 {

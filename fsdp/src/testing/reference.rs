@@ -68,7 +68,9 @@ fn micro_batch(case: &Case, rank: usize, batch: &Batch, weights: &Tensors, outco
     let group_ranks = replica_ranks / options.expert_groups;
     for task in batch.visits.iter().flat_map(|(_, tasks)| tasks) {
         let places = places(case, task, rank % replica_ranks / group_ranks);
-        let dtype = if case.spec.params[places[0].0].keep_f32 { DType::F32 } else { options.precision.dtype() };
+        let weight = |place: &Place| place.map_or(0.0, |(param, index)| weights[param][index]);
+        let is_exact = workload::padded_members(&case.spec, task.param).any(|(member, _)| member.keep_f32);
+        let dtype = if is_exact { DType::F32 } else { options.precision.dtype() };
         let input = |index: usize| f64::from(input(case, index));
         let x = |token: usize, col: usize| input(task.shift + token * task.cols + col);
         let period = workload::period(case);
@@ -76,21 +78,15 @@ fn micro_batch(case: &Case, rank: usize, batch: &Batch, weights: &Tensors, outco
             // The sum of `x · Wᵀ` needs only the sums of the columns of `x`.
             let x_sums: Vec<f64> =
                 (0..task.cols).map(|col| (0..task.tokens).map(|token| x(token, col)).sum()).collect();
-            for (&(param, index), x_sum) in places.iter().zip(x_sums.iter().cycle()) {
-                outcome.loss_sum += x_sum * weights[param][index];
+            for (place, x_sum) in places.iter().zip(x_sums.iter().cycle()) {
+                outcome.loss_sum += x_sum * weight(place);
             }
             continue;
         }
         let is_rounded = !options.fusion && matches!(task.kind, Kind::Linear | Kind::Matmul);
         let mut known_rows: HashMap<usize, Vec<f64>> = HashMap::new();
         for (row, places) in places.chunks(task.cols).enumerate() {
-            let y = |token| {
-                places
-                    .iter()
-                    .enumerate()
-                    .map(|(col, &(param, index))| x(token, col) * weights[param][index])
-                    .sum::<f64>()
-            };
+            let y = |token| places.iter().enumerate().map(|(col, place)| x(token, col) * weight(place)).sum::<f64>();
 
             // One period of a row of the gradient.
             let gradient = || {
@@ -107,8 +103,10 @@ fn micro_batch(case: &Case, rank: usize, batch: &Batch, weights: &Tensors, outco
             };
             let like_row = if task.kind == Kind::Matmul { row % period } else { row };
             let gradient = known_rows.entry(like_row).or_insert_with(gradient);
-            for (&(param, index), value) in places.iter().zip(gradient.iter().cycle()) {
-                if !case.spec.params[param].frozen {
+            for (&place, value) in places.iter().zip(gradient.iter().cycle()) {
+                if let Some((param, index)) = place
+                    && !case.spec.params[param].frozen
+                {
                     own[param][index] += value;
                     outcome.touched[param] = true;
                 }
@@ -126,14 +124,17 @@ fn micro_batch(case: &Case, rank: usize, batch: &Batch, weights: &Tensors, outco
     outcome.tokens += batch.counted_tokens;
 }
 
-/// The (parameter, index) of each element of a task's rows, on a rank of this expert group.
-fn places(case: &Case, task: &Task, expert_group: usize) -> Vec<(usize, usize)> {
-    let seen = |&member: &usize| {
-        let param = &case.spec.params[member];
+/// An element's parameter and its index there, or `None` for padding.
+type Place = Option<(usize, usize)>;
+
+/// Of each element of a task's rows, on a rank of this expert group.
+fn places(case: &Case, task: &Task, expert_group: usize) -> Vec<Place> {
+    let mut all = Vec::new();
+    for (param, zeros) in workload::padded_members(&case.spec, task.param) {
         let (share, groups) = if param.experts { (expert_group, case.options.expert_groups) } else { (0, 1) };
         let len = param.elements() / groups;
-        (share * len..(share + 1) * len).map(move |index| (member, index))
-    };
-    let all = case.spec.members(task.param).unwrap_or_default().iter().flat_map(seen);
-    all.skip(task.rows.start * task.cols).take(task.rows.len() * task.cols).collect()
+        all.extend((share * len..(share + 1) * len).map(|index| Some((param.index, index))));
+        all.resize(all.len() + zeros * if param.shape.len() > 1 { task.cols } else { 1 }, None);
+    }
+    all[task.rows.start * task.cols..task.rows.end * task.cols].to_vec()
 }

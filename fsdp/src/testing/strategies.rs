@@ -96,11 +96,13 @@ fn route(units: &[UnitId], steps: &[(Index, bool)]) -> Vec<Visit> {
 /// Expert parameters have a multiple of this many rows.
 const EXPERTS: usize = 12;
 
-/// Up to five units with odd shapes: scalars, vectors, empty tensors, stacks, experts, frozen, fp32 and FP8 parameters, units
-/// that open others, and half of the time a route of their own. Any divisor of 12 can be the number of expert groups.
+/// Up to five units with odd shapes: scalars, vectors, empty tensors, stacks with padding, experts, frozen, fp32 and FP8
+/// parameters, units that open others, and half of the time a route of their own.
+/// Any divisor of 12 can be the number of expert groups.
 pub fn models() -> impl Generator<Value = ModelSpec> {
     let size = || prop_oneof![12 => 1..8usize, 8 => 8..40usize, 1 => Just(0)];
-    let members = prop_oneof![3 => vec((size(), sometimes(6)), 1), 1 => vec((size(), sometimes(6)), 2..4)];
+    let member = || (size(), sometimes(6), prop_oneof![5 => Just(0), 1 => 1..9usize]);
+    let members = prop_oneof![3 => vec(member(), 1), 1 => vec(member(), 2..4)];
     let run = (select(&[2, 2, 2, 1, 0, 3][..]), size(), members, sometimes(6), sometimes(4), sometimes(2));
     let unit = (vec(run, 0..4), proptest::option::weighted(0.25, any::<Index>()), sometimes(5), sometimes(12));
     (vec(unit, 1..=5), proptest::option::of(steps())).prop_map(|(units, steps)| {
@@ -110,7 +112,7 @@ pub fn models() -> impl Generator<Value = ModelSpec> {
             for (dimensions, cols, members, exact, experts, fp8) in runs {
                 let experts = experts && dimensions > 1;
                 let mut stack = Vec::new();
-                for (rows, frozen) in members {
+                for (rows, frozen, zeros) in members {
                     let rows = if experts { rows.min(2) * EXPERTS } else { rows };
                     let shape = [&[][..], &[rows], &[rows, cols], &[rows, 2, cols]][dimensions].to_vec();
                     let param = spec.param(unit, format!("p{}", spec.params.len()), shape, Init::constant(0.0));
@@ -127,10 +129,10 @@ pub fn models() -> impl Generator<Value = ModelSpec> {
                         spec.allow_fp8(param);
                     }
                     spec.gradient_kernels(param, !rows.is_multiple_of(3));
-                    stack.push(param);
+                    stack.push((param, zeros));
                 }
-                if stack.len() > 1 {
-                    spec.adjacent(&stack);
+                if !matches!(stack[..], [(_, 0)]) {
+                    spec.adjacent_with_padding(&stack);
                 }
             }
             if let Some(other) = opens {

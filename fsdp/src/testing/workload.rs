@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::case::Case;
 use crate::engine::mix;
-use crate::{ModelSpec, ParamId, Visit};
+use crate::{ModelSpec, ParamId, ParamSpec, Visit};
 
 /// The most rows of input in one operation.
 const TOKENS: usize = 3;
@@ -88,17 +88,29 @@ pub(super) fn ids(spec: &ModelSpec) -> impl Iterator<Item = ParamId> {
     spec.params().map(|param| param.id()).chain(spec.stacks.iter().map(|stack| stack.id))
 }
 
+/// The members of a parameter or stack, each with the zeros that follow it there: rows, or a vector's elements.
+pub(super) fn padded_members(spec: &ModelSpec, param: ParamId) -> impl Iterator<Item = (&ParamSpec, usize)> {
+    let padding = spec.stacks.iter().find(|stack| stack.id == param).map_or(&[0][..], |stack| &stack.padding);
+    let members = spec.members(param).unwrap_or_default().iter().map(|&member| &spec.params[member]);
+    members.zip(padding.iter().copied())
+}
+
 /// The rows and columns that one rank sees of a parameter or stack.
 pub(super) fn matrix(case: &Case, param: ParamId) -> (usize, usize) {
-    let members = case.spec.members(param).unwrap_or_default().iter().map(|&member| &case.spec.params[member]);
-    members.fold((0, 0), |(rows, cols), member| {
+    padded_members(&case.spec, param).fold((0, 0), |(rows, cols), (member, zeros)| {
         let share = if member.experts { case.options.expert_groups } else { 1 };
         match member.shape.split_last() {
-            None => (1, cols + 1),
-            Some((last, [])) => (1, cols + last / share),
-            Some((&last, leading)) => (rows + leading.iter().product::<usize>() / share, last),
+            None => (1, cols + 1 + zeros),
+            Some((last, [])) => (1, cols + last / share + zeros),
+            Some((&last, leading)) => (rows + leading.iter().product::<usize>() / share + zeros, last),
         }
     })
+}
+
+/// Whether such a task gives any padding of `param` a gradient of zeros, as it must.
+fn respects_padding(spec: &ModelSpec, param: ParamId, kind: Kind) -> bool {
+    let is_safe = |member: &ParamSpec| kind == Kind::Loss || (kind == Kind::Linear && member.shape.len() > 1);
+    padded_members(spec, param).all(|(member, zeros)| zeros == 0 || is_safe(member))
 }
 
 /// One rank's micro-batches in one pass.
@@ -168,7 +180,9 @@ fn tasks(case: &Case, visit: Visit, rng: &mut Rng) -> Vec<Task> {
                 task.tokens = LARGE_TOKENS - rng.below(LARGE_TOKENS / 2);
                 task.shift -= task.shift % ALIGNED_SHIFT;
             }
-            tasks.push(task);
+            if respects_padding(spec, param, kind) {
+                tasks.push(task);
+            }
         }
     }
     tasks

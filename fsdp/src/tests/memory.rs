@@ -46,7 +46,7 @@ fn owned_slices_tile_each_bucket_and_parameter_exactly() {
 fn padding_is_at_most_a_block_for_each_rank_and_parameter() {
     for_all(300, plans(), |plans| {
         for bucket in &plans[0].layout.buckets {
-            let used: usize = bucket.params.iter().map(|&param| plans[0].layout.params[param].range().len()).sum();
+            let used: usize = bucket.params.iter().map(|&param| plans[0].layout.params[param].padded_len()).sum();
             assert!(bucket.len - used <= BLOCK * (plans.len() + bucket.params.len() - 1));
         }
     });
