@@ -39,6 +39,8 @@ pub struct Context<'a> {
     pub(crate) buffers: &'a Buffers,
     pub(crate) layout: &'a LayoutBuffers,
     pub(crate) extent: Extent,
+    /// Whether the backward pass will read what this run saves. With recomputation, it does not in the first run.
+    pub(crate) saves: bool,
 }
 
 impl<'a> Context<'a> {

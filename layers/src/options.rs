@@ -16,6 +16,7 @@ pub struct ModelOptions {
     pub(crate) forward_only: bool,
     /// `None` if the caller has not said.
     pub(crate) fp8: Option<bool>,
+    pub(crate) fp8_head: bool,
     pub(crate) allows_new_tokens: bool,
     pub(crate) logits_at_once: Option<usize>,
     pub(crate) mlp_tokens_at_once: usize,
@@ -33,6 +34,7 @@ impl ModelOptions {
             recompute: false,
             forward_only: false,
             fp8: None,
+            fp8_head: false,
             allows_new_tokens: false,
             logits_at_once: None,
             mlp_tokens_at_once: 1 << 14,
@@ -64,6 +66,13 @@ impl ModelOptions {
     #[must_use]
     pub fn fp8(self, fp8: bool) -> Self {
         Self { fp8: Some(fp8), ..self }
+    }
+
+    /// Lets a trained head multiply in FP8 for its cross-entropy and that loss's gradient, whatever the engine's
+    /// precision. Evaluation, and logits that the caller asks for, stay as they are.
+    #[must_use]
+    pub fn fp8_head(self, fp8_head: bool) -> Self {
+        Self { fp8_head, ..self }
     }
 
     /// Lets weights and checkpoints with a smaller vocabulary load. Each new token starts as the mean of the others.

@@ -43,6 +43,7 @@ fn fp8_stays_near_fp32_and_is_not_bf16() {
         ("gpt2", "--nproc-per-node 2"),
         ("gemma3", "--recompute"),
         ("olmo2", ""),
+        ("gpt2", "--fp8-head --nproc-per-node 2 --transport peer"),
         ("phi4", ""),
     ] {
         let [losses, _] = train(model, &format!("--precision fp8 {flags}"));
@@ -54,6 +55,20 @@ fn fp8_stays_near_fp32_and_is_not_bf16() {
         assert!(gaps[0] < 0.01 && gaps[1] < 0.06, "{model}: {gaps:?}");
         assert_ne!(losses[0], train(model, "--precision bf16")[0][0]);
     }
+}
+
+#[test]
+fn an_fp8_head_works_in_any_precision_and_is_kept_by_a_resume() {
+    let flags = "--precision fp32 --deterministic-mode";
+    let [losses, _] = train("llama", &format!("{flags} --fp8-head"));
+    let gap = largest_gap(&losses, &column(&fixture("llama").join("pytorch.jsonl"), "loss"));
+    assert!((1e-4..0.01).contains(&gap), "{gap}");
+
+    let folder = Folder::new();
+    let first = format!("train --model @llama {} {flags} --fp8-head --nproc-per-node 2", fixture_flags());
+    succeed(&mut folder.command(&format!("{first} --save run --exit-interval 5")));
+    succeed(&mut folder.command("train --load run --metrics metrics.jsonl"));
+    assert_eq!(column(&folder.path("metrics.jsonl"), "loss"), losses);
 }
 
 #[test]

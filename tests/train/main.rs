@@ -14,6 +14,7 @@ mod library_export;
 mod manual;
 mod operator;
 mod packing;
+mod padding;
 mod peers;
 mod plan;
 mod planner;

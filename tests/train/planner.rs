@@ -33,10 +33,21 @@ fn what_is_given_stays_and_a_cpu_chooses_nothing() {
 }
 
 #[test]
-fn a_size_that_decides_results_is_not_chosen() {
-    for flag in ["--deterministic-mode", "--precision fp8"] {
-        assert_eq!(chosen("135m", &format!("--gpu-memory 80 --nproc-per-node 1 {flag}")), "");
+fn a_size_that_decides_results_does_not_follow_from_the_memory() {
+    for gibibytes in [16, 80] {
+        let job = format!("--gpu-memory {gibibytes} --nproc-per-node 1 --global-batch-size 16");
+        assert_eq!(chosen("135m", &format!("{job} --deterministic-mode")), "");
+        for flag in ["--precision fp8", "--fp8-head"] {
+            assert_eq!(chosen("135m", &format!("{job} {flag}")), "--micro-batch-size 8");
+        }
     }
+}
+
+#[test]
+fn recomputation_can_be_refused() {
+    let job = "--gpu-memory 30 --nproc-per-node 8 --seq-length 4096";
+    assert!(chosen("8b", job).contains("--recompute"));
+    assert!(!chosen("8b", &format!("{job} --recompute=false")).contains("--recompute"));
 }
 
 #[test]

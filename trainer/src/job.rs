@@ -75,7 +75,7 @@ impl Job {
     pub fn micro_batch_size(&self) -> usize {
         let engine = &self.settings.engine;
         let is_free = self.settings.run.micro_batch_size.is_none() && !engine.deterministic_mode;
-        if is_free && self.on_gpu && engine.precision(true) == Precision::Fp8 {
+        if is_free && self.on_gpu && self.has_fp8() {
             return self.fp8_micro_batch_size();
         }
         self.plain_micro_batch_size()
@@ -99,8 +99,12 @@ impl Job {
 
     /// Whether the micro-batch size decides more than roundings, so that neither the hardware nor a resume may move it.
     pub(crate) fn depends_on_micro_batch_size(&self) -> bool {
+        self.settings.engine.deterministic_mode || self.has_fp8()
+    }
+
+    fn has_fp8(&self) -> bool {
         let engine = &self.settings.engine;
-        engine.deterministic_mode || engine.precision(self.on_gpu) == Precision::Fp8
+        engine.fp8_head || engine.precision(self.on_gpu) == Precision::Fp8
     }
 
     /// Samples in a step.
@@ -179,6 +183,7 @@ impl Job {
             .forward_only(self.only_evaluates)
             .recompute(engine.recompute())
             .pad_widths(self.on_gpu)
+            .fp8_head(engine.fp8_head)
             .fp8(engine.precision(self.on_gpu) == Precision::Fp8);
         // Its bits may not depend on whether the GPU is small enough to need recomputation.
         if engine.deterministic_mode {

@@ -17,6 +17,7 @@ const STRATEGY: &str = "--data-parallel-sharding-strategy";
 const KEEP_GATHERED: &str = "--keep-gathered";
 const REPLICAS: &str = "--replicas";
 const OUTER_STRATEGY: &str = "--outer-dp-sharding-strategy";
+const RECOMPUTE: &str = "--recompute";
 
 /// What a job runs on.
 #[derive(Clone, Copy, Debug)]
@@ -36,11 +37,12 @@ impl Cluster {
         let mut job = job.clone();
         job.settings.run.global_batch_size = Some(job.global_batch_size());
         let mut ways = self.ways(&job)?;
-        // Whoever gives a micro-batch size may mean to fill the memory, and has no flag that refuses recomputation.
+        // Whoever gives a micro-batch size may mean to fill the memory.
         let is_tuned = job.settings.run.micro_batch_size.is_some();
         let fits =
             |way: &JobEstimate| self.has_margin(way) || (is_tuned && way.plan.peak_memory_bytes() <= self.memory);
-        if !ways.iter().any(fits) && !job.settings.engine.recompute() && !job.only_evaluates {
+        let may_add_recompute = !job.settings.is_given(RECOMPUTE) && !job.settings.engine.recompute();
+        if !ways.iter().any(fits) && may_add_recompute && !job.only_evaluates {
             job.settings.engine.recompute = true;
             ways.extend(self.ways(&job)?);
         }
@@ -171,7 +173,7 @@ pub fn chosen_flags(asked: &Job, chosen: &Job) -> String {
             format!("{KEEP_GATHERED} {}", engine.keep_gathered),
             format!("{REPLICAS} {}", engine.replicas),
             format!("{OUTER_STRATEGY} {}", engine.outer_dp_sharding_strategy),
-            (if engine.recompute() { "--recompute" } else { "" }).to_owned(),
+            (if engine.recompute() { RECOMPUTE } else { "" }).to_owned(),
         ]
     };
     let changed = values(chosen).into_iter().zip(values(asked)).filter(|(chosen, asked)| chosen != asked);

@@ -34,8 +34,11 @@ template <> DEVICE f16 from_float<f16>(float x) {
     return y;
 }
 
-// Raises an FP8 scale to fit the values that a kernel stores as E, as `scale_bits` in ops/fp8/cpu.rs does. With a null
-// scale it does nothing. Of two magnitudes or scales, the larger has the larger bits, and NaN the largest.
+// The exponent of the FP8 scale that fits a magnitude with these bits, as in `scale_bits` in ops/fp8/cpu.rs.
+DEVICE u32 fitting_exponent(u32 bits) { return max((bits + 0x1fffff) >> 23, 9u) - 8; }
+
+// Raises an FP8 scale to fit the values that a kernel stores as E.
+// With a null scale it does nothing. Of two magnitudes or scales, the larger has the larger bits, and NaN the largest.
 template <class E> struct Fit {
     u32* scale;
     u32 known = 0;
@@ -69,7 +72,7 @@ template <class E> struct Fit {
 
     DEVICE void raise(u32 exact) const {
         const u32 bits = __float_as_uint(to_float(from_float<E>(__uint_as_float(exact))));
-        const u32 fitting = bits >= 0x7f800000 ? 0x7fc00000 : (max((bits + 0x1fffff) >> 23, 9u) - 8) << 23;
+        const u32 fitting = bits >= 0x7f800000 ? 0x7fc00000 : fitting_exponent(bits) << 23;
         if (threadIdx.x % 32 == 0 && fitting > known) atomicMax(scale, fitting);
     }
 };

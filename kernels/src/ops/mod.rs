@@ -2,7 +2,7 @@
 //!
 //! Each folder holds one family of operations: its checks and CPU code, its CUDA kernels (`kernel.cu`) and its tests.
 //! All arithmetic is in fp32. Neither the thread count nor the timing changes a bit of any result, but for
-//! the order of the adds into a [`ShardedMatrix`].
+//! the order of the adds into a [`ShardedMatrix`], and [`Attention`] that is told that it need not be deterministic.
 
 mod activation;
 mod arithmetic;
@@ -46,10 +46,11 @@ pub use dropout::Dropout;
 pub use embedding::{embedding, embedding_backward};
 pub use exact_sum::{BLOCK, ExactSum, add_squares, add_values};
 pub use fill::{fill, fill_normal};
-pub use fp8::{FP8_MULTIPLE, dequantize, fit_scale, largest_scales, quantize, transpose};
-pub use linear_cross_entropy::LinearCrossEntropy;
+pub use fp8::{FP8_MULTIPLE, Quantized, dequantize, fit_scale, largest_scales, quantize, transpose};
+pub use linear_cross_entropy::{Fp8Operands, LinearCrossEntropy};
 pub use matmul::{
-    MATMUL_WORKSPACE_BYTES, matmul, matmul_glu, matmul_glu_backward, matmul_swiglu, matmul_swiglu_backward,
+    MATMUL_WORKSPACE_BYTES, QuantizedGlu, matmul, matmul_glu, matmul_glu_backward, matmul_swiglu,
+    matmul_swiglu_backward,
 };
 pub use norm::{Norm, NormGrads};
 pub use optimizer::{AdamWStep, SgdStep, adamw, sgd};

@@ -20,7 +20,9 @@ impl Graph<'_> {
     /// A language model's head with its cross-entropy loss. It keeps only a chunk of the logits at a time.
     pub fn lm_head(&mut self, hidden: Value, config: &HeadConfig) -> Loss {
         let labels = self.add_labels(hidden, config.vocab_size);
-        self.add_loss(hidden, labels, |builder| Head::declare(builder, config, hidden.shape.cols).map(LossKind::Head))
+        self.add_loss(hidden, labels, |builder| {
+            Ok(LossKind::Head(Box::new(Head::declare(builder, config, hidden.shape.cols)?)))
+        })
     }
 
     /// Each row's mean squared difference from its values in [`Batch::targets`](crate::Batch::targets).

@@ -68,7 +68,7 @@ impl Sublayer for ChunkedMlp {
         if self.input.rows > 0 {
             self.save_activations(unit, cx, x)?;
         }
-        for (rows, cx) in self.chunks(cx) {
+        for (rows, cx) in self.chunks(Context { saves: false, ..cx }) {
             self.mlp.write_output(unit, cx, x.slice_rows(rows.clone())?, y.slice_rows(rows)?)?;
         }
         Ok(())

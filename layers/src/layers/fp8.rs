@@ -11,8 +11,8 @@
 //! recomputation finds the same ones again.
 
 use flatshard_fsdp::{BackwardUnit, Element, Unit};
-use flatshard_kernels::ops::{self, FP8_MULTIPLE};
-use flatshard_kernels::{DType, Operand, Result, View};
+use flatshard_kernels::ops::{FP8_MULTIPLE, Quantized};
+use flatshard_kernels::{DType, Error, Operand, Result, View};
 
 use super::weight::Weight;
 use crate::buffer::Buffer;
@@ -20,7 +20,34 @@ use crate::builder::Builder;
 use crate::context::Context;
 use crate::handles::Rows;
 
-const F8: Element = Element::Fixed(DType::F8E4M3);
+pub(super) const F8: Element = Element::Fixed(DType::F8E4M3);
+
+/// A GPU reads a scale only from a multiple of this many fp32 elements.
+pub(super) const SCALE_LEN: usize = FP8_MULTIPLE / size_of::<f32>();
+
+/// A linear layer's `x` or `dy`.
+#[derive(Clone, Copy)]
+pub(crate) enum Given<'a> {
+    Wide(View<'a>),
+    /// Its writer has put it in [`Fp8Linear::input`] or [`Fp8Linear::output_grad`].
+    Quantized,
+}
+
+impl<'a> Given<'a> {
+    /// For a layer that is not in FP8.
+    pub fn wide(self) -> Result<View<'a>> {
+        match self {
+            Self::Wide(view) => Ok(view),
+            Self::Quantized => Err(Error::invalid("only a layer in FP8 takes a quantized tensor")),
+        }
+    }
+}
+
+impl<'a> From<View<'a>> for Given<'a> {
+    fn from(view: View<'a>) -> Self {
+        Self::Wide(view)
+    }
+}
 
 /// The FP8 side of one linear layer. Where tokens are columns, they are padded to a multiple of [`FP8_MULTIPLE`].
 #[derive(Debug)]
@@ -45,12 +72,10 @@ impl Fp8 {
         let [inputs, outputs] = shape;
         let tokens = builder.options.tokens();
         let padded = tokens.next_multiple_of(FP8_MULTIPLE);
-        // A GPU reads a scale only from a multiple of this many bytes.
-        let scale_len = FP8_MULTIPLE / size_of::<f32>();
         Self {
             weight,
-            x_scale: builder.zeroed(scale_len),
-            dy_scale: builder.zeroed(scale_len),
+            x_scale: builder.zeroed(SCALE_LEN),
+            dy_scale: builder.zeroed(SCALE_LEN),
             x: builder.scratch_of("FP8 operand", F8, tokens, inputs),
             x_transposed: builder.saved_of("FP8 input", F8, inputs, padded),
             dy: builder.scratch_of("FP8 operand", F8, tokens, outputs),
@@ -83,12 +108,18 @@ pub(crate) struct Fp8Linear<'a> {
 }
 
 impl<'a> Fp8Linear<'a> {
-    /// Quantizes `x`, whose scale has been fitted, and saves it for the backward pass.
-    pub fn quantize_input(&self, x: View) -> Result<Operand<'a>> {
-        let scale = self.layer.x_scale(self.cx)?;
-        let quantized = self.cx.view(self.layer.x)?;
-        ops::quantize(self.unit.stream(), x, scale, quantized, Some(self.by_token(self.layer.x_transposed)?))?;
-        Ok(quantized.scaled(scale))
+    /// Where `x` goes. The backward pass reads its transpose.
+    pub fn input(&self) -> Result<Quantized<'a>> {
+        let Self { layer, cx, .. } = *self;
+        let transposed = cx.saves.then(|| self.by_token(layer.x_transposed)).transpose()?;
+        Ok(Quantized { scale: layer.x_scale(cx)?, plain: cx.view(layer.x)?, transposed })
+    }
+
+    /// Where `dy` goes.
+    pub fn output_grad(&self) -> Result<Quantized<'a>> {
+        let Self { layer, cx, .. } = *self;
+        let transposed = Some(self.by_token(layer.dy_transposed)?);
+        Ok(Quantized { scale: layer.dy_scale(cx)?, plain: cx.view(layer.dy)?, transposed })
     }
 
     /// What the forward pass multiplies `x` by.
@@ -96,23 +127,13 @@ impl<'a> Fp8Linear<'a> {
         Ok(self.weight(self.layer.weight.is_transposed)?.t())
     }
 
-    /// Hands the operands of `dx` to `multiply`, and adds to the weight's gradient. The scale of `dy` has been fitted.
-    pub fn backward(
-        &self,
-        unit: &BackwardUnit,
-        dy: View,
-        multiply: impl FnOnce(Operand, Operand) -> Result<()>,
-    ) -> Result<()> {
-        let Self { layer, cx, .. } = *self;
-        let dy_scale = layer.dy_scale(cx)?;
-        let quantized = cx.view(layer.dy)?;
-        let dy_transposed = self.by_token(layer.dy_transposed)?;
-        ops::quantize(unit.stream(), dy, dy_scale, quantized, Some(dy_transposed))?;
-        multiply(quantized.scaled(dy_scale), self.weight(!layer.weight.is_transposed)?.t())?;
-
-        let dy = dy_transposed.scaled(dy_scale).t();
-        let x = self.by_token(layer.x_transposed)?.scaled(layer.x_scale(cx)?).t();
-        layer.weight.accumulate(unit, cx, dy, x)
+    /// Adds to the weight's gradient, and then hands the operands of `dx` to `multiply`, which may so write the `dy` of
+    /// the layer before.
+    pub fn backward(&self, unit: &BackwardUnit, multiply: impl FnOnce(Operand, Operand) -> Result<()>) -> Result<()> {
+        let weight = self.layer.weight;
+        let dy = self.output_grad()?;
+        weight.accumulate(unit, self.cx, dy.operand_by_rows()?, self.input()?.operand_by_rows()?)?;
+        multiply(dy.operand(), self.weight(!weight.is_transposed)?.t())
     }
 
     /// A buffer with a column for each token of this micro-batch, and the padding.

@@ -5,11 +5,14 @@
 use std::fmt;
 use std::ops::Range;
 
-use flatshard_fsdp::{BackwardUnit, Element, Init, ParamId, Unit};
+use flatshard_fsdp::{BackwardUnit, Element, Init, Unit};
 use flatshard_kernels::ops::LinearCrossEntropy;
-use flatshard_kernels::{Result, View, Write, ensure, ops};
+use flatshard_kernels::{Operand, Result, View, Write, ensure, ops};
 
+use super::fp8_head::Fp8Head;
 use super::linear::INIT_STD;
+use super::padding::{PaddedValue, PaddedWeight, padded_side};
+use super::weight::Weight;
 use crate::buffer::Buffer;
 use crate::builder::{Builder, F32, check_size};
 use crate::context::Context;
@@ -50,8 +53,11 @@ impl HeadConfig {
 }
 
 pub(crate) struct Head {
-    weight: ParamId,
+    weight: Weight,
     vocab_size: usize,
+    padded_x: PaddedValue,
+    padded_dx: PaddedValue,
+    fp8: Option<Fp8Head>,
     /// `[chunk, padded vocabulary]`
     logits: Buffer,
     /// `[chunk, hidden]`
@@ -73,27 +79,34 @@ impl Head {
         let vocab_size = config.vocab_size;
         check_size("vocab_size", vocab_size)?;
         let shape = [vocab_size, hidden];
-        let weight = match &config.tied_to {
+        let id = match &config.tied_to {
             Some(embedding) => builder.tied_param(&format!("{embedding}.weight"), &shape)?,
             None => builder.matrix(&format!("{}.weight", config.name), &shape, Init::normal(config.init_std)),
         };
         if builder.options.allows_new_tokens {
-            builder.spec.allow_new_rows(weight);
+            builder.spec.allow_new_rows(id);
         }
         let chunk = chunk_rows(builder.row_count(), vocab_size, builder.options.logits_at_once);
         let padded_vocab = vocab_size.next_multiple_of(LOGITS_ALIGNMENT);
         let workspace_len = LinearCrossEntropy::workspace_len(chunk, vocab_size);
+        let in_fp8 = builder.options.fp8_head && builder.options.has_backward();
+        let inputs = padded_side(builder, hidden, hidden.min(vocab_size), in_fp8);
+        let padding = PaddedWeight::declare(builder, vocab_size, hidden, inputs);
         Ok(Self {
-            weight,
+            weight: Weight { id, is_transposed: false, padding },
             vocab_size,
+            padded_x: PaddedValue::declare(builder, "padded input", 1, hidden, inputs),
+            padded_dx: PaddedValue::declare(builder, "padded output", 1, hidden, inputs),
+            fp8: in_fp8.then(|| Fp8Head::declare(builder, chunk, inputs, padded_vocab)),
             logits: builder.scratch_of("logits", Element::Compute, chunk, padded_vocab),
-            scaled_x: builder.backward_scratch("scaled input of a head", Element::Compute, chunk, hidden),
+            scaled_x: builder.backward_scratch("scaled input of a head", Element::Compute, chunk, inputs),
             workspace: builder.backward_scratch("workspace of a head", F32, 1, workspace_len),
         })
     }
 
-    pub fn logits<'a>(&'a self, unit: &'a Unit<'a>, cx: Context<'a>, x: View<'a>) -> Logits<'a> {
-        Logits { head: self, unit, cx, x }
+    pub fn logits<'a>(&'a self, unit: &'a Unit<'a>, cx: Context<'a>, x: View<'a>) -> Result<Logits<'a>> {
+        let x = self.padded_x.read(unit.stream(), cx, x)?;
+        Ok(Logits { head: self, unit, cx, x, weight: self.weight.stored(unit, cx)? })
     }
 
     /// Writes `dx`, and adds to the weight's gradient. `to_gradient` turns each chunk's logits into their gradient.
@@ -105,14 +118,16 @@ impl Head {
         dx: View,
         mut to_gradient: impl FnMut(Range<usize>, View) -> Result<()>,
     ) -> Result<()> {
-        let logits = self.logits(unit, cx, x);
-        for rows in logits.chunks() {
-            let chunk = logits.compute(rows.clone())?;
-            to_gradient(rows.clone(), chunk)?;
-            ops::matmul(unit.stream(), chunk, unit.weight(self.weight)?, dx.slice_rows(rows.clone())?, Write::Set)?;
-            unit.main_grad(self.weight)?.accumulate_matmul(chunk, x.slice_rows(rows)?)?;
-        }
-        Ok(())
+        let logits = self.logits(unit, cx, x)?;
+        self.padded_dx.write(unit.stream(), cx, dx, |dx| {
+            for rows in logits.chunks() {
+                let chunk = logits.compute(rows.clone())?;
+                to_gradient(rows.clone(), chunk)?;
+                ops::matmul(unit.stream(), chunk, logits.weight, dx.slice_rows(rows.clone())?, Write::Set)?;
+                self.weight.accumulate(unit, cx, chunk.into(), logits.x.slice_rows(rows)?.into())?;
+            }
+            Ok(())
+        })
     }
 
     /// The same for a cross-entropy, whose losses it writes too.
@@ -124,23 +139,35 @@ impl Head {
         dx: View,
         loss: CrossEntropy,
     ) -> Result<()> {
-        for rows in self.logits(unit, cx, x).chunks() {
-            let operation = LinearCrossEntropy {
-                x: x.slice_rows(rows.clone())?,
-                weight: unit.weight(self.weight)?,
-                targets: loss.targets.slice_rows(rows.clone())?,
-                token_weights: loss.weights.map(|weights| weights.slice_rows(rows.clone())).transpose()?,
-                losses: loss.losses.slice_rows(rows.clone())?,
-                gradient_scale: loss.loss_scale,
-                dx: dx.slice_rows(rows.clone())?,
-                logits: cx.buffers.matrix(self.logits, rows.len(), self.logits.cols)?,
-                scaled_x: cx.buffers.matrix(self.scaled_x, rows.len(), x.cols())?,
-                workspace: cx.buffers.whole(self.workspace)?,
-            };
-            let [dy, x] = operation.run(unit.stream())?;
-            unit.main_grad(self.weight)?.accumulate_matmul(dy, x)?;
+        let stream = unit.stream();
+        let logits = self.logits(unit, cx, x)?;
+        let Logits { x, weight, .. } = logits;
+        let fp8 = if unit.is_trained(self.weight.id)? { self.fp8.as_ref() } else { None };
+        if let Some(fp8) = fp8 {
+            fp8.write_weight(stream, cx, weight)?;
         }
-        Ok(())
+        self.padded_dx.write(stream, cx, dx, |dx| {
+            for rows in logits.chunks() {
+                let operation = LinearCrossEntropy {
+                    x: x.slice_rows(rows.clone())?,
+                    weight,
+                    targets: loss.targets.slice_rows(rows.clone())?,
+                    token_weights: loss.weights.map(|weights| weights.slice_rows(rows.clone())).transpose()?,
+                    losses: loss.losses.slice_rows(rows.clone())?,
+                    gradient_scale: loss.loss_scale,
+                    dx: dx.slice_rows(rows.clone())?,
+                    logits: cx.buffers.matrix(self.logits, rows.len(), self.logits.cols)?,
+                    scaled_x: cx.buffers.matrix(self.scaled_x, rows.len(), x.cols())?,
+                    workspace: cx.buffers.whole(self.workspace)?,
+                };
+                let [dy, x] = match fp8 {
+                    Some(fp8) => operation.run_in_fp8(stream, fp8.operands(cx, rows.len())?)?,
+                    None => operation.run(stream)?.map(Operand::from),
+                };
+                self.weight.accumulate(unit, cx, dy, x)?;
+            }
+            Ok(())
+        })
     }
 }
 
@@ -157,6 +184,7 @@ pub struct Logits<'a> {
     unit: &'a Unit<'a>,
     cx: Context<'a>,
     x: View<'a>,
+    weight: View<'a>,
 }
 
 impl<'a> Logits<'a> {
@@ -169,7 +197,7 @@ impl<'a> Logits<'a> {
 
     /// Queues the logits of these rows, and returns them as `[rows, vocabulary]`. The next call overwrites them.
     pub fn compute(&self, rows: Range<usize>) -> Result<View<'a>> {
-        let Head { weight, vocab_size, logits, .. } = *self.head;
+        let Head { vocab_size, logits, .. } = *self.head;
         ensure!(
             rows.len() <= logits.rows,
             "there is room for the logits of {} rows at once, not {}; see `ModelOptions::logits_at_once`",
@@ -177,7 +205,7 @@ impl<'a> Logits<'a> {
             rows.len()
         );
         let logits = self.cx.buffers.whole(logits)?.slice_rows(0..rows.len())?.slice_cols(0..vocab_size)?;
-        ops::matmul(self.unit.stream(), self.x.slice_rows(rows)?, self.unit.weight(weight)?.t(), logits, Write::Set)?;
+        ops::matmul(self.unit.stream(), self.x.slice_rows(rows)?, self.weight.t(), logits, Write::Set)?;
         Ok(logits)
     }
 

@@ -2,9 +2,10 @@
 
 use flatshard_fsdp::{BackwardUnit, Init, ParamId, Unit};
 use flatshard_kernels::internal::ViewInternals;
+use flatshard_kernels::ops::Quantized;
 use flatshard_kernels::{DType, Operand, Result, View, Write, ensure, ops};
 
-use super::fp8::{Fp8, Fp8Linear};
+use super::fp8::{Fp8, Fp8Linear, Given};
 use super::operation::{Backward, Forward, Needs, Operation};
 use super::padding::{PaddedValue, PaddedWeight, Widths};
 use super::weight::Weight;
@@ -139,8 +140,18 @@ impl Linear {
         }
     }
 
+    /// Where a writer may put `x` in FP8, and then give [`Given::Quantized`].
+    pub fn quantized_input<'a>(&'a self, unit: &'a Unit, cx: Context<'a>) -> Result<Option<Quantized<'a>>> {
+        self.in_fp8(unit, cx)?.filter(|_| !self.padded_x.is_copied()).map(|fp8| fp8.input()).transpose()
+    }
+
+    /// The same for `dy`.
+    pub fn quantized_output_grad<'a>(&'a self, unit: &'a Unit, cx: Context<'a>) -> Result<Option<Quantized<'a>>> {
+        self.in_fp8(unit, cx)?.filter(|_| self.is_bare_product()).map(|fp8| fp8.output_grad()).transpose()
+    }
+
     /// Writes `y`.
-    pub fn multiply(&self, unit: &Unit, cx: Context, x: View, y: View) -> Result<()> {
+    pub fn multiply<'a>(&'a self, unit: &'a Unit, cx: Context<'a>, x: impl Into<Given<'a>>, y: View) -> Result<()> {
         let [x, weight] = self.forward_operands(unit, cx, x)?;
         self.padded_y.write(unit.stream(), cx, y, |y| {
             ops::matmul(unit.stream(), x, weight, y, Write::Set)?;
@@ -159,18 +170,25 @@ impl Linear {
     }
 
     /// What the forward pass multiplies, for a caller with a fused matmul.
-    pub fn forward_operands<'a>(&'a self, unit: &'a Unit, cx: Context<'a>, x: View<'a>) -> Result<[Operand<'a>; 2]> {
-        let x = self.padded_x.read(unit.stream(), cx, x)?;
-        match self.in_fp8(unit, cx)? {
-            Some(fp8) => Ok([fp8.quantize_input(x)?, fp8.forward_weight()?]),
-            None => Ok([x.into(), self.weight.operand(unit, cx)?.t()]),
+    pub fn forward_operands<'a>(
+        &'a self,
+        unit: &'a Unit,
+        cx: Context<'a>,
+        x: impl Into<Given<'a>>,
+    ) -> Result<[Operand<'a>; 2]> {
+        let x = x.into();
+        if let Some(fp8) = self.in_fp8(unit, cx)? {
+            self.save_input(unit, cx, x)?;
+            return Ok([fp8.input()?.operand(), fp8.forward_weight()?]);
         }
+        let x = self.padded_x.read(unit.stream(), cx, x.wide()?)?;
+        Ok([x.into(), self.weight.operand(unit, cx)?.t()])
     }
 
     /// Saves what the backward pass needs of `x`, and computes no `y`.
-    pub fn save_input(&self, unit: &Unit, cx: Context, x: View) -> Result<()> {
-        if let Some(fp8) = self.in_fp8(unit, cx)? {
-            fp8.quantize_input(self.padded_x.read(unit.stream(), cx, x)?)?;
+    pub fn save_input<'a>(&self, unit: &Unit, cx: Context<'a>, x: impl Into<Given<'a>>) -> Result<()> {
+        if let (Some(fp8), Given::Wide(x)) = (self.in_fp8(unit, cx)?, x.into()) {
+            fp8.input()?.write(unit.stream(), self.padded_x.read(unit.stream(), cx, x)?)?;
         }
         Ok(())
     }
@@ -181,7 +199,7 @@ impl Linear {
         &'a self,
         unit: &BackwardUnit,
         cx: Context<'a>,
-        dy: View<'a>,
+        dy: impl Into<Given<'a>>,
         dx: View,
     ) -> Result<WeightGrad<'a>> {
         let stream = unit.stream();
@@ -195,17 +213,24 @@ impl Linear {
         &'a self,
         unit: &BackwardUnit,
         cx: Context<'a>,
-        dy: View<'a>,
+        dy: impl Into<Given<'a>>,
         multiply: impl FnOnce(Operand, Operand) -> Result<()>,
     ) -> Result<WeightGrad<'a>> {
-        let dy = self.padded_y.read(unit.stream(), cx, dy)?;
-        if let Some(bias) = self.bias {
-            accumulate_rows(unit, bias, dy)?;
+        let mut dy = dy.into();
+        if let Given::Wide(dy) = &mut dy {
+            *dy = self.padded_y.read(unit.stream(), cx, *dy)?;
+            if let Some(bias) = self.bias {
+                accumulate_rows(unit, bias, *dy)?;
+            }
         }
         if let Some(fp8) = self.in_fp8(unit, cx)? {
-            fp8.backward(unit, dy, multiply)?;
+            if let Given::Wide(dy) = dy {
+                fp8.output_grad()?.write(unit.stream(), dy)?;
+            }
+            fp8.backward(unit, multiply)?;
             return Ok(WeightGrad::done(self, cx));
         }
+        let dy = dy.wide()?;
         multiply(dy.into(), self.weight.operand(unit, cx)?)?;
         Ok(WeightGrad { layer: self, cx, dy: Some(dy) })
     }

@@ -15,7 +15,7 @@ pub(crate) enum LossKind {
     CrossEntropy,
     SquaredError,
     /// Cross-entropy, after a linear layer.
-    Head(Head),
+    Head(Box<Head>),
 }
 
 pub(crate) struct LossLayer {
@@ -64,7 +64,7 @@ impl LossLayer {
         let LossKind::Head(head) = &self.kind else {
             return self.compute(unit.stream(), cx, 0..x.rows(), x, weights, None);
         };
-        let logits = head.logits(unit, cx, x);
+        let logits = head.logits(unit, cx, x)?;
         for rows in logits.chunks() {
             self.compute(unit.stream(), cx, rows.clone(), logits.compute(rows)?, weights, None)?;
         }

@@ -1,9 +1,10 @@
 //! The feed-forward sublayer: one matmul up, an activation, and one matmul down.
 
-use flatshard_fsdp::{BackwardUnit, Unit};
-use flatshard_kernels::ops::{self, Activation};
-use flatshard_kernels::{Result, View, ensure};
+use flatshard_fsdp::{BackwardUnit, Element, Unit};
+use flatshard_kernels::ops::{self, Activation, QuantizedGlu};
+use flatshard_kernels::{Operand, Result, View, ensure};
 
+use super::fp8::Given;
 use super::linear::{Linear, LinearConfig, WeightGrad};
 use super::padding::{Widths, padded};
 use super::sublayer::Sublayer;
@@ -79,6 +80,8 @@ pub(crate) struct Mlp {
     activated: Buffer,
     /// `[tokens, intermediate]`
     d_activated: Buffer,
+    /// For a gated unit in FP8, in the memory of those two.
+    workspace: Buffer,
 }
 
 impl Mlp {
@@ -101,6 +104,8 @@ impl Mlp {
             up = Widths { parts: vec![intermediate; parts], y: parts * intermediate, ..up };
             down = Widths { inputs: intermediate, x: intermediate, ..down };
         }
+        let quantizes = config.is_gated && (config.up.uses_fp8(builder) || config.down.uses_fp8(builder));
+        let workspace_len = if quantizes { QuantizedGlu::workspace_len(builder.row_count(), intermediate) } else { 0 };
         Ok(Self {
             up_proj: Linear::with_widths(builder, &config.up, &up),
             activation: config.activation,
@@ -109,19 +114,29 @@ impl Mlp {
             up: builder.saved("up", up.y),
             activated: builder.scratch("activated", intermediate),
             d_activated: builder.scratch("activated", intermediate),
+            workspace: builder.scratch_of("activated", Element::Compute, 1, workspace_len),
         })
     }
 
+    fn quantized_glu<'a>(&self, cx: Context<'a>) -> Result<QuantizedGlu<'a>> {
+        let workspace = cx.buffers.whole(self.workspace)?;
+        Ok(QuantizedGlu { activation: self.activation, gate_up: cx.view(self.up)?, workspace })
+    }
+
     /// Runs up to the last linear layer, saves what the backward pass needs, and returns that layer's input.
-    fn activate<'a>(&self, unit: &Unit, cx: Context<'a>, x: View) -> Result<View<'a>> {
+    fn activate<'a>(&self, unit: &Unit, cx: Context<'a>, x: View) -> Result<Given<'a>> {
         let stream = unit.stream();
         let up = cx.view(self.up)?;
         let activated = cx.view(self.activated)?;
         let output = self.down_proj.as_input(cx, activated)?;
         if self.is_gated && self.up_proj.is_bare_product() {
             let [x, weight] = self.up_proj.forward_operands(unit, cx, x)?;
+            if let Some(quantized) = self.down_proj.quantized_input(unit, cx)? {
+                self.quantized_glu(cx)?.forward(stream, x, weight, quantized)?;
+                return Ok(Given::Quantized);
+            }
             ops::matmul_glu(stream, self.activation, x, weight, up, output)?;
-            return Ok(activated);
+            return Ok(activated.into());
         }
         self.up_proj.multiply(unit, cx, x, up)?;
         if self.is_gated {
@@ -129,7 +144,7 @@ impl Mlp {
         } else {
             ops::activation(stream, self.activation, up, output)?;
         }
-        Ok(activated)
+        Ok(activated.into())
     }
 }
 
@@ -156,7 +171,17 @@ impl Sublayer for Mlp {
         let d_up = cx.view(self.up)?;
         let up_to_d_up = self.up_proj.as_output_grad(cx, d_up)?;
 
-        let weight_grad = if self.is_gated && self.down_proj.has_bare_input_grad() {
+        let is_fused = self.is_gated && self.down_proj.has_bare_input_grad();
+        if is_fused
+            && self.down_proj.quantized_input(unit, cx)?.is_some()
+            && let Some(quantized) = self.up_proj.quantized_output_grad(unit, cx)?
+        {
+            let multiply =
+                |dy: Operand, weight: Operand| self.quantized_glu(cx)?.backward(stream, dy, weight, quantized);
+            self.down_proj.backward_with(unit, cx, dy, multiply)?.accumulate(unit, activated)?;
+            return self.up_proj.input_grad(unit, cx, Given::Quantized, dx);
+        }
+        let weight_grad = if is_fused {
             self.down_proj.backward_with(unit, cx, dy, |dy, weight| {
                 ops::matmul_glu_backward(stream, self.activation, dy, weight, up_to_d_up, activated)
             })?

@@ -57,9 +57,14 @@ impl Widths {
 
 /// The size that one side of this layer is best multiplied with.
 pub(super) fn padded(builder: &Builder, config: &LinearConfig, side: usize) -> usize {
-    let is_odd = match config.uses_fp8(builder) {
+    padded_side(builder, side, config.inputs.min(config.outputs()), config.uses_fp8(builder))
+}
+
+/// The same for any matrix, the shorter side of which is `shortest`.
+pub(super) fn padded_side(builder: &Builder, side: usize, shortest: usize, in_fp8: bool) -> usize {
+    let is_odd = match in_fp8 {
         true => !side.is_multiple_of(FP8_MULTIPLE),
-        false => !side.is_multiple_of(NEEDED_MULTIPLE) && config.inputs.min(config.outputs()) >= SHORTEST_SIDE,
+        false => !side.is_multiple_of(NEEDED_MULTIPLE) && shortest >= SHORTEST_SIDE,
     };
     if is_odd && builder.options.pads_widths { side.next_multiple_of(PADDED_MULTIPLE) } else { side }
 }

@@ -66,7 +66,7 @@ pub(super) fn begin(
         pass: pass.id(),
         awaits_backward: true,
     };
-    let cx = Context { buffers, layout: &blueprint.layout, extent };
+    let cx = Context { buffers, layout: &blueprint.layout, extent, saves: extent.is_training };
     for (index, input) in inputs.iter().enumerate() {
         if needs_losses || !matches!(input.kind, InputKind::Labels | InputKind::Targets) {
             latest.check_given(blueprint, index)?;

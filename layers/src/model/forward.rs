@@ -36,12 +36,13 @@ pub(super) struct ForwardPass<'a, 'h> {
 impl ForwardPass<'_, '_> {
     pub fn run(mut self, pass: &mut MicroBatch) -> Result<()> {
         let blueprint = self.blueprint;
-        for planned in &blueprint.units {
+        for (planned, is_recomputed) in blueprint.units.iter().zip(&blueprint.placement.is_recomputed) {
+            let cx = Context { saves: self.cx.saves && !is_recomputed, ..self.cx };
             pass.forward(planned.id, |unit| {
                 for index in planned.nodes.clone() {
                     let node = &blueprint.nodes[index];
                     match &node.work {
-                        Work::Layer { .. } => run_layer(blueprint, unit, self.cx, index, Run::First)?,
+                        Work::Layer { .. } => run_layer(blueprint, unit, cx, index, Run::First)?,
                         Work::Loss { loss, index } => self.run_loss(unit, node, loss, *index)?,
                     }
                 }
@@ -57,7 +58,7 @@ impl ForwardPass<'_, '_> {
         if let (LossKind::Head(head), Some((wanted, work))) = (&loss.kind, &mut self.at_head)
             && *wanted == index
         {
-            work(&head.logits(unit, cx, x))?;
+            work(&head.logits(unit, cx, x)?)?;
         }
         let is_left = self.losses == Losses::LeftToBackward && node.has_backward;
         if is_left || !self.latest.is_given[loss.input] {

@@ -127,7 +127,8 @@ impl Model {
     }
 
     fn context(&self, latest: &Latest) -> Context<'_> {
-        Context { buffers: &self.buffers, layout: &self.blueprint.layout, extent: latest.extent }
+        let extent = latest.extent;
+        Context { buffers: &self.buffers, layout: &self.blueprint.layout, extent, saves: extent.is_training }
     }
 
     fn run_forward(

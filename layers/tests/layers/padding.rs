@@ -3,16 +3,17 @@
 use flatshard_fsdp::{Options, Precision};
 use flatshard_kernels::{Device, Result};
 use flatshard_layers::{
-    Activation, AttentionConfig, Graph, LinearConfig, MlpConfig, NormConfig, QkNorm, RopeConfig, Value,
+    Activation, AttentionConfig, Graph, HeadConfig, LinearConfig, MlpConfig, NormConfig, QkNorm, RopeConfig, Value,
 };
 
-use crate::support::{Bench, gap, on_both_devices, options};
+use crate::support::{Bench, Ends, gap, on_both_devices, options};
 
-type Layers<'a> = &'a dyn Fn(&mut Graph, Value) -> Value;
+type Layers<'a> = &'a dyn Fn(&mut Graph, Value) -> Ends;
 
 /// Each parameter's gradient, and the results.
 fn run(device: &Device, precision: Precision, pads: bool, hidden: usize, layers: Layers) -> Result<Vec<Vec<f32>>> {
-    let options = options().fp8(precision == Precision::Fp8).pad_widths(pads).recompute(pads);
+    let in_fp8 = precision == Precision::Fp8;
+    let options = options().fp8(in_fp8).fp8_head(in_fp8).pad_widths(pads).recompute(pads);
     let engine = Options::new().precision(precision);
     let mut bench = Bench::new(device, &options, engine, hidden, |graph, start| layers(graph, start.x))?;
     // The second run finds what the first has left in the buffers.
@@ -52,22 +53,29 @@ fn mlps_of_odd_widths(device: &Device) -> Result<()> {
         let mut sigmoid = transposed.clone();
         sigmoid.activation = Activation::Sigmoid;
         for config in [swiglu.clone().bias(false), swiglu, one_gate_up, transposed, sigmoid] {
-            check(device, hidden, &|graph, x| graph.mlp(x, &config))?;
+            check(device, hidden, &|graph, x| graph.mlp(x, &config).into())?;
         }
     }
     Ok(())
 }
 
 fn linear_layers_and_attention_of_odd_widths(device: &Device) -> Result<()> {
-    check(device, 259, &|graph, x| graph.linear(x, &LinearConfig::merged(259, [("a", 131), ("b", 130)])))?;
+    check(device, 259, &|graph, x| graph.linear(x, &LinearConfig::merged(259, [("a", 131), ("b", 130)])).into())?;
     let plain = AttentionConfig::causal("attn", 259, 7).bias(false);
     let mut normed = plain.clone().kv_heads(1).rope(RopeConfig::new(10.0, 36));
     normed.qk_norm = Some(QkNorm { q: NormConfig::rms("q_norm", 37, 1e-3), k: NormConfig::rms("k_norm", 37, 1e-3) });
-    check(device, 259, &|graph, x| graph.attention(x, &plain))?;
-    check(device, 259, &|graph, x| graph.attention(x, &normed))
+    check(device, 259, &|graph, x| graph.attention(x, &plain).into())?;
+    check(device, 259, &|graph, x| graph.attention(x, &normed).into())
 }
 
-on_both_devices!(mlps_of_odd_widths, linear_layers_and_attention_of_odd_widths);
+fn a_head_of_odd_widths(device: &Device) -> Result<()> {
+    check(device, 259, &|graph, x| {
+        let loss = graph.lm_head(x, &HeadConfig::new("head", 301));
+        Ends { outputs: Vec::new(), losses: vec![(loss, x.shape(), true)] }
+    })
+}
+
+on_both_devices!(mlps_of_odd_widths, linear_layers_and_attention_of_odd_widths, a_head_of_odd_widths);
 
 #[test]
 fn only_odd_widths_take_more_memory() -> Result<()> {

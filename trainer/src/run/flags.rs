@@ -95,6 +95,7 @@ pub(super) fn of(job: &Job) -> Flags {
     flags.one("--clip-grad", optimizer.clip_grad);
 
     flags.one("--precision", engine.precision(job.on_gpu));
+    flags.switch("--fp8-head", engine.fp8_head);
     flags.one("--gradient-wire", engine.wire());
     flags.switch("--deterministic-mode", engine.deterministic_mode);
     flags.list("--initial-loss-scale", engine.initial_loss_scale);

@@ -31,7 +31,7 @@ impl DeviceChoice {
 
 /// Where and how the work is done.
 #[derive(Clone, Debug, clap::Args)]
-#[command(next_help_heading = "Device and sharding", mut_arg("deterministic_mode", switch))]
+#[command(next_help_heading = "Device and sharding", mut_args(with_switches))]
 pub struct EngineSettings {
     /// Where to compute
     #[arg(long, default_value = "auto")]
@@ -52,6 +52,10 @@ pub struct EngineSettings {
     /// The same as --precision fp16
     #[arg(long, hide = true, conflicts_with = "precision")]
     pub fp16: bool,
+
+    /// Train the head in FP8 too: faster with a large vocabulary, for a little more memory and rounding
+    #[arg(long)]
+    pub fp8_head: bool,
 
     /// What is cut across ranks; on GPUs, the fastest that fits is chosen unless you give one
     #[arg(long, value_name = "STRATEGY", default_value_t, value_parser = one_of(Strategy::ALL, Strategy::name))]
@@ -85,7 +89,7 @@ pub struct EngineSettings {
     #[arg(long, value_name = "UNITS", default_value_t = 1)]
     pub prefetch: u16,
 
-    /// Compute each block's activations again in the backward pass: less memory, more work; on GPUs, also if nothing else fits
+    /// Compute each block's activations again in the backward pass: less memory, more work; on GPUs, also if nothing else fits, unless it is given as false
     #[arg(long)]
     pub recompute: bool,
 
@@ -178,4 +182,8 @@ impl EngineSettings {
         }
         options
     }
+}
+
+fn with_switches(arg: clap::Arg) -> clap::Arg {
+    if ["deterministic_mode", "fp8_head", "recompute"].contains(&arg.get_id().as_str()) { switch(arg) } else { arg }
 }

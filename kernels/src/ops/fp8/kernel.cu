@@ -1,23 +1,3 @@
-// Four values as FP8 (E4M3), rounded to nearest and limited to ±448; the first is the lowest byte.
-DEVICE u32 encode(float a, float b, float c, float d) {
-    u32 word = 0;
-// CUDA 12.0 cannot assemble the instruction for Ada.
-#if __CUDA_ARCH__ >= (__CUDACC_VER_MAJOR__ == 12 && __CUDACC_VER_MINOR__ == 0 ? 900 : 890)
-    asm("{ .reg .b16 l, h; cvt.rn.satfinite.e4m3x2.f32 l, %2, %1; cvt.rn.satfinite.e4m3x2.f32 h, %4, %3; mov.b32 %0, {l, h}; }"
-        : "=r"(word) : "f"(a), "f"(b), "f"(c), "f"(d));
-#else
-    // As `encode` in cpu.rs.
-    const float values[4] = {a, b, c, d};
-    EACH(i, 4) {
-        const float size = fminf(fabsf(values[i]), 448.0f);
-        const u32 bits = __float_as_uint(size), normal = ((bits + 0x7ffff + (bits >> 20 & 1)) >> 20) - (120 << 3);
-        const u32 code = size < 0.015625f ? __float_as_uint(size + 16384.0f) & 0xff : normal;
-        word |= (values[i] != values[i] ? 0x7f : code | __float_as_uint(values[i]) >> 31 << 7) << 8 * i;
-    }
-#endif
-    return word;
-}
-
 DEVICE uint2 encode(const Pack<T>& x, float factor) {
     return make_uint2(encode(x[0] * factor, x[1] * factor, x[2] * factor, x[3] * factor),
                       encode(x[4] * factor, x[5] * factor, x[6] * factor, x[7] * factor));
@@ -86,13 +66,14 @@ extern "C" __global__ void dequantize(Matrix<u8> src, const float* scale, Matrix
 // A block of 256 threads holds 128 × 128 elements, and each thread 8 × 8 of them.
 struct Square {
     u32 across, down;
-    Index top, left, row, col;
+    // `out_row` is the first of this thread's rows in the transpose.
+    Index top, left, row, col, out_row;
     uint2 bytes[8];
 
     DEVICE explicit Square(Index cols) : across(threadIdx.x % 16), down(threadIdx.x / 16) {
         const u32 per_row = (cols + 127) / 128;
         top = (Index)(blockIdx.x / per_row) * 128, left = (Index)(blockIdx.x % per_row) * 128;
-        row = top + 8 * down, col = left + 8 * across;
+        row = top + 8 * down, col = left + 8 * across, out_row = left + 8 * down;
     }
 
     // Each thread transposes its part in registers. The parts then swap places in shared memory, so that writes are as
@@ -112,7 +93,7 @@ struct Square {
         }
         EACH(i, 8) swapped[8 * across + i][down ^ across] = make_uint2(columns[i][0], columns[i][1]);
         __syncthreads();
-        const Index out_row = left + 8 * down, out_col = top + 8 * across;
+        const Index out_col = top + 8 * across;
         const int count = inside(out_col, out_cols);
         EACH(i, 8) if (out_row + i < out_rows) {
             store_bytes(out.at(out_row + i, out_col), swapped[8 * down + i][across ^ down], count);
@@ -120,22 +101,49 @@ struct Square {
     }
 };
 
-extern "C" __global__ void __launch_bounds__(256) quantize_and_transpose(
-    Matrix<T> src, const float* scale, Matrix<u8> out, Matrix<u8> transposed, Index rows, Index cols, Index padded_rows) {
-    await_previous_kernel();
+// Writes `quantize_pack` of each pack in both layouts.
+template <class F>
+DEVICE void quantize_square(Matrix<T> src, Matrix<u8> out, Matrix<u8> transposed, Index rows, Index cols,
+                            Index padded_rows, F quantize_pack) {
     Square square(cols);
     const int count = inside(square.col, cols);
     Pack<T> values[8];
     EACH(i, 8) values[i] = load(src.at(square.row + i, square.col), square.row + i < rows ? count : 0);
-    const float factor = inverse(scale);
     EACH(i, 8) {
         square.bytes[i] = make_uint2(0, 0);
         if (square.row + i < rows) {
-            square.bytes[i] = encode(values[i], factor);
+            square.bytes[i] = quantize_pack(values[i], square.row + i, square.col);
             store_bytes(out.at(square.row + i, square.col), square.bytes[i], count);
         }
     }
     square.store_transposed(transposed, cols, padded_rows);
+}
+
+extern "C" __global__ void __launch_bounds__(256) quantize_and_transpose(
+    Matrix<T> src, const float* scale, Matrix<u8> out, Matrix<u8> transposed, Index rows, Index cols, Index padded_rows) {
+    await_previous_kernel();
+    const float factor = inverse(scale);
+    quantize_square(src, out, transposed, rows, cols, padded_rows,
+                    [=](const Pack<T>& x, u32, u32) { return encode(x, factor); });
+}
+
+// As `dither` in cpu.rs.
+DEVICE float dither(u32 row, u32 col, float value) {
+    const u32 random = row * 0x9e3779b1 + col * 0xc13fa9a9 + (__float_as_uint(value) >> 16) * 0x91e10da5;
+    return __uint_as_float(0x3b000000 | random >> 9) - 0x1.8p-9f;
+}
+
+extern "C" __global__ void __launch_bounds__(256) quantize_with_dither(
+    Matrix<T> src, const float* scale, Matrix<u8> out, Matrix<u8> transposed, Index rows, Index cols, Index padded_rows,
+    const float* row_factors) {
+    await_previous_kernel();
+    const float common = inverse(scale);
+    quantize_square(src, out, transposed, rows, cols, padded_rows, [=](const Pack<T>& x, u32 row, u32 col) {
+        const float factor = row_factors ? common * row_factors[row] : common;
+        float y[8];
+        EACH(i, 8) y[i] = fmaf(x[i], factor, dither(row, col + i, x[i]));
+        return make_uint2(encode(y[0], y[1], y[2], y[3]), encode(y[4], y[5], y[6], y[7]));
+    });
 }
 
 extern "C" __global__ void __launch_bounds__(256) transpose(Matrix<u8> src, Matrix<u8> out, Index rows, Index cols) {
@@ -145,3 +153,55 @@ extern "C" __global__ void __launch_bounds__(256) transpose(Matrix<u8> src, Matr
     EACH(i, 8) square.bytes[i] = load_bytes(src.at(square.row + i, square.col), square.row + i < rows ? count : 0);
     square.store_transposed(out, cols, rows);
 }
+
+#if __CUDA_ARCH__ >= 900
+// Two codes times a pair of fp16 powers of two.
+DEVICE u16 rescale(u16 codes, u32 factors) {
+    asm("{ .reg .b32 pair; cvt.rn.f16x2.e4m3x2 pair, %0; mul.f16x2 pair, pair, %1; cvt.rn.satfinite.e4m3x2.f16x2 %0, pair; }"
+        : "+h"(codes) : "r"(factors));
+    return codes;
+}
+
+// See Note [Quantizing in the epilogue]. A warp takes four neighbouring fragments. `ups` is the first column of the ups,
+// or 0 if the fragments have none. A block then has 64 columns of gates and 64 of ups.
+extern "C" __global__ void __launch_bounds__(256) join_fragments(
+    const Fragment* fragments, const float* scale, Matrix<u8> out, Matrix<u8> transposed, Index rows, Index cols,
+    Index padded_rows, Index ups) {
+    await_previous_kernel();
+    // Rows of 144 bytes spread a warp's stores over all banks.
+    __shared__ __align__(16) u16 pairs[128][72];
+    Square square(cols);
+    const u32 lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+    const Index per_row = (cols + 31) / 32, first = square.left / 32;
+    const Fragment* own = fragments + (square.top / 16 + warp) * per_row + first;
+    uint4 codes[4] = {};
+    u32 exponents[4] = {};
+    EACH(k, 4) if (square.top + 16 * warp < rows && first + k < per_row) {
+        codes[k] = own[k].codes[lane];
+        exponents[k] = own[k].exponents[lane];
+    }
+    const float common = inverse(scale);
+    EACH(k, 4) {
+        const u32 factors = from_float<f16>(__uint_as_float(exponents[k] << 23) * common).bits * 0x10001u;
+        const u32 words[4] = {codes[k].x, codes[k].y, codes[k].z, codes[k].w};
+        EACH(i, 8) {
+            const int col = ups ? 16 * k + i / 2 % 2 * 8 + i / 4 * 64 : 32 * k + i / 2 * 8;
+            pairs[16 * warp + lane / 4 + i % 2 * 8][col / 2 + lane % 4] = rescale(words[i / 2] >> i % 2 * 16, factors);
+        }
+    }
+    __syncthreads();
+    if (ups) {
+        auto column = [&](u32 pack) {
+            const Index gate = square.left / 2 + pack % 8 * 8;
+            return gate < ups ? gate + pack / 8 * ups : cols;
+        };
+        square.col = column(square.across);
+        square.out_row = column(square.down);
+    }
+    EACH(i, 8) {
+        square.bytes[i] = *(const uint2*)&pairs[8 * square.down + i][4 * square.across];
+        if (square.row + i < rows) store_bytes(out.at(square.row + i, square.col), square.bytes[i], inside(square.col, cols));
+    }
+    if (transposed.data) square.store_transposed(transposed, cols, padded_rows);
+}
+#endif

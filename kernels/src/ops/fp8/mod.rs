@@ -5,10 +5,13 @@
 
 pub(super) mod cpu;
 mod fit;
+mod quantized;
 #[cfg(test)]
 mod tests;
 
 pub(super) use self::fit::Fit;
+pub use self::quantized::Quantized;
+pub(super) use self::quantized::{FRAGMENT_BYTES, Fragments};
 use super::check::Check;
 use super::flatten;
 use super::launch::{Matrix, Source, address, source};
@@ -18,7 +21,7 @@ use crate::stream::StreamInternals;
 use crate::tensor::ViewInternals;
 use crate::{DType, Operand, Result, Stream, View, ensure};
 
-pub(super) static SOURCE: Source = source!("fp8");
+pub(super) static SOURCE: Source = source!("fp8", "encode.cuh");
 
 /// On a GPU, an FP8 matmul's sizes, and the byte addresses of its rows and scales, are multiples of this.
 pub const FP8_MULTIPLE: usize = 16;
@@ -71,13 +74,7 @@ pub fn quantize(stream: &Stream, src: View, scale: View, out: View, transposed: 
     let check = &Check::new("quantize", stream);
     let rows = src.rows();
     let cols = src.cols();
-    check_conversion(check, [("src", src), ("out", out)], scale)?;
-    check.output("out", out)?;
-    if let Some(transposed) = transposed {
-        check.matrix("transposed", transposed, DType::F8E4M3, [cols, transposed.cols().max(rows)])?;
-        check.output("transposed", transposed)?;
-        check.apart(&[("src", src), ("scale", scale), ("out", out), ("transposed", transposed)])?;
-    }
+    Quantized { scale, plain: out, transposed }.check(check, src)?;
     if let Some(cuda) = stream.cuda() {
         let dtype = src.dtype();
         let scale = address(scale);

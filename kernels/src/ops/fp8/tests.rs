@@ -87,6 +87,26 @@ fn a_tensor_and_its_transpose_share_the_fitted_scale(device: &Device) {
     });
 }
 
+fn dither_keeps_zeros_and_the_mean_of_values_below_the_smallest_step(device: &Device) {
+    const COLS: usize = 4000;
+    let fixture = &mut Fixture::new(device, DType::BF16, 8);
+    let step = value_of(1);
+    let sizes = [0.0, step / 16.0, -0.375 * step, 2.25 * step, 3.0];
+    let src = fixture.matrix(DType::BF16, [5, COLS], &sizes.map(|size| [4.0 * size; COLS]).concat());
+    let factors = device.tensor(&[0.25f32; 5], 1, 5).unwrap();
+    let Quantized { plain, transposed, .. } = quantized(device, src.view());
+    let one = device.tensor(&[1.0f32], 1, 1).unwrap();
+    let room = super::Quantized { scale: one.view(), plain: plain.view(), transposed: Some(transposed.view()) };
+    room.write_with_dither(device.stream(), src.view(), Some(factors.view())).unwrap();
+
+    let flipped = values(fixture, transposed.view(), &one);
+    for (row, (found, size)) in values(fixture, plain.view(), &one).chunks(COLS).zip(sizes).enumerate() {
+        assert!(found.iter().all(|value| (value - size).abs() < step), "{size}");
+        assert!((found.iter().sum::<f64>() / COLS as f64 - size).abs() < step / 100.0, "{size}");
+        assert!(flipped[row..].iter().step_by(FP8_MULTIPLE).eq(found));
+    }
+}
+
 fn all_three_products_of_a_layer_match_f64(device: &Device) {
     results(device, |fixture| {
         let tokens = 21;
@@ -255,6 +275,7 @@ fn fp8_operands_need_scales_and_on_a_gpu_round_sizes(device: &Device) {
 on_both_devices!(
     every_code_and_every_tie_rounds_as_specified,
     a_tensor_and_its_transpose_share_the_fitted_scale,
+    dither_keeps_zeros_and_the_mean_of_values_below_the_smallest_step,
     all_three_products_of_a_layer_match_f64,
     zeros_and_a_lone_huge_value_give_no_nan_and_infinity_does,
     producers_fit_the_scale_of_what_they_write,

@@ -23,7 +23,7 @@ extern "C" __global__ void target_logits(
 
 extern "C" __global__ void finish_losses(
     Matrix<T> exponentials, Matrix<float> sums, Index tiles, const float* excess, const u32* targets, const float* weights,
-    Index vocab, float scale, float* losses, float* factors) {
+    Index vocab, float scale, float* losses, float* factors, float* fp8_scale) {
     await_previous_kernel();
     const u32 row = blockIdx.x, target = targets[row];
     float total = 0.0f;
@@ -40,6 +40,8 @@ extern "C" __global__ void finish_losses(
     losses[row] = weight * (excess[row] > 0.0f ? logf(total) + excess[row] : logf(total / own));
     factors[row] = scale * weight / total;
     *exponentials.at(row, target) = from_float<T>(own - total);
+    // No element of a row's gradient is larger than the target's.
+    if (fp8_scale) Fit<float>(fp8_scale).raise(__float_as_uint(fabsf((own - total) * factors[row])));
 }
 
 extern "C" __global__ void scale_rows(Matrix<T> src, Matrix<T> dst, const float* factors, Index cols) {

@@ -11,9 +11,11 @@
 //! bf16 has fp32's range, so `E` need not be near 1. If a logit is so far above `t` that it might overflow, the matmul
 //! runs again with that row's maximum in place of `t`. The device decides that, so the host never waits.
 
+mod fp8;
 #[cfg(test)]
 mod tests;
 
+pub use self::fp8::Fp8Operands;
 use super::check::Check;
 use super::launch::{Matrix, Source, address, source};
 use super::matmul::check_product;
@@ -67,7 +69,10 @@ impl<'a> LinearCrossEntropy<'a> {
         if let Some(cuda) = stream.cuda()
             && let Some(gemm) = Gemm::for_exponentials(cuda, self.x.into(), self.weight.t(), padded)
         {
-            self.run_in_epilogue(stream, cuda, &gemm)?;
+            let factors = self.run_epilogue(stream, cuda, &gemm, None)?;
+            scale_rows(cuda, self.x, self.scaled_x, factors)?;
+            matmul(stream, logits, self.weight, self.dx, Write::Set)?;
+            scale_rows(cuda, self.dx, self.dx, factors)?;
             return Ok([logits, self.scaled_x]);
         }
         matmul(stream, self.x, self.weight.t(), logits, Write::Set)?;
@@ -76,7 +81,14 @@ impl<'a> LinearCrossEntropy<'a> {
         Ok([logits, self.x])
     }
 
-    fn run_in_epilogue(self, stream: &Stream, cuda: &CudaStream, gemm: &Gemm) -> Result<()> {
+    /// Writes the losses and `E`, and returns each row's factor. It fits `fp8_scale` to their product.
+    fn run_epilogue(
+        self,
+        stream: &Stream,
+        cuda: &CudaStream,
+        gemm: &Gemm,
+        fp8_scale: Option<View>,
+    ) -> Result<View<'a>> {
         let tokens = self.x.rows();
         let hidden = self.x.cols();
         let vocab = self.weight.rows();
@@ -88,22 +100,17 @@ impl<'a> LinearCrossEntropy<'a> {
         let launch = |entry, arguments: &[&dyn KernelArg]| {
             SOURCE.kernel(entry, DType::BF16).launch(cuda, [tokens, 1], THREADS, arguments)
         };
-        let [x, weight, dx, scaled_x] = [self.x, self.weight, self.dx, self.scaled_x].map(Matrix::of);
+        let [x, weight] = [self.x, self.weight].map(Matrix::of);
         let [targets, token_weights, losses] = [Some(self.targets), self.token_weights, Some(self.losses)].map(address);
         let [shifts, excess, flag] = [row_sums.shifts, row_sums.excess, row_sums.needs_second_pass].map(address);
-        let factors = address(factors);
         launch("target_logits", &[&x, &weight, &targets, &hidden, &vocab, &shifts, &excess, &flag])?;
         let tiles = gemm.launch_for_exponentials(cuda, row_sums)?;
         #[rustfmt::skip]
         launch("finish_losses", &[
             &Matrix::of(exponentials), &Matrix::of(row_sums.sums), &tiles, &excess, &targets, &token_weights, &vocab,
-            &self.gradient_scale, &losses, &factors,
+            &self.gradient_scale, &losses, &address(factors), &address(fp8_scale),
         ])?;
-        launch("scale_rows", &[&x, &scaled_x, &factors, &hidden])?;
-        // The next matmul has a place of its own in a trace.
-        drop(check);
-        matmul(stream, exponentials, self.weight, self.dx, Write::Set)?;
-        launch("scale_rows", &[&dx, &dx, &factors, &hidden])
+        Ok(factors)
     }
 
     /// The epilogue's part, and each row's factor.
@@ -140,4 +147,10 @@ impl<'a> LinearCrossEntropy<'a> {
         let written = [("losses", losses), ("logits", logits), ("scaled_x", scaled_x), ("workspace", workspace)];
         check.apart(&[&written[..], &[("x", x), ("weight", weight), ("targets", targets)]].concat())
     }
+}
+
+/// The views must have passed [`LinearCrossEntropy::check`].
+fn scale_rows(cuda: &CudaStream, src: View, dst: View, factors: View) -> Result<()> {
+    let arguments: [&dyn KernelArg; _] = [&Matrix::of(src), &Matrix::of(dst), &address(factors), &src.cols()];
+    SOURCE.kernel("scale_rows", DType::BF16).launch(cuda, [src.rows(), 1], THREADS, &arguments)
 }

@@ -1,7 +1,7 @@
 use super::*;
 use crate::Device;
-use crate::ops::IGNORED;
 use crate::ops::testing::Fixture;
+use crate::ops::{IGNORED, Quantized};
 use crate::test_support::on_both_devices;
 
 const HIDDEN: usize = 16;
@@ -12,7 +12,7 @@ fn gap(found: &[f64], expected: &[f64]) -> f64 {
     (squares / expected.iter().map(|value| value * value).sum::<f64>()).sqrt()
 }
 
-/// Logits are whole multiples of `unit` up to 256 of them, which bf16 holds exactly.
+/// Logits are whole multiples of `unit` up to 256 of them, which bf16 holds exactly. FP8 holds their factors.
 fn check(device: &Device, [tokens, vocab]: [usize; 2], unit: f64) {
     let fixture = &mut Fixture::new(device, DType::BF16, 8);
     let stream = device.stream();
@@ -64,23 +64,45 @@ fn check(device: &Device, [tokens, vocab]: [usize; 2], unit: f64) {
         scaled_x: scaled_x.view(),
         workspace: workspace.view(),
     };
+    // One rounding to bf16 is up to 2⁻⁸, and less than half of that in the mean of squares. A loss has those of its
+    // terms, and a gradient three in a row.
+    let rounding = 0.5f64.powi(8);
+    let mut compare = |gradient_rounding: f64| {
+        for (found, expected) in fixture.read(&found_losses).into_iter().zip(&losses) {
+            assert!((found - expected).abs() <= rounding + 1e-6 * expected.abs(), "a loss is {found}, not {expected}");
+        }
+        for (found, expected) in [(&found_dx, &dx), (&found_dw, &dw)] {
+            let gap = gap(&fixture.read(found), expected);
+            assert!(gap < gradient_rounding, "{:?} is off by {gap}", found.view());
+        }
+        fixture.read(&logits);
+        fixture.read(&workspace);
+    };
+
     let [dy, input] = operation.run(stream).unwrap();
     let is_hopper = stream.cuda().is_some_and(|cuda| cuda.context().architecture() == 90);
     assert_eq!(input.address() == scaled_x.view().address(), is_hopper, "which path has run");
     matmul(stream, dy.t(), input, found_dw.view(), Write::Set).unwrap();
+    compare(rounding);
 
-    // One rounding to bf16 is up to 2⁻⁸, and less than half of that in the mean of squares. A loss has those of its
-    // terms, and a gradient three in a row.
-    let rounding = 0.5f64.powi(8);
-    for (found, expected) in fixture.read(&found_losses).into_iter().zip(losses) {
-        assert!((found - expected).abs() <= rounding + 1e-6 * expected.abs(), "a loss is {found}, not {expected}");
+    let padded = logits.view().cols();
+    let rooms = [[padded, HIDDEN], [tokens, HIDDEN], [tokens, padded]].map(|[rows, cols]| {
+        [(DType::F32, 1, 1), (DType::F8E4M3, rows, cols), (DType::F8E4M3, cols, rows.next_multiple_of(16))]
+            .map(|(dtype, rows, cols)| device.zeros(dtype, rows, cols).unwrap())
+    });
+    let [weight, x, dy] = rooms.each_ref().map(|[scale, plain, transposed]| Quantized {
+        scale: scale.view(),
+        plain: plain.view(),
+        transposed: Some(transposed.view()),
+    });
+    Fp8Operands::write_weight(stream, operation.weight, weight).unwrap();
+    for old in [operation.losses, operation.dx] {
+        crate::ops::fill(stream, old, f32::NAN).unwrap();
     }
-    for (found, expected) in [(&found_dx, dx), (&found_dw, dw)] {
-        let gap = gap(&fixture.read(found), &expected);
-        assert!(gap < rounding, "{:?} is off by {gap}", found.view());
-    }
-    fixture.read(&logits);
-    fixture.read(&workspace);
+    let [dy, input] = operation.run_in_fp8(stream, Fp8Operands { weight, x, dy }).unwrap();
+    matmul(stream, dy.t(), input, found_dw.view(), Write::Set).unwrap();
+    // The logits' gradient is rounded to FP8: by up to 2⁻⁴, and about half of that in the mean of squares.
+    compare(0.6 * 0.5f64.powi(4));
 }
 
 fn losses_and_gradients_match_f64_however_large_the_logits(device: &Device) {

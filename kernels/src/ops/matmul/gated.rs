@@ -3,19 +3,17 @@
 use super::hopper::{Epilogue, Gemm};
 use super::{check_product, matmul};
 use crate::ops::check::Check;
-use crate::ops::fp8::Fit;
 use crate::ops::{Activation, glu, glu_backward};
 use crate::stream::StreamInternals;
 use crate::{Operand, Result, Stream, View, Write};
 
 /// `gate_up = a · b`, and then [`glu`] of it into `out`.
 pub fn matmul_glu(stream: &Stream, kind: Activation, a: Operand, b: Operand, gate_up: View, out: View) -> Result<()> {
-    let mut bare_out = out;
-    let fit = Fit::take(stream, &mut bare_out)?;
     if let Some(cuda) = stream.cuda()
-        && let Some(gemm) = Gemm::gated(cuda, Epilogue::Glu(kind), a, b, gate_up, bare_out, &fit)
+        && !fits_scale(out)
+        && let Some(gemm) = Gemm::gated(cuda, Epilogue::Glu(kind), [a, b], gate_up, out, None)
     {
-        let check = &check("matmul_glu", stream, [a, b], gate_up, bare_out)?;
+        let check = &check("matmul_glu", stream, [a, b], gate_up, out)?;
         check_product(check, stream, a, b, gate_up)?;
         return gemm.launch(cuda);
     }
@@ -33,12 +31,11 @@ pub fn matmul_glu_backward(
     gate_up: View,
     out: View,
 ) -> Result<()> {
-    let mut bare_gate_up = gate_up;
-    let fit = Fit::take(stream, &mut bare_gate_up)?;
     if let Some(cuda) = stream.cuda()
-        && let Some(gemm) = Gemm::gated(cuda, Epilogue::GluBackward(kind), a, b, bare_gate_up, out, &fit)
+        && !fits_scale(gate_up)
+        && let Some(gemm) = Gemm::gated(cuda, Epilogue::GluBackward(kind), [a, b], gate_up, out, None)
     {
-        let check = &check("matmul_glu_backward", stream, [a, b], bare_gate_up, out)?;
+        let check = &check("matmul_glu_backward", stream, [a, b], gate_up, out)?;
         check_product(check, stream, a, b, out)?;
         return gemm.launch(cuda);
     }
@@ -56,7 +53,11 @@ pub fn matmul_swiglu_backward(stream: &Stream, a: Operand, b: Operand, gate_up: 
     matmul_glu_backward(stream, Activation::Silu, a, b, gate_up, out)
 }
 
-fn check<'s>(
+fn fits_scale(mut view: View) -> bool {
+    view.take_scale().is_some()
+}
+
+pub(super) fn check<'s>(
     operation: &'static str,
     stream: &'s Stream,
     operands: [Operand; 2],

@@ -3,6 +3,7 @@
 mod cpu;
 mod cublas;
 mod gated;
+mod gated_fp8;
 pub(super) mod hopper;
 pub(super) mod ragged;
 #[cfg(test)]
@@ -10,6 +11,7 @@ mod tests;
 
 pub use self::cublas::MATMUL_WORKSPACE_BYTES;
 pub use self::gated::{matmul_glu, matmul_glu_backward, matmul_swiglu, matmul_swiglu_backward};
+pub use self::gated_fp8::QuantizedGlu;
 use self::ragged::Product;
 use super::check::Check;
 use crate::cuda::CudaStream;

@@ -10,8 +10,8 @@ struct EpilogueBase {
     const Params& params;
     const int warp = uniform(threadIdx.x / 32) - 4;
     TileCoord coord;
-    // Only with FP8 operands. What lies beyond the matrices comes out as zeros.
-    Fit<T> fit;
+    // Of the fragments. What lies beyond the matrices comes out as zeros.
+    Fit<float> fit;
 
     DEVICE EpilogueBase(const Params& params) : params(params), fit(FP8 ? params.fitted : nullptr, false) {}
 

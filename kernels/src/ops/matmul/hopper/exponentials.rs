@@ -51,7 +51,7 @@ impl<'a> Gemm<'a> {
         b: Operand<'a>,
         out: View<'a>,
     ) -> Option<Self> {
-        let suits = |gemm: &Self| gemm.variant.dtype == DType::BF16 && !gemm.variant.fp8 && gemm.fills(70);
+        let suits = |gemm: &Self| gemm.variant.dtype == DType::BF16 && gemm.fills(70);
         Self::new(gpu, Epilogue::Exponentials, a, b, out, None).filter(suits)
     }
 

@@ -14,7 +14,6 @@ pub(in crate::ops) use self::exponentials::RowSums;
 pub(in crate::ops) use self::segments::{MAX_SEGMENTS, PIECE_ROWS, Segment};
 use crate::cuda::{CudaStream, KernelArg, Launch, Program, nvrtc};
 use crate::ops::Activation;
-use crate::ops::fp8::Fit;
 use crate::ops::hopper::{CACHED_BYTES, Dimension, SHARED_BYTES, TensorMap, item_counter, ptx_type};
 use crate::ops::launch::address;
 use crate::{DType, Operand, Result, View, Write};
@@ -25,6 +24,7 @@ const PROGRAM: Program = Program::new(
         include_str!("../../common.cuh"),
         include_str!("../../activation/math.cuh"),
         include_str!("../../hopper/common.cuh"),
+        include_str!("../../fp8/encode.cuh"),
         include_str!("params.cuh"),
         include_str!("epilogue.cuh"),
         include_str!("gated.cuh"),
@@ -35,7 +35,7 @@ const PROGRAM: Program = Program::new(
 .starts_early();
 
 /// The rows of the tile that a cluster of two blocks takes.
-const TILE_ROWS: usize = 256;
+pub(super) const TILE_ROWS: usize = 256;
 /// The columns of a panel.
 const PANEL: usize = 64;
 /// The length of a k-tile.
@@ -109,7 +109,7 @@ pub(in crate::ops) struct Gemm<'a> {
     variant: Variant,
     a: Operand<'a>,
     b: Operand<'a>,
-    /// `None` if it goes to segments.
+    /// `None` if it goes to segments. In FP8, a gated epilogue stores fragments from its start on, and beyond its end.
     out: Option<View<'a>>,
     gate_up: Option<View<'a>>,
     /// The address of the FP8 scale that a gated epilogue fits, or 0.
@@ -133,25 +133,24 @@ impl<'a> Gemm<'a> {
         if behind && !gpu.is_beside_collectives() { None } else { Some(gemm) }
     }
 
-    /// The same for the gated epilogues, which fit a scale only in FP8.
+    /// The same for the gated epilogues. They take FP8 operands if and only if they have a scale to fit.
     pub(super) fn gated(
         gpu: &CudaStream,
         epilogue: Epilogue,
-        a: Operand<'a>,
-        b: Operand<'a>,
+        [a, b]: [Operand<'a>; 2],
         gate_up: View<'a>,
         out: View<'a>,
-        fit: &Fit,
+        scale: Option<View>,
     ) -> Option<Self> {
-        let gemm = Self { fitted: fit.address(), ..Self::new(gpu, epilogue, a, b, out, Some(gate_up))? };
-        let can_fit_scale = gemm.variant.fp8 || gemm.fitted == 0;
+        let gemm = Self { fitted: address(scale), ..Self::new(gpu, epilogue, a, b, out, Some(gate_up))? };
+        let has_epilogue = gemm.variant.fp8 == scale.is_some();
         // The others take too many instructions to hide.
         let is_cheap = matches!(
             epilogue,
             Epilogue::Glu(kind) | Epilogue::GluBackward(kind)
                 if matches!(kind, Activation::Silu | Activation::GeluTanh)
         );
-        if gemm.is_worthwhile() && can_fit_scale && is_cheap { Some(gemm) } else { None }
+        if gemm.is_worthwhile() && has_epilogue && is_cheap { Some(gemm) } else { None }
     }
 
     fn new(
@@ -237,6 +236,7 @@ impl<'a> Gemm<'a> {
             up: optional(half(width..2 * width)?)?,
             scales: [self.a.scale, self.b.scale].map(address),
             fitted: self.fitted,
+            fragments: address(self.out),
             next_tile: item_counter(gpu)?,
             tiles_m: tiles_m as u32,
             tiles_n: tiles_n as u32,
@@ -244,7 +244,6 @@ impl<'a> Gemm<'a> {
             k_tiles: sum_bytes.div_ceil(K_TILE_BYTES) as u32,
             width: width as u32,
             first_tile: 0,
-            padding: [0; 2],
         })
     }
 
@@ -296,6 +295,7 @@ struct Params {
     up: TensorMap,
     scales: [u64; 2],
     fitted: u64,
+    fragments: u64,
     next_tile: u64,
     tiles_m: u32,
     tiles_n: u32,
@@ -303,5 +303,4 @@ struct Params {
     k_tiles: u32,
     width: u32,
     first_tile: u32,
-    padding: [u32; 2],
 }

@@ -20,7 +20,8 @@ struct alignas(64) RowSums {
 struct Params {
     TensorMap a, b, out, gate, up;
     const float *a_scale, *b_scale;  // of FP8 operands
-    float* fitted;                   // the FP8 scale of what a gated unit or its backward pass gives, or null
+    float* fitted;                   // the scale of the `fragments`
+    Fragment* fragments;             // with FP8 operands, what a gated unit or its backward pass gives
     u32* next_tile;  // zero between launches
     int tiles_m, tiles_n;
     int group_m;  // tiles along M that are worked on together, so that their rows of `a` stay in the L2 cache

@@ -1,8 +1,11 @@
 //! The kernel is called directly, since `matmul` gives it only large products.
 
 use super::*;
+use crate::ops::fp8::Fragments;
 use crate::ops::testing::{Fixture, scale_for};
-use crate::ops::{convert, fill, glu, glu_backward, matmul, quantize, swiglu, swiglu_backward};
+use crate::ops::{
+    Quantized, QuantizedGlu, convert, dequantize, fill, glu, glu_backward, matmul, quantize, swiglu, swiglu_backward,
+};
 use crate::stream::StreamInternals;
 use crate::{Device, Tensor};
 
@@ -111,7 +114,7 @@ fn small_fp8(fixture: &mut Fixture, [rows, cols]: [usize; 2], scale: f32) -> ([T
 
 #[test]
 #[ignore = "needs a Hopper GPU"]
-fn cuda_fp8_products_are_exact_for_every_16_bit_epilogue() {
+fn cuda_fp8_products_are_exact_and_gated_units_are_rounded_once() {
     on_hopper(|fixture, gpu| {
         let stream = &fixture.device.stream().clone();
         for [m, n, k] in [[8, 64, 16], [136, 208, 2320], [17_160, 64, 48]] {
@@ -124,30 +127,66 @@ fn cuda_fp8_products_are_exact_for_every_16_bit_epilogue() {
             let dot = |i: usize| left[i / n * k..][..k].iter().zip(&right[i % n * k..]).map(|(a, b)| a * b).sum();
             let product: Vec<f64> = (0..m * n).map(dot).collect();
             let narrow = fixture.blank(fixture.dtype, [m, n]);
-            let [fused, apart] = [(); 2].map(|()| [2 * n, n].map(|cols| fixture.blank(fixture.dtype, [m, cols])));
-            let scales = [(); 2].map(|()| fixture.device.zeros(DType::F32, 1, 1).unwrap());
-
             run(gpu, gemm(Epilogue::Store16, n, narrow.view(), None), 3);
             fixture.expect(&narrow, &product, 0.0);
 
-            run(
-                gpu,
-                gemm(Epilogue::Glu(Activation::Silu), 2 * n, fused[1].view(), Some(fused[0].view()))
-                    .map(|gemm| Gemm { fitted: scales[0].view().address(), ..gemm }),
-                4,
-            );
-            run(gpu, gemm(Epilogue::Store16, 2 * n, apart[0].view(), None), 4);
-            swiglu(stream, apart[0].view(), apart[1].view()).unwrap();
-            let backward = gemm(Epilogue::GluBackward(Activation::Silu), n, fused[1].view(), Some(fused[0].view()));
-            run(gpu, backward.map(|gemm| Gemm { fitted: scales[1].view().address(), ..gemm }), 4);
-            swiglu_backward(stream, apart[0].view(), narrow.view(), None).unwrap();
-            for (index, scale) in [1, 0].into_iter().zip(&scales) {
-                let values = fixture.read(&fused[index]);
-                assert!(values == fixture.read(&apart[index]), "{:?} of {:?}", fused[index].view(), [m, n, k]);
-                assert_eq!(stream.read::<f32>(scale.view()).unwrap(), [scale_for(&values) as f32]);
+            // The reference is the separate kernels, in fp32.
+            let [gate_up, gate_up_apart] = [(); 2].map(|()| fixture.blank(fixture.dtype, [m, 2 * n]));
+            let [exact_gate_up, exact_out] = [2 * n, n].map(|cols| fixture.blank(DType::F32, [m, cols]));
+            run(gpu, gemm(Epilogue::Store16, 2 * n, gate_up_apart.view(), None), 4);
+            convert(stream, gate_up_apart.view(), exact_gate_up.view(), Write::Set).unwrap();
+            let workspace = fixture.blank(fixture.dtype, [1, QuantizedGlu::workspace_len(m, n)]);
+            let wide = workspace.view().slice(0..m * n).unwrap().reshape(m, n).unwrap();
+            let gated = |epilogue, rows| gemm(epilogue, rows, wide, Some(gate_up.view())).unwrap();
+
+            swiglu(stream, exact_gate_up.view(), exact_out.view()).unwrap();
+            let exact = fixture.read(&exact_out);
+            check_fragments(fixture, gpu, gated(Epilogue::Glu(Activation::Silu), 2 * n), 4, &exact);
+            assert!(fixture.read(&gate_up) == fixture.read(&gate_up_apart));
+
+            convert(stream, narrow.view(), exact_out.view(), Write::Set).unwrap();
+            swiglu_backward(stream, exact_gate_up.view(), exact_out.view(), None).unwrap();
+            let exact = fixture.read(&exact_gate_up);
+            for panels in [3, 4] {
+                check_fragments(fixture, gpu, gated(Epilogue::GluBackward(Activation::Silu), n), panels, &exact);
             }
+            fixture.read(&workspace);
         }
     });
+}
+
+/// Runs a gated `gemm` in FP8, and joins its fragments.
+fn check_fragments(fixture: &mut Fixture, gpu: &CudaStream, gemm: Gemm, panels: usize, exact: &[f64]) {
+    let device = fixture.device.clone();
+    let stream = device.stream();
+    let [rows, width] = gemm.shape();
+    let cols = exact.len() / rows;
+    let padded = rows.next_multiple_of(16) + 16;
+    let scale = device.zeros(DType::F32, 1, 1).unwrap();
+    let [plain, transposed] = [[rows, cols], [cols, padded]].map(|[rows, cols]| {
+        let codes = device.zeros(DType::F8E4M3, rows, cols).unwrap();
+        stream.write(codes.view().reinterpret(DType::U8).unwrap(), &vec![u8::MAX; rows * cols]).unwrap();
+        codes
+    });
+    let workspace = gemm.out.unwrap();
+    run(gpu, Some(Gemm { fitted: scale.view().address(), ..gemm }), panels);
+    let out = Quantized { scale: scale.view(), plain: plain.view(), transposed: Some(transposed.view()) };
+    out.join(gpu, workspace, if cols == width { Fragments::Plain } else { Fragments::GatesAndUps }).unwrap();
+
+    let fitting = scale_for(exact);
+    assert_eq!(stream.read::<f32>(scale.view()).unwrap(), [fitting as f32]);
+    let [plain, transposed] = [plain, transposed].map(|codes| {
+        let values = fixture.blank(DType::F32, [codes.view().rows(), codes.view().cols()]);
+        dequantize(stream, codes.view(), scale.view(), values.view()).unwrap();
+        fixture.read(&values)
+    });
+    for (index, (found, exact)) in plain.iter().zip(exact).enumerate() {
+        // Half a step of FP8. Where its steps are even, a value is rounded twice, which adds half of that.
+        let allowed = (exact.abs() / 16.0).max(1.5 * fitting / 1024.0);
+        assert!((found - exact).abs() <= allowed, "element {index} of [{rows}, {cols}] is {found}, not {exact}");
+    }
+    let flipped = (0..cols * padded).map(|i| plain.get(i % padded * cols + i / padded).copied().unwrap_or(0.0));
+    assert!(transposed.into_iter().eq(flipped));
 }
 
 /// Equal terms are the worst case for a 14-bit sum. In one run of 32,768, the later ones would not reach it at all.
@@ -198,9 +237,8 @@ fn nvrtc_compiles_every_epilogue() {
         epilogue,
         panels,
     });
-    let narrow = variants.into_iter().filter(|variant| {
-        !matches!(variant.epilogue, Epilogue::StoreF32(_) | Epilogue::Segments | Epilogue::Exponentials)
-    });
+    let narrow =
+        variants.into_iter().filter(|variant| !matches!(variant.epilogue, Epilogue::StoreF32(_) | Epilogue::Segments));
     let in_fp8 = narrow.map(|variant| Variant { fp8: true, transposed: [false, true], ..variant });
     let used = variants.into_iter().chain(in_fp8).filter(|_| super::nvrtc_is_recent());
     crate::test_support::assert_compile(used.map(Variant::program));
