@@ -34,6 +34,7 @@ PEERS = (
 VARIANTS = {
     "flatshard": "",
     "flatshard-fp8": "--precision fp8",
+    "flatshard-fp8-head": "--precision fp8 --fp8-head",
     "flatshard-unfused": "--no-gradient-accumulation-fusion",
     "flatshard-deterministic": "--deterministic-mode",
     "flatshard-keep-gathered": "--keep-gathered step",
@@ -42,7 +43,10 @@ VARIANTS = {
     "flatshard-50GB/s": "--pretend-link 50",
     "flatshard-2-ranks": "--nproc-per-node 2",
 }
-ON_ONE_GPU = ("flatshard", "flatshard-fp8", "flatshard-unfused", "flatshard-deterministic", *PEERS, "floor")
+FLOORS = ("floor", "floor-float8")
+OWN = ("flatshard", "flatshard-fp8", "flatshard-fp8-head", "flatshard-unfused", "flatshard-deterministic")
+ON_ONE_GPU = (*OWN, *PEERS, *FLOORS)
+BESIDE_FLOOR = ("flatshard", "floor")
 ON_PRETENDED_GPUS = (*ON_ONE_GPU, "flatshard-keep-gathered", *(name for name in VARIANTS if "GB/s" in name))
 
 
@@ -68,6 +72,14 @@ WORKS = {
     "3b": Work("llama-3b", 8, 1, 2048),
     "135m": Work("llama-135m", 4, 8, 2048),
     "8b": Work("llama-8b", 2, 1, 4096, ON_PRETENDED_GPUS, world=8),
+    "32k": Work(
+        "llama-1b", 1, 1, 32768, ("flatshard", "flatshard-deterministic", "fsdp2-tuned-keep-gathered", "floor")
+    ),
+    "qwen2.5": Work("qwen2.5-0.5b", 4, 4, 2048, BESIDE_FLOOR),
+    "qwen3": Work("qwen3-1.7b", 4, 4, 2048, BESIDE_FLOOR),
+    "gemma3": Work("gemma3-1b", 4, 4, 2048, BESIDE_FLOOR),
+    "heads-80": Work("heads-80", 4, 4, 2048, BESIDE_FLOOR),
+    "heads-96": Work("heads-96", 4, 4, 2048, BESIDE_FLOOR),
     "cpu": Work("llama-135m", 2, 4, 256, ("flatshard", "flatshard-2-ranks", "pytorch"), on_cpu=True),
 }
 
@@ -144,7 +156,8 @@ def command(engine: str, work: Work, steps: int, flatshard: Path, folder: Path) 
         return [str(flatshard), "train", *flags, *rate]
     if engine == "pytorch":
         return [sys.executable, str(ROOT / "scripts" / "reference.py"), "train", *flags, *rate]
-    if engine == "floor":
+    if engine in FLOORS:
+        flags += ["--float8"] if engine == "floor-float8" else []
         return [sys.executable, str(ROOT / "benches" / "peers" / "floor.py"), *flags]
     words = engine.replace("-keep-gathered", " --keep-gathered").split()
     return [sys.executable, str(ROOT / "benches" / "peers" / "throughput.py"), *words, *flags]
@@ -185,7 +198,7 @@ def measure(engine: str, work: Work, steps: int, flatshard: Path, gpu: Gpu | Non
 
 
 def row(engine: str, result: Result, own: Result | None) -> str:
-    is_limit = engine == "floor"
+    is_limit = engine in FLOORS
     cells = [
         engine,
         f"{result.tokens_per_s:,.0f}",

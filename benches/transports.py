@@ -1,46 +1,25 @@
 #!/usr/bin/env python3
 """Tokens/s and memory under both transports, in runs that alternate.
 
-  transports.py --flatshard target/release/flatshard simulated   rank 0 of 8 on one GPU, for each link and micro-batch
-  transports.py --flatshard target/release/flatshard uneven      CPU ranks, on samples of very uneven length
+transports.py --flatshard target/release/flatshard simulated   rank 0 of 8 on one GPU, for each link and micro-batch
+transports.py --flatshard target/release/flatshard uneven      CPU ranks, on samples of very uneven length
 """
 
 import argparse
 import json
 import random
-import statistics
-import subprocess
 import tempfile
 from pathlib import Path
 
-MODELS = Path(__file__).resolve().parent / "models"
-WARM_UP_STEPS = 2
-
-
-def measure(args: argparse.Namespace, flags: str) -> tuple[float, float]:
-    """Tokens a second, and the GiB of a rank's buffers."""
-    with tempfile.TemporaryDirectory() as scratch:
-        metrics = Path(scratch, "metrics.jsonl")
-        # The weights must stay as they are, since the values that a GPU multiplies change its speed.
-        flags += f" --lr 1e-20 --train-iters {WARM_UP_STEPS + args.steps} --no-save --metrics {metrics}"
-        subprocess.run([args.flatshard, "train", *flags.split()], check=True, capture_output=True)
-        steps = [json.loads(line) for line in metrics.read_text().splitlines()]
-    tokens = sum(step["counted_tokens"] for step in steps[WARM_UP_STEPS:])
-    return tokens / (steps[-1]["time"] - steps[WARM_UP_STEPS - 1]["time"]), steps[-1]["peak_memory_bytes"] / 2**30
+from runs import MODELS, alternate
 
 
 def compare(args: argparse.Namespace, work: str, flags: str) -> None:
-    speeds: dict[str, list[float]] = {"collectives": [], "peer": []}
-    memory = {}
-    for repeat in range(args.repeats):
-        # Each goes first equally often, since a GPU slows down as it warms up.
-        for transport in sorted(speeds, reverse=repeat % 2 == 1):
-            speed, memory[transport] = measure(args, f"{flags} --transport {transport}")
-            speeds[transport].append(speed)
-    default = statistics.median(speeds["collectives"])
-    peer = statistics.median(speeds["peer"])
-    memories = f"{memory['collectives']:.2f} | {memory['peer']:.2f}"
-    print(f"| {work} | {default:,.0f} | {peer:,.0f} | {peer / default:.3f}× | {memories} |", flush=True)
+    runs = [f"{flags} --transport {transport}" for transport in ("collectives", "peer")]
+    default, peer = alternate(args.flatshard, runs, args.steps, args.repeats)
+    speeds = f"{default.tokens_per_s:,.0f} | {peer.tokens_per_s:,.0f}"
+    ratio = peer.tokens_per_s / default.tokens_per_s
+    print(f"| {work} | {speeds} | {ratio:.3f}× | {default.gib:.2f} | {peer.gib:.2f} |", flush=True)
 
 
 def simulated(args: argparse.Namespace) -> None:

@@ -54,7 +54,8 @@ class Checks:
 
     def run(self, flags: str, sharding: str = FULLY_SHARDED) -> subprocess.CompletedProcess[str]:
         flags += f" {sharding}"
-        command = [self.args.flatshard, "train", "--device", self.args.device, *flags.split()]
+        flags += "" if "--device" in flags else f" --device {self.args.device}"
+        command = [self.args.flatshard, "train", *flags.split()]
         return subprocess.run(command, capture_output=True, text=True, timeout=self.args.timeout, check=False)
 
     def train(self, flags: str) -> Steps:
@@ -68,15 +69,8 @@ class Checks:
         got = self.train(f"--model {FIXTURES / model} {FIXTURE_FLAGS} {flags}")
         return within(got, read_steps(FIXTURES / model / "pytorch.jsonl"), ("loss", "grad_norm"), tolerance)
 
-    def small_config(self, precision: str) -> Path:
-        model = Path(tempfile.mkdtemp(dir=self.scratch), "config.json")
-        config = json.loads((FIXTURES / "mistral/config.json").read_text())
-        # FP8 needs sizes that are multiples of 16.
-        model.write_text(json.dumps(config | {"intermediate_size": 64} if precision == "fp8" else config))
-        return model
-
     def same_bits(self, precision: str) -> str:
-        flags = f"--model {self.small_config(precision)} --mock-data --seq-length 70 --global-batch-size 4"
+        flags = f"--model {FIXTURES / 'mistral/config.json'} --mock-data --seq-length 70 --global-batch-size 4"
         flags += f" --train-iters 20 --lr 1e-2 --deterministic-mode --precision {precision}"
 
         def outcome(ranks: int) -> tuple[list[tuple[float, float]], bytes]:
@@ -138,7 +132,7 @@ class Checks:
 
     def divergence(self, precision: str) -> str:
         run = self.scratch / f"divergence-{precision}"
-        flags = f"--model {self.small_config(precision)} --mock-data --seq-length 32"
+        flags = f"--model {FIXTURES / 'mistral/config.json'} --mock-data --seq-length 32"
         flags += f" --precision {precision} --save {run}"
         self.train(f"{flags} --train-iters 2")
         result = self.run(f"{flags} --load {run} --train-iters 3 --lr 1e38 --keep-last 1 --nproc-per-node 2")
@@ -199,6 +193,19 @@ class Checks:
             raise Failure(log[-800:])
         by_hand = self.train(f"{flags} --micro-batch-size 1")
         return f"{line}; {within(read_steps(metrics), by_hand, ('loss', 'grad_norm'), 1e-4)}"
+
+    def padding(self, ranks: int) -> str:
+        """A GPU pads odd widths and a CPU does not. Each goes on from the other's checkpoint."""
+        folder = Path(tempfile.mkdtemp(dir=self.scratch))
+        sizes = {"hidden_size": 258, "intermediate_size": 301, "vocab_size": 261, "num_hidden_layers": 2}
+        heads = {"model_type": "qwen2", "num_attention_heads": 3, "num_key_value_heads": 1}
+        (folder / "config.json").write_text(json.dumps(sizes | heads))
+        flags = f"--model {folder / 'config.json'} --data-path {FIXTURES / 'tokens.npy'} --seq-length 37"
+        flags += f" --global-batch-size 4 --train-iters 9 --precision fp32 --nproc-per-node {ranks} --adam-eps 1e-6"
+        mixed = []
+        for device in (self.args.device, "cpu", self.args.device):
+            mixed += self.train(f"{flags} --save {folder / 'run'} --exit-interval 3 --device {device}")
+        return within(mixed, self.train(f"{flags} --device cpu"), ("step", "loss", "grad_norm"), 1e-4)
 
     def too_large(self) -> str:
         result = self.run(f"--model {ROOT / 'benches/models/llama-8b.json'} --mock-data --seq-length 2048")
@@ -289,6 +296,7 @@ def main() -> None:
             start(f"samples end to end, {case[0]}, heads of {case[1]}", checks.end_to_end, *case)
         for ranks in (1, 2):
             start(f"the planner's choice on {ranks} ranks", checks.chosen_flags, ranks)
+            start(f"odd widths on {ranks} ranks, resumed on a CPU and back", checks.padding, ranks)
             start(f"SIGHUP on {ranks} ranks, and a resume", checks.hang_up, ranks)
         for precision in ("bf16", "fp16", "fp8"):
             start(f"diverged weights are not saved, {precision}", checks.divergence, precision)
