@@ -125,6 +125,10 @@ impl<'a> Builder<'a> {
         id
     }
 
+    pub fn is_trained(&self, id: ParamId) -> bool {
+        self.parameters.iter().any(|parameter| parameter.id == id && parameter.is_trained)
+    }
+
     /// These parameters as one, whose rows lie end to end, with so many rows of zeros after each.
     pub fn adjacent(&mut self, members: Vec<(ParamId, usize)>) -> ParamId {
         if let [(only, 0)] = members[..] {

@@ -166,13 +166,14 @@ impl Answer<'_> {
         let total = self.asked.total_bytes();
         let device = if job.on_gpu { "GPU" } else { "CPU" };
         let precision = job.settings.engine.precision(job.on_gpu);
+        let head = if job.settings.engine.fp8_head { " with an FP8 head" } else { "" };
         let samples = job.global_batch_size();
         let length = job.seq_length();
         let rounds = job.rounds();
         let mut lines = vec![
             format!("model: {}, {} parameters", job.config.model_type(), HumanCount(self.parameters)),
             format!(
-                "ranks: {} x {device} with {} each, {precision}, on {} node(s)",
+                "ranks: {} x {device} with {} each, {precision}{head}, on {} node(s)",
                 job.ranks,
                 bytes(self.memory),
                 self.nodes
@@ -241,7 +242,10 @@ impl Answer<'_> {
             lines.push("* does not fit".to_owned());
         }
         lines.push(match self.fastest {
-            Some(way) => format!("\nfastest that fits, by an estimate: {}", way.flags_in_place_of(self.asked)),
+            Some(way) => format!(
+                "\nfastest with 5% to spare, by an estimate, in place of your own such flags:\n  {}",
+                way.flags_in_place_of(self.asked)
+            ),
             None => format!("\nnone fits; {}", self.asked.remedy(self.memory)),
         });
         if !job.on_gpu && job.settings.engine.device == DeviceChoice::Auto {

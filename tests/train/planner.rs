@@ -37,9 +37,7 @@ fn a_size_that_decides_results_does_not_follow_from_the_memory() {
     for gibibytes in [16, 80] {
         let job = format!("--gpu-memory {gibibytes} --nproc-per-node 1 --global-batch-size 16");
         assert_eq!(chosen("135m", &format!("{job} --deterministic-mode")), "");
-        for flag in ["--precision fp8", "--fp8-head"] {
-            assert_eq!(chosen("135m", &format!("{job} {flag}")), "--micro-batch-size 8");
-        }
+        assert_eq!(chosen("135m", &format!("{job} --precision fp8")), "--micro-batch-size 8");
     }
 }
 
@@ -68,4 +66,37 @@ fn the_choice_leaves_a_margin_recomputes_last_and_means_the_same_when_it_is_give
 fn a_micro_batch_that_was_sized_to_fill_the_memory_gets_no_recomputation() {
     let job = "--gpu-memory 71 --nproc-per-node 8 --seq-length 4096 --global-batch-size 32 --micro-batch-size 4";
     assert_eq!(chosen("8b", job), "");
+}
+
+#[test]
+fn a_given_micro_batch_that_does_not_fit_gets_recomputation() {
+    assert_eq!(
+        chosen("1b", "--gpu-memory 23 --nproc-per-node 1 --seq-length 2048 --micro-batch-size 1"),
+        "--recompute"
+    );
+}
+
+#[test]
+fn peers_with_one_gpu_a_node_become_replicas() {
+    assert!(chosen("1b", "--gpu-memory 80 --nproc-per-node 1 --nnodes 2 --transport peer").contains("--replicas 2"));
+}
+
+#[test]
+fn a_frozen_head_takes_no_memory_for_fp8() {
+    let bytes = |flags: &str| plan("8b", &format!("--device cpu {flags}"))["peak_memory_bytes"].as_u64().unwrap();
+    assert!(bytes("--fp8-head") > bytes(""));
+    assert_eq!(bytes("--fp8-head --freeze lm_head"), bytes("--freeze lm_head"));
+}
+
+#[test]
+fn the_ranks_that_are_advised_are_the_fewest_that_fit() {
+    let job = "--gpu-memory 16 --nproc-per-node 8 --seq-length 4096";
+    let mut command = Folder::new().command(&format!("plan {job} --nnodes 2 --transport peer --model"));
+    command.arg(format!("{}/benches/models/llama-8b.json", env!("CARGO_MANIFEST_DIR"))).current_dir("/");
+    let text = succeed(&mut command).0;
+    let (ranks, flags) =
+        text.split_once("it would fit on ").unwrap().1.split_once(" ranks that each have as much, with").unwrap();
+    let nodes = ranks.parse::<usize>().unwrap() / 8;
+    assert_eq!(plan("8b", &format!("{job} --nnodes {nodes} {flags}"))["fits"], true, "{text}");
+    assert_eq!(plan("8b", &format!("{job} --nnodes {} {flags}", nodes - 1))["fits"], false, "{text}");
 }

@@ -106,7 +106,9 @@ impl JobEstimate {
                 engine.data_parallel_sharding_strategy = strategy;
                 engine.keep_gathered = keep;
                 engine.replicas = replicas;
-                engine.outer_dp_sharding_strategy = OuterStrategy::Optim;
+                if replicas > 1 {
+                    engine.outer_dp_sharding_strategy = OuterStrategy::Optim;
+                }
                 if replicas < nodes {
                     engine.transport = Transport::Collectives;
                 }

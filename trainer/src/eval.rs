@@ -60,7 +60,7 @@ fn measure(EvalSetup { job: asked, weights, validation, .. }: &EvalSetup, world:
         }
         EvalWeights::Random => "random weights".to_owned(),
     };
-    let precision = job.settings.engine.precision(job.on_gpu);
+    let precision = job.precision();
     tracing::info!("evaluating {origin} on {}, in {precision}", counted(validation.samples(), "sample"));
     if job.settings.engine.pretend_world.is_some() {
         tracing::info!("simulation: only rank 0 runs, and the losses mean nothing");

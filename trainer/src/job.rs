@@ -103,8 +103,15 @@ impl Job {
     }
 
     fn has_fp8(&self) -> bool {
-        let engine = &self.settings.engine;
-        engine.fp8_head || engine.precision(self.on_gpu) == Precision::Fp8
+        self.precision() == Precision::Fp8
+    }
+
+    /// What the blocks multiply in. Only trained weights are in FP8.
+    pub(crate) fn precision(&self) -> Precision {
+        match self.settings.engine.precision(self.on_gpu) {
+            Precision::Fp8 if self.only_evaluates => Precision::Bf16,
+            precision => precision,
+        }
     }
 
     /// Samples in a step.

@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-use flatshard_fsdp::{Keep, Strategy};
+use flatshard_fsdp::{Keep, Strategy, Transport};
 use flatshard_kernels::internal::DeviceInternals;
 use flatshard_kernels::{Device, Error, ErrorKind, Result};
 use indicatif::HumanBytes;
@@ -12,6 +12,8 @@ use crate::Job;
 
 /// The most ranks that a suggestion names.
 const MOST_RANKS: usize = 1 << 14;
+/// The GPUs of a usual node.
+const NODE: usize = 8;
 
 /// The free bytes of the GPU, or of this machine as far as this process may use them.
 pub fn free_bytes(device: &Device) -> Result<Option<usize>> {
@@ -64,6 +66,15 @@ pub(crate) fn remedy(job: &Job, free: usize) -> String {
     let peak = |job: &Job| job.plan().map_or(usize::MAX, |plan| plan.peak_memory_bytes());
     let mut job = job.clone();
     let mut flags = Vec::new();
+    // Peers cannot shard beyond their node.
+    let leave_peers = |job: &mut Job, flags: &mut Vec<&str>| {
+        if std::mem::replace(&mut job.settings.engine.transport, Transport::Collectives) == Transport::Peer {
+            flags.push("--transport collectives");
+        }
+    };
+    if job.settings.engine.replicas > 1 {
+        leave_peers(&mut job, &mut flags);
+    }
     for (flag, save) in savings {
         let mut leaner = job.clone();
         save(&mut leaner);
@@ -77,9 +88,11 @@ pub(crate) fn remedy(job: &Job, free: usize) -> String {
             return format!("it would fit with {}", flags.join(" "));
         }
     }
+    leave_peers(&mut job, &mut flags);
     let with_flags = if flags.is_empty() { String::new() } else { format!(", with {}", flags.join(" ")) };
-    let mut counts = (1..).map(|doublings| job.ranks << doublings).take_while(|&ranks| ranks <= MOST_RANKS);
-    match counts.find(|&ranks| fits(&Job { ranks, ..job.clone() })) {
+    let counts =
+        Vec::from_iter((job.ranks + 1..=MOST_RANKS).filter(|&ranks| ranks < NODE || ranks.is_multiple_of(NODE)));
+    match counts.get(counts.partition_point(|&ranks| !fits(&Job { ranks, ..job.clone() }))) {
         Some(ranks) => format!("it would fit on {ranks} ranks that each have as much{with_flags}"),
         None => "more ranks would not help; shorten --seq-length, or take a smaller model".to_owned(),
     }

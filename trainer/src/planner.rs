@@ -39,8 +39,7 @@ impl Cluster {
         let mut ways = self.ways(&job)?;
         // Whoever gives a micro-batch size may mean to fill the memory.
         let is_tuned = job.settings.run.micro_batch_size.is_some();
-        let fits =
-            |way: &JobEstimate| self.has_margin(way) || (is_tuned && way.plan.peak_memory_bytes() <= self.memory);
+        let fits = |way: &JobEstimate| self.has_margin(way) || (is_tuned && way.total_bytes() <= self.memory);
         let may_add_recompute = !job.settings.is_given(RECOMPUTE) && !job.settings.engine.recompute();
         if !ways.iter().any(fits) && may_add_recompute && !job.only_evaluates {
             job.settings.engine.recompute = true;
@@ -114,11 +113,11 @@ impl Cluster {
             true => Strategy::ALL,
             false => std::slice::from_ref(&engine.data_parallel_sharding_strategy),
         };
-        let has_nodes = (2..job.ranks).contains(&self.nodes) && job.ranks.is_multiple_of(self.nodes);
+        let has_nodes = self.nodes > 1 && job.ranks.is_multiple_of(self.nodes);
         let replica_counts = match is_free(REPLICAS) && has_nodes {
             true if is_peer => vec![self.nodes],
-            true => vec![1, self.nodes],
-            false => vec![engine.replicas],
+            true if self.nodes < job.ranks => vec![1, self.nodes],
+            _ => vec![engine.replicas],
         };
 
         let mut shardings = Vec::new();

@@ -89,7 +89,7 @@ impl Head {
         let chunk = chunk_rows(builder.row_count(), vocab_size, builder.options.logits_at_once);
         let padded_vocab = vocab_size.next_multiple_of(LOGITS_ALIGNMENT);
         let workspace_len = LinearCrossEntropy::workspace_len(chunk, vocab_size);
-        let in_fp8 = builder.options.fp8_head && builder.options.has_backward();
+        let in_fp8 = builder.options.fp8_head && builder.is_trained(id);
         let inputs = padded_side(builder, hidden, hidden.min(vocab_size), in_fp8);
         let padding = PaddedWeight::declare(builder, vocab_size, hidden, inputs);
         Ok(Self {
@@ -142,8 +142,7 @@ impl Head {
         let stream = unit.stream();
         let logits = self.logits(unit, cx, x)?;
         let Logits { x, weight, .. } = logits;
-        let fp8 = if unit.is_trained(self.weight.id)? { self.fp8.as_ref() } else { None };
-        if let Some(fp8) = fp8 {
+        if let Some(fp8) = &self.fp8 {
             fp8.write_weight(stream, cx, weight)?;
         }
         self.padded_dx.write(stream, cx, dx, |dx| {
@@ -160,7 +159,7 @@ impl Head {
                     scaled_x: cx.buffers.matrix(self.scaled_x, rows.len(), x.cols())?,
                     workspace: cx.buffers.whole(self.workspace)?,
                 };
-                let [dy, x] = match fp8 {
+                let [dy, x] = match &self.fp8 {
                     Some(fp8) => operation.run_in_fp8(stream, fp8.operands(cx, rows.len())?)?,
                     None => operation.run(stream)?.map(Operand::from),
                 };

@@ -72,9 +72,10 @@ pub(crate) fn announce(setup: &Setup, model: &Blueprint, device: &Device) {
 
     let engine = &job.settings.engine;
     let transport = if engine.transport == Transport::Peer { ", peer transport" } else { "" };
+    let head = if engine.fp8_head { " with an FP8 head" } else { "" };
     let name = device.context().map_or("CPU", |gpu| gpu.name());
     tracing::info!(
-        "ranks: {} x {name}, {}, {}{transport}",
+        "ranks: {} x {name}, {}{head}, {}{transport}",
         job.ranks,
         engine.precision(job.on_gpu),
         engine.data_parallel_sharding_strategy
