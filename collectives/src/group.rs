@@ -11,14 +11,14 @@ use parking_lot::Mutex;
 use crate::World;
 use crate::backend::Connection;
 use crate::collective::{Call, Collective, Traffic};
-use crate::sequence::LatestCollective;
+use crate::sequence::{Chain, LatestCollective};
 use crate::world::WorldInternals;
 
 /// Ranks that run collectives together. Clones are the same group.
 ///
 /// A collective is only queued on its stream. Every member must issue the same ones in the same order, with the same
-/// `what`: a name such as `layers.7`, for error messages. A rank's collectives, in all its groups, must also run one at
-/// a time and in the order of issue, which one stream gives and several need events for. On a CPU every breach of
+/// `what`: a name such as `layers.7`, for error messages. A rank's collectives, in all groups of a [`Chain`], must also run
+/// one at a time and in the order of issue, which one stream gives and several need events for. On a CPU every breach of
 /// these rules is an error at once. NCCL cannot tell, so there it shows at the next exchange, or at the timeout.
 #[derive(Clone)]
 pub struct Group(Arc<Inner>);
@@ -26,6 +26,7 @@ pub struct Group(Arc<Inner>);
 struct Inner {
     members: Vec<usize>,
     index: usize,
+    chain: Chain,
     /// `None` for a single member.
     connection: Option<Connection>,
     /// The GPU's ordinal.
@@ -36,10 +37,17 @@ struct Inner {
 }
 
 impl Group {
-    fn new(world: &World, device: &Device, members: &[usize], connection: Option<Connection>) -> Result<Self> {
+    fn new(
+        world: &World,
+        device: &Device,
+        members: &[usize],
+        chain: Chain,
+        connection: Option<Connection>,
+    ) -> Result<Self> {
         Ok(Self(Arc::new(Inner {
             members: members.to_vec(),
             index: members.iter().take_while(|member| **member != world.rank()).count(),
+            chain,
             connection,
             gpu: device.context().map(|context| context.ordinal()),
             done: device.new_event()?,
@@ -103,7 +111,7 @@ impl Group {
     }
 
     fn enqueue(&self, kind: Collective, stream: &Stream, send: View, recv: View, what: &str) -> Result<()> {
-        let Inner { connection, gpu, done, traffic, world, .. } = &*self.0;
+        let Inner { chain, connection, gpu, done, traffic, world, .. } = &*self.0;
         let call = Call::new(kind, stream, send, recv, what, (self.index(), self.size()))?;
         let same_device = stream.cuda().map(|cuda| cuda.context().ordinal()) == *gpu;
         ensure!(same_device, "{}: the stream is on another device than the group was made for", call.label);
@@ -112,16 +120,24 @@ impl Group {
         };
         let mut sequence = world.enter(&call.label)?;
         world.switch_to_engine(&mut sequence)?;
-        match sequence.latest.as_ref().filter(|latest| latest.engine != world.engine()) {
-            Some(other) if other.gpu == *gpu => stream.wait(&other.done)?,
-            Some(other) => other.done.synchronize()?,
-            None => {}
+        for (of_chain, latest) in sequence.latest.iter().enumerate() {
+            let Some(latest) = latest else { continue };
+            // An engine orders its own chains, unless the backend cannot run two at once.
+            let is_other_chain = of_chain != *chain as usize;
+            let must_follow =
+                latest.engine != world.engine() || (is_other_chain && !connection.backend.overlaps_chains());
+            match must_follow {
+                true if latest.gpu == *gpu => stream.wait(&latest.done)?,
+                true => latest.done.synchronize()?,
+                false => {}
+            }
         }
         traffic.lock().add(&call);
         world.control().mailbox.note_collective(connection.id, &call.description());
         let _span = stream.span(Activity::Collective, || format!("{kind} of {what}"));
         connection.backend.enqueue(stream, call)?;
-        sequence.latest = Some(LatestCollective { engine: world.engine(), gpu: *gpu, done: done.clone() });
+        sequence.latest[*chain as usize] =
+            Some(LatestCollective { engine: world.engine(), gpu: *gpu, done: done.clone() });
         stream.record(done)
     }
 }
@@ -138,6 +154,11 @@ pub impl World {
     /// The group of these ranks, which must include this one. All ranks of the world call this together, each with
     /// the list of its own group. Groups of the same members and device share one communicator.
     fn group(&self, device: &Device, members: &[usize]) -> Result<Group> {
-        Group::new(self, device, members, self.backends().connect(self, device, members)?)
+        self.group_in(Chain::Sharding, device, members)
+    }
+
+    /// The same in any chain.
+    fn group_in(&self, chain: Chain, device: &Device, members: &[usize]) -> Result<Group> {
+        Group::new(self, device, members, chain, self.backends().connect(self, device, members, chain)?)
     }
 }

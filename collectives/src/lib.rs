@@ -35,6 +35,7 @@ pub use exchange::NoCommunication;
 pub use group::Group;
 pub use launch::Launch;
 pub use peer::{Direction, PeerMemory};
+pub use sequence::Chain;
 pub use tuning::set_variable_before_threads;
 pub use world::World;
 #[cfg(feature = "fuzzing")]

@@ -15,6 +15,7 @@ use crate::environment::{Kind, Variables};
 pub(crate) const SHARE_GPUS: &str = "FLATSHARD_SHARE_GPUS";
 pub(crate) const HOST_ID: &str = "NCCL_HOSTID";
 const INTERFACE: &str = "NCCL_SOCKET_IFNAME";
+const LAUNCH_ORDER: &str = "NCCL_LAUNCH_ORDER_IMPLICIT";
 
 /// What a rank's environment needs besides what `vars` hold. A user's own setting stays.
 pub(crate) fn nccl_variables(
@@ -27,6 +28,8 @@ pub(crate) fn nccl_variables(
     let defaults = [
         // NVLS mostly speeds up all-reduces, and its buffers take GPU memory that no plan counts.
         ("NCCL_NVLS_ENABLE", "0", true),
+        // With it, a model's own collectives can run beside those of weights and gradients.
+        (LAUNCH_ORDER, "1", true),
         // NCCL's sockets have no secret.
         (INTERFACE, "lo", one_node),
         ("NCCL_IB_DISABLE", "1", one_node && shares_gpus),
@@ -61,6 +64,17 @@ pub(crate) fn warn_of_unprepared_nccl(rank: usize, one_node: bool) {
     }
 }
 
+pub(crate) fn asks_for_launch_order() -> bool {
+    Variables::PROCESS.text(LAUNCH_ORDER).as_deref() == Some("1")
+}
+
+pub(crate) fn warn_of_one_chain() {
+    tracing::warn!(
+        "the model's collectives take turns with those of weights and gradients, which is slower: use NCCL 2.26 or later, \
+         and set {LAUNCH_ORDER}=1"
+    );
+}
+
 /// Sets an environment variable if the process has no other thread, and says whether it has done so.
 pub fn set_variable_before_threads(name: &str, value: impl AsRef<OsStr>) -> bool {
     let is_alone = fs::read_dir("/proc/self/task").is_ok_and(|threads| threads.count() == 1);
@@ -82,9 +96,9 @@ mod tests {
 
     #[test]
     fn one_node_keeps_nccl_on_loopback_and_a_users_own_settings_stay() {
-        assert_eq!(names(&[], true, false), ["NCCL_NVLS_ENABLE", INTERFACE]);
-        assert_eq!(names(&[], false, false), ["NCCL_NVLS_ENABLE"]);
-        assert!(names(&["NCCL_NVLS_ENABLE", INTERFACE], true, false).is_empty());
+        assert_eq!(names(&[], true, false), ["NCCL_NVLS_ENABLE", LAUNCH_ORDER, INTERFACE]);
+        assert_eq!(names(&[], false, false), ["NCCL_NVLS_ENABLE", LAUNCH_ORDER]);
+        assert!(names(&["NCCL_NVLS_ENABLE", LAUNCH_ORDER, INTERFACE], true, false).is_empty());
     }
 
     #[test]

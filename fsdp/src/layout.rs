@@ -6,9 +6,10 @@ use std::ops::Range;
 use flatshard_kernels::ops::BLOCK;
 use flatshard_kernels::{DType, Result, ensure};
 
+use crate::boxes::Boxes;
 use crate::mesh::{Axis, Mesh, ParamKind};
-use crate::spec::{Fill, ParamSpec, Stack};
-use crate::{ModelSpec, Options, Precision, UnitId};
+use crate::spec::{Fill, ParamSpec, Split, Stack};
+use crate::{MeshAxis, ModelSpec, Options, Precision, UnitId};
 
 /// The most elements in a model, or in its activations: 280 trillion. It keeps all byte counts far from overflow.
 pub(crate) const MAX_ELEMENTS: usize = 1 << 48;
@@ -54,8 +55,8 @@ pub(crate) struct Piece {
     pub(crate) param: usize,
     pub(crate) bucket: usize,
     pub(crate) in_bucket: Range<usize>,
-    /// Counted through the whole tensor, other ranks' experts included.
-    pub(crate) in_param: Range<usize>,
+    /// Counted through this rank's [`Boxes`].
+    pub(crate) local: Range<usize>,
 }
 
 #[derive(Clone, Debug)]
@@ -66,14 +67,17 @@ pub(crate) struct Layout {
     pub(crate) stacks: Vec<ParamInfo>,
     /// How many FP8 scales there are.
     pub(crate) scales: usize,
-    expert_group: usize,
+    /// Of each parameter.
+    pub(crate) boxes: Vec<Boxes>,
 }
 
 impl Layout {
     pub(crate) fn new(spec: &ModelSpec, options: &Options, mesh: &Mesh) -> Result<Self> {
         validate(spec, mesh)?;
         let stack_of = stack_of_each_param(spec)?;
-        let paddings = padding_of_each_param(spec)?;
+        let zeros = zeros_after_each_param(spec)?;
+        let boxes = Vec::from_iter(spec.params.iter().map(|param| Boxes::new(param, mesh)));
+        let has_tensor_axis = mesh.size(Axis::Along(MeshAxis::Tensor)) > 1;
         // A run is a stack, or a parameter on its own. Offsets follow from the spec alone, never from the rank count,
         // which the deterministic norm relies on.
         let mut runs: BTreeMap<_, Vec<&[usize]>> = BTreeMap::new();
@@ -81,7 +85,11 @@ impl Layout {
             let run =
                 stack_of[param.index].map_or(std::slice::from_ref(&param.index), |stack| &spec.stacks[stack].members);
             if run[0] == param.index {
-                let kind = if param.experts { ParamKind::Expert } else { ParamKind::Dense };
+                let kind = match param.split {
+                    Some(_) if has_tensor_axis => ParamKind::Split,
+                    _ if param.experts => ParamKind::Expert,
+                    _ => ParamKind::Dense,
+                };
                 let trained = run.iter().any(|&member| !spec.params[member].frozen);
                 // A frozen bucket has no main weights, so FP8 would be all that a checkpoint keeps of it.
                 let fp8 = options.precision == Precision::Fp8
@@ -100,12 +108,14 @@ impl Layout {
             let mut end = 0usize;
             for run in &runs {
                 end = end.next_multiple_of(BLOCK);
+                let mut offset = end;
                 for &member in *run {
-                    let (rows, cols) = local_shape(&spec.params[member], mesh);
-                    let padding = paddings[member];
-                    params[member] =
-                        ParamInfo { bucket: buckets.len(), offset: end, rows, cols, scale: scales, padding };
-                    end += params[member].padded_len();
+                    let param = &spec.params[member];
+                    let info = matrix(param, &boxes[member], zeros[member]);
+                    params[member] = ParamInfo { bucket: buckets.len(), offset, scale: scales, ..info };
+                    offset += info.padded_len();
+                    // Room for the largest share, so that buckets have one size on all ranks.
+                    end += matrix(param, &Boxes::new(param, &mesh.first_along_tensor()), zeros[member]).padded_len();
                 }
                 scales += usize::from(dtype == DType::F8E4M3);
             }
@@ -124,7 +134,7 @@ impl Layout {
         });
         let first_of = |unit| buckets.partition_point(|bucket| bucket.unit.0 < unit);
         let unit_buckets = (0..spec.units.len()).map(|unit| first_of(unit)..first_of(unit + 1)).collect();
-        Ok(Self { stacks: stacks.collect(), unit_buckets, buckets, params, scales, expert_group: mesh.expert_group() })
+        Ok(Self { stacks: stacks.collect(), unit_buckets, buckets, params, scales, boxes })
     }
 
     /// The part of a parameter inside a range of its bucket, unless there is none.
@@ -132,27 +142,33 @@ impl Layout {
         let info = self.params[param];
         let whole = info.range();
         let in_bucket = whole.start.max(within.start)..whole.end.min(within.end);
-        let is_expert = self.buckets[info.bucket].kind == ParamKind::Expert;
-        let earlier_groups = if is_expert { self.expert_group * whole.len() } else { 0 };
-        let start = earlier_groups + in_bucket.start - whole.start;
-        let in_param = start..start + in_bucket.len();
-        (!in_bucket.is_empty()).then_some(Piece { param, bucket: info.bucket, in_bucket, in_param })
+        let local = in_bucket.start - whole.start..in_bucket.end.saturating_sub(whole.start);
+        (!in_bucket.is_empty()).then_some(Piece { param, bucket: info.bucket, in_bucket, local })
     }
 }
 
-/// The matrix that one rank's operations see.
-fn local_shape(param: &ParamSpec, mesh: &Mesh) -> (usize, usize) {
-    let mut shape = param.shape.clone();
-    if param.experts {
-        shape[0] /= mesh.expert_groups;
-    }
+/// The matrix that one rank's operations see, with so many rows of `zeros` after it, or for a vector elements.
+fn matrix(param: &ParamSpec, boxes: &Boxes, zeros: usize) -> ParamInfo {
+    let mut shape = boxes.local_shape(&param.shape);
     let cols = shape.pop().unwrap_or(1);
-    (shape.iter().product(), cols)
+    let padding = if shape.is_empty() { zeros } else { zeros * cols };
+    ParamInfo { rows: shape.iter().product(), cols, padding, ..ParamInfo::default() }
 }
 
 fn validate(spec: &ModelSpec, mesh: &Mesh) -> Result<()> {
     if let Some(mistake) = &spec.mistake {
         return Err(mistake.clone());
+    }
+    for unit in &spec.units {
+        for collective in &unit.collectives {
+            let axis = collective.axis;
+            ensure!(
+                MeshAxis::IN_VISITS.contains(&axis),
+                "{} declares a collective along the {axis} axis, which the engine keeps for weights and gradients",
+                unit.name
+            );
+            ensure!(collective.len <= MAX_ELEMENTS, "a collective of {} passes the limit of 2^48 elements", unit.name);
+        }
     }
     let mut names = HashSet::new();
     let mut total = 0usize;
@@ -167,6 +183,15 @@ fn validate(spec: &ModelSpec, mesh: &Mesh) -> Result<()> {
             !param.experts || shape.first().is_some_and(|experts| experts.is_multiple_of(groups)),
             "{name} {shape:?} cannot be shared by {groups} expert groups: their number must divide its first dimension"
         );
+        if let Some(Split { dim, sections }) = &param.split {
+            let size = sections.iter().fold(0usize, |sum, &section| sum.saturating_add(section));
+            ensure!(*dim < shape.len(), "{name} {shape:?} has no dimension {dim} to split");
+            ensure!(
+                shape[*dim] == size,
+                "the sections {sections:?} do not make up dimension {dim} of {name} {shape:?}"
+            );
+            ensure!(!param.experts, "{name} holds experts, which are cut along the expert axis: do not split it too");
+        }
         let (Fill::Constant(first) | Fill::Normal(first)) = param.init.0;
         let numbers = [f64::from(first), param.rate_factor, param.weight_decay.unwrap_or(0.0)];
         ensure!(numbers.iter().all(|number| number.is_finite()), "{name} has a non-finite first value, rate or decay");
@@ -174,14 +199,14 @@ fn validate(spec: &ModelSpec, mesh: &Mesh) -> Result<()> {
     Ok(())
 }
 
-/// In elements.
-fn padding_of_each_param(spec: &ModelSpec) -> Result<Vec<usize>> {
+/// In rows, or for a vector in elements.
+fn zeros_after_each_param(spec: &ModelSpec) -> Result<Vec<usize>> {
     let mut paddings = vec![0; spec.params.len()];
     let mut total = 0usize;
     for (&member, &zeros) in spec.stacks.iter().flat_map(|stack| stack.members.iter().zip(&stack.padding)) {
         let ParamSpec { name, shape, .. } = &spec.params[member];
         let row_len = if let [_, .., cols] = shape[..] { cols } else { 1 };
-        paddings[member] = zeros.saturating_mul(row_len);
+        paddings[member] = zeros;
         total = total.saturating_add(zeros.saturating_mul(row_len.max(1)));
         ensure!(total <= MAX_ELEMENTS, "with that of {name} the padding passes the limit of 2^48 elements");
     }
@@ -191,7 +216,11 @@ fn padding_of_each_param(spec: &ModelSpec) -> Result<Vec<usize>> {
 fn stack_of_each_param(spec: &ModelSpec) -> Result<Vec<Option<usize>>> {
     let kind = |param: &ParamSpec| {
         let cols = param.shape.last().filter(|_| param.shape.len() > 1).copied();
-        (param.unit, param.keep_f32, param.experts, cols)
+        let split = param.split.as_ref().map(|split| {
+            let splits_rows_apart = cols.is_some() && split.dim + 1 == param.shape.len();
+            splits_rows_apart.then(|| split.sections.clone())
+        });
+        (param.unit, param.keep_f32, param.experts, split, param.has_partial_gradient, cols)
     };
     let mut stack_of = vec![None; spec.params.len()];
     for (stack, Stack { members, .. }) in spec.stacks.iter().enumerate() {

@@ -5,7 +5,9 @@
 //!
 //! Only what the `flatshard` crate re-exports is stable.
 
+mod boxes;
 mod checkpoint;
+mod device_mesh;
 mod engine;
 mod ids;
 mod layout;
@@ -22,8 +24,10 @@ pub mod testing;
 mod tests;
 
 pub use checkpoint::{Checkpoint, Peers, SaveOptions, SavedCheckpoint, SavedTensor, retention};
+pub use device_mesh::{DeviceMesh, MeshAxis};
 pub use engine::{
-    BackwardUnit, Builder, Fsdp, MainGrad, MicroBatch, Perturbation, Report, Step, StreamedWeight, Unit, lineage,
+    BackwardUnit, Builder, Fsdp, MainGrad, MicroBatch, Pending, Perturbation, ProcessGroup, Report, Step,
+    StreamedWeight, Unit, lineage,
 };
 pub use ids::{ActivationId, ParamId, UnitId};
 pub use lr_schedule::{LrSchedule, rate_between_steps, with_fractional_iters};

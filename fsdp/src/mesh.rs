@@ -1,17 +1,26 @@
-//! The ranks, arranged on the axes replica × expert × shard, and the groups that they form.
+//! The ranks, arranged on the axes replica × shard × context × tensor, and the groups that they form.
+//!
+//! Experts cut the ranks of a replica a second way, into equal runs.
 
 use std::ops::Range;
 
 use flatshard_kernels::{Result, ensure};
 
-use crate::Options;
+use crate::{MeshAxis, Options};
 
-/// What a parameter is along the expert axis.
+/// Which ranks of a replica hold the same elements of a parameter, and so shard them.
+///
+/// | kind | a rank holds | sharded over |
+/// |---|---|---|
+/// | `Dense` | the whole tensor | shard × context × tensor |
+/// | `Split` | its boxes along the tensor axis | shard × context |
+/// | `Expert` | its group's experts | that group |
+///
+/// So the reduce-scatter that sums a norm's gradient over the data sums it over the sequence too.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) enum ParamKind {
-    /// The same tensor in every expert group, and so sharded across them too.
     Dense,
-    /// Other experts in every expert group.
+    Split,
     Expert,
 }
 
@@ -24,8 +33,8 @@ pub(crate) enum Axis {
     DpReplicate,
     /// Both of those, in the order of their [`Placement::FullShard`] slices.
     Dp(ParamKind),
-    /// The ranks at one place of every expert group.
-    Expert,
+    /// The ranks that differ only in their place on one axis of the mesh.
+    Along(MeshAxis),
 }
 
 /// How much of a bucket a rank has. Each lies inside the one before, and compares as greater.
@@ -69,81 +78,150 @@ impl CollectiveKind {
     }
 }
 
-/// The mesh as one rank sees it. Shard is the fastest axis, so that the busiest groups lie within a node.
-#[derive(Clone, Copy, Debug)]
+/// The mesh as one rank sees it. The busiest axes are the fastest, so that their groups lie within a node.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Mesh {
     pub(crate) replicas: usize,
     pub(crate) expert_groups: usize,
     shards: usize,
+    context: usize,
+    tensor: usize,
     rank: usize,
+}
+
+/// `size` ranks that lie `stride` apart.
+#[derive(Clone, Copy)]
+struct Line {
+    stride: usize,
+    size: usize,
+}
+
+impl Line {
+    fn index_of(self, rank: usize) -> usize {
+        rank / self.stride % self.size
+    }
+
+    fn through(self, rank: usize) -> impl Iterator<Item = usize> {
+        let first = rank - self.index_of(rank) * self.stride;
+        (0..self.size).map(move |index| first + index * self.stride)
+    }
 }
 
 impl Mesh {
     pub(crate) fn new(options: &Options, ranks: usize, rank: usize) -> Result<Self> {
-        let Options { replicas, expert_groups, .. } = *options;
+        let Options { replicas, expert_groups, context_parallel: context, tensor_parallel: tensor, .. } = *options;
         ensure!(ranks > 0, "there are no ranks: give at least one");
         ensure!(
             ranks.is_multiple_of(replicas),
             "{ranks} ranks cannot form {replicas} equal replicas: choose a number of replicas that divides {ranks}"
         );
-        let dp_shard = ranks / replicas;
+        let per_replica = ranks / replicas;
+        let whose = if replicas > 1 { "a replica's " } else { "" };
         ensure!(
-            dp_shard.is_multiple_of(expert_groups),
-            "a replica's {dp_shard} ranks cannot form {expert_groups} equal expert groups: choose a number that divides {dp_shard}"
+            per_replica.is_multiple_of(tensor.saturating_mul(context)),
+            "{whose}{per_replica} rank(s) cannot have a tensor-parallel size of {tensor} and a context-parallel size of \
+             {context}: their product must divide {per_replica}"
         );
-        Ok(Self { replicas, expert_groups, shards: dp_shard / expert_groups, rank })
+        ensure!(
+            per_replica.is_multiple_of(expert_groups),
+            "a replica's {per_replica} ranks cannot form {expert_groups} equal expert groups: choose a number that divides {per_replica}"
+        );
+        Ok(Self { replicas, expert_groups, shards: per_replica / (tensor * context), context, tensor, rank })
     }
 
-    pub(crate) fn expert_group(&self) -> usize {
-        self.rank / self.shards % self.expert_groups
+    pub(crate) fn rank(&self) -> usize {
+        self.rank
+    }
+
+    /// The ranks that work on one micro-batch together. They follow each other.
+    pub(crate) fn model_parallel_size(&self) -> usize {
+        self.context * self.tensor
+    }
+
+    /// The mesh as the first rank of this one's tensor group sees it, whose boxes are the largest.
+    pub(crate) fn first_along_tensor(&self) -> Self {
+        Self { rank: self.rank - self.rank % self.tensor, ..*self }
+    }
+
+    /// Of the ranks that work on one micro-batch and hold the same elements, one counts what all of them compute alike.
+    pub(crate) fn counts_replicated(&self, kind: ParamKind) -> bool {
+        match kind {
+            ParamKind::Dense => self.rank.is_multiple_of(self.model_parallel_size()),
+            ParamKind::Split => self.index(MeshAxis::Context) == 0,
+            ParamKind::Expert => true,
+        }
+    }
+
+    fn per_replica(&self) -> usize {
+        self.shards * self.model_parallel_size()
+    }
+
+    fn along(&self, axis: MeshAxis) -> Line {
+        let (stride, size) = match axis {
+            MeshAxis::Replica => (self.per_replica(), self.replicas),
+            MeshAxis::Shard => (self.model_parallel_size(), self.shards),
+            MeshAxis::Context => (self.tensor, self.context),
+            MeshAxis::Tensor => (1, self.tensor),
+            MeshAxis::Expert => (self.per_replica() / self.expert_groups, self.expert_groups),
+        };
+        Line { stride, size }
+    }
+
+    fn sharding(&self, kind: ParamKind) -> Line {
+        match kind {
+            ParamKind::Dense => Line { stride: 1, size: self.per_replica() },
+            ParamKind::Split => Line { stride: self.tensor, size: self.shards * self.context },
+            ParamKind::Expert => Line { stride: 1, size: self.per_replica() / self.expert_groups },
+        }
+    }
+
+    pub(crate) fn index(&self, axis: MeshAxis) -> usize {
+        self.along(axis).index_of(self.rank)
     }
 
     pub(crate) fn size(&self, axis: Axis) -> usize {
         match axis {
-            Axis::DpShard(ParamKind::Dense) => self.expert_groups * self.shards,
-            Axis::DpShard(ParamKind::Expert) => self.shards,
+            Axis::DpShard(kind) => self.sharding(kind).size,
             Axis::DpReplicate => self.replicas,
-            Axis::Dp(kind) => self.size(Axis::DpShard(kind)) * self.replicas,
-            Axis::Expert => self.expert_groups,
+            Axis::Dp(kind) => self.sharding(kind).size * self.replicas,
+            Axis::Along(axis) => self.along(axis).size,
         }
     }
 
     /// This rank's group on an axis.
     pub(crate) fn members(&self, axis: Axis) -> Vec<usize> {
-        let line = |through: usize, stride: usize, size: usize| {
-            let first = through - through / stride % size * stride;
-            (0..size).map(move |index| first + index * stride)
-        };
-        let across_replicas = |through| line(through, self.size(Axis::DpShard(ParamKind::Dense)), self.replicas);
+        let across_replicas = |rank| self.along(MeshAxis::Replica).through(rank);
         match axis {
-            Axis::DpShard(_) => line(self.rank, 1, self.size(axis)).collect(),
+            Axis::DpShard(kind) => self.sharding(kind).through(self.rank).collect(),
             Axis::DpReplicate => across_replicas(self.rank).collect(),
-            Axis::Dp(kind) => self.members(Axis::DpShard(kind)).into_iter().flat_map(across_replicas).collect(),
-            Axis::Expert => line(self.rank, self.shards, self.expert_groups).collect(),
+            Axis::Dp(kind) => self.sharding(kind).through(self.rank).flat_map(across_replicas).collect(),
+            Axis::Along(axis) => self.along(axis).through(self.rank).collect(),
         }
     }
 
-    /// The ranks that shard a bucket, by their places among those that shard a dense one.
-    pub(crate) fn peers(&self, kind: ParamKind) -> Range<usize> {
-        let size = self.size(Axis::DpShard(kind));
-        let first = self.peer_index() / size * size;
-        first..first + size
+    /// The members of a group within the replica, by their places in that.
+    pub(crate) fn peers(&self, axis: Axis) -> Vec<usize> {
+        self.members(axis).into_iter().map(|rank| rank % self.per_replica()).collect()
     }
 
-    /// This rank's place among those that shard a dense bucket.
+    /// This rank's place in its replica.
     pub(crate) fn peer_index(&self) -> usize {
-        self.rank % self.size(Axis::DpShard(ParamKind::Dense))
+        self.rank % self.per_replica()
+    }
+
+    /// Its place among the ranks that shard a bucket.
+    pub(crate) fn shard_index(&self, kind: ParamKind) -> usize {
+        self.sharding(kind).index_of(self.rank)
     }
 
     /// This rank's part of a bucket of `len` elements.
     pub(crate) fn range(&self, placement: Placement, kind: ParamKind, len: usize) -> Range<usize> {
-        let dp_shard = self.size(Axis::DpShard(kind));
-        let index = self.rank % dp_shard;
-        let replica = self.rank / self.size(Axis::DpShard(ParamKind::Dense));
+        let dp_shard = self.sharding(kind).size;
+        let index = self.shard_index(kind);
         let (slice, slices) = match placement {
             Placement::Replicate => (0, 1),
             Placement::Shard => (index, dp_shard),
-            Placement::FullShard => (index * self.replicas + replica, dp_shard * self.replicas),
+            Placement::FullShard => (index * self.replicas + self.index(MeshAxis::Replica), dp_shard * self.replicas),
         };
         len / slices * slice..len / slices * (slice + 1)
     }

@@ -150,6 +150,8 @@ pub struct Options {
     pub(crate) strategy: Strategy,
     pub(crate) outer_strategy: OuterStrategy,
     pub(crate) replicas: usize,
+    pub(crate) context_parallel: usize,
+    pub(crate) tensor_parallel: usize,
     pub(crate) expert_groups: usize,
     pub(crate) precision: Precision,
     pub(crate) wire: Wire,
@@ -172,6 +174,8 @@ impl Default for Options {
             strategy: Strategy::default(),
             outer_strategy: OuterStrategy::default(),
             replicas: 1,
+            context_parallel: 1,
+            tensor_parallel: 1,
             expert_groups: 1,
             precision: Precision::default(),
             wire: Wire::default(),
@@ -209,6 +213,17 @@ impl Options {
     /// What is cut across replicas.
     pub fn outer_strategy(self, outer_strategy: OuterStrategy) -> Self {
         Self { outer_strategy, ..self }
+    }
+
+    /// Has so many neighbouring ranks work on each micro-batch together, each with its own part of the
+    /// [split](crate::ModelSpec::split) parameters. See [`DeviceMesh`](crate::DeviceMesh).
+    pub fn tensor_parallel(self, tensor_parallel: usize) -> Self {
+        Self { tensor_parallel, ..self }
+    }
+
+    /// Has so many of those groups work on each micro-batch together, each on its own tokens.
+    pub fn context_parallel(self, context_parallel: usize) -> Self {
+        Self { context_parallel, ..self }
     }
 
     /// Splits each replica's ranks into this many runs, each with its own share of the
@@ -253,8 +268,9 @@ impl Options {
         Self { keep, ..self }
     }
 
-    /// Gives the same bits on any number of ranks and under any strategy, if micro-batch j of a step runs on rank
-    /// j mod the number of ranks, and the model's own kernels are deterministic.
+    /// Gives the same bits on any number of ranks and under any strategy, if micro-batch j of a step runs on
+    /// data-parallel rank j mod their number, and the model's own kernels are deterministic. The tensor-parallel and
+    /// context-parallel sizes must stay the same.
     pub fn deterministic(self, deterministic: bool) -> Self {
         Self { deterministic, ..self }
     }
@@ -298,6 +314,8 @@ impl Options {
             strategy,
             outer_strategy,
             replicas,
+            context_parallel,
+            tensor_parallel,
             expert_groups,
             precision,
             wire,
@@ -317,6 +335,8 @@ impl Options {
             ("strategy".into(), strategy.to_string()),
             ("outer_strategy".into(), outer_strategy.to_string()),
             ("replicas".into(), replicas.to_string()),
+            ("context_parallel".into(), context_parallel.to_string()),
+            ("tensor_parallel".into(), tensor_parallel.to_string()),
             ("expert_groups".into(), expert_groups.to_string()),
             ("precision".into(), precision.to_string()),
             ("wire".into(), wire.to_string()),

@@ -3,6 +3,7 @@
 use flatshard_kernels::{DType, Error, Result};
 
 use crate::ids::{ActivationId, Handle, ParamId, Tag, UnitId, foreign};
+use crate::{MeshAxis, Precision};
 
 /// A parameter's first values. They depend only on the seed, its name and each element's index.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -36,6 +37,15 @@ pub enum Element {
     Fixed(DType),
 }
 
+impl Element {
+    pub(crate) fn dtype(self, precision: Precision) -> DType {
+        match self {
+            Self::Compute => precision.dtype(),
+            Self::Fixed(dtype) => dtype,
+        }
+    }
+}
+
 /// One call of a unit on the route of a micro-batch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
@@ -53,22 +63,44 @@ impl Visit {
     }
 }
 
+/// One that a visit runs itself.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct DeclaredCollective {
+    pub(crate) visit: Visit,
+    pub(crate) axis: MeshAxis,
+    pub(crate) element: Element,
+    pub(crate) len: usize,
+}
+
+/// How a parameter is cut along the tensor axis.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Split {
+    pub(crate) dim: usize,
+    pub(crate) sections: Vec<usize>,
+}
+
 #[derive(Clone, Debug)]
 pub(crate) struct UnitSpec {
     pub(crate) id: UnitId,
     pub(crate) name: String,
     pub(crate) opens: Vec<UnitId>,
     pub(crate) backward_without_weights: bool,
-    pub(crate) communicates: bool,
+    pub(crate) collectives: Vec<DeclaredCollective>,
     pub(crate) forward_only: bool,
 }
 
 impl UnitSpec {
+    pub(crate) fn communicates_along(&self, axis: MeshAxis) -> bool {
+        self.collectives.iter().any(|collective| collective.axis == axis)
+    }
+
     fn setting(&self) -> String {
-        let Self { id: _, name, opens, backward_without_weights, communicates, forward_only } = self;
+        let Self { id: _, name, opens, backward_without_weights, collectives: _, forward_only } = self;
         let flags = flags(&[
             (*backward_without_weights, "backward without weights"),
-            (*communicates, "communicates"),
+            (self.communicates_along(MeshAxis::Context), "context collectives"),
+            (self.communicates_along(MeshAxis::Tensor), "tensor collectives"),
+            (self.communicates_along(MeshAxis::Expert), "communicates"),
             (*forward_only, "forward only"),
         ]);
         format!("{name}, opens {}{flags}", list(opens.iter().map(|other| other.0)))
@@ -90,6 +122,8 @@ pub struct ParamSpec {
     pub(crate) allows_new_rows: bool,
     pub(crate) allows_missing: bool,
     pub(crate) experts: bool,
+    pub(crate) split: Option<Split>,
+    pub(crate) has_partial_gradient: bool,
     pub(crate) has_gradient_kernels: bool,
     pub(crate) rate_factor: f64,
     pub(crate) weight_decay: Option<f64>,
@@ -129,6 +163,7 @@ impl ParamSpec {
             (self.allows_new_rows, "new rows"),
             (self.allows_missing, "may be missing"),
             (self.experts, "experts"),
+            (self.has_partial_gradient, "partial gradient"),
             (!self.has_gradient_kernels, "no gradient kernels"),
         ]);
         let init = match self.init.0 {
@@ -136,7 +171,9 @@ impl ParamSpec {
             Fill::Normal(deviation) => format!("normal {deviation}"),
         };
         let decay = self.weight_decay.map_or("default".into(), |decay| decay.to_string());
-        let shape = list(&self.shape);
+        let split =
+            self.split.iter().map(|split| format!(", dimension {} split as {}", split.dim, list(&split.sections)));
+        let shape = list(&self.shape) + &String::from_iter(split);
         let Self { index, unit, rate_factor, .. } = self;
         format!("{shape}{flags} (number {index}, unit {}, {init}, rate × {rate_factor}, decay {decay})", unit.0)
     }
@@ -204,7 +241,7 @@ impl ModelSpec {
             name,
             opens: Vec::new(),
             backward_without_weights: false,
-            communicates: false,
+            collectives: Vec::new(),
             forward_only: false,
         });
         id
@@ -228,6 +265,8 @@ impl ModelSpec {
             allows_new_rows: false,
             allows_missing: false,
             experts: false,
+            split: None,
+            has_partial_gradient: false,
             has_gradient_kernels: true,
             rate_factor: 1.0,
             weight_decay: None,
@@ -296,6 +335,28 @@ impl ModelSpec {
         self.edit(param, |param| param.experts = true);
     }
 
+    /// Cuts a parameter along one dimension, across the [tensor axis](crate::Options::tensor_parallel). A rank then holds
+    /// and sees only its [share](crate::DeviceMesh::share), and its gradient stays there. Checkpoints have it whole.
+    pub fn split(&mut self, param: ParamId, dim: usize) {
+        self.edit(param, |param| {
+            param.split = Some(Split { dim, sections: Vec::from_iter(param.shape.get(dim).copied()) });
+        });
+    }
+
+    /// The same for a dimension that consists of sections of these sizes, such as queries, keys and values. A rank sees
+    /// its share of each, side by side.
+    pub fn split_sections(&mut self, param: ParamId, dim: usize, sections: &[usize]) {
+        self.edit(param, |param| param.split = Some(Split { dim, sections: sections.to_vec() }));
+    }
+
+    /// Says that the ranks which work on one micro-batch each write a part of a parameter's gradient, from their own
+    /// tokens, as for a norm under sequence parallelism. Those parts are summed.
+    ///
+    /// Otherwise they are taken to write the same gradient for the same elements, which is counted once.
+    pub fn partial_gradient(&mut self, param: ParamId) {
+        self.edit(param, |param| param.has_partial_gradient = true);
+    }
+
     /// Says whether kernels of one's own may write a parameter's gradient, through
     /// [`write_dense`](crate::MainGrad::write_dense) or [`write_sparse`](crate::MainGrad::write_sparse). By default they
     /// may, and [`Transport::Peer`](crate::Transport::Peer) plans a buffer of the parameter's size for them.
@@ -330,10 +391,19 @@ impl ModelSpec {
         self.edit_unit(unit, |unit| unit.forward_only = true);
     }
 
-    /// Lets the unit's visits run collectives, such as [`Unit::all_to_all`](crate::Unit::all_to_all). No rank may then
-    /// skip them.
+    /// Declares a collective that a visit runs, which lets all of the unit's visits use that [axis](crate::Unit::group).
+    /// `len` counts the elements of its larger buffer, twice for an all-reduce. The plan takes its traffic from that, and
+    /// the peer transport its buffers.
+    ///
+    /// Ranks that work on one micro-batch may skip such a visit together. None may skip one along the expert axis.
+    pub fn collective(&mut self, visit: Visit, axis: MeshAxis, element: Element, len: usize) {
+        self.edit_unit(visit.unit(), |unit| unit.collectives.push(DeclaredCollective { visit, axis, element, len }));
+    }
+
+    /// Lets the unit's visits run collectives of any size along the expert axis, such as
+    /// [`Unit::all_to_all`](crate::Unit::all_to_all). No rank may then skip them.
     pub fn communicates(&mut self, unit: UnitId) {
-        self.edit_unit(unit, |unit| unit.communicates = true);
+        self.collective(Visit::Forward(unit), MeshAxis::Expert, Element::Compute, 0);
     }
 
     /// Adds a buffer to the memory plan. It starts as zeros, and only the caller writes it.

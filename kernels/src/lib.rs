@@ -10,6 +10,7 @@ mod first_error;
 mod flags;
 mod host_buffer;
 mod host_stream;
+mod in_flight;
 mod memory;
 pub mod ops;
 mod scalar;
@@ -40,6 +41,7 @@ pub use timeline::{OpenSpan, Timeline};
 /// Methods for flatshard's other crates. They are traits, so that the types which `flatshard` exports come without them.
 pub mod internal {
     pub use crate::device::DeviceInternals;
+    pub use crate::in_flight::StreamLoans;
     pub use crate::ops::attention::AttentionInternals;
     pub use crate::sharing::DeviceSharing;
     pub use crate::stream::{StreamInternals, ViewLending};

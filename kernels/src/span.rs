@@ -17,6 +17,8 @@ pub enum Activity {
     Collective,
     /// A copy from other ranks' memory, or a wait for their flags. Neither takes a multiprocessor.
     Peer,
+    /// The part of a visit in which it does nothing but wait for one of its own collectives.
+    Wait,
 }
 
 /// A stretch of one stream's time, in seconds from the start of its [`Timeline`](crate::Timeline).

@@ -11,6 +11,7 @@ use crate::cuda::CudaStream;
 use crate::device_state::DeviceState;
 use crate::event::{Kind, Record};
 use crate::host_stream::HostStream;
+use crate::in_flight::InFlight;
 use crate::tensor::ViewInternals;
 use crate::{Error, Event, HostView, Result, Scalar, Threads, View, ensure};
 
@@ -41,6 +42,7 @@ pub struct Stream {
     pub(crate) state: Arc<DeviceState>,
     name: Arc<str>,
     queue: Arc<Queue>,
+    pub(crate) in_flight: Arc<InFlight>,
 }
 
 impl Stream {
@@ -55,7 +57,7 @@ impl Stream {
     fn new(state: &Arc<DeviceState>, name: &str, queue: Queue) -> Self {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         let id = NEXT_ID.fetch_add(1, Ordering::Relaxed);
-        Self { id, state: state.clone(), name: name.into(), queue: Arc::new(queue) }
+        Self { id, state: state.clone(), name: name.into(), queue: Arc::new(queue), in_flight: Arc::default() }
     }
 
     /// The `CUstream`, for launching one's own kernels, or `None` on a CPU.
@@ -120,6 +122,27 @@ impl Stream {
     pub fn copy(&self, from: View<'_>, to: View<'_>) -> Result<()> {
         self.check_views("copy", &[from], &[to])?;
         self.queue_copy(from, to)
+    }
+
+    pub(crate) fn check_ownership(&self, operation: &str, inputs: &[View<'_>], outputs: &[View<'_>]) -> Result<()> {
+        for view in inputs.iter().chain(outputs) {
+            // Also on one processor: nothing orders two devices' streams, so their work would race.
+            ensure!(
+                view.memory().device == self.state.id,
+                "{operation}: {view:?} is on another device than the stream: make one `Device`, and clone it"
+            );
+            ensure!(
+                view.admits(self.id),
+                "{operation}: {view:?} belongs to another stream than `{}`, and the two would race: an optimizer works \
+                 only on `Shard::stream`, and shares no tensor with the model",
+                self.name
+            );
+        }
+        for view in outputs {
+            ensure!(view.is_writable(), "{operation}: the output {view:?} is read-only");
+            ensure!(!view.is_fitting(), "{operation} cannot fit an FP8 scale to {view:?}: use `fit_scale`");
+        }
+        Ok(())
     }
 
     fn queue_copy(&self, from: View<'_>, to: View<'_>) -> Result<()> {
@@ -187,26 +210,11 @@ pub impl Stream {
         }
     }
 
-    /// Checks that an operation's views are this stream's to work on, and that its outputs may be written.
+    /// Checks that an operation's views are this stream's to work on, and that its outputs may be written. It waits for
+    /// any that another stream has on loan.
     fn check_views(&self, operation: &str, inputs: &[View<'_>], outputs: &[View<'_>]) -> Result<()> {
-        for view in inputs.iter().chain(outputs) {
-            // Also on one processor: nothing orders two devices' streams, so their work would race.
-            ensure!(
-                view.memory().device == self.state.id,
-                "{operation}: {view:?} is on another device than the stream: make one `Device`, and clone it"
-            );
-            ensure!(
-                view.admits(self.id),
-                "{operation}: {view:?} belongs to another stream than `{}`, and the two would race: an optimizer works \
-                 only on `Shard::stream`, and shares no tensor with the model",
-                self.name
-            );
-        }
-        for view in outputs {
-            ensure!(view.is_writable(), "{operation}: the output {view:?} is read-only");
-            ensure!(!view.is_fitting(), "{operation} cannot fit an FP8 scale to {view:?}: use `fit_scale`");
-        }
-        Ok(())
+        self.check_ownership(operation, inputs, outputs)?;
+        self.in_flight.wait(self, inputs, outputs)
     }
 
     /// See [`Device::new_event`](crate::internal::DeviceInternals::new_event).

@@ -202,11 +202,10 @@ impl<'a> View<'a> {
 
     /// Whether two views can share an element.
     pub fn overlaps(self, other: View<'_>) -> bool {
-        let span = |view: View<'_>| {
-            let elements = (view.rows() - 1) * view.stride() + view.cols();
-            view.address()..view.address() + (elements * view.dtype().size()) as u64
-        };
-        if self.is_empty() || other.is_empty() || span(self).end <= other.address() || span(other).end <= self.address()
+        if self.is_empty()
+            || other.is_empty()
+            || self.span().end <= other.address()
+            || other.span().end <= self.address()
         {
             return false;
         }
@@ -247,6 +246,16 @@ impl<'a> View<'a> {
             StreamAccess::All => self.with(Layout { access: StreamAccess::Only(id), ..self.layout }),
             _ => self,
         }
+    }
+
+    pub(crate) fn moved_to_stream(self, id: u64) -> Self {
+        self.with(Layout { access: StreamAccess::Only(id), ..self.layout })
+    }
+
+    /// The addresses from its first element to the end of its last.
+    pub(crate) fn span(self) -> Range<u64> {
+        let elements = if self.is_empty() { 0 } else { (self.rows() - 1) * self.stride() + self.cols() };
+        self.address()..self.address() + (elements * self.dtype().size()) as u64
     }
 
     fn skip(self, elements: usize) -> Layout {
@@ -329,6 +338,11 @@ pub impl<'a> Operand<'a> {
     /// The type of its elements in memory.
     fn dtype(self) -> DType {
         self.view.dtype()
+    }
+
+    /// Some of the rows that the matmul sees.
+    fn slice_rows(self, rows: Range<usize>) -> Result<Operand<'a>> {
+        Ok(self.t().slice_cols(rows)?.t())
     }
 
     /// Some of the columns that the matmul sees.

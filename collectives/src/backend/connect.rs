@@ -13,16 +13,28 @@ use super::segment::Segment;
 use super::{Backend, Backends, Connection, ThreadStore, members};
 use crate::exchange::WorldExchange;
 use crate::gpus::WorldDevices;
-use crate::{World, gpus, tuning};
+use crate::{Chain, World, gpus, tuning};
 
 impl Backends {
     /// `None` for a single member. Other ranks wait for this one in here, so any error ends the job.
-    pub fn connect(&self, world: &World, device: &Device, members: &[usize]) -> Result<Option<Connection>> {
-        let connected = self.try_connect(world, device, members);
+    pub fn connect(
+        &self,
+        world: &World,
+        device: &Device,
+        members: &[usize],
+        chain: Chain,
+    ) -> Result<Option<Connection>> {
+        let connected = self.try_connect(world, device, members, chain);
         if world.size() > 1 { connected.map_err(|error| self.control.abort(&error)) } else { connected }
     }
 
-    fn try_connect(&self, world: &World, device: &Device, members: &[usize]) -> Result<Option<Connection>> {
+    fn try_connect(
+        &self,
+        world: &World,
+        device: &Device,
+        members: &[usize],
+        chain: Chain,
+    ) -> Result<Option<Connection>> {
         let index = members::own_index(world, members)?;
         if let Some(fake) = world.fake() {
             ensure!(index == 0, "{members:?} is no group of a pretended world, where the one real rank comes first");
@@ -31,9 +43,9 @@ impl Backends {
             }
             return Ok(Some(Connection { id: 0, backend: Backend::Fake(fake) }));
         }
-        let id = members::agree(world, device, members)?;
+        let id = members::agree(world, device, members, chain)?;
         let known = self.made.lock().get(&id).cloned();
-        let wanted = (members.len() > 1 && known.is_none()).then_some(Membership { id, members, index });
+        let wanted = (members.len() > 1 && known.is_none()).then_some(Membership { id, members, index, chain });
         let new = match &self.thread_store {
             Some(thread_store) => wanted.map(|wanted| self.join_threads(thread_store, device, wanted)).transpose()?,
             None => self.join_processes(world, device, wanted)?,
@@ -78,6 +90,9 @@ impl Backends {
         let backend = match (group, nccl) {
             (None, _) => None,
             (Some(group), Some(nccl)) => {
+                if group.chain == Chain::Activations && world.rank() == 0 && !nccl.overlaps_chains {
+                    tuning::warn_of_one_chain();
+                }
                 let communicator = nccl.join(device, &unique_id, group.members, group.index)?;
                 Some(Backend::Nccl(nccl, communicator))
             }
@@ -95,7 +110,7 @@ impl Backends {
     }
 
     fn host(&self, segment: Arc<Segment>, group: Membership) -> Backend {
-        Backend::Host(Arc::new(Host::new(self.barrier(segment, group), &self.order)))
+        Backend::Host(Arc::new(Host::new(self.barrier(segment, group), &self.orders[group.chain as usize])))
     }
 }
 
@@ -105,6 +120,7 @@ struct Membership<'a> {
     id: u64,
     members: &'a [usize],
     index: usize,
+    chain: Chain,
 }
 
 fn start_nccl(world: &World, device: &Device) -> Result<Arc<Nccl>> {

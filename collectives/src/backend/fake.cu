@@ -8,6 +8,9 @@
 #define AS_NCCL
 #endif
 
+// Collectives that run at once share the link equally.
+__device__ u32 running;
+
 // Reads `members` parts of `len` vectors, `from_step` apart, and writes the first `written` of them side by side.
 extern "C" __global__ void AS_NCCL __launch_bounds__(512) paced_copy(
     const uint4* from, uint4* to, u64 from_step, u64 len, u64 members, u64 written, u64 nanoseconds) {
@@ -15,9 +18,13 @@ extern "C" __global__ void AS_NCCL __launch_bounds__(512) paced_copy(
     const u64 begun = global_nanoseconds(), stride = (u64)gridDim.x * blockDim.x;
     const u64 rounds = (len + AHEAD * stride - 1) / (AHEAD * stride);
     const float nanoseconds_per_round = (float)nanoseconds / (float)(members * rounds);
+    const bool leads = blockIdx.x == 0 && threadIdx.x == 0;
+    if (leads) atomicAdd(&running, 1);
+    u64 shares = 0;
     for (u64 member = 0; member < members; ++member) {
         for (u64 round = 0; round < rounds; ++round) {
             const u64 first = round * AHEAD * stride + (u64)blockIdx.x * blockDim.x + threadIdx.x;
+            shares += max(*(volatile u32*)&running, 1u);
             uint4 values[AHEAD];
 #pragma unroll
             for (int k = 0; k < AHEAD; ++k) {
@@ -32,8 +39,9 @@ extern "C" __global__ void AS_NCCL __launch_bounds__(512) paced_copy(
             for (int k = 0; k < AHEAD; ++k) {
                 if (member < written && first + k * stride < len) to[member * len + first + k * stride] = values[k];
             }
-            const u64 due = (u64)((float)(member * rounds + round + 1) * nanoseconds_per_round);
+            const u64 due = (u64)((float)shares * nanoseconds_per_round);
             while (global_nanoseconds() - begun < due) __nanosleep(200);
         }
     }
+    if (leads) atomicSub(&running, 1);
 }

@@ -16,7 +16,7 @@ use crate::collective::{Call, Collective};
 /// Pieces of a slot start at multiples of this, so that they are aligned for every type.
 const PIECE_ALIGNMENT: usize = 64;
 
-/// A rank's unfinished collectives in all groups, as they were issued. Only the first may run: NCCL can deadlock
+/// A rank's unfinished collectives in all groups of a chain, as they were issued. Only the first may run: NCCL can deadlock
 /// otherwise, so the CPU refuses what would merely happen to work there.
 #[derive(Default)]
 pub(super) struct IssueOrder(Mutex<VecDeque<Arc<str>>>);

@@ -7,10 +7,10 @@ use flatshard_kernels::{Device, Error, Result};
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_128};
 
-use crate::World;
 use crate::control::message::encode;
 use crate::exchange::WorldExchange;
 use crate::identity::RankTable;
+use crate::{Chain, World};
 
 type Uuid = [u8; 16];
 
@@ -37,10 +37,10 @@ pub(super) fn own_index(world: &World, members: &[usize]) -> Result<usize> {
 }
 
 /// Returns a number that stands for these members on these devices. All ranks of the world call it together.
-pub(super) fn agree(world: &World, device: &Device, members: &[usize]) -> Result<u64> {
+pub(super) fn agree(world: &World, device: &Device, members: &[usize], chain: Chain) -> Result<u64> {
     let control = world.control();
     let gpu = device.context().map(|context| context.uuid()).transpose()?;
-    let list = xxh3_128(&encode(&members));
+    let list = xxh3_128(&encode(&(members, chain)));
     let judged = world.reduce_in_team("the members of a group", list, &(list, members.len(), gpu), |team| {
         let (_, (_, size, _)) = team[0];
         if team.len() < size {

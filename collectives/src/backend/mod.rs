@@ -36,6 +36,14 @@ pub(crate) enum Backend {
 }
 
 impl Backend {
+    /// Whether collectives of two chains may run at once.
+    pub fn overlaps_chains(&self) -> bool {
+        match self {
+            Self::Nccl(nccl, _) => nccl.overlaps_chains,
+            _ => true,
+        }
+    }
+
     pub fn enqueue(&self, stream: &Stream, call: Call) -> Result<()> {
         match self {
             Self::Host(host) => host.enqueue(stream, call),
@@ -67,7 +75,8 @@ pub(crate) struct Backends {
     thread_store: Option<Arc<ThreadStore>>,
     /// By the id of their connection.
     made: Mutex<HashMap<u64, Backend>>,
-    order: Arc<IssueOrder>,
+    /// Of each chain.
+    orders: [Arc<IssueOrder>; 2],
     nccl: OnceLock<Result<Arc<Nccl>>>,
 }
 
@@ -77,7 +86,7 @@ impl Backends {
             control: control.clone(),
             thread_store,
             made: Mutex::default(),
-            order: Arc::default(),
+            orders: Default::default(),
             nccl: OnceLock::new(),
         }
     }

@@ -23,7 +23,7 @@ pub(super) struct SimulatedLink {
 impl SimulatedLink {
     pub fn new(device: &Device, bytes_per_second: f64) -> Result<Self> {
         // On a device of its own, so that the job's memory stays as planned.
-        Ok(Self { bytes_per_second, times: device.sibling()?.zeros(DType::I64, 1, 3)? })
+        Ok(Self { bytes_per_second, times: device.sibling()?.zeros(DType::I64, 1, 4)? })
     }
 
     pub fn carry(

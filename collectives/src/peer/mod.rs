@@ -7,7 +7,6 @@ mod watchdog;
 
 use std::cell::Cell;
 use std::fmt;
-use std::ops::Range;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::Duration;
@@ -37,6 +36,8 @@ pub enum Direction {
     Read,
     /// It adds into their memory.
     Add,
+    /// It reads their activations, beside both of those.
+    ReadActivations,
 }
 
 struct Member {
@@ -140,11 +141,17 @@ impl PeerMemory {
     }
 
     /// Holds the stream back until the others among `members` have raised a flag to `value`. `what` names that.
-    pub fn wait(&self, stream: &Stream, flag: usize, value: u32, members: Range<usize>, what: &str) -> Result<()> {
+    pub fn wait(&self, stream: &Stream, flag: usize, value: u32, members: &[usize], what: &str) -> Result<()> {
+        self.world.control().mailbox.note_collective(self.id, what);
+        self.wait_apart(stream, flag, value, members, what)
+    }
+
+    /// The same for a wait that not all members make. It does not count among their collectives.
+    pub fn wait_apart(&self, stream: &Stream, flag: usize, value: u32, members: &[usize], what: &str) -> Result<()> {
         drop(self.world.enter(what)?);
         let mailbox = &self.world.control().mailbox;
-        mailbox.note_collective(self.id, what);
-        let others = Vec::from_iter(members.filter(|&member| member != self.index).map(|member| &self.members[member]));
+        let others =
+            Vec::from_iter(members.iter().filter(|&&member| member != self.index).map(|&member| &self.members[member]));
         let writers = others.iter().map(|other| (other.rank, other.flags.clone())).collect();
         self.watchdog.add(Wait { what: what.into(), flag: FIRST_FLAG + flag, value, writers })?;
 

@@ -26,17 +26,20 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, OnceLock};
 
 use flatshard_collectives::internal::{WorldExchange, WorldGroups, WorldInternals};
-use flatshard_collectives::{Group, World};
+use flatshard_collectives::{Chain, Group, World};
 use flatshard_kernels::internal::{DeviceInternals, StreamInternals, StreamSpans};
 use flatshard_kernels::{Activity, DType, Device, Error, ErrorKind, Event, Result, Stream, View, ensure, ops};
 
 use super::fp8;
 use super::grad_tracker::GradTracker;
 use super::host_loss::HostLoss;
+use super::inputs::{self, Inputs};
 use super::memory::{Memory, Views};
 use super::perturbation::Perturbation;
+use super::transfer::Transfers;
 use super::visit_timer::VisitTimer;
-use crate::mesh::{Axis, CollectiveKind};
+use crate::MeshAxis;
+use crate::mesh::{Axis, CollectiveKind, ParamKind};
 use crate::plan::{PassKind, Plan, Region, totals};
 use crate::schedule::{Access, Action, Collective, Lane, Op, Schedule, Segment};
 
@@ -49,6 +52,7 @@ pub(crate) struct Executor {
     memory: Memory,
     /// What work between passes may touch.
     everything: Access,
+    of_exchanges: Access,
     /// Whether a pass was started and not finished.
     in_pass: bool,
     streams: Vec<Stream>,
@@ -59,6 +63,8 @@ pub(crate) struct Executor {
     pub(super) perturbation: Perturbation,
     pub(super) grad_tracker: RefCell<GradTracker>,
     pub(super) host_loss: RefCell<HostLoss>,
+    pub(super) transfers: Transfers,
+    pub(super) inputs: Inputs,
     pub(super) visit_timer: Option<VisitTimer>,
     /// Whether main weights changed since the other ranks' copies of the compute weights were refreshed.
     pub(super) stale: bool,
@@ -125,17 +131,21 @@ impl Executor {
         let buckets = plan.layout.buckets.iter().zip(&plan.placements);
         axes.extend(buckets.filter_map(|(bucket, placements)| plan.mesh.sharded_over(placements.weights, bucket.kind)));
         axes.extend((0..plan.layout.buckets.len()).filter_map(|bucket| Some(Collective::refresh(&plan, bucket)?.axis)));
-        if plan.spec.units.iter().any(|unit| unit.communicates) {
-            axes.insert(Axis::Expert);
-        }
+        let is_used = |&axis: &MeshAxis| plan.spec.units.iter().any(|unit| unit.communicates_along(axis));
+        axes.extend(MeshAxis::IN_VISITS.into_iter().filter(is_used).map(Axis::Along));
         let own_world = world.for_new_engine();
-        let groups = axes.into_iter().map(|axis| Ok((axis, own_world.group(device, &plan.mesh.members(axis))?)));
+        let groups = axes.into_iter().map(|axis| {
+            let chain = if matches!(axis, Axis::Along(_)) { Chain::Activations } else { Chain::Sharding };
+            Ok((axis, own_world.group_in(chain, device, &plan.mesh.members(axis))?))
+        });
         let groups = groups.collect::<Result<_>>()?;
 
         let memory = Memory::new(&plan, &own_world, device)?;
+        let visits_communicate = MeshAxis::IN_VISITS.iter().any(is_used);
         let streams = Lane::ALL.iter().map(|&lane| match lane {
             _ if !plan.options.overlap => Ok(device.stream().clone()),
             Lane::Compute => Ok(device.stream().clone()),
+            Lane::Activations if !visits_communicate => Ok(device.stream().clone()),
             _ => device.new_stream(lane.name()),
         });
         let executor = Self {
@@ -144,6 +154,7 @@ impl Executor {
             device: device.clone(),
             memory,
             everything: Access { writes: vec![plan.engine_memory()], ..Access::default() },
+            of_exchanges: Access::of_exchanges(&plan),
             in_pass: false,
             streams: streams.collect::<Result<_>>()?,
             groups,
@@ -152,6 +163,8 @@ impl Executor {
             perturbation,
             grad_tracker: RefCell::new(GradTracker::new(&plan)),
             host_loss: RefCell::new(HostLoss::ZERO),
+            transfers: Transfers::default(),
+            inputs: Inputs::default(),
             visit_timer: None,
             stale: false,
             transposed: vec![Cell::new(false); plan.transposes.len()],
@@ -178,6 +191,11 @@ impl Executor {
     /// visit or the writing of the totals, whose declaration covers it.
     pub(super) fn between_visits<'a>(&'a self, cursor: &'a Cursor) -> Views<'a> {
         self.views(cursor.op())
+    }
+
+    /// For the collectives within a visit.
+    pub(super) fn of_exchanges(&self) -> Views<'_> {
+        self.memory.views(&self.of_exchanges, self.stream(Lane::Activations))
     }
 
     /// See Note [Between passes].
@@ -250,7 +268,7 @@ impl Executor {
         Ok(())
     }
 
-    fn pause(&self, lane: Lane, index: usize) -> Result<()> {
+    pub(super) fn pause(&self, lane: Lane, index: usize) -> Result<()> {
         let pause = self.perturbation.pause(lane, self.passes, index);
         if pause.is_zero() { Ok(()) } else { self.stream(lane).delay(pause) }
     }
@@ -327,10 +345,12 @@ impl Executor {
             if let Some(peers) = views.peers {
                 peers.report_progress(stream)?;
             }
-            match &self.visit_timer {
+            let output = match &self.visit_timer {
                 Some(timer) => timer.time(stream, || work(&op.action, views))?,
                 None => work(&op.action, views)?,
-            }
+            };
+            self.transfers.end_visit(stream)?;
+            output
         } else {
             work(&op.action, views)?
         };
@@ -395,9 +415,15 @@ impl Executor {
     pub(super) fn finish(&mut self, cursor: &mut Cursor, tokens: i64) -> Result<Vec<i64>> {
         let cancels = i64::from(cursor.wants_to_cancel);
         self.run(cursor, |_, views| {
-            self.host_loss.borrow().add_to(views.stream, views.write(self.plan.totals.slice(totals::LOSS))?)?;
-            let checksum = self.groups.get(&Axis::Expert).map_or(0, Group::checksum);
-            let mut words = vec![tokens, checksum, cancels];
+            let counts = self.plan.mesh.counts_replicated(ParamKind::Dense);
+            if counts {
+                self.host_loss.borrow().add_to(views.stream, views.write(self.plan.totals.slice(totals::LOSS))?)?;
+            }
+            let of_visits = self.groups.iter().filter(|(axis, _)| matches!(axis, Axis::Along(_)));
+            let checksum = of_visits.map(|(_, group)| group.checksum()).sum();
+            self.inputs.add(&tokens);
+            let inputs = self.inputs.take_checksum(&self.plan.mesh);
+            let mut words = vec![if counts { tokens } else { 0 }, checksum, inputs, cancels];
             words.extend(self.grad_tracker.borrow().touched.iter().map(|&flag| i64::from(flag)));
             let region = self.plan.totals.slice(totals::TOKENS..totals::TOKENS + words.len());
             views.stream.write(views.write(region)?, &words)
@@ -417,6 +443,9 @@ impl Executor {
             let message =
                 "ranks ran different collectives inside their visits: give all the same kinds and sizes, in one order";
             return Err(Error::new(ErrorKind::Mismatch, message));
+        }
+        if sums[totals::INPUTS] != 0 && !self.world.is_pretended() {
+            return Err(inputs::differ("were given different data, or counted different tokens"));
         }
         Ok(sums)
     }

@@ -12,7 +12,8 @@ use flatshard_kernels::internal::{StreamInternals, ViewInternals};
 use flatshard_kernels::{Error, ErrorKind, Result, Stream, View, Write, ops};
 use serde::de::DeserializeOwned;
 
-use super::weights::{CHUNK, RangeToSet};
+use super::weights::CHUNK;
+use crate::boxes::Run;
 use crate::checkpoint::{EngineState, Peers, rank_states, read_json, state_name, weights_name};
 use crate::{Fsdp, Lane, ParamSpec};
 
@@ -144,23 +145,28 @@ impl Fsdp {
         self.executor.synchronize()?;
         let stream = self.executor.stream(Lane::Update).clone();
         let mut staged = Vec::new();
-        let read = |name: &str, start: usize, out: &mut [f32]| checkpoint.read_f32(name, start as u64, out);
+        let read = |name: &str, runs: &mut dyn Iterator<Item = Run>, out: &mut [f32]| {
+            let ranges = Vec::from_iter(runs.map(|run| run.in_tensor.start as u64..run.in_tensor.end as u64));
+            checkpoint.read_f32_ranges(name, &ranges, out)
+        };
         let saved_elements = |param: &ParamSpec| {
             checkpoint.tensor(&weights_name(param)).map_or(0, |saved| saved.shape.iter().product::<u64>() as usize)
         };
         let mut grown = BTreeMap::new();
         let mut saved_params = self.all_params();
         saved_params.retain(|&param| checkpoint.tensor(&weights_name(&self.spec().params[param])).is_some());
-        self.set_weights(&saved_params, |RangeToSet { param, range, to, .. }| {
+        self.set_weights(&saved_params, |part| {
+            let param = part.param;
             let name = weights_name(param);
-            fill(&stream, to, &mut staged, |out| match param.shape[..] {
-                [_, cols] if param.allows_new_rows && cols > 0 => {
+            fill(&stream, part.to, &mut staged, |out| match param.shape[..] {
+                [_, cols] if saved_elements(param) < param.elements() => {
                     let matrix = grown
                         .entry(param.index)
                         .or_insert_with(|| GrownMatrix::new(saved_elements(param) / cols, cols));
-                    matrix.read(range.start, out, |start, out| read(&name, start, out))
+                    let read_old = |start: usize, out: &mut [f32]| checkpoint.read_f32(&name, start as u64, out);
+                    part.runs().try_for_each(|run| matrix.read(run.in_tensor.start, &mut out[run.offsets], read_old))
                 }
-                _ => read(&name, range.start, out),
+                _ => read(&name, &mut part.runs(), out),
             })
         })?;
 
@@ -174,10 +180,15 @@ impl Fsdp {
                 let region = slice.at(&piece.in_bucket);
                 let is_saved = has_state(engine, param) && engine.optimizer_states.contains(state);
                 let saved = if is_saved { saved_elements(param) } else { 0 };
-                let old = saved.saturating_sub(piece.in_param.start).min(region.len);
+                let boxes = &plan.layout.boxes[param.index];
+                let start = piece.local.start;
+                let old = boxes.count_before(saved).saturating_sub(start).min(region.len);
                 for first in (0..old).step_by(CHUNK) {
-                    let to = views.write(region.slice(first..old.min(first + CHUNK)))?;
-                    fill(&stream, to, &mut staged, |out| read(&name, piece.in_param.start + first, out))?;
+                    let end = old.min(first + CHUNK);
+                    let to = views.write(region.slice(first..end))?;
+                    fill(&stream, to, &mut staged, |out| {
+                        read(&name, &mut boxes.runs(start + first..start + end), out)
+                    })?;
                 }
                 if old == region.len {
                     continue;

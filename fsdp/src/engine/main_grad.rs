@@ -49,7 +49,7 @@ pub struct MainGrad<'a> {
 /// Where writes go.
 #[derive(Clone, Copy)]
 pub(super) enum Target<'a> {
-    /// The parameter is frozen.
+    /// The parameter is frozen, or another rank writes the same gradient.
     Nowhere,
     /// This whole bucket.
     Bucket(View<'a>),

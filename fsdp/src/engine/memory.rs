@@ -91,7 +91,7 @@ impl<'a> Views<'a> {
 
     /// As [`read`](Self::read), in a peer's memory.
     pub(super) fn read_from(self, peer: usize, region: Region) -> Result<View<'a>> {
-        if !self.access.peer_reads.contains(&(peer, region)) {
+        if !self.access.peer_reads.iter().any(|&(declared, of_peer)| declared == peer && of_peer.contains(region)) {
             return Err(undeclared("read a peer's", region));
         }
         Ok(view(self.peer_memory()?.arena(peer), region)?.read_only())

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::hash::Hash;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -11,8 +12,9 @@ use flatshard_kernels::{Error, ErrorKind, Result, Stream, View, panic_message};
 
 use super::executor::{Cursor, Executor};
 use super::unit::{self, BackwardUnit, Unit};
+use crate::mesh::ParamKind;
 use crate::plan::PassKind;
-use crate::{Lane, Plan, UnitId, Visit};
+use crate::{DeviceMesh, Lane, MeshAxis, Plan, UnitId, Visit};
 
 /// A number of visits to one unit.
 #[derive(Clone, Copy, Default)]
@@ -127,10 +129,22 @@ impl<'a> MicroBatch<'a> {
         self.step
     }
 
-    /// Its number among all ranks' micro-batches of the step, if they are dealt out in turn: round × world size + rank.
+    /// Its number among all micro-batches of the step, if they are dealt out in turn to the data-parallel ranks.
     pub fn index(&self) -> usize {
-        let world = &self.executor.world;
-        self.round * world.size() + world.rank()
+        let mesh = self.mesh();
+        self.round * mesh.data_parallel_size() + mesh.data_parallel_rank()
+    }
+
+    /// This rank's place among all.
+    pub fn mesh(&self) -> DeviceMesh {
+        DeviceMesh(self.executor.plan.mesh)
+    }
+
+    /// Has the step fail unless all ranks that work on this micro-batch give the same `inputs`. It costs no wait.
+    pub fn compare_inputs(&self, inputs: &(impl Hash + ?Sized)) {
+        if self.executor.plan.mesh.model_parallel_size() > 1 {
+            self.executor.inputs.add(inputs);
+        }
     }
 
     /// The engine's [seed](crate::Options::seed).
@@ -138,13 +152,20 @@ impl<'a> MicroBatch<'a> {
         self.executor.plan.options.seed
     }
 
-    /// Adds a contiguous fp32 view of losses, one for each token, to the step's loss.
+    /// Adds a contiguous fp32 view of losses, one for each token, to the step's loss. Ranks that work on one micro-batch
+    /// all give the same, which counts once.
     pub fn add_loss(&self, losses: View<'_>) -> Result<()> {
+        if self.executor.plan.mesh.counts_replicated(ParamKind::Dense) { self.add_partial_loss(losses) } else { Ok(()) }
+    }
+
+    /// The same where each of those ranks has the losses of its own tokens. They are summed.
+    pub fn add_partial_loss(&self, losses: View<'_>) -> Result<()> {
         unit::add_loss(&self.executor.plan, self.executor.between_visits(self.cursor), losses)
     }
 
     /// Adds `f32` or `f64` losses from the host to the step's loss. The sum is exact, so neither their order nor their
-    /// ranks change a bit. One that is not finite in fp32 makes the loss NaN, as on the device.
+    /// ranks change a bit. One that is not finite in fp32 makes the loss NaN, as on the device. They count once, as
+    /// in [`add_loss`](Self::add_loss).
     pub fn add_host_loss(&self, losses: &[impl Copy + Into<f64>]) {
         self.executor.host_loss.borrow_mut().add(losses);
     }
@@ -168,10 +189,8 @@ impl<'a> MicroBatch<'a> {
         let executor = self.executor;
         executor.check()?;
         if let Some(cuda) = executor.device.stream().cuda() {
-            // Gradients are most of the traffic, so in a forward pass the SMs are free for most of the time.
-            let is_backward = matches!(visit, Visit::Backward(_));
-            let is_busy = executor.plan.has_collectives_beside_matmuls() && executor.world.collectives_take_time();
-            cuda.set_beside_collectives(is_backward && is_busy);
+            let is_busy = executor.world.collectives_take_time() && executor.plan.has_collectives_beside_matmuls(visit);
+            cuda.set_beside_collectives(is_busy);
         }
         let place = || executor.plan.spec.describe(visit);
         let outcome = catch_unwind(AssertUnwindSafe(|| {
@@ -232,7 +251,7 @@ pub(super) fn skip_to(executor: &Executor, cursor: &mut Cursor, goal: (usize, us
     {
         let plan = &executor.plan;
         let visit = executor.plan.route(cursor.pass).visits[position].visit;
-        if plan.spec.units[visit.unit().0].communicates && plan.mesh.expert_groups > 1 {
+        if plan.axes_of(visit).any(|axis| axis == MeshAxis::Expert) {
             let visit = plan.spec.describe(visit);
             let remedy = "run it on every rank, with no tokens if need be";
             let message = format!("round {round} skips {visit}, whose collectives other ranks wait for: {remedy}");

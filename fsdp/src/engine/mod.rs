@@ -5,6 +5,7 @@ mod executor;
 mod fp8;
 mod grad_tracker;
 mod host_loss;
+mod inputs;
 mod load;
 mod loss_scale;
 mod main_grad;
@@ -13,6 +14,7 @@ mod micro_batch;
 mod owners;
 mod peer;
 mod perturbation;
+mod process_group;
 mod reading;
 mod report;
 mod save;
@@ -21,6 +23,7 @@ mod source;
 mod states;
 mod step;
 mod streaming;
+mod transfer;
 mod unit;
 mod unrounded;
 mod update;
@@ -42,6 +45,7 @@ pub use micro_batch::MicroBatch;
 pub use perturbation::Perturbation;
 #[cfg(any(test, feature = "testing"))]
 pub(crate) use perturbation::mix;
+pub use process_group::{Pending, ProcessGroup};
 pub use report::Report;
 pub use save::lineage;
 pub use step::Step;
@@ -51,8 +55,8 @@ pub use unit::{BackwardUnit, Unit};
 use self::visit_timer::VisitTimer;
 use crate::checkpoint::{Saver, Unrounded};
 use crate::optimizer::{check_non_negative, check_state_names, optimizer_settings};
-use crate::plan::PassKind;
-use crate::{ActivationId, ModelSpec, Optimizer, Options, Plan, StateInit};
+use crate::plan::{PassKind, exchange_bytes};
+use crate::{ActivationId, DeviceMesh, MeshAxis, ModelSpec, Optimizer, Options, Plan, StateInit};
 
 /// Makes an [`Fsdp`].
 #[derive(Debug)]
@@ -104,6 +108,7 @@ impl Builder {
         settings.push(("ignore_saved_state".into(), format!("[{ignored}]")));
         settings.push(("device".into(), if device.is_cuda() { "cuda" } else { "cpu" }.into()));
         settings.extend(spec.settings());
+        settings.push(("buffers for peers' activations".into(), exchange_bytes(&spec, &options).to_string()));
         // First, so that a mistake in the settings is the same error on every rank.
         world.agree("the model and options", &settings)?;
         check_device_is_own(world, device)?;
@@ -237,8 +242,8 @@ impl Fsdp {
         self.executor.visit_timer.get_or_insert_default();
     }
 
-    /// How long this rank's device worked inside the last pass's visits, or its first 4,096. Waits for other ranks do
-    /// not count, so the rank with the most holds the others up. It is 0 without [`time_visits`](Self::time_visits).
+    /// How long this rank's device worked inside the last pass's visits, or its first 4,096. Waits for weights and
+    /// gradients do not count, so the rank with the most holds the others up. It is 0 without [`time_visits`](Self::time_visits).
     pub fn visit_seconds(&self) -> Result<f64> {
         self.executor.visit_timer.as_ref().map_or(Ok(0.0), VisitTimer::seconds)
     }
@@ -263,9 +268,14 @@ impl Fsdp {
         &self.executor.world
     }
 
+    /// This rank's place among them.
+    pub fn mesh(&self) -> DeviceMesh {
+        DeviceMesh(self.plan().mesh)
+    }
+
     /// Which [expert group](Options::expert_groups) this rank is in, and so which share of the experts it sees.
     pub fn expert_group(&self) -> usize {
-        self.plan().mesh.expert_group()
+        self.mesh().index(MeshAxis::Expert)
     }
 
     /// The ranks, for exchanges that must not meet those of another engine.

@@ -7,6 +7,7 @@ use flatshard_kernels::{Operand, Result, View, ensure};
 use super::executor::Executor;
 use super::memory::Views;
 use crate::layout::ParamInfo;
+use crate::mesh::Axis;
 
 #[derive(Clone, Copy)]
 pub(super) struct Owners<'a> {
@@ -55,9 +56,10 @@ impl Owners<'_> {
         let Self { executor, views, info } = self;
         let plan = &executor.plan;
         let shard = plan.main_grad(info.bucket).region;
-        let peers = plan.mesh.peers(plan.layout.buckets[info.bucket].kind);
-        let own = plan.mesh.peer_index() - peers.start;
-        let owners: Vec<_> = peers.map(|peer| views.owner(peer, shard)).collect::<Result<_>>()?;
+        let kind = plan.layout.buckets[info.bucket].kind;
+        let peers = plan.mesh.peers(Axis::DpShard(kind));
+        let own = plan.mesh.shard_index(kind);
+        let owners: Vec<_> = peers.into_iter().map(|peer| views.owner(peer, shard)).collect::<Result<_>>()?;
         let matrix = ShardedMatrix::new(&owners, own, info.offset, [info.rows, info.cols])?;
         let spread_evenly = |elements: usize| elements * size_of::<f32>() / owners.len() * (owners.len() - 1);
         let bytes = elements.map_or(matrix.remote_bytes(), spread_evenly);

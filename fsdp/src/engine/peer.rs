@@ -16,7 +16,7 @@ impl Executor {
 
     pub(super) fn await_peers(&self, flag: Flag, views: Views<'_>) -> Result<()> {
         let peers = flag.peers(&self.plan);
-        views.peer_memory()?.wait(views.stream, flag.index(), self.flag_value(), peers, &flag.describe(&self.plan))
+        views.peer_memory()?.wait(views.stream, flag.index(), self.flag_value(), &peers, &flag.describe(&self.plan))
     }
 
     /// All ranks make the same passes, so they agree on it.

@@ -1,5 +1,7 @@
 //! Whole parameters, put together from their owners' pieces.
 
+use std::borrow::Cow;
+
 use flatshard_kernels::Result;
 
 use super::Fsdp;
@@ -69,11 +71,13 @@ impl Fsdp {
         let mut read = || {
             for (&member, start) in members.iter().zip(&starts) {
                 let Some(piece) = plan.owned_piece(member) else { continue };
-                let own = &mut whole[*start..][piece.in_param.clone()];
-                match locate(&piece) {
-                    Part::OnDevice(region) => own.copy_from_slice(&views.read_floats(region)?),
-                    Part::OnHost(values) => own.copy_from_slice(values),
-                    Part::Zeros => {}
+                let values = match locate(&piece) {
+                    Part::OnDevice(region) => Cow::Owned(views.read_floats(region)?),
+                    Part::OnHost(values) => Cow::Borrowed(values),
+                    Part::Zeros => continue,
+                };
+                for run in plan.layout.boxes[member].runs(piece.local) {
+                    whole[*start..][run.in_tensor].copy_from_slice(&values[run.offsets]);
                 }
             }
             self.executor.fill_in_from_other_ranks(views, &mut whole, &what)

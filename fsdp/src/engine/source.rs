@@ -65,26 +65,29 @@ impl<'a, F: FnMut(&str, Range<usize>, &mut [f32]) -> Result<()>> Source<'a, F> {
 
     /// Elements that the caller's function leaves alone keep their values.
     pub(super) fn set(&mut self, stream: &Stream, part: RangeToSet<'_>) -> Result<()> {
-        let RangeToSet { param, range, to, current } = part;
+        let RangeToSet { param, to, current, .. } = part;
         let values = &mut self.values;
         values.clear();
-        values.resize(range.len(), f32::from_bits(UNFILLED));
+        values.resize(to.len(), f32::from_bits(UNFILLED));
         let forbidden = self.world.forbid_communication(match self.target {
             Target::Weights => "the source of `load_weights`",
             Target::State(_) => "the source of `load_state`",
         });
         let busy = self.world.busy(&format!("reading {}", self.target.describe()));
-        (self.fill)(&param.name, range.clone(), values)?;
+        for run in part.runs() {
+            for number in [param.index, run.in_tensor.start, run.in_tensor.end] {
+                self.ranges_digest = mix(self.ranges_digest ^ number as u64);
+            }
+            (self.fill)(&param.name, run.in_tensor, &mut values[run.offsets])?;
+        }
         drop(busy);
         drop(forbidden);
 
         self.values_digest = digest(self.values_digest, values);
-        for number in [param.index, range.start, range.end] {
-            self.ranges_digest = mix(self.ranges_digest ^ number as u64);
-        }
         // `UNFILLED` is a NaN, so one pass shows that a source has filled all, and rightly.
         if values.iter().any(|value| !value.is_finite()) {
-            self.target.check(&param.name, range.start, values)?;
+            part.runs()
+                .try_for_each(|run| self.target.check(&param.name, run.in_tensor.start, &values[run.offsets]))?;
             let unfilled = values.iter_mut().zip(current()?).filter(|(value, _)| value.to_bits() == UNFILLED);
             for (value, current) in unfilled {
                 *value = current;

@@ -46,7 +46,7 @@ impl Fsdp {
         let stream = self.executor.stream(Lane::Update).clone();
         self.guarded(|fsdp| {
             members.iter().zip(starts).try_for_each(|(&member, start)| {
-                fsdp.set_state(state, &[member], |part| stream.write(part.to, &values[start..][part.range]))
+                fsdp.set_state(state, &[member], |part| part.pick_from(&stream, &values[start..]))
             })
         })
     }
@@ -116,11 +116,12 @@ impl Fsdp {
             let kept = slice.at(&piece.in_bucket);
             for first in (0..kept.len).step_by(CHUNK) {
                 let region = kept.slice(first..kept.len.min(first + CHUNK));
-                let start = piece.in_param.start + first;
+                let start = piece.local.start + first;
                 let current = || views.read_floats(region);
                 fill(RangeToSet {
                     param,
-                    range: start..start + region.len,
+                    boxes: &plan.layout.boxes[param.index],
+                    local: start..start + region.len,
                     to: views.write(region)?,
                     current: &current,
                 })?;

@@ -7,7 +7,7 @@ use flatshard_kernels::{Error, ErrorKind, Result, ensure};
 
 use super::executor::Cursor;
 use super::micro_batch::{MicroBatch, Visited, skip_to};
-use super::{Fsdp, Report};
+use super::{Fsdp, Report, inputs};
 use crate::optimizer::check_non_negative;
 use crate::plan::PassKind;
 
@@ -117,7 +117,10 @@ impl<'a> Step<'a> {
 
     /// Ends the step: divides by the counted tokens of all ranks, takes the norm, clips, and queues the update.
     ///
-    /// `tokens` is how many this rank's micro-batches counted in their loss. It waits for the gradients, but not for
+    /// `tokens` is how many this rank's micro-batches counted in their loss. Ranks that work on the same ones all
+    /// give the whole count, which is taken once.
+    ///
+    /// It waits for the gradients, but not for
     /// the update, which overlaps the next step. After an evaluation it only sums the loss.
     ///
     /// After more skipped steps in a row than [`Options::max_skipped_steps`](crate::Options::max_skipped_steps), every
@@ -218,11 +221,17 @@ impl Fsdp {
     /// Settles the learning rate, and returns the most micro-batches of any rank.
     fn agree_on_start(&mut self, pass: PassKind, micro_batches: usize) -> Result<usize> {
         let what = if pass == PassKind::Training { "the start of a step" } else { "the start of an evaluation" };
-        let (rounds, rate) = self.own_world().reduce(what, &(micro_batches, self.learning_rate), |all| {
+        let together = self.plan().mesh.model_parallel_size();
+        let (rounds, uneven, rate) = self.own_world().reduce(what, &(micro_batches, self.learning_rate), |all| {
             let (counts, rates): (Vec<_>, Vec<_>) = all.into_iter().unzip();
+            let uneven = counts.chunks(together).find(|group| group.iter().any(|&count| count != group[0]));
+            let uneven = uneven.map(<[usize]>::to_vec);
             // Even without any micro-batch there is one round, so that every gradient is defined.
-            (counts.into_iter().fold(1, usize::max), common_rate(&rates))
+            (counts.into_iter().fold(1, usize::max), uneven, common_rate(&rates))
         })?;
+        if let Some(counts) = uneven {
+            return Err(inputs::differ(format_args!("have {counts:?} micro-batches")));
+        }
         if pass == PassKind::Training {
             self.learning_rate = rate?;
         }

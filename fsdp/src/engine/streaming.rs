@@ -7,6 +7,7 @@ use flatshard_kernels::{Result, Stream, View};
 use super::Fsdp;
 use super::fp8::lend_scale;
 use super::unit::lend_weight;
+use crate::boxes::Boxes;
 use crate::mesh::Placement;
 use crate::plan::BucketUse;
 use crate::schedule::{Action, Collective};
@@ -16,7 +17,7 @@ use crate::{Lane, ParamSpec};
 #[derive(Debug)]
 pub struct StreamedWeight<'a> {
     param: &'a ParamSpec,
-    range: Range<usize>,
+    boxes: &'a Boxes,
     view: View<'a>,
     scale: Option<View<'a>>,
     stream: &'a Stream,
@@ -28,9 +29,10 @@ impl StreamedWeight<'_> {
         self.param
     }
 
-    /// Which elements these are: all, or with expert groups this group's experts.
-    pub fn range(&self) -> Range<usize> {
-        self.range.clone()
+    /// Which elements these are, in order, counted row by row through the whole tensor. It is one range of all, unless
+    /// the parameter is [split](crate::ModelSpec::split) or holds experts.
+    pub fn ranges(&self) -> impl Iterator<Item = Range<usize>> {
+        self.boxes.runs(0..self.view.len()).map(|run| run.in_tensor)
     }
 
     /// The values, read-only, in the compute type.
@@ -97,10 +99,10 @@ impl Fsdp {
                 for &index in &layout.params {
                     let param = &plan.spec.params[index];
                     let info = plan.layout.params[index];
-                    let range = plan.layout.piece(index, &info.range()).map_or(0..0, |piece| piece.in_param);
+                    let boxes = &plan.layout.boxes[index];
                     let view = lend_weight(views, whole, info)?;
                     let scale = lend_scale(plan, views, info)?;
-                    sink(&StreamedWeight { param, range, view, scale, stream })?;
+                    sink(&StreamedWeight { param, boxes, view, scale, stream })?;
                 }
             }
             stream.synchronize()?;

@@ -3,17 +3,17 @@
 use std::fmt;
 use std::ops::Deref;
 
-use flatshard_collectives::Group;
 use flatshard_kernels::{DType, Error, Result, Stream, View, ensure, ops};
 
 use super::executor::Executor;
 use super::fp8;
 use super::main_grad::{MainGrad, Target};
 use super::memory::Views;
+use super::process_group::ProcessGroup;
 use crate::layout::ParamInfo;
-use crate::mesh::Axis;
+use crate::mesh::ParamKind;
 use crate::plan::{BucketUse, Region, VisitPlan, totals};
-use crate::{ParamId, Plan};
+use crate::{DeviceMesh, MeshAxis, ParamId, Plan};
 
 /// A unit whose weights are gathered.
 pub struct Unit<'a> {
@@ -28,7 +28,8 @@ impl Unit<'_> {
         self.views.stream
     }
 
-    /// A parameter's compute weights, read-only, as a matrix whose columns are its last dimension.
+    /// A parameter's compute weights, read-only, as a matrix whose columns are its last dimension. If it is
+    /// [split](crate::ModelSpec::split) or holds experts, that is this rank's share.
     pub fn weight(&self, param: ParamId) -> Result<View<'_>> {
         let plan = &self.executor.plan;
         let used = self.find(&self.planned.weights, param, "weights")?;
@@ -68,8 +69,13 @@ impl Unit<'_> {
         Ok(spec.members(param)?.iter().any(|&member| !spec.params[member].frozen))
     }
 
-    /// Adds a contiguous fp32 view of losses, one for each token, to the step's loss.
+    /// As [`MicroBatch::add_loss`](crate::MicroBatch::add_loss).
     pub fn add_loss(&self, losses: View<'_>) -> Result<()> {
+        if self.executor.plan.mesh.counts_replicated(ParamKind::Dense) { self.add_partial_loss(losses) } else { Ok(()) }
+    }
+
+    /// As [`MicroBatch::add_partial_loss`](crate::MicroBatch::add_partial_loss).
+    pub fn add_partial_loss(&self, losses: View<'_>) -> Result<()> {
         add_loss(&self.executor.plan, self.views, losses)
     }
 
@@ -78,20 +84,37 @@ impl Unit<'_> {
         self.executor.host_loss.borrow_mut().add(losses);
     }
 
+    /// This rank's place among all.
+    pub fn mesh(&self) -> DeviceMesh {
+        DeviceMesh(self.executor.plan.mesh)
+    }
+
+    /// The ranks along an axis for which the unit has [declared a collective](crate::ModelSpec::collective).
+    pub fn group(&self, axis: MeshAxis) -> Result<ProcessGroup<'_>> {
+        let unit = &self.executor.plan.spec.units[self.planned.visit.unit().0];
+        let method = if axis == MeshAxis::Expert { "communicates" } else { "collective" };
+        ensure!(
+            unit.communicates_along(axis),
+            "{} runs a collective along the {axis} axis: declare that with `ModelSpec::{method}`",
+            unit.name
+        );
+        Ok(ProcessGroup { executor: self.executor, axis, unit_name: &unit.name })
+    }
+
     /// Sends one equal slice of `send` to each expert group, and receives theirs in that order. The unit must have been
     /// declared to [communicate](crate::ModelSpec::communicates).
     pub fn all_to_all(&self, send: View<'_>, receive: View<'_>) -> Result<()> {
-        self.expert_axis().and_then(|(group, what)| group.all_to_all(self.stream(), send, receive, what))
+        self.group(MeshAxis::Expert)?.start_all_to_all(send, receive)?.wait()
     }
 
     /// Joins every expert group's `send` in `receive`, under the same condition.
     pub fn all_gather(&self, send: View<'_>, receive: View<'_>) -> Result<()> {
-        self.expert_axis().and_then(|(group, what)| group.all_gather(self.stream(), send, receive, what))
+        self.group(MeshAxis::Expert)?.start_all_gather(send, receive)?.wait()
     }
 
     /// Sums an fp32 view over the expert groups, under the same condition.
     pub fn all_reduce(&self, values: View<'_>) -> Result<()> {
-        self.expert_axis().and_then(|(group, what)| group.all_reduce(self.stream(), values, what))
+        self.group(MeshAxis::Expert)?.start_all_reduce(values)?.wait()
     }
 
     /// The transpose of a `weight` that this rank holds whole, made once after each change. `None` for any other.
@@ -107,12 +130,6 @@ impl Unit<'_> {
             is_current.set(true);
         }
         Ok(Some(kept))
-    }
-
-    fn expert_axis(&self) -> Result<(&Group, &str)> {
-        let unit = &self.executor.plan.spec.units[self.planned.visit.unit().0];
-        ensure!(unit.communicates, "{} runs a collective: declare that with `ModelSpec::communicates`", unit.name);
-        Ok((&self.executor.groups[&Axis::Expert], &unit.name))
     }
 
     fn name(&self, param: ParamId) -> &str {
@@ -161,7 +178,10 @@ impl BackwardUnit<'_> {
         let mut target = Target::Nowhere;
         if self.is_trained(param)? {
             let used = self.find(&self.planned.grads, param, "gradient")?;
+            let kind = plan.layout.buckets[used.bucket].kind;
+            let counts = plan.spec.params[members[0]].has_partial_gradient || plan.mesh.counts_replicated(kind);
             target = match plan.goes_to_owners(used.bucket) {
+                _ if !counts => Target::Nowhere,
                 true => Target::Owners,
                 false => Target::Bucket(self.views.lend_mut(plan.grad(used))?),
             };

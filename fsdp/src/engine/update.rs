@@ -51,7 +51,8 @@ impl Fsdp {
                 let shard = Shard {
                     stream: views.stream,
                     param,
-                    range: piece.in_param,
+                    boxes: &plan.layout.boxes[piece.param],
+                    local: piece.local,
                     weights: if is_due { views.lend_mut(main)? } else { views.lend(main)? },
                     grad: views.lend(plan.main_grad(bucket).at(at))?,
                     states: buffers.states.iter().map(|state| views.lend_mut(state.at(at))).collect::<Result<_>>()?,

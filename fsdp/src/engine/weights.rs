@@ -2,11 +2,12 @@
 
 use std::ops::Range;
 
-use flatshard_kernels::{DType, Result, View, Write, ensure, ops};
+use flatshard_kernels::{DType, Result, Stream, View, Write, ensure, ops};
 
 use super::Fsdp;
 use super::perturbation::mix;
 use super::source::{Source, Target, check_same_values};
+use crate::boxes::{Boxes, Run};
 use crate::spec::{Fill, ParamSpec};
 use crate::{Lane, ParamId};
 
@@ -16,11 +17,23 @@ pub(super) const CHUNK: usize = 1 << 22;
 /// Some of the elements that this rank keeps of a parameter's weights, or of one of its states.
 pub(super) struct RangeToSet<'a> {
     pub(super) param: &'a ParamSpec,
-    pub(super) range: Range<usize>,
+    pub(super) boxes: &'a Boxes,
+    pub(super) local: Range<usize>,
     /// In fp32, to be written on [`Lane::Update`].
     pub(super) to: View<'a>,
     /// Reads the values that they have until then.
     pub(super) current: &'a dyn Fn() -> Result<Vec<f32>>,
+}
+
+impl RangeToSet<'_> {
+    pub(super) fn runs(&self) -> impl Iterator<Item = Run> {
+        self.boxes.runs(self.local.clone())
+    }
+
+    /// Sets them from the values of the `whole` tensor.
+    pub(super) fn pick_from(&self, stream: &Stream, whole: &[f32]) -> Result<()> {
+        stream.write(self.to, &self.boxes.pick(whole, self.local.clone()))
+    }
 }
 
 impl Fsdp {
@@ -49,7 +62,7 @@ impl Fsdp {
         let stream = self.executor.stream(Lane::Update).clone();
         self.guarded(|fsdp| {
             members.iter().zip(starts).try_for_each(|(&member, start)| {
-                fsdp.set_weights(&[member], |part| stream.write(part.to, &values[start..][part.range]))
+                fsdp.set_weights(&[member], |part| part.pick_from(&stream, &values[start..]))
             })
         })
     }
@@ -60,11 +73,13 @@ impl Fsdp {
         let mut params = self.all_params();
         params.retain(|&param| self.spec().params[param].init.0 != Fill::Constant(0.0));
         // Random values are as good rounded.
-        self.write_weights(&params, false, |RangeToSet { param, range, to, .. }| match param.init.0 {
-            Fill::Constant(value) => ops::fill(&stream, to, value),
+        self.write_weights(&params, false, |part| match part.param.init.0 {
+            Fill::Constant(value) => ops::fill(&stream, part.to, value),
             Fill::Normal(deviation) => {
-                let key = param.name.bytes().fold(mix(seed), |key, byte| mix(key ^ u64::from(byte)));
-                ops::fill_normal(&stream, to, key, range.start as u64, deviation)
+                let key = part.param.name.bytes().fold(mix(seed), |key, byte| mix(key ^ u64::from(byte)));
+                part.runs().try_for_each(|run| {
+                    ops::fill_normal(&stream, part.to.slice(run.offsets)?, key, run.in_tensor.start as u64, deviation)
+                })
             }
         })
     }
@@ -100,14 +115,14 @@ impl Fsdp {
             let buffers = &plan.buffers[plan.layout.params[param].bucket];
             let unrounded = self.unrounded.remove(&param).unwrap_or_default();
             let Some(piece) = plan.layout.piece(param, &buffers.main.range()) else { continue };
-            let owned = plan.owned_piece(param).map_or(0..0, |owned| owned.in_param);
+            let owned = plan.owned_piece(param).map_or(0..0, |owned| owned.local);
             let mut given = Vec::new();
             let main = buffers.main.at(&piece.in_bucket);
             let staged = buffers.main.region.dtype != DType::F32;
             let chunk = if staged { plan.staging.len } else { CHUNK };
             for part in (0..main.len).step_by(chunk).map(|first| first..main.len.min(first + chunk)) {
                 let to = if staged { plan.staging.slice(0..part.len()) } else { main.slice(part.clone()) };
-                let range = piece.in_param.start + part.start..piece.in_param.start + part.end;
+                let range = piece.local.start + part.start..piece.local.start + part.end;
                 let kept = range.start.max(owned.start)..range.end.min(owned.end);
                 let current = || {
                     let mut values = views.read_floats(main.slice(part.clone()))?;
@@ -119,7 +134,8 @@ impl Fsdp {
                     Ok(values)
                 };
                 let spec = &plan.spec.params[param];
-                fill(RangeToSet { param: spec, range: range.clone(), to: views.write(to)?, current: &current })?;
+                let boxes = &plan.layout.boxes[param];
+                fill(RangeToSet { param: spec, boxes, local: range.clone(), to: views.write(to)?, current: &current })?;
                 if staged && keeps_unrounded && !kept.is_empty() {
                     let kept = to.slice(kept.start - range.start..kept.end - range.start);
                     given.extend(stream.read::<f32>(views.read(kept)?)?);

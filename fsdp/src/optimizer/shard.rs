@@ -7,13 +7,15 @@ use std::ops::Range;
 use flatshard_kernels::{Error, Result, Stream, View};
 
 use crate::ParamSpec;
+use crate::boxes::Boxes;
 
 /// This rank's part of one trained parameter. All its views are one row of equal length.
 #[derive(Debug)]
 pub struct Shard<'a> {
     pub(crate) stream: &'a Stream,
     pub(crate) param: &'a ParamSpec,
-    pub(crate) range: Range<usize>,
+    pub(crate) boxes: &'a Boxes,
+    pub(crate) local: Range<usize>,
     pub(crate) weights: View<'a>,
     pub(crate) grad: View<'a>,
     pub(crate) states: Vec<View<'a>>,
@@ -37,9 +39,10 @@ impl Shard<'_> {
         self.param
     }
 
-    /// Which of its elements these are, counted row by row through the whole tensor.
-    pub fn range(&self) -> Range<usize> {
-        self.range.clone()
+    /// Which of its elements these are, in order, counted row by row through the whole tensor. It is one range, unless
+    /// the parameter is [split](crate::ModelSpec::split).
+    pub fn ranges(&self) -> impl Iterator<Item = Range<usize>> {
+        self.boxes.runs(self.local.clone()).map(|run| run.in_tensor)
     }
 
     /// The fp32 main weights.

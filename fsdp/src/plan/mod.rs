@@ -7,20 +7,22 @@ mod pool;
 mod region;
 pub(crate) mod totals;
 
+use std::borrow::Cow;
 use std::ops::Range;
 
 use arena::Arena;
 pub use arena::MemoryKind;
 use flatshard_kernels::ops::FP8_MULTIPLE;
 use flatshard_kernels::{DType, Result, ensure};
+pub(crate) use peers::exchange_bytes;
 pub(crate) use placement::{Placements, Reduction};
 pub(crate) use pool::{BucketUse, PassKind, Route, VisitPlan};
 pub(crate) use region::{BucketSlice, Buffers, Region};
 
 use crate::ids::Handle;
 use crate::layout::{Layout, MAX_ELEMENTS, ParamInfo, Piece};
-use crate::mesh::{Mesh, ParamKind, Placement};
-use crate::{Element, ModelSpec, Options, ParamId, ParamSpec, Precision, Wire};
+use crate::mesh::{Axis, Mesh, ParamKind, Placement};
+use crate::{MeshAxis, ModelSpec, Options, ParamId, ParamSpec, Precision, Visit, Wire};
 
 /// Elements of the fp32 buffer through which 16-bit frozen weights get their values.
 const STAGING: usize = 1 << 20;
@@ -64,6 +66,8 @@ pub struct Plan {
     pub(crate) receive: Region,
     /// Gradients that are written here, and then added to their owners.
     pub(crate) local_grads: Region,
+    /// Two slots through which a visit's collectives go to its peers. See Note [Activations between peers].
+    pub(crate) exchange: Region,
     pub(crate) totals: Region,
     /// The scales of FP8 weights, and a row of them for every rank's own part.
     pub(crate) scales: Region,
@@ -98,6 +102,10 @@ impl Plan {
         options.validate()?;
         let mesh = Mesh::new(&options, ranks, rank)?;
         let layout = Layout::new(&spec, &options, &mesh)?;
+        // Scratch memory has the sizes that the largest boxes need, so that it lies alike on all ranks.
+        let first = mesh.first_along_tensor();
+        let largest =
+            if first == mesh { Cow::Borrowed(&layout) } else { Cow::Owned(Layout::new(&spec, &options, &first)?) };
         let placements: Vec<_> = layout.buckets.iter().map(|bucket| Placements::new(bucket, &options, &mesh)).collect();
         let routes = [PassKind::Training, PassKind::Evaluation]
             .map(|pass| Route::new(&spec, &options, &layout, &placements, pass));
@@ -137,7 +145,7 @@ impl Plan {
         }
 
         let wire = if options.wire == Wire::Bf16 { DType::BF16 } else { DType::F32 };
-        let matrices = layout.params.iter().chain(&layout.stacks).filter(|info| layout.buckets[info.bucket].trained);
+        let matrices = largest.params.iter().chain(&largest.stacks).filter(|info| layout.buckets[info.bucket].trained);
         // Room for the matrix in its own type (bf16 for FP8), and for one row in any.
         let temporaries =
             matrices.map(|info| info.cols * (info.rows * layout.buckets[info.bucket].dtype.size().max(2)).max(4));
@@ -153,7 +161,7 @@ impl Plan {
         let readout = if ranks > 1 { longest.div_ceil(2).min(READOUT) } else { 0 };
 
         let mut transposes = vec![0; layout.scales];
-        for info in &layout.params {
+        for info in &largest.params {
             if layout.buckets[info.bucket].dtype == DType::F8E4M3
                 && placements[info.bucket].weights == Placement::Replicate
             {
@@ -166,8 +174,9 @@ impl Plan {
         let pool = arena.take(MemoryKind::Buckets, DType::U8, pool);
         let send = arena.take(MemoryKind::Buckets, wire, send);
         let receive = arena.take(MemoryKind::Buckets, wire, receive);
-        let local_grads = peers::local_grads_len(&spec, &layout, &placements, &routes[PassKind::Training as usize]);
+        let local_grads = peers::local_grads_len(&spec, &largest, &placements, &routes[PassKind::Training as usize]);
         let local_grads = arena.take(MemoryKind::Buckets, DType::F32, local_grads);
+        let exchange = arena.take(MemoryKind::Buckets, DType::U8, exchange_bytes(&spec, &options));
         let totals = arena.take(MemoryKind::Scratch, DType::I64, totals::len(&spec));
         let scales = arena.take(MemoryKind::ComputeWeights, DType::F32, layout.scales * SCALE_STRIDE);
         let candidate_scales = arena.take(MemoryKind::Scratch, DType::F32, ranks * layout.scales * SCALE_STRIDE);
@@ -181,6 +190,7 @@ impl Plan {
 
         let plan = Self {
             local_grads,
+            exchange,
             transposes,
             pool,
             send,
@@ -273,10 +283,20 @@ impl Plan {
 
     /// Whether to choose matmuls for a GPU on which collectives hold some SMs in every round. That choice changes bits, so
     /// in deterministic mode it may not follow from the ranks.
-    pub(crate) fn has_collectives_beside_matmuls(&self) -> bool {
+    pub(crate) fn has_collectives_beside_matmuls(&self, visit: Visit) -> bool {
         let in_every_round =
             |placements: &Placements| matches!(placements.reduction, Reduction::ReduceScatter | Reduction::AllToAll(_));
-        self.options.overlap && !self.options.deterministic && self.placements.iter().any(in_every_round)
+        // Gradients are most of the engine's traffic, so in a forward pass the SMs are free for most of the time.
+        let reduces = matches!(visit, Visit::Backward(_)) && self.placements.iter().any(in_every_round);
+        let has_own = self.axes_of(visit).any(|axis| axis == MeshAxis::Tensor) && self.exchange.len == 0;
+        self.options.overlap && !self.options.deterministic && (reduces || has_own)
+    }
+
+    /// The axes with other ranks along which a visit may run collectives.
+    pub(crate) fn axes_of(&self, visit: Visit) -> impl Iterator<Item = MeshAxis> {
+        let unit = self.spec.unit_spec(visit.unit()).ok();
+        let is_declared = move |axis| unit.is_some_and(|unit| unit.communicates_along(axis));
+        MeshAxis::IN_VISITS.into_iter().filter(move |&axis| self.mesh.size(Axis::Along(axis)) > 1 && is_declared(axis))
     }
 
     /// Where a parameter, or several adjacent ones, lie in their bucket.
@@ -320,11 +340,7 @@ fn place_activations(spec: &ModelSpec, options: &Options, arena: &mut Arena) -> 
         let len = activation.rows.saturating_mul(activation.cols);
         elements = elements.saturating_add(len);
         ensure!(elements <= MAX_ELEMENTS, "with {} the activations pass 2^48 elements", activation.name);
-        let dtype = match activation.element {
-            Element::Compute => options.precision.dtype(),
-            Element::Fixed(dtype) => dtype,
-        };
-        regions.push(arena.take(MemoryKind::Activations, dtype, len));
+        regions.push(arena.take(MemoryKind::Activations, activation.element.dtype(options.precision), len));
     }
     Ok(regions)
 }

@@ -3,10 +3,11 @@
 use flatshard_kernels::ops::{BLOCK, MAX_OWNERS, STAGED_ROWS};
 use flatshard_kernels::{Result, ensure};
 
+use super::arena::ALIGNMENT;
 use super::{Placements, Plan, Reduction, Route};
 use crate::layout::{Layout, ParamInfo};
 use crate::mesh::{Axis, ParamKind, Placement};
-use crate::{ModelSpec, Transport};
+use crate::{MeshAxis, ModelSpec, Options, Transport};
 
 /// The fp32 elements of a product that is made before it is added to its owners. So many keep a GPU's matmul busy.
 const STAGED_PRODUCT: usize = 1 << 24;
@@ -34,15 +35,32 @@ pub(super) fn local_grads_len(spec: &ModelSpec, layout: &Layout, placements: &[P
     of_visits.max().unwrap_or(0) + of_products.max().unwrap_or(0)
 }
 
+/// The most bytes of activations that go to a peer at once. More would only take memory.
+const LARGEST_SLOT: usize = 64 << 20;
+/// For a collective that is larger than any declared.
+const SMALLEST_SLOT: usize = 4096;
+
+/// Two slots for one rank's part of the largest collective along the tensor axis, if those go between peers.
+pub(crate) fn exchange_bytes(spec: &ModelSpec, options: &Options) -> usize {
+    let declared =
+        spec.units.iter().flat_map(|unit| &unit.collectives).filter(|declared| declared.axis == MeshAxis::Tensor);
+    let largest =
+        declared.map(|declared| declared.len.saturating_mul(declared.element.dtype(options.precision).size())).max();
+    let largest = largest.filter(|_| options.transport == Transport::Peer && options.tensor_parallel > 1);
+    let slot =
+        |bytes: usize| (bytes / options.tensor_parallel).clamp(SMALLEST_SLOT, LARGEST_SLOT).next_multiple_of(ALIGNMENT);
+    2 * largest.map_or(0, slot)
+}
+
 impl Plan {
-    /// Whether ranks map each other's memory: the transport is that, and something is sharded.
+    /// Whether ranks map each other's memory: the transport is that, and something is sharded or exchanged.
     pub(crate) fn has_peers(&self) -> bool {
         let is_sharded = |placements: &Placements| {
             placements.reduction == Reduction::IntoOwners
                 || placements.weights == Placement::Shard
                 || (placements.weights, placements.state) == (Placement::Replicate, Placement::Shard)
         };
-        self.options.transport == Transport::Peer && self.placements.iter().any(is_sharded)
+        self.options.transport == Transport::Peer && (self.exchange.len > 0 || self.placements.iter().any(is_sharded))
     }
 
     /// Whether matmuls add into other ranks' shards. Under [`Transport::Peer`] they do, unless the strategy keeps whole

@@ -16,6 +16,8 @@
 use flatshard_kernels::DType;
 
 use super::action::Action;
+use crate::MeshAxis;
+use crate::mesh::Axis;
 use crate::plan::{PassKind, Plan, Region, VisitPlan, totals};
 
 /// What an operation may touch.
@@ -93,6 +95,13 @@ impl Access {
         access
     }
 
+    /// What the collectives within visits touch, besides their own buffers. Each ends before its visit does.
+    pub(crate) fn of_exchanges(plan: &Plan) -> Self {
+        let peers = plan.mesh.peers(Axis::Along(MeshAxis::Tensor));
+        let peer_reads = peers.into_iter().map(|peer| (peer, plan.exchange)).collect();
+        Self { writes: vec![plan.exchange], peer_reads, ..Self::default() }
+    }
+
     fn add_visit(&mut self, plan: &Plan, planned: &VisitPlan) {
         for used in &planned.weights {
             self.reads.push(plan.weights(used));
@@ -110,12 +119,11 @@ impl Access {
             self.writes.extend([plan.unfused, plan.local_grads]);
         }
         for used in planned.grads.iter().filter(|used| plan.goes_to_owners(used.bucket)) {
-            let peers = plan.mesh.peers(plan.layout.buckets[used.bucket].kind);
-            self.peer_adds.extend(peers.map(|peer| (peer, plan.grad(used))));
+            let peers = plan.mesh.peers(Axis::DpShard(plan.layout.buckets[used.bucket].kind));
+            self.peer_adds.extend(peers.into_iter().map(|peer| (peer, plan.grad(used))));
         }
         self.writes.push(plan.totals.slice(totals::LOSS));
         self.writes.push(plan.all_activations);
-        self.communicates = plan.spec.units[planned.visit.unit().0].communicates;
     }
 
     pub(crate) fn may_read(&self, region: Region) -> bool {

@@ -19,7 +19,8 @@ pub use self::op::Lane;
 pub(crate) use self::op::Op;
 pub(crate) use self::peer::{Flag, Pull};
 pub(crate) use self::segment::Segment;
-use crate::mesh::CollectiveKind;
+use crate::MeshAxis;
+use crate::mesh::{Axis, CollectiveKind};
 use crate::plan::{PassKind, Plan};
 
 #[derive(Clone, Debug)]
@@ -100,11 +101,30 @@ impl Schedule {
 impl Plan {
     /// What one rank sends in a training step of this many micro-batches per rank, with ring collectives.
     /// Under [`Transport::Peer`](crate::Transport::Peer), each visit is taken to add its whole gradient once.
+    /// It includes the collectives that [visits declare](crate::ModelSpec::collective).
     pub fn bytes_sent(&self, micro_batches: usize) -> u64 {
         let sent = |rounds| Schedule::new(self, PassKind::Training, Segment::whole(rounds)).bytes_sent(self);
         // Every round after the first adds the same.
         let first = sent(1);
         let more = micro_batches.saturating_sub(1) as u64;
-        first.saturating_add(more.saturating_mul(sent(2) - first))
+        let of_engine = first.saturating_add(more.saturating_mul(sent(2) - first));
+        let of_visits = MeshAxis::IN_VISITS.map(|axis| self.bytes_sent_along(axis, micro_batches));
+        of_visits.into_iter().fold(of_engine, u64::saturating_add)
+    }
+
+    /// The part of that which visits declare along one axis.
+    pub fn bytes_sent_along(&self, axis: MeshAxis, micro_batches: usize) -> u64 {
+        let ranks = self.mesh.size(Axis::Along(axis)) as u128;
+        let mut sent = 0;
+        for planned in &self.route(PassKind::Training).visits {
+            let declared = &self.spec.units[planned.visit.unit().0].collectives;
+            for collective in
+                declared.iter().filter(|declared| (declared.visit, declared.axis) == (planned.visit, axis))
+            {
+                let bytes = collective.len * collective.element.dtype(self.options.precision).size();
+                sent += bytes as u128 * (ranks - 1) / ranks;
+            }
+        }
+        u64::try_from(sent.saturating_mul(micro_batches as u128)).unwrap_or(u64::MAX)
     }
 }

@@ -16,11 +16,13 @@ pub enum Lane {
     Reduce,
     /// The optimizer.
     Update,
+    /// The collectives that visits run themselves.
+    Activations,
 }
 
 impl Lane {
     /// Every stream.
-    pub const ALL: &[Self] = &[Self::Compute, Self::Gather, Self::Reduce, Self::Update];
+    pub const ALL: &[Self] = &[Self::Compute, Self::Gather, Self::Reduce, Self::Update, Self::Activations];
 
     pub(crate) fn name(self) -> &'static str {
         match self {
@@ -28,6 +30,7 @@ impl Lane {
             Self::Gather => "gather",
             Self::Reduce => "reduce",
             Self::Update => "update",
+            Self::Activations => "activations",
         }
     }
 }

@@ -11,13 +11,11 @@
 //! | [`Flag::Zeroed`] | zeroing its `main_grad`, at the start of a step | their first add into it |
 //! | [`Flag::Added`] | its last add into a bucket's shards | taking the norm of their own |
 //!
-//! No other wait crosses ranks, so one with shorter samples never waits for another between layers. A pass ends with an
+//! No other wait of the engine crosses ranks, so one with shorter samples never waits for another between layers. A pass ends with an
 //! all-reduce that follows all of a rank's work. That keeps the next update from weights that another still copies.
 //!
 //! In the list of operations, which is the same on all ranks, every signal comes before the waits for it. So no wait
 //! can hold up its own signal, even if the driver puts all of a rank's streams into one queue.
-
-use std::ops::Range;
 
 use super::collective::Collective;
 use crate::Transport;
@@ -33,8 +31,13 @@ pub(crate) enum Flag {
 }
 
 impl Flag {
-    pub(crate) fn count(plan: &Plan) -> usize {
+    /// The index of one more flag, which is in no schedule. See Note [Activations between peers].
+    pub(crate) fn of_exchanges(plan: &Plan) -> usize {
         2 * plan.layout.buckets.len() + 1
+    }
+
+    pub(crate) fn count(plan: &Plan) -> usize {
+        Self::of_exchanges(plan) + 1
     }
 
     pub(crate) fn index(self) -> usize {
@@ -46,11 +49,11 @@ impl Flag {
     }
 
     /// The peers whose signal a wait is for, and this rank.
-    pub(crate) fn peers(self, plan: &Plan) -> Range<usize> {
-        plan.mesh.peers(match self {
+    pub(crate) fn peers(self, plan: &Plan) -> Vec<usize> {
+        plan.mesh.peers(Axis::DpShard(match self {
             Self::Zeroed => ParamKind::Dense,
             Self::Updated(bucket) | Self::Added(bucket) => plan.layout.buckets[bucket].kind,
-        })
+        }))
     }
 
     /// The memory whose writers a signal must follow.
@@ -112,13 +115,14 @@ impl Pull {
 
     /// It starts after this rank, so that all ranks read from different ones.
     pub(crate) fn copies(self, plan: &Plan) -> impl Iterator<Item = PeerCopy> {
-        let peers = plan.mesh.peers(plan.layout.buckets[self.bucket].kind);
-        let own_slice = plan.mesh.peer_index() - peers.start;
+        let kind = plan.layout.buckets[self.bucket].kind;
+        let peers = plan.mesh.peers(Axis::DpShard(kind));
+        let own_slice = plan.mesh.shard_index(kind);
         let count = peers.len() - usize::from(self.is_refresh());
         (1..=count).map(move |distance| {
             let slice = (own_slice + distance) % peers.len();
             let to = self.whole.slice(slice * self.own.len..(slice + 1) * self.own.len);
-            PeerCopy { peer: peers.start + slice, from: if self.is_refresh() { to } else { self.own }, to }
+            PeerCopy { peer: peers[slice], from: if self.is_refresh() { to } else { self.own }, to }
         })
     }
 

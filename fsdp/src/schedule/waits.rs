@@ -6,9 +6,13 @@
 //! resident. If two collectives of different communicators may start in either order, one rank can be inside the first
 //! and another inside the second, and both wait for ever. Disjoint buffers do not help. So each operation that
 //! communicates waits for the one before it, on whatever stream, in the order of the list, which is the same on all
-//! ranks. A visit that runs collectives of its own is a link of that chain.
+//! ranks.
 //!
 //! The price is that a gather and a reduction never overlap each other. Both still overlap compute.
+//!
+//! The collectives that visits run themselves form a second chain, on one stream and with communicators of their own. The
+//! two may overlap, since every rank's host issues both in one order, and NCCL 2.26 can start its kernels in that order.
+//! With an older NCCL, the groups make them take turns.
 
 use std::collections::BTreeMap;
 use std::ops::Range;

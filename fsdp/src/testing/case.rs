@@ -2,12 +2,12 @@
 
 use std::fmt;
 
-use crate::{ModelSpec, Options, Perturbation};
+use crate::{MeshAxis, ModelSpec, Options, Perturbation};
 
 /// A model, a mesh, options and delays, which [`run`](Self::run) tests against an unsharded reference.
 ///
-/// The model's own kernels and activations take no part. Its units, shapes and route are driven with matmuls and
-/// scatters on small integers. Every rank holds the reference's whole model, so scale large models down.
+/// The model's own kernels and activations take no part. Its units, shapes and route are driven with matmuls,
+/// scatters and collectives on small integers. Every rank holds the reference's whole model, so scale large models down.
 #[derive(Clone)]
 #[must_use]
 pub struct Case {
@@ -33,6 +33,10 @@ impl Case {
         let mut spec = spec.clone();
         let options = options.clone();
         spec.activations.clear();
+        // Its own collectives are small, and should not always fit the slots between peers.
+        for collective in spec.units.iter_mut().flat_map(|unit| &mut unit.collectives) {
+            collective.len = 0;
+        }
         let perturbations = vec![Perturbation::new(0).poison(true)];
         Self {
             spec,
@@ -76,6 +80,24 @@ impl Case {
     /// The seed of the data and of what is skipped.
     pub fn seed(self, seed: u64) -> Self {
         Self { seed, ..self }
+    }
+
+    /// How far apart the ranks along an axis are, and their number. The reference does not ask the engine's mesh.
+    pub(super) fn line(&self, axis: MeshAxis) -> (usize, usize) {
+        let Options { replicas, context_parallel, tensor_parallel, expert_groups, .. } = self.options;
+        let per_replica = self.ranks / replicas;
+        match axis {
+            MeshAxis::Replica => (per_replica, replicas),
+            MeshAxis::Shard => (context_parallel * tensor_parallel, per_replica / (context_parallel * tensor_parallel)),
+            MeshAxis::Context => (tensor_parallel, context_parallel),
+            MeshAxis::Tensor => (1, tensor_parallel),
+            MeshAxis::Expert => (per_replica / expert_groups, expert_groups),
+        }
+    }
+
+    pub(super) fn index(&self, axis: MeshAxis, rank: usize) -> usize {
+        let (stride, size) = self.line(axis);
+        rank / stride % size
     }
 
     pub(super) fn is_declined(&self, pass: usize) -> bool {

@@ -7,7 +7,7 @@ use flatshard_kernels::{Error, Result, ensure};
 use super::peers::check_peers;
 use crate::mesh::Axis;
 use crate::plan::{PassKind, Region};
-use crate::schedule::{Access, Action, LANES, Op, Schedule, Segment};
+use crate::schedule::{Access, Action, LANES, Schedule, Segment};
 use crate::{ModelSpec, Options, Plan};
 
 /// As AdamW has. One operation writes all of a bucket's, so their number changes no verdict.
@@ -16,7 +16,7 @@ const OPTIMIZER_STATES: usize = 2;
 /// Checks the training and evaluation schedules of every rank, for a step of this many micro-batches.
 ///
 /// It fails if two operations can touch the same bytes at once, on one rank or on two that share memory, if two
-/// collectives of a rank can run at once, if ranks disagree on their order, or if a flag is never set.
+/// of the engine's collectives can run at once, if ranks disagree on their order, or if a flag is never set.
 /// The time grows with the square of a step's operations.
 pub fn check_schedule(spec: &ModelSpec, options: &Options, ranks: usize, micro_batches: usize) -> Result<()> {
     let plans =
@@ -100,18 +100,23 @@ struct Call {
     bytes: usize,
 }
 
-/// Plays the collectives through: each rank runs one at a time, and one ends only when all its members are in it.
+/// Plays the collectives through, those within visits too: each rank runs one at a time, and one ends only when all its members are in it.
 pub(super) fn check_order(plans: &[Plan], schedules: &[Schedule]) -> Result<()> {
     let calls = |(plan, schedule): (&Plan, &Schedule)| {
-        let communicating = schedule.ops.iter().filter(|op| op.access.communicates);
-        let call = |op: &Op| {
-            let (axis, bytes) = match op.action {
-                Action::Collective(call) | Action::Refresh(call) => (call.axis, call.bytes()),
-                _ => (Axis::Expert, 0),
-            };
-            Call { members: plan.mesh.members(axis), what: schedule.describe(plan, op, 0), bytes }
-        };
-        communicating.map(call).collect::<VecDeque<_>>()
+        let mut calls = VecDeque::new();
+        for op in &schedule.ops {
+            let call =
+                |axis, bytes| Call { members: plan.mesh.members(axis), what: schedule.describe(plan, op, 0), bytes };
+            match op.action {
+                Action::Collective(own) | Action::Refresh(own) => calls.push_back(call(own.axis, own.bytes())),
+                Action::Visit { position, .. } => {
+                    let axes = plan.axes_of(plan.route(schedule.pass).visits[position].visit);
+                    calls.extend(axes.map(|axis| call(Axis::Along(axis), 0)));
+                }
+                _ => {}
+            }
+        }
+        calls
     };
     let mut queues: Vec<_> = plans.iter().zip(schedules).map(calls).collect();
     while let Some(stuck) = queues.iter().position(|queue| !queue.is_empty()) {

@@ -5,6 +5,7 @@ use flatshard_kernels::ops::{self, SgdStep};
 use flatshard_kernels::{DType, Device, Result, Tensor, View, Write};
 
 use super::case::Case;
+use super::exchanges::{self, Exchange};
 use super::ranks::perturbation_of;
 use super::workload::{self, Batch, Kind, SHIFTS, Task};
 use crate::{BackwardUnit, Element, Fsdp, MicroBatch, ModelSpec, Optimizer, Plan, Shard, StreamedWeight, Unit, Visit};
@@ -13,13 +14,17 @@ impl Case {
     pub(super) fn build(&self, world: &World, device: &Device) -> Result<(Fsdp, Buffers, Plan)> {
         let mut spec = self.spec.clone();
         let tokens = workload::max_tokens(self);
-        let shapes = workload::ids(&self.spec).map(|param| workload::matrix(self, param));
+        let shapes = workload::ids(&self.spec).map(|param| workload::matrix(self, param, 0));
         let longest = shapes.map(|(rows, cols)| (rows + tokens) * (cols + tokens)).max().unwrap_or(0);
+        let communicates = spec.units.iter().any(|unit| !unit.collectives.is_empty());
+        let exchanged = if communicates { exchanges::room(self.ranks) } else { 0 };
+        let longest = longest.max(exchanged);
         let elements = [Element::Compute, Element::Fixed(DType::F32)];
         let tables = elements.map(|element| spec.activation("table", element, 1, SHIFTS + longest));
         let outputs = elements.map(|element| spec.activation("output", element, 1, longest));
         let widened = spec.activation("FP8 weights", Element::Compute, 1, longest);
         let ids = spec.activation("ids", Element::Fixed(DType::U32), 1, tokens);
+        let exchanged = [(); 3].map(|()| spec.activation("exchanged", Element::Fixed(DType::F32), 1, exchanged));
 
         let plan = Plan::new(&spec, &self.options, self.ranks, self.passes.len())?;
         let perturbation = perturbation_of(world, &self.perturbations);
@@ -41,6 +46,8 @@ impl Case {
             outputs: pair(outputs)?,
             widened: fsdp.activation(widened)?,
             ids: fsdp.activation(ids)?,
+            exchanged: [fsdp.activation(exchanged[0])?, fsdp.activation(exchanged[1])?, fsdp.activation(exchanged[2])?],
+            rank: world.rank(),
         };
         let [compute, exact] = &buffers.tables;
         device.stream().write(
@@ -81,6 +88,8 @@ pub(super) struct Buffers {
     outputs: [Tensor; 2],
     widened: Tensor,
     ids: Tensor,
+    exchanged: [Tensor; 3],
+    rank: usize,
 }
 
 fn cut(tensor: &Tensor, first: usize, rows: usize, cols: usize) -> Result<View<'_>> {
@@ -106,14 +115,29 @@ impl Buffers {
         let has_kernels = |task: &Task| {
             spec.members(task.param).is_ok_and(|all| all.iter().all(|&param| spec.params[param].has_gradient_kernels))
         };
-        batch.visits.iter().try_for_each(|(visit, tasks)| match *visit {
+        let add_loss = |unit: &Unit<'_>, task: &Task| {
+            let losses = self.linear(unit, task, exact(task), 1)?;
+            if task.is_partial_loss() { unit.add_partial_loss(losses) } else { unit.add_loss(losses) }
+        };
+        batch.visits.iter().try_for_each(|(visit, tasks, exchanges)| match *visit {
             Visit::Forward(id) => pass.forward(id, |unit| {
-                tasks.iter().try_for_each(|task| unit.add_loss(self.linear(unit, task, exact(task), 1)?))
+                self.exchange(unit, exchanges, &mut || tasks.iter().try_for_each(|task| add_loss(unit, task)))
             }),
             Visit::Backward(id) => pass.backward(id, |unit| {
-                tasks.iter().try_for_each(|task| self.backward(unit, task, exact(task), has_kernels(task)))
+                let backward = |task| self.backward(unit, task, exact(task), has_kernels(task));
+                self.exchange(unit, exchanges, &mut || tasks.iter().try_for_each(backward))
             }),
         })
+    }
+
+    /// Runs `work` beside the last of them.
+    fn exchange(&self, unit: &Unit<'_>, exchanges: &[Exchange], work: &mut dyn FnMut() -> Result<()>) -> Result<()> {
+        let Some((last, earlier)) = exchanges.split_last() else { return work() };
+        let table = &self.tables[1];
+        for exchange in earlier {
+            exchange.run(unit, self.rank, table, &self.exchanged, &mut || Ok(()))?;
+        }
+        last.run(unit, self.rank, table, &self.exchanged, work)
     }
 
     fn linear(&self, unit: &Unit<'_>, task: &Task, table: usize, output: usize) -> Result<View<'_>> {

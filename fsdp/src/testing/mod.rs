@@ -9,6 +9,7 @@
 mod case;
 mod checker;
 mod driver;
+mod exchanges;
 #[cfg(test)]
 mod flags;
 mod loops;
@@ -25,7 +26,7 @@ mod workload;
 pub use case::Case;
 pub use checker::check_schedule;
 pub use loops::{LoopCheck, Trial, check_loop};
-pub use strategies::{Mesh, cases, cases_of, meshes, models, options, perturbations, routes};
+pub use strategies::{Mesh, cases, cases_of, meshes, model_parallel_meshes, models, options, perturbations, routes};
 pub use stress::{Failure, Sizes, Stress};
 
 #[cfg(test)]

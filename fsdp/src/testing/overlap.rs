@@ -30,11 +30,6 @@ fn visits<'a>(plan: &'a Plan, schedule: &Schedule) -> Vec<(usize, &'a VisitPlan)
     visits
 }
 
-/// See Note [One chain of collectives].
-fn communicates(plan: &Plan, planned: &VisitPlan) -> bool {
-    plan.spec.units[planned.visit.unit().0].communicates
-}
-
 /// The bucket whose weights an operation gathers into the pool, if it does that.
 fn gathered_bucket(plan: &Plan, op: &Op) -> Option<usize> {
     match op.action {
@@ -55,8 +50,8 @@ fn gathers(plan: &Plan, schedule: &Schedule) -> Vec<Overlap> {
         let Some(bucket) = gathered_bucket(plan, gather) else { continue };
         let reads_it = |planned: &VisitPlan| planned.weights.iter().any(|used| used.bucket == bucket);
         let needed_at = visits.iter().position(|&(index, planned)| index > op && reads_it(planned)).unwrap();
-        let (visit, planned) = visits[needed_at.saturating_sub(distance)];
-        if needed_at > 0 && !communicates(plan, planned) {
+        let (visit, _) = visits[needed_at.saturating_sub(distance)];
+        if needed_at > 0 {
             overlaps.push(Overlap { op, visit });
         }
     }
@@ -72,7 +67,7 @@ fn reductions(plan: &Plan, schedule: &Schedule) -> Vec<Overlap> {
         let mut released = reduced.grads.iter().filter(|used| used.releases);
         // The next round may open with the very gradient that this one has closed with.
         let reopens = released.any(|old| planned.grads.iter().any(|used| used.bucket == old.bucket));
-        if reopens || communicates(plan, planned) {
+        if reopens {
             continue;
         }
         for op in previous + 1..visit {

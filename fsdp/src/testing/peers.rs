@@ -5,7 +5,6 @@ use std::collections::HashMap;
 use flatshard_kernels::{Error, Result, ensure};
 
 use crate::Plan;
-use crate::mesh::Axis;
 use crate::plan::Region;
 use crate::schedule::{Action, Flag, LANES, Op, Schedule};
 
@@ -91,7 +90,6 @@ impl Job<'_> {
         let axis = match op.action {
             Action::Await(flag) => return self.signals_for(at.rank, flag).map(|_| vec![at]),
             Action::Collective(call) | Action::Refresh(call) => call.axis,
-            _ if op.access.communicates => Axis::Expert,
             _ => return Some(vec![at]),
         };
         let members = self.plans[at.rank].mesh.members(axis);
@@ -104,7 +102,11 @@ impl Job<'_> {
 
     /// The other ranks' signals that a wait on `rank` is for, if all have been given.
     fn signals_for(&self, rank: usize, flag: Flag) -> Option<Vec<At>> {
-        let others = flag.peers(&self.plans[rank]).map(|peer| self.rank_of(rank, peer)).filter(|&other| other != rank);
+        let others = flag
+            .peers(&self.plans[rank])
+            .into_iter()
+            .map(|peer| self.rank_of(rank, peer))
+            .filter(|&other| other != rank);
         others.map(|other| Some(At { rank: other, index: *self.signals[other].get(&flag)? })).collect()
     }
 

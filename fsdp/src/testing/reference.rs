@@ -6,7 +6,7 @@ use flatshard_kernels::DType;
 
 use super::case::Case;
 use super::workload::{self, Batch, Kind, Task, input};
-use crate::{ParamSpec, Wire};
+use crate::{MeshAxis, ParamSpec, Wire};
 
 /// One `Vec` for each parameter.
 pub(super) type Tensors = Vec<Vec<f64>>;
@@ -66,8 +66,19 @@ fn micro_batch(case: &Case, rank: usize, batch: &Batch, weights: &Tensors, outco
     let mut own = zeros(case);
     let replica_ranks = case.ranks / options.replicas;
     let group_ranks = replica_ranks / options.expert_groups;
-    for task in batch.visits.iter().flat_map(|(_, tasks)| tasks) {
-        let places = places(case, task, rank % replica_ranks / group_ranks);
+    let is_first_in_context = case.index(MeshAxis::Context, rank) == 0;
+    let is_first = is_first_in_context && case.index(MeshAxis::Tensor, rank) == 0;
+    let counts = |param: &ParamSpec| {
+        param.has_partial_gradient || param.experts || is_first || (param.split.is_some() && is_first_in_context)
+    };
+    for exchange in batch.visits.iter().flat_map(|(_, _, exchanges)| exchanges) {
+        outcome.loss_sum += exchange.expected_loss(case, rank);
+    }
+    for task in batch.visits.iter().flat_map(|(_, tasks, _)| tasks) {
+        if task.kind == Kind::Loss && !task.is_partial_loss() && !is_first {
+            continue;
+        }
+        let places = places(case, task, rank);
         let weight = |place: &Place| place.map_or(0.0, |(param, index)| weights[param][index]);
         let is_exact = workload::padded_members(&case.spec, task.param).any(|(member, _)| member.keep_f32);
         let dtype = if is_exact { DType::F32 } else { options.precision.dtype() };
@@ -106,6 +117,7 @@ fn micro_batch(case: &Case, rank: usize, batch: &Batch, weights: &Tensors, outco
             for (&place, value) in places.iter().zip(gradient.iter().cycle()) {
                 if let Some((param, index)) = place
                     && !case.spec.params[param].frozen
+                    && counts(&case.spec.params[param])
                 {
                     own[param][index] += value;
                     outcome.touched[param] = true;
@@ -114,26 +126,37 @@ fn micro_batch(case: &Case, rank: usize, batch: &Batch, weights: &Tensors, outco
         }
     }
     for (param, (sums, own)) in case.spec.params().zip(outcome.grads.iter_mut().zip(own)) {
-        let shards = if param.experts { group_ranks } else { replica_ranks };
+        let shards = match param.split {
+            Some(_) => replica_ranks / options.tensor_parallel,
+            None if param.experts => group_ranks,
+            None => replica_ranks,
+        };
         let travels = options.deterministic || shards > 1;
         let wire = if options.wire == Wire::Bf16 && travels { DType::BF16 } else { DType::F32 };
         for (sum, own) in sums.iter_mut().zip(own) {
             *sum += round(wire, own);
         }
     }
-    outcome.tokens += batch.counted_tokens;
+    outcome.tokens += if is_first { batch.counted_tokens } else { 0 };
 }
 
 /// An element's parameter and its index there, or `None` for padding.
 type Place = Option<(usize, usize)>;
 
-/// Of each element of a task's rows, on a rank of this expert group.
-fn places(case: &Case, task: &Task, expert_group: usize) -> Vec<Place> {
+/// The elements of a parameter that `rank` holds, in its order.
+pub(super) fn held_elements(case: &Case, param: &ParamSpec, rank: usize) -> Vec<usize> {
+    let mut elements = vec![0];
+    for (indices, size) in workload::held_indices(case, param, rank).iter().zip(&param.shape) {
+        elements = elements.iter().flat_map(|outer| indices.iter().map(move |index| outer * size + index)).collect();
+    }
+    elements
+}
+
+/// Of each element of a task's rows, on this rank.
+fn places(case: &Case, task: &Task, rank: usize) -> Vec<Place> {
     let mut all = Vec::new();
     for (param, zeros) in workload::padded_members(&case.spec, task.param) {
-        let (share, groups) = if param.experts { (expert_group, case.options.expert_groups) } else { (0, 1) };
-        let len = param.elements() / groups;
-        all.extend((share * len..(share + 1) * len).map(|index| Some((param.index, index))));
+        all.extend(held_elements(case, param, rank).into_iter().map(|index| Some((param.index, index))));
         all.resize(all.len() + zeros * if param.shape.len() > 1 { task.cols } else { 1 }, None);
     }
     all[task.rows.start * task.cols..task.rows.end * task.cols].to_vec()

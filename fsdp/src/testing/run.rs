@@ -6,7 +6,7 @@ use flatshard_kernels::{Device, Result, ensure};
 use super::case::Case;
 use super::checker::check_schedule;
 use super::ranks::run_ranks;
-use super::reference::{Outcome, Reference};
+use super::reference::{Outcome, Reference, held_elements};
 use super::workload;
 use crate::{Fsdp, ParamSpec, Report};
 
@@ -74,7 +74,13 @@ impl Case {
         }
         fsdp.stream_weights(|weight| {
             let param = weight.param();
-            let want = &reference.weights[param.index][weight.range()];
+            let held = held_elements(self, param, rank);
+            ensure!(
+                weight.ranges().flatten().eq(held.iter().copied()),
+                "other elements of {} are streamed",
+                param.name
+            );
+            let want = &Vec::from_iter(held.into_iter().map(|index| reference.weights[param.index][index]));
             compare(&format!("the streamed {}", param.name), &buffers.read(weight)?, want)
         })
     }

@@ -9,8 +9,8 @@ use proptest::strategy::Strategy as Generator;
 
 use super::case::Case;
 use crate::{
-    Init, Keep, Lane, ModelSpec, Options, OuterStrategy, Perturbation, Precision, Strategy, Transport, UnitId, Visit,
-    Wire,
+    Element, Init, Keep, Lane, MeshAxis, ModelSpec, Options, OuterStrategy, Perturbation, Precision, Strategy,
+    Transport, UnitId, Visit, Wire,
 };
 
 /// A number of ranks, and how they are split.
@@ -21,17 +21,43 @@ pub struct Mesh {
     pub ranks: usize,
     /// For [`Options::replicas`].
     pub replicas: usize,
+    /// For [`Options::context_parallel`].
+    pub context_parallel: usize,
+    /// For [`Options::tensor_parallel`].
+    pub tensor_parallel: usize,
     /// For [`Options::expert_groups`].
     pub expert_groups: usize,
 }
 
-/// Every mesh of 1 to 8 ranks whose number of expert groups divides `experts`. Each rank count is equally likely.
+impl Mesh {
+    /// `options` on this mesh.
+    pub fn apply(self, options: Options) -> Options {
+        let options = options.replicas(self.replicas).expert_groups(self.expert_groups);
+        options.context_parallel(self.context_parallel).tensor_parallel(self.tensor_parallel)
+    }
+}
+
+/// Every data-parallel mesh of 1 to 8 ranks whose number of expert groups divides `experts`. Each rank count is equally
+/// likely.
 pub fn meshes(experts: usize) -> impl Generator<Value = Mesh> {
-    let divisor = |of: usize, pick: Index| *pick.get(&(1..=of).filter(|&d| of.is_multiple_of(d)).collect::<Vec<_>>());
     (1..=8usize, any::<Index>(), any::<Index>()).prop_map(move |(ranks, replicas, groups)| {
         let replicas = divisor(ranks, replicas);
-        Mesh { ranks, replicas, expert_groups: divisor(gcd(ranks / replicas, experts), groups) }
+        let expert_groups = divisor(gcd(ranks / replicas, experts), groups);
+        Mesh { ranks, replicas, context_parallel: 1, tensor_parallel: 1, expert_groups }
     })
+}
+
+/// The same, with any tensor-parallel and context-parallel sizes.
+pub fn model_parallel_meshes(experts: usize) -> impl Generator<Value = Mesh> {
+    (meshes(experts), any::<Index>(), any::<Index>()).prop_map(|(mesh, tensor, context)| {
+        let per_replica = mesh.ranks / mesh.replicas;
+        let tensor_parallel = divisor(per_replica, tensor);
+        Mesh { tensor_parallel, context_parallel: divisor(per_replica / tensor_parallel, context), ..mesh }
+    })
+}
+
+fn divisor(of: usize, pick: Index) -> usize {
+    *pick.get(&Vec::from_iter((1..=of).filter(|&divisor| of.is_multiple_of(divisor))))
 }
 
 fn gcd(a: usize, b: usize) -> usize {
@@ -96,26 +122,46 @@ fn route(units: &[UnitId], steps: &[(Index, bool)]) -> Vec<Visit> {
 /// Expert parameters have a multiple of this many rows.
 const EXPERTS: usize = 12;
 
-/// Up to five units with odd shapes: scalars, vectors, empty tensors, stacks with padding, experts, frozen, fp32 and FP8
-/// parameters, units that open others, and half of the time a route of their own.
+/// Up to five units with odd shapes: scalars, vectors, empty tensors, stacks with padding, experts, split, frozen,
+/// fp32 and FP8 parameters, units that open others or run collectives, and half of the time a route of their own.
 /// Any divisor of 12 can be the number of expert groups.
 pub fn models() -> impl Generator<Value = ModelSpec> {
     let size = || prop_oneof![12 => 1..8usize, 8 => 8..40usize, 1 => Just(0)];
     let member = || (size(), sometimes(6), prop_oneof![5 => Just(0), 1 => 1..9usize]);
     let members = prop_oneof![3 => vec(member(), 1), 1 => vec(member(), 2..4)];
-    let run = (select(&[2, 2, 2, 1, 0, 3][..]), size(), members, sometimes(6), sometimes(4), sometimes(2));
-    let unit = (vec(run, 0..4), proptest::option::weighted(0.25, any::<Index>()), sometimes(5), sometimes(12));
+    // The dimension, and whether it has two sections.
+    let split = proptest::option::weighted(0.5, (any::<Index>(), sometimes(3)));
+    let axes = (sometimes(4), sometimes(3), sometimes(12));
+    let run = (
+        select(&[2, 2, 2, 1, 0, 3][..]),
+        size(),
+        members,
+        sometimes(6),
+        sometimes(4),
+        sometimes(2),
+        split,
+        sometimes(2),
+    );
+    let unit = (vec(run, 0..4), proptest::option::weighted(0.25, any::<Index>()), sometimes(5), axes);
     (vec(unit, 1..=5), proptest::option::of(steps())).prop_map(|(units, steps)| {
         let mut spec = ModelSpec::new();
         let ids: Vec<_> = (0..units.len()).map(|unit| spec.unit(format!("u{unit}"))).collect();
-        for (&unit, (runs, opens, without_weights, communicates)) in ids.iter().zip(units) {
-            for (dimensions, cols, members, exact, experts, fp8) in runs {
+        for (&unit, (runs, opens, without_weights, axes)) in ids.iter().zip(units) {
+            for (dimensions, cols, members, exact, experts, fp8, split, partial) in runs {
                 let experts = experts && dimensions > 1;
                 let mut stack = Vec::new();
                 for (rows, frozen, zeros) in members {
                     let rows = if experts { rows.min(2) * EXPERTS } else { rows };
                     let shape = [&[][..], &[rows], &[rows, cols], &[rows, 2, cols]][dimensions].to_vec();
-                    let param = spec.param(unit, format!("p{}", spec.params.len()), shape, Init::constant(0.0));
+                    let param = spec.param(unit, format!("p{}", spec.params.len()), &shape, Init::constant(0.0));
+                    if let Some((dim, has_two)) = split.filter(|_| !experts && dimensions > 0) {
+                        let dim = dim.index(dimensions);
+                        let first = if has_two { shape[dim] / 3 } else { 0 };
+                        spec.split_sections(param, dim, &[first, shape[dim] - first]);
+                    }
+                    if partial {
+                        spec.partial_gradient(param);
+                    }
                     if frozen {
                         spec.freeze(param);
                     }
@@ -141,8 +187,10 @@ pub fn models() -> impl Generator<Value = ModelSpec> {
             if without_weights {
                 spec.backward_without_weights(unit);
             }
-            if communicates {
-                spec.communicates(unit);
+            for (axis, communicates) in MeshAxis::IN_VISITS.into_iter().zip(<[bool; 3]>::from(axes)) {
+                if communicates {
+                    spec.collective(Visit::Forward(unit), axis, Element::Compute, 0);
+                }
             }
         }
         if let Some(steps) = steps {
@@ -197,9 +245,9 @@ pub fn cases_of(spec: &ModelSpec) -> impl Generator<Value = Case> + use<> {
 
 fn cases_from(models: impl Generator<Value = ModelSpec>, experts: usize) -> impl Generator<Value = Case> {
     let work = (1..=4usize, proptest::bool::weighted(0.75), sometimes(3), sometimes(6), any::<u16>());
-    (meshes(experts), options(), vec(perturbations(), 1..4), work, models).prop_map(
+    (model_parallel_meshes(experts), options(), vec(perturbations(), 1..4), work, models).prop_map(
         |(mesh, options, perturbations, (micro_batches, ragged, evaluates, declines, seed), spec)| {
-            let options = options.replicas(mesh.replicas).expert_groups(mesh.expert_groups);
+            let options = mesh.apply(options);
             let case = Case::new(&spec, &options, mesh.ranks).micro_batches(micro_batches).ragged(ragged);
             case.evaluates(evaluates).declines(declines).perturbations(perturbations).seed(seed.into())
         },

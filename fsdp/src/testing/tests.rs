@@ -56,7 +56,7 @@ fn a_large_case_sets_and_then_adds_to_a_gradient_that_suits_the_hopper_matmul() 
     for_all(50, large_cases(1), |case| {
         assert_eq!(case.options.precision.dtype().size(), 2);
         let batch = workload::batches(&case.ragged(false), 0, true, 0).remove(0);
-        let (_, tasks) = batch.visits.last().unwrap();
+        let (_, tasks, _) = batch.visits.last().unwrap();
         assert_eq!(tasks.len(), 2);
         assert!(
             tasks.iter().all(|task| task.kind == Kind::Matmul && task.tokens > 64 && suits_the_hopper_matmul(task))

@@ -3,8 +3,9 @@
 use std::ops::Range;
 
 use super::case::Case;
+use super::exchanges::Exchange;
 use crate::engine::mix;
-use crate::{ModelSpec, ParamId, ParamSpec, Visit};
+use crate::{MeshAxis, ModelSpec, ParamId, ParamSpec, Visit};
 
 /// The most rows of input in one operation.
 const TOKENS: usize = 3;
@@ -63,6 +64,11 @@ pub(super) struct Task {
 }
 
 impl Task {
+    /// Whether every rank's loss counts, and not only one of those that share the micro-batch.
+    pub(super) fn is_partial_loss(&self) -> bool {
+        !self.shift.is_multiple_of(3)
+    }
+
     pub(super) fn scattered_row(&self, token: usize) -> usize {
         (self.shift + token * token) % self.rows.len()
     }
@@ -70,7 +76,7 @@ impl Task {
 
 pub(super) struct Batch {
     /// Every visit that is not skipped.
-    pub(super) visits: Vec<(Visit, Vec<Task>)>,
+    pub(super) visits: Vec<(Visit, Vec<Task>, Vec<Exchange>)>,
     pub(super) counted_tokens: u64,
 }
 
@@ -95,14 +101,32 @@ pub(super) fn padded_members(spec: &ModelSpec, param: ParamId) -> impl Iterator<
     members.zip(padding.iter().copied())
 }
 
-/// The rows and columns that one rank sees of a parameter or stack.
-pub(super) fn matrix(case: &Case, param: ParamId) -> (usize, usize) {
+/// The indices along each dimension of a parameter that `rank` holds.
+pub(super) fn held_indices(case: &Case, param: &ParamSpec, rank: usize) -> Vec<Vec<usize>> {
+    let mut indices = Vec::from_iter(param.shape.iter().map(|&size| Vec::from_iter(0..size)));
+    let (axis, dim, sections) = match &param.split {
+        Some(split) => (MeshAxis::Tensor, split.dim, &split.sections[..]),
+        None if param.experts => (MeshAxis::Expert, 0, &param.shape[..1]),
+        None => return indices,
+    };
+    let (_, ranks) = case.line(axis);
+    // Each rank gets as many of a section as dealing them out in turn would give it.
+    let owners = sections
+        .iter()
+        .flat_map(|&size| (0..ranks).flat_map(move |owner| (owner..size).step_by(ranks).map(move |_| owner)));
+    indices[dim] =
+        owners.enumerate().filter(|&(_, owner)| owner == case.index(axis, rank)).map(|(index, _)| index).collect();
+    indices
+}
+
+/// The rows and columns that a rank sees of a parameter or stack.
+pub(super) fn matrix(case: &Case, param: ParamId, rank: usize) -> (usize, usize) {
     padded_members(&case.spec, param).fold((0, 0), |(rows, cols), (member, zeros)| {
-        let share = if member.experts { case.options.expert_groups } else { 1 };
-        match member.shape.split_last() {
+        let shape = Vec::from_iter(held_indices(case, member, rank).iter().map(Vec::len));
+        match shape.split_last() {
             None => (1, cols + 1 + zeros),
-            Some((last, [])) => (1, cols + last / share + zeros),
-            Some((&last, leading)) => (rows + leading.iter().product::<usize>() / share + zeros, last),
+            Some((last, [])) => (1, cols + last + zeros),
+            Some((&last, leading)) => (rows + leading.iter().product::<usize>() + zeros, last),
         }
     })
 }
@@ -113,27 +137,33 @@ fn respects_padding(spec: &ModelSpec, param: ParamId, kind: Kind) -> bool {
     padded_members(spec, param).all(|(member, zeros)| zeros == 0 || is_safe(member))
 }
 
-/// One rank's micro-batches in one pass.
+/// One rank's micro-batches in one pass. Ranks that share them make the same visits, but each with tasks of its own, which
+/// shows whose are counted.
 pub(super) fn batches(case: &Case, pass: usize, training: bool, rank: usize) -> Vec<Batch> {
     let spec = &case.spec;
     let seed = |a: usize, b: usize| Rng(mix(mix(mix(case.seed ^ pass as u64) ^ a as u64) ^ b as u64));
     // A rank cannot sit a round out if the others wait for its collectives.
-    let even = !case.ragged || spec.units.iter().any(|unit| unit.communicates);
-    let count = if even { case.micro_batches } else { seed(rank, usize::MAX).below(case.micro_batches + 1) };
+    let even = !case.ragged || spec.units.iter().any(|unit| unit.communicates_along(MeshAxis::Expert));
+    let data_rank = rank / case.line(MeshAxis::Shard).0;
+    let count = if even { case.micro_batches } else { seed(data_rank, usize::MAX).below(case.micro_batches + 1) };
     let route: Vec<_> =
         spec.visits().into_iter().filter(|visit| training || matches!(visit, Visit::Forward(_))).collect();
     let batch = |round| {
-        let mut rng = seed(rank, round);
+        let mut rng = seed(data_rank, round);
+        let mut own_rng = seed(case.ranks + rank, round);
         let mut visits = Vec::new();
         // The engine takes a visit to be the route's next such one, so a skip covers its twins until another visit ran.
         let mut skipped = Vec::new();
-        for &visit in &route {
-            let optional = case.ragged && !spec.units[visit.unit().0].communicates;
+        for (position, &visit) in route.iter().enumerate() {
+            let unit = &spec.units[visit.unit().0];
+            let optional = case.ragged && !unit.communicates_along(MeshAxis::Expert);
             if optional && (skipped.contains(&visit) || rng.below(4) == 0) {
                 skipped.push(visit);
             } else {
                 skipped.clear();
-                visits.push((visit, tasks(case, visit, &mut rng)));
+                let axes = MeshAxis::IN_VISITS.into_iter().filter(|&axis| unit.communicates_along(axis));
+                let exchanges = axes.map(|axis| Exchange::new(axis, mix(seed(position, round).0 ^ axis as u64)));
+                visits.push((visit, tasks(case, visit, rank, &mut own_rng), exchanges.collect()));
             }
         }
         Batch { visits, counted_tokens: 1 + rng.below(100) as u64 }
@@ -141,7 +171,7 @@ pub(super) fn batches(case: &Case, pass: usize, training: bool, rank: usize) -> 
     (0..count).map(batch).collect()
 }
 
-fn tasks(case: &Case, visit: Visit, rng: &mut Rng) -> Vec<Task> {
+fn tasks(case: &Case, visit: Visit, rank: usize, rng: &mut Rng) -> Vec<Task> {
     let spec = &case.spec;
     let unit = &case.spec.units[visit.unit().0];
     let mut tasks = Vec::new();
@@ -158,7 +188,7 @@ fn tasks(case: &Case, visit: Visit, rng: &mut Rng) -> Vec<Task> {
     };
     for param in ids(spec) {
         let owner = spec.params[spec.members(param).unwrap_or_default()[0]].unit;
-        let (rows, cols) = matrix(case, param);
+        let (rows, cols) = matrix(case, param, rank);
         let is_open = owner == visit.unit() || unit.opens.contains(&owner);
         if !is_open || rows * cols == 0 {
             continue;

@@ -263,7 +263,7 @@ fn offsets_beyond_two_to_the_31_are_right() {
     let (spec, _, [_, tail]) = huge_model();
     let plan = Plan::for_rank(spec, Options::new(), 3, 2, 0).unwrap();
     assert_eq!(plan.param_info(tail).unwrap().offset, 2_148_007_936);
-    let pieces = plan.pieces(0, plan.buffers[0].main.range()).map(|piece| piece.in_param);
+    let pieces = plan.pieces(0, plan.buffers[0].main.range()).map(|piece| piece.local);
     assert_eq!(pieces.collect::<Vec<_>>(), [1_432_005_376..2_148_007_936, 0..15]);
 }
 

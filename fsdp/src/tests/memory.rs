@@ -6,12 +6,12 @@ use proptest::strategy::Strategy as _;
 
 use super::{chain, cpu, for_all, on_ranks, step_with};
 use crate::mesh::{Axis, Placement};
-use crate::testing::{meshes, models, options};
+use crate::testing::{model_parallel_meshes, models, options};
 use crate::{Keep, MemoryKind, Options, OuterStrategy, Plan, Precision, Strategy};
 
 fn plans() -> impl proptest::strategy::Strategy<Value = Vec<Plan>> {
-    (models(), options(), meshes(12)).prop_flat_map(|(spec, options, mesh)| {
-        let options = options.replicas(mesh.replicas).expert_groups(mesh.expert_groups);
+    (models(), options(), model_parallel_meshes(12)).prop_flat_map(|(spec, options, mesh)| {
+        let options = mesh.apply(options);
         let plan = |rank| Plan::for_rank(spec.clone(), options.clone(), mesh.ranks, rank, 2).unwrap();
         Just((0..mesh.ranks).map(plan).collect::<Vec<_>>())
     })
@@ -32,8 +32,8 @@ fn owned_slices_tile_each_bucket_and_parameter_exactly() {
             });
             assert_eq!(end, bucket.len);
             for piece in plan.pieces(index, plan.range(index, Placement::FullShard)) {
-                for count in &mut owners[piece.param][piece.in_param] {
-                    *count += 1;
+                for index in plan.layout.boxes[piece.param].runs(piece.local).flat_map(|run| run.in_tensor) {
+                    owners[piece.param][index] += 1;
                 }
             }
             assert_eq!(plan.peak_memory_bytes(), plans[0].peak_memory_bytes());

@@ -57,7 +57,7 @@ fn formula(options: &Options, has_peers: bool, ranks: usize, units: usize, round
         add(if outer { ReduceScatter } else { AllReduce }, 1, replicas, grad / inner);
         add(AllGather, usize::from(whole_state), inner, grad);
     }
-    add(AllReduce, 1, ranks, 8 * ((1 + units) * ExactSum::LEN + 3 + units));
+    add(AllReduce, 1, ranks, 8 * ((1 + units) * ExactSum::LEN + 4 + units));
     expected
 }
 

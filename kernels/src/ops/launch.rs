@@ -139,6 +139,7 @@ mod tests {
             &sharded::SOURCE,
             &squared_error::SOURCE,
             &sum::SOURCE,
+            &vocab_shard::SOURCE,
         ];
         let mut kernels = vec![exact_sum::SOURCE.kernel("", F32)];
         for (dtype, other) in [(F32, F16), (BF16, BF16), (F16, F32)] {

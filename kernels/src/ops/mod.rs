@@ -33,6 +33,7 @@ mod squared_error;
 mod sum;
 #[cfg(test)]
 mod testing;
+mod vocab_shard;
 
 pub use activation::{
     Activation, activation, activation_backward, gelu, gelu_backward, glu, glu_backward, swiglu, swiglu_backward,
@@ -61,7 +62,8 @@ pub use sharded::{LOCKS, MAX_OWNERS, Owner, STAGED_ROWS, ShardedMatrix};
 pub use simd::add_to;
 pub use softmax::{log_softmax, log_softmax_backward, softmax, softmax_backward};
 pub use squared_error::squared_error;
-pub use sum::{sum_rows, sum_slices};
+pub use sum::{sum_parts, sum_rows, sum_slices};
+pub use vocab_shard::VocabShard;
 
 use crate::{Result, View};
 

@@ -109,5 +109,6 @@ fn category(activity: Activity) -> &'static str {
         Activity::Kernel => "kernel",
         Activity::Collective => "collective",
         Activity::Peer => "peer",
+        Activity::Wait => "wait",
     }
 }

@@ -19,6 +19,10 @@ use self::sys::{Api, UniqueId};
 use super::error::system_error;
 use crate::collective::Call;
 use crate::control::{Control, WaitGuard};
+use crate::tuning;
+
+/// 2.26.0
+const FIRST_WITH_LAUNCH_ORDER: i32 = 22600;
 
 const POLL: Duration = Duration::from_millis(20);
 /// NCCL's error about a dead rank can come before the hub's word, which names that rank. It waits this long.
@@ -31,6 +35,8 @@ const TEARDOWN: Duration = Duration::from_secs(10);
 /// One rank's communicators and queued collectives.
 pub(crate) struct Nccl {
     api: &'static Api,
+    /// Whether NCCL starts all communicators' kernels in the order of issue, so that they cannot block each other.
+    pub overlaps_chains: bool,
     watchdog: Arc<Watchdog>,
 }
 
@@ -70,7 +76,11 @@ impl Nccl {
         });
         let weak = Arc::downgrade(&watchdog);
         background("flatshard-nccl", move || watch(&weak))?;
-        Ok(Arc::new(Self { api, watchdog }))
+        let mut version = 0;
+        // SAFETY: the pointer is to a live integer.
+        api.check("asking for its version", unsafe { (api.ncclGetVersion)(&mut version) })?;
+        let overlaps_chains = version >= FIRST_WITH_LAUNCH_ORDER && tuning::asks_for_launch_order();
+        Ok(Arc::new(Self { api, overlaps_chains, watchdog }))
     }
 
     /// What the first member of a new group sends to the others.

@@ -21,6 +21,7 @@ library_functions! {
     pub(super) struct Api {
         fn ncclGetErrorString(c_int) -> *const c_char;
         fn ncclGetLastError(Handle) -> *const c_char;
+        fn ncclGetVersion(*mut c_int) -> c_int;
         fn ncclGetUniqueId(*mut UniqueId) -> c_int;
         fn ncclCommInitRank(*mut Handle, c_int, UniqueId, c_int) -> c_int;
         fn ncclCommGetAsyncError(Handle, *mut c_int) -> c_int;

@@ -214,7 +214,7 @@ impl Case {
         let ends = self.ends();
         let dropout_keys = self.dropout_keys();
         let probability = self.dropout.unwrap_or(0.0);
-        let dropout = DropoutParams::new(probability, SITE);
+        let dropout = DropoutParams::new(probability, SITE, 0);
         let gain = 1.0 / (1.0 - f64::from(probability));
         let scale = (head_dim as f64).powf(-0.5);
         let dot = |a: &[f64], b: &[f64]| a[..head_dim].iter().zip(b).map(|(a, b)| a * b).sum::<f64>();

@@ -12,10 +12,13 @@ struct DropoutParams {
     u64 site;
     u32 threshold;
     float scale;
+    u64 first_column;
 };
 
 // A column times this is its `stepped` form, in which a neighbour costs one addition.
 constexpr u32 COLUMN_STEP = 0x2c1b3c6d;
+
+DEVICE u32 stepped(const DropoutParams& dropout, u32 column) { return (column + (u32)dropout.first_column) * COLUMN_STEP; }
 
 struct RowSeed {
     u32 multiplier, offset;
@@ -35,7 +38,7 @@ struct RowSeed {
 
     // What an element is multiplied by.
     DEVICE float factor(const DropoutParams& dropout, u32 column) const {
-        return keeps(dropout, column * COLUMN_STEP) ? dropout.scale : 0.0f;
+        return keeps(dropout, stepped(dropout, column)) ? dropout.scale : 0.0f;
     }
 };
 

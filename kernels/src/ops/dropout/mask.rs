@@ -15,6 +15,8 @@ pub(in crate::ops) struct DropoutParams {
     threshold: u32,
     /// `1 / (1 - p)`, or zero if nothing is kept.
     scale: f32,
+    /// Added to every column. It has 64 bits only so that the struct has no padding.
+    first_column: u64,
 }
 
 /// One row's choice from the family of hashes.
@@ -25,12 +27,13 @@ pub(in crate::ops) struct RowSeed {
 }
 
 impl DropoutParams {
-    pub fn new(probability: f32, site: u64) -> Self {
+    pub fn new(probability: f32, site: u64, first_column: u32) -> Self {
         let probability = f64::from(probability);
         Self {
             site: mix(site),
             threshold: (probability * 2f64.powi(32)) as u32,
             scale: if probability < 1.0 { (1.0 - probability).recip() as f32 } else { 0.0 },
+            first_column: first_column.into(),
         }
     }
 
@@ -44,7 +47,7 @@ impl DropoutParams {
     /// What an element is multiplied by.
     #[inline(always)]
     pub fn factor(self, seed: RowSeed, column: u32) -> f32 {
-        let scrambled = column.wrapping_mul(0x2c1b_3c6d) ^ 0x5555_5555;
+        let scrambled = column.wrapping_add(self.first_column as u32).wrapping_mul(0x2c1b_3c6d) ^ 0x5555_5555;
         let hash = scrambled.wrapping_mul(seed.multiplier).wrapping_add(seed.offset);
         if hash >= self.threshold { self.scale } else { 0.0 }
     }

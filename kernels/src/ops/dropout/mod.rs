@@ -24,13 +24,26 @@ pub struct Dropout<'a> {
     pub(super) probability: f32,
     pub(super) keys: View<'a>,
     site: u64,
+    first_column: u32,
 }
 
 impl<'a> Dropout<'a> {
     /// `probability` lies in `0..=1`. `keys` is a contiguous `u32` matrix of two columns: a random 64-bit key for each
     /// row, new in every step. `site` is any number that tells apart the places in a model that share those keys.
     pub fn new(probability: f32, keys: View<'a>, site: u64) -> Self {
-        Self { probability, keys, site }
+        Self { probability, keys, site, first_column: 0 }
+    }
+
+    /// For a matrix that is the part of a wider one from this column on. It gets that part of the wider one's mask.
+    #[must_use]
+    pub fn first_column(self, column: usize) -> Self {
+        Self { first_column: column as u32, ..self }
+    }
+
+    /// The same for [attention](super::Attention::dropout) on some of a layer's heads.
+    #[must_use]
+    pub fn first_head(self, head: usize) -> Self {
+        Self { first_column: attention_column(head as u32, 0, 0), ..self }
     }
 
     /// `y = x * mask / (1 - p)`, or `x * 0` if `p` is 1. `y` may be `x`.
@@ -74,7 +87,7 @@ impl<'a> Dropout<'a> {
     }
 
     pub(super) fn params(self) -> DropoutParams {
-        DropoutParams::new(self.probability, self.site)
+        DropoutParams::new(self.probability, self.site, self.first_column)
     }
 }
 

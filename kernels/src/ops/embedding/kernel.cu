@@ -1,3 +1,5 @@
+constexpr u32 IGNORED = 0xffffffffu;
+
 // Activations are T, and the table is U.
 extern "C" __global__ void embedding(Matrix<U> table, const unsigned* ids, Matrix<T> out, Index table_rows, Index tokens,
                                      Index cols, int add) {
@@ -8,7 +10,7 @@ extern "C" __global__ void embedding(Matrix<U> table, const unsigned* ids, Matri
     const auto row = load(table.at(id, at.col), id < table_rows ? at.count : 0);
     const auto old = load(out.at(at.row, at.col), add ? at.count : 0);
     float values[8];
-    EACH(i, 8) values[i] = id >= table_rows ? not_a_number() : add ? old[i] + row[i] : row[i];
+    EACH(i, 8) values[i] = id >= table_rows && id != IGNORED ? not_a_number() : add ? old[i] + row[i] : row[i];
     store(out.at(at.row, at.col), values, at.count);
 }
 

@@ -14,7 +14,8 @@ pub(super) static SOURCE: Source = source!("embedding");
 
 /// Writes or adds row `ids[t]` of `table` to row `t` of `out`.
 ///
-/// `ids` is contiguous, in u32. An id beyond the table is an error on a CPU, and gives a row of NaN on a GPU.
+/// `ids` is contiguous, in u32. [`IGNORED`] stands for a row of zeros. Any other id beyond the table is an error on a
+/// CPU, and gives a row of NaN on a GPU.
 pub fn embedding(stream: &Stream, table: View, ids: View, out: View, write: Write) -> Result<()> {
     let check = &Check::new("embedding", stream);
     let known = table.rows();
@@ -33,9 +34,15 @@ pub fn embedding(stream: &Stream, table: View, ids: View, out: View, write: Writ
     }
     let [table, ids, out] = Rows::all([table, ids, out]);
     on_cpu(stream, move |pool| {
-        let ids = ids.indices("embedding: id", known, None)?;
+        let ids = ids.indices("embedding: id", known, Some(IGNORED))?;
         pool.for_pieces(out.shape(), PIECE, |row, cols, [values, buffer]| {
-            let values = table.read(ids[row] as usize, cols.start, values);
+            let values = match ids[row] {
+                IGNORED => {
+                    values.fill(0.0);
+                    values
+                }
+                id => table.read(id as usize, cols.start, values),
+            };
             match write {
                 Write::Set => out.store(row, cols.start, values),
                 Write::Add => out.update(row, cols, buffer, |sums| simd::add_to(sums, values)),

@@ -4,7 +4,7 @@ use super::LinearCrossEntropy;
 use crate::ops::check::Check;
 use crate::ops::matmul::check_product;
 use crate::ops::matmul::hopper::Gemm;
-use crate::ops::{Quantized, cross_entropy, fill, fit_scale, matmul};
+use crate::ops::{Quantized, fill, fit_scale, matmul};
 use crate::stream::StreamInternals;
 use crate::{DType, Operand, Result, Stream, View, Write};
 
@@ -58,7 +58,7 @@ impl<'a> LinearCrossEntropy<'a> {
         }
         matmul(stream, x, padded_weight, self.logits, Write::Set)?;
         let logits = self.logits.slice_cols(0..vocab)?;
-        cross_entropy(stream, logits, self.targets, self.token_weights, self.losses, Some(self.gradient_scale))?;
+        self.logits_to_gradient(stream, logits)?;
         fit_scale(stream, logits, DType::F8E4M3, fp8.dy.scale)?;
         Ok(None)
     }

@@ -10,6 +10,9 @@
 //!
 //! bf16 has fp32's range, so `E` need not be near 1. If a logit is so far above `t` that it might overflow, the matmul
 //! runs again with that row's maximum in place of `t`. The device decides that, so the host never waits.
+//!
+//! A rank with a part of the vocabulary shifts by its first logit where another has the target. In step 3 the ranks
+//! exchange their sums, and each weighs its rows by its share of the probability.
 
 mod fp8;
 #[cfg(test)]
@@ -20,12 +23,12 @@ use super::check::Check;
 use super::launch::{Matrix, Source, address, source};
 use super::matmul::check_product;
 use super::matmul::hopper::{Gemm, RowSums};
-use super::{cross_entropy, matmul};
+use super::{VocabShard, cross_entropy, matmul};
 use crate::cuda::{CudaStream, KernelArg};
 use crate::stream::StreamInternals;
 use crate::{DType, Result, Stream, View, Write, ensure};
 
-pub(super) static SOURCE: Source = source!("linear_cross_entropy");
+pub(super) static SOURCE: Source = source!("linear_cross_entropy", "../vocab_shard/statistics.cuh");
 
 /// The threads of a block, which takes one row.
 const THREADS: usize = 128;
@@ -53,6 +56,8 @@ pub struct LinearCrossEntropy<'a> {
     pub scaled_x: View<'a>,
     /// Room for [`Self::workspace_len`] fp32 elements.
     pub workspace: View<'a>,
+    /// If `weight` has only some of the words. `dx` is then this rank's term of a sum.
+    pub shard: Option<VocabShard<'a>>,
 }
 
 impl<'a> LinearCrossEntropy<'a> {
@@ -76,9 +81,17 @@ impl<'a> LinearCrossEntropy<'a> {
             return Ok([logits, self.scaled_x]);
         }
         matmul(stream, self.x, self.weight.t(), logits, Write::Set)?;
-        cross_entropy(stream, logits, self.targets, self.token_weights, self.losses, Some(self.gradient_scale))?;
+        self.logits_to_gradient(stream, logits)?;
         matmul(stream, logits, self.weight, self.dx, Write::Set)?;
         Ok([logits, self.x])
+    }
+
+    fn logits_to_gradient(self, stream: &Stream, logits: View) -> Result<()> {
+        let scale = Some(self.gradient_scale);
+        match self.shard {
+            Some(shard) => shard.cross_entropy(stream, logits, self.targets, self.token_weights, self.losses, scale),
+            None => cross_entropy(stream, logits, self.targets, self.token_weights, self.losses, scale),
+        }
     }
 
     /// Writes the losses and `E`, and returns each row's factor. It fits `fp8_scale` to their product.
@@ -103,12 +116,33 @@ impl<'a> LinearCrossEntropy<'a> {
         let [x, weight] = [self.x, self.weight].map(Matrix::of);
         let [targets, token_weights, losses] = [Some(self.targets), self.token_weights, Some(self.losses)].map(address);
         let [shifts, excess, flag] = [row_sums.shifts, row_sums.excess, row_sums.needs_second_pass].map(address);
-        launch("target_logits", &[&x, &weight, &targets, &hidden, &vocab, &shifts, &excess, &flag])?;
+        let first_word = self.shard.map_or(0, |shard| shard.first_word);
+        launch("target_logits", &[&x, &weight, &targets, &hidden, &first_word, &vocab, &shifts, &excess, &flag])?;
         let tiles = gemm.launch_for_exponentials(cuda, row_sums)?;
+        let [exponentials, sums] = [exponentials, row_sums.sums].map(Matrix::of);
+        let [factors_at, fp8_scale] = [Some(factors), fp8_scale].map(address);
+        let scale = self.gradient_scale;
+        let Some(shard) = self.shard else {
+            #[rustfmt::skip]
+            launch("finish_losses", &[
+                &exponentials, &sums, &tiles, &excess, &targets, &token_weights, &vocab, &scale, &losses, &factors_at,
+                &fp8_scale,
+            ])?;
+            return Ok(factors);
+        };
+
+        shard.check(&check, tokens)?;
+        let [own, all] = [shard.statistics, shard.all_statistics].map(address);
         #[rustfmt::skip]
-        launch("finish_losses", &[
-            &Matrix::of(exponentials), &Matrix::of(row_sums.sums), &tiles, &excess, &targets, &token_weights, &vocab,
-            &self.gradient_scale, &losses, &address(factors), &address(fp8_scale),
+        launch("shard_statistics", &[
+            &exponentials, &sums, &tiles, &shifts, &excess, &targets, &first_word, &vocab, &own, &factors_at,
+        ])?;
+        (shard.all_gather)(shard.statistics, shard.all_statistics)?;
+        let ranks = shard.check(&check, tokens)?;
+        #[rustfmt::skip]
+        launch("finish_shard_losses", &[
+            &exponentials, &own, &all, &ranks, &targets, &token_weights, &first_word, &vocab, &scale, &losses,
+            &factors_at, &fp8_scale,
         ])?;
         Ok(factors)
     }

@@ -13,7 +13,8 @@ fn gap(found: &[f64], expected: &[f64]) -> f64 {
 }
 
 /// Logits are whole multiples of `unit` up to 256 of them, which bf16 holds exactly. FP8 holds their factors.
-fn check(device: &Device, [tokens, vocab]: [usize; 2], unit: f64) {
+/// Another rank has the words before `first_word`.
+fn check(device: &Device, [tokens, vocab]: [usize; 2], unit: f64, first_word: usize) {
     let fixture = &mut Fixture::new(device, DType::BF16, 8);
     let stream = device.stream();
     let mut whole_numbers = |rows: usize, unit: f64| {
@@ -22,23 +23,31 @@ fn check(device: &Device, [tokens, vocab]: [usize; 2], unit: f64) {
     };
     let x = whole_numbers(tokens, 1.0);
     let weight = whole_numbers(vocab, unit);
+    let all_weights = [&whole_numbers(first_word.max(1), unit).values[..first_word * HIDDEN], &weight.values].concat();
+    let words = first_word + vocab;
     let token_weights = fixture.random_of(DType::F32, [1, tokens], 1.0);
 
     let mut targets = Vec::new();
     let mut losses = Vec::new();
+    let mut their_statistics = Vec::new();
     let mut dx = vec![0.0; tokens * HIDDEN];
     let mut dw = vec![0.0; vocab * HIDDEN];
     for (token, row) in x.values.chunks(HIDDEN).enumerate() {
         let dot = |other: &[f64]| row.iter().zip(other).map(|(a, b)| a * b).sum::<f64>();
-        let logits = Vec::from_iter(weight.values.chunks(HIDDEN).map(dot));
-        let best = (0..vocab).max_by(|&a, &b| logits[a].total_cmp(&logits[b])).unwrap();
-        let target = [vocab - 1, best, token * 31 % vocab, 0][token % 4];
+        let logits = Vec::from_iter(all_weights.chunks(HIDDEN).map(dot));
+        let best = (0..words).max_by(|&a, &b| logits[a].total_cmp(&logits[b])).unwrap();
+        let target = [words - 1, best, token * 31 % words, 0][token % 4];
         let factor = if token % 7 == 3 { 0.0 } else { token_weights.values[token] };
         targets.push(if token % 7 == 3 { IGNORED } else { target as u32 });
         let sum: f64 = logits.iter().map(|logit| (logit - logits[best]).exp()).sum();
         losses.push(factor * (sum.ln() + logits[best] - logits[target]));
-        for (word, logit) in logits.iter().enumerate() {
-            let gradient = SCALE * factor * ((logit - logits[best]).exp() / sum - f64::from(word == target));
+        let theirs = &logits[..first_word];
+        let top = theirs.iter().copied().fold(f64::MIN, f64::max);
+        their_statistics.push((top + theirs.iter().map(|logit| (logit - top).exp()).sum::<f64>().ln()) as f32);
+        their_statistics.push(theirs.get(target).map_or(f32::NEG_INFINITY, |&logit| logit as f32));
+        for (word, logit) in logits[first_word..].iter().enumerate() {
+            let gradient =
+                SCALE * factor * ((logit - logits[best]).exp() / sum - f64::from(first_word + word == target));
             for col in 0..HIDDEN {
                 dx[token * HIDDEN + col] += gradient * weight.values[word * HIDDEN + col];
                 dw[word * HIDDEN + col] += gradient * row[col];
@@ -52,7 +61,19 @@ fn check(device: &Device, [tokens, vocab]: [usize; 2], unit: f64) {
     let [found_dx, scaled_x] = [(); 2].map(|()| fixture.blank(DType::BF16, [tokens, HIDDEN]));
     let logits = fixture.blank(DType::BF16, [tokens, vocab.next_multiple_of(64)]);
     let workspace = fixture.blank(DType::F32, [1, LinearCrossEntropy::workspace_len(tokens, vocab)]);
+    let all_gather = |own: View, all: View| {
+        stream.write(all.slice_rows(0..tokens)?, &their_statistics)?;
+        stream.copy(own, all.slice_rows(tokens..2 * tokens)?)
+    };
+    let rooms = [tokens, 2 * tokens].map(|rows| device.zeros(DType::F32, rows, 2).unwrap());
+    let [statistics, all_statistics] = rooms.each_ref().map(|room| room.view());
     let operation = LinearCrossEntropy {
+        shard: (first_word > 0).then_some(VocabShard {
+            first_word,
+            statistics,
+            all_statistics,
+            all_gather: &all_gather,
+        }),
         x: x.view(),
         weight: weight.view(),
         targets: targets.view(),
@@ -111,7 +132,8 @@ fn losses_and_gradients_match_f64_however_large_the_logits(device: &Device) {
     for &shape in shapes {
         // With the larger unit, losses reach several hundred.
         for unit in [1.0 / 16.0, 2.0] {
-            check(device, shape, unit);
+            check(device, shape, unit, 0);
+            check(device, shape, unit, shape[1] / 2);
         }
     }
 }

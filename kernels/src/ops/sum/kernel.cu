@@ -11,6 +11,17 @@ extern "C" __global__ void sum_slices(Matrix<T> src, float* dst, unsigned count,
     store(dst + at.col, sums, at.count);
 }
 
+extern "C" __global__ void sum_parts(Matrix<T> parts, Index count, Index own_index, const T* own, T* dst, Index len) {
+    await_previous_kernel();
+    const ThreadCoord<> at(1, len);
+    float sums[8] = {};
+    for (Index part = 0; part < count; ++part) {
+        const auto values = load(part == own_index ? own + at.col : parts.at(part, at.col), at.count);
+        EACH(i, 8) sums[i] += values[i];
+    }
+    store(dst + at.col, sums, at.count);
+}
+
 // A block of 1024 threads sums 32 columns: four threads across, 256 down.
 extern "C" __global__ void __launch_bounds__(1024) sum_rows(Matrix<T> src, float* dst, Index rows, Index cols, int add) {
     await_previous_kernel();

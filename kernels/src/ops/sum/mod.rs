@@ -50,6 +50,41 @@ pub fn sum_slices(stream: &Stream, src: View, dst: View, write: Write, interleav
     })
 }
 
+/// Sets `dst` to the sum of the rows of `parts`, in fp32 and in their order, with `own` in place of the row `own_index`.
+///
+/// All have one type. `own` and `dst` are contiguous, and may be the same.
+pub fn sum_parts(stream: &Stream, parts: View, own_index: usize, own: View, dst: View) -> Result<()> {
+    let check = &Check::new("sum_parts", stream);
+    check.float("parts", parts)?;
+    check.output("dst", dst)?;
+    check.apart(&[("parts", parts), ("dst", dst)])?;
+    let own = check.flat("own", own, parts.dtype(), parts.cols())?;
+    let dst = check.flat("dst", dst, parts.dtype(), parts.cols())?;
+    check.same_or_apart(("own", own), ("dst", dst))?;
+    let count = parts.rows();
+    if let Some(cuda) = stream.cuda() {
+        let kernel = SOURCE.kernel("sum_parts", dst.dtype());
+        return kernel.over(
+            cuda,
+            dst,
+            8,
+            &[&Matrix::of(parts), &count, &own_index, &address(own), &address(dst), &dst.len()],
+        );
+    }
+    let [parts, own, dst] = Rows::all([parts, own, dst]);
+    on_cpu(stream, move |pool| {
+        pool.for_pieces(dst.shape(), PIECE, |_, cols, [sums, buffer]| {
+            sums.fill(0.0);
+            for part in 0..count {
+                let (matrix, row) = if part == own_index { (&own, 0) } else { (&parts, part) };
+                simd::add_to(sums, matrix.read(row, cols.start, buffer));
+            }
+            dst.store(0, cols.start, sums);
+        });
+        Ok(())
+    })
+}
+
 /// Writes or adds the sum of the rows of `src` to `dst` (fp32), in an order that depends only on the shape.
 ///
 /// This is the gradient of a bias. It suits a tall matrix.

@@ -38,4 +38,23 @@ fn rows_are_summed_down_each_column(device: &Device) {
     });
 }
 
-on_both_devices!(slices_are_added_in_the_stated_order, rows_are_summed_down_each_column);
+fn parts_are_summed_with_the_own_one_in_its_place(device: &Device) {
+    in_every_setting(device, |fixture| {
+        for (count, len, own_index) in [(1, 5, 0), (2, 4100, 1), (5, 37, 2)] {
+            let parts = fixture.random([count, len], 1.0);
+            let own = fixture.random([1, len], 1.0);
+            let others = |col: usize| {
+                (0..count).filter(|&part| part != own_index).map(|part| parts.values[part * len + col]).sum::<f64>()
+            };
+            let sums = Vec::from_iter((0..len).map(|col| own.values[col] + others(col)));
+            sum_parts(fixture.device.stream(), parts.view(), own_index, own.view(), own.view()).unwrap();
+            fixture.expect(&own, &sums, 2.0);
+        }
+    });
+}
+
+on_both_devices!(
+    parts_are_summed_with_the_own_one_in_its_place,
+    slices_are_added_in_the_stated_order,
+    rows_are_summed_down_each_column
+);

@@ -35,7 +35,7 @@ struct Row {
 // `value` if dropout keeps the probability of this query and key, or else zero.
 DEVICE float if_kept(float value, const Args& a, int batch, int head, int query, int key) {
     if (!DROPOUT) return value;
-    return query_seed(a, batch, query).keeps(a.dropout, attention_column(head, query, key) * COLUMN_STEP) ? value : 0;
+    return query_seed(a, batch, query).keeps(a.dropout, stepped(a.dropout, attention_column(head, query, key))) ? value : 0;
 }
 
 // Where a thread works. A warp walks the positions that any of its rows meets, since its lanes shuffle together.

@@ -172,13 +172,13 @@ struct TileDropout {
     DEVICE void replace_dropped(float (&p)[N], const Args& a, int head, int row, int column, Replace replace) const {
         row += lane_row();
         column += lane_column();
-        u32 first = attention_column(head, KEYS ? column : row, KEYS ? row : column) * COLUMN_STEP;
+        u32 first = stepped(a.dropout, attention_column(head, KEYS ? column : row, KEYS ? row : column));
         // Otherwise the compiler may keep each value's distance from this one in a register, from tile to tile.
         asm("" : "+r"(first));
         UNROLL for (int i = 0; i < N; i++) {
             int down = 8 * row_of(i) - column_of(i);
-            u32 stepped = first + (u32)(KEYS ? -down : down) * COLUMN_STEP;
-            p[i] = seed(i).keeps(a.dropout, stepped) ? p[i] : replace(p[i]);
+            u32 own = first + (u32)(KEYS ? -down : down) * COLUMN_STEP;
+            p[i] = seed(i).keeps(a.dropout, own) ? p[i] : replace(p[i]);
         }
     }
 
