@@ -4,6 +4,7 @@ use flatshard_fsdp::{ActivationId, Fsdp};
 use flatshard_kernels::{Result, Tensor, View};
 
 use crate::handles::Rows;
+use crate::parallel::Scope;
 
 /// A contiguous matrix within one of the model's allocations. [`Context::view`](crate::Context::view) lends it.
 #[derive(Clone, Copy, Debug)]
@@ -16,6 +17,14 @@ pub struct Buffer {
     pub(crate) cols: usize,
     /// What decides how many of its rows a micro-batch uses.
     pub(crate) per: Rows,
+    pub(crate) scope: Scope,
+}
+
+impl Buffer {
+    /// In a full micro-batch.
+    pub(crate) fn len(self) -> usize {
+        self.rows.saturating_mul(self.cols)
+    }
 }
 
 /// The allocation that is zeroed at the start of each micro-batch.

@@ -7,18 +7,39 @@
 
 use std::collections::HashMap;
 
-use flatshard_fsdp::{ActivationId, Element, Init, ModelSpec, ParamId, UnitId};
+use flatshard_fsdp::{ActivationId, Element, Init, MeshAxis, ModelSpec, ParamId, UnitId};
 use flatshard_kernels::{DType, Error, Result, ensure};
 
 use crate::buffer::{Buffer, ZEROED};
 use crate::handles::Rows;
 use crate::options::ModelOptions;
+use crate::parallel::{Pass, Scope};
 
 pub(crate) const F32: Element = Element::Fixed(DType::F32);
 pub(crate) const U32: Element = Element::Fixed(DType::U32);
 
 /// The most rows or columns of a parameter or value, which keeps products of sizes far from overflow.
 const MAX_SIZE: usize = 1 << 30;
+
+/// How the ranks that work on one micro-batch use a parameter.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Role {
+    /// Each has all of it, and uses it on its own rows.
+    OnOwnRows,
+    /// Each has all of it, and uses it on all rows.
+    OnAllRows,
+    /// Each rank of a tensor group has its share of each section of one dimension.
+    Split { dim: usize, sections: Vec<usize> },
+}
+
+/// One that a layer runs. `len` is that of its larger buffer in a full micro-batch.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Collective {
+    pub pass: Pass,
+    pub axis: MeshAxis,
+    pub element: Element,
+    pub len: usize,
+}
 
 #[derive(Debug)]
 pub(crate) struct Parameter {
@@ -27,6 +48,7 @@ pub(crate) struct Parameter {
     pub is_trained: bool,
     id: ParamId,
     unit: usize,
+    role: Role,
 }
 
 #[derive(Debug)]
@@ -34,6 +56,7 @@ pub(crate) struct DeclaredUnit {
     pub id: UnitId,
     /// Whether a layer keeps buffers for the backward pass.
     pub saves: bool,
+    pub collectives: Vec<Collective>,
     /// How often each name of a buffer has been given out in it.
     uses: HashMap<String, usize>,
     opened: Vec<usize>,
@@ -55,6 +78,8 @@ pub(crate) struct Builder<'a> {
     pub unit: usize,
     /// What the current layer has a row for.
     pub rows: Rows,
+    /// Which of those rows its buffers hold.
+    pub scope: Scope,
     /// What comes before the names of its parameters.
     pub prefix: String,
     /// How many trained parameters have been declared or shared so far.
@@ -79,6 +104,7 @@ impl<'a> Builder<'a> {
             units: Vec::new(),
             unit: 0,
             rows: Rows::Tokens,
+            scope: Scope::Own,
             prefix: String::new(),
             trained_uses: 0,
             dropout_sites: 0,
@@ -95,7 +121,13 @@ impl<'a> Builder<'a> {
         self.unit = self.units.len();
         self.prefix.clear();
         let id = self.spec.unit(name);
-        self.units.push(DeclaredUnit { id, saves: false, uses: HashMap::new(), opened: Vec::new() });
+        self.units.push(DeclaredUnit {
+            id,
+            saves: false,
+            collectives: Vec::new(),
+            uses: HashMap::new(),
+            opened: Vec::new(),
+        });
     }
 
     /// Declares the allocations, now that their sizes are known.
@@ -104,10 +136,10 @@ impl<'a> Builder<'a> {
         self.allocations.drain(..).map(declare).collect()
     }
 
-    pub fn param(&mut self, name: &str, shape: &[usize], init: Init) -> ParamId {
+    pub fn param(&mut self, name: &str, shape: &[usize], init: Init, role: Role) -> ParamId {
         let name = format!("{}{name}", self.prefix);
         if self.ties {
-            match self.tied_param(&name, shape) {
+            match self.tied_param(&name, shape, &role) {
                 Ok(id) => return id,
                 Err(error) => self.mistake = Some(error),
             }
@@ -120,13 +152,44 @@ impl<'a> Builder<'a> {
         if !is_trained {
             self.spec.freeze(id);
         }
+        if let Role::Split { dim, sections } = &role {
+            self.spec.split_sections(id, *dim, sections);
+        }
+        if role != Role::OnAllRows {
+            self.spec.partial_gradient(id);
+        }
         self.trained_uses += usize::from(is_trained);
-        self.parameters.push(Parameter { name, shape: shape.to_vec(), is_trained, id, unit: self.unit });
+        self.parameters.push(Parameter { name, shape: shape.to_vec(), is_trained, id, unit: self.unit, role });
         id
     }
 
+    /// Whether it is, or for adjacent parameters any of them.
     pub fn is_trained(&self, id: ParamId) -> bool {
-        self.parameters.iter().any(|parameter| parameter.id == id && parameter.is_trained)
+        match self.stacks.iter().rev().find(|&&(_, stack)| stack == id) {
+            Some((members, _)) => members.iter().any(|&(member, _)| self.is_trained(member)),
+            None => self.parameters.iter().rev().any(|parameter| parameter.id == id && parameter.is_trained),
+        }
+    }
+
+    /// That of a table with a row for each word.
+    pub fn vocabulary_role(&self, words: usize) -> Role {
+        let ranks = self.options.tensor_parallel;
+        if ranks > 1 && words >= ranks { Role::Split { dim: 0, sections: vec![words] } } else { Role::OnOwnRows }
+    }
+
+    /// Notes a collective of the current layer, unless it has no other rank.
+    pub fn collective(&mut self, pass: Pass, axis: MeshAxis, element: Element, len: usize) {
+        let ranks = if axis == MeshAxis::Tensor { self.options.tensor_parallel } else { self.options.context_parallel };
+        if ranks > 1 {
+            self.units[self.unit].collectives.push(Collective { pass, axis, element, len });
+        }
+    }
+
+    pub fn in_scope<T>(&mut self, scope: Scope, declare: impl FnOnce(&mut Self) -> T) -> T {
+        let before = std::mem::replace(&mut self.scope, scope);
+        let declared = declare(self);
+        self.scope = before;
+        declared
     }
 
     /// These parameters as one, whose rows lie end to end, with so many rows of zeros after each.
@@ -143,8 +206,8 @@ impl<'a> Builder<'a> {
     }
 
     /// A parameter whose gradient the engine's own kernels accumulate, which saves the peer transport a buffer.
-    pub fn matrix(&mut self, name: &str, shape: &[usize], init: Init) -> ParamId {
-        let id = self.param(name, shape, init);
+    pub fn matrix(&mut self, name: &str, shape: &[usize], init: Init, role: Role) -> ParamId {
+        let id = self.param(name, shape, init, role);
         // An earlier layer that it is tied to may have kernels of its own.
         if !self.ties {
             self.spec.gradient_kernels(id, false);
@@ -153,10 +216,15 @@ impl<'a> Builder<'a> {
     }
 
     /// An earlier parameter with this whole name and shape, for the current layer too.
-    pub fn tied_param(&mut self, name: &str, shape: &[usize]) -> Result<ParamId> {
+    pub fn tied_param(&mut self, name: &str, shape: &[usize], role: &Role) -> Result<ParamId> {
         let found = self.parameters_by_name.get(name).map(|&index| &self.parameters[index]);
         let parameter = found.ok_or_else(|| Error::invalid(format_args!("no earlier parameter is called {name}")))?;
         ensure!(parameter.shape == shape, "{name} is {:?}, so it cannot be tied as {shape:?}", parameter.shape);
+        ensure!(
+            parameter.role == *role || self.options.model_parallel_size() == 1,
+            "{name} cannot be tied here, since the two layers cut it differently across the tensor-parallel and \
+             context-parallel ranks; tie it to a layer of its own kind"
+        );
         if parameter.unit != self.unit && !self.units[self.unit].opened.contains(&parameter.unit) {
             self.spec.opens(self.units[self.unit].id, self.units[parameter.unit].id);
             self.units[self.unit].opened.push(parameter.unit);
@@ -173,10 +241,11 @@ impl<'a> Builder<'a> {
 
     /// The current layer's rows in a full micro-batch.
     pub fn row_count(&self) -> usize {
-        match self.rows {
+        let rows = match self.rows {
             Rows::Tokens => self.options.tokens(),
             Rows::Samples => self.options.samples,
-        }
+        };
+        self.options.rows_in(self.scope, rows)
     }
 
     /// With the current layer's rows, in the compute precision. See Note [Buffers share memory by name].
@@ -191,7 +260,7 @@ impl<'a> Builder<'a> {
         }
         let len = &mut self.allocations[allocation].len;
         *len = rows.saturating_mul(cols).max(*len);
-        Buffer { allocation, offset: 0, rows, cols, per: self.rows }
+        Buffer { allocation, offset: 0, rows, cols, per: self.rows, scope: self.scope }
     }
 
     /// Scratch memory that only the backward pass uses.
@@ -230,7 +299,7 @@ impl<'a> Builder<'a> {
     pub fn zeroed(&mut self, len: usize) -> Buffer {
         let offset = self.allocations[ZEROED].len;
         self.allocations[ZEROED].len += len;
-        Buffer { allocation: ZEROED, offset, rows: 1, cols: len, per: self.rows }
+        Buffer { allocation: ZEROED, offset, rows: 1, cols: len, per: self.rows, scope: self.scope }
     }
 }
 

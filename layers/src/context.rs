@@ -1,9 +1,13 @@
 //! One micro-batch on the device, as a layer sees it.
 
-use flatshard_kernels::{Result, View};
+use std::ops::Range;
+
+use flatshard_fsdp::{DeviceMesh, MeshAxis};
+use flatshard_kernels::{Result, Stream, View, ops};
 
 use crate::buffer::{Buffer, Buffers};
 use crate::handles::Rows;
+use crate::parallel::Scope;
 
 /// The size of one micro-batch, and which of the [`LayoutBuffers`] it fills.
 #[derive(Clone, Copy, Debug)]
@@ -16,9 +20,10 @@ pub(crate) struct Extent {
     /// Whether positions do anything but count up in each sequence.
     pub has_positions: bool,
     pub is_training: bool,
+    pub mesh: DeviceMesh,
 }
 
-/// How a micro-batch's tokens belong together.
+/// How a micro-batch's tokens belong together. Every rank has all rows.
 #[derive(Debug)]
 pub(crate) struct LayoutBuffers {
     /// `[tokens, 1]`
@@ -81,7 +86,54 @@ impl<'a> Context<'a> {
 
     /// The rows of a buffer that this micro-batch takes.
     pub fn view(self, buffer: Buffer) -> Result<View<'a>> {
-        self.buffers.matrix(buffer, self.rows(buffer.per), buffer.cols)
+        self.buffers.matrix(buffer, self.rows_in(buffer.scope, buffer.per).len(), buffer.cols)
+    }
+
+    /// A buffer with all rows, and their padding. See Note [Rows are cut across ranks].
+    pub(crate) fn padded(self, buffer: Buffer) -> Result<View<'a>> {
+        self.buffers.matrix(buffer, self.padded_rows(buffer.per), buffer.cols)
+    }
+
+    /// Some rows of such a buffer.
+    pub(crate) fn part(self, buffer: Buffer, scope: Scope) -> Result<View<'a>> {
+        self.padded(buffer)?.slice_rows(self.rows_in(scope, buffer.per))
+    }
+
+    /// Writes such a buffer, with `filler` in its padding.
+    pub(crate) fn write(self, stream: &Stream, buffer: Buffer, values: &[u32], filler: u32) -> Result<()> {
+        let to = self.padded(buffer)?;
+        let mut padded = values.to_vec();
+        padded.resize(to.len(), filler);
+        stream.write(to, &padded)
+    }
+
+    pub(crate) fn zero_padding(self, stream: &Stream, buffer: Buffer) -> Result<()> {
+        let padding = self.rows(buffer.per)..self.padded_rows(buffer.per);
+        if padding.is_empty() { Ok(()) } else { ops::fill(stream, self.padded(buffer)?.slice_rows(padding)?, 0.0) }
+    }
+
+    pub(crate) fn mesh(self) -> DeviceMesh {
+        self.extent.mesh
+    }
+
+    /// The ranks that work on the micro-batch together.
+    pub(crate) fn model_parallel_size(self) -> usize {
+        self.mesh().size(MeshAxis::Context) * self.mesh().size(MeshAxis::Tensor)
+    }
+
+    /// This rank's rows. Those of `Whole` leave the padding out.
+    pub(crate) fn rows_in(self, scope: Scope, rows: Rows) -> Range<usize> {
+        let gathered = self.mesh().share(MeshAxis::Context, self.padded_rows(rows));
+        let own = self.mesh().share(MeshAxis::Tensor, gathered.len());
+        match scope {
+            Scope::Own => gathered.start + own.start..gathered.start + own.end,
+            Scope::Gathered => gathered,
+            Scope::Whole => 0..self.rows(rows),
+        }
+    }
+
+    pub(crate) fn padded_rows(self, rows: Rows) -> usize {
+        self.rows(rows).next_multiple_of(self.model_parallel_size())
     }
 
     pub(crate) fn rows(self, rows: Rows) -> usize {

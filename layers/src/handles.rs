@@ -79,6 +79,8 @@ pub(crate) struct Handle {
 pub struct Value {
     pub(crate) handle: Handle,
     pub(crate) shape: Shape,
+    /// Whether its columns are cut across the tensor-parallel ranks.
+    pub(crate) is_split: bool,
 }
 
 impl Value {

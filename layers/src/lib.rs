@@ -6,6 +6,7 @@
 //! | `builder` | declares their parameters and buffers |
 //! | `graph` | records how layers are connected, fuses them, and places the values between them in memory |
 //! | `batch` | one micro-batch's inputs, and their way to the device |
+//! | `parallel` | cuts a micro-batch's rows across ranks, and brings them together |
 //! | `model` | walks a finished graph through the engine's units, forward and backward |
 //!
 //! `x` is a layer's input and `y` its output, and `dx` and `dy` are their gradients.
@@ -24,6 +25,7 @@ mod host;
 mod layers;
 mod model;
 mod options;
+mod parallel;
 
 pub use batch::Batch;
 pub use buffer::Buffer;
@@ -36,7 +38,7 @@ pub use layers::attention::{AttentionConfig, QkNorm};
 pub use layers::custom::{Layer, LayerBuilder};
 pub use layers::embedding::EmbeddingConfig;
 pub use layers::head::{HeadConfig, Logits};
-pub use layers::linear::LinearConfig;
+pub use layers::linear::{ColumnParallelLinear, LinearConfig, RowParallelLinear};
 pub use layers::mlp::MlpConfig;
 pub use layers::norm::{NormConfig, NormKind};
 pub use layers::pooling::Pooling;

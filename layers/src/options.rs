@@ -3,8 +3,11 @@
 use flatshard_kernels::{Result, ensure};
 use wildmatch::WildMatch;
 
+use crate::parallel::Scope;
+
 /// Kernels count a micro-batch's tokens in 32 bits.
 const MAX_TOKENS: usize = 1 << 24;
+const MAX_MODEL_PARALLEL: usize = 1 << 16;
 
 /// The largest micro-batch that a model takes, and how it spends memory on it.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -12,6 +15,8 @@ pub struct ModelOptions {
     pub(crate) sequences: usize,
     pub(crate) seq_length: usize,
     pub(crate) samples: usize,
+    pub(crate) tensor_parallel: usize,
+    pub(crate) context_parallel: usize,
     pub(crate) recompute: bool,
     pub(crate) forward_only: bool,
     /// `None` if the caller has not said.
@@ -31,6 +36,8 @@ impl ModelOptions {
             sequences,
             seq_length,
             samples: sequences,
+            tensor_parallel: 1,
+            context_parallel: 1,
             recompute: false,
             forward_only: false,
             fp8: None,
@@ -47,6 +54,20 @@ impl ModelOptions {
     #[must_use]
     pub fn samples(self, samples: usize) -> Self {
         Self { samples, ..self }
+    }
+
+    /// Cuts attention, MLPs, embeddings, heads and the parallel linear layers across so many ranks, and the tokens between
+    /// them. The engine's [`tensor_parallel`](flatshard_fsdp::Options::tensor_parallel) must be the same.
+    #[must_use]
+    pub fn tensor_parallel(self, tensor_parallel: usize) -> Self {
+        Self { tensor_parallel, ..self }
+    }
+
+    /// Cuts the tokens across so many ranks, and in attention the heads. The engine's
+    /// [`context_parallel`](flatshard_fsdp::Options::context_parallel) must be the same.
+    #[must_use]
+    pub fn context_parallel(self, context_parallel: usize) -> Self {
+        Self { context_parallel, ..self }
     }
 
     /// Keeps only each unit's input, and computes the rest again in the backward pass. The results keep their bits,
@@ -125,6 +146,21 @@ impl ModelOptions {
         self.sequences.saturating_mul(self.seq_length)
     }
 
+    /// The ranks that work on each micro-batch together.
+    pub(crate) fn model_parallel_size(&self) -> usize {
+        self.tensor_parallel.saturating_mul(self.context_parallel)
+    }
+
+    /// The room that a scope needs for so many rows, their padding included.
+    pub(crate) fn rows_in(&self, scope: Scope, rows: usize) -> usize {
+        let parts = match scope {
+            Scope::Own => 1,
+            Scope::Gathered => self.tensor_parallel,
+            Scope::Whole => self.model_parallel_size(),
+        };
+        rows.div_ceil(self.model_parallel_size().max(1)).saturating_mul(parts)
+    }
+
     pub(crate) fn has_backward(&self) -> bool {
         !self.forward_only
     }
@@ -146,6 +182,12 @@ impl ModelOptions {
         ensure!(
             (1..=self.tokens()).contains(samples),
             "a micro-batch of {sequences} x {seq_length} tokens cannot hold {samples} samples"
+        );
+        ensure!(
+            (1..=MAX_MODEL_PARALLEL).contains(&self.model_parallel_size()),
+            "the tensor-parallel size of {} times the context-parallel size of {} must be from 1 to {MAX_MODEL_PARALLEL}",
+            self.tensor_parallel,
+            self.context_parallel
         );
         Ok(())
     }

@@ -99,6 +99,11 @@ impl Config {
         self.decoder().embedding.embedding_dim
     }
 
+    /// The query heads of a block. A tensor-parallel size must divide them.
+    pub fn heads(&self) -> usize {
+        self.decoder().blocks[0].attention.heads
+    }
+
     /// How many transformer blocks there are.
     pub fn layers(&self) -> usize {
         self.decoder().blocks.len()

@@ -1,11 +1,13 @@
 //! A model's inputs, and the checks on the data for them.
 
-use flatshard_kernels::ops::{self, IGNORED};
-use flatshard_kernels::{Error, Result, Stream, View, Write, ensure};
+use std::hash::{Hash, Hasher};
+
+use flatshard_kernels::ops::IGNORED;
+use flatshard_kernels::{Error, Result, Stream, View, ensure};
 
 use crate::buffer::Buffer;
 use crate::context::Context;
-use crate::host::write_f32;
+use crate::host::{convert_own_rows, write_own_rows};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Data<'a> {
@@ -30,6 +32,7 @@ pub(crate) enum InputKind {
 pub(crate) struct Input {
     pub name: String,
     pub kind: InputKind,
+    /// With all rows for ids and labels, and with the rank's own for floats.
     pub buffer: Buffer,
     /// Ids and labels must be below this. A GPU would not notice if they were not.
     pub limit: usize,
@@ -67,11 +70,23 @@ impl Input {
     }
 
     pub fn upload(&self, stream: &Stream, cx: Context, data: Data) -> Result<()> {
-        let to = cx.view(self.buffer)?;
         match data {
-            Data::Floats(values) => write_f32(stream, to, values),
-            Data::OnDevice(view) => ops::convert(stream, view, to, Write::Set),
-            Data::Ids(ids) => stream.write(to, ids),
+            Data::Floats(values) => write_own_rows(stream, cx, self.buffer, values),
+            Data::OnDevice(view) => convert_own_rows(stream, cx, self.buffer, view),
+            Data::Ids(ids) => {
+                cx.write(stream, self.buffer, ids, if self.kind == InputKind::Labels { IGNORED } else { 0 })
+            }
+        }
+    }
+}
+
+/// What is on a device cannot be compared without a wait.
+impl Hash for Data<'_> {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        match self {
+            Self::Floats(values) => Vec::from_iter(values.iter().map(|value| value.to_bits())).hash(state),
+            Self::OnDevice(view) => view.len().hash(state),
+            Self::Ids(ids) => ids.hash(state),
         }
     }
 }

@@ -2,13 +2,14 @@
 
 use std::ops::Range;
 
+use flatshard_fsdp::DeviceMesh;
 use flatshard_kernels::{Result, ensure};
 
 use crate::context::Extent;
 use crate::options::ModelOptions;
 
 /// Sequences of equal length, one after the other.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, Hash)]
 pub(crate) struct Layout<'a> {
     pub sequences: usize,
     pub seq_length: usize,
@@ -24,15 +25,20 @@ impl Layout<'_> {
         self.sequences * self.seq_length
     }
 
-    pub fn extent(&self, is_training: bool) -> Extent {
+    pub fn extent(&self, is_training: bool, mesh: DeviceMesh) -> Extent {
         Extent {
             sequences: self.sequences,
             seq_length: self.seq_length,
-            samples: self.places.map_or(self.sequences, |places| places.iter().filter(|&&place| place == 0).count()),
+            samples: self.sample_count(),
             is_divided: self.places.is_some() || self.attention_mask.is_some_and(|mask| mask.contains(&false)),
             has_positions: self.position_ids.or(self.places).is_some(),
             is_training,
+            mesh,
         }
+    }
+
+    fn sample_count(&self) -> usize {
+        self.places.map_or(self.sequences, |places| places.iter().filter(|&&place| place == 0).count())
     }
 
     /// Each token's position id.
@@ -100,7 +106,7 @@ impl Layout<'_> {
             );
         }
         if let Some(ids) = self.sample_ids {
-            let samples = self.extent(false).samples;
+            let samples = self.sample_count();
             ensure!(ids.len() == samples, "the batch has {samples} samples and {} sample ids", ids.len());
         }
         Ok(())

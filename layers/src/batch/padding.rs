@@ -5,6 +5,7 @@ use std::ops::Range;
 use flatshard_kernels::{Result, Stream, View, ops};
 
 use super::layout::Layout;
+use crate::context::Context;
 use crate::handles::Rows;
 
 #[derive(Clone, Debug, Default)]
@@ -15,10 +16,17 @@ pub(crate) struct Padding {
 }
 
 impl Padding {
-    pub fn of(layout: &Layout) -> Self {
-        let Some(mask) = layout.attention_mask else { return Self::default() };
-        let has_tokens = Vec::from_iter(layout.samples().iter().map(|sample| !sample.is_empty()));
-        Self { tokens: runs_of_false(mask), samples: runs_of_false(&has_tokens) }
+    /// The batch's own, and the rows that even out the ranks' parts.
+    pub fn of(layout: &Layout, cx: Context) -> Self {
+        let mut padding = Self::default();
+        if let Some(mask) = layout.attention_mask {
+            let has_tokens = Vec::from_iter(layout.samples().iter().map(|sample| !sample.is_empty()));
+            padding = Self { tokens: runs_of_false(mask), samples: runs_of_false(&has_tokens) };
+        }
+        for (runs, rows) in [(&mut padding.tokens, Rows::Tokens), (&mut padding.samples, Rows::Samples)] {
+            runs.extend(Some(cx.rows(rows)..cx.padded_rows(rows)).filter(|added| !added.is_empty()));
+        }
+        padding
     }
 
     pub fn rows(&self, rows: Rows) -> &[Range<usize>] {

@@ -14,8 +14,9 @@ use crate::options::ModelOptions;
 
 pub(crate) fn upload_layout(pass: &MicroBatch, cx: Context, layout: &Layout, options: &ModelOptions) -> Result<()> {
     let stream = pass.stream();
-    if cx.extent.has_positions {
-        stream.write(cx.view(cx.layout.positions)?, &layout.positions())?;
+    // A rank's own rows may start in the middle of a sequence.
+    if cx.extent.has_positions || cx.model_parallel_size() > 1 {
+        cx.write(stream, cx.layout.positions, &layout.positions(), 0)?;
     }
     if cx.extent.is_divided {
         let mut starts = Vec::with_capacity(layout.tokens());
@@ -38,9 +39,9 @@ pub(crate) fn upload_layout(pass: &MicroBatch, cx: Context, layout: &Layout, opt
         && cx.is_training()
     {
         let (token_keys, sample_keys) = dropout_keys(pass, layout, options);
-        stream.write(cx.view(of_tokens)?, &halves(&token_keys))?;
+        cx.write(stream, of_tokens, &halves(&token_keys), 0)?;
         if sample_keys.len() <= of_samples.rows {
-            stream.write(cx.view(of_samples)?, &halves(&sample_keys))?;
+            cx.write(stream, of_samples, &halves(&sample_keys), 0)?;
         }
     }
     Ok(())

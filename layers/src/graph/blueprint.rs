@@ -3,7 +3,7 @@
 use std::fmt;
 use std::ops::Range;
 
-use flatshard_fsdp::{ActivationId, UnitId};
+use flatshard_fsdp::{ActivationId, UnitId, Visit};
 use flatshard_kernels::{Result, ensure};
 
 use super::Graph;
@@ -11,11 +11,12 @@ use super::fuse::fuse_residuals;
 use super::memory::{Placement, place};
 use super::node::{Node, ValueInfo, readers};
 use crate::batch::Input;
-use crate::builder::{Builder, Parameter, U32};
+use crate::builder::{Builder, Collective, Parameter, U32};
 use crate::context::LayoutBuffers;
 use crate::handles::{GraphId, Rows};
 use crate::layers::rope::Ropes;
 use crate::options::ModelOptions;
+use crate::parallel::{Pass, Scope};
 
 pub(crate) struct UnitPlan {
     pub id: UnitId,
@@ -57,6 +58,7 @@ impl Graph<'_> {
         let units = plan_units(&mut builder, &nodes, &placement);
 
         builder.rows = Rows::Tokens;
+        builder.scope = Scope::Whole;
         let layout = LayoutBuffers {
             positions,
             sample_starts: builder.unshared("sample starts", U32, 1),
@@ -103,7 +105,7 @@ fn check(builder: &Builder, nodes: &[Node], values: &[ValueInfo]) -> Result<()> 
     Ok(())
 }
 
-/// Tells the engine which gathers each unit's backward visit can do without.
+/// Tells the engine which gathers each unit's backward visit can do without, and which collectives its visits run.
 fn plan_units(builder: &mut Builder, nodes: &[Node], placement: &Placement) -> Vec<UnitPlan> {
     let mut units = Vec::new();
     for (index, unit) in builder.units.iter().enumerate() {
@@ -114,6 +116,14 @@ fn plan_units(builder: &mut Builder, nodes: &[Node], placement: &Placement) -> V
             builder.spec.forward_only(unit.id);
         } else if !placement.is_recomputed[index] && going_backward().all(|node| !node.needs().reads_weights) {
             builder.spec.backward_without_weights(unit.id);
+        }
+        for &Collective { pass, axis, element, len } in &unit.collectives {
+            if pass == Pass::Forward {
+                builder.spec.collective(Visit::Forward(unit.id), axis, element, len);
+            }
+            if pass == Pass::Backward || placement.is_recomputed[index] {
+                builder.spec.collective(Visit::Backward(unit.id), axis, element, len);
+            }
         }
         units.push(UnitPlan { id: unit.id, nodes: range, has_backward });
     }

@@ -3,6 +3,7 @@
 use super::node::{Node, Op, ValueInfo, Work, readers};
 use crate::builder::Builder;
 use crate::layers::residual::{Branch, Residual};
+use crate::parallel::Scope;
 
 pub(super) fn fuse_residuals(builder: &mut Builder, nodes: Vec<Node>, values: &[ValueInfo]) -> Vec<Node> {
     let readers = readers(&nodes, values.len());
@@ -16,6 +17,7 @@ pub(super) fn fuse_residuals(builder: &mut Builder, nodes: Vec<Node>, values: &[
             let shape = values[output].shape;
             builder.unit = node.unit;
             builder.rows = shape.rows;
+            builder.scope = Scope::Own;
             let residual = Residual::declare(builder, branch, shape.cols);
             node.work = Work::Layer { op: Op::Residual(Box::new(residual)), output };
             node.inputs = vec![skip];

@@ -5,9 +5,10 @@ use std::ops::Range;
 use flatshard_kernels::ops::{Activation, FP8_MULTIPLE};
 use flatshard_kernels::{Result, ensure};
 
-use super::Graph;
 use super::node::Op;
+use super::{Graph, check_not_split};
 use crate::batch::InputKind;
+use crate::builder::Builder;
 use crate::handles::{Ids, Rows, Shape, Value};
 use crate::layers::attention::{Attention, AttentionConfig};
 use crate::layers::chunked_mlp::declare_mlp;
@@ -15,19 +16,43 @@ use crate::layers::custom::{Custom, Layer, LayerBuilder};
 use crate::layers::dropout::Dropout;
 use crate::layers::elementwise::{Columns, Concat, Multiply, Scale, Softmax};
 use crate::layers::embedding::{Embedding, EmbeddingConfig};
-use crate::layers::linear::{Linear, LinearConfig};
+use crate::layers::linear::{ColumnParallelLinear, Linear, LinearConfig, Partition, RowParallelLinear};
 use crate::layers::mlp::MlpConfig;
 use crate::layers::norm::{Norm, NormConfig};
 use crate::layers::pooling::{Pool, Pooling};
 use crate::layers::rope::RopeConfig;
+use crate::parallel::OnAllRows;
 
 impl Graph<'_> {
     /// `x · Wᵀ + b`. It can be in FP8 if it has a row for each token, and both its widths are multiples of 16.
+    ///
+    /// Under tensor parallelism every rank has all of `W`, and multiplies its own tokens.
     pub fn linear(&mut self, x: Value, config: &LinearConfig) -> Value {
-        let mut config = config.clone();
-        config.allows_fp8 &= [config.inputs, config.outputs()].iter().all(|width| width.is_multiple_of(FP8_MULTIPLE));
         self.add_layer(&[x], x.shape.with_cols(config.outputs()), |graph| {
-            Linear::declare(&mut graph.builder, &config, x.shape.cols).map(Op::other)
+            let partition = Partition::whole(&on_its_own(config), x.shape.cols)?;
+            Ok(Op::other(Linear::declare(&mut graph.builder, &partition)))
+        })
+    }
+
+    /// The same with each tensor-parallel rank computing some of the columns. Only activations, dropout, sums and
+    /// products may come between it and a [`row_parallel_linear`](Self::row_parallel_linear).
+    pub fn column_parallel_linear(&mut self, x: Value, layer: &ColumnParallelLinear) -> Value {
+        let config = on_its_own(&layer.0);
+        self.add_any_layer(&[x], x.shape.with_cols(config.outputs()), true, |graph| {
+            check_not_split(&[x])?;
+            let partition = Partition::by_outputs(&graph.builder, &config, x.shape.cols, &[config.outputs()])?;
+            Ok(Op::other(Linear::declare(&mut graph.builder, &partition)))
+        })
+    }
+
+    /// The same for an `x` whose columns are cut so. The ranks' products are summed.
+    pub fn row_parallel_linear(&mut self, x: Value, layer: &RowParallelLinear) -> Value {
+        let config = on_its_own(&layer.0);
+        self.add_any_layer(&[x], x.shape.with_cols(config.outputs()), false, |graph| {
+            let remedy = "put a `ColumnParallelLinear` before it, or use `Graph::linear`";
+            ensure!(x.is_split, "{} is row-parallel, and its input is not cut across ranks; {remedy}", config.name());
+            let partition = Partition::by_inputs(&graph.builder, &config, x.shape.cols)?;
+            Ok(Op::other(Linear::declare(&mut graph.builder, &partition)))
         })
     }
 
@@ -85,12 +110,15 @@ impl Graph<'_> {
         if probability == 0.0 {
             return x;
         }
-        self.add_layer(&[x], x.shape, |graph| Dropout::declare(&mut graph.builder, probability).map(Op::Dropout))
+        self.add_elementwise(&[x], |graph| {
+            let dropout = Dropout::declare(&mut graph.builder, probability)?;
+            Ok(Op::Dropout(if x.is_split { dropout.on_share_of(x.shape.cols) } else { dropout }))
+        })
     }
 
     /// A function of each element.
     pub fn activation(&mut self, x: Value, activation: Activation) -> Value {
-        self.add_layer(&[x], x.shape, |_| Ok(Op::other(activation)))
+        self.add_elementwise(&[x], |_| Ok(Op::other(activation)))
     }
 
     /// The softmax of each row.
@@ -100,17 +128,17 @@ impl Graph<'_> {
 
     /// `a + b`, which have one shape.
     pub fn add(&mut self, a: Value, b: Value) -> Value {
-        self.add_layer(&[a, b], a.shape, |_| check_same_shape("add", a, b).map(|()| Op::Add))
+        self.add_elementwise(&[a, b], |_| check_same_shape("add", a, b).map(|()| Op::Add))
     }
 
     /// `a * b`, element by element.
     pub fn multiply(&mut self, a: Value, b: Value) -> Value {
-        self.add_layer(&[a, b], a.shape, |_| check_same_shape("multiply", a, b).map(|()| Op::other(Multiply)))
+        self.add_elementwise(&[a, b], |_| check_same_shape("multiply", a, b).map(|()| Op::other(Multiply)))
     }
 
     /// `factor * x`
     pub fn scale(&mut self, x: Value, factor: f32) -> Value {
-        self.add_layer(&[x], x.shape, |_| Ok(Op::other(Scale(factor))))
+        self.add_elementwise(&[x], |_| Ok(Op::other(Scale(factor))))
     }
 
     /// The columns of `a`, and then those of `b`.
@@ -131,13 +159,17 @@ impl Graph<'_> {
 
     /// One row for each sample, from those of its tokens.
     pub fn pool(&mut self, x: Value, pooling: Pooling) -> Value {
-        self.add_layer(&[x], Shape::samples(x.shape.cols), |graph| {
+        let output = Shape::samples(x.shape.cols);
+        self.add_layer(&[x], output, |graph| {
             check_has_tokens("pooling", x)?;
-            Ok(Op::other(Pool::declare(&mut graph.builder, pooling)))
+            let declare = |builder: &mut Builder| Ok(Pool::declare(builder, pooling));
+            OnAllRows::declare(&mut graph.builder, &[x.shape], output, declare).map(Op::Other)
         })
     }
 
     /// A layer of one's own, which `declare` makes, with an output of this shape.
+    ///
+    /// It may mix tokens, so under tensor or context parallelism every rank runs it on all of them.
     pub fn layer<L: Layer<N>, const N: usize>(
         &mut self,
         x: [Value; N],
@@ -146,10 +178,17 @@ impl Graph<'_> {
     ) -> Value {
         self.has_own_layers = true;
         self.add_layer(&x, output, |graph| {
-            let layer = declare(&mut LayerBuilder(&mut graph.builder))?;
-            Ok(Op::other(Custom(layer)))
+            let declare = |builder: &mut Builder| declare(&mut LayerBuilder(builder)).map(Custom);
+            OnAllRows::declare(&mut graph.builder, &x.map(Value::shape), output, declare).map(Op::Other)
         })
     }
+}
+
+/// A linear layer outside attention or an MLP is not padded for the sake of FP8.
+fn on_its_own(config: &LinearConfig) -> LinearConfig {
+    let mut config = config.clone();
+    config.allows_fp8 &= [config.inputs, config.outputs()].iter().all(|width| width.is_multiple_of(FP8_MULTIPLE));
+    config
 }
 
 fn check_has_tokens(layer: &str, x: Value) -> Result<()> {

@@ -2,8 +2,8 @@
 
 use flatshard_kernels::{Result, ensure};
 
-use super::Graph;
 use super::node::Work;
+use super::{Graph, check_not_split};
 use crate::batch::InputKind;
 use crate::builder::{Builder, F32, U32};
 use crate::handles::{Loss, Value};
@@ -56,6 +56,7 @@ impl Graph<'_> {
         let index = self.losses;
         self.losses += 1;
         self.add_node(&[x], x.shape.rows, |graph| {
+            check_not_split(&[x])?;
             let kind = declare(&mut graph.builder)?;
             let loss = LossLayer::declare(&mut graph.builder, kind, targets, graph.inputs[targets].buffer);
             Ok(Work::Loss { loss, index })

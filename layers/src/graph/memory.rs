@@ -11,14 +11,15 @@
 //! The last unit is never recomputed, since its backward visit follows its forward visit. A gradient lives from its first
 //! writer to the layer that takes it back further, in a second pool.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 
 use flatshard_fsdp::Element;
 
 use super::node::{Node, Op, ValueInfo, readers};
 use crate::buffer::Buffer;
 use crate::builder::Builder;
-use crate::handles::Shape;
+use crate::handles::{Rows, Shape};
+use crate::parallel::{AllRows, Pass, Scope};
 
 /// Where everything is. A value that was fused away, or that has no gradient, has no entry.
 #[derive(Default)]
@@ -29,16 +30,36 @@ pub(crate) struct Placement {
     pub addends: HashMap<(usize, usize), Buffer>,
     /// For each output that needs a gradient: room for the caller's.
     pub seeds: HashMap<usize, Buffer>,
+    /// For each output of which a rank computes only some rows: room for all.
+    pub gathered_outputs: BTreeMap<usize, AllRows>,
     /// By value: whether a later unit may overwrite it.
     pub is_pooled: Vec<bool>,
     /// By unit: whether its backward visit must run its layers forward again.
     pub is_recomputed: Vec<bool>,
 }
 
+/// What one rank holds of a value.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct LocalShape {
+    rows: Rows,
+    scope: Scope,
+    cols: usize,
+}
+
+impl LocalShape {
+    fn of(builder: &Builder, value: &ValueInfo) -> Self {
+        let Shape { rows, cols } = value.shape;
+        match value.is_split {
+            true => Self { rows, scope: Scope::Gathered, cols: cols.div_ceil(builder.options.tensor_parallel) },
+            false => Self { rows, scope: Scope::Own, cols },
+        }
+    }
+}
+
 /// Hands out buffers, and takes them back.
 struct Pool {
     name: &'static str,
-    free: HashMap<Shape, Vec<Buffer>>,
+    free: HashMap<LocalShape, Vec<Buffer>>,
 }
 
 impl Pool {
@@ -46,17 +67,19 @@ impl Pool {
         Self { name, free: HashMap::new() }
     }
 
-    fn take(&mut self, builder: &mut Builder, shape: Shape) -> Buffer {
+    fn take(&mut self, builder: &mut Builder, shape: LocalShape) -> Buffer {
         self.free.get_mut(&shape).and_then(Vec::pop).unwrap_or_else(|| unshared(builder, self.name, shape))
     }
 
     fn give_back(&mut self, buffer: Buffer) {
-        self.free.entry(Shape { rows: buffer.per, cols: buffer.cols }).or_default().push(buffer);
+        let shape = LocalShape { rows: buffer.per, scope: buffer.scope, cols: buffer.cols };
+        self.free.entry(shape).or_default().push(buffer);
     }
 }
 
-fn unshared(builder: &mut Builder, name: &str, shape: Shape) -> Buffer {
+fn unshared(builder: &mut Builder, name: &str, shape: LocalShape) -> Buffer {
     builder.rows = shape.rows;
+    builder.scope = shape.scope;
     builder.unshared(name, Element::Compute, shape.cols)
 }
 
@@ -65,10 +88,24 @@ pub(super) fn place(builder: &mut Builder, nodes: &[Node], values: &[ValueInfo])
     let mut placement = Placement::default();
     placement.place_values(builder, nodes, values, &readers);
     placement.place_gradients(builder, nodes, values);
+    if builder.options.model_parallel_size() > 1 {
+        placement.place_gathered_outputs(builder, values);
+    }
     placement
 }
 
 impl Placement {
+    /// The last unit gathers them.
+    fn place_gathered_outputs(&mut self, builder: &mut Builder, values: &[ValueInfo]) {
+        builder.unit = builder.units.len() - 1;
+        for (index, value) in values.iter().enumerate().filter(|(_, value)| value.is_output) {
+            let shape = LocalShape { scope: Scope::Whole, ..LocalShape::of(builder, value) };
+            let buffer = unshared(builder, "gathered output", shape);
+            let all = AllRows::declare(builder, Pass::Forward, buffer, Element::Compute, Scope::Own);
+            self.gathered_outputs.insert(index, all);
+        }
+    }
+
     fn place_values(&mut self, builder: &mut Builder, nodes: &[Node], values: &[ValueInfo], readers: &[Vec<usize>]) {
         let recomputes = builder.options.recomputes();
         let last_unit = builder.units.len() - 1;
@@ -88,7 +125,7 @@ impl Placement {
                 let is_kept = values[value].is_output
                     || (is_read_backward && (!recomputes || node.unit == last_unit))
                     || (crosses_units && recomputes);
-                let shape = values[value].shape;
+                let shape = LocalShape::of(builder, &values[value]);
                 let buffer = if is_kept { unshared(builder, "value", shape) } else { pool.take(builder, shape) };
                 self.values.insert(value, buffer);
                 if !is_kept {
@@ -118,7 +155,7 @@ impl Placement {
             let mut ending = Vec::new();
             let mut dy = None;
             if let Some(output) = node.output() {
-                let shape = values[output].shape;
+                let shape = LocalShape::of(builder, &values[output]);
                 dy = Some(*self.gradients.entry(output).or_insert_with(|| pool.take(builder, shape)));
                 if values[output].is_output {
                     let seed = pool.take(builder, shape);
@@ -127,7 +164,7 @@ impl Placement {
                 }
             }
             for (number, &input) in node.inputs.iter().enumerate() {
-                let shape = values[input].shape;
+                let shape = LocalShape::of(builder, &values[input]);
                 let is_first_writer = !self.gradients.contains_key(&input);
                 let may_take_dy = number == 0 && node.needs().works_in_place;
                 let in_place = dy.take_if(|dy| {

@@ -20,6 +20,7 @@ use crate::builder::{Builder, U32, check_size};
 use crate::handles::{GraphId, Handle, Ids, Rows, Shape, Value};
 use crate::layers::rope::Ropes;
 use crate::options::ModelOptions;
+use crate::parallel::Scope;
 
 /// A model under construction. Each method adds a layer to the current unit, and returns that layer's output.
 ///
@@ -47,7 +48,7 @@ impl<'a> Graph<'a> {
         let mut builder = Builder::new(spec, options);
         Self {
             id: GraphId::new(),
-            positions: builder.unshared("positions", U32, 1),
+            positions: builder.in_scope(Scope::Whole, |builder| builder.unshared("positions", U32, 1)),
             builder,
             inputs: Vec::new(),
             values: Vec::new(),
@@ -96,7 +97,7 @@ impl<'a> Graph<'a> {
         self.attempt(|_| check_size("an input's width", shape.cols));
         let input = self.add_input(name, InputKind::Floats, Element::Compute, shape);
         let input = Some((input, self.inputs[input].buffer));
-        self.add_value(ValueInfo { shape, input, is_output: false, needs_grad: false })
+        self.add_value(ValueInfo { shape, is_split: false, input, is_output: false, needs_grad: false })
     }
 
     /// An id for each row, which each batch gives with [`Batch::ids`](crate::Batch::ids).
@@ -115,7 +116,9 @@ impl<'a> Graph<'a> {
 
     /// Keeps a value for [`Model::output`](crate::Model::output), and lets [`Gradients`](crate::Gradients) give it one.
     pub fn output(&mut self, value: Value) {
-        if let Some(index) = self.attempt(|graph| graph.id.index_of(value.handle)) {
+        if let Some(index) =
+            self.attempt(|graph| check_not_split(&[value]).and_then(|()| graph.id.index_of(value.handle)))
+        {
             self.values[index].is_output = true;
         }
     }
@@ -126,25 +129,47 @@ impl<'a> Graph<'a> {
 
     fn add_input(&mut self, name: &str, kind: InputKind, element: Element, shape: Shape) -> usize {
         self.builder.rows = shape.rows;
+        self.builder.scope = if element == U32 { Scope::Whole } else { Scope::Own };
         let buffer = self.builder.unshared("input", element, shape.cols);
         self.inputs.push(Input { name: name.to_owned(), kind, buffer, limit: usize::MAX });
         self.inputs.len() - 1
     }
 
     fn add_value(&mut self, info: ValueInfo) -> Value {
-        let value = Value { handle: self.handle(self.values.len()), shape: info.shape };
+        let value = Value { handle: self.handle(self.values.len()), shape: info.shape, is_split: info.is_split };
         self.values.push(info);
         value
     }
 
     /// Adds the layer that `declare` makes, and returns its output.
     fn add_layer(&mut self, inputs: &[Value], shape: Shape, declare: impl FnOnce(&mut Self) -> Result<Op>) -> Value {
+        self.add_any_layer(inputs, shape, false, |graph| check_not_split(inputs).and_then(|()| declare(graph)))
+    }
+
+    /// The same for one that treats each element apart, and so takes split values too.
+    fn add_elementwise(&mut self, inputs: &[Value], declare: impl FnOnce(&mut Self) -> Result<Op>) -> Value {
+        let Value { shape, is_split, .. } = inputs[0];
+        self.add_any_layer(inputs, shape, is_split, |graph| {
+            if inputs.iter().any(|input| input.is_split != is_split) {
+                check_not_split(inputs)?;
+            }
+            declare(graph)
+        })
+    }
+
+    fn add_any_layer(
+        &mut self,
+        inputs: &[Value],
+        shape: Shape,
+        is_split: bool,
+        declare: impl FnOnce(&mut Self) -> Result<Op>,
+    ) -> Value {
         let output = self.values.len();
         let needs_grad = self.add_node(inputs, shape.rows, |graph| {
             check_size("a layer's width", shape.cols)?;
             Ok(Work::Layer { op: declare(graph)?, output })
         });
-        self.add_value(ValueInfo { shape, input: None, is_output: false, needs_grad })
+        self.add_value(ValueInfo { shape, is_split, input: None, is_output: false, needs_grad })
     }
 
     /// Returns whether the node has a backward pass.
@@ -154,6 +179,7 @@ impl<'a> Graph<'a> {
             let inputs: Vec<_> = inputs.iter().map(|input| graph.id.index_of(input.handle)).collect::<Result<_>>()?;
             let trained_before = graph.builder.trained_uses;
             graph.builder.rows = rows;
+            graph.builder.scope = Scope::Own;
             let work = declare(graph).and_then(|work| graph.builder.mistake.take().map_or(Ok(work), Err));
             let work = work.map_err(|error| error.context(format_args!("in unit {}", graph.unit_name)))?;
             let is_trained = graph.builder.trained_uses > trained_before;
@@ -171,6 +197,16 @@ impl<'a> Graph<'a> {
         }
         change(self).map_err(|error| self.mistake = Some(error)).ok()
     }
+}
+
+/// On any mesh, so that a graph which works on one rank works on all.
+fn check_not_split(values: &[Value]) -> Result<()> {
+    ensure!(
+        values.iter().all(|value| !value.is_split),
+        "the output of a `ColumnParallelLinear` is cut across ranks, so only activations, dropout, sums and products of \
+         such values can follow it; give it to a `RowParallelLinear` first"
+    );
+    Ok(())
 }
 
 impl fmt::Debug for Graph<'_> {

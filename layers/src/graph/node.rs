@@ -84,6 +84,7 @@ impl Node {
 
 pub(crate) struct ValueInfo {
     pub shape: Shape,
+    pub is_split: bool,
     /// If the batch gives it: the index of that input, and its memory.
     pub input: Option<(usize, Buffer)>,
     /// Whether the caller may read it, and give it a gradient.

@@ -5,7 +5,7 @@ use flatshard_kernels::{Result, View};
 
 use super::operation::{Backward, Forward, Needs, Operation};
 use crate::buffer::Buffer;
-use crate::builder::{Builder, check_size};
+use crate::builder::{Builder, Role, check_size};
 use crate::context::Context;
 use crate::handles::Shape;
 
@@ -26,12 +26,12 @@ pub struct LayerBuilder<'a, 'b>(pub(crate) &'a mut Builder<'b>);
 impl LayerBuilder<'_, '_> {
     /// A parameter in the current unit.
     pub fn param(&mut self, name: &str, shape: impl AsRef<[usize]>, init: Init) -> ParamId {
-        self.0.param(name, shape.as_ref(), init)
+        self.0.param(name, shape.as_ref(), init, Role::OnAllRows)
     }
 
     /// An earlier layer's parameter, by its whole name.
     pub fn tied_param(&mut self, name: &str, shape: impl AsRef<[usize]>) -> Result<ParamId> {
-        let param = self.0.tied_param(name, shape.as_ref())?;
+        let param = self.0.tied_param(name, shape.as_ref(), &Role::OnAllRows)?;
         self.0.spec.gradient_kernels(param, true);
         Ok(param)
     }

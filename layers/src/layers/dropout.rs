@@ -1,24 +1,39 @@
 //! Dropout. See Note [Dropout is keyed by counters].
 
-use flatshard_fsdp::{BackwardUnit, Unit};
+use flatshard_fsdp::{BackwardUnit, MeshAxis, Unit};
 use flatshard_kernels::{Result, Stream, View, ensure, ops};
 
 use super::operation::{Backward, Forward, Needs, Operation};
 use crate::builder::Builder;
 use crate::context::Context;
 use crate::handles::Rows;
+use crate::parallel::Scope;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Dropout {
     probability: f32,
     site: u64,
     rows: Rows,
+    scope: Scope,
+    /// The width of the value, if a rank has only its share of the columns.
+    split_width: Option<usize>,
 }
 
 impl Dropout {
     pub fn declare(builder: &mut Builder, probability: f32) -> Result<Self> {
         ensure!((0.0..=1.0).contains(&probability), "a dropout probability must be from 0 to 1, not {probability}");
-        Ok(Self { probability, site: builder.dropout_site(), rows: builder.rows })
+        Ok(Self {
+            probability,
+            site: builder.dropout_site(),
+            rows: builder.rows,
+            scope: builder.scope,
+            split_width: None,
+        })
+    }
+
+    /// For a value of this width whose columns are cut across ranks.
+    pub fn on_share_of(self, width: usize) -> Self {
+        Self { scope: Scope::Gathered, split_width: Some(width), ..self }
     }
 
     /// `None` in an evaluation.
@@ -26,8 +41,9 @@ impl Dropout {
         let Some([of_tokens, of_samples]) = cx.layout.dropout_keys.filter(|_| cx.is_training()) else {
             return Ok(None);
         };
-        let keys = cx.view(if self.rows == Rows::Tokens { of_tokens } else { of_samples })?;
-        Ok(Some(ops::Dropout::new(self.probability, keys, self.site)))
+        let keys = cx.part(if self.rows == Rows::Tokens { of_tokens } else { of_samples }, self.scope)?;
+        let first_column = self.split_width.map_or(0, |width| cx.mesh().share(MeshAxis::Tensor, width).start);
+        Ok(Some(ops::Dropout::new(self.probability, keys, self.site).first_column(first_column)))
     }
 
     /// The forward pass and the backward pass are the same.

@@ -1,14 +1,15 @@
 //! A table of embeddings, for tokens or positions.
 
-use flatshard_fsdp::{BackwardUnit, Init, ParamId, Unit};
+use flatshard_fsdp::{BackwardUnit, Init, MeshAxis, ParamId, Unit};
 use flatshard_kernels::{Result, Stream, Write, ops};
 
 use super::linear::INIT_STD;
 use super::operation::{Backward, Forward, Needs, Operation};
 use crate::batch::{Data, Input, InputKind, Layout};
 use crate::buffer::Buffer;
-use crate::builder::{Builder, U32, check_size};
+use crate::builder::{Builder, Role, U32, check_size};
 use crate::context::Context;
+use crate::parallel::{Scope, SequenceParallel};
 
 /// PyTorch's `nn.Embedding`.
 #[derive(Clone, Debug, PartialEq)]
@@ -41,20 +42,18 @@ impl EmbeddingConfig {
     }
 }
 
+/// Under tensor parallelism each rank has some of a vocabulary's rows. It looks up those that it has, and the sum over
+/// the ranks is the result.
 pub(crate) struct Embedding {
     weight: ParamId,
-    /// `[rows, 1]`
-    ids: Buffer,
-    padding: Option<Padding>,
-    scale: Option<f32>,
-}
-
-struct Padding {
-    index: u32,
+    config: EmbeddingConfig,
     /// Which of the model's inputs holds the ids.
     input: usize,
-    /// `[rows, 1]`: the ids, with the padding marked as ignored.
+    /// `[rows, 1]`: each row's place in this rank's table, or ignored if it is in another's.
+    ids: Buffer,
+    /// `[rows, 1]`: the same, with the `padding_idx` ignored too.
     trained_ids: Buffer,
+    parallel: Option<SequenceParallel>,
 }
 
 impl Embedding {
@@ -62,17 +61,18 @@ impl Embedding {
     pub fn declare(builder: &mut Builder, config: &EmbeddingConfig, input_index: usize, input: &Input) -> Result<Self> {
         let &EmbeddingConfig { num_embeddings, embedding_dim, init_std, .. } = config;
         check_size("num_embeddings", num_embeddings)?;
+        let has_words = input.kind != InputKind::Positions;
+        let role = if has_words { builder.vocabulary_role(num_embeddings) } else { Role::OnOwnRows };
+        let parallel = (role != Role::OnOwnRows).then(|| SequenceParallel::at_exit(builder, embedding_dim));
         let shape = [num_embeddings, embedding_dim];
-        let weight = builder.matrix(&format!("{}.weight", config.name), &shape, Init::normal(init_std));
-        if builder.options.allows_new_tokens && input.kind != InputKind::Positions {
+        let weight = builder.matrix(&format!("{}.weight", config.name), &shape, Init::normal(init_std), role);
+        if builder.options.allows_new_tokens && has_words {
             builder.spec.allow_new_rows(weight);
         }
-        let padding = config.padding_idx.map(|index| Padding {
-            index,
-            input: input_index,
-            trained_ids: builder.unshared("trained ids", U32, 1),
-        });
-        Ok(Self { weight, ids: input.buffer, padding, scale: config.scale })
+        builder.scope = Scope::Whole;
+        let ids = if parallel.is_some() { builder.unshared("own ids", U32, 1) } else { input.buffer };
+        let trained_ids = if config.padding_idx.is_some() { builder.unshared("trained ids", U32, 1) } else { ids };
+        Ok(Self { weight, config: config.clone(), input: input_index, ids, trained_ids, parallel })
     }
 }
 
@@ -82,15 +82,34 @@ impl Operation for Embedding {
     }
 
     fn begin(&self, stream: &Stream, cx: Context, _: &Layout, data: &[Option<Data>]) -> Result<()> {
-        let Some(padding) = self.padding.as_ref().filter(|_| cx.is_training()) else { return Ok(()) };
-        let Some(Data::Ids(ids)) = data[padding.input] else { return Ok(()) };
-        let marked = ids.iter().map(|&id| if id == padding.index { ops::IGNORED } else { id });
-        stream.write(cx.view(padding.trained_ids)?, &Vec::from_iter(marked))
+        let Some(Data::Ids(ids)) = data[self.input] else { return Ok(()) };
+        let words = self.config.num_embeddings;
+        let own = if self.parallel.is_some() { cx.mesh().share(MeshAxis::Tensor, words) } else { 0..words };
+        let write = |buffer, left_out: Option<u32>| {
+            let is_kept = |id: u32| own.contains(&(id as usize)) && Some(id) != left_out;
+            let places = ids.iter().map(|&id| if is_kept(id) { id - own.start as u32 } else { ops::IGNORED });
+            cx.write(stream, buffer, &Vec::from_iter(places), ops::IGNORED)
+        };
+        if self.parallel.is_some() {
+            write(self.ids, None)?;
+        }
+        if self.config.padding_idx.is_some() && cx.is_training() {
+            write(self.trained_ids, self.config.padding_idx)?;
+        }
+        Ok(())
     }
 
     fn forward(&self, unit: &Unit, cx: Context, io: Forward) -> Result<()> {
-        ops::embedding(unit.stream(), unit.weight(self.weight)?, cx.view(self.ids)?, io.y, Write::Set)?;
-        self.scale.map_or(Ok(()), |scale| ops::scale(unit.stream(), io.y, scale))
+        let stream = unit.stream();
+        let table = unit.weight(self.weight)?;
+        match self.parallel {
+            None => ops::embedding(stream, table, cx.part(self.ids, Scope::Own)?, io.y, Write::Set)?,
+            Some(parallel) => {
+                ops::embedding(stream, table, cx.part(self.ids, Scope::Gathered)?, parallel.partial(cx)?, Write::Set)?;
+                parallel.start_reduce_scatter(unit, cx, io.y)?.wait()?;
+            }
+        }
+        self.config.scale.map_or(Ok(()), |scale| ops::scale(stream, io.y, scale))
     }
 
     fn recompute(&self, _: &Unit, _: Context, _: Forward) -> Result<()> {
@@ -98,11 +117,13 @@ impl Operation for Embedding {
     }
 
     fn backward(&self, unit: &BackwardUnit, cx: Context, io: Backward) -> Result<()> {
-        let stream = unit.stream();
-        if let Some(scale) = self.scale {
-            ops::scale(stream, io.dy, scale)?;
+        if let Some(scale) = self.config.scale {
+            ops::scale(unit.stream(), io.dy, scale)?;
         }
-        let ids = cx.view(self.padding.as_ref().map_or(self.ids, |padding| padding.trained_ids))?;
-        unit.main_grad(self.weight)?.accumulate_rows(io.dy, ids)
+        let (dy, scope) = match self.parallel {
+            Some(parallel) => (parallel.gather(unit, cx, io.dy)?, Scope::Gathered),
+            None => (io.dy, Scope::Own),
+        };
+        unit.main_grad(self.weight)?.accumulate_rows(dy, cx.part(self.trained_ids, scope)?)
     }
 }

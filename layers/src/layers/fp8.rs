@@ -18,7 +18,6 @@ use super::weight::Weight;
 use crate::buffer::Buffer;
 use crate::builder::Builder;
 use crate::context::Context;
-use crate::handles::Rows;
 
 pub(super) const F8: Element = Element::Fixed(DType::F8E4M3);
 
@@ -68,16 +67,20 @@ pub(crate) struct Fp8 {
 }
 
 impl Fp8 {
-    pub fn declare(builder: &mut Builder, weight: Weight, shape: [usize; 2]) -> Self {
+    /// Unless it `saves_x`, the backward pass quantizes that again.
+    pub fn declare(builder: &mut Builder, weight: Weight, shape: [usize; 2], saves_x: bool) -> Self {
         let [inputs, outputs] = shape;
-        let tokens = builder.options.tokens();
+        let tokens = builder.row_count();
         let padded = tokens.next_multiple_of(FP8_MULTIPLE);
         Self {
             weight,
             x_scale: builder.zeroed(SCALE_LEN),
             dy_scale: builder.zeroed(SCALE_LEN),
             x: builder.scratch_of("FP8 operand", F8, tokens, inputs),
-            x_transposed: builder.saved_of("FP8 input", F8, inputs, padded),
+            x_transposed: match saves_x {
+                true => builder.saved_of("FP8 input", F8, inputs, padded),
+                false => builder.scratch_of("transposed FP8 input", F8, inputs, padded),
+            },
             dy: builder.scratch_of("FP8 operand", F8, tokens, outputs),
             dy_transposed: builder.scratch_of("transposed FP8 gradient", F8, outputs, padded),
             weight_transposed: builder.scratch_of("transposed FP8 weight", F8, 1, inputs.saturating_mul(outputs)),
@@ -127,18 +130,20 @@ impl<'a> Fp8Linear<'a> {
         Ok(self.weight(self.layer.weight.is_transposed)?.t())
     }
 
-    /// Adds to the weight's gradient, and then hands the operands of `dx` to `multiply`, which may so write the `dy` of
-    /// the layer before.
-    pub fn backward(&self, unit: &BackwardUnit, multiply: impl FnOnce(Operand, Operand) -> Result<()>) -> Result<()> {
-        let weight = self.layer.weight;
-        let dy = self.output_grad()?;
-        weight.accumulate(unit, self.cx, dy.operand_by_rows()?, self.input()?.operand_by_rows()?)?;
-        multiply(dy.operand(), self.weight(!weight.is_transposed)?.t())
+    /// Adds to the weight's gradient, from the transposes of `x` and `dy`.
+    pub fn accumulate(&self, unit: &BackwardUnit) -> Result<()> {
+        let dy = self.output_grad()?.operand_by_rows()?;
+        self.layer.weight.accumulate(unit, self.cx, dy, self.input()?.operand_by_rows()?)
+    }
+
+    /// Their product is `dx`.
+    pub fn backward_operands(&self) -> Result<[Operand<'a>; 2]> {
+        Ok([self.output_grad()?.operand(), self.weight(!self.layer.weight.is_transposed)?.t()])
     }
 
     /// A buffer with a column for each token of this micro-batch, and the padding.
     fn by_token(&self, buffer: Buffer) -> Result<View<'a>> {
-        self.cx.buffers.matrix(buffer, buffer.rows, self.cx.rows(Rows::Tokens).next_multiple_of(FP8_MULTIPLE))
+        self.cx.buffers.matrix(buffer, buffer.rows, self.cx.view(self.layer.x)?.rows().next_multiple_of(FP8_MULTIPLE))
     }
 
     /// The weight as it is stored, or its transpose.

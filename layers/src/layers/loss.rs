@@ -1,15 +1,15 @@
 //! Cross-entropy and mean-squared losses, one for each row. The backward pass computes them too.
 
-use std::ops::Range;
-
 use flatshard_fsdp::{BackwardUnit, Unit};
 use flatshard_kernels::{Result, Stream, View, ops};
 
-use super::head::{CrossEntropy, Head};
+use super::head::{Head, LossViews};
 use crate::batch::Padding;
 use crate::buffer::Buffer;
 use crate::builder::{Builder, F32};
 use crate::context::Context;
+use crate::handles::Rows;
+use crate::parallel::{AllRows, Pass, Scope};
 
 pub(crate) enum LossKind {
     CrossEntropy,
@@ -25,7 +25,9 @@ pub(crate) struct LossLayer {
     /// Which of the model's inputs holds its labels or targets.
     pub input: usize,
     /// `[rows, 1]`
-    pub losses: Buffer,
+    pub losses: AllRows,
+    /// The rows whose losses this rank computes.
+    scope: Scope,
     targets: Buffer,
     /// `[rows, 1]`
     weights: Buffer,
@@ -33,9 +35,21 @@ pub(crate) struct LossLayer {
 
 impl LossLayer {
     pub fn declare(builder: &mut Builder, kind: LossKind, input: usize, targets: Buffer) -> Self {
-        let losses = builder.unshared("losses", F32, 1);
+        let scope = if let LossKind::Head(head) = &kind { head.scope() } else { Scope::Own };
+        let buffer = builder.in_scope(Scope::Whole, |builder| builder.unshared("losses", F32, 1));
+        let losses = AllRows::declare(builder, Pass::Backward, buffer, F32, scope);
+        builder.scope = scope;
         let weights = builder.scratch_of("loss weights", F32, builder.row_count(), 1);
-        Self { kind, factor: 1.0, input, losses, targets, weights }
+        Self { kind, factor: 1.0, input, losses, scope, targets, weights }
+    }
+
+    pub fn rows(&self) -> Rows {
+        self.weights.per
+    }
+
+    /// Those that this rank adds to the step's loss.
+    pub fn own_losses<'a>(&self, cx: Context<'a>) -> Result<View<'a>> {
+        cx.part(self.losses.buffer, Scope::Own)
     }
 
     /// Puts each row's weight on the device: its factor, times the caller's `own`, and 0 for padding. `None` if all are 1.
@@ -46,29 +60,29 @@ impl LossLayer {
         padding: &Padding,
         own: Option<&[f32]>,
     ) -> Result<Option<View<'a>>> {
-        let padded = padding.rows(self.losses.per);
+        let padded = padding.rows(self.rows());
         if self.factor == 1.0 && padded.is_empty() && own.is_none() {
             return Ok(None);
         }
         let weights = cx.view(self.weights)?;
-        let mut values = Vec::from_iter((0..weights.rows()).map(|row| self.factor * own.map_or(1.0, |own| own[row])));
+        let mut values =
+            Vec::from_iter((0..cx.rows(self.rows())).map(|row| self.factor * own.map_or(1.0, |own| own[row])));
+        values.resize(cx.padded_rows(self.rows()), 0.0);
         for rows in padded {
             values[rows.clone()].fill(0.0);
         }
-        stream.write(weights, &values)?;
+        stream.write(weights, &values[cx.rows_in(self.scope, self.rows())])?;
         Ok(Some(weights))
     }
 
     /// Writes the losses, and no gradient.
     pub fn forward(&self, unit: &Unit, cx: Context, x: View, weights: Option<View>) -> Result<()> {
-        let LossKind::Head(head) = &self.kind else {
-            return self.compute(unit.stream(), cx, 0..x.rows(), x, weights, None);
-        };
-        let logits = head.logits(unit, cx, x)?;
-        for rows in logits.chunks() {
-            self.compute(unit.stream(), cx, rows.clone(), logits.compute(rows)?, weights, None)?;
+        let loss = self.views(cx, weights)?;
+        match &self.kind {
+            LossKind::Head(head) => head.losses(unit, cx, x, loss)?,
+            _ => self.compute(unit.stream(), x, loss, None)?,
         }
-        Ok(())
+        self.losses.complete(unit, cx)
     }
 
     /// Writes the losses, and to `dx` the gradient of their sum times `loss_scale`.
@@ -81,28 +95,27 @@ impl LossLayer {
         weights: Option<View>,
         loss_scale: f32,
     ) -> Result<()> {
+        let loss = self.views(cx, weights)?;
         if let LossKind::Head(head) = &self.kind {
-            let loss =
-                CrossEntropy { targets: cx.view(self.targets)?, weights, losses: cx.view(self.losses)?, loss_scale };
-            return head.backward_with_loss(unit, cx, x, dx, loss);
+            head.backward_with_loss(unit, cx, x, dx, loss, loss_scale)?;
+        } else {
+            unit.stream().copy(x, dx)?;
+            self.compute(unit.stream(), dx, loss, Some(loss_scale))?;
         }
-        unit.stream().copy(x, dx)?;
-        self.compute(unit.stream(), cx, 0..x.rows(), dx, weights, Some(loss_scale))
+        self.losses.complete(unit, cx)
     }
 
-    /// Writes the losses of some rows. With a `loss_scale`, their `predictions` turn into their gradient.
-    fn compute(
-        &self,
-        stream: &Stream,
-        cx: Context,
-        rows: Range<usize>,
-        predictions: View,
-        weights: Option<View>,
-        loss_scale: Option<f32>,
-    ) -> Result<()> {
-        let weights = weights.map(|weights| weights.slice_rows(rows.clone())).transpose()?;
-        let targets = cx.view(self.targets)?.slice_rows(rows.clone())?;
-        let losses = cx.view(self.losses)?.slice_rows(rows)?;
+    fn views<'a>(&self, cx: Context<'a>, weights: Option<View<'a>>) -> Result<LossViews<'a>> {
+        let targets = match self.kind {
+            LossKind::SquaredError => cx.view(self.targets)?,
+            _ => cx.part(self.targets, self.scope)?,
+        };
+        Ok(LossViews { targets, weights, losses: cx.part(self.losses.buffer, self.scope)? })
+    }
+
+    /// Writes the losses. With a `loss_scale`, the `predictions` turn into their gradient.
+    fn compute(&self, stream: &Stream, predictions: View, loss: LossViews, loss_scale: Option<f32>) -> Result<()> {
+        let LossViews { targets, weights, losses } = loss;
         match self.kind {
             LossKind::SquaredError => ops::squared_error(stream, predictions, targets, weights, losses, loss_scale),
             _ => ops::cross_entropy(stream, predictions, targets, weights, losses, loss_scale),

@@ -5,12 +5,13 @@ use flatshard_kernels::ops::{self, Activation, QuantizedGlu};
 use flatshard_kernels::{Operand, Result, View, ensure};
 
 use super::fp8::Given;
-use super::linear::{Linear, LinearConfig, WeightGrad};
+use super::linear::{Linear, LinearConfig, Partition, WeightGrad};
 use super::padding::{Widths, padded};
 use super::sublayer::Sublayer;
 use crate::buffer::Buffer;
 use crate::builder::Builder;
 use crate::context::Context;
+use crate::parallel::Scope;
 
 /// A feed-forward network.
 #[derive(Clone, Debug, PartialEq)]
@@ -94,9 +95,11 @@ impl Mlp {
             "{} is gated, so its {up_width} outputs must be even",
             config.up.name()
         );
-        let mut intermediate = up_width / parts;
-        config.up.check(cols)?;
-        config.down.check(intermediate)?;
+        let up_partition = Partition::by_outputs(builder, &config.up, cols, &vec![up_width / parts; parts])?;
+        let down_partition = Partition::by_inputs(builder, &config.down, up_width / parts)?;
+        let config = &MlpConfig { up: up_partition.local.clone(), down: down_partition.local.clone(), ..*config };
+        builder.scope = Scope::Gathered;
+        let mut intermediate = config.down.inputs;
         let mut up = Widths::of(builder, &config.up);
         let mut down = Widths::of(builder, &config.down);
         if config.can_pad_intermediate(intermediate) {
@@ -107,10 +110,10 @@ impl Mlp {
         let quantizes = config.is_gated && (config.up.uses_fp8(builder) || config.down.uses_fp8(builder));
         let workspace_len = if quantizes { QuantizedGlu::workspace_len(builder.row_count(), intermediate) } else { 0 };
         Ok(Self {
-            up_proj: Linear::with_widths(builder, &config.up, &up),
+            up_proj: Linear::with_widths(builder, &up_partition, &up),
             activation: config.activation,
             is_gated: config.is_gated,
-            down_proj: Linear::with_widths(builder, &config.down, &down),
+            down_proj: Linear::with_widths(builder, &down_partition, &down),
             up: builder.saved("up", up.y),
             activated: builder.scratch("activated", intermediate),
             d_activated: builder.scratch("activated", intermediate),
@@ -130,12 +133,21 @@ impl Mlp {
         let activated = cx.view(self.activated)?;
         let output = self.down_proj.as_input(cx, activated)?;
         if self.is_gated && self.up_proj.is_bare_product() {
-            let [x, weight] = self.up_proj.forward_operands(unit, cx, x)?;
             if let Some(quantized) = self.down_proj.quantized_input(unit, cx)? {
+                let [x, weight] = self.up_proj.forward_operands(unit, cx, x)?;
                 self.quantized_glu(cx)?.forward(stream, x, weight, quantized)?;
                 return Ok(Given::Quantized);
             }
-            ops::matmul_glu(stream, self.activation, x, weight, up, output)?;
+            self.up_proj.multiply_with(unit, cx, x, |rows, x, weight| {
+                ops::matmul_glu(
+                    stream,
+                    self.activation,
+                    x,
+                    weight,
+                    up.slice_rows(rows.clone())?,
+                    output.slice_rows(rows)?,
+                )
+            })?;
             return Ok(activated.into());
         }
         self.up_proj.multiply(unit, cx, x, up)?;
@@ -177,13 +189,14 @@ impl Sublayer for Mlp {
             && let Some(quantized) = self.up_proj.quantized_output_grad(unit, cx)?
         {
             let multiply =
-                |dy: Operand, weight: Operand| self.quantized_glu(cx)?.backward(stream, dy, weight, quantized);
+                |_, dy: Operand, weight: Operand| self.quantized_glu(cx)?.backward(stream, dy, weight, quantized);
             self.down_proj.backward_with(unit, cx, dy, multiply)?.accumulate(unit, activated)?;
             return self.up_proj.input_grad(unit, cx, Given::Quantized, dx);
         }
         let weight_grad = if is_fused {
-            self.down_proj.backward_with(unit, cx, dy, |dy, weight| {
-                ops::matmul_glu_backward(stream, self.activation, dy, weight, up_to_d_up, activated)
+            self.down_proj.backward_with(unit, cx, dy, |rows, dy, weight| {
+                let up = up_to_d_up.slice_rows(rows.clone())?;
+                ops::matmul_glu_backward(stream, self.activation, dy, weight, up, activated.slice_rows(rows)?)
             })?
         } else {
             let d_activated = cx.view(self.d_activated)?;

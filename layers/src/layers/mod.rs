@@ -7,7 +7,6 @@ pub(crate) mod dropout;
 pub(crate) mod elementwise;
 pub(crate) mod embedding;
 mod fp8;
-mod fp8_head;
 pub(crate) mod head;
 pub(crate) mod linear;
 pub(crate) mod loss;

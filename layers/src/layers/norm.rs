@@ -8,7 +8,7 @@ use super::linear::accumulate_rows;
 use super::operation::{Backward, Forward, Needs, Operation};
 use super::rope::Rope;
 use crate::buffer::Buffer;
-use crate::builder::{Builder, F32};
+use crate::builder::{Builder, F32, Role};
 use crate::context::Context;
 
 /// Which normalisation.
@@ -65,9 +65,10 @@ impl Norm {
         ensure!(width > 0 && cols.is_multiple_of(width), "{name} takes groups of {width} columns, and is given {cols}");
         ensure!(eps >= 0.0 && eps.is_finite(), "the eps of {name} is {eps}, and must not be negative");
         let identity = if kind == NormKind::ZeroCenteredRms { 0.0 } else { 1.0 };
-        let weight = builder.param(&format!("{name}.weight"), &[width], Init::constant(identity));
+        let weight = builder.param(&format!("{name}.weight"), &[width], Init::constant(identity), Role::OnOwnRows);
         let has_bias = kind == NormKind::Layer;
-        let bias = has_bias.then(|| builder.param(&format!("{name}.bias"), &[width], Init::constant(0.0)));
+        let bias =
+            has_bias.then(|| builder.param(&format!("{name}.bias"), &[width], Init::constant(0.0), Role::OnOwnRows));
         let partial_rows = ops::Norm::partial_rows(builder.row_count(), cols, width);
         let partials = builder.backward_scratch("norm partials", F32, partial_rows, width);
         Ok(Self { config: config.clone(), weight, bias, partials })

@@ -8,10 +8,13 @@
 //! |---|---|---|
 //! | the weight's rows, and the bias | the engine leaves room after them | none |
 //! | the weight's columns | each visit copies the weight, and makes its gradient apart before it adds it | 1 to 2% |
+//! | a rank's share of a weight, if shares differ | the same | the same |
 //! | the values within an MLP | they have the padded width | none |
 //! | any other `x` or `y`, and attention's heads | it is copied | a pass over it |
 
-use flatshard_fsdp::{Element, MainGrad};
+use std::ops::Range;
+
+use flatshard_fsdp::{BackwardUnit, Element, ParamId};
 use flatshard_kernels::ops::{self, FP8_MULTIPLE};
 use flatshard_kernels::{Operand, Result, Stream, View, Write};
 
@@ -19,6 +22,7 @@ use super::linear::LinearConfig;
 use crate::buffer::Buffer;
 use crate::builder::{Builder, F32};
 use crate::context::Context;
+use crate::parallel::{Slot, blocks};
 
 /// The 16-bit elements in the 16 bytes at which rows must start.
 const NEEDED_MULTIPLE: usize = 8;
@@ -95,7 +99,7 @@ impl PaddedValue {
     /// The value as a kernel's input.
     pub fn read<'a>(self, stream: &Stream, cx: Context<'a>, value: View<'a>) -> Result<View<'a>> {
         let Some(buffer) = self.copy else { return Ok(value) };
-        let copy = cx.view(buffer)?;
+        let copy = cx.buffers.matrix(buffer, value.rows(), buffer.cols)?;
         ops::pad(stream, self.by_group(value)?, self.by_group(copy)?)?;
         Ok(copy)
     }
@@ -109,7 +113,7 @@ impl PaddedValue {
         kernel: impl FnOnce(View<'a>) -> Result<()>,
     ) -> Result<()> {
         let Some(buffer) = self.copy else { return kernel(value) };
-        let copy = cx.view(buffer)?;
+        let copy = cx.buffers.matrix(buffer, value.rows(), buffer.cols)?;
         kernel(copy)?;
         let value = self.by_group(value)?;
         ops::convert(stream, self.by_group(copy)?.slice_cols(0..value.cols())?, value, Write::Set)
@@ -121,39 +125,60 @@ impl PaddedValue {
     }
 }
 
-/// Room for a weight with padded columns, and for its gradient.
-#[derive(Clone, Copy, Debug)]
+/// Room for a padded copy of a weight, and for its gradient.
+#[derive(Clone, Debug)]
 pub(super) struct PaddedWeight {
-    /// Before padding.
-    cols: usize,
     /// `[rows, padded columns]`, with room for any type that the weight may have.
     copy: Buffer,
     /// The same shape, in fp32.
     grad: Buffer,
+    /// Where the weight's rows go. Without any, the copy has just those that the weight has.
+    row_slots: Vec<Slot>,
 }
 
 impl PaddedWeight {
-    /// `None` if the columns need no padding.
-    pub fn declare(builder: &mut Builder, rows: usize, cols: usize, padded: usize) -> Option<Self> {
-        (padded > cols).then(|| Self {
-            cols,
-            copy: builder.scratch_of("padded weight", Element::Compute, rows, padded),
-            grad: builder.backward_scratch("gradient of a padded weight", F32, rows, padded),
-        })
+    pub fn declare(builder: &mut Builder, [rows, cols]: [usize; 2], row_slots: Vec<Slot>) -> Self {
+        Self {
+            copy: builder.scratch_of("padded weight", Element::Compute, rows, cols),
+            grad: builder.backward_scratch("gradient of a padded weight", F32, rows, cols),
+            row_slots,
+        }
     }
 
-    pub fn copy<'a>(self, stream: &Stream, cx: Context<'a>, weight: View) -> Result<View<'a>> {
-        let Buffer { rows, cols, .. } = self.copy;
+    pub fn copy<'a>(&self, stream: &Stream, cx: Context<'a>, weight: View) -> Result<View<'a>> {
+        let rows = self.rows(weight);
+        let cols = self.copy.cols;
         let elements = cx.buffers.matrix(self.copy, 1, rows * cols)?.reinterpret(weight.dtype())?;
         let copy = elements.slice(0..rows * cols)?.reshape(rows, cols)?;
-        ops::pad(stream, weight, copy)?;
+        if !self.row_slots.is_empty() {
+            ops::fill(stream, copy, 0.0)?;
+        }
+        for [own, padded] in self.blocks(cx, weight) {
+            ops::pad(stream, weight.slice_rows(own)?, copy.slice_rows(padded)?)?;
+        }
         Ok(copy)
     }
 
-    /// Adds `aᵀ · b`, less its padding, to the weight's gradient.
-    pub fn accumulate(self, stream: &Stream, cx: Context, main_grad: MainGrad, a: Operand, b: Operand) -> Result<()> {
-        let grad = cx.buffers.whole(self.grad)?;
-        ops::matmul(stream, a.t(), b, grad, Write::Set)?;
-        main_grad.accumulate(grad.slice_cols(0..self.cols)?)
+    /// Adds `aᵀ · b`, less its padding, to the gradient of `weight`.
+    pub fn accumulate(&self, unit: &BackwardUnit, cx: Context, weight: ParamId, a: Operand, b: Operand) -> Result<()> {
+        let main_grad = unit.main_grad(weight)?;
+        let weight = unit.weight(weight)?;
+        let grad = cx.buffers.matrix(self.grad, self.rows(weight), self.grad.cols)?;
+        ops::matmul(unit.stream(), a.t(), b, grad, Write::Set)?;
+        for [own, padded] in self.blocks(cx, weight) {
+            main_grad.slice_rows(own)?.accumulate(grad.slice_rows(padded)?.slice_cols(0..weight.cols())?)?;
+        }
+        Ok(())
+    }
+
+    fn rows(&self, weight: View) -> usize {
+        if self.row_slots.is_empty() { weight.rows() } else { self.copy.rows }
+    }
+
+    fn blocks(&self, cx: Context, weight: View) -> Vec<[Range<usize>; 2]> {
+        if self.row_slots.is_empty() {
+            return vec![[0..weight.rows(), 0..weight.rows()]];
+        }
+        blocks(&self.row_slots, cx.mesh()).collect()
     }
 }

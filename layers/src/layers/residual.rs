@@ -118,6 +118,11 @@ impl Operation for Residual {
     fn backward(&self, unit: &BackwardUnit, cx: Context, io: Backward) -> Result<()> {
         let x = io.x[0];
         let d_output = self.sublayer_output_grad(unit, cx, io.dy)?;
+        match (self.sublayer.input_room(unit, cx)?, &self.pre) {
+            (Some(room), Some(pre)) => pre.normalise(unit, x, room)?,
+            (Some(room), None) => unit.stream().copy(x, room)?,
+            (None, _) => {}
+        }
         let d_input = cx.view(self.d_sublayer_input)?;
         let weight_grad = self.sublayer.input_grad(unit, cx, d_output, d_input)?;
         let Some(pre) = &self.pre else {

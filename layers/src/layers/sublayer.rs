@@ -20,6 +20,11 @@ pub(crate) trait Sublayer: Send + Sync {
     /// Only as much of the forward pass as the backward pass needs.
     fn save_activations(&self, unit: &Unit, cx: Context, x: View) -> Result<()>;
 
+    /// Where `x` must be before [`Self::input_grad`], if it is needed that early.
+    fn input_room<'a>(&self, unit: &Unit, cx: Context<'a>) -> Result<Option<View<'a>>> {
+        self.first().input_room(unit, cx)
+    }
+
     /// Writes `dx`, which may be `dy`, and adds to all gradients but that of the first linear layer's weight.
     fn input_grad<'a>(&'a self, unit: &BackwardUnit, cx: Context<'a>, dy: View, dx: View) -> Result<WeightGrad<'a>>;
 }
@@ -44,6 +49,9 @@ impl Operation for Box<dyn Sublayer> {
     }
 
     fn backward(&self, unit: &BackwardUnit, cx: Context, io: Backward) -> Result<()> {
+        if let Some(room) = self.input_room(unit, cx)? {
+            unit.stream().copy(io.x[0], room)?;
+        }
         self.input_grad(unit, cx, io.dy, io.dx[0])?.accumulate(unit, io.x[0])
     }
 }

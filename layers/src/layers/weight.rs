@@ -6,7 +6,7 @@ use flatshard_kernels::{Operand, Result, View, ops};
 use super::padding::PaddedWeight;
 use crate::context::Context;
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub(super) struct Weight {
     pub id: ParamId,
     /// Whether it is stored as `[inputs, outputs]`.
@@ -16,16 +16,16 @@ pub(super) struct Weight {
 
 impl Weight {
     /// In the layout in which it is stored.
-    pub fn stored<'a>(self, unit: &'a Unit, cx: Context<'a>) -> Result<View<'a>> {
+    pub fn stored<'a>(&self, unit: &'a Unit, cx: Context<'a>) -> Result<View<'a>> {
         let weight = unit.weight(self.id)?;
-        match self.padding {
+        match &self.padding {
             Some(padding) => padding.copy(unit.stream(), cx, weight),
             None => Ok(weight),
         }
     }
 
     /// An FP8 weight in the other layout, which may be written to `buffer`.
-    pub fn transposed<'a>(self, unit: &'a Unit, cx: Context<'a>, buffer: View<'a>) -> Result<View<'a>> {
+    pub fn transposed<'a>(&self, unit: &'a Unit, cx: Context<'a>, buffer: View<'a>) -> Result<View<'a>> {
         if self.padding.is_none() {
             return unit.transposed_weight(self.id, buffer);
         }
@@ -36,19 +36,18 @@ impl Weight {
     }
 
     /// As `[outputs, inputs]`.
-    pub fn operand<'a>(self, unit: &'a Unit, cx: Context<'a>) -> Result<Operand<'a>> {
+    pub fn operand<'a>(&self, unit: &'a Unit, cx: Context<'a>) -> Result<Operand<'a>> {
         let stored = self.stored(unit, cx)?;
         Ok(if self.is_transposed { stored.t() } else { stored.into() })
     }
 
     /// Adds the gradient that follows from these two to its `main_grad`.
-    pub fn accumulate(self, unit: &BackwardUnit, cx: Context, dy: Operand, x: Operand) -> Result<()> {
-        let main_grad = unit.main_grad(self.id)?;
+    pub fn accumulate(&self, unit: &BackwardUnit, cx: Context, dy: Operand, x: Operand) -> Result<()> {
         let [a, b] = if self.is_transposed { [x, dy] } else { [dy, x] };
-        match self.padding {
-            Some(padding) if unit.is_trained(self.id)? => padding.accumulate(unit.stream(), cx, main_grad, a, b),
+        match &self.padding {
+            Some(padding) if unit.is_trained(self.id)? => padding.accumulate(unit, cx, self.id, a, b),
             Some(_) => Ok(()),
-            None => main_grad.accumulate_matmul(a, b),
+            None => unit.main_grad(self.id)?.accumulate_matmul(a, b),
         }
     }
 }

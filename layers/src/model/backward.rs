@@ -10,7 +10,7 @@ use super::gradients::{LossSeed, Seeds, ValueSeed};
 use crate::context::Context;
 use crate::graph::Blueprint;
 use crate::graph::node::{Op, Work};
-use crate::host::write_f32;
+use crate::host::{convert_own_rows, write_own_rows};
 use crate::layers::loss::{LossKind, LossLayer};
 use crate::layers::operation::Backward;
 
@@ -79,7 +79,7 @@ impl<'a, 's> BackwardPass<'a, 's> {
         // Losses that no trained parameter leads to were computed in the forward pass.
         for (index, loss, _) in blueprint.losses().filter(|&(.., has_backward)| !has_backward) {
             if let Some(LossSeed::Counted) = self.seeds.losses.get(&index) {
-                pass.add_loss(self.cx.view(loss.losses)?)?;
+                pass.add_partial_loss(loss.own_losses(self.cx)?)?;
             }
         }
         Ok(())
@@ -119,13 +119,13 @@ impl<'a, 's> BackwardPass<'a, 's> {
             (LossSeed::Logits(mut to_gradient), LossKind::Head(head)) => {
                 head.backward(unit, cx, x, dx.views[0], |rows, logits| {
                     to_gradient(unit, rows.clone(), logits)?;
-                    self.latest.padding.zero(unit.stream(), loss.losses.per, logits, rows.start)
+                    self.latest.padding.zero(unit.stream(), loss.rows(), logits, rows.start)
                 })?;
             }
             (LossSeed::Weighted(own), _) => with_weights(Some(own))?,
             _ => {
                 with_weights(None)?;
-                unit.add_loss(cx.view(loss.losses)?)?;
+                unit.add_partial_loss(loss.own_losses(cx)?)?;
             }
         }
         dx.add_up(unit.stream())
@@ -134,14 +134,16 @@ impl<'a, 's> BackwardPass<'a, 's> {
     /// Adds the caller's gradient of an output to `dy`, now that all layers that read the output have added theirs.
     fn add_seed(&mut self, stream: &Stream, value: usize, dy: View) -> Result<()> {
         let Some(&seed) = self.seeds.values.get(&value) else { return Ok(()) };
-        let gradient = self.cx.view(self.blueprint.placement.seeds[&value])?;
+        let cx = self.cx;
+        let buffer = self.blueprint.placement.seeds[&value];
         match seed {
-            ValueSeed::Scaled(given) => ops::convert(stream, given, gradient, Write::Set)?,
+            ValueSeed::Scaled(given) => convert_own_rows(stream, cx, buffer, given)?,
             ValueSeed::OnHost(given) => {
-                write_f32(stream, gradient, &Vec::from_iter(given.iter().map(|part| part * self.loss_scale)))?;
+                write_own_rows(stream, cx, buffer, &Vec::from_iter(given.iter().map(|part| part * self.loss_scale)))?;
             }
         }
-        self.latest.padding.zero(stream, self.blueprint.values[value].shape.rows, gradient, 0)?;
+        let gradient = cx.view(buffer)?;
+        self.latest.padding.zero(stream, buffer.per, gradient, cx.rows_in(buffer.scope, buffer.per).start)?;
         let write = if self.gradients[value] == Gradient::Nothing { Write::Set } else { Write::Add };
         self.gradients[value] = Gradient::Written;
         ops::convert(stream, gradient, dy, write)

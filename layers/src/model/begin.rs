@@ -4,7 +4,7 @@ use flatshard_fsdp::MicroBatch;
 use flatshard_kernels::{Error, Result, ensure, ops};
 
 use crate::batch::{Batch, Data, InputKind, Padding, Receiver, upload_layout};
-use crate::buffer::Buffers;
+use crate::buffer::{Buffer, Buffers};
 use crate::context::{Context, Extent};
 use crate::graph::Blueprint;
 use crate::handles::Rows;
@@ -50,7 +50,7 @@ pub(super) fn begin(
     let Blueprint { options, inputs, .. } = blueprint;
     let layout = &batch.layout;
     layout.check(options)?;
-    let extent = layout.extent(pass.is_training() && options.has_backward());
+    let extent = layout.extent(pass.is_training() && options.has_backward(), pass.mesh());
     check_room_for_samples(blueprint, extent.samples)?;
     ensure!(
         !needs_losses || blueprint.losses().next().is_some(),
@@ -59,14 +59,15 @@ pub(super) fn begin(
 
     let positions = inputs.iter().any(|input| input.kind == InputKind::Positions).then(|| layout.positions());
     let data = data_by_input(blueprint, batch, positions.as_deref())?;
+    pass.compare_inputs(&(layout, &data));
+    let cx = Context { buffers, layout: &blueprint.layout, extent, saves: extent.is_training };
     let latest = Latest {
         extent,
-        padding: Padding::of(layout),
+        padding: Padding::of(layout, cx),
         is_given: data.iter().map(Option::is_some).collect(),
         pass: pass.id(),
         awaits_backward: true,
     };
-    let cx = Context { buffers, layout: &blueprint.layout, extent, saves: extent.is_training };
     for (index, input) in inputs.iter().enumerate() {
         if needs_losses || !matches!(input.kind, InputKind::Labels | InputKind::Targets) {
             latest.check_given(blueprint, index)?;
@@ -79,7 +80,8 @@ pub(super) fn begin(
         data.map_or(Ok(()), |data| input.upload(stream, cx, data))?;
         if input.kind == InputKind::Floats {
             // A NaN there would spread, even though its gradient is zero.
-            latest.padding.zero(stream, input.buffer.per, cx.view(input.buffer)?, 0)?;
+            let Buffer { per, scope, .. } = input.buffer;
+            latest.padding.zero(stream, per, cx.view(input.buffer)?, cx.rows_in(scope, per).start)?;
         }
     }
     upload_layout(pass, cx, layout, options)?;

@@ -46,6 +46,12 @@ impl ForwardPass<'_, '_> {
                         Work::Loss { loss, index } => self.run_loss(unit, node, loss, *index)?,
                     }
                 }
+                // By now no residual add is pending.
+                if blueprint.units.last().is_some_and(|last| last.id == planned.id) {
+                    for (&value, all) in &blueprint.placement.gathered_outputs {
+                        all.gather(unit, cx, blueprint.view(cx, value)?)?;
+                    }
+                }
                 Ok(())
             })?;
         }
@@ -67,7 +73,7 @@ impl ForwardPass<'_, '_> {
         let weights = loss.weights(unit.stream(), cx, &self.latest.padding, None)?;
         loss.forward(unit, cx, x, weights)?;
         if self.losses == Losses::Added {
-            unit.add_loss(cx.view(loss.losses)?)?;
+            unit.add_partial_loss(loss.own_losses(cx)?)?;
         }
         Ok(())
     }

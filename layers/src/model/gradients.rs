@@ -121,7 +121,7 @@ impl<'a> Gradients<'a> {
                 _ => latest.check_given(blueprint, loss.input)?,
             }
             if let LossSeed::Weighted(gradient) = seed {
-                let rows = cx.rows(loss.losses.per);
+                let rows = cx.rows(loss.rows());
                 ensure!(gradient.len() == rows, "a loss has {rows} rows, and there are {} gradients", gradient.len());
             }
             ensure!(seeds.losses.insert(index, seed).is_none(), "a loss is given two gradients; give their sum");

@@ -7,7 +7,7 @@ mod gradients;
 
 use std::fmt;
 
-use flatshard_fsdp::{Fsdp, MicroBatch, Precision};
+use flatshard_fsdp::{Fsdp, MeshAxis, MicroBatch, Precision};
 use flatshard_kernels::{Device, Error, Result, View, ensure};
 use parking_lot::Mutex;
 
@@ -26,6 +26,9 @@ use crate::layers::head::Logits;
 use crate::layers::loss::LossLayer;
 
 /// A model on the engine. It holds the activations of one micro-batch at a time.
+///
+/// Under tensor or context parallelism, all ranks that work on a micro-batch are given the whole of it, and each gets all
+/// of its outputs and losses.
 pub struct Model {
     blueprint: Blueprint,
     buffers: Buffers,
@@ -43,6 +46,16 @@ impl Model {
             "the engine's precision is FP8, and the model would stay in bf16; call `ModelOptions::fp8`, with false if that \
              is meant"
         );
+        for (axis, declared) in
+            [(MeshAxis::Tensor, options.tensor_parallel), (MeshAxis::Context, options.context_parallel)]
+        {
+            let ranks = fsdp.mesh().size(axis);
+            ensure!(
+                ranks == declared,
+                "the engine's {axis}-parallel size is {ranks}, and the model's {declared}; give `Options::{axis}_parallel` \
+                 and `ModelOptions::{axis}_parallel` the same"
+            );
+        }
         let buffers = Buffers::new(&blueprint.activations, fsdp)?;
         blueprint.ropes.initialise(fsdp.device().stream(), &buffers)?;
         Ok(Self { blueprint, buffers, device: fsdp.device().clone(), latest: Mutex::new(None) })
@@ -106,7 +119,9 @@ impl Model {
         let index = self.blueprint.id.index_of(value.handle)?;
         ensure!(self.blueprint.values[index].is_output, "this value is not kept; mark it with `Graph::output`");
         let cx = self.context(&self.latest()?);
-        Ok(cx.view(self.blueprint.placement.values[&index])?.read_only())
+        let placement = &self.blueprint.placement;
+        let buffer = placement.gathered_outputs.get(&index).map_or(placement.values[&index], |all| all.buffer);
+        Ok(cx.view(buffer)?.read_only())
     }
 
     /// The same on the host, row by row. It waits for it.
@@ -119,7 +134,7 @@ impl Model {
         let layer = self.blueprint.loss(self.blueprint.id.index_of(loss.handle)?)?;
         let latest = self.latest()?;
         latest.check_given(&self.blueprint, layer.input)?;
-        self.device.stream().read(self.context(&latest).view(layer.losses)?)
+        self.device.stream().read(self.context(&latest).view(layer.losses.buffer)?)
     }
 
     fn latest(&self) -> Result<Latest> {

@@ -7,4 +7,5 @@ mod gradients;
 mod graphs;
 mod mistakes;
 mod padding;
+mod parallel;
 mod support;

@@ -139,6 +139,17 @@ impl Bench {
         hidden: usize,
         layers: impl FnOnce(&mut Graph, Start) -> E,
     ) -> Result<Self> {
+        Self::in_world(&World::alone(), device, options, engine, hidden, layers)
+    }
+
+    pub fn in_world<E: Into<Ends>>(
+        world: &World,
+        device: &Device,
+        options: &ModelOptions,
+        engine: Options,
+        hidden: usize,
+        layers: impl FnOnce(&mut Graph, Start) -> E,
+    ) -> Result<Self> {
         let mut spec = ModelSpec::new();
         let mut graph = Graph::new(&mut spec, options);
         graph.unit("start");
@@ -152,7 +163,7 @@ impl Bench {
         }
         let blueprint = graph.finish()?;
         let builder = Fsdp::builder(spec).options(engine.clip_grad(0.0)).optimizer(Sgd::new(0.0));
-        let mut fsdp = builder.build(&World::alone(), device)?;
+        let mut fsdp = builder.build(world, device)?;
         let params: Vec<_> = fsdp.spec().params().cloned().collect();
         for (seed, param) in (0..).zip(&params) {
             let size = if param.shape().len() == 1 { 0.7 } else { 2.4 / (hidden as f32).sqrt() };

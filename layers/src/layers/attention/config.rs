@@ -107,7 +107,7 @@ impl AttentionConfig {
     }
 
     fn with_fitting_projections(mut self) -> Self {
-        let widths = [self.q_width(), self.kv_width(), self.kv_width()];
+        let widths = self.sections();
         for ((_, outputs), width) in self.qkv.parts.iter_mut().zip(widths) {
             *outputs = width;
         }
@@ -141,6 +141,15 @@ impl AttentionConfig {
     /// The columns of all key heads, and those of all value heads.
     pub fn kv_width(&self) -> usize {
         self.kv_heads.saturating_mul(self.head_dim)
+    }
+
+    /// The columns of the queries, the keys and the values.
+    pub(super) fn sections(&self) -> [usize; 3] {
+        [self.q_width(), self.kv_width(), self.kv_width()]
+    }
+
+    pub(super) fn has_norm_across_heads(&self) -> bool {
+        self.qk_norm.iter().flat_map(|norms| [&norms.q, &norms.k]).any(|norm| !self.head_dim.is_multiple_of(norm.width))
     }
 
     pub(super) fn op(&self, sequences: usize, seq_length: usize) -> ops::Attention<'static> {

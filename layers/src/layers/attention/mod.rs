@@ -1,13 +1,18 @@
 //! Self-attention: one matmul for queries, keys and values, their norms and RoPE, attention, and the output matmul.
 
+mod columns;
 mod config;
+mod exchange;
+mod heads;
 
-use flatshard_fsdp::{BackwardUnit, Element, Unit};
+use flatshard_fsdp::{BackwardUnit, Element, MeshAxis, Pending, Unit};
 use flatshard_kernels::{Result, View, ops};
 
 pub use self::config::{AttentionConfig, QkNorm};
+use self::exchange::{OutputExchange, QkvExchange};
+use self::heads::Heads;
 use super::dropout::Dropout;
-use super::linear::{Linear, WeightGrad};
+use super::linear::{Linear, Partition, WeightGrad};
 use super::norm::Norm;
 use super::padding::{PaddedValue, padded_head};
 use super::rope::{Rope, Ropes};
@@ -15,17 +20,23 @@ use super::sublayer::Sublayer;
 use crate::buffer::Buffer;
 use crate::builder::{Builder, F32};
 use crate::context::Context;
+use crate::parallel::Scope;
 
+/// Its buffers have all tokens, and this rank's heads.
 pub(crate) struct Attention {
+    /// With those heads.
     config: AttentionConfig,
+    heads: Heads,
     qkv_proj: Linear,
+    qkv_exchange: Option<QkvExchange>,
     qk_norm: Option<QkNorms>,
     rope: Option<Rope>,
     dropout: Option<Dropout>,
+    output_exchange: Option<OutputExchange>,
     out_proj: Linear,
     /// `[tokens, q + k + v]`, saved. Without norms, RoPE turns its queries and keys in place.
     qkv: Buffer,
-    /// `[tokens, q]`, saved: the input of the output projection.
+    /// `[tokens, q]`, saved.
     attended: Buffer,
     /// `[1, sequences × heads × seq_length]`, saved: the log of each softmax's denominator.
     lse: Buffer,
@@ -89,18 +100,32 @@ impl Attention {
     /// Declares its parameters, for an `x` of `cols` columns.
     pub fn declare(builder: &mut Builder, ropes: &mut Ropes, config: &AttentionConfig, cols: usize) -> Result<Self> {
         config.check().map_err(|error| error.context(config.qkv.name()))?;
-        let tokens = builder.options.tokens();
+        let heads = Heads::new(config, &builder.options)?;
+        let qkv_partition = Partition::by_outputs(builder, &config.qkv, cols, &config.sections())?;
+        let out_partition = Partition::by_inputs(builder, &config.out, config.q_width())?;
+        let qkv_proj = Linear::declare(builder, &qkv_partition);
+        let qkv_exchange = QkvExchange::declare(builder, config, heads, qkv_partition.local.outputs())?;
+
+        let mut config = AttentionConfig { heads: heads.own, kv_heads: heads.own_kv, ..config.clone() };
+        config.qk_norm.take_if(|_| qkv_exchange.as_ref().is_some_and(QkvExchange::has_norms));
+        let config = &config;
+        builder.scope = Scope::Whole;
+        let tokens = builder.row_count();
         let q_width = config.q_width();
-        let qkv_width = config.qkv.outputs();
+        let qkv_width = config.sections().iter().sum();
         let padded = PaddedHeads::declare(builder, config);
         let largest = padded.config.op(builder.options.sequences, builder.options.seq_length).deterministic(false);
         Ok(Self {
             config: config.clone(),
-            qkv_proj: Linear::declare(builder, &config.qkv, cols)?,
+            heads,
+            qkv_proj,
+            qkv_exchange,
             qk_norm: config.qk_norm.as_ref().map(|norms| QkNorms::declare(builder, norms, config)).transpose()?,
             rope: config.rope.as_ref().map(|rope| ropes.declare(builder, rope, config.head_dim)),
             dropout: (config.dropout != 0.0).then(|| Dropout::declare(builder, config.dropout)).transpose()?,
-            out_proj: Linear::declare(builder, &config.out, q_width)?,
+            output_exchange: (builder.options.context_parallel > 1)
+                .then(|| OutputExchange::declare(builder, heads, config.head_dim)),
+            out_proj: Linear::declare(builder, &out_partition),
             qkv: builder.saved("qkv", qkv_width),
             attended: builder.saved("attended", q_width),
             lse: builder.saved_of("lse", F32, 1, largest.lse_len()),
@@ -115,7 +140,10 @@ impl Attention {
         let op =
             self.padded.config.op(cx.sequences(), cx.seq_length()).starts(cx.sample_starts()?).ends(cx.sample_ends()?);
         match self.dropout {
-            Some(dropout) => Ok(op.dropout(dropout.op(cx)?)),
+            Some(dropout) => {
+                let first_head = self.heads.first(cx.mesh(), cx.mesh().index(MeshAxis::Context));
+                Ok(op.dropout(dropout.op(cx)?.map(|dropout| dropout.first_head(first_head))))
+            }
             None => Ok(op),
         }
     }
@@ -137,8 +165,14 @@ impl Attention {
 
     /// Runs up to the output projection, saves what the backward pass needs, and returns that layer's input.
     fn attend<'a>(&self, unit: &Unit, cx: Context<'a>, x: View) -> Result<View<'a>> {
+        match &self.qkv_exchange {
+            Some(exchange) => {
+                self.qkv_proj.multiply(unit, cx, x, cx.view(exchange.projected)?)?;
+                exchange.forward(unit, cx, cx.padded(self.qkv)?)?;
+            }
+            None => self.qkv_proj.multiply(unit, cx, x, cx.padded(self.qkv)?)?,
+        }
         let qkv = cx.view(self.qkv)?;
-        self.qkv_proj.multiply(unit, cx, x, qkv)?;
         if let (Some(rope), None) = (self.rope, &self.qk_norm) {
             rope.turn(unit.stream(), cx, self.config.qk(qkv)?)?;
         }
@@ -150,7 +184,16 @@ impl Attention {
         self.padded.attended.write(unit.stream(), cx, attended, |attended| {
             op.forward(unit.stream(), q, k, v, self.out_proj.as_input(cx, attended)?, lse)
         })?;
-        Ok(attended)
+        cx.zero_padding(unit.stream(), self.attended)?;
+        if let Some(exchange) = &self.output_exchange {
+            exchange.forward(unit, cx, cx.padded(self.attended)?)?;
+            self.out_proj.fit_input(unit, cx, cx.view(exchange.joined)?)?;
+        }
+        self.output_projection_input(cx)
+    }
+
+    fn output_projection_input<'a>(&self, cx: Context<'a>) -> Result<View<'a>> {
+        self.output_exchange.as_ref().map_or(cx.padded(self.attended), |exchange| cx.view(exchange.joined))
     }
 
     /// The attention kernels' backward pass, into `d_qkv`.
@@ -194,8 +237,12 @@ impl Sublayer for Attention {
 
     fn input_grad<'a>(&'a self, unit: &BackwardUnit, cx: Context<'a>, dy: View, dx: View) -> Result<WeightGrad<'a>> {
         let config = &self.config;
-        let attended = cx.view(self.attended)?;
-        self.out_proj.input_grad(unit, cx, dy, cx.view(self.d_attended)?)?.accumulate(unit, attended)?;
+        let d_attended = cx.padded(self.d_attended)?;
+        let d_input = self.output_exchange.as_ref().map_or(Ok(d_attended), |exchange| cx.view(exchange.d_joined))?;
+        let weight_grad = self.out_proj.input_grad(unit, cx, dy, d_input)?;
+        let exchange = self.output_exchange.as_ref().map(|exchange| exchange.start_backward(unit, cx, d_attended));
+        weight_grad.accumulate(unit, self.output_projection_input(cx)?)?;
+        exchange.transpose()?.map_or(Ok(()), Pending::wait)?;
 
         let qkv = cx.view(self.qkv)?;
         let d_qkv = cx.view(self.d_qkv)?;
@@ -207,6 +254,12 @@ impl Sublayer for Attention {
         } else if let Some(rope) = self.rope {
             rope.turn_back(unit.stream(), cx, config.qk(final_d_qkv)?)?;
         }
-        self.qkv_proj.input_grad(unit, cx, d_qkv, dx)
+        cx.zero_padding(unit.stream(), self.d_qkv)?;
+        let mut d_projected = cx.padded(self.d_qkv)?;
+        if let Some(exchange) = &self.qkv_exchange {
+            d_projected = exchange.backward(unit, cx, d_projected)?;
+            self.qkv_proj.fit_output_grad(unit, cx, d_projected)?;
+        }
+        self.qkv_proj.input_grad(unit, cx, d_projected, dx)
     }
 }

@@ -13,11 +13,13 @@ use crate::batch::Layout;
 use crate::buffer::{Buffer, Buffers};
 use crate::builder::{Builder, F32, U32};
 use crate::context::Context;
+use crate::parallel::Scope;
 
 /// Turns the heads of queries and keys by their tokens' positions.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Rope {
     head_dim: usize,
+    scope: Scope,
     /// `[positions, rotary_dim]`: cosines, then sines.
     table: Buffer,
     long: Option<LongSamples>,
@@ -51,8 +53,10 @@ impl Rope {
 
     fn positions(self, cx: Context<'_>) -> Result<Positions<'_>> {
         Ok(match self.long {
-            Some(long) => Positions::PerToken(cx.view(long.rows)?),
-            None if cx.extent.has_positions => Positions::PerToken(cx.view(cx.layout.positions)?),
+            Some(long) => Positions::PerToken(cx.part(long.rows, self.scope)?),
+            None if cx.extent.has_positions || (self.scope != Scope::Whole && cx.model_parallel_size() > 1) => {
+                Positions::PerToken(cx.part(cx.layout.positions, self.scope)?)
+            }
             None => Positions::Sequences(cx.seq_length()),
         })
     }
@@ -82,16 +86,21 @@ impl Ropes {
     /// The one with these settings.
     pub fn declare(&mut self, builder: &mut Builder, config: &RopeConfig, head_dim: usize) -> Rope {
         if let Some(&(_, rope)) = self.0.iter().find(|(known, _)| known == config) {
-            return Rope { head_dim, ..rope };
+            return Rope { head_dim, scope: builder.scope, ..rope };
         }
         let name = format!("rope table {}", self.0.len());
         let seq_length = builder.options.seq_length;
-        let long = config
-            .short_length()
-            .filter(|&length| length < seq_length)
-            .map(|short_length| LongSamples { short_length, rows: builder.unshared("rope rows", U32, 1) });
+        let long = config.short_length().filter(|&length| length < seq_length).map(|short_length| LongSamples {
+            short_length,
+            rows: builder.in_scope(Scope::Whole, |builder| builder.unshared("rope rows", U32, 1)),
+        });
         let rows = seq_length + long.map_or(0, |long| long.short_length);
-        let rope = Rope { head_dim, table: builder.scratch_of(&name, F32, rows, config.rotary_dim), long };
+        let rope = Rope {
+            head_dim,
+            scope: builder.scope,
+            table: builder.scratch_of(&name, F32, rows, config.rotary_dim),
+            long,
+        };
         self.0.push((config.clone(), rope));
         rope
     }
@@ -118,7 +127,7 @@ impl Ropes {
                     rows.iter_mut().for_each(|row| *row += short_length);
                 }
             }
-            stream.write(cx.view(long.rows)?, &rows)?;
+            cx.write(stream, long.rows, &rows, 0)?;
         }
         Ok(())
     }

@@ -6,10 +6,10 @@
 use flatshard_kernels::ops::{FP8_MULTIPLE, Fp8Operands, Quantized};
 use flatshard_kernels::{Result, Stream, View};
 
-use super::fp8::{F8, SCALE_LEN};
 use crate::buffer::Buffer;
 use crate::builder::{Builder, F32};
 use crate::context::Context;
+use crate::layers::fp8::{F8, SCALE_LEN};
 
 pub(super) struct Fp8Head {
     weight: Room,

@@ -1,0 +1,375 @@
+//! Linear layers on one input, multiplied as one.
+//!
+//! Note [Tensor-parallel linear layers]
+//! Each collective runs beside a matmul. `x` is gathered twice, so that only a rank's own rows of it are kept.
+//!
+//! | layer | pass | collective | beside |
+//! |---|---|---|---|
+//! | column-parallel | forward | all-gather of `x` | the product of the rows that are there |
+//! | | backward | all-gather of `x` | the matmul for `dx` |
+//! | | | reduce-scatter of `dx` | the weight-gradient matmul |
+//! | row-parallel | forward | reduce-scatter of `y` | the product of the later rows |
+//! | | backward | all-gather of `dy` | `dx` of the rows that are there |
+//!
+//! In FP8 one scale must fit all gathered rows, so a matmul waits for them all.
+
+mod bias;
+mod config;
+mod partition;
+
+use std::ops::Range;
+
+use flatshard_fsdp::{BackwardUnit, Unit};
+use flatshard_kernels::internal::{OperandInternals, ViewInternals};
+use flatshard_kernels::ops::Quantized;
+use flatshard_kernels::{DType, Operand, Result, View, Write, ops};
+
+use self::bias::Bias;
+pub(crate) use self::bias::accumulate_rows;
+pub(super) use self::config::INIT_STD;
+pub use self::config::{ColumnParallelLinear, LinearConfig, RowParallelLinear};
+pub(crate) use self::partition::Partition;
+use self::partition::Side;
+use super::fp8::{Fp8, Fp8Linear, Given};
+use super::operation::{Backward, Forward, Needs, Operation};
+use super::padding::{PaddedValue, Widths};
+use super::weight::Weight;
+use crate::buffer::Buffer;
+use crate::builder::Builder;
+use crate::context::Context;
+use crate::parallel::{Pass, Scope, SequenceParallel};
+
+/// `y = x · Wᵀ + b`, in the engine's precision. See Note [Odd widths are padded].
+pub(crate) struct Linear {
+    weight: Weight,
+    bias: Option<Bias>,
+    fp8: Option<Fp8>,
+    padded_x: PaddedValue,
+    padded_y: PaddedValue,
+    parallel: Parallel,
+}
+
+/// See Note [Tensor-parallel linear layers].
+#[derive(Clone, Copy)]
+enum Parallel {
+    No,
+    Column {
+        rows: SequenceParallel,
+        /// `[own rows, inputs]`: see [`Linear::input_room`].
+        own_x: Buffer,
+    },
+    Row(SequenceParallel),
+}
+
+impl Linear {
+    pub fn declare(builder: &mut Builder, partition: &Partition) -> Self {
+        Self::with_widths(builder, partition, &Widths::of(builder, &partition.local))
+    }
+
+    pub(super) fn with_widths(builder: &mut Builder, partition: &Partition, widths: &Widths) -> Self {
+        let config = &partition.local;
+        let weight = partition.declare_weight(builder, widths);
+        let bias = config.bias.then(|| partition.declare_bias(builder, widths));
+        let parallel = match partition.side {
+            None => Parallel::No,
+            Some(Side::Inputs) => Parallel::Row(SequenceParallel::at_exit(builder, widths.y)),
+            Some(Side::Outputs) => {
+                let rows = SequenceParallel::at_entry(builder, widths.x);
+                if builder.is_trained(weight.id) {
+                    rows.declare_collective(builder, Pass::Backward);
+                }
+                Parallel::Column {
+                    rows,
+                    own_x: builder.in_scope(Scope::Own, |builder| builder.scratch("own input", widths.x)),
+                }
+            }
+        };
+        builder.in_scope(if partition.side.is_some() { Scope::Gathered } else { Scope::Own }, |builder| {
+            let fp8 = config.uses_fp8(builder).then(|| {
+                builder.spec.allow_fp8(weight.id);
+                let saves_x = partition.side != Some(Side::Outputs);
+                Fp8::declare(builder, weight.clone(), [widths.inputs, widths.outputs()], saves_x)
+            });
+            let padded_x = PaddedValue::declare(builder, "padded input", 1, widths.x, widths.inputs);
+            let padded_y = PaddedValue::declare(builder, "padded output", 1, widths.y, widths.outputs());
+            Self { weight, bias, fp8, padded_x, padded_y, parallel }
+        })
+    }
+
+    /// `x`, for the operation that writes it. See Note [The writer fits the FP8 scale].
+    pub fn as_input<'a>(&self, cx: Context<'a>, x: View<'a>) -> Result<View<'a>> {
+        match &self.fp8 {
+            Some(fp8) => x.fitting(fp8.x_scale(cx)?),
+            None => Ok(x),
+        }
+    }
+
+    /// `dy`, for the last operations that write it. See Note [The writer fits the FP8 scale].
+    pub fn as_output_grad<'a>(&self, cx: Context<'a>, dy: View<'a>) -> Result<View<'a>> {
+        match &self.fp8 {
+            Some(fp8) => dy.fitting(fp8.dy_scale(cx)?),
+            None => Ok(dy),
+        }
+    }
+
+    /// In place of [`Self::as_input`], for an `x` whose writer cannot fit a scale.
+    pub fn fit_input(&self, unit: &Unit, cx: Context, x: View) -> Result<()> {
+        match &self.fp8 {
+            Some(fp8) => ops::fit_scale(unit.stream(), x, DType::F8E4M3, fp8.x_scale(cx)?),
+            None => Ok(()),
+        }
+    }
+
+    /// The same in place of [`Self::as_output_grad`].
+    pub fn fit_output_grad(&self, unit: &Unit, cx: Context, dy: View) -> Result<()> {
+        match &self.fp8 {
+            Some(fp8) => ops::fit_scale(unit.stream(), dy, DType::F8E4M3, fp8.dy_scale(cx)?),
+            None => Ok(()),
+        }
+    }
+
+    /// Where `x` must be before [`Self::input_grad`], if the layer needs it that early.
+    pub fn input_room<'a>(&self, unit: &Unit, cx: Context<'a>) -> Result<Option<View<'a>>> {
+        match self.parallel {
+            Parallel::Column { own_x, .. } if unit.is_trained(self.weight.id)? => cx.view(own_x).map(Some),
+            _ => Ok(None),
+        }
+    }
+
+    /// Where a writer may put `x` in FP8, and then give [`Given::Quantized`].
+    pub fn quantized_input<'a>(&'a self, unit: &'a Unit, cx: Context<'a>) -> Result<Option<Quantized<'a>>> {
+        self.in_fp8(unit, cx)?.filter(|_| !self.padded_x.is_copied()).map(|fp8| fp8.input()).transpose()
+    }
+
+    /// The same for `dy`.
+    pub fn quantized_output_grad<'a>(&'a self, unit: &'a Unit, cx: Context<'a>) -> Result<Option<Quantized<'a>>> {
+        self.in_fp8(unit, cx)?.filter(|_| self.is_bare_product()).map(|fp8| fp8.output_grad()).transpose()
+    }
+
+    /// Writes `y`.
+    pub fn multiply<'a>(&'a self, unit: &'a Unit, cx: Context<'a>, x: impl Into<Given<'a>>, y: View) -> Result<()> {
+        let stream = unit.stream();
+        let add_bias = |y: View| self.bias.as_ref().map_or(Ok(()), |bias| bias.add_to(unit, y));
+        if let Parallel::Row(rows) = self.parallel {
+            let [x, weight] = self.forward_operands(unit, cx, x)?;
+            rows.reduce_scatter_from(unit, cx, y, |rows, term| {
+                let x = x.slice_rows(rows)?;
+                self.padded_y.write(stream, cx, term, |term| ops::matmul(stream, x, weight, term, Write::Set))
+            })?;
+            return add_bias(y);
+        }
+        self.multiply_with(unit, cx, x, |rows, x, weight| {
+            self.padded_y.write(stream, cx, y.slice_rows(rows)?, |y| {
+                ops::matmul(stream, x, weight, y, Write::Set)?;
+                add_bias(y)
+            })
+        })
+    }
+
+    /// Hands the operands of ranges of the rows of `y` to the caller's own matmul, as soon as each is there.
+    pub fn multiply_with<'a>(
+        &'a self,
+        unit: &'a Unit,
+        cx: Context<'a>,
+        x: impl Into<Given<'a>>,
+        mut multiply: impl FnMut(Range<usize>, Operand, Operand) -> Result<()>,
+    ) -> Result<()> {
+        let x = x.into();
+        if let (Parallel::Column { rows, .. }, None) = (self.parallel, self.in_fp8(unit, cx)?) {
+            let weight = self.weight.operand(unit, cx)?.t();
+            return rows.gather_into(unit, cx, x.wide()?, |rows, x| {
+                multiply(rows, self.padded_x.read(unit.stream(), cx, x)?.into(), weight)
+            });
+        }
+        let [x, weight] = self.forward_operands(unit, cx, x)?;
+        multiply(0..x.shape().0, x, weight)
+    }
+
+    /// Whether its `y` is the product of its [`Self::forward_operands`], and nothing more.
+    pub fn is_bare_product(&self) -> bool {
+        self.bias.is_none() && !self.padded_y.is_copied()
+    }
+
+    /// Whether its `dx` is the product of the operands that [`Self::backward_with`] gives.
+    pub fn has_bare_input_grad(&self) -> bool {
+        !self.padded_x.is_copied()
+    }
+
+    /// What the forward pass multiplies, with all rows at once.
+    pub fn forward_operands<'a>(
+        &'a self,
+        unit: &'a Unit,
+        mut cx: Context<'a>,
+        x: impl Into<Given<'a>>,
+    ) -> Result<[Operand<'a>; 2]> {
+        let mut x = x.into();
+        if let Parallel::Column { rows, .. } = self.parallel {
+            let gathered = rows.gather(unit, cx, x.wide()?)?;
+            self.fit_input(unit, cx, gathered)?;
+            x = gathered.into();
+            cx.saves = false;
+        }
+        if let Some(fp8) = self.in_fp8(unit, cx)? {
+            self.quantize_input(unit, cx, x)?;
+            return Ok([fp8.input()?.operand(), fp8.forward_weight()?]);
+        }
+        let x = self.padded_x.read(unit.stream(), cx, x.wide()?)?;
+        Ok([x.into(), self.weight.operand(unit, cx)?.t()])
+    }
+
+    /// Saves what the backward pass needs of `x`, and computes no `y`.
+    pub fn save_input<'a>(&self, unit: &Unit, cx: Context<'a>, x: impl Into<Given<'a>>) -> Result<()> {
+        if matches!(self.parallel, Parallel::Column { .. }) { Ok(()) } else { self.quantize_input(unit, cx, x.into()) }
+    }
+
+    fn quantize_input(&self, unit: &Unit, cx: Context, x: Given) -> Result<()> {
+        if let (Some(fp8), Given::Wide(x)) = (self.in_fp8(unit, cx)?, x) {
+            fp8.input()?.write(unit.stream(), self.padded_x.read(unit.stream(), cx, x)?)?;
+        }
+        Ok(())
+    }
+
+    /// Writes `dx`, and adds to the bias's gradient. The weight's may have to wait, because `x` is usually not kept:
+    /// the kernel that takes `dx` further also makes `x` again.
+    pub fn input_grad<'a>(
+        &'a self,
+        unit: &BackwardUnit,
+        cx: Context<'a>,
+        dy: impl Into<Given<'a>>,
+        dx: View,
+    ) -> Result<WeightGrad<'a>> {
+        let stream = unit.stream();
+        let multiply_into = |dx: View| {
+            self.backward_with(unit, cx, dy, |rows, dy, weight| {
+                self.padded_x
+                    .write(stream, cx, dx.slice_rows(rows)?, |dx| ops::matmul(stream, dy, weight, dx, Write::Set))
+            })
+        };
+        let Parallel::Column { rows, .. } = self.parallel else { return multiply_into(dx) };
+
+        let gather = self.input_room(unit, cx)?.map(|x| rows.start_gather(unit, cx, x)).transpose()?;
+        let weight_grad = multiply_into(rows.partial(cx)?)?;
+        let sum = rows.start_reduce_scatter(unit, cx, dx)?;
+        if let Some(gather) = gather {
+            gather.wait()?;
+            weight_grad.accumulate(unit, rows.gathered(cx)?)?;
+        }
+        sum.wait()?;
+        Ok(WeightGrad::done(self, cx))
+    }
+
+    /// The same, with the caller's own matmul for ranges of the rows of `dx`. In FP8 that is one range of all.
+    pub fn backward_with<'a>(
+        &'a self,
+        unit: &BackwardUnit,
+        cx: Context<'a>,
+        dy: impl Into<Given<'a>>,
+        mut multiply: impl FnMut(Range<usize>, Operand, Operand) -> Result<()>,
+    ) -> Result<WeightGrad<'a>> {
+        let fp8 = self.in_fp8(unit, cx)?;
+        let accumulate_bias = |dy: View| self.bias.as_ref().map_or(Ok(()), |bias| bias.accumulate(unit, dy));
+        let mut dy = dy.into();
+        match (self.parallel, &mut dy) {
+            (Parallel::Row(rows), Given::Wide(dy)) if fp8.is_none() && !self.padded_y.is_copied() => {
+                accumulate_bias(*dy)?;
+                let weight = self.weight.operand(unit, cx)?;
+                rows.gather_into(unit, cx, *dy, |rows, dy| multiply(rows, dy.into(), weight))?;
+                return Ok(WeightGrad { layer: self, cx, dy: Some(rows.gathered(cx)?.into()) });
+            }
+            (Parallel::Row(rows), Given::Wide(dy)) => {
+                accumulate_bias(*dy)?;
+                let gathered = rows.gather(unit, cx, *dy)?;
+                self.fit_output_grad(unit, cx, gathered)?;
+                *dy = self.padded_y.read(unit.stream(), cx, gathered)?;
+            }
+            (_, Given::Wide(dy)) => {
+                *dy = self.padded_y.read(unit.stream(), cx, *dy)?;
+                accumulate_bias(*dy)?;
+            }
+            (_, Given::Quantized) => {}
+        }
+
+        let Some(fp8) = fp8 else {
+            multiply(0..dy.wide()?.rows(), dy.wide()?.into(), self.weight.operand(unit, cx)?)?;
+            return Ok(WeightGrad { layer: self, cx, dy: Some(dy) });
+        };
+        if let Given::Wide(dy) = dy {
+            fp8.output_grad()?.write(unit.stream(), dy)?;
+        }
+        // First, since `multiply` may write the quantized `dy` of the layer before.
+        let has_saved_x = !matches!(self.parallel, Parallel::Column { .. });
+        if has_saved_x {
+            fp8.accumulate(unit)?;
+        }
+        let [dy, weight] = fp8.backward_operands()?;
+        multiply(0..dy.shape().0, dy, weight)?;
+        Ok(WeightGrad { layer: self, cx, dy: (!has_saved_x).then_some(Given::Quantized) })
+    }
+
+    fn in_fp8<'a>(&'a self, unit: &'a Unit, cx: Context<'a>) -> Result<Option<Fp8Linear<'a>>> {
+        self.fp8.as_ref().map_or(Ok(None), |fp8| fp8.bind(unit, cx))
+    }
+}
+
+impl Operation for Linear {
+    fn needs(&self) -> Needs {
+        Needs { reads_x: true, reads_weights: true, ..Needs::default() }
+    }
+
+    fn forward(&self, unit: &Unit, cx: Context, io: Forward) -> Result<()> {
+        self.fit_input(unit, cx, io.x[0])?;
+        self.multiply(unit, cx, io.x[0], io.y)
+    }
+
+    fn recompute(&self, unit: &Unit, cx: Context, io: Forward) -> Result<()> {
+        self.save_input(unit, cx, io.x[0])
+    }
+
+    fn dy_scale<'a>(&self, cx: Context<'a>) -> Result<Option<View<'a>>> {
+        self.fp8.as_ref().map(|fp8| fp8.dy_scale(cx)).transpose()
+    }
+
+    fn backward(&self, unit: &BackwardUnit, cx: Context, io: Backward) -> Result<()> {
+        if let Some(room) = self.input_room(unit, cx)? {
+            unit.stream().copy(io.x[0], room)?;
+        }
+        let weight_grad = if io.needs_dx || matches!(self.parallel, Parallel::Column { .. }) {
+            self.input_grad(unit, cx, io.dy, io.dx[0])?
+        } else {
+            self.backward_with(unit, cx, io.dy, |_, _, _| Ok(()))?
+        };
+        weight_grad.accumulate(unit, io.x[0])
+    }
+}
+
+/// The weight-gradient matmul that a backward pass still owes.
+#[must_use]
+pub(crate) struct WeightGrad<'a> {
+    layer: &'a Linear,
+    cx: Context<'a>,
+    /// `None` if the matmul is done, as in FP8, where the quantized `x` was kept.
+    dy: Option<Given<'a>>,
+}
+
+impl<'a> WeightGrad<'a> {
+    pub fn done(layer: &'a Linear, cx: Context<'a>) -> Self {
+        Self { layer, cx, dy: None }
+    }
+
+    /// Whether [`Self::accumulate`] reads `x`.
+    pub fn needs_input(&self) -> bool {
+        self.dy.is_some()
+    }
+
+    /// Adds to the weight's `main_grad`. `dy` must not have changed since [`Linear::input_grad`].
+    pub fn accumulate(self, unit: &BackwardUnit, x: View) -> Result<()> {
+        let Self { layer, cx, dy } = self;
+        let Some(dy) = dy else { return Ok(()) };
+        if let Some(fp8) = layer.in_fp8(unit, cx)? {
+            layer.quantize_input(unit, cx, x.into())?;
+            return fp8.accumulate(unit);
+        }
+        let x = layer.padded_x.read(unit.stream(), cx, x)?;
+        layer.weight.accumulate(unit, cx, dy.wide()?.into(), x.into())
+    }
+}
