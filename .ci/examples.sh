@@ -2,7 +2,7 @@
 # Runs the examples that `cargo test` has built. Most fail by themselves if they do not learn, or differ.
 set -euo pipefail
 built=${CARGO_TARGET_DIR:-target}/debug
-for example in experts llama resume stress; do
+for example in experts llama resume stress tensor_parallel; do
     "$built/examples/$example" | tail -n 1
 done
 for example in mlp dpo candle_transformer vit; do

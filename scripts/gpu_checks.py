@@ -112,6 +112,19 @@ class Checks:
         together.append({"loss": evaluation["valid_loss"], "grad_norm": alone[0]["grad_norm"]})
         return within(together, [*alone, alone[0]], ("loss", "grad_norm"), tolerance)
 
+    def mesh(self, precision: str, sizes: tuple[int, int], transport: str, tolerance: float) -> str:
+        """One rank's losses and norms, with enough tokens for Hopper's kernels and for matmuls in parts."""
+        folder = Path(tempfile.mkdtemp(dir=self.scratch))
+        widths = {"hidden_size": 1024, "intermediate_size": 4096, "vocab_size": 32001}
+        shape = {"model_type": "llama", "num_hidden_layers": 2, "num_attention_heads": 8, "num_key_value_heads": 2}
+        (folder / "config.json").write_text(json.dumps(shape | widths))
+        flags = f"--model {folder / 'config.json'} --mock-data --seq-length 4099 --global-batch-size 1 --train-iters 3"
+        flags += f" --lr 1e-4 --precision {precision} {'--fp8-head' if precision == 'fp8' else ''}"
+        tensor, context = sizes
+        mesh = f"--tensor-model-parallel-size {tensor} --context-parallel-size {context} --transport {transport}"
+        cut = self.train(f"{flags} {mesh} --nproc-per-node {tensor * context}")
+        return within(cut, self.train(flags), ("loss", "grad_norm"), tolerance)
+
     def hang_up(self, ranks: int) -> str:
         """A run with timed saves gets SIGHUP, and goes on from no flags but its folder."""
         run = self.scratch / f"hang-up-{ranks}"
@@ -300,6 +313,10 @@ def main() -> None:
             start(f"SIGHUP on {ranks} ranks, and a resume", checks.hang_up, ranks)
         for precision in ("bf16", "fp16", "fp8"):
             start(f"diverged weights are not saved, {precision}", checks.divergence, precision)
+        for precision, tolerance in (("bf16", 2e-3), ("fp8", 2e-2)):
+            for tensor, context, transport in ((2, 1, "collectives"), (2, 1, "peer"), (2, 2, "collectives")):
+                name = f"a mesh at real widths, {precision}, tensor {tensor}, context {context}, {transport}"
+                start(name, checks.mesh, precision, (tensor, context), transport, tolerance)
         start("a model that is too large", checks.too_large)
         passed = not args.tokens or report("200 steps on real text, bf16", checks.real_text, results)
         sys.exit(0 if passed and all(result.result() for result in results) else 1)

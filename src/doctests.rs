@@ -9,6 +9,9 @@ struct Embedding;
 #[doc = include_str!("../docs/layers.md")]
 struct Layers;
 
+#[doc = include_str!("../docs/parallelism.md")]
+struct Parallelism;
+
 #[doc = include_str!("../docs/peer.md")]
 struct Peer;
 

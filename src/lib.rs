@@ -51,6 +51,7 @@
 //! |---|---|
 //! | build a model from layers, with no backward pass to write | [`nn`] |
 //! | choose a strategy, precision or determinism | [`Options`] |
+//! | cut matrices or sequences across ranks | [`DeviceMesh`], [`ModelSpec::split`], [`ProcessGroup`] |
 //! | train in FP8 | [`ModelSpec::allow_fp8`], [`Unit::weight_scale`], [`View::scaled`], [`ops::quantize`] |
 //! | know the memory before the job starts | [`Plan`] |
 //! | tie weights, freeze, declare experts or parameter groups | [`ModelSpec`] |

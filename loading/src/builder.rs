@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use flatshard_base::{Error, Result, ensure};
 use flatshard_data::model::{CONFIG, ModelFiles};
 use flatshard_data::settings::{self, DataSettings};
+use flatshard_fsdp::{DeviceMesh, MeshAxis};
 use flatshard_models::Config;
 use serde::Serialize;
 
@@ -35,6 +36,8 @@ pub struct DataLoaderBuilder {
     pub(crate) micro_batch_size: usize,
     pub(crate) seed: u64,
     pub(crate) deterministic: bool,
+    /// The ranks that work on each micro-batch together.
+    pub(crate) model_parallel_size: usize,
     pub(crate) length: Length,
     vocab_size: Option<usize>,
     max_positions: Option<usize>,
@@ -58,6 +61,7 @@ impl DataLoaderBuilder {
             micro_batch_size: 1,
             seed: 1234,
             deterministic: false,
+            model_parallel_size: 1,
             length: Length::Epochs(1.0),
             vocab_size: None,
             max_positions: None,
@@ -132,6 +136,11 @@ impl DataLoaderBuilder {
     /// The samples of a step are the same either way.
     pub fn deterministic(self, deterministic: bool) -> Self {
         Self { deterministic, ..self }
+    }
+
+    /// Gives the same micro-batches to the ranks that work on them together, under tensor or context parallelism.
+    pub fn mesh(self, mesh: DeviceMesh) -> Self {
+        Self { model_parallel_size: mesh.size(MeshAxis::Tensor) * mesh.size(MeshAxis::Context), ..self }
     }
 
     /// The shares of training and validation, such as 98 and 2. A resume cannot change them.

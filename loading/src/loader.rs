@@ -80,8 +80,8 @@ impl DataLoaderBuilder {
             capacity: rows * row_length,
             alignment: if device.is_cuda() { GPU_TILE_ROWS } else { 1 },
             deterministic: builder.deterministic,
-            rank: world.rank(),
-            ranks: world.size(),
+            rank: world.rank() / builder.model_parallel_size,
+            ranks: world.size() / builder.model_parallel_size,
         };
         let batching = Batching { share, global_batch_size: builder.global_batch_size as u64, row_length };
         let steps = files.steps_from(&data, batching, 0, 0.0);
@@ -92,7 +92,11 @@ impl DataLoaderBuilder {
     fn check_on(&self, world: &World) -> Result<(usize, usize)> {
         self.check()?;
         let (vocab_size, max_positions) = self.vocab_size_and_max_positions()?;
-        let samples = self.global_batch_size.div_ceil(world.size());
+        ensure!(
+            world.size().is_multiple_of(self.model_parallel_size),
+            "the data loader's `mesh` is that of another world"
+        );
+        let samples = self.global_batch_size.div_ceil(world.size() / self.model_parallel_size);
         let tokens = samples.saturating_mul(self.settings.seq_length(max_positions));
         ensure!(
             tokens <= MAX_STEP_TOKENS,
@@ -128,6 +132,7 @@ impl DataFiles {
             ("global_batch_size", builder.global_batch_size.to_string()),
             ("micro_batch_size", builder.micro_batch_size.to_string()),
             ("deterministic", builder.deterministic.to_string()),
+            ("mesh", builder.model_parallel_size.to_string()),
             ("seed", builder.seed.to_string()),
             ("epochs or train_samples", digest(&builder.length)),
             ("the samples taken", samples.to_string()),
@@ -189,8 +194,9 @@ impl DataLoader {
     /// may have been added: within an epoch nothing comes twice or is lost. An error changes nothing. Collective.
     pub fn resume(&mut self, position: &DataPosition, world: &World) -> Result<()> {
         let share = self.batching.share;
+        let together = self.files.builder.model_parallel_size;
         ensure!(
-            share.rank == world.rank() && share.ranks == world.size(),
+            share.rank == world.rank() / together && share.ranks * together == world.size(),
             "the data loader was built for another world; build one for this world, and resume that"
         );
         let data = self.files.open_at(Start::Saved(&position.data, position.samples), world)?;

@@ -3,11 +3,13 @@
 use std::process::ExitCode;
 
 use flatshard_data::progress::counted;
-use flatshard_fsdp::{Keep, MemoryKind, Transport};
+use flatshard_fsdp::{Keep, MemoryKind, MeshAxis, Transport};
 use flatshard_kernels::internal::DeviceInternals;
 use flatshard_kernels::{Device, Result, ensure};
 use flatshard_trainer::settings::DeviceChoice;
-use flatshard_trainer::{Cluster, Job, JobEstimate, NVLINK_GB_PER_S, chosen_flags, free_bytes, planned_job};
+use flatshard_trainer::{
+    Cluster, Job, JobEstimate, NVLINK_GB_PER_S, chosen_flags, describe_mesh, free_bytes, planned_job,
+};
 use indicatif::{HumanBytes, HumanCount};
 use serde_json::{Map, Value, json};
 
@@ -46,6 +48,7 @@ struct Answer<'a> {
     /// With the flags that `train` would add.
     asked: &'a JobEstimate,
     ways: &'a [[JobEstimate; 2]],
+    meshes: &'a [[JobEstimate; 2]],
     fastest: Option<&'a JobEstimate>,
     transports: Vec<JobEstimate>,
     nodes: usize,
@@ -81,9 +84,20 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
     let asked = JobEstimate::new(job.clone())?;
     let parameters = job.declare()?.1.parameter_count();
     let ways = asked.alternatives(nodes)?;
-    let fastest = cluster.advise(&asked, &ways)?;
+    let meshes = cluster.on_each_mesh(&job);
+    let fastest = cluster.advise(&asked, ways.iter().chain(&meshes).flatten())?;
     let transports = if ranks > nodes { cluster.transports(&given) } else { Vec::new() };
-    let answer = Answer { given: &given, asked: &asked, ways: &ways, fastest, transports, nodes, memory, parameters };
+    let answer = Answer {
+        given: &given,
+        asked: &asked,
+        ways: &ways,
+        meshes: &meshes,
+        fastest,
+        transports,
+        nodes,
+        memory,
+        parameters,
+    };
     say(if args.json { format!("{:#}", answer.json()) } else { answer.text() });
     Ok(ExitCode::SUCCESS)
 }
@@ -103,6 +117,8 @@ impl Answer<'_> {
             "estimated_library_bytes": way.library_bytes(),
             "total_memory_bytes": way.total_bytes(),
             "bytes_sent_per_step": way.bytes_sent,
+            "tensor_bytes_sent_per_step": way.bytes_sent_along(MeshAxis::Tensor),
+            "context_bytes_sent_per_step": way.bytes_sent_along(MeshAxis::Context),
             "needed_link_gb_per_s": way.job.on_gpu.then(|| way.needed_link() / 1e9),
             "fits": way.total_bytes() <= self.memory,
         })
@@ -121,6 +137,7 @@ impl Answer<'_> {
             ("available_memory_bytes", json!(self.memory)),
             ("fastest_flags", json!(self.fastest.map(|way| way.flags_in_place_of(self.asked)))),
             ("strategies", self.ways.iter().flatten().map(|way| self.way_json(way)).collect()),
+            ("meshes", self.meshes.iter().flatten().map(|way| self.way_json(way)).collect()),
             ("transports", self.transports.iter().map(|way| self.way_json(way)).collect()),
         ] {
             json[key] = value;
@@ -131,6 +148,36 @@ impl Answer<'_> {
     /// Marked if it does not fit.
     fn memory_cell(&self, way: &JobEstimate) -> String {
         bytes(way.total_bytes()) + if way.total_bytes() <= self.memory { " " } else { "*" }
+    }
+
+    /// Only where plain sharding is not enough, or another mesh is in use.
+    fn shown_meshes(&self) -> &[[JobEstimate; 2]] {
+        let is_plain = |way: &JobEstimate| {
+            let engine = &way.job.settings.engine;
+            engine.model_parallel_size() == 1 && !engine.recompute() && way.total_bytes() <= self.memory
+        };
+        let is_needless = self.meshes.len() < 2 || (is_plain(self.asked) && self.fastest.is_some_and(is_plain));
+        if is_needless { &[] } else { self.meshes }
+    }
+
+    fn mesh_lines(&self) -> Vec<String> {
+        let row = |[a, b, c, d, e, f]: [&str; 6]| format!("{a:>6}{b:>9}{c:>8}{d:>15}{e:>18}{f:>15}");
+        let mut lines = Vec::new();
+        for [plain, recomputed] in self.shown_meshes() {
+            let engine = &plain.job.settings.engine;
+            let [data, context, tensor] =
+                [plain.job.data_parallel_size(), engine.context_parallel_size, engine.tensor_model_parallel_size]
+                    .map(|size| size.to_string());
+            let sent = HumanBytes(plain.bytes_sent).to_string();
+            lines.push(row([&data, &context, &tensor, &self.memory_cell(plain), &self.memory_cell(recomputed), &sent]));
+        }
+        if !lines.is_empty() {
+            lines.insert(
+                0,
+                format!("\n{}", row(["data", "context", "tensor", "memory ", "with --recompute ", "sent a step"])),
+            );
+        }
+        lines
     }
 
     fn transport_lines(&self) -> Vec<String> {
@@ -189,6 +236,9 @@ impl Answer<'_> {
                 HumanBytes(plan.checkpoint_bytes() / job.ranks as u64)
             ),
         ];
+        if job.settings.engine.model_parallel_size() > 1 {
+            lines.insert(2, format!("mesh:  {}", describe_mesh(job)));
+        }
         let chosen = chosen_flags(self.given, job);
         if !chosen.is_empty() {
             lines.push(format!("train chooses: {chosen}"));
@@ -210,6 +260,12 @@ impl Answer<'_> {
         let verdict = if total <= self.memory { "fits" } else { "does not fit" };
         lines.push(format!("  {:<20}{:>12}  {verdict}", "total", bytes(total)));
         lines.push(format!("  {:<20}{:>12}", "sent a step", HumanBytes(*bytes_sent).to_string()));
+        for axis in
+            [MeshAxis::Tensor, MeshAxis::Context].into_iter().filter(|&axis| self.asked.bytes_sent_along(axis) > 0)
+        {
+            lines
+                .push(format!("    along {axis:<12}{:>12}", HumanBytes(self.asked.bytes_sent_along(axis)).to_string()));
+        }
 
         let row = |[a, b, c, d, e, f]: [&str; 6]| format!("{a:<20}{b:<15}{c:>8}{d:>15}{e:>18}{f:>15}");
         lines.push(format!(
@@ -237,8 +293,16 @@ impl Answer<'_> {
         if self.nodes > 1 && job.settings.engine.transport == Transport::Peer {
             lines.push("Rows without replicas have --transport collectives, since peers share a node.".to_owned());
         }
+        lines.extend(self.mesh_lines());
         lines.extend(self.transport_lines());
-        if self.ways.iter().flatten().chain(&self.transports).any(|way| way.total_bytes() > self.memory) {
+        if self
+            .ways
+            .iter()
+            .chain(self.shown_meshes())
+            .flatten()
+            .chain(&self.transports)
+            .any(|way| way.total_bytes() > self.memory)
+        {
             lines.push("* does not fit".to_owned());
         }
         lines.push(match self.fastest {

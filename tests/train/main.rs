@@ -12,6 +12,7 @@ mod keeping;
 mod library_data;
 mod library_export;
 mod manual;
+mod meshes;
 mod operator;
 mod packing;
 mod padding;

@@ -4,6 +4,8 @@ use serde_json::Value;
 
 use crate::support::{Folder, succeed};
 
+const DATA_PARALLEL: &str = "--tensor-model-parallel-size 1 --context-parallel-size 1";
+
 fn plan(model: &str, flags: &str) -> Value {
     let mut command = Folder::new().command(&format!("plan --json {flags} --model"));
     command.arg(format!("{}/benches/models/llama-{model}.json", env!("CARGO_MANIFEST_DIR"))).current_dir("/");
@@ -43,7 +45,7 @@ fn a_size_that_decides_results_does_not_follow_from_the_memory() {
 
 #[test]
 fn recomputation_can_be_refused() {
-    let job = "--gpu-memory 30 --nproc-per-node 8 --seq-length 4096";
+    let job = &format!("--gpu-memory 30 --nproc-per-node 8 --seq-length 4096 {DATA_PARALLEL}");
     assert!(chosen("8b", job).contains("--recompute"));
     assert!(!chosen("8b", &format!("{job} --recompute=false")).contains("--recompute"));
 }
@@ -51,7 +53,9 @@ fn recomputation_can_be_refused() {
 #[test]
 fn the_choice_leaves_a_margin_recomputes_last_and_means_the_same_when_it_is_given() {
     for (gibibytes, recomputes) in [(80, false), (40, false), (30, true)] {
-        let job = format!("--gpu-memory {gibibytes} --nproc-per-node 8 --seq-length 4096 --global-batch-size 30");
+        let job = format!(
+            "--gpu-memory {gibibytes} --nproc-per-node 8 --seq-length 4096 --global-batch-size 30 {DATA_PARALLEL}"
+        );
         let unasked = plan("8b", &job);
         let flags = unasked["chosen_flags"].as_str().unwrap();
         let bytes = unasked["total_memory_bytes"].as_f64().unwrap();
@@ -90,7 +94,7 @@ fn a_frozen_head_takes_no_memory_for_fp8() {
 
 #[test]
 fn the_ranks_that_are_advised_are_the_fewest_that_fit() {
-    let job = "--gpu-memory 16 --nproc-per-node 8 --seq-length 4096";
+    let job = "--gpu-memory 10 --nproc-per-node 8 --seq-length 4096";
     let mut command = Folder::new().command(&format!("plan {job} --nnodes 2 --transport peer --model"));
     command.arg(format!("{}/benches/models/llama-8b.json", env!("CARGO_MANIFEST_DIR"))).current_dir("/");
     let text = succeed(&mut command).0;
@@ -98,5 +102,24 @@ fn the_ranks_that_are_advised_are_the_fewest_that_fit() {
         text.split_once("it would fit on ").unwrap().1.split_once(" ranks that each have as much, with").unwrap();
     let nodes = ranks.parse::<usize>().unwrap() / 8;
     assert_eq!(plan("8b", &format!("{job} --nnodes {nodes} {flags}"))["fits"], true, "{text}");
-    assert_eq!(plan("8b", &format!("{job} --nnodes {} {flags}", nodes - 1))["fits"], false, "{text}");
+    let fewer = plan("8b", &format!("{job} --nnodes {} --micro-batch-size 1", nodes - 1));
+    assert!(fewer["meshes"].as_array().unwrap().iter().all(|mesh| mesh["fits"] == false), "{text}");
+}
+
+#[test]
+fn long_sequences_get_a_mesh_unless_that_would_change_results() {
+    let job = "--gpu-memory 80 --nproc-per-node 8 --seq-length 131072";
+    let unasked = plan("8b", job);
+    assert!(
+        unasked["fits"] == true && unasked["chosen_flags"].as_str().unwrap().contains("-parallel-size"),
+        "{unasked}"
+    );
+    for pinned in ["--deterministic-mode", DATA_PARALLEL] {
+        assert!(!chosen("8b", &format!("{job} {pinned}")).contains("-parallel-size"));
+    }
+}
+
+#[test]
+fn a_70b_model_fits_on_64_gpus_at_131072_tokens() {
+    assert_eq!(plan("70b", "--gpu-memory 80 --nproc-per-node 8 --nnodes 8 --seq-length 131072")["fits"], true);
 }

@@ -22,6 +22,24 @@ fn every_architecture_matches_on_three_ranks_with_recomputation() {
     MODELS.into_iter().for_each(|model| check(model, "--nproc-per-node 3 --recompute", 1e-4));
 }
 
+/// Most fixtures have three heads and one key head. `scripts/check_meshes.py` has models with four.
+#[test]
+fn every_architecture_matches_under_tensor_and_context_parallelism() {
+    for (index, model) in MODELS.into_iter().chain(["bidirectional"]).enumerate() {
+        let tensor = if model == "qwen3" { 4 } else { 3 };
+        let [first, second] = if index % 2 == 0 { ["collectives", "peer"] } else { ["peer", "collectives"] };
+        let ranks = format!("--nproc-per-node {}", 2 * tensor);
+        check(model, &format!("{ranks} --tensor-model-parallel-size {tensor} --transport {first}"), 1e-4);
+        check(model, &format!("--nproc-per-node 2 --context-parallel-size 2 --transport {second} --recompute"), 1e-4);
+    }
+    let both = "--nproc-per-node 8 --tensor-model-parallel-size 2 --context-parallel-size 2";
+    for flags in ["--recompute", "--transport peer", "--replicas 2 --no-overlap --no-gradient-accumulation-fusion"] {
+        check("qwen3", &format!("{both} {flags}"), 1e-4);
+    }
+    check("qwen3", &format!("{both} --bf16"), 2e-2);
+    check("qwen3", &format!("{both} --fp16"), 5e-3);
+}
+
 #[test]
 fn attention_looks_both_ways_if_the_config_says_so() {
     check("bidirectional", "", 1e-4);

@@ -53,7 +53,8 @@ fn mistakes_in_flags_and_files_are_named() {
         ("--data-path texts --metrics texts/log.jsonl", "would be read as data"),
         ("--trace a.txt", "a.txt holds something else than trace"),
         ("--global-batch-size 4000000000", "lower --global-batch-size"),
-        ("--tensor-model-parallel-size 2", "data-parallel only"),
+        ("--pipeline-model-parallel-size 2", "no pipeline stages"),
+        ("--context-parallel-size 3", "their product must divide"),
     ];
     for (flags, want) in cases {
         for ranks in [1, 2] {

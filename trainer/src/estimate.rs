@@ -1,14 +1,11 @@
 //! What a job would need, and how else it could be sharded, without a device, weights or data.
 
-use flatshard_fsdp::{Keep, OuterStrategy, Plan, Precision, Strategy, Transport};
+use flatshard_fsdp::{Keep, MeshAxis, OuterStrategy, Plan, Precision, Strategy, Transport};
 use flatshard_kernels::Result;
 
+use crate::meshes::{CONTEXT_SIZE, TENSOR_SIZE};
 use crate::{Job, memory};
 
-/// A GPU's context, its loaded kernels, and cuBLASLt with its workspace.
-const CUDA_BYTES: usize = 768 << 20;
-/// The buffers of one NCCL communicator.
-const NCCL_BYTES: usize = 512 << 20;
 /// A byte between nodes takes about this many times as long as one within a node: 50 against 450 GB/s for an H100.
 const NETWORK_COST: u64 = 9;
 /// What an H100's NVLink carries each way in practice.
@@ -17,6 +14,10 @@ pub const NVLINK_GB_PER_S: f64 = 350.0;
 const TOKENS_OF_OVERHEAD: usize = 280;
 /// The share of compute or traffic, whichever is shorter, that overlap does not hide.
 const EXPOSED_SHARE: f64 = 0.2;
+/// The same for the traffic of a tensor group, which hides only behind the matmul next to it.
+const EXPOSED_TENSOR_SHARE: f64 = 0.5;
+/// Recomputation repeats most of the forward pass.
+const RECOMPUTE_FACTOR: f64 = 1.28;
 
 /// One way to run a job, and what it takes on each rank.
 #[derive(Clone, Debug)]
@@ -38,14 +39,7 @@ impl JobEstimate {
 
     /// An estimate of what CUDA's libraries take besides the buffers.
     pub fn library_bytes(&self) -> usize {
-        let Job { ranks, on_gpu, settings, .. } = &self.job;
-        // With replicas there are groups within one, across them, and of all ranks.
-        let groups = match settings.engine.replicas {
-            _ if *ranks == 1 => 0,
-            replicas if replicas == 1 || replicas == *ranks => 1,
-            _ => 3,
-        };
-        if *on_gpu { CUDA_BYTES + groups * NCCL_BYTES } else { 0 }
+        memory::library_bytes(&self.job)
     }
 
     /// The buffers and the libraries together.
@@ -64,6 +58,13 @@ impl JobEstimate {
             flags.push(format!("--replicas {}", engine.replicas));
             flags.push(format!("--outer-dp-sharding-strategy {}", engine.outer_dp_sharding_strategy));
         }
+        for (flag, size) in
+            [(TENSOR_SIZE, engine.tensor_model_parallel_size), (CONTEXT_SIZE, engine.context_parallel_size)]
+        {
+            if size > 1 {
+                flags.push(format!("{flag} {size}"));
+            }
+        }
         if engine.transport != Transport::default() {
             flags.push(format!("--transport {}", engine.transport));
         }
@@ -81,6 +82,11 @@ impl JobEstimate {
         for (goes_back, flag) in [
             (ours.keep_gathered == Keep::Never && theirs.keep_gathered != Keep::Never, " --keep-gathered never"),
             (ours.replicas == 1 && theirs.replicas > 1, " --replicas 1"),
+            (
+                ours.tensor_model_parallel_size == 1 && theirs.tensor_model_parallel_size > 1,
+                &format!(" {TENSOR_SIZE} 1"),
+            ),
+            (ours.context_parallel_size == 1 && theirs.context_parallel_size > 1, &format!(" {CONTEXT_SIZE} 1")),
             (ours.transport != theirs.transport, " --transport collectives"),
         ] {
             if goes_back {
@@ -96,8 +102,8 @@ impl JobEstimate {
         let plain = Strategy::ALL.iter().map(|&strategy| (strategy, Keep::Never));
         let ways: Vec<_> = plain.chain([(full, Keep::Backward), (full, Keep::Step)]).collect();
         let ways = if self.job.ranks == 1 { &ways[..Strategy::ALL.len()] } else { &ways };
-        let hybrids =
-            ways.iter().filter(|(strategy, _)| *strategy != Strategy::NoShard && (2..self.job.ranks).contains(&nodes));
+        let has_hybrids = (2..self.job.ranks).contains(&nodes) && self.job.data_parallel_size().is_multiple_of(nodes);
+        let hybrids = ways.iter().filter(|(strategy, _)| *strategy != Strategy::NoShard && has_hybrids);
         let ways = ways.iter().map(|way| (way, 1)).chain(hybrids.map(|way| (way, nodes)));
         let estimates = ways.map(|(&(strategy, keep), replicas)| {
             let [plain, recomputed] = [false, true].map(|recompute| {
@@ -134,25 +140,38 @@ impl JobEstimate {
     /// [`matmul_flops`](Self::matmul_flops).
     pub fn needed_link(&self) -> f64 {
         let job = &self.job;
-        let step_flops = job.config.training_flops_per_token(job.seq_length()) * (self.tokens() * job.rounds()) as f64;
-        let over_the_step = self.bytes_sent as f64 * self.matmul_flops() / step_flops;
+        let tokens = job.micro_batch_size() * job.seq_length() * job.rounds();
+        let over_the_step = self.bytes_sent as f64 / self.compute_seconds(tokens as f64);
         over_the_step.max(self.added_bytes_per_second() / self.tokens() as f64)
+    }
+
+    /// Of a rank's matmuls, if its group works on so many tokens.
+    fn compute_seconds(&self, tokens: f64) -> f64 {
+        let job = &self.job;
+        let flops = tokens * job.config.training_flops_per_token(job.seq_length());
+        flops / job.settings.engine.model_parallel_size() as f64 / self.matmul_flops()
+    }
+
+    /// What the model's own collectives send in a step along one axis.
+    pub fn bytes_sent_along(&self, axis: MeshAxis) -> u64 {
+        self.plan.bytes_sent_along(axis, self.job.rounds())
     }
 
     /// The fewest tokens in a micro-batch with which a link keeps up with the adds into peers, if there are any.
     pub fn tokens_for_link(&self, bytes_per_second: f64) -> Option<usize> {
-        self.plan.adds_into_peers().then(|| (self.added_bytes_per_second() / bytes_per_second).ceil() as usize)
+        Some((self.added_bytes_per_second() / bytes_per_second).ceil() as usize).filter(|&tokens| tokens > 0)
     }
 
     /// With one token. A weight's gradient is 4 bytes, and must leave in the time of its own 2 operations a token.
     fn added_bytes_per_second(&self) -> f64 {
-        let peers = (self.job.ranks / self.job.settings.engine.replicas) as f64;
+        let engine = &self.job.settings.engine;
+        let peers = (self.job.ranks / engine.replicas / engine.tensor_model_parallel_size) as f64;
         if self.plan.adds_into_peers() { 4.0 * (peers - 1.0) / peers * self.matmul_flops() / 2.0 } else { 0.0 }
     }
 
-    /// Of a micro-batch.
+    /// Those of a micro-batch that a rank's matmuls see.
     fn tokens(&self) -> usize {
-        self.job.micro_batch_size() * self.job.seq_length()
+        (self.job.micro_batch_size() * self.job.seq_length()).div_ceil(self.job.settings.engine.context_parallel_size)
     }
 
     /// An estimate for H100s, good only for comparing the ways of one job.
@@ -161,35 +180,61 @@ impl JobEstimate {
         // Rank 0 has the most samples. Only the step's last micro-batch can be short.
         let size = job.micro_batch_size();
         let before_last = (job.rounds() - 1) * size;
-        let samples = before_last + size.min(job.global_batch_size() - before_last * job.ranks);
-        let tokens = samples as f64 * job.seq_length() as f64 + (job.rounds() * TOKENS_OF_OVERHEAD) as f64;
-        let compute = tokens * job.config.training_flops_per_token(job.seq_length()) / self.matmul_flops();
-        let link = job.settings.engine.pretend_link.unwrap_or(NVLINK_GB_PER_S) * 1e9;
-        let traffic = self.traffic_cost(nodes)? as f64 / link;
+        let samples = before_last + size.min(job.global_batch_size() - before_last * job.data_parallel_size());
+        let engine = &job.settings.engine;
+        let overhead = job.rounds() * TOKENS_OF_OVERHEAD * engine.context_parallel_size;
+        let mut compute = self.compute_seconds(samples as f64 * job.seq_length() as f64 + overhead as f64);
+        if engine.recompute() {
+            compute *= RECOMPUTE_FACTOR;
+        }
+        let link = engine.pretend_link.unwrap_or(NVLINK_GB_PER_S) * 1e9;
+        let traffic = self.sharding_cost(nodes)? as f64 / link;
         let waits_for_adds =
             compute / 3.0 * (self.added_bytes_per_second() / self.tokens() as f64 / link - 1.0).max(0.0);
-        Ok((compute + waits_for_adds).max(traffic) + EXPOSED_SHARE * compute.min(traffic))
+        let busy = compute + waits_for_adds + self.exposed_activations_cost(nodes) / link;
+        Ok(busy.max(traffic) + EXPOSED_SHARE * compute.min(traffic))
     }
 
-    fn traffic_cost(&self, nodes: usize) -> Result<u64> {
+    /// The bytes of weights and gradients, as if all stayed within a node.
+    fn sharding_cost(&self, nodes: usize) -> Result<u64> {
+        let of_sharding = |way: &Self| {
+            way.bytes_sent
+                .saturating_sub(way.bytes_sent_along(MeshAxis::Tensor))
+                .saturating_sub(way.bytes_sent_along(MeshAxis::Context))
+        };
+        let sent = of_sharding(self);
+        let engine = &self.job.settings.engine;
         let per_node = self.job.ranks / nodes;
-        let between_nodes = match self.job.settings.engine.replicas {
+        let between_nodes = match engine.replicas {
             _ if nodes == 1 => 0,
-            // A ring leaves each node once, and the node's ranks share that among their network cards.
-            1 => self.bytes_sent / per_node as u64,
+            // A ring leaves each node once, and its ranks there share that among their network cards.
+            replicas if replicas == 1 || !per_node.is_multiple_of(engine.model_parallel_size()) => {
+                sent / per_node.div_ceil(engine.tensor_model_parallel_size) as u64
+            }
             _ => {
                 let mut one_node = Job { ranks: per_node, ..self.job.clone() };
                 one_node.settings.engine.replicas = 1;
-                self.bytes_sent.saturating_sub(one_node.plan()?.bytes_sent(self.job.rounds()))
+                let plan = one_node.plan()?;
+                let bytes_sent = plan.bytes_sent(self.job.rounds());
+                sent.saturating_sub(of_sharding(&Self { job: self.job.clone(), plan, bytes_sent }))
             }
         };
-        Ok(self.bytes_sent.saturating_add(between_nodes.saturating_mul(NETWORK_COST - 1)))
+        Ok(sent.saturating_add(between_nodes.saturating_mul(NETWORK_COST - 1)))
+    }
+
+    /// The same for the activations that the model waits for.
+    fn exposed_activations_cost(&self, nodes: usize) -> f64 {
+        let engine = &self.job.settings.engine;
+        let cost = |axis, reach: usize| {
+            let factor = if (self.job.ranks / nodes).is_multiple_of(reach) { 1 } else { NETWORK_COST };
+            factor as f64 * self.bytes_sent_along(axis) as f64
+        };
+        EXPOSED_TENSOR_SHARE * cost(MeshAxis::Tensor, engine.tensor_model_parallel_size)
+            + cost(MeshAxis::Context, engine.model_parallel_size())
     }
 
     /// What would make the job fit in `memory`, when no way to shard it does.
     pub fn remedy(&self, memory: usize) -> String {
-        // More ranks would bring a communicator.
-        let libraries = self.library_bytes().max(if self.job.on_gpu { CUDA_BYTES + NCCL_BYTES } else { 0 });
-        memory::remedy(&self.job, memory.saturating_sub(libraries))
+        memory::remedy(&self.job, memory)
     }
 }

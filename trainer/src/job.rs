@@ -66,9 +66,14 @@ impl Job {
             capacity: rows * length,
             alignment: if self.on_gpu { GPU_TILE_ROWS } else { 1 },
             deterministic: self.settings.engine.deterministic_mode,
-            rank,
-            ranks: self.ranks,
+            rank: rank / self.settings.engine.model_parallel_size(),
+            ranks: self.data_parallel_size(),
         }
+    }
+
+    /// Into how many parts a step's samples are cut.
+    pub fn data_parallel_size(&self) -> usize {
+        self.ranks.div_ceil(self.settings.engine.model_parallel_size())
     }
 
     /// Full samples that a rank computes at once.
@@ -93,7 +98,7 @@ impl Job {
     fn fp8_micro_batch_size(&self) -> usize {
         let per_token = self.config.hidden_size().saturating_mul(self.config.layers()).max(1);
         let tokens = (FP8_HIDDEN_STATES / per_token).min(FP8_TOKENS);
-        let samples = self.global_batch_size().div_ceil(self.ranks);
+        let samples = self.global_batch_size().div_ceil(self.data_parallel_size());
         samples.div_ceil(samples.div_ceil((tokens / self.seq_length()).max(1)))
     }
 
@@ -114,7 +119,7 @@ impl Job {
         }
     }
 
-    /// Samples in a step.
+    /// Samples in a step. Its default does not depend on the mesh.
     pub fn global_batch_size(&self) -> usize {
         let micro = self.plain_micro_batch_size();
         self.settings.run.global_batch_size.unwrap_or(micro * self.ranks.max(8_usize.div_ceil(micro)))
@@ -122,7 +127,7 @@ impl Job {
 
     /// The most micro-batches that a rank has in a step of full samples.
     pub fn rounds(&self) -> usize {
-        self.global_batch_size().div_ceil(self.micro_batch_size() * self.ranks)
+        self.global_batch_size().div_ceil(self.micro_batch_size() * self.data_parallel_size())
     }
 
     /// The mean work of training on a token of these micro-batches, in which attention ends with each document.
@@ -186,6 +191,8 @@ impl Job {
         let Settings { engine, run, .. } = &self.settings;
         let (rows, length) = self.room();
         let mut options = ModelOptions::new(rows, length)
+            .tensor_parallel(engine.tensor_model_parallel_size)
+            .context_parallel(engine.context_parallel_size)
             .allow_new_tokens(self.grown_from.is_some())
             .forward_only(self.only_evaluates)
             .recompute(engine.recompute())

@@ -9,7 +9,12 @@ use flatshard_kernels::{Device, Error, ErrorKind, Result};
 use indicatif::HumanBytes;
 
 use crate::Job;
+use crate::meshes::{mesh_flags, meshes};
 
+/// A GPU's context, its loaded kernels, and cuBLASLt with its workspace.
+const CUDA_BYTES: usize = 768 << 20;
+/// The buffers of one NCCL communicator.
+const NCCL_BYTES: usize = 512 << 20;
 /// The most ranks that a suggestion names.
 const MOST_RANKS: usize = 1 << 14;
 /// The GPUs of a usual node.
@@ -35,6 +40,23 @@ pub(crate) fn free_host_bytes() -> Option<usize> {
     limits.chain(available).min()
 }
 
+/// An estimate of what CUDA's libraries take besides the buffers.
+pub(crate) fn library_bytes(job: &Job) -> usize {
+    let Job { ranks, on_gpu, settings, .. } = job;
+    // With replicas there are groups within one, across them, and of all ranks.
+    let groups = match settings.engine.replicas {
+        _ if *ranks == 1 => 0,
+        replicas if replicas == 1 || replicas == *ranks => 1,
+        _ => 3,
+    };
+    // A tensor axis brings its own group, and that which shards each of its parts. A context axis brings its own.
+    let tensor = settings.engine.tensor_model_parallel_size;
+    let shards_parts = tensor > 1 && ranks / settings.engine.replicas > tensor;
+    let more = [tensor > 1, shards_parts, shards_parts && groups == 3, settings.engine.context_parallel_size > 1];
+    let groups = groups + more.into_iter().filter(|&is_there| is_there).count();
+    if *on_gpu { CUDA_BYTES + groups * NCCL_BYTES } else { 0 }
+}
+
 /// Refuses a job that needs more than `free` bytes on each rank.
 pub(crate) fn check(job: &Job, free: usize) -> Result<()> {
     let needed = job.plan()?.peak_memory_bytes();
@@ -45,14 +67,15 @@ pub(crate) fn check(job: &Job, free: usize) -> Result<()> {
     let place = if job.on_gpu { "GPU memory" } else { "memory" };
     let message = format!(
         "this run needs {needed} of {place} on each rank, and {free_text} is free for each; {}",
-        remedy(job, free)
+        // The context has taken its share already.
+        remedy(job, if job.on_gpu { free.saturating_add(CUDA_BYTES) } else { free })
     );
     Err(Error::new(ErrorKind::OutOfMemory, message))
 }
 
-/// The savings that cost least come first.
-pub(crate) fn remedy(job: &Job, free: usize) -> String {
-    let fits = |job: &Job| job.plan().is_ok_and(|plan| plan.peak_memory_bytes() <= free);
+/// The savings that cost least come first. `memory` must hold CUDA's libraries too.
+pub(crate) fn remedy(job: &Job, memory: usize) -> String {
+    let fits = |job: &Job| job.plan().is_ok_and(|plan| plan.peak_memory_bytes() + library_bytes(job) <= memory);
     type MemorySaver = (&'static str, fn(&mut Job));
     let savings: [MemorySaver; 5] = [
         ("--keep-gathered never", |job| job.settings.engine.keep_gathered = Keep::Never),
@@ -89,11 +112,33 @@ pub(crate) fn remedy(job: &Job, free: usize) -> String {
         }
     }
     leave_peers(&mut job, &mut flags);
-    let with_flags = if flags.is_empty() { String::new() } else { format!(", with {}", flags.join(" ")) };
-    let counts =
-        Vec::from_iter((job.ranks + 1..=MOST_RANKS).filter(|&ranks| ranks < NODE || ranks.is_multiple_of(NODE)));
-    match counts.get(counts.partition_point(|&ranks| !fits(&Job { ranks, ..job.clone() }))) {
-        Some(ranks) => format!("it would fit on {ranks} ranks that each have as much{with_flags}"),
-        None => "more ranks would not help; shorten --seq-length, or take a smaller model".to_owned(),
+    let Some(smallest) = fewest_ranks(&job, fits) else {
+        return "more ranks would not help; shorten --seq-length, or take a smaller model".to_owned();
+    };
+    let flags = Vec::from_iter(flags.into_iter().map(str::to_owned).chain(mesh_flags(&smallest, &job))).join(" ");
+    let with_flags = if flags.is_empty() { String::new() } else { format!(", with {flags}") };
+    match smallest.ranks {
+        ranks if ranks == job.ranks => format!("it would fit with {flags}"),
+        ranks => format!("it would fit on {ranks} ranks that each have as much{with_flags}"),
     }
+}
+
+/// The job on the mesh that `fits` with the fewest ranks, and no fewer than it has. Beyond one node, nodes are whole.
+fn fewest_ranks(job: &Job, fits: impl Fn(&Job) -> bool) -> Option<Job> {
+    let mut best: Option<Job> = None;
+    for mesh in meshes(job).into_iter().filter(|mesh| mesh.settings.engine.tensor_model_parallel_size <= NODE) {
+        let engine = &mesh.settings.engine;
+        let is_usual = |ranks: usize| {
+            let has_whole_nodes = ranks.is_multiple_of(NODE) && NODE.is_multiple_of(engine.tensor_model_parallel_size);
+            ranks.is_multiple_of(engine.model_parallel_size())
+                && (ranks < NODE || ranks == job.ranks || has_whole_nodes)
+        };
+        let most = best.as_ref().map_or(MOST_RANKS, |best| best.ranks - 1);
+        let counts = Vec::from_iter((job.ranks..=most).filter(|&ranks| is_usual(ranks)));
+        let on = |ranks: usize| Job { ranks, ..mesh.clone() };
+        if counts.last().is_some_and(|&most| fits(&on(most))) {
+            best = counts.get(counts.partition_point(|&ranks| !fits(&on(ranks)))).map(|&ranks| on(ranks));
+        }
+    }
+    best
 }

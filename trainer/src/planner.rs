@@ -3,6 +3,7 @@
 use flatshard_fsdp::{Keep, OuterStrategy, Strategy, Transport};
 use flatshard_kernels::Result;
 
+use crate::meshes::{CONTEXT_SIZE, TENSOR_SIZE, mesh_flags, meshes};
 use crate::{Job, JobEstimate};
 
 /// The share of the memory that a choice may take, CUDA's libraries included.
@@ -40,17 +41,81 @@ impl Cluster {
         // Whoever gives a micro-batch size may mean to fill the memory.
         let is_tuned = job.settings.run.micro_batch_size.is_some();
         let fits = |way: &JobEstimate| self.has_margin(way) || (is_tuned && way.total_bytes() <= self.memory);
-        let may_add_recompute = !job.settings.is_given(RECOMPUTE) && !job.settings.engine.recompute();
-        if !ways.iter().any(fits) && may_add_recompute && !job.only_evaluates {
+        let is_short_of_memory = !ways.iter().any(fits);
+        let may_add_recompute = is_short_of_memory
+            && !job.settings.is_given(RECOMPUTE)
+            && !job.settings.engine.recompute()
+            && !job.only_evaluates;
+        let mut variants = vec![job.clone()];
+        if may_add_recompute {
             job.settings.engine.recompute = true;
             ways.extend(self.ways(&job)?);
+            variants.push(job.clone());
+        }
+
+        // The mesh changes FP8's scales and deterministic mode's bits, as the micro-batch size does.
+        let has_idle_ranks = job.global_batch_size() < job.data_parallel_size();
+        if (is_short_of_memory || has_idle_ranks) && !job.depends_on_micro_batch_size() {
+            ways.extend(self.ways_on_best_mesh(&variants)?);
         }
         Ok(self.best(&ways)?.map_or(job, |way| way.job.clone()))
     }
 
+    /// The ways on one other mesh. It is picked by its leanest way alone, since all would take too long to plan.
+    fn ways_on_best_mesh(self, variants: &[Job]) -> Result<Vec<JobEstimate>> {
+        let mut candidates = Vec::new();
+        let mut leanest = Vec::new();
+        for job in variants {
+            let is_allowed = |mesh: &Job| {
+                let changed = mesh_flags(mesh, job);
+                let overrides =
+                    |flag: &&str| job.settings.is_given(flag) && changed.iter().any(|new| new.starts_with(*flag));
+                !changed.is_empty() && ![TENSOR_SIZE, CONTEXT_SIZE].iter().any(overrides)
+            };
+            for mesh in self.meshes(job).filter(is_allowed) {
+                let engine = &mesh.settings.engine;
+                if engine.transport == Transport::Peer && !mesh.data_parallel_size().is_multiple_of(self.nodes) {
+                    continue;
+                }
+                let Some(mut way) = self.shardings(&mesh).into_iter().min_by_key(sharding_order) else { continue };
+                way.settings.run.micro_batch_size = micro_batch_sizes(&mesh).pop();
+                // A layer may be too narrow for it.
+                if let Ok(estimate) = JobEstimate::new(way) {
+                    candidates.push(mesh);
+                    leanest.push(estimate);
+                }
+            }
+        }
+        let best = self.best(&leanest)?.and_then(|best| leanest.iter().position(|way| std::ptr::eq(way, best)));
+        best.map_or(Ok(Vec::new()), |index| self.ways(&candidates[index]))
+    }
+
+    /// Those that the job's ranks can form. Tensor groups send the most, so they lie within a node.
+    fn meshes(self, job: &Job) -> impl Iterator<Item = Job> {
+        meshes(job).into_iter().filter(move |mesh| {
+            let engine = &mesh.settings.engine;
+            let is_in_one_node = (job.ranks / self.nodes).is_multiple_of(engine.tensor_model_parallel_size);
+            is_in_one_node && (job.ranks / engine.replicas).is_multiple_of(engine.model_parallel_size())
+        })
+    }
+
+    /// The job on each mesh, without and with recomputation.
+    pub fn on_each_mesh(self, job: &Job) -> Vec<[JobEstimate; 2]> {
+        let estimate = |mut mesh: Job, recompute| {
+            mesh.settings.engine.recompute = recompute;
+            mesh.settings.engine.recompute_granularity = None;
+            JobEstimate::new(mesh).ok()
+        };
+        self.meshes(job).filter_map(|mesh| Some([estimate(mesh.clone(), false)?, estimate(mesh, true)?])).collect()
+    }
+
     /// The best of `ways`, if it fits at all, or `asked` itself if that is as good.
-    pub fn advise<'a>(self, asked: &'a JobEstimate, ways: &'a [[JobEstimate; 2]]) -> Result<Option<&'a JobEstimate>> {
-        let best = self.best(ways.iter().flatten())?;
+    pub fn advise<'a>(
+        self,
+        asked: &'a JobEstimate,
+        ways: impl IntoIterator<Item = &'a JobEstimate>,
+    ) -> Result<Option<&'a JobEstimate>> {
+        let best = self.best(ways)?;
         let Some(best) = best.filter(|way| way.total_bytes() <= self.memory) else { return Ok(None) };
         let is_as_good = self.has_margin(asked)
             && asked.job.settings.engine.recompute() == best.job.settings.engine.recompute()
@@ -71,13 +136,17 @@ impl Cluster {
         Transport::ALL.iter().filter_map(under).collect()
     }
 
-    /// The fastest way that fits with a margin, without recomputation if there is one. If none does, the smallest.
+    /// The fastest way that fits with a margin, without recomputation if a data-parallel one does. If none fits, the smallest.
     fn best<'a>(self, ways: impl IntoIterator<Item = &'a JobEstimate>) -> Result<Option<&'a JobEstimate>> {
         let (mut fitting, too_large): (Vec<_>, Vec<_>) = ways.into_iter().partition(|way| self.has_margin(way));
         if fitting.is_empty() {
             return Ok(smallest(too_large));
         }
-        if fitting.iter().any(|way| !way.job.settings.engine.recompute()) {
+        if fitting
+            .iter()
+            .map(|way| &way.job.settings.engine)
+            .any(|engine| !engine.recompute() && engine.model_parallel_size() == 1)
+        {
             fitting.retain(|way| !way.job.settings.engine.recompute());
         }
         let seconds: Vec<f64> = fitting.iter().map(|way| way.step_seconds(self.nodes)).collect::<Result<_>>()?;
@@ -113,7 +182,7 @@ impl Cluster {
             true => Strategy::ALL,
             false => std::slice::from_ref(&engine.data_parallel_sharding_strategy),
         };
-        let has_nodes = self.nodes > 1 && job.ranks.is_multiple_of(self.nodes);
+        let has_nodes = self.nodes > 1 && job.data_parallel_size().is_multiple_of(self.nodes);
         let replica_counts = match is_free(REPLICAS) && has_nodes {
             true if is_peer => vec![self.nodes],
             true if self.nodes < job.ranks => vec![1, self.nodes],
@@ -141,6 +210,13 @@ impl Cluster {
     }
 }
 
+/// The way that takes the least memory comes first.
+fn sharding_order(way: &Job) -> impl Ord + use<> {
+    let engine = &way.settings.engine;
+    let strategy = Strategy::ALL.iter().rev().position(|&strategy| strategy == engine.data_parallel_sharding_strategy);
+    (strategy, engine.keep_gathered != Keep::Never, engine.replicas)
+}
+
 /// On a tie the last wins, which is the most sharded.
 fn smallest(ways: Vec<&JobEstimate>) -> Option<&JobEstimate> {
     ways.into_iter().rev().min_by_key(|way| way.total_bytes())
@@ -151,9 +227,9 @@ fn micro_batch_sizes(job: &Job) -> Vec<usize> {
     if job.depends_on_micro_batch_size() || job.settings.run.micro_batch_size.is_some() {
         return vec![job.micro_batch_size()];
     }
-    let samples = job.global_batch_size().div_ceil(job.ranks);
+    let samples = job.global_batch_size().div_ceil(job.data_parallel_size());
     let mut sizes = Vec::new();
-    let mut most = samples.min(MOST_TOKENS / job.seq_length()).max(1);
+    let mut most = samples.min(MOST_TOKENS * job.settings.engine.context_parallel_size / job.seq_length()).max(1);
     while most > 0 {
         let size = samples.div_ceil(samples.div_ceil(most));
         sizes.push(size);
@@ -177,6 +253,7 @@ pub fn chosen_flags(asked: &Job, chosen: &Job) -> String {
     };
     let changed = values(chosen).into_iter().zip(values(asked)).filter(|(chosen, asked)| chosen != asked);
     let mut flags = Vec::from_iter(changed.map(|(chosen, _)| chosen));
+    flags.extend(mesh_flags(chosen, asked));
     // Its default follows from the micro-batch size.
     if asked.plain_micro_batch_size() != chosen.micro_batch_size() && asked.settings.run.global_batch_size.is_none() {
         flags.push(format!("--global-batch-size {}", chosen.global_batch_size()));

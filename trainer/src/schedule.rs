@@ -64,7 +64,7 @@ impl TrainSchedule {
     pub(crate) fn new(job: &Job, data: &Data, start: Position, earlier: Option<SchedulerState>) -> Result<Self> {
         let has_edits = data.has_edits;
         let data = &data.train;
-        let tokens = job.global_batch_size().div_ceil(job.ranks).saturating_mul(job.seq_length());
+        let tokens = job.global_batch_size().div_ceil(job.data_parallel_size()).saturating_mul(job.seq_length());
         ensure!(
             tokens <= MAX_STEP_TOKENS,
             "a step has {tokens} tokens for each rank, and the most is {MAX_STEP_TOKENS}; lower --global-batch-size"

@@ -1,5 +1,6 @@
 //! One rank's engine and model, and the passes over them: a step, an evaluation, and a check of the weights.
 
+use std::borrow::Cow;
 use std::num::NonZero;
 use std::path::Path;
 
@@ -93,7 +94,7 @@ pub struct Trainer {
     pub(crate) world: World,
     pub(crate) setup: Setup,
     model: LanguageModel,
-    /// On rank 0, tokens of the last step that gave finite numbers.
+    /// On the first data-parallel rank, tokens of the last step that gave finite numbers.
     probe: Vec<u32>,
     /// Whether a step was taken since the weights were last seen to work.
     needs_probe: bool,
@@ -148,6 +149,7 @@ impl Trainer {
         self.fsdp.set_learning_rate(schedule.rate(number));
         let mut step = self.fsdp.step(batches.len())?;
         for batch in batches {
+            let batch = &*as_simulated(&self.setup.job, batch);
             self.model.train(&mut step.micro_batch()?, model_batch(batch, self.setup.job.room().1))?;
         }
         let report = step.finish(batches.iter().map(MicroBatchData::counted).sum());
@@ -156,7 +158,7 @@ impl Trainer {
         self.needs_probe |= !schedule.skips(number);
         let is_sound = report.as_ref().is_ok_and(|report| self.is_sound(report));
         if let Some(batch) = batches.first()
-            && self.world.rank() == 0
+            && self.share().rank == 0
             && (is_sound || self.probe.is_empty())
         {
             self.probe = batch.tokens.iter().copied().take(self.setup.job.seq_length().min(PROBE_TOKENS)).collect();
@@ -201,6 +203,21 @@ impl Trainer {
     }
 }
 
+/// Pretended tensor ranks seem to have this one's words. Any other would get an embedding of zeros, which multiply
+/// faster, and an infinite loss.
+fn as_simulated<'a>(job: &Job, batch: &'a MicroBatchData) -> Cow<'a, MicroBatchData> {
+    let engine = &job.settings.engine;
+    let mut batch = Cow::Borrowed(batch);
+    if engine.pretend_world.is_some() && engine.tensor_model_parallel_size > 1 {
+        let words = job.config.vocab_size().div_ceil(engine.tensor_model_parallel_size) as u32;
+        let MicroBatchData { tokens, targets, .. } = batch.to_mut();
+        for token in tokens.iter_mut().chain(targets).filter(|token| **token != Batch::IGNORED) {
+            *token %= words;
+        }
+    }
+    batch
+}
+
 pub(crate) fn announce_choice(asked: &Job, chosen: &Job) {
     let flags = chosen_flags(asked, chosen);
     if !flags.is_empty() {
@@ -217,6 +234,7 @@ pub(crate) fn evaluate(
 ) -> Result<(f64, u64)> {
     let mut evaluation = fsdp.evaluate(batches.len())?;
     for batch in batches {
+        let batch = &*as_simulated(job, batch);
         model.evaluate(&mut evaluation.micro_batch()?, model_batch(batch, job.room().1))?;
     }
     let report = evaluation.finish(batches.iter().map(MicroBatchData::counted).sum())?;

@@ -129,8 +129,8 @@ fn a_delayed_run_fails_for_every_deleted_wait() {
                 broken.ops[waiter].waits.retain(|&other| other != awaited);
                 fsdp.executor.schedules = vec![Arc::new(broken)];
             };
-            // A machine that is busy for longer than the pause can hide the race from one run.
-            (0..3).all(|_| case.run_prepared(cpu, delete_wait).is_ok())
+            // A machine that is busy for longer than the pause can hide the race from one run, and so can a loss that is 0.
+            (0..3).all(|seed| case.clone().seed(seed).run_prepared(cpu, delete_wait).is_ok())
         };
         let name = |index: usize| schedule.describe(&plan, &schedule.ops[index], 0);
         for waits in waits(&schedule).chunks(8) {

@@ -12,6 +12,7 @@ mod gradients;
 mod host_loss;
 mod ids;
 mod memory;
+mod model_parallel;
 mod non_finite;
 mod order;
 mod own_kernels;

@@ -1,14 +1,17 @@
 //! The collectives that really run, against a formula that knows nothing of the schedule.
 
 use flatshard_collectives::Collective::{self, AllGather, AllReduce, AllToAll, ReduceScatter};
+use flatshard_kernels::DType;
 use flatshard_kernels::ops::ExactSum;
 
-use super::{chain, cpu, for_all, on_ranks, step_with};
-use crate::testing::{meshes, options};
-use crate::{Keep, Options, OuterStrategy, Strategy, Transport, Wire};
+use super::{chain, cpu, for_all, on_ranks};
+use crate::testing::{model_parallel_meshes, options};
+use crate::{Element, Keep, MeshAxis, Options, OuterStrategy, Strategy, Transport, Visit, Wire};
 
 /// Elements of each unit: whole blocks on any number of ranks up to 8.
 const LEN: usize = 128 * 840;
+/// The fp32 elements that the first unit gathers along the tensor axis, and exchanges along the context axis.
+const ACTIVATIONS: usize = 840;
 const KINDS: [Collective; 4] = [AllGather, ReduceScatter, AllReduce, AllToAll];
 
 /// Each kind's count and bytes in a step that follows an update. With `has_peers`, less those that peers do without.
@@ -22,16 +25,21 @@ fn formula(options: &Options, has_peers: bool, ranks: usize, units: usize, round
         }
     };
     let replicas = options.replicas;
-    let inner = ranks / options.replicas;
     let strategy = options.strategy;
-    let weights = LEN * options.precision.dtype().size();
-    let grad = LEN * 4;
-    let wire = if options.wire == Wire::Bf16 { LEN * 2 } else { grad };
     let outer = options.outer_strategy == OuterStrategy::Optim && replicas > 1;
     let whole_state = strategy == Strategy::NoShard && !outer;
     let reach = 1 + if options.overlap { options.prefetch } else { 0 };
     let unless_peers = |times: usize| if has_peers { 0 } else { times };
+    add(AllGather, unless_peers(rounds), options.tensor_parallel, 4 * ACTIVATIONS);
+    add(AllToAll, rounds, options.context_parallel, 4 * ACTIVATIONS);
     for unit in 0..units {
+        // Every second unit is split.
+        let parts = if unit % 2 == 1 { options.tensor_parallel } else { 1 };
+        let ranks = ranks / parts;
+        let inner = ranks / replicas;
+        let weights = LEN / parts * options.precision.dtype().size();
+        let grad = LEN / parts * 4;
+        let wire = if options.wire == Wire::Bf16 { grad / 2 } else { grad };
         if strategy == Strategy::OptimGradsParams {
             let through_turn = options.keep != Keep::Never || 2 * (units - unit) - 1 <= reach;
             let into_next_round = options.keep == Keep::Step || 2 * unit < reach;
@@ -63,12 +71,30 @@ fn formula(options: &Options, has_peers: bool, ranks: usize, units: usize, round
 
 #[test]
 fn the_count_and_bytes_of_collectives_match_the_formula() {
-    for_all(80, (options(), meshes(1), 1..5usize, 1..4usize), |(options, mesh, units, rounds)| {
-        let (spec, ids) = chain(units, [840, 128]);
-        let options = options.replicas(mesh.replicas);
+    for_all(120, (options(), model_parallel_meshes(1), 1..5usize, 1..4usize), |(options, mesh, units, rounds)| {
+        let (mut spec, ids) = chain(units, [840, 128]);
+        for &(_, weight) in ids.iter().skip(1).step_by(2) {
+            spec.split(weight, 0);
+        }
+        let (first, weight) = ids[0];
+        for axis in [MeshAxis::Tensor, MeshAxis::Context] {
+            spec.collective(Visit::Backward(first), axis, Element::Fixed(DType::F32), ACTIVATIONS);
+        }
+        let options = mesh.apply(options);
         let (counted, planned) = on_ranks((cpu, mesh.ranks), &spec, &options, |fsdp, _| {
+            let buffers = [(); 2].map(|()| fsdp.device().zeros(DType::F32, 1, ACTIVATIONS).unwrap());
+            let [send, receive] = buffers.each_ref().map(|buffer| buffer.view());
+            let own = send.slice(0..ACTIVATIONS / mesh.tensor_parallel)?;
             let mut after_step = || {
-                step_with(fsdp, ids[0], &vec![1.0; rounds])?;
+                let mut step = fsdp.step(rounds)?;
+                for _ in 0..rounds {
+                    step.micro_batch()?.backward(first, |unit| {
+                        unit.group(MeshAxis::Tensor)?.start_all_gather(own, receive)?.wait()?;
+                        unit.group(MeshAxis::Context)?.start_all_to_all(send, receive)?.wait()?;
+                        unit.main_grad(weight)?.write_sparse(|_| Ok(()))
+                    })?;
+                }
+                step.finish(1)?;
                 let groups = || fsdp.executor.groups.values().filter(|group| group.size() > 1).map(|g| g.traffic());
                 let sums =
                     |kind| groups().fold((0, 0), |(count, bytes), t| (count + t.count(kind), bytes + t.bytes(kind)));

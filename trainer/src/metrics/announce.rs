@@ -7,6 +7,7 @@ use flatshard_kernels::internal::DeviceInternals;
 use flatshard_models::Blueprint;
 use indicatif::HumanCount;
 
+use crate::meshes::describe_mesh;
 use crate::run::Setup;
 
 const SHOWN_SOURCES: usize = 8;
@@ -72,10 +73,11 @@ pub(crate) fn announce(setup: &Setup, model: &Blueprint, device: &Device) {
 
     let engine = &job.settings.engine;
     let transport = if engine.transport == Transport::Peer { ", peer transport" } else { "" };
+    let mesh = if engine.model_parallel_size() > 1 { format!(", {}", describe_mesh(job)) } else { String::new() };
     let head = if engine.fp8_head { " with an FP8 head" } else { "" };
     let name = device.context().map_or("CPU", |gpu| gpu.name());
     tracing::info!(
-        "ranks: {} x {name}, {}{head}, {}{transport}",
+        "ranks: {} x {name}, {}{head}, {}{mesh}{transport}",
         job.ranks,
         engine.precision(job.on_gpu),
         engine.data_parallel_sharding_strategy

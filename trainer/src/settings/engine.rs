@@ -65,6 +65,14 @@ pub struct EngineSettings {
     #[arg(long, alias = "num-distributed-optimizer-instances", default_value_t = 1, value_parser = count)]
     pub replicas: usize,
 
+    /// Cut each block's matrices across this many ranks, and its tokens between them; it must divide the query heads. On GPUs, chosen where that is needed
+    #[arg(long, value_name = "RANKS", default_value_t = 1, value_parser = count)]
+    pub tensor_model_parallel_size: usize,
+
+    /// Cut each micro-batch's tokens across this many ranks, and in attention its heads; chosen likewise
+    #[arg(long, value_name = "RANKS", default_value_t = 1, value_parser = count)]
+    pub context_parallel_size: usize,
+
     /// What is cut across replicas
     #[arg(long, value_name = "STRATEGY", default_value_t, value_parser = one_of(OuterStrategy::ALL, OuterStrategy::name))]
     pub outer_dp_sharding_strategy: OuterStrategy,
@@ -148,6 +156,11 @@ impl EngineSettings {
             .map_err(|error| error.context("--pretend-world"))
     }
 
+    /// The ranks that work on each micro-batch together.
+    pub fn model_parallel_size(&self) -> usize {
+        self.tensor_model_parallel_size.saturating_mul(self.context_parallel_size)
+    }
+
     /// The type in which gradients travel.
     pub fn wire(&self) -> Wire {
         if self.grad_reduce_in_bf16 { Wire::Bf16 } else { self.gradient_wire }
@@ -162,6 +175,8 @@ impl EngineSettings {
         let mut options = Options::new()
             .strategy(self.data_parallel_sharding_strategy)
             .replicas(self.replicas)
+            .tensor_parallel(self.tensor_model_parallel_size)
+            .context_parallel(self.context_parallel_size)
             .outer_strategy(self.outer_dp_sharding_strategy)
             .precision(self.precision(on_gpu))
             .wire(self.wire())

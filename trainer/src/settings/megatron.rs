@@ -24,14 +24,18 @@ pub(super) struct MegatronSwitches {
     log_throughput: bool,
     #[arg(long, hide = true, value_parser = ["HuggingFaceTokenizer"])]
     tokenizer_type: Option<String>,
-    #[arg(long, hide = true, value_parser = one)]
-    tensor_model_parallel_size: Option<u8>,
+    #[arg(long, hide = true)]
+    sequence_parallel: bool,
+    #[arg(long, hide = true, conflicts_with = "no_overlap")]
+    tp_comm_overlap: bool,
     #[arg(long, hide = true, value_parser = one)]
     pipeline_model_parallel_size: Option<u8>,
-    #[arg(long, hide = true, value_parser = one)]
-    context_parallel_size: Option<u8>,
 }
 
 fn one(text: &str) -> Result<u8, &'static str> {
-    if text == "1" { Ok(1) } else { Err("flatshard is data-parallel only, so it must be 1") }
+    if text == "1" {
+        Ok(1)
+    } else {
+        Err("flatshard has no pipeline stages, so it must be 1; shard the model, or use --tensor-model-parallel-size")
+    }
 }

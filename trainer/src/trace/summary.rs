@@ -12,7 +12,10 @@ pub(super) struct Summary {
     pub steps: u64,
     step_seconds: f64,
     /// A collective, a copy from peers or a wait for them runs, and neither the model nor the optimizer does.
+    /// The model does nothing either while it waits for a collective of its own.
     exposed_communication_seconds: f64,
+    /// Those waits, by their axis. The rest is that of weights and gradients.
+    exposed_seconds_by_axis: BTreeMap<String, f64>,
     /// No stream has anything to do.
     idle_seconds: f64,
     /// Each kind of kernel and collective. They overlap where they are on different streams.
@@ -27,16 +30,20 @@ impl Summary {
             per_step(covered(chosen.map(|span| [span.start, span.end]).collect()))
         };
         let mut seconds = BTreeMap::new();
+        let mut by_axis = BTreeMap::new();
         for span in spans.iter().filter(|span| span.activity != Activity::Unit) {
             let kind = span.name.split(' ').next().unwrap_or_default();
-            *seconds.entry(kind.to_owned()).or_default() += per_step(span.end - span.start);
+            let totals = if span.activity == Activity::Wait { &mut by_axis } else { &mut seconds };
+            *totals.entry(kind.to_owned()).or_default() += per_step(span.end - span.start);
         }
         let step_seconds = per_step(spans.iter().map(|span| span.end).fold(0.0, f64::max));
         Self {
             steps,
             step_seconds,
             exposed_communication_seconds: time_in(&[Activity::Unit, Activity::Collective, Activity::Peer])
-                - time_in(&[Activity::Unit]),
+                - time_in(&[Activity::Unit])
+                + by_axis.values().sum::<f64>(),
+            exposed_seconds_by_axis: by_axis,
             idle_seconds: step_seconds
                 - time_in(&[Activity::Unit, Activity::Collective, Activity::Peer, Activity::Kernel]),
             seconds,
@@ -60,7 +67,12 @@ impl fmt::Display for Summary {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut kinds: Vec<_> = self.seconds.iter().map(|(kind, &seconds)| (kind.as_str(), seconds)).collect();
         kinds.sort_by(|a, b| b.1.total_cmp(&a.1));
-        let totals = [("exposed communication", self.exposed_communication_seconds), ("idle", self.idle_seconds)];
+        let by_axis = Vec::from_iter(
+            self.exposed_seconds_by_axis.iter().map(|(axis, &seconds)| (format!("  along {axis}"), seconds)),
+        );
+        let mut totals = vec![("exposed communication", self.exposed_communication_seconds)];
+        totals.extend(by_axis.iter().map(|(name, seconds)| (name.as_str(), *seconds)));
+        totals.push(("idle", self.idle_seconds));
         write!(f, "  {:<22}{:>10.2} ms", "a step", 1e3 * self.step_seconds)?;
         for (name, seconds) in kinds.into_iter().chain(totals) {
             write!(f, "\n  {name:<22}{:>10.2} ms{:>6.1}%", 1e3 * seconds, 100.0 * seconds / self.step_seconds)?;
@@ -90,5 +102,9 @@ mod tests {
             [6.0, 2.5, 0.5]
         );
         assert_eq!([summary.seconds["all-gather"], summary.seconds["matmul"]], [2.0, 2.5]);
+
+        let waits = [span(Activity::Wait, "tensor axis, in a", 8.0, 9.0)];
+        let summary = Summary::new(&[&spans[..], &waits].concat(), 2);
+        assert_eq!([summary.exposed_communication_seconds, summary.exposed_seconds_by_axis["tensor"]], [3.0, 0.5]);
     }
 }

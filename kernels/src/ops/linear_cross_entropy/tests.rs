@@ -128,7 +128,7 @@ fn check(device: &Device, [tokens, vocab]: [usize; 2], unit: f64, first_word: us
 
 fn losses_and_gradients_match_f64_however_large_the_logits(device: &Device) {
     // A GPU needs enough tiles for its epilogue: of three panels, and of four.
-    let shapes: &[_] = if device.is_cuda() { &[[250, 12_099], [500, 8_448]] } else { &[[9, 131]] };
+    let shapes: &[_] = if device.is_cuda() { &[[250, 12_099], [500, 8_448]] } else { &[[90, 131]] };
     for &shape in shapes {
         // With the larger unit, losses reach several hundred.
         for unit in [1.0 / 16.0, 2.0] {

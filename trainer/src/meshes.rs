@@ -1,0 +1,39 @@
+//! The tensor-parallel and context-parallel sizes that a job could have.
+
+use crate::Job;
+
+pub(crate) const TENSOR_SIZE: &str = "--tensor-model-parallel-size";
+pub(crate) const CONTEXT_SIZE: &str = "--context-parallel-size";
+
+/// The job with each pair of sizes that wastes no head, whatever its number of ranks. The smallest products come first.
+pub(crate) fn meshes(job: &Job) -> Vec<Job> {
+    let heads = job.config.heads();
+    let divisors = |of: usize| (1..=of).filter(move |&divisor| of.is_multiple_of(divisor));
+    let mut meshes = Vec::new();
+    for together in divisors(heads) {
+        for tensor in divisors(together) {
+            let mut mesh = job.clone();
+            mesh.settings.engine.tensor_model_parallel_size = tensor;
+            mesh.settings.engine.context_parallel_size = together / tensor;
+            meshes.push(mesh);
+        }
+    }
+    meshes
+}
+
+/// The flags for those sizes of `job` that `other` does not have.
+pub(crate) fn mesh_flags(job: &Job, other: &Job) -> Vec<String> {
+    let sizes = |job: &Job| {
+        let engine = &job.settings.engine;
+        [(TENSOR_SIZE, engine.tensor_model_parallel_size), (CONTEXT_SIZE, engine.context_parallel_size)]
+    };
+    let changed = sizes(job).into_iter().zip(sizes(other)).filter(|(ours, theirs)| ours != theirs);
+    changed.map(|((flag, size), _)| format!("{flag} {size}")).collect()
+}
+
+/// Such as "data 2 x context 1 x tensor 4".
+pub fn describe_mesh(job: &Job) -> String {
+    let engine = &job.settings.engine;
+    let data = job.data_parallel_size();
+    format!("data {data} x context {} x tensor {}", engine.context_parallel_size, engine.tensor_model_parallel_size)
+}
