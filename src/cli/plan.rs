@@ -176,6 +176,7 @@ impl Answer<'_> {
                 0,
                 format!("\n{}", row(["data", "context", "tensor", "memory ", "with --recompute ", "sent a step"])),
             );
+            lines.push("Each mesh is fully sharded.".to_owned());
         }
         lines
     }
@@ -242,6 +243,12 @@ impl Answer<'_> {
         let chosen = chosen_flags(self.given, job);
         if !chosen.is_empty() {
             lines.push(format!("train chooses: {chosen}"));
+        }
+        if total > self.memory && job.ranks > 1 && job.depends_on_micro_batch_size() {
+            lines.push("train chooses no mesh in FP8 or deterministic mode, whose results it changes".to_owned());
+        }
+        if !(Cluster { nodes: self.nodes, memory: self.memory }).has_tensor_groups_in_nodes(job) {
+            lines.push("a tensor group spans nodes, so each block waits for the network".to_owned());
         }
         if job.settings.data.seq_length.is_none() && length < job.config.max_positions() {
             lines.push(format!(

@@ -82,6 +82,9 @@ pub(super) fn on_each_rank(
         if args.nproc_per_node.is_none() && gpus > 1 && settings.engine.pretend_world.is_none() {
             tracing::info!("using 1 of {gpus} GPUs; --nproc-per-node {gpus} uses all");
         }
+        if launcher.is_none() && !args.nodes.need_launcher() {
+            settings.engine.check_ranks(args.ranks(gpus > 0))?;
+        }
         if ranks != 1 || args.nodes.need_launcher() {
             let program = std::env::current_exe()
                 .map_err(|cause| Error::new(ErrorKind::Io, cause).context("cannot find this program"))?;

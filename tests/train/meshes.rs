@@ -37,6 +37,13 @@ fn deterministic_mode_keeps_its_bits_on_any_data_parallel_size_and_transport() {
     folder.run(&format!("{run} --bf16 --save first --nproc-per-node 2"));
     folder.run(&format!("{run} --bf16 --save second --nproc-per-node 6 --transport peer --recompute"));
     assert!(folder.tensors("first") == folder.tensors("second"));
+
+    folder.run(&format!("{run} --bf16 --save stopped --nproc-per-node 2 --exit-interval 2"));
+    let resume = "train --load stopped --save stopped";
+    assert!(folder.refusal(resume).contains("--nproc-per-node 2"));
+    folder.eval("--load stopped");
+    folder.run(&format!("{resume} --nproc-per-node 2"));
+    assert!(folder.tensors("first") == folder.tensors("stopped"));
 }
 
 #[test]

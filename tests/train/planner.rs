@@ -123,3 +123,12 @@ fn long_sequences_get_a_mesh_unless_that_would_change_results() {
 fn a_70b_model_fits_on_64_gpus_at_131072_tokens() {
     assert_eq!(plan("70b", "--gpu-memory 80 --nproc-per-node 8 --nnodes 8 --seq-length 131072")["fits"], true);
 }
+
+#[test]
+fn a_context_size_that_does_not_divide_the_heads_is_chosen_where_no_other_fits() {
+    let mut command =
+        Folder::new().command("plan --json --gpu-memory 8 --nproc-per-node 8 --seq-length 131072 --model");
+    command.arg(format!("{}/benches/models/qwen2.5-0.5b.json", env!("CARGO_MANIFEST_DIR"))).current_dir("/");
+    let plan: serde_json::Value = succeed(&mut command).0.parse().unwrap();
+    assert_eq!(plan["fits"], true, "{plan}");
+}

@@ -148,8 +148,13 @@ impl JobEstimate {
     /// Of a rank's matmuls, if its group works on so many tokens.
     fn compute_seconds(&self, tokens: f64) -> f64 {
         let job = &self.job;
-        let flops = tokens * job.config.training_flops_per_token(job.seq_length());
-        flops / job.settings.engine.model_parallel_size() as f64 / self.matmul_flops()
+        let group = job.settings.engine.model_parallel_size();
+        let heads = job.config.heads();
+        let of_weights = job.config.training_flops_per_token(1);
+        let of_attention = job.config.training_flops_per_token(job.seq_length()) - of_weights;
+        // The rank with the most heads sets the pace.
+        let flops = of_weights / group as f64 + of_attention * heads.div_ceil(group) as f64 / heads as f64;
+        tokens * flops / self.matmul_flops()
     }
 
     /// What the model's own collectives send in a step along one axis.

@@ -103,7 +103,7 @@ impl Job {
     }
 
     /// Whether the micro-batch size decides more than roundings, so that neither the hardware nor a resume may move it.
-    pub(crate) fn depends_on_micro_batch_size(&self) -> bool {
+    pub fn depends_on_micro_batch_size(&self) -> bool {
         self.settings.engine.deterministic_mode || self.has_fp8()
     }
 
@@ -222,6 +222,7 @@ impl Job {
 
     /// Every buffer that a rank will allocate.
     pub fn plan(&self) -> Result<Plan> {
+        self.settings.engine.check_ranks(self.ranks)?;
         let optimizer = &self.settings.optimizer;
         let states = match optimizer.optimizer {
             OptimizerKind::Adam => 2,

@@ -10,6 +10,7 @@ use indicatif::HumanBytes;
 
 use crate::Job;
 use crate::meshes::{mesh_flags, meshes};
+use crate::planner::USABLE_SHARE;
 
 /// A GPU's context, its loaded kernels, and cuBLASLt with its workspace.
 const CUDA_BYTES: usize = 768 << 20;
@@ -73,8 +74,9 @@ pub(crate) fn check(job: &Job, free: usize) -> Result<()> {
     Err(Error::new(ErrorKind::OutOfMemory, message))
 }
 
-/// The savings that cost least come first. `memory` must hold CUDA's libraries too.
+/// The savings that cost least come first. `memory` must hold CUDA's libraries too, and on a GPU the planner's margin.
 pub(crate) fn remedy(job: &Job, memory: usize) -> String {
+    let memory = if job.on_gpu { (memory as f64 * USABLE_SHARE) as usize } else { memory };
     let fits = |job: &Job| job.plan().is_ok_and(|plan| plan.peak_memory_bytes() + library_bytes(job) <= memory);
     type MemorySaver = (&'static str, fn(&mut Job));
     let savings: [MemorySaver; 5] = [

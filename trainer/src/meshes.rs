@@ -5,19 +5,25 @@ use crate::Job;
 pub(crate) const TENSOR_SIZE: &str = "--tensor-model-parallel-size";
 pub(crate) const CONTEXT_SIZE: &str = "--context-parallel-size";
 
-/// The job with each pair of sizes that wastes no head, whatever its number of ranks. The smallest products come first.
+/// The most ranks on one micro-batch that are tried although they do not divide the heads.
+const MOST_UNEVEN_RANKS: usize = 64;
+
+/// The job with each pair of sizes that wastes no head, or has a power of two for its context, whatever its number of ranks.
+/// The smallest products come first.
 pub(crate) fn meshes(job: &Job) -> Vec<Job> {
     let heads = job.config.heads();
-    let divisors = |of: usize| (1..=of).filter(move |&divisor| of.is_multiple_of(divisor));
     let mut meshes = Vec::new();
-    for together in divisors(heads) {
-        for tensor in divisors(together) {
+    for tensor in (1..=heads).filter(|&tensor| heads.is_multiple_of(tensor)) {
+        let is_even = |context: usize| (heads / tensor).is_multiple_of(context);
+        let is_usual = |context: usize| context.is_power_of_two() && tensor * context <= MOST_UNEVEN_RANKS;
+        for context in (1..=heads.max(MOST_UNEVEN_RANKS)).filter(|&context| is_even(context) || is_usual(context)) {
             let mut mesh = job.clone();
             mesh.settings.engine.tensor_model_parallel_size = tensor;
-            mesh.settings.engine.context_parallel_size = together / tensor;
+            mesh.settings.engine.context_parallel_size = context;
             meshes.push(mesh);
         }
     }
+    meshes.sort_by_key(|mesh| mesh.settings.engine.model_parallel_size());
     meshes
 }
 

@@ -7,7 +7,7 @@ use crate::meshes::{CONTEXT_SIZE, TENSOR_SIZE, mesh_flags, meshes};
 use crate::{Job, JobEstimate};
 
 /// The share of the memory that a choice may take, CUDA's libraries included.
-const USABLE_SHARE: f64 = 0.95;
+pub(crate) const USABLE_SHARE: f64 = 0.95;
 /// Ways that are within this factor of the fastest count as equally fast, and the smallest of them is taken.
 const EQUALLY_FAST: f64 = 1.01;
 /// Larger micro-batches are no faster.
@@ -90,23 +90,35 @@ impl Cluster {
         best.map_or(Ok(Vec::new()), |index| self.ways(&candidates[index]))
     }
 
-    /// Those that the job's ranks can form. Tensor groups send the most, so they lie within a node.
+    /// Those that the job's ranks can form. Tensor groups send the most, so they lie within a node unless the job says otherwise.
     fn meshes(self, job: &Job) -> impl Iterator<Item = Job> {
         meshes(job).into_iter().filter(move |mesh| {
             let engine = &mesh.settings.engine;
-            let is_in_one_node = (job.ranks / self.nodes).is_multiple_of(engine.tensor_model_parallel_size);
-            is_in_one_node && (job.ranks / engine.replicas).is_multiple_of(engine.model_parallel_size())
+            let is_sensible = self.has_tensor_groups_in_nodes(mesh) || mesh_flags(mesh, job).is_empty();
+            is_sensible && (job.ranks / engine.replicas).is_multiple_of(engine.model_parallel_size())
         })
     }
 
-    /// The job on each mesh, without and with recomputation.
+    /// Whether no tensor group reaches beyond its node.
+    pub fn has_tensor_groups_in_nodes(self, job: &Job) -> bool {
+        (job.ranks / self.nodes).is_multiple_of(job.settings.engine.tensor_model_parallel_size)
+    }
+
+    /// The job, fully sharded, on each mesh, without and with recomputation.
     pub fn on_each_mesh(self, job: &Job) -> Vec<[JobEstimate; 2]> {
+        let mut job = job.clone();
+        let engine = &mut job.settings.engine;
+        engine.data_parallel_sharding_strategy = Strategy::OptimGradsParams;
+        engine.keep_gathered = Keep::Never;
+        engine.recompute_granularity = None;
+        if engine.transport != Transport::Peer {
+            engine.replicas = 1;
+        }
         let estimate = |mut mesh: Job, recompute| {
             mesh.settings.engine.recompute = recompute;
-            mesh.settings.engine.recompute_granularity = None;
             JobEstimate::new(mesh).ok()
         };
-        self.meshes(job).filter_map(|mesh| Some([estimate(mesh.clone(), false)?, estimate(mesh, true)?])).collect()
+        self.meshes(&job).filter_map(|mesh| Some([estimate(mesh.clone(), false)?, estimate(mesh, true)?])).collect()
     }
 
     /// The best of `ways`, if it fits at all, or `asked` itself if that is as good.

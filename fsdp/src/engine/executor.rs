@@ -445,7 +445,7 @@ impl Executor {
             return Err(Error::new(ErrorKind::Mismatch, message));
         }
         if sums[totals::INPUTS] != 0 && !self.world.is_pretended() {
-            return Err(inputs::differ("were given different data, or counted different tokens"));
+            return Err(inputs::differ("were given different data or gradients, or counted different tokens"));
         }
         Ok(sums)
     }

@@ -203,8 +203,8 @@ impl<'a> Graph<'a> {
 fn check_not_split(values: &[Value]) -> Result<()> {
     ensure!(
         values.iter().all(|value| !value.is_split),
-        "the output of a `ColumnParallelLinear` is cut across ranks, so only activations, dropout, sums and products of \
-         such values can follow it; give it to a `RowParallelLinear` first"
+        "the output of a `ColumnParallelLinear` is cut across ranks, so only an activation, dropout, `scale`, or a sum or \
+         product with another such output can follow it; give it to a `RowParallelLinear` first"
     );
     Ok(())
 }

@@ -1,10 +1,10 @@
 //! Where a backward pass starts.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::fmt;
 use std::ops::Range;
 
-use flatshard_fsdp::Unit;
+use flatshard_fsdp::{MicroBatch, Unit};
 use flatshard_kernels::{Error, Result, View, ensure};
 
 use super::begin::Latest;
@@ -31,8 +31,24 @@ pub(super) enum LossSeed<'a> {
 /// [`Gradients`] that fit a model, by the indices of its values and losses.
 #[derive(Default)]
 pub(super) struct Seeds<'a> {
-    pub values: HashMap<usize, ValueSeed<'a>>,
-    pub losses: HashMap<usize, LossSeed<'a>>,
+    pub values: BTreeMap<usize, ValueSeed<'a>>,
+    pub losses: BTreeMap<usize, LossSeed<'a>>,
+}
+
+impl Seeds<'_> {
+    /// Has the step fail if another rank of the micro-batch starts from other numbers.
+    pub fn compare_across_ranks(&self, pass: &MicroBatch) {
+        for seed in self.values.values() {
+            if let ValueSeed::OnHost(gradient) = seed {
+                pass.compare_inputs(bytemuck::cast_slice::<f32, u32>(gradient));
+            }
+        }
+        for seed in self.losses.values() {
+            if let LossSeed::Weighted(gradient) = seed {
+                pass.compare_inputs(bytemuck::cast_slice::<f32, u32>(gradient));
+            }
+        }
+    }
 }
 
 /// What [`Model::backward`](crate::Model::backward) starts from. All of it adds up.

@@ -108,6 +108,7 @@ impl Model {
             latest.ok_or_else(|| Error::invalid("backward must follow forward, once in each micro-batch"))?;
         let cx = self.context(&latest);
         let seeds = gradients.check(&self.blueprint, cx, &latest)?;
+        seeds.compare_across_ranks(pass);
         BackwardPass::new(&self.blueprint, cx, &latest, seeds, pass.loss_scale()).run(pass)?;
         latest.awaits_backward = false;
         *self.latest.lock() = Some(latest);

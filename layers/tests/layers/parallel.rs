@@ -250,7 +250,7 @@ fn a_split_value_is_refused_where_it_cannot_go_even_on_one_rank() {
     assert!(error_of([1, 1], &|graph, start| graph.row_parallel_linear(start.x, &row).into()).contains("is not cut"));
 }
 
-fn regression(world: &World, model: &ModelOptions, engine: Options, input: f32) -> Result<f64> {
+fn regression(world: &World, model: &ModelOptions, engine: Options, [input, weight]: [f32; 2]) -> Result<u64> {
     let mut spec = ModelSpec::new();
     let mut graph = Graph::new(&mut spec, model);
     graph.unit("all");
@@ -263,26 +263,28 @@ fn regression(world: &World, model: &ModelOptions, engine: Options, input: f32) 
     let model = Model::new(blueprint, &fsdp)?;
     assert_eq!(fsdp.mesh().index(MeshAxis::Tensor), world.rank());
     let mut step = fsdp.step(1)?;
-    model.train(&mut step.micro_batch()?, &Batch::new(1, 3).input(x, &[input; 12]).targets(loss, &[1.0; 12]))?;
-    let report = step.finish(3)?;
-    assert_eq!(report.tokens(), 3);
-    Ok(report.loss())
+    let mut pass = step.micro_batch()?;
+    model.forward(&mut pass, &Batch::new(1, 3).input(x, &[input; 12]).targets(loss, &[1.0; 12]))?;
+    model.backward(&mut pass, Gradients::new().of_losses(loss, &[weight; 3]))?;
+    Ok(step.finish(3)?.tokens())
 }
 
 #[test]
 fn ranks_that_share_a_micro_batch_must_be_given_the_same() {
-    let run = |input: fn(usize) -> f32| {
+    let run = |input: fn(usize) -> [f32; 2]| {
         on_mesh([2, 1], &options(), &Options::new(), |world, model, engine| {
             regression(world, model, engine, input(world.rank()))
         })
     };
-    assert_eq!(run(|_| 0.0).unwrap(), 1.0);
-    assert!(run(|rank| rank as f32).unwrap_err().to_string().contains("data_parallel_rank"));
+    assert_eq!(run(|_| [0.0; 2]).unwrap(), 3);
+    assert!(run(|rank| [rank as f32, 1.0]).unwrap_err().to_string().contains("data_parallel_rank"));
+    assert!(run(|rank| [1.0, rank as f32]).unwrap_err().to_string().contains("gradients"));
 }
 
 #[test]
 fn the_model_and_the_engine_must_have_one_mesh() {
-    let outcome =
-        on_mesh([2, 1], &options(), &Options::new(), |world, _, engine| regression(world, &options(), engine, 0.0));
+    let outcome = on_mesh([2, 1], &options(), &Options::new(), |world, _, engine| {
+        regression(world, &options(), engine, [0.0; 2])
+    });
     assert!(outcome.unwrap_err().to_string().contains("ModelOptions::tensor_parallel"));
 }

@@ -62,7 +62,10 @@ impl EvalSetup {
             Some(checkpoint) => PendingSetup::resumed(&command, checkpoint, world)?,
         };
         let (data, samples) = open_data(&pending, &command, world, hasher)?;
-        let job = Job { only_evaluates: true, longest_sample: data.longest, ..pending.job.clone() };
+        let mut job = Job { only_evaluates: true, longest_sample: data.longest, ..pending.job.clone() };
+        // Only training needs the mesh that a deterministic run has saved.
+        job.settings.engine.tensor_model_parallel_size = settings.engine.tensor_model_parallel_size;
+        job.settings.engine.context_parallel_size = settings.engine.context_parallel_size;
         for line in &data.summary {
             tracing::info!("read {line}");
         }

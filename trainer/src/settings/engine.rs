@@ -3,7 +3,7 @@
 use flatshard_collectives::World;
 use flatshard_collectives::internal::WorldInternals;
 use flatshard_fsdp::{Keep, Options, OuterStrategy, Precision, Strategy, Transport, Wire};
-use flatshard_kernels::{Result, cuda};
+use flatshard_kernels::{Result, cuda, ensure};
 
 use super::values::{count, one_of, positive, switch};
 
@@ -66,7 +66,7 @@ pub struct EngineSettings {
     pub replicas: usize,
 
     /// Cut each block's matrices across this many ranks, and its tokens between them; it must divide the query heads. On GPUs, chosen where that is needed
-    #[arg(long, value_name = "RANKS", default_value_t = 1, value_parser = count)]
+    #[arg(long, alias = "tensor-parallel-size", value_name = "RANKS", default_value_t = 1, value_parser = count)]
     pub tensor_model_parallel_size: usize,
 
     /// Cut each micro-batch's tokens across this many ranks, and in attention its heads; chosen likewise
@@ -159,6 +159,19 @@ impl EngineSettings {
     /// The ranks that work on each micro-batch together.
     pub fn model_parallel_size(&self) -> usize {
         self.tensor_model_parallel_size.saturating_mul(self.context_parallel_size)
+    }
+
+    /// Refuses a number of ranks that cannot form such groups.
+    pub fn check_ranks(&self, ranks: usize) -> Result<()> {
+        let group = self.model_parallel_size();
+        ensure!(
+            ranks.is_multiple_of(group),
+            "--tensor-model-parallel-size {} and --context-parallel-size {} need a multiple of {group} ranks, and the job \
+             has {ranks}: give other sizes, or more ranks, as with --nproc-per-node {group}",
+            self.tensor_model_parallel_size,
+            self.context_parallel_size
+        );
+        Ok(())
     }
 
     /// The type in which gradients travel.

@@ -79,7 +79,7 @@ impl Settings {
 #[derive(Clone, Debug, clap::Args)]
 #[command(next_help_heading = "Training")]
 pub struct RunSettings {
-    /// Full samples that a rank computes at once, or as many shorter ones as fit their room [default: 1; on GPUs, the fastest]
+    /// Full samples that a rank computes at once, or as many shorter ones as fit their room [default: 1, or 4 for the built-in model; on GPUs, the fastest]
     #[arg(long, value_name = "SAMPLES", value_parser = count)]
     pub micro_batch_size: Option<usize>,
 
