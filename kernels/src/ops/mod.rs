@@ -23,8 +23,10 @@ mod matmul;
 mod norm;
 mod optimizer;
 mod pad;
+mod permute;
 mod pooling;
 mod rope;
+mod routing;
 mod rows;
 mod sharded;
 pub(crate) mod simd;
@@ -50,14 +52,16 @@ pub use fill::{fill, fill_normal};
 pub use fp8::{FP8_MULTIPLE, Quantized, dequantize, fit_scale, largest_scales, quantize, transpose};
 pub use linear_cross_entropy::{Fp8Operands, LinearCrossEntropy};
 pub use matmul::{
-    MATMUL_WORKSPACE_BYTES, QuantizedGlu, matmul, matmul_glu, matmul_glu_backward, matmul_swiglu,
+    Groups, MATMUL_WORKSPACE_BYTES, QuantizedGlu, matmul, matmul_glu, matmul_glu_backward, matmul_swiglu,
     matmul_swiglu_backward,
 };
 pub use norm::{Norm, NormGrads};
 pub use optimizer::{AdamWStep, SgdStep, adamw, sgd};
 pub use pad::pad;
+pub use permute::{permute, row_dots, unpermute};
 pub use pooling::{mean_rows, mean_rows_backward};
 pub use rope::{Positions, rope, rope_backward};
+pub use routing::{Routing, Sorted};
 pub use sharded::{LOCKS, MAX_OWNERS, Owner, STAGED_ROWS, ShardedMatrix};
 pub use simd::add_to;
 pub use softmax::{log_softmax, log_softmax_backward, softmax, softmax_backward};

@@ -4,6 +4,7 @@ mod cpu;
 mod cublas;
 mod gated;
 mod gated_fp8;
+mod grouped;
 pub(super) mod hopper;
 pub(super) mod ragged;
 #[cfg(test)]
@@ -12,6 +13,7 @@ mod tests;
 pub use self::cublas::MATMUL_WORKSPACE_BYTES;
 pub use self::gated::{matmul_glu, matmul_glu_backward, matmul_swiglu, matmul_swiglu_backward};
 pub use self::gated_fp8::QuantizedGlu;
+pub use self::grouped::Groups;
 use self::ragged::Product;
 use super::check::Check;
 use crate::cuda::CudaStream;

@@ -15,34 +15,27 @@
 using Epilogue = EPILOGUE;
 constexpr bool GATES_AND_UPS = Epilogue::COLUMNS < 64 * PANELS;
 
-// Tiles go in groups that are `group_m` high, and within a group column by column. Odd groups go backwards, to start
-// on what is cached.
-DEVICE TileCoord tile_coord(const Params& params, int tile) {
-    if (tile >= params.tiles_m * params.tiles_n) return {-1, 0};
-    if (SEGMENTS) tile = (tile + params.first_tile) % (params.tiles_m * params.tiles_n);
-    const int group = tile / (params.group_m * params.tiles_n);
-    const int top = group * params.group_m;
-    const int height = min(params.group_m, params.tiles_m - top);
-    const int within = tile - top * params.tiles_n;
-    const int across = group % 2 ? params.tiles_n - 1 - within / height : within / height;
-    return {(top + within % height) * 256, across * Epilogue::COLUMNS};
+DEVICE void send_pair(const TilePipeline& tiles, int block, int offset, int first, int second) {
+    asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.b32 [%0], {%2, %3}, [%1];" ::"r"(
+                     in_block(tiles.data() + offset, block)), "r"(in_block(tiles.full(), block)), "r"(first), "r"(second)
+                 : "memory");
 }
 
 // Each cluster draws until no tile is left, and the very last draw sets the counter back to zero. Shares fixed in
 // advance would double the time whenever a collective holds some multiprocessors.
-DEVICE void schedule_tile(const Params& params, const TilePipeline& tiles) {
-    const u32 last_draw = params.tiles_m * params.tiles_n + gridDim.x / 2 - 1;
-    const TileCoord coord = tile_coord(params, atomicInc(params.next_tile, last_draw));
+DEVICE void schedule_tile(const Params& params, Schedule& schedule, const TilePipeline& tiles) {
+    const int tile = atomicInc(params.next_tile, schedule.tiles + gridDim.x / 2 - 1);
+    const TileCoord coord = tile < schedule.tiles ? schedule.coord(params, tile) : TileCoord{-1, 0};
     EACH(block, 2) {
-        asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.b32 [%0], {%2, %3}, [%1];" ::"r"(
-                         in_block(tiles.data(), block)), "r"(in_block(tiles.full(), block)),
-                     "r"(coord.row + (coord.row < 0 ? 0 : 128 * block)), "r"(coord.col)
-                     : "memory");
+        send_pair(tiles, block, 0, coord.row + (coord.row < 0 ? 0 : 128 * block), coord.col);
+#if GROUPED
+        send_pair(tiles, block, 8, coord.run, coord.extent);
+#endif
     }
 }
 
 // Each block loads its own rows of `a`, and for both blocks one half of every panel of `b`.
-DEVICE void load_k_tile(const Params& params, const MainloopPipeline& stage, TileCoord coord, int k) {
+DEVICE void load_k_tile(const Params& params, const MainloopPipeline& stage, TileCoord coord, int k, int first_b_row) {
     EACH(consumer, CONSUMERS) {
         const int row = coord.row + 64 * consumer;
         const u32 panel = stage.data() + consumer * PANEL_BYTES;
@@ -54,8 +47,8 @@ DEVICE void load_k_tile(const Params& params, const MainloopPipeline& stage, Til
         asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
                      "[%0], [%1, {%3, %4}], [%2], %5;"
                      ::"r"(stage.data() + (CONSUMERS + panel) * PANEL_BYTES + half * 128),
-                     "l"(&params.b), "r"(stage.full()), "r"(B_MN_MAJOR ? col : k), "r"((B_MN_MAJOR ? k : col) + half),
-                     "h"((u16)3)
+                     "l"(&params.b), "r"(stage.full()), "r"(B_MN_MAJOR ? col : k),
+                     "r"(first_b_row + (B_MN_MAJOR ? k : col) + half), "h"((u16)3)
                      : "memory");
     }
 }
@@ -63,16 +56,18 @@ DEVICE void load_k_tile(const Params& params, const MainloopPipeline& stage, Til
 DEVICE void produce(const Params& params) {
     TilePipeline tiles;
     MainloopPipeline pipeline;
+    Schedule schedule(params);
     for (;;) {
         tiles.producer_expect(sizeof(TileCoord));
-        if (block_in_cluster() == 0) schedule_tile(params, tiles);
+        if (block_in_cluster() == 0) schedule_tile(params, schedule, tiles);
         const TileCoord coord = next_tile_coord(tiles);
         if (coord.row < 0) return;
+        const TileWork work(params, coord);
 #pragma unroll 1
-        for (int k_tile = 0; k_tile < params.k_tiles; k_tile++, pipeline.advance()) {
+        for (int k_tile = 0; k_tile < work.k_tiles; k_tile++, pipeline.advance()) {
             pipeline.producer_acquire();
             pipeline.producer_expect(STAGE_BYTES);
-            load_k_tile(params, pipeline, coord, (FP8 ? 128 : 64) * k_tile);
+            load_k_tile(params, pipeline, coord, work.first_k + (FP8 ? 128 : 64) * k_tile, work.first_b_row);
         }
     }
 }
@@ -135,10 +130,11 @@ DEVICE void consume(const Params& params, int consumer) {
     // Were these undefined, CUDA 12's assembler would wait for each product before it starts the next.
     float acc[ACCUMULATORS] = {};
     fence_operand(acc);
-    for (bool holding = false;; holding = true) {
+    for (bool holding = false;;) {
         const TileCoord any = next_tile_coord(tiles);
         const TileCoord coord = {uniform(any.row), uniform(any.col)};
-        const int k_tiles = coord.row < 0 ? 0 : params.k_tiles;
+        const TileWork work(params, any);
+        const int k_tiles = coord.row < 0 ? 0 : GROUPED == GROUPED_SUMS ? uniform(work.k_tiles) : work.k_tiles;
         u32 running = pipeline.empty();
         int k_tile = 0;
         auto multiply_until = [&](int until) {
@@ -163,8 +159,11 @@ DEVICE void consume(const Params& params, int consumer) {
         warpgroup_wait<0>(acc);
         if (k_tiles == 0) return epilogue.finish();
         release_in_cluster(running, true);
-        epilogue.coord = {coord.row + 16 * epilogue.warp, coord.col};
-        epilogue.take_accumulators(acc, scale);
+        const int row = coord.row + 16 * epilogue.warp;
+        holding = !GROUPED || uniform(row < work.end_row);
+        epilogue.coord = {GROUPED == GROUPED_SUMS ? uniform(work.first_out_row) + row : row, coord.col};
+        // Only an fp32 epilogue stores as it takes them.
+        if (holding || GROUPED == GROUPED_ROWS) epilogue.take_accumulators(acc, scale);
     }
 }
 

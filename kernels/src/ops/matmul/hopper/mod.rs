@@ -2,6 +2,7 @@
 //! cuBLASLt cannot: adding to an fp32 gradient, SwiGLU and the loss. kernel.cu opens with its tile sizes and pipeline.
 
 mod exponentials;
+mod grouped;
 mod segments;
 #[cfg(test)]
 mod tests;
@@ -11,6 +12,8 @@ use std::sync::OnceLock;
 use bytemuck::{Pod, Zeroable};
 
 pub(in crate::ops) use self::exponentials::RowSums;
+use self::grouped::Grouped;
+pub(super) use self::grouped::{GROUP_ALIGNMENT, GroupedGemm};
 pub(in crate::ops) use self::segments::{MAX_SEGMENTS, PIECE_ROWS, Segment};
 use crate::cuda::{CudaStream, KernelArg, Launch, Program, nvrtc};
 use crate::ops::Activation;
@@ -29,6 +32,7 @@ const PROGRAM: Program = Program::new(
         include_str!("epilogue.cuh"),
         include_str!("gated.cuh"),
         include_str!("exponentials.cuh"),
+        include_str!("schedule.cuh"),
         include_str!("kernel.cu"),
     ),
 )
@@ -60,6 +64,13 @@ pub(super) enum Epilogue {
     Exponentials,
 }
 
+impl Epilogue {
+    /// How many panels its tiles may have.
+    fn panel_counts(self) -> &'static [usize] {
+        if matches!(self, Self::Glu(_)) { &[4] } else { &[4, 3] }
+    }
+}
+
 /// What a program is compiled for.
 #[derive(Clone, Copy, Debug)]
 struct Variant {
@@ -70,6 +81,7 @@ struct Variant {
     epilogue: Epilogue,
     /// 3 or 4, side by side in a tile.
     panels: usize,
+    grouped: Grouped,
 }
 
 impl Variant {
@@ -92,10 +104,15 @@ impl Variant {
         let program = program.define("CONSUMERS", 2).define("SHARED_BYTES", SHARED_BYTES).define("PANELS", self.panels);
         let program = program.define("SEGMENTS", if self.epilogue == Epilogue::Segments { MAX_SEGMENTS } else { 0 });
         let program = program.define("EXPONENTIALS", u8::from(self.epilogue == Epilogue::Exponentials));
-        let program = program.define("KIND", activation.cuda_name());
+        let program = program.define("KIND", activation.cuda_name()).define("GROUPED", self.grouped as u8);
         let a_mn_major = u8::from(self.transposed[0]);
         let b_mn_major = u8::from(!self.transposed[1]);
         program.define("A_MN_MAJOR", a_mn_major).define("B_MN_MAJOR", b_mn_major).define("EPILOGUE", epilogue)
+    }
+
+    /// The time of a tile. Three panels cost 5% more than their share, since they use each row of `a` less often.
+    fn cost(self) -> usize {
+        if self.panels == 4 { 400 } else { 315 }
     }
 
     /// Of a tile of the output.
@@ -144,12 +161,7 @@ impl<'a> Gemm<'a> {
     ) -> Option<Self> {
         let gemm = Self { fitted: address(scale), ..Self::new(gpu, epilogue, a, b, out, Some(gate_up))? };
         let has_epilogue = gemm.variant.fp8 == scale.is_some();
-        // The others take too many instructions to hide.
-        let is_cheap = matches!(
-            epilogue,
-            Epilogue::Glu(kind) | Epilogue::GluBackward(kind)
-                if matches!(kind, Activation::Silu | Activation::GeluTanh)
-        );
+        let is_cheap = matches!(epilogue, Epilogue::Glu(kind) | Epilogue::GluBackward(kind) if kind.hides_in_matmul());
         if gemm.is_worthwhile() && has_epilogue && is_cheap { Some(gemm) } else { None }
     }
 
@@ -175,9 +187,8 @@ impl<'a> Gemm<'a> {
             return None;
         }
         let clusters = gpu.context().multiprocessors().div_ceil(2);
-        let widths: &[usize] = if matches!(epilogue, Epilogue::Glu(_)) { &[4] } else { &[4, 3] };
-        let gemms = widths.iter().map(|&panels| Self {
-            variant: Variant { dtype, fp8, transposed, epilogue, panels },
+        let gemms = epilogue.panel_counts().iter().map(|&panels| Self {
+            variant: Variant { dtype, fp8, transposed, epilogue, panels, grouped: Grouped::No },
             a,
             b,
             out,
@@ -185,8 +196,7 @@ impl<'a> Gemm<'a> {
             fitted: 0,
             clusters,
         });
-        // Three panels cost 5% more than their share, since they use each row of `a` less often.
-        gemms.min_by_key(|gemm| gemm.waves() * if gemm.variant.panels == 4 { 400 } else { 315 })
+        gemms.min_by_key(|gemm| gemm.waves() * gemm.variant.cost())
     }
 
     /// Of the output.
@@ -248,10 +258,18 @@ impl<'a> Gemm<'a> {
     }
 
     fn launch_with(&self, gpu: &CudaStream, params: &dyn KernelArg) -> Result<()> {
-        let blocks = Launch::new(2 * self.clusters.min(self.tiles().iter().product()), 384);
+        let most_tiles = if self.variant.grouped == Grouped::No { self.tiles().iter().product() } else { usize::MAX };
+        let blocks = Launch::new(2 * self.clusters.min(most_tiles), 384);
         let launch = Launch { shared_bytes: SHARED_BYTES, ..blocks };
-        // SAFETY: apart from the counter and the checked scales, the kernel reaches only what these views' maps do.
+        // SAFETY: apart from the counter and the checked scales and offsets, the kernel reaches only what these views' maps do.
         unsafe { gpu.launch(&self.variant.program(), "matmul", launch, &[params]) }
+    }
+}
+
+impl Activation {
+    /// Whether an epilogue applies it. The others take too many instructions to hide.
+    pub(super) fn hides_in_matmul(self) -> bool {
+        matches!(self, Self::Silu | Self::GeluTanh)
     }
 }
 

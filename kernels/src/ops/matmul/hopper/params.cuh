@@ -16,6 +16,18 @@ struct alignas(64) RowSums {
     int rows, vocab, stride, is_second_pass;
 };
 
+// The values of `GROUPED` but 0: the side of the product that is cut into a run for each expert.
+#define GROUPED_ROWS 1
+#define GROUPED_SUMS 2
+
+// Mirrors `GroupedParams` in grouped.rs.
+struct alignas(64) Runs {
+    const u32* offsets;
+    int count;
+    int matrix_rows;  // of one expert's matrix, as it is stored
+    int rows;         // of the operands that hold the runs
+};
+
 // Mirrors `Params` in mod.rs.
 struct Params {
     TensorMap a, b, out, gate, up;
@@ -28,6 +40,9 @@ struct Params {
     int k_tiles;  // of 128 bytes each
     int width;    // of `out`
     int first_tile;  // with segments: the one to start at
+#if GROUPED
+    Runs runs;
+#endif
 #if EXPONENTIALS
     RowSums row_sums;
 #endif
@@ -42,6 +57,10 @@ struct Params {
 // Where a tile, or a warp's part of one, starts in the output. A negative row says that no tile is left.
 struct TileCoord {
     int row, col;
+#if GROUPED
+    int run;
+    int extent;  // where the run's rows end, or how many k-tiles its sum has
+#endif
 };
 
 // Shared memory: small things first, then each warp's two buffers for results, then operands.
@@ -66,6 +85,9 @@ DEVICE TileCoord next_tile_coord(TilePipeline& tiles) {
     const u32 address = tiles.consumer_wait().data();
     TileCoord coord;
     asm volatile("ld.shared.v2.b32 {%0, %1}, [%2];" : "=r"(coord.row), "=r"(coord.col) : "r"(address) : "memory");
+#if GROUPED
+    asm volatile("ld.shared.v2.b32 {%0, %1}, [%2 + 8];" : "=r"(coord.run), "=r"(coord.extent) : "r"(address) : "memory");
+#endif
     return coord;
 }
 

@@ -236,10 +236,13 @@ fn nvrtc_compiles_every_epilogue() {
         transposed,
         epilogue,
         panels,
+        grouped: Grouped::No,
     });
+    let grouped = [(0, Grouped::Rows), (1, Grouped::Sums), (3, Grouped::Rows)];
+    let grouped = grouped.map(|(index, grouped)| Variant { grouped, ..variants[index] });
     let narrow =
         variants.into_iter().filter(|variant| !matches!(variant.epilogue, Epilogue::StoreF32(_) | Epilogue::Segments));
     let in_fp8 = narrow.map(|variant| Variant { fp8: true, transposed: [false, true], ..variant });
-    let used = variants.into_iter().chain(in_fp8).filter(|_| super::nvrtc_is_recent());
+    let used = variants.into_iter().chain(in_fp8).chain(grouped).filter(|_| super::nvrtc_is_recent());
     crate::test_support::assert_compile(used.map(Variant::program));
 }
