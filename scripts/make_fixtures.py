@@ -61,6 +61,9 @@ MODELS: dict[str, tuple[str, dict[str, Any]]] = {
     "olmo2": ("olmo2", SMALL),
     "smollm3": ("smollm3", {**SMALL, "rope_parameters": YARN_ROPE}),
     "gpt2": ("gpt2", {"n_layer": 2, "n_inner": 56}),
+    "qwen3_moe": ("qwen3_moe", {"intermediate_size": 56, "mlp_only_layers": [1], "output_router_logits": True}),
+    "mixtral": ("mixtral", {"num_hidden_layers": 2}),
+    "olmoe": ("olmoe", {"num_hidden_layers": 2, "output_router_logits": True}),
 }
 
 
@@ -82,7 +85,7 @@ def make(name: str, architecture: str, config: dict[str, Any], scratch: Path) ->
 
     reference("train", "--model", folder, "--data-path", tokens, "--metrics", metrics, *FLAGS.split())
     steps = [json.loads(line) for line in metrics.read_text().splitlines()]
-    kept = [json.dumps({key: step[key] for key in ("step", "loss", "grad_norm", "lr")}) for step in steps]
+    kept = [json.dumps({key: value for key, value in step.items() if key != "tokens_per_s"}) for step in steps]
     (folder / "pytorch.jsonl").write_text("\n".join(kept) + "\n")
 
 

@@ -91,10 +91,10 @@ pub use flatshard_collectives::{Busy, Launch, World};
 #[cfg(feature = "testing")]
 pub use flatshard_fsdp::testing;
 pub use flatshard_fsdp::{
-    ActivationId, AdamW, BackwardUnit, Builder, Checkpoint, DeviceMesh, Element, Ema, Fsdp, Init, Keep, Lane,
-    LrSchedule, MainGrad, MemoryKind, MeshAxis, MicroBatch, ModelSpec, Optimizer, Options, OuterStrategy, ParamId,
-    ParamSpec, Pending, Perturbation, Plan, Precision, ProcessGroup, Report, SaveOptions, SavedCheckpoint, SavedTensor,
-    Sgd, Shard, StateInit, Step, Strategy, StreamedWeight, Transport, Unit, UnitId, Visit, Wire,
+    ActivationId, AdamW, BackwardUnit, Builder, Checkpoint, DeviceMesh, Element, Ema, Fsdp, IdleVisits, Init, Keep,
+    Lane, LrSchedule, MainGrad, MemoryKind, MeshAxis, MicroBatch, ModelSpec, Optimizer, Options, OuterStrategy,
+    ParamId, ParamSpec, Pending, Perturbation, Plan, Precision, ProcessGroup, Report, SaveOptions, SavedCheckpoint,
+    SavedTensor, Sgd, Shard, StateInit, Step, Strategy, StreamedWeight, Transport, Unit, UnitId, Visit, Wire,
 };
 pub use flatshard_kernels::{
     DType, Device, Error, ErrorKind, MemoryUse, Operand, Result, Scalar, Stream, Tensor, View, Write, bf16, f16,

@@ -26,7 +26,7 @@ mod tests;
 pub use checkpoint::{Checkpoint, Peers, SaveOptions, SavedCheckpoint, SavedTensor, retention};
 pub use device_mesh::{DeviceMesh, MeshAxis};
 pub use engine::{
-    BackwardUnit, Builder, Fsdp, MainGrad, MicroBatch, Pending, Perturbation, ProcessGroup, Report, Step,
+    BackwardUnit, Builder, Fsdp, IdleVisits, MainGrad, MicroBatch, Pending, Perturbation, ProcessGroup, Report, Step,
     StreamedWeight, Unit, lineage,
 };
 pub use ids::{ActivationId, ParamId, UnitId};

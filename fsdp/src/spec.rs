@@ -395,13 +395,15 @@ impl ModelSpec {
     /// `len` counts the elements of its larger buffer, twice for an all-reduce. The plan takes its traffic from that, and
     /// the peer transport its buffers.
     ///
-    /// Ranks that work on one micro-batch may skip such a visit together. None may skip one along the expert axis.
+    /// Ranks that work on one micro-batch may skip such a visit together. None may skip one along the expert axis,
+    /// unless it has [something to do instead](crate::Fsdp::when_idle).
     pub fn collective(&mut self, visit: Visit, axis: MeshAxis, element: Element, len: usize) {
         self.edit_unit(visit.unit(), |unit| unit.collectives.push(DeclaredCollective { visit, axis, element, len }));
     }
 
     /// Lets the unit's visits run collectives of any size along the expert axis, such as
-    /// [`Unit::all_to_all`](crate::Unit::all_to_all). No rank may then skip them.
+    /// [`Unit::all_to_all`](crate::Unit::all_to_all). No rank may then skip them, without
+    /// [`Fsdp::when_idle`](crate::Fsdp::when_idle).
     pub fn communicates(&mut self, unit: UnitId) {
         self.collective(Visit::Forward(unit), MeshAxis::Expert, Element::Compute, 0);
     }

@@ -30,6 +30,8 @@ pub(crate) enum Role {
     OnAllRows,
     /// Each rank of a tensor group has its share of each section of one dimension.
     Split { dim: usize, sections: Vec<usize> },
+    /// Each rank of the expert axis has its share of the first dimension, and uses it on the rows that it is sent.
+    Experts,
 }
 
 /// One that a layer runs. `len` is that of its larger buffer in a full micro-batch.
@@ -155,6 +157,9 @@ impl<'a> Builder<'a> {
         if let Role::Split { dim, sections } = &role {
             self.spec.split_sections(id, *dim, sections);
         }
+        if role == Role::Experts {
+            self.spec.experts(id);
+        }
         if role != Role::OnAllRows {
             self.spec.partial_gradient(id);
         }
@@ -179,7 +184,11 @@ impl<'a> Builder<'a> {
 
     /// Notes a collective of the current layer, unless it has no other rank.
     pub fn collective(&mut self, pass: Pass, axis: MeshAxis, element: Element, len: usize) {
-        let ranks = if axis == MeshAxis::Tensor { self.options.tensor_parallel } else { self.options.context_parallel };
+        let ranks = match axis {
+            MeshAxis::Tensor => self.options.tensor_parallel,
+            MeshAxis::Context => self.options.context_parallel,
+            _ => self.options.expert_parallel,
+        };
         if ranks > 1 {
             self.units[self.unit].collectives.push(Collective { pass, axis, element, len });
         }

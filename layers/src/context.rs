@@ -7,6 +7,7 @@ use flatshard_kernels::{Result, Stream, View, ops};
 
 use crate::buffer::{Buffer, Buffers};
 use crate::handles::Rows;
+use crate::layers::experts::Balance;
 use crate::parallel::Scope;
 
 /// The size of one micro-batch, and which of the [`LayoutBuffers`] it fills.
@@ -36,6 +37,7 @@ pub(crate) struct LayoutBuffers {
     pub attention_mask: Option<Buffer>,
     /// `[tokens, 2]` and `[samples, 2]`: each row's 64 random bits, if there is any dropout.
     pub dropout_keys: Option<[Buffer; 2]>,
+    pub balance: Balance,
 }
 
 /// What every layer's forward and backward pass is given.

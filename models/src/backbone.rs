@@ -8,7 +8,7 @@ use flatshard_layers::{self as nn, Graph, Ids, Loss, Rows, Value};
 
 use crate::batch::Batch;
 use crate::config::Config;
-use crate::decoder::{BlockConfig, Norms};
+use crate::decoder::{BlockConfig, FeedForward, Norms};
 use crate::weights;
 
 /// A stock model up to its final norm, as Transformers' `AutoModel` is, with the same names for its parameters.
@@ -117,7 +117,10 @@ impl Backbone {
 fn block(graph: &mut Graph, x: Value, config: &BlockConfig) -> Value {
     let dropout = config.residual_dropout;
     let x = residual(graph, x, &config.attention_norms, dropout, |graph, x| graph.attention(x, &config.attention));
-    residual(graph, x, &config.mlp_norms, dropout, |graph, x| graph.mlp(x, &config.mlp))
+    residual(graph, x, &config.mlp_norms, dropout, |graph, x| match &config.feed_forward {
+        FeedForward::Mlp(mlp) => graph.mlp(x, mlp),
+        FeedForward::Experts(experts) => graph.experts(x, experts),
+    })
 }
 
 fn residual(

@@ -1,17 +1,18 @@
 //! A model's `config.json`, reduced to what decides its math.
 
 use flatshard_kernels::{Error, Result, ensure};
-use flatshard_layers::{AttentionConfig, RopeScaling};
+use flatshard_layers::{AttentionConfig, Experts, LinearConfig, RopeScaling};
 use serde_json::Value;
 
-use crate::decoder::{BlockConfig, DecoderConfig};
+use crate::decoder::{BlockConfig, DecoderConfig, FeedForward};
 use crate::families::{self, FAMILIES, Family, ModelShape};
 use crate::fields::Fields;
 
 /// The shape and math of a decoder-only transformer, read from a Hugging Face `config.json`.
 ///
-/// The model types `gemma3_text`, `gpt2`, `llama`, `mistral`, `olmo2`, `phi3`, `qwen2`, `qwen3` and `smollm3` are known.
-/// Absent settings take the defaults of Transformers. A training step applies the dropout that the config asks for.
+/// The model types `gemma3_text`, `gpt2`, `llama`, `mistral`, `mixtral`, `olmo2`, `olmoe`, `phi3`, `qwen2`, `qwen3`,
+/// `qwen3_moe` and `smollm3` are known. Absent settings take the defaults of Transformers.
+/// A training step applies the dropout and the balance loss that the config asks for.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Config {
     model_type: &'static str,
@@ -58,6 +59,25 @@ impl Config {
             block.residual_dropout = probability;
         }
         self
+    }
+
+    /// Gives the balance loss of any experts this coefficient, whatever the config says.
+    #[must_use]
+    pub fn balance_loss(mut self, coefficient: f32) -> Self {
+        for block in &mut self.model.decoder.blocks {
+            if let FeedForward::Experts(experts) = &mut block.feed_forward {
+                experts.balance_loss = coefficient;
+            }
+        }
+        self
+    }
+
+    /// The mixture of its blocks, if they have one.
+    pub fn experts(&self) -> Option<&Experts> {
+        self.decoder().blocks.iter().find_map(|block| match &block.feed_forward {
+            FeedForward::Experts(experts) => Some(experts),
+            FeedForward::Mlp(_) => None,
+        })
     }
 
     /// Whether training drops anything.
@@ -121,7 +141,7 @@ impl Config {
     }
 
     /// The floating-point operations of one token's forward and backward pass. Causal attention counts half, and
-    /// recomputation does not count.
+    /// neither recomputation nor the experts that it does not pick count.
     pub fn training_flops_per_token(&self, seq_length: usize) -> f64 {
         let blocks = &self.decoder().blocks;
         let in_blocks: f64 = blocks.iter().map(|block| multiply_adds_per_token(block, seq_length)).sum();
@@ -164,9 +184,15 @@ fn check_heads(attention: &AttentionConfig) -> Result<()> {
 }
 
 fn multiply_adds_per_token(block: &BlockConfig, seq_length: usize) -> f64 {
-    let BlockConfig { attention, mlp, .. } = block;
-    let linears = [&attention.qkv, &attention.out, &mlp.up, &mlp.down];
-    let weights: f64 = linears.iter().map(|linear| linear.inputs as f64 * linear.outputs() as f64).sum();
+    let BlockConfig { attention, feed_forward, .. } = block;
+    let of_linear = |linear: &LinearConfig| linear.inputs as f64 * linear.outputs() as f64;
+    let of_feed_forward = match feed_forward {
+        FeedForward::Mlp(mlp) => of_linear(&mlp.up) + of_linear(&mlp.down),
+        FeedForward::Experts(Experts { hidden, intermediate, num_experts, top_k, .. }) => {
+            *hidden as f64 * (num_experts + 3 * top_k * intermediate) as f64
+        }
+    };
+    let weights = of_linear(&attention.qkv) + of_linear(&attention.out) + of_feed_forward;
     let length = seq_length as f64;
     let window = attention.window.map_or(length, |window| length.min(window as f64));
     let directions = if attention.is_causal { 1.0 } else { 2.0 };

@@ -1,6 +1,6 @@
 //! The description of a decoder-only transformer, into which each family reads its config.
 
-use flatshard_layers::{AttentionConfig, EmbeddingConfig, HeadConfig, MlpConfig, NormConfig};
+use flatshard_layers::{AttentionConfig, EmbeddingConfig, Experts, HeadConfig, MlpConfig, NormConfig};
 
 /// All that decides a model's math and the names of its tensors.
 #[derive(Clone, Debug, PartialEq)]
@@ -23,9 +23,15 @@ pub(crate) struct BlockConfig {
     pub attention_norms: Norms,
     pub attention: AttentionConfig,
     pub mlp_norms: Norms,
-    pub mlp: MlpConfig,
+    pub feed_forward: FeedForward,
     /// On what each of the two adds to the hidden states.
     pub residual_dropout: f32,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum FeedForward {
+    Mlp(MlpConfig),
+    Experts(Experts),
 }
 
 /// The norms around a sublayer.

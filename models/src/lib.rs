@@ -22,6 +22,6 @@ pub use backbone::Backbone;
 pub use batch::Batch;
 pub use blueprint::Blueprint;
 pub use config::Config;
-pub use families::architecture_of;
-pub use flatshard_layers::ModelOptions;
+pub use families::{architecture_of, expert_names_of};
+pub use flatshard_layers::{ModelOptions, RoutingReport};
 pub use model::LanguageModel;

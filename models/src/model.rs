@@ -4,9 +4,10 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use flatshard_collectives::World;
 use flatshard_fsdp::{Fsdp, MicroBatch};
 use flatshard_kernels::{Result, ensure};
-use flatshard_layers::{self as nn, Gradients, Loss};
+use flatshard_layers::{self as nn, Gradients, Loss, RoutingReport};
 
 use crate::backbone::Backbone;
 use crate::batch::Batch;
@@ -61,6 +62,7 @@ impl LanguageModel {
 
     /// Runs the backward pass that belongs to [`Self::log_probabilities`] of the same `batch`. `gradients` holds the
     /// derivative of the loss by each log-probability. The step divides by the count that its `finish` is given.
+    /// No balance loss is added.
     pub fn backward(&self, pass: &mut MicroBatch, batch: Batch, gradients: &[f32]) -> Result<()> {
         let tokens = batch.tokens.len();
         ensure!(
@@ -81,6 +83,11 @@ impl LanguageModel {
         self.waiting.store(0, Ordering::Relaxed);
         let batch = Batch::new(tokens.len(), tokens, &[]).layout()?.ids(self.backbone.tokens(), tokens);
         self.model.forward_with_logits(pass, &batch, self.head, |logits| logits.read(tokens.len() - 1..tokens.len()))
+    }
+
+    /// As [`nn::Model::take_routing`]. Collective.
+    pub fn take_routing(&self, world: &World) -> Result<Option<RoutingReport>> {
+        self.model.take_routing(world)
     }
 
     /// Forgets the activations that a forward pass of `batch` will overwrite.

@@ -5,12 +5,13 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::path::Path;
 
 use flatshard_checkpoints::GrownMatrix;
-use flatshard_checkpoints::hf::Weights;
+use flatshard_checkpoints::hf::{StoredPart, Weights};
 use flatshard_collectives::internal::WorldAgreement;
 use flatshard_fsdp::{Fsdp, ParamSpec};
 use flatshard_kernels::{Error, Result};
 
 use crate::backbone::Backbone;
+use crate::families::expert_names_of;
 
 /// Tensors that old files hold and that are no parameters.
 const BUFFERS: [&str; 3] = [".attn.bias", ".attn.masked_bias", ".rotary_emb.inv_freq"];
@@ -31,34 +32,46 @@ pub(crate) fn load(backbone: &Backbone, fsdp: &mut Fsdp, folder: &Path, skipped_
     for other in fsdp.spec().params().filter(|other| stored.contains(other.name())) {
         parameters.entry(other.name()).or_insert(other);
     }
+    let expert_names = expert_names_of(backbone.config.model_type());
+    let parts_of = |(name, parameter): (&str, &ParamSpec)| {
+        let is_whole = weights.tensor(stored_name(&weights, name)).is_some();
+        (name.to_owned(), StoredPart::all_of(expert_names.filter(|_| !is_whole), name, parameter.shape()))
+    };
+    let parts: BTreeMap<_, _> = parameters.into_iter().map(parts_of).collect();
     let is_tied = backbone.lm_head.is_some() && backbone.config.decoder().head.tied_to.is_some();
-    check(&weights, stored, &parameters, is_tied.then_some(&embedding), may_grow)
+    check(&weights, stored, parts.values().flatten(), is_tied.then_some(&embedding), may_grow)
         .map_err(|error| error.context(folder.display()))?;
     fsdp.world().agree("the weights that they load", &first_values(&weights)?)?;
 
-    let own: BTreeSet<String> = parameters.into_keys().map(str::to_owned).collect();
     let mut grown = BTreeMap::new();
-    fsdp.load_weights(|name, range, out| {
-        if !own.contains(name) {
-            return Ok(());
-        }
+    let mut read_part = |name: &str, start: usize, out: &mut [f32]| {
         let stored = stored_name(&weights, name);
         let read = |start, out: &mut [f32]| weights.read_f32(stored, start, out).map_err(Error::invalid);
         match weights.tensor(stored).filter(|_| may_grow(name)) {
             Some(found) => {
                 let matrix =
                     grown.entry(name.to_owned()).or_insert_with(|| GrownMatrix::new(found.shape[0], hidden_size));
-                matrix.read(range.start, out, read)?;
+                matrix.read(start, out, read)?;
             }
-            None => read(range.start, out)?,
+            None => read(start, out)?,
         }
         let Some(at) = out.iter().position(|value| !value.is_finite()) else { return Ok(()) };
         Err(Error::invalid(format_args!(
             "{}: {stored} is {} at element {}, and weights must be finite; download or export the model again",
             folder.display(),
             out[at],
-            range.start + at
+            start + at
         )))
+    };
+    fsdp.load_weights(|name, range, out| {
+        for part in parts.get(name).into_iter().flatten() {
+            let first = part.start.max(range.start);
+            let end = (part.start + part.elements()).min(range.end);
+            if first < end {
+                read_part(&part.name, first - part.start, &mut out[first - range.start..end - range.start])?;
+            }
+        }
+        Ok(())
     })
 }
 
@@ -87,23 +100,22 @@ fn stored_name<'a>(weights: &Weights, name: &'a str) -> &'a str {
 }
 
 /// `left` are the tensors that must find a place. `tied_to` is the embedding's name, if the model has a head that uses it.
-fn check(
+fn check<'p>(
     weights: &Weights,
     mut left: BTreeSet<&str>,
-    parameters: &BTreeMap<&str, &ParamSpec>,
+    parts: impl Iterator<Item = &'p StoredPart>,
     tied_to: Option<&String>,
     may_grow: impl Fn(&str) -> bool,
 ) -> Result<()> {
     let mut differences = Vec::new();
-    for (&name, parameter) in parameters {
-        let shape = parameter.shape();
+    for StoredPart { name, shape, .. } in parts {
         let has_grown =
             |found: &[usize]| may_grow(name) && found.len() == 2 && found[0] < shape[0] && found[1] == shape[1];
         let name = stored_name(weights, name);
         left.remove(name);
         match weights.tensor(name) {
             None => differences.push(format!("{name} is missing")),
-            Some(found) if found.shape != shape && !has_grown(&found.shape) => {
+            Some(found) if found.shape != *shape && !has_grown(&found.shape) => {
                 differences.push(format!("{name} is {:?}, not {shape:?}", found.shape))
             }
             Some(_) => {}

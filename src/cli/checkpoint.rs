@@ -8,7 +8,7 @@ use std::process::ExitCode;
 use flatshard_checkpoints::hf::{Export, Model};
 use flatshard_checkpoints::{Checkpoint, DType, ENGINE_FILE, OPTIMIZER, Result, STATE_FILE, abandoned, find, list};
 use flatshard_kernels::{Error, ErrorKind};
-use flatshard_models::architecture_of;
+use flatshard_models::{architecture_of, expert_names_of};
 use indicatif::{HumanBytes, HumanCount, ProgressBar, ProgressStyle};
 use serde_json::{Value, json};
 
@@ -74,8 +74,14 @@ pub(super) fn run(command: Command) -> flatshard_kernels::Result<ExitCode> {
                 ExportType::Bf16 => DType::BF16,
                 ExportType::Fp16 => DType::F16,
             };
-            let options =
-                Export { dtype, max_file_bytes: max_shard_size, overwrite, architecture_of, ..Export::default() };
+            let options = Export {
+                dtype,
+                max_file_bytes: max_shard_size,
+                overwrite,
+                architecture_of,
+                expert_names_of,
+                ..Export::default()
+            };
             export(&dir, &out, state.as_deref(), &options)
         }
     };

@@ -119,6 +119,7 @@ impl Answer<'_> {
             "bytes_sent_per_step": way.bytes_sent,
             "tensor_bytes_sent_per_step": way.bytes_sent_along(MeshAxis::Tensor),
             "context_bytes_sent_per_step": way.bytes_sent_along(MeshAxis::Context),
+            "expert_bytes_sent_per_step": way.bytes_sent_along(MeshAxis::Expert),
             "needed_link_gb_per_s": way.job.on_gpu.then(|| way.needed_link() / 1e9),
             "fits": way.total_bytes() <= self.memory,
         })
@@ -237,14 +238,14 @@ impl Answer<'_> {
                 HumanBytes(plan.checkpoint_bytes() / job.ranks as u64)
             ),
         ];
-        if job.settings.engine.model_parallel_size() > 1 {
+        if job.settings.engine.has_mesh() {
             lines.insert(2, format!("mesh:  {}", describe_mesh(job)));
         }
         let chosen = chosen_flags(self.given, job);
         if !chosen.is_empty() {
             lines.push(format!("train chooses: {chosen}"));
         }
-        if total > self.memory && job.ranks > 1 && job.depends_on_micro_batch_size() {
+        if total > self.memory && job.ranks > 1 && job.depends_on_mesh() {
             lines.push("train chooses no mesh in FP8 or deterministic mode, whose results it changes".to_owned());
         }
         if !(Cluster { nodes: self.nodes, memory: self.memory }).has_tensor_groups_in_nodes(job) {
@@ -267,8 +268,9 @@ impl Answer<'_> {
         let verdict = if total <= self.memory { "fits" } else { "does not fit" };
         lines.push(format!("  {:<20}{:>12}  {verdict}", "total", bytes(total)));
         lines.push(format!("  {:<20}{:>12}", "sent a step", HumanBytes(*bytes_sent).to_string()));
-        for axis in
-            [MeshAxis::Tensor, MeshAxis::Context].into_iter().filter(|&axis| self.asked.bytes_sent_along(axis) > 0)
+        for axis in [MeshAxis::Tensor, MeshAxis::Context, MeshAxis::Expert]
+            .into_iter()
+            .filter(|&axis| self.asked.bytes_sent_along(axis) > 0)
         {
             lines
                 .push(format!("    along {axis:<12}{:>12}", HumanBytes(self.asked.bytes_sent_along(axis)).to_string()));

@@ -52,6 +52,8 @@ impl Export {
             overwrite_option: "true to `Export::overwrite`",
             #[cfg(feature = "models")]
             architecture_of: flatshard_models::architecture_of,
+            #[cfg(feature = "models")]
+            expert_names_of: flatshard_models::expert_names_of,
             ..hf::Export::default()
         };
         Self {

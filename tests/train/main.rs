@@ -3,6 +3,7 @@
 mod cluster;
 mod dropout;
 mod eval;
+mod experts;
 mod export;
 mod fp8;
 mod growth;

@@ -10,8 +10,22 @@ use serde_json::Value;
 use tempfile::TempDir;
 
 /// The small models among the fixtures.
-pub const MODELS: [&str; 11] =
-    ["llama", "llama3", "mistral", "qwen2", "qwen3", "gpt2", "gemma3", "phi3", "phi4", "olmo2", "smollm3"];
+pub const MODELS: [&str; 14] = [
+    "llama",
+    "llama3",
+    "mistral",
+    "qwen2",
+    "qwen3",
+    "gpt2",
+    "gemma3",
+    "phi3",
+    "phi4",
+    "olmo2",
+    "smollm3",
+    "qwen3_moe",
+    "mixtral",
+    "olmoe",
+];
 
 pub fn fixture(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/models").join(name)

@@ -3,7 +3,7 @@
 use flatshard_fsdp::{Keep, MeshAxis, OuterStrategy, Plan, Precision, Strategy, Transport};
 use flatshard_kernels::Result;
 
-use crate::meshes::{CONTEXT_SIZE, TENSOR_SIZE};
+use crate::meshes::{CONTEXT_SIZE, EXPERT_SIZE, TENSOR_SIZE, most_expert_groups};
 use crate::{Job, memory};
 
 /// A byte between nodes takes about this many times as long as one within a node: 50 against 450 GB/s for an H100.
@@ -58,9 +58,11 @@ impl JobEstimate {
             flags.push(format!("--replicas {}", engine.replicas));
             flags.push(format!("--outer-dp-sharding-strategy {}", engine.outer_dp_sharding_strategy));
         }
-        for (flag, size) in
-            [(TENSOR_SIZE, engine.tensor_model_parallel_size), (CONTEXT_SIZE, engine.context_parallel_size)]
-        {
+        for (flag, size) in [
+            (TENSOR_SIZE, engine.tensor_model_parallel_size),
+            (CONTEXT_SIZE, engine.context_parallel_size),
+            (EXPERT_SIZE, engine.expert_model_parallel_size),
+        ] {
             if size > 1 {
                 flags.push(format!("{flag} {size}"));
             }
@@ -102,7 +104,9 @@ impl JobEstimate {
         let plain = Strategy::ALL.iter().map(|&strategy| (strategy, Keep::Never));
         let ways: Vec<_> = plain.chain([(full, Keep::Backward), (full, Keep::Step)]).collect();
         let ways = if self.job.ranks == 1 { &ways[..Strategy::ALL.len()] } else { &ways };
-        let has_hybrids = (2..self.job.ranks).contains(&nodes) && self.job.data_parallel_size().is_multiple_of(nodes);
+        let has_hybrids = (2..self.job.ranks).contains(&nodes)
+            && self.job.data_parallel_size().is_multiple_of(nodes)
+            && (self.job.ranks / nodes).is_multiple_of(self.job.settings.engine.expert_model_parallel_size);
         let hybrids = ways.iter().filter(|(strategy, _)| *strategy != Strategy::NoShard && has_hybrids);
         let ways = ways.iter().map(|way| (way, 1)).chain(hybrids.map(|way| (way, nodes)));
         let estimates = ways.map(|(&(strategy, keep), replicas)| {
@@ -206,6 +210,7 @@ impl JobEstimate {
             way.bytes_sent
                 .saturating_sub(way.bytes_sent_along(MeshAxis::Tensor))
                 .saturating_sub(way.bytes_sent_along(MeshAxis::Context))
+                .saturating_sub(way.bytes_sent_along(MeshAxis::Expert))
         };
         let sent = of_sharding(self);
         let engine = &self.job.settings.engine;
@@ -219,6 +224,9 @@ impl JobEstimate {
             _ => {
                 let mut one_node = Job { ranks: per_node, ..self.job.clone() };
                 one_node.settings.engine.replicas = 1;
+                if !per_node.is_multiple_of(engine.expert_model_parallel_size) {
+                    one_node.settings.engine.expert_model_parallel_size = most_expert_groups(&self.job, per_node);
+                }
                 let plan = one_node.plan()?;
                 let bytes_sent = plan.bytes_sent(self.job.rounds());
                 sent.saturating_sub(of_sharding(&Self { job: self.job.clone(), plan, bytes_sent }))
@@ -236,6 +244,7 @@ impl JobEstimate {
         };
         EXPOSED_TENSOR_SHARE * cost(MeshAxis::Tensor, engine.tensor_model_parallel_size)
             + cost(MeshAxis::Context, engine.model_parallel_size())
+            + cost(MeshAxis::Expert, self.job.ranks / engine.replicas)
     }
 
     /// What would make the job fit in `memory`, when no way to shard it does.

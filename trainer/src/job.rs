@@ -2,7 +2,7 @@
 
 use flatshard_data::{GPU_TILE_ROWS, MicroBatchData, Share, room};
 use flatshard_fsdp::{AdamW, Builder, Fsdp, ModelSpec, Options, Plan, Precision, Sgd};
-use flatshard_kernels::Result;
+use flatshard_kernels::{Result, ensure};
 use flatshard_models::{Blueprint, Config, ModelOptions};
 
 use crate::settings::{OptimizerKind, Settings};
@@ -65,7 +65,7 @@ impl Job {
             micro_batch_size: self.micro_batch_size(),
             capacity: rows * length,
             alignment: if self.on_gpu { GPU_TILE_ROWS } else { 1 },
-            deterministic: self.settings.engine.deterministic_mode,
+            deterministic: self.settings.engine.deterministic_mode || self.balance_loss() > 0.0,
             rank: rank / self.settings.engine.model_parallel_size(),
             ranks: self.data_parallel_size(),
         }
@@ -80,8 +80,8 @@ impl Job {
     pub fn micro_batch_size(&self) -> usize {
         let engine = &self.settings.engine;
         let is_free = self.settings.run.micro_batch_size.is_none() && !engine.deterministic_mode;
-        if is_free && self.on_gpu && self.has_fp8() {
-            return self.fp8_micro_batch_size();
+        if is_free && self.on_gpu && self.depends_on_micro_batch_size() {
+            return self.fixed_micro_batch_size();
         }
         self.plain_micro_batch_size()
     }
@@ -93,9 +93,9 @@ impl Job {
         size.min(run.global_batch_size.unwrap_or(size))
     }
 
-    /// FP8's scales depend on it, so it follows from the model and the length and not from the memory. It is smaller only
-    /// where ranks would else be idle.
-    fn fp8_micro_batch_size(&self) -> usize {
+    /// FP8's scales and a balance loss depend on it, so it follows from the model and the length and not from the memory. It
+    /// is smaller only where ranks would else be idle.
+    fn fixed_micro_batch_size(&self) -> usize {
         let per_token = self.config.hidden_size().saturating_mul(self.config.layers()).max(1);
         let tokens = (FP8_HIDDEN_STATES / per_token).min(FP8_TOKENS);
         let samples = self.global_batch_size().div_ceil(self.data_parallel_size());
@@ -104,7 +104,18 @@ impl Job {
 
     /// Whether the micro-batch size decides more than roundings, so that neither the hardware nor a resume may move it.
     pub fn depends_on_micro_batch_size(&self) -> bool {
+        self.depends_on_mesh() || self.balance_loss() > 0.0
+    }
+
+    /// The same for the tensor-parallel and context-parallel sizes.
+    pub fn depends_on_mesh(&self) -> bool {
         self.settings.engine.deterministic_mode || self.has_fp8()
+    }
+
+    /// Its coefficient in training, or 0.
+    pub(crate) fn balance_loss(&self) -> f64 {
+        let experts = self.config.experts().filter(|_| !self.only_evaluates);
+        experts.map_or(0.0, |experts| self.settings.run.moe_aux_loss_coeff.unwrap_or(experts.balance_loss.into()))
     }
 
     fn has_fp8(&self) -> bool {
@@ -189,10 +200,18 @@ impl Job {
     /// Declares the model.
     pub fn declare(&self) -> Result<(ModelSpec, Blueprint)> {
         let Settings { engine, run, .. } = &self.settings;
+        let uses_experts =
+            engine.expert_model_parallel_size > 1 || run.moe_aux_loss_coeff.is_some_and(|value| value > 0.0);
+        ensure!(
+            !uses_experts || self.config.experts().is_some(),
+            "this {} model has no experts; leave out --expert-model-parallel-size and --moe-aux-loss-coeff",
+            self.config.model_type()
+        );
         let (rows, length) = self.room();
         let mut options = ModelOptions::new(rows, length)
             .tensor_parallel(engine.tensor_model_parallel_size)
             .context_parallel(engine.context_parallel_size)
+            .expert_parallel(engine.expert_model_parallel_size)
             .allow_new_tokens(self.grown_from.is_some())
             .forward_only(self.only_evaluates)
             .recompute(engine.recompute())
@@ -205,17 +224,20 @@ impl Job {
         }
         let options = run.freeze.iter().fold(options, ModelOptions::freeze);
         let mut spec = ModelSpec::new();
-        let blueprint = Blueprint::new(&mut spec, &self.config_with_dropout_flags(), &options)?;
+        let blueprint = Blueprint::new(&mut spec, &self.config_with_flags(), &options)?;
         Ok((spec, blueprint))
     }
 
-    pub(crate) fn config_with_dropout_flags(&self) -> Config {
+    pub(crate) fn config_with_flags(&self) -> Config {
         let mut config = self.config.clone();
         if let Some(probability) = self.settings.run.hidden_dropout {
             config = config.hidden_dropout(probability);
         }
         if let Some(probability) = self.settings.run.attention_dropout {
             config = config.attention_dropout(probability);
+        }
+        if let Some(coefficient) = self.settings.run.moe_aux_loss_coeff {
+            config = config.balance_loss(coefficient as f32);
         }
         config
     }

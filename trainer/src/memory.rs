@@ -55,6 +55,10 @@ pub(crate) fn library_bytes(job: &Job) -> usize {
     let shards_parts = tensor > 1 && ranks / settings.engine.replicas > tensor;
     let more = [tensor > 1, shards_parts, shards_parts && groups == 3, settings.engine.context_parallel_size > 1];
     let groups = groups + more.into_iter().filter(|&is_there| is_there).count();
+    // An expert axis brings its own too, and that which shards each group's experts.
+    let experts = settings.engine.expert_model_parallel_size;
+    let shards_experts = experts > 1 && ranks / settings.engine.replicas > experts;
+    let groups = groups + usize::from(experts > 1) + usize::from(shards_experts) * if groups > 2 { 2 } else { 1 };
     if *on_gpu { CUDA_BYTES + groups * NCCL_BYTES } else { 0 }
 }
 
@@ -132,8 +136,7 @@ fn fewest_ranks(job: &Job, fits: impl Fn(&Job) -> bool) -> Option<Job> {
         let engine = &mesh.settings.engine;
         let is_usual = |ranks: usize| {
             let has_whole_nodes = ranks.is_multiple_of(NODE) && NODE.is_multiple_of(engine.tensor_model_parallel_size);
-            ranks.is_multiple_of(engine.model_parallel_size())
-                && (ranks < NODE || ranks == job.ranks || has_whole_nodes)
+            engine.check_ranks(ranks).is_ok() && (ranks < NODE || ranks == job.ranks || has_whole_nodes)
         };
         let most = best.as_ref().map_or(MOST_RANKS, |best| best.ranks - 1);
         let counts = Vec::from_iter((job.ranks..=most).filter(|&ranks| is_usual(ranks)));

@@ -3,6 +3,7 @@
 use crate::Job;
 
 pub(crate) const TENSOR_SIZE: &str = "--tensor-model-parallel-size";
+pub(crate) const EXPERT_SIZE: &str = "--expert-model-parallel-size";
 pub(crate) const CONTEXT_SIZE: &str = "--context-parallel-size";
 
 /// The most ranks on one micro-batch that are tried although they do not divide the heads.
@@ -27,6 +28,12 @@ pub(crate) fn meshes(job: &Job) -> Vec<Job> {
     meshes
 }
 
+/// The most groups that a replica of so many `ranks` can share the job's experts among.
+pub(crate) fn most_expert_groups(job: &Job, ranks: usize) -> usize {
+    let experts = job.config.experts().map_or(1, |experts| experts.num_experts);
+    (1..=ranks.min(experts)).rfind(|&size| experts.is_multiple_of(size) && ranks.is_multiple_of(size)).unwrap_or(1)
+}
+
 /// The flags for those sizes of `job` that `other` does not have.
 pub(crate) fn mesh_flags(job: &Job, other: &Job) -> Vec<String> {
     let sizes = |job: &Job| {
@@ -41,5 +48,12 @@ pub(crate) fn mesh_flags(job: &Job, other: &Job) -> Vec<String> {
 pub fn describe_mesh(job: &Job) -> String {
     let engine = &job.settings.engine;
     let data = job.data_parallel_size();
-    format!("data {data} x context {} x tensor {}", engine.context_parallel_size, engine.tensor_model_parallel_size)
+    let mesh = format!(
+        "data {data} x context {} x tensor {}",
+        engine.context_parallel_size, engine.tensor_model_parallel_size
+    );
+    match engine.expert_model_parallel_size {
+        1 => mesh,
+        groups => format!("{mesh}, with experts in {groups} groups"),
+    }
 }

@@ -1,9 +1,11 @@
 //! Chooses the flags that only trade memory for speed, where a job on GPUs leaves them out. Nothing is timed.
 
+use std::cmp::Reverse;
+
 use flatshard_fsdp::{Keep, OuterStrategy, Strategy, Transport};
 use flatshard_kernels::Result;
 
-use crate::meshes::{CONTEXT_SIZE, TENSOR_SIZE, mesh_flags, meshes};
+use crate::meshes::{CONTEXT_SIZE, EXPERT_SIZE, TENSOR_SIZE, mesh_flags, meshes, most_expert_groups};
 use crate::{Job, JobEstimate};
 
 /// The share of the memory that a choice may take, CUDA's libraries included.
@@ -55,7 +57,7 @@ impl Cluster {
 
         // The mesh changes FP8's scales and deterministic mode's bits, as the micro-batch size does.
         let has_idle_ranks = job.global_batch_size() < job.data_parallel_size();
-        if (is_short_of_memory || has_idle_ranks) && !job.depends_on_micro_batch_size() {
+        if (is_short_of_memory || has_idle_ranks) && !job.depends_on_mesh() {
             ways.extend(self.ways_on_best_mesh(&variants)?);
         }
         Ok(self.best(&ways)?.map_or(job, |way| way.job.clone()))
@@ -197,7 +199,11 @@ impl Cluster {
         let has_nodes = self.nodes > 1 && job.data_parallel_size().is_multiple_of(self.nodes);
         let replica_counts = match is_free(REPLICAS) && has_nodes {
             true if is_peer => vec![self.nodes],
-            true if self.nodes < job.ranks => vec![1, self.nodes],
+            true if self.nodes < job.ranks
+                && (job.ranks / self.nodes).is_multiple_of(engine.expert_model_parallel_size) =>
+            {
+                vec![1, self.nodes]
+            }
             _ => vec![engine.replicas],
         };
 
@@ -214,6 +220,13 @@ impl Cluster {
                     if replicas != engine.replicas && is_free(OUTER_STRATEGY) {
                         chosen.outer_dp_sharding_strategy = OuterStrategy::Optim;
                     }
+                    // Expert groups change deterministic mode's bits.
+                    let groups = most_expert_groups(job, job.ranks / replicas);
+                    if is_free(EXPERT_SIZE) && !engine.deterministic_mode && groups > 1 {
+                        let mut shared = way.clone();
+                        shared.settings.engine.expert_model_parallel_size = groups;
+                        shardings.push(shared);
+                    }
                     shardings.push(way);
                 }
             }
@@ -226,7 +239,7 @@ impl Cluster {
 fn sharding_order(way: &Job) -> impl Ord + use<> {
     let engine = &way.settings.engine;
     let strategy = Strategy::ALL.iter().rev().position(|&strategy| strategy == engine.data_parallel_sharding_strategy);
-    (strategy, engine.keep_gathered != Keep::Never, engine.replicas)
+    (strategy, engine.keep_gathered != Keep::Never, engine.replicas, Reverse(engine.expert_model_parallel_size))
 }
 
 /// On a tie the last wins, which is the most sharded.
@@ -259,6 +272,7 @@ pub fn chosen_flags(asked: &Job, chosen: &Job) -> String {
             format!("{STRATEGY} {}", engine.data_parallel_sharding_strategy),
             format!("{KEEP_GATHERED} {}", engine.keep_gathered),
             format!("{REPLICAS} {}", engine.replicas),
+            format!("{EXPERT_SIZE} {}", engine.expert_model_parallel_size),
             format!("{OUTER_STRATEGY} {}", engine.outer_dp_sharding_strategy),
             (if engine.recompute() { RECOMPUTE } else { "" }).to_owned(),
         ]

@@ -10,7 +10,7 @@ use flatshard_data::{MicroBatchData, Share};
 use flatshard_fsdp::{Fsdp, Precision, Report};
 use flatshard_kernels::{Device, Result};
 use flatshard_loading::model_batch;
-use flatshard_models::{Batch, LanguageModel};
+use flatshard_models::{Batch, LanguageModel, RoutingReport};
 
 use crate::rehearsal::Rehearsal;
 use crate::run::Setup;
@@ -166,6 +166,11 @@ impl Trainer {
         report
     }
 
+    /// That of the steps since the last call. Collective.
+    pub(crate) fn take_routing(&self) -> Result<Option<RoutingReport>> {
+        self.model.take_routing(&self.world)
+    }
+
     pub(crate) fn evaluate(&mut self, batches: &[MicroBatchData]) -> Result<(f64, u64)> {
         evaluate(&mut self.fsdp, &self.model, &self.setup.job, batches)
     }
@@ -185,6 +190,7 @@ impl Trainer {
             self.model.train(&mut step.micro_batch()?, Batch::new(tokens.len(), tokens, &targets))?;
         }
         let report = step.discard(tokens.len() as u64)?;
+        self.take_routing()?;
         // Messages must not name the probe as a step of the run.
         self.world.set_step(self.position.step);
         self.needs_probe = !self.is_sound(&report);

@@ -184,6 +184,7 @@ impl<'a> TrainingLoop<'a> {
                 iteration_skipped: self.trainer.setup.schedule.skips(position.step),
                 slowest: status.slowest,
                 validation: None,
+                routing: self.trainer.take_routing()?,
                 report,
             };
             if let Some(stop) = self.after_step(metrics, status, is_last)? {

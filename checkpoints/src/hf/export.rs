@@ -9,7 +9,8 @@ use serde_json::{Value, json};
 
 use super::config;
 use super::destination::Destination;
-use super::model::{Model, ModelTensor};
+use super::experts::{ExpertNames, StoredPart};
+use super::model::Model;
 use super::names::{CONFIG, GENERATION_CONFIG, INDEX, SINGLE};
 use crate::disk::Disk;
 use crate::dtype::DType;
@@ -19,9 +20,9 @@ use crate::json;
 use crate::manifest::check_file_name;
 use crate::read::Checkpoint;
 
-const BLOCK_ELEMENTS: u64 = 4 << 20;
+const BLOCK_ELEMENTS: usize = 4 << 20;
 
-/// Fills the slice with the elements of a [source](ModelTensor::source) from the given one on. Tensors are asked for
+/// Fills the slice with the elements of a [source](super::ModelTensor::source) from the given one on. Tensors are asked for
 /// one after the other, each from its start to its end.
 pub type ReadTensor<'a> = &'a mut dyn FnMut(&str, u64, &mut [f32]) -> Result<()>;
 
@@ -38,6 +39,8 @@ pub struct Export {
     pub overwrite_option: &'static str,
     /// Transformers' class for a `model_type`, for a config that names none.
     pub architecture_of: fn(&str) -> Option<&'static str>,
+    /// How the files of a `model_type` name its experts, if it has any.
+    pub expert_names_of: fn(&str) -> Option<ExpertNames>,
     /// Keys of the config to set, or with `None` to remove, in this order.
     pub config_changes: Vec<(String, Option<Value>)>,
 }
@@ -50,6 +53,7 @@ impl Default for Export {
             overwrite: false,
             overwrite_option: "--overwrite",
             architecture_of: |_| None,
+            expert_names_of: |_| None,
             config_changes: Vec::new(),
         }
     }
@@ -148,6 +152,16 @@ impl Export {
         Ok(files)
     }
 
+    /// The tensors of the files, each with its source.
+    fn stored_tensors<'m>(&self, model: &'m Model) -> impl Iterator<Item = (&'m str, StoredPart)> {
+        let config = model.config().ok().flatten().unwrap_or_default();
+        let names = config.get("model_type").and_then(Value::as_str).and_then(self.expert_names_of);
+        model.tensors.iter().flat_map(move |(name, tensor)| {
+            let shape = Vec::from_iter(tensor.shape.iter().map(|&side| side as usize));
+            StoredPart::all_of(names, name, &shape).into_iter().map(|part| (tensor.source.as_str(), part))
+        })
+    }
+
     fn write_weights(
         &self,
         model: &Model,
@@ -156,9 +170,9 @@ impl Export {
         folder: &Path,
         progress: &mut dyn FnMut(u64),
     ) -> Result<Vec<String>> {
-        let mut parts: Vec<(Header, u64, Vec<&ModelTensor>)> = Vec::new();
-        for (name, tensor) in &model.tensors {
-            let bytes = tensor.elements().saturating_mul(self.dtype.size() as u64);
+        let mut parts: Vec<(Header, u64, Vec<_>)> = Vec::new();
+        for (source, tensor) in self.stored_tensors(model) {
+            let bytes = (tensor.elements() as u64).saturating_mul(self.dtype.size() as u64);
             if parts.last().is_none_or(|(_, filled, _)| filled + bytes > self.max_file_bytes) {
                 // Transformers 4 refuses a file whose metadata names no framework.
                 let metadata = BTreeMap::from([("format".into(), "pt".into())]);
@@ -166,8 +180,9 @@ impl Export {
             }
             let last = parts.len() - 1;
             let (header, filled, tensors) = &mut parts[last];
-            header.push(name.into(), self.dtype, tensor.shape.clone(), bytes, filled);
-            tensors.push(tensor);
+            let shape = tensor.shape.iter().map(|&side| side as u64).collect();
+            header.push(tensor.name.clone(), self.dtype, shape, bytes, filled);
+            tensors.push((source, tensor));
         }
 
         let mut files = Vec::new();
@@ -181,11 +196,11 @@ impl Export {
             };
             disk.write_stream(&folder.join(&file), |append| {
                 append(&header.encode()?)?;
-                for tensor in tensors {
-                    for start in (0..tensor.elements()).step_by(BLOCK_ELEMENTS as usize) {
-                        wide.resize((tensor.elements() - start).min(BLOCK_ELEMENTS) as usize, 0.0);
-                        read(&tensor.source, start, &mut wide)?;
-                        let bytes = self.convert(&tensor.source, &wide, &mut narrow)?;
+                for (source, tensor) in tensors {
+                    for start in (0..tensor.elements()).step_by(BLOCK_ELEMENTS) {
+                        wide.resize((tensor.elements() - start).min(BLOCK_ELEMENTS), 0.0);
+                        read(source, (tensor.start + start) as u64, &mut wide)?;
+                        let bytes = self.convert(source, &wide, &mut narrow)?;
                         append(bytes)?;
                         progress(bytes.len() as u64);
                     }

@@ -33,6 +33,7 @@ use flatshard_kernels::{Activity, DType, Device, Error, ErrorKind, Event, Result
 use super::fp8;
 use super::grad_tracker::GradTracker;
 use super::host_loss::HostLoss;
+use super::idle::IdleVisits;
 use super::inputs::{self, Inputs};
 use super::memory::{Memory, Views};
 use super::perturbation::Perturbation;
@@ -65,6 +66,8 @@ pub(crate) struct Executor {
     pub(super) host_loss: RefCell<HostLoss>,
     pub(super) transfers: Transfers,
     pub(super) inputs: Inputs,
+    /// By the unit's index.
+    pub(super) idle_visits: RefCell<BTreeMap<usize, Arc<dyn IdleVisits>>>,
     pub(super) visit_timer: Option<VisitTimer>,
     /// Whether main weights changed since the other ranks' copies of the compute weights were refreshed.
     pub(super) stale: bool,
@@ -165,6 +168,7 @@ impl Executor {
             host_loss: RefCell::new(HostLoss::ZERO),
             transfers: Transfers::default(),
             inputs: Inputs::default(),
+            idle_visits: RefCell::default(),
             visit_timer: None,
             stale: false,
             transposed: vec![Cell::new(false); plan.transposes.len()],

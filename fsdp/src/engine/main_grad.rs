@@ -164,7 +164,7 @@ impl<'a> MainGrad<'a> {
     }
 
     /// Notes that the parameters in its range get a gradient.
-    fn open(&self) -> Target<'a> {
+    pub(super) fn open(&self) -> Target<'a> {
         let plan = &self.executor.plan;
         let range = self.info.range();
         if !matches!(self.target, Target::Nowhere) {
@@ -177,11 +177,11 @@ impl<'a> MainGrad<'a> {
         self.target
     }
 
-    fn owners(&self) -> Owners<'a> {
+    pub(super) fn owners(&self) -> Owners<'a> {
         Owners { executor: self.executor, views: self.views, info: self.info }
     }
 
-    fn dense(self, bucket: View<'_>, kernel: impl FnOnce(View<'_>, Write) -> Result<()>) -> Result<()> {
+    pub(super) fn dense(self, bucket: View<'_>, kernel: impl FnOnce(View<'_>, Write) -> Result<()>) -> Result<()> {
         let gaps = self.claim();
         if gaps.first() == Some(&self.info.range()) {
             // The range now counts as written, and the caller may try another way after an error.
@@ -205,7 +205,7 @@ impl<'a> MainGrad<'a> {
         bucket.slice(self.info.range())?.reshape(self.info.rows, self.info.cols)
     }
 
-    fn stream(&self) -> &Stream {
+    pub(super) fn stream(&self) -> &Stream {
         self.views.stream
     }
 }

@@ -250,14 +250,25 @@ pub(super) fn skip_to(executor: &Executor, cursor: &mut Cursor, goal: (usize, us
         && (round, position) < goal
     {
         let plan = &executor.plan;
-        let visit = executor.plan.route(cursor.pass).visits[position].visit;
+        let planned = &plan.route(cursor.pass).visits[position];
+        let visit = planned.visit;
         if plan.axes_of(visit).any(|axis| axis == MeshAxis::Expert) {
-            let visit = plan.spec.describe(visit);
-            let remedy = "run it on every rank, with no tokens if need be";
-            let message = format!("round {round} skips {visit}, whose collectives other ranks wait for: {remedy}");
-            return Err(Error::new(ErrorKind::OffRoute, message));
+            let Some(idle) = executor.idle_visits.borrow().get(&visit.unit().0).cloned() else {
+                let visit = plan.spec.describe(visit);
+                let remedy = "run it on every rank, with no tokens if need be, or see `Fsdp::when_idle`";
+                let message = format!("round {round} skips {visit}, whose collectives other ranks wait for: {remedy}");
+                return Err(Error::new(ErrorKind::OffRoute, message));
+            };
+            executor.run(cursor, |_, views| {
+                let unit = Unit { executor, views, planned };
+                match visit {
+                    Visit::Forward(_) => idle.forward(&unit),
+                    Visit::Backward(_) => idle.backward(&BackwardUnit(unit)),
+                }
+            })?;
+        } else {
+            executor.run(cursor, |_, _| Ok(()))?;
         }
-        executor.run(cursor, |_, _| Ok(()))?;
         executor.advance(cursor)?;
     }
     Ok(())

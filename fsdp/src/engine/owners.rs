@@ -16,7 +16,7 @@ pub(super) struct Owners<'a> {
     pub info: ParamInfo,
 }
 
-impl Owners<'_> {
+impl<'a> Owners<'a> {
     pub fn add_product(self, dy: Operand<'_>, x: Operand<'_>) -> Result<()> {
         let staging = self.free_room()?;
         self.transfer(None, |matrix| matrix.add_product(self.views.stream, dy, x, staging))
@@ -46,7 +46,7 @@ impl Owners<'_> {
         written.and_then(|()| self.add(local))
     }
 
-    fn free_room(&self) -> Result<View<'_>> {
+    pub fn free_room(self) -> Result<View<'a>> {
         let all = self.executor.plan.local_grads;
         self.views.lend_mut(all.slice(self.executor.local_grads_in_use.get()..all.len))
     }

@@ -36,6 +36,13 @@ impl Padding {
         }
     }
 
+    /// How many of the micro-batch's rows are real and `count`.
+    pub fn count_real(&self, cx: Context, rows: Rows, counts: impl Fn(usize) -> bool) -> usize {
+        let all = cx.rows(rows);
+        let padded = self.rows(rows).iter().cloned().flatten().filter(|&row| row < all && counts(row)).count();
+        (0..all).filter(|&row| counts(row)).count() - padded
+    }
+
     /// Zeroes the padding in `view`, whose first row is the micro-batch's row `first`.
     pub fn zero(&self, stream: &Stream, rows: Rows, view: View, first: usize) -> Result<()> {
         for padded in self.rows(rows) {

@@ -47,7 +47,18 @@ impl Graph<'_> {
     /// Ends the graph, and declares its memory. It returns the first mistake that was made in it.
     pub fn finish(self) -> Result<Blueprint> {
         let Self {
-            id, mut builder, inputs, values, nodes, ropes, positions, looks_ahead, has_own_layers, mistake, ..
+            id,
+            mut builder,
+            inputs,
+            values,
+            nodes,
+            ropes,
+            pools,
+            positions,
+            looks_ahead,
+            has_own_layers,
+            mistake,
+            ..
         } = self;
         if let Some(mistake) = mistake {
             return Err(mistake);
@@ -55,12 +66,14 @@ impl Graph<'_> {
         check(&builder, &nodes, &values)?;
         let nodes = fuse_residuals(&mut builder, nodes, &values);
         let placement = place(&mut builder, &nodes, &values);
+        let balance = pools.declare(&mut builder);
         let units = plan_units(&mut builder, &nodes, &placement);
 
         builder.rows = Rows::Tokens;
         builder.scope = Scope::Whole;
         let layout = LayoutBuffers {
             positions,
+            balance,
             sample_starts: builder.unshared("sample starts", U32, 1),
             sample_ends: (looks_ahead || has_own_layers).then(|| builder.unshared("sample ends", U32, 1)),
             attention_mask: has_own_layers.then(|| builder.unshared("attention mask", U32, 1)),

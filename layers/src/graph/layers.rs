@@ -16,6 +16,7 @@ use crate::layers::custom::{Custom, Layer, LayerBuilder};
 use crate::layers::dropout::Dropout;
 use crate::layers::elementwise::{Columns, Concat, Multiply, Scale, Softmax};
 use crate::layers::embedding::{Embedding, EmbeddingConfig};
+use crate::layers::experts::{Experts, Mixture};
 use crate::layers::linear::{ColumnParallelLinear, Linear, LinearConfig, Partition, RowParallelLinear};
 use crate::layers::mlp::MlpConfig;
 use crate::layers::norm::{Norm, NormConfig};
@@ -92,6 +93,15 @@ impl Graph<'_> {
     pub fn mlp(&mut self, x: Value, config: &MlpConfig) -> Value {
         self.add_layer(&[x], x.shape.with_cols(config.down.outputs()), |graph| {
             declare_mlp(&mut graph.builder, config, x.shape.cols).map(Op::Sublayer)
+        })
+    }
+
+    /// A mixture of experts. Padding goes to no expert, and gives zeros.
+    pub fn experts(&mut self, x: Value, config: &Experts) -> Value {
+        self.add_layer(&[x], x.shape, |graph| {
+            check_has_tokens("a mixture of experts", x)?;
+            let mixture = Mixture::declare(&mut graph.builder, &mut graph.pools, config, x.shape.cols)?;
+            Ok(Op::Sublayer(Box::new(mixture)))
         })
     }
 

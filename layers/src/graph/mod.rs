@@ -18,6 +18,7 @@ use crate::batch::{Input, InputKind};
 use crate::buffer::Buffer;
 use crate::builder::{Builder, U32, check_size};
 use crate::handles::{GraphId, Handle, Ids, Rows, Shape, Value};
+use crate::layers::experts::Pools;
 use crate::layers::rope::Ropes;
 use crate::options::ModelOptions;
 use crate::parallel::Scope;
@@ -34,6 +35,7 @@ pub struct Graph<'a> {
     nodes: Vec<Node>,
     losses: usize,
     ropes: Ropes,
+    pools: Pools,
     positions: Buffer,
     /// Whether any attention is not causal.
     looks_ahead: bool,
@@ -55,6 +57,7 @@ impl<'a> Graph<'a> {
             nodes: Vec::new(),
             losses: 0,
             ropes: Ropes::default(),
+            pools: Pools::default(),
             looks_ahead: false,
             has_own_layers: false,
             unit_name: String::new(),

@@ -4,6 +4,7 @@ use crate::buffer::Buffer;
 use crate::handles::Shape;
 use crate::layers::dropout::Dropout;
 use crate::layers::elementwise::Add;
+use crate::layers::experts::Dispatcher;
 use crate::layers::loss::{LossKind, LossLayer};
 use crate::layers::norm::Norm;
 use crate::layers::operation::{Needs, Operation};
@@ -23,6 +24,14 @@ pub(crate) enum Op {
 impl Op {
     pub fn other(operation: impl Operation + 'static) -> Self {
         Self::Other(Box::new(operation))
+    }
+
+    pub fn dispatcher(&self) -> Option<&Dispatcher> {
+        match self {
+            Self::Residual(residual) => residual.sublayer.dispatcher(),
+            Self::Sublayer(sublayer) => sublayer.dispatcher(),
+            _ => None,
+        }
     }
 
     pub fn operation(&self) -> &dyn Operation {

@@ -68,7 +68,7 @@ impl Sublayer for ChunkedMlp {
         self.mlp.first()
     }
 
-    fn last(&self) -> &Linear {
+    fn last(&self) -> Option<&Linear> {
         self.mlp.last()
     }
 

@@ -165,8 +165,8 @@ impl Sublayer for Mlp {
         &self.up_proj
     }
 
-    fn last(&self) -> &Linear {
-        &self.down_proj
+    fn last(&self) -> Option<&Linear> {
+        Some(&self.down_proj)
     }
 
     fn write_output(&self, unit: &Unit, cx: Context, x: View, y: View) -> Result<()> {

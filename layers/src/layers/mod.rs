@@ -6,6 +6,7 @@ pub(crate) mod custom;
 pub(crate) mod dropout;
 pub(crate) mod elementwise;
 pub(crate) mod embedding;
+pub(crate) mod experts;
 mod fp8;
 pub(crate) mod head;
 pub(crate) mod linear;

@@ -32,7 +32,7 @@ struct PostNorm {
 
 pub(crate) struct Residual {
     pre: Option<Norm>,
-    sublayer: Box<dyn Sublayer>,
+    pub sublayer: Box<dyn Sublayer>,
     post: Option<PostNorm>,
     dropout: Option<Dropout>,
     /// `[tokens, hidden]`: the sublayer's input, if there is a pre-norm.
@@ -69,7 +69,7 @@ impl Residual {
     /// Takes `dy` back through the dropout and the post-norm.
     fn sublayer_output_grad<'a>(&self, unit: &BackwardUnit, cx: Context<'a>, mut dy: View<'a>) -> Result<View<'a>> {
         let gradient = cx.view(self.d_sublayer_output)?;
-        let final_gradient = self.sublayer.last().as_output_grad(cx, gradient)?;
+        let final_gradient = self.sublayer.last().map_or(Ok(gradient), |last| last.as_output_grad(cx, gradient))?;
         if let Some(dropout) = self.dropout {
             dropout.apply(unit.stream(), cx, dy, if self.post.is_some() { gradient } else { final_gradient })?;
             dy = gradient;
@@ -112,7 +112,7 @@ impl Operation for Residual {
     }
 
     fn dy_scale<'a>(&self, cx: Context<'a>) -> Result<Option<View<'a>>> {
-        if self.post.is_some() || self.dropout.is_some() { Ok(None) } else { self.sublayer.last().dy_scale(cx) }
+        if self.post.is_some() || self.dropout.is_some() { Ok(None) } else { Sublayer::dy_scale(&*self.sublayer, cx) }
     }
 
     fn backward(&self, unit: &BackwardUnit, cx: Context, io: Backward) -> Result<()> {

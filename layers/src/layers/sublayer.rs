@@ -1,8 +1,9 @@
-//! Attention and MLPs: layers that begin and end with a linear layer, which a residual connection can fuse with.
+//! Attention, MLPs and mixtures of experts: layers that begin with a linear layer, which a residual connection can fuse with.
 
 use flatshard_fsdp::{BackwardUnit, Unit};
 use flatshard_kernels::{Result, View};
 
+use super::experts::Dispatcher;
 use super::linear::{Linear, WeightGrad};
 use super::operation::{Backward, Forward, Needs, Operation};
 use crate::context::Context;
@@ -11,8 +12,18 @@ pub(crate) trait Sublayer: Send + Sync {
     /// The linear layer that reads `x`.
     fn first(&self) -> &Linear;
 
-    /// The linear layer that writes `y`.
-    fn last(&self) -> &Linear;
+    /// The linear layer that writes `y`, if one does.
+    fn last(&self) -> Option<&Linear>;
+
+    /// The FP8 scale that must fit `dy` before the backward pass.
+    fn dy_scale<'a>(&self, cx: Context<'a>) -> Result<Option<View<'a>>> {
+        self.last().map_or(Ok(None), |last| last.dy_scale(cx))
+    }
+
+    /// What it must run for other ranks even when this one has no tokens.
+    fn dispatcher(&self) -> Option<&Dispatcher> {
+        None
+    }
 
     /// Writes `y`, and saves what the backward pass needs.
     fn write_output(&self, unit: &Unit, cx: Context, x: View, y: View) -> Result<()>;
@@ -45,7 +56,7 @@ impl Operation for Box<dyn Sublayer> {
     }
 
     fn dy_scale<'a>(&self, cx: Context<'a>) -> Result<Option<View<'a>>> {
-        self.last().dy_scale(cx)
+        Sublayer::dy_scale(&**self, cx)
     }
 
     fn backward(&self, unit: &BackwardUnit, cx: Context, io: Backward) -> Result<()> {

@@ -59,6 +59,8 @@ impl<'a, 's> BackwardPass<'a, 's> {
 
     pub fn run(mut self, pass: &mut MicroBatch) -> Result<()> {
         let blueprint = self.blueprint;
+        let balance_weight = self.seeds.balance_weight * self.loss_scale;
+        blueprint.layout.balance.begin_backward(pass.stream(), self.cx, self.latest.real_tokens, balance_weight)?;
         for (number, planned) in blueprint.units.iter().enumerate().rev().filter(|(_, unit)| unit.has_backward) {
             pass.backward(planned.id, |unit| {
                 if blueprint.placement.is_recomputed[number] {
@@ -90,7 +92,8 @@ impl<'a, 's> BackwardPass<'a, 's> {
         let dy = cx.view(blueprint.placement.gradients[&output])?;
         self.add_seed(unit.stream(), output, dy)?;
         if self.gradients[output] == Gradient::Nothing {
-            return Ok(());
+            // Other ranks' tokens may have one.
+            return op.dispatcher().map_or(Ok(()), |dispatcher| dispatcher.backward(unit, cx.buffers, None));
         }
         if self.gradients[output] != Gradient::Fitted
             && let Some(scale) = op.operation().dy_scale(cx)?

@@ -14,6 +14,9 @@ use crate::handles::Rows;
 pub(super) struct Latest {
     pub extent: Extent,
     pub padding: Padding,
+    pub real_tokens: usize,
+    /// The rows that its first loss counts, or without one its real tokens. So often the balance loss counts.
+    pub counted: usize,
     /// By input: whether the batch had data for it.
     pub is_given: Vec<bool>,
     /// The id of its micro-batch.
@@ -61,9 +64,18 @@ pub(super) fn begin(
     let data = data_by_input(blueprint, batch, positions.as_deref())?;
     pass.compare_inputs(&(layout, &data));
     let cx = Context { buffers, layout: &blueprint.layout, extent, saves: extent.is_training };
+    let padding = Padding::of(layout, cx);
+    let real_tokens = padding.count_real(cx, Rows::Tokens, |_| true);
+    let counted = blueprint.losses().next().map_or(real_tokens, |(_, loss, _)| {
+        let is_ignored =
+            |row| matches!(data[loss.input], Some(Data::Ids(labels)) if labels.get(row) == Some(&Batch::IGNORED));
+        padding.count_real(cx, loss.rows(), |row| !is_ignored(row))
+    });
     let latest = Latest {
         extent,
-        padding: Padding::of(layout, cx),
+        padding,
+        real_tokens,
+        counted,
         is_given: data.iter().map(Option::is_some).collect(),
         pass: pass.id(),
         awaits_backward: true,
@@ -85,6 +97,7 @@ pub(super) fn begin(
         }
     }
     upload_layout(pass, cx, layout, options)?;
+    blueprint.layout.balance.begin(stream, cx, &latest.padding)?;
     blueprint.ropes.begin(stream, cx, layout)?;
     for op in blueprint.nodes.iter().filter_map(|node| node.op()) {
         op.operation().begin(stream, cx, layout, &data)?;

@@ -51,6 +51,9 @@ impl ForwardPass<'_, '_> {
                     for (&value, all) in &blueprint.placement.gathered_outputs {
                         all.gather(unit, cx, blueprint.view(cx, value)?)?;
                     }
+                    if cx.is_training() {
+                        cx.layout.balance.pool(unit, cx, self.latest.real_tokens, self.latest.counted as f32)?;
+                    }
                 }
                 Ok(())
             })?;

@@ -33,6 +33,7 @@ pub(super) enum LossSeed<'a> {
 pub(super) struct Seeds<'a> {
     pub values: BTreeMap<usize, ValueSeed<'a>>,
     pub losses: BTreeMap<usize, LossSeed<'a>>,
+    pub balance_weight: f32,
 }
 
 impl Seeds<'_> {
@@ -59,6 +60,7 @@ impl Seeds<'_> {
 pub struct Gradients<'a> {
     values: Vec<(Handle, ValueSeed<'a>)>,
     losses: Vec<(Handle, LossSeed<'a>)>,
+    balance_weight: f32,
 }
 
 impl<'a> Gradients<'a> {
@@ -103,9 +105,19 @@ impl<'a> Gradients<'a> {
         self
     }
 
-    pub(super) fn of_all_losses(blueprint: &Blueprint) -> Self {
+    /// The balance loss of the [`Experts`](crate::Experts), times their coefficient and `weight`: usually what this
+    /// micro-batch adds to the count that `finish` is given. It acts in those layers that another gradient reaches.
+    pub fn balance_loss(self, weight: f32) -> Self {
+        Self { balance_weight: weight, ..self }
+    }
+
+    pub(super) fn of_all_losses(blueprint: &Blueprint, latest: &Latest) -> Self {
         let seed = |(index, _, _)| (Handle { graph: blueprint.id, index }, LossSeed::Counted);
-        Self { values: Vec::new(), losses: blueprint.losses().map(seed).collect() }
+        Self {
+            values: Vec::new(),
+            losses: blueprint.losses().map(seed).collect(),
+            balance_weight: latest.counted as f32,
+        }
     }
 
     pub(super) fn check(self, blueprint: &Blueprint, cx: Context, latest: &Latest) -> Result<Seeds<'a>> {
@@ -113,7 +125,7 @@ impl<'a> Gradients<'a> {
             !self.values.is_empty() || !self.losses.is_empty(),
             "the backward pass is given no gradient; if that is meant, call `MicroBatch::skip_backward` in its place"
         );
-        let mut seeds = Seeds::default();
+        let mut seeds = Seeds { balance_weight: self.balance_weight, ..Seeds::default() };
         for (handle, seed) in self.values {
             let index = blueprint.id.index_of(handle)?;
             let value = &blueprint.values[index];

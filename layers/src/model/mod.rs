@@ -2,10 +2,12 @@
 
 mod backward;
 mod begin;
+mod experts;
 mod forward;
 mod gradients;
 
 use std::fmt;
+use std::sync::Arc;
 
 use flatshard_fsdp::{Fsdp, MeshAxis, MicroBatch, Precision};
 use flatshard_kernels::{Device, Error, Result, View, ensure};
@@ -13,6 +15,7 @@ use parking_lot::Mutex;
 
 use self::backward::BackwardPass;
 use self::begin::{Latest, begin};
+pub use self::experts::RoutingReport;
 use self::forward::{ForwardPass, Losses};
 pub use self::gradients::Gradients;
 use crate::batch::Batch;
@@ -30,10 +33,12 @@ use crate::layers::loss::LossLayer;
 /// Under tensor or context parallelism, all ranks that work on a micro-batch are given the whole of it, and each gets all
 /// of its outputs and losses.
 pub struct Model {
-    blueprint: Blueprint,
-    buffers: Buffers,
+    blueprint: Arc<Blueprint>,
+    buffers: Arc<Buffers>,
     device: Device,
     latest: Mutex<Option<Latest>>,
+    /// The counted tokens that the history of the routing covers.
+    routed_tokens: Mutex<u64>,
 }
 
 impl Model {
@@ -56,15 +61,31 @@ impl Model {
                  and `ModelOptions::{axis}_parallel` the same"
             );
         }
+        let groups = fsdp.mesh().size(MeshAxis::Expert);
+        ensure!(
+            groups == options.expert_parallel || !blueprint.layout.balance.has_layers(),
+            "the engine has {groups} expert groups, and the model's expert-parallel size is {}; give \
+             `Options::expert_groups` and `ModelOptions::expert_parallel` the same",
+            options.expert_parallel
+        );
         let buffers = Buffers::new(&blueprint.activations, fsdp)?;
         blueprint.ropes.initialise(fsdp.device().stream(), &buffers)?;
-        Ok(Self { blueprint, buffers, device: fsdp.device().clone(), latest: Mutex::new(None) })
+        let model = Self {
+            blueprint: Arc::new(blueprint),
+            buffers: Arc::new(buffers),
+            device: fsdp.device().clone(),
+            latest: Mutex::new(None),
+            routed_tokens: Mutex::new(0),
+        };
+        model.serve_when_idle(fsdp)?;
+        Ok(model)
     }
 
-    /// Runs the forward and backward pass of the sum of all its losses, and adds that to the step's loss.
+    /// Runs the forward and backward pass of the sum of all its losses, and adds that to the step's loss. The gradient
+    /// includes that of any balance loss, and the step's loss does not.
     pub fn train(&self, pass: &mut MicroBatch, batch: &Batch) -> Result<()> {
         self.run_forward(pass, batch, Losses::LeftToBackward, None)?;
-        self.backward(pass, Gradients::of_all_losses(&self.blueprint))
+        self.backward(pass, Gradients::of_all_losses(&self.blueprint, &self.latest()?))
     }
 
     /// Runs the forward pass, and adds all its losses to that of the evaluation.
@@ -159,6 +180,9 @@ impl Model {
         let latest = begin(&self.blueprint, &self.buffers, pass, batch, losses != Losses::Computed)?;
         let cx = self.context(&latest);
         ForwardPass { blueprint: &self.blueprint, cx, latest: &latest, losses, at_head }.run(pass)?;
+        if cx.is_training() {
+            *self.routed_tokens.lock() += latest.counted as u64;
+        }
         *self.latest.lock() = Some(latest);
         Ok(())
     }

@@ -3,6 +3,7 @@
 mod batches;
 mod chunks;
 mod dropout;
+mod experts;
 mod gradients;
 mod graphs;
 mod mistakes;

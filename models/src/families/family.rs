@@ -1,5 +1,6 @@
 //! What a family's file provides.
 
+use flatshard_checkpoints::hf::ExpertNames;
 use flatshard_kernels::Result;
 use serde_json::Value;
 
@@ -10,6 +11,8 @@ pub(crate) struct Family {
     pub model_type: &'static str,
     /// The class in Transformers.
     pub architecture: &'static str,
+    /// How its files name the experts, if it has any.
+    pub expert_names: Option<ExpertNames>,
     /// Transformers' values for the settings that a config leaves out.
     pub defaults: fn() -> Value,
     /// Refuses by name a setting that changes the math and is not supported.

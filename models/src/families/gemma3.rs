@@ -6,7 +6,7 @@ use serde_json::json;
 
 use super::family::{Family, ModelShape};
 use super::standard::{StandardConfig, read_attention_bias};
-use crate::decoder::Norms;
+use crate::decoder::{FeedForward, Norms};
 use crate::fields::Fields;
 use crate::rope::RopeReader;
 use crate::windows::set_windows;
@@ -14,6 +14,7 @@ use crate::windows::set_windows;
 pub(super) const FAMILY: Family = Family {
     model_type: "gemma3_text",
     architecture: "Gemma3ForCausalLM",
+    expert_names: None,
     defaults: || {
         json!({
             "vocab_size": 262_208,
@@ -46,7 +47,9 @@ fn read(config: Fields) -> Result<ModelShape> {
     read_attention_bias(config, &mut block.attention)?;
     block.attention.qk_norm = Some(standard.qk_norm(standard.head_dim, standard.head_dim));
     block.attention.softmax_scale = Some(config.positive("query_pre_attn_scalar")?.sqrt().recip() as f32);
-    block.mlp.activation = Activation::GeluTanh;
+    let mut mlp = standard.mlp();
+    mlp.activation = Activation::GeluTanh;
+    block.feed_forward = FeedForward::Mlp(mlp);
 
     let mut model = standard.model(block);
     model.decoder.embedding.scale = Some((standard.hidden_size as f32).sqrt());

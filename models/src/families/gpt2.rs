@@ -6,12 +6,13 @@ use serde_json::json;
 
 use super::family::{Family, ModelShape};
 use super::standard::lm_head;
-use crate::decoder::{BlockConfig, DecoderConfig, Norms};
+use crate::decoder::{BlockConfig, DecoderConfig, FeedForward, Norms};
 use crate::fields::Fields;
 
 pub(super) const FAMILY: Family = Family {
     model_type: "gpt2",
     architecture: "GPT2LMHeadModel",
+    expert_names: None,
     defaults: || {
         json!({
             "vocab_size": 50_257,
@@ -64,7 +65,7 @@ fn read(config: Fields) -> Result<ModelShape> {
         attention_norms: Norms::pre(norm("ln_1")),
         attention,
         mlp_norms: Norms::pre(norm("ln_2")),
-        mlp,
+        feed_forward: FeedForward::Mlp(mlp),
         residual_dropout: config.probability("resid_pdrop")?,
     };
 

@@ -11,6 +11,7 @@ use crate::windows::set_windows;
 pub(super) const FAMILY: Family = Family {
     model_type: "mistral",
     architecture: "MistralForCausalLM",
+    expert_names: None,
     defaults: || json!({ "max_position_embeddings": 131_072, "num_key_value_heads": 8, "sliding_window": 4096 }),
     read,
 };

@@ -11,6 +11,7 @@ use crate::fields::Fields;
 pub(super) const FAMILY: Family = Family {
     model_type: "olmo2",
     architecture: "Olmo2ForCausalLM",
+    expert_names: None,
     defaults: || json!({ "max_position_embeddings": 2048, "rms_norm_eps": 1e-5, "pad_token_id": 1 }),
     read,
 };

@@ -5,12 +5,14 @@ use serde_json::json;
 
 use super::family::{Family, ModelShape};
 use super::standard::{StandardConfig, allow_only_silu};
+use crate::decoder::FeedForward;
 use crate::fields::Fields;
 use crate::rope::RopeReader;
 
 pub(super) const FAMILY: Family = Family {
     model_type: "phi3",
     architecture: "Phi3ForCausalLM",
+    expert_names: None,
     defaults: || {
         json!({
             "max_position_embeddings": 4096,
@@ -29,7 +31,9 @@ fn read(config: Fields) -> Result<ModelShape> {
     let mut block = standard.block(rope.read()?);
     block.attention.qkv.parts = vec![("self_attn.qkv_proj".into(), block.attention.qkv.outputs())];
     block.attention.window = config.optional_size("sliding_window")?;
-    block.mlp.up.parts = vec![("mlp.gate_up_proj".into(), block.mlp.up.outputs())];
+    let mut mlp = standard.mlp();
+    mlp.up.parts = vec![("mlp.gate_up_proj".into(), mlp.up.outputs())];
+    block.feed_forward = FeedForward::Mlp(mlp);
     // Its config also has an `embd_pdrop`, which Transformers' model does not use.
     block.residual_dropout = config.probability("resid_pdrop")?;
     Ok(standard.model(block))

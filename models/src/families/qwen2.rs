@@ -11,6 +11,7 @@ use crate::windows::set_windows;
 pub(super) const FAMILY: Family = Family {
     model_type: "qwen2",
     architecture: "Qwen2ForCausalLM",
+    expert_names: None,
     defaults: || {
         json!({
             "max_position_embeddings": 32_768,

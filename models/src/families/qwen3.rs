@@ -11,6 +11,7 @@ use crate::fields::Fields;
 pub(super) const FAMILY: Family = Family {
     model_type: "qwen3",
     architecture: "Qwen3ForCausalLM",
+    expert_names: None,
     defaults: || {
         json!({
             "max_position_embeddings": 32_768,

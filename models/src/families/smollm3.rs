@@ -4,7 +4,7 @@ use flatshard_kernels::Result;
 use serde_json::json;
 
 use super::family::{Family, ModelShape};
-use super::standard::{StandardConfig, allow_only_silu, read_attention_bias, read_mlp_bias};
+use super::standard::{StandardConfig, allow_only_silu, read_attention_bias};
 use crate::fields::Fields;
 use crate::rope::RopeReader;
 use crate::windows::set_windows;
@@ -12,6 +12,7 @@ use crate::windows::set_windows;
 pub(super) const FAMILY: Family = Family {
     model_type: "smollm3",
     architecture: "SmolLM3ForCausalLM",
+    expert_names: None,
     defaults: || {
         json!({
             "max_position_embeddings": 32_768,
@@ -30,7 +31,7 @@ fn read(config: Fields) -> Result<ModelShape> {
     let rope = RopeReader { default_theta: 2_000_000.0, ..RopeReader::new(config, standard.head_dim)? };
     let mut block = standard.block(rope.read()?);
     read_attention_bias(config, &mut block.attention)?;
-    read_mlp_bias(config, &mut block.mlp)?;
+    block.feed_forward = standard.read_mlp(config)?;
     let mut model = standard.model(block);
 
     let has_rope = has_rope(config, standard.num_hidden_layers)?;

@@ -1,13 +1,14 @@
 //! The settings and tensor names that Llama brought, and that most families since have kept.
 
-use flatshard_kernels::Result;
+use flatshard_kernels::{Result, ensure};
 use flatshard_layers::{
-    Activation, AttentionConfig, EmbeddingConfig, HeadConfig, MlpConfig, NormConfig, NormKind, QkNorm, RopeConfig,
+    Activation, AttentionConfig, EmbeddingConfig, Experts, HeadConfig, MlpConfig, NormConfig, NormKind, QkNorm,
+    RopeConfig,
 };
 use serde_json::{Value, json};
 
 use super::family::ModelShape;
-use crate::decoder::{BlockConfig, DecoderConfig, Norms};
+use crate::decoder::{BlockConfig, DecoderConfig, FeedForward, Norms};
 use crate::fields::Fields;
 use crate::rope::RopeReader;
 
@@ -85,14 +86,35 @@ impl StandardConfig {
             .head_dim(self.head_dim)
             .rope(rope)
             .dropout(self.attention_dropout);
-        let mlp = MlpConfig::gated("mlp", self.hidden_size, self.intermediate_size, Activation::Silu);
         BlockConfig {
             attention_norms: Norms::pre(self.norm("input_layernorm")),
             attention: attention.bias(false).init_std(self.initializer_range),
             mlp_norms: Norms::pre(self.norm("post_attention_layernorm")),
-            mlp: mlp.bias(false).init_std(self.initializer_range),
+            feed_forward: FeedForward::Mlp(self.mlp()),
             residual_dropout: 0.0,
         }
+    }
+
+    /// That of [`Self::block`].
+    pub fn mlp(&self) -> MlpConfig {
+        let mlp = MlpConfig::gated("mlp", self.hidden_size, self.intermediate_size, Activation::Silu);
+        mlp.bias(false).init_std(self.initializer_range)
+    }
+
+    /// The same, honouring `mlp_bias`.
+    pub fn read_mlp(&self, config: Fields) -> Result<FeedForward> {
+        Ok(FeedForward::Mlp(self.mlp().bias(config.switch("mlp_bias")?)))
+    }
+
+    /// A mixture whose scores sum to 1. Transformers adds its balance loss only with `output_router_logits`.
+    pub fn read_experts(&self, config: Fields, intermediate: usize) -> Result<Experts> {
+        let count = config.optional_size("num_local_experts")?.map_or_else(|| config.size("num_experts"), Ok)?;
+        let top_k = config.size("num_experts_per_tok")?;
+        ensure!(top_k <= count, "num_experts_per_tok is {top_k}, and there are only {count} experts");
+        let coefficient =
+            if config.switch("output_router_logits")? { config.number("router_aux_loss_coef")? } else { 0.0 };
+        let experts = Experts::new("mlp", self.hidden_size, intermediate, count, top_k);
+        Ok(experts.balance_loss(coefficient as f32).init_std(self.initializer_range))
     }
 
     /// The model whose blocks are all like `block`.
@@ -129,13 +151,6 @@ pub(super) fn allow_only_silu(config: Fields) -> Result<()> {
 pub(super) fn read_attention_bias(config: Fields, attention: &mut AttentionConfig) -> Result<()> {
     attention.qkv.bias = config.switch("attention_bias")?;
     attention.out.bias = attention.qkv.bias;
-    Ok(())
-}
-
-/// Honours `mlp_bias`.
-pub(super) fn read_mlp_bias(config: Fields, mlp: &mut MlpConfig) -> Result<()> {
-    mlp.up.bias = config.switch("mlp_bias")?;
-    mlp.down.bias = mlp.up.bias;
     Ok(())
 }
 

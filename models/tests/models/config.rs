@@ -7,6 +7,7 @@ pub fn small(changes: Value) -> Result<Config> {
     let mut config = json!({
         "model_type": "llama", "vocab_size": 31, "hidden_size": 12, "intermediate_size": 20, "num_hidden_layers": 2,
         "num_attention_heads": 2, "num_key_value_heads": 1, "initializer_range": 0.3,
+        "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 6,
     });
     changes.as_object().unwrap().iter().for_each(|(key, value)| config[key] = value.clone());
     Config::from_json(&config.to_string())

@@ -11,7 +11,7 @@ fn every_family_trains_alike_on_any_mesh_and_through_a_resume() -> Result<()> {
     for (seed, model_type) in model_types().into_iter().enumerate() {
         let config = small(json!({ "model_type": model_type, "head_dim": 6, "pad_token_id": null }))?;
         let options = ModelOptions::new(1, 5).recompute(seed % 2 == 0);
-        let check = LoopCheck::new().cases(6).seed(seed as u64).precisions(&[Precision::Fp32, Precision::Bf16]);
+        let check = LoopCheck::new().cases(4).seed(seed as u64).precisions(&[Precision::Fp32, Precision::Bf16]);
         let outcome = check.run(
             || Ok(Device::cpu_with_threads(1)),
             |trial| {

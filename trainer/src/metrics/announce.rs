@@ -24,8 +24,15 @@ pub(crate) fn announce(setup: &Setup, model: &Blueprint, device: &Device) {
         HumanCount(all)
     );
 
-    if !job.only_evaluates && job.config_with_dropout_flags().has_dropout() {
+    if !job.only_evaluates && job.config_with_flags().has_dropout() {
         tracing::info!("dropout is on; --hidden-dropout 0 --attention-dropout 0 turns it off");
+    }
+    if let Some(experts) = job.config.experts().filter(|_| !job.only_evaluates) {
+        let balance = match job.balance_loss() as f32 {
+            0.0 => "no balance loss; --moe-aux-loss-coeff 0.01 keeps them evenly in use".to_owned(),
+            coefficient => format!("a balance loss of {coefficient}"),
+        };
+        tracing::info!("each token goes to {} of {} experts, with {balance}", experts.top_k, experts.num_experts);
     }
     if !job.config.is_causal() {
         tracing::warn!("the config says is_causal: false, so each token can see the next one, which it is to predict");
@@ -73,7 +80,7 @@ pub(crate) fn announce(setup: &Setup, model: &Blueprint, device: &Device) {
 
     let engine = &job.settings.engine;
     let transport = if engine.transport == Transport::Peer { ", peer transport" } else { "" };
-    let mesh = if engine.model_parallel_size() > 1 { format!(", {}", describe_mesh(job)) } else { String::new() };
+    let mesh = if engine.has_mesh() { format!(", {}", describe_mesh(job)) } else { String::new() };
     let head = if engine.fp8_head { " with an FP8 head" } else { "" };
     let name = device.context().map_or("CPU", |gpu| gpu.name());
     tracing::info!(

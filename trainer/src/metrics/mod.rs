@@ -12,6 +12,7 @@ use flatshard_data::progress;
 use flatshard_fsdp::{Fsdp, Precision, Report, lineage};
 use flatshard_kernels::internal::DeviceInternals;
 use flatshard_kernels::{Device, Result, ensure, printable};
+use flatshard_models::RoutingReport;
 use indicatif::{FormattedDuration, HumanBytes, HumanCount, ProgressBar};
 use serde_json::{Map, Value, json};
 use terminal_size::Width;
@@ -55,6 +56,7 @@ pub(crate) struct StepMetrics {
     pub iteration_skipped: bool,
     pub slowest: SlowestRank,
     pub validation: Option<Losses>,
+    pub routing: Option<RoutingReport>,
 }
 
 impl StepMetrics {
@@ -241,7 +243,10 @@ impl MetricsLogger {
             "slowest_rank": metrics.slowest.rank,
             "slowest_rank_lag_s": metrics.slowest.lag_seconds,
         });
+        let routing = metrics.routing.as_ref();
         let optional = [
+            ("balance_loss", routing.map(|routing| json!(measured(routing.balance_loss())))),
+            ("busiest_expert_share", routing.map(|routing| json!(measured(routing.busiest_share())))),
             ("mfu", self.mfu(metrics).map(|mfu| json!(mfu))),
             ("gpu_memory_bytes", self.gpu_bytes.map(|bytes| json!(bytes))),
             ("loss_scale", self.scales_loss.then(|| json!(report.loss_scale()))),
@@ -270,6 +275,10 @@ impl MetricsLogger {
         } else {
             line.add(Priority::Always, format!("loss {:.4}", report.loss()));
             line.add(Priority::High, format!("grad norm {:.3}", report.grad_norm()));
+            if let Some(routing) = &metrics.routing {
+                line.add(Priority::Low, format!("balance {:.3}", routing.balance_loss()));
+                line.add(Priority::Medium, format!("busiest expert {:.1}%", 100.0 * routing.busiest_share()));
+            }
             line.add(Priority::Medium, format!("lr {lr:.2e}"));
             line.add(Priority::Low, format!("{} tokens/s", HumanCount(metrics.tokens_per_s() as u64)));
             if let Some(mfu) = self.mfu(metrics) {

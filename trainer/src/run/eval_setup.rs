@@ -66,6 +66,7 @@ impl EvalSetup {
         // Only training needs the mesh that a deterministic run has saved.
         job.settings.engine.tensor_model_parallel_size = settings.engine.tensor_model_parallel_size;
         job.settings.engine.context_parallel_size = settings.engine.context_parallel_size;
+        job.settings.engine.expert_model_parallel_size = settings.engine.expert_model_parallel_size;
         for line in &data.summary {
             tracing::info!("read {line}");
         }

@@ -10,7 +10,7 @@ use flatshard_data::{blend_weights, files};
 
 use crate::Job;
 use crate::job::Length;
-use crate::meshes::{CONTEXT_SIZE, TENSOR_SIZE};
+use crate::meshes::{CONTEXT_SIZE, EXPERT_SIZE, TENSOR_SIZE};
 use crate::settings::{Flags, Settings};
 
 /// Their defaults depend on the ranks or the device, which a rerun may change.
@@ -77,6 +77,7 @@ pub(super) fn of(job: &Job) -> Flags {
     flags.list("--iterations-to-skip", run.iterations_to_skip.iter().map(steps));
     flags.list("--hidden-dropout", run.hidden_dropout);
     flags.list("--attention-dropout", run.attention_dropout);
+    flags.list("--moe-aux-loss-coeff", run.moe_aux_loss_coeff);
     flags.one("--seed", run.seed);
 
     flags.one("--lr", job.lr());
@@ -102,6 +103,7 @@ pub(super) fn of(job: &Job) -> Flags {
     if engine.deterministic_mode {
         // They decide the order of its sums.
         flags.list(TENSOR_SIZE, Some(engine.tensor_model_parallel_size).filter(|&size| size > 1));
+        flags.list(EXPERT_SIZE, Some(engine.expert_model_parallel_size).filter(|&size| size > 1));
         flags.list(CONTEXT_SIZE, Some(engine.context_parallel_size).filter(|&size| size > 1));
     }
     flags.list("--initial-loss-scale", engine.initial_loss_scale);

@@ -73,6 +73,10 @@ pub struct EngineSettings {
     #[arg(long, value_name = "RANKS", default_value_t = 1, value_parser = count)]
     pub context_parallel_size: usize,
 
+    /// Share each mixture's experts among this many ranks, which send each other their tokens; on GPUs, chosen where that is faster
+    #[arg(long, alias = "expert-parallel-size", value_name = "RANKS", default_value_t = 1, value_parser = count)]
+    pub expert_model_parallel_size: usize,
+
     /// What is cut across replicas
     #[arg(long, value_name = "STRATEGY", default_value_t, value_parser = one_of(OuterStrategy::ALL, OuterStrategy::name))]
     pub outer_dp_sharding_strategy: OuterStrategy,
@@ -161,6 +165,11 @@ impl EngineSettings {
         self.tensor_model_parallel_size.saturating_mul(self.context_parallel_size)
     }
 
+    /// Whether ranks differ in more than their data.
+    pub fn has_mesh(&self) -> bool {
+        self.model_parallel_size() > 1 || self.expert_model_parallel_size > 1
+    }
+
     /// Refuses a number of ranks that cannot form such groups.
     pub fn check_ranks(&self, ranks: usize) -> Result<()> {
         let group = self.model_parallel_size();
@@ -170,6 +179,13 @@ impl EngineSettings {
              has {ranks}: give other sizes, or more ranks, as with --nproc-per-node {group}",
             self.tensor_model_parallel_size,
             self.context_parallel_size
+        );
+        let experts = self.expert_model_parallel_size;
+        let needed = experts.saturating_mul(self.replicas);
+        ensure!(
+            experts == 1 || ranks.is_multiple_of(needed),
+            "--expert-model-parallel-size {experts} needs a multiple of {needed} ranks, and the job has {ranks}: give another \
+             size, or more ranks, as with --nproc-per-node {needed}"
         );
         Ok(())
     }
@@ -190,6 +206,7 @@ impl EngineSettings {
             .replicas(self.replicas)
             .tensor_parallel(self.tensor_model_parallel_size)
             .context_parallel(self.context_parallel_size)
+            .expert_groups(self.expert_model_parallel_size)
             .outer_strategy(self.outer_dp_sharding_strategy)
             .precision(self.precision(on_gpu))
             .wire(self.wire())

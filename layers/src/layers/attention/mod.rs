@@ -223,8 +223,8 @@ impl Sublayer for Attention {
         &self.qkv_proj
     }
 
-    fn last(&self) -> &Linear {
-        &self.out_proj
+    fn last(&self) -> Option<&Linear> {
+        Some(&self.out_proj)
     }
 
     fn write_output(&self, unit: &Unit, cx: Context, x: View, y: View) -> Result<()> {

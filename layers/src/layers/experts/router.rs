@@ -1,0 +1,116 @@
+//! The linear layer and the softmax that pick each token's experts.
+
+use flatshard_fsdp::{BackwardUnit, Unit};
+use flatshard_kernels::ops::{self, Groups, Routing, Sorted};
+use flatshard_kernels::{Result, View, Write, ensure};
+
+use super::balance::{Place, Pools};
+use super::config::Experts;
+use crate::buffer::Buffer;
+use crate::builder::{Builder, F32, U32};
+use crate::context::Context;
+use crate::layers::linear::{Linear, LinearConfig, Partition};
+
+/// Kernels count picks, with their padding, in 31 bits.
+const MOST_PICKS: usize = 1 << 29;
+
+pub(super) struct Router {
+    pub gate: Linear,
+    renormalizes: bool,
+    balance_loss: f32,
+    place: Place,
+    /// `[tokens, experts]`
+    logits: Buffer,
+    /// `[tokens, experts]`
+    d_logits: Buffer,
+    workspace: Buffer,
+    // The others are saved, and are those of `Routing` and `Sorted`.
+    probabilities: Buffer,
+    picks: Buffer,
+    scores: Buffer,
+    offsets: Buffer,
+    rows: Buffer,
+    sources: Buffer,
+}
+
+impl Router {
+    pub fn declare(builder: &mut Builder, pools: &mut Pools, config: &Experts) -> Result<Self> {
+        let &Experts { hidden, num_experts: experts, top_k, renormalizes, balance_loss, .. } = config;
+        let tokens = builder.row_count();
+        ensure!(tokens * top_k <= MOST_PICKS, "{tokens} tokens with {top_k} experts each pass the limit of 2^29 picks");
+        let mut gate = LinearConfig::new(format!("{}.gate", config.name), hidden, experts);
+        gate.allows_fp8 = false;
+        let gate = Partition::whole(&gate.bias(false).init_std(config.init_std), hidden)?;
+        let most_rows = Sorted::most_rows(tokens * top_k, experts, Groups::MOST_ALIGNMENT);
+        let logits = builder.scratch("router logits", experts);
+        Ok(Self {
+            gate: Linear::declare(builder, &gate),
+            renormalizes,
+            balance_loss,
+            place: pools.join(experts),
+            logits,
+            d_logits: logits,
+            workspace: builder.scratch_of("picks by chunk", U32, 1, Routing::workspace_len(tokens, experts)),
+            probabilities: builder.saved_of("router probabilities", F32, tokens, experts),
+            picks: builder.saved_of("picks", U32, tokens, top_k),
+            scores: builder.saved_of("scores", F32, tokens, top_k),
+            offsets: builder.saved_of("offsets of experts", U32, 1, experts + 1),
+            rows: builder.saved_of("rows of picks", U32, tokens, top_k),
+            sources: builder.saved_of("picks of rows", U32, 1, most_rows),
+        })
+    }
+
+    pub fn routing<'a>(&self, cx: Context<'a>) -> Result<Routing<'a>> {
+        Ok(Routing {
+            probabilities: cx.view(self.probabilities)?,
+            picks: cx.view(self.picks)?,
+            scores: cx.view(self.scores)?,
+            renormalizes: self.renormalizes,
+        })
+    }
+
+    pub fn sorted<'a>(&self, cx: Context<'a>, alignment: usize) -> Result<Sorted<'a>> {
+        let rows = cx.view(self.rows)?;
+        let most_rows = Sorted::most_rows(rows.len(), self.probabilities.cols, alignment);
+        Ok(Sorted {
+            alignment,
+            offsets: cx.buffers.whole(self.offsets)?,
+            counts: cx.layout.balance.of_layer(cx, self.place)?.counts,
+            rows,
+            sources: cx.buffers.matrix(self.sources, 1, most_rows)?,
+        })
+    }
+
+    /// Writes its [`routing`](Self::routing), and `sorted`.
+    pub fn forward(&self, unit: &Unit, cx: Context, x: View, sorted: Sorted) -> Result<()> {
+        let stream = unit.stream();
+        let balance = &cx.layout.balance;
+        let logits = cx.view(self.logits)?;
+        let routing = self.routing(cx)?;
+        self.gate.multiply(unit, cx, x, logits)?;
+        ops::softmax(stream, logits, routing.probabilities)?;
+        routing.top_k(stream, balance.is_real(cx)?)?;
+        let workspace_len = Routing::workspace_len(logits.rows(), logits.cols());
+        routing.sort(stream, sorted, cx.buffers.matrix(self.workspace, 1, workspace_len)?)?;
+        if cx.is_training() {
+            ops::sum_rows(stream, routing.probabilities, balance.of_layer(cx, self.place)?.probabilities, Write::Set)?;
+        }
+        Ok(())
+    }
+
+    /// Writes its own share of `dx`. See Note [A score's gradient needs no expert's output] for the `dots`.
+    pub fn backward(
+        &self,
+        unit: &BackwardUnit,
+        cx: Context,
+        x: View,
+        sorted: Sorted,
+        dots: View,
+        dx: View,
+    ) -> Result<()> {
+        let d_logits = cx.view(self.d_logits)?;
+        let balance = (cx.layout.balance.gradient(cx, self.place)?, self.balance_loss);
+        self.routing(cx)?.backward(unit.stream(), sorted.rows, dots, Some(balance), d_logits)?;
+        self.gate.input_grad(unit, cx, d_logits, dx)?.accumulate(unit, x)
+    }
+}
