@@ -6,6 +6,9 @@ struct Readme;
 #[doc = include_str!("../docs/embedding.md")]
 struct Embedding;
 
+#[doc = include_str!("../docs/experts.md")]
+struct Experts;
+
 #[doc = include_str!("../docs/layers.md")]
 struct Layers;
 
