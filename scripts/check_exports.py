@@ -138,6 +138,8 @@ def main() -> None:
         if not args.offline:
             cases[REAL] = check_real_model(args, out)
         compare_with_transformers(cases)
+        # Transformers 4 has no `is_causal`.
+        del cases["bidirectional"]
         older = os.environ | {"PYTHONPATH": str(args.transformers_4)}
         subprocess.run([sys.executable, *sys.argv, "--cases", json.dumps(cases)], env=older, check=True)
 

@@ -315,6 +315,10 @@ impl Answer<'_> {
             lines.push("* does not fit".to_owned());
         }
         lines.push(match self.fastest {
+            Some(way) if !(Cluster { nodes: self.nodes, memory: self.memory }).has_margin(way) => format!(
+                "\nnone has 5% to spare; the smallest, in place of your own such flags:\n  {}",
+                way.flags_in_place_of(self.asked)
+            ),
             Some(way) => format!(
                 "\nfastest with 5% to spare, by an estimate, in place of your own such flags:\n  {}",
                 way.flags_in_place_of(self.asked)

@@ -121,10 +121,13 @@ pub(crate) fn remedy(job: &Job, memory: usize) -> String {
     let Some(smallest) = fewest_ranks(&job, fits) else {
         return "more ranks would not help; shorten --seq-length, or take a smaller model".to_owned();
     };
-    let flags = Vec::from_iter(flags.into_iter().map(str::to_owned).chain(mesh_flags(&smallest, &job))).join(" ");
+    // A size that the planner has chosen needs no flag to go back to 1.
+    let is_needed = |flag: &String| flag.strip_suffix(" 1").is_none_or(|name| job.settings.is_given(name));
+    let of_mesh = mesh_flags(&smallest, &job).into_iter().filter(is_needed);
+    let flags = Vec::from_iter(flags.into_iter().map(str::to_owned).chain(of_mesh)).join(" ");
     let with_flags = if flags.is_empty() { String::new() } else { format!(", with {flags}") };
     match smallest.ranks {
-        ranks if ranks == job.ranks => format!("it would fit with {flags}"),
+        ranks if ranks == job.ranks && !flags.is_empty() => format!("it would fit with {flags}"),
         ranks => format!("it would fit on {ranks} ranks that each have as much{with_flags}"),
     }
 }

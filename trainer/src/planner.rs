@@ -169,7 +169,8 @@ impl Cluster {
         Ok(smallest(fastest.map(|(way, _)| way).collect()))
     }
 
-    fn has_margin(self, way: &JobEstimate) -> bool {
+    /// Whether a way leaves 5% of the memory free.
+    pub fn has_margin(self, way: &JobEstimate) -> bool {
         way.total_bytes() as f64 <= self.memory as f64 * USABLE_SHARE
     }
 

@@ -59,6 +59,17 @@ pub(super) fn spell_rope_for_transformers_4(config: &mut Config) {
     }
 }
 
+/// Transformers 5 takes either name for the number of experts, and 4 only the one that the family had then.
+pub(super) fn spell_experts_for_transformers_4(config: &mut Config) {
+    let keys = ["num_local_experts", "num_experts"];
+    let Some(count) = keys.iter().find_map(|key| config.get(*key).filter(|count| !count.is_null())).cloned() else {
+        return;
+    };
+    for key in keys {
+        config.insert(key.into(), count.clone());
+    }
+}
+
 /// A generation config for a model that came without one.
 pub(super) fn generation_config(config: &Config) -> Config {
     let ids = ["bos_token_id", "eos_token_id", "pad_token_id"].into_iter();

@@ -140,6 +140,9 @@ impl Export {
         }
         super::heads::check(model, &mut config)?;
         config::spell_rope_for_transformers_4(&mut config);
+        if config.get("model_type").and_then(Value::as_str).and_then(self.expert_names_of).is_some() {
+            config::spell_experts_for_transformers_4(&mut config);
+        }
         files.insert(CONFIG.to_owned(), pretty(&config)?);
 
         let generation = match files.remove(GENERATION_CONFIG) {

@@ -29,7 +29,8 @@ pub(crate) fn announce(setup: &Setup, model: &Blueprint, device: &Device) {
     }
     if let Some(experts) = job.config.experts().filter(|_| !job.only_evaluates) {
         let balance = match job.balance_loss() as f32 {
-            0.0 => "no balance loss; --moe-aux-loss-coeff 0.01 keeps them evenly in use".to_owned(),
+            0.0 if job.settings.run.router_aux_loss_coef.is_some() => "no balance loss".to_owned(),
+            0.0 => "no balance loss; --router-aux-loss-coef 0.01 keeps them evenly in use".to_owned(),
             coefficient => format!("a balance loss of {coefficient}"),
         };
         tracing::info!("each token goes to {} of {} experts, with {balance}", experts.top_k, experts.num_experts);

@@ -77,7 +77,7 @@ pub(super) fn of(job: &Job) -> Flags {
     flags.list("--iterations-to-skip", run.iterations_to_skip.iter().map(steps));
     flags.list("--hidden-dropout", run.hidden_dropout);
     flags.list("--attention-dropout", run.attention_dropout);
-    flags.list("--moe-aux-loss-coeff", run.moe_aux_loss_coeff);
+    flags.list("--router-aux-loss-coef", run.router_aux_loss_coef);
     flags.one("--seed", run.seed);
 
     flags.one("--lr", job.lr());

@@ -173,10 +173,12 @@ impl EngineSettings {
     /// Refuses a number of ranks that cannot form such groups.
     pub fn check_ranks(&self, ranks: usize) -> Result<()> {
         let group = self.model_parallel_size();
+        let origin =
+            if self.deterministic_mode { "; the resume of a deterministic run inherits its sizes" } else { "" };
         ensure!(
             ranks.is_multiple_of(group),
             "--tensor-model-parallel-size {} and --context-parallel-size {} need a multiple of {group} ranks, and the job \
-             has {ranks}: give other sizes, or more ranks, as with --nproc-per-node {group}",
+             has {ranks}: give other sizes, or more ranks, as with --nproc-per-node {group}{origin}",
             self.tensor_model_parallel_size,
             self.context_parallel_size
         );
@@ -184,8 +186,9 @@ impl EngineSettings {
         let needed = experts.saturating_mul(self.replicas);
         ensure!(
             experts == 1 || ranks.is_multiple_of(needed),
-            "--expert-model-parallel-size {experts} needs a multiple of {needed} ranks, and the job has {ranks}: give another \
-             size, or more ranks, as with --nproc-per-node {needed}"
+            "--expert-model-parallel-size {experts} needs a multiple of {needed} ranks, and the job has {ranks}: give a size \
+             that divides both a replica's ranks and the model's experts, or more ranks, as with --nproc-per-node \
+             {needed}{origin}"
         );
         Ok(())
     }

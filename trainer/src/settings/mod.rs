@@ -117,7 +117,7 @@ pub struct RunSettings {
 
     /// The coefficient of a mixture's balance loss [default: the config's router_aux_loss_coef if it has output_router_logits, else 0]
     #[arg(long, value_name = "COEFFICIENT", value_parser = values::not_negative)]
-    pub moe_aux_loss_coeff: Option<f64>,
+    pub router_aux_loss_coef: Option<f64>,
 
     /// Decides the initial weights, the order of the data and what dropout drops
     #[arg(long, default_value_t = 1234)]

@@ -87,7 +87,8 @@ impl Experts {
         let sizes = (1..=num_experts).filter(|&size| num_experts.is_multiple_of(size)).map(|size| size.to_string());
         ensure!(
             num_experts.is_multiple_of(ranks),
-            "{num_experts} experts cannot be shared by an expert-parallel size of {ranks}; the sizes that work are {}",
+            "{num_experts} experts cannot be shared by an expert-parallel size of {ranks}; the sizes that work are {}, \
+             if they divide the ranks too",
             Vec::from_iter(sizes).join(", ")
         );
         Ok(())
