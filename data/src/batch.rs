@@ -31,6 +31,8 @@ pub struct MicroBatchData {
     /// A number for each of the [attention spans](Self::attention_spans), which says where in the run it stands,
     /// whichever rank and micro-batch it went to. Dropout is keyed by it.
     pub sample_ids: Vec<u64>,
+    /// If there is any padding: false for that, so that it reaches no router's balance loss.
+    pub attention_mask: Option<Vec<bool>>,
     /// Where each chat, or each stretch of a stream, starts.
     starts: Vec<usize>,
     /// How many tokens at the end belong to no sample.
@@ -108,10 +110,26 @@ impl MicroBatchData {
     /// Fills it up to `length` with tokens that attend to nothing and do not count.
     pub(crate) fn pad(&mut self, length: usize) {
         self.padding = length.saturating_sub(self.tokens.len());
+        self.attention_mask = (self.padding > 0).then(|| (0..length).map(|token| token < self.tokens.len()).collect());
         self.sample_ids.resize(self.sample_ids.len() + self.padding, 0);
         self.tokens.resize(length, 0);
         self.targets.resize(length, IGNORED);
         self.positions.resize(length, 0);
         self.context.resize(length, 0);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn padding_is_masked_and_a_target_that_does_not_count_is_not() {
+        let mut batch = MicroBatchData::default();
+        batch.push(&[(5, false), (6, true), (7, false)]);
+        batch.pad(2);
+        assert_eq!(batch.attention_mask, None);
+        batch.pad(3);
+        assert_eq!(batch.attention_mask, Some(vec![true, true, false]));
     }
 }

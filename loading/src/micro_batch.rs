@@ -10,16 +10,11 @@ use flatshard_models::Batch;
 pub struct MicroBatchData {
     inner: flatshard_data::MicroBatchData,
     row_length: usize,
-    /// If there is any padding.
-    attention_mask: Option<Vec<bool>>,
 }
 
 impl MicroBatchData {
     pub(crate) fn new(inner: flatshard_data::MicroBatchData, row_length: usize) -> Self {
-        let tokens = inner.tokens.len();
-        let real = inner.sample_ranges().last().map_or(0, |last| last.end);
-        let attention_mask = (real < tokens).then(|| (0..tokens).map(|token| token < real).collect());
-        Self { inner, row_length, attention_mask }
+        Self { inner, row_length }
     }
 
     /// What a stock model takes, if it was declared for the loader's `model_options`.
@@ -27,8 +22,7 @@ impl MicroBatchData {
     /// To the model each span of attention is a sample, and so has its own row after pooling: each chat, each document
     /// or part of one, and each token of padding.
     pub fn batch(&self) -> Batch<'_> {
-        let batch = model_batch(&self.inner, self.row_length);
-        self.attention_mask.as_ref().map_or(batch, |mask| batch.attention_mask(mask))
+        model_batch(&self.inner, self.row_length)
     }
 
     /// What the model reads.
@@ -71,12 +65,27 @@ impl MicroBatchData {
 /// Full samples of one document each are plain rows, for which attention is fastest. Any others are one packed sequence.
 pub fn model_batch(batch: &flatshard_data::MicroBatchData, row_length: usize) -> Batch<'_> {
     const { assert!(IGNORED == Batch::IGNORED) };
-    let flatshard_data::MicroBatchData { tokens, targets, positions, context, sample_ids, .. } = batch;
+    let flatshard_data::MicroBatchData { tokens, targets, positions, context, sample_ids, attention_mask, .. } = batch;
     let plain = if batch.attention_spans().all(|span| span == row_length) {
         Batch::new(row_length, tokens, targets)
     } else {
         Batch::new(tokens.len(), tokens, targets).packed(context)
     };
     let numbered = plain.sample_ids(sample_ids);
-    if positions == context { numbered } else { numbered.position_ids(positions) }
+    let masked = attention_mask.as_ref().map_or(numbered, |mask| numbered.attention_mask(mask));
+    if positions == context { masked } else { masked.position_ids(positions) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_model_is_told_which_tokens_are_padding() {
+        let mask = [true, false];
+        let mut data = flatshard_data::MicroBatchData::default();
+        data.attention_mask = Some(mask.to_vec());
+        let expected = Batch::new(2, &[], &[]).sample_ids(&[]).attention_mask(&mask);
+        assert_eq!(format!("{:?}", model_batch(&data, 2)), format!("{expected:?}"));
+    }
 }
