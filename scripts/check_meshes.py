@@ -43,6 +43,7 @@ def check(args: argparse.Namespace, folder: Path, mesh: tuple[int, ...], transpo
     ranks, tensor, context, expert = mesh
     name = f"{folder.name}, {ranks} ranks, tensor {tensor}, context {context}, expert {expert}, {transport}"
     metrics = folder / name
+    metrics.unlink(missing_ok=True)
     flags = f"--nproc-per-node {ranks} --tensor-model-parallel-size {tensor} --context-parallel-size {context}"
     flags += f" --expert-model-parallel-size {expert}"
     flags += f" --transport {transport} --device {args.device} --precision fp32 --no-save {FULLY_SHARDED}"
@@ -67,13 +68,15 @@ def main() -> None:
     parser.add_argument("--most-ranks", type=int, default=8)
     parser.add_argument("--one-in", type=int, default=1, help="run only one in so many cases, spread over all models")
     parser.add_argument("--jobs", type=int, default=2, help="runs at once")
+    parser.add_argument("--references", type=Path, help="keep PyTorch's runs here, and reuse those that are there")
     parser.add_argument("--timeout", type=float, default=60, help="seconds for one run")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(args.jobs) as pool:
         results = []
         for index, name in enumerate(args.models):
-            folder = Path(scratch, name)
-            record(name, folder)
+            folder = Path(args.references or scratch, name)
+            if not (folder / "pytorch.jsonl").exists():
+                record(name, folder)
             meshes = EXPERT_MESHES if name.removesuffix("-plain") in MIXTURES else MESHES
             cases = list(product([mesh for mesh in meshes if mesh[0] <= args.most_ranks], ["collectives", "peer"]))
             results += [pool.submit(check, args, folder, *case) for case in cases[index % args.one_in :: args.one_in]]
