@@ -4,9 +4,8 @@ use std::fs;
 
 use serde_json::{Value, json};
 
-use crate::support::{Folder, assert_matches_pytorch, column, fixture, fixture_flags, succeed};
+use crate::support::{Folder, MIXTURES, assert_matches_pytorch, column, fixture, fixture_flags, succeed};
 
-const MIXTURES: [&str; 3] = ["qwen3_moe", "mixtral", "olmoe"];
 const EXPERT: &str = "--expert-model-parallel-size";
 
 fn assert_matches(folder: &Folder, model: &str, tolerance: f64) {

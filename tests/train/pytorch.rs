@@ -4,7 +4,7 @@ use std::fs;
 
 use serde_json::Value;
 
-use crate::support::{Folder, MODELS, assert_matches_pytorch, fixture, fixture_flags, succeed};
+use crate::support::{Folder, MIXTURES, MODELS, assert_matches_pytorch, fixture, fixture_flags, succeed};
 
 fn check(model: &str, flags: &str, tolerance: f64) {
     let folder = Folder::new();
@@ -25,7 +25,8 @@ fn every_architecture_matches_on_three_ranks_with_recomputation() {
 /// Most fixtures have three heads and one key head. `scripts/check_meshes.py` has models with four.
 #[test]
 fn every_architecture_matches_under_tensor_and_context_parallelism() {
-    for (index, model) in MODELS.into_iter().chain(["bidirectional"]).enumerate() {
+    let dense = MODELS.into_iter().filter(|model| !MIXTURES.contains(model));
+    for (index, model) in dense.chain(["bidirectional"]).enumerate() {
         let tensor = if model == "qwen3" { 4 } else { 3 };
         let [first, second] = if index % 2 == 0 { ["collectives", "peer"] } else { ["peer", "collectives"] };
         let ranks = format!("--nproc-per-node {}", 2 * tensor);

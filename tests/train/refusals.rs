@@ -54,7 +54,7 @@ fn mistakes_in_flags_and_files_are_named() {
         ("--trace a.txt", "a.txt holds something else than trace"),
         ("--global-batch-size 4000000000", "lower --global-batch-size"),
         ("--pipeline-model-parallel-size 2", "no pipeline stages"),
-        ("--context-parallel-size 3", "their product must divide"),
+        ("--context-parallel-size 3", "--nproc-per-node 3"),
     ];
     for (flags, want) in cases {
         for ranks in [1, 2] {

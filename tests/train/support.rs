@@ -27,6 +27,9 @@ pub const MODELS: [&str; 14] = [
     "olmoe",
 ];
 
+/// Those of them that have experts.
+pub const MIXTURES: [&str; 3] = ["qwen3_moe", "mixtral", "olmoe"];
+
 pub fn fixture(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/models").join(name)
 }
