@@ -41,8 +41,8 @@ for name, major in (("nvrtc", cuda), ("cublaslt", cuda), ("nccl", "2")):
     print(name, found[name]["version"])
     assert found[name]["version"].startswith(major + ".") and found[name]["path"].startswith(site), found[name]
 ' $cuda "$site"
-    FLATSHARD_CUDA_PATH=$site cargo test -q "${packages[@]}" --lib nvrtc -- --ignored
 done
+FLATSHARD_CUDA_PATH=$tools/cuda-13/lib/python3/site-packages cargo test -q "${packages[@]}" --lib nvrtc -- --ignored
 
 # The oldest NVRTC that flatshard takes, and the oldest with which it takes Hopper's own matmul.
 for version in 12.0.76 12.6.20; do
