@@ -90,6 +90,11 @@ impl DeviceMesh {
         share(len, self.size(axis), index)
     }
 
+    /// The ranks that work on each micro-batch together: those of a context × tensor group.
+    pub fn model_parallel_size(&self) -> usize {
+        self.0.model_parallel_size()
+    }
+
     /// Into how many parts the data is cut.
     pub fn data_parallel_size(&self) -> usize {
         self.size(MeshAxis::Replica) * self.size(MeshAxis::Shard)

@@ -120,7 +120,7 @@ impl<'a> Context<'a> {
 
     /// The ranks that work on the micro-batch together.
     pub(crate) fn model_parallel_size(self) -> usize {
-        self.mesh().size(MeshAxis::Context) * self.mesh().size(MeshAxis::Tensor)
+        self.mesh().model_parallel_size()
     }
 
     /// This rank's rows. Those of `Whole` leave the padding out.

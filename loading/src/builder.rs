@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use flatshard_base::{Error, Result, ensure};
 use flatshard_data::model::{CONFIG, ModelFiles};
 use flatshard_data::settings::{self, DataSettings};
-use flatshard_fsdp::{DeviceMesh, MeshAxis};
+use flatshard_fsdp::DeviceMesh;
 use flatshard_models::Config;
 use serde::Serialize;
 
@@ -140,7 +140,7 @@ impl DataLoaderBuilder {
 
     /// Gives the same micro-batches to the ranks that work on them together, under tensor or context parallelism.
     pub fn mesh(self, mesh: DeviceMesh) -> Self {
-        Self { model_parallel_size: mesh.size(MeshAxis::Tensor) * mesh.size(MeshAxis::Context), ..self }
+        Self { model_parallel_size: mesh.model_parallel_size(), ..self }
     }
 
     /// The shares of training and validation, such as 98 and 2. A resume cannot change them.

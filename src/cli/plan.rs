@@ -51,9 +51,7 @@ struct Answer<'a> {
     meshes: &'a [[JobEstimate; 2]],
     fastest: Option<&'a JobEstimate>,
     transports: Vec<JobEstimate>,
-    nodes: usize,
-    /// Of each rank.
-    memory: usize,
+    cluster: Cluster,
     parameters: u64,
 }
 
@@ -87,17 +85,8 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
     let meshes = cluster.on_each_mesh(&job);
     let fastest = cluster.advise(&asked, ways.iter().chain(&meshes).flatten())?;
     let transports = if ranks > nodes { cluster.transports(&given) } else { Vec::new() };
-    let answer = Answer {
-        given: &given,
-        asked: &asked,
-        ways: &ways,
-        meshes: &meshes,
-        fastest,
-        transports,
-        nodes,
-        memory,
-        parameters,
-    };
+    let answer =
+        Answer { given: &given, asked: &asked, ways: &ways, meshes: &meshes, fastest, transports, cluster, parameters };
     say(if args.json { format!("{:#}", answer.json()) } else { answer.text() });
     Ok(ExitCode::SUCCESS)
 }
@@ -121,7 +110,7 @@ impl Answer<'_> {
             "context_bytes_sent_per_step": way.bytes_sent_along(MeshAxis::Context),
             "expert_bytes_sent_per_step": way.bytes_sent_along(MeshAxis::Expert),
             "needed_link_gb_per_s": way.job.on_gpu.then(|| way.needed_link() / 1e9),
-            "fits": way.total_bytes() <= self.memory,
+            "fits": way.total_bytes() <= self.cluster.memory,
         })
     }
 
@@ -135,7 +124,7 @@ impl Answer<'_> {
             ("ranks", json!(job.ranks)),
             ("device", json!(if job.on_gpu { "cuda" } else { "cpu" })),
             ("precision", json!(job.settings.engine.precision(job.on_gpu).name())),
-            ("available_memory_bytes", json!(self.memory)),
+            ("available_memory_bytes", json!(self.cluster.memory)),
             ("fastest_flags", json!(self.fastest.map(|way| way.flags_in_place_of(self.asked)))),
             ("strategies", self.ways.iter().flatten().map(|way| self.way_json(way)).collect()),
             ("meshes", self.meshes.iter().flatten().map(|way| self.way_json(way)).collect()),
@@ -148,14 +137,14 @@ impl Answer<'_> {
 
     /// Marked if it does not fit.
     fn memory_cell(&self, way: &JobEstimate) -> String {
-        bytes(way.total_bytes()) + if way.total_bytes() <= self.memory { " " } else { "*" }
+        bytes(way.total_bytes()) + if way.total_bytes() <= self.cluster.memory { " " } else { "*" }
     }
 
     /// Only where plain sharding is not enough, or another mesh is in use.
     fn shown_meshes(&self) -> &[[JobEstimate; 2]] {
         let is_plain = |way: &JobEstimate| {
             let engine = &way.job.settings.engine;
-            engine.model_parallel_size() == 1 && !engine.recompute() && way.total_bytes() <= self.memory
+            engine.model_parallel_size() == 1 && !engine.recompute() && way.total_bytes() <= self.cluster.memory
         };
         let is_needless = self.meshes.len() < 2 || (is_plain(self.asked) && self.fastest.is_some_and(is_plain));
         if is_needless { &[] } else { self.meshes }
@@ -224,8 +213,8 @@ impl Answer<'_> {
             format!(
                 "ranks: {} x {device} with {} each, {precision}{head}, on {} node(s)",
                 job.ranks,
-                bytes(self.memory),
-                self.nodes
+                bytes(self.cluster.memory),
+                self.cluster.nodes
             ),
             format!(
                 "step:  {} of {length} tokens; up to {rounds} micro-batch(es) of {} a rank",
@@ -245,10 +234,10 @@ impl Answer<'_> {
         if !chosen.is_empty() {
             lines.push(format!("train chooses: {chosen}"));
         }
-        if total > self.memory && job.ranks > 1 && job.depends_on_mesh() {
+        if total > self.cluster.memory && job.ranks > 1 && job.depends_on_mesh() {
             lines.push("train chooses no mesh in FP8 or deterministic mode, whose results it changes".to_owned());
         }
-        if !(Cluster { nodes: self.nodes, memory: self.memory }).has_tensor_groups_in_nodes(job) {
+        if !self.cluster.has_tensor_groups_in_nodes(job) {
             lines.push("a tensor group spans nodes, so each block waits for the network".to_owned());
         }
         if job.settings.data.seq_length.is_none() && length < job.config.max_positions() {
@@ -265,7 +254,7 @@ impl Answer<'_> {
         if job.on_gpu {
             lines.push(memory_line("CUDA (an estimate)", self.asked.library_bytes()));
         }
-        let verdict = if total <= self.memory { "fits" } else { "does not fit" };
+        let verdict = if total <= self.cluster.memory { "fits" } else { "does not fit" };
         lines.push(format!("  {:<20}{:>12}  {verdict}", "total", bytes(total)));
         lines.push(format!("  {:<20}{:>12}", "sent a step", HumanBytes(*bytes_sent).to_string()));
         for axis in [MeshAxis::Tensor, MeshAxis::Context, MeshAxis::Expert]
@@ -299,7 +288,7 @@ impl Answer<'_> {
         if self.ways.iter().flatten().any(|way| way.job.settings.engine.replicas > 1) {
             lines.push("Rows with replicas have --outer-dp-sharding-strategy optim.".to_owned());
         }
-        if self.nodes > 1 && job.settings.engine.transport == Transport::Peer {
+        if self.cluster.nodes > 1 && job.settings.engine.transport == Transport::Peer {
             lines.push("Rows without replicas have --transport collectives, since peers share a node.".to_owned());
         }
         lines.extend(self.mesh_lines());
@@ -310,12 +299,12 @@ impl Answer<'_> {
             .chain(self.shown_meshes())
             .flatten()
             .chain(&self.transports)
-            .any(|way| way.total_bytes() > self.memory)
+            .any(|way| way.total_bytes() > self.cluster.memory)
         {
             lines.push("* does not fit".to_owned());
         }
         lines.push(match self.fastest {
-            Some(way) if !(Cluster { nodes: self.nodes, memory: self.memory }).has_margin(way) => format!(
+            Some(way) if !self.cluster.has_margin(way) => format!(
                 "\nnone has 5% to spare; the smallest, in place of your own such flags:\n  {}",
                 way.flags_in_place_of(self.asked)
             ),
@@ -323,7 +312,7 @@ impl Answer<'_> {
                 "\nfastest with 5% to spare, by an estimate, in place of your own such flags:\n  {}",
                 way.flags_in_place_of(self.asked)
             ),
-            None => format!("\nnone fits; {}", self.asked.remedy(self.memory)),
+            None => format!("\nnone fits; {}", self.asked.remedy(self.cluster.memory)),
         });
         if !job.on_gpu && job.settings.engine.device == DeviceChoice::Auto {
             lines.push("this machine has no GPU; --gpu-memory 80GiB plans for GPUs of that size".to_owned());

@@ -3,7 +3,7 @@
 use flatshard_fsdp::{Keep, MeshAxis, OuterStrategy, Plan, Precision, Strategy, Transport};
 use flatshard_kernels::Result;
 
-use crate::meshes::{CONTEXT_SIZE, EXPERT_SIZE, TENSOR_SIZE, most_expert_groups};
+use crate::meshes::{CONTEXT_SIZE, TENSOR_SIZE, most_expert_groups, parallel_sizes};
 use crate::{Job, memory};
 
 /// A byte between nodes takes about this many times as long as one within a node: 50 against 450 GB/s for an H100.
@@ -58,15 +58,7 @@ impl JobEstimate {
             flags.push(format!("--replicas {}", engine.replicas));
             flags.push(format!("--outer-dp-sharding-strategy {}", engine.outer_dp_sharding_strategy));
         }
-        for (flag, size) in [
-            (TENSOR_SIZE, engine.tensor_model_parallel_size),
-            (CONTEXT_SIZE, engine.context_parallel_size),
-            (EXPERT_SIZE, engine.expert_model_parallel_size),
-        ] {
-            if size > 1 {
-                flags.push(format!("{flag} {size}"));
-            }
-        }
+        flags.extend(parallel_sizes(&self.job).map(|(flag, size)| format!("{flag} {size}")));
         if engine.transport != Transport::default() {
             flags.push(format!("--transport {}", engine.transport));
         }

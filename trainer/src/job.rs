@@ -103,7 +103,7 @@ impl Job {
     }
 
     /// Whether the micro-batch size decides more than roundings, so that neither the hardware nor a resume may move it.
-    pub fn depends_on_micro_batch_size(&self) -> bool {
+    pub(crate) fn depends_on_micro_batch_size(&self) -> bool {
         self.depends_on_mesh() || self.balance_loss() > 0.0
     }
 

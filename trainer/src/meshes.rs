@@ -1,4 +1,4 @@
-//! The tensor-parallel and context-parallel sizes that a job could have.
+//! The tensor-parallel, context-parallel and expert-parallel sizes that a job could have.
 
 use crate::Job;
 
@@ -32,6 +32,17 @@ pub(crate) fn meshes(job: &Job) -> Vec<Job> {
 pub(crate) fn most_expert_groups(job: &Job, ranks: usize) -> usize {
     let experts = job.config.experts().map_or(1, |experts| experts.num_experts);
     (1..=ranks.min(experts)).rfind(|&size| experts.is_multiple_of(size) && ranks.is_multiple_of(size)).unwrap_or(1)
+}
+
+/// Each parallel size of `job` that is above 1, with its flag.
+pub(crate) fn parallel_sizes(job: &Job) -> impl Iterator<Item = (&'static str, usize)> {
+    let engine = &job.settings.engine;
+    let sizes = [
+        (TENSOR_SIZE, engine.tensor_model_parallel_size),
+        (CONTEXT_SIZE, engine.context_parallel_size),
+        (EXPERT_SIZE, engine.expert_model_parallel_size),
+    ];
+    sizes.into_iter().filter(|&(_, size)| size > 1)
 }
 
 /// The flags for those sizes of `job` that `other` does not have.

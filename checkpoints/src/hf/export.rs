@@ -140,7 +140,7 @@ impl Export {
         }
         super::heads::check(model, &mut config)?;
         config::spell_rope_for_transformers_4(&mut config);
-        if config.get("model_type").and_then(Value::as_str).and_then(self.expert_names_of).is_some() {
+        if self.expert_names(&config).is_some() {
             config::spell_experts_for_transformers_4(&mut config);
         }
         files.insert(CONFIG.to_owned(), pretty(&config)?);
@@ -155,10 +155,14 @@ impl Export {
         Ok(files)
     }
 
+    fn expert_names(&self, config: &config::Config) -> Option<ExpertNames> {
+        config.get("model_type").and_then(Value::as_str).and_then(self.expert_names_of)
+    }
+
     /// The tensors of the files, each with its source.
     fn stored_tensors<'m>(&self, model: &'m Model) -> impl Iterator<Item = (&'m str, StoredPart)> {
         let config = model.config().ok().flatten().unwrap_or_default();
-        let names = config.get("model_type").and_then(Value::as_str).and_then(self.expert_names_of);
+        let names = self.expert_names(&config);
         model.tensors.iter().flat_map(move |(name, tensor)| {
             let shape = Vec::from_iter(tensor.shape.iter().map(|&side| side as usize));
             StoredPart::all_of(names, name, &shape).into_iter().map(|part| (tensor.source.as_str(), part))

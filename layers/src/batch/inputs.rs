@@ -84,7 +84,7 @@ impl Input {
 impl Hash for Data<'_> {
     fn hash<H: Hasher>(&self, state: &mut H) {
         match self {
-            Self::Floats(values) => Vec::from_iter(values.iter().map(|value| value.to_bits())).hash(state),
+            Self::Floats(values) => bytemuck::cast_slice::<f32, u32>(values).hash(state),
             Self::OnDevice(view) => view.len().hash(state),
             Self::Ids(ids) => ids.hash(state),
         }

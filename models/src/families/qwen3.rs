@@ -6,6 +6,7 @@ use serde_json::json;
 use super::family::{Family, ModelShape};
 use super::qwen2::read_windows;
 use super::standard::{StandardConfig, read_attention_bias};
+use crate::decoder::BlockConfig;
 use crate::fields::Fields;
 
 pub(super) const FAMILY: Family = Family {
@@ -26,10 +27,14 @@ pub(super) const FAMILY: Family = Family {
 
 fn read(config: Fields) -> Result<ModelShape> {
     let standard = StandardConfig::read(config)?;
+    let mut model = standard.model(read_block(&standard, config)?);
+    read_windows(config, &mut model)?;
+    Ok(model)
+}
+
+pub(super) fn read_block(standard: &StandardConfig, config: Fields) -> Result<BlockConfig> {
     let mut block = standard.read_swiglu_block(config)?;
     read_attention_bias(config, &mut block.attention)?;
     block.attention.qk_norm = Some(standard.qk_norm(standard.head_dim, standard.head_dim));
-    let mut model = standard.model(block);
-    read_windows(config, &mut model)?;
-    Ok(model)
+    Ok(block)
 }

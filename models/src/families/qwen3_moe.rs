@@ -5,7 +5,8 @@ use flatshard_kernels::{Error, Result};
 use serde_json::{Value, json};
 
 use super::family::{Family, ModelShape};
-use super::standard::{StandardConfig, read_attention_bias};
+use super::qwen3::read_block;
+use super::standard::StandardConfig;
 use crate::decoder::FeedForward;
 use crate::fields::Fields;
 
@@ -31,9 +32,7 @@ pub(super) const FAMILY: Family = Family {
 
 fn read(config: Fields) -> Result<ModelShape> {
     let standard = StandardConfig::read(config)?;
-    let mut block = standard.read_swiglu_block(config)?;
-    read_attention_bias(config, &mut block.attention)?;
-    block.attention.qk_norm = Some(standard.qk_norm(standard.head_dim, standard.head_dim));
+    let mut block = read_block(&standard, config)?;
     if config.switch("use_sliding_window")? {
         block.attention.window = config.nullable_size("sliding_window")?;
     }

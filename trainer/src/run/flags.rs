@@ -10,7 +10,7 @@ use flatshard_data::{blend_weights, files};
 
 use crate::Job;
 use crate::job::Length;
-use crate::meshes::{CONTEXT_SIZE, EXPERT_SIZE, TENSOR_SIZE};
+use crate::meshes::parallel_sizes;
 use crate::settings::{Flags, Settings};
 
 /// Their defaults depend on the ranks or the device, which a rerun may change.
@@ -102,9 +102,9 @@ pub(super) fn of(job: &Job) -> Flags {
     flags.switch("--deterministic-mode", engine.deterministic_mode);
     if engine.deterministic_mode {
         // They decide the order of its sums.
-        flags.list(TENSOR_SIZE, Some(engine.tensor_model_parallel_size).filter(|&size| size > 1));
-        flags.list(EXPERT_SIZE, Some(engine.expert_model_parallel_size).filter(|&size| size > 1));
-        flags.list(CONTEXT_SIZE, Some(engine.context_parallel_size).filter(|&size| size > 1));
+        for (flag, size) in parallel_sizes(job) {
+            flags.one(flag, size);
+        }
     }
     flags.list("--initial-loss-scale", engine.initial_loss_scale);
     flags.list("--loss-scale-window", engine.loss_scale_window);
