@@ -1,6 +1,8 @@
 //! The kinds of collective, one call of one, and their counts.
 
 use std::fmt;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::ops::Range;
 use std::sync::Arc;
 
 use flatshard_kernels::internal::{StreamInternals, ViewInternals};
@@ -68,6 +70,10 @@ pub(crate) struct Call {
     pub send: Tensor,
     pub recv: Tensor,
     pub members: usize,
+    /// This rank's place among them.
+    pub index: usize,
+    /// Of an all-to-all with unequal parts: the elements from each member to each.
+    splits: Option<Vec<Vec<usize>>>,
 }
 
 impl Call {
@@ -79,6 +85,7 @@ impl Call {
         recv: View,
         what: &str,
         place: (usize, usize),
+        splits: Option<&[Vec<usize>]>,
     ) -> Result<Self> {
         let label = format!("the {kind} of {what}");
         let (index, members) = place;
@@ -100,7 +107,18 @@ impl Call {
             Collective::AllReduce => (true, true),
             Collective::AllToAll => (send.len() == recv.len() && send.len().is_multiple_of(members), false),
         };
-        ensure!(fits, "{label}: {send:?} and {recv:?} do not split evenly over {members} ranks");
+        if let Some(splits) = splits {
+            let is_square = splits.len() == members && splits.iter().all(|sent| sent.len() == members);
+            ensure!(is_square, "{label}: the sizes of its parts must be {members} lists of {members}");
+            let sent = splits[index].iter().copied().fold(0, usize::saturating_add);
+            let received = splits.iter().map(|sent| sent[index]).fold(0, usize::saturating_add);
+            ensure!(
+                [send.len(), recv.len()] == [sent, received],
+                "{label}: this rank sends {sent} elements and receives {received}, not {send:?} and {recv:?}"
+            );
+        } else {
+            ensure!(fits, "{label}: {send:?} and {recv:?} do not split evenly over {members} ranks");
+        }
         let send = send.reshape(1, send.len())?;
         let recv = recv.reshape(1, recv.len())?;
         let allowed =
@@ -108,7 +126,7 @@ impl Call {
         ensure!(in_place || !send.overlaps(recv), "{label}: the buffers may not overlap{allowed}");
         // SAFETY: a backend queues all its work on them now, in the order of `stream`.
         let (send, recv) = unsafe { (send.to_tensor(), recv.to_tensor()) };
-        Ok(Self { kind, label: label.into(), send, recv, members })
+        Ok(Self { kind, label: label.into(), send, recv, members, index, splits: splits.map(<[_]>::to_vec) })
     }
 
     pub fn dtype(&self) -> DType {
@@ -122,19 +140,66 @@ impl Call {
 
     /// What each rank sends in a ring.
     pub fn bytes_sent(&self) -> u64 {
+        if self.is_unequal() {
+            return (self.send.view().bytes() - self.sent_part(self.index, self.index).len()) as u64;
+        }
         let passes = if self.kind == Collective::AllReduce { 2 } else { 1 };
         let members = self.members as u128;
         (passes * self.whole_bytes() as u128 * (members - 1) / members) as u64
     }
 
-    /// The size of one member's part. In an all-reduce the last parts may be shorter, or empty.
+    pub fn is_unequal(&self) -> bool {
+        self.splits.is_some()
+    }
+
+    /// The size of the longest part. In an all-reduce the last parts may be shorter, or empty.
     pub fn part_bytes(&self) -> usize {
         let element = self.dtype().size();
-        (self.whole_bytes() / element).div_ceil(self.members) * element
+        match &self.splits {
+            Some(splits) => splits.iter().flatten().max().unwrap_or(&0) * element,
+            None => (self.whole_bytes() / element).div_ceil(self.members) * element,
+        }
+    }
+
+    /// The bytes of one member's whole buffer that are meant for another.
+    pub fn sent_part(&self, from: usize, to: usize) -> Range<usize> {
+        match &self.splits {
+            Some(splits) => self.part_among(splits[from].iter().copied(), to),
+            None => self.equal_part(to),
+        }
+    }
+
+    /// The bytes of this rank's whole buffer that come from a member.
+    pub fn received_part(&self, from: usize) -> Range<usize> {
+        match &self.splits {
+            Some(splits) => self.part_among(splits.iter().map(|sent| sent[self.index]), from),
+            None => self.equal_part(from),
+        }
+    }
+
+    fn equal_part(&self, member: usize) -> Range<usize> {
+        let start_of = |member: usize| (member * self.part_bytes()).min(self.whole_bytes());
+        start_of(member)..start_of(member + 1)
+    }
+
+    fn part_among(&self, mut lengths: impl Iterator<Item = usize>, member: usize) -> Range<usize> {
+        let element = self.dtype().size();
+        let start = lengths.by_ref().take(member).sum::<usize>() * element;
+        start..start + lengths.next().unwrap_or(0) * element
     }
 
     /// Everything that the members must agree on.
     pub fn description(&self) -> String {
+        if let Some(splits) = &self.splits {
+            let mut hasher = DefaultHasher::new();
+            splits.hash(&mut hasher);
+            return format!(
+                "{} ({} in parts whose sizes hash to {:08x})",
+                self.label,
+                self.dtype(),
+                hasher.finish() as u32
+            );
+        }
         format!("{} ({} × {})", self.label, self.whole_bytes() / self.dtype().size(), self.dtype())
     }
 }

@@ -91,28 +91,48 @@ impl Group {
 
     /// Fills `recv` with every member's `send`, in order. `send` may be this rank's part of `recv`.
     pub fn all_gather(&self, stream: &Stream, send: View<'_>, recv: View<'_>, what: &str) -> Result<()> {
-        self.enqueue(Collective::AllGather, stream, send, recv, what)
+        self.enqueue(Collective::AllGather, stream, send, recv, None, what)
     }
 
     /// Sets `recv` to the sum of this rank's part of every member's `send`, in fp32 or i64. `recv` may be this rank's
     /// part of `send`. A CPU adds in the order of the members; NCCL in an order of its own.
     pub fn reduce_scatter(&self, stream: &Stream, send: View<'_>, recv: View<'_>, what: &str) -> Result<()> {
-        self.enqueue(Collective::ReduceScatter, stream, send, recv, what)
+        self.enqueue(Collective::ReduceScatter, stream, send, recv, None, what)
     }
 
     /// Replaces `buffer`, of fp32 or i64, by its sum over the members.
     pub fn all_reduce(&self, stream: &Stream, buffer: View<'_>, what: &str) -> Result<()> {
-        self.enqueue(Collective::AllReduce, stream, buffer, buffer, what)
+        self.enqueue(Collective::AllReduce, stream, buffer, buffer, None, what)
     }
 
     /// Sends part j of `send` to member j, and puts what member j sends into part j of `recv`. They may not overlap.
     pub fn all_to_all(&self, stream: &Stream, send: View<'_>, recv: View<'_>, what: &str) -> Result<()> {
-        self.enqueue(Collective::AllToAll, stream, send, recv, what)
+        self.enqueue(Collective::AllToAll, stream, send, recv, None, what)
     }
 
-    fn enqueue(&self, kind: Collective, stream: &Stream, send: View, recv: View, what: &str) -> Result<()> {
+    /// The same with parts of any size, end to end: member i sends `splits[i][j]` elements to member j.
+    pub fn unequal_all_to_all(
+        &self,
+        stream: &Stream,
+        send: View<'_>,
+        recv: View<'_>,
+        splits: &[Vec<usize>],
+        what: &str,
+    ) -> Result<()> {
+        self.enqueue(Collective::AllToAll, stream, send, recv, Some(splits), what)
+    }
+
+    fn enqueue(
+        &self,
+        kind: Collective,
+        stream: &Stream,
+        send: View,
+        recv: View,
+        splits: Option<&[Vec<usize>]>,
+        what: &str,
+    ) -> Result<()> {
         let Inner { chain, connection, gpu, done, traffic, world, .. } = &*self.0;
-        let call = Call::new(kind, stream, send, recv, what, (self.index(), self.size()))?;
+        let call = Call::new(kind, stream, send, recv, what, (self.index(), self.size()), splits)?;
         let same_device = stream.cuda().map(|cuda| cuda.context().ordinal()) == *gpu;
         ensure!(same_device, "{}: the stream is on another device than the group was made for", call.label);
         let Some(connection) = connection else {

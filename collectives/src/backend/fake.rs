@@ -30,23 +30,26 @@ impl FakeWorld {
     pub fn enqueue(self, stream: &Stream, call: &Call) -> Result<()> {
         let send = call.send.view();
         let recv = call.recv.view();
+        // Unequal parts come back as they left, in one piece.
+        let members = if call.is_unequal() { 1 } else { call.members };
         let (len, spreads) = match call.kind {
+            _ if call.is_unequal() => (send.len().min(recv.len()), false),
             Collective::AllReduce => (0, false),
             Collective::ReduceScatter => (recv.len(), false),
             Collective::AllGather | Collective::AllToAll => (recv.len() / call.members, true),
         };
-        let written = if spreads { call.members } else { 1 };
+        let written = if spreads { members } else { 1 };
+        let part_bytes = if call.is_unequal() { len * call.dtype().size() } else { call.part_bytes() };
         if let Some(speed) = self.bytes_per_second {
             let pause = Duration::from_secs_f64(call.bytes_sent() as f64 / speed);
             let aligned = |view: View| view.address().is_multiple_of(VECTOR_BYTES as u64);
-            let in_vectors = call.part_bytes().is_multiple_of(VECTOR_BYTES)
-                && call.part_bytes() * call.members == call.whole_bytes();
+            let in_vectors = part_bytes.is_multiple_of(VECTOR_BYTES) && part_bytes * members <= call.whole_bytes();
             if let Some(cuda) = stream.cuda()
                 && in_vectors
                 && aligned(send)
                 && aligned(recv)
             {
-                let vectors = call.part_bytes() / VECTOR_BYTES;
+                let vectors = part_bytes / VECTOR_BYTES;
                 let from_step = if spreads { 0 } else { vectors };
                 let nanoseconds = pause.as_nanos() as u64;
                 // So much shared memory that no two blocks share an SM.
@@ -60,7 +63,7 @@ impl FakeWorld {
                         &PACED_COPY,
                         "paced_copy",
                         launch,
-                        &[&from, &to, &from_step, &vectors, &call.members, &written, &nanoseconds],
+                        &[&from, &to, &from_step, &vectors, &members, &written, &nanoseconds],
                     )
                 };
             }

@@ -1,6 +1,7 @@
 //! Collectives between thread ranks on one GPU, made of copies and events, so that tests run on real CUDA streams
 //! without a process for each rank. The hosts meet to swap buffers and events; the streams only wait for events.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use flatshard_kernels::cuda::{Launch, Program};
@@ -74,20 +75,17 @@ impl GpuThreads {
     fn take_own_share(&self, stream: &Stream, call: &Call, peers: &[PeerBuffer]) -> Result<()> {
         let index = self.barrier.index;
         let recv = call.recv.view();
-        let len = call.part_bytes() / call.dtype().size();
-        fn part(whole: View<'_>, member: usize, len: usize) -> Result<View<'_>> {
-            whole.slice((member * len).min(whole.len())..((member + 1) * len).min(whole.len()))
-        }
-        let sources = peers.iter().map(|peer| match call.kind {
+        let elements = |bytes: Range<usize>| bytes.start / call.dtype().size()..bytes.end / call.dtype().size();
+        let sources = peers.iter().enumerate().map(|(member, peer)| match call.kind {
             Collective::AllGather => Ok(peer.send.view()),
-            _ => part(peer.send.view(), index, len),
+            _ => peer.send.view().slice(elements(call.sent_part(member, index))),
         });
         let sources = sources.collect::<Result<Vec<_>>>()?;
         match call.kind {
             Collective::AllGather | Collective::AllToAll => {
                 sources.iter().enumerate().try_for_each(|(member, from)| {
                     // SAFETY: the stream has waited for every member's `ready`, and theirs wait for its `done`.
-                    unsafe { stream.copy_from_peer(*from, part(recv, member, len)?) }
+                    unsafe { stream.copy_from_peer(*from, recv.slice(elements(call.received_part(member)))?) }
                 })
             }
             Collective::ReduceScatter => sum(stream, &sources, &[recv]),

@@ -90,26 +90,30 @@ struct Transfer<'a> {
 
 impl Transfer<'_> {
     fn run(&mut self) -> Result<()> {
-        let Call { kind, send, recv, .. } = self.call;
+        let call = self.call;
+        let Call { kind, send, recv, .. } = call;
         let [send, recv] = [send, recv].map(|tensor| tensor.view().host().pointer::<u8>());
         let part = self.call.part_bytes();
         let dtype = self.call.dtype();
-        let own_part = recv.wrapping_add(self.barrier.index * part);
+        let index = self.barrier.index;
+        let own_part = recv.wrapping_add(index * part);
+        let own_len = |chunk: &Range<usize>| within(call.received_part(index), chunk).len();
         // SAFETY: `Call::new` has checked that the buffers hold the parts that each kind reads and writes, and that
         // they overlap only as a whole part.
         unsafe {
             match kind {
                 Collective::AllGather => self.gather(send, recv),
                 Collective::ReduceScatter => {
-                    self.scatter(send, |from, at| sum(dtype, from, recv.add(at.start), at.len()))
+                    self.scatter(send, |from, at| sum(dtype, from, recv.wrapping_add(at.start), own_len(&at)))
                 }
                 Collective::AllReduce => {
-                    self.scatter(send, |from, at| sum(dtype, from, own_part.add(at.start), at.len()))?;
+                    self.scatter(send, |from, at| sum(dtype, from, own_part.wrapping_add(at.start), own_len(&at)))?;
                     self.gather(own_part, recv)
                 }
-                Collective::AllToAll => self.scatter(send, |from, at| {
+                Collective::AllToAll => self.scatter(send, |from, chunk| {
                     for (member, from) in from.iter().enumerate() {
-                        ptr::copy_nonoverlapping(*from, recv.add(member * part + at.start), at.len());
+                        let to = within(call.received_part(member), &chunk);
+                        ptr::copy_nonoverlapping(*from, recv.wrapping_add(to.start), to.len());
                     }
                 }),
             }
@@ -140,7 +144,7 @@ impl Transfer<'_> {
         Ok(())
     }
 
-    /// Gives part j of every member's buffer to member j. `receive` gets a range of this member's part, and where each
+    /// Gives part j of every member's buffer to member j. `receive` gets a range of the longest part, and where each
     /// member's bytes of that range lie.
     ///
     /// # Safety
@@ -153,28 +157,25 @@ impl Transfer<'_> {
             (SLOT_BYTES / members / PIECE_ALIGNMENT * PIECE_ALIGNMENT).min(part.next_multiple_of(PIECE_ALIGNMENT));
         for chunk in chunks(part, piece) {
             let round = self.barrier.next_round();
-            let in_buffer = |member: usize| whole.wrapping_add(member * part + chunk.start);
+            let call = self.call;
+            let leaving = |member: usize| within(call.sent_part(*index, member), &chunk);
+            let in_buffer = |member: usize| whole.wrapping_add(leaving(member).start);
             let in_slot = |writer, reader: usize| segment.slot(writer, round).wrapping_add(reader * piece);
             for reader in (0..members).filter(|reader| reader != index) {
                 // SAFETY: a piece for each member fits a slot, and each is cut to the end of the buffer.
-                unsafe {
-                    ptr::copy_nonoverlapping(in_buffer(reader), in_slot(*index, reader), self.present(reader, &chunk))
-                };
+                unsafe { ptr::copy_nonoverlapping(in_buffer(reader), in_slot(*index, reader), leaving(reader).len()) };
             }
             self.meet()?;
             let source =
                 |writer| if writer == *index { in_buffer(writer) } else { in_slot(writer, *index).cast_const() };
-            let length = self.present(*index, &chunk);
-            if length > 0 {
-                receive(&(0..members).map(source).collect::<Vec<_>>(), chunk.start..chunk.start + length);
-            }
+            receive(&(0..members).map(source).collect::<Vec<_>>(), chunk.clone());
         }
         Ok(())
     }
 
     /// How many bytes of this chunk of a member's part lie inside the buffer.
     fn present(&self, member: usize, chunk: &Range<usize>) -> usize {
-        self.call.whole_bytes().saturating_sub(member * self.call.part_bytes() + chunk.start).min(chunk.len())
+        within(self.call.received_part(member), chunk).len()
     }
 
     fn meet(&mut self) -> Result<()> {
@@ -184,6 +185,11 @@ impl Transfer<'_> {
             self.barrier.meet_and_compare(self.call)
         }
     }
+}
+
+/// Where a chunk of a part lies, as far as the part is that long.
+fn within(part: Range<usize>, chunk: &Range<usize>) -> Range<usize> {
+    part.end.min(part.start + chunk.start)..part.end.min(part.start + chunk.end)
 }
 
 /// At least one, so that an empty collective is compared too.

@@ -46,6 +46,8 @@ pub fn check_every_collective(world: &World, device: &Device, group: &Group, len
         let expected: Vec<_> = group.members().iter().flat_map(|rank| values(*rank, own.clone())).collect();
         assert!(stream.read::<f32>(swapped.view())? == expected, "all-to-all of {len}");
 
+        check_unequal_all_to_all(device, group, len)?;
+
         group.reduce_scatter(stream, whole.view(), part.view(), "apart")?;
         assert!(stream.read::<f32>(part.view())? == sums(group, own.clone()), "reduce-scatter of {len}");
         assert!(stream.read::<f32>(whole.view())? == values(rank, 0..size * len), "the send buffer changed");
@@ -61,6 +63,26 @@ pub fn check_every_collective(world: &World, device: &Device, group: &Group, len
         group.all_reduce(stream, buffer.view(), "integers")?;
         assert!(stream.read::<i64>(buffer.view())? == wide(sums(group, 0..len)), "all-reduce of {len} integers");
     }
+    Ok(())
+}
+
+/// Parts of up to `len`, of which some are empty. The last member neither sends nor receives.
+fn check_unequal_all_to_all(device: &Device, group: &Group, len: usize) -> Result<()> {
+    let size = group.size();
+    let split = |from: usize, to: usize| {
+        if size > 2 && from.max(to) == size - 1 { 0 } else { len * ((from + 2 * to + 1) % 3) / 2 }
+    };
+    let splits = Vec::from_iter((0..size).map(|from| Vec::from_iter((0..size).map(|to| split(from, to)))));
+    let own = group.index();
+    let sent = values(own, 0..splits[own].iter().sum());
+    let expected = Vec::from_iter((0..size).flat_map(|from| {
+        let start = splits[from][..own].iter().sum();
+        values(from, start..start + splits[from][own])
+    }));
+    let send = device.tensor(&sent, 1, sent.len())?;
+    let received = device.zeros(DType::F32, 1, expected.len())?;
+    group.unequal_all_to_all(device.stream(), send.view(), received.view(), &splits, "unequal parts")?;
+    assert!(device.stream().read::<f32>(received.view())? == expected, "unequal all-to-all of {len}");
     Ok(())
 }
 

@@ -68,6 +68,18 @@ impl<'a> ProcessGroup<'a> {
         Ok(Pending { group: self, result: receive })
     }
 
+    /// The same with parts of any size, end to end: member i sends `splits[i][j]` elements to member j. It is a
+    /// collective under either transport.
+    pub fn start_unequal_all_to_all(
+        self,
+        send: View<'a>,
+        receive: View<'a>,
+        splits: &[Vec<usize>],
+    ) -> Result<Pending<'a>> {
+        Transfer::run(self, &[send], &[receive], |transfer| transfer.unequal_all_to_all(send, receive, splits))?;
+        Ok(Pending { group: self, result: receive })
+    }
+
     /// Replaces fp32 `values` by their sum over the members.
     pub fn start_all_reduce(self, values: View<'a>) -> Result<Pending<'a>> {
         Transfer::run(self, &[], &[values], |transfer| transfer.all_reduce(values))?;

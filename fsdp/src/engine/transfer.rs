@@ -118,6 +118,12 @@ impl<'a> Transfer<'a> {
         stream.copy(self.read(group.part(send, group.index())?)?, self.write(group.part(receive, group.index())?)?)
     }
 
+    pub(super) fn unequal_all_to_all(&self, send: View<'_>, receive: View<'_>, splits: &[Vec<usize>]) -> Result<()> {
+        let send = self.read(send)?;
+        let receive = self.write(receive)?;
+        self.communicator().unequal_all_to_all(self.views.stream, send, receive, splits, self.group.unit_name)
+    }
+
     pub(super) fn reduce_scatter(&self, whole: View<'_>, room: View<'_>, own: View<'_>) -> Result<()> {
         let group = self.group;
         self.all_to_all(whole, room)?;

@@ -67,10 +67,17 @@ impl Communicator {
                     api.check(&call.label, (api.ncclGroupStart)())?;
                     let mut code = 0;
                     for peer in 0..call.members {
-                        let offset = (peer * part) as u64;
+                        let sent = call.sent_part(call.index, peer);
+                        let received = call.received_part(peer);
+                        let from = send + sent.start as u64;
+                        let to = recv + received.start as u64;
                         let peer = peer as c_int;
-                        code = code.max((api.ncclSend)(send + offset, part / size, dtype, peer, comm, stream));
-                        code = code.max((api.ncclRecv)(recv + offset, part / size, dtype, peer, comm, stream));
+                        if !sent.is_empty() {
+                            code = code.max((api.ncclSend)(from, sent.len() / size, dtype, peer, comm, stream));
+                        }
+                        if !received.is_empty() {
+                            code = code.max((api.ncclRecv)(to, received.len() / size, dtype, peer, comm, stream));
+                        }
                     }
                     // The group is closed even after an error, or it would swallow this thread's later calls.
                     let ended = (api.ncclGroupEnd)();

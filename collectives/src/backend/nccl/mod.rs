@@ -119,7 +119,7 @@ impl Nccl {
     }
 
     pub fn enqueue(&self, communicator: &Arc<Communicator>, stream: &Stream, call: &Call) -> Result<()> {
-        if call.whole_bytes() == 0 {
+        if call.part_bytes() == 0 {
             return Ok(());
         }
         let queued = self.try_enqueue(communicator, stream, call).map_err(|error| self.watchdog.fail(&error));
