@@ -13,6 +13,30 @@ extern "C" __global__ void permute(
     store(out.at(at.row, at.col), values, at.count);
 }
 
+// The same from the side of `x`, which is then read once and not k times. Its threads also share the rows of padding.
+extern "C" __global__ void permute_sorted(
+    Matrix<T> x, const u32* __restrict__ rows, const u32* __restrict__ sources, const float* __restrict__ scores, u32 k,
+    Matrix<T> out, u32 out_rows, u32 tokens, Index cols) {
+    await_previous_kernel();
+    const ThreadCoord<> at(tokens, cols);
+    if (at.count == 0) return;
+    const u32 token = at.row;
+    const auto of_token = load(x.at(token, at.col), at.count);
+#pragma unroll 8
+    for (u32 pick = token * k; pick < (token + 1) * k; ++pick) {
+        const u32 row = rows[pick];
+        const float score = scores ? scores[pick] : 1.0f;
+        float values[8];
+        EACH(i, 8) values[i] = of_token[i] * score;
+        store(out.at(row, at.col), values, row < out_rows ? at.count : 0);
+    }
+    const float zeros[8] = {};
+#pragma unroll 8
+    for (u32 row = token; row < out_rows; row += tokens) {
+        if (sources[row] >= tokens * k) store(out.at(row, at.col), zeros, at.count);
+    }
+}
+
 extern "C" __global__ void unpermute(
     Matrix<T> x, Index x_rows, const u32* rows, const float* scores, Index k, Matrix<T> out, Index tokens, Index cols,
     int add) {

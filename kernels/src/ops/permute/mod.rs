@@ -3,6 +3,7 @@
 #[cfg(test)]
 mod tests;
 
+use super::Sorted;
 use super::check::Check;
 use super::launch::{Matrix, Source, address, adds, source};
 use super::rows::{PIECE, Rows, on_cpu};
@@ -46,6 +47,30 @@ pub fn permute(stream: &Stream, x: View, sources: View, k: usize, scores: Option
         });
         Ok(())
     })
+}
+
+impl Sorted<'_> {
+    /// [`permute`] by its `sources`, in half the time on a GPU.
+    pub fn permute(self, stream: &Stream, x: View, scores: Option<View>, out: View) -> Result<()> {
+        let k = self.rows.cols();
+        let Some(cuda) = stream.cuda().filter(|_| !self.rows.is_empty()) else {
+            return permute(stream, x, self.sources, k, scores, out);
+        };
+        let check = &Check::new("permute", stream);
+        let picks = x.rows().saturating_mul(k);
+        ensure!(picks.max(out.rows()) < 1 << 31, "permute: {picks} picks in {out:?} pass the limit of 2^31");
+        let rows = check.flat("rows", self.rows, DType::U32, picks)?;
+        let sources = check.flat("sources", self.sources, DType::U32, out.rows())?;
+        let scores = scores.map(|scores| check.flat("scores", scores, DType::F32, picks)).transpose()?;
+        check_rows(check, x, [Some(sources), scores], out)?;
+        check.apart(&[("rows", rows), ("out", out)])?;
+
+        let [from, to] = [x, out].map(Matrix::of);
+        let [rows, sources, scores] = &[Some(rows), Some(sources), scores].map(address);
+        let [k, out_rows, tokens] = &[k, out.rows(), x.rows()].map(|count| count as u32);
+        let kernel = SOURCE.kernel("permute_sorted", out.dtype()).whole_packs(x.cols(), [Some(x), Some(out)]);
+        kernel.over(cuda, x, 8, &[&from, rows, sources, scores, k, &to, out_rows, tokens, &x.cols()])
+    }
 }
 
 /// Writes or adds `Σᵢ x[rows[t, i]] · scores[t, i]` to `out[t]`, in that order.

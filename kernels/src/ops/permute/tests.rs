@@ -26,8 +26,15 @@ fn rows_go_out_and_are_summed_as_in_f64(device: &Device) {
             };
             fixture.expect(&out, &Vec::from_iter((0..7 * cols).map(element)), 0.2);
 
-            let sorted = fixture.random([7, cols], 1.0);
             let rows = fixture.device.tensor(&ROWS, 3, 2).unwrap();
+            let sources = fixture.indices(&SOURCES);
+            let unused = sources.view();
+            let order = Sorted { alignment: 1, offsets: unused, counts: unused, rows: rows.view(), sources: unused };
+            let out = fixture.blank(fixture.dtype, [7, cols]);
+            order.permute(stream, x.view(), scores, out.view()).unwrap();
+            fixture.expect(&out, &Vec::from_iter((0..7 * cols).map(element)), 0.2);
+
+            let sorted = fixture.random([7, cols], 1.0);
             for (write, out) in [(Write::Set, fixture.blank(fixture.dtype, [3, cols])), (Write::Add, x)] {
                 unpermute(stream, sorted.view(), rows.view(), scores, out.view(), write).unwrap();
                 let mut sums = if write == Write::Set { vec![0.0; 3 * cols] } else { out.values.clone() };

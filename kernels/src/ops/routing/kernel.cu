@@ -47,15 +47,31 @@ struct Chunk {
         : first(blockIdx.x * CHUNK * shape.k), end(min((blockIdx.x + 1) * CHUNK, shape.tokens) * shape.k) {}
 };
 
-// A block takes a chunk, and a thread an expert.
+// Calls `visit(pick)` for those of this block's picks that name `expert`, in order. A whole warp takes 32 experts. It
+// loads 32 picks at once, and votes on their bits, so that each lane learns which are its own.
+template <class F>
+DEVICE void for_picks_of(u32 expert, const u32* __restrict__ picks, Chunk chunk, F visit) {
+    const u32 lane = threadIdx.x % 32;
+#pragma unroll 4
+    for (u32 first = chunk.first; first < chunk.end; first += 32) {
+        const u32 picked = first + lane < chunk.end ? picks[first + lane] : IGNORED;
+        u32 matches = __ballot_sync(~0u, picked / 32 == expert / 32);
+        EACH(bit, 5) {
+            const u32 with_bit = __ballot_sync(~0u, picked >> bit & 1);
+            matches &= lane >> bit & 1 ? with_bit : ~with_bit;
+        }
+        for (; matches; matches &= matches - 1) visit(first + __ffs(matches) - 1);
+        __syncwarp();
+    }
+}
+
+// A block takes a chunk, and a thread an expert. `by_chunk` is `[experts, chunks]`.
 extern "C" __global__ void count_picks(const u32* picks, u32* by_chunk, Shape shape) {
     await_previous_kernel();
-    const Chunk chunk(shape);
-    for (u32 expert = threadIdx.x; expert < shape.experts; expert += blockDim.x) {
+    for (u32 expert = threadIdx.x; expert / 32 * 32 < shape.experts; expert += blockDim.x) {
         u32 count = 0;
-#pragma unroll 8
-        for (u32 pick = chunk.first; pick < chunk.end; ++pick) count += picks[pick] == expert;
-        by_chunk[(Index)blockIdx.x * shape.experts + expert] = count;
+        for_picks_of(expert, picks, Chunk(shape), [&](u32) { count++; });
+        if (expert < shape.experts) by_chunk[(Index)expert * gridDim.x + blockIdx.x] = count;
     }
 }
 
@@ -77,10 +93,15 @@ extern "C" __global__ void __launch_bounds__(1024) scan_counts(
     };
     for (u32 expert = warp; expert < shape.experts; expert += 32) {
         u32 total = 0;
-        for (u32 chunk = lane; chunk - lane < chunks; chunk += 32) {
-            u32* count = by_chunk + (Index)chunk * shape.experts + expert;
-            const u32 before = scan(chunk < chunks ? *count : 0, total);
-            if (chunk < chunks) *count = before;
+        u32* of_expert = by_chunk + (Index)expert * chunks;
+        for (u32 first = lane; first - lane < chunks; first += 8 * 32) {
+            // All loads come first, so that they overlap.
+            u32 ahead[8];
+            EACH(i, 8) ahead[i] = first + 32 * i < chunks ? of_expert[first + 32 * i] : 0;
+            EACH(i, 8) {
+                const u32 before = scan(ahead[i], total);
+                if (first + 32 * i < chunks) of_expert[first + 32 * i] = before;
+            }
         }
         if (lane == 0) counts[expert] = total;
     }
@@ -109,12 +130,12 @@ extern "C" __global__ void place_picks(
     for (u32 pick = chunk.first + threadIdx.x; pick < chunk.end; pick += blockDim.x) {
         if (picks[pick] >= shape.experts) rows[pick] = IGNORED;
     }
-    for (u32 expert = threadIdx.x; expert < shape.experts; expert += blockDim.x) {
-        u32 row = offsets[expert] + by_chunk[(Index)blockIdx.x * shape.experts + expert];
-#pragma unroll 8
-        for (u32 pick = chunk.first; pick < chunk.end; ++pick) {
-            if (picks[pick] == expert) rows[pick] = row, sources[row++] = pick;
-        }
+    for (u32 expert = threadIdx.x; expert / 32 * 32 < shape.experts; expert += blockDim.x) {
+        const bool exists = expert < shape.experts;
+        u32 row = exists ? offsets[expert] + by_chunk[(Index)expert * gridDim.x + blockIdx.x] : 0;
+        for_picks_of(expert, picks, chunk, [&](u32 pick) {
+            if (exists) rows[pick] = row, sources[row++] = pick;
+        });
     }
 }
 

@@ -14,6 +14,9 @@ use crate::layers::linear::{Linear, LinearConfig, Partition};
 /// Kernels count picks, with their padding, in 31 bits.
 const MOST_PICKS: usize = 1 << 29;
 
+/// The most tokens whose probabilities are summed as one row.
+const SIDE_BY_SIDE: usize = 32;
+
 pub(super) struct Router {
     pub gate: Linear,
     renormalizes: bool,
@@ -24,6 +27,8 @@ pub(super) struct Router {
     /// `[tokens, experts]`
     d_logits: Buffer,
     workspace: Buffer,
+    /// `[SIDE_BY_SIDE, experts]`
+    partial_sums: Buffer,
     // The others are saved, and are those of `Routing` and `Sorted`.
     probabilities: Buffer,
     picks: Buffer,
@@ -51,6 +56,7 @@ impl Router {
             logits,
             d_logits: logits,
             workspace: builder.scratch_of("picks by chunk", U32, 1, Routing::workspace_len(tokens, experts)),
+            partial_sums: builder.scratch_of("partial sums of probabilities", F32, SIDE_BY_SIDE, experts),
             probabilities: builder.saved_of("router probabilities", F32, tokens, experts),
             picks: builder.saved_of("picks", U32, tokens, top_k),
             scores: builder.saved_of("scores", F32, tokens, top_k),
@@ -93,9 +99,19 @@ impl Router {
         let workspace_len = Routing::workspace_len(logits.rows(), logits.cols());
         routing.sort(stream, sorted, cx.buffers.matrix(self.workspace, 1, workspace_len)?)?;
         if cx.is_training() {
-            ops::sum_rows(stream, routing.probabilities, balance.of_layer(cx, self.place)?.probabilities, Write::Set)?;
+            self.sum_over_tokens(unit, cx, routing.probabilities, balance.of_layer(cx, self.place)?.probabilities)?;
         }
         Ok(())
+    }
+
+    /// In two steps, since the few columns of one row would leave most of a GPU idle.
+    fn sum_over_tokens(&self, unit: &Unit, cx: Context, probabilities: View, sums: View) -> Result<()> {
+        let tokens = probabilities.rows();
+        let side_by_side = 1 << (tokens | SIDE_BY_SIDE).trailing_zeros();
+        let partial_sums = cx.buffers.matrix(self.partial_sums, side_by_side, probabilities.cols())?;
+        let wide = probabilities.reshape(tokens / side_by_side, partial_sums.len())?;
+        ops::sum_rows(unit.stream(), wide, partial_sums, Write::Set)?;
+        ops::sum_rows(unit.stream(), partial_sums, sums, Write::Set)
     }
 
     /// Writes its own share of `dx`. See Note [A score's gradient needs no expert's output] for the `dots`.
