@@ -53,12 +53,13 @@ pub(crate) fn library_bytes(job: &Job) -> usize {
     // A tensor axis brings its own group, and that which shards each of its parts. A context axis brings its own.
     let tensor = settings.engine.tensor_model_parallel_size;
     let shards_parts = tensor > 1 && ranks / settings.engine.replicas > tensor;
-    let more = [tensor > 1, shards_parts, shards_parts && groups == 3, settings.engine.context_parallel_size > 1];
+    let crosses_replicas = groups == 3;
+    let more = [tensor > 1, shards_parts, shards_parts && crosses_replicas, settings.engine.context_parallel_size > 1];
     let groups = groups + more.into_iter().filter(|&is_there| is_there).count();
     // An expert axis brings its own too, and that which shards each group's experts.
     let experts = settings.engine.expert_model_parallel_size;
     let shards_experts = experts > 1 && ranks / settings.engine.replicas > experts;
-    let groups = groups + usize::from(experts > 1) + usize::from(shards_experts) * if groups > 2 { 2 } else { 1 };
+    let groups = groups + usize::from(experts > 1) + usize::from(shards_experts) * if crosses_replicas { 2 } else { 1 };
     if *on_gpu { CUDA_BYTES + groups * NCCL_BYTES } else { 0 }
 }
 
