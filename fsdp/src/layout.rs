@@ -6,7 +6,7 @@ use std::ops::Range;
 use flatshard_kernels::ops::BLOCK;
 use flatshard_kernels::{DType, Result, ensure};
 
-use crate::boxes::Boxes;
+use crate::boxes::{Boxes, share};
 use crate::mesh::{Axis, Mesh, ParamKind};
 use crate::spec::{Fill, ParamSpec, Split, Stack};
 use crate::{MeshAxis, ModelSpec, Options, Precision, UnitId};
@@ -33,8 +33,10 @@ pub(crate) struct ParamInfo {
     pub(crate) offset: usize,
     pub(crate) rows: usize,
     pub(crate) cols: usize,
-    /// In an FP8 bucket, the number of its scale.
+    /// In an FP8 bucket, the number of its first scale.
     pub(crate) scale: usize,
+    /// How many it has there, for equal runs of its rows: one, or one for each of this rank's experts.
+    pub(crate) scale_count: usize,
     /// The elements of zeros that follow it in its stack.
     pub(crate) padding: usize,
 }
@@ -109,15 +111,25 @@ impl Layout {
             for run in &runs {
                 end = end.next_multiple_of(BLOCK);
                 let mut offset = end;
+                // Every rank numbers the scales of all experts, since all compare them in one collective.
+                let (all_scales, own_scales) = match &spec.params[run[0]] {
+                    only if only.experts && run.len() == 1 => {
+                        let experts = only.shape[0];
+                        (experts.max(1), share(experts, mesh.expert_groups, mesh.index(MeshAxis::Expert)))
+                    }
+                    _ => (1, 0..1),
+                };
+                let scale = scales + own_scales.start;
+                let scale_count = own_scales.len().max(1);
                 for &member in *run {
                     let param = &spec.params[member];
                     let info = matrix(param, &boxes[member], zeros[member]);
-                    params[member] = ParamInfo { bucket: buckets.len(), offset, scale: scales, ..info };
+                    params[member] = ParamInfo { bucket: buckets.len(), offset, scale, scale_count, ..info };
                     offset += info.padded_len();
                     // Room for the largest share, so that buckets have one size on all ranks.
                     end += matrix(param, &Boxes::new(param, &mesh.first_along_tensor()), zeros[member]).padded_len();
                 }
-                scales += usize::from(dtype == DType::F8E4M3);
+                scales += if dtype == DType::F8E4M3 { all_scales } else { 0 };
             }
             let len = end.max(1).next_multiple_of(BLOCK * mesh.size(Axis::Dp(kind)));
             buckets.push(Bucket { unit, dtype, trained, kind, len, params: runs.concat() });

@@ -324,7 +324,8 @@ impl ModelSpec {
     }
 
     /// Lets [`Precision::Fp8`](crate::Precision::Fp8) keep and gather a trained parameter's compute weights in FP8, with
-    /// one [scale](crate::Unit::weight_scale). Adjacent parameters share it, so all of them must allow this.
+    /// one [scale](crate::Unit::weight_scale), or one for each of its [experts](Self::experts). Adjacent parameters share a
+    /// scale, so all of them must allow this.
     pub fn allow_fp8(&mut self, param: ParamId) {
         self.edit(param, |param| param.allows_fp8 = true);
     }

@@ -1,5 +1,5 @@
 //! Times each kernel at a Llama's sizes, beside this device's limits as measured in the same run: a plain copy for the
-//! kernels that move memory, and a large square product for the matmuls.
+//! kernels that move memory, a large square product for the matmuls, and a dense one for those of experts.
 //!
 //! `cargo bench -p flatshard-kernels --bench roofline [-- TOKENS HIDDEN INTERMEDIATE VOCABULARY]`
 //!
@@ -7,7 +7,7 @@
 
 use std::time::Instant;
 
-use flatshard_kernels::ops::{self, AdamWStep, ExactSum, Norm, NormGrads, Positions};
+use flatshard_kernels::ops::{self, AdamWStep, ExactSum, Groups, Norm, NormGrads, Positions};
 use flatshard_kernels::{DType, Device, Error, Result, Tensor, View, Write, cuda};
 
 const COPIES: usize = 3;
@@ -24,7 +24,7 @@ struct Sizes {
 struct Bench {
     device: Device,
     dtype: DType,
-    /// The rate of the present section's first line.
+    /// The rate of the line that the next ones are compared with.
     limit: Option<f64>,
 }
 
@@ -54,7 +54,7 @@ impl Bench {
     }
 
     fn section(&mut self, title: &str, unit: &str) {
-        println!("\n| {title} | µs | {unit} | of the first line |\n|---|---:|---:|---:|");
+        println!("\n| {title} | µs | {unit} | of its limit |\n|---|---:|---:|---:|");
         self.limit = None;
     }
 
@@ -188,6 +188,46 @@ impl Bench {
             ops::matmul_swiglu_backward(s, x.get(i).into(), down.get(i).into(), gate_up.get(i), out.get(i))
         })
     }
+
+    /// Those of Qwen3-30B-A3B's experts, each beside one matmul of the same work. Runs differ by up to a half.
+    fn grouped_matmuls(&mut self, Sizes { tokens, hidden, .. }: Sizes) -> Result<()> {
+        let s = &self.device.stream().clone();
+        let experts = if self.device.is_cuda() { 128 } else { 8 };
+        let alignment = Groups::alignment(s);
+        let mut offsets = vec![0];
+        for expert in 0..experts {
+            let picks = 16 * tokens * (24 + expert * 7 % 17) / (32 * experts);
+            offsets.push(offsets[expert] + picks.next_multiple_of(alignment) as u32);
+        }
+        let rows = offsets[experts] as usize;
+        let offsets = self.device.tensor(&offsets, 1, experts + 1)?;
+        let groups = Groups { offsets: offsets.view() };
+        let intermediate = 3 * hidden / 8;
+        for (name, inputs, outputs) in [("gate and up", hidden, 2 * intermediate), ("down", intermediate, hidden)] {
+            let x = self.matrix(rows, inputs)?;
+            let y = self.matrix(rows, outputs)?;
+            let w = self.matrix(experts * outputs, inputs)?;
+            let dx = self.device.zeros(self.dtype, rows, inputs)?;
+            let dw = self.device.zeros(DType::F32, experts * outputs, inputs)?;
+            let one_w = w.get(0).slice_rows(0..outputs)?;
+            let one_dw = dw.view().slice_rows(0..outputs)?;
+            let mut time = |pass: &str, dense: &dyn Fn(usize) -> Result<()>, grouped: &dyn Fn(usize) -> Result<()>| {
+                self.limit = None;
+                self.time(&format!("{name}, {pass}, dense"), 2 * rows * inputs * outputs, dense)?;
+                self.time(&format!("{name}, {pass}, grouped"), 2 * rows * inputs * outputs, grouped)
+            };
+            time("forward", &|i| ops::matmul(s, x.get(i), one_w.t(), y.get(i), Write::Set), &|i| {
+                groups.matmul(s, x.get(i), w.get(i).t(), y.get(i))
+            })?;
+            time("input gradient", &|i| ops::matmul(s, y.get(i), one_w, dx.view(), Write::Set), &|i| {
+                groups.matmul(s, y.get(i), w.get(i).into(), dx.view())
+            })?;
+            time("weight gradient", &|i| ops::matmul(s, y.get(i).t(), x.get(i), one_dw, Write::Add), &|i| {
+                groups.weight_grad(s, y.get(i), x.get(i), dw.view(), Write::Add)
+            })?;
+        }
+        Ok(())
+    }
 }
 
 fn main() -> Result<()> {
@@ -211,5 +251,7 @@ fn main() -> Result<()> {
     bench.activations(sizes)?;
     bench.updates((4 * hidden * intermediate).next_multiple_of(8 * ops::BLOCK))?;
     bench.section("matmul", "GFLOP/s");
-    bench.matmuls(sizes)
+    bench.matmuls(sizes)?;
+    bench.section("matmul of experts", "GFLOP/s");
+    bench.grouped_matmuls(sizes)
 }

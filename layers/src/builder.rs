@@ -176,6 +176,11 @@ impl<'a> Builder<'a> {
         }
     }
 
+    /// Whether the current layer's matmuls are in FP8, if it allows that.
+    pub fn trains_in_fp8(&self) -> bool {
+        self.options.fp8 == Some(true) && self.options.has_backward() && self.rows == Rows::Tokens
+    }
+
     /// That of a table with a row for each word.
     pub fn vocabulary_role(&self, words: usize) -> Role {
         let ranks = self.options.tensor_parallel;

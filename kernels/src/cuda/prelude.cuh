@@ -70,9 +70,14 @@ template <class E> struct Fit {
         if (threadIdx.x < 32) raise(__reduce_max_sync(~0u, threadIdx.x < blockDim.x / 32 ? by_warp[threadIdx.x] : 0));
     }
 
-    DEVICE void raise(u32 exact) const {
+    // The bits of the scale that fits an amax with these bits.
+    DEVICE static u32 scale_for(u32 exact) {
         const u32 bits = __float_as_uint(to_float(from_float<E>(__uint_as_float(exact))));
-        const u32 fitting = bits >= 0x7f800000 ? 0x7fc00000 : fitting_exponent(bits) << 23;
+        return bits >= 0x7f800000 ? 0x7fc00000 : fitting_exponent(bits) << 23;
+    }
+
+    DEVICE void raise(u32 exact) const {
+        const u32 fitting = scale_for(exact);
         if (threadIdx.x % 32 == 0 && fitting > known) atomicMax(scale, fitting);
     }
 };

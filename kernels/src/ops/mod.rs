@@ -49,7 +49,10 @@ pub use dropout::Dropout;
 pub use embedding::{embedding, embedding_backward};
 pub use exact_sum::{BLOCK, ExactSum, add_squares, add_values};
 pub use fill::{fill, fill_normal};
-pub use fp8::{FP8_MULTIPLE, Quantized, dequantize, fit_scale, largest_scales, quantize, transpose};
+pub use fp8::{
+    FP8_MULTIPLE, Quantized, QuantizedRows, dequantize, fit_row_scales, fit_scale, largest_scales, quantize,
+    quantize_rows, transpose,
+};
 pub use linear_cross_entropy::{Fp8Operands, LinearCrossEntropy};
 pub use matmul::{
     Groups, MATMUL_WORKSPACE_BYTES, QuantizedGlu, matmul, matmul_glu, matmul_glu_backward, matmul_swiglu,

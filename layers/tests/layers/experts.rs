@@ -39,6 +39,7 @@ struct Job {
     /// With a router of zeros, every token picks the first experts.
     is_lopsided: bool,
     top_k: usize,
+    fp8: bool,
 }
 
 struct Outcome {
@@ -58,6 +59,7 @@ impl Job {
             micro_batches: 4,
             is_lopsided: false,
             top_k: 2,
+            fp8: false,
         }
     }
 
@@ -71,15 +73,17 @@ impl Job {
     fn on_rank(&self, world: &World, device: &Device) -> Result<Outcome> {
         let options = ModelOptions::new(1, TOKENS).expert_parallel(self.expert).tensor_parallel(self.tensor);
         let mut spec = ModelSpec::new();
-        let mut graph = Graph::new(&mut spec, &options.recompute(self.recompute));
+        let mut graph = Graph::new(&mut spec, &options.recompute(self.recompute).fp8(self.fp8));
         graph.unit("start");
         let input = graph.input("features", Shape::tokens(5));
-        let mut x = graph.linear(input, &LinearConfig::new("start", 5, HIDDEN).init_std(0.5));
+        let mut start = LinearConfig::new("start", 5, HIDDEN).init_std(0.5);
+        start.allows_fp8 = false;
+        let mut x = graph.linear(input, &start);
         for name in ["first", "second"] {
             graph.unit(name);
             graph.prefix(name);
             let normed = graph.norm(x, &NormConfig::rms("norm", HIDDEN, 1e-5));
-            let config = Experts::new("mlp", HIDDEN, 8, 8, self.top_k).renormalize(false).balance_loss(0.5);
+            let config = Experts::new("mlp", HIDDEN, 16, 8, self.top_k).renormalize(false).balance_loss(0.5);
             let branch = graph.experts(normed, &config.init_std(0.3));
             x = graph.add(x, branch);
         }
@@ -170,7 +174,28 @@ fn sixteen_bits_stay_near_fp32(device: &Device) -> Result<()> {
     Ok(())
 }
 
+/// Each row and each expert has its own scale, so the mesh changes no rounding to FP8.
+fn fp8_stays_near_fp32_and_is_alike_on_any_mesh(device: &Device) -> Result<()> {
+    let in_fp8 = |job: Job| Job {
+        engine: job.engine.clone().precision(Precision::Fp8).fusion(true),
+        top_k: 8,
+        fp8: true,
+        ..job
+    };
+    let alone = in_fp8(Job::alone()).check(device, 0.2)?;
+    let in_bf16 = Job { engine: Options::new().precision(Precision::Bf16), top_k: 8, ..Job::alone() }.run(device)?;
+    assert!(gap(alone.gradients.last().unwrap(), in_bf16.gradients.last().unwrap()) > 1e-2, "it must be in FP8");
+    for job in each_mesh().skip(1) {
+        let Job { ranks, expert, .. } = job;
+        for (found, alone) in in_fp8(job).run(device)?.gradients.iter().zip(&alone.gradients) {
+            assert!(gap(found, alone) < 1e-4, "{ranks} ranks, expert {expert}: {}", gap(found, alone));
+        }
+    }
+    Ok(())
+}
+
 on_both_devices!(
+    fp8_stays_near_fp32_and_is_alike_on_any_mesh,
     any_mesh_gives_one_ranks_gradients_though_some_ranks_are_idle,
     all_tokens_may_go_to_one_expert,
     sixteen_bits_stay_near_fp32

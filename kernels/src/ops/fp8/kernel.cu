@@ -20,8 +20,7 @@ DEVICE void store_bytes(u8* to, uint2 bytes, int count) {
     }
 }
 
-extern "C" __global__ void fit_scale(Matrix<T> src, Index rows, Index cols, float* scale) {
-    await_previous_kernel();
+DEVICE void fit_matrix(Matrix<T> src, Index rows, Index cols, float* scale) {
     constexpr int AHEAD = 4;
     const Index packs = (cols + 7) / 8;
     Fit<T> fit(scale);
@@ -33,6 +32,55 @@ extern "C" __global__ void fit_scale(Matrix<T> src, Index rows, Index cols, floa
     }
     EACH(k, AHEAD) EACH(i, 8) fit.add(values[k][i]);
     fit.finish_block();
+}
+
+extern "C" __global__ void fit_scale(Matrix<T> src, Index rows, Index cols, float* scale) {
+    await_previous_kernel();
+    fit_matrix(src, rows, cols, scale);
+}
+
+extern "C" __global__ void fit_row_scales(Matrix<T> src, Index cols, Matrix<float> scales) {
+    await_previous_kernel();
+    fit_matrix({src.at(blockIdx.y, 0), 0}, 1, cols, scales.at(blockIdx.y, 0));
+}
+
+extern "C" __global__ void quantize_rows(Matrix<T> src, Matrix<float> scales, Matrix<u8> out, Index rows, Index cols) {
+    await_previous_kernel();
+    const ThreadCoord<> at(rows, cols);
+    if (at.count == 0) return;
+    const float factor = inverse(scales.at(at.row, 0));
+    store_bytes(out.at(at.row, at.col), encode(load(src.at(at.row, at.col), at.count), factor), at.count);
+}
+
+// A warp takes a row, and finds it in the cache the second time.
+extern "C" __global__ void fit_and_quantize_rows(
+    Matrix<T> src, Matrix<float> scales, Matrix<u8> out, Index rows, Index cols) {
+    await_previous_kernel();
+    const Index row = (Index)block_from_end() * (blockDim.x / 32) + threadIdx.x / 32;
+    if (row >= rows) return;
+    Fit<T> fit(nullptr);
+#pragma unroll 4
+    for (Index col = threadIdx.x % 32 * 8; col < cols; col += 256) {
+        const auto values = load(src.at(row, col), inside(col, cols));
+        EACH(i, 8) fit.add(values[i]);
+    }
+    const float scale = __uint_as_float(fit.scale_for(__reduce_max_sync(~0u, __float_as_uint(fit.largest))));
+    if (threadIdx.x % 32 == 0) *scales.at(row, 0) = scale;
+#pragma unroll 4
+    for (Index col = threadIdx.x % 32 * 8; col < cols; col += 256) {
+        const int count = inside(col, cols);
+        store_bytes(out.at(row, col), encode(load(src.at(row, col), count), inverse(&scale)), count);
+    }
+}
+
+extern "C" __global__ void apply_row_scales(Matrix<T> values, Matrix<float> scales, Index rows, Index cols) {
+    await_previous_kernel();
+    const ThreadCoord<> at(rows, cols);
+    if (at.count == 0) return;
+    const auto old = load(values.at(at.row, at.col), at.count);
+    float scaled[8];
+    EACH(i, 8) scaled[i] = old[i] * *scales.at(at.row, 0);
+    store(values.at(at.row, at.col), scaled, at.count);
 }
 
 extern "C" __global__ void largest_scales(Matrix<u32> candidates, u32* scales, Index rows, Index cols) {

@@ -3,12 +3,15 @@
 //! A scale is one fp32 on the device, and a power of two, so applying it rounds nothing and the order in which parts of
 //! a tensor are fitted does not matter.
 
+mod by_row;
 pub(super) mod cpu;
 mod fit;
 mod quantized;
 #[cfg(test)]
 mod tests;
 
+pub(super) use self::by_row::apply_row_scales;
+pub use self::by_row::{QuantizedRows, fit_row_scales, quantize_rows};
 pub(super) use self::fit::Fit;
 pub use self::quantized::Quantized;
 pub(super) use self::quantized::{FRAGMENT_BYTES, Fragments};

@@ -113,7 +113,7 @@ impl Groups<'_> {
         self.check_output(check, [x, weights.view], out)
     }
 
-    fn check_output(self, check: &Check, [a, b]: [View; 2], out: View) -> Result<()> {
+    pub(super) fn check_output(self, check: &Check, [a, b]: [View; 2], out: View) -> Result<()> {
         check.flat("offsets", self.offsets, DType::U32, self.count().max(1) + 1)?;
         check.output("out", out)?;
         [a, b, self.offsets].into_iter().try_for_each(|input| check.apart(&[("an input", input), ("out", out)]))
@@ -124,7 +124,7 @@ impl Groups<'_> {
         Ok(Operand { view: weights.view.slice_rows(group * rows..(group + 1) * rows)?, ..weights })
     }
 
-    fn read(self, stream: &Stream, rows: usize) -> Result<Vec<Range<usize>>> {
+    pub(super) fn read(self, stream: &Stream, rows: usize) -> Result<Vec<Range<usize>>> {
         let offsets = stream.read::<u32>(self.offsets)?;
         let is_inside = offsets.is_sorted() && offsets.iter().all(|&offset| offset as usize <= rows);
         ensure!(is_inside, "the offsets of a grouped matmul must rise within its {rows} rows");

@@ -5,6 +5,7 @@ mod cublas;
 mod gated;
 mod gated_fp8;
 mod grouped;
+mod grouped_fp8;
 pub(super) mod hopper;
 pub(super) mod ragged;
 #[cfg(test)]

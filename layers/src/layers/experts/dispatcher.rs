@@ -2,13 +2,16 @@
 //!
 //! | pass | all-to-all | beside |
 //! |---|---|---|
-//! | forward | `x` out, and the outputs back | |
+//! | forward | `x` out to the second half of each rank's experts | the matmuls of the first half |
+//! | | the first half's outputs back | the matmuls of the second |
 //! | backward | `dy` out | |
 //! | | `x` out again, so that no rank keeps the others' rows | the matmuls of `down_proj` |
 //! | | `dx` and the dots back | the weight-gradient matmul of `gate_up_proj` |
 //!
 //! Only the first turn's activations are saved, so the forward pass takes it last. The backward pass recomputes the
 //! others'. A rank without tokens of its own runs the same, with `None` for those.
+
+use std::ops::Range;
 
 use flatshard_fsdp::{BackwardUnit, Element, MeshAxis, Pending, ProcessGroup, Unit};
 use flatshard_kernels::ops::{self, Groups, Routing, Sorted};
@@ -17,13 +20,15 @@ use parking_lot::Mutex;
 
 use super::config::Experts;
 use super::mlps::{BoundMlps, Mlps};
-use super::transit::{Load, Transit, Turn};
+use super::transit::{Leg, Load, Transit};
 use crate::buffer::{Buffer, Buffers};
 use crate::builder::{Builder, F32, U32};
 use crate::parallel::Pass;
 
 /// The load that one turn takes, as a percentage of an even one.
 const PLANNED_LOAD: usize = 125;
+
+const FORWARD_LEGS: usize = 2;
 
 #[derive(Clone, Copy)]
 pub(crate) struct OwnTokens<'a> {
@@ -38,11 +43,13 @@ pub(crate) struct OwnGradients<'a> {
     pub(super) dy: View<'a>,
 }
 
-/// One kind of row on its way. The first two are `[ranks × capacity, cols]`.
+/// One kind of row on its way.
 #[derive(Clone, Copy)]
 struct Channel {
-    send: Buffer,
-    receive: Buffer,
+    /// `[ranks × capacity, cols]`: those of this rank's picks, as they leave or come back.
+    at_tokens: Buffer,
+    /// The same for those of its experts, as they arrive or go back.
+    at_experts: Buffer,
     /// `[picks, cols]`: what has come back, in the order of the sorted picks.
     returned: Buffer,
 }
@@ -56,7 +63,7 @@ pub(crate) struct Dispatcher {
     inputs: Buffer,
     /// `[ranks, experts + 3]`: each rank's offsets, its capacity, and whether it wants outputs.
     loads: Buffer,
-    // Those of the current `Turn`.
+    // Those of the current turn's legs.
     offsets: Buffer,
     sources: Buffer,
     rows_of_arrivals: Buffer,
@@ -78,8 +85,8 @@ impl Dispatcher {
             }
         }
         let mut channel = |name: &str, element, cols| Channel {
-            send: builder.scratch_of(&format!("leaving {name}"), element, ranks * capacity, cols),
-            receive: builder.scratch_of(&format!("arriving {name}"), element, ranks * capacity, cols),
+            at_tokens: builder.scratch_of(&format!("leaving {name}"), element, ranks * capacity, cols),
+            at_experts: builder.scratch_of(&format!("arriving {name}"), element, ranks * capacity, cols),
             returned: builder.scratch_of(&format!("returned {name}"), element, picks, cols),
         };
         Self {
@@ -88,7 +95,7 @@ impl Dispatcher {
             dots: channel("dots", F32, 1),
             inputs: builder.backward_scratch("inputs of experts", Element::Compute, mlps.room(), hidden),
             loads: builder.scratch_of("loads of ranks", U32, ranks, num_experts + 3),
-            offsets: builder.scratch_of("offsets of own experts", U32, 1, num_experts / ranks + 1),
+            offsets: builder.scratch_of("offsets of own experts", U32, 1, num_experts / ranks + FORWARD_LEGS),
             sources: builder.scratch_of("arrivals of rows", U32, 1, mlps.room()),
             rows_of_arrivals: builder.scratch_of("rows of arrivals", U32, 1, ranks * capacity),
             mlps,
@@ -100,15 +107,20 @@ impl Dispatcher {
     pub fn forward(&self, unit: &Unit, buffers: &Buffers, own: Option<OwnTokens>, y: Option<View>) -> Result<()> {
         let (transit, any_wants_outputs) = self.compare_loads(unit, buffers, own, y.is_some())?;
         let turns = if any_wants_outputs { transit.turns() } else { 1 };
-        for number in (0..turns).rev() {
-            let turn = self.begin_turn(unit, buffers, &transit, number)?;
-            let arrival = turn.start_sending(own.map(|own| (own.x, own, None)))?;
-            turn.receive(arrival, turn.mlps.rows)?;
-            turn.mlps.activate(unit, turn.mlps.rows)?;
-            if any_wants_outputs {
-                turn.mlps.write_outputs(unit)?;
-                let outputs = turn.start_returning(self.rows, turn.mlps.rows)?;
-                turn.take_back(self.rows, outputs, own.is_some())?;
+        for turn in (0..turns).rev() {
+            let legs = self.begin_turn(unit, buffers, &transit, turn, FORWARD_LEGS)?;
+            let arrivals = legs.iter().map(|leg| leg.start_sending(own.map(|own| (own.x, own, None))));
+            let mut outputs = Vec::new();
+            for (leg, arrival) in legs.iter().zip(arrivals.collect::<Result<Vec<_>>>()?) {
+                leg.receive(arrival, leg.mlps.rows)?;
+                leg.mlps.activate(unit, leg.mlps.rows)?;
+                if any_wants_outputs {
+                    leg.mlps.write_outputs(unit)?;
+                    outputs.push(leg.start_returning(self.rows, leg.mlps.rows)?);
+                }
+            }
+            for (leg, outputs) in legs.iter().zip(outputs) {
+                leg.take_back(self.rows, outputs, own.is_some())?;
             }
         }
         *self.transit.lock() = Some(transit);
@@ -129,7 +141,7 @@ impl Dispatcher {
         let transit =
             transit.ok_or_else(|| Error::invalid("the backward pass of experts must follow a forward pass"))?;
         for number in 0..transit.turns() {
-            let turn = self.begin_turn(unit, buffers, &transit, number)?;
+            let turn = &self.begin_turn(unit, buffers, &transit, number, 1)?[0];
             let mlps = &turn.mlps;
             let x = buffers.matrix(self.inputs, mlps.rows.rows(), self.inputs.cols)?;
             let arrival = turn.start_sending(own.map(|own| (own.dy, own.tokens, Some(own.tokens.routing.scores))))?;
@@ -192,31 +204,34 @@ impl Dispatcher {
         unit: &'a Unit,
         buffers: &'a Buffers,
         transit: &Transit,
-        number: usize,
-    ) -> Result<BoundTurn<'a>> {
+        turn: usize,
+        most_legs: usize,
+    ) -> Result<Vec<BoundLeg<'a>>> {
         let stream = unit.stream();
-        let turn = transit.turn(number, Groups::alignment(stream));
-        let upload = |buffer, values: &[u32]| {
-            let view = buffers.matrix(buffer, 1, values.len())?;
+        let upload = |buffer, first: usize, values: &[u32]| {
+            let view = buffers.whole(buffer)?.slice(first..first + values.len())?;
             stream.write(view, values).map(|()| view)
         };
-        let groups = Groups { offsets: upload(self.offsets, &turn.offsets)? };
-        Ok(BoundTurn {
-            stream,
-            buffers,
-            group: unit.group(MeshAxis::Expert)?,
-            rows: self.rows,
-            mlps: self.mlps.on(buffers, groups, turn.sources.len())?,
-            sources: upload(self.sources, &turn.sources)?,
-            rows_of_arrivals: upload(self.rows_of_arrivals, &turn.rows)?,
-            turn,
-        })
+        let bind = |(number, leg): (usize, Leg)| {
+            let groups = Groups { offsets: upload(self.offsets, leg.first_expert + number, &leg.offsets)? };
+            Ok(BoundLeg {
+                stream,
+                buffers,
+                group: unit.group(MeshAxis::Expert)?,
+                rows: self.rows,
+                mlps: self.mlps.on(buffers, groups, leg.first_expert, leg.rows.clone())?,
+                sources: upload(self.sources, leg.rows.start, &leg.sources)?,
+                rows_of_arrivals: upload(self.rows_of_arrivals, leg.received.start, &leg.rows_of_arrivals)?,
+                leg,
+            })
+        };
+        transit.legs(turn, most_legs, Groups::alignment(stream)).into_iter().enumerate().map(bind).collect()
     }
 }
 
-/// A [`Turn`] on the device.
-struct BoundTurn<'a> {
-    turn: Turn,
+/// A [`Leg`] on the device.
+struct BoundLeg<'a> {
+    leg: Leg,
     stream: &'a Stream,
     buffers: &'a Buffers,
     group: ProcessGroup<'a>,
@@ -226,50 +241,65 @@ struct BoundTurn<'a> {
     rows_of_arrivals: View<'a>,
 }
 
-impl<'a> BoundTurn<'a> {
-    fn parts(&self, buffer: Buffer) -> Result<View<'a>> {
-        self.buffers.matrix(buffer, self.group.size() * self.turn.part, buffer.cols)
+impl<'a> BoundLeg<'a> {
+    fn at_tokens(&self, channel: Channel) -> Result<View<'a>> {
+        self.buffers.whole(channel.at_tokens)?.slice_rows(self.leg.sent.clone())
     }
 
-    /// The rows of one rank's part that stand for this rank's picks.
-    fn filled(&self, buffer: Buffer, rank: usize) -> Result<View<'a>> {
-        let start = rank * self.turn.part;
-        self.parts(buffer)?.slice_rows(start..start + self.turn.leaving[rank].len())
+    fn at_experts(&self, channel: Channel) -> Result<View<'a>> {
+        self.buffers.whole(channel.at_experts)?.slice_rows(self.leg.received.clone())
+    }
+
+    /// For each rank, the sorted picks that go there, and their rows of [`Self::at_tokens`].
+    fn parts(&self) -> impl Iterator<Item = (Range<usize>, Range<usize>)> {
+        self.leg.leaving.iter().scan(0, |end, picks| {
+            *end += picks.len();
+            Some((picks.clone(), *end - picks.len()..*end))
+        })
+    }
+
+    /// In elements, from `rows_between(from, to)`.
+    fn splits(&self, channel: Channel, rows_between: impl Fn(usize, usize) -> usize) -> Vec<Vec<usize>> {
+        let ranks = 0..self.group.size();
+        let sent_by = |from| ranks.clone().map(|to| rows_between(from, to) * channel.returned.cols).collect();
+        ranks.clone().map(sent_by).collect()
     }
 
     /// Sends each pick its token's row of a matrix, times any scores. Without a matrix, the picks get zeros.
     fn start_sending(&self, own: Option<(View, OwnTokens, Option<View>)>) -> Result<Pending<'a>> {
-        for (rank, picks) in self.turn.leaving.iter().enumerate() {
-            let part = self.filled(self.rows.send, rank)?;
-            match own {
-                Some((matrix, OwnTokens { sorted, .. }, scores)) => {
-                    let sources = sorted.sources.slice(picks.clone())?;
-                    ops::permute(self.stream, matrix, sources, sorted.rows.cols(), scores, part)?;
+        let send = self.at_tokens(self.rows)?;
+        match own {
+            Some((matrix, OwnTokens { sorted, .. }, scores)) => {
+                for (picks, rows) in self.parts().filter(|(picks, _)| !picks.is_empty()) {
+                    let sources = sorted.sources.slice(picks)?;
+                    ops::permute(self.stream, matrix, sources, sorted.rows.cols(), scores, send.slice_rows(rows)?)?;
                 }
-                None => ops::fill(self.stream, part, 0.0)?,
             }
+            None => ops::fill(self.stream, send, 0.0)?,
         }
-        self.group.start_all_to_all(self.parts(self.rows.send)?, self.parts(self.rows.receive)?)
+        let splits = self.splits(self.rows, |from, to| self.leg.splits[from][to]);
+        self.group.start_unequal_all_to_all(send, self.at_experts(self.rows)?, &splits)
     }
 
     /// Sorts what has arrived by expert.
     fn receive(&self, arrival: Pending, to: View) -> Result<()> {
         arrival.wait()?;
-        ops::permute(self.stream, self.parts(self.rows.receive)?, self.sources, 1, None, to)
+        ops::permute(self.stream, self.at_experts(self.rows)?, self.sources, 1, None, to)
     }
 
     /// Sends each of the experts' rows to where it came from.
     fn start_returning(&self, channel: Channel, results: View) -> Result<Pending<'a>> {
-        let send = self.parts(channel.send)?;
+        let send = self.at_experts(channel)?;
         ops::permute(self.stream, results, self.rows_of_arrivals, 1, None, send)?;
-        self.group.start_all_to_all(send, self.parts(channel.receive)?)
+        let splits = self.splits(channel, |from, to| self.leg.splits[to][from]);
+        self.group.start_unequal_all_to_all(send, self.at_tokens(channel)?, &splits)
     }
 
     fn take_back(&self, channel: Channel, arrival: Pending, is_wanted: bool) -> Result<()> {
         arrival.wait()?;
-        for (rank, picks) in self.turn.leaving.iter().enumerate().filter(|_| is_wanted) {
-            let to = self.buffers.whole(channel.returned)?.slice_rows(picks.clone())?;
-            self.stream.copy(self.filled(channel.receive, rank)?, to)?;
+        for (picks, rows) in self.parts().filter(|(picks, _)| is_wanted && !picks.is_empty()) {
+            let to = self.buffers.whole(channel.returned)?.slice_rows(picks)?;
+            self.stream.copy(self.at_tokens(channel)?.slice_rows(rows)?, to)?;
         }
         Ok(())
     }

@@ -4,6 +4,7 @@
 //! |---|---|
 //! | `router` | picks each token's experts, and sorts the picks |
 //! | `mlps` | this rank's experts, on rows that are sorted by expert |
+//! | `fp8` | their operands in FP8 |
 //! | `dispatcher` | takes rows to the experts of other ranks, and back |
 //! | `transit` | works out from the ranks' counts which row goes where |
 //! | `balance` | the balance loss, which pools all layers |
@@ -18,6 +19,7 @@
 mod balance;
 mod config;
 mod dispatcher;
+mod fp8;
 mod mlps;
 mod router;
 mod transit;
@@ -70,12 +72,14 @@ impl Mixture {
         let sorted = self.sorted(unit, cx)?;
         self.router.forward(unit, cx, x, sorted)?;
         let mlps = match &self.experts {
-            Location::Here(mlps) => mlps.on(cx.buffers, Groups { offsets: sorted.offsets }, sorted.sources.len())?,
+            Location::Here(mlps) => {
+                mlps.on(cx.buffers, Groups { offsets: sorted.offsets }, 0, 0..sorted.sources.len())?
+            }
             Location::AcrossRanks(dispatcher) => {
                 return dispatcher.forward(unit, cx.buffers, Some(OwnTokens { x, routing, sorted }), y);
             }
         };
-        ops::permute(stream, x, sorted.sources, routing.picks.cols(), None, mlps.rows)?;
+        sorted.permute(stream, x, None, mlps.rows)?;
         mlps.activate(unit, mlps.rows)?;
         let Some(y) = y else { return Ok(()) };
         mlps.write_outputs(unit)?;
@@ -124,13 +128,12 @@ impl Sublayer for Mixture {
         let x = cx.view(self.input)?;
         let routing = self.router.routing(cx)?;
         let sorted = self.sorted(unit, cx)?;
-        let k = routing.picks.cols();
         let (d_rows, dots) = match &self.experts {
             Location::Here(mlps) => {
-                let mlps = mlps.on(cx.buffers, Groups { offsets: sorted.offsets }, sorted.sources.len())?;
-                ops::permute(stream, dy, sorted.sources, k, Some(routing.scores), mlps.rows)?;
+                let mlps = mlps.on(cx.buffers, Groups { offsets: sorted.offsets }, 0, 0..sorted.sources.len())?;
+                sorted.permute(stream, dy, Some(routing.scores), mlps.rows)?;
                 mlps.down_backward(unit)?;
-                ops::permute(stream, x, sorted.sources, k, None, mlps.rows)?;
+                sorted.permute(stream, x, None, mlps.rows)?;
                 mlps.accumulate_gate_up(unit, mlps.rows)?;
                 mlps.write_input_grads(unit)?;
                 (mlps.rows, mlps.dots)

@@ -1,7 +1,8 @@
 //! Which row goes where under expert parallelism. It follows from the ranks' counts alone, so all agree.
 //!
 //! A rank's picks are sorted by expert, so those for each other rank are one run. A **turn** moves the next `capacity`
-//! rows of every run, and its all-to-all has parts as long as the longest of those. A load within the plan takes one turn.
+//! rows of every run, and a load within the plan takes one turn. A turn has one **leg**, or several that each serve some of
+//! every rank's experts, so that one leg's rows travel while another's are multiplied.
 
 use std::ops::Range;
 
@@ -26,18 +27,26 @@ pub(super) struct Transit {
     longest_run: usize,
 }
 
-/// One rank's view of a turn.
-pub(super) struct Turn {
-    /// The rows of each part of the all-to-all.
-    pub part: usize,
-    /// For each rank, the sorted picks that go there. They are the first rows of its part.
+/// One rank's view of a leg.
+pub(super) struct Leg {
+    /// The rows that each rank sends to each.
+    pub splits: Vec<Vec<usize>>,
+    /// For each rank, the sorted picks that go there.
     pub leaving: Vec<Range<usize>>,
-    /// Where each own expert's rows start, with their padding.
+    /// Where those lie among the rows that leave in the turn.
+    pub sent: Range<usize>,
+    /// The same for those that arrive.
+    pub received: Range<usize>,
+    /// Counted among this rank's.
+    pub first_expert: usize,
+    /// Where its experts' rows lie among those of all. That does not depend on the number of legs.
+    pub rows: Range<usize>,
+    /// Where each expert starts among those rows, with their padding.
     pub offsets: Vec<u32>,
     /// For each of those rows, the one that arrived.
     pub sources: Vec<u32>,
     /// The reverse.
-    pub rows: Vec<u32>,
+    pub rows_of_arrivals: Vec<u32>,
 }
 
 impl Transit {
@@ -56,33 +65,63 @@ impl Transit {
         self.longest_run.div_ceil(self.capacity).max(1)
     }
 
-    /// Each expert's rows are padded to a multiple of `alignment`.
-    pub fn turn(&self, number: usize, alignment: usize) -> Turn {
-        let ranks = self.loads.len();
-        let earlier = number * self.capacity;
-        let part = (self.longest_run - earlier).clamp(1, self.capacity);
-        let moving = |from, to| {
-            let run = self.run(from, to);
-            run.end.min(run.start + earlier)..run.end.min(run.start + earlier + part)
-        };
+    /// A turn in at most so many legs. Each expert's rows are padded to a multiple of `alignment`.
+    pub fn legs(&self, turn: usize, most_legs: usize, alignment: usize) -> Vec<Leg> {
+        let experts_per_leg = self.experts_per_rank.div_ceil(most_legs);
+        let mut legs: Vec<Leg> = Vec::new();
+        for first in (0..self.experts_per_rank).step_by(experts_per_leg) {
+            let experts = first..self.experts_per_rank.min(first + experts_per_leg);
+            legs.push(self.leg(turn, experts, alignment, legs.last()));
+        }
+        legs
+    }
+
+    fn leg(&self, turn: usize, experts: Range<usize>, alignment: usize, before: Option<&Leg>) -> Leg {
+        let ranks = 0..self.loads.len();
+        let moving = |from, to| self.moving(turn, from, to, experts.clone());
+        let sent_by = |from| Vec::from_iter(ranks.clone().map(|to| moving(from, to).len()));
+        let splits = Vec::from_iter(ranks.clone().map(sent_by));
+        let received_len = splits.iter().map(|sent| sent[self.own_rank]).sum();
 
         let mut offsets = vec![0];
         let mut sources = Vec::new();
-        let mut rows = vec![IGNORED; ranks * part];
-        for expert in self.own_rank * self.experts_per_rank..(self.own_rank + 1) * self.experts_per_rank {
-            for from in 0..ranks {
-                let arriving = moving(from, self.own_rank);
-                let picks = self.picks(from, expert..expert + 1);
-                for pick in picks.start.max(arriving.start)..picks.end.min(arriving.end) {
-                    let arrived = from * part + pick - arriving.start;
-                    rows[arrived] = sources.len() as u32;
+        let mut rows_of_arrivals = vec![IGNORED; received_len];
+        for expert in experts.clone() {
+            let mut part_start = 0;
+            for from in ranks.clone() {
+                let part = moving(from, self.own_rank);
+                for pick in self.moving(turn, from, self.own_rank, expert..expert + 1) {
+                    let arrived = part_start + pick - part.start;
+                    rows_of_arrivals[arrived] = sources.len() as u32;
                     sources.push(arrived as u32);
                 }
+                part_start += part.len();
             }
             sources.resize(sources.len().next_multiple_of(alignment), IGNORED);
             offsets.push(sources.len() as u32);
         }
-        Turn { part, leaving: (0..ranks).map(|to| moving(self.own_rank, to)).collect(), offsets, sources, rows }
+
+        let [sent, received, rows] = before.map_or([0; 3], |leg| [leg.sent.end, leg.received.end, leg.rows.end]);
+        Leg {
+            leaving: ranks.clone().map(|to| moving(self.own_rank, to)).collect(),
+            sent: sent..sent + splits[self.own_rank].iter().sum::<usize>(),
+            received: received..received + received_len,
+            first_expert: experts.start,
+            rows: rows..rows + sources.len(),
+            splits,
+            offsets,
+            sources,
+            rows_of_arrivals,
+        }
+    }
+
+    /// The sorted picks of one rank that go to some of another's own `experts` in a turn.
+    fn moving(&self, turn: usize, from: usize, to: usize, experts: Range<usize>) -> Range<usize> {
+        let first_of_turn = self.run(from, to).start + turn * self.capacity;
+        let within_turn = |pick: usize| pick.clamp(first_of_turn, first_of_turn + self.capacity);
+        let first_expert = to * self.experts_per_rank;
+        let picks = self.picks(from, first_expert + experts.start..first_expert + experts.end);
+        within_turn(picks.start).min(picks.end)..within_turn(picks.end).min(picks.end)
     }
 
     /// The sorted picks of one rank that go to another.
@@ -118,20 +157,29 @@ mod tests {
             let transits = Vec::from_iter((0..ranks).map(|rank| Transit::new(loads.clone(), rank)));
 
             let mut arrivals = Vec::new();
-            for number in 0..transits[0].turns() {
-                let turns = Vec::from_iter(transits.iter().map(|transit| transit.turn(number, alignment)));
-                for (rank, turn) in turns.iter().enumerate() {
-                    assert!(turn.part == turns[0].part && turn.part <= loads[rank].capacity);
-                    assert!(turn.offsets.iter().all(|&offset| (offset as usize).is_multiple_of(alignment)));
-                    for (row, &arrived) in (0..).zip(&turn.sources).filter(|&(_, &arrived)| arrived != IGNORED) {
-                        assert_eq!(turn.rows[arrived as usize], row);
-                        let from = arrived as usize / turn.part;
-                        let pick = turns[from].leaving[rank].clone().nth(arrived as usize % turn.part).unwrap();
-                        let expert = rank * per_rank + turn.offsets.partition_point(|&offset| offset <= row) - 1;
-                        assert!(
-                            (loads[from].offsets[expert]..loads[from].offsets[expert + 1]).contains(&(pick as u32))
-                        );
-                        arrivals.push((from, pick));
+            for turn in 0..transits[0].turns() {
+                let most_legs = rng.usize(1..4);
+                let legs = Vec::from_iter(transits.iter().map(|transit| transit.legs(turn, most_legs, alignment)));
+                for (rank, own) in legs.iter().enumerate() {
+                    let last = own.last().unwrap();
+                    assert!(last.sent.end.max(last.received.end) <= ranks * loads[rank].capacity);
+                    let offsets =
+                        own.iter().flat_map(|leg| leg.offsets[1..].iter().map(|end| leg.rows.start as u32 + end));
+                    assert_eq!(Vec::from_iter(offsets), transits[rank].legs(turn, 1, alignment)[0].offsets[1..]);
+                    for (number, leg) in own.iter().enumerate() {
+                        assert_eq!(leg.splits, legs[0][number].splits);
+                        assert!(leg.offsets.iter().all(|&offset| (offset as usize).is_multiple_of(alignment)));
+                        let sent = |from: usize| legs[from][number].leaving[rank].clone().map(move |pick| (from, pick));
+                        let received = Vec::from_iter((0..ranks).flat_map(sent));
+                        for (row, &arrived) in (0..).zip(&leg.sources).filter(|&(_, &arrived)| arrived != IGNORED) {
+                            assert_eq!(leg.rows_of_arrivals[arrived as usize], row);
+                            let (from, pick) = received[arrived as usize];
+                            let within_leg = leg.offsets.partition_point(|&offset| offset <= row) - 1;
+                            let expert = rank * per_rank + leg.first_expert + within_leg;
+                            let picks = loads[from].offsets[expert]..loads[from].offsets[expert + 1];
+                            assert!(picks.contains(&(pick as u32)));
+                            arrivals.push((from, pick));
+                        }
                     }
                 }
             }

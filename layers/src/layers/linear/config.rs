@@ -3,7 +3,6 @@
 use flatshard_kernels::{Result, ensure};
 
 use crate::builder::{Builder, check_size};
-use crate::handles::Rows;
 
 /// Transformers' usual `initializer_range`.
 pub(crate) const INIT_STD: f32 = 0.02;
@@ -61,8 +60,7 @@ impl LinearConfig {
     }
 
     pub(crate) fn uses_fp8(&self, builder: &Builder) -> bool {
-        let options = &builder.options;
-        self.allows_fp8 && options.fp8 == Some(true) && options.has_backward() && builder.rows == Rows::Tokens
+        self.allows_fp8 && builder.trains_in_fp8()
     }
 
     /// `cols` is the width of the `x` that it is given.

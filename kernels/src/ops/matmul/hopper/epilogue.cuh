@@ -57,8 +57,9 @@ struct Epilogue16 : EpilogueBase {
     using EpilogueBase::EpilogueBase;
     u32 pairs[ACCUMULATORS / 2];
 
-    DEVICE void take_accumulators(const float (&acc)[ACCUMULATORS], float scale) {
+    DEVICE void take_accumulators(const float (&acc)[ACCUMULATORS], float2 row_scales) {
         EACH(i, ACCUMULATORS / 2) {
+            const float scale = i % 2 ? row_scales.y : row_scales.x;
             const float pair[2] = {acc[2 * i] * scale, acc[2 * i + 1] * scale};
             pairs[i] = Words<T>::make(pair, 0);
         }
@@ -157,7 +158,7 @@ struct StoreF32 : EpilogueBase {
     }
 
     // There is no scale, since FP8 never uses this epilogue.
-    DEVICE void take_accumulators(const float (&acc)[ACCUMULATORS], float) {
+    DEVICE void take_accumulators(const float (&acc)[ACCUMULATORS], float2) {
         target.begin_tile(*this);
         tma_store_wait<0>();
         EACH(piece, 2) store_piece(piece, acc + 16 * piece);

@@ -14,8 +14,8 @@ struct Exponentials : Epilogue16 {
 
     DEVICE int row(int r) const { return coord.row + threadIdx.x % 32 / 4 + 8 * r; }
 
-    DEVICE void take_accumulators(const float (&acc)[ACCUMULATORS], float scale) {
-        Epilogue16::take_accumulators(acc, scale);
+    DEVICE void take_accumulators(const float (&acc)[ACCUMULATORS], float2 scales) {
+        Epilogue16::take_accumulators(acc, scales);
         const RowSums& to = params.row_sums;
         EACH(r, 2) {
             const int known = min(row(r), to.rows - 1);

@@ -12,19 +12,21 @@ DEVICE void store_fragment(EpilogueBase& from, int offset, const float (&values)
 struct Glu : Epilogue16 {
     using Epilogue16::Epilogue16;
     static constexpr int SLICES = 8, COLUMNS = 128;
+    // An expert's rows each get a scale, which takes all of their columns.
+    static constexpr bool QUANTIZES = FP8 && !GROUPED;
 
     DEVICE void activate(int panel, int half) {
         u32* gate = pairs + 16 * panel + 8 * half;
         float out[16];
         EACH(i, 16) out[i] = Gated(Words<T>::get(gate, i), Words<T>::get(gate + 32, i)).output();
-        if (FP8) store_fragment<32>(*this, 64 * panel + 32 * half, out);
+        if (QUANTIZES) store_fragment<32>(*this, 64 * panel + 32 * half, out);
         else EACH(i, 8) gate[i] = Words<T>::make(out, i);
     }
 
     DEVICE void run_slice(int index) {
         const int panel = index / 4, part = index % 4;
         if (part >= 2) activate(panel, part - 2);
-        if (part == 2 || FP8 && part == 3) return;
+        if (part == 2 || QUANTIZES && part == 3) return;
         tma_store_wait<0>();
         write(0, part == 1 ? panel + 2 : panel);
         tma_store(0, part == 0 ? params.gate : part == 1 ? params.up : params.out, 64 * panel);

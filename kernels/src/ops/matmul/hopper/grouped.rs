@@ -26,8 +26,10 @@ struct GroupedParams {
     offsets: u64,
     count: u32,
     matrix_rows: u32,
+    matrix_cols: u32,
     rows: u32,
-    padding: [u32; 11],
+    scale_stride: u32,
+    padding: [u32; 9],
 }
 
 pub(in crate::ops) struct GroupedGemm<'a> {
@@ -73,17 +75,21 @@ impl<'a> GroupedGemm<'a> {
     /// The views must have passed the operation's checks.
     pub(in crate::ops::matmul) fn launch(&self, gpu: &CudaStream) -> Result<()> {
         let Self { gemm, groups } = self;
-        let matrix_rows = match gemm.variant.grouped {
-            Grouped::Sums => gemm.shape()[0],
-            _ => gemm.b.view.rows() / groups.count(),
+        let sum_len = gemm.a.shape().1;
+        let [matrix_rows, matrix_cols] = match gemm.variant.grouped {
+            Grouped::Sums => [gemm.shape()[0], 0],
+            _ if gemm.variant.fp8 && gemm.b.view.cols() > sum_len => [0, sum_len],
+            _ => [gemm.b.view.rows() / groups.count(), 0],
         };
         let all = GroupedParams {
             params: gemm.params(gpu)?,
             offsets: groups.offsets.address(),
             count: groups.count() as u32,
             matrix_rows: matrix_rows as u32,
+            matrix_cols: matrix_cols as u32,
             rows: gemm.a.view.rows() as u32,
-            padding: [0; 11],
+            scale_stride: gemm.b.scale.map_or(0, View::stride) as u32,
+            padding: [0; 9],
         };
         gemm.launch_with(gpu, &all)
     }

@@ -35,7 +35,7 @@ DEVICE void schedule_tile(const Params& params, Schedule& schedule, const TilePi
 }
 
 // Each block loads its own rows of `a`, and for both blocks one half of every panel of `b`.
-DEVICE void load_k_tile(const Params& params, const MainloopPipeline& stage, TileCoord coord, int k, int first_b_row) {
+DEVICE void load_k_tile(const Params& params, const MainloopPipeline& stage, TileCoord coord, int k, const TileWork& work) {
     EACH(consumer, CONSUMERS) {
         const int row = coord.row + 64 * consumer;
         const u32 panel = stage.data() + consumer * PANEL_BYTES;
@@ -47,8 +47,8 @@ DEVICE void load_k_tile(const Params& params, const MainloopPipeline& stage, Til
         asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
                      "[%0], [%1, {%3, %4}], [%2], %5;"
                      ::"r"(stage.data() + (CONSUMERS + panel) * PANEL_BYTES + half * 128),
-                     "l"(&params.b), "r"(stage.full()), "r"(B_MN_MAJOR ? col : k),
-                     "r"(first_b_row + (B_MN_MAJOR ? k : col) + half), "h"((u16)3)
+                     "l"(&params.b), "r"(stage.full()), "r"(work.first_b_col + (B_MN_MAJOR ? col : k)),
+                     "r"(work.first_b_row + (B_MN_MAJOR ? k : col) + half), "h"((u16)3)
                      : "memory");
     }
 }
@@ -67,7 +67,7 @@ DEVICE void produce(const Params& params) {
         for (int k_tile = 0; k_tile < work.k_tiles; k_tile++, pipeline.advance()) {
             pipeline.producer_acquire();
             pipeline.producer_expect(STAGE_BYTES);
-            load_k_tile(params, pipeline, coord, work.first_k + (FP8 ? 128 : 64) * k_tile, work.first_b_row);
+            load_k_tile(params, pipeline, coord, work.first_k + (FP8 ? 128 : 64) * k_tile, work);
         }
     }
 }
@@ -126,7 +126,7 @@ DEVICE void consume(const Params& params, int consumer) {
     TilePipeline tiles;
     MainloopPipeline pipeline;
     Epilogue epilogue(params);
-    const float scale = FP8 ? *params.a_scale * *params.b_scale : 1;
+    float2 scales = GROUPED ? float2{1, 1} : row_scales(params, {}, 0);
     // Were these undefined, CUDA 12's assembler would wait for each product before it starts the next.
     float acc[ACCUMULATORS] = {};
     fence_operand(acc);
@@ -135,6 +135,7 @@ DEVICE void consume(const Params& params, int consumer) {
         const TileCoord coord = {uniform(any.row), uniform(any.col)};
         const TileWork work(params, any);
         const int k_tiles = coord.row < 0 ? 0 : GROUPED == GROUPED_SUMS ? uniform(work.k_tiles) : work.k_tiles;
+        if (GROUPED) scales = row_scales(params, any, coord.row + 16 * epilogue.warp);
         u32 running = pipeline.empty();
         int k_tile = 0;
         auto multiply_until = [&](int until) {
@@ -163,7 +164,7 @@ DEVICE void consume(const Params& params, int consumer) {
         holding = !GROUPED || uniform(row < work.end_row);
         epilogue.coord = {GROUPED == GROUPED_SUMS ? uniform(work.first_out_row) + row : row, coord.col};
         // Only an fp32 epilogue stores as it takes them.
-        if (holding || GROUPED == GROUPED_ROWS) epilogue.take_accumulators(acc, scale);
+        if (holding || GROUPED == GROUPED_ROWS) epilogue.take_accumulators(acc, scales);
     }
 }
 

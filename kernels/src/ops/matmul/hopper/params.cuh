@@ -24,14 +24,16 @@ struct alignas(64) RowSums {
 struct alignas(64) Runs {
     const u32* offsets;
     int count;
-    int matrix_rows;  // of one expert's matrix, as it is stored
-    int rows;         // of the operands that hold the runs
+    int matrix_rows;   // from one expert's matrix to the next, as they are stored
+    int matrix_cols;   // the same, if they lie side by side
+    int rows;          // of the operands that hold the runs
+    int scale_stride;  // from one expert's FP8 scale to the next
 };
 
 // Mirrors `Params` in mod.rs.
 struct Params {
     TensorMap a, b, out, gate, up;
-    const float *a_scale, *b_scale;  // of FP8 operands
+    const float *a_scale, *b_scale;  // of FP8 operands; if they are grouped, of each row and each expert
     float* fitted;                   // the scale of the `fragments`
     Fragment* fragments;             // with FP8 operands, what a gated unit or its backward pass gives
     u32* next_tile;  // zero between launches

@@ -68,14 +68,15 @@ struct Schedule {
 // What else differs between the tiles of a grouped product.
 struct TileWork {
     int k_tiles;
-    // Where the sum starts, and which stored row of `b` stands for its first.
-    int first_k = 0, first_b_row = 0;
+    // Where the sum starts, and which stored row and column of `b` stand for its first.
+    int first_k = 0, first_b_row = 0, first_b_col = 0;
     // The same for `out`, and the first of the tile's rows that is not stored.
     int first_out_row = 0, end_row = 0x7fffffff;
 
     DEVICE TileWork(const Params& params, TileCoord coord) : k_tiles(params.k_tiles) {
 #if GROUPED == GROUPED_ROWS
         first_b_row = coord.run * params.runs.matrix_rows;
+        first_b_col = FP8 ? coord.run * params.runs.matrix_cols : 0;
         end_row = coord.extent;
 #elif GROUPED == GROUPED_SUMS
         k_tiles = coord.extent;
@@ -85,3 +86,16 @@ struct TileWork {
 #endif
     }
 };
+
+// What turns FP8 sums into values, for the two rows that a thread has of its warp's 16 from `row` on.
+DEVICE float2 row_scales(const Params& params, TileCoord coord, int row) {
+#if FP8 && GROUPED
+    if (coord.row < 0) return {};
+    const float of_expert = params.b_scale[coord.run * params.runs.scale_stride];
+    const int upper = min(row + (int)threadIdx.x % 32 / 4, params.runs.rows - 1);
+    return {of_expert * params.a_scale[upper], of_expert * params.a_scale[min(upper + 8, params.runs.rows - 1)]};
+#else
+    const float scale = FP8 ? *params.a_scale * *params.b_scale : 1;
+    return {scale, scale};
+#endif
+}

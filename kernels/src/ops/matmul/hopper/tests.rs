@@ -243,6 +243,8 @@ fn nvrtc_compiles_every_epilogue() {
     let narrow =
         variants.into_iter().filter(|variant| !matches!(variant.epilogue, Epilogue::StoreF32(_) | Epilogue::Segments));
     let in_fp8 = narrow.map(|variant| Variant { fp8: true, transposed: [false, true], ..variant });
+    let grouped_in_fp8 = Variant { fp8: true, ..grouped[2] };
+    let grouped = grouped.into_iter().chain([grouped_in_fp8]);
     let used = variants.into_iter().chain(in_fp8).chain(grouped).filter(|_| super::nvrtc_is_recent());
     crate::test_support::assert_compile(used.map(Variant::program));
 }
