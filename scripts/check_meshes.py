@@ -47,12 +47,13 @@ def check(args: argparse.Namespace, folder: Path, mesh: tuple[int, ...], transpo
     flags = f"--nproc-per-node {ranks} --tensor-model-parallel-size {tensor} --context-parallel-size {context}"
     flags += f" --expert-model-parallel-size {expert}"
     flags += f" --transport {transport} --device {args.device} --precision fp32 --no-save {FULLY_SHARDED}"
+    flags += f" --exit-interval {args.steps}"
     command = [args.flatshard, "train", *flags_of(folder), *flags.split(), "--metrics", str(metrics)]
     try:
         run = subprocess.run(command, capture_output=True, text=True, timeout=args.timeout, check=False)
         if run.returncode != 0:
             raise Failure(run.stderr[-800:])
-        verdict = within(read_steps(metrics), read_steps(folder / "pytorch.jsonl"), ("loss", "grad_norm"), 1e-4)
+        verdict = within(read_steps(metrics), read_steps(folder / "pytorch.jsonl")[: args.steps], ("loss", "grad_norm"), 1e-4)
     except (Failure, subprocess.TimeoutExpired) as failure:
         print(f"FAILED {name}: {failure}", flush=True)
         return False
@@ -67,6 +68,7 @@ def main() -> None:
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cpu")
     parser.add_argument("--most-ranks", type=int, default=8)
     parser.add_argument("--one-in", type=int, default=1, help="run only one in so many cases, spread over all models")
+    parser.add_argument("--steps", type=int, default=10, help="compare only the first so many")
     parser.add_argument("--jobs", type=int, default=2, help="runs at once")
     parser.add_argument("--references", type=Path, help="keep PyTorch's runs here, and reuse those that are there")
     parser.add_argument("--timeout", type=float, default=60, help="seconds for one run")

@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Writes tests/fixtures/models: small random models, and PyTorch's losses and gradient norms for 10 steps on each.
 
-Names of models as arguments limit it to those. Needs torch, transformers and numpy.
+Names of models as arguments limit it to those. Needs torch, transformers, peft and numpy.
 """
 
 import json
@@ -65,6 +65,15 @@ MODELS: dict[str, tuple[str, dict[str, Any]]] = {
     "mixtral": ("mixtral", {"num_hidden_layers": 2}),
     "olmoe": ("olmoe", {"num_hidden_layers": 2, "output_router_logits": True}),
 }
+# The settings of a PEFT folder, for some of them.
+ADAPTERS: dict[str, dict[str, Any]] = {
+    "llama3": {},
+    "qwen3": {"target_modules": ["q_proj", "v_proj", "up_proj"], "use_rslora": True, "r": 5},
+    "gpt2": {"fan_in_fan_out": True},
+    "phi3": {"layers_to_transform": [1], "target_modules": ["qkv_proj", "gate_up_proj"], "modules_to_save": ["norm"]},
+    "olmoe": {"target_modules": ["k_proj", "o_proj"]},
+}
+WITH_MUON = ["llama3", "gpt2", "olmoe"]
 
 
 def reference(*arguments: object) -> None:
@@ -72,8 +81,26 @@ def reference(*arguments: object) -> None:
     runpy.run_path(str(ROOT / "scripts/reference.py"), run_name="__main__")
 
 
+def record(folder: Path, metrics: Path, *flags: object) -> None:
+    reference("train", "--model", folder, "--data-path", FIXTURES / "tokens.npy", "--metrics", metrics, *FLAGS.split(), *flags)
+    steps = [json.loads(line) for line in metrics.read_text().splitlines()]
+    kept = [json.dumps({key: value for key, value in step.items() if key != "tokens_per_s"}) for step in steps]
+    metrics.write_text("\n".join(kept) + "\n")
+
+
+def record_other_ways(name: str) -> None:
+    folder = FIXTURES / name
+    if name in ADAPTERS:
+        reference("adapt", folder, folder / "adapter", "--config", json.dumps(ADAPTERS[name]))
+        (folder / "adapter/README.md").unlink()
+        record(folder, folder / "adapter/pytorch.jsonl", "--adapter", folder / "adapter")
+    if name in WITH_MUON:
+        (folder / "muon").mkdir(exist_ok=True)
+        record(folder, folder / "muon/pytorch.jsonl", "--optimizer", "muon")
+
+
 def make(name: str, architecture: str, config: dict[str, Any], scratch: Path) -> None:
-    folder, tokens, metrics = FIXTURES / name, FIXTURES / "tokens.npy", scratch / "metrics.jsonl"
+    folder, tokens = FIXTURES / name, FIXTURES / "tokens.npy"
     folder.mkdir(parents=True, exist_ok=True)
     reference("make", architecture, scratch, "--config", json.dumps(config))
     (folder / "config.json").write_text((scratch / "config.json").read_text())
@@ -83,10 +110,8 @@ def make(name: str, architecture: str, config: dict[str, Any], scratch: Path) ->
     # Fewer samples than the run takes, so that it wraps around.
     np.save(tokens, np.load(scratch / "tokens.npy")[:2000].astype(np.uint16))
 
-    reference("train", "--model", folder, "--data-path", tokens, "--metrics", metrics, *FLAGS.split())
-    steps = [json.loads(line) for line in metrics.read_text().splitlines()]
-    kept = [json.dumps({key: value for key, value in step.items() if key != "tokens_per_s"}) for step in steps]
-    (folder / "pytorch.jsonl").write_text("\n".join(kept) + "\n")
+    record(folder, folder / "pytorch.jsonl")
+    record_other_ways(name)
 
 
 def main() -> None:

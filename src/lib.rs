@@ -92,9 +92,10 @@ pub use flatshard_collectives::{Busy, Launch, World};
 pub use flatshard_fsdp::testing;
 pub use flatshard_fsdp::{
     ActivationId, AdamW, BackwardUnit, Builder, Checkpoint, DeviceMesh, Element, Ema, Fsdp, IdleVisits, Init, Keep,
-    Lane, LrSchedule, MainGrad, MemoryKind, MeshAxis, MicroBatch, ModelSpec, Optimizer, Options, OuterStrategy,
-    ParamId, ParamSpec, Pending, Perturbation, Plan, Precision, ProcessGroup, Report, SaveOptions, SavedCheckpoint,
-    SavedTensor, Sgd, Shard, StateInit, Step, Strategy, StreamedWeight, Transport, Unit, UnitId, Visit, Wire,
+    Lane, LrSchedule, MainGrad, Matrices, MemoryKind, MeshAxis, MicroBatch, ModelSpec, Muon, Needs, Offload, Optimizer,
+    Options, OuterStrategy, ParamId, ParamSpec, Pending, Perturbation, Plan, Precision, ProcessGroup, Report,
+    SaveOptions, SavedCheckpoint, SavedTensor, Sgd, Shard, StateInit, Step, Strategy, StreamedWeight, Transport, Unit,
+    UnitId, Visit, Wire,
 };
 pub use flatshard_kernels::{
     DType, Device, Error, ErrorKind, MemoryUse, Operand, Result, Scalar, Stream, Tensor, View, Write, bf16, f16,

@@ -28,8 +28,8 @@
 //! ```
 
 pub use flatshard_layers::{
-    Activation, AttentionConfig, Batch, Blueprint, Buffer, ColumnParallelLinear, Context, EmbeddingConfig, Experts,
-    Gradients, Graph, HeadConfig, Ids, Layer, LayerBuilder, LinearConfig, Logits, Loss, MlpConfig, Model, ModelOptions,
-    NormConfig, NormKind, Pooling, QkNorm, RopeConfig, RopeScaling, RoutingReport, RowParallelLinear, Rows, Shape,
-    Value, read_f32,
+    Activation, Adapter, AttentionConfig, Batch, Blueprint, Buffer, ColumnParallelLinear, Context, EmbeddingConfig,
+    Experts, Gradients, Graph, HeadConfig, Ids, Layer, LayerBuilder, LinearConfig, Logits, Lora, Loss, MlpConfig,
+    Model, ModelOptions, NormConfig, NormKind, Pooling, QkNorm, RopeConfig, RopeScaling, RoutingReport,
+    RowParallelLinear, Rows, Shape, Value, read_f32,
 };

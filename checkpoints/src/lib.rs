@@ -10,6 +10,7 @@
 compile_error!("checkpoints are little-endian, and tensors are copied to and from them as they lie in memory");
 
 mod abandon;
+mod base;
 mod cleanup;
 mod commit;
 pub mod disk;
@@ -30,6 +31,7 @@ mod shard;
 mod tensor_box;
 
 pub use abandon::{abandon_others, abandoned};
+pub use base::{BASE_FILE, BaseWeight, BaseWeights, Fingerprint};
 pub use commit::{Contents, Saved, Writer};
 pub use error::failure;
 pub use flatshard_base::{DType, Error, ErrorKind, Result};

@@ -9,6 +9,7 @@ mod boxes;
 mod checkpoint;
 mod device_mesh;
 mod engine;
+mod hash;
 mod ids;
 mod layout;
 mod lr_schedule;
@@ -31,8 +32,8 @@ pub use engine::{
 };
 pub use ids::{ActivationId, ParamId, UnitId};
 pub use lr_schedule::{LrSchedule, rate_between_steps, with_fractional_iters};
-pub use optimizer::{AdamW, Ema, Optimizer, Sgd, Shard, StateInit};
-pub use options::{Keep, Options, OuterStrategy, Precision, Strategy, Transport, Wire, chosen_precision};
+pub use optimizer::{AdamW, Ema, Matrices, Muon, Needs, Optimizer, Sgd, Shard, StateInit};
+pub use options::{Keep, Offload, Options, OuterStrategy, Precision, Strategy, Transport, Wire, chosen_precision};
 pub use plan::{MemoryKind, Plan};
 pub use schedule::Lane;
 pub use spec::{Element, Init, ModelSpec, ParamSpec, Visit};

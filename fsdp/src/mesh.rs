@@ -143,6 +143,11 @@ impl Mesh {
         Self { rank: self.rank - self.rank % self.tensor, ..*self }
     }
 
+    /// The mesh as another rank sees it.
+    pub(crate) fn seen_by(&self, rank: usize) -> Self {
+        Self { rank, ..*self }
+    }
+
     /// Of the ranks that work on one micro-batch and hold the same elements, one counts what all of them compute alike.
     pub(crate) fn counts_replicated(&self, kind: ParamKind) -> bool {
         match kind {

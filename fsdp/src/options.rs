@@ -71,7 +71,7 @@ named! {
 }
 
 named! {
-    /// The type of the compute weights and activations. Main weights, `main_grad` and optimizer state are always fp32.
+    /// The type of the compute weights and activations. Main weights and `main_grad` are always fp32.
     Precision {
         /// True fp32, never TF32.
         #[default]
@@ -132,6 +132,21 @@ named! {
     }
 }
 
+named! {
+    /// What lives in the host's memory, and passes through the device's ahead of each use. That changes no bit.
+    Offload {
+        /// Main weights and optimizer state.
+        #[default]
+        Optimizer = "optimizer",
+        /// The compute weights.
+        Weights = "weights",
+        /// `main_grad`.
+        Grads = "grads",
+        /// [Saved activations](crate::ModelSpec::saved_activation), between their forward and backward visits.
+        Activations = "activations",
+    }
+}
+
 /// The engine's settings, which must be the same on all ranks.
 ///
 /// ```
@@ -160,6 +175,8 @@ pub struct Options {
     pub(crate) overlap: bool,
     pub(crate) prefetch: usize,
     pub(crate) keep: Keep,
+    /// In the order of [`Offload::ALL`].
+    pub(crate) offload: Vec<Offload>,
     pub(crate) deterministic: bool,
     pub(crate) clip_grad: f64,
     pub(crate) seed: u64,
@@ -184,6 +201,7 @@ impl Default for Options {
             overlap: true,
             prefetch: 1,
             keep: Keep::default(),
+            offload: Vec::new(),
             deterministic: false,
             clip_grad: 1.0,
             seed: 0,
@@ -268,6 +286,15 @@ impl Options {
         Self { keep, ..self }
     }
 
+    /// Keeps these in the host's memory, which is pinned for a GPU.
+    pub fn offload(self, kinds: &[Offload]) -> Self {
+        Self { offload: Offload::ALL.iter().copied().filter(|kind| kinds.contains(kind)).collect(), ..self }
+    }
+
+    pub(crate) fn offloads(&self, kind: Offload) -> bool {
+        self.offload.contains(&kind)
+    }
+
     /// Gives the same bits on any number of ranks and under any strategy, if micro-batch j of a step runs on
     /// data-parallel rank j mod their number, and the model's own kernels are deterministic. The tensor-parallel and
     /// context-parallel sizes must stay the same.
@@ -324,6 +351,7 @@ impl Options {
             overlap,
             prefetch,
             keep,
+            offload,
             deterministic,
             clip_grad,
             seed,
@@ -345,6 +373,7 @@ impl Options {
             ("overlap".into(), overlap.to_string()),
             ("prefetch".into(), prefetch.to_string()),
             ("keep".into(), keep.to_string()),
+            ("offload".into(), format!("[{}]", Vec::from_iter(offload.iter().map(|kind| kind.name())).join(", "))),
             ("deterministic".into(), deterministic.to_string()),
             ("clip_grad".into(), clip_grad.to_string()),
             ("seed".into(), seed.to_string()),

@@ -2,6 +2,7 @@
 
 use flatshard_kernels::{DType, Error, Result};
 
+use crate::hash::mix;
 use crate::ids::{ActivationId, Handle, ParamId, Tag, UnitId, foreign};
 use crate::{MeshAxis, Precision};
 
@@ -125,6 +126,8 @@ pub struct ParamSpec {
     pub(crate) split: Option<Split>,
     pub(crate) has_partial_gradient: bool,
     pub(crate) has_gradient_kernels: bool,
+    pub(crate) is_base: bool,
+    is_embedding_or_output: bool,
     pub(crate) rate_factor: f64,
     pub(crate) weight_decay: Option<f64>,
 }
@@ -155,9 +158,21 @@ impl ParamSpec {
         self.frozen
     }
 
+    /// Random bits that follow from a seed and its name.
+    pub(crate) fn key(&self, seed: u64) -> u64 {
+        self.name.bytes().fold(mix(seed), |key, byte| mix(key ^ u64::from(byte)))
+    }
+
+    /// Whether it was [declared so](ModelSpec::embedding_or_output).
+    pub fn is_embedding_or_output(&self) -> bool {
+        self.is_embedding_or_output
+    }
+
     fn setting(&self) -> String {
         let flags = flags(&[
             (self.frozen, "frozen"),
+            (self.is_base, "base"),
+            (self.is_embedding_or_output, "embedding or output"),
             (self.keep_f32, "fp32"),
             (self.allows_fp8, "fp8"),
             (self.allows_new_rows, "new rows"),
@@ -194,6 +209,8 @@ pub(crate) struct ActivationSpec {
     pub(crate) element: Element,
     pub(crate) rows: usize,
     pub(crate) cols: usize,
+    /// The only visits that touch it, if it is a saved one.
+    pub(crate) visits: Option<Vec<Visit>>,
 }
 
 /// The units, parameters and activations of a model, and the order in which a micro-batch visits the units.
@@ -268,6 +285,8 @@ impl ModelSpec {
             split: None,
             has_partial_gradient: false,
             has_gradient_kernels: true,
+            is_base: false,
+            is_embedding_or_output: false,
             rate_factor: 1.0,
             weight_decay: None,
         });
@@ -304,6 +323,18 @@ impl ModelSpec {
     /// trained one.
     pub fn freeze(&mut self, param: ParamId) {
         self.edit(param, |param| param.frozen = true);
+    }
+
+    /// Freezes a parameter and leaves it out of checkpoints, as the model under an adapter is. They hold its fingerprint
+    /// instead, so give it its values before [`Fsdp::load`](crate::Fsdp::load), which refuses any others.
+    pub fn base_weight(&mut self, param: ParamId) {
+        self.freeze(param);
+        self.edit(param, |param| param.is_base = true);
+    }
+
+    /// Says that a parameter is an embedding or a head, which [`Muon`](crate::Muon) leaves to AdamW.
+    pub fn embedding_or_output(&mut self, param: ParamId) {
+        self.edit(param, |param| param.is_embedding_or_output = true);
     }
 
     /// Lets a matrix load from a checkpoint in which it has fewer rows, as an embedding has before tokens are added. The
@@ -412,7 +443,25 @@ impl ModelSpec {
     /// Adds a buffer to the memory plan. It starts as zeros, and only the caller writes it.
     pub fn activation(&mut self, name: impl Into<String>, element: Element, rows: usize, cols: usize) -> ActivationId {
         let id = ActivationId(self.activations.len(), Tag::new());
-        self.activations.push(ActivationSpec { id, name: name.into(), element, rows, cols });
+        self.activations.push(ActivationSpec { id, name: name.into(), element, rows, cols, visits: None });
+        id
+    }
+
+    /// Adds a buffer that only these `visits` touch: the forward ones write it, and the backward ones use it up. So it
+    /// can be [offloaded](crate::Offload::Activations) in between, and then holds anything before and after.
+    pub fn saved_activation(
+        &mut self,
+        name: impl Into<String>,
+        element: Element,
+        rows: usize,
+        cols: usize,
+        visits: &[Visit],
+    ) -> ActivationId {
+        for visit in visits {
+            self.edit_unit(visit.unit(), |_| ());
+        }
+        let id = self.activation(name, element, rows, cols);
+        self.activations[id.0].visits = Some(visits.to_vec());
         id
     }
 

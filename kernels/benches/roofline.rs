@@ -137,8 +137,16 @@ impl Bench {
         let v = self.device.zeros(DType::F32, 1, len)?;
         let acc = self.device.zeros(DType::I64, 1, ExactSum::LEN)?;
         let narrow = compute.get(0).bytes();
-        let step =
-            AdamWStep { lr: 1e-4, beta1: 0.9, beta2: 0.95, eps: 1e-8, weight_decay: 0.1, step: 9, grad_scale: 1.0 };
+        let step = AdamWStep {
+            lr: 1e-4,
+            beta1: 0.9,
+            beta2: 0.95,
+            eps: 1e-8,
+            weight_decay: 0.1,
+            step: 9,
+            grad_scale: 1.0,
+            rounding: ops::Rounding::default(),
+        };
         self.time("AdamW", 28 * len + narrow, |i| {
             ops::adamw(s, grad.get(i), main.get(i), m.view(), v.view(), Some(compute.get(i)), step)
         })?;

@@ -12,7 +12,7 @@ use crate::memory::Memory;
 use crate::stream::StreamInternals;
 use crate::tensor::TensorInternals;
 use crate::timeline::Timeline;
-use crate::{DType, Error, ErrorKind, Event, HostBuffer, MemoryUse, Result, Scalar, Stream, Tensor};
+use crate::{DType, Error, ErrorKind, Event, HostBuffer, HostTensor, MemoryUse, Result, Scalar, Stream, Tensor};
 
 /// Where a rank computes: the CPU or one CUDA GPU.
 ///
@@ -167,6 +167,11 @@ pub impl Device {
     /// Host memory that streams copy into without the host waiting: pinned, on a GPU.
     fn host_buffer(&self, bytes: usize) -> Result<HostBuffer> {
         HostBuffer::new(&self.state, bytes)
+    }
+
+    /// Host memory for what is offloaded.
+    fn host_tensor(&self, bytes: usize) -> Result<HostTensor> {
+        HostTensor::new(&self.state, bytes)
     }
 
     /// Ends all work: what is queued on a CPU is dropped, and every wait returns the first such error.

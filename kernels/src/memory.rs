@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 use memmap2::{MmapOptions, MmapRaw};
 use parking_lot::Mutex;
 
-use crate::cuda::{Allocation, Mapping};
+use crate::cuda::{Allocation, Mapping, Registration};
 use crate::device_state::{DeviceState, MemoryUse};
 use crate::{DType, Error, ErrorKind, Result, Scalar, explain_limit};
 
@@ -13,6 +13,11 @@ pub(crate) enum Owner {
     Host(#[expect(dead_code, reason = "held to be unmapped on drop")] MmapRaw),
     Cuda(#[expect(dead_code, reason = "held to be freed on drop")] Allocation),
     SharedCuda(#[expect(dead_code, reason = "held to be unmapped on drop")] Mapping),
+    /// Host memory, which is pinned if the device is a GPU. The fields are dropped in this order.
+    Pinned {
+        _pinned: Option<Registration>,
+        _map: Arc<MmapRaw>,
+    },
     /// Empty, or the caller's.
     Nobody,
 }

@@ -15,7 +15,7 @@ pub enum Activity {
     Kernel,
     /// Communication that all ranks of a group take part in.
     Collective,
-    /// A copy from other ranks' memory, or a wait for their flags. Neither takes a multiprocessor.
+    /// A copy to or from the host, one from other ranks' memory, or a wait for their flags. None takes a multiprocessor.
     Peer,
     /// The part of a visit in which it does nothing but wait for one of its own collectives.
     Wait,

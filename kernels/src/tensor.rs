@@ -309,13 +309,16 @@ pub struct Operand<'a> {
     pub(crate) transposed: bool,
     /// What the elements of an FP8 matrix are multiplied by.
     pub(crate) scale: Option<View<'a>>,
+    /// Further terms of the matmul's sums: a matrix, and whether it is transposed.
+    pub(crate) extension: Option<(View<'a>, bool)>,
 }
 
 impl Operand<'_> {
     /// The transpose. Nothing is copied.
     #[must_use]
     pub fn t(self) -> Self {
-        Self { transposed: !self.transposed, ..self }
+        let extension = self.extension.map(|(view, transposed)| (view, !transposed));
+        Self { transposed: !self.transposed, extension, ..self }
     }
 
     /// Rows and columns, after any transpose.
@@ -328,7 +331,7 @@ impl Operand<'_> {
 
 impl<'a> From<View<'a>> for Operand<'a> {
     fn from(view: View<'a>) -> Self {
-        Self { view, transposed: false, scale: None }
+        Self { view, transposed: false, scale: None, extension: None }
     }
 }
 
@@ -340,6 +343,12 @@ pub impl<'a> Operand<'a> {
         self.view.dtype()
     }
 
+    /// For a low-rank update: if both operands have one, `ops::matmul` and its gated forms give `a · b + more_a · more_b`.
+    /// No other operation takes one, and it cannot be sliced.
+    fn extended(self, more: Operand<'a>) -> Operand<'a> {
+        Self { extension: Some((more.view, more.transposed)), ..self }
+    }
+
     /// Some of the rows that the matmul sees.
     fn slice_rows(self, rows: Range<usize>) -> Result<Operand<'a>> {
         Ok(self.t().slice_cols(rows)?.t())
@@ -349,6 +358,14 @@ pub impl<'a> Operand<'a> {
     fn slice_cols(self, cols: Range<usize>) -> Result<Operand<'a>> {
         let view = if self.transposed { self.view.slice_rows(cols) } else { self.view.slice_cols(cols) }?;
         Ok(Self { view, ..self })
+    }
+}
+
+impl Operand<'_> {
+    /// Itself without its extension, and that.
+    pub(crate) fn split(self) -> (Self, Option<Self>) {
+        let more = self.extension.map(|(view, transposed)| Self { transposed, ..view.into() });
+        (Self { extension: None, ..self }, more)
     }
 }
 

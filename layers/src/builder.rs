@@ -6,8 +6,9 @@
 //! the activations of one unit only.
 
 use std::collections::HashMap;
+use std::ops::RangeInclusive;
 
-use flatshard_fsdp::{ActivationId, Element, Init, MeshAxis, ModelSpec, ParamId, UnitId};
+use flatshard_fsdp::{ActivationId, Element, Init, MeshAxis, ModelSpec, ParamId, UnitId, Visit};
 use flatshard_kernels::{DType, Error, Result, ensure};
 
 use crate::buffer::{Buffer, ZEROED};
@@ -48,7 +49,7 @@ pub(crate) struct Parameter {
     pub name: String,
     pub shape: Vec<usize>,
     pub is_trained: bool,
-    id: ParamId,
+    pub id: ParamId,
     unit: usize,
     role: Role,
 }
@@ -68,6 +69,8 @@ struct Allocation {
     name: String,
     element: Element,
     len: usize,
+    /// The only ones that use it, if it is kept from a forward to a backward visit.
+    visits: Vec<Visit>,
 }
 
 /// What layers declare themselves in.
@@ -87,6 +90,8 @@ pub(crate) struct Builder<'a> {
     /// How many trained parameters have been declared or shared so far.
     pub trained_uses: usize,
     pub dropout_sites: u64,
+    /// The whole names of the linear layers that could take an adapter.
+    pub linear_modules: Vec<String>,
     /// Whether a parameter's name stands for the earlier one that has it.
     pub ties: bool,
     /// Of the current layer's parameters.
@@ -110,11 +115,12 @@ impl<'a> Builder<'a> {
             prefix: String::new(),
             trained_uses: 0,
             dropout_sites: 0,
+            linear_modules: Vec::new(),
             ties: false,
             mistake: None,
             parameters_by_name: HashMap::new(),
             stacks: Vec::new(),
-            allocations: vec![Allocation { name: "FP8 scales".into(), element: F32, len: 0 }],
+            allocations: vec![Allocation { name: "FP8 scales".into(), element: F32, len: 0, visits: Vec::new() }],
             by_name: HashMap::new(),
         }
     }
@@ -134,7 +140,10 @@ impl<'a> Builder<'a> {
 
     /// Declares the allocations, now that their sizes are known.
     pub fn allocate(&mut self) -> Vec<ActivationId> {
-        let declare = |Allocation { name, element, len }| self.spec.activation(name, element, 1, len);
+        let declare = |Allocation { name, element, len, visits }| match visits.is_empty() {
+            true => self.spec.activation(name, element, 1, len),
+            false => self.spec.saved_activation(name, element, 1, len, &visits),
+        };
         self.allocations.drain(..).map(declare).collect()
     }
 
@@ -153,6 +162,9 @@ impl<'a> Builder<'a> {
         let is_trained = !self.options.freezes(&name);
         if !is_trained {
             self.spec.freeze(id);
+        }
+        if self.options.is_base(&name) {
+            self.spec.base_weight(id);
         }
         if let Role::Split { dim, sections } = &role {
             self.spec.split_sections(id, *dim, sections);
@@ -178,7 +190,9 @@ impl<'a> Builder<'a> {
 
     /// Whether the current layer's matmuls are in FP8, if it allows that.
     pub fn trains_in_fp8(&self) -> bool {
-        self.options.fp8 == Some(true) && self.options.has_backward() && self.rows == Rows::Tokens
+        let options = &self.options;
+        // Frozen weights stay in bf16.
+        options.fp8 == Some(true) && options.has_backward() && options.lora.is_none() && self.rows == Rows::Tokens
     }
 
     /// That of a table with a row for each word.
@@ -270,7 +284,7 @@ impl<'a> Builder<'a> {
     pub fn scratch_of(&mut self, name: &str, element: Element, rows: usize, cols: usize) -> Buffer {
         let allocation = *self.by_name.entry(name.to_owned()).or_insert(self.allocations.len());
         if allocation == self.allocations.len() {
-            self.allocations.push(Allocation { name: name.to_owned(), element, len: 0 });
+            self.allocations.push(Allocation { name: name.to_owned(), element, len: 0, visits: Vec::new() });
         }
         let len = &mut self.allocations[allocation].len;
         *len = rows.saturating_mul(cols).max(*len);
@@ -295,11 +309,20 @@ impl<'a> Builder<'a> {
 
     pub fn saved_of(&mut self, name: &str, element: Element, rows: usize, cols: usize) -> Buffer {
         self.units[self.unit].saves = true;
-        let mut name = self.numbered(name);
-        if self.options.has_backward() && !self.options.recompute {
-            name = format!("{name} of unit {}", self.unit);
+        let name = self.numbered(name);
+        if !self.options.has_backward() || self.options.recompute {
+            return self.scratch_of(&name, element, rows, cols);
         }
-        self.scratch_of(&name, element, rows, cols)
+        let buffer = self.scratch_of(&format!("{name} of unit {}", self.unit), element, rows, cols);
+        self.limit_to_visits(buffer, self.unit..=self.unit, self.unit..=self.unit);
+        buffer
+    }
+
+    /// Says that only these units' forward and backward visits use an unshared buffer, so that it can be offloaded.
+    pub fn limit_to_visits(&mut self, buffer: Buffer, forward: RangeInclusive<usize>, backward: RangeInclusive<usize>) {
+        let forward = self.units[forward].iter().map(|unit| Visit::Forward(unit.id));
+        let backward = self.units[backward].iter().map(|unit| Visit::Backward(unit.id));
+        self.allocations[buffer.allocation].visits = forward.chain(backward).collect();
     }
 
     /// A name that differs from all others in the current unit.

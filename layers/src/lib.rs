@@ -30,6 +30,7 @@ mod parallel;
 pub use batch::Batch;
 pub use buffer::Buffer;
 pub use context::Context;
+pub use flatshard_checkpoints::hf::{Adapter, Lora};
 pub use flatshard_kernels::ops::Activation;
 pub use graph::{Blueprint, Graph};
 pub use handles::{Ids, Loss, Rows, Shape, Value};

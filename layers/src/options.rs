@@ -1,5 +1,6 @@
 //! What a model's memory is planned for, and which of its parameters train.
 
+use flatshard_checkpoints::hf::{Lora, lora};
 use flatshard_kernels::{Result, ensure};
 use wildmatch::WildMatch;
 
@@ -10,7 +11,7 @@ const MAX_TOKENS: usize = 1 << 24;
 const MAX_MODEL_PARALLEL: usize = 1 << 16;
 
 /// The largest micro-batch that a model takes, and how it spends memory on it.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct ModelOptions {
     pub(crate) sequences: usize,
     pub(crate) seq_length: usize,
@@ -28,6 +29,7 @@ pub struct ModelOptions {
     pub(crate) mlp_tokens_at_once: usize,
     pub(crate) pads_widths: bool,
     pub(crate) frozen: Vec<String>,
+    pub(crate) lora: Option<Lora>,
 }
 
 impl ModelOptions {
@@ -49,6 +51,7 @@ impl ModelOptions {
             mlp_tokens_at_once: 1 << 14,
             pads_widths: true,
             frozen: Vec::new(),
+            lora: None,
         }
     }
 
@@ -140,6 +143,14 @@ impl ModelOptions {
         self
     }
 
+    /// Gives linear layers adapters, and trains only those. All else is a
+    /// [base weight](flatshard_fsdp::ModelSpec::base_weight), which checkpoints leave out. Experts, routers, embeddings
+    /// and heads take no adapter.
+    #[must_use]
+    pub fn lora(self, lora: Lora) -> Self {
+        Self { lora: Some(lora), ..self }
+    }
+
     /// The most tokens of a sequence.
     pub fn seq_length(&self) -> usize {
         self.seq_length
@@ -178,8 +189,12 @@ impl ModelOptions {
         self.recompute && self.has_backward()
     }
 
+    pub(crate) fn is_base(&self, name: &str) -> bool {
+        self.lora.as_ref().is_some_and(|adapters| lora::is_base(adapters, name))
+    }
+
     pub(crate) fn freezes(&self, name: &str) -> bool {
-        self.forward_only || self.frozen.iter().any(|pattern| matches(pattern, name))
+        self.forward_only || self.is_base(name) || self.frozen.iter().any(|pattern| matches(pattern, name))
     }
 
     pub(crate) fn check(&self) -> Result<()> {
@@ -198,7 +213,7 @@ impl ModelOptions {
             self.tensor_parallel,
             self.context_parallel
         );
-        Ok(())
+        self.lora.as_ref().map_or(Ok(()), lora::check)
     }
 
     /// Refuses a pattern that freezes none of the parameters with these `names`.

@@ -6,6 +6,7 @@
 use flatshard_base::Error;
 
 const TERMS: &[(&str, &str)] = &[
+    ("--adapter", "`Adapter::open`"),
     ("--allow-changed-data", "`allow_changed_data`"),
     ("--allow-dropped-text", "`allow_dropped_text`"),
     ("--chat-template", "`Pretrained::replace_chat_template`"),
@@ -14,6 +15,7 @@ const TERMS: &[(&str, &str)] = &[
     ("--data-encoding", "`encoding`"),
     ("--data-path", "the loader's paths"),
     ("--json-key", "`json_key`"),
+    ("--model", "`Pretrained::open`"),
     ("--pack", "`pack`"),
     ("--pretrained-checkpoint", "`Fsdp::load_checkpoint_weights`"),
     ("--revision", "the revision"),

@@ -39,6 +39,11 @@ impl LanguageModel {
         self.backbone.load_weights(fsdp, folder)
     }
 
+    /// As [`nn::Model::load_adapter`]. Collective.
+    pub fn load_adapter(&self, fsdp: &mut Fsdp, adapter: &nn::Adapter) -> Result<()> {
+        self.model.load_adapter(fsdp, adapter)
+    }
+
     /// Runs the forward and backward pass of the cross-entropy loss, and adds that loss to the step's.
     pub fn train(&self, pass: &mut MicroBatch, batch: Batch) -> Result<()> {
         self.model.train(pass, &self.begin(batch)?)

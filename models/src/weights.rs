@@ -5,7 +5,7 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::path::Path;
 
 use flatshard_checkpoints::GrownMatrix;
-use flatshard_checkpoints::hf::{StoredPart, Weights};
+use flatshard_checkpoints::hf::{StoredPart, Weights, lora};
 use flatshard_collectives::internal::WorldAgreement;
 use flatshard_fsdp::{Fsdp, ParamSpec};
 use flatshard_kernels::{Error, Result};
@@ -29,13 +29,13 @@ pub(crate) fn load(backbone: &Backbone, fsdp: &mut Fsdp, folder: &Path, skipped_
     let stored: BTreeSet<&str> =
         weights.tensors().iter().map(|tensor| tensor.name.as_str()).filter(|name| !is_skipped(name)).collect();
     let mut parameters: BTreeMap<&str, &ParamSpec> = backbone.parameters.iter().map(|own| (own.name(), own)).collect();
+    parameters.retain(|name, _| lora::module_of(name).is_none());
     for other in fsdp.spec().params().filter(|other| stored.contains(other.name())) {
         parameters.entry(other.name()).or_insert(other);
     }
     let expert_names = expert_names_of(backbone.config.model_type());
     let parts_of = |(name, parameter): (&str, &ParamSpec)| {
-        let is_whole = weights.tensor(stored_name(&weights, name)).is_some();
-        (name.to_owned(), StoredPart::all_of(expert_names.filter(|_| !is_whole), name, parameter.shape()))
+        (name.to_owned(), weights.parts_of(expert_names, name, parameter.shape()))
     };
     let parts: BTreeMap<_, _> = parameters.into_iter().map(parts_of).collect();
     let is_tied = backbone.lm_head.is_some() && backbone.config.decoder().head.tied_to.is_some();
@@ -45,7 +45,7 @@ pub(crate) fn load(backbone: &Backbone, fsdp: &mut Fsdp, folder: &Path, skipped_
 
     let mut grown = BTreeMap::new();
     let mut read_part = |name: &str, start: usize, out: &mut [f32]| {
-        let stored = stored_name(&weights, name);
+        let stored = weights.stored_name(name);
         let read = |start, out: &mut [f32]| weights.read_f32(stored, start, out).map_err(Error::invalid);
         match weights.tensor(stored).filter(|_| may_grow(name)) {
             Some(found) => {
@@ -64,14 +64,7 @@ pub(crate) fn load(backbone: &Backbone, fsdp: &mut Fsdp, folder: &Path, skipped_
         )))
     };
     fsdp.load_weights(|name, range, out| {
-        for part in parts.get(name).into_iter().flatten() {
-            let first = part.start.max(range.start);
-            let end = (part.start + part.elements()).min(range.end);
-            if first < end {
-                read_part(&part.name, first - part.start, &mut out[first - range.start..end - range.start])?;
-            }
-        }
-        Ok(())
+        StoredPart::read(parts.get(name).map_or(&[], Vec::as_slice), range.start, out, &mut read_part)
     })
 }
 
@@ -93,12 +86,6 @@ fn is_buffer(name: &str) -> bool {
     BUFFERS.iter().any(|ending| name.ends_with(ending))
 }
 
-/// A model that was saved without its head lacks the first part of each name.
-fn stored_name<'a>(weights: &Weights, name: &'a str) -> &'a str {
-    let short = name.strip_prefix("model.").or(name.strip_prefix("transformer."));
-    short.filter(|short| weights.tensor(short).is_some()).unwrap_or(name)
-}
-
 /// `left` are the tensors that must find a place. `tied_to` is the embedding's name, if the model has a head that uses it.
 fn check<'p>(
     weights: &Weights,
@@ -111,7 +98,7 @@ fn check<'p>(
     for StoredPart { name, shape, .. } in parts {
         let has_grown =
             |found: &[usize]| may_grow(name) && found.len() == 2 && found[0] < shape[0] && found[1] == shape[1];
-        let name = stored_name(weights, name);
+        let name = weights.stored_name(name);
         left.remove(name);
         match weights.tensor(name) {
             None => differences.push(format!("{name} is missing")),
@@ -122,7 +109,7 @@ fn check<'p>(
         }
     }
     // A tied model's file may repeat the embedding as its head.
-    if left.remove(HEAD) && tied_to.is_some_and(|name| !are_equal(weights, HEAD, stored_name(weights, name))) {
+    if left.remove(HEAD) && tied_to.is_some_and(|name| !are_equal(weights, HEAD, weights.stored_name(name))) {
         differences.push(format!("{HEAD} differs from the embedding, but tie_word_embeddings is true"));
     }
     left.retain(|name| !is_buffer(name));

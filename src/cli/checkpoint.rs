@@ -5,10 +5,11 @@ use std::fmt::Write as _;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use flatshard_checkpoints::hf::{Export, Model};
+use flatshard_checkpoints::hf::{AdapterConfig, Export, Model, WithBase};
 use flatshard_checkpoints::{Checkpoint, DType, ENGINE_FILE, OPTIMIZER, Result, STATE_FILE, abandoned, find, list};
-use flatshard_kernels::{Error, ErrorKind};
+use flatshard_kernels::{Error, ErrorKind, ensure};
 use flatshard_models::{architecture_of, expert_names_of};
+use flatshard_trainer::BaseModel;
 use indicatif::{HumanBytes, HumanCount, ProgressBar, ProgressStyle};
 use serde_json::{Value, json};
 
@@ -32,7 +33,7 @@ pub(super) enum Command {
         /// A run's folder, for all checkpoints of its live line, or one step's folder
         dir: PathBuf,
     },
-    /// Write the weights as a Hugging Face model folder
+    /// Write the weights as a Hugging Face model folder, or adapters as a PEFT folder
     #[command(after_help = "Example:\n  flatshard checkpoint export runs/demo my-model --dtype bf16")]
     Export {
         /// A run's folder, for its newest checkpoint, or one step's folder
@@ -45,8 +46,14 @@ pub(super) enum Command {
         /// Write this optimizer state, such as an average of the weights, in their place; frozen parameters keep theirs
         #[arg(long, value_name = "NAME")]
         state: Option<String>,
+        /// Add a LoRA run's adapters into the model that it began with, and write that whole model
+        #[arg(long)]
+        merge: bool,
+        /// That model's folder or hub name, if it is no longer where the run found it
+        #[arg(long, value_name = "BASE")]
+        model: Option<String>,
         /// Split the weights into files of at most this size
-        #[arg(long, value_name = "SIZE", default_value = "5GB", value_parser = super::size::parse)]
+        #[arg(long, value_name = "SIZE", default_value = "5GB", value_parser = flatshard_trainer::settings::size::parse)]
         max_shard_size: u64,
         /// Replace a model that is in OUT already; other files stay
         #[arg(long)]
@@ -68,7 +75,7 @@ pub(super) fn run(command: Command) -> flatshard_kernels::Result<ExitCode> {
     let outcome = match command {
         Command::Inspect { dir, tensors, json } => inspect(&dir, tensors, json),
         Command::Verify { dir } => verify(&dir),
-        Command::Export { dir, out, dtype, state, max_shard_size, overwrite } => {
+        Command::Export { dir, out, dtype, state, merge, model, max_shard_size, overwrite } => {
             let dtype = match dtype {
                 ExportType::Fp32 => DType::F32,
                 ExportType::Bf16 => DType::BF16,
@@ -82,7 +89,7 @@ pub(super) fn run(command: Command) -> flatshard_kernels::Result<ExitCode> {
                 expert_names_of,
                 ..Export::default()
             };
-            export(&dir, &out, state.as_deref(), &options)
+            export(&dir, &out, state.as_deref(), Adapters { merge, base_model: model }, &options)
         }
     };
     outcome.map_err(|error| Error::new(ErrorKind::Checkpoint, error))
@@ -168,6 +175,10 @@ fn summarise(checkpoint: &Checkpoint, all: &[PathBuf], aside: &[PathBuf], each_t
     for (group, [count, elements, bytes]) in groups.into_iter().rev() {
         rows.push((group, format!("{count} tensors, {} elements, {}", HumanCount(elements), HumanBytes(bytes))));
     }
+    if let Ok(Some(AdapterConfig { lora, base_model, .. })) = checkpoint.adapter_config() {
+        let base = base_model.unwrap_or("random weights".to_owned());
+        rows.push(("adapters", format!("rank {}, alpha {}, on {}", lora.rank, lora.alpha, base.escape_debug())));
+    }
     rows.push(("files", checkpoint.files().map(|(name, _)| name).collect::<Vec<_>>().join(", ")));
     let older = all.iter().rev().skip(1).filter_map(|path| path.file_name()?.to_str());
     if all.len() > 1 {
@@ -230,13 +241,56 @@ fn verify(dir: &Path) -> Result<ExitCode> {
     Ok(if failed { ExitCode::FAILURE } else { ExitCode::SUCCESS })
 }
 
-fn export(dir: &Path, out: &Path, state: Option<&str>, export: &Export) -> Result<ExitCode> {
+/// What becomes of a checkpoint's adapters.
+struct Adapters {
+    merge: bool,
+    base_model: Option<String>,
+}
+
+/// The folder of the weights that a run's adapters were trained on.
+fn base_folder(config: &AdapterConfig) -> Result<PathBuf> {
+    let folder = BaseModel::of(config).folder()?;
+    folder.ok_or_else(|| {
+        Error::invalid("the run began with random weights, so there is no model to merge its adapters into")
+    })
+}
+
+fn export(dir: &Path, out: &Path, state: Option<&str>, adapters: Adapters, export: &Export) -> Result<ExitCode> {
     let checkpoint = Checkpoint::open(dir)?;
     let step = checkpoint.step();
-    let model = Model::of(&checkpoint, state)?;
+    let mut model = Model::of(&checkpoint, state)?;
+    let path = checkpoint.path().display();
+    let mut expected_files = ["config.json", "tokenizer.json"].as_slice();
+    let mut merging = None;
+    if let Some(mut config) = checkpoint.adapter_config()? {
+        if adapters.base_model.is_some() {
+            config = AdapterConfig { base_model: adapters.base_model, revision: None, ..config };
+        }
+        if adapters.merge {
+            let experts = model.model_type().as_deref().and_then(expert_names_of);
+            merging = Some((model.merge(&config.lora)?, WithBase::open(&checkpoint, &base_folder(&config)?, experts)?));
+        } else {
+            model = model.into_peft(&config)?;
+            expected_files = &[];
+        }
+    } else {
+        ensure!(
+            checkpoint.base_weights()?.is_empty(),
+            "{path} does not say what its adapters' settings are; export it with `Export::lora`"
+        );
+        ensure!(
+            !adapters.merge && adapters.base_model.is_none(),
+            "{path} has no adapters; leave out --merge and --model"
+        );
+    }
     let bytes = export.bytes(&model);
     let bar = progress_bar(format!("exporting step {step}"), bytes);
-    let read = &mut |name: &str, start, values: &mut [f32]| checkpoint.read_f32(name, start, values);
+    let read = &mut |name: &str, start, values: &mut [f32]| match &mut merging {
+        Some((merger, both)) => {
+            merger.read(&mut |name, start, values| both.read(name, start, values), name, start, values)
+        }
+        None => checkpoint.read_f32(name, start, values),
+    };
     let exported = export.write(&model, read, out, &mut |bytes| bar.inc(bytes))?;
     drop(bar);
     let parameters = HumanCount(exported.parameters);
@@ -244,9 +298,7 @@ fn export(dir: &Path, out: &Path, state: Option<&str>, export: &Export) -> Resul
     let bytes = HumanBytes(bytes);
     let what = state.map_or(String::new(), |state| format!("{} of ", state.escape_debug()));
     say(format_args!("exported {what}step {step} to {}: {parameters} parameters in {dtype}, {bytes}", out.display()));
-    for name in
-        ["config.json", "tokenizer.json"].into_iter().filter(|name| !exported.files.iter().any(|file| file == name))
-    {
+    for name in expected_files.iter().filter(|&name| !exported.files.iter().any(|file| file == name)) {
         note(format_args!("note: the checkpoint has no {name}, so none was exported"));
     }
     Ok(ExitCode::SUCCESS)

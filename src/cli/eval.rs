@@ -31,10 +31,13 @@ pub(super) struct Args {
 }
 
 pub(super) fn hide_unless_used(arg: Arg) -> Arg {
-    const USED: [&str; 11] = [
+    const USED: [&str; 14] = [
         "json",
         "config_file",
         "nproc_per_node",
+        "adapter",
+        "offload",
+        "gpu_memory",
         "load",
         "pretrained_checkpoint",
         "micro_batch_size",

@@ -10,7 +10,6 @@ mod launch;
 mod log;
 pub(crate) mod output;
 mod plan;
-mod size;
 mod stress;
 mod train;
 

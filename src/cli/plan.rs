@@ -5,8 +5,8 @@ use std::process::ExitCode;
 use flatshard_data::progress::counted;
 use flatshard_fsdp::{Keep, MemoryKind, MeshAxis, Transport};
 use flatshard_kernels::internal::DeviceInternals;
-use flatshard_kernels::{Device, Result, ensure};
-use flatshard_trainer::settings::DeviceChoice;
+use flatshard_kernels::{Device, FreeHostMemory, Result, ensure};
+use flatshard_trainer::settings::{DeviceChoice, size};
 use flatshard_trainer::{
     Cluster, Job, JobEstimate, NVLINK_GB_PER_S, chosen_flags, describe_mesh, free_bytes, planned_job,
 };
@@ -23,24 +23,21 @@ Examples:
   flatshard plan --config run.toml --json
       What `flatshard train --config run.toml` would allocate on this machine.";
 
+/// What a rank is taken to have of its host, where that is another machine.
+const USUAL_HOST_BYTES: usize = 128 << 30;
+
 #[derive(clap::Args)]
 #[group(id = "plan")]
 #[command(after_help = EXAMPLES)]
 pub(super) struct Args {
-    /// Plan for GPUs of this size, such as 80GiB [default: this machine's device; 80GiB if --device cuda finds none]
-    #[arg(long, value_name = "SIZE", value_parser = gpu_memory)]
-    gpu_memory: Option<u64>,
+    /// The memory of each node that offload may take [default: what is free here; without a GPU, 128GiB a rank]
+    #[arg(long, value_name = "SIZE", value_parser = size::memory)]
+    host_memory: Option<usize>,
     /// Print JSON
     #[arg(long)]
     json: bool,
     #[command(flatten)]
     train: train::Args,
-}
-
-/// No GPU has so few bytes, so a small bare number means GiB.
-fn gpu_memory(text: &str) -> Result<u64, String> {
-    let is_bare = text.parse::<f64>().is_ok_and(|number| number < 1e4);
-    super::size::parse(&format!("{text}{}", if is_bare { "GiB" } else { "" }))
 }
 
 struct Answer<'a> {
@@ -59,20 +56,27 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
     let settings = &args.train.settings;
     let nodes = args.train.nodes.count();
     let device = settings.engine.device;
-    ensure!(args.gpu_memory.is_none() || device != DeviceChoice::Cpu, "--gpu-memory contradicts --device cpu");
-    let on_gpu = args.gpu_memory.is_some() || device == DeviceChoice::Cuda || device.gpus()? > 0;
+    let gpu_memory = settings.engine.gpu_memory;
+    ensure!(gpu_memory.is_none() || device != DeviceChoice::Cpu, "--gpu-memory contradicts --device cpu");
+    let on_gpu = gpu_memory.is_some() || device == DeviceChoice::Cuda || device.gpus()? > 0;
     let per_node = args.train.ranks_per_node(on_gpu);
     let ranks = args.train.ranks(on_gpu);
     ensure!(ranks.is_multiple_of(nodes), "{ranks} ranks cannot be spread over {nodes} nodes");
-    let memory = match args.gpu_memory {
-        Some(bytes) => usize::try_from(bytes).unwrap_or(usize::MAX),
+    let memory = match gpu_memory {
+        Some(bytes) => bytes,
         None if on_gpu => {
             let gpu = Device::cuda(0).ok().and_then(|gpu| gpu.context()?.free_and_total_bytes().ok());
             gpu.map_or(80 << 30, |(_, total)| total)
         }
         None => free_bytes(&Device::cpu())?.map_or(usize::MAX, |free| free / per_node.max(1)),
     };
-    let cluster = Cluster { nodes, memory };
+    let host_memory = match args.host_memory {
+        Some(bytes) => bytes / per_node.max(1),
+        None if !on_gpu => usize::MAX,
+        None if DeviceChoice::Auto.gpus().unwrap_or(0) == 0 => USUAL_HOST_BYTES,
+        None => FreeHostMemory::measure().map_or(usize::MAX, |free| free.resident / per_node.max(1)),
+    };
+    let cluster = Cluster { nodes, memory, host_memory };
     let given = planned_job(settings, ranks, on_gpu)?;
     let job = cluster.choose(&given)?;
     ensure!(
@@ -83,7 +87,8 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
     let parameters = job.declare()?.1.parameter_count();
     let ways = asked.alternatives(nodes)?;
     let meshes = cluster.on_each_mesh(&job);
-    let fastest = cluster.advise(&asked, ways.iter().chain(&meshes).flatten())?;
+    let offloaded = Some(&asked).filter(|asked| asked.plan.host_memory_bytes() > 0);
+    let fastest = cluster.advise(&asked, ways.iter().chain(&meshes).flatten().chain(offloaded))?;
     let transports = if ranks > nodes { cluster.transports(&given) } else { Vec::new() };
     let answer =
         Answer { given: &given, asked: &asked, ways: &ways, meshes: &meshes, fastest, transports, cluster, parameters };
@@ -103,6 +108,7 @@ impl Answer<'_> {
             "chosen_flags": chosen_flags(self.given, &way.job),
             "peak_memory_bytes": way.plan.peak_memory_bytes(),
             "memory_bytes": kinds.collect::<Map<_, _>>(),
+            "host_memory_bytes": way.plan.host_memory_bytes(),
             "estimated_library_bytes": way.library_bytes(),
             "total_memory_bytes": way.total_bytes(),
             "bytes_sent_per_step": way.bytes_sent,
@@ -110,7 +116,7 @@ impl Answer<'_> {
             "context_bytes_sent_per_step": way.bytes_sent_along(MeshAxis::Context),
             "expert_bytes_sent_per_step": way.bytes_sent_along(MeshAxis::Expert),
             "needed_link_gb_per_s": way.job.on_gpu.then(|| way.needed_link() / 1e9),
-            "fits": way.total_bytes() <= self.cluster.memory,
+            "fits": self.cluster.fits(way),
         })
     }
 
@@ -125,6 +131,7 @@ impl Answer<'_> {
             ("device", json!(if job.on_gpu { "cuda" } else { "cpu" })),
             ("precision", json!(job.settings.engine.precision(job.on_gpu).name())),
             ("available_memory_bytes", json!(self.cluster.memory)),
+            ("available_host_memory_bytes", json!(job.on_gpu.then_some(self.cluster.host_memory))),
             ("fastest_flags", json!(self.fastest.map(|way| way.flags_in_place_of(self.asked)))),
             ("strategies", self.ways.iter().flatten().map(|way| self.way_json(way)).collect()),
             ("meshes", self.meshes.iter().flatten().map(|way| self.way_json(way)).collect()),
@@ -137,14 +144,14 @@ impl Answer<'_> {
 
     /// Marked if it does not fit.
     fn memory_cell(&self, way: &JobEstimate) -> String {
-        bytes(way.total_bytes()) + if way.total_bytes() <= self.cluster.memory { " " } else { "*" }
+        bytes(way.total_bytes()) + if self.cluster.fits(way) { " " } else { "*" }
     }
 
     /// Only where plain sharding is not enough, or another mesh is in use.
     fn shown_meshes(&self) -> &[[JobEstimate; 2]] {
         let is_plain = |way: &JobEstimate| {
             let engine = &way.job.settings.engine;
-            engine.model_parallel_size() == 1 && !engine.recompute() && way.total_bytes() <= self.cluster.memory
+            engine.model_parallel_size() == 1 && !engine.recompute() && self.cluster.fits(way)
         };
         let is_needless = self.meshes.len() < 2 || (is_plain(self.asked) && self.fastest.is_some_and(is_plain));
         if is_needless { &[] } else { self.meshes }
@@ -224,7 +231,7 @@ impl Answer<'_> {
             format!(
                 "save:  {} on the disk for each checkpoint, through {} of the host's memory for each rank",
                 HumanBytes(plan.checkpoint_bytes()),
-                HumanBytes(plan.checkpoint_bytes() / job.ranks as u64)
+                HumanBytes(plan.snapshot_bytes() / job.ranks as u64)
             ),
         ];
         if job.settings.engine.has_mesh() {
@@ -251,11 +258,28 @@ impl Answer<'_> {
         for &kind in MemoryKind::ALL {
             lines.push(memory_line(&kind.name().replace('_', " "), plan.memory_bytes(kind)));
         }
+        let offloaded = plan.host_memory_bytes();
+        if !job.on_gpu && offloaded > 0 {
+            lines.push(memory_line("offloaded", offloaded));
+        }
         if job.on_gpu {
             lines.push(memory_line("CUDA (an estimate)", self.asked.library_bytes()));
         }
         let verdict = if total <= self.cluster.memory { "fits" } else { "does not fit" };
         lines.push(format!("  {:<20}{:>12}  {verdict}", "total", bytes(total)));
+        if job.on_gpu && offloaded > 0 {
+            let verdict = if offloaded <= self.cluster.host_memory { "fits" } else { "does not fit" };
+            lines.push(format!(
+                "{}  {verdict} in {}",
+                memory_line("on the host", offloaded),
+                bytes(self.cluster.host_memory)
+            ));
+            for &kind in MemoryKind::ALL.iter().filter(|&&kind| plan.offloaded_bytes(kind) > 0) {
+                lines.push(memory_line(&format!("  {}", kind.name().replace('_', " ")), plan.offloaded_bytes(kind)));
+            }
+            let uploaded = plan.bytes_uploaded(rounds).iter().sum::<u64>();
+            lines.push(memory_line("uploaded a step", uploaded as usize));
+        }
         lines.push(format!("  {:<20}{:>12}", "sent a step", HumanBytes(*bytes_sent).to_string()));
         for axis in [MeshAxis::Tensor, MeshAxis::Context, MeshAxis::Expert]
             .into_iter()
@@ -288,6 +312,7 @@ impl Answer<'_> {
         if self.ways.iter().flatten().any(|way| way.job.settings.engine.replicas > 1) {
             lines.push("Rows with replicas have --outer-dp-sharding-strategy optim.".to_owned());
         }
+        lines.extend(job.settings.engine.offload_flag().map(|flag| format!("All rows have {flag}.")));
         if self.cluster.nodes > 1 && job.settings.engine.transport == Transport::Peer {
             lines.push("Rows without replicas have --transport collectives, since peers share a node.".to_owned());
         }
@@ -299,7 +324,7 @@ impl Answer<'_> {
             .chain(self.shown_meshes())
             .flatten()
             .chain(&self.transports)
-            .any(|way| way.total_bytes() > self.cluster.memory)
+            .any(|way| !self.cluster.fits(way))
         {
             lines.push("* does not fit".to_owned());
         }
@@ -312,8 +337,11 @@ impl Answer<'_> {
                 "\nfastest with 5% to spare, by an estimate, in place of your own such flags:\n  {}",
                 way.flags_in_place_of(self.asked)
             ),
-            None => format!("\nnone fits; {}", self.asked.remedy(self.cluster.memory)),
+            None => format!("\nnone fits; {}", self.cluster.remedy(self.given, self.asked)),
         });
+        if self.fastest.is_some() {
+            lines.extend(Some(self.cluster.suggestion(self.given, self.asked)).filter(|line| !line.is_empty()));
+        }
         if !job.on_gpu && job.settings.engine.device == DeviceChoice::Auto {
             lines.push("this machine has no GPU; --gpu-memory 80GiB plans for GPUs of that size".to_owned());
         }

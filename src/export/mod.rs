@@ -7,7 +7,7 @@ use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
 
-use flatshard_checkpoints::hf::{self, Model, ReadTensor};
+use flatshard_checkpoints::hf::{self, AdapterConfig, Lora, Model, ReadTensor, WithBase, lora};
 use flatshard_kernels::ensure;
 use serde::Serialize;
 
@@ -41,6 +41,9 @@ pub struct Export {
     pretrained_files: Option<BTreeMap<String, Vec<u8>>>,
     files: BTreeMap<String, Vec<u8>>,
     name_maps: Vec<NameMap>,
+    lora: Option<Lora>,
+    merges: bool,
+    base_model: Option<String>,
     /// The first setting that was wrong, which the export reports.
     mistake: Option<Error>,
 }
@@ -62,6 +65,9 @@ impl Export {
             pretrained_files: None,
             files: BTreeMap::new(),
             name_maps: Vec::new(),
+            lora: None,
+            merges: false,
+            base_model: None,
             mistake: None,
         }
     }
@@ -109,6 +115,23 @@ impl Export {
         Self { state: Some(name.into()), ..self }
     }
 
+    /// Says that the model has these adapters, and so writes a PEFT folder of those alone. A checkpoint of the command
+    /// says so itself.
+    pub fn lora(self, lora: &Lora) -> Self {
+        Self { lora: Some(lora.clone()), ..self }
+    }
+
+    /// Adds the adapters into their layers' weights instead, and writes the whole model. An engine has those weights
+    /// rounded to its precision, and a checkpoint takes them from its [base model](Self::base_model).
+    pub fn merge(self, merges: bool) -> Self {
+        Self { merges, ..self }
+    }
+
+    /// The model under the adapters: what a PEFT folder names, and to merge a checkpoint, the folder with its weights.
+    pub fn base_model(self, name_or_path: impl Into<String>) -> Self {
+        Self { base_model: Some(name_or_path.into()), ..self }
+    }
+
     /// Writes only the parameters whose name passes. Filters and renames apply in the order in which they are given.
     pub fn filter(mut self, keep: impl Fn(&str) -> bool + Send + Sync + 'static) -> Self {
         self.name_maps.push(Arc::new(move |name| keep(name).then(|| name.to_owned())));
@@ -136,7 +159,9 @@ impl Export {
     /// Exports an engine's main weights to the folder `out`. Rank 0 writes, with its own settings, and every rank returns
     /// when it is done, with the same result. Each holds one whole parameter at a time in the host's memory. Collective.
     pub fn write(&self, fsdp: &Fsdp, out: impl AsRef<Path>) -> Result<()> {
-        gather::to_rank_zero(fsdp, self.state.as_deref(), |model, read| self.write_model(model, read, out.as_ref()))
+        gather::to_rank_zero(fsdp, self.state.as_deref(), |model, read| {
+            self.write_model(model, self.adapter_config(None), read, out.as_ref())
+        })
     }
 
     /// Exports the newest checkpoint in a run's folder, or the one that `checkpoint` names, with the config and tokenizer
@@ -144,10 +169,26 @@ impl Export {
     pub fn write_checkpoint(&self, checkpoint: impl AsRef<Path>, out: impl AsRef<Path>) -> Result<()> {
         let checkpoint = flatshard_checkpoints::Checkpoint::open(checkpoint)?;
         let model = Model::of(&checkpoint, self.state.as_deref())?;
-        self.write_model(model, &mut |name, start, values| checkpoint.read_f32(name, start, values), out.as_ref())
+        let adapters = self.adapter_config(checkpoint.adapter_config()?);
+        if !self.merges || adapters.is_none() {
+            let mut read = |name: &str, start, values: &mut [f32]| checkpoint.read_f32(name, start, values);
+            return self.write_model(model, adapters, &mut read, out.as_ref());
+        }
+        let base = adapters.as_ref().and_then(|config| config.base_model.clone());
+        let base =
+            base.ok_or_else(|| Error::invalid("to merge a checkpoint, give `Export::base_model` that model's folder"))?;
+        let experts = model.model_type().as_deref().and_then(self.options.expert_names_of);
+        let mut both = WithBase::open(&checkpoint, base.as_ref(), experts)?;
+        self.write_model(model, adapters, &mut |name, start, values| both.read(name, start, values), out.as_ref())
     }
 
-    fn write_model(&self, source: Model, read: ReadTensor, out: &Path) -> Result<()> {
+    fn adapter_config(&self, saved: Option<AdapterConfig>) -> Option<AdapterConfig> {
+        let mut config = self.lora.clone().map(AdapterConfig::new).or(saved)?;
+        config.base_model = self.base_model.clone().or(config.base_model);
+        Some(config)
+    }
+
+    fn write_model(&self, source: Model, adapters: Option<AdapterConfig>, read: ReadTensor, out: &Path) -> Result<()> {
         if let Some(mistake) = &self.mistake {
             return Err(mistake.clone());
         }
@@ -163,7 +204,25 @@ impl Export {
             );
         }
         ensure!(!model.tensors.is_empty(), "the export has no parameter; let `filter` keep at least one");
-        self.options.write(&model, read, out, &mut |_| ()).map(drop)
+        let has_adapters = model.tensors.keys().any(|name| lora::module_of(name).is_some());
+        ensure!(
+            adapters.is_some() || !(has_adapters || self.merges),
+            "give `Export::lora` the settings of the model's adapters"
+        );
+        match adapters {
+            Some(config) if self.merges => {
+                let mut merger = model.merge(&config.lora)?;
+                self.options.write(
+                    &model,
+                    &mut |name, start, values| merger.read(read, name, start, values),
+                    out,
+                    &mut |_| (),
+                )
+            }
+            Some(config) => self.options.write(&model.into_peft(&config)?, read, out, &mut |_| ()),
+            None => self.options.write(&model, read, out, &mut |_| ()),
+        }
+        .map(drop)
     }
 }
 

@@ -94,12 +94,13 @@ fn a_frozen_head_takes_no_memory_for_fp8() {
 
 #[test]
 fn the_ranks_that_are_advised_are_the_fewest_that_fit() {
-    let job = "--gpu-memory 10 --nproc-per-node 8 --seq-length 4096";
+    let job = "--gpu-memory 10 --nproc-per-node 8 --seq-length 4096 --offload none";
     let mut command = Folder::new().command(&format!("plan {job} --nnodes 2 --transport peer --model"));
     command.arg(format!("{}/benches/models/llama-8b.json", env!("CARGO_MANIFEST_DIR"))).current_dir("/");
     let text = succeed(&mut command).0;
     let (ranks, flags) =
         text.split_once("it would fit on ").unwrap().1.split_once(" ranks that each have as much, with").unwrap();
+    let flags = flags.split(';').next().unwrap();
     let nodes = ranks.parse::<usize>().unwrap() / 8;
     assert_eq!(plan("8b", &format!("{job} --nnodes {nodes} {flags}"))["fits"], true, "{text}");
     let fewer = plan("8b", &format!("{job} --nnodes {} --micro-batch-size 1", nodes - 1));

@@ -10,6 +10,8 @@ use crate::{Job, memory};
 const NETWORK_COST: u64 = 9;
 /// What an H100's NVLink carries each way in practice.
 pub const NVLINK_GB_PER_S: f64 = 350.0;
+/// What PCIe 5 carries each way between a GPU and its host, while both are in use.
+const HOST_BYTES_PER_SECOND: f64 = 49e9;
 /// A micro-batch takes as long as if it had so many tokens more, for reading weights and gradients and for idle tails.
 const TOKENS_OF_OVERHEAD: usize = 280;
 /// The share of compute or traffic, whichever is shorter, that overlap does not hide.
@@ -44,7 +46,9 @@ impl JobEstimate {
 
     /// The buffers and the libraries together.
     pub fn total_bytes(&self) -> usize {
-        self.plan.peak_memory_bytes() + self.library_bytes()
+        // A CPU's device is its host.
+        let offloaded = if self.job.on_gpu { 0 } else { self.plan.host_memory_bytes() };
+        self.plan.peak_memory_bytes() + offloaded + self.library_bytes()
     }
 
     /// The flags that set this way apart from the defaults.
@@ -65,6 +69,7 @@ impl JobEstimate {
         if engine.recompute() {
             flags.push("--recompute".to_owned());
         }
+        flags.extend(engine.offload_flag());
         flags.join(" ")
     }
 
@@ -146,8 +151,8 @@ impl JobEstimate {
         let job = &self.job;
         let group = job.settings.engine.model_parallel_size();
         let heads = job.config.heads();
-        let of_weights = job.config.training_flops_per_token(1);
-        let of_attention = job.config.training_flops_per_token(job.seq_length()) - of_weights;
+        let of_weights = job.training_flops_per_token(1);
+        let of_attention = job.training_flops_per_token(job.seq_length()) - of_weights;
         // The rank with the most heads sets the pace.
         let flops = of_weights / group as f64 + of_attention * heads.div_ceil(group) as f64 / heads as f64;
         tokens * flops / self.matmul_flops()
@@ -193,7 +198,10 @@ impl JobEstimate {
         let waits_for_adds =
             compute / 3.0 * (self.added_bytes_per_second() / self.tokens() as f64 / link - 1.0).max(0.0);
         let busy = compute + waits_for_adds + self.exposed_activations_cost(nodes) / link;
-        Ok(busy.max(traffic) + EXPOSED_SHARE * compute.min(traffic))
+        let [of_update, beside_visits] =
+            self.plan.bytes_uploaded(job.rounds()).map(|bytes| bytes as f64 / HOST_BYTES_PER_SECOND);
+        let traffic = traffic.max(beside_visits);
+        Ok(busy.max(traffic) + EXPOSED_SHARE * compute.min(traffic) + of_update)
     }
 
     /// The bytes of weights and gradients, as if all stayed within a node.
@@ -237,10 +245,5 @@ impl JobEstimate {
         EXPOSED_TENSOR_SHARE * cost(MeshAxis::Tensor, engine.tensor_model_parallel_size)
             + cost(MeshAxis::Context, engine.model_parallel_size())
             + cost(MeshAxis::Expert, self.job.ranks / engine.replicas)
-    }
-
-    /// What would make the job fit in `memory`, when no way to shard it does.
-    pub fn remedy(&self, memory: usize) -> String {
-        memory::remedy(&self.job, memory)
     }
 }

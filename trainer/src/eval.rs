@@ -15,10 +15,11 @@ use flatshard_models::LanguageModel;
 use indicatif::{HumanCount, ProgressBar};
 use serde_json::{Value, json};
 
-use crate::run::{EvalSetup, EvalWeights};
+use crate::rank_device::RankDevice;
+use crate::run::EvalSetup;
 use crate::settings::Settings;
 use crate::signals::{self, ExitOnSignal};
-use crate::trainer::{self, RankDevice};
+use crate::trainer;
 use crate::validation::{Losses, SourceLoss};
 use crate::{logs, metrics};
 
@@ -48,18 +49,20 @@ pub fn evaluate(settings: &Settings, as_json: bool, world: &World) -> Result<()>
 fn measure(EvalSetup { job: asked, weights, validation, .. }: &EvalSetup, world: &World) -> Result<Losses> {
     let rank_device = RankDevice::open(asked, world)?;
     let job = &rank_device.choose(asked)?;
-    trainer::announce_choice(asked, job);
+    rank_device.announce_choice(asked, job)?;
     let (spec, blueprint) = job.declare()?;
     world.agree("the data to evaluate", &[("the number of samples".to_owned(), validation.samples().to_string())])?;
     let mut fsdp = job.engine(spec).build(&job.settings.engine.world(world)?, &rank_device.device)?;
     let model = LanguageModel::new(blueprint, &fsdp)?;
-    let origin = match weights {
-        EvalWeights::Checkpoint(path) => fsdp.load_checkpoint_weights(path).map(|()| path.display().to_string())?,
-        EvalWeights::Folder(path) => {
-            model.load_weights(&mut fsdp, path).map(|()| job.settings.model.model.clone().unwrap_or_default())?
-        }
-        EvalWeights::Random => "random weights".to_owned(),
+    weights.load(&model, &mut fsdp)?;
+    let mut origin = match (&weights.checkpoint, &weights.model) {
+        (Some(path), _) => path.display().to_string(),
+        (None, Some(_)) => job.settings.model.model.clone().unwrap_or_default(),
+        (None, None) => "random weights".to_owned(),
     };
+    if let Some(folder) = &job.settings.lora.adapter {
+        origin = format!("{origin} with the adapters of {}", folder.display());
+    }
     let precision = job.precision();
     tracing::info!("evaluating {origin} on {}, in {precision}", counted(validation.samples(), "sample"));
     if job.settings.engine.pretend_world.is_some() {

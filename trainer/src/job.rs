@@ -1,11 +1,12 @@
 //! What a run's settings amount to before any data is read or memory taken.
 
+use flatshard_checkpoints::hf::{Lora, lora};
 use flatshard_data::{GPU_TILE_ROWS, MicroBatchData, Share, room};
-use flatshard_fsdp::{AdamW, Builder, Fsdp, ModelSpec, Options, Plan, Precision, Sgd};
-use flatshard_kernels::{Result, ensure};
+use flatshard_fsdp::{AdamW, Builder, Fsdp, ModelSpec, Muon, Optimizer, Options, Plan, Precision, Sgd};
+use flatshard_kernels::{DType, Result, ensure};
 use flatshard_models::{Blueprint, Config, ModelOptions};
 
-use crate::settings::{OptimizerKind, Settings};
+use crate::settings::{OptimizerKind, Settings, StateType};
 
 /// The tokens of a micro-batch with which FP8 is at full speed.
 const FP8_TOKENS: usize = 8192;
@@ -19,6 +20,8 @@ pub struct Job {
     pub settings: Settings,
     /// The model's shape.
     pub config: Config,
+    /// Its adapters, if those are all that trains.
+    pub lora: Option<Lora>,
     /// How many ranks share the work.
     pub ranks: usize,
     /// Whether they are GPUs.
@@ -144,14 +147,21 @@ impl Job {
     /// The mean work of training on a token of these micro-batches, in which attention ends with each document.
     pub(crate) fn flops_per_token(&self, batches: &[MicroBatchData]) -> f64 {
         let spans = || batches.iter().flat_map(MicroBatchData::attention_spans);
-        let flops: f64 = spans().map(|span| span as f64 * self.config.training_flops_per_token(span)).sum();
+        let flops: f64 = spans().map(|span| span as f64 * self.training_flops_per_token(span)).sum();
         flops / spans().sum::<usize>().max(1) as f64
+    }
+
+    /// In a document of this length. Frozen weights need no gradient, which is a third of their work.
+    pub(crate) fn training_flops_per_token(&self, length: usize) -> f64 {
+        let spared = if self.lora.is_some() { self.config.training_flops_per_token(1) / 3.0 } else { 0.0 };
+        self.config.training_flops_per_token(length) - spared
     }
 
     /// The highest learning rate. A model that is trained already gets a lower one by default.
     pub(crate) fn lr(&self) -> f64 {
         self.settings.optimizer.lr.unwrap_or(match self.fine_tunes {
             _ if self.is_builtin() => 4e-3,
+            _ if self.lora.is_some() => 2e-4,
             true => 2e-5,
             false => 3e-4,
         })
@@ -184,16 +194,23 @@ impl Job {
     /// The engine for a `spec` from [`Self::declare`], with the job's options and optimizer.
     pub(crate) fn engine(&self, spec: ModelSpec) -> Builder {
         let builder = Fsdp::builder(spec).options(self.options());
+        if self.only_evaluates { builder } else { builder.optimizer(self.optimizer()) }
+    }
+
+    fn optimizer(&self) -> Box<dyn Optimizer> {
         let flags = &self.settings.optimizer;
+        let moments = match flags.optimizer_state_dtype {
+            StateType::Fp32 => DType::F32,
+            StateType::Bf16 => DType::BF16,
+        };
+        let adam = AdamW::new(self.lr()).betas(flags.adam_beta1, flags.adam_beta2).eps(flags.adam_eps);
+        let adam = adam.weight_decay(flags.weight_decay).moments(moments);
         match flags.optimizer {
-            _ if self.only_evaluates => builder,
-            OptimizerKind::Adam => {
-                let adam = AdamW::new(self.lr()).betas(flags.adam_beta1, flags.adam_beta2).eps(flags.adam_eps);
-                builder.optimizer(adam.weight_decay(flags.weight_decay))
-            }
-            OptimizerKind::Sgd => {
-                builder.optimizer(Sgd::new(self.lr()).momentum(flags.sgd_momentum).weight_decay(flags.weight_decay))
-            }
+            OptimizerKind::Adam => Box::new(adam),
+            OptimizerKind::Muon => Box::new(Muon::new(adam).momentum(flags.muon_momentum)),
+            OptimizerKind::Sgd => Box::new(
+                Sgd::new(self.lr()).momentum(flags.sgd_momentum).weight_decay(flags.weight_decay).moments(moments),
+            ),
         }
     }
 
@@ -212,7 +229,7 @@ impl Job {
             .tensor_parallel(engine.tensor_model_parallel_size)
             .context_parallel(engine.context_parallel_size)
             .expert_parallel(engine.expert_model_parallel_size)
-            .allow_new_tokens(self.grown_from.is_some())
+            .allow_new_tokens(self.grown_from.is_some() || self.lora.as_ref().is_some_and(may_have_new_tokens))
             .forward_only(self.only_evaluates)
             .recompute(engine.recompute())
             .pad_widths(self.on_gpu)
@@ -222,10 +239,28 @@ impl Job {
         if engine.deterministic_mode {
             options = options.mlp_tokens_at_once(usize::MAX);
         }
+        let options = self.lora.iter().cloned().fold(options, ModelOptions::lora);
         let options = run.freeze.iter().fold(options, ModelOptions::freeze);
         let mut spec = ModelSpec::new();
         let blueprint = Blueprint::new(&mut spec, &self.config_with_flags(), &options)?;
+        self.check_new_tokens_train(&spec)?;
         Ok((spec, blueprint))
+    }
+
+    fn check_new_tokens_train(&self, spec: &ModelSpec) -> Result<()> {
+        let vocab_size = self.config.vocab_size();
+        let Some(adapters) = self.lora.as_ref().filter(|_| self.grown_from.is_some_and(|old| old < vocab_size)) else {
+            return Ok(());
+        };
+        let tables = spec.params().filter(|param| param.is_embedding_or_output() && param.shape()[0] == vocab_size);
+        let frozen = tables.filter(|param| lora::is_base(adapters, param.name()));
+        let modules = Vec::from_iter(frozen.filter_map(|param| param.name().rsplit('.').nth(1)));
+        ensure!(
+            modules.is_empty(),
+            "the tokenizer adds tokens, whose embeddings adapters cannot learn; add --lora-modules-to-save {}",
+            modules.join(" ")
+        );
+        Ok(())
     }
 
     pub(crate) fn config_with_flags(&self) -> Config {
@@ -245,11 +280,11 @@ impl Job {
     /// Every buffer that a rank will allocate.
     pub fn plan(&self) -> Result<Plan> {
         self.settings.engine.check_ranks(self.ranks)?;
-        let optimizer = &self.settings.optimizer;
-        let states = match optimizer.optimizer {
-            OptimizerKind::Adam => 2,
-            OptimizerKind::Sgd => usize::from(optimizer.sgd_momentum > 0.0),
-        };
-        Plan::new(&self.declare()?.0, &self.options(), self.ranks, states)
+        Plan::for_optimizer(&self.declare()?.0, &self.options(), self.ranks, &self.optimizer())
     }
+}
+
+/// Whether the vocabulary of a model with these adapters can be larger than its base model's.
+pub(crate) fn may_have_new_tokens(lora: &Lora) -> bool {
+    !lora.modules_to_save.is_empty()
 }

@@ -1,19 +1,16 @@
 //! Checks the memory plan before anything is allocated, and says what would fit instead.
 
-use std::fs;
-use std::path::Path;
-
 use flatshard_fsdp::{Keep, Strategy, Transport};
 use flatshard_kernels::internal::DeviceInternals;
-use flatshard_kernels::{Device, Error, ErrorKind, Result};
+use flatshard_kernels::{Device, Error, ErrorKind, FreeHostMemory, Result};
 use indicatif::HumanBytes;
 
-use crate::Job;
 use crate::meshes::{mesh_flags, meshes};
 use crate::planner::USABLE_SHARE;
+use crate::{Cluster, Job, JobEstimate};
 
 /// A GPU's context, its loaded kernels, and cuBLASLt with its workspace.
-const CUDA_BYTES: usize = 768 << 20;
+pub(crate) const CUDA_BYTES: usize = 768 << 20;
 /// The buffers of one NCCL communicator.
 const NCCL_BYTES: usize = 512 << 20;
 /// The most ranks that a suggestion names.
@@ -25,20 +22,8 @@ const NODE: usize = 8;
 pub fn free_bytes(device: &Device) -> Result<Option<usize>> {
     match device.context() {
         Some(context) => Ok(Some(context.free_and_total_bytes()?.0)),
-        None => Ok(free_host_bytes()),
+        None => Ok(FreeHostMemory::measure().map(|free| free.with_swap)),
     }
-}
-
-pub(crate) fn free_host_bytes() -> Option<usize> {
-    let memory = fs::read_to_string("/proc/meminfo").unwrap_or_default();
-    let kibibytes = |key: &str| memory.split_once(key)?.1.split_whitespace().next()?.parse::<usize>().ok();
-    let available = kibibytes("MemAvailable:").map(|free| 1024 * (free + kibibytes("SwapFree:").unwrap_or(0)));
-    let groups = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
-    let group =
-        Path::new("/sys/fs/cgroup").join(groups.lines().find_map(|line| line.strip_prefix("0::/")).unwrap_or(""));
-    let limits =
-        group.ancestors().filter_map(|group| fs::read_to_string(group.join("memory.max")).ok()?.trim().parse().ok());
-    limits.chain(available).min()
 }
 
 /// An estimate of what CUDA's libraries take besides the buffers.
@@ -63,26 +48,28 @@ pub(crate) fn library_bytes(job: &Job) -> usize {
     if *on_gpu { CUDA_BYTES + groups * NCCL_BYTES } else { 0 }
 }
 
-/// Refuses a job that needs more than `free` bytes on each rank.
-pub(crate) fn check(job: &Job, free: usize) -> Result<()> {
-    let needed = job.plan()?.peak_memory_bytes();
-    if needed <= free {
+/// Refuses a job if the way that was `chosen` for it needs more than the cluster has.
+pub(crate) fn check(asked: &Job, chosen: &JobEstimate, cluster: Cluster) -> Result<()> {
+    if cluster.fits(chosen) {
         return Ok(());
     }
-    let [needed, free_text] = [needed, free].map(|bytes| HumanBytes(bytes as u64));
-    let place = if job.on_gpu { "GPU memory" } else { "memory" };
-    let message = format!(
-        "this run needs {needed} of {place} on each rank, and {free_text} is free for each; {}",
-        // The context has taken its share already.
-        remedy(job, if job.on_gpu { free.saturating_add(CUDA_BYTES) } else { free })
-    );
+    let (needed, place, free) = match chosen.job.on_gpu {
+        _ if chosen.total_bytes() <= cluster.memory => {
+            (chosen.plan.host_memory_bytes(), "the host's memory", cluster.host_memory)
+        }
+        true => (chosen.total_bytes(), "GPU memory", cluster.memory),
+        false => (chosen.total_bytes(), "memory", cluster.memory),
+    };
+    let [needed, free] = [needed, free].map(|bytes| HumanBytes(bytes as u64));
+    let remedy = cluster.remedy(asked, chosen);
+    let message = format!("this run needs {needed} of {place} on each rank, and {free} is free for each; {remedy}");
     Err(Error::new(ErrorKind::OutOfMemory, message))
 }
 
 /// The savings that cost least come first. `memory` must hold CUDA's libraries too, and on a GPU the planner's margin.
 pub(crate) fn remedy(job: &Job, memory: usize) -> String {
     let memory = if job.on_gpu { (memory as f64 * USABLE_SHARE) as usize } else { memory };
-    let fits = |job: &Job| job.plan().is_ok_and(|plan| plan.peak_memory_bytes() + library_bytes(job) <= memory);
+    let fits = |job: &Job| JobEstimate::new(job.clone()).is_ok_and(|way| way.total_bytes() <= memory);
     type MemorySaver = (&'static str, fn(&mut Job));
     let savings: [MemorySaver; 5] = [
         ("--keep-gathered never", |job| job.settings.engine.keep_gathered = Keep::Never),

@@ -21,6 +21,7 @@ const KEEP_GATHERED: &str = "--keep-gathered";
 const REPLICAS: &str = "--replicas";
 const OUTER_STRATEGY: &str = "--outer-dp-sharding-strategy";
 const RECOMPUTE: &str = "--recompute";
+const OFFLOAD: &str = "--offload";
 
 /// What a job runs on.
 #[derive(Clone, Copy, Debug)]
@@ -29,11 +30,17 @@ pub struct Cluster {
     pub nodes: usize,
     /// The bytes that each rank may use.
     pub memory: usize,
+    /// Those of the host that each may offload to.
+    pub host_memory: usize,
 }
 
 impl Cluster {
     /// The job with the fastest of those flags that fit, or with the leanest if none do. It keeps the global batch.
     pub fn choose(self, job: &Job) -> Result<Job> {
+        self.choose_with(job, !job.settings.is_given(OFFLOAD))
+    }
+
+    pub(crate) fn choose_with(self, job: &Job, may_offload: bool) -> Result<Job> {
         if !job.on_gpu {
             return Ok(job.clone());
         }
@@ -42,7 +49,7 @@ impl Cluster {
         let mut ways = self.ways(&job)?;
         // Whoever gives a micro-batch size may mean to fill the memory.
         let is_tuned = job.settings.run.micro_batch_size.is_some();
-        let fits = |way: &JobEstimate| self.has_margin(way) || (is_tuned && way.total_bytes() <= self.memory);
+        let fits = |way: &JobEstimate| self.has_margin(way) || (is_tuned && self.fits(way));
         let is_short_of_memory = !ways.iter().any(fits);
         let may_add_recompute = is_short_of_memory
             && !job.settings.is_given(RECOMPUTE)
@@ -59,6 +66,19 @@ impl Cluster {
         let has_idle_ranks = job.global_batch_size() < job.data_parallel_size();
         if (is_short_of_memory || has_idle_ranks) && !job.depends_on_mesh() {
             ways.extend(self.ways_on_best_mesh(&variants)?);
+        }
+        if may_offload && !ways.iter().any(fits) {
+            // One micro-batch may be too large for any offload, and need a mesh too.
+            let leanest = smallest(ways.iter().collect()).map(|way| &way.job.settings.engine);
+            if let Some(leanest) =
+                leanest.filter(|leanest| leanest.model_parallel_size() != job.settings.engine.model_parallel_size())
+            {
+                let mut on_mesh = job.clone();
+                on_mesh.settings.engine.tensor_model_parallel_size = leanest.tensor_model_parallel_size;
+                on_mesh.settings.engine.context_parallel_size = leanest.context_parallel_size;
+                variants.push(on_mesh);
+            }
+            ways.extend(self.offloaded_ways(&variants)?);
         }
         Ok(self.best(&ways)?.map_or(job, |way| way.job.clone()))
     }
@@ -130,7 +150,7 @@ impl Cluster {
         ways: impl IntoIterator<Item = &'a JobEstimate>,
     ) -> Result<Option<&'a JobEstimate>> {
         let best = self.best(ways)?;
-        let Some(best) = best.filter(|way| way.total_bytes() <= self.memory) else { return Ok(None) };
+        let Some(best) = best.filter(|way| self.fits(way)) else { return Ok(None) };
         let is_as_good = self.has_margin(asked)
             && asked.job.settings.engine.recompute() == best.job.settings.engine.recompute()
             && asked.step_seconds(self.nodes)? <= best.step_seconds(self.nodes)? * EQUALLY_FAST;
@@ -150,7 +170,7 @@ impl Cluster {
         Transport::ALL.iter().filter_map(under).collect()
     }
 
-    /// The fastest way that fits with a margin, without recomputation if a data-parallel one does. If none fits, the smallest.
+    /// The fastest way that fits with a margin, without recomputation if a resident, data-parallel one does. If none fits, the smallest.
     fn best<'a>(self, ways: impl IntoIterator<Item = &'a JobEstimate>) -> Result<Option<&'a JobEstimate>> {
         let (mut fitting, too_large): (Vec<_>, Vec<_>) = ways.into_iter().partition(|way| self.has_margin(way));
         if fitting.is_empty() {
@@ -159,7 +179,7 @@ impl Cluster {
         if fitting
             .iter()
             .map(|way| &way.job.settings.engine)
-            .any(|engine| !engine.recompute() && engine.model_parallel_size() == 1)
+            .any(|engine| !engine.recompute() && engine.model_parallel_size() == 1 && engine.offload().is_empty())
         {
             fitting.retain(|way| !way.job.settings.engine.recompute());
         }
@@ -169,9 +189,14 @@ impl Cluster {
         Ok(smallest(fastest.map(|(way, _)| way).collect()))
     }
 
-    /// Whether a way leaves 5% of the memory free.
+    /// Whether the devices and the hosts have room for a way.
+    pub fn fits(self, way: &JobEstimate) -> bool {
+        way.total_bytes() <= self.memory && way.plan.host_memory_bytes() <= self.host_memory
+    }
+
+    /// Whether it also leaves 5% of the devices' memory free.
     pub fn has_margin(self, way: &JobEstimate) -> bool {
-        way.total_bytes() as f64 <= self.memory as f64 * USABLE_SHARE
+        self.fits(way) && way.total_bytes() as f64 <= self.memory as f64 * USABLE_SHARE
     }
 
     /// Each way of sharding with each micro-batch size.
@@ -186,7 +211,7 @@ impl Cluster {
         Ok(ways)
     }
 
-    fn shardings(self, job: &Job) -> Vec<Job> {
+    pub(crate) fn shardings(self, job: &Job) -> Vec<Job> {
         let settings = &job.settings;
         let engine = &settings.engine;
         let is_free = |flag| job.ranks > 1 && !settings.is_given(flag);
@@ -237,7 +262,7 @@ impl Cluster {
 }
 
 /// The way that takes the least memory comes first.
-fn sharding_order(way: &Job) -> impl Ord + use<> {
+pub(crate) fn sharding_order(way: &Job) -> impl Ord + use<> {
     let engine = &way.settings.engine;
     let strategy = Strategy::ALL.iter().rev().position(|&strategy| strategy == engine.data_parallel_sharding_strategy);
     (strategy, engine.keep_gathered != Keep::Never, engine.replicas, Reverse(engine.expert_model_parallel_size))
@@ -249,7 +274,7 @@ fn smallest(ways: Vec<&JobEstimate>) -> Option<&JobEstimate> {
 }
 
 /// A few sizes, each of which cuts a rank's samples into about equal micro-batches.
-fn micro_batch_sizes(job: &Job) -> Vec<usize> {
+pub(crate) fn micro_batch_sizes(job: &Job) -> Vec<usize> {
     if job.depends_on_micro_batch_size() || job.settings.run.micro_batch_size.is_some() {
         return vec![job.micro_batch_size()];
     }
@@ -276,6 +301,7 @@ pub fn chosen_flags(asked: &Job, chosen: &Job) -> String {
             format!("{EXPERT_SIZE} {}", engine.expert_model_parallel_size),
             format!("{OUTER_STRATEGY} {}", engine.outer_dp_sharding_strategy),
             (if engine.recompute() { RECOMPUTE } else { "" }).to_owned(),
+            engine.offload_flag().unwrap_or_default(),
         ]
     };
     let changed = values(chosen).into_iter().zip(values(asked)).filter(|(chosen, asked)| chosen != asked);

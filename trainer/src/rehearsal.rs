@@ -63,6 +63,7 @@ fn step(job: &Job, stand_in: &Device) -> Result<()> {
     // A stand-in counts no tokens, and so makes no update. The optimizers share one program for each type of weights.
     let row = |dtype| stand_in.zeros(dtype, 1, 1);
     let compute = row(job.settings.engine.precision(true).dtype())?;
-    let update = ops::SgdStep { lr: 0.0, momentum: 0.0, weight_decay: 0.0, grad_scale: 1.0 };
+    let update =
+        ops::SgdStep { lr: 0.0, momentum: 0.0, weight_decay: 0.0, grad_scale: 1.0, rounding: ops::Rounding::default() };
     ops::sgd(stand_in.stream(), row(DType::F32)?.view(), row(DType::F32)?.view(), None, Some(compute.view()), update)
 }

@@ -1,88 +1,24 @@
 //! One rank's engine and model, and the passes over them: a step, an evaluation, and a check of the weights.
 
 use std::borrow::Cow;
-use std::num::NonZero;
-use std::path::Path;
 
 use flatshard_collectives::World;
-use flatshard_collectives::internal::{WorldAgreement, WorldDevices, WorldExchange, WorldInternals};
+use flatshard_collectives::internal::{WorldAgreement, WorldInternals};
 use flatshard_data::{MicroBatchData, Share};
 use flatshard_fsdp::{Fsdp, Precision, Report};
-use flatshard_kernels::{Device, Result};
+use flatshard_kernels::Result;
 use flatshard_loading::model_batch;
 use flatshard_models::{Batch, LanguageModel, RoutingReport};
 
+use crate::rank_device::RankDevice;
 use crate::rehearsal::Rehearsal;
 use crate::run::Setup;
 use crate::settings::Settings;
-use crate::{Cluster, Job, Position, chosen_flags, memory};
+use crate::weights::WeightSources;
+use crate::{Job, Position};
 
 /// Enough tokens to show whether weights still work, and few enough to cost a save little.
 const PROBE_TOKENS: usize = 256;
-
-/// A rank's device, which has room for the job.
-pub(crate) struct RankDevice {
-    pub device: Device,
-    /// What this rank may take of its memory.
-    free_bytes: Option<usize>,
-    /// On GPUs, what all ranks plan for: the least memory that any has free.
-    cluster: Option<Cluster>,
-    /// What this rank will have left of the host's memory.
-    pub host_bytes_left: Option<usize>,
-    rehearsal: Option<Rehearsal>,
-}
-
-impl RankDevice {
-    /// Collective. No rank allocates before all have measured, since they agree on their settings in between.
-    pub fn open(job: &Job, world: &World) -> Result<Self> {
-        let neighbours = world.local_size();
-        let mut host_bytes_left = memory::free_host_bytes().map(|free| free / neighbours);
-        if !job.on_gpu {
-            let free_bytes = host_bytes_left;
-            if let Some(free) = &mut host_bytes_left {
-                memory::check(job, *free)?;
-                *free -= job.plan()?.peak_memory_bytes();
-            }
-            let cores = std::thread::available_parallelism().map_or(1, NonZero::get);
-            let threads = job.settings.engine.threads.map_or(cores / neighbours, usize::from);
-            return Ok(Self {
-                device: Device::cpu_with_threads(threads),
-                free_bytes,
-                cluster: None,
-                host_bytes_left,
-                rehearsal: None,
-            });
-        }
-        let device = world.gpu()?;
-        let sharing = world.ranks_on_device(&device)?;
-        let free = memory::free_bytes(&device)?.map_or(usize::MAX, |free| free / sharing);
-        let least = |all: Vec<(usize, usize)>| all.into_iter().reduce(|a, b| (a.0.min(b.0), a.1.min(b.1)));
-        let of_all: Option<_> = world.reduce("the free memory of the GPUs", &(free, neighbours), least)?;
-        let (memory, ranks_per_node) = of_all.unwrap_or((free, neighbours));
-        let cluster = Cluster { nodes: world.size() / ranks_per_node, memory };
-        // Choosing takes a moment, and is done anyway once the data is known.
-        if memory::check(job, free).is_err() {
-            memory::check(&cluster.choose(job)?, free)?;
-        }
-        let rehearsal = Some(Rehearsal::start(job, cluster, &device));
-        Ok(Self { device, free_bytes: Some(free), cluster: Some(cluster), host_bytes_left, rehearsal })
-    }
-
-    /// The job with the flags that suit the ranks' devices.
-    pub fn choose(&self, job: &Job) -> Result<Job> {
-        self.cluster.map_or_else(|| Ok(job.clone()), |cluster| cluster.choose(job))
-    }
-
-    /// Checks again, once the data has shown how long a chat can be.
-    pub fn check_room_for_longest(&self, job: &Job) -> Result<()> {
-        if job.longest_sample <= job.seq_length() {
-            return Ok(());
-        }
-        let Some(free) = self.free_bytes else { return Ok(()) };
-        let why = format_args!("the longest chat has {} tokens, unless --seq-length cuts it", job.longest_sample);
-        memory::check(job, free).map_err(|error| error.context(why))
-    }
-}
 
 /// One rank's part of a run.
 pub struct Trainer {
@@ -113,12 +49,11 @@ impl Trainer {
         let asked = setup.job.clone();
         setup.job = rank_device.choose(&asked)?;
         let job = &setup.job;
-        rank_device.check_room_for_longest(job)?;
         let (spec, blueprint) = job.declare()?;
         setup.check_evaluation()?;
         world.agree("the settings of the run", &setup.shared())?;
         crate::metrics::announce(&setup, &blueprint, &rank_device.device);
-        announce_choice(&asked, job);
+        rank_device.announce_choice(&asked, job)?;
 
         let mut fsdp = job.engine(spec).build(&job.settings.engine.world(world)?, &rank_device.device)?;
         if world.size() > 1 {
@@ -138,8 +73,8 @@ impl Trainer {
         })
     }
 
-    pub(crate) fn load_weights(&mut self, folder: &Path) -> Result<()> {
-        self.model.load_weights(&mut self.fsdp, folder)
+    pub(crate) fn load_weights(&mut self, sources: &WeightSources) -> Result<()> {
+        sources.load(&self.model, &mut self.fsdp)
     }
 
     /// Takes the next step on this rank's micro-batches. The position moves on even if too many steps were skipped.
@@ -222,13 +157,6 @@ fn as_simulated<'a>(job: &Job, batch: &'a MicroBatchData) -> Cow<'a, MicroBatchD
         }
     }
     batch
-}
-
-pub(crate) fn announce_choice(asked: &Job, chosen: &Job) {
-    let flags = chosen_flags(asked, chosen);
-    if !flags.is_empty() {
-        tracing::info!("chosen for speed and memory: {flags}");
-    }
 }
 
 /// The summed loss and the counted tokens of all ranks' micro-batches. Collective.

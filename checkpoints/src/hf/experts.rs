@@ -1,5 +1,7 @@
 //! A mixture's experts are stacked in memory, as in Transformers 5. Published files have a tensor for each.
 
+use crate::error::Result;
+
 /// What a family's files call the parts of a mixture whose name in memory is `mlp`.
 #[derive(Clone, Copy, Debug)]
 pub struct ExpertNames {
@@ -25,6 +27,23 @@ impl StoredPart {
     pub fn all_of(names: Option<ExpertNames>, name: &str, shape: &[usize]) -> Vec<Self> {
         let parts = names.and_then(|names| names.parts(name, shape));
         parts.unwrap_or_else(|| vec![Self { name: name.to_owned(), start: 0, shape: shape.to_vec() }])
+    }
+
+    /// Fills `out` with a parameter's elements from `start` on. `read` does so for a tensor of its `parts`, by name.
+    pub fn read(
+        parts: &[Self],
+        start: usize,
+        out: &mut [f32],
+        mut read: impl FnMut(&str, usize, &mut [f32]) -> Result<()>,
+    ) -> Result<()> {
+        for part in parts {
+            let first = part.start.max(start);
+            let end = (part.start + part.elements()).min(start + out.len());
+            if first < end {
+                read(&part.name, first - part.start, &mut out[first - start..end - start])?;
+            }
+        }
+        Ok(())
     }
 
     /// How many it has.

@@ -11,10 +11,11 @@ use super::config;
 use super::destination::Destination;
 use super::experts::{ExpertNames, StoredPart};
 use super::model::Model;
-use super::names::{CONFIG, GENERATION_CONFIG, INDEX, SINGLE};
+use super::names::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, GENERATION_CONFIG, INDEX, SINGLE};
 use crate::disk::Disk;
 use crate::dtype::DType;
 use crate::error::{Error, Result, failure};
+use crate::folder::has_shards;
 use crate::header::Header;
 use crate::json;
 use crate::manifest::check_file_name;
@@ -97,6 +98,12 @@ impl Export {
         let small_files = self.small_files(model)?;
         let mut files: Vec<String> = small_files.keys().cloned().collect();
 
+        // Transformers would load the adapter on top of the model.
+        let (other_file, other_kind) =
+            if model.is_peft() { (CONFIG, "a model") } else { (ADAPTER_CONFIG, "an adapter") };
+        if out.join(other_file).exists() && !has_shards(out)? {
+            return Err(failure(format_args!("{} holds {other_kind}; export to another folder", out.display())));
+        }
         let destination = Destination::open(out, &files, self.overwrite, self.overwrite_option)?;
         files.extend(self.write_weights(model, read, destination.disk(), destination.staging(), progress)?);
         for (name, bytes) in &small_files {
@@ -123,7 +130,7 @@ impl Export {
         let mut files = model.files.clone();
         let source = model.config().map_err(|cause| Error::invalid(cause).context(CONFIG))?;
         let has_source = source.is_some();
-        if !has_source && self.config_changes.is_empty() {
+        if model.is_peft() || (!has_source && self.config_changes.is_empty()) {
             return Ok(files);
         }
         let mut config = source.unwrap_or_default();
@@ -180,7 +187,7 @@ impl Export {
         let mut parts: Vec<(Header, u64, Vec<_>)> = Vec::new();
         for (source, tensor) in self.stored_tensors(model) {
             let bytes = (tensor.elements() as u64).saturating_mul(self.dtype.size() as u64);
-            if parts.last().is_none_or(|(_, filled, _)| filled + bytes > self.max_file_bytes) {
+            if parts.last().is_none_or(|(_, filled, _)| filled + bytes > self.max_file_bytes && !model.is_peft()) {
                 // Transformers 4 refuses a file whose metadata names no framework.
                 let metadata = BTreeMap::from([("format".into(), "pt".into())]);
                 parts.push((Header { metadata, ..Header::default() }, 0, Vec::new()));
@@ -198,6 +205,7 @@ impl Export {
         let mut narrow = Vec::new();
         for (index, (header, _, tensors)) in parts.iter().enumerate() {
             let file = match parts.len() {
+                1 if model.is_peft() => ADAPTER_WEIGHTS.into(),
                 1 => SINGLE.into(),
                 count => format!("model-{:05}-of-{count:05}.safetensors", index + 1),
             };

@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 
 use super::config::Config;
-use super::names::{CONFIG, FILES};
+use super::merge::BASE;
+use super::names::{ADAPTER_CONFIG, CONFIG, FILES};
 use crate::error::{Result, damaged, failure};
 use crate::read::Checkpoint;
 use crate::{OPTIMIZER, WEIGHTS, json};
@@ -28,13 +29,13 @@ pub struct ModelTensor {
 
 impl ModelTensor {
     pub(super) fn elements(&self) -> u64 {
-        self.shape.iter().product()
+        self.shape.iter().copied().fold(1, u64::saturating_mul)
     }
 }
 
 impl Model {
     /// A checkpoint's weights and attached files. The optimizer's `state` stands in for the weights of each parameter
-    /// that has it.
+    /// that has it. Base weights that it leaves out are listed too, for [`WithBase`](super::WithBase) to read.
     pub fn of(checkpoint: &Checkpoint, state: Option<&str>) -> Result<Self> {
         if let Some(state) = state {
             checkpoint.check_has_state(state)?;
@@ -50,6 +51,10 @@ impl Model {
         if model.tensors.is_empty() {
             return Err(failure(format_args!("{} holds no weights", checkpoint.path().display())));
         }
+        for (name, weight) in checkpoint.base_weights()? {
+            let shape = weight.shape.iter().map(|&side| side as u64).collect();
+            model.tensors.insert(name.clone(), ModelTensor { source: format!("{BASE}{name}"), shape });
+        }
         checkpoint.open_shards()?;
         for &name in FILES {
             model.files.extend(checkpoint.file(name)?.map(|bytes| (name.to_owned(), bytes)));
@@ -58,9 +63,18 @@ impl Model {
         Ok(model)
     }
 
+    /// Its config's `model_type`, if it has one.
+    pub fn model_type(&self) -> Option<String> {
+        Some(self.config().ok()??.get("model_type")?.as_str()?.to_owned())
+    }
+
     /// The elements of all tensors together.
     pub fn parameters(&self) -> u64 {
         self.tensors.values().map(ModelTensor::elements).fold(0, u64::saturating_add)
+    }
+
+    pub(super) fn is_peft(&self) -> bool {
+        self.files.contains_key(ADAPTER_CONFIG)
     }
 
     pub(super) fn config(&self) -> serde_json::Result<Option<Config>> {

@@ -7,7 +7,8 @@ use std::path::{Component, Path, PathBuf};
 
 use serde::Deserialize;
 
-use super::names::{INDEX, SINGLE};
+use super::experts::{ExpertNames, StoredPart};
+use super::names::{ADAPTER_CONFIG, INDEX, SINGLE};
 use crate::dtype::{DType, read_widened};
 use crate::error::{Error, IoContext, Result, damaged, failure};
 use crate::header::Header;
@@ -63,6 +64,40 @@ impl Weights {
         weights.tensors.sort_by(|a, b| a.name.cmp(&b.name).then(b.file.cmp(&a.file)));
         weights.tensors.dedup_by(|a, b| a.name == b.name);
         Ok(weights)
+    }
+
+    /// Opens one file of another name.
+    pub(super) fn of_file(folder: &Path, name: &str) -> Result<Self> {
+        let mut weights = Self { folder: folder.to_owned(), files: Vec::new(), tensors: Vec::new() };
+        weights.add_file(name)?;
+        weights.tensors.sort_by(|a, b| a.name.cmp(&b.name));
+        Ok(weights)
+    }
+
+    /// A model that was saved without its head lacks the first part of each name.
+    pub fn stored_name<'a>(&self, name: &'a str) -> &'a str {
+        let short = name.strip_prefix("model.").or(name.strip_prefix("transformer."));
+        short.filter(|short| self.tensor(short).is_some()).unwrap_or(name)
+    }
+
+    /// The tensors that hold a parameter, whether the files have it whole or as one for each of its `experts`.
+    pub fn parts_of(&self, experts: Option<ExpertNames>, name: &str, shape: &[usize]) -> Vec<StoredPart> {
+        let is_whole = self.tensor(self.stored_name(name)).is_some();
+        StoredPart::all_of(experts.filter(|_| !is_whole), name, shape)
+    }
+
+    /// As [`read_f32`](Self::read_f32), from those.
+    pub(super) fn read_param(
+        &self,
+        experts: Option<ExpertNames>,
+        name: &str,
+        shape: &[usize],
+        start: usize,
+        out: &mut [f32],
+    ) -> Result<()> {
+        StoredPart::read(&self.parts_of(experts, name, shape), start, out, |name, start, out| {
+            self.read_f32(self.stored_name(name), start, out)
+        })
     }
 
     /// All tensors, sorted by name.
@@ -146,6 +181,8 @@ fn no_weights(folder: &Path) -> Result<Error> {
     let names: Vec<String> = entries.flatten().map(|entry| entry.file_name().to_string_lossy().into_owned()).collect();
     let remedy = if names.iter().any(|name| name.starts_with("pytorch_model")) {
         "; convert its PyTorch files by loading them in Transformers and calling save_pretrained"
+    } else if names.iter().any(|name| name == ADAPTER_CONFIG) {
+        "; it holds an adapter, which --adapter takes beside its model"
     } else if names.iter().any(|name| name == "manifest.json" || name.starts_with("step-")) {
         "; it looks like a checkpoint, which `flatshard checkpoint export` turns into a model folder"
     } else {

@@ -107,6 +107,10 @@ impl ModelSource {
             ensure!(!name.ends_with(".safetensors"), "{name} holds only weights; name the folder that it lies in");
             files.texts.insert(CONFIG.to_owned(), text::read_text(path)?);
         } else {
+            ensure!(
+                path.join(CONFIG).exists() || !path.join("adapter_config.json").exists(),
+                "{name} holds only adapters; give it to --adapter, and the model that they belong on to --model"
+            );
             files.add(&place, &[CONFIG])?;
         }
         files.add(&place, &[GENERATION_CONFIG])?;

@@ -5,7 +5,9 @@ use std::num::{NonZeroU64, NonZeroUsize};
 use std::sync::Arc;
 
 use ciborium::Value;
-use flatshard_checkpoints::{self as format, ENGINE_FILE, Label, Retention, STATE_FILE, Validation};
+use flatshard_checkpoints::{
+    self as format, BASE_FILE, BaseWeights, ENGINE_FILE, Label, Retention, STATE_FILE, Validation,
+};
 use flatshard_kernels::Result;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -105,6 +107,13 @@ impl SaveOptions {
         })
     }
 
+    pub(crate) fn with_base_weights(self, weights: &BaseWeights) -> Result<Self> {
+        if weights.is_empty() {
+            return Ok(self);
+        }
+        Ok(self.file(BASE_FILE, serde_json::to_vec(weights).map_err(format::failure)?))
+    }
+
     /// Adds the two files of state, after checking all that could fail the save in the background.
     pub(crate) fn with_state<S: Serialize + DeserializeOwned>(&self, engine: &EngineState, state: &S) -> Result<Self> {
         if self.keep_last == Some(0) || self.keep_temporary == Some(0) {
@@ -115,7 +124,7 @@ impl SaveOptions {
         }
         for name in self.files.keys() {
             format::check_file_name(name)?;
-            if [ENGINE_FILE, STATE_FILE].contains(&name.as_str()) {
+            if [BASE_FILE, ENGINE_FILE, STATE_FILE].contains(&name.as_str()) {
                 return Err(format::failure(format_args!("the name {name} is taken in a checkpoint; use another")));
             }
         }

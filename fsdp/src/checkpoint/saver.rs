@@ -64,6 +64,10 @@ pub(crate) struct Saver {
     pub(crate) claimed: bool,
     pub(crate) resources: Option<SaveResources>,
     pub(crate) pending: Option<JoinHandle<(SaveResources, Result<SavedCheckpoint>)>>,
+    /// Whether that save reads the engine's own memory.
+    pub(crate) reads_offloaded: bool,
+    /// The outcome of one that has ended, until it is asked for.
+    unreported: Option<Result<SavedCheckpoint>>,
 }
 
 impl Saver {
@@ -78,6 +82,8 @@ impl Saver {
             claimed: false,
             resources: None,
             pending: None,
+            reads_offloaded: false,
+            unreported: None,
         })
     }
 
@@ -89,12 +95,26 @@ impl Saver {
     }
 
     pub(crate) fn wait(&mut self) -> Result<Option<SavedCheckpoint>> {
-        let Some(pending) = self.pending.take() else { return Ok(None) };
-        let (resources, outcome) = pending.join().map_err(|panic| self.abort(panic_message(&*panic)))?;
-        self.resources = Some(resources);
-        let saved = outcome?;
-        self.parent = Some(saved.step);
-        Ok(Some(saved))
+        self.join();
+        self.unreported.take().transpose()
+    }
+
+    /// Before anything changes what is offloaded.
+    pub(crate) fn wait_for_offloaded(&mut self) {
+        if self.reads_offloaded {
+            let _busy = self.pending.as_ref().map(|_| self.world.busy("writing a checkpoint"));
+            self.join();
+        }
+    }
+
+    fn join(&mut self) {
+        let Some(pending) = self.pending.take() else { return };
+        self.unreported = Some(pending.join().map_err(|panic| self.abort(panic_message(&*panic))).and_then(
+            |(resources, outcome)| {
+                self.resources = Some(resources);
+                outcome.inspect(|saved| self.parent = Some(saved.step))
+            },
+        ));
     }
 
     /// For a failure that the other ranks cannot learn of through the protocol.

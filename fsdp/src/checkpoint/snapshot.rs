@@ -1,16 +1,16 @@
-//! A copy in host memory of all that this rank saves.
+//! All that this rank saves, in host memory: a copy, or what is offloaded where it lies.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
 use flatshard_checkpoints::{Piece, TensorBox, WEIGHTS};
-use flatshard_kernels::internal::DeviceInternals;
-use flatshard_kernels::{DType, Device, HostBuffer, Result, Stream, View, ensure};
+use flatshard_kernels::internal::{DeviceInternals, StreamInternals};
+use flatshard_kernels::{DType, Device, Event, HostBuffer, HostTensor, Result, Stream, View, ensure};
 
 use super::names::{state_name, weights_name};
 use crate::boxes::Boxes;
-use crate::plan::{Plan, Region};
+use crate::plan::{HOST_START, Plan, Region};
 
 /// For each frozen parameter that the compute type has rounded, the fp32 elements that this rank owns.
 pub(crate) type Unrounded = BTreeMap<usize, Arc<[f32]>>;
@@ -23,7 +23,8 @@ struct Part {
     /// What the rank owns of all the tensor's boxes, and the ranges of that which lie in this one.
     region: Region,
     ranges: Vec<Range<usize>>,
-    in_buffer: Range<usize>,
+    /// `None` if it is offloaded, and in one piece.
+    in_buffer: Option<Range<usize>>,
     /// Saved in place of what the buffer holds.
     unrounded: Option<Arc<[f32]>>,
     /// A frozen parameter may be a mask, and an optimizer may start a state at infinity.
@@ -34,6 +35,9 @@ struct Part {
 pub(crate) struct Snapshot {
     parts: Vec<Part>,
     buffer: HostBuffer,
+    offloaded: HostTensor,
+    /// After the update that it shows.
+    taken: Event,
 }
 
 /// Each box that some `local` elements reach, with the first of them in it, and their ranges.
@@ -57,10 +61,10 @@ fn by_box(boxes: &Boxes, shape: &[u64], local: Range<usize>) -> Vec<(TensorBox, 
 
 impl Snapshot {
     /// Each element has one owner, so replicas share the writing, and nothing is written twice.
-    pub fn new(plan: &Plan, device: &Device, state_names: &[String]) -> Result<Self> {
+    pub fn new(plan: &Plan, device: &Device, offloaded: &HostTensor, state_names: &[String]) -> Result<Self> {
         let mut parts = Vec::new();
         let mut bytes = 0;
-        for param in &plan.spec.params {
+        for param in plan.spec.params().filter(|param| !param.is_base) {
             let bucket = plan.layout.params[param.index].bucket;
             let buffers = &plan.buffers[bucket];
             let shape: Vec<u64> = param.shape.iter().map(|&side| side as u64).collect();
@@ -71,14 +75,21 @@ impl Snapshot {
                 None if param.elements() == 0 => vec![(TensorBox::whole(&shape), 0, Vec::new())],
                 None => continue,
             };
-            let state_names = if param.frozen { &[] } else { state_names };
-            let states = state_names.iter().zip(&buffers.states);
-            let states = states.map(|(state, slice)| (state_name(state, param), slice));
-            for (name, slice) in [(weights_name(param), &buffers.main)].into_iter().chain(states) {
-                let region = owned.as_ref().map_or(slice.region.slice(0..0), |piece| slice.at(&piece.in_bucket));
+            let nothing = |dtype| Region { offset: 0, len: 0, dtype };
+            let main =
+                owned.as_ref().map_or(nothing(buffers.main.region.dtype), |piece| buffers.main.at(&piece.in_bucket));
+            let mut tensors = vec![(weights_name(param), main)];
+            for (number, state) in plan.optimizer.states.iter().enumerate() {
+                if !param.frozen && state.is_of(param.index) {
+                    let region = owned.as_ref().and_then(|piece| buffers.states[number].at(piece));
+                    tensors.push((state_name(&state_names[number], param), region.unwrap_or(nothing(state.dtype))));
+                }
+            }
+            for (name, region) in tensors {
                 for (tensor_box, start, ranges) in boxes.iter().cloned() {
-                    let in_buffer = bytes..bytes + ranges.iter().map(Range::len).sum::<usize>() * region.dtype.size();
-                    bytes = in_buffer.end.next_multiple_of(256);
+                    let len = ranges.iter().map(Range::len).sum::<usize>() * region.dtype.size();
+                    let in_buffer = (!region.is_on_host() || ranges.len() > 1).then_some(bytes..bytes + len);
+                    bytes = in_buffer.as_ref().map_or(bytes, |taken| taken.end.next_multiple_of(256));
                     parts.push(Part {
                         piece: Piece { region: tensor_box, ..Piece::flat(&name, region.dtype, &shape, start, &[]) },
                         param: param.index,
@@ -92,7 +103,12 @@ impl Snapshot {
             }
         }
         let buffer = device.host_buffer(bytes).map_err(|error| error.context("a checkpoint's snapshot"))?;
-        Ok(Self { parts, buffer })
+        Ok(Self { parts, buffer, offloaded: offloaded.clone(), taken: device.new_event()? })
+    }
+
+    /// If so, nothing may change that memory until its pieces are written.
+    pub fn reads_offloaded(&self) -> bool {
+        self.parts.iter().any(|part| part.in_buffer.is_none())
     }
 
     /// Queues the copies on the stream of the updates: behind the last and before the next, which is all that could
@@ -108,24 +124,33 @@ impl Snapshot {
                 [all] if all.len() == values.len() => values.clone(),
                 ranges => ranges.iter().flat_map(|range| &values[range.clone()]).copied().collect(),
             });
-            let mut offset = part.in_buffer.start;
+            let Some(mut offset) = part.in_buffer.as_ref().map(|taken| taken.start) else { continue };
             for range in &part.ranges {
                 let region = part.region.slice(range.clone());
                 self.buffer.copy_from(stream, read(region)?, offset)?;
                 offset += region.bytes().len();
             }
         }
-        Ok(())
+        stream.record(&self.taken)
     }
 
     /// Waits for the copies.
     pub fn pieces(&self) -> Result<Vec<Piece<'_>>> {
+        self.taken.synchronize()?;
         let bytes = self.buffer.bytes()?;
         let mut pieces = Vec::new();
         for part in &self.parts {
-            let piece = match &part.unrounded {
-                Some(values) => Piece { dtype: DType::F32, data: bytemuck::cast_slice(values), ..part.piece.clone() },
-                None => Piece { data: &bytes[part.in_buffer.clone()], ..part.piece.clone() },
+            let piece = match (&part.unrounded, &part.in_buffer) {
+                (Some(values), _) => {
+                    Piece { dtype: DType::F32, data: bytemuck::cast_slice(values), ..part.piece.clone() }
+                }
+                (None, Some(taken)) => Piece { data: &bytes[taken.clone()], ..part.piece.clone() },
+                (None, None) => {
+                    let at = part.region.slice(part.ranges[0].clone()).bytes();
+                    // SAFETY: the last update has ended, and all that writes these bytes first waits for the save.
+                    let data = unsafe { self.offloaded.bytes(at.start - HOST_START..at.end - HOST_START) };
+                    Piece { data, ..part.piece.clone() }
+                }
             };
             ensure!(
                 !(part.must_be_finite && piece.has_non_finite()),

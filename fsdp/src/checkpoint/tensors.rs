@@ -42,7 +42,8 @@ impl Checkpoint {
         self.param(param)?;
         self.0.check_has_state(state)?;
         self.find(&format!("{OPTIMIZER}{state}/"), param).ok_or_else(|| {
-            Error::invalid(format_args!("{param} was frozen, so {} has only its weights", self.path().display()))
+            let path = self.path().display();
+            Error::invalid(format_args!("{path} has no {state} of {param}: it was frozen, or has other states"))
         })
     }
 

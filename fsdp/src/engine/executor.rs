@@ -4,16 +4,17 @@
 //!
 //! A step's updates can be queued only once the host has the norm, and nothing waits for them until the next pass needs
 //! a bucket. So they stand at the head of every pass's schedule, where its waits are derived from them, but are queued at
-//! the end of the step before, by [`Executor::run_updates`]. Each records its bucket's own event, which no other
-//! operation uses. After a skipped step or an evaluation that event is an old one, and the wait for it is over at once.
+//! the end of the step before, by [`Executor::run_updates`]. Each records an event that no other operation
+//! uses. After a skipped step or an evaluation that event is an old one, and the wait for it is over at once.
 //!
 //! # Note [Between passes]
 //!
 //! Loading, saving and reading weights are in no schedule. They get their views from [`Executor::between_passes`], which
 //! refuses while a pass is under way. A pass ends with the host's wait for all of it, so only updates can still be
 //! running, and such work is queued behind them on [`Lane::Update`], or waits for all streams first. Whatever writes waits
-//! for its stream before it returns. A checkpoint's snapshot does not wait: it reads only main weights and optimizer
-//! state, whose values nothing but a later update on its own stream changes.
+//! for its stream before it returns. A GPU's kernels and copies reach offloaded memory as they do its own.
+//!  A checkpoint's snapshot does not wait: it reads only main weights and optimizer state, whose values nothing but a later
+//! update on its own stream changes. What is offloaded is saved from where it lies, so that update waits for the save.
 //!
 //! # Note [Cancelling]
 //!
@@ -41,8 +42,8 @@ use super::transfer::Transfers;
 use super::visit_timer::VisitTimer;
 use crate::MeshAxis;
 use crate::mesh::{Axis, CollectiveKind, ParamKind};
-use crate::plan::{PassKind, Plan, Region, totals};
-use crate::schedule::{Access, Action, Collective, Lane, Op, Schedule, Segment};
+use crate::plan::{PassKind, Plan, Region, Stage, totals};
+use crate::schedule::{Access, Action, Collective, Lane, Op, Schedule, Segment, UpdatePart};
 
 pub(crate) struct Executor {
     pub(crate) plan: Plan,
@@ -50,7 +51,7 @@ pub(crate) struct Executor {
     /// The same ranks, as this engine's own exchanges and collectives meet them.
     pub(super) own_world: World,
     pub(crate) device: Device,
-    memory: Memory,
+    pub(super) memory: Memory,
     /// What work between passes may touch.
     everything: Access,
     of_exchanges: Access,
@@ -136,6 +137,7 @@ impl Executor {
         axes.extend((0..plan.layout.buckets.len()).filter_map(|bucket| Some(Collective::refresh(&plan, bucket)?.axis)));
         let is_used = |&axis: &MeshAxis| plan.spec.units.iter().any(|unit| unit.communicates_along(axis));
         axes.extend(MeshAxis::IN_VISITS.into_iter().filter(is_used).map(Axis::Along));
+        axes.extend(plan.update.waves.iter().flat_map(|wave| wave.spreading(&plan)).map(|call| call.axis));
         let own_world = world.for_new_engine();
         let groups = axes.into_iter().map(|axis| {
             let chain = if matches!(axis, Axis::Along(_)) { Chain::Activations } else { Chain::Sharding };
@@ -149,6 +151,7 @@ impl Executor {
             _ if !plan.options.overlap => Ok(device.stream().clone()),
             Lane::Compute => Ok(device.stream().clone()),
             Lane::Activations if !visits_communicate => Ok(device.stream().clone()),
+            Lane::Upload | Lane::Download if plan.options.offload.is_empty() => Ok(device.stream().clone()),
             _ => device.new_stream(lane.name()),
         });
         let executor = Self {
@@ -156,12 +159,12 @@ impl Executor {
             own_world,
             device: device.clone(),
             memory,
-            everything: Access { writes: vec![plan.engine_memory()], ..Access::default() },
+            everything: Access { writes: vec![plan.engine_memory(), plan.host_memory()], ..Access::default() },
             of_exchanges: Access::of_exchanges(&plan),
             in_pass: false,
             streams: streams.collect::<Result<_>>()?,
             groups,
-            events: plan.layout.buckets.iter().map(|_| device.new_event()).collect::<Result<_>>()?,
+            events: Vec::new(),
             schedules: vec![training],
             perturbation,
             grad_tracker: RefCell::new(GradTracker::new(&plan)),
@@ -258,18 +261,29 @@ impl Executor {
     pub(super) fn run_updates(
         &self,
         cursor: &Cursor,
-        mut update: impl FnMut(usize, Views<'_>) -> Result<()>,
+        mut work: impl FnMut(&Stage, Views<'_>) -> Result<()>,
     ) -> Result<()> {
         let schedule = &cursor.schedules[0];
+        let mut last = None;
         for (index, op) in schedule.ops.iter().enumerate() {
-            let Action::Update(bucket) = op.action else { break };
+            let Action::Update(stage, part) = op.action else { break };
+            let stage = &self.plan.update.stages[stage];
             let views = self.views(op);
+            op.waits.iter().try_for_each(|&earlier| views.stream.wait(&self.events[earlier]))?;
             self.pause(op.lane, index)?;
-            let _span = views.stream.span(Activity::Unit, || schedule.describe(&self.plan, op, 0));
-            update(bucket, views)?;
-            views.stream.record(&self.events[bucket])?;
+            let activity = if part == UpdatePart::Work { Activity::Unit } else { Activity::Peer };
+            let _span = views.stream.span(activity, || schedule.describe(&self.plan, op, 0));
+            for &[from, to] in part.copies(stage) {
+                views.stream.copy(views.read(from)?, views.write(to)?)?;
+            }
+            if part == UpdatePart::Work {
+                work(stage, views)?;
+            }
+            views.stream.record(&self.events[index])?;
+            last = Some(index);
         }
-        Ok(())
+        // See Note [Between passes].
+        last.map_or(Ok(()), |last| self.stream(Lane::Update).wait(&self.events[last]))
     }
 
     pub(super) fn pause(&self, lane: Lane, index: usize) -> Result<()> {
@@ -324,7 +338,7 @@ impl Executor {
                     cursor.enter_next_segment(&self.plan, cancels);
                 }
                 // See Note [Updates overlap the next pass].
-                Action::Update(_) => cursor.next += 1,
+                Action::Update(..) => cursor.next += 1,
                 _ => self.run(cursor, |action, views| self.perform(action, views))?,
             }
         }
@@ -374,7 +388,11 @@ impl Executor {
         let stream = views.stream;
         let plan = &self.plan;
         match *action {
-            Action::Update(_) | Action::Visit { .. } | Action::WriteTotals | Action::Synchronize => Ok(()),
+            Action::Update(..) | Action::Visit { .. } | Action::WriteTotals | Action::Synchronize => Ok(()),
+            Action::Copy(copy) => {
+                let _span = stream.span(Activity::Peer, || copy.describe(plan));
+                stream.copy(views.read(copy.from)?, views.write(copy.to)?)
+            }
             Action::ZeroTotals => stream.write(views.write(plan.totals)?, &vec![0i64; plan.totals.len]),
             Action::FinalizeGrad { bucket, grad } => {
                 self.grad_tracker.borrow_mut().finalize(plan, bucket, stream, views.write(grad)?)
@@ -402,7 +420,7 @@ impl Executor {
         }
     }
 
-    fn communicate(&self, call: Collective, views: Views<'_>) -> Result<()> {
+    pub(super) fn communicate(&self, call: Collective, views: Views<'_>) -> Result<()> {
         let group = &self.groups[&call.axis];
         let send = views.read(call.send)?;
         let receive = views.write(call.receive)?;

@@ -12,7 +12,8 @@ use flatshard_kernels::internal::{StreamInternals, ViewInternals};
 use flatshard_kernels::{Error, ErrorKind, Result, Stream, View, Write, ops};
 use serde::de::DeserializeOwned;
 
-use super::weights::CHUNK;
+use super::base_weights::check_base;
+use super::weights::write_in_fp32;
 use crate::boxes::Run;
 use crate::checkpoint::{EngineState, Peers, rank_states, read_json, state_name, weights_name};
 use crate::{Fsdp, Lane, ParamSpec};
@@ -24,7 +25,7 @@ impl Fsdp {
     /// Restores all that [`save`](Self::save) saved, and returns the caller's state. `path` is a run's folder, for its
     /// newest checkpoint, or one step's folder. Collective.
     ///
-    /// Ranks, strategy, replicas, units, precision and device may all differ from the saved run's. The parameters' names
+    /// Ranks, strategy, replicas, units, precision, offload and device may all differ from the saved run's. The parameters' names
     /// and shapes, and the kind of optimizer, may not. A parameter that was frozen starts with a new optimizer state. The
     /// optimizer may gain [optional states](crate::Optimizer::optional_states), and lose
     /// [ignored ones](crate::Builder::ignore_saved_state).
@@ -69,7 +70,8 @@ impl Fsdp {
         let peers = Peers::new(&self.saver.channel);
         let threads = std::thread::available_parallelism().map_or(1, usize::from) / self.world().local_size();
         let checkpoint = open_on_all(&peers, path)?.threads(threads.min(MAX_THREADS));
-        let mut states = read_states(&checkpoint);
+        let own_base = self.base_weights()?;
+        let mut states = check_base(&checkpoint, &own_base).and_then(|()| read_states(&checkpoint));
         if let Ok((Some(engine), _)) = &mut states {
             engine.optimizer_states.retain(|name| !self.ignored_states.contains(name));
         }
@@ -97,7 +99,7 @@ impl Fsdp {
         for param in params {
             let ParamSpec { name, shape, .. } = param;
             match checkpoint.tensor(&weights_name(param)) {
-                None if param.allows_missing => {}
+                None if param.allows_missing || param.is_base => {}
                 None => differences.push(format!("{name} {shape:?} is not in the checkpoint")),
                 Some(saved) if !fits(param, saved.shape) => {
                     differences
@@ -175,21 +177,19 @@ impl Fsdp {
         for param in plan.spec.params.iter().filter(|param| !param.frozen) {
             let buffers = &plan.buffers[plan.layout.params[param.index].bucket];
             for (state, slice) in self.state_names.iter().zip(&buffers.states) {
-                let Some(piece) = plan.layout.piece(param.index, &slice.range()) else { continue };
+                let Some(piece) = plan.layout.piece(param.index, &buffers.main.range()) else { continue };
+                let Some(region) = slice.at(&piece) else { continue };
                 let name = state_name(state, param);
-                let region = slice.at(&piece.in_bucket);
                 let is_saved = has_state(engine, param) && engine.optimizer_states.contains(state);
                 let saved = if is_saved { saved_elements(param) } else { 0 };
                 let boxes = &plan.layout.boxes[param.index];
                 let start = piece.local.start;
                 let old = boxes.count_before(saved).saturating_sub(start).min(region.len);
-                for first in (0..old).step_by(CHUNK) {
-                    let end = old.min(first + CHUNK);
-                    let to = views.write(region.slice(first..end))?;
+                write_in_fp32(plan, views, region.slice(0..old), |part, to| {
                     fill(&stream, to, &mut staged, |out| {
-                        read(&name, &mut boxes.runs(start + first..start + end), out)
-                    })?;
-                }
+                        read(&name, &mut boxes.runs(start + part.start..start + part.end), out)
+                    })
+                })?;
                 if old == region.len {
                     continue;
                 }

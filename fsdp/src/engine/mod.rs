@@ -1,5 +1,6 @@
 //! The engine: it allocates the plan, and runs schedules on a device.
 
+mod base_weights;
 mod diagnosis;
 mod executor;
 mod fp8;
@@ -31,12 +32,14 @@ mod unrounded;
 mod update;
 mod visit_timer;
 mod weights;
+mod whole_tensors;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
 pub(crate) use executor::Executor;
+use flatshard_checkpoints::Fingerprint;
 use flatshard_collectives::World;
 use flatshard_collectives::internal::{WorldAgreement, WorldExchange, WorldInternals};
 use flatshard_kernels::internal::{DeviceInternals, ViewInternals};
@@ -46,8 +49,6 @@ pub(crate) use loss_scale::LossScale;
 pub use main_grad::MainGrad;
 pub use micro_batch::MicroBatch;
 pub use perturbation::Perturbation;
-#[cfg(any(test, feature = "testing"))]
-pub(crate) use perturbation::mix;
 pub use process_group::{Pending, ProcessGroup};
 pub use report::Report;
 pub use save::lineage;
@@ -56,8 +57,9 @@ pub use streaming::StreamedWeight;
 pub use unit::{BackwardUnit, Unit};
 
 use self::visit_timer::VisitTimer;
+use self::whole_tensors::MatrixRoutes;
 use crate::checkpoint::{Saver, Unrounded};
-use crate::optimizer::{check_non_negative, check_state_names, optimizer_settings};
+use crate::optimizer::{OptimizerNeeds, check_non_negative, check_state_names, optimizer_settings};
 use crate::plan::{PassKind, exchange_bytes};
 use crate::{ActivationId, DeviceMesh, MeshAxis, ModelSpec, Optimizer, Options, Plan, StateInit};
 
@@ -107,6 +109,8 @@ impl Builder {
         if let Some(optimizer) = &optimizer {
             settings.extend(optimizer_settings(optimizer.as_ref()));
         }
+        let needs = optimizer.as_ref().map_or(0.into(), |optimizer| OptimizerNeeds::of(optimizer.as_ref(), &spec));
+        settings.extend(needs.settings(&spec));
         let ignored = Vec::from_iter(ignored_states.iter().cloned()).join(", ");
         settings.push(("ignore_saved_state".into(), format!("[{ignored}]")));
         settings.push(("device".into(), if device.is_cuda() { "cuda" } else { "cpu" }.into()));
@@ -126,7 +130,8 @@ impl Builder {
         check_non_negative("learning rate", learning_rate)?;
         let optional_states = optimizer.iter().flat_map(|optimizer| optimizer.optional_states()).collect();
         check_state_names(&state_names, &optional_states)?;
-        let plan = Plan::for_rank(spec, options, world.size(), world.rank(), state_names.len())?;
+        let plan = Plan::for_rank(spec, options, world.size(), world.rank(), needs)?;
+        let routes = MatrixRoutes::all(&plan)?;
         let loss_scale = LossScale::new(&plan.options);
         let updates = vec![0; plan.spec.params.len()];
         let executor = Executor::new(plan, world, device, perturbation).inspect_err(|error| world.abort(error))?;
@@ -135,6 +140,8 @@ impl Builder {
             saver,
             executor,
             optimizer,
+            routes,
+            fingerprints: BTreeMap::new(),
             new_states: state_names.iter().cloned().collect(),
             state_names,
             optional_states,
@@ -174,6 +181,10 @@ pub struct Fsdp {
     pub(crate) saver: Saver,
     pub(crate) executor: Executor,
     optimizer: Option<Box<dyn Optimizer>>,
+    /// For each wave of its update.
+    routes: Vec<MatrixRoutes>,
+    /// This rank's term of each base weight's, by the parameter's index.
+    fingerprints: BTreeMap<usize, Fingerprint>,
     state_names: Vec<String>,
     optional_states: BTreeMap<String, StateInit>,
     /// Those that a load passes over.
@@ -230,8 +241,8 @@ impl Fsdp {
     /// A buffer that the model declared. It may outlive the engine, and then keeps only the activations allocated.
     pub fn activation(&self, id: ActivationId) -> Result<Tensor> {
         let spec = self.spec().activation_spec(id)?;
-        let view = self.executor.activation(self.plan().activations[id.0])?.reshape(spec.rows, spec.cols)?;
-        // SAFETY: the engine never touches an activation, and only the compute stream accepts this one.
+        let view = self.executor.activation(self.plan().activations.regions[id.0])?.reshape(spec.rows, spec.cols)?;
+        // SAFETY: the engine touches an activation only between the visits that use it, and only the compute stream accepts this one.
         Ok(unsafe { view.to_tensor() })
     }
 

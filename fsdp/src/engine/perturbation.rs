@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use crate::Lane;
+use crate::hash::mix;
 
 /// Seeded pauses on streams, and NaN in every buffer that is given up. Each rank may have its own.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -49,12 +50,4 @@ impl Perturbation {
         let draw = mix(mix(self.seed ^ mix(step)) ^ op as u64);
         self.longest[lane as usize].mul_f64((draw % 2048).saturating_sub(1024) as f64 / 1024.0)
     }
-}
-
-/// SplitMix64's finaliser. Seeds must give the same numbers in every version, which `std`'s hashers do not promise.
-pub(crate) fn mix(value: u64) -> u64 {
-    let value = value.wrapping_add(0x9e37_79b9_7f4a_7c15);
-    let value = (value ^ (value >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-    let value = (value ^ (value >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
-    value ^ (value >> 31)
 }

@@ -44,14 +44,16 @@ impl Fsdp {
 
     /// The optimizer's state of this name for one parameter, whole, on every rank. Collective.
     ///
-    /// A frozen parameter has none, and gives what the state would start as: zeros, or for an average its weights.
+    /// A frozen parameter has none, and gives what the state would start as: zeros, or for an average its weights. One
+    /// that the optimizer gives [no such state](crate::Optimizer::has_state) gives zeros too.
     pub fn read_state(&self, param: ParamId, name: &str) -> Result<Vec<f32>> {
         let index = self.state_index(name)?;
         self.gather(name, param, |piece| {
             let buffers = &self.plan().buffers[piece.bucket];
             let is_its_weights = self.spec().params[piece.param].frozen && self.starts_from_weights(name);
-            let slice = if is_its_weights { Some(&buffers.main) } else { buffers.states.get(index) };
-            slice.map_or(Part::Zeros, |slice| Part::OnDevice(slice.at(&piece.in_bucket)))
+            let state = buffers.states.get(index).and_then(|state| state.at(piece));
+            let region = if is_its_weights { Some(self.main_weights(piece)) } else { state };
+            region.map_or(Part::Zeros, Part::OnDevice)
         })
     }
 

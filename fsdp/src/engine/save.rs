@@ -28,6 +28,8 @@ impl Fsdp {
     /// then becomes the rank's error under [`World::run`](flatshard_collectives::World::run) and
     /// [`World::run_threads`](flatshard_collectives::World::run_threads), and elsewhere a panic.
     ///
+    /// What is [offloaded](crate::Offload) is written from where it lies, so the next update waits for the writing.
+    ///
     /// Trained weights that are not finite fail the save. After a [`load`](Self::load) of an earlier step, the folder's
     /// later checkpoints move into a subfolder `abandoned-N`. A run may save to several folders.
     ///
@@ -72,7 +74,7 @@ impl Fsdp {
         let step = self.steps;
         let peers = Peers::new(&self.saver.channel);
         let options = all_or_error(&peers, "a save", options.with_state(&self.state_to_save(), state))?;
-        let options = options.with_rank_states(&peers)?;
+        let options = options.with_rank_states(&peers)?.with_base_weights(&self.base_weights()?)?;
         self.agree_on_unrounded(&peers)?;
         let mut resources = self.take_resources(&peers, folder.as_ref())?;
         let views = self.executor.between_passes(Lane::Update);
@@ -87,6 +89,7 @@ impl Fsdp {
             retention: (!is_suspect).then(|| retention(&options)),
             ..Contents::default()
         };
+        self.saver.reads_offloaded = resources.snapshot.reads_offloaded();
         let write = move || {
             let files: Vec<_> = options.files.iter().map(|(name, bytes)| (name.as_str(), &bytes[..])).collect();
             let outcome = resources.write(&peers, contents, &files, queued);
@@ -154,7 +157,10 @@ impl Fsdp {
             writer.claim(peers, &self.saver.lineage)?;
             self.saver.claimed = true;
         }
-        let snapshot = snapshot.map_or_else(|| Snapshot::new(self.plan(), self.device(), &self.state_names), Ok);
+        let snapshot = snapshot.map_or_else(
+            || Snapshot::new(self.plan(), self.device(), &self.executor.memory.host, &self.state_names),
+            Ok,
+        );
         Ok(SaveResources {
             folder: folder.to_owned(),
             writer,

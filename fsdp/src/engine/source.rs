@@ -7,8 +7,8 @@ use flatshard_collectives::internal::WorldExchange;
 use flatshard_kernels::{Error, ErrorKind, Result, Stream};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use super::perturbation::mix;
 use super::weights::RangeToSet;
+use crate::hash::mix;
 
 /// A NaN that no arithmetic or conversion gives. It marks what a source has not written.
 const UNFILLED: u32 = 0x7fd5_a7e1;

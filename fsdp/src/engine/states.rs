@@ -7,7 +7,7 @@ use flatshard_kernels::{Error, ErrorKind, Result, ensure};
 
 use super::Fsdp;
 use super::source::{Source, Target, check_same_values};
-use super::weights::{CHUNK, RangeToSet};
+use super::weights::{RangeToSet, write_in_fp32};
 use crate::{Lane, ParamId, StateInit};
 
 /// Far above any real run, and below a count that has wrapped around.
@@ -15,7 +15,7 @@ const MAX_STEP_COUNT: u64 = 1 << 53;
 
 impl Fsdp {
     /// Replaces the optimizer's state of this name, as [`load_weights`](Self::load_weights) replaces weights. `source` is
-    /// not asked for frozen parameters, and a NaN is an error. Collective.
+    /// not asked for parameters that lack it, and a NaN is an error. Collective.
     ///
     /// To carry over a state of AdamW, also [write the step counts](Self::write_step_count).
     pub fn load_state(
@@ -108,24 +108,18 @@ impl Fsdp {
         mut fill: impl FnMut(RangeToSet<'_>) -> Result<()>,
     ) -> Result<()> {
         self.new_states.remove(&self.state_names[state]);
+        self.saver.wait_for_offloaded();
         let plan = &self.executor.plan;
         let views = self.executor.between_passes(Lane::Update)?;
         for param in params.iter().map(|&param| &plan.spec.params[param]).filter(|param| !param.frozen) {
-            let slice = plan.buffers[plan.layout.params[param.index].bucket].states[state];
-            let Some(piece) = plan.layout.piece(param.index, &slice.range()) else { continue };
-            let kept = slice.at(&piece.in_bucket);
-            for first in (0..kept.len).step_by(CHUNK) {
-                let region = kept.slice(first..kept.len.min(first + CHUNK));
-                let start = piece.local.start + first;
-                let current = || views.read_floats(region);
-                fill(RangeToSet {
-                    param,
-                    boxes: &plan.layout.boxes[param.index],
-                    local: start..start + region.len,
-                    to: views.write(region)?,
-                    current: &current,
-                })?;
-            }
+            let buffers = &plan.buffers[plan.layout.params[param.index].bucket];
+            let Some(piece) = plan.layout.piece(param.index, &buffers.main.range()) else { continue };
+            let Some(kept) = buffers.states[state].at(&piece) else { continue };
+            write_in_fp32(plan, views, kept, |part, to| {
+                let current = || views.read_floats(kept.slice(part.clone()));
+                let local = piece.local.start + part.start..piece.local.start + part.end;
+                fill(RangeToSet { param, boxes: &plan.layout.boxes[param.index], local, to, current: &current })
+            })?;
         }
         views.stream.synchronize()
     }

@@ -8,9 +8,8 @@ use super::Fsdp;
 use super::fp8::lend_scale;
 use super::unit::lend_weight;
 use crate::boxes::Boxes;
-use crate::mesh::Placement;
 use crate::plan::BucketUse;
-use crate::schedule::{Action, Collective};
+use crate::schedule::{Action, Collective, HostCopy};
 use crate::{Lane, ParamSpec};
 
 /// One parameter's compute weights, lent by [`Fsdp::stream_weights`].
@@ -88,10 +87,13 @@ impl Fsdp {
                 executor.perform(&Action::Quantize, views)?;
             }
             for (bucket, layout) in plan.layout.buckets.iter().enumerate() {
-                let pooled = (plan.placements[bucket].weights != Placement::Replicate).then_some(0);
-                let whole = plan.weights(&BucketUse { bucket, pooled, acquires: true, releases: true });
+                let pooled = plan.placements[bucket].pools_weights().then_some(0);
+                let whole = plan.weights(&BucketUse { bucket, pooled, staged: None, acquires: true, releases: true });
                 if let Some(call) = Collective::refresh(plan, bucket) {
                     executor.perform(&Action::Refresh(call), views)?;
+                }
+                if let Some(copy) = HostCopy::of_weights(plan, bucket, whole) {
+                    executor.perform(&Action::Copy(copy), views)?;
                 }
                 if let Some(call) = Collective::unshard(plan, bucket, whole) {
                     executor.perform(&Action::Collective(call), views)?;

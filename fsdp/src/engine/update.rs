@@ -1,14 +1,20 @@
 //! The end of a training step: the decision on its update, and the optimizer's work.
 
 use std::cell::Cell;
+use std::collections::BTreeSet;
 
 use flatshard_collectives::internal::WorldExchange;
+use flatshard_kernels::ops::ExactSum;
 use flatshard_kernels::{Result, Write, ops};
 
-use super::executor::Cursor;
+use super::executor::{Cursor, Executor};
+use super::memory::Views;
 use super::{Fsdp, Report};
-use crate::Shard;
-use crate::plan::totals;
+use crate::layout::Piece;
+use crate::mesh::Placement;
+use crate::optimizer::Sums;
+use crate::plan::{Chunk, Stage, totals};
+use crate::{Matrices, Optimizer, Shard};
 
 impl Fsdp {
     /// Counts the step, and queues its update unless the report says that it is skipped.
@@ -34,43 +40,143 @@ impl Fsdp {
     }
 
     fn update(&mut self, cursor: &Cursor, due: &[bool], grad_scale: f64) -> Result<()> {
+        self.saver.wait_for_offloaded();
         self.executor.stale = true;
-        let plan = &self.executor.plan;
         let Some(optimizer) = &mut self.optimizer else { return Ok(()) };
-        let _forbidden = self.executor.world.forbid_communication("`Optimizer::update`");
-        self.executor.run_updates(cursor, |bucket, views| {
-            let buffers = &plan.buffers[bucket];
-            for piece in plan.pieces(bucket, buffers.main.range()).filter(|piece| !plan.spec.params[piece.param].frozen)
-            {
-                let param = &plan.spec.params[piece.param];
-                let at = &piece.in_bucket;
-                let is_due = due[piece.param];
-                let main = buffers.main.at(at);
-                let compute_weights =
-                    buffers.rounded(at).filter(|_| is_due).map(|region| views.lend_mut(region)).transpose()?;
-                let shard = Shard {
-                    stream: views.stream,
-                    param,
-                    boxes: &plan.layout.boxes[piece.param],
-                    local: piece.local,
-                    weights: if is_due { views.lend_mut(main)? } else { views.lend(main)? },
-                    grad: views.lend(plan.main_grad(bucket).at(at))?,
-                    states: buffers.states.iter().map(|state| views.lend_mut(state.at(at))).collect::<Result<_>>()?,
-                    state_names: &self.state_names,
-                    new_states: &self.new_states,
-                    compute_weights: Cell::new(compute_weights),
-                    grad_scale,
-                    learning_rate: self.learning_rate,
-                    step: self.updates[piece.param],
-                };
-                let outcome = if is_due { optimizer.update(&shard) } else { optimizer.update_without_grad(&shard) };
-                outcome.map_err(|error| error.context(format_args!("updating {}", param.name)))?;
-                let are_written = optimizer.writes_compute_weights() && shard.take_compute_weights().is_none();
-                if !are_written && let Some(rounded) = compute_weights {
-                    ops::convert(shard.stream, shard.weights, rounded, Write::Set)?;
-                }
+        let executor = &self.executor;
+        let mut update = Update {
+            executor,
+            optimizer: optimizer.as_mut(),
+            state_names: &self.state_names,
+            new_states: &self.new_states,
+            steps: &self.updates,
+            learning_rate: self.learning_rate,
+            due,
+            grad_scale,
+            sums: Vec::new(),
+        };
+        executor.run_updates(cursor, |stage, views| match stage {
+            Stage::Prepare(chunk) => update.run(chunk, views, Phase::Prepare),
+            Stage::Exchange(wave) => {
+                update.sums = executor.take_sums(&executor.plan.update.waves[*wave], views)?;
+                self.routes[*wave].transform(executor, views, |matrices| update.transform(matrices))
             }
-            Ok(())
+            Stage::Update(chunk) => update.run(chunk, views, Phase::Update),
         })
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Phase {
+    Prepare,
+    Update,
+}
+
+/// One step's calls of the optimizer.
+struct Update<'a> {
+    executor: &'a Executor,
+    optimizer: &'a mut dyn Optimizer,
+    state_names: &'a [String],
+    new_states: &'a BTreeSet<String>,
+    /// By parameter: its updates so far, and whether it has a gradient.
+    steps: &'a [u64],
+    due: &'a [bool],
+    learning_rate: f64,
+    grad_scale: f64,
+    /// Those of the latest wave.
+    sums: Vec<f64>,
+}
+
+impl Update<'_> {
+    fn run(&mut self, chunk: &Chunk, views: Views<'_>, phase: Phase) -> Result<()> {
+        let plan = &self.executor.plan;
+        let buffers = &plan.buffers[chunk.bucket];
+        let _forbidden = self.executor.world.forbid_communication("`Optimizer::update`");
+        for piece in plan.pieces(chunk.bucket, chunk.range.clone()) {
+            let param = &plan.spec.params[piece.param];
+            let is_prepared = self.due[piece.param] && plan.optimizer.of_param(piece.param).is_any();
+            if !param.frozen && (phase == Phase::Update || is_prepared) {
+                let outcome = self.run_piece(chunk, piece, views, phase);
+                outcome.map_err(|error| error.context(format_args!("updating {}", param.name)))?;
+            }
+        }
+        // All of a slot goes back to the host, and so also what no piece has written.
+        match buffers.rounded(&chunk.range) {
+            Some(rounded) if rounded.is_on_host() && phase == Phase::Update => {
+                let main = views.read(chunk.on_device(buffers.main.at(&chunk.range)))?;
+                ops::convert(views.stream, main, views.write(chunk.on_device(rounded))?, Write::Set)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn run_piece(&mut self, chunk: &Chunk, piece: Piece, views: Views<'_>, phase: Phase) -> Result<()> {
+        let plan = &self.executor.plan;
+        let buffers = &plan.buffers[chunk.bucket];
+        let at = &piece.in_bucket;
+        let lend = |region| views.lend(chunk.on_device(region));
+        let lend_mut = |region| views.lend_mut(chunk.on_device(region));
+        let is_due = self.due[piece.param];
+        let changes_weights = is_due && phase == Phase::Update;
+        let rounded = buffers.rounded(at).filter(|region| changes_weights && !region.is_on_host());
+        let compute_weights = rounded.map(lend_mut).transpose()?;
+
+        let wave = chunk.wave.map(|wave| &plan.update.waves[wave]);
+        let wave = wave.filter(|_| is_due && plan.optimizer.of_param(piece.param).is_any());
+        let sum_rows = wave.map_or(0..0, |wave| wave.sums_of(piece.param));
+        let sums = match phase {
+            Phase::Prepare => {
+                let words = plan.update.sums.slice(sum_rows.start * ExactSum::LEN..sum_rows.end * ExactSum::LEN);
+                let owned = plan.range(chunk.bucket, Placement::FullShard);
+                let within = |edge: usize| edge.clamp(at.start, at.end) - at.start;
+                let words = views.lend_mut(words)?.reshape(sum_rows.len(), ExactSum::LEN)?;
+                Sums::Open { words, counted: within(owned.start)..within(owned.end) }
+            }
+            Phase::Update => Sums::Closed(&self.sums[sum_rows]),
+        };
+        let shard = Shard {
+            stream: views.stream,
+            param: &plan.spec.params[piece.param],
+            boxes: &plan.layout.boxes[piece.param],
+            weights: if changes_weights { lend_mut(buffers.main.at(at))? } else { lend(buffers.main.at(at))? },
+            grad: lend(plan.main_grad(chunk.bucket).at(at))?,
+            states: buffers
+                .states
+                .iter()
+                .map(|state| state.at(&piece).map(lend_mut).transpose())
+                .collect::<Result<_>>()?,
+            direction: wave
+                .and_then(|wave| wave.direction(chunk.bucket))
+                .map(|all| lend_mut(all.at(at)))
+                .transpose()?,
+            sums,
+            state_names: self.state_names,
+            new_states: self.new_states,
+            compute_weights: Cell::new(compute_weights),
+            grad_scale: self.grad_scale,
+            learning_rate: self.learning_rate,
+            step: self.steps[piece.param],
+            seed: plan.options.seed,
+            local: piece.local.clone(),
+        };
+        match phase {
+            Phase::Prepare => self.optimizer.prepare(&shard)?,
+            Phase::Update if is_due => self.optimizer.update(&shard)?,
+            Phase::Update => self.optimizer.update_without_grad(&shard)?,
+        }
+        let are_written = self.optimizer.writes_compute_weights() && shard.take_compute_weights().is_none();
+        match compute_weights {
+            Some(rounded) if !are_written => ops::convert(shard.stream, shard.weights, rounded, Write::Set),
+            _ => Ok(()),
+        }
+    }
+
+    fn transform(&mut self, matrices: &Matrices<'_>) -> Result<()> {
+        if !self.due[matrices.param.index] {
+            return Ok(());
+        }
+        let _forbidden = self.executor.world.forbid_communication("`Optimizer::transform`");
+        let outcome = self.optimizer.transform(matrices);
+        outcome.map_err(|error| error.context(format_args!("transforming {}", matrices.param.name)))
     }
 }

@@ -2,12 +2,14 @@
 
 use std::ops::Range;
 
+use flatshard_checkpoints::Fingerprint;
 use flatshard_kernels::{DType, Result, Stream, View, Write, ensure, ops};
 
 use super::Fsdp;
-use super::perturbation::mix;
+use super::memory::Views;
 use super::source::{Source, Target, check_same_values};
 use crate::boxes::{Boxes, Run};
+use crate::plan::{Plan, Region};
 use crate::spec::{Fill, ParamSpec};
 use crate::{Lane, ParamId};
 
@@ -34,6 +36,35 @@ impl RangeToSet<'_> {
     pub(super) fn pick_from(&self, stream: &Stream, whole: &[f32]) -> Result<()> {
         stream.write(self.to, &self.boxes.pick(whole, self.local.clone()))
     }
+}
+
+/// Where weights come from.
+#[derive(Clone, Copy, PartialEq)]
+enum Origin {
+    Seed,
+    Caller,
+}
+
+/// Has `fill` write each part of a region, given as a range of its elements, in fp32.
+pub(super) fn write_in_fp32(
+    plan: &Plan,
+    views: Views<'_>,
+    region: Region,
+    mut fill: impl FnMut(Range<usize>, View<'_>) -> Result<()>,
+) -> Result<()> {
+    let is_staged = region.dtype != DType::F32;
+    let chunk = if is_staged { plan.staging.len } else { CHUNK };
+    for part in (0..region.len).step_by(chunk).map(|first| first..region.len.min(first + chunk)) {
+        let to = views.write(region.slice(part.clone()))?;
+        if is_staged {
+            let wide = views.write(plan.staging.slice(0..part.len()))?;
+            fill(part, wide)?;
+            ops::convert(views.stream, wide, to, Write::Set)?;
+        } else {
+            fill(part, to)?;
+        }
+    }
+    Ok(())
 }
 
 impl Fsdp {
@@ -72,11 +103,11 @@ impl Fsdp {
         let seed = self.plan().options.seed;
         let mut params = self.all_params();
         params.retain(|&param| self.spec().params[param].init.0 != Fill::Constant(0.0));
-        // Random values are as good rounded.
-        self.write_weights(&params, false, |part| match part.param.init.0 {
+        self.fingerprint_first_values();
+        self.write_weights(&params, Origin::Seed, |part| match part.param.init.0 {
             Fill::Constant(value) => ops::fill(&stream, part.to, value),
             Fill::Normal(deviation) => {
-                let key = part.param.name.bytes().fold(mix(seed), |key, byte| mix(key ^ u64::from(byte)));
+                let key = part.param.key(seed);
                 part.runs().try_for_each(|run| {
                     ops::fill_normal(&stream, part.to.slice(run.offsets)?, key, run.in_tensor.start as u64, deviation)
                 })
@@ -95,33 +126,37 @@ impl Fsdp {
         params: &[usize],
         fill: impl FnMut(RangeToSet<'_>) -> Result<()>,
     ) -> Result<()> {
-        // An engine that trains nothing has nothing to save that its source does not hold.
-        let trains = self.spec().params.iter().any(|param| !param.frozen);
-        self.write_weights(params, trains, fill)
+        self.write_weights(params, Origin::Caller, fill)
     }
 
     fn write_weights(
         &mut self,
         params: &[usize],
-        keeps_unrounded: bool,
+        origin: Origin,
         mut fill: impl FnMut(RangeToSet<'_>) -> Result<()>,
     ) -> Result<()> {
         self.executor.check_between_passes()?;
+        self.saver.wait_for_offloaded();
         self.executor.stale = true;
         let plan = &self.executor.plan;
+        // Random values are as good rounded. An engine that trains nothing has nothing to save that its source lacks.
+        let keeps_unrounded = origin == Origin::Caller && plan.spec.params.iter().any(|param| !param.frozen);
         let views = self.executor.between_passes(Lane::Update)?;
         let stream = views.stream;
         for &param in params {
             let buffers = &plan.buffers[plan.layout.params[param].bucket];
             let unrounded = self.unrounded.remove(&param).unwrap_or_default();
+            let spec = &plan.spec.params[param];
+            let boxes = &plan.layout.boxes[param];
+            let mut fingerprint = self.fingerprints.get_mut(&param).filter(|_| origin == Origin::Caller);
+            if let Some(fingerprint) = &mut fingerprint {
+                **fingerprint = Fingerprint::default();
+            }
             let Some(piece) = plan.layout.piece(param, &buffers.main.range()) else { continue };
             let owned = plan.owned_piece(param).map_or(0..0, |owned| owned.local);
             let mut given = Vec::new();
             let main = buffers.main.at(&piece.in_bucket);
-            let staged = buffers.main.region.dtype != DType::F32;
-            let chunk = if staged { plan.staging.len } else { CHUNK };
-            for part in (0..main.len).step_by(chunk).map(|first| first..main.len.min(first + chunk)) {
-                let to = if staged { plan.staging.slice(0..part.len()) } else { main.slice(part.clone()) };
+            write_in_fp32(plan, views, main, |part, to| {
                 let range = piece.local.start + part.start..piece.local.start + part.end;
                 let kept = range.start.max(owned.start)..range.end.min(owned.end);
                 let current = || {
@@ -133,17 +168,18 @@ impl Fsdp {
                     }
                     Ok(values)
                 };
-                let spec = &plan.spec.params[param];
-                let boxes = &plan.layout.boxes[param];
-                fill(RangeToSet { param: spec, boxes, local: range.clone(), to: views.write(to)?, current: &current })?;
-                if staged && keeps_unrounded && !kept.is_empty() {
-                    let kept = to.slice(kept.start - range.start..kept.end - range.start);
-                    given.extend(stream.read::<f32>(views.read(kept)?)?);
+                fill(RangeToSet { param: spec, boxes, local: range.clone(), to, current: &current })?;
+                let is_rounded = keeps_unrounded && main.dtype != DType::F32;
+                if kept.is_empty() || (fingerprint.is_none() && !is_rounded) {
+                    return Ok(());
                 }
-                if staged {
-                    ops::convert(stream, views.read(to)?, views.write(main.slice(part))?, Write::Set)?;
+                let values = stream.read::<f32>(to.slice(kept.start - range.start..kept.end - range.start)?)?;
+                match &mut fingerprint {
+                    Some(sum) => boxes.runs(kept).for_each(|run| sum.add(run.in_tensor.start, &values[run.offsets])),
+                    None => given.extend(values),
                 }
-            }
+                Ok(())
+            })?;
             if given.iter().any(|&value| main.dtype.round(value).to_bits() != value.to_bits()) {
                 self.unrounded.insert(param, given.into());
             }
@@ -151,8 +187,9 @@ impl Fsdp {
                 ops::convert(stream, views.read(main)?, views.write(rounded)?, Write::Set)?;
             }
             for (name, state) in self.state_names.iter().zip(&buffers.states) {
-                if self.new_states.contains(name) && self.starts_from_weights(name) && !plan.spec.params[param].frozen {
-                    ops::convert(stream, views.read(main)?, views.write(state.at(&piece.in_bucket))?, Write::Set)?;
+                let follows = self.new_states.contains(name) && self.starts_from_weights(name) && !spec.frozen;
+                if let Some(state) = state.at(&piece).filter(|_| follows) {
+                    ops::convert(stream, views.read(main)?, views.write(state)?, Write::Set)?;
                 }
             }
         }

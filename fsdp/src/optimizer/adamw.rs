@@ -1,7 +1,7 @@
 //! AdamW's settings. Its arithmetic is a kernel.
 
 use flatshard_kernels::ops::{self, AdamWStep};
-use flatshard_kernels::{Result, ensure};
+use flatshard_kernels::{DType, Result, ensure};
 
 use super::{Optimizer, Shard, check_non_negative};
 
@@ -15,13 +15,14 @@ pub struct AdamW {
     learning_rate: f64,
     betas: (f64, f64),
     eps: f64,
-    weight_decay: f64,
+    pub(super) weight_decay: f64,
+    state_dtype: DType,
 }
 
 impl AdamW {
     /// With betas of 0.9 and 0.95, an epsilon of 1e-8 and a weight decay of 0.1.
     pub fn new(learning_rate: f64) -> Self {
-        Self { learning_rate, betas: (0.9, 0.95), eps: 1e-8, weight_decay: 0.1 }
+        Self { learning_rate, betas: (0.9, 0.95), eps: 1e-8, weight_decay: 0.1, state_dtype: DType::F32 }
     }
 
     /// The decay rates of the two moments.
@@ -38,6 +39,11 @@ impl AdamW {
     pub fn weight_decay(self, weight_decay: f64) -> Self {
         Self { weight_decay, ..self }
     }
+
+    /// The type of the moments: fp32, or bf16, which is rounded stochastically.
+    pub fn moments(self, state_dtype: DType) -> Self {
+        Self { state_dtype, ..self }
+    }
 }
 
 impl Optimizer for AdamW {
@@ -45,12 +51,16 @@ impl Optimizer for AdamW {
         vec![AVERAGE.into(), SQUARES.into()]
     }
 
+    fn state_dtype(&self, _: &str) -> DType {
+        self.state_dtype
+    }
+
     fn learning_rate(&self) -> f64 {
         self.learning_rate
     }
 
     fn settings(&self) -> Vec<(&'static str, String)> {
-        let Self { learning_rate: _, betas: (beta1, beta2), eps, weight_decay } = self;
+        let Self { learning_rate: _, betas: (beta1, beta2), eps, weight_decay, state_dtype: _ } = self;
         vec![
             ("betas", format!("({beta1}, {beta2})")),
             ("eps", eps.to_string()),
@@ -77,6 +87,7 @@ impl Optimizer for AdamW {
             weight_decay: shard.weight_decay(self.weight_decay),
             step: shard.step(),
             grad_scale: shard.grad_scale(),
+            rounding: shard.rounding(),
         };
         let average = shard.state_named(AVERAGE)?;
         let squares = shard.state_named(SQUARES)?;

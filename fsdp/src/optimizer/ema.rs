@@ -1,9 +1,10 @@
 //! An exponential moving average of the weights, beside any optimizer.
 
 use flatshard_kernels::ops::{self, SgdStep};
-use flatshard_kernels::{Result, Write, ensure};
+use flatshard_kernels::{DType, Result, Write, ensure};
 
-use super::{Optimizer, Shard, StateInit};
+use super::{Matrices, Needs, Optimizer, Shard, StateInit};
+use crate::ParamSpec;
 
 const AVERAGE: &str = "ema";
 
@@ -38,7 +39,13 @@ impl<O: Optimizer> Ema<O> {
             return ops::convert(shard.stream(), shard.weights(), average, Write::Set);
         }
         // With the weights as its gradient, SGD's kernel is `lerp` in one pass: average -= lr * (average - weights).
-        let lerp = SgdStep { lr: 1.0 - self.decay, momentum: 0.0, weight_decay: 1.0, grad_scale: -1.0 };
+        let lerp = SgdStep {
+            lr: 1.0 - self.decay,
+            momentum: 0.0,
+            weight_decay: 1.0,
+            grad_scale: -1.0,
+            rounding: shard.rounding(),
+        };
         ops::sgd(shard.stream(), shard.weights(), average, None, None, lerp)
     }
 }
@@ -48,6 +55,26 @@ impl<O: Optimizer> Optimizer for Ema<O> {
         let mut names = self.optimizer.state_names();
         names.push(AVERAGE.into());
         names
+    }
+
+    fn state_dtype(&self, name: &str) -> DType {
+        if name == AVERAGE { DType::F32 } else { self.optimizer.state_dtype(name) }
+    }
+
+    fn has_state(&self, name: &str, param: &ParamSpec) -> bool {
+        name == AVERAGE || self.optimizer.has_state(name, param)
+    }
+
+    fn needs(&self, param: &ParamSpec) -> Needs {
+        self.optimizer.needs(param)
+    }
+
+    fn prepare(&mut self, shard: &Shard<'_>) -> Result<()> {
+        self.optimizer.prepare(shard)
+    }
+
+    fn transform(&mut self, matrices: &Matrices<'_>) -> Result<()> {
+        self.optimizer.transform(matrices)
     }
 
     fn optional_states(&self) -> Vec<(String, StateInit)> {

@@ -1,7 +1,10 @@
-//! Optimizers, which see one shard of one parameter at a time.
+//! Optimizers, which see one shard of one parameter at a time, and whole matrices or sums if they ask.
 
 mod adamw;
 mod ema;
+mod matrices;
+mod muon;
+mod needs;
 mod sgd;
 mod shard;
 
@@ -10,9 +13,16 @@ use std::fmt;
 
 pub use adamw::AdamW;
 pub use ema::Ema;
-use flatshard_kernels::{Result, ensure};
+use flatshard_kernels::{DType, Result, ensure};
+pub use matrices::Matrices;
+pub use muon::Muon;
+pub use needs::Needs;
+pub(crate) use needs::OptimizerNeeds;
 pub use sgd::Sgd;
 pub use shard::Shard;
+pub(crate) use shard::Sums;
+
+use crate::ParamSpec;
 
 /// The first values of one of an optimizer's [optional states](Optimizer::optional_states).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -64,8 +74,23 @@ pub enum StateInit {
 /// # Ok::<(), Error>(())
 /// ```
 pub trait Optimizer: fmt::Debug + Send {
-    /// The names of its fp32 values per element, which start as zeros. They must differ, and hold no `/`.
+    /// The names of its values per element, which start as zeros. They must differ, and hold no `/`.
     fn state_names(&self) -> Vec<String>;
+
+    /// The type of one of those states: fp32 or bf16. A checkpoint of either loads as the other.
+    fn state_dtype(&self, _name: &str) -> DType {
+        DType::F32
+    }
+
+    /// Whether a parameter has one of those states. Only then is there memory for it.
+    fn has_state(&self, _name: &str, _param: &ParamSpec) -> bool {
+        true
+    }
+
+    /// What it needs to see of a parameter beyond a rank's own shard.
+    fn needs(&self, _param: &ParamSpec) -> Needs {
+        Needs::new()
+    }
 
     /// Those of its states that a checkpoint may lack, so that a run under way can gain them, and how each starts, there
     /// and in a new run.
@@ -86,10 +111,21 @@ pub trait Optimizer: fmt::Debug + Send {
         Ok(())
     }
 
+    /// For a parameter with [`needs`](Self::needs), this comes first: it writes [`Shard::direction`], and adds to the
+    /// [sums](Shard::add_to_sum). It may change the states, and not the weights.
+    fn prepare(&mut self, _shard: &Shard<'_>) -> Result<()> {
+        Ok(())
+    }
+
+    /// Changes whole matrices of that direction in place, on the one rank that the engine has given them to.
+    fn transform(&mut self, _matrices: &Matrices<'_>) -> Result<()> {
+        Ok(())
+    }
+
     /// Queues the update of [`Shard::weights`] on [`Shard::stream`].
     ///
-    /// Only the ranks that keep a part of the parameter are called for it, so a collective in here is an error. What it
-    /// keeps in `self` is not saved.
+    /// Only the ranks that keep a part of the parameter are called for it, so a collective in here is an error. A part
+    /// that is [offloaded](crate::Offload) comes in several shards. What it keeps in `self` is not saved.
     fn update(&mut self, shard: &Shard<'_>) -> Result<()>;
 
     /// Takes the place of [`update`](Self::update) for a trained parameter that got no gradient on any rank, for state
@@ -109,6 +145,26 @@ pub trait Optimizer: fmt::Debug + Send {
 impl<T: Optimizer + ?Sized> Optimizer for Box<T> {
     fn state_names(&self) -> Vec<String> {
         (**self).state_names()
+    }
+
+    fn state_dtype(&self, name: &str) -> DType {
+        (**self).state_dtype(name)
+    }
+
+    fn has_state(&self, name: &str, param: &ParamSpec) -> bool {
+        (**self).has_state(name, param)
+    }
+
+    fn needs(&self, param: &ParamSpec) -> Needs {
+        (**self).needs(param)
+    }
+
+    fn prepare(&mut self, shard: &Shard<'_>) -> Result<()> {
+        (**self).prepare(shard)
+    }
+
+    fn transform(&mut self, matrices: &Matrices<'_>) -> Result<()> {
+        (**self).transform(matrices)
     }
 
     fn optional_states(&self) -> Vec<(String, StateInit)> {
@@ -145,6 +201,8 @@ pub(crate) fn optimizer_settings(optimizer: &dyn Optimizer) -> Vec<(String, Stri
     let mut settings = optimizer.settings();
     settings.push(("learning_rate", optimizer.learning_rate().to_string()));
     settings.push(("state_names", format!("[{}]", optimizer.state_names().join(", "))));
+    let dtypes = optimizer.state_names().into_iter().map(|name| optimizer.state_dtype(&name).to_string());
+    settings.push(("state_dtype", format!("[{}]", dtypes.collect::<Vec<_>>().join(", "))));
     let optional = optimizer.optional_states().into_iter().map(|(name, init)| match init {
         StateInit::Zeros => format!("{name} from zeros"),
         StateInit::Weights => format!("{name} from the weights"),

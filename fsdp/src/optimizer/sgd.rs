@@ -1,7 +1,7 @@
 //! SGD's settings. Its arithmetic is a kernel.
 
-use flatshard_kernels::Result;
 use flatshard_kernels::ops::{self, SgdStep};
+use flatshard_kernels::{DType, Result};
 
 use super::{Optimizer, Shard, check_non_negative};
 
@@ -14,15 +14,16 @@ pub struct Sgd {
     learning_rate: f64,
     momentum: f64,
     weight_decay: f64,
+    state_dtype: DType,
 }
 
 impl Sgd {
     /// Without momentum or weight decay.
     pub fn new(learning_rate: f64) -> Self {
-        Self { learning_rate, momentum: 0.0, weight_decay: 0.0 }
+        Self { learning_rate, momentum: 0.0, weight_decay: 0.0, state_dtype: DType::F32 }
     }
 
-    /// The momentum. Any but 0 takes one fp32 value per element.
+    /// The momentum. Any but 0 takes one value per element.
     pub fn momentum(self, momentum: f64) -> Self {
         Self { momentum, ..self }
     }
@@ -31,6 +32,11 @@ impl Sgd {
     pub fn weight_decay(self, weight_decay: f64) -> Self {
         Self { weight_decay, ..self }
     }
+
+    /// The type of the momentum buffer: fp32, or bf16, which is rounded stochastically.
+    pub fn moments(self, state_dtype: DType) -> Self {
+        Self { state_dtype, ..self }
+    }
 }
 
 impl Optimizer for Sgd {
@@ -38,12 +44,16 @@ impl Optimizer for Sgd {
         if self.momentum == 0.0 { Vec::new() } else { vec![MOMENTUM.into()] }
     }
 
+    fn state_dtype(&self, _: &str) -> DType {
+        self.state_dtype
+    }
+
     fn learning_rate(&self) -> f64 {
         self.learning_rate
     }
 
     fn settings(&self) -> Vec<(&'static str, String)> {
-        let Self { learning_rate: _, momentum, weight_decay } = self;
+        let Self { learning_rate: _, momentum, weight_decay, state_dtype: _ } = self;
         vec![("momentum", momentum.to_string()), ("weight_decay", weight_decay.to_string())]
     }
 
@@ -60,6 +70,7 @@ impl Optimizer for Sgd {
             momentum: self.momentum,
             weight_decay: shard.weight_decay(self.weight_decay),
             grad_scale: shard.grad_scale(),
+            rounding: shard.rounding(),
         };
         let momentum = (self.momentum != 0.0).then(|| shard.state_named(MOMENTUM)).transpose()?;
         ops::sgd(shard.stream(), shard.grad(), shard.weights(), momentum, shard.take_compute_weights(), step)

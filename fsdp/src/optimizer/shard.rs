@@ -4,10 +4,12 @@ use std::cell::Cell;
 use std::collections::BTreeSet;
 use std::ops::Range;
 
-use flatshard_kernels::{Error, Result, Stream, View};
+use flatshard_kernels::ops::{self, Rounding};
+use flatshard_kernels::{Error, Result, Stream, View, ensure};
 
 use crate::ParamSpec;
 use crate::boxes::Boxes;
+use crate::hash::mix;
 
 /// This rank's part of one trained parameter. All its views are one row of equal length.
 #[derive(Debug)]
@@ -18,13 +20,28 @@ pub struct Shard<'a> {
     pub(crate) local: Range<usize>,
     pub(crate) weights: View<'a>,
     pub(crate) grad: View<'a>,
-    pub(crate) states: Vec<View<'a>>,
+    /// `None` for one that the parameter does not have.
+    pub(crate) states: Vec<Option<View<'a>>>,
     pub(crate) state_names: &'a [String],
     pub(crate) new_states: &'a BTreeSet<String>,
     pub(crate) compute_weights: Cell<Option<View<'a>>>,
     pub(crate) grad_scale: f64,
     pub(crate) learning_rate: f64,
     pub(crate) step: u64,
+    pub(crate) seed: u64,
+    pub(crate) direction: Option<View<'a>>,
+    pub(crate) sums: Sums<'a>,
+}
+
+/// A parameter's sums over the whole tensor.
+#[derive(Debug)]
+pub(crate) enum Sums<'a> {
+    /// The accumulators, with a row for each, and those of the shard's elements that this rank counts.
+    Open {
+        words: View<'a>,
+        counted: Range<usize>,
+    },
+    Closed(&'a [f64]),
 }
 
 impl Shard<'_> {
@@ -63,7 +80,10 @@ impl Shard<'_> {
     /// The state at this index of [`Optimizer::state_names`](super::Optimizer::state_names).
     pub fn state(&self, index: usize) -> Result<View<'_>> {
         let state = self.states.get(index).copied();
-        state.ok_or_else(|| Error::invalid(format_args!("the optimizer named no state with the index {index}")))
+        let state =
+            state.ok_or_else(|| Error::invalid(format_args!("the optimizer named no state with the index {index}")))?;
+        let name = &self.state_names[index];
+        state.ok_or_else(|| Error::invalid(format_args!("`Optimizer::has_state` says that it has no {name}")))
     }
 
     /// The state of this name, which finds an optimizer's own also when another wraps it and adds some.
@@ -79,6 +99,43 @@ impl Shard<'_> {
     /// loading a checkpoint that lacks it. It is not so after the caller has written that state for any parameter.
     pub fn is_new_state(&self, name: &str) -> bool {
         self.new_states.contains(name)
+    }
+
+    /// For a parameter with [needs](super::Optimizer::needs): a value for each element, which `prepare` writes,
+    /// `transform` may change, and `update` reads.
+    pub fn direction(&self) -> Result<View<'_>> {
+        let remedy = "one that wraps another must pass on its `needs`, `prepare` and `transform`";
+        self.direction.ok_or_else(|| Error::invalid(format_args!("the optimizer has no `needs` of it: {remedy}")))
+    }
+
+    /// In `prepare`: adds fp32 `values`, one for each element, to one of the [sums](super::Needs::sums) over the whole
+    /// tensor. Each element counts once and the sum is exact, so it has the same bits on any number of ranks.
+    pub fn add_to_sum(&self, index: usize, values: View<'_>) -> Result<()> {
+        let Sums::Open { words, counted } = &self.sums else {
+            return Err(Error::invalid("only `Optimizer::prepare` can add to a sum"));
+        };
+        ensure!(index < words.rows(), "the optimizer needs {} sums of it, so none has the index {index}", words.rows());
+        ensure!(
+            values.len() == self.local.len(),
+            "{values:?} is not a value for each of {} elements",
+            self.local.len()
+        );
+        ops::add_values(self.stream, values.slice(counted.clone())?, words.slice_rows(index..index + 1)?)
+    }
+
+    /// In `update`: one of those sums.
+    pub fn sum(&self, index: usize) -> Result<f64> {
+        let Sums::Closed(sums) = self.sums else {
+            return Err(Error::invalid("only `Optimizer::update` can read a sum"));
+        };
+        let missing = || format!("the optimizer needs {} sums of it, so none has the index {index}", sums.len());
+        sums.get(index).copied().ok_or_else(|| Error::invalid(missing()))
+    }
+
+    /// The noise for a state in bf16. It follows from the seed, the parameter's name, its step and each element's place.
+    pub(crate) fn rounding(&self) -> Rounding {
+        let start_of_part = self.boxes.runs(0..1).next().map_or(0, |run| run.in_tensor.start);
+        Rounding { key: mix(self.param.key(self.seed) ^ self.step), first: (start_of_part + self.local.start) as u64 }
     }
 
     /// The current rate, times the parameter's factor.

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use flatshard_kernels::DType;
 
-use super::region::{BucketSlice, Region};
+use super::region::{BucketSlice, HOST_START, Region};
 
 /// Of every buffer, in bytes: what tensor cores and the widest loads want.
 pub(super) const ALIGNMENT: usize = 256;
@@ -21,11 +21,11 @@ pub enum MemoryKind {
     MainGrad,
     /// Such as AdamW's moments.
     OptimizerState,
-    /// Gathered weights, and gradients on their way to be reduced.
+    /// Gathered weights, gradients on their way to be reduced, and what passes to and from the host.
     Buckets,
     /// What the model declared.
     Activations,
-    /// The step's totals, and the temporary gradient when fusion is off.
+    /// The step's totals, an optimizer's whole matrices, and the temporary gradient when fusion is off.
     Scratch,
 }
 
@@ -55,23 +55,50 @@ impl MemoryKind {
     }
 }
 
+/// Where a buffer lies.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Space {
+    Device,
+    Host,
+}
+
 /// Hands out regions one after the other.
 #[derive(Clone, Debug, Default)]
 pub(super) struct Arena {
-    pub(super) end: usize,
-    pub(super) by_kind: [usize; MemoryKind::ALL.len()],
+    /// By space.
+    ends: [usize; 2],
+    by_kind: [[usize; MemoryKind::ALL.len()]; 2],
 }
 
 impl Arena {
+    pub(super) fn end(&self, space: Space) -> usize {
+        self.ends[space as usize]
+    }
+
+    pub(super) fn bytes(&self, space: Space, kind: MemoryKind) -> usize {
+        self.by_kind[space as usize][kind as usize]
+    }
+
+    /// On the device.
     pub(super) fn take(&mut self, kind: MemoryKind, dtype: DType, len: usize) -> Region {
-        let offset = self.end;
+        self.take_in(Space::Device, kind, dtype, len)
+    }
+
+    pub(super) fn take_in(&mut self, space: Space, kind: MemoryKind, dtype: DType, len: usize) -> Region {
+        let offset = self.end(space) + if space == Space::Host { HOST_START } else { 0 };
         let bytes = (len * dtype.size()).next_multiple_of(ALIGNMENT);
-        self.end += bytes;
-        self.by_kind[kind as usize] += bytes;
+        self.ends[space as usize] += bytes;
+        self.by_kind[space as usize][kind as usize] += bytes;
         Region { offset, len, dtype }
     }
 
-    pub(super) fn take_slice(&mut self, kind: MemoryKind, dtype: DType, range: &Range<usize>) -> BucketSlice {
-        BucketSlice { region: self.take(kind, dtype, range.len()), first: range.start }
+    pub(super) fn take_slice(
+        &mut self,
+        space: Space,
+        kind: MemoryKind,
+        dtype: DType,
+        range: &Range<usize>,
+    ) -> BucketSlice {
+        BucketSlice { region: self.take_in(space, kind, dtype, range.len()), first: range.start }
     }
 }

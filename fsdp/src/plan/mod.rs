@@ -1,30 +1,40 @@
 //! Every buffer of a rank and its place, worked out without a device.
 
+mod activations;
 mod arena;
+mod buffers;
 mod peers;
 mod placement;
 mod pool;
 mod region;
 pub(crate) mod totals;
+mod update;
+mod waves;
 
 use std::borrow::Cow;
 use std::ops::Range;
 
-use arena::Arena;
+use activations::Activations;
 pub use arena::MemoryKind;
+use arena::{Arena, Space};
+use buffers::BufferPlanner;
+pub(crate) use buffers::Buffers;
 use flatshard_kernels::ops::FP8_MULTIPLE;
 use flatshard_kernels::{DType, Result, ensure};
 pub(crate) use peers::exchange_bytes;
 pub(crate) use placement::{Placements, Reduction};
 pub(crate) use pool::{BucketUse, PassKind, Route, VisitPlan};
-pub(crate) use region::{BucketSlice, Buffers, Region};
+pub(crate) use region::{BucketSlice, HOST_START, Region};
+pub(crate) use update::{Chunk, Stage, UpdatePlan, Wave};
+pub(crate) use waves::Job;
 
 use crate::ids::Handle;
-use crate::layout::{Layout, MAX_ELEMENTS, ParamInfo, Piece};
+use crate::layout::{Layout, ParamInfo, Piece};
 use crate::mesh::{Axis, Mesh, ParamKind, Placement};
-use crate::{MeshAxis, ModelSpec, Options, ParamId, ParamSpec, Precision, Visit, Wire};
+use crate::optimizer::OptimizerNeeds;
+use crate::{MeshAxis, ModelSpec, Offload, Optimizer, Options, ParamId, ParamSpec, Precision, Visit, Wire};
 
-/// Elements of the fp32 buffer through which 16-bit frozen weights get their values.
+/// Elements of the fp32 buffer through which 16-bit frozen weights and states get their values.
 const STAGING: usize = 1 << 20;
 
 /// The most 64-bit words of [`Plan::readout`].
@@ -60,6 +70,8 @@ pub struct Plan {
     routes: [Route; 2],
     /// The trained buckets, in the order in which the next step needs their weights.
     pub(crate) update_order: Vec<usize>,
+    pub(crate) optimizer: OptimizerNeeds,
+    pub(crate) update: UpdatePlan,
     pub(crate) pool: Region,
     /// A bucket rounded for the wire, and the slices received for one.
     pub(crate) send: Region,
@@ -78,9 +90,7 @@ pub struct Plan {
     pub(crate) staging: Region,
     /// Where the parts of a parameter are put together for a caller who reads it.
     pub(crate) readout: Region,
-    pub(crate) activations: Vec<Region>,
-    /// All of them. They come last, in an allocation of their own, since the caller may keep them.
-    pub(crate) all_activations: Region,
+    pub(crate) activations: Activations,
     arena: Arena,
 }
 
@@ -90,15 +100,21 @@ impl Plan {
         Self::for_rank(spec.clone(), options.clone(), ranks, 0, optimizer_states)
     }
 
+    /// The same for an optimizer whose states may be of other types, or which needs whole matrices.
+    pub fn for_optimizer(spec: &ModelSpec, options: &Options, ranks: usize, optimizer: &dyn Optimizer) -> Result<Self> {
+        Self::for_rank(spec.clone(), options.clone(), ranks, 0, OptimizerNeeds::of(optimizer, spec))
+    }
+
     pub(crate) fn for_rank(
         spec: ModelSpec,
         options: Options,
         ranks: usize,
         rank: usize,
-        states: usize,
+        optimizer: impl Into<OptimizerNeeds>,
     ) -> Result<Self> {
         ensure!(ranks <= 1 << 24, "{ranks} ranks are more than the limit of 2^24");
-        ensure!(states <= 64, "an optimizer with {states} states per element passes the limit of 64");
+        let optimizer = optimizer.into();
+        optimizer.check(&spec)?;
         options.validate()?;
         let mesh = Mesh::new(&options, ranks, rank)?;
         let layout = Layout::new(&spec, &options, &mesh)?;
@@ -107,33 +123,33 @@ impl Plan {
         let largest =
             if first == mesh { Cow::Borrowed(&layout) } else { Cow::Owned(Layout::new(&spec, &options, &first)?) };
         let placements: Vec<_> = layout.buckets.iter().map(|bucket| Placements::new(bucket, &options, &mesh)).collect();
-        let routes = [PassKind::Training, PassKind::Evaluation]
-            .map(|pass| Route::new(&spec, &options, &layout, &placements, pass));
+        let mut routes = [PassKind::Training, PassKind::Evaluation]
+            .map(|pass| Route::new(&spec, &options, &mesh, &layout, &placements, pass));
 
         let mut arena = Arena::default();
-        let mut buffers = Vec::new();
+        let planner = BufferPlanner {
+            spec: &spec,
+            options: &options,
+            mesh: &mesh,
+            layout: &layout,
+            largest: &largest,
+            optimizer: &optimizer,
+        };
+        let buffers =
+            Vec::from_iter((0..placements.len()).map(|index| planner.take(&mut arena, index, placements[index])));
+        let update_order = update_order(&layout, &routes[PassKind::Training as usize]);
+        let update = UpdatePlan::new(&planner, &buffers, &update_order, &mut arena);
+
+        let has_narrow_states = optimizer.states.iter().any(|state| state.dtype != DType::F32);
+        let is_narrow = |buffers: &&Buffers| {
+            buffers.main.region.dtype != DType::F32 || (has_narrow_states && buffers.grad.is_some())
+        };
+        let staging =
+            buffers.iter().filter(is_narrow).map(|buffers| buffers.main.region.len.min(STAGING)).max().unwrap_or(0);
+
         let mut send = 0;
         let mut receive = 0;
-        let mut staging = 0;
-        for (bucket, placements) in layout.buckets.iter().zip(&placements) {
-            let [weights, grad, state] = [placements.weights, placements.grad, placements.state]
-                .map(|placement| mesh.range(placement, bucket.kind, bucket.len));
-            let weights = arena.take_slice(MemoryKind::ComputeWeights, bucket.dtype, &weights);
-            if !bucket.trained {
-                if bucket.dtype != DType::F32 {
-                    staging = staging.max(weights.region.len.min(STAGING));
-                }
-                buffers.push(Buffers { weights, main: weights, grad: None, states: Vec::new() });
-                continue;
-            }
-            let main = match bucket.dtype {
-                DType::F32 => BucketSlice { region: weights.at(&state), first: state.start },
-                _ => arena.take_slice(MemoryKind::MainWeights, DType::F32, &state),
-            };
-            let grad = Some(arena.take_slice(MemoryKind::MainGrad, DType::F32, &grad));
-            let states =
-                (0..states).map(|_| arena.take_slice(MemoryKind::OptimizerState, DType::F32, &state)).collect();
-            buffers.push(Buffers { weights, main, grad, states });
+        for (bucket, placements) in layout.buckets.iter().zip(&placements).filter(|(bucket, _)| bucket.trained) {
             if let Reduction::AllToAll(placement) = placements.reduction {
                 if options.wire == Wire::Bf16 {
                     send = send.max(bucket.len);
@@ -152,8 +168,7 @@ impl Plan {
         let unfused = if options.fusion { 0 } else { temporaries.max().unwrap_or(0) };
 
         // Any sharded bucket fits, on the route or not, so that all weights can be streamed out.
-        let sharded =
-            layout.buckets.iter().zip(&placements).filter(|(_, placements)| placements.weights != Placement::Replicate);
+        let sharded = layout.buckets.iter().zip(&placements).filter(|(_, placements)| placements.pools_weights());
         let sharded = sharded.map(|(bucket, _)| bucket.len * bucket.dtype.size());
         let pool = sharded.chain(routes.iter().map(|route| route.pool_bytes)).max().unwrap_or(0);
 
@@ -162,9 +177,7 @@ impl Plan {
 
         let mut transposes = vec![0; layout.scales];
         for info in &largest.params {
-            if layout.buckets[info.bucket].dtype == DType::F8E4M3
-                && placements[info.bucket].weights == Placement::Replicate
-            {
+            if layout.buckets[info.bucket].dtype == DType::F8E4M3 && !placements[info.bucket].pools_weights() {
                 transposes[info.scale] += info.padded_len();
             }
         }
@@ -184,9 +197,7 @@ impl Plan {
         let readout = arena.take(MemoryKind::Scratch, DType::I64, readout);
         let staging = arena.take(MemoryKind::Scratch, DType::F32, staging);
 
-        let engine_bytes = arena.end;
-        let activations = place_activations(&spec, &options, &mut arena)?;
-        let all_activations = Region { offset: engine_bytes, len: arena.end - engine_bytes, dtype: DType::U8 };
+        let activations = Activations::place(&spec, &options, &mut arena, &mut routes)?;
 
         let plan = Self {
             local_grads,
@@ -202,9 +213,10 @@ impl Plan {
             readout,
             staging,
             activations,
-            all_activations,
             arena,
-            update_order: update_order(&layout, &routes[PassKind::Training as usize]),
+            update_order,
+            optimizer,
+            update,
             routes,
             buffers,
             placements,
@@ -221,24 +233,47 @@ impl Plan {
         self.options.precision
     }
 
-    /// All that one rank allocates.
+    /// All that one rank allocates on its device.
     pub fn peak_memory_bytes(&self) -> usize {
-        self.arena.end
+        self.arena.end(Space::Device)
     }
 
-    /// One rank's bytes of one kind.
+    /// The bytes of one kind among those.
     pub fn memory_bytes(&self, kind: MemoryKind) -> usize {
-        self.arena.by_kind[kind as usize]
+        self.arena.bytes(Space::Device, kind)
     }
 
-    /// The size of a checkpoint's tensors. To save one, the ranks together also need as much of their hosts' memory.
+    /// All that one rank [offloads](Options::offload) to the host's memory.
+    pub fn host_memory_bytes(&self) -> usize {
+        self.arena.end(Space::Host)
+    }
+
+    /// The bytes of one kind among those.
+    pub fn offloaded_bytes(&self, kind: MemoryKind) -> usize {
+        self.arena.bytes(Space::Host, kind)
+    }
+
+    /// The size of a checkpoint's tensors.
     pub fn checkpoint_bytes(&self) -> u64 {
+        self.saved_bytes(|_| true)
+    }
+
+    /// The part of that which is not offloaded. To save it, the ranks together need as much of their hosts' memory.
+    pub fn snapshot_bytes(&self) -> u64 {
+        self.saved_bytes(|is_offloaded| !is_offloaded)
+    }
+
+    fn saved_bytes(&self, counts: impl Fn(bool) -> bool) -> u64 {
         let bytes = |param: &ParamSpec| {
-            let buffers = &self.buffers[self.layout.params[param.index].bucket];
-            let states = if param.frozen { 0 } else { buffers.states.len() * size_of::<f32>() };
-            (param.elements() * (buffers.main.region.dtype.size() + states)) as u64
+            let main = self.buffers[self.layout.params[param.index].bucket].main.region;
+            let mut size = if counts(main.is_on_host()) { main.dtype.size() } else { 0 };
+            if !param.frozen && counts(self.options.offloads(Offload::Optimizer)) {
+                let states = self.optimizer.states.iter().filter(|state| state.is_of(param.index));
+                size += states.map(|state| state.dtype.size()).sum::<usize>();
+            }
+            (param.elements() * size) as u64
         };
-        self.spec.params.iter().map(bytes).sum()
+        self.spec.params.iter().filter(|param| !param.is_base).map(bytes).sum()
     }
 
     /// The share of all buckets' elements that is padding.
@@ -260,9 +295,13 @@ impl Plan {
         self.candidate_scales.slice(self.mesh.range(Placement::FullShard, ParamKind::Dense, self.candidate_scales.len))
     }
 
-    /// All that is not an activation.
+    /// All on the device that is not an activation.
     pub(crate) fn engine_memory(&self) -> Region {
-        Region { offset: 0, len: self.all_activations.offset, dtype: DType::U8 }
+        Region { offset: 0, len: self.activations.all.offset, dtype: DType::U8 }
+    }
+
+    pub(crate) fn host_memory(&self) -> Region {
+        Region { offset: HOST_START, len: self.host_memory_bytes(), dtype: DType::U8 }
     }
 
     /// This rank's part of a bucket.
@@ -316,7 +355,16 @@ impl Plan {
 
     /// The whole gradient bucket that a visit writes, or this rank's shard if the visit adds into the owners'.
     pub(crate) fn grad(&self, used: &BucketUse) -> Region {
-        self.pooled(used, DType::F32).unwrap_or_else(|| self.main_grad(used.bucket).region)
+        self.pooled(used, DType::F32).unwrap_or_else(|| self.main_grad_on_device(used).region)
+    }
+
+    /// During a use and the reduction that follows it.
+    pub(crate) fn main_grad_on_device(&self, used: &BucketUse) -> BucketSlice {
+        let mut slice = self.main_grad(used.bucket);
+        if let Some(offset) = used.staged {
+            slice.region.offset = self.pool.offset + offset;
+        }
+        slice
     }
 
     pub(crate) fn main_grad(&self, trained_bucket: usize) -> BucketSlice {
@@ -331,18 +379,6 @@ impl Plan {
     pub(crate) fn unit_name(&self, bucket: usize) -> &str {
         &self.spec.units[self.layout.buckets[bucket].unit.0].name
     }
-}
-
-fn place_activations(spec: &ModelSpec, options: &Options, arena: &mut Arena) -> Result<Vec<Region>> {
-    let mut regions = Vec::new();
-    let mut elements = 0usize;
-    for activation in &spec.activations {
-        let len = activation.rows.saturating_mul(activation.cols);
-        elements = elements.saturating_add(len);
-        ensure!(elements <= MAX_ELEMENTS, "with {} the activations pass 2^48 elements", activation.name);
-        regions.push(arena.take(MemoryKind::Activations, activation.element.dtype(options.precision), len));
-    }
-    Ok(regions)
 }
 
 fn update_order(layout: &Layout, route: &Route) -> Vec<usize> {

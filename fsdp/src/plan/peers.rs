@@ -57,14 +57,14 @@ impl Plan {
     pub(crate) fn has_peers(&self) -> bool {
         let is_sharded = |placements: &Placements| {
             placements.reduction == Reduction::IntoOwners
-                || placements.weights == Placement::Shard
+                || (placements.weights == Placement::Shard && !placements.has_weights_on_host)
                 || (placements.weights, placements.state) == (Placement::Replicate, Placement::Shard)
         };
         self.options.transport == Transport::Peer && (self.exchange.len > 0 || self.placements.iter().any(is_sharded))
     }
 
     /// Whether matmuls add into other ranks' shards. Under [`Transport::Peer`] they do, unless the strategy keeps whole
-    /// gradients, or the gradients travel in bf16 or are summed in a fixed order.
+    /// gradients, or the gradients are offloaded, travel in bf16 or are summed in a fixed order.
     pub fn adds_into_peers(&self) -> bool {
         (0..self.placements.len()).any(|bucket| self.goes_to_owners(bucket))
     }

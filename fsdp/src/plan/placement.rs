@@ -2,7 +2,7 @@
 
 use crate::layout::Bucket;
 use crate::mesh::{Axis, Mesh, Placement};
-use crate::{Options, OuterStrategy, Strategy, Transport, Wire};
+use crate::{Offload, Options, OuterStrategy, Strategy, Transport, Wire};
 
 /// How a micro-batch's gradient reaches `main_grad`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,6 +24,7 @@ pub(crate) struct Placements {
     /// Main weights and optimizer state.
     pub(crate) state: Placement,
     pub(crate) reduction: Reduction,
+    pub(crate) has_weights_on_host: bool,
 }
 
 impl Placements {
@@ -45,11 +46,19 @@ impl Placements {
             (Reduction::AllToAll(Shard), state.min(Shard))
         } else if grad == Replicate {
             (Reduction::OncePerStep, Replicate)
-        } else if options.transport == Transport::Peer {
+        } else if options.transport == Transport::Peer && !options.offloads(Offload::Grads) {
             (Reduction::IntoOwners, Shard)
         } else {
             (Reduction::ReduceScatter, Shard)
         };
-        Self { weights, grad, state, reduction }
+        // No collective reaches the host's memory, so a rank keeps there only the weights that it updates itself.
+        let has_weights_on_host = options.offloads(Offload::Weights);
+        let weights = if has_weights_on_host { state } else { weights };
+        Self { weights, grad, state, reduction, has_weights_on_host }
+    }
+
+    /// Whether visits find the weights in the pool, and not where the rank keeps them.
+    pub(crate) fn pools_weights(&self) -> bool {
+        self.weights != Placement::Replicate || self.has_weights_on_host
     }
 }

@@ -5,11 +5,12 @@
 
 use std::cmp::Reverse;
 
+use super::activations::ActivationUse;
 use super::arena::ALIGNMENT;
 use super::placement::{Placements, Reduction};
 use crate::layout::Layout;
-use crate::mesh::Placement;
-use crate::{Keep, ModelSpec, Options, Visit};
+use crate::mesh::Mesh;
+use crate::{Keep, ModelSpec, Offload, Options, Visit};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum PassKind {
@@ -23,6 +24,8 @@ pub(crate) struct BucketUse {
     pub(crate) bucket: usize,
     /// The byte offset in the pool, unless the rank keeps the whole bucket for good.
     pub(crate) pooled: Option<usize>,
+    /// The same for the rank's part of an offloaded `main_grad`.
+    pub(crate) staged: Option<usize>,
     /// Weights: they are gathered for this use, not kept from the one before. Gradient: the round's first use.
     pub(crate) acquires: bool,
     /// The last use before they are given up, or reduced.
@@ -35,6 +38,7 @@ pub(crate) struct VisitPlan {
     pub(crate) visit: Visit,
     pub(crate) weights: Vec<BucketUse>,
     pub(crate) grads: Vec<BucketUse>,
+    pub(crate) activations: Vec<ActivationUse>,
 }
 
 #[derive(Clone, Debug)]
@@ -44,10 +48,17 @@ pub(crate) struct Route {
     pub(crate) pool_bytes: usize,
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum Content {
+    Weights,
+    Grad,
+    StagedMainGrad,
+}
+
 /// The positions from a bucket's acquisition to its release.
 struct LiveRange {
     bucket: usize,
-    is_grad: bool,
+    content: Content,
     bytes: usize,
     /// The positions that use it, in the order of time, which may wrap into the next round.
     uses: Vec<usize>,
@@ -61,7 +72,7 @@ struct LiveRange {
 }
 
 impl LiveRange {
-    fn alive(&self, period: usize) -> impl Iterator<Item = usize> {
+    fn alive(&self, period: usize) -> impl Iterator<Item = usize> + Clone {
         let first = self.uses[0];
         let last = self.uses[self.uses.len() - 1];
         let span = self.lead + (last + period - first) % period + 1 + self.lag;
@@ -75,6 +86,7 @@ impl Route {
     pub(super) fn new(
         spec: &ModelSpec,
         options: &Options,
+        mesh: &Mesh,
         layout: &Layout,
         placements: &[Placements],
         pass: PassKind,
@@ -90,38 +102,65 @@ impl Route {
         for (bucket, (reads, writes)) in positions(spec, layout, &visits).into_iter().enumerate() {
             let len = layout.buckets[bucket].len;
             let dtype = layout.buckets[bucket].dtype;
-            let pooled = placements[bucket].weights != Placement::Replicate;
+            let pooled = placements[bucket].pools_weights();
             let keep = if pooled { options.keep } else { Keep::Step };
             let (runs, endless) = runs_of_uses(&reads, period, prefetch, keep);
             let bytes = len * dtype.size();
-            let live =
-                |uses| LiveRange { bucket, is_grad: false, bytes, uses, endless, lead: prefetch, lag: 0, pooled };
+            let live = |uses| LiveRange {
+                bucket,
+                content: Content::Weights,
+                bytes,
+                uses,
+                endless,
+                lead: prefetch,
+                lag: 0,
+                pooled,
+            };
             live_ranges.extend(runs.into_iter().map(live));
             if !writes.is_empty() {
                 let pooled = matches!(placements[bucket].reduction, Reduction::ReduceScatter | Reduction::AllToAll(_));
                 live_ranges.push(LiveRange {
                     bucket,
-                    is_grad: true,
+                    content: Content::Grad,
                     bytes: len * size_of::<f32>(),
-                    uses: writes,
+                    uses: writes.clone(),
                     endless: false,
                     lead: 0,
                     lag,
                     pooled,
                 });
             }
+            if !writes.is_empty() && options.offloads(Offload::Grads) {
+                live_ranges.push(LiveRange {
+                    bucket,
+                    content: Content::StagedMainGrad,
+                    bytes: mesh.range(placements[bucket].grad, layout.buckets[bucket].kind, len).len()
+                        * size_of::<f32>(),
+                    uses: writes,
+                    endless: false,
+                    lead: lag,
+                    lag,
+                    pooled: true,
+                });
+            }
         }
 
         let (offsets, pool_bytes) = pack(&live_ranges, period);
-        let mut visits: Vec<_> =
-            visits.into_iter().map(|visit| VisitPlan { visit, weights: vec![], grads: vec![] }).collect();
+        let mut visits: Vec<_> = visits
+            .into_iter()
+            .map(|visit| VisitPlan { visit, weights: vec![], grads: vec![], activations: vec![] })
+            .collect();
         for (live, pooled) in live_ranges.iter().zip(offsets) {
             for (index, &position) in live.uses.iter().enumerate() {
                 let acquires = !live.endless && index == 0;
                 let releases = !live.endless && index == live.uses.len() - 1;
                 let VisitPlan { weights, grads, .. } = &mut visits[position];
-                let uses = if live.is_grad { grads } else { weights };
-                uses.push(BucketUse { bucket: live.bucket, pooled, acquires, releases });
+                let used = BucketUse { bucket: live.bucket, pooled, staged: None, acquires, releases };
+                match (live.content, grads.last_mut()) {
+                    (Content::Weights, _) => weights.push(used),
+                    (Content::StagedMainGrad, Some(of_bucket)) => of_bucket.staged = pooled,
+                    _ => grads.push(used),
+                }
             }
         }
         Self { visits, prefetch, pool_bytes }
@@ -168,17 +207,35 @@ fn runs_of_uses(uses: &[usize], period: usize, prefetch: usize, keep: Keep) -> (
     (runs, endless)
 }
 
-/// First fit, largest first. Returns each pooled range's offset, and the pool's size.
+/// Largest first. Returns each pooled range's offset, and the pool's size.
 fn pack(live_ranges: &[LiveRange], period: usize) -> (Vec<Option<usize>>, usize) {
     let mut order: Vec<_> = (0..live_ranges.len()).filter(|&live| live_ranges[live].pooled).collect();
     order.sort_by_key(|&live| (Reverse(live_ranges[live].bytes), live_ranges[live].uses[0]));
     let mut offsets = vec![None; live_ranges.len()];
-    let mut size = 0;
-    let mut taken: Vec<Vec<(usize, usize)>> = vec![Vec::new(); period];
+    let mut pool = FirstFit::new(period);
     for index in order {
         let live = &live_ranges[index];
-        let bytes = live_ranges[index].bytes.next_multiple_of(ALIGNMENT);
-        let mut busy: Vec<_> = live.alive(period).flat_map(|time| taken[time].iter().copied()).collect();
+        offsets[index] = Some(pool.place(live.bytes, live.alive(period)));
+    }
+    (offsets, pool.bytes)
+}
+
+/// Memory that is shared by what is never alive at one position of the route.
+pub(super) struct FirstFit {
+    /// By position.
+    taken: Vec<Vec<(usize, usize)>>,
+    pub(super) bytes: usize,
+}
+
+impl FirstFit {
+    pub(super) fn new(period: usize) -> Self {
+        Self { taken: vec![Vec::new(); period], bytes: 0 }
+    }
+
+    /// Returns the lowest offset that is free at all of the positions `alive`.
+    pub(super) fn place(&mut self, bytes: usize, alive: impl Iterator<Item = usize> + Clone) -> usize {
+        let bytes = bytes.next_multiple_of(ALIGNMENT);
+        let mut busy: Vec<_> = alive.clone().flat_map(|time| self.taken[time].iter().copied()).collect();
         busy.sort_unstable();
         let mut offset = 0;
         for (start, end) in busy {
@@ -186,13 +243,12 @@ fn pack(live_ranges: &[LiveRange], period: usize) -> (Vec<Option<usize>>, usize)
                 offset = offset.max(end);
             }
         }
-        for time in live.alive(period) {
-            take(&mut taken[time], offset, offset + bytes);
+        for time in alive {
+            take(&mut self.taken[time], offset, offset + bytes);
         }
-        offsets[index] = Some(offset);
-        size = size.max(offset + bytes);
+        self.bytes = self.bytes.max(offset + bytes);
+        offset
     }
-    (offsets, size)
 }
 
 /// Joins touching ranges, which keeps the lists short when many units stay gathered.

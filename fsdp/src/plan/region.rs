@@ -4,6 +4,9 @@ use std::ops::Range;
 
 use flatshard_kernels::DType;
 
+/// Where the host's memory begins among a rank's addresses, far beyond any device's.
+pub(crate) const HOST_START: usize = 1 << 60;
+
 /// Elements in the one range of addresses that holds all of a rank's buffers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Region {
@@ -16,6 +19,10 @@ pub(crate) struct Region {
 impl Region {
     pub(crate) fn bytes(self) -> Range<usize> {
         self.offset..self.offset + self.len * self.dtype.size()
+    }
+
+    pub(crate) fn is_on_host(self) -> bool {
+        self.offset >= HOST_START
     }
 
     pub(crate) fn contains(self, other: Self) -> bool {
@@ -47,24 +54,5 @@ impl BucketSlice {
     /// The place of some of the bucket's elements.
     pub(crate) fn at(self, in_bucket: &Range<usize>) -> Region {
         self.region.slice(in_bucket.start - self.first..in_bucket.end - self.first)
-    }
-}
-
-/// What a rank keeps of one bucket from step to step.
-#[derive(Clone, Debug)]
-pub(crate) struct Buffers {
-    pub(crate) weights: BucketSlice,
-    /// The most exact copy: the optimizer's, or for a frozen bucket the compute weights.
-    pub(crate) main: BucketSlice,
-    pub(crate) grad: Option<BucketSlice>,
-    pub(crate) states: Vec<BucketSlice>,
-}
-
-impl Buffers {
-    /// The compute weights into which a change of these main weights must be rounded. There are none if both are the
-    /// same memory, and FP8 weights wait for their scales, at the start of the next pass.
-    pub(crate) fn rounded(&self, in_bucket: &Range<usize>) -> Option<Region> {
-        let weights = self.weights.at(in_bucket);
-        (weights != self.main.at(in_bucket) && weights.dtype != DType::F8E4M3).then_some(weights)
     }
 }

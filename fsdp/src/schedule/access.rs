@@ -10,12 +10,12 @@
 //! Declaring too much is safe, but costs overlap, which `testing/overlap.rs` tests.
 //!
 //! Two things go by other rules. The caller keeps its activations as tensors, which only the compute stream accepts;
-//! every visit declares them all, so an operation of another stream that came to use one would be ordered against it.
+//! every visit declares all that are on the device, so a copy of one to or from the host is ordered against it.
 //! And loading, saving and reading are in no schedule: see Note [Between passes].
 
 use flatshard_kernels::DType;
 
-use super::action::Action;
+use super::action::{Action, HostCopy};
 use crate::MeshAxis;
 use crate::mesh::Axis;
 use crate::plan::{PassKind, Plan, Region, VisitPlan, totals};
@@ -38,13 +38,7 @@ impl Access {
     pub(super) fn of(plan: &Plan, pass: PassKind, action: &Action) -> Self {
         let mut access = Self::default();
         match *action {
-            Action::Update(bucket) => {
-                let buffers = &plan.buffers[bucket];
-                access.reads.push(plan.main_grad(bucket).region);
-                access.writes.push(buffers.main.region);
-                access.writes.extend(buffers.rounded(&buffers.main.range()));
-                access.writes.extend(buffers.states.iter().map(|state| state.region));
-            }
+            Action::Update(stage, part) => access.add_update(plan, &plan.update.stages[stage], part),
             Action::ZeroTotals => access.writes.push(plan.totals),
             Action::FitScales => {
                 access.reads.extend(plan.fp8_buckets().map(|bucket| plan.buffers[bucket].main.region));
@@ -75,7 +69,9 @@ impl Access {
             }
             Action::Signal(flag) => access.reads.extend(flag.vouches_for(plan)),
             Action::Zero(region) => access.writes.push(region),
-            Action::Convert { from, to, .. } | Action::SumSlices { from, to, .. } => {
+            Action::Copy(HostCopy { from, to, .. })
+            | Action::Convert { from, to, .. }
+            | Action::SumSlices { from, to, .. } => {
                 access.reads.push(from);
                 access.writes.push(to);
             }
@@ -86,7 +82,7 @@ impl Access {
             // It also stands for what the caller queues after the last visit, which may add to the loss.
             Action::WriteTotals => {
                 access.writes.push(plan.totals.slice(0..totals::touched(&plan.spec).end));
-                access.writes.push(plan.all_activations);
+                access.writes.push(plan.activations.resident);
             }
             Action::Await(_) | Action::Synchronize => {}
         }
@@ -123,7 +119,8 @@ impl Access {
             self.peer_adds.extend(peers.into_iter().map(|peer| (peer, plan.grad(used))));
         }
         self.writes.push(plan.totals.slice(totals::LOSS));
-        self.writes.push(plan.all_activations);
+        self.writes.push(plan.activations.resident);
+        self.writes.extend(planned.activations.iter().map(|used| used.on_device));
     }
 
     pub(crate) fn may_read(&self, region: Region) -> bool {

@@ -4,12 +4,49 @@ use flatshard_kernels::Write;
 
 use super::collective::Collective;
 use super::peer::{Flag, Pull};
-use crate::plan::Region;
+use crate::plan::{Plan, Region};
+use crate::{Offload, UnitId};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum UpdatePart {
+    Upload,
+    Work,
+    Download,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct HostCopy {
+    pub(crate) from: Region,
+    pub(crate) to: Region,
+    pub(crate) of: Offload,
+    pub(crate) unit: UnitId,
+}
+
+impl HostCopy {
+    /// Of this rank's part of a bucket's weights into `whole`, if they are offloaded.
+    pub(crate) fn of_weights(plan: &Plan, bucket: usize, whole: Region) -> Option<Self> {
+        let kept = plan.buffers[bucket].weights;
+        let unit = plan.layout.buckets[bucket].unit;
+        kept.region.is_on_host().then(|| Self {
+            from: kept.region,
+            to: whole.slice(kept.range()),
+            of: Offload::Weights,
+            unit,
+        })
+    }
+
+    pub(crate) fn describe(self, plan: &Plan) -> String {
+        let way = if self.to.is_on_host() { "download" } else { "upload" };
+        format!("the {way} of the {} of {}", self.of, plan.spec.units[self.unit.0].name)
+    }
+}
 
 #[derive(Clone, Debug)]
 pub(crate) enum Action {
-    /// The optimizer's update of a bucket. See Note [Updates overlap the next pass].
-    Update(usize),
+    /// A part of one of the update's stages, by that one's index. See Note [Updates overlap the next pass].
+    Update(usize, UpdatePart),
+    /// Between the host and the device.
+    Copy(HostCopy),
     ZeroTotals,
     /// After main weights have changed: finds the FP8 scales that this rank's part of them needs.
     FitScales,

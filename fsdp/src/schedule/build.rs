@@ -3,14 +3,15 @@
 use flatshard_kernels::Write;
 
 use super::access::Access;
-use super::action::Action;
+use super::action::{Action, HostCopy};
 use super::collective::Collective;
 use super::op::{Lane, Op};
 use super::peer::{Flag, Pull, added_buckets};
 use super::segment::Segment;
-use crate::Wire;
+use super::update;
 use crate::mesh::{Axis, CollectiveKind, ParamKind, Placement};
 use crate::plan::{BucketSlice, BucketUse, PassKind, Plan, Reduction, Region, Route, VisitPlan, totals};
+use crate::{Offload, Wire};
 
 pub(super) fn operations(plan: &Plan, pass: PassKind, segment: Segment) -> Vec<Op> {
     let route = plan.route(pass);
@@ -18,13 +19,27 @@ pub(super) fn operations(plan: &Plan, pass: PassKind, segment: Segment) -> Vec<O
     let period = route.visits.len();
     // What a round keeps gathered for the next is still there at the start of a later segment.
     let gathered = vec![!is_first; plan.layout.buckets.len()];
-    let mut builder = Builder { plan, pass, ops: Vec::new(), gathered, has_awaited_zeros: !is_first };
+    let mut builder = Builder {
+        plan,
+        pass,
+        ops: Vec::new(),
+        gathered,
+        has_awaited_zeros: !is_first,
+        is_staged: vec![false; plan.layout.buckets.len()],
+    };
     if is_first {
         builder.begin(route);
     }
 
     let mut prefetched = 0;
     for time in 0..rounds * period {
+        let ahead = (time + usize::from(plan.options.overlap)).min(rounds * period - 1);
+        for soon in time..=ahead {
+            builder.stage_grads(&route.visits[soon % period], is_first && soon < period);
+        }
+        if ahead > time || !plan.options.overlap {
+            builder.upload_activations(&route.visits[ahead % period]);
+        }
         while prefetched <= (time + route.prefetch).min(rounds * period - 1) {
             for used in &route.visits[prefetched % period].weights {
                 builder.gather(used);
@@ -36,6 +51,7 @@ pub(super) fn operations(plan: &Plan, pass: PassKind, segment: Segment) -> Vec<O
         builder.visit(&route.visits[position], round, position);
         for used in route.visits[position].grads.iter().filter(|used| used.releases) {
             builder.reduce(used, is_first && round == 0, is_last && round == rounds - 1);
+            builder.unstage_grad(used);
         }
     }
     if !is_last {
@@ -60,6 +76,8 @@ struct Builder<'a> {
     gathered: Vec<bool>,
     /// Whether this step has waited for its peers to zero their gradients.
     has_awaited_zeros: bool,
+    /// Whether each bucket's offloaded `main_grad` is on the device.
+    is_staged: Vec<bool>,
 }
 
 impl Builder<'_> {
@@ -77,8 +95,8 @@ impl Builder<'_> {
 
     fn begin(&mut self, route: &Route) {
         let plan = self.plan;
-        for &bucket in &plan.update_order {
-            self.push(Lane::Update, Action::Update(bucket));
+        for (stage, part) in update::parts(plan) {
+            self.push(part.lane(), Action::Update(stage, part));
         }
         self.push(Lane::Compute, Action::ZeroTotals);
         if plan.layout.scales > 0 {
@@ -107,7 +125,7 @@ impl Builder<'_> {
             if is_gathered[bucket] {
                 self.refresh(Lane::Reduce, bucket);
             }
-            if is_gathered[bucket] || is_refreshed_by_peers {
+            if (is_gathered[bucket] && !plan.placements[bucket].has_weights_on_host) || is_refreshed_by_peers {
                 self.push(Lane::Reduce, Action::Signal(Flag::Updated(bucket)));
             }
         }
@@ -148,6 +166,9 @@ impl Builder<'_> {
         }
         self.gathered[bucket] = true;
         let plan = self.plan;
+        if let Some(copy) = HostCopy::of_weights(plan, bucket, plan.weights(used)) {
+            self.push(Lane::Upload, Action::Copy(copy));
+        }
         let call = Collective::unshard(plan, bucket, plan.weights(used));
         let Some(pull) = call.and_then(|call| Pull::instead_of(plan, call)) else {
             if first {
@@ -176,6 +197,57 @@ impl Builder<'_> {
         for used in planned.weights.iter().filter(|used| used.releases && used.pooled.is_some()) {
             self.release(self.plan.weights(used));
         }
+        for used in planned.activations.iter().filter(|used| used.releases && used.download.is_none()) {
+            self.release(used.on_device);
+        }
+        for used in &planned.activations {
+            if let Some(to) = used.download {
+                self.download(HostCopy {
+                    from: used.on_device,
+                    to,
+                    of: Offload::Activations,
+                    unit: planned.visit.unit(),
+                });
+            }
+        }
+    }
+
+    fn download(&mut self, copy: HostCopy) {
+        self.push(Lane::Download, Action::Copy(copy));
+        self.release(copy.from);
+    }
+
+    fn upload_activations(&mut self, planned: &VisitPlan) {
+        for used in &planned.activations {
+            if let Some(from) = used.upload {
+                let copy = HostCopy { from, to: used.on_device, of: Offload::Activations, unit: planned.visit.unit() };
+                self.push(Lane::Upload, Action::Copy(copy));
+            }
+        }
+    }
+
+    /// Brings what earlier rounds have summed of a visit's offloaded gradients, unless that is still on the device. Adding to
+    /// it there keeps the bits of a run without offload.
+    fn stage_grads(&mut self, planned: &VisitPlan, is_first_round: bool) {
+        for used in planned.grads.iter().filter(|used| used.acquires && used.staged.is_some()) {
+            if !std::mem::replace(&mut self.is_staged[used.bucket], true) && !is_first_round {
+                self.push(Lane::Upload, Action::Copy(self.upload_of_grad(used)));
+            }
+        }
+    }
+
+    fn upload_of_grad(&self, used: &BucketUse) -> HostCopy {
+        let from = self.plan.main_grad(used.bucket).region;
+        let to = self.plan.main_grad_on_device(used).region;
+        HostCopy { from, to, of: Offload::Grads, unit: self.plan.layout.buckets[used.bucket].unit }
+    }
+
+    /// After the reduction.
+    fn unstage_grad(&mut self, used: &BucketUse) {
+        if std::mem::take(&mut self.is_staged[used.bucket]) {
+            let upload = self.upload_of_grad(used);
+            self.download(HostCopy { from: upload.to, to: upload.from, ..upload });
+        }
     }
 
     /// After a round's last backward visit of a bucket.
@@ -192,26 +264,27 @@ impl Builder<'_> {
             }
             Reduction::AllToAll(placement) => {
                 self.push(Lane::Reduce, Action::FinalizeGrad { bucket, grad });
-                self.exchange(bucket, grad, placement, if first_round { Write::Set } else { Write::Add });
+                self.exchange(used, grad, placement, if first_round { Write::Set } else { Write::Add });
                 placement
             }
             Reduction::OncePerStep => {
-                self.reduce_scatter(bucket, grad, Write::Set);
+                self.reduce_scatter(used, grad, Write::Set);
                 Placement::Shard
             }
             Reduction::ReduceScatter => {
-                self.reduce_scatter(bucket, grad, if first_round { Write::Set } else { Write::Add });
+                self.reduce_scatter(used, grad, if first_round { Write::Set } else { Write::Add });
                 self.release(grad);
                 Placement::Shard
             }
         };
         if last_round {
-            self.complete(bucket, summed);
+            self.complete(used, summed);
         }
     }
 
-    fn reduce_scatter(&mut self, bucket: usize, grad: Region, write: Write) {
-        let main_grad = self.plan.main_grad(bucket);
+    fn reduce_scatter(&mut self, used: &BucketUse, grad: Region, write: Write) {
+        let bucket = used.bucket;
+        let main_grad = self.plan.main_grad_on_device(used);
         let whole = BucketSlice::whole(grad);
         let target = if write == Write::Add { whole } else { main_grad };
         self.push(Lane::Reduce, Action::FinalizeGrad { bucket, grad });
@@ -237,7 +310,8 @@ impl Builder<'_> {
         }
     }
 
-    fn exchange(&mut self, bucket: usize, grad: Region, placement: Placement, write: Write) {
+    fn exchange(&mut self, used: &BucketUse, grad: Region, placement: Placement, write: Write) {
+        let bucket = used.bucket;
         let plan = self.plan;
         let kind = plan.layout.buckets[bucket].kind;
         let mut slices = grad;
@@ -253,16 +327,17 @@ impl Builder<'_> {
             self.push(Lane::Reduce, Action::Collective(call));
             slices = receive;
         }
-        let to = plan.main_grad(bucket).at(&plan.range(bucket, placement));
+        let to = plan.main_grad_on_device(used).at(&plan.range(bucket, placement));
         let dp_shard = plan.mesh.size(Axis::DpShard(kind));
         self.push(Lane::Reduce, Action::SumSlices { from: slices, to, write, dp_shard });
         self.ops[first_reader].release(grad);
     }
 
     /// Once a step: sums across replicas, takes the norm, and spreads the sum over all that the optimizer reads.
-    fn complete(&mut self, bucket: usize, mut summed: Placement) {
+    fn complete(&mut self, used: &BucketUse, mut summed: Placement) {
         let plan = self.plan;
-        let grad = plan.main_grad(bucket);
+        let bucket = used.bucket;
+        let grad = plan.main_grad_on_device(used);
         let state = plan.placements[bucket].state;
         if summed == Placement::Shard
             && let Some(scatter) = Collective::redistribute(plan, bucket, (grad, summed), (grad, Placement::FullShard))

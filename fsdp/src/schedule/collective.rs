@@ -44,10 +44,13 @@ impl Collective {
         Some(Self { kind, axis, send, receive, bucket: Some(bucket) })
     }
 
-    /// Gathers a bucket's compute weights into `whole`, unless the rank keeps all of them.
+    /// Gathers a bucket's compute weights into `whole`, unless the rank keeps all of them. Offloaded ones must have been
+    /// uploaded to their place in it.
     pub(crate) fn unshard(plan: &Plan, bucket: usize, whole: Region) -> Option<Self> {
-        let kept = (plan.buffers[bucket].weights, plan.placements[bucket].weights);
-        Self::redistribute(plan, bucket, kept, (BucketSlice::whole(whole), Placement::Replicate))
+        let placements = plan.placements[bucket];
+        let whole = BucketSlice::whole(whole);
+        let kept = if placements.has_weights_on_host { whole } else { plan.buffers[bucket].weights };
+        Self::redistribute(plan, bucket, (kept, placements.weights), (whole, Placement::Replicate))
     }
 
     /// Spreads updated compute weights to the ranks that keep them but do not update them, if there are any.

@@ -18,11 +18,16 @@ pub enum Lane {
     Update,
     /// The collectives that visits run themselves.
     Activations,
+    /// Copies of what is [offloaded](crate::Offload), to the device.
+    Upload,
+    /// The same back to the host.
+    Download,
 }
 
 impl Lane {
     /// Every stream.
-    pub const ALL: &[Self] = &[Self::Compute, Self::Gather, Self::Reduce, Self::Update, Self::Activations];
+    pub const ALL: &[Self] =
+        &[Self::Compute, Self::Gather, Self::Reduce, Self::Update, Self::Activations, Self::Upload, Self::Download];
 
     pub(crate) fn name(self) -> &'static str {
         match self {
@@ -31,6 +36,8 @@ impl Lane {
             Self::Reduce => "reduce",
             Self::Update => "update",
             Self::Activations => "activations",
+            Self::Upload => "upload",
+            Self::Download => "download",
         }
     }
 }

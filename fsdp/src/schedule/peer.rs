@@ -105,7 +105,7 @@ impl Pull {
     pub(super) fn instead_of(plan: &Plan, call: Collective) -> Option<Self> {
         let is_among_peers = plan.options.transport == Transport::Peer && matches!(call.axis, Axis::DpShard(_));
         let bucket = call.bucket.filter(|_| is_among_peers && call.kind == CollectiveKind::AllGather)?;
-        Some(Self { bucket, own: call.send, whole: call.receive })
+        (!plan.placements[bucket].has_weights_on_host).then_some(Self { bucket, own: call.send, whole: call.receive })
     }
 
     /// Whether it spreads updated weights that every rank keeps whole, which is left out when they have not changed.

@@ -17,7 +17,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use super::action::Action;
+use super::action::{Action, UpdatePart};
 use super::op::{LANES, Op};
 
 /// For each lane, its latest operation of some kind. A lane runs in order, so that stands for the earlier ones too.
@@ -51,7 +51,9 @@ impl Memory {
 pub(super) fn add_waits(ops: &mut [Op]) {
     let mut memory = Memory(BTreeMap::new());
     let mut last_collective = Latest::default();
-    let mut last_with_peers = Latest::default();
+    let mut last_loose_ends = Latest::default();
+    let is_staged = |op: &Op| matches!(op.action, Action::Update(_, UpdatePart::Upload));
+    let has_staged_update = ops.first().is_some_and(is_staged);
     // What is known to have finished: after each operation, and at the end of each lane.
     let mut after = Vec::<Latest>::with_capacity(ops.len());
     let mut known = [Latest::default(); LANES];
@@ -79,11 +81,17 @@ pub(super) fn add_waits(ops: &mut [Op]) {
             join(&mut needed, &std::mem::replace(&mut last_collective, this));
         }
 
-        // The all-reduce that ends a pass follows these too, even if nothing reads what they bring. See Note [Flags].
-        if matches!(ops[index].action, Action::Pull(_) | Action::Signal(_) | Action::Await(_)) {
-            last_with_peers[lane] = Some(index);
+        // The all-reduce that ends a pass follows these too, even if nothing reads what they bring. See Note [Flags] for
+        // the peers. An update on three streams must have ended before the next one begins.
+        let is_loose_end = match ops[index].action {
+            Action::Pull(_) | Action::Signal(_) | Action::Await(_) | Action::Copy(_) => true,
+            Action::Update(..) => has_staged_update,
+            _ => false,
+        };
+        if is_loose_end {
+            last_loose_ends[lane] = Some(index);
         } else if index == ops.len() - 1 && access.communicates {
-            join(&mut needed, &last_with_peers);
+            join(&mut needed, &last_loose_ends);
         }
 
         // Latest first, since a later operation may imply an earlier one.
@@ -100,7 +108,7 @@ pub(super) fn add_waits(ops: &mut [Op]) {
 }
 
 /// An event is free again once the last wait for it is queued, so their number does not grow with the rounds.
-/// Returns that number. The first `reserved` belong to the buckets' updates.
+/// Returns that number. The first `reserved` belong to the operations of the update.
 pub(super) fn assign_events(ops: &mut [Op], reserved: usize) -> usize {
     let mut last_waiter = vec![None; ops.len()];
     for (index, op) in ops.iter().enumerate() {
@@ -114,7 +122,7 @@ pub(super) fn assign_events(ops: &mut [Op], reserved: usize) -> usize {
         let ended = ops[index].waits.iter().filter(|&&earlier| last_waiter[earlier] == Some(index));
         free.extend(ended.filter_map(|&earlier| ops[earlier].event).filter(|&event| event >= reserved));
         ops[index].event = match ops[index].action {
-            Action::Update(bucket) => Some(bucket),
+            Action::Update(..) => Some(index),
             _ if last_waiter[index].is_none() => None,
             _ => free.pop().or_else(|| {
                 events += 1;

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use flatshard_kernels::{Error, Result, ensure};
 
 use super::peers::check_peers;
-use crate::mesh::Axis;
+use crate::mesh::{Axis, ParamKind};
 use crate::plan::{PassKind, Region};
 use crate::schedule::{Access, Action, LANES, Schedule, Segment};
 use crate::{ModelSpec, Options, Plan};
@@ -80,9 +80,10 @@ pub(super) fn check_races(plan: &Plan, schedule: &Schedule) -> Result<()> {
         // The host waits for all streams.
         return Ok(());
     }
-    // The host waits only for the last operation, and the next pass counts on all but the updates having ended.
+    // The host waits only for the last operation, and the next pass counts on all having ended but an update on one stream.
+    let may_go_on = |op: usize| matches!(schedule.ops[op].action, Action::Update(..)) && !plan.update.is_staged;
     let ended = before.last().into_iter().flatten().enumerate();
-    match ended.filter(|(_, ended)| !**ended).find(|&(op, _)| !matches!(schedule.ops[op].action, Action::Update(_))) {
+    match ended.filter(|(_, ended)| !**ended).find(|&(op, _)| !may_go_on(op)) {
         Some((op, _)) => Err(Error::invalid(format_args!("race: {} can outlast its step", name(op)))),
         None => Ok(()),
     }
@@ -109,6 +110,7 @@ pub(super) fn check_order(plans: &[Plan], schedules: &[Schedule]) -> Result<()> 
                 |axis, bytes| Call { members: plan.mesh.members(axis), what: schedule.describe(plan, op, 0), bytes };
             match op.action {
                 Action::Collective(own) | Action::Refresh(own) => calls.push_back(call(own.axis, own.bytes())),
+                Action::Update(..) if op.access.communicates => calls.push_back(call(Axis::Dp(ParamKind::Dense), 0)),
                 Action::Visit { position, .. } => {
                     let axes = plan.axes_of(plan.route(schedule.pass).visits[position].visit);
                     calls.extend(axes.map(|axis| call(Axis::Along(axis), 0)));

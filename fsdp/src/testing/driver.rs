@@ -2,11 +2,12 @@
 
 use flatshard_collectives::World;
 use flatshard_kernels::ops::{self, SgdStep};
-use flatshard_kernels::{DType, Device, Result, Tensor, View, Write};
+use flatshard_kernels::{DType, Device, Result, Stream, Tensor, View, Write};
 
 use super::case::Case;
 use super::exchanges::{self, Exchange};
 use super::ranks::perturbation_of;
+use super::saved::{self, SavedActivations};
 use super::workload::{self, Batch, Kind, SHIFTS, Task};
 use crate::{BackwardUnit, Element, Fsdp, MicroBatch, ModelSpec, Optimizer, Plan, Shard, StreamedWeight, Unit, Visit};
 
@@ -18,13 +19,14 @@ impl Case {
         let longest = shapes.map(|(rows, cols)| (rows + tokens) * (cols + tokens)).max().unwrap_or(0);
         let communicates = spec.units.iter().any(|unit| !unit.collectives.is_empty());
         let exchanged = if communicates { exchanges::room(self.ranks) } else { 0 };
-        let longest = longest.max(exchanged);
+        let longest = longest.max(exchanged).max(saved::LONGEST);
         let elements = [Element::Compute, Element::Fixed(DType::F32)];
         let tables = elements.map(|element| spec.activation("table", element, 1, SHIFTS + longest));
         let outputs = elements.map(|element| spec.activation("output", element, 1, longest));
         let widened = spec.activation("FP8 weights", Element::Compute, 1, longest);
         let ids = spec.activation("ids", Element::Fixed(DType::U32), 1, tokens);
         let exchanged = [(); 3].map(|()| spec.activation("exchanged", Element::Fixed(DType::F32), 1, exchanged));
+        let saved = SavedActivations::declare(&mut spec);
 
         let plan = Plan::new(&spec, &self.options, self.ranks, self.passes.len())?;
         let perturbation = perturbation_of(world, &self.perturbations);
@@ -47,6 +49,7 @@ impl Case {
             widened: fsdp.activation(widened)?,
             ids: fsdp.activation(ids)?,
             exchanged: [fsdp.activation(exchanged[0])?, fsdp.activation(exchanged[1])?, fsdp.activation(exchanged[2])?],
+            saved: SavedActivations::new(&fsdp, &saved)?,
             rank: world.rank(),
         };
         let [compute, exact] = &buffers.tables;
@@ -77,7 +80,7 @@ impl Optimizer for Recorder {
     fn update(&mut self, shard: &Shard<'_>) -> Result<()> {
         // The rate carries the number of the pass.
         shard.stream().copy(shard.grad(), shard.state(shard.learning_rate as usize)?)?;
-        let step = SgdStep { lr: 1.0, momentum: 0.0, weight_decay: 3.0, grad_scale: 0.0 };
+        let step = SgdStep { lr: 1.0, momentum: 0.0, weight_decay: 3.0, grad_scale: 0.0, rounding: shard.rounding() };
         ops::sgd(shard.stream(), shard.grad(), shard.weights(), None, None, step)
     }
 }
@@ -89,11 +92,26 @@ pub(super) struct Buffers {
     widened: Tensor,
     ids: Tensor,
     exchanged: [Tensor; 3],
+    saved: SavedActivations,
     rank: usize,
 }
 
 fn cut(tensor: &Tensor, first: usize, rows: usize, cols: usize) -> Result<View<'_>> {
     tensor.view().slice(first..first + rows * cols)?.reshape(rows, cols)
+}
+
+/// Experts have a scale each.
+fn dequantize(stream: &Stream, weight: View<'_>, scales: View<'_>, out: View<'_>) -> Result<()> {
+    let rows = weight.rows() / scales.rows().max(1);
+    (0..scales.rows()).try_for_each(|index| {
+        let own = index * rows..(index + 1) * rows;
+        ops::dequantize(
+            stream,
+            weight.slice_rows(own.clone())?,
+            scales.slice_rows(index..index + 1)?,
+            out.slice_rows(own)?,
+        )
+    })
 }
 
 impl Buffers {
@@ -103,7 +121,7 @@ impl Buffers {
         let view = weight.view();
         let copy = cut(&self.outputs[1], 0, view.rows(), view.cols())?;
         match weight.scale() {
-            Some(scale) => ops::dequantize(stream, view, scale, copy),
+            Some(scale) => dequantize(stream, view, scale, copy),
             None => ops::convert(stream, view, copy, Write::Set),
         }?;
         stream.read(copy)
@@ -119,11 +137,17 @@ impl Buffers {
             let losses = self.linear(unit, task, exact(task), 1)?;
             if task.is_partial_loss() { unit.add_partial_loss(losses) } else { unit.add_loss(losses) }
         };
-        batch.visits.iter().try_for_each(|(visit, tasks, exchanges)| match *visit {
+        let key = batch.counted_tokens as usize;
+        let was_saved = |id, index| batch.visits[..index].iter().any(|(visit, ..)| *visit == Visit::Forward(id));
+        batch.visits.iter().enumerate().try_for_each(|(index, (visit, tasks, exchanges))| match *visit {
             Visit::Forward(id) => pass.forward(id, |unit| {
+                self.saved.write(unit, id, &self.tables[1], key)?;
                 self.exchange(unit, exchanges, &mut || tasks.iter().try_for_each(|task| add_loss(unit, task)))
             }),
             Visit::Backward(id) => pass.backward(id, |unit| {
+                if was_saved(id, index) {
+                    self.saved.check(unit, id, &self.tables[1], key)?;
+                }
                 let backward = |task| self.backward(unit, task, exact(task), has_kernels(task));
                 self.exchange(unit, exchanges, &mut || tasks.iter().try_for_each(backward))
             }),
@@ -143,14 +167,14 @@ impl Buffers {
     fn linear(&self, unit: &Unit<'_>, task: &Task, table: usize, output: usize) -> Result<View<'_>> {
         let x = cut(&self.tables[table], task.shift, task.tokens, task.cols)?;
         let y = cut(&self.outputs[output], 0, task.tokens, task.rows.len())?;
-        let mut weight = unit.weight(task.param)?.slice_rows(task.rows.clone())?;
+        let mut weight = unit.weight(task.param)?;
         if let Some(scale) = unit.weight_scale(task.param)? {
             // A GPU multiplies no FP8 matrices of odd sizes.
             let widened = cut(&self.widened, 0, weight.rows(), weight.cols())?;
-            ops::dequantize(unit.stream(), weight, scale, widened)?;
+            dequantize(unit.stream(), weight, scale, widened)?;
             weight = widened;
         }
-        ops::matmul(unit.stream(), x, weight.t(), y, Write::Set)?;
+        ops::matmul(unit.stream(), x, weight.slice_rows(task.rows.clone())?.t(), y, Write::Set)?;
         Ok(y)
     }
 

@@ -7,7 +7,7 @@ use flatshard_kernels::{Result, Tensor, View, Write, ops};
 
 use super::case::Case;
 use super::workload::{SHIFTS, input};
-use crate::engine::mix;
+use crate::hash::mix;
 use crate::{MeshAxis, Unit};
 
 /// The most elements of a member's part: a few rows of [`COLS`], and more than the smallest slot between peers holds.

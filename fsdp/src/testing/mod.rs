@@ -19,6 +19,7 @@ mod peers;
 mod ranks;
 mod reference;
 mod run;
+mod saved;
 mod strategies;
 mod stress;
 mod workload;

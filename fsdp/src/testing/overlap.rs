@@ -10,7 +10,7 @@ use crate::mesh::CollectiveKind;
 use crate::plan::{PassKind, VisitPlan};
 use crate::schedule::{Action, Flag, Op, Schedule, Segment};
 use crate::tests::for_all;
-use crate::{Lane, Plan};
+use crate::{Lane, Offload, Plan};
 
 /// An operation, and the visit that must be free to run beside it, by their indices in the schedule.
 #[derive(Clone, Copy)]
@@ -33,6 +33,11 @@ fn visits<'a>(plan: &'a Plan, schedule: &Schedule) -> Vec<(usize, &'a VisitPlan)
 /// The bucket whose weights an operation gathers into the pool, if it does that.
 fn gathered_bucket(plan: &Plan, op: &Op) -> Option<usize> {
     match op.action {
+        // An offloaded gradient is spread in the pool too.
+        _ if op.lane == Lane::Reduce => None,
+        Action::Copy(copy) if copy.of == Offload::Weights => {
+            plan.buffers.iter().position(|buffers| buffers.weights.region.contains(copy.from))
+        }
         Action::Collective(call) if call.kind == CollectiveKind::AllGather && plan.pool.contains(call.receive) => {
             call.bucket
         }
@@ -58,7 +63,7 @@ fn gathers(plan: &Plan, schedule: &Schedule) -> Vec<Overlap> {
     overlaps
 }
 
-/// Each part of the reductions that follow a visit, with the next visit.
+/// Each part of the reductions that follow a visit, and each copy of an offloaded gradient or activation, with the next visit.
 fn reductions(plan: &Plan, schedule: &Schedule) -> Vec<Overlap> {
     let mut overlaps = Vec::new();
     for pair in visits(plan, schedule).windows(2) {
@@ -74,8 +79,12 @@ fn reductions(plan: &Plan, schedule: &Schedule) -> Vec<Overlap> {
             let between = &schedule.ops[op];
             let moves_weights = gathered_bucket(plan, between).is_some()
                 || matches!(between.action, Action::Refresh(_) | Action::Await(Flag::Updated(_)));
+            let staged = planned.grads.iter().filter(|used| used.staged.is_some());
+            let grads = staged.map(|used| plan.main_grad_on_device(used).region);
+            let mut needed = grads.chain(planned.activations.iter().map(|used| used.on_device));
+            let is_for_visit = matches!(between.action, Action::Copy(copy) if needed.any(|region| region == copy.to));
             // The step's first add must wait for its peers' zeros.
-            if !moves_weights && !matches!(between.action, Action::Await(Flag::Zeroed)) {
+            if !moves_weights && !is_for_visit && !matches!(between.action, Action::Await(Flag::Zeroed)) {
                 overlaps.push(Overlap { op, visit });
             }
         }

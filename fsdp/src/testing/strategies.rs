@@ -4,12 +4,12 @@ use std::time::Duration;
 
 use proptest::collection::vec;
 use proptest::prelude::{Just, any, prop_oneof};
-use proptest::sample::{Index, select};
+use proptest::sample::{Index, select, subsequence};
 use proptest::strategy::Strategy as Generator;
 
 use super::case::Case;
 use crate::{
-    Element, Init, Keep, Lane, MeshAxis, ModelSpec, Options, OuterStrategy, Perturbation, Precision, Strategy,
+    Element, Init, Keep, Lane, MeshAxis, ModelSpec, Offload, Options, OuterStrategy, Perturbation, Precision, Strategy,
     Transport, UnitId, Visit, Wire,
 };
 
@@ -80,17 +80,22 @@ pub fn options() -> impl Generator<Value = Options> {
         sometimes(4),
         sometimes(6),
     );
-    let parts = (sharding, numerics, select(Transport::ALL));
-    parts.prop_map(|((strategy, outer, keep, prefetch), (precision, wire, ordered, unfused, serial), transport)| {
-        let options = Options::new().strategy(strategy).outer_strategy(outer).keep_gathered(keep).prefetch(prefetch);
-        options
-            .precision(precision)
-            .wire(wire)
-            .transport(transport)
-            .deterministic(ordered)
-            .fusion(!unfused)
-            .overlap(!serial)
-    })
+    let offload = prop_oneof![2 => Just(Vec::new()), 1 => subsequence(Offload::ALL, 1..=Offload::ALL.len())];
+    let parts = (sharding, numerics, select(Transport::ALL), offload);
+    parts.prop_map(
+        |((strategy, outer, keep, prefetch), (precision, wire, ordered, unfused, serial), transport, offload)| {
+            let options =
+                Options::new().strategy(strategy).outer_strategy(outer).keep_gathered(keep).prefetch(prefetch);
+            options
+                .precision(precision)
+                .wire(wire)
+                .transport(transport)
+                .offload(&offload)
+                .deterministic(ordered)
+                .fusion(!unfused)
+                .overlap(!serial)
+        },
+    )
 }
 
 /// Pauses of up to 0.4 ms on any of a rank's streams, and mostly poison.

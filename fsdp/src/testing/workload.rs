@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::case::Case;
 use super::exchanges::Exchange;
-use crate::engine::mix;
+use crate::hash::mix;
 use crate::{MeshAxis, ModelSpec, ParamId, ParamSpec, Visit};
 
 /// The most rows of input in one operation.

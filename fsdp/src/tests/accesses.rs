@@ -70,7 +70,7 @@ fn lesser_accesses(plan: &Plan, access: &Access) -> Vec<(Region, Access)> {
         }
     }
     // The caller holds the activations, and a release is written only to poison it.
-    let is_needed = |region: &&Region| **region != plan.all_activations && !access.reads.contains(region);
+    let is_needed = |region: &&Region| **region != plan.activations.resident && !access.reads.contains(region);
     for &region in access.writes.iter().filter(is_needed) {
         let mut without = access.clone();
         without.writes.retain(|&other| other != region);
@@ -108,7 +108,7 @@ fn an_operation_that_leaves_out_a_region_cannot_run() {
 fn every_visit_declares_the_activations() {
     let plan = Plan::new(&model().0, &Options::new(), 2, 2).unwrap();
     let schedule = Schedule::new(&plan, PassKind::Training, Segment::whole(1));
-    let declaring = schedule.ops.iter().filter(|op| op.access.may_write(plan.activations[0]));
+    let declaring = schedule.ops.iter().filter(|op| op.access.may_write(plan.activations.regions[0]));
     assert!(declaring.clone().all(|op| op.lane == Lane::Compute));
     assert_eq!(declaring.filter(|op| matches!(op.action, Action::Visit { .. })).count(), 4);
 }

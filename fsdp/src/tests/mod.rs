@@ -24,6 +24,7 @@ mod states;
 mod streams;
 mod traffic;
 mod updates;
+mod whole_tensors;
 
 use flatshard_collectives::World;
 use flatshard_kernels::{Device, Result, Tensor, ops};

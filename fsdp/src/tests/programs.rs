@@ -13,7 +13,7 @@ use flatshard_collectives::{Launch, World};
 use flatshard_kernels::{Device, ErrorKind, Result};
 
 use super::{Constant, Open, chain, on_cpu_and_cuda};
-use crate::engine::mix;
+use crate::hash::mix;
 use crate::{Fsdp, Options, ParamId, Sgd, Step, Strategy, UnitId};
 
 const UNITS: usize = 3;

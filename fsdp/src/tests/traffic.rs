@@ -6,7 +6,7 @@ use flatshard_kernels::ops::ExactSum;
 
 use super::{chain, cpu, for_all, on_ranks};
 use crate::testing::{model_parallel_meshes, options};
-use crate::{Element, Keep, MeshAxis, Options, OuterStrategy, Strategy, Transport, Visit, Wire};
+use crate::{Element, Keep, MeshAxis, Offload, Options, OuterStrategy, Strategy, Transport, Visit, Wire};
 
 /// Elements of each unit: whole blocks on any number of ranks up to 8.
 const LEN: usize = 128 * 840;
@@ -80,7 +80,9 @@ fn the_count_and_bytes_of_collectives_match_the_formula() {
         for axis in [MeshAxis::Tensor, MeshAxis::Context] {
             spec.collective(Visit::Backward(first), axis, Element::Fixed(DType::F32), ACTIVATIONS);
         }
-        let options = mesh.apply(options);
+        let mut options = mesh.apply(options);
+        // The formula is for weights and gradients on the device.
+        options.offload.retain(|kind| [Offload::Optimizer, Offload::Activations].contains(kind));
         let (counted, planned) = on_ranks((cpu, mesh.ranks), &spec, &options, |fsdp, _| {
             let buffers = [(); 2].map(|()| fsdp.device().zeros(DType::F32, 1, ACTIVATIONS).unwrap());
             let [send, receive] = buffers.each_ref().map(|buffer| buffer.view());

@@ -115,9 +115,7 @@ crate::library_functions! {
         fn cuMemHostAlloc(*mut Handle, usize, c_uint) -> c_int;
         fn cuMemFreeHost(Handle) -> c_int;
         fn cuMemsetD8Async(u64, u8, usize, Handle) -> c_int;
-        fn cuMemcpyHtoDAsync_v2(u64, *const c_void, usize, Handle) -> c_int;
-        fn cuMemcpyDtoHAsync_v2(*mut c_void, u64, usize, Handle) -> c_int;
-        fn cuMemcpyDtoDAsync_v2(u64, u64, usize, Handle) -> c_int;
+        fn cuMemcpyAsync(u64, u64, usize, Handle) -> c_int;
         fn cuMemcpy2DAsync_v2(*const Copy2d, Handle) -> c_int;
         fn cuStreamCreateWithPriority(*mut Handle, c_uint, c_int) -> c_int;
         fn cuStreamDestroy_v2(Handle) -> c_int;

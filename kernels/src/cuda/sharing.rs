@@ -179,7 +179,7 @@ impl Drop for Mapping {
     }
 }
 
-/// Host memory whose words a GPU's streams can write and wait on.
+/// Pinned host memory that a GPU reaches by an address, and whose words its streams can write and wait on.
 pub(crate) struct Registration {
     context: Arc<Context>,
     on_host: Handle,
@@ -191,7 +191,7 @@ impl Registration {
     /// The bytes must stay mapped until the result is dropped.
     pub unsafe fn new(context: &Arc<Context>, pointer: *mut u8, bytes: usize) -> Result<Self> {
         let pointer = pointer.cast();
-        let doing = "giving the GPU its flags in host memory";
+        let doing = &format!("pinning {bytes} bytes of host memory");
         // SAFETY: the caller vouches for the memory, and the other pointer is to a live integer.
         unsafe {
             call(context, doing, |f| (f.cuMemHostRegister_v2)(pointer, bytes, REGISTER_FOR_DEVICE))?;
@@ -199,6 +199,11 @@ impl Registration {
             call(context, doing, |f| (f.cuMemHostGetDevicePointer_v2)(&mut registration.on_gpu, pointer, 0))?;
             Ok(registration)
         }
+    }
+
+    /// Where the GPU finds it.
+    pub fn address(&self) -> u64 {
+        self.on_gpu
     }
 
     /// Queues a write. All that the stream wrote before is first visible in the whole system.
@@ -232,8 +237,7 @@ impl Drop for Registration {
     fn drop(&mut self) {
         wait_for_all_work(&self.context);
         // SAFETY: the memory was registered once, and no work uses it.
-        let _ =
-            call(&self.context, "taking flags from the GPU", |f| unsafe { (f.cuMemHostUnregister)(self.on_host.0) });
+        let _ = call(&self.context, "unpinning host memory", |f| unsafe { (f.cuMemHostUnregister)(self.on_host.0) });
     }
 }
 

@@ -43,7 +43,7 @@ impl Staging {
             self.context.call("writing", |driver| unsafe {
                 let staged = self.memory.pointer().add(self.chunk * CHUNK_BYTES + self.used);
                 staged.copy_from_nonoverlapping(part.as_ptr(), part.len());
-                (driver.cuMemcpyHtoDAsync_v2)(to, staged.cast(), part.len(), stream)
+                (driver.cuMemcpyAsync)(to, staged as u64, part.len(), stream)
             })?;
             self.used += part.len().next_multiple_of(256);
             to += part.len() as u64;

@@ -144,7 +144,7 @@ impl CudaStream {
         // SAFETY: both views lie inside their allocations, and have one size.
         self.context.call("copying", |driver| unsafe {
             if from.is_contiguous() && to.is_contiguous() {
-                (driver.cuMemcpyDtoDAsync_v2)(to.address(), from.address(), from.bytes(), self.handle)
+                (driver.cuMemcpyAsync)(to.address(), from.address(), from.bytes(), self.handle)
             } else {
                 (driver.cuMemcpy2DAsync_v2)(&copy_rows(from, device_side(to)), self.handle)
             }
@@ -183,9 +183,8 @@ impl CudaStream {
             return Ok(());
         }
         // SAFETY: passed on to the caller.
-        self.context.call("reading", |d| unsafe {
-            (d.cuMemcpyDtoHAsync_v2)(to.cast(), from.address(), from.bytes(), self.handle)
-        })
+        self.context
+            .call("reading", |d| unsafe { (d.cuMemcpyAsync)(to as u64, from.address(), from.bytes(), self.handle) })
     }
 }
 

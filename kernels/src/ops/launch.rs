@@ -132,7 +132,6 @@ mod tests {
             &fill::SOURCE,
             &fp8::SOURCE,
             &linear_cross_entropy::SOURCE,
-            &optimizer::SOURCE,
             &pad::SOURCE,
             &permute::SOURCE,
             &pooling::SOURCE,
@@ -143,9 +142,16 @@ mod tests {
             &sum::SOURCE,
             &vocab_shard::SOURCE,
         ];
-        let mut kernels = vec![exact_sum::SOURCE.kernel("", F32)];
+        let mut kernels = vec![exact_sum::SOURCE.kernel("", F32), newton_schulz::SOURCE.kernel("", BF16)];
         for (dtype, other) in [(F32, F16), (BF16, BF16), (F16, F32)] {
-            let mixed = [&bias::SOURCE, &convert::SOURCE, &embedding::SOURCE, &softmax::SOURCE];
+            let mixed = [
+                &bias::SOURCE,
+                &blocks::SOURCE,
+                &convert::SOURCE,
+                &embedding::SOURCE,
+                &optimizer::SOURCE,
+                &softmax::SOURCE,
+            ];
             let mixed = mixed.map(|source| source.kernel("", dtype).second_type(other));
             let norms = [(1, true), (128, false), (768, true), (8200, false)];
             let norms = norms.map(|(width, centred)| {

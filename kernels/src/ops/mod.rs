@@ -8,6 +8,7 @@ mod activation;
 mod arithmetic;
 pub(crate) mod attention;
 mod bias;
+mod blocks;
 mod check;
 mod convert;
 mod cross_entropy;
@@ -20,6 +21,7 @@ mod hopper;
 mod launch;
 mod linear_cross_entropy;
 mod matmul;
+mod newton_schulz;
 mod norm;
 mod optimizer;
 mod pad;
@@ -43,6 +45,7 @@ pub use activation::{
 pub use arithmetic::{add, multiply};
 pub use attention::Attention;
 pub use bias::add_bias;
+pub use blocks::{Block, place_blocks};
 pub use convert::{convert, scale};
 pub use cross_entropy::{IGNORED, cross_entropy};
 pub use dropout::Dropout;
@@ -58,8 +61,9 @@ pub use matmul::{
     Groups, MATMUL_WORKSPACE_BYTES, QuantizedGlu, matmul, matmul_glu, matmul_glu_backward, matmul_swiglu,
     matmul_swiglu_backward,
 };
+pub use newton_schulz::{NewtonSchulz, Stacked};
 pub use norm::{Norm, NormGrads};
-pub use optimizer::{AdamWStep, SgdStep, adamw, sgd};
+pub use optimizer::{AdamWStep, MomentumStep, Rounding, SgdStep, adamw, descend, momentum, sgd};
 pub use pad::pad;
 pub use permute::{permute, row_dots, unpermute};
 pub use pooling::{mean_rows, mean_rows_backward};

@@ -1,8 +1,10 @@
 //! A finished graph: a model as shapes only.
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::ops::Range;
 
+use flatshard_checkpoints::hf::{Lora, lora};
 use flatshard_fsdp::{ActivationId, UnitId, Visit};
 use flatshard_kernels::{Result, ensure};
 
@@ -40,7 +42,7 @@ pub struct Blueprint {
     pub(crate) layout: LayoutBuffers,
     pub(crate) ropes: Ropes,
     pub(crate) activations: Vec<ActivationId>,
-    parameters: Vec<Parameter>,
+    pub(crate) parameters: Vec<Parameter>,
 }
 
 impl Graph<'_> {
@@ -113,8 +115,24 @@ fn check(builder: &Builder, nodes: &[Node], values: &[ValueInfo]) -> Result<()> 
     let has_result = nodes.iter().any(|node| node.output().is_none_or(|output| values[output].is_output));
     ensure!(has_result, "the graph has no result: give it a loss, or mark a layer's value with `Graph::output`");
     options.check_patterns(&Vec::from_iter(parameters.iter().map(|parameter| parameter.name.as_str())))?;
+    if let Some(lora) = &options.lora {
+        check_targets(lora, &builder.linear_modules)?;
+    }
     let all_are_frozen = !parameters.is_empty() && parameters.iter().all(|parameter| !parameter.is_trained);
     ensure!(options.forward_only || !all_are_frozen, "every parameter is frozen");
+    Ok(())
+}
+
+fn check_targets(adapters: &Lora, modules: &[String]) -> Result<()> {
+    let names = BTreeSet::from_iter(modules.iter().filter_map(|module| module.rsplit('.').next()));
+    for target in &adapters.targets {
+        ensure!(
+            modules.iter().any(|module| lora::names(target, module)),
+            "the model has no linear layer {target:?} that can take an adapter; those that can are called {}",
+            Vec::from_iter(names).join(", ")
+        );
+    }
+    ensure!(modules.iter().any(|module| lora::adapts(adapters, module)), "the model has no linear layer to adapt");
     Ok(())
 }
 

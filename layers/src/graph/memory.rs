@@ -128,6 +128,12 @@ impl Placement {
                 let shape = LocalShape::of(builder, &values[value]);
                 let buffer = if is_kept { unshared(builder, "value", shape) } else { pool.take(builder, shape) };
                 self.values.insert(value, buffer);
+                if is_kept && !values[value].is_output {
+                    // The layer after its last reader may make that one's residual add.
+                    let last_reader = readers[value].last().copied().unwrap_or(index);
+                    let after = nodes.get(last_reader + 1).unwrap_or(&nodes[last_reader]);
+                    builder.limit_to_visits(buffer, node.unit..=after.unit, node.unit..=nodes[last_reader].unit);
+                }
                 if !is_kept {
                     self.is_pooled[value] = true;
                     writes_shared[node.unit] = true;

@@ -66,6 +66,7 @@ impl Embedding {
         let parallel = (role != Role::OnOwnRows).then(|| SequenceParallel::at_exit(builder, embedding_dim));
         let shape = [num_embeddings, embedding_dim];
         let weight = builder.matrix(&format!("{}.weight", config.name), &shape, Init::normal(init_std), role);
+        builder.spec.embedding_or_output(weight);
         if builder.options.allows_new_tokens && has_words {
             builder.spec.allow_new_rows(weight);
         }

@@ -25,7 +25,7 @@ use crate::context::Context;
 use crate::parallel::{Slot, blocks};
 
 /// The 16-bit elements in the 16 bytes at which rows must start.
-const NEEDED_MULTIPLE: usize = 8;
+pub(super) const NEEDED_MULTIPLE: usize = 8;
 /// Those in a cache line, at which they best start.
 const PADDED_MULTIPLE: usize = 64;
 /// A layer with a shorter side than this is not worth padding, unless FP8 needs it.
@@ -137,9 +137,9 @@ pub(super) struct PaddedWeight {
 }
 
 impl PaddedWeight {
-    pub fn declare(builder: &mut Builder, [rows, cols]: [usize; 2], row_slots: Vec<Slot>) -> Self {
+    pub fn declare(builder: &mut Builder, name: &str, [rows, cols]: [usize; 2], row_slots: Vec<Slot>) -> Self {
         Self {
-            copy: builder.scratch_of("padded weight", Element::Compute, rows, cols),
+            copy: builder.scratch_of(&format!("padded {name}"), Element::Compute, rows, cols),
             grad: builder.backward_scratch("gradient of a padded weight", F32, rows, cols),
             row_slots,
         }

@@ -1,5 +1,6 @@
 //! A graph on an engine, and what can be done with one micro-batch of it.
 
+mod adapter;
 mod backward;
 mod begin;
 mod experts;

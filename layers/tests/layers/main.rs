@@ -6,6 +6,7 @@ mod dropout;
 mod experts;
 mod gradients;
 mod graphs;
+mod lora;
 mod mistakes;
 mod padding;
 mod parallel;

@@ -12,9 +12,9 @@ use flatshard_layers::{
 
 use crate::support::{Bench, Ends, Start, TOKENS, VOCAB, bilinear, gap, on_both_devices, options};
 
-const HIDDEN: usize = 24;
+pub const HIDDEN: usize = 24;
 
-type Layers<'a> = &'a (dyn Fn(&mut Graph, Start) -> Ends + Sync);
+pub type Layers<'a> = &'a (dyn Fn(&mut Graph, Start) -> Ends + Sync);
 
 /// The tensor-parallel and the context-parallel size.
 type Sizes = [usize; 2];
@@ -39,7 +39,13 @@ fn on_mesh<T: Send + PartialEq>(
 }
 
 /// Each parameter's gradient, and the results.
-fn run(device: &Device, sizes: Sizes, model: &ModelOptions, engine: &Options, layers: Layers) -> Result<Vec<Vec<f32>>> {
+pub fn run(
+    device: &Device,
+    sizes: Sizes,
+    model: &ModelOptions,
+    engine: &Options,
+    layers: Layers,
+) -> Result<Vec<Vec<f32>>> {
     on_mesh(sizes, model, engine, |world, model, engine| {
         let mut bench = Bench::in_world(world, &another(device)?, model, engine, HIDDEN, layers)?;
         // The second run finds what the first has left in the buffers.
@@ -70,7 +76,7 @@ fn check(device: &Device, meshes: &[Sizes], layers: Layers) -> Result<()> {
 }
 
 /// A residual connection around a layer, and a unit after it so that it can be recomputed.
-fn in_block(graph: &mut Graph, start: Start, layer: impl Fn(&mut Graph, Value) -> Value) -> Ends {
+pub fn in_block(graph: &mut Graph, start: Start, layer: impl Fn(&mut Graph, Value) -> Value) -> Ends {
     let normed = graph.norm(start.x, &NormConfig::layer("norm", HIDDEN, 1e-5));
     let branch = layer(graph, normed);
     let branch = graph.dropout(branch, 0.2);

@@ -4,24 +4,27 @@ mod penalties;
 mod sampler;
 
 use std::hash::{BuildHasher, RandomState};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use clap::builder::TypedValueParser;
+use flatshard_checkpoints::hf::{Adapter, Lora};
 use flatshard_collectives::World;
 use flatshard_data::Tokenizer;
 use flatshard_data::chat::{Chat, ChatOptions, ChatTemplate, Message};
 use flatshard_data::model::{GENERATION_CONFIG, ModelFiles, ModelSource};
-use flatshard_fsdp::{Checkpoint, Fsdp, ModelSpec, Options, Precision};
+use flatshard_fsdp::{Fsdp, ModelSpec, Options, Precision};
 use flatshard_kernels::{Device, Result, ensure};
 use flatshard_models::{Blueprint, LanguageModel, ModelOptions};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use self::penalties::Penalties;
 use self::sampler::Sampler;
+use crate::job::may_have_new_tokens;
 use crate::model_config;
 use crate::run::RunCheckpoint;
 use crate::settings::values::{count, not_negative, one_of, positive};
 use crate::settings::{DeviceChoice, TokenizerSettings};
+use crate::weights::{BaseModel, WeightSources, is_checkpoint};
 
 /// Settings of `generation_config.json` that change the text and are not applied, with the values that do nothing.
 const IGNORED_SETTINGS: [(&str, f64); 6] = [
@@ -43,6 +46,10 @@ pub struct Generation {
     /// The branch, tag or commit of a model on the hub
     #[arg(long, default_value = "main")]
     revision: String,
+
+    /// A PEFT folder or a LoRA run, whose adapters go on top of the model
+    #[arg(long, value_name = "DIR")]
+    adapter: Option<PathBuf>,
 
     #[command(flatten)]
     tokenizer: TokenizerSettings,
@@ -117,15 +124,16 @@ impl Generation {
         let device = if self.device.gpus()? > 0 { world.gpu()? } else { Device::cpu() };
         let context = first_new.saturating_add(self.max_new_tokens).min(limit);
         let options = ModelOptions::new(1, context).forward_only(true).logits_at_once(config.vocab_size());
-        let options = options.allow_new_tokens(source.files.grown_from.is_some());
+        let (weights, lora, run_seed) = self.weights(&source, checkpoint)?;
+        let options = options
+            .allow_new_tokens(source.files.grown_from.is_some() || lora.as_ref().is_some_and(may_have_new_tokens));
+        let options = lora.into_iter().fold(options, ModelOptions::lora);
         let blueprint = Blueprint::new(&mut spec, &config, &options)?;
-        let mut fsdp = Fsdp::builder(spec).options(Options::new().precision(self.precision)).build(&world, &device)?;
+        let mut fsdp = Fsdp::builder(spec)
+            .options(Options::new().precision(self.precision).seed(run_seed))
+            .build(&world, &device)?;
         let model = LanguageModel::new(blueprint, &fsdp)?;
-        if let Some(checkpoint) = checkpoint {
-            fsdp.load_checkpoint_weights(checkpoint.path())?;
-        } else if let Some(folder) = source.weights_folder()? {
-            model.load_weights(&mut fsdp, folder)?;
-        }
+        weights.load(&model, &mut fsdp)?;
 
         // A token's text can depend on those before it, so the whole is decoded, and only what is new is written.
         let mut shown = tokenizer.decode(&tokens)?;
@@ -159,16 +167,46 @@ impl Generation {
 
     fn open(&self) -> Result<(ModelSource, Option<RunCheckpoint>)> {
         let path = Path::new(&self.model);
-        let has_weights =
-            ["model.safetensors", "model.safetensors.index.json"].iter().any(|name| path.join(name).exists());
-        if path.is_dir() && !has_weights && (!path.join("config.json").exists() || !Checkpoint::list(path)?.is_empty())
-        {
+        if is_checkpoint(path) {
             let checkpoint = RunCheckpoint::open(path)?;
             return Ok((ModelSource::from_files(checkpoint.model_files()?), Some(checkpoint)));
         }
         let source = ModelSource::open(&self.model, &self.revision)?;
         ensure!(source.has_weights(), "{} is only a config; name a model's folder or a checkpoint", self.model);
         Ok((source, None))
+    }
+
+    /// Where the weights lie, the adapters among them, and the seed of any that are random.
+    fn weights(
+        &self,
+        source: &ModelSource,
+        checkpoint: Option<RunCheckpoint>,
+    ) -> Result<(WeightSources, Option<Lora>, u64)> {
+        let mut weights = WeightSources { model: source.weights_folder()?, ..WeightSources::default() };
+        let mut lora = None;
+        if let Some(checkpoint) = &checkpoint {
+            weights.checkpoint = Some(checkpoint.path().into());
+            if let Some(config) = checkpoint.adapter_config()? {
+                ensure!(
+                    self.adapter.is_none(),
+                    "{} has adapters of its own; give --model their base model",
+                    self.model
+                );
+                weights.model = BaseModel::of(&config).folder()?;
+                lora = Some(config.lora);
+            }
+        }
+        match &self.adapter {
+            Some(run) if is_checkpoint(run) => {
+                let run = RunCheckpoint::open(run)?;
+                lora = run.adapter_config()?.map(|config| config.lora);
+                ensure!(lora.is_some(), "{} has no adapters; give it as --model", run.path().display());
+                weights.model = weights.checkpoint.replace(run.path().into()).or(weights.model);
+            }
+            Some(folder) => lora = Some(weights.adapter.insert(Adapter::open(folder)?).lora().clone()),
+            None => {}
+        }
+        Ok((weights, lora, checkpoint.and_then(|checkpoint| checkpoint.seed()).unwrap_or_default()))
     }
 
     fn encode(&self, prompt: &str, files: &ModelFiles, tokenizer: &Tokenizer) -> Result<Vec<u32>> {

@@ -1,7 +1,7 @@
 //! What a run says before its first step.
 
 use flatshard_data::progress::counted;
-use flatshard_fsdp::Transport;
+use flatshard_fsdp::{Precision, Transport};
 use flatshard_kernels::Device;
 use flatshard_kernels::internal::DeviceInternals;
 use flatshard_models::Blueprint;
@@ -24,6 +24,15 @@ pub(crate) fn announce(setup: &Setup, model: &Blueprint, device: &Device) {
         HumanCount(all)
     );
 
+    if let Some(lora) = &job.lora {
+        tracing::info!("LoRA: rank {}, alpha {}, {} parameters train", lora.rank, lora.alpha, HumanCount(trained));
+        if !job.fine_tunes {
+            tracing::warn!("the model under the adapters has random weights; give --model a trained one");
+        }
+        if job.precision() == Precision::Fp8 {
+            tracing::info!("FP8 is for weights that train whole, so the frozen ones multiply in bf16");
+        }
+    }
     if !job.only_evaluates && job.config_with_flags().has_dropout() {
         tracing::info!("dropout is on; --hidden-dropout 0 --attention-dropout 0 turns it off");
     }

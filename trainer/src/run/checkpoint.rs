@@ -57,6 +57,16 @@ impl RunCheckpoint {
         Ok(files)
     }
 
+    /// The settings of its adapters, if those are all that it holds.
+    pub fn adapter_config(&self) -> Result<Option<hf::AdapterConfig>> {
+        self.checkpoint.adapter_config()
+    }
+
+    /// That of its run, which decides any random weights under its adapters.
+    pub fn seed(&self) -> Option<u64> {
+        self.record.as_ref()?.flags.get("--seed")?.first()?.parse().ok()
+    }
+
     pub(super) fn data_position(&self) -> Result<DataPosition> {
         let position: Option<DataPosition> = self.json(DATA_FILE)?;
         position.ok_or_else(|| Error::invalid(format_args!("{} has no {DATA_FILE}", self.path().display())))

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use flatshard_checkpoints::disk::Disk;
+use flatshard_checkpoints::hf::ADAPTER_CONFIG;
 use flatshard_checkpoints::{self as format};
 use flatshard_data::hashes::Hashed;
 use flatshard_fsdp::{SaveOptions, lineage, retention};
@@ -78,6 +79,10 @@ impl Checkpointer {
         if trainer.world.rank() == 0 {
             options = setup.files.contents().fold(options, |options, (name, bytes)| options.file(name, bytes));
             options = options.file(HASHES_FILE, serde_json::to_vec(hashes).map_err(Error::invalid)?);
+            if let Some(lora) = &setup.job.lora {
+                options =
+                    options.file(ADAPTER_CONFIG, format!("{:#}\n", setup.base_model.adapter_config(lora).to_json()));
+            }
             hook = flags.post_save_command.clone().map(PostSaveHook::start).transpose()?;
         }
         Ok(Self {

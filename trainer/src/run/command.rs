@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use flatshard_checkpoints::hf::Weights;
+use flatshard_checkpoints::hf::{ADAPTER_WEIGHTS, Weights};
 use flatshard_collectives::World;
 use flatshard_data::Inputs;
 use flatshard_data::hashes::{Hasher, digest};
@@ -27,6 +27,7 @@ pub(super) struct Hardware {
 impl Hardware {
     pub fn job(self, settings: Settings, files: &ModelFiles, fine_tunes: bool) -> Result<Job> {
         Ok(Job {
+            lora: settings.lora.lora()?,
             settings,
             config: model_config::read(files)?,
             ranks: self.ranks,
@@ -51,6 +52,8 @@ pub(super) struct Command<'a> {
     /// Of the data flags that are given.
     pub inputs: Inputs,
     local_model: Option<LocalModel>,
+    /// The hash of the weights of `--adapter`.
+    pub adapter: Option<String>,
 }
 
 impl<'a> Command<'a> {
@@ -70,7 +73,13 @@ impl<'a> Command<'a> {
             local_model = Some(LocalModel { files: source.files, weights: None });
         }
         let weights = hash_weights(&weight_files, hasher)?;
-        Ok(Self { settings, hardware, inputs, local_model: local_model.map(|model| LocalModel { weights, ..model }) })
+        let local_model = local_model.map(|model| LocalModel { weights, ..model });
+        let mut adapter = None;
+        if let Some(folder) = &settings.lora.adapter {
+            settings.lora.open_adapter()?;
+            adapter = hash_weights(&[folder.join(ADAPTER_WEIGHTS)], hasher)?;
+        }
+        Ok(Self { settings, hardware, inputs, local_model, adapter })
     }
 
     /// The settings of a resume from `record`.
@@ -120,6 +129,9 @@ impl<'a> Command<'a> {
                 return Ok(Some(format!("--model {name} has {what} than the run's model, {saved}")));
             }
         }
+        if self.adapter.is_some() && self.adapter != model.adapter {
+            return Ok(Some("the run did not begin with the weights of --adapter".to_owned()));
+        }
         let is_replaced = saved.text(TOKENIZER).is_some() && !files.extends_tokenizer(&saved);
         Ok(is_replaced.then(|| "the tokenizer is another than the run's".to_owned()))
     }
@@ -140,7 +152,10 @@ impl<'a> Command<'a> {
                     && model.name.is_some() == flags.model.is_some()
             }
         };
-        if !has_same_start || model.revision.as_ref().is_some_and(|saved| *saved != flags.revision) {
+        if !has_same_start
+            || self.adapter != model.adapter
+            || model.revision.as_ref().is_some_and(|saved| *saved != flags.revision)
+        {
             differences.push("it began with other weights".to_owned());
         }
         if model.replaces_tokenizer != flags.tokenizer.tokenizer_model.is_some()

@@ -1,33 +1,25 @@
 //! Which weights and which data the flags of `eval` stand for. Nothing is saved or locked.
 
-use std::path::PathBuf;
-
 use flatshard_collectives::World;
 use flatshard_data::hashes::Hasher;
 use flatshard_data::{Data, DataOptions, Start};
 use flatshard_kernels::{Result, ensure};
 
 use super::checkpoint::RunCheckpoint;
-use super::command::{Command, Hardware, fetch_weights};
+use super::command::{Command, Hardware};
 use super::setup::{PendingSetup, Weights};
 use super::start::{decide, read_on_all};
 use super::start_point::FolderFlag;
 use crate::ranks::while_busy;
 use crate::settings::{DataSettings, Settings};
 use crate::validation::Validation;
+use crate::weights::WeightSources;
 use crate::{Job, model_config, ranks};
-
-/// Where the weights lie.
-pub(crate) enum EvalWeights {
-    Checkpoint(PathBuf),
-    Folder(PathBuf),
-    Random,
-}
 
 /// What an evaluation is of.
 pub(crate) struct EvalSetup {
     pub job: Job,
-    pub weights: EvalWeights,
+    pub weights: WeightSources,
     /// The steps that the weights have behind them in their run.
     pub step: u64,
     pub validation: Validation,
@@ -81,15 +73,7 @@ impl EvalSetup {
         let evaluated = data.validation.unwrap_or_else(|| data.train.restarted());
         let validation = Validation::new(&evaluated, batches, job.global_batch_size() as u64);
 
-        let weights = match &pending.weights {
-            Weights::Pretrained(checkpoint) | Weights::Resumed(checkpoint) => {
-                EvalWeights::Checkpoint(checkpoint.path().into())
-            }
-            Weights::Model(source) => match fetch_weights(source, world, hasher)? {
-                Some((folder, _)) => EvalWeights::Folder(folder),
-                None => EvalWeights::Random,
-            },
-        };
+        let (weights, _) = pending.fetch_weights(world, hasher)?;
         Ok(Self {
             job,
             weights,

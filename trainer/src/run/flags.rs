@@ -6,15 +6,20 @@
 use std::path::{Path, PathBuf};
 
 use clap::ValueEnum;
+use flatshard_checkpoints::hf::Lora;
 use flatshard_data::{blend_weights, files};
 
 use crate::Job;
 use crate::job::Length;
 use crate::meshes::parallel_sizes;
-use crate::settings::{Flags, Settings};
+use crate::settings::{Flags, OptimizerKind, Settings, StateType};
 
 /// Their defaults depend on the ranks or the device, which a rerun may change.
 pub(super) const HARDWARE_DEFAULTS: [&str; 3] = ["--global-batch-size", "--micro-batch-size", "--precision"];
+
+/// Their defaults come from the checkpoint that a run takes its weights from.
+pub(super) const LORA: [&str; 5] =
+    ["--lora-rank", "--lora-alpha", "--lora-targets", "--lora-modules-to-save", "--lora-use-rslora"];
 
 /// Data is compared by its content, wherever it lies.
 const DATA_PATHS: [&str; 2] = ["--data-path", "--valid-data-path"];
@@ -34,7 +39,7 @@ const PREFERENCES: [&str; 8] = [
 /// With defaults filled in, so that neither other hardware nor a later release moves them.
 pub(super) fn of(job: &Job) -> Flags {
     let Settings { data, run, optimizer, engine, checkpoint, logging, .. } = &job.settings;
-    let mut flags = Builder::default();
+    let mut flags = Builder(job.lora.as_ref().map(of_lora).unwrap_or_default());
     flags.list("--data-path", data.data_path.iter().map(|path| path.display()));
     flags.list("--valid-data-path", data.valid_data_path.iter().map(|path| path.display()));
     flags.switch("--mock-data", data.mock_data);
@@ -94,6 +99,10 @@ pub(super) fn of(job: &Job) -> Flags {
     flags.one("--adam-beta2", optimizer.adam_beta2);
     flags.one("--adam-eps", optimizer.adam_eps);
     flags.one("--sgd-momentum", optimizer.sgd_momentum);
+    flags.list("--muon-momentum", (optimizer.optimizer == OptimizerKind::Muon).then_some(optimizer.muon_momentum));
+    if optimizer.optimizer_state_dtype != StateType::Fp32 {
+        flags.choice("--optimizer-state-dtype", optimizer.optimizer_state_dtype);
+    }
     flags.one("--clip-grad", optimizer.clip_grad);
 
     flags.one("--precision", engine.precision(job.on_gpu));
@@ -117,6 +126,16 @@ pub(super) fn of(job: &Job) -> Flags {
     flags.list("--save-retain-interval", checkpoint.save_retain_interval);
     flags.list("--keep-last", checkpoint.keep_last);
     flags.list("--keep-best", checkpoint.keep_best);
+    flags.0
+}
+
+pub(super) fn of_lora(lora: &Lora) -> Flags {
+    let mut flags = Builder::default();
+    flags.one("--lora-rank", lora.rank);
+    flags.one("--lora-alpha", lora.alpha);
+    flags.list("--lora-targets", &lora.targets);
+    flags.list("--lora-modules-to-save", &lora.modules_to_save);
+    flags.switch("--lora-use-rslora", lora.use_rslora);
     flags.0
 }
 

@@ -30,7 +30,7 @@ mod start_point;
 
 pub(crate) use checkpoint::RunCheckpoint;
 pub(crate) use checkpointer::{Checkpointer, SaveKind, SaveStatus};
-pub(crate) use eval_setup::{EvalSetup, EvalWeights};
+pub(crate) use eval_setup::EvalSetup;
 pub use preview::{Preview, planned_job};
 pub(crate) use setup::Setup;
 pub(crate) use start::start;

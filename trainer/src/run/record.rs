@@ -59,6 +59,8 @@ pub(crate) struct ModelRecord {
     pub weights: Option<String>,
     /// The checkpoint that they came from instead.
     pub pretrained: Option<Reference>,
+    /// The hash of the weights of `--adapter`.
+    pub adapter: Option<String>,
     /// Whether `--tokenizer-model` was given.
     pub replaces_tokenizer: bool,
     /// Whether `--chat-template` was.

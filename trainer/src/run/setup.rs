@@ -16,6 +16,7 @@ use crate::job::Length;
 use crate::ranks::{fetch_once_a_node, while_busy};
 use crate::settings::Settings;
 use crate::validation::Validation;
+use crate::weights::{BaseModel, WeightSources};
 use crate::{Job, Position, TrainSchedule, model_config, ranks};
 
 /// Where a job's initial weights come from.
@@ -31,6 +32,8 @@ pub(super) struct PendingSetup<'a> {
     pub job: Job,
     pub files: ModelFiles,
     pub weights: Weights<'a>,
+    /// What its adapters lie on, if it has any.
+    base_model: BaseModel,
     model: ModelRecord,
 }
 
@@ -40,6 +43,7 @@ pub(crate) struct Setup {
     pub data: Data,
     pub validation: Validation,
     pub schedule: TrainSchedule,
+    pub(super) base_model: BaseModel,
     /// Where the job starts.
     pub position: Position,
     /// What its checkpoints will say.
@@ -53,9 +57,17 @@ impl<'a> PendingSetup<'a> {
     pub fn fresh(command: &Command, world: &World) -> Result<Self> {
         let settings = command.settings;
         let source = fetch_once_a_node(world, "fetching the model", || settings.model.open())?;
-        let model = model_record(settings, source.has_weights());
+        let model = model_record(command, settings, source.has_weights());
+        let name = settings.model.model.as_ref().filter(|_| source.has_weights());
+        if let (None, Some(adapter)) = (name, settings.lora.open_adapter()?) {
+            let base = adapter.base_model().unwrap_or("MODEL");
+            return Err(Error::invalid(format_args!(
+                "--adapter needs the model that it was trained on: give --model {base}"
+            )));
+        }
+        let base_model = name.map(|name| BaseModel::named(name, &settings.model.revision)).unwrap_or_default();
         let job = command.hardware.job(settings.clone(), &source.files, model.fine_tunes)?;
-        Ok(Self { job, files: source.files.clone(), weights: Weights::Model(source), model })
+        Ok(Self { job, files: source.files.clone(), weights: Weights::Model(source), base_model, model })
     }
 
     /// A new run from the weights of `checkpoint`, which `reference` names.
@@ -67,8 +79,9 @@ impl<'a> PendingSetup<'a> {
     ) -> Result<Self> {
         let job = || Self::pretrained_job(command.settings, command.hardware, checkpoint);
         let (job, files) = fetch_once_a_node(world, "fetching the model", job)?;
-        let model = ModelRecord { pretrained: reference, ..model_record(&job.settings, true) };
-        Ok(Self { job, files, weights: Weights::Pretrained(checkpoint), model })
+        let model = ModelRecord { pretrained: reference, ..model_record(command, &job.settings, true) };
+        let base_model = base_model_of(checkpoint, command.settings)?;
+        Ok(Self { job, files, weights: Weights::Pretrained(checkpoint), base_model, model })
     }
 
     /// Such a run has the checkpoint's config and tokenizer, unless `--model` gives others.
@@ -77,7 +90,8 @@ impl<'a> PendingSetup<'a> {
         hardware: Hardware,
         checkpoint: &RunCheckpoint,
     ) -> Result<(Job, ModelFiles)> {
-        let mut settings = settings.clone();
+        let saved_lora = checkpoint.adapter_config()?.map(|config| flags::of_lora(&config.lora));
+        let mut settings = saved_lora.as_ref().map_or(Ok(settings.clone()), |saved| settings.with_defaults(saved))?;
         let source = match settings.model.model {
             Some(_) => settings.model.open()?,
             None => {
@@ -87,7 +101,15 @@ impl<'a> PendingSetup<'a> {
                 settings.model.tokenizer.apply(ModelSource::from_files(files))?
             }
         };
-        Ok((hardware.job(settings, &source.files, true)?, source.files))
+        let job = hardware.job(settings, &source.files, true)?;
+        ensure!(
+            saved_lora.is_none()
+                || (saved_lora == job.lora.as_ref().map(flags::of_lora) && job.settings.lora.adapter.is_none()),
+            "{} holds adapters, with their own settings; leave out --adapter and the --lora flags, or begin with the model \
+             that `flatshard checkpoint export --merge` makes of it",
+            checkpoint.path().display()
+        );
+        Ok((job, source.files))
     }
 
     /// The run of `checkpoint`, with the command's changes.
@@ -97,6 +119,17 @@ impl<'a> PendingSetup<'a> {
         let job = command.hardware.job(command.settings_over(record)?, &files, record.model.fine_tunes)?;
         let changes = flags::changes(&record.flags, &flags::of(&job));
         let other_optimizer = changes.iter().find(|change| change.flag == "--optimizer");
+        let other_adapters = changes.iter().find(|change| flags::LORA.contains(&change.flag.as_str()));
+        if let Some(change) = other_adapters {
+            let other_way = match record.flags.contains_key("--lora-rank") {
+                true => "start a new one from the model that `flatshard checkpoint export --merge` makes of it",
+                false => "start a new one from its weights with --pretrained-checkpoint",
+            };
+            return Err(Error::invalid(format_args!(
+                "{} holds other parameters: {change}. Leave that flag out to go on with the run, or {other_way}",
+                checkpoint.path().display()
+            )));
+        }
         let refusal = match command.other_model(checkpoint, &files)? {
             Some(why) => Some(format!("another model: {why}")),
             None => other_optimizer.map(|change| format!("another optimizer: {change}")),
@@ -112,7 +145,8 @@ impl<'a> PendingSetup<'a> {
         let mut model = record.model.clone();
         model.replaces_tokenizer |= given.tokenizer_model.is_some();
         model.replaces_template |= given.chat_template.is_some();
-        Ok(Self { job, files, weights: Weights::Resumed(checkpoint), model })
+        let base_model = base_model_of(checkpoint, command.settings)?;
+        Ok(Self { job, files, weights: Weights::Resumed(checkpoint), base_model, model })
     }
 
     /// Refuses to train a user's model on the built-in text.
@@ -143,12 +177,34 @@ impl<'a> PendingSetup<'a> {
         Ok(())
     }
 
-    /// The folder of `--model`'s weights, if the job starts from those. Collective.
-    pub fn fetch_weights(&self, setup: &mut Setup, world: &World, hasher: &mut Hasher) -> Result<Option<PathBuf>> {
-        let Weights::Model(source) = &self.weights else { return Ok(None) };
-        let (folder, hash) = fetch_weights(source, world, hasher)?.unzip();
-        setup.record.model.weights = hash;
-        Ok(folder)
+    /// Refuses to train an adapter otherwise than its config says.
+    pub fn check_adapter_trains(&self) -> Result<()> {
+        let dropout = self.job.settings.lora.open_adapter()?.map_or(0.0, |adapter| adapter.dropout());
+        ensure!(
+            dropout == 0.0,
+            "--adapter has a lora_dropout of {dropout}, which flatshard does not apply; to train without, set it to 0 in \
+             adapter_config.json"
+        );
+        Ok(())
+    }
+
+    /// Where its weights lie, after downloading them if need be, and the hash of those of `--model`. Collective.
+    pub fn fetch_weights(&self, world: &World, hasher: &mut Hasher) -> Result<(WeightSources, Option<String>)> {
+        let mut sources = WeightSources::default();
+        let mut hash = None;
+        match &self.weights {
+            Weights::Model(source) => (sources.model, hash) = fetch_weights(source, world, hasher)?.unzip(),
+            Weights::Pretrained(checkpoint) | Weights::Resumed(checkpoint) => {
+                if checkpoint.adapter_config()?.is_some() {
+                    sources.model = fetch_once_a_node(world, "downloading weights", || self.base_model.folder())?;
+                }
+                sources.checkpoint = Some(checkpoint.path().into());
+            }
+        }
+        if !matches!(self.weights, Weights::Resumed(_)) {
+            sources.adapter = self.job.settings.lora.open_adapter()?;
+        }
+        Ok((sources, hash))
     }
 
     /// Opens the data where the job starts in it. Collective.
@@ -179,7 +235,9 @@ impl<'a> PendingSetup<'a> {
 
         let was_defaulted =
             |flag: &&str| earlier.is_none_or(|record| record.defaulted.iter().any(|saved| saved == flag));
-        let defaulted = HARDWARE_DEFAULTS.into_iter().filter(was_defaulted).filter(|flag| !settings.is_given(flag));
+        let inherits_lora = job.lora.is_some() && !settings.is_given("--lora-rank");
+        let defaulted = HARDWARE_DEFAULTS.into_iter().chain(flags::LORA.into_iter().filter(|_| inherits_lora));
+        let defaulted = defaulted.filter(was_defaulted).filter(|flag| !settings.is_given(flag));
         let mut record = Record {
             position,
             finished: false,
@@ -235,6 +293,7 @@ impl<'a> PendingSetup<'a> {
             files,
             data,
             schedule,
+            base_model: self.base_model.clone(),
             position,
             record,
             changes,
@@ -242,7 +301,15 @@ impl<'a> PendingSetup<'a> {
     }
 }
 
-fn model_record(settings: &Settings, fine_tunes: bool) -> ModelRecord {
+/// That of the checkpoint's adapters, or else the checkpoint itself.
+fn base_model_of(checkpoint: &RunCheckpoint, given: &Settings) -> Result<BaseModel> {
+    Ok(match checkpoint.adapter_config()? {
+        Some(config) => BaseModel::of(&config).or_given(given.model.model.as_deref(), &given.model.revision),
+        None => BaseModel::on_disk(checkpoint.path()),
+    })
+}
+
+fn model_record(command: &Command, settings: &Settings, fine_tunes: bool) -> ModelRecord {
     let flags = &settings.model;
     ModelRecord {
         name: flags.model.clone(),
@@ -250,6 +317,7 @@ fn model_record(settings: &Settings, fine_tunes: bool) -> ModelRecord {
         fine_tunes,
         weights: None,
         pretrained: None,
+        adapter: command.adapter.clone(),
         replaces_tokenizer: flags.tokenizer.tokenizer_model.is_some(),
         replaces_template: flags.tokenizer.chat_template.is_some(),
     }
@@ -328,6 +396,7 @@ impl Setup {
         let contents = [
             ("the config of --model", digest(&self.files.json("config.json").ok())),
             ("the weights of --model", record.model.weights.clone().unwrap_or_default()),
+            ("the weights of --adapter", record.model.adapter.clone().unwrap_or_default()),
             ("the tokenizer", digest(&(self.files.text("tokenizer.json"), self.files.chat_templates().ok()))),
             ("the data of --data-path", record.data.clone()),
             ("the validation data", self.data.validation_id.clone()),

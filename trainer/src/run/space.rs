@@ -10,6 +10,7 @@ use rustix::fs::{Access, access, statvfs};
 use rustix::process::{Resource, getrlimit};
 
 use crate::Job;
+use crate::rank_device::RankDevice;
 
 pub(super) fn cannot_save(cause: impl Display) -> Error {
     Error::invalid(format_args!(
@@ -24,10 +25,10 @@ pub(super) fn checkpoint_bytes(job: &Job) -> Result<u64> {
     Ok(tensors + tensors / 1000 + (32 << 10))
 }
 
-/// Each rank copies its share of a checkpoint into the host's memory, of which it has `free` bytes.
-pub(super) fn check_host_memory(job: &Job, free: Option<usize>) -> Result<()> {
-    let share = checkpoint_bytes(job)? / job.ranks as u64;
-    match free.map(|free| free as u64).filter(|&free| free < share) {
+/// Each rank copies its share of a checkpoint into the host's memory, unless it is there already.
+pub(super) fn check_host_memory(rank: &RankDevice) -> Result<()> {
+    let share = rank.snapshot_bytes;
+    match rank.host_bytes_left.map(|free| free as u64).filter(|&free| free < share) {
         None => Ok(()),
         Some(free) => Err(Error::invalid(format_args!(
             "this run could not save: a checkpoint passes through {} of the host's memory for each rank, and {} is \

@@ -18,9 +18,10 @@ use super::save_folder::SaveFolder;
 use super::setup::{PendingSetup, Weights};
 use super::space;
 use super::start_point::{FolderFlag, StartPoint, choose};
+use crate::rank_device::RankDevice;
 use crate::ranks::{on_rank_zero, while_busy};
 use crate::settings::Settings;
-use crate::trainer::RankDevice;
+use crate::weights::WeightSources;
 use crate::{Trainer, ranks};
 
 /// A trainer at the step where its run goes on, and its saving if it saves. Nothing in the run's folder changes
@@ -83,9 +84,10 @@ pub(super) fn decide<'a>(
 /// Flags that decide which collective calls the ranks make. Folders go by whether they are given, since each node may
 /// have its own path to them.
 fn shared_flags(settings: &Settings) -> Vec<(String, String)> {
-    let Settings { checkpoint, data, model, logging, .. } = settings;
+    let Settings { checkpoint, data, model, lora, logging, .. } = settings;
     let given = [
         ("--model", model.model.is_some()),
+        ("--adapter", lora.adapter.is_some()),
         ("--data-path", !data.data_path.is_empty()),
         ("--valid-data-path", !data.valid_data_path.is_empty()),
         ("--mock-data", data.mock_data),
@@ -139,6 +141,7 @@ impl Start<'_> {
         };
         pending.check_has_data()?;
         pending.check_logs_are_no_data()?;
+        pending.check_adapter_trains()?;
 
         // The quick checks come before the data is tokenised and the weights are downloaded.
         let settings = &pending.job.settings;
@@ -147,7 +150,7 @@ impl Start<'_> {
         let mut obstacle = None;
         if settings.saves() {
             let check = || {
-                space::check_host_memory(&pending.job, rank_device.host_bytes_left)?;
+                space::check_host_memory(&rank_device)?;
                 match world.rank() {
                     0 => space::check_folder(folder.as_deref().unwrap_or(RUNS.as_ref()), &pending.job),
                     _ => Ok(()),
@@ -168,18 +171,22 @@ impl Start<'_> {
         {
             return Err(error);
         }
-        let weights_folder = pending.fetch_weights(&mut setup, world, &mut self.hasher)?;
+        let (sources, hash) = pending.fetch_weights(world, &mut self.hasher)?;
+        setup.record.model.weights = hash.or(setup.record.model.weights);
         if let (Weights::Resumed(_), Some(named)) = (&pending.weights, &self.start_point.named) {
             setup.record.loaded = Some(named.clone());
         }
         let mut trainer = Trainer::build(setup, rank_device, world)?;
         match pending.weights {
-            Weights::Model(_) => weights_folder.map_or(Ok(()), |folder| trainer.load_weights(&folder))?,
+            Weights::Model(_) => trainer.load_weights(&sources)?,
             Weights::Pretrained(checkpoint) => {
-                trainer.fsdp.load_checkpoint_weights(checkpoint.path())?;
+                trainer.load_weights(&sources)?;
                 tracing::info!("starting a new run from the weights of {}", checkpoint.path().display());
             }
-            Weights::Resumed(checkpoint) => self.resume(&mut trainer, checkpoint)?,
+            Weights::Resumed(checkpoint) => {
+                trainer.load_weights(&WeightSources { checkpoint: None, ..sources })?;
+                self.resume(&mut trainer, checkpoint)?;
+            }
         }
         if !settings.saves() || !has_steps_left {
             return Ok((trainer, None));

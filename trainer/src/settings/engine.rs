@@ -2,10 +2,11 @@
 
 use flatshard_collectives::World;
 use flatshard_collectives::internal::WorldInternals;
-use flatshard_fsdp::{Keep, Options, OuterStrategy, Precision, Strategy, Transport, Wire};
+use flatshard_fsdp::{Keep, Offload, Options, OuterStrategy, Precision, Strategy, Transport, Wire};
 use flatshard_kernels::{Result, cuda, ensure};
 
-use super::values::{count, one_of, positive, switch};
+use super::size;
+use super::values::{count, one_of, one_of_or_none, positive, switch};
 
 /// Where to compute.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
@@ -109,6 +110,14 @@ pub struct EngineSettings {
     #[arg(long, hide = true, value_parser = ["full"])]
     pub recompute_granularity: Option<String>,
 
+    /// Keep these in the host's memory, which changes no bit; on GPUs, chosen if nothing else fits, unless it is given as none
+    #[arg(long, value_name = "WHAT", num_args = 1.., value_delimiter = ',', value_parser = one_of_or_none(Offload::ALL, Offload::name))]
+    offload: Vec<Option<Offload>>,
+
+    /// Use no more of each GPU than this, such as 22GiB; `plan` plans for GPUs of this size [default: all that is free]
+    #[arg(long, value_name = "SIZE", value_parser = size::memory)]
+    pub gpu_memory: Option<usize>,
+
     /// Write weight gradients to a temporary and add that to main_grad, for comparison
     #[arg(long)]
     pub no_gradient_accumulation_fusion: bool,
@@ -203,6 +212,21 @@ impl EngineSettings {
         self.recompute || self.recompute_granularity.is_some()
     }
 
+    /// What lives in the host's memory.
+    pub fn offload(&self) -> Vec<Offload> {
+        Offload::ALL.iter().copied().filter(|&kind| self.offload.contains(&Some(kind))).collect()
+    }
+
+    pub(crate) fn set_offload(&mut self, kinds: &[Offload]) {
+        self.offload = kinds.iter().copied().map(Some).collect();
+    }
+
+    /// The flag that gives it, if anything does.
+    pub fn offload_flag(&self) -> Option<String> {
+        let names = Vec::from_iter(self.offload().into_iter().map(Offload::name));
+        (!names.is_empty()).then(|| format!("--offload {}", names.join(",")))
+    }
+
     pub(crate) fn options(&self, on_gpu: bool) -> Options {
         let mut options = Options::new()
             .strategy(self.data_parallel_sharding_strategy)
@@ -215,6 +239,7 @@ impl EngineSettings {
             .wire(self.wire())
             .transport(self.transport)
             .keep_gathered(self.keep_gathered)
+            .offload(&self.offload())
             .prefetch(self.prefetch.into())
             .fusion(!self.no_gradient_accumulation_fusion)
             .overlap(!self.no_overlap)

@@ -3,8 +3,10 @@
 mod checkpoint;
 mod engine;
 mod given;
+mod lora;
 mod megatron;
 mod optimizer;
+pub mod size;
 pub(crate) mod values;
 
 use std::ops::RangeInclusive;
@@ -17,8 +19,9 @@ pub use self::engine::{DeviceChoice, EngineSettings};
 pub(crate) use self::given::Flags;
 use self::given::Given;
 pub use self::given::excludes;
+pub use self::lora::LoraSettings;
 use self::megatron::MegatronSwitches;
-pub use self::optimizer::{DecayStyle, OptimizerKind, OptimizerSettings};
+pub use self::optimizer::{DecayStyle, OptimizerKind, OptimizerSettings, StateType};
 use self::values::{count, positive, probability, steps};
 
 /// Everything that a user can say about a run.
@@ -30,6 +33,9 @@ pub struct Settings {
     /// The model and its tokenizer.
     #[command(flatten)]
     pub model: ModelSettings,
+    /// Adapters on it.
+    #[command(flatten)]
+    pub lora: LoraSettings,
     /// What to train on.
     #[command(flatten)]
     pub data: DataSettings,

@@ -10,6 +10,17 @@ pub enum OptimizerKind {
     Adam,
     /// Stochastic gradient descent with momentum
     Sgd,
+    /// Muon on the blocks' matrices, and AdamW on the rest, at the same rate
+    Muon,
+}
+
+/// The type of an optimizer's moments.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum StateType {
+    /// 4 bytes each
+    Fp32,
+    /// 2 bytes each, rounded stochastically
+    Bf16,
 }
 
 /// How the learning rate falls after the warm-up.
@@ -27,7 +38,7 @@ pub enum DecayStyle {
 #[derive(Clone, Debug, clap::Args)]
 #[command(next_help_heading = "Optimizer")]
 pub struct OptimizerSettings {
-    /// The highest learning rate [default: 2e-5 to fine-tune, 3e-4 from scratch]
+    /// The highest learning rate [default: 2e-5 to fine-tune, 2e-4 with LoRA, 3e-4 from scratch]
     #[arg(long, value_parser = not_negative)]
     pub lr: Option<f64>,
 
@@ -55,6 +66,10 @@ pub struct OptimizerSettings {
     #[arg(long, default_value = "adam")]
     pub optimizer: OptimizerKind,
 
+    /// The type of its moments
+    #[arg(long, value_name = "TYPE", default_value = "fp32")]
+    pub optimizer_state_dtype: StateType,
+
     /// Weight decay, on tensors of two or more dimensions
     #[arg(long, value_name = "DECAY", default_value_t = 0.1, value_parser = not_negative)]
     pub weight_decay: f64,
@@ -74,6 +89,10 @@ pub struct OptimizerSettings {
     /// The momentum of SGD
     #[arg(long, value_name = "MOMENTUM", default_value_t = 0.9, value_parser = fraction)]
     pub sgd_momentum: f64,
+
+    /// The momentum of Muon
+    #[arg(long, value_name = "MOMENTUM", default_value_t = 0.95, value_parser = fraction)]
+    pub muon_momentum: f64,
 
     /// The largest gradient norm; 0 turns clipping off
     #[arg(long, value_name = "NORM", default_value_t = 1.0, value_parser = not_negative)]

@@ -14,6 +14,16 @@ where
     PossibleValuesParser::new(all.iter().map(|&choice| name(choice))).try_map(|text| text.parse())
 }
 
+pub(super) fn one_of_or_none<T>(
+    all: &[T],
+    name: fn(T) -> &'static str,
+) -> impl TypedValueParser<Value = Option<T>> + use<T>
+where
+    T: Copy + FromStr + Send + Sync + 'static,
+{
+    PossibleValuesParser::new(all.iter().map(|&choice| name(choice)).chain(["none"])).map(|text| text.parse().ok())
+}
+
 /// A step, or the steps from one to another, as in `57-60`.
 pub(crate) fn steps(text: &str) -> Result<RangeInclusive<u64>, String> {
     let (first, last) = text.split_once('-').unwrap_or((text, text));

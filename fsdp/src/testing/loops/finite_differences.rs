@@ -6,7 +6,7 @@ use super::compare::{check_finite, norm};
 use super::setting::Launch;
 use super::trial::{Job, Start, StepRecord};
 use crate::Options;
-use crate::engine::mix;
+use crate::hash::mix;
 
 /// How far each weight moves, in turn. A long step meets the loss's curvature and a short one its rounding, so it is
 /// enough that one of them agrees.

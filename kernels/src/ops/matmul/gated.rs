@@ -68,7 +68,11 @@ pub(super) fn check<'s>(
     check.matrix("gate_up", gate_up, out.dtype(), [out.rows(), 2 * out.cols()])?;
     check.output("out", out)?;
     check.output("gate_up", gate_up)?;
-    for read in operands.into_iter().flat_map(|operand| [Some(operand.view), operand.scale]).flatten() {
+    for read in operands
+        .into_iter()
+        .flat_map(|operand| [Some(operand.view), operand.scale, operand.extension.unzip().0])
+        .flatten()
+    {
         check.apart(&[("an operand", read), ("gate_up", gate_up), ("out", out)])?;
     }
     Ok(check)

@@ -19,7 +19,7 @@ use self::ragged::Product;
 use super::check::Check;
 use crate::cuda::CudaStream;
 use crate::stream::StreamInternals;
-use crate::{DType, Operand, Result, Stream, View, Write, ensure};
+use crate::{DType, Error, Operand, Result, Stream, View, Write, ensure};
 
 /// Writes or adds `a · b` to `out`, which is fp32 or has the inputs' type. Products are summed in fp32.
 ///
@@ -46,6 +46,15 @@ fn multiply(stream: &Stream, a: Operand, b: Operand, out: View, write: Write) ->
     let (_, n) = b.shape();
     let check = &Check::with_sizes("matmul", stream, &[m, k, n]);
     check_product(check, stream, a, b, out)?;
+    if let ((plain_a, Some(more_a)), (plain_b, Some(more_b))) = (a.split(), b.split()) {
+        if let Some(cuda) = stream.cuda()
+            && let Some(gemm) = hopper::Gemm::plain(cuda, a, b, out, write)
+        {
+            return gemm.launch(cuda);
+        }
+        multiply(stream, plain_a, plain_b, out, write)?;
+        return multiply(stream, more_a, more_b, out, Write::Add);
+    }
     if out.is_empty() || k == 0 {
         return if write == Write::Set { super::fill(stream, out, 0.0) } else { Ok(()) };
     }
@@ -83,6 +92,11 @@ pub(super) fn check_product(check: &Check, stream: &Stream, a: Operand, b: Opera
     check.output("out", out)?;
     for (name, operand) in [("a", a), ("b", b)] {
         check_operand(check, name, operand, out)?;
+    }
+    match (a.split().1, b.split().1) {
+        (Some(more_a), Some(more_b)) => check_product(check, stream, more_a, more_b, out)?,
+        (None, None) => {}
+        _ => return Err(Error::invalid("matmul: only one operand is extended")),
     }
     match stream.cuda().map(|cuda| cuda.context()) {
         Some(gpu) if dtype == DType::F8E4M3 && !out.is_empty() && k > 0 => {

@@ -23,3 +23,13 @@ pub(super) struct Sgd {
     pub(super) momentum: f32,
     pub(super) lr: f32,
 }
+
+/// The same as `Momentum` in kernel.cu.
+#[repr(C)]
+#[derive(Clone, Copy, bytemuck::NoUninit)]
+pub(super) struct Momentum {
+    pub(super) grad_scale: f32,
+    pub(super) rest: f32,
+    /// How much of the gradient the direction takes besides the average.
+    pub(super) ahead: f32,
+}

@@ -1,6 +1,6 @@
 //! The same roundings as kernel.cu.
 
-use super::args::{AdamW, Sgd};
+use super::args::{AdamW, Momentum, Sgd};
 use crate::ops::simd::vectorised;
 
 vectorised! {
@@ -11,6 +11,20 @@ vectorised! {
             *v = (c.rest2 * scaled).mul_add(scaled, c.beta2 * *v);
             let denominator = v.sqrt().mul_add(c.inverse_root_correction2, c.eps);
             *weight = (-c.step_size).mul_add(*m / denominator, *weight * c.decay);
+        }
+    }
+
+    pub(super) fn momentum(grad: &[f32], average: &mut [f32], direction: &mut [f32], c: Momentum) {
+        for ((grad, average), direction) in grad.iter().zip(average).zip(direction) {
+            let scaled = grad * c.grad_scale;
+            *average = (scaled - *average).mul_add(c.rest, *average);
+            *direction = (scaled - *average).mul_add(c.ahead, *average);
+        }
+    }
+
+    pub(super) fn descend(direction: &[f32], weights: &mut [f32], decay: f32, lr: f32) {
+        for (step, weight) in direction.iter().zip(weights) {
+            *weight = (-lr).mul_add(*step, *weight * decay);
         }
     }
 

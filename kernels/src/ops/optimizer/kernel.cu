@@ -1,10 +1,35 @@
-// Every rounding is spelt out, so an element gets the same bits wherever a shard's cut puts it in a pack.
+// Every rounding is spelt out, so an element gets the same bits wherever a shard's cut puts it in a pack. `T` is the
+// type of the compute weights, and `U` that of the state.
+
+// As in rounding.rs.
+struct Rounding {
+    u64 key, first;
+
+    DEVICE static u32 scramble(u32 bits) {
+        bits = (bits ^ bits >> 16) * 0x7feb352d;
+        bits = (bits ^ bits >> 15) * 0x846ca68b;
+        return bits ^ bits >> 16;
+    }
+
+    // The `state`th of an element's states takes that half of its noise.
+    DEVICE void store(U* to, const ThreadCoord<4>& at, const float (&exact)[4], int state) const {
+        float rounded[4];
+        EACH(i, 4) {
+            const u64 index = first + at.col + i;
+            const u32 noise = scramble(scramble((u32)index + (u32)key) ^ ((u32)(index >> 32) + (u32)(key >> 32)));
+            const u32 bits = __float_as_uint(exact[i]) + (noise >> 16 * state & 0xffff);
+            rounded[i] = sizeof(U) == 4 || exact[i] != exact[i] ? exact[i] : __uint_as_float(bits & 0xffff0000);
+        }
+        ::store(to + at.col, rounded, at.count);
+    }
+};
 
 struct AdamW {
     float grad_scale, decay, rest1, beta2, rest2, inverse_root_correction2, eps, step_size;
 };
 
-extern "C" __global__ void adamw(const float* grad, float* weights, float* m, float* v, T* compute, Index len, AdamW c) {
+extern "C" __global__ void adamw(
+    const float* grad, float* weights, U* m, U* v, T* compute, Index len, AdamW c, Rounding rounding) {
     await_previous_kernel();
     const ThreadCoord<4> at(1, len);
     const auto g = load<4>(grad + at.col, at.count), old = load<4>(weights + at.col, at.count);
@@ -17,8 +42,8 @@ extern "C" __global__ void adamw(const float* grad, float* weights, float* m, fl
         const float denominator = fmaf(__fsqrt_rn(new_v[i]), c.inverse_root_correction2, c.eps);
         updated[i] = fmaf(-c.step_size, __fdiv_rn(new_m[i], denominator), __fmul_rn(old[i], c.decay));
     }
-    store(m + at.col, new_m, at.count);
-    store(v + at.col, new_v, at.count);
+    rounding.store(m, at, new_m, 0);
+    rounding.store(v, at, new_v, 1);
     store(weights + at.col, updated, at.count);
     if (compute) store(compute + at.col, updated, at.count);
 }
@@ -27,7 +52,8 @@ struct Sgd {
     float grad_scale, weight_decay, momentum, lr;
 };
 
-extern "C" __global__ void sgd(const float* grad, float* weights, float* velocity, T* compute, Index len, Sgd c) {
+extern "C" __global__ void sgd(
+    const float* grad, float* weights, U* velocity, T* compute, Index len, Sgd c, Rounding rounding) {
     await_previous_kernel();
     const ThreadCoord<4> at(1, len);
     const auto g = load<4>(grad + at.col, at.count), old = load<4>(weights + at.col, at.count);
@@ -38,7 +64,37 @@ extern "C" __global__ void sgd(const float* grad, float* weights, float* velocit
         if (velocity) direction[i] = fmaf(c.momentum, old_velocity[i], direction[i]);
         updated[i] = fmaf(-c.lr, direction[i], old[i]);
     }
-    if (velocity) store(velocity + at.col, direction, at.count);
+    if (velocity) rounding.store(velocity, at, direction, 0);
+    store(weights + at.col, updated, at.count);
+    if (compute) store(compute + at.col, updated, at.count);
+}
+
+struct Momentum {
+    float grad_scale, rest, ahead;
+};
+
+extern "C" __global__ void momentum(const float* grad, U* average, T* direction, Index len, Momentum c, Rounding rounding) {
+    await_previous_kernel();
+    const ThreadCoord<4> at(1, len);
+    const auto g = load<4>(grad + at.col, at.count);
+    const auto old = load<4>(average + at.col, at.count);
+    float new_average[4], looked_ahead[4];
+    EACH(i, 4) {
+        const float scaled = __fmul_rn(g[i], c.grad_scale);
+        new_average[i] = fmaf(__fsub_rn(scaled, old[i]), c.rest, old[i]);
+        looked_ahead[i] = fmaf(__fsub_rn(scaled, new_average[i]), c.ahead, new_average[i]);
+    }
+    rounding.store(average, at, new_average, 0);
+    store(direction + at.col, looked_ahead, at.count);
+}
+
+extern "C" __global__ void descend(const U* direction, float* weights, T* compute, Index len, float decay, float lr) {
+    await_previous_kernel();
+    const ThreadCoord<4> at(1, len);
+    const auto step = load<4>(direction + at.col, at.count);
+    const auto old = load<4>(weights + at.col, at.count);
+    float updated[4];
+    EACH(i, 4) updated[i] = fmaf(-lr, step[i], __fmul_rn(old[i], decay));
     store(weights + at.col, updated, at.count);
     if (compute) store(compute + at.col, updated, at.count);
 }

@@ -2,10 +2,14 @@
 
 mod args;
 mod cpu;
+mod muon;
+mod rounding;
 #[cfg(test)]
 mod tests;
 
 use self::args::{AdamW, Sgd};
+pub use self::muon::{MomentumStep, descend, momentum};
+pub use self::rounding::Rounding;
 use super::check::Check;
 use super::launch::{Source, address, source};
 use super::rows::{PIECE, Rows, on_cpu};
@@ -31,6 +35,8 @@ pub struct AdamWStep {
     pub step: u64,
     /// Multiplies the gradient before all else.
     pub grad_scale: f64,
+    /// Of state in bf16.
+    pub rounding: Rounding,
 }
 
 /// The settings of one [`sgd`] update.
@@ -44,9 +50,12 @@ pub struct SgdStep {
     pub weight_decay: f64,
     /// Multiplies the gradient before all else.
     pub grad_scale: f64,
+    /// Of state in bf16.
+    pub rounding: Rounding,
 }
 
-/// One AdamW update with PyTorch's math. `grad`, `main`, `m` and `v` are fp32; `compute` gets the new weights too.
+/// One AdamW update with PyTorch's math. `grad` and `main` are fp32, and `m` and `v` both fp32 or both bf16;
+/// `compute` gets the new weights too.
 pub fn adamw(
     stream: &Stream,
     grad: View,
@@ -61,9 +70,10 @@ pub fn adamw(
     let len = main.len();
     let compute = compute_weights(check, main, compute)?;
     let grad = check.flat("grad", grad, DType::F32, len)?;
-    let main = state(check, "main", main, len)?;
+    let main = main_weights(check, main)?;
     let m = state(check, "m", m, len)?;
-    let v = state(check, "v", v, len)?;
+    check.output("v", v)?;
+    let v = check.flat("v", v, m.dtype(), len)?;
     check.apart(&[("grad", grad), ("main", main), ("m", m), ("v", v)])?;
     let constants = AdamW {
         grad_scale: step.grad_scale as f32,
@@ -76,17 +86,23 @@ pub fn adamw(
         step_size: (step.lr / (1.0 - step.beta1.powf(step.step as f64))) as f32,
     };
     if let Some(cuda) = stream.cuda() {
-        let kernel = SOURCE.kernel("adamw", compute.map_or(DType::F32, |view| view.dtype()));
+        let kernel = SOURCE.kernel("adamw", compute.map_or(DType::F32, View::dtype)).second_type(m.dtype());
         let [grad, weights, m, v] = [grad, main, m, v].map(address);
-        return kernel.over(cuda, main, 4, &[&grad, &weights, &m, &v, &address(compute), &len, &constants]);
+        return kernel.over(
+            cuda,
+            main,
+            4,
+            &[&grad, &weights, &m, &v, &address(compute), &len, &constants, &step.rounding],
+        );
     }
     let [grad, main, m, v] = Rows::all([grad, main, m, v]);
     let compute = Rows::optional(compute);
     on_cpu(stream, move |pool| {
-        pool.for_pieces(main.shape(), 4 * PIECE, |_, cols, []| {
+        pool.for_pieces(main.shape(), 4 * PIECE, |_, cols, [of_m, of_v]| {
             main.modify(0, cols.clone(), |weights| {
-                m.modify(0, cols.clone(), |m| {
-                    v.modify(0, cols.clone(), |v| cpu::adamw(grad.slice(0, cols.clone()), weights, m, v, constants));
+                let grad = grad.slice(0, cols.clone());
+                step.rounding.update(&m, 0, cols.clone(), of_m, |m| {
+                    step.rounding.update(&v, 1, cols.clone(), of_v, |v| cpu::adamw(grad, weights, m, v, constants));
                 });
                 if let Some(compute) = &compute {
                     compute.store(0, cols.start, weights);
@@ -97,7 +113,8 @@ pub fn adamw(
     })
 }
 
-/// One SGD update with PyTorch's math. `grad`, `main` and `momentum` are fp32; `compute` gets the new weights too.
+/// One SGD update with PyTorch's math. `grad` and `main` are fp32, and `momentum` fp32 or bf16; `compute` gets the
+/// new weights too.
 pub fn sgd(
     stream: &Stream,
     grad: View,
@@ -110,7 +127,7 @@ pub fn sgd(
     let len = main.len();
     let compute = compute_weights(check, main, compute)?;
     let grad = check.flat("grad", grad, DType::F32, len)?;
-    let main = state(check, "main", main, len)?;
+    let main = main_weights(check, main)?;
     let velocity = momentum.map(|view| state(check, "momentum", view, len)).transpose()?;
     match velocity {
         Some(velocity) => check.apart(&[("grad", grad), ("main", main), ("momentum", velocity)])?,
@@ -123,19 +140,22 @@ pub fn sgd(
         lr: step.lr as f32,
     };
     if let Some(cuda) = stream.cuda() {
-        let kernel = SOURCE.kernel("sgd", compute.map_or(DType::F32, |view| view.dtype()));
+        let kernel = SOURCE.kernel("sgd", compute.map_or(DType::F32, View::dtype));
+        let kernel = kernel.second_type(velocity.map_or(DType::F32, View::dtype));
         let [grad, weights, velocity, compute] = [Some(grad), Some(main), velocity, compute].map(address);
-        return kernel.over(cuda, main, 4, &[&grad, &weights, &velocity, &compute, &len, &constants]);
+        return kernel.over(cuda, main, 4, &[&grad, &weights, &velocity, &compute, &len, &constants, &step.rounding]);
     }
     let [grad, main] = Rows::all([grad, main]);
     let velocity = Rows::optional(velocity);
     let compute = Rows::optional(compute);
     on_cpu(stream, move |pool| {
-        pool.for_pieces(main.shape(), 4 * PIECE, |_, cols, []| {
+        pool.for_pieces(main.shape(), 4 * PIECE, |_, cols, [buffer]| {
             main.modify(0, cols.clone(), |weights| {
                 let grad = grad.slice(0, cols.clone());
                 match &velocity {
-                    Some(all) => all.modify(0, cols.clone(), |v| cpu::sgd_with_momentum(grad, weights, v, constants)),
+                    Some(all) => step
+                        .rounding
+                        .update(all, 0, cols.clone(), buffer, |v| cpu::sgd_with_momentum(grad, weights, v, constants)),
                     None => cpu::sgd(grad, weights, constants),
                 }
                 if let Some(compute) = &compute {
@@ -149,7 +169,12 @@ pub fn sgd(
 
 fn state<'a>(check: &Check, name: &str, view: View<'a>, len: usize) -> Result<View<'a>> {
     check.output(name, view)?;
-    check.flat(name, view, DType::F32, len)
+    check.flat(name, view, if view.dtype() == DType::BF16 { DType::BF16 } else { DType::F32 }, len)
+}
+
+fn main_weights<'a>(check: &Check, main: View<'a>) -> Result<View<'a>> {
+    check.output("main", main)?;
+    check.flat("main", main, DType::F32, main.len())
 }
 
 /// The compute weights as one row, unless they are the main weights themselves.

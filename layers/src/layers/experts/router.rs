@@ -45,6 +45,7 @@ impl Router {
         ensure!(tokens * top_k <= MOST_PICKS, "{tokens} tokens with {top_k} experts each pass the limit of 2^29 picks");
         let mut gate = LinearConfig::new(format!("{}.gate", config.name), hidden, experts);
         gate.allows_fp8 = false;
+        gate.allows_lora = false;
         let gate = Partition::whole(&gate.bias(false).init_std(config.init_std), hidden)?;
         let most_rows = Sorted::most_rows(tokens * top_k, experts, Groups::MOST_ALIGNMENT);
         let logits = builder.scratch("router logits", experts);

@@ -122,6 +122,7 @@ impl Head {
             Some(embedding) => builder.tied_param(&format!("{embedding}.weight"), &shape, &role)?,
             None => builder.matrix(&format!("{}.weight", config.name), &shape, Init::normal(config.init_std), role),
         };
+        builder.spec.embedding_or_output(id);
         if builder.options.allows_new_tokens {
             builder.spec.allow_new_rows(id);
         }
@@ -135,7 +136,7 @@ impl Head {
         let workspace_len = LinearCrossEntropy::workspace_len(chunk, words);
         let in_fp8 = builder.options.fp8_head && builder.is_trained(id);
         let inputs = padded_side(builder, hidden, hidden.min(words), in_fp8);
-        let padding = (inputs > hidden).then(|| PaddedWeight::declare(builder, [words, inputs], Vec::new()));
+        let padding = (inputs > hidden).then(|| PaddedWeight::declare(builder, "weight", [words, inputs], Vec::new()));
         let shares_rows = builder.options.model_parallel_size() > 1;
         Ok(Self {
             weight: Weight { id, is_transposed: false, padding },

@@ -23,6 +23,8 @@ pub struct LinearConfig {
     pub init_std: f32,
     /// Whether it follows [`ModelOptions::fp8`](crate::ModelOptions::fp8).
     pub allows_fp8: bool,
+    /// Whether it may get an [adapter](crate::ModelOptions::lora).
+    pub allows_lora: bool,
 }
 
 impl LinearConfig {
@@ -34,7 +36,15 @@ impl LinearConfig {
     /// Several of them, by name and outputs, which are multiplied as one. Each keeps its own weight in checkpoints.
     pub fn merged<S: Into<String>>(inputs: usize, parts: impl IntoIterator<Item = (S, usize)>) -> Self {
         let parts = parts.into_iter().map(|(name, outputs)| (name.into(), outputs)).collect();
-        Self { inputs, parts, bias: true, is_transposed: false, init_std: INIT_STD, allows_fp8: true }
+        Self {
+            inputs,
+            parts,
+            bias: true,
+            is_transposed: false,
+            init_std: INIT_STD,
+            allows_fp8: true,
+            allows_lora: true,
+        }
     }
 
     /// Sets whether it adds a bias.

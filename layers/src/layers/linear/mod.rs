@@ -15,6 +15,7 @@
 
 mod bias;
 mod config;
+mod lora;
 mod partition;
 
 use std::ops::Range;
@@ -28,6 +29,7 @@ use self::bias::Bias;
 pub(crate) use self::bias::accumulate_rows;
 pub(super) use self::config::INIT_STD;
 pub use self::config::{ColumnParallelLinear, LinearConfig, RowParallelLinear};
+use self::lora::Adapters;
 pub(crate) use self::partition::Partition;
 use self::partition::Side;
 use super::fp8::{Fp8, Fp8Linear, Given};
@@ -43,6 +45,7 @@ use crate::parallel::{Pass, Scope, SequenceParallel};
 pub(crate) struct Linear {
     weight: Weight,
     bias: Option<Bias>,
+    adapters: Option<Adapters>,
     fp8: Option<Fp8>,
     padded_x: PaddedValue,
     padded_y: PaddedValue,
@@ -70,12 +73,16 @@ impl Linear {
         let config = &partition.local;
         let weight = partition.declare_weight(builder, widths);
         let bias = config.bias.then(|| partition.declare_bias(builder, widths));
+        let scope = if partition.side.is_some() { Scope::Gathered } else { Scope::Own };
+        let adapters = builder.in_scope(scope, |builder| Adapters::declare(builder, partition, widths));
         let parallel = match partition.side {
             None => Parallel::No,
             Some(Side::Inputs) => Parallel::Row(SequenceParallel::at_exit(builder, widths.y)),
             Some(Side::Outputs) => {
                 let rows = SequenceParallel::at_entry(builder, widths.x);
-                if builder.is_trained(weight.id) {
+                if builder.is_trained(weight.id)
+                    || adapters.as_ref().is_some_and(|adapters| builder.is_trained(adapters.a()))
+                {
                     rows.declare_collective(builder, Pass::Backward);
                 }
                 Parallel::Column {
@@ -84,7 +91,7 @@ impl Linear {
                 }
             }
         };
-        builder.in_scope(if partition.side.is_some() { Scope::Gathered } else { Scope::Own }, |builder| {
+        builder.in_scope(scope, |builder| {
             let fp8 = config.uses_fp8(builder).then(|| {
                 builder.spec.allow_fp8(weight.id);
                 let saves_x = partition.side != Some(Side::Outputs);
@@ -92,7 +99,7 @@ impl Linear {
             });
             let padded_x = PaddedValue::declare(builder, "padded input", 1, widths.x, widths.inputs);
             let padded_y = PaddedValue::declare(builder, "padded output", 1, widths.y, widths.outputs());
-            Self { weight, bias, fp8, padded_x, padded_y, parallel }
+            Self { weight, bias, adapters, fp8, padded_x, padded_y, parallel }
         })
     }
 
@@ -131,7 +138,7 @@ impl Linear {
     /// Where `x` must be before [`Self::input_grad`], if the layer needs it that early.
     pub fn input_room<'a>(&self, unit: &Unit, cx: Context<'a>) -> Result<Option<View<'a>>> {
         match self.parallel {
-            Parallel::Column { own_x, .. } if unit.is_trained(self.weight.id)? => cx.view(own_x).map(Some),
+            Parallel::Column { own_x, .. } if self.needs_input(unit)? => cx.view(own_x).map(Some),
             _ => Ok(None),
         }
     }
@@ -152,8 +159,9 @@ impl Linear {
         let add_bias = |y: View| self.bias.as_ref().map_or(Ok(()), |bias| bias.add_to(unit, y));
         if let Parallel::Row(rows) = self.parallel {
             let [x, weight] = self.forward_operands(unit, cx, x)?;
+            self.begin_adapters(unit, cx)?;
             rows.reduce_scatter_from(unit, cx, y, |rows, term| {
-                let x = x.slice_rows(rows)?;
+                let [x, weight] = self.adapt_forward(unit, cx, rows.clone(), [x.slice_rows(rows)?, weight])?;
                 self.padded_y.write(stream, cx, term, |term| ops::matmul(stream, x, weight, term, Write::Set))
             })?;
             return add_bias(y);
@@ -175,6 +183,11 @@ impl Linear {
         mut multiply: impl FnMut(Range<usize>, Operand, Operand) -> Result<()>,
     ) -> Result<()> {
         let x = x.into();
+        self.begin_adapters(unit, cx)?;
+        let mut multiply = |rows: Range<usize>, x: Operand, weight: Operand| {
+            let [x, weight] = self.adapt_forward(unit, cx, rows.clone(), [x, weight])?;
+            multiply(rows, x, weight)
+        };
         if let (Parallel::Column { rows, .. }, None) = (self.parallel, self.in_fp8(unit, cx)?) {
             let weight = self.weight.operand(unit, cx)?.t();
             return rows.gather_into(unit, cx, x.wide()?, |rows, x| {
@@ -185,7 +198,28 @@ impl Linear {
         multiply(0..x.shape().0, x, weight)
     }
 
-    /// Whether its `y` is the product of its [`Self::forward_operands`], and nothing more.
+    fn begin_adapters(&self, unit: &Unit, cx: Context) -> Result<()> {
+        self.adapters.as_ref().map_or(Ok(()), |adapters| adapters.begin(unit, cx))
+    }
+
+    /// See Note [Adapters ride in the frozen matmul].
+    fn adapt_forward<'a>(
+        &self,
+        unit: &'a Unit,
+        cx: Context<'a>,
+        rows: Range<usize>,
+        operands: [Operand<'a>; 2],
+    ) -> Result<[Operand<'a>; 2]> {
+        self.adapters.as_ref().map_or(Ok(operands), |adapters| adapters.forward(unit, cx, rows, operands))
+    }
+
+    /// Whether any gradient of its own takes `x`.
+    fn needs_input(&self, unit: &Unit) -> Result<bool> {
+        let of_adapters = self.adapters.as_ref().map_or(Ok(false), |adapters| unit.is_trained(adapters.a()))?;
+        Ok(of_adapters || unit.is_trained(self.weight.id)?)
+    }
+
+    /// Whether its `y` is the product of the operands that [`Self::multiply_with`] gives, and nothing more.
     pub fn is_bare_product(&self) -> bool {
         self.bias.is_none() && !self.padded_y.is_copied()
     }
@@ -195,7 +229,7 @@ impl Linear {
         !self.padded_x.is_copied()
     }
 
-    /// What the forward pass multiplies, with all rows at once.
+    /// What the forward pass multiplies, with all rows at once and without adapters.
     pub fn forward_operands<'a>(
         &'a self,
         unit: &'a Unit,
@@ -218,7 +252,10 @@ impl Linear {
     }
 
     /// Saves what the backward pass needs of `x`, and computes no `y`.
-    pub fn save_input<'a>(&self, unit: &Unit, cx: Context<'a>, x: impl Into<Given<'a>>) -> Result<()> {
+    pub fn save_input<'a>(&'a self, unit: &'a Unit, cx: Context<'a>, x: impl Into<Given<'a>>) -> Result<()> {
+        if self.adapters.is_some() {
+            return self.multiply_with(unit, cx, x, |_, _, _| Ok(()));
+        }
         if matches!(self.parallel, Parallel::Column { .. }) { Ok(()) } else { self.quantize_input(unit, cx, x.into()) }
     }
 
@@ -268,12 +305,21 @@ impl Linear {
     ) -> Result<WeightGrad<'a>> {
         let fp8 = self.in_fp8(unit, cx)?;
         let accumulate_bias = |dy: View| self.bias.as_ref().map_or(Ok(()), |bias| bias.accumulate(unit, dy));
+        let accumulate_b =
+            |dy: View| self.adapters.as_ref().map_or(Ok(()), |adapters| adapters.accumulate_b(unit, cx, dy));
+        let mut multiply = |rows: Range<usize>, dy: Operand, weight: Operand| {
+            let operands =
+                self.adapters.as_ref().map(|adapters| adapters.backward(unit, cx, rows.clone(), [dy, weight]));
+            let [dy, weight] = operands.transpose()?.unwrap_or([dy, weight]);
+            multiply(rows, dy, weight)
+        };
         let mut dy = dy.into();
         match (self.parallel, &mut dy) {
             (Parallel::Row(rows), Given::Wide(dy)) if fp8.is_none() && !self.padded_y.is_copied() => {
                 accumulate_bias(*dy)?;
                 let weight = self.weight.operand(unit, cx)?;
                 rows.gather_into(unit, cx, *dy, |rows, dy| multiply(rows, dy.into(), weight))?;
+                accumulate_b(rows.gathered(cx)?)?;
                 return Ok(WeightGrad { layer: self, cx, dy: Some(rows.gathered(cx)?.into()) });
             }
             (Parallel::Row(rows), Given::Wide(dy)) => {
@@ -290,6 +336,7 @@ impl Linear {
         }
 
         let Some(fp8) = fp8 else {
+            accumulate_b(dy.wide()?)?;
             multiply(0..dy.wide()?.rows(), dy.wide()?.into(), self.weight.operand(unit, cx)?)?;
             return Ok(WeightGrad { layer: self, cx, dy: Some(dy) });
         };
@@ -370,6 +417,9 @@ impl<'a> WeightGrad<'a> {
             return fp8.accumulate(unit);
         }
         let x = layer.padded_x.read(unit.stream(), cx, x)?;
+        if let Some(adapters) = &layer.adapters {
+            adapters.accumulate_a(unit, cx, x)?;
+        }
         layer.weight.accumulate(unit, cx, dy.wide()?.into(), x.into())
     }
 }

@@ -21,7 +21,7 @@ pub(super) enum Side {
 pub(crate) struct Partition {
     /// With the widths that each rank computes with: the largest share of each section.
     pub local: LinearConfig,
-    whole: LinearConfig,
+    pub(super) whole: LinearConfig,
     pub(super) side: Option<Side>,
     /// The sizes that are cut: for outputs those within each part, and for inputs one.
     sections: Vec<Vec<usize>>,
@@ -87,7 +87,7 @@ impl Partition {
         Ok(self.side.is_some())
     }
 
-    fn is_uneven(&self) -> bool {
+    pub(super) fn is_uneven(&self) -> bool {
         self.sections.iter().flatten().any(|section| !section.is_multiple_of(self.ranks))
     }
 
@@ -107,8 +107,21 @@ impl Partition {
         slots
     }
 
+    /// The same for one part's outputs, whether they are cut or not.
+    pub(super) fn output_slots(&self, part: usize, widths: &Widths) -> Vec<Slot> {
+        let mut start = widths.parts[..part].iter().sum();
+        if self.side != Some(Side::Outputs) {
+            return vec![Slot { size: self.whole.parts[part].1, start }];
+        }
+        let slot = |&size: &usize| {
+            start += size.div_ceil(self.ranks);
+            Slot { size, start: start - size.div_ceil(self.ranks) }
+        };
+        self.sections[part].iter().map(slot).collect()
+    }
+
     /// For one part's parameter, with the dimensions of its outputs and its inputs.
-    fn role(&self, part: usize, outputs_dim: usize, inputs_dim: Option<usize>) -> Role {
+    pub(super) fn role(&self, part: usize, outputs_dim: usize, inputs_dim: Option<usize>) -> Role {
         match (self.side, inputs_dim) {
             (Some(Side::Outputs), _) => Role::Split { dim: outputs_dim, sections: self.sections[part].clone() },
             (Some(Side::Inputs), Some(dim)) => Role::Split { dim, sections: self.sections[0].clone() },
@@ -133,7 +146,11 @@ impl Partition {
             (id, [widths.outputs(), widths.inputs], self.local.inputs)
         };
         let is_copied = padded_shape[1] > cols || self.is_uneven();
-        Weight { id, is_transposed, padding: is_copied.then(|| PaddedWeight::declare(builder, padded_shape, slots)) }
+        Weight {
+            id,
+            is_transposed,
+            padding: is_copied.then(|| PaddedWeight::declare(builder, "weight", padded_shape, slots)),
+        }
     }
 
     pub(super) fn declare_bias(&self, builder: &mut Builder, widths: &Widths) -> Bias {

@@ -35,11 +35,19 @@ DEVICE void schedule_tile(const Params& params, Schedule& schedule, const TilePi
 }
 
 // Each block loads its own rows of `a`, and for both blocks one half of every panel of `b`.
-DEVICE void load_k_tile(const Params& params, const MainloopPipeline& stage, TileCoord coord, int k, const TileWork& work) {
+DEVICE void load_k_tile(const Params& params, const MainloopPipeline& stage, TileCoord coord, int k_tile, const TileWork& work) {
+#if EXTENDED
+    const bool is_extra = k_tile >= params.first_extra_k_tile;
+    const TensorMap &a = is_extra ? params.extra_a : params.a, &b = is_extra ? params.extra_b : params.b;
+    if (is_extra) k_tile -= params.first_extra_k_tile;
+#else
+    const TensorMap &a = params.a, &b = params.b;
+#endif
+    const int k = work.first_k + (FP8 ? 128 : 64) * k_tile;
     EACH(consumer, CONSUMERS) {
         const int row = coord.row + 64 * consumer;
         const u32 panel = stage.data() + consumer * PANEL_BYTES;
-        tma_load_panel(panel, stage.full(), params.a, A_MN_MAJOR ? k : row, A_MN_MAJOR ? row : k);
+        tma_load_panel(panel, stage.full(), a, A_MN_MAJOR ? k : row, A_MN_MAJOR ? row : k);
     }
     const int half = 32 * block_in_cluster();
     EACH(panel, PANELS) {
@@ -47,7 +55,7 @@ DEVICE void load_k_tile(const Params& params, const MainloopPipeline& stage, Til
         asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
                      "[%0], [%1, {%3, %4}], [%2], %5;"
                      ::"r"(stage.data() + (CONSUMERS + panel) * PANEL_BYTES + half * 128),
-                     "l"(&params.b), "r"(stage.full()), "r"(work.first_b_col + (B_MN_MAJOR ? col : k)),
+                     "l"(&b), "r"(stage.full()), "r"(work.first_b_col + (B_MN_MAJOR ? col : k)),
                      "r"(work.first_b_row + (B_MN_MAJOR ? k : col) + half), "h"((u16)3)
                      : "memory");
     }
@@ -67,7 +75,7 @@ DEVICE void produce(const Params& params) {
         for (int k_tile = 0; k_tile < work.k_tiles; k_tile++, pipeline.advance()) {
             pipeline.producer_acquire();
             pipeline.producer_expect(STAGE_BYTES);
-            load_k_tile(params, pipeline, coord, work.first_k + (FP8 ? 128 : 64) * k_tile, work);
+            load_k_tile(params, pipeline, coord, k_tile, work);
         }
     }
 }

@@ -2,6 +2,7 @@
 //! cuBLASLt cannot: adding to an fp32 gradient, SwiGLU and the loss. kernel.cu opens with its tile sizes and pipeline.
 
 mod exponentials;
+mod extended;
 mod grouped;
 mod segments;
 #[cfg(test)]
@@ -12,6 +13,7 @@ use std::sync::OnceLock;
 use bytemuck::{Pod, Zeroable};
 
 pub(in crate::ops) use self::exponentials::RowSums;
+use self::extended::can_extend;
 use self::grouped::Grouped;
 pub(super) use self::grouped::{GROUP_ALIGNMENT, GroupedGemm};
 pub(in crate::ops) use self::segments::{MAX_SEGMENTS, PIECE_ROWS, Segment};
@@ -82,6 +84,7 @@ struct Variant {
     /// 3 or 4, side by side in a tile.
     panels: usize,
     grouped: Grouped,
+    extended: bool,
 }
 
 impl Variant {
@@ -105,6 +108,7 @@ impl Variant {
         let program = program.define("SEGMENTS", if self.epilogue == Epilogue::Segments { MAX_SEGMENTS } else { 0 });
         let program = program.define("EXPONENTIALS", u8::from(self.epilogue == Epilogue::Exponentials));
         let program = program.define("KIND", activation.cuda_name()).define("GROUPED", self.grouped as u8);
+        let program = program.define("EXTENDED", u8::from(self.extended));
         let a_mn_major = u8::from(self.transposed[0]);
         let b_mn_major = u8::from(!self.transposed[1]);
         program.define("A_MN_MAJOR", a_mn_major).define("B_MN_MAJOR", b_mn_major).define("EPILOGUE", epilogue)
@@ -147,7 +151,7 @@ impl<'a> Gemm<'a> {
         // A long sum leaves little to hide, and on shapes that suit wide tiles cuBLASLt is then slightly ahead. But
         // only this kernel makes use of a collective's SMs as soon as they are free.
         let behind = epilogue == Epilogue::Store16 && gemm.variant.panels == 4 && a.shape().1 > 8192;
-        if behind && !gpu.is_beside_collectives() { None } else { Some(gemm) }
+        if behind && !gpu.is_beside_collectives() && !gemm.variant.extended { None } else { Some(gemm) }
     }
 
     /// The same for the gated epilogues. They take FP8 operands if and only if they have a scale to fit.
@@ -181,6 +185,7 @@ impl<'a> Gemm<'a> {
         let accurate = !fp8 || a.shape().1 <= LONGEST_FP8_SUM;
         let has_one_type = gate_up.is_none() || out.is_some_and(|out| out.dtype() == dtype);
         let tma_can_reach = [a.view, b.view].into_iter().chain(out).chain(gate_up).all(suits_tma);
+        let tma_can_reach = tma_can_reach && can_extend(a) && can_extend(b);
         let is_16_bit = matches!(dtype, DType::BF16 | DType::F16);
         let is_supported = runs_on(gpu) && is_16_bit && accurate && has_one_type && tma_can_reach;
         if !is_supported {
@@ -188,7 +193,15 @@ impl<'a> Gemm<'a> {
         }
         let clusters = gpu.context().multiprocessors().div_ceil(2);
         let gemms = epilogue.panel_counts().iter().map(|&panels| Self {
-            variant: Variant { dtype, fp8, transposed, epilogue, panels, grouped: Grouped::No },
+            variant: Variant {
+                dtype,
+                fp8,
+                transposed,
+                epilogue,
+                panels,
+                grouped: Grouped::No,
+                extended: a.extension.is_some(),
+            },
             a,
             b,
             out,
@@ -227,7 +240,10 @@ impl<'a> Gemm<'a> {
 
     /// The views must have passed the operation's checks.
     pub(super) fn launch(&self, gpu: &CudaStream) -> Result<()> {
-        self.launch_with(gpu, &self.params(gpu)?)
+        match self.a.extension.zip(self.b.extension) {
+            Some(((a, _), (b, _))) => self.launch_extended(gpu, [a, b]),
+            None => self.launch_with(gpu, &self.params(gpu)?),
+        }
     }
 
     fn params(&self, gpu: &CudaStream) -> Result<Params> {

@@ -45,6 +45,11 @@ struct Params {
 #if GROUPED
     Runs runs;
 #endif
+#if EXTENDED
+    // The operands of the k-tiles from `first_extra_k_tile` on. Mirrors `ExtendedParams` in extended.rs.
+    TensorMap extra_a, extra_b;
+    int first_extra_k_tile;
+#endif
 #if EXPONENTIALS
     RowSums row_sums;
 #endif

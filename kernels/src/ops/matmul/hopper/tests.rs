@@ -7,6 +7,7 @@ use crate::ops::{
     Quantized, QuantizedGlu, convert, dequantize, fill, glu, glu_backward, matmul, quantize, swiglu, swiglu_backward,
 };
 use crate::stream::StreamInternals;
+use crate::tensor::OperandInternals;
 use crate::{Device, Tensor};
 
 /// Ragged in each direction; more k-tiles than an epilogue has slices, and fewer; more tiles than a group, and than
@@ -51,6 +52,25 @@ fn cuda_products_match_f64_for_every_layout_and_epilogue() {
                     fixture.expect(&wide, &case.product, case.size);
                     fixture.expect(&added, &case.added_to(&added), case.size);
                 }
+            }
+        }
+    });
+}
+
+/// The whole product is taken as its first terms, extended by the others.
+#[test]
+#[ignore = "needs a Hopper GPU"]
+fn cuda_extended_products_match_f64() {
+    on_hopper(|fixture, gpu| {
+        for ([m, n, k], extra) in [([264, 264, 1160], 16), ([2312, 264, 104], 80)] {
+            for transposed in [[false, true], [false, false]] {
+                let case = super::super::tests::Case::new(fixture, [m, n, k], transposed);
+                let [a, b] = case.operands();
+                let a = a.slice_cols(0..k - extra).unwrap().extended(a.slice_cols(k - extra..k).unwrap());
+                let b = b.slice_rows(0..k - extra).unwrap().extended(b.slice_rows(k - extra..k).unwrap());
+                let out = fixture.blank(fixture.dtype, [m, n]);
+                run(gpu, Gemm::new(gpu, Epilogue::Store16, a, b, out.view(), None), 4);
+                fixture.expect(&out, &case.product, case.size);
             }
         }
     });
@@ -237,6 +257,7 @@ fn nvrtc_compiles_every_epilogue() {
         epilogue,
         panels,
         grouped: Grouped::No,
+        extended: false,
     });
     let grouped = [(0, Grouped::Rows), (1, Grouped::Sums), (3, Grouped::Rows)];
     let grouped = grouped.map(|(index, grouped)| Variant { grouped, ..variants[index] });
@@ -244,7 +265,7 @@ fn nvrtc_compiles_every_epilogue() {
         variants.into_iter().filter(|variant| !matches!(variant.epilogue, Epilogue::StoreF32(_) | Epilogue::Segments));
     let in_fp8 = narrow.map(|variant| Variant { fp8: true, transposed: [false, true], ..variant });
     let grouped_in_fp8 = Variant { fp8: true, ..grouped[2] };
-    let grouped = grouped.into_iter().chain([grouped_in_fp8]);
+    let grouped = grouped.into_iter().chain([grouped_in_fp8, Variant { extended: true, ..variants[0] }]);
     let used = variants.into_iter().chain(in_fp8).chain(grouped).filter(|_| super::nvrtc_is_recent());
     crate::test_support::assert_compile(used.map(Variant::program));
 }

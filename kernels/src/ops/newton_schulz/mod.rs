@@ -1,0 +1,203 @@
+//! Muon's orthogonalisation: Newton–Schulz iterations in bf16.
+//!
+//! With `G = X · Xᵀ`, an iteration is `X ← Z · X`, where `Z = a·I + b·G + c·G²`. A tall `X` is taken as its transpose.
+//!
+//! Where one side is much longer, the two products with `X` are most of the work. The next `G` is also `Z · G · Z`, so
+//! two iterations can share those. That is as near to an f64 run as PyTorch's order is; three at once are not.
+
+mod steps;
+#[cfg(test)]
+mod tests;
+
+use super::launch::{Source, source};
+use super::{Groups, convert, matmul};
+use crate::stream::StreamInternals;
+use crate::{DType, Operand, Result, Stream, View, Write, ensure};
+
+pub(super) static SOURCE: Source = source!("newton_schulz");
+
+/// Of each part of the workspace, in bytes.
+const ALIGNMENT: usize = 256;
+
+/// The settings of the iterations.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct NewtonSchulz {
+    /// How many there are.
+    pub steps: usize,
+    /// a, b and c.
+    pub coefficients: [f32; 3],
+    /// The least that a matrix is first divided by, in place of its norm.
+    pub eps: f32,
+}
+
+/// Some matrices of one shape, one below the other.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Stacked {
+    /// How many there are.
+    pub count: usize,
+    /// Of each.
+    pub rows: usize,
+    /// Of each.
+    pub cols: usize,
+    /// Whether a GPU may multiply them all in one launch. It decides the bits, so it may not follow from `count`.
+    pub is_grouped: bool,
+}
+
+impl Stacked {
+    /// The bytes that [`NewtonSchulz::run`] needs for its own use.
+    pub fn workspace_bytes(self) -> usize {
+        self.workspace_parts().iter().map(|bytes| bytes.next_multiple_of(ALIGNMENT)).sum()
+    }
+
+    /// Another `X`, four squares, one in fp32, the partial sums of the norms, and two lists of offsets.
+    fn workspace_parts(self) -> [usize; 9] {
+        let Self { count, rows, cols, is_grouped } = self;
+        let square = 2 * count * rows.min(cols).pow(2);
+        let wide_square = if is_grouped && rows > cols { 2 * square } else { 0 };
+        let offsets = 4 * (count + 1);
+        [
+            2 * count * rows * cols,
+            square,
+            square,
+            square,
+            square,
+            wide_square,
+            4 * count * steps::PARTIALS,
+            offsets,
+            offsets,
+        ]
+    }
+}
+
+impl NewtonSchulz {
+    /// Replaces each matrix of the contiguous bf16 `x` by about the nearest orthogonal one. `workspace` is bytes.
+    pub fn run(self, stream: &Stream, x: View, shape: Stacked, workspace: View) -> Result<()> {
+        let Stacked { count, rows, cols, .. } = shape;
+        ensure!(x.dtype() == DType::BF16, "newton_schulz: {x:?} is not bf16");
+        let x = x.reshape(count * rows, cols)?;
+        if x.is_empty() {
+            return Ok(());
+        }
+        let side = rows.min(cols);
+        let mut end = 0;
+        let [other, gram, first, second, third, wide_square, partials, offsets, square_offsets] =
+            shape.workspace_parts().map(|bytes| {
+                end += bytes.next_multiple_of(ALIGNMENT);
+                workspace.slice(end - bytes.next_multiple_of(ALIGNMENT)..end)?.slice(0..bytes)
+            });
+        let squares =
+            [gram, first, second, third].map(|bytes| bytes?.reinterpret(DType::BF16)?.reshape(count * side, side));
+        let [gram, first, second, third] = squares;
+        let products = Products::new(stream, shape, [offsets?, square_offsets?], wide_square?)?;
+
+        let mut from = other?.reinterpret(DType::BF16)?.reshape(count * rows, cols)?;
+        let mut to = x;
+        steps::normalize(stream, x.reshape(count, rows * cols)?, partials?.reinterpret(DType::F32)?, self.eps, from)?;
+        let room = Room { gram: gram?, first: first?, second: second?, third: third? };
+        let at_once = if rows.max(cols) >= 2 * side { 2 } else { 1 };
+        for done in (0..self.steps).step_by(at_once) {
+            products.gram(from, room.gram)?;
+            let factor = self.factor(&products, room, at_once.min(self.steps - done))?;
+            products.apply(factor, from, to)?;
+            std::mem::swap(&mut from, &mut to);
+        }
+        stream.copy(from, x)
+    }
+
+    /// What one or two iterations multiply `X` by, from its `gram`.
+    fn factor<'a>(self, products: &Products, room: Room<'a>, iterations: usize) -> Result<View<'a>> {
+        let Room { gram, first, second, third } = room;
+        let write_z = |z: View| {
+            products.of_squares(gram, gram, z)?;
+            steps::polynomial(products.stream, gram, self.coefficients, z)
+        };
+        write_z(first)?;
+        if iterations == 1 {
+            return Ok(first);
+        }
+        products.of_squares(gram, first, second)?;
+        products.of_squares(first, second, gram)?;
+        write_z(second)?;
+        products.of_squares(second, first, third).map(|()| third)
+    }
+}
+
+/// Each is `[count × side, side]`.
+#[derive(Clone, Copy)]
+struct Room<'a> {
+    gram: View<'a>,
+    first: View<'a>,
+    second: View<'a>,
+    third: View<'a>,
+}
+
+/// The matmuls of all matrices: in one launch, or one by one.
+struct Products<'a> {
+    stream: &'a Stream,
+    shape: Stacked,
+    /// Of the rows of `X`, and of the squares.
+    groups: Option<[Groups<'a>; 2]>,
+    wide_square: View<'a>,
+}
+
+impl<'a> Products<'a> {
+    fn new(stream: &'a Stream, shape: Stacked, offsets: [View<'a>; 2], wide_square: View<'a>) -> Result<Self> {
+        let Stacked { count, rows, cols, is_grouped } = shape;
+        let is_aligned = [rows, cols].iter().all(|side| side.is_multiple_of(Groups::MOST_ALIGNMENT));
+        let groups_of = |bytes: View<'a>, rows: usize| {
+            let offsets = bytes.reinterpret(DType::U32)?;
+            stream.write(offsets, &Vec::from_iter((0..=count).map(|matrix| (matrix * rows) as u32)))?;
+            Result::Ok(Groups { offsets })
+        };
+        let groups = match is_grouped && is_aligned && stream.cuda().is_some() {
+            true => Some([groups_of(offsets[0], rows)?, groups_of(offsets[1], rows.min(cols))?]),
+            false => None,
+        };
+        Ok(Self { stream, shape, groups, wide_square })
+    }
+
+    fn is_tall(&self) -> bool {
+        self.shape.rows > self.shape.cols
+    }
+
+    fn gram(&self, x: View, out: View) -> Result<()> {
+        match self.groups {
+            Some([groups, _]) if self.is_tall() => {
+                let wide = self.wide_square.reinterpret(DType::F32)?.reshape(out.rows(), out.cols())?;
+                groups.weight_grad(self.stream, x, x, wide, Write::Set)?;
+                convert(self.stream, wide, out, Write::Set)
+            }
+            Some([groups, _]) => groups.matmul(self.stream, x, x.t(), out),
+            None => self.one_by_one([x, x, out], [self.is_tall(), !self.is_tall()]),
+        }
+    }
+
+    fn of_squares(&self, a: View, b: View, out: View) -> Result<()> {
+        match self.groups {
+            Some([_, groups]) => groups.matmul(self.stream, a, b.into(), out),
+            None => self.one_by_one([a, b, out], [false; 2]),
+        }
+    }
+
+    fn apply(&self, factor: View, x: View, out: View) -> Result<()> {
+        match self.groups {
+            Some([groups, _]) if self.is_tall() => groups.matmul(self.stream, x, factor.t(), out),
+            Some([groups, _]) => groups.matmul(self.stream, factor, x.into(), out),
+            None if self.is_tall() => self.one_by_one([x, factor, out], [false, true]),
+            None => self.one_by_one([factor, x, out], [false; 2]),
+        }
+    }
+
+    fn one_by_one(&self, all: [View; 3], transposed: [bool; 2]) -> Result<()> {
+        fn operand(view: View, is_transposed: bool) -> Operand {
+            if is_transposed { view.t() } else { view.into() }
+        }
+        let count = self.shape.count;
+        for matrix in 0..count {
+            let [a, b, out] =
+                all.map(|view| view.slice_rows(matrix * view.rows() / count..(matrix + 1) * view.rows() / count));
+            matmul(self.stream, operand(a?, transposed[0]), operand(b?, transposed[1]), out?, Write::Set)?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,33 @@
+//! Loading a PEFT folder into a model's adapters.
+
+use flatshard_collectives::internal::WorldExchange;
+use flatshard_fsdp::Fsdp;
+use flatshard_kernels::{Error, Result, ensure};
+
+use super::Model;
+use crate::Adapter;
+
+impl Model {
+    /// Gives its adapters the values of a PEFT folder. Declare the model with that one's [`lora`](Adapter::lora).
+    /// Collective.
+    pub fn load_adapter(&self, fsdp: &mut Fsdp, adapter: &Adapter) -> Result<()> {
+        let options = &self.blueprint.options;
+        let remedy = "declare the model with `ModelOptions::lora` of `Adapter::lora`";
+        let lora =
+            options.lora.as_ref().ok_or_else(|| Error::invalid(format_args!("the model has no adapters; {remedy}")))?;
+        let [own_scale, scale] = [lora, adapter.lora()].map(|lora| lora.scale());
+        ensure!(own_scale == scale, "the adapter's scale is {scale}, and the model's {own_scale}; {remedy}");
+
+        let params = Vec::from_iter(self.blueprint.parameters.iter().filter(|param| !options.is_base(&param.name)));
+        if let Some(name) = adapter.params().find(|name| params.iter().all(|param| param.name != *name)) {
+            return Err(Error::invalid(format_args!(
+                "the adapter's {name} has no place in the model, whose linear layers alone take adapters; merge it with PEFT"
+            )));
+        }
+        for param in params {
+            let values = fsdp.world().all_or_error("reading an adapter", adapter.read(&param.name, &param.shape))?;
+            fsdp.write_param(param.id, &values)?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,119 @@
+//! Adapters in the command. Their fixtures are PEFT's own folders, and its ten steps from each.
+
+use std::fs;
+
+use serde_json::{Value, json};
+
+use crate::support::{Folder, assert_matches_pytorch, fixture, fixture_flags, succeed};
+
+const DATA: &str = "--data-path @tokens.npy --seq-length 37";
+const SHORT: &str = "--data-path @tokens.npy --seq-length 37 --train-iters 4 --lr 1e-2 --deterministic-mode";
+
+fn loss(folder: &Folder, flags: &str) -> f64 {
+    folder.eval(&format!("{DATA} {flags}"))["valid_loss"].as_f64().unwrap()
+}
+
+#[test]
+fn training_matches_peft_alone_on_three_ranks_and_under_tensor_parallelism() {
+    for (model, tensor) in [("llama3", 3), ("qwen3", 2), ("gpt2", 3), ("phi3", 3), ("olmoe", 3)] {
+        let cut = format!("--nproc-per-node {tensor} --tensor-model-parallel-size {tensor}");
+        for mesh in ["", "--nproc-per-node 3 --recompute --offload weights,activations", &cut] {
+            let folder = Folder::new();
+            folder.run(&format!("train --model @{model} --adapter @{model}/adapter {} {mesh}", fixture_flags()));
+            assert_matches_pytorch(&folder.path("metrics.jsonl"), &format!("{model}/adapter"), 1e-4);
+        }
+    }
+}
+
+#[test]
+fn a_checkpoint_holds_only_adapters_and_resumes_on_other_ranks() {
+    let folder = Folder::new();
+    let run = format!("train --model @llama {SHORT} --lora-rank 2 --lora-targets q_proj down_proj");
+    folder.run(&format!("{run} --save whole"));
+    folder.run(&format!("{run} --save parts --exit-interval 2"));
+    folder.run("train --load parts --save parts --nproc-per-node 3");
+    let tensors = folder.tensors("whole");
+    assert!(tensors == folder.tensors("parts"));
+    // Three layers, two targets, two matrices, and two moments beside each.
+    assert!(tensors.len() == 36 && tensors.keys().all(|name| name.contains(".lora_")));
+    assert!(folder.run(&format!("{run} --save parts")).contains("nothing is left to do"));
+    assert!(folder.refusal("train --load parts --lora-rank 3").contains("--lora-rank was 2, and is now 3"));
+}
+
+#[test]
+fn the_export_the_merged_model_and_the_checkpoint_are_one_model() {
+    for model in ["llama3", "gpt2", "phi3", "olmoe"] {
+        let folder = Folder::new();
+        folder.run(&format!("train --model @{model} --adapter @{model}/adapter {SHORT} --save run"));
+        folder.run("checkpoint export run adapter");
+        folder.run("checkpoint export run merged --merge");
+        let want = loss(&folder, "--pretrained-checkpoint run");
+        assert!((want / loss(&folder, &format!("--model @{model}")) - 1.0).abs() > 1e-3);
+        for flags in [&format!("--model @{model} --adapter adapter"), "--model merged"] {
+            assert!((loss(&folder, flags) / want - 1.0).abs() < 1e-6, "{model}, {flags}");
+        }
+    }
+}
+
+#[test]
+fn the_base_model_may_move_and_must_not_change() {
+    let folder = Folder::new();
+    folder.copy(&fixture("llama"), "base");
+    folder.run(&format!("train --model base {SHORT} --lora-rank 2 --save run --exit-interval 2"));
+    fs::rename(folder.path("base"), folder.path("moved")).unwrap();
+    assert!(folder.refusal("train --load run").contains("needs its base model"));
+
+    folder.copy(&folder.path("moved"), "base");
+    let mut weights = fs::read(folder.path("base/model.safetensors")).unwrap();
+    *weights.last_mut().unwrap() ^= 1;
+    folder.write("base/model.safetensors", weights);
+    for command in ["train --load run", "eval --load run", "checkpoint export run out --merge"] {
+        assert!(folder.refusal(command).contains("another base model"), "{command}");
+    }
+    folder.run("train --load run --save run --model moved");
+    folder.run("checkpoint export run out --merge");
+}
+
+#[test]
+fn adapters_go_on_a_checkpoint_and_a_new_run_goes_on_from_them() {
+    let folder = Folder::new();
+    folder.run("train --train-iters 3 --save full --nproc-per-node 1");
+    folder.run("train --pretrained-checkpoint full --lora-rank 2 --train-iters 3 --save first");
+    let second = "train --pretrained-checkpoint first --train-iters 4 --save second --exit-interval 2";
+    folder.run(second);
+    assert!(folder.run(second).contains("resuming after step 2"));
+    assert!(folder.refusal("train --pretrained-checkpoint first --lora-alpha 9").contains("holds adapters"));
+
+    folder.run("checkpoint export second merged --merge");
+    folder.run("checkpoint export second adapter");
+    let text =
+        |flags: &str| succeed(&mut folder.command(&format!("generate --prompt The --max-new-tokens 12 {flags}"))).0;
+    for flags in ["--model second", "--model full --adapter adapter", "--model full --adapter second"] {
+        assert_eq!(text(flags), text("--model merged"), "{flags}");
+    }
+}
+
+#[test]
+fn what_cannot_work_is_refused_by_name() {
+    let refusal = |flags: &str| Folder::new().refusal(&format!("train --mock-data {flags}"));
+    assert!(refusal("--lora-alpha 4").contains("--lora-rank"));
+    assert!(refusal("--model @llama --lora-rank 2 --lora-targets query").contains("q_proj"));
+    assert!(refusal("--adapter @qwen3/adapter").contains("--model qwen3"));
+    assert!(refusal("--model @qwen3/adapter").contains("--adapter"));
+    assert!(refusal("--model @llama --adapter @qwen3/adapter").contains("the model that it was trained on"));
+    for (key, value) in [
+        ("use_dora", json!(true)),
+        ("rank_pattern", json!({ "q_proj": 2 })),
+        ("bias", json!("all")),
+        ("init_lora_weights", json!("pissa")),
+        ("lora_dropout", json!(0.1)),
+    ] {
+        let folder = Folder::new();
+        folder.copy(&fixture("qwen3/adapter"), "adapter");
+        let mut config: Value =
+            fs::read_to_string(folder.path("adapter/adapter_config.json")).unwrap().parse().unwrap();
+        config[key] = value;
+        folder.write("adapter/adapter_config.json", config.to_string());
+        assert!(folder.refusal("train --mock-data --model @qwen3 --adapter adapter").contains(key), "{key}");
+    }
+}

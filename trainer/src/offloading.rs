@@ -1,0 +1,91 @@
+//! What is left when a job does not fit on its GPUs: offload, which the planner chooses, and flags that change the result,
+//! which it only suggests.
+
+use flatshard_checkpoints::hf::Lora;
+use flatshard_fsdp::Offload::{self, Activations, Grads, Optimizer, Weights};
+use flatshard_kernels::Result;
+
+use crate::planner::{micro_batch_sizes, sharding_order};
+use crate::settings::StateType;
+use crate::{Cluster, Job, JobEstimate};
+
+/// What is tried, each with and without the activations. The optimizer's state crosses the bus least often.
+const OFFLOADED_STATES: [&[Offload]; 6] =
+    [&[], &[Optimizer], &[Weights], &[Optimizer, Grads], &[Optimizer, Weights], &[Optimizer, Weights, Grads]];
+const SUGGESTED_RANK: usize = 16;
+
+impl Cluster {
+    /// The ways with offload that fit on both the GPUs and the hosts, each fully sharded and with its largest micro-batch.
+    pub(crate) fn offloaded_ways(self, variants: &[Job]) -> Result<Vec<JobEstimate>> {
+        let mut ways = Vec::new();
+        for job in variants {
+            let Some(mut job) = self.shardings(job).into_iter().min_by_key(sharding_order) else { continue };
+            let sizes = micro_batch_sizes(&job);
+            for kinds in
+                OFFLOADED_STATES.iter().flat_map(|states| [states.to_vec(), [states, &[Activations][..]].concat()])
+            {
+                job.settings.engine.set_offload(&kinds);
+                let mut largest = None;
+                for &size in sizes.iter().rev() {
+                    job.settings.run.micro_batch_size = Some(size);
+                    // Its traffic takes long to count.
+                    let way = JobEstimate { plan: job.plan()?, job: job.clone(), bytes_sent: 0 };
+                    if !self.has_margin(&way) {
+                        break;
+                    }
+                    largest = Some(way.job);
+                }
+                ways.extend(largest.map(JobEstimate::new).transpose()?);
+            }
+        }
+        Ok(ways)
+    }
+
+    /// A sentence on the flags with another result that would make the job `asked` fit, or spare it the offload of the
+    /// way that was `chosen`. Empty if there are none.
+    pub fn suggestion(self, asked: &Job, chosen: &JobEstimate) -> String {
+        let is_resident = |way: &JobEstimate| way.job.settings.engine.offload() == asked.settings.engine.offload();
+        if !asked.on_gpu || asked.only_evaluates || (self.fits(chosen) && is_resident(chosen)) {
+            return String::new();
+        }
+        let mut narrow = asked.clone();
+        narrow.settings.optimizer.optimizer_state_dtype = StateType::Bf16;
+        let adapted = Job { lora: asked.lora.clone().or(Some(Lora::new(SUGGESTED_RANK))), ..asked.clone() };
+        let helps = |job: &Job| {
+            let way = self.choose(job).and_then(JobEstimate::new);
+            way.is_ok_and(|way| self.has_margin(&way) && (is_resident(&way) || !self.fits(chosen)))
+        };
+        let others =
+            [("--optimizer-state-dtype bf16".to_owned(), narrow), (format!("--lora-rank {SUGGESTED_RANK}"), adapted)];
+        let flags = Vec::from_iter(others.into_iter().filter(|(_, job)| helps(job)).map(|(flag, _)| flag));
+        let gain = if self.fits(chosen) { "need no offload" } else { "fit" };
+        match flags.is_empty() {
+            true => String::new(),
+            false => format!("with another result, it would {gain} with {}", flags.join(", or with ")),
+        }
+    }
+
+    /// What would make the job `asked` fit, when the way that was `chosen` for it does not.
+    pub fn remedy(self, asked: &Job, chosen: &JobEstimate) -> String {
+        let mut remedies = Vec::new();
+        if chosen.total_bytes() > self.memory {
+            remedies.push(crate::memory::remedy(&chosen.job, self.memory));
+        }
+        let mut free = asked.clone();
+        free.settings.engine.set_offload(&[]);
+        let with_offload = |cluster: Self| {
+            let way = cluster.choose_with(&free, true).and_then(JobEstimate::new).ok();
+            way.filter(|way| asked.on_gpu && cluster.has_margin(way))
+        };
+        if let Some(way) = with_offload(self) {
+            let flag = way.job.settings.engine.offload_flag().unwrap_or("--offload none".to_owned());
+            remedies.push(format!("it would fit with {flag}"));
+        } else if let Some(way) = with_offload(Self { host_memory: usize::MAX, ..self }) {
+            let bytes = indicatif::HumanBytes(way.plan.host_memory_bytes() as u64);
+            remedies.push(format!("offload would do on hosts with {bytes} free for each rank"));
+        }
+        remedies.push(self.suggestion(asked, chosen));
+        remedies.retain(|remedy| !remedy.is_empty());
+        if remedies.is_empty() { "use more nodes".to_owned() } else { remedies.join("; ") }
+    }
+}
