@@ -1,11 +1,12 @@
 #!/usr/bin/env python3
 """Speed and memory of the ways to fit a job on one GPU, beside PyTorch's.
 
-  lora     llama-8b at rank 16, also in 22 GiB, and PEFT
-  offload  llama-1b with all but its activations on the host, and FSDP2's CPUOffloadPolicy
-  8b       all of llama-8b with bf16 moments on an 80 GB card, and as a simulated resident rank of 8
-  3b       all of llama-3b in 12 GiB, which stops, saves and resumes
-  muon     the update of llama-1b, alone and as a simulated rank of 8, and torch.optim.Muon's
+lora     llama-8b at rank 16, also in 22 GiB, and PEFT
+offload  llama-1b with all but its activations on the host, and FSDP2's CPUOffloadPolicy
+8b       all of llama-8b with bf16 moments on an 80 GB card, and as a simulated resident rank of 8
+3b       all of llama-3b in 12 GiB, which stops, saves and resumes
+muon     the update of llama-1b, alone and as a simulated rank of 8, and torch.optim.Muon's
+quality  the validation loss of llama-135m after 1,000 steps on --tokens, with each optimizer
 """
 
 import argparse
@@ -80,28 +81,40 @@ def whole_3b(train: str, _: bool) -> None:
 def muon(train: str, with_peer: bool) -> None:
     """The update's spans in a trace. With so few tokens, little else runs beside them."""
     job = f"--model {MODELS / 'llama-1b.json'} --seq-length 16 --micro-batch-size 1 --train-iters 8"
-    sharded = "--pretend-world 8 --pretend-link 350 --data-parallel-sharding-strategy optim_grads_params"
+    sharded = "--pretend-world 8 --pretend-link 350 --tensor-model-parallel-size 1 --context-parallel-size 1"
     for name, flags in [("Muon", ""), ("Muon as a simulated rank of 8", sharded)]:
+        command = f"{train} --no-save {job} --global-batch-size 1 --optimizer muon --freeze embed_tokens {flags}"
+        whole = 1e3 * seconds_a_step(run(command), 2)
         with tempfile.NamedTemporaryFile() as trace:
-            flags += f" --optimizer muon --freeze embed_tokens --trace {trace.name} --trace-steps 4"
-            run(f"{train} --no-save {job} --global-batch-size 1 {flags}")
+            run(f"{command} --trace {trace.name} --trace-steps 4")
             events = json.loads(Path(trace.name).read_text())["traceEvents"]
         updates = [event for event in events if event.get("cat") == "unit" and "update of" in event["name"]]
-        print(f"| {name} | {sum(event['dur'] for event in updates) / 4e3:.1f} ms | |", flush=True)
+        print(f"| {name} | {sum(event['dur'] for event in updates) / 4e3:.1f} ms | {whole:.1f} ms a step |", flush=True)
     if with_peer:
         seconds = seconds_a_step(run(f"{PEER} muon {job} --global-batch-size 1"), 2)
         print(f"| torch.optim.Muon | {1e3 * seconds:.1f} ms | |", flush=True)
 
 
+def quality(flatshard: str, tokens: str) -> None:
+    job = f"--model {MODELS / 'llama-135m.json'} --data-path {tokens} --split 97,3 --no-save --train-iters 1000"
+    job += " --seq-length 512 --global-batch-size 16 --lr 1e-3 --lr-warmup-iters 50"
+    for flags in ("--optimizer adam", "--optimizer-state-dtype bf16", "--optimizer muon"):
+        print(f"| `{flags}` | {run(f'{flatshard} train {job} {flags}')[-1]['valid_loss']:.4f} |", flush=True)
+
+
 def main() -> None:
     works = {"lora": lora, "offload": offload, "8b": whole_8b, "3b": whole_3b, "muon": muon}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("works", nargs="+", choices=works)
+    parser.add_argument("works", nargs="+", choices=[*works, "quality"])
     parser.add_argument("--flatshard", required=True)
     parser.add_argument("--no-peers", action="store_true")
+    parser.add_argument("--tokens", help="8.5 million of real text, with ids below 49,152")
     args = parser.parse_args()
     for work in args.works:
-        works[work](f"{args.flatshard} train --mock-data --lr 1e-7", not args.no_peers)
+        if work == "quality":
+            quality(args.flatshard, args.tokens)
+        else:
+            works[work](f"{args.flatshard} train --mock-data --lr 1e-7", not args.no_peers)
 
 
 if __name__ == "__main__":

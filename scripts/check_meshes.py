@@ -53,7 +53,9 @@ def check(args: argparse.Namespace, folder: Path, mesh: tuple[int, ...], transpo
         run = subprocess.run(command, capture_output=True, text=True, timeout=args.timeout, check=False)
         if run.returncode != 0:
             raise Failure(run.stderr[-800:])
-        verdict = within(read_steps(metrics), read_steps(folder / "pytorch.jsonl")[: args.steps], ("loss", "grad_norm"), 1e-4)
+        verdict = within(
+            read_steps(metrics), read_steps(folder / "pytorch.jsonl")[: args.steps], ("loss", "grad_norm"), 1e-4
+        )
     except (Failure, subprocess.TimeoutExpired) as failure:
         print(f"FAILED {name}: {failure}", flush=True)
         return False

@@ -65,9 +65,9 @@ class Checks:
             raise Failure(result.stderr[-800:])
         return read_steps(metrics)
 
-    def fixture(self, model: str, flags: str, tolerance: float) -> str:
+    def fixture(self, model: str, flags: str, tolerance: float, way: str = "") -> str:
         got = self.train(f"--model {FIXTURES / model} {FIXTURE_FLAGS} {flags}")
-        return within(got, read_steps(FIXTURES / model / "pytorch.jsonl"), ("loss", "grad_norm"), tolerance)
+        return within(got, read_steps(FIXTURES / model / way / "pytorch.jsonl"), ("loss", "grad_norm"), tolerance)
 
     def same_bits(self, precision: str) -> str:
         flags = f"--model {FIXTURES / 'mistral/config.json'} --mock-data --seq-length 70 --global-batch-size 4"
@@ -112,14 +112,30 @@ class Checks:
         together.append({"loss": evaluation["valid_loss"], "grad_norm": alone[0]["grad_norm"]})
         return within(together, [*alone, alone[0]], ("loss", "grad_norm"), tolerance)
 
-    def mesh(self, precision: str, sizes: tuple[int, int], transport: str, tolerance: float) -> str:
-        """One rank's losses and norms, with enough tokens for Hopper's kernels and for matmuls in parts."""
+    def real_widths(self) -> str:
+        """A job with enough tokens for Hopper's kernels, and for matmuls in parts."""
         folder = Path(tempfile.mkdtemp(dir=self.scratch))
         widths = {"hidden_size": 1024, "intermediate_size": 4096, "vocab_size": 32001}
         shape = {"model_type": "llama", "num_hidden_layers": 2, "num_attention_heads": 8, "num_key_value_heads": 2}
         (folder / "config.json").write_text(json.dumps(shape | widths))
-        flags = f"--model {folder / 'config.json'} --mock-data --seq-length 4099 --global-batch-size 1 --train-iters 3"
-        flags += f" --lr 1e-4 --precision {precision} {'--fp8-head' if precision == 'fp8' else ''}"
+        return f"--model {folder / 'config.json'} --mock-data --seq-length 4099 --global-batch-size 1 --train-iters 3"
+
+    def adapters(self, flags: str) -> str:
+        """In 16 bits they ride in Hopper's matmuls, and in fp32 they do not. The rate soon makes them count."""
+        job = f"{self.real_widths()} --lora-rank 16 --lora-alpha 64 --lr 1e-2"
+        got = self.train(f"{job} --precision bf16 {flags}")
+        return within(got, self.train(f"{job} --precision fp32"), ("loss", "grad_norm"), 2e-2)
+
+    def offload(self, flags: str) -> str:
+        job = f"{self.real_widths()} --deterministic-mode {flags}".replace("batch-size 1", "batch-size 3")
+        saving = f"--save {tempfile.mkdtemp(dir=self.scratch)} --exit-interval 2"
+        offloaded = "--offload optimizer,weights,grads,activations"
+        got = self.train(f"{job} {saving} {offloaded} --nproc-per-node 2") + self.train(f"{job} {saving} {offloaded}")
+        return within(got, self.train(job), ("loss", "grad_norm"), 0)
+
+    def mesh(self, precision: str, sizes: tuple[int, int], transport: str, tolerance: float) -> str:
+        """One rank's losses and norms."""
+        flags = f"{self.real_widths()} --lr 1e-4 --precision {precision} {'--fp8-head' if precision == 'fp8' else ''}"
         tensor, context = sizes
         mesh = f"--tensor-model-parallel-size {tensor} --context-parallel-size {context} --transport {transport}"
         cut = self.train(f"{flags} {mesh} --nproc-per-node {tensor * context}")
@@ -221,7 +237,8 @@ class Checks:
         return within(mixed, self.train(f"{flags} --device cpu"), ("step", "loss", "grad_norm"), 1e-4)
 
     def too_large(self) -> str:
-        result = self.run(f"--model {ROOT / 'benches/models/llama-8b.json'} --mock-data --seq-length 2048")
+        model = ROOT / "benches/models/llama-8b.json"
+        result = self.run(f"--model {model} --mock-data --seq-length 2048 --offload none")
         if result.returncode != 1 or "it would fit" not in result.stderr:
             raise Failure(result.stderr)
         return result.stderr.strip()
@@ -300,6 +317,16 @@ def main() -> None:
             start(f"{model}, fp32", checks.fixture, model, "--precision fp32", 1e-4)
             flags = "--precision fp32 --nproc-per-node 2 --transport peer"
             start(f"{model}, fp32, 2 peers", checks.fixture, model, flags, 1e-4)
+        for adapter in sorted(FIXTURES.glob("*/adapter")):
+            flags = f"--precision fp32 --adapter {adapter}"
+            start(f"{adapter.parent.name}, LoRA", checks.fixture, adapter.parent.name, flags, 1e-4, "adapter")
+        for model, ranks in (("llama3", 2), ("olmoe", 1)):
+            flags = f"--precision fp32 --optimizer muon --nproc-per-node {ranks}"
+            start(f"{model}, Muon, {ranks} ranks", checks.fixture, model, flags, 2**-8, "muon")
+        for flags in ("", "--recompute --nproc-per-node 2 --tensor-model-parallel-size 2"):
+            start(f"LoRA at real widths {flags}", checks.adapters, flags)
+        for flags in ("--precision fp8", "--optimizer muon --optimizer-state-dtype bf16"):
+            start(f"offload changes no bit, {flags}", checks.offload, flags)
         start("qwen3, bf16", checks.fixture, "qwen3", "--precision bf16 --recompute", 2e-2)
         for model in ("gpt2", "gemma3", "olmo2", "phi4"):
             start(f"{model}, bf16", checks.fixture, model, "--precision bf16", 2e-2)

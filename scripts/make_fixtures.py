@@ -82,7 +82,9 @@ def reference(*arguments: object) -> None:
 
 
 def record(folder: Path, metrics: Path, *flags: object) -> None:
-    reference("train", "--model", folder, "--data-path", FIXTURES / "tokens.npy", "--metrics", metrics, *FLAGS.split(), *flags)
+    reference(
+        "train", "--model", folder, "--data-path", FIXTURES / "tokens.npy", "--metrics", metrics, *FLAGS.split(), *flags
+    )
     steps = [json.loads(line) for line in metrics.read_text().splitlines()]
     kept = [json.dumps({key: value for key, value in step.items() if key != "tokens_per_s"}) for step in steps]
     metrics.write_text("\n".join(kept) + "\n")

@@ -56,7 +56,9 @@
 //! | know the memory before the job starts | [`Plan`] |
 //! | tie weights, freeze, declare experts or parameter groups | [`ModelSpec`] |
 //! | run one's own kernels, or add gradients from elsewhere | [`MainGrad`], [`View::address`], [`Device::from_cuda_stream`] |
-//! | write an optimizer | [`Optimizer`] |
+//! | train adapters on a frozen model | [`nn::Lora`], [`nn::Adapter`] |
+//! | keep state in the host's memory | [`Offload`] |
+//! | choose or write an optimizer | [`AdamW`], [`Muon`], [`Optimizer`] |
 //! | read, set or stream out weights | [`Fsdp::read_param`], [`Fsdp::load_weights`], [`Fsdp::stream_weights`] |
 //! | save and resume | [`Fsdp::save`], [`Fsdp::load`] |
 //! | read a checkpoint with no engine | [`Checkpoint::params`] |

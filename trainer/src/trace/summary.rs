@@ -32,7 +32,7 @@ impl Summary {
         let mut seconds = BTreeMap::new();
         let mut by_axis = BTreeMap::new();
         for span in spans.iter().filter(|span| span.activity != Activity::Unit) {
-            let kind = span.name.split(' ').next().unwrap_or_default();
+            let kind = span.name.trim_start_matches("the ").split(' ').next().unwrap_or_default();
             let totals = if span.activity == Activity::Wait { &mut by_axis } else { &mut seconds };
             *totals.entry(kind.to_owned()).or_default() += per_step(span.end - span.start);
         }
