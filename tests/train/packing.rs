@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::support::{Folder, column};
+use crate::support::{Folder, column, token_file};
 
 /// Records of 13 to 24 places, so that at a length of 24 no two share a micro-batch of one.
 fn folder_with_records() -> Folder {
@@ -63,4 +63,20 @@ fn a_documents_loss_does_not_depend_on_its_neighbour() {
         let alone: f64 = documents.chunks(1).map(|document| sum(model, document)).sum();
         assert!((sum(model, &documents) / alone - 1.0).abs() < 1e-6);
     }
+}
+
+/// Together they are as long as a sequence for which attention's backward pass takes more room.
+#[test]
+fn many_short_samples_with_heads_of_64_fit_end_to_end() {
+    let folder = Folder::new();
+    let config = r#"{"model_type": "llama", "vocab_size": 16, "hidden_size": 64, "intermediate_size": 16,
+        "num_hidden_layers": 1, "num_attention_heads": 1}"#;
+    folder.write("config.json", config);
+    folder.write("tokens.npy", token_file((0..6300).map(|index| index % 13)));
+    let loss = |size: usize| {
+        let flags = format!("--seq-length 64 --global-batch-size 99 --micro-batch-size {size} --metrics {size}.jsonl");
+        folder.run(&format!("train --model config.json --data-path tokens.npy --no-save --train-iters 2 {flags}"));
+        column(&folder.path(&format!("{size}.jsonl")), "loss")[1]
+    };
+    assert!((loss(99) / loss(9) - 1.0).abs() < 1e-5);
 }

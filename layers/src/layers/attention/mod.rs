@@ -45,6 +45,8 @@ pub(crate) struct Attention {
     /// `[tokens, q]`
     d_attended: Buffer,
     workspace: Buffer,
+    /// Whether that has room for the faster backward pass of long sequences. Short samples that lie end to end have no use for it.
+    has_long_samples: bool,
     padded: PaddedHeads,
 }
 
@@ -132,6 +134,7 @@ impl Attention {
             d_qkv: builder.backward_scratch("gradient of qkv", Element::Compute, tokens, qkv_width),
             d_attended: builder.backward_scratch("gradient of attended", Element::Compute, tokens, q_width),
             workspace: builder.backward_scratch("attention workspace", F32, 1, largest.workspace_len()),
+            has_long_samples: largest.workspace_len() > largest.deterministic(true).workspace_len(),
             padded,
         })
     }
@@ -206,7 +209,7 @@ impl Attention {
         let [q, k, v] = self.operands(unit, cx, cx.view(self.qkv)?)?;
         let attended = padded.attended.read(stream, cx, cx.view(self.attended)?)?;
         let d_attended = padded.d_attended.read(stream, cx, cx.view(self.d_attended)?)?;
-        let op = self.op(cx)?.deterministic(unit.is_deterministic());
+        let op = self.op(cx)?.deterministic(unit.is_deterministic() || !self.has_long_samples);
         let lse = cx.buffers.matrix(self.lse, 1, op.lse_len())?;
         let workspace = cx.buffers.matrix(self.workspace, 1, op.workspace_len())?;
         padded.d_qkv.write(stream, cx, d_qkv, |d_qkv| {
