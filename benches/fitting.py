@@ -6,6 +6,7 @@ offload  llama-1b with all but its activations on the host, and FSDP2's CPUOfflo
 8b       all of llama-8b with bf16 moments on an 80 GB card, and as a simulated resident rank of 8
 3b       all of llama-3b in 12 GiB, which stops, saves and resumes
 muon     the update of llama-1b, alone and as a simulated rank of 8, and torch.optim.Muon's
+link     the speed of the bus to the host, which bounds all offload
 quality  the validation loss of llama-135m after 1,000 steps on --tokens, with each optimizer
 """
 
@@ -19,7 +20,7 @@ from typing import Any
 
 from runs import MODELS
 
-PEER = f"{sys.executable} {Path(__file__).resolve().parent / 'peers/fitting.py'}"
+PEER = f"{sys.executable} {Path(__file__).resolve().parent / 'peers/workloads.py'}"
 
 
 def shape(model: str, rounds: int, samples: int) -> str:
@@ -95,6 +96,11 @@ def muon(train: str, with_peer: bool) -> None:
         print(f"| torch.optim.Muon | {1e3 * seconds:.1f} ms | |", flush=True)
 
 
+def link(_train: str, _with_peer: bool) -> None:
+    job = f"{shape('llama-1b', 1, 1)} --train-iters 6"
+    print(f"| the bus, each way at once | {2**30 / 1e9 / seconds_a_step(run(f'{PEER} link {job}'), 2):.0f} GB/s | |")
+
+
 def quality(flatshard: str, tokens: str) -> None:
     job = f"--model {MODELS / 'llama-135m.json'} --data-path {tokens} --split 97,3 --no-save --train-iters 1000"
     job += " --seq-length 512 --global-batch-size 16 --lr 1e-3 --lr-warmup-iters 50"
@@ -103,7 +109,7 @@ def quality(flatshard: str, tokens: str) -> None:
 
 
 def main() -> None:
-    works = {"lora": lora, "offload": offload, "8b": whole_8b, "3b": whole_3b, "muon": muon}
+    works = {"lora": lora, "offload": offload, "8b": whole_8b, "3b": whole_3b, "muon": muon, "link": link}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("works", nargs="+", choices=[*works, "quality"])
     parser.add_argument("--flatshard", required=True)

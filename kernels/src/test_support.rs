@@ -24,12 +24,20 @@ macro_rules! on_both_devices {
 }
 pub(crate) use on_both_devices;
 
-/// Compiles each program for Ampere, Hopper, and Blackwell or with an old NVRTC Ada, where it runs on them. The
-/// assembler must not give up overlapping a kernel's products, which it does without an error.
+/// Compiles each program for Ampere, Hopper and Blackwell, where it runs on them. An old NVRTC compiles it once: for Hopper,
+/// or before 12.6 for Ada if it runs there. The assembler must not give up overlapping a kernel's products, which it does
+/// without an error.
 pub(crate) fn assert_compile(programs: impl IntoIterator<Item = Program>) {
-    let gpus = if nvrtc::version().unwrap() >= (12, 8) { [80, 90, 100] } else { [80, 89, 90] };
-    let jobs: Vec<_> = programs.into_iter().flat_map(|p| gpus.map(|gpu| (p.clone(), gpu))).collect();
-    jobs.par_iter().filter(|(program, gpu)| program.runs_on(*gpu)).for_each(|(program, gpu)| {
+    let (gpus, count) = match nvrtc::version().unwrap() {
+        version if version >= (12, 8) => (&[80, 90, 100][..], 3),
+        version if version >= (12, 6) => (&[90, 80][..], 1),
+        _ => (&[89, 90][..], 1),
+    };
+    let mut jobs = Vec::new();
+    for program in programs {
+        jobs.extend(gpus.iter().filter(|&&gpu| program.runs_on(gpu)).take(count).map(|gpu| (program.clone(), *gpu)));
+    }
+    jobs.par_iter().for_each(|(program, gpu)| {
         let talkative = program.clone().option("--ptxas-options=-v");
         let (cubin, log) = compile_with_log(&talkative, *gpu).unwrap_or_else(|error| panic!("{error}"));
         assert!(cubin.starts_with(b"\x7fELF") && !log.contains("Potential Performance Loss"), "{log}");

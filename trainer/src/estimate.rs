@@ -200,8 +200,8 @@ impl JobEstimate {
         let busy = compute + waits_for_adds + self.exposed_activations_cost(nodes) / link;
         let [of_update, beside_visits] =
             self.plan.bytes_uploaded(job.rounds()).map(|bytes| bytes as f64 / HOST_BYTES_PER_SECOND);
-        let traffic = traffic.max(beside_visits);
-        Ok(busy.max(traffic) + EXPOSED_SHARE * compute.min(traffic) + of_update)
+        let exposed = EXPOSED_SHARE * (compute.min(traffic) + compute.min(beside_visits));
+        Ok(busy.max(traffic).max(beside_visits) + exposed + of_update)
     }
 
     /// The bytes of weights and gradients, as if all stayed within a node.

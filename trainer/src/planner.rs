@@ -186,7 +186,11 @@ impl Cluster {
         let seconds: Vec<f64> = fitting.iter().map(|way| way.step_seconds(self.nodes)).collect::<Result<_>>()?;
         let least = seconds.iter().copied().fold(f64::INFINITY, f64::min);
         let fastest = fitting.into_iter().zip(seconds).filter(|&(_, seconds)| seconds <= least * EQUALLY_FAST);
-        Ok(smallest(fastest.map(|(way, _)| way).collect()))
+        // Some hosts' buses are half as fast as others.
+        Ok(fastest
+            .map(|(way, _)| way)
+            .rev()
+            .min_by_key(|way| (way.job.settings.engine.offload().len(), way.total_bytes())))
     }
 
     /// Whether the devices and the hosts have room for a way.

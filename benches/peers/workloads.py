@@ -3,6 +3,7 @@
   peft     LoRA of rank 16 on every linear layer of a bf16 model, with compiled blocks and Liger's fused loss
   offload  FSDP2's CPUOffloadPolicy, with Liger's kernels
   muon     only torch.optim.Muon's step, on the blocks' matrices
+  link     only a copy of 1 GiB from pinned memory to the GPU, beside another one back
 
 The flags are those of `flatshard train`. Needs torch, transformers, peft and liger-kernel.
 """
@@ -81,8 +82,21 @@ def muon(args: argparse.Namespace) -> Step:
     return step
 
 
+def link(_: argparse.Namespace) -> Step:
+    on_host = torch.empty(2, 1 << 30, dtype=torch.uint8, pin_memory=True)
+    on_gpu = torch.empty_like(on_host, device="cuda")
+    copies = [(torch.cuda.Stream(), on_host[0], on_gpu[0]), (torch.cuda.Stream(), on_gpu[1], on_host[1])]
+
+    def step() -> None:
+        for stream, source, target in copies:
+            with torch.cuda.stream(stream):
+                target.copy_(source, non_blocking=True)
+
+    return step
+
+
 def main() -> None:
-    ways = {"peft": peft, "offload": offload, "muon": muon}
+    ways = {"peft": peft, "offload": offload, "muon": muon, "link": link}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("way", choices=ways)
     for flag in ("--model", "--metrics"):
