@@ -49,9 +49,10 @@ impl Job {
         self.matrices.start * of_one..self.matrices.end * of_one
     }
 
-    /// As for a product with its own transpose.
+    /// As in Muon: a product with its own transpose, and about two products of such squares.
     fn cost(&self) -> u128 {
-        self.elements().len() as u128 * self.shape[0].min(self.shape[1]) as u128
+        let side = self.shape[0].min(self.shape[1]) as u128;
+        side * (self.elements().len() as u128 + 2 * self.matrices.len() as u128 * side * side)
     }
 }
 
