@@ -21,7 +21,11 @@ from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM
 
 LENGTH = 64
-SETTINGS = ["--lora-rank 4", "--lora-rank 3 --lora-alpha 5 --lora-use-rslora"]
+SETTINGS = [
+    "--lora-rank 4",
+    "--lora-rank 3 --lora-alpha 5 --lora-use-rslora",
+    "--lora-rank 2 --lora-modules-to-save TABLE",
+]
 
 
 def loss(model: Any, tokens: torch.Tensor) -> float:
@@ -59,8 +63,9 @@ def main() -> None:
     args = parser.parse_args()
     results = []
     for index, name in enumerate(args.models):
+        settings = SETTINGS[index % 3].replace("TABLE", "wte" if name == "gpt2" else "embed_tokens")
         with tempfile.TemporaryDirectory() as scratch:
-            results.append(check(args.flatshard, name, SETTINGS[index % 2], Path(scratch)))
+            results.append(check(args.flatshard, name, settings, Path(scratch)))
     sys.exit(0 if all(results) else 1)
 
 

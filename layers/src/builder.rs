@@ -92,6 +92,8 @@ pub(crate) struct Builder<'a> {
     pub dropout_sites: u64,
     /// The whole names of the linear layers that could take an adapter.
     pub linear_modules: Vec<String>,
+    /// For each tied head, the name that its weight would have, and that of its table.
+    pub tied_heads: Vec<[String; 2]>,
     /// Whether a parameter's name stands for the earlier one that has it.
     pub ties: bool,
     /// Of the current layer's parameters.
@@ -116,6 +118,7 @@ impl<'a> Builder<'a> {
             trained_uses: 0,
             dropout_sites: 0,
             linear_modules: Vec::new(),
+            tied_heads: Vec::new(),
             ties: false,
             mistake: None,
             parameters_by_name: HashMap::new(),

@@ -266,9 +266,11 @@ fn export(dir: &Path, out: &Path, state: Option<&str>, adapters: Adapters, expor
         if adapters.base_model.is_some() {
             config = AdapterConfig { base_model: adapters.base_model, revision: None, ..config };
         }
+        config.check_keeps_base(out)?;
         if adapters.merge {
             let experts = model.model_type().as_deref().and_then(expert_names_of);
-            merging = Some((model.merge(&config.lora)?, WithBase::open(&checkpoint, &base_folder(&config)?, experts)?));
+            let base = base_folder(&config)?;
+            merging = Some((model.merge(&config.lora)?, WithBase::open(&checkpoint, &base, experts)?));
         } else {
             model = model.into_peft(&config)?;
             expected_files = &[];

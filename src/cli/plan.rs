@@ -6,7 +6,7 @@ use flatshard_data::progress::counted;
 use flatshard_fsdp::{Keep, MemoryKind, MeshAxis, Transport};
 use flatshard_kernels::internal::DeviceInternals;
 use flatshard_kernels::{Device, FreeHostMemory, Result, ensure};
-use flatshard_trainer::settings::{DeviceChoice, size};
+use flatshard_trainer::settings::DeviceChoice;
 use flatshard_trainer::{
     Cluster, Job, JobEstimate, NVLINK_GB_PER_S, chosen_flags, describe_mesh, free_bytes, planned_job,
 };
@@ -30,9 +30,6 @@ const USUAL_HOST_BYTES: usize = 128 << 30;
 #[group(id = "plan")]
 #[command(after_help = EXAMPLES)]
 pub(super) struct Args {
-    /// The memory of each node that offload may take [default: what is free here; without a GPU, 128GiB a rank]
-    #[arg(long, value_name = "SIZE", value_parser = size::memory)]
-    host_memory: Option<usize>,
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -70,7 +67,7 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
         }
         None => free_bytes(&Device::cpu())?.map_or(usize::MAX, |free| free / per_node.max(1)),
     };
-    let host_memory = match args.host_memory {
+    let host_memory = match settings.engine.host_memory {
         Some(bytes) => bytes / per_node.max(1),
         None if !on_gpu => usize::MAX,
         None if DeviceChoice::Auto.gpus().unwrap_or(0) == 0 => USUAL_HOST_BYTES,
@@ -326,7 +323,7 @@ impl Answer<'_> {
             .chain(&self.transports)
             .any(|way| !self.cluster.fits(way))
         {
-            lines.push("* does not fit".to_owned());
+            lines.push(format!("* does not fit{}", if offloaded > 0 { ", on the GPU or on the host" } else { "" }));
         }
         lines.push(match self.fastest {
             Some(way) if !self.cluster.has_margin(way) => format!(

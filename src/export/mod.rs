@@ -209,6 +209,7 @@ impl Export {
             adapters.is_some() || !(has_adapters || self.merges),
             "give `Export::lora` the settings of the model's adapters"
         );
+        adapters.iter().try_for_each(|config| config.check_keeps_base(out))?;
         match adapters {
             Some(config) if self.merges => {
                 let mut merger = model.merge(&config.lora)?;

@@ -55,6 +55,23 @@ fn the_export_the_merged_model_and_the_checkpoint_are_one_model() {
     }
 }
 
+/// PEFT would otherwise go on with the old table as the head.
+#[test]
+fn a_tied_table_that_trains_is_exported_under_both_names() {
+    let folder = Folder::new();
+    folder.run(&format!("train --model @llama {SHORT} --lora-rank 2 --lora-modules-to-save embed_tokens --save run"));
+    folder.run("checkpoint export run adapter");
+    let adapter = flatshard::nn::Adapter::open(folder.path("adapter")).unwrap();
+    assert_eq!(adapter.lora().modules_to_save, ["embed_tokens", "lm_head"]);
+    assert_eq!(loss(&folder, "--model @llama --adapter adapter"), loss(&folder, "--pretrained-checkpoint run"));
+
+    let mut weights = fs::read(folder.path("adapter/adapter_model.safetensors")).unwrap();
+    let first_value = 8 + u64::from_le_bytes(weights[..8].try_into().unwrap()) as usize;
+    weights[first_value] ^= 1;
+    folder.write("adapter/adapter_model.safetensors", weights);
+    assert!(folder.refusal(&format!("eval --model @llama --adapter adapter {DATA}")).contains("with them apart"));
+}
+
 #[test]
 fn the_base_model_may_move_and_must_not_change() {
     let folder = Folder::new();
@@ -72,6 +89,7 @@ fn the_base_model_may_move_and_must_not_change() {
     }
     folder.run("train --load run --save run --model moved");
     folder.run("checkpoint export run out --merge");
+    assert!(folder.refusal("checkpoint export run moved --merge --overwrite").contains("is the base model"));
 }
 
 #[test]
@@ -98,6 +116,8 @@ fn what_cannot_work_is_refused_by_name() {
     let refusal = |flags: &str| Folder::new().refusal(&format!("train --mock-data {flags}"));
     assert!(refusal("--lora-alpha 4").contains("--lora-rank"));
     assert!(refusal("--model @llama --lora-rank 2 --lora-targets query").contains("q_proj"));
+    assert!(refusal("--model @llama --lora-rank 2 --lora-modules-to-save embed").contains("no module \"embed\""));
+    assert!(refusal("--model @llama --lora-rank 2 --lora-modules-to-save lm_head").contains("is tied"));
     assert!(refusal("--adapter @qwen3/adapter").contains("--model qwen3"));
     assert!(refusal("--model @qwen3/adapter").contains("--adapter"));
     assert!(refusal("--model @llama --adapter @qwen3/adapter").contains("the model that it was trained on"));

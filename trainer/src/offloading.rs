@@ -73,19 +73,25 @@ impl Cluster {
         }
         let mut free = asked.clone();
         free.settings.engine.set_offload(&[]);
-        let with_offload = |cluster: Self| {
-            let way = cluster.choose_with(&free, true).and_then(JobEstimate::new).ok();
-            way.filter(|way| asked.on_gpu && cluster.has_margin(way))
-        };
-        if let Some(way) = with_offload(self) {
-            let flag = way.job.settings.engine.offload_flag().unwrap_or("--offload none".to_owned());
-            remedies.push(format!("it would fit with {flag}"));
-        } else if let Some(way) = with_offload(Self { host_memory: usize::MAX, ..self }) {
-            let bytes = indicatif::HumanBytes(way.plan.host_memory_bytes() as u64);
-            remedies.push(format!("offload would do on hosts with {bytes} free for each rank"));
+        if asked.on_gpu {
+            remedies.extend(self.remedy_by_offload(free).ok().flatten());
         }
         remedies.push(self.suggestion(asked, chosen));
         remedies.retain(|remedy| !remedy.is_empty());
         if remedies.is_empty() { "use more nodes".to_owned() } else { remedies.join("; ") }
+    }
+
+    fn remedy_by_offload(self, mut job: Job) -> Result<Option<String>> {
+        let way = JobEstimate::new(self.choose_with(&job, true)?)?;
+        if self.has_margin(&way) {
+            let flag = way.job.settings.engine.offload_flag().unwrap_or("--offload none".to_owned());
+            return Ok(Some(format!("it would fit with {flag}")));
+        }
+        job.settings.run.global_batch_size = Some(job.global_batch_size());
+        job.settings.engine.recompute = way.job.settings.engine.recompute;
+        let ways = Self { host_memory: usize::MAX, ..self }.offloaded_ways(&[job])?;
+        let least = ways.iter().map(|way| way.plan.host_memory_bytes() as u64).min();
+        Ok(least
+            .map(|bytes| format!("offload would do on hosts with {} free for each rank", indicatif::HumanBytes(bytes))))
     }
 }

@@ -33,7 +33,8 @@ impl RankDevice {
             let device = world.gpu()?;
             let sharing = world.ranks_on_device(&device)?;
             let free = memory::free_bytes(&device)?.map_or(usize::MAX, |free| free / sharing);
-            let own = [free, free_on_host.map_or(usize::MAX, |free| free.resident / neighbours), neighbours];
+            let on_host = free_on_host.map(|free| free.resident).into_iter().chain(engine.host_memory).min();
+            let own = [free, on_host.unwrap_or(usize::MAX) / neighbours, neighbours];
             let least =
                 |all: Vec<[usize; 3]>| all.into_iter().reduce(|a, b| [0, 1, 2].map(|index| a[index].min(b[index])));
             let of_all: Option<_> = world.reduce("the free memory of the GPUs", &own, least)?;

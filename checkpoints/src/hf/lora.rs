@@ -88,7 +88,12 @@ pub fn is_base(lora: &Lora, param: &str) -> bool {
 }
 
 fn is_saved_whole(lora: &Lora, name: &str) -> bool {
-    lora.modules_to_save.iter().any(|module| format!(".{name}.").contains(&format!(".{module}.")))
+    lora.modules_to_save.iter().any(|module| is_part_of(name, module))
+}
+
+/// Whether a parameter lies in a module of this name, at any depth.
+pub fn is_part_of(param: &str, module: &str) -> bool {
+    format!(".{param}.").contains(&format!(".{module}."))
 }
 
 /// The names of a module's `A` and `B`.

@@ -20,21 +20,35 @@ use crate::{WEIGHTS, folder};
 
 /// What the [sources](ModelTensor::source) of weights that a checkpoint leaves out start with.
 pub(super) const BASE: &str = "base/";
+const HEAD: &str = "lm_head.weight";
+const TABLES: [&str; 2] = [".embed_tokens.weight", ".wte.weight"];
 
 impl Model {
     /// Keeps only what was trained, under PEFT's names, with its config in place of the model's.
     pub fn into_peft(mut self, config: &AdapterConfig) -> Result<Self> {
         let modules = self.adapted_modules()?;
         let mut json = config.to_json();
+        let mut tied_head = None;
         if config.lora.targets.is_empty() {
             json["target_modules"] =
                 json!(BTreeSet::from_iter(modules.iter().filter_map(|module| module.rsplit('.').next())));
         }
         json["fan_in_fan_out"] = json!(self.has_transposed_weights(&modules));
-        let has_own_head = !config.lora.modules_to_save.is_empty();
+        let is_trained = |name: &str| !lora::is_base(&config.lora, name);
+        // Such as `score.weight`.
+        let has_own_head = self.tensors.keys().any(|name| name.split('.').count() == 2 && name != HEAD);
+        // PEFT would leave a tied head with the old table, unless it finds the new one under both names.
+        let table =
+            self.tensors.iter().find(|(name, _)| is_trained(name) && TABLES.iter().any(|table| name.ends_with(table)));
+        if let Some((_, table)) = table.filter(|_| !has_own_head && !self.tensors.contains_key(HEAD)) {
+            let modules = config.lora.modules_to_save.iter().map(String::as_str).chain(HEAD.strip_suffix(".weight"));
+            json["modules_to_save"] = json!(BTreeSet::from_iter(modules));
+            json["ensure_weight_tying"] = json!(true);
+            tied_head = Some((HEAD.to_owned(), table.clone()));
+        }
         json["task_type"] = json!((self.files.contains_key(CONFIG) && !has_own_head).then_some("CAUSAL_LM"));
 
-        let trained = self.tensors.into_iter().filter(|(name, _)| !lora::is_base(&config.lora, name));
+        let trained = self.tensors.into_iter().filter(|(name, _)| is_trained(name)).chain(tied_head);
         self.tensors = trained.map(|(name, tensor)| (format!("{PEFT_PREFIX}{name}"), tensor)).collect();
         self.files.retain(|name, _| name != CONFIG && name != GENERATION_CONFIG);
         self.files.insert(ADAPTER_CONFIG.to_owned(), format!("{json:#}\n").into_bytes());

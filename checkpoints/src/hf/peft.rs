@@ -95,6 +95,17 @@ impl AdapterConfig {
         })
     }
 
+    /// Refuses to export into the base model's folder, since the adapters would be of no use without that.
+    pub fn check_keeps_base(&self, out: &Path) -> Result<()> {
+        let base = self.base_model.as_ref().and_then(|base| fs::canonicalize(base).ok());
+        ensure!(
+            base.is_none() || base != fs::canonicalize(out).ok(),
+            "{} is the base model, which the adapters' checkpoints need as it is; export to another folder",
+            out.display()
+        );
+        Ok(())
+    }
+
     /// The file's text, but for what only an export knows.
     pub fn to_json(&self) -> Value {
         let Lora { rank, alpha, use_rslora, targets, modules_to_save } = &self.lora;
@@ -147,7 +158,12 @@ impl Adapter {
     pub fn open(folder: impl AsRef<Path>) -> Result<Self> {
         let folder = folder.as_ref();
         let path = folder.join(ADAPTER_CONFIG);
-        ensure!(path.is_file(), "{} is no PEFT folder: it has no {ADAPTER_CONFIG}", folder.display());
+        fs::read_dir(folder).to("open", folder)?;
+        ensure!(
+            path.is_file(),
+            "{} has no {ADAPTER_CONFIG}; of a LoRA run, `flatshard checkpoint export` makes a PEFT folder",
+            folder.display()
+        );
         let mut config =
             AdapterConfig::parse(&fs::read(&path).to("read", &path)?).map_err(|error| error.context(path.display()))?;
         ensure!(
@@ -164,8 +180,7 @@ impl Adapter {
         ensure!(!modules.is_empty(), "{} holds no adapter of a linear layer", folder.display());
         config.lora = config.lora.targets(modules);
         // PEFT lists the heads that any model might have.
-        let is_there =
-            |module: &String| weights.tensors().iter().any(|tensor| tensor.name.contains(&format!(".{module}.")));
+        let is_there = |module: &String| weights.tensors().iter().any(|tensor| lora::is_part_of(&tensor.name, module));
         config.lora.modules_to_save.retain(is_there);
         Ok(Self { folder: folder.to_owned(), config, weights })
     }
@@ -199,6 +214,8 @@ impl Adapter {
             .weights
             .tensor(&name)
             .ok_or_else(|| Error::invalid(format_args!("{folder} has no {param}; {remedy}")))?;
+        let has_new_tokens = lora::module_of(param).is_none() && tensor.shape[..] > *shape;
+        let remedy = if has_new_tokens { "give the model the tokenizer that it was trained with" } else { remedy };
         ensure!(
             tensor.shape == shape,
             "{param} is {:?} in {folder}, and {shape:?} in the model; {remedy}",

@@ -43,6 +43,7 @@ pub struct Blueprint {
     pub(crate) ropes: Ropes,
     pub(crate) activations: Vec<ActivationId>,
     pub(crate) parameters: Vec<Parameter>,
+    pub(crate) tied_heads: Vec<[String; 2]>,
 }
 
 impl Graph<'_> {
@@ -97,6 +98,7 @@ impl Graph<'_> {
             activations: builder.allocate(),
             options: builder.options,
             parameters: builder.parameters,
+            tied_heads: builder.tied_heads,
             readers: readers(&nodes, values.len()),
             writers,
             inputs,
@@ -117,6 +119,7 @@ fn check(builder: &Builder, nodes: &[Node], values: &[ValueInfo]) -> Result<()> 
     options.check_patterns(&Vec::from_iter(parameters.iter().map(|parameter| parameter.name.as_str())))?;
     if let Some(lora) = &options.lora {
         check_targets(lora, &builder.linear_modules)?;
+        check_modules_to_save(lora, builder)?;
     }
     let all_are_frozen = !parameters.is_empty() && parameters.iter().all(|parameter| !parameter.is_trained);
     ensure!(options.forward_only || !all_are_frozen, "every parameter is frozen");
@@ -133,6 +136,25 @@ fn check_targets(adapters: &Lora, modules: &[String]) -> Result<()> {
         );
     }
     ensure!(modules.iter().any(|module| lora::adapts(adapters, module)), "the model has no linear layer to adapt");
+    Ok(())
+}
+
+fn check_modules_to_save(adapters: &Lora, builder: &Builder) -> Result<()> {
+    let heads = builder.tied_heads.iter().map(|[head, _]| head);
+    let names = builder.parameters.iter().map(|parameter| &parameter.name).chain(heads);
+    for module in &adapters.modules_to_save {
+        ensure!(
+            names.clone().any(|name| lora::is_part_of(name, module)),
+            "the model has no module {module:?} to train whole; give a part of a parameter's name, such as of {}",
+            builder.parameters[0].name
+        );
+    }
+    for [head, table] in &builder.tied_heads {
+        ensure!(
+            lora::is_base(adapters, head) || !lora::is_base(adapters, table),
+            "{head} is tied to {table}, so it cannot train whole without that; name both, or merge such an adapter with PEFT"
+        );
+    }
     Ok(())
 }
 

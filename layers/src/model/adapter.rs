@@ -19,7 +19,19 @@ impl Model {
         ensure!(own_scale == scale, "the adapter's scale is {scale}, and the model's {own_scale}; {remedy}");
 
         let params = Vec::from_iter(self.blueprint.parameters.iter().filter(|param| !options.is_base(&param.name)));
-        if let Some(name) = adapter.params().find(|name| params.iter().all(|param| param.name != *name)) {
+        let mut copies = Vec::new();
+        for [head, table] in &self.blueprint.tied_heads {
+            let Some(param) = params.iter().find(|param| param.name == *table) else { continue };
+            let values = adapter.read(table, &param.shape)?;
+            ensure!(
+                adapter.read(head, &param.shape).is_ok_and(|copy| copy == values),
+                "the model ties {head} to {table}, and the adapter was trained with them apart; merge it with PEFT, or train \
+                 it with ensure_weight_tying"
+            );
+            copies.push(head.as_str());
+        }
+        let has_place = |name: &str| copies.contains(&name) || params.iter().any(|param| param.name == name);
+        if let Some(name) = adapter.params().find(|name| !has_place(name)) {
             return Err(Error::invalid(format_args!(
                 "the adapter's {name} has no place in the model, whose linear layers alone take adapters; merge it with PEFT"
             )));

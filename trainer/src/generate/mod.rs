@@ -11,7 +11,7 @@ use flatshard_checkpoints::hf::{Adapter, Lora};
 use flatshard_collectives::World;
 use flatshard_data::Tokenizer;
 use flatshard_data::chat::{Chat, ChatOptions, ChatTemplate, Message};
-use flatshard_data::model::{GENERATION_CONFIG, ModelFiles, ModelSource};
+use flatshard_data::model::{GENERATION_CONFIG, ModelFiles, ModelSource, TOKENIZER};
 use flatshard_fsdp::{Fsdp, ModelSpec, Options, Precision};
 use flatshard_kernels::{Device, Result, ensure};
 use flatshard_models::{Blueprint, LanguageModel, ModelOptions};
@@ -99,7 +99,7 @@ impl Generation {
     /// Answers or continues `prompt`, and hands the new text to `write` as it grows, until that returns false.
     pub fn run(&self, prompt: &str, mut write: impl FnMut(&str) -> bool) -> Result<()> {
         let (source, checkpoint) = self.open()?;
-        let source = self.tokenizer.apply(source)?;
+        let source = self.with_adapters_tokenizer(source)?;
         let config = model_config::read(&source.files)?;
         let tokenizer = Tokenizer::new(&source.files)?;
         let mut tokens = self.encode(prompt, &source.files, &tokenizer)?;
@@ -174,6 +174,19 @@ impl Generation {
         let source = ModelSource::open(&self.model, &self.revision)?;
         ensure!(source.has_weights(), "{} is only a config; name a model's folder or a checkpoint", self.model);
         Ok((source, None))
+    }
+
+    /// Adapters may have been trained with more tokens, or another template. The flags win over those.
+    fn with_adapters_tokenizer(&self, mut source: ModelSource) -> Result<ModelSource> {
+        let mut flags = self.tokenizer.clone();
+        match &self.adapter {
+            Some(run) if is_checkpoint(run) => source.files = RunCheckpoint::open(run)?.model_files()?,
+            Some(folder) if folder.join(TOKENIZER).exists() => {
+                flags.tokenizer_model.get_or_insert(folder.display().to_string());
+            }
+            _ => {}
+        }
+        flags.apply(source)
     }
 
     /// Where the weights lie, the adapters among them, and the seed of any that are random.

@@ -62,6 +62,11 @@ impl RunCheckpoint {
         self.checkpoint.adapter_config()
     }
 
+    /// Whether a later save of its run will remove it.
+    pub(super) fn is_temporary(&self) -> bool {
+        self.checkpoint.label().temporary
+    }
+
     /// That of its run, which decides any random weights under its adapters.
     pub fn seed(&self) -> Option<u64> {
         self.record.as_ref()?.flags.get("--seed")?.first()?.parse().ok()

@@ -26,6 +26,7 @@ pub(super) struct Hardware {
 
 impl Hardware {
     pub fn job(self, settings: Settings, files: &ModelFiles, fine_tunes: bool) -> Result<Job> {
+        settings.engine.check_offload()?;
         Ok(Job {
             lora: settings.lora.lora()?,
             settings,

@@ -177,8 +177,21 @@ impl<'a> PendingSetup<'a> {
         Ok(())
     }
 
-    /// Refuses to train an adapter otherwise than its config says.
+    /// Refuses to train adapters on a model that will vanish, or otherwise than their config says.
     pub fn check_adapter_trains(&self) -> Result<()> {
+        if let Weights::Pretrained(base) = self.weights
+            && self.job.lora.is_some()
+            && self.job.settings.saves()
+            && base.adapter_config()?.is_none()
+        {
+            let path = base.path().display();
+            ensure!(
+                !base.is_temporary(),
+                "adapters need their base model for good, and a later save of its run will remove {path}; give --model \
+                 its `flatshard checkpoint export` instead"
+            );
+            tracing::info!("the adapters' checkpoints will need {path}, so keep it");
+        }
         let dropout = self.job.settings.lora.open_adapter()?.map_or(0.0, |adapter| adapter.dropout());
         ensure!(
             dropout == 0.0,

@@ -118,6 +118,10 @@ pub struct EngineSettings {
     #[arg(long, value_name = "SIZE", value_parser = size::memory)]
     pub gpu_memory: Option<usize>,
 
+    /// Offload no more than this to each node's memory [default: all that is free; for `plan` without a GPU, 128GiB a rank]
+    #[arg(long, value_name = "SIZE", value_parser = size::memory)]
+    pub host_memory: Option<usize>,
+
     /// Write weight gradients to a temporary and add that to main_grad, for comparison
     #[arg(long)]
     pub no_gradient_accumulation_fusion: bool,
@@ -215,6 +219,12 @@ impl EngineSettings {
     /// What lives in the host's memory.
     pub fn offload(&self) -> Vec<Offload> {
         Offload::ALL.iter().copied().filter(|&kind| self.offload.contains(&Some(kind))).collect()
+    }
+
+    pub(crate) fn check_offload(&self) -> Result<()> {
+        let is_clear = !self.offload.contains(&None) || self.offload().is_empty();
+        ensure!(is_clear, "--offload has none beside other values; give one or the other");
+        Ok(())
     }
 
     pub(crate) fn set_offload(&mut self, kinds: &[Offload]) {

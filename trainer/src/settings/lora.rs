@@ -5,11 +5,11 @@ use std::path::PathBuf;
 use flatshard_checkpoints::hf::{Adapter, Lora};
 use flatshard_kernels::{Result, ensure};
 
-use super::values::{count, positive};
+use super::values::{count, positive, switch};
 
 /// Low-rank adapters on a frozen model.
 #[derive(Clone, Debug, clap::Args)]
-#[command(next_help_heading = "LoRA")]
+#[command(next_help_heading = "LoRA", mut_arg("lora_use_rslora", switch))]
 pub struct LoraSettings {
     /// Freeze the model, and train adapters of this rank on it
     #[arg(long, alias = "lora-r", value_name = "RANK", value_parser = count)]

@@ -119,7 +119,11 @@ impl Head {
         let role = builder.vocabulary_role(vocab_size);
         let is_split = role != Role::OnOwnRows;
         let id = match &config.tied_to {
-            Some(embedding) => builder.tied_param(&format!("{embedding}.weight"), &shape, &role)?,
+            Some(embedding) => {
+                let table = format!("{embedding}.weight");
+                builder.tied_heads.push([format!("{}{}.weight", builder.prefix, config.name), table.clone()]);
+                builder.tied_param(&table, &shape, &role)?
+            }
             None => builder.matrix(&format!("{}.weight", config.name), &shape, Init::normal(config.init_std), role),
         };
         builder.spec.embedding_or_output(id);
