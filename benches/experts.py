@@ -42,7 +42,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=4)
     args = parser.parse_args()
     # The weights must stay as they are, so that the routing does.
-    train = f"{args.flatshard} train --mock-data --lr 1e-20 --no-save"
+    train = f"{args.flatshard} train --mock-data --lr 1e-20 --no-save --moe-aux-loss-coeff 0"
     print("| run | tokens/s | GiB by the driver | busiest expert |")
     print("|---|--:|--:|--:|")
     if args.work == "eight":

@@ -60,13 +60,25 @@ fn the_flag_replaces_the_configs_balance_loss() {
     folder.write("model/config.json", config.to_string());
     folder.write("model/model.safetensors", fs::read(fixture("olmoe/model.safetensors")).unwrap());
     let run = format!("train --model model {} --no-save", fixture_flags());
-    folder.run(&format!("{run} --router-aux-loss-coef 0.1"));
+    folder.run(&format!("{run} --moe-aux-loss-coeff 0.1"));
     assert_matches(&folder, "olmoe", 1e-4);
 
     let with = column(&folder.path("metrics.jsonl"), "balance_loss")[9];
     fs::remove_file(folder.path("metrics.jsonl")).unwrap();
     folder.run(&run);
     assert!(column(&folder.path("metrics.jsonl"), "balance_loss")[9] > 1.01 * with);
+}
+
+#[test]
+fn a_mixture_from_scratch_has_its_configs_balance_loss_unasked() {
+    let grad_norm = |flags: &str| {
+        let folder = Folder::new();
+        folder
+            .run(&format!("train --model @mixtral/config.json --mock-data --train-iters 1 --metrics metrics {flags}"));
+        column(&folder.path("metrics"), "grad_norm")
+    };
+    assert_eq!(grad_norm(""), grad_norm("--moe-aux-loss-coeff 0.1"));
+    assert_ne!(grad_norm(""), grad_norm("--moe-aux-loss-coeff 0"));
 }
 
 #[test]
@@ -83,8 +95,7 @@ fn sizes_that_cannot_work_are_refused_with_their_remedy() {
     let refusal = |flags: &str| Folder::new().refusal(&format!("train --mock-data {flags}"));
     assert!(refusal(&format!("--model @mixtral {EXPERT} 2")).contains("--nproc-per-node 2"));
     assert!(refusal(&format!("--model @mixtral {EXPERT} 3 --nproc-per-node 3")).contains("that work are 1, 2, 4"));
-    assert!(refusal("--model @llama --router-aux-loss-coef 0.1").contains("has no experts"));
-    assert!(refusal("--model @mixtral --moe-aux-loss-coeff 0.01").contains("--router-aux-loss-coef"));
+    assert!(refusal("--model @llama --moe-aux-loss-coeff 0.1").contains("has no experts"));
 }
 
 #[test]

@@ -118,7 +118,7 @@ impl Job {
     /// Its coefficient in training, or 0.
     pub(crate) fn balance_loss(&self) -> f64 {
         let experts = self.config.experts().filter(|_| !self.only_evaluates);
-        experts.map_or(0.0, |experts| self.settings.run.router_aux_loss_coef.unwrap_or(experts.balance_loss.into()))
+        experts.map_or(0.0, |experts| self.settings.run.moe_aux_loss_coeff.unwrap_or(experts.balance_loss.into()))
     }
 
     fn has_fp8(&self) -> bool {
@@ -218,10 +218,10 @@ impl Job {
     pub fn declare(&self) -> Result<(ModelSpec, Blueprint)> {
         let Settings { engine, run, .. } = &self.settings;
         let uses_experts =
-            engine.expert_model_parallel_size > 1 || run.router_aux_loss_coef.is_some_and(|value| value > 0.0);
+            engine.expert_model_parallel_size > 1 || run.moe_aux_loss_coeff.is_some_and(|value| value > 0.0);
         ensure!(
             !uses_experts || self.config.experts().is_some(),
-            "this {} model has no experts; leave out --expert-model-parallel-size and --router-aux-loss-coef",
+            "this {} model has no experts; leave out --expert-model-parallel-size and --moe-aux-loss-coeff",
             self.config.model_type()
         );
         let (rows, length) = self.room();
@@ -271,7 +271,7 @@ impl Job {
         if let Some(probability) = self.settings.run.attention_dropout {
             config = config.attention_dropout(probability);
         }
-        if let Some(coefficient) = self.settings.run.router_aux_loss_coef {
+        if let Some(coefficient) = self.settings.run.moe_aux_loss_coeff {
             config = config.balance_loss(coefficient as f32);
         }
         config

@@ -14,6 +14,17 @@ pub(crate) fn read(files: &ModelFiles) -> Result<Config> {
     Config::from_json(text).map_err(|error| error.context(files.place(CONFIG)))
 }
 
+/// The same with any balance loss on, since random routers soon leave most experts unused without it.
+pub(crate) fn read_for_new_weights(files: &ModelFiles) -> Result<Config> {
+    let config = read(files)?;
+    if config.experts().is_none() {
+        return Ok(config);
+    }
+    let mut files = files.clone();
+    files.edit(CONFIG, |config| drop(config.insert("output_router_logits".into(), true.into())))?;
+    read(&files)
+}
+
 /// What decides the samples of a run with these settings and this model.
 pub fn data_options<'a>(settings: &'a Settings, model: &'a ModelFiles) -> Result<DataOptions<'a>> {
     let config = read(model)?;

@@ -27,7 +27,7 @@ pub(crate) fn announce(setup: &Setup, model: &Blueprint, device: &Device) {
     if let Some(lora) = &job.lora {
         tracing::info!("LoRA: rank {}, alpha {}, {} parameters train", lora.rank, lora.alpha, HumanCount(trained));
         if !job.fine_tunes {
-            tracing::warn!("the model under the adapters has random weights; give --model a trained one");
+            tracing::info!("the model under the adapters has random weights; give --model a trained one");
         }
         if job.precision() == Precision::Fp8 {
             tracing::info!("FP8 is for weights that train whole, so the frozen ones multiply in bf16");
@@ -38,9 +38,9 @@ pub(crate) fn announce(setup: &Setup, model: &Blueprint, device: &Device) {
     }
     if let Some(experts) = job.config.experts().filter(|_| !job.only_evaluates) {
         let balance = match job.balance_loss() as f32 {
-            0.0 if job.settings.run.router_aux_loss_coef.is_some() => "no balance loss".to_owned(),
-            0.0 => "no balance loss; --router-aux-loss-coef 0.01 keeps them evenly in use".to_owned(),
-            coefficient => format!("a balance loss of {coefficient}"),
+            0.0 if job.settings.run.moe_aux_loss_coeff.is_some() => "no balance loss".to_owned(),
+            0.0 => "no balance loss; --moe-aux-loss-coeff 0.01 keeps them evenly in use".to_owned(),
+            coefficient => format!("Transformers' balance loss times {coefficient}"),
         };
         tracing::info!("each token goes to {} of {} experts, with {balance}", experts.top_k, experts.num_experts);
     }

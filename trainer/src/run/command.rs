@@ -30,7 +30,7 @@ impl Hardware {
         Ok(Job {
             lora: settings.lora.lora()?,
             settings,
-            config: model_config::read(files)?,
+            config: if fine_tunes { model_config::read(files)? } else { model_config::read_for_new_weights(files)? },
             ranks: self.ranks,
             on_gpu: self.on_gpu,
             fine_tunes,

@@ -82,7 +82,7 @@ pub(super) fn of(job: &Job) -> Flags {
     flags.list("--iterations-to-skip", run.iterations_to_skip.iter().map(steps));
     flags.list("--hidden-dropout", run.hidden_dropout);
     flags.list("--attention-dropout", run.attention_dropout);
-    flags.list("--router-aux-loss-coef", run.router_aux_loss_coef);
+    flags.list("--moe-aux-loss-coeff", run.moe_aux_loss_coeff);
     flags.one("--seed", run.seed);
 
     flags.one("--lr", job.lr());

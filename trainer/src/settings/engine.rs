@@ -130,7 +130,7 @@ pub struct EngineSettings {
     #[arg(long)]
     pub no_overlap: bool,
 
-    /// Give the same bits on any number of ranks and under any strategy
+    /// Give the same bits under any strategy, and without expert parallelism on any number of ranks
     #[arg(long)]
     pub deterministic_mode: bool,
 

@@ -38,8 +38,6 @@ pub(super) struct MegatronSwitches {
     moe_token_dispatcher_type: Option<String>,
     #[arg(long, hide = true, value_parser = ["1"])]
     expert_tensor_parallel_size: Option<String>,
-    #[arg(long, hide = true, value_parser = other_balance_loss)]
-    moe_aux_loss_coeff: Option<u8>,
 }
 
 fn one(text: &str) -> Result<u8, &'static str> {
@@ -48,9 +46,4 @@ fn one(text: &str) -> Result<u8, &'static str> {
     } else {
         Err("flatshard has no pipeline stages, so it must be 1; shard the model, or use --tensor-model-parallel-size")
     }
-}
-
-fn other_balance_loss(_: &str) -> Result<u8, &'static str> {
-    Err("flatshard has Transformers' balance loss, which pools the layers; for about the same strength, give \
-         --router-aux-loss-coef this value times the layers, over the experts that a token picks")
 }

@@ -121,9 +121,9 @@ pub struct RunSettings {
     #[arg(long, value_name = "PROBABILITY", value_parser = probability)]
     pub attention_dropout: Option<f32>,
 
-    /// The coefficient of a mixture's balance loss [default: the config's router_aux_loss_coef if it has output_router_logits, else 0]
-    #[arg(long, value_name = "COEFFICIENT", value_parser = values::not_negative)]
-    pub router_aux_loss_coef: Option<f64>,
+    /// The coefficient of a mixture's balance loss, which is Transformers' [default: the config's router_aux_loss_coef; to fine-tune, only if it has output_router_logits]
+    #[arg(long, alias = "router-aux-loss-coef", value_name = "COEFFICIENT", value_parser = values::not_negative)]
+    pub moe_aux_loss_coeff: Option<f64>,
 
     /// Decides the initial weights, the order of the data and what dropout drops
     #[arg(long, default_value_t = 1234)]
