@@ -29,7 +29,10 @@ impl Model {
         let modules = self.adapted_modules()?;
         let mut json = config.to_json();
         let mut tied_head = None;
-        if config.lora.targets.is_empty() {
+        if self.tensors.keys().any(|name| name.contains(".experts.")) {
+            // PEFT would take a dense layer's `up_proj` for the experts' too.
+            json["target_modules"] = json!(modules);
+        } else if config.lora.targets.is_empty() {
             json["target_modules"] =
                 json!(BTreeSet::from_iter(modules.iter().filter_map(|module| module.rsplit('.').next())));
         }
