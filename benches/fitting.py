@@ -5,7 +5,7 @@ lora     llama-8b at rank 16, also in 22 GiB, and PEFT
 offload  llama-1b with all but its activations on the host, and FSDP2's CPUOffloadPolicy
 8b       all of llama-8b with bf16 moments on an 80 GB card, and as a simulated resident rank of 8
 3b       all of llama-3b in 12 GiB, which stops, saves and resumes
-muon     the update of llama-1b, alone and as a simulated rank of 8, and torch.optim.Muon's
+muon     torch.optim.Muon's step on llama-1b, to set beside `cargo bench -p flatshard-fsdp --bench muon`
 link     the speed of the bus to the host, which bounds all offload
 quality  the validation loss of llama-135m after 1,000 steps on --tokens, with each optimizer
 """
@@ -79,21 +79,9 @@ def whole_3b(train: str, _: bool) -> None:
         row("3B in 12 GiB, resumed", f"{job} --load {folder} --no-save", 2, 2)
 
 
-def muon(train: str, with_peer: bool) -> None:
-    """The update's spans in a trace. With so few tokens, little else runs beside them."""
-    job = f"--model {MODELS / 'llama-1b.json'} --seq-length 16 --micro-batch-size 1 --train-iters 8"
-    sharded = "--pretend-world 8 --pretend-link 350 --tensor-model-parallel-size 1 --context-parallel-size 1"
-    for name, flags in [("Muon", ""), ("Muon as a simulated rank of 8", sharded)]:
-        command = f"{train} --no-save {job} --global-batch-size 1 --optimizer muon --freeze embed_tokens {flags}"
-        whole = 1e3 * seconds_a_step(run(command), 2)
-        with tempfile.NamedTemporaryFile() as trace:
-            run(f"{command} --trace {trace.name} --trace-steps 4")
-            events = json.loads(Path(trace.name).read_text())["traceEvents"]
-        updates = [event for event in events if event.get("cat") == "unit" and "update of" in event["name"]]
-        print(f"| {name} | {sum(event['dur'] for event in updates) / 4e3:.1f} ms | {whole:.1f} ms a step |", flush=True)
-    if with_peer:
-        seconds = seconds_a_step(run(f"{PEER} muon {job} --global-batch-size 1"), 2)
-        print(f"| torch.optim.Muon | {1e3 * seconds:.1f} ms | |", flush=True)
+def muon(_train: str, _with_peer: bool) -> None:
+    seconds = seconds_a_step(run(f"{PEER} muon {shape('llama-1b', 1, 1)} --train-iters 8"), 2)
+    print(f"| torch.optim.Muon | {1e3 * seconds:.1f} ms | |", flush=True)
 
 
 def link(_train: str, _with_peer: bool) -> None:
