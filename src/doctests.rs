@@ -12,6 +12,9 @@ struct Experts;
 #[doc = include_str!("../docs/layers.md")]
 struct Layers;
 
+#[doc = include_str!("../docs/lora.md")]
+struct Lora;
+
 #[doc = include_str!("../docs/parallelism.md")]
 struct Parallelism;
 
