@@ -16,11 +16,7 @@ pub(super) struct Given(BTreeMap<String, Vec<OsString>>);
 
 impl Given {
     /// Whether `flag`, or one that excludes it, is given.
-    pub fn overrides<T: Args>(&self, flag: &str) -> bool {
-        self.overrides_in(&command::<T>(), flag)
-    }
-
-    fn overrides_in(&self, command: &Command, flag: &str) -> bool {
+    pub fn overrides(&self, command: &Command, flag: &str) -> bool {
         let Some(arg) = command.get_arguments().find(|arg| arg.get_long() == flag.strip_prefix("--")) else {
             return false;
         };
@@ -36,7 +32,7 @@ impl Given {
     pub fn parse_over<T: Args>(&self, defaults: &Flags) -> Result<T> {
         let command = command::<T>();
         let mut words = Vec::new();
-        for (flag, values) in defaults.iter().filter(|(flag, _)| !self.overrides_in(&command, flag)) {
+        for (flag, values) in defaults.iter().filter(|(flag, _)| !self.overrides(&command, flag)) {
             words.extend(spell(flag, values));
         }
         for arg in command.get_arguments() {
@@ -58,7 +54,7 @@ pub fn excludes(command: &Command, a: &Arg, b: &Arg) -> bool {
     command.get_arg_conflicts_with(a).contains(&b) || command.get_arg_conflicts_with(b).contains(&a)
 }
 
-fn command<T: Args>() -> Command {
+pub(super) fn command<T: Args>() -> Command {
     let mut command = T::augment_args(Command::new("train").no_binary_name(true));
     command.build();
     command

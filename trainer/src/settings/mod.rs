@@ -11,6 +11,7 @@ pub(crate) mod values;
 
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
+use std::sync::LazyLock;
 
 pub use flatshard_data::settings::{DataSettings, ModelSettings, TokenizerSettings};
 
@@ -67,7 +68,9 @@ impl Settings {
 
     /// Whether the user gave the flag of this long name, or one that excludes it.
     pub(crate) fn is_given(&self, flag: &str) -> bool {
-        self.given.overrides::<Self>(flag)
+        // The planner asks thousands of times.
+        static COMMAND: LazyLock<clap::Command> = LazyLock::new(given::command::<Settings>);
+        self.given.overrides(&COMMAND, flag)
     }
 
     /// The command line with only the flags of these ids.
