@@ -24,8 +24,8 @@ cargo check -q --locked --target $target --no-default-features --features models
 
 # A test cannot start itself again under emulation, so those that need processes are left out.
 skipped=(processes:: launcher::)
-[ "${1:-}" = --full ] || skipped+=(1_to_8_ranks threads_and_alignment
-    attention::tests::{causal_dropout,common_head,many_short,non_causal,odd_shapes,repeated,windows})
+[ "${1:-}" = --full ] || skipped+=(1_to_8_ranks threads_and_alignment a_processor_without_vectors gated_units_and
+    attention::tests::{causal_dropout,common_head,dropout_of_zero,ends_need,many_short,non_causal,odd_shapes,repeated,windows})
 cargo test -q --locked --target $target -p flatshard-kernels -p flatshard-collectives --tests -- "${skipped[@]/#/--skip=}"
 [ "${1:-}" = --full ] || exit 0
 
