@@ -113,7 +113,7 @@ impl Layout {
                 let mut offset = end;
                 // Every rank numbers the scales of all experts, since all compare them in one collective.
                 let (all_scales, own_scales) = match &spec.params[run[0]] {
-                    only if only.experts && run.len() == 1 => {
+                    only if only.experts && run.len() == 1 && zeros[only.index] == 0 => {
                         let experts = only.shape[0];
                         (experts.max(1), share(experts, mesh.expert_groups, mesh.index(MeshAxis::Expert)))
                     }

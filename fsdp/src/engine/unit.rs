@@ -37,7 +37,8 @@ impl Unit<'_> {
     }
 
     /// The scale of a [weight](Self::weight) that is in FP8, for [`View::scaled`]. `None` for any other. For
-    /// [experts](crate::ModelSpec::experts) it is a column, with a row for each of this rank's.
+    /// [experts](crate::ModelSpec::experts) it is a column, with a row for each of this rank's,
+    /// unless they are padded or adjacent to others.
     pub fn weight_scale(&self, param: ParamId) -> Result<Option<View<'_>>> {
         let plan = &self.executor.plan;
         fp8::lend_scale(plan, self.views, plan.param_info(param)?)

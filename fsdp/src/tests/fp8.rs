@@ -134,3 +134,15 @@ fn frozen_weights_stay_in_bf16() {
     });
     assert_eq!(found, (DType::BF16, false));
 }
+
+#[test]
+fn padded_experts_share_one_scale() {
+    let mut spec = crate::ModelSpec::new();
+    let unit = spec.unit("unit");
+    let experts = spec.param(unit, "experts", [12, 1], crate::Init::constant(0.0));
+    spec.experts(experts);
+    spec.allow_fp8(experts);
+    let padded = spec.adjacent_with_padding(&[(experts, 1)]);
+    let plan = crate::Plan::new(&spec, &Options::new().precision(Precision::Fp8), 1, 0).unwrap();
+    assert_eq!(plan.param_info(padded).unwrap().scale_count, 1);
+}
