@@ -171,7 +171,8 @@ impl<'a> MainGrad<'a> {
             let touched = &mut self.executor.grad_tracker.borrow_mut().touched;
             for &member in self.members {
                 let whole = plan.layout.params[member].range();
-                touched[member] |= whole.is_empty() || whole.start.max(range.start) < whole.end.min(range.end);
+                touched[member] |=
+                    plan.spec.params[member].elements() == 0 || whole.start.max(range.start) < whole.end.min(range.end);
             }
         }
         self.target
