@@ -3,7 +3,7 @@
 use std::any::Any;
 use std::ffi::c_void;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -27,6 +27,8 @@ pub struct CudaStream {
     staging: Mutex<Option<Staging>>,
     attachments: Attachments,
     is_beside_collectives: AtomicBool,
+    is_batch_invariant: AtomicBool,
+    outside_contacts: AtomicU64,
 }
 
 impl CudaStream {
@@ -59,6 +61,8 @@ impl CudaStream {
             staging: Mutex::default(),
             attachments: Attachments::default(),
             is_beside_collectives: AtomicBool::new(false),
+            is_batch_invariant: AtomicBool::new(false),
+            outside_contacts: AtomicU64::new(0),
         }
     }
 
@@ -79,6 +83,29 @@ impl CudaStream {
 
     pub(crate) fn is_beside_collectives(&self) -> bool {
         self.is_beside_collectives.load(Ordering::Relaxed)
+    }
+
+    /// Asks for matmuls in which a row's bits do not depend on the other rows. Hopper has those for 16-bit types.
+    pub fn set_batch_invariant(&self, is_invariant: bool) {
+        self.is_batch_invariant.store(is_invariant, Ordering::Relaxed);
+    }
+
+    pub(crate) fn is_batch_invariant(&self) -> bool {
+        self.is_batch_invariant.load(Ordering::Relaxed)
+    }
+
+    /// A caller's stream may be the default one, which CUDA cannot record.
+    pub(crate) fn can_capture(&self) -> bool {
+        self.owned && self.context.stand_in.is_none()
+    }
+
+    /// How often it has dealt with the host or with an event, which a CUDA graph could not repeat.
+    pub(crate) fn outside_contacts(&self) -> u64 {
+        self.outside_contacts.load(Ordering::Relaxed)
+    }
+
+    fn note_contact(&self) {
+        self.outside_contacts.fetch_add(1, Ordering::Relaxed);
     }
 
     /// This stream's one `T`, such as a library's workspace, made on first use.
@@ -111,15 +138,18 @@ impl CudaStream {
     }
 
     pub(crate) fn is_idle(&self) -> Result<bool> {
+        self.note_contact();
         // SAFETY: the stream is alive.
         query(&self.context, |driver| unsafe { (driver.cuStreamQuery)(self.handle) })
     }
 
     pub(crate) fn record(&self, event: &CudaEvent) -> Result<()> {
+        self.note_contact();
         event.record(&self.context, self.handle)
     }
 
     pub(crate) fn wait(&self, event: &CudaEvent) -> Result<()> {
+        self.note_contact();
         // SAFETY: both handles are alive.
         self.context.call("awaiting an event", |d| unsafe { (d.cuStreamWaitEvent)(self.handle, event.handle, 0) })
     }
@@ -153,6 +183,7 @@ impl CudaStream {
 
     /// Queues a copy to memory of that size, through pinned memory so that the host does not wait.
     pub(crate) fn upload(&self, failure: &FirstError, to: u64, bytes: &[u8]) -> Result<()> {
+        self.note_contact();
         let mut staging = self.staging.lock();
         let staging = match &mut *staging {
             Some(staging) => staging,
@@ -179,6 +210,7 @@ impl CudaStream {
     /// # Safety
     /// The view must be contiguous, and `to` must hold its bytes until the copy has ended.
     pub(crate) unsafe fn download_async(&self, from: View<'_>, to: *mut u8) -> Result<()> {
+        self.note_contact();
         if from.is_empty() {
             return Ok(());
         }

@@ -36,7 +36,7 @@ impl Kernel {
         Self { program: self.program.define_type("U", dtype), ..self }
     }
 
-    pub(super) fn define(self, name: &str, value: usize) -> Self {
+    pub(super) fn define(self, name: &str, value: impl std::fmt::Display) -> Self {
         Self { program: self.program.define(name, value), ..self }
     }
 
@@ -45,7 +45,7 @@ impl Kernel {
     pub(super) fn whole_packs<'a>(self, width: usize, views: impl IntoIterator<Item = Option<View<'a>>>) -> Self {
         let aligned = |view: View| (view.address() as usize | (view.stride() * view.dtype().size())).is_multiple_of(16);
         let whole = width.is_multiple_of(8) && views.into_iter().flatten().all(aligned);
-        self.define("WHOLE_PACKS", whole.into())
+        self.define("WHOLE_PACKS", u8::from(whole))
     }
 
     pub(super) fn shared_bytes(self, shared_bytes: usize) -> Self {
@@ -80,7 +80,7 @@ impl Kernel {
 
 /// The same as `Matrix` in common.cuh.
 #[repr(C)]
-#[derive(Clone, Copy, bytemuck::NoUninit)]
+#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
 pub(super) struct Matrix {
     data: u64,
     stride: usize,
@@ -137,6 +137,7 @@ mod tests {
             &pooling::SOURCE,
             &rope::SOURCE,
             &routing::SOURCE,
+            &sample::SOURCE,
             &sharded::SOURCE,
             &squared_error::SOURCE,
             &sum::SOURCE,
@@ -157,7 +158,7 @@ mod tests {
             let norms = norms.map(|(width, centred)| {
                 Block::new(width)
                     .kernel("", dtype, other, centred)
-                    .define("WHOLE_ROWS", centred.into())
+                    .define("WHOLE_ROWS", u8::from(centred))
                     .define("HEADS", 1)
                     .whole_packs(width, [])
             });
@@ -166,6 +167,8 @@ mod tests {
         }
         let with_rope = Block::new(128).kernel("", BF16, BF16, false).define("WHOLE_ROWS", 0).define("ROPE", 1);
         kernels.push(with_rope.define("HEADS", 4).whole_packs(128, []));
+        kernels.push(cached_attention::plain(F32, 19));
+        kernels.extend([(BF16, 64), (F16, 200)].map(|(dtype, size)| cached_attention::on_tensor_cores(dtype, size)));
         for (kind, dtype) in Activation::ALL.into_iter().zip([F32, F16, BF16].into_iter().cycle()) {
             kernels.push(kind.kernel("", dtype));
         }

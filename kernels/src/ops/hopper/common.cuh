@@ -126,6 +126,8 @@ DEVICE u64 smem_descriptor(u32 tile, int offset, int panel_bytes) {
     FOUR(i), FOUR(i + 4), FOUR(i + 8), FOUR(i + 12), FOUR(i + 16), FOUR(i + 20), FOUR(i + 24), FOUR(i + 28)
 #define TEN(d) "%" #d "0, %" #d "1, %" #d "2, %" #d "3, %" #d "4, %" #d "5, %" #d "6, %" #d "7, %" #d "8, %" #d "9, "
 #define WGMMA(n) "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." TYPE "." TYPE
+// Replaces a macro by its value before `WGMMA` quotes it.
+#define WGMMA_OF(columns) WGMMA(columns)
 
 // The reverse of `load_matrices`.
 DEVICE void store_matrices(u32 address, const u32* from) {

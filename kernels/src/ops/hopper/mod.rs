@@ -20,6 +20,14 @@ pub(super) fn ptx_type(dtype: DType) -> &'static str {
     if dtype == DType::F16 { "\"f16\"" } else { "\"bf16\"" }
 }
 
+/// So many accumulators `c` of a `wgmma`: as its text lists them, and as its operands. Inline assembly must name and
+/// number each register, which C++ cannot do for any count.
+pub(super) fn numbered_accumulators(count: usize) -> (String, String) {
+    let numbers = Vec::from_iter((0..count).map(|number| format!("%{number}"))).join(", ");
+    let operands = Vec::from_iter((0..count).step_by(4).map(|first| format!("FOUR({first})"))).join(", ");
+    (format!("{{{numbers}}}"), operands)
+}
+
 /// Where blocks draw their work. Kernels leave it at zero, and those of one stream never run at once.
 pub(super) fn item_counter(gpu: &CudaStream) -> Result<u64> {
     struct Counter(Allocation);

@@ -47,10 +47,15 @@ fn multiply(stream: &Stream, a: Operand, b: Operand, out: View, write: Write) ->
     let check = &Check::with_sizes("matmul", stream, &[m, k, n]);
     check_product(check, stream, a, b, out)?;
     if let ((plain_a, Some(more_a)), (plain_b, Some(more_b))) = (a.split(), b.split()) {
-        if let Some(cuda) = stream.cuda()
-            && let Some(gemm) = hopper::Gemm::plain(cuda, a, b, out, write)
-        {
-            return gemm.launch(cuda);
+        let product = Product { a, b, out, write };
+        match stream.cuda() {
+            Some(cuda) if product.goes_in_order(cuda) && product.suits_tma() => return product.multiply_in_order(cuda),
+            Some(cuda) => {
+                if let Some(gemm) = hopper::Gemm::plain(cuda, a, b, out, write) {
+                    return gemm.launch(cuda);
+                }
+            }
+            None => {}
         }
         multiply(stream, plain_a, plain_b, out, write)?;
         return multiply(stream, more_a, more_b, out, Write::Add);
@@ -65,6 +70,9 @@ fn multiply(stream: &Stream, a: Operand, b: Operand, out: View, write: Write) ->
 fn multiply_on_gpu(cuda: &CudaStream, product: Product) -> Result<()> {
     if let Some(parts) = product.parts()? {
         return parts.into_iter().try_for_each(|part| multiply_on_gpu(cuda, part));
+    }
+    if product.goes_in_order(cuda) {
+        return product.multiply_in_order(cuda);
     }
     let Product { a, b, out, write } = product;
     match hopper::Gemm::plain(cuda, a, b, out, write) {

@@ -40,7 +40,7 @@ impl Block {
     }
 
     pub(in crate::ops) fn kernel(&self, name: &'static str, x: DType, weight: DType, centred: bool) -> Kernel {
-        (SOURCE.kernel(name, x).second_type(weight).define("CENTRED", centred.into()))
+        (SOURCE.kernel(name, x).second_type(weight).define("CENTRED", u8::from(centred)))
             .define("WIDTH", self.width)
             .define("LANES", self.lanes)
             .define("TEAMS", self.teams)
@@ -67,7 +67,7 @@ fn launch(
     let kernel = if norm.rotation.is_some() { kernel.define("ROPE", 1) } else { kernel };
     let table = norm.rotation.map(|rotation| rotation.table);
     let views = others.iter().copied().chain([Some(x), Some(norm.weight), norm.bias, table]);
-    let kernel = kernel.whole_packs(norm.width(), views).define("WHOLE_ROWS", (x.cols() == norm.width()).into());
+    let kernel = kernel.whole_packs(norm.width(), views).define("WHOLE_ROWS", u8::from(x.cols() == norm.width()));
     let heads = heads_at_once(x.cols() / norm.width(), norm.width());
     kernel.define("HEADS", heads).launch(cuda, [blocks(block.teams * heads), 1], block.lanes * block.teams, args)
 }

@@ -8,12 +8,6 @@ constexpr int PITCH = PADDED + 8;
 
 extern __shared__ __align__(16) u8 shared_bytes[];
 
-// Starts to copy 16 bytes, or to write zeros without reading.
-DEVICE void copy_async(void* to, const void* from, bool real = true) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(real ? 16 : 0)
-                 : "memory");
-}
-
 // Starts to copy rows `row..row + ROWS` of a head. Rows past the end of the sequence become zeros.
 template <int ROWS>
 DEVICE void fetch(T* tile, const Args& a, Matrix m, int batch, int row, int head) {
@@ -55,13 +49,6 @@ DEVICE void await_fetches() {
     __syncthreads();
 }
 
-DEVICE void mma(float* c, const u32* a, const u32* b) {
-    asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
-        "{%0, %1, %2, %3};"
-        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
-}
-
 // c = x·yᵀ for `M` strips of 16 rows of x.
 template <int M, int N>
 DEVICE void multiply_transposed(float (&c)[M][N], const T* x, const T* y) {
@@ -90,10 +77,7 @@ DEVICE void accumulate(float (&c)[M][N], const float (&weights)[M][K], const T* 
     UNROLL for (int m = 0; m < M; m++) pack_operand(weights[m], xs[m]);
     UNROLL for (int k = 0; k < K / 8; k++) {
         UNROLL for (int n = 0; n < N / 8; n++) {
-            asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                         : "=r"(ys[0]), "=r"(ys[1]), "=r"(ys[2]), "=r"(ys[3])
-                         : "r"(right + 2 * (16 * k * PITCH + 16 * n))
-                         : "memory");
+            load_transposed_matrices(ys, right + 2 * (16 * k * PITCH + 16 * n));
             UNROLL for (int m = 0; m < M; m++) {
                 mma(c[m] + 8 * n, xs[m] + 4 * k, ys);
                 mma(c[m] + 8 * n + 4, xs[m] + 4 * k, ys + 2);

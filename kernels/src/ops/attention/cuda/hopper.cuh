@@ -89,9 +89,6 @@ DEVICE void wgmma(float (&c)[N], const u32* a, u64 b) {
     }
 }
 
-// Replaces a macro by its value before `WGMMA` quotes it.
-#define WGMMA_OF(columns) WGMMA(columns)
-
 // The same, with a sum that runs down the rows of the right operand. `define_sum` in hopper.rs lists the registers.
 DEVICE void wgmma_down(float (&c)[WIDTH / 2], const u32* a, u64 b) {
     asm volatile(WGMMA_OF(WIDTH) " " SUM_OPERANDS ", 1, 1, 1, 1;"

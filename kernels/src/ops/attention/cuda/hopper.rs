@@ -1,14 +1,12 @@
 //! The launch of Hopper's kernels, which cover 16-bit heads that start and end at multiples of 16 bytes.
 
-use std::ops::Range;
-
 use bytemuck::{Pod, Zeroable};
 
 use super::args::{Args, Matrix};
 use super::variant::Variant;
 use crate::cuda::{CudaStream, Launch, Program};
 use crate::ops::attention::problem::Shape;
-use crate::ops::hopper::{CACHED_BYTES, Dimension, SHARED_BYTES, TensorMap, item_counter};
+use crate::ops::hopper::{CACHED_BYTES, Dimension, SHARED_BYTES, TensorMap, item_counter, numbered_accumulators};
 use crate::{DType, Result};
 
 macro_rules! source {
@@ -88,13 +86,12 @@ impl Persistent {
     }
 }
 
-/// Spells out the `wgmma` that adds to `width` columns. Inline assembly must name and number each of its registers, which
-/// C++ cannot do for any width.
+/// Spells out the `wgmma` that adds to `width` columns.
 fn define_sum(program: Program, width: usize) -> Program {
     let count = width / 2;
-    let numbers = |operands: Range<usize>| Vec::from_iter(operands.map(|number| format!("%{number}"))).join(", ");
-    let text = format!("\"{{{}}}, {{{}}}, %{}\"", numbers(0..count), numbers(count..count + 4), count + 4);
-    let accumulators = Vec::from_iter((0..count).step_by(4).map(|first| format!("FOUR({first})"))).join(", ");
+    let (registers, accumulators) = numbered_accumulators(count);
+    let [a, b, c, d, descriptor] = [0, 1, 2, 3, 4].map(|input| count + input);
+    let text = format!("\"{registers}, {{%{a}, %{b}, %{c}, %{d}}}, %{descriptor}\"");
     program.define("WIDTH", width).define("SUM_OPERANDS", text).define("SUM_ACCUMULATORS", accumulators)
 }
 

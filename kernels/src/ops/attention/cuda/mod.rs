@@ -22,6 +22,7 @@ const AMPERE: Program = Program::new(
         include_str!("../../dropout/mask.cuh"),
         include_str!("common.cuh"),
         include_str!("fragments.cuh"),
+        include_str!("../../mma.cuh"),
         include_str!("ampere.cu")
     ),
 );

@@ -4,6 +4,7 @@
 mod exponentials;
 mod extended;
 mod grouped;
+mod in_order;
 mod segments;
 #[cfg(test)]
 mod tests;
