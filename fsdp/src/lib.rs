@@ -37,3 +37,9 @@ pub use options::{Keep, Offload, Options, OuterStrategy, Precision, Strategy, Tr
 pub use plan::{MemoryKind, Plan};
 pub use schedule::Lane;
 pub use spec::{Element, Init, ModelSpec, ParamSpec, Visit};
+
+/// What the stock models generate with. Its methods are in traits, so that the types which `flatshard` exports come without them.
+pub mod generation {
+    pub use crate::engine::{FsdpGeneration, Gathered, PlanGeneration, SpecGeneration};
+    pub use crate::spec::Lifetime;
+}

@@ -211,6 +211,18 @@ pub(crate) struct ActivationSpec {
     pub(crate) cols: usize,
     /// The only visits that touch it, if it is a saved one.
     pub(crate) visits: Option<Vec<Visit>>,
+    pub(crate) lifetime: Lifetime,
+}
+
+/// When an activation holds its values. Those of passes and those of generation share their memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Lifetime {
+    /// From the engine's start.
+    Always,
+    /// Until the next generation, which leaves it zeroed.
+    Pass,
+    /// Within one generation, at whose start it is zeroed.
+    Generation,
 }
 
 /// The units, parameters and activations of a model, and the order in which a micro-batch visits the units.
@@ -443,7 +455,15 @@ impl ModelSpec {
     /// Adds a buffer to the memory plan. It starts as zeros, and only the caller writes it.
     pub fn activation(&mut self, name: impl Into<String>, element: Element, rows: usize, cols: usize) -> ActivationId {
         let id = ActivationId(self.activations.len(), Tag::new());
-        self.activations.push(ActivationSpec { id, name: name.into(), element, rows, cols, visits: None });
+        self.activations.push(ActivationSpec {
+            id,
+            name: name.into(),
+            element,
+            rows,
+            cols,
+            visits: None,
+            lifetime: Lifetime::Always,
+        });
         id
     }
 
@@ -463,6 +483,10 @@ impl ModelSpec {
         let id = self.activation(name, element, rows, cols);
         self.activations[id.0].visits = Some(visits.to_vec());
         id
+    }
+
+    pub(crate) fn generates(&self) -> bool {
+        self.activations.iter().any(|activation| activation.lifetime == Lifetime::Generation)
     }
 
     /// Sets the visits of a micro-batch. A unit may come any number of times, and a micro-batch may skip any visit.

@@ -9,7 +9,7 @@
 //!
 //! # Note [Between passes]
 //!
-//! Loading, saving and reading weights are in no schedule. They get their views from [`Executor::between_passes`], which
+//! Loading, saving, reading weights and generation are in no schedule. They get their views from [`Executor::between_passes`], which
 //! refuses while a pass is under way. A pass ends with the host's wait for all of it, so only updates can still be
 //! running, and such work is queued behind them on [`Lane::Update`], or waits for all streams first. Whatever writes waits
 //! for its stream before it returns. A GPU's kernels and copies reach offloaded memory as they do its own.
@@ -159,7 +159,10 @@ impl Executor {
             own_world,
             device: device.clone(),
             memory,
-            everything: Access { writes: vec![plan.engine_memory(), plan.host_memory()], ..Access::default() },
+            everything: Access {
+                writes: vec![plan.engine_memory(), plan.activations.shared_with_generation, plan.host_memory()],
+                ..Access::default()
+            },
             of_exchanges: Access::of_exchanges(&plan),
             in_pass: false,
             streams: streams.collect::<Result<_>>()?,
@@ -217,6 +220,14 @@ impl Executor {
 
     pub(crate) fn stream(&self, lane: Lane) -> &Stream {
         &self.streams[lane as usize]
+    }
+
+    /// For the visits that follow, during which collectives may hold some SMs.
+    pub(super) fn choose_matmuls(&self, is_beside_collectives: bool) {
+        if let Some(cuda) = self.device.stream().cuda() {
+            cuda.set_beside_collectives(is_beside_collectives);
+            cuda.set_batch_invariant(self.plan.options.deterministic && !self.plan.activations.gathered.is_empty());
+        }
     }
 
     pub(crate) fn synchronize(&self) -> Result<()> {

@@ -7,7 +7,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use flatshard_collectives::internal::WorldInternals;
-use flatshard_kernels::internal::{DeviceInternals, StreamInternals};
+use flatshard_kernels::internal::DeviceInternals;
 use flatshard_kernels::{Error, ErrorKind, Result, Stream, View, panic_message};
 
 use super::executor::{Cursor, Executor};
@@ -188,10 +188,9 @@ impl<'a> MicroBatch<'a> {
     fn visit<T>(&mut self, visit: Visit, work: impl FnOnce(Unit<'_>) -> Result<T>) -> Result<T> {
         let executor = self.executor;
         executor.check()?;
-        if let Some(cuda) = executor.device.stream().cuda() {
-            let is_busy = executor.world.collectives_take_time() && executor.plan.has_collectives_beside_matmuls(visit);
-            cuda.set_beside_collectives(is_busy);
-        }
+        executor.choose_matmuls(
+            executor.world.collectives_take_time() && executor.plan.has_collectives_beside_matmuls(visit),
+        );
         let place = || executor.plan.spec.describe(visit);
         let outcome = catch_unwind(AssertUnwindSafe(|| {
             let position = self.find(visit)?;

@@ -5,10 +5,12 @@ use std::ops::Range;
 use flatshard_kernels::{Result, Stream, View};
 
 use super::Fsdp;
+use super::executor::Executor;
 use super::fp8::lend_scale;
+use super::memory::Views;
 use super::unit::lend_weight;
 use crate::boxes::Boxes;
-use crate::plan::BucketUse;
+use crate::plan::{BucketUse, Region};
 use crate::schedule::{Action, Collective, HostCopy};
 use crate::{Lane, ParamSpec};
 
@@ -74,30 +76,11 @@ impl Fsdp {
         self.guarded(|fsdp| {
             let executor = &fsdp.executor;
             let plan = &fsdp.executor.plan;
-            executor.own_world.barrier("streaming weights")?;
-            // All on one stream, between two waits, so no event is needed.
-            let views = executor.between_passes(Lane::Compute)?;
+            let views = executor.begin_gathering("streaming weights")?;
             let stream = views.stream;
-            executor.synchronize()?;
-            if plan.layout.scales > 0 {
-                executor.perform(&Action::FitScales, views)?;
-                if let Some(call) = Collective::of_scales(plan) {
-                    executor.perform(&Action::Refresh(call), views)?;
-                }
-                executor.perform(&Action::Quantize, views)?;
-            }
             for (bucket, layout) in plan.layout.buckets.iter().enumerate() {
-                let pooled = plan.placements[bucket].pools_weights().then_some(0);
-                let whole = plan.weights(&BucketUse { bucket, pooled, staged: None, acquires: true, releases: true });
-                if let Some(call) = Collective::refresh(plan, bucket) {
-                    executor.perform(&Action::Refresh(call), views)?;
-                }
-                if let Some(copy) = HostCopy::of_weights(plan, bucket, whole) {
-                    executor.perform(&Action::Copy(copy), views)?;
-                }
-                if let Some(call) = Collective::unshard(plan, bucket, whole) {
-                    executor.perform(&Action::Collective(call), views)?;
-                }
+                let used = BucketUse::of_weights(bucket, plan.placements[bucket].pools_weights().then_some(0));
+                let whole = executor.gather_whole(&used, views)?;
                 for &index in &layout.params {
                     let param = &plan.spec.params[index];
                     let info = plan.layout.params[index];
@@ -111,5 +94,39 @@ impl Fsdp {
             fsdp.executor.stale = false;
             Ok(())
         })
+    }
+}
+
+impl Executor {
+    /// Readies the compute weights for [`Self::gather_whole`]. All is on one stream, between two waits, so no event is
+    /// needed. Collective.
+    pub(super) fn begin_gathering(&self, what: &str) -> Result<Views<'_>> {
+        self.own_world.barrier(what)?;
+        let views = self.between_passes(Lane::Compute)?;
+        self.synchronize()?;
+        if self.plan.layout.scales > 0 {
+            self.perform(&Action::FitScales, views)?;
+            if let Some(call) = Collective::of_scales(&self.plan) {
+                self.perform(&Action::Refresh(call), views)?;
+            }
+            self.perform(&Action::Quantize, views)?;
+        }
+        Ok(views)
+    }
+
+    /// Returns where the bucket then lies. Collective.
+    pub(super) fn gather_whole(&self, used: &BucketUse, views: Views<'_>) -> Result<Region> {
+        let plan = &self.plan;
+        let whole = plan.weights(used);
+        if let Some(call) = Collective::refresh(plan, used.bucket) {
+            self.perform(&Action::Refresh(call), views)?;
+        }
+        if let Some(copy) = HostCopy::of_weights(plan, used.bucket, whole) {
+            self.perform(&Action::Copy(copy), views)?;
+        }
+        if let Some(call) = Collective::unshard(plan, used.bucket, whole) {
+            self.perform(&Action::Collective(call), views)?;
+        }
+        Ok(whole)
     }
 }

@@ -2,6 +2,8 @@
 //!
 //! Each has memory of its own, unless it is a saved one and those are offloaded. It is then on the device only around its
 //! forward visits and around its backward visits, both times in one place, which it shares with others.
+//!
+//! Generation never runs during a pass. So its buffers, and the weights that it gathers, lie over those of passes.
 
 use std::cmp::Reverse;
 use std::collections::HashMap;
@@ -10,9 +12,10 @@ use std::ops::Range;
 use flatshard_kernels::{DType, Result, ensure};
 
 use super::arena::{ALIGNMENT, Arena, MemoryKind, Space};
-use super::pool::{FirstFit, PassKind, Route};
+use super::pool::{BucketUse, FirstFit, PassKind, Route};
 use super::region::Region;
 use crate::layout::MAX_ELEMENTS;
+use crate::spec::Lifetime;
 use crate::{ModelSpec, Offload, Options, Visit};
 
 /// One visit's use of an offloaded activation.
@@ -36,6 +39,10 @@ pub(crate) struct Activations {
     pub(crate) resident: Region,
     /// With those that do not. They come last, in an allocation of their own, since the caller may keep them.
     pub(crate) all: Region,
+    /// All that generation writes.
+    pub(crate) shared_with_generation: Region,
+    /// Where it finds each bucket. It is empty if the model does not generate.
+    pub(crate) gathered: Vec<BucketUse>,
 }
 
 /// A saved activation that is offloaded.
@@ -54,20 +61,26 @@ impl Activations {
         routes: &mut [Route; 2],
     ) -> Result<Self> {
         let start = arena.end(Space::Device);
-        let mut regions = Vec::new();
+        let mut regions = vec![Region { offset: 0, len: 0, dtype: DType::U8 }; spec.activations.len()];
         let mut saved = Vec::new();
         let mut elements = 0usize;
-        for (index, activation) in spec.activations.iter().enumerate() {
+        let of = |lifetime| spec.activations.iter().enumerate().filter(move |(_, one)| one.lifetime == lifetime);
+        let mut shared_start = start;
+        for (index, activation) in [Lifetime::Always, Lifetime::Pass, Lifetime::Generation].into_iter().flat_map(of) {
             let len = activation.rows.saturating_mul(activation.cols);
             elements = elements.saturating_add(len);
             ensure!(elements <= MAX_ELEMENTS, "with {} the activations pass 2^48 elements", activation.name);
             let dtype = activation.element.dtype(options.precision);
+            regions[index] = Region { offset: 0, len, dtype };
             match activation.visits.as_deref().filter(|_| options.offloads(Offload::Activations) && len > 0) {
                 Some(visits) => {
                     saved.push(Saved { index, bytes: (len * dtype.size()).next_multiple_of(ALIGNMENT), visits });
-                    regions.push(Region { offset: 0, len, dtype });
                 }
-                None => regions.push(arena.take(MemoryKind::Activations, dtype, len)),
+                None if activation.lifetime == Lifetime::Generation => {}
+                None => regions[index] = arena.take(MemoryKind::Activations, dtype, len),
+            }
+            if activation.lifetime == Lifetime::Always {
+                shared_start = arena.end(Space::Device);
             }
         }
         let since_start =
@@ -75,7 +88,34 @@ impl Activations {
         let resident = since_start(arena);
         let pool_bytes = pool(&mut saved, options, arena, routes, &mut regions);
         arena.take(MemoryKind::Activations, DType::U8, pool_bytes);
-        Ok(Self { regions, resident, all: since_start(arena) })
+        let shared_with_generation = Region { offset: shared_start, len: 0, dtype: DType::U8 };
+        Ok(Self { regions, resident, all: since_start(arena), shared_with_generation, gathered: Vec::new() })
+    }
+
+    /// Adds generation's buffers. `buckets` are the bytes of each that must be gathered, whose offsets count from `pool`.
+    pub(super) fn place_generation(
+        &mut self,
+        spec: &ModelSpec,
+        buckets: impl Iterator<Item = Option<usize>>,
+        pool: Region,
+        arena: &mut Arena,
+    ) {
+        let shared = &mut self.shared_with_generation;
+        let mut take = |bytes: usize| {
+            let offset = shared.bytes().end;
+            shared.len += bytes.next_multiple_of(ALIGNMENT);
+            offset
+        };
+        for (region, activation) in self.regions.iter_mut().zip(&spec.activations) {
+            if activation.lifetime == Lifetime::Generation {
+                region.offset = take(region.bytes().len());
+            }
+        }
+        for (bucket, bytes) in buckets.enumerate() {
+            self.gathered.push(BucketUse::of_weights(bucket, bytes.map(|bytes| take(bytes) - pool.offset)));
+        }
+        let beyond = shared.bytes().end.saturating_sub(arena.end(Space::Device));
+        self.all.len += arena.take(MemoryKind::Generation, DType::U8, beyond).len;
     }
 }
 

@@ -27,6 +27,8 @@ pub enum MemoryKind {
     Activations,
     /// The step's totals, an optimizer's whole matrices, and the temporary gradient when fusion is off.
     Scratch,
+    /// What the gathered weights and the key-value cache of generation need beyond the memory of the activations.
+    Generation,
 }
 
 impl MemoryKind {
@@ -39,6 +41,7 @@ impl MemoryKind {
         Self::Buckets,
         Self::Activations,
         Self::Scratch,
+        Self::Generation,
     ];
 
     /// Its name in lower case, with underscores.
@@ -51,6 +54,7 @@ impl MemoryKind {
             Self::Buckets => "buckets",
             Self::Activations => "activations",
             Self::Scratch => "scratch",
+            Self::Generation => "generation",
         }
     }
 }

@@ -197,7 +197,13 @@ impl Plan {
         let readout = arena.take(MemoryKind::Scratch, DType::I64, readout);
         let staging = arena.take(MemoryKind::Scratch, DType::F32, staging);
 
-        let activations = Activations::place(&spec, &options, &mut arena, &mut routes)?;
+        let mut activations = Activations::place(&spec, &options, &mut arena, &mut routes)?;
+        if spec.generates() {
+            let buckets = layout.buckets.iter().zip(&placements);
+            let bytes =
+                buckets.map(|(bucket, placed)| placed.pools_weights().then(|| bucket.len * bucket.dtype.size()));
+            activations.place_generation(&spec, bytes, pool, &mut arena);
+        }
 
         let plan = Self {
             local_grads,

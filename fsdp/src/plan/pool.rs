@@ -32,6 +32,13 @@ pub(crate) struct BucketUse {
     pub(crate) releases: bool,
 }
 
+impl BucketUse {
+    /// One outside any route.
+    pub(crate) fn of_weights(bucket: usize, pooled: Option<usize>) -> Self {
+        Self { bucket, pooled, staged: None, acquires: true, releases: true }
+    }
+}
+
 /// A visit, and the buckets that are open during it.
 #[derive(Clone, Debug)]
 pub(crate) struct VisitPlan {
