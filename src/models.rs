@@ -1,4 +1,4 @@
-//! The stock language models, with the cross-entropy loss or one's own. [`Config`] lists their families.
+//! The stock language models, with cross-entropy, [`Dpo`], [`Grpo`] or a loss of one's own, and generation. [`Config`] lists their families.
 //!
 //! ```
 //! use flatshard::models::{Batch, Blueprint, Config, LanguageModel, ModelOptions};
@@ -19,4 +19,7 @@
 //! # Ok::<(), flatshard::Error>(())
 //! ```
 
-pub use flatshard_models::{Backbone, Batch, Blueprint, Config, LanguageModel, ModelOptions};
+pub use flatshard_models::{
+    Backbone, Batch, Blueprint, Completion, Config, Dpo, DpoReport, Grpo, GrpoReport, LanguageModel, ModelOptions,
+    Prompt, Reference, Sampling,
+};

@@ -8,6 +8,7 @@
 use std::collections::HashMap;
 use std::ops::RangeInclusive;
 
+use flatshard_fsdp::generation::{Lifetime, SpecGeneration};
 use flatshard_fsdp::{ActivationId, Element, Init, MeshAxis, ModelSpec, ParamId, UnitId, Visit};
 use flatshard_kernels::{DType, Error, Result, ensure};
 
@@ -44,7 +45,7 @@ pub(crate) struct Collective {
     pub len: usize,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Parameter {
     pub name: String,
     pub shape: Vec<usize>,
@@ -71,7 +72,26 @@ struct Allocation {
     len: usize,
     /// The only ones that use it, if it is kept from a forward to a backward visit.
     visits: Vec<Visit>,
+    /// Whether its values must outlast a pass.
+    is_lasting: bool,
 }
+
+impl Allocation {
+    fn new(name: &str, element: Element) -> Self {
+        Self { name: name.to_owned(), element, len: 0, visits: Vec::new(), is_lasting: false }
+    }
+}
+
+/// The units and weights of a graph, for a second one to use. See Note [Generation has a graph of its own].
+#[derive(Clone)]
+pub(crate) struct FirstGraph {
+    pub units: Vec<UnitId>,
+    pub stacks: Vec<Stack>,
+    pub has_fp8_weights: bool,
+}
+
+/// Adjacent parameters, each with its rows of zeros, and their id together.
+type Stack = (Vec<(ParamId, usize)>, ParamId);
 
 /// What layers declare themselves in.
 pub(crate) struct Builder<'a> {
@@ -96,10 +116,12 @@ pub(crate) struct Builder<'a> {
     pub tied_heads: Vec<[String; 2]>,
     /// Whether a parameter's name stands for the earlier one that has it.
     pub ties: bool,
+    /// If this is a model's second graph, which generates: what it takes over from the first.
+    pub first_graph: Option<FirstGraph>,
     /// Of the current layer's parameters.
     pub mistake: Option<Error>,
     parameters_by_name: HashMap<String, usize>,
-    stacks: Vec<(Vec<(ParamId, usize)>, ParamId)>,
+    stacks: Vec<Stack>,
     allocations: Vec<Allocation>,
     by_name: HashMap<String, usize>,
 }
@@ -120,18 +142,39 @@ impl<'a> Builder<'a> {
             linear_modules: Vec::new(),
             tied_heads: Vec::new(),
             ties: false,
+            first_graph: None,
             mistake: None,
             parameters_by_name: HashMap::new(),
             stacks: Vec::new(),
-            allocations: vec![Allocation { name: "FP8 scales".into(), element: F32, len: 0, visits: Vec::new() }],
+            allocations: vec![Allocation::new("FP8 scales", F32)],
             by_name: HashMap::new(),
+        }
+    }
+
+    /// Makes it declare no unit and no parameter, and use those of an earlier graph with the same layers.
+    pub fn follow(&mut self, first: &FirstGraph, parameters: &[Parameter]) {
+        self.parameters = parameters.iter().map(|known| Parameter { is_trained: false, ..known.clone() }).collect();
+        self.parameters_by_name = parameters.iter().map(|known| known.name.clone()).zip(0..).collect();
+        self.stacks.clone_from(&first.stacks);
+        self.first_graph = Some(first.clone());
+        self.ties = true;
+    }
+
+    /// What a second graph would take over.
+    pub fn as_first_graph(&mut self) -> FirstGraph {
+        self.rows = Rows::Tokens;
+        FirstGraph {
+            units: self.units.iter().map(|unit| unit.id).collect(),
+            stacks: self.stacks.clone(),
+            has_fp8_weights: self.trains_in_fp8(),
         }
     }
 
     pub fn start_unit(&mut self, name: &str) {
         self.unit = self.units.len();
         self.prefix.clear();
-        let id = self.spec.unit(name);
+        let known = self.first_graph.as_ref().and_then(|first| first.units.get(self.unit).copied());
+        let id = known.unwrap_or_else(|| self.spec.unit(name));
         self.units.push(DeclaredUnit {
             id,
             saves: false,
@@ -143,11 +186,26 @@ impl<'a> Builder<'a> {
 
     /// Declares the allocations, now that their sizes are known.
     pub fn allocate(&mut self) -> Vec<ActivationId> {
-        let declare = |Allocation { name, element, len, visits }| match visits.is_empty() {
-            true => self.spec.activation(name, element, 1, len),
-            false => self.spec.saved_activation(name, element, 1, len, &visits),
+        let lifetime = match (&self.first_graph, self.options.generation) {
+            (Some(_), _) => Lifetime::Generation,
+            (None, Some(_)) => Lifetime::Pass,
+            (None, None) => Lifetime::Always,
+        };
+        let declare = |Allocation { name, element, len, visits, is_lasting }| {
+            let id = match visits.is_empty() || lifetime == Lifetime::Generation {
+                true => self.spec.activation(name, element, 1, len),
+                false => self.spec.saved_activation(name, element, 1, len, &visits),
+            };
+            self.spec.set_lifetime(id, if is_lasting { Lifetime::Always } else { lifetime });
+            id
         };
         self.allocations.drain(..).map(declare).collect()
+    }
+
+    /// Says that generation may not overwrite it.
+    pub fn lasting(&mut self, buffer: Buffer) -> Buffer {
+        self.allocations[buffer.allocation].is_lasting = true;
+        buffer
     }
 
     pub fn param(&mut self, name: &str, shape: &[usize], init: Init, role: Role) -> ParamId {
@@ -195,7 +253,8 @@ impl<'a> Builder<'a> {
     pub fn trains_in_fp8(&self) -> bool {
         let options = &self.options;
         // Frozen weights stay in bf16.
-        options.fp8 == Some(true) && options.has_backward() && options.lora.is_none() && self.rows == Rows::Tokens
+        let has_fp8_weights = options.fp8 == Some(true) && options.has_backward() && options.lora.is_none();
+        self.first_graph.as_ref().map_or(has_fp8_weights, |first| first.has_fp8_weights) && self.rows == Rows::Tokens
     }
 
     /// That of a table with a row for each word.
@@ -256,7 +315,10 @@ impl<'a> Builder<'a> {
             "{name} cannot be tied here, since the two layers cut it differently across the tensor-parallel and \
              context-parallel ranks; tie it to a layer of its own kind"
         );
-        if parameter.unit != self.unit && !self.units[self.unit].opened.contains(&parameter.unit) {
+        if parameter.unit != self.unit
+            && self.first_graph.is_none()
+            && !self.units[self.unit].opened.contains(&parameter.unit)
+        {
             self.spec.opens(self.units[self.unit].id, self.units[parameter.unit].id);
             self.units[self.unit].opened.push(parameter.unit);
         }
@@ -287,7 +349,7 @@ impl<'a> Builder<'a> {
     pub fn scratch_of(&mut self, name: &str, element: Element, rows: usize, cols: usize) -> Buffer {
         let allocation = *self.by_name.entry(name.to_owned()).or_insert(self.allocations.len());
         if allocation == self.allocations.len() {
-            self.allocations.push(Allocation { name: name.to_owned(), element, len: 0, visits: Vec::new() });
+            self.allocations.push(Allocation::new(name, element));
         }
         let len = &mut self.allocations[allocation].len;
         *len = rows.saturating_mul(cols).max(*len);

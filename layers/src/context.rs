@@ -21,6 +21,10 @@ pub(crate) struct Extent {
     /// Whether positions do anything but count up in each sequence.
     pub has_positions: bool,
     pub is_training: bool,
+    /// Whether linear layers add their adapters.
+    pub adapts: bool,
+    /// If attention goes by spans of tokens: how many there are, and the tokens of the longest.
+    pub spans: Option<[usize; 2]>,
     pub mesh: DeviceMesh,
 }
 
@@ -37,6 +41,8 @@ pub(crate) struct LayoutBuffers {
     pub attention_mask: Option<Buffer>,
     /// `[tokens, 2]` and `[samples, 2]`: each row's 64 random bits, if there is any dropout.
     pub dropout_keys: Option<[Buffer; 2]>,
+    /// `[tokens, words]`: a [`TokenSpan`](ops::TokenSpan) in each of its first rows, if the model generates.
+    pub spans: Option<Buffer>,
     pub balance: Balance,
 }
 

@@ -47,3 +47,10 @@ pub use layers::pooling::Pooling;
 pub use layers::rope::{RopeConfig, RopeScaling};
 pub use model::{Gradients, Model, RoutingReport};
 pub use options::ModelOptions;
+
+/// What the stock models generate with.
+pub mod generation {
+    pub use crate::batch::mix;
+    pub use crate::model::{Decoder, DecoderBlueprint, Decoding, NextToken, TokenRun};
+    pub use crate::options::GenerationRoom;
+}

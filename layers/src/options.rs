@@ -8,6 +8,7 @@ use crate::parallel::Scope;
 
 /// Kernels count a micro-batch's tokens in 32 bits.
 const MAX_TOKENS: usize = 1 << 24;
+const MAX_CACHED_TOKENS: usize = 1 << 30;
 const MAX_MODEL_PARALLEL: usize = 1 << 16;
 
 /// The largest micro-batch that a model takes, and how it spends memory on it.
@@ -30,6 +31,17 @@ pub struct ModelOptions {
     pub(crate) pads_widths: bool,
     pub(crate) frozen: Vec<String>,
     pub(crate) lora: Option<Lora>,
+    pub(crate) generation: Option<GenerationRoom>,
+    pub(crate) temperature: f32,
+}
+
+/// What a model has memory for when it generates.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct GenerationRoom {
+    /// How many samples get their next token at once.
+    pub samples: usize,
+    /// The rows of the key-value cache.
+    pub cached_tokens: usize,
 }
 
 impl ModelOptions {
@@ -52,6 +64,8 @@ impl ModelOptions {
             pads_widths: true,
             frozen: Vec::new(),
             lora: None,
+            generation: None,
+            temperature: 1.0,
         }
     }
 
@@ -151,9 +165,34 @@ impl ModelOptions {
         Self { lora: Some(lora), ..self }
     }
 
+    /// Lets a stock model generate, up to `samples` at once, with a key-value cache of `cached_tokens`. A sample holds
+    /// those of its prompt, which its group shares, and room for all its new ones. The cache and the gathered weights lie
+    /// in the memory of the training activations, and take more only if they need more.
+    #[must_use]
+    pub fn generation(self, samples: usize, cached_tokens: usize) -> Self {
+        Self { generation: Some(GenerationRoom { samples, cached_tokens }), ..self }
+    }
+
+    /// Divides a stock model's logits by this, for its loss, its log-probabilities and its generation alike. GRPO samples
+    /// at this temperature.
+    #[must_use]
+    pub fn temperature(self, temperature: f32) -> Self {
+        Self { temperature, ..self }
+    }
+
+    /// What [`temperature`](Self::temperature) was given, or 1.
+    pub fn logit_temperature(&self) -> f32 {
+        self.temperature
+    }
+
     /// The most tokens of a sequence.
     pub fn seq_length(&self) -> usize {
         self.seq_length
+    }
+
+    /// Whether it has adapters, and trains nothing else.
+    pub fn has_only_adapters(&self) -> bool {
+        self.lora.as_ref().is_some_and(|lora| lora.modules_to_save.is_empty())
     }
 
     /// Whether weights with a smaller vocabulary may load.
@@ -162,7 +201,7 @@ impl ModelOptions {
     }
 
     /// The tokens of a full micro-batch.
-    pub(crate) fn tokens(&self) -> usize {
+    pub fn tokens(&self) -> usize {
         self.sequences.saturating_mul(self.seq_length)
     }
 
@@ -213,6 +252,14 @@ impl ModelOptions {
             self.tensor_parallel,
             self.context_parallel
         );
+        let temperature = self.temperature;
+        ensure!(temperature.is_normal() && temperature > 0.0, "the temperature must be positive, not {temperature}");
+        if let Some(GenerationRoom { samples, cached_tokens }) = self.generation {
+            ensure!(
+                samples > 0 && (1..MAX_CACHED_TOKENS).contains(&cached_tokens),
+                "generation needs room for a sample and for 1 to {MAX_CACHED_TOKENS} tokens, not {samples} and {cached_tokens}"
+            );
+        }
         self.lora.as_ref().map_or(Ok(()), lora::check)
     }
 

@@ -72,7 +72,10 @@ impl Backbone {
     /// Adds the model's own head to the graph's current unit, with the cross-entropy of the next token.
     pub fn lm_head(&mut self, graph: &mut Graph) -> Loss {
         let earlier_parameters = graph.spec().params().len();
-        let loss = graph.lm_head(self.last_hidden_state, &self.config.decoder().head);
+        let temperature = graph.options().logit_temperature();
+        let hidden = self.last_hidden_state;
+        let hidden = if temperature == 1.0 { hidden } else { graph.scale(hidden, temperature.recip()) };
+        let loss = graph.lm_head(hidden, &self.config.decoder().head);
         self.parameters.extend(graph.spec().params().skip(earlier_parameters).cloned());
         *self.lm_head.insert(loss)
     }

@@ -1,5 +1,7 @@
 //! The tokens of one micro-batch of a language model.
 
+use std::ops::Range;
+
 use flatshard_kernels::{Result, ensure};
 use flatshard_layers as nn;
 
@@ -52,6 +54,18 @@ impl<'a> Batch<'a> {
     #[must_use]
     pub fn sample_ids(self, ids: &'a [u64]) -> Self {
         Self { sample_ids: Some(ids), ..self }
+    }
+
+    /// The tokens of each sample that is not all padding.
+    pub(crate) fn samples(&self) -> Vec<Range<usize>> {
+        let starts_sample = |token: usize| match self.places {
+            Some(places) => places.get(token) == Some(&0),
+            None => token.is_multiple_of(self.seq_length),
+        };
+        let count = self.tokens.len();
+        let edges = Vec::from_iter((0..count).filter(|&token| starts_sample(token)).chain([count]));
+        let is_real = |token: usize| self.attention_mask.is_none_or(|mask| mask.get(token) == Some(&true));
+        edges.windows(2).map(|pair| pair[0]..pair[1]).filter(|tokens| tokens.clone().any(is_real)).collect()
     }
 
     /// The same sequences and samples, without any data yet.

@@ -2,6 +2,7 @@
 
 use flatshard_fsdp::ModelSpec;
 use flatshard_kernels::Result;
+use flatshard_layers::generation::DecoderBlueprint;
 use flatshard_layers::{self as nn, Graph, Loss, ModelOptions};
 
 use crate::backbone::Backbone;
@@ -14,6 +15,8 @@ pub struct Blueprint {
     pub(crate) backbone: Backbone,
     pub(crate) head: Loss,
     pub(crate) graph: nn::Blueprint,
+    pub(crate) decoder: Option<DecoderBlueprint>,
+    pub(crate) options: ModelOptions,
 }
 
 impl Blueprint {
@@ -22,7 +25,12 @@ impl Blueprint {
         let mut graph = Graph::new(spec, options);
         let mut backbone = Backbone::new(&mut graph, config)?;
         let head = backbone.lm_head(&mut graph);
-        Ok(Self { backbone, head, graph: graph.finish()? })
+        let graph = graph.finish()?;
+        let decoder = DecoderBlueprint::new(spec, &graph, config.vocab_size(), |graph| {
+            Backbone::new(graph, config)?.lm_head(graph);
+            Ok(())
+        })?;
+        Ok(Self { backbone, head, graph, decoder, options: options.clone() })
     }
 
     /// The elements of all parameters.

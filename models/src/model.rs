@@ -1,17 +1,19 @@
 //! A stock model on an engine, and what can be done with one micro-batch of it.
 
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use flatshard_collectives::World;
 use flatshard_fsdp::{Fsdp, MicroBatch};
 use flatshard_kernels::{Result, ensure};
-use flatshard_layers::{self as nn, Gradients, Loss, RoutingReport};
+use flatshard_layers::generation::Decoder;
+use flatshard_layers::{self as nn, Gradients, Loss, ModelOptions, RoutingReport};
 
 use crate::backbone::Backbone;
 use crate::batch::Batch;
 use crate::blueprint::Blueprint;
+use crate::config::Config;
 
 /// A decoder-only transformer on the engine. Each method takes the pass of one micro-batch.
 ///
@@ -21,6 +23,8 @@ pub struct LanguageModel {
     backbone: Backbone,
     head: Loss,
     model: nn::Model,
+    pub(crate) decoder: Option<Decoder>,
+    pub(crate) options: ModelOptions,
     /// The hash of the micro-batch whose activations wait for [`Self::backward`], or 0.
     waiting: AtomicU64,
 }
@@ -28,8 +32,10 @@ pub struct LanguageModel {
 impl LanguageModel {
     /// Joins a model to the engine that was built from the spec in which it is declared.
     pub fn new(blueprint: Blueprint, fsdp: &Fsdp) -> Result<Self> {
-        let Blueprint { backbone, head, graph } = blueprint;
-        Ok(Self { backbone, head, model: nn::Model::new(graph, fsdp)?, waiting: AtomicU64::new(0) })
+        let Blueprint { backbone, head, graph, decoder, options } = blueprint;
+        let model = nn::Model::new(graph, fsdp)?;
+        let decoder = decoder.map(|decoder| Decoder::new(decoder, fsdp)).transpose()?;
+        Ok(Self { backbone, head, model, decoder, options, waiting: AtomicU64::new(0) })
     }
 
     /// Loads the safetensors files of a model folder. Each rank reads only its own shards, and refuses a weight that is
@@ -57,7 +63,12 @@ impl LanguageModel {
     /// Runs the forward pass, waits for it, and returns the log-probability of each target: 0 for an ignored one.
     /// For a loss of one's own, follow it with [`Self::backward`] in the same pass.
     pub fn log_probabilities(&self, pass: &mut MicroBatch, batch: Batch) -> Result<Vec<f32>> {
-        self.model.forward(pass, &self.begin(batch)?)?;
+        self.log_probabilities_with(pass, batch, true)
+    }
+
+    pub(crate) fn log_probabilities_with(&self, pass: &mut MicroBatch, batch: Batch, adapts: bool) -> Result<Vec<f32>> {
+        let inputs = self.begin(batch)?;
+        self.model.forward(pass, &if adapts { inputs } else { inputs.without_adapters() })?;
         let losses = self.model.losses(self.head)?;
         if pass.is_training() {
             self.waiting.store(hash(pass, batch), Ordering::Relaxed);
@@ -69,6 +80,17 @@ impl LanguageModel {
     /// derivative of the loss by each log-probability. The step divides by the count that its `finish` is given.
     /// No balance loss is added.
     pub fn backward(&self, pass: &mut MicroBatch, batch: Batch, gradients: &[f32]) -> Result<()> {
+        self.backward_with_balance(pass, batch, gradients, 0)
+    }
+
+    /// The same with any balance loss, for a micro-batch that adds `counted` to the step's count.
+    pub(crate) fn backward_with_balance(
+        &self,
+        pass: &mut MicroBatch,
+        batch: Batch,
+        gradients: &[f32],
+        counted: usize,
+    ) -> Result<()> {
         let tokens = batch.tokens.len();
         ensure!(
             gradients.len() == tokens,
@@ -80,7 +102,7 @@ impl LanguageModel {
             "backward must follow log_probabilities of the same batch, in the same micro-batch of a step"
         );
         let of_losses: Vec<f32> = gradients.iter().map(|gradient| -gradient).collect();
-        self.model.backward(pass, Gradients::new().of_losses(self.head, &of_losses))
+        self.model.backward(pass, Gradients::new().of_losses(self.head, &of_losses).balance_loss(counted as f32))
     }
 
     /// Runs the forward pass of one sequence, waits for it, and returns the logits of the token after it.
@@ -95,6 +117,10 @@ impl LanguageModel {
         self.model.take_routing(world)
     }
 
+    pub(crate) fn config(&self) -> &Config {
+        &self.backbone.config
+    }
+
     /// Forgets the activations that a forward pass of `batch` will overwrite.
     fn begin<'a>(&self, batch: Batch<'a>) -> Result<nn::Batch<'a>> {
         self.waiting.store(0, Ordering::Relaxed);
@@ -103,5 +129,10 @@ impl LanguageModel {
 }
 
 fn hash(pass: &MicroBatch, batch: Batch) -> u64 {
-    BuildHasherDefault::<DefaultHasher>::new().hash_one((pass.id(), batch)) | 1
+    hash_of(&(pass.id(), batch)) | 1
+}
+
+/// The same on every rank.
+pub(crate) fn hash_of(value: &(impl Hash + ?Sized)) -> u64 {
+    BuildHasherDefault::<DefaultHasher>::new().hash_one(value)
 }

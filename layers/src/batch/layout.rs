@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use flatshard_fsdp::DeviceMesh;
+use flatshard_kernels::ops::TokenSpan;
 use flatshard_kernels::{Result, ensure};
 
 use crate::context::Extent;
@@ -18,6 +19,18 @@ pub(crate) struct Layout<'a> {
     pub position_ids: Option<&'a [u32]>,
     pub attention_mask: Option<&'a [bool]>,
     pub sample_ids: Option<&'a [u64]>,
+    pub skips_adapters: bool,
+}
+
+/// Cuts a span into short ones, since attention launches as many blocks for each as the longest needs.
+pub(crate) fn cut_span(span: TokenSpan) -> impl Iterator<Item = TokenSpan> {
+    const MOST_TOKENS: u32 = 64;
+    (0..span.tokens).step_by(MOST_TOKENS as usize).map(move |first| TokenSpan {
+        row: span.row + first,
+        tokens: MOST_TOKENS.min(span.tokens - first),
+        position: span.position + first,
+        ..span
+    })
 }
 
 impl Layout<'_> {
@@ -33,6 +46,8 @@ impl Layout<'_> {
             is_divided: self.places.is_some() || self.attention_mask.is_some_and(|mask| mask.contains(&false)),
             has_positions: self.position_ids.or(self.places).is_some(),
             is_training,
+            adapts: !self.skips_adapters,
+            spans: None,
             mesh,
         }
     }
@@ -65,6 +80,14 @@ impl Layout<'_> {
     /// The tokens that attend to each other. A stretch of padding attends to itself, so that its rows stay finite.
     pub fn attention_spans(&self) -> Vec<Range<usize>> {
         self.split(|token| self.starts_sample(token) || self.is_real(token) != self.is_real(token - 1))
+    }
+
+    /// The same, as cached attention takes them.
+    pub fn token_spans(&self) -> Vec<TokenSpan> {
+        let of_sample = |rows: Range<usize>| {
+            cut_span(TokenSpan { row: rows.start as u32, tokens: rows.len() as u32, ..TokenSpan::default() })
+        };
+        self.attention_spans().into_iter().flat_map(of_sample).collect()
     }
 
     pub fn is_real(&self, token: usize) -> bool {

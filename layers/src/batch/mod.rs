@@ -9,9 +9,10 @@ use flatshard_kernels::View;
 use flatshard_kernels::ops::IGNORED;
 
 pub(crate) use self::inputs::{Data, Input, InputKind};
-pub(crate) use self::layout::Layout;
+pub(crate) use self::layout::{Layout, cut_span};
 pub(crate) use self::padding::Padding;
-pub(crate) use self::upload::upload_layout;
+pub use self::upload::mix;
+pub(crate) use self::upload::{upload_layout, upload_spans};
 use crate::handles::{Handle, Ids, Loss, Value};
 
 /// What a batch gives data to.
@@ -90,6 +91,12 @@ impl<'a> Batch<'a> {
     /// micro-batch and rank it lies. Samples with equal numbers get equal masks within a step.
     pub fn sample_ids(mut self, ids: &'a [u64]) -> Self {
         self.layout.sample_ids = Some(ids);
+        self
+    }
+
+    /// Evaluates the model under its adapters, as PEFT's `disable_adapter` does.
+    pub fn without_adapters(mut self) -> Self {
+        self.layout.skips_adapters = true;
         self
     }
 

@@ -6,7 +6,8 @@
 //! follows from that key, the dropout's site in the model, and the element's column.
 
 use flatshard_fsdp::MicroBatch;
-use flatshard_kernels::Result;
+use flatshard_kernels::ops::TokenSpan;
+use flatshard_kernels::{Result, Stream};
 
 use super::layout::Layout;
 use crate::context::Context;
@@ -47,6 +48,13 @@ pub(crate) fn upload_layout(pass: &MicroBatch, cx: Context, layout: &Layout, opt
     Ok(())
 }
 
+/// Returns their [`Extent::spans`](crate::context::Extent::spans).
+pub(crate) fn upload_spans(stream: &Stream, cx: Context, spans: &[TokenSpan]) -> Result<Option<[usize; 2]>> {
+    let Some(buffer) = cx.layout.spans else { return Ok(None) };
+    stream.write::<u32>(cx.buffers.matrix(buffer, spans.len(), TokenSpan::WORDS)?, bytemuck::cast_slice(spans))?;
+    Ok(Some([spans.len(), spans.iter().map(|span| span.tokens as usize).max().unwrap_or(0)]))
+}
+
 /// A key for each token, and one for each sample. See Note [Dropout is keyed by counters].
 fn dropout_keys(pass: &MicroBatch, layout: &Layout, options: &ModelOptions) -> (Vec<u64>, Vec<u64>) {
     let step_key = mix(mix(0, pass.seed()), pass.step());
@@ -69,7 +77,7 @@ fn dropout_keys(pass: &MicroBatch, layout: &Layout, options: &ModelOptions) -> (
 }
 
 /// SplitMix64's output number `counter`, from a scrambled `key` as its state.
-fn mix(key: u64, counter: u64) -> u64 {
+pub fn mix(key: u64, counter: u64) -> u64 {
     let scramble = |z: u64| {
         let z = (z ^ (z >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
         let z = (z ^ (z >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);

@@ -6,6 +6,7 @@ use std::ops::Range;
 
 use flatshard_checkpoints::hf::{Lora, lora};
 use flatshard_fsdp::{ActivationId, UnitId, Visit};
+use flatshard_kernels::ops::TokenSpan;
 use flatshard_kernels::{Result, ensure};
 
 use super::Graph;
@@ -13,7 +14,7 @@ use super::fuse::fuse_residuals;
 use super::memory::{Placement, place};
 use super::node::{Node, ValueInfo, readers};
 use crate::batch::Input;
-use crate::builder::{Builder, Collective, Parameter, U32};
+use crate::builder::{Builder, Collective, FirstGraph, Parameter, U32};
 use crate::context::LayoutBuffers;
 use crate::handles::{GraphId, Rows};
 use crate::layers::rope::Ropes;
@@ -44,6 +45,7 @@ pub struct Blueprint {
     pub(crate) activations: Vec<ActivationId>,
     pub(crate) parameters: Vec<Parameter>,
     pub(crate) tied_heads: Vec<[String; 2]>,
+    pub(crate) as_first_graph: FirstGraph,
 }
 
 impl Graph<'_> {
@@ -77,6 +79,7 @@ impl Graph<'_> {
         let layout = LayoutBuffers {
             positions,
             balance,
+            spans: builder.options.generation.map(|_| builder.unshared("token spans", U32, TokenSpan::WORDS)),
             sample_starts: builder.unshared("sample starts", U32, 1),
             sample_ends: (looks_ahead || has_own_layers).then(|| builder.unshared("sample ends", U32, 1)),
             attention_mask: has_own_layers.then(|| builder.unshared("attention mask", U32, 1)),
@@ -95,6 +98,7 @@ impl Graph<'_> {
         }
         Ok(Blueprint {
             id,
+            as_first_graph: builder.as_first_graph(),
             activations: builder.allocate(),
             options: builder.options,
             parameters: builder.parameters,
@@ -165,6 +169,11 @@ fn plan_units(builder: &mut Builder, nodes: &[Node], placement: &Placement) -> V
         let range = nodes.partition_point(|node| node.unit < index)..nodes.partition_point(|node| node.unit <= index);
         let going_backward = || nodes[range.clone()].iter().filter(|node| node.has_backward);
         let has_backward = going_backward().next().is_some();
+        units.push(UnitPlan { id: unit.id, nodes: range.clone(), has_backward });
+        if builder.first_graph.is_some() {
+            // The first has declared the same collectives, of the same sizes.
+            continue;
+        }
         if !has_backward {
             builder.spec.forward_only(unit.id);
         } else if !placement.is_recomputed[index] && going_backward().all(|node| !node.needs().reads_weights) {
@@ -178,7 +187,6 @@ fn plan_units(builder: &mut Builder, nodes: &[Node], placement: &Placement) -> V
                 builder.spec.collective(Visit::Backward(unit.id), axis, element, len);
             }
         }
-        units.push(UnitPlan { id: unit.id, nodes: range, has_backward });
     }
     units
 }

@@ -65,6 +65,10 @@ impl<'a> Graph<'a> {
         }
     }
 
+    pub(crate) fn builder(&mut self) -> &mut Builder<'a> {
+        &mut self.builder
+    }
+
     /// Starts a unit: the layers whose parameters are gathered and reduced together, such as one block.
     pub fn unit(&mut self, name: &str) {
         self.builder.start_unit(name);

@@ -3,7 +3,7 @@
 use flatshard_fsdp::MicroBatch;
 use flatshard_kernels::{Error, Result, ensure, ops};
 
-use crate::batch::{Batch, Data, InputKind, Padding, Receiver, upload_layout};
+use crate::batch::{Batch, Data, InputKind, Padding, Receiver, upload_layout, upload_spans};
 use crate::buffer::{Buffer, Buffers};
 use crate::context::{Context, Extent};
 use crate::graph::Blueprint;
@@ -49,12 +49,14 @@ pub(super) fn begin(
     pass: &MicroBatch,
     batch: &Batch,
     needs_losses: bool,
+    attends_by_spans: bool,
 ) -> Result<Latest> {
     let Blueprint { options, inputs, .. } = blueprint;
     let layout = &batch.layout;
     layout.check(options)?;
     let extent = layout.extent(pass.is_training() && options.has_backward(), pass.mesh());
     check_room_for_samples(blueprint, extent.samples)?;
+    ensure!(extent.adapts || !extent.is_training, "a batch without adapters can only be evaluated");
     ensure!(
         !needs_losses || blueprint.losses().next().is_some(),
         "the model has no loss; add one to its graph, or use `Model::forward` and `Model::backward`"
@@ -71,7 +73,7 @@ pub(super) fn begin(
             |row| matches!(data[loss.input], Some(Data::Ids(labels)) if labels.get(row) == Some(&Batch::IGNORED));
         padding.count_real(cx, loss.rows(), |row| !is_ignored(row))
     });
-    let latest = Latest {
+    let mut latest = Latest {
         extent,
         padding,
         real_tokens,
@@ -97,6 +99,9 @@ pub(super) fn begin(
         }
     }
     upload_layout(pass, cx, layout, options)?;
+    if attends_by_spans {
+        latest.extent.spans = upload_spans(stream, cx, &layout.token_spans())?;
+    }
     blueprint.layout.balance.begin(stream, cx, &latest.padding)?;
     blueprint.ropes.begin(stream, cx, layout)?;
     for op in blueprint.nodes.iter().filter_map(|node| node.op()) {

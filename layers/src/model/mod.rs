@@ -3,6 +3,7 @@
 mod adapter;
 mod backward;
 mod begin;
+mod decoder;
 mod experts;
 mod forward;
 mod gradients;
@@ -10,12 +11,14 @@ mod gradients;
 use std::fmt;
 use std::sync::Arc;
 
+use flatshard_fsdp::generation::FsdpGeneration;
 use flatshard_fsdp::{Fsdp, MeshAxis, MicroBatch, Precision};
 use flatshard_kernels::{Device, Error, Result, View, ensure};
 use parking_lot::Mutex;
 
 use self::backward::BackwardPass;
 use self::begin::{Latest, begin};
+pub use self::decoder::{Decoder, DecoderBlueprint, Decoding, NextToken, TokenRun};
 pub use self::experts::RoutingReport;
 use self::forward::{ForwardPass, Losses};
 pub use self::gradients::Gradients;
@@ -40,6 +43,8 @@ pub struct Model {
     latest: Mutex<Option<Latest>>,
     /// The counted tokens that the history of the routing covers.
     routed_tokens: Mutex<u64>,
+    /// Whether it uses generation's attention, to get its bits. See Note [Batch invariance].
+    attends_by_spans: bool,
 }
 
 impl Model {
@@ -72,6 +77,7 @@ impl Model {
         let buffers = Buffers::new(&blueprint.activations, fsdp)?;
         blueprint.ropes.initialise(fsdp.device().stream(), &buffers)?;
         let model = Self {
+            attends_by_spans: options.generation.is_some() && fsdp.is_deterministic(),
             blueprint: Arc::new(blueprint),
             buffers: Arc::new(buffers),
             device: fsdp.device().clone(),
@@ -178,7 +184,8 @@ impl Model {
     ) -> Result<()> {
         let is_second = self.latest.lock().take().is_some_and(|latest| latest.pass == pass.id());
         ensure!(!is_second, "a model runs forward once in a micro-batch; call `Step::micro_batch` for each batch");
-        let latest = begin(&self.blueprint, &self.buffers, pass, batch, losses != Losses::Computed)?;
+        let latest =
+            begin(&self.blueprint, &self.buffers, pass, batch, losses != Losses::Computed, self.attends_by_spans)?;
         let cx = self.context(&latest);
         ForwardPass { blueprint: &self.blueprint, cx, latest: &latest, losses, at_head }.run(pass)?;
         if cx.is_training() {

@@ -3,5 +3,6 @@
 mod backbone;
 mod config;
 mod dropout;
+mod generation;
 mod loops;
 mod own_loss;

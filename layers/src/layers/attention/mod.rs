@@ -48,6 +48,8 @@ pub(crate) struct Attention {
     /// Whether that has room for the faster backward pass of long sequences. Short samples that lie end to end have no use for it.
     has_long_samples: bool,
     padded: PaddedHeads,
+    /// `[cached tokens, k + v]`, in the graph that generates.
+    cache: Option<Buffer>,
 }
 
 /// The heads as the attention kernels see them. See Note [Odd widths are padded].
@@ -117,7 +119,12 @@ impl Attention {
         let qkv_width = config.sections().iter().sum();
         let padded = PaddedHeads::declare(builder, config);
         let largest = padded.config.op(builder.options.sequences, builder.options.seq_length).deterministic(false);
+        let cache = builder.options.generation.filter(|_| builder.first_graph.is_some()).map(|room| {
+            let name = builder.numbered(&format!("key-value cache of unit {}", builder.unit));
+            builder.scratch_of(&name, Element::Compute, room.cached_tokens, 2 * padded.config.kv_width())
+        });
         Ok(Self {
+            cache,
             config: config.clone(),
             heads,
             qkv_proj,
@@ -151,6 +158,24 @@ impl Attention {
         }
     }
 
+    /// The forward pass of generation, and of training that is to get the same bits. It has no dropout.
+    fn by_spans<'a>(&self, cx: Context<'a>) -> Result<Option<ops::CachedAttention<'a>>> {
+        let config = &self.padded.config;
+        let has_dropout = self.dropout.is_some() && cx.is_training();
+        let spans = cx.layout.spans.zip(cx.extent.spans).filter(|_| config.is_causal && !has_dropout);
+        let Some((buffer, [count, longest_span])) = spans else { return Ok(None) };
+        let lse = || Result::Ok((cx.buffers.matrix(self.lse, 1, self.op(cx)?.lse_len())?, cx.seq_length()));
+        Ok(Some(ops::CachedAttention {
+            head_dim: config.head_dim,
+            window: config.window,
+            softmax_scale: config.softmax_scale,
+            spans: cx.buffers.matrix(buffer, count, buffer.cols)?,
+            longest_span,
+            cache: self.cache.map(|cache| cx.buffers.whole(cache)).transpose()?,
+            lse: cx.is_training().then(lse).transpose()?,
+        }))
+    }
+
     /// The queries, keys and values that attention takes. With norms, those and RoPE are applied here. Without, RoPE
     /// has turned `qkv` in place.
     fn operands<'a>(&self, unit: &Unit, cx: Context<'a>, qkv: View<'a>) -> Result<[View<'a>; 3]> {
@@ -181,10 +206,13 @@ impl Attention {
         }
         let [q, k, v] = self.operands(unit, cx, qkv)?;
 
-        let op = self.op(cx)?;
-        let attended = cx.view(self.attended)?;
-        let lse = cx.buffers.matrix(self.lse, 1, op.lse_len())?;
-        self.padded.attended.write(unit.stream(), cx, attended, |attended| {
+        self.padded.attended.write(unit.stream(), cx, cx.view(self.attended)?, |attended| {
+            if let Some(op) = self.by_spans(cx)? {
+                op.forward(unit.stream(), q, k, v, attended)?;
+                return self.out_proj.fit_input(unit, cx, attended);
+            }
+            let op = self.op(cx)?;
+            let lse = cx.buffers.matrix(self.lse, 1, op.lse_len())?;
             op.forward(unit.stream(), q, k, v, self.out_proj.as_input(cx, attended)?, lse)
         })?;
         cx.zero_padding(unit.stream(), self.attended)?;

@@ -47,13 +47,15 @@ impl Pools {
             }
             let mut buffer =
                 |name: &str, rows, cols| builder.scratch_of(&format!("{name} of {experts} experts"), F32, rows, cols);
-            pools.push(Pool {
+            let pool = Pool {
                 by_layer: buffer("sums by layer", layers, 2 * experts),
                 pooled: buffer("pooled sums", 1, 2 * experts),
                 terms: buffer("terms of the balance loss", 1, experts),
                 gradient: buffer("gradient of the balance loss", 1, experts),
                 history: buffer("history", layers + 1, experts),
-            });
+            };
+            builder.lasting(pool.history);
+            pools.push(pool);
         }
         Balance { pools, is_real }
     }

@@ -82,6 +82,11 @@ impl<'a> Logits<'a> {
         crate::host::read_f32(self.unit.stream(), self.compute(rows)?)
     }
 
+    /// Whether what [`Self::compute`] returns is all that the head's own loss would compute.
+    pub(crate) fn are_local(&self) -> bool {
+        self.head.gathered_logits.is_none()
+    }
+
     fn rows(&self) -> usize {
         self.cx.rows(self.head.logits.per)
     }

@@ -198,8 +198,12 @@ impl Linear {
         multiply(0..x.shape().0, x, weight)
     }
 
+    fn adapters_in_use(&self, cx: Context) -> Option<&Adapters> {
+        self.adapters.as_ref().filter(|_| cx.extent.adapts)
+    }
+
     fn begin_adapters(&self, unit: &Unit, cx: Context) -> Result<()> {
-        self.adapters.as_ref().map_or(Ok(()), |adapters| adapters.begin(unit, cx))
+        self.adapters_in_use(cx).map_or(Ok(()), |adapters| adapters.begin(unit, cx))
     }
 
     /// See Note [Adapters ride in the frozen matmul].
@@ -210,7 +214,7 @@ impl Linear {
         rows: Range<usize>,
         operands: [Operand<'a>; 2],
     ) -> Result<[Operand<'a>; 2]> {
-        self.adapters.as_ref().map_or(Ok(operands), |adapters| adapters.forward(unit, cx, rows, operands))
+        self.adapters_in_use(cx).map_or(Ok(operands), |adapters| adapters.forward(unit, cx, rows, operands))
     }
 
     /// Whether any gradient of its own takes `x`.

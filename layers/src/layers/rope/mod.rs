@@ -95,12 +95,8 @@ impl Ropes {
             rows: builder.in_scope(Scope::Whole, |builder| builder.unshared("rope rows", U32, 1)),
         });
         let rows = seq_length + long.map_or(0, |long| long.short_length);
-        let rope = Rope {
-            head_dim,
-            scope: builder.scope,
-            table: builder.scratch_of(&name, F32, rows, config.rotary_dim),
-            long,
-        };
+        let table = builder.scratch_of(&name, F32, rows, config.rotary_dim);
+        let rope = Rope { head_dim, scope: builder.scope, table: builder.lasting(table), long };
         self.0.push((config.clone(), rope));
         rope
     }
@@ -118,17 +114,32 @@ impl Ropes {
 
     /// At the start of each micro-batch.
     pub fn begin(&self, stream: &Stream, cx: Context, layout: &Layout) -> Result<()> {
+        if self.short_lengths().next().is_none() {
+            return Ok(());
+        }
+        let positions = layout.positions();
+        let mut lengths = vec![0; positions.len()];
+        for sample in layout.samples() {
+            let length = positions[sample.clone()].iter().max().map_or(0, |last| last + 1);
+            lengths[sample].fill(length);
+        }
+        self.choose_angles(stream, cx, &positions, &lengths)
+    }
+
+    /// From each token's position, and the length of its sample.
+    pub fn choose_angles(&self, stream: &Stream, cx: Context, positions: &[u32], lengths: &[u32]) -> Result<()> {
         for long in self.0.iter().filter_map(|(_, rope)| rope.long) {
             let short_length = long.short_length as u32;
-            let mut rows = layout.positions();
-            for sample in layout.samples() {
-                let rows = &mut rows[sample];
-                if rows.iter().any(|&position| position >= short_length) {
-                    rows.iter_mut().for_each(|row| *row += short_length);
-                }
-            }
-            cx.write(stream, long.rows, &rows, 0)?;
+            let row = |(&position, &length): (&u32, &u32)| {
+                if length > short_length { position + short_length } else { position }
+            };
+            cx.write(stream, long.rows, &Vec::from_iter(positions.iter().zip(lengths).map(row)), 0)?;
         }
         Ok(())
+    }
+
+    /// The lengths after which all of a sample turns by other angles.
+    pub fn short_lengths(&self) -> impl Iterator<Item = usize> {
+        self.0.iter().filter_map(|(_, rope)| Some(rope.long?.short_length))
     }
 }
