@@ -50,7 +50,11 @@ mod tokenizer;
 #[cfg(feature = "datasets")]
 pub use batch::{IGNORED, MicroBatchData};
 #[cfg(feature = "datasets")]
+pub use formats::fields::RecordKind;
+#[cfg(feature = "datasets")]
 pub use formats::paths::{weights as blend_weights, would_find};
+#[cfg(feature = "datasets")]
+pub use formats::prompt::{PromptRecord, PromptText};
 #[cfg(feature = "datasets")]
 pub use inputs::Inputs;
 #[cfg(feature = "datasets")]
@@ -58,7 +62,7 @@ pub use loader::{Loader, MAX_STEP_TOKENS, StepData};
 #[cfg(feature = "datasets")]
 pub use open::{Data, DataOptions, Start};
 #[cfg(feature = "datasets")]
-pub use sampling::dataset::{Dataset, round_up};
+pub use sampling::dataset::{Dataset, PromptData, round_up};
 #[cfg(feature = "datasets")]
 pub use sampling::first_release::CountedPosition;
 #[cfg(feature = "datasets")]

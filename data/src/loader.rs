@@ -6,7 +6,7 @@ use std::thread;
 
 use flatshard_base::{Error, ErrorKind, Result};
 
-use crate::{Dataset, MicroBatchData, Share};
+use crate::{Dataset, MicroBatchData, PromptData, Share};
 
 /// How many steps are read ahead.
 const AHEAD: usize = 2;
@@ -19,6 +19,8 @@ pub const MAX_STEP_TOKENS: usize = 1 << 27;
 pub struct StepData {
     /// What it computes.
     pub micro_batches: Vec<MicroBatchData>,
+    /// In place of those, if its records are prompts: those of all ranks.
+    pub prompts: Vec<PromptData>,
     /// The tokens of all ranks, without padding.
     pub global_tokens: u64,
 }
@@ -51,6 +53,9 @@ impl Loader {
 
 /// The lengths come from the index, so a rank reads only its own tokens.
 fn read_step(data: &Dataset, share: &Share, samples: Range<u64>) -> Result<StepData> {
+    if let Some(prompts) = data.prompts(samples.clone())? {
+        return Ok(StepData { prompts, ..StepData::default() });
+    }
     let lengths: Vec<usize> = samples.clone().map(|sample| data.length(sample)).collect();
     let read = |indices: Vec<usize>| {
         let mut batch = data.read(indices.into_iter().map(|index| samples.start + index as u64))?;
@@ -59,6 +64,7 @@ fn read_step(data: &Dataset, share: &Share, samples: Range<u64>) -> Result<StepD
     };
     Ok(StepData {
         micro_batches: share.of(&lengths).into_iter().map(read).collect::<Result<_>>()?,
+        prompts: Vec::new(),
         global_tokens: lengths.iter().sum::<usize>() as u64,
     })
 }

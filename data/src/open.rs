@@ -6,6 +6,7 @@ use flatshard_base::{IoContext, Result, ensure};
 
 use crate::batch::DocumentEnds;
 use crate::cache::Cache;
+use crate::formats::fields::RecordKind;
 use crate::formats::paths;
 use crate::hashes::{Hasher, digest};
 use crate::inputs::{self, HashedSource, Inputs, Training};
@@ -24,6 +25,8 @@ use crate::settings::DataSettings;
 pub struct DataOptions<'a> {
     /// The flags.
     pub settings: &'a DataSettings,
+    /// What records are read as.
+    pub kind: RecordKind,
     /// The tokenizer and the chat template.
     pub model: &'a ModelFiles,
     /// How many tokens the model has.
@@ -45,6 +48,8 @@ pub struct Data {
     pub validation: Option<Dataset>,
     /// The tokens in the longest sample that either can have.
     pub longest: usize,
+    /// Those in the longest prompt, if the records are prompts.
+    pub longest_prompt: usize,
     /// What each source holds, a line each.
     pub summary: Vec<String>,
     /// Tells the validation samples from any others.
@@ -87,25 +92,35 @@ impl Data {
 
     /// Opens `inputs`, and tokenises what is not yet in the cache.
     pub fn open_at(start: Start, inputs: &Inputs, options: DataOptions) -> Result<Self> {
-        let DataOptions { settings, model, vocab_size, max_positions, seed, check } = options;
+        let DataOptions { settings, kind, model, vocab_size, max_positions, seed, check } = options;
         let seq_length = settings.seq_length(max_positions);
-        let reading = reading(settings, model, vocab_size)?;
-        let cache = Cache::new(settings.cache_folder(), model, settings, check);
+        let reading = ReadOptions { kind, ..reading(settings, model, vocab_size)? };
+        let cache = Cache::new(settings.cache_folder(), model, settings, kind, check);
         let sources = match &inputs.train {
-            Training::Mock => Arc::from([Source::mock(seed)]),
-            Training::Builtin => Arc::from([open_builtin(model)?]),
+            Training::Mock => Arc::from([Source::mock(seed, kind)]),
+            Training::Builtin => {
+                ensure!(
+                    kind == RecordKind::Text,
+                    "this objective needs --data-path, with records of {}",
+                    kind.described()
+                );
+                Arc::from([open_builtin(model)?])
+            }
             Training::Files(sources) => open_sources(sources, &cache)?,
         };
         let validation_sources = open_sources(&inputs.validation, &cache)?;
         let sampling = SamplingConfig {
             seq_length,
             keeps_whole: settings.seq_length.is_none(),
-            pack: settings.pack,
+            // A batch size counts pairs or prompts, which lie end to end anyway.
+            pack: settings.pack && kind == RecordKind::Text,
             shuffle: (!settings.no_shuffle).then_some(seed),
         };
         let mut longest = seq_length;
+        let mut longest_prompt = 0;
         for source in sources.iter().chain(validation_sources.iter()) {
             source.check(sampling, reading.vocab_size)?;
+            longest_prompt = longest_prompt.max(source.longest_prompt(sampling) as usize);
             if sampling.keeps_whole {
                 longest = longest.max(source.longest_whole(max_positions)?);
             }
@@ -139,7 +154,17 @@ impl Data {
         let own_files = if matches!(inputs.train, Training::Files(_)) { &sources[..] } else { &[] };
         let for_validation = validation_sources.iter().map(|source| format!("{}, for validation", source.summary()));
         let summary = own_files.iter().map(Source::summary).chain(for_validation).collect();
-        Ok(Self { train, validation, longest, summary, validation_id, changes, has_edits, new_stop_tokens })
+        Ok(Self {
+            train,
+            validation,
+            longest,
+            longest_prompt,
+            summary,
+            validation_id,
+            changes,
+            has_edits,
+            new_stop_tokens,
+        })
     }
 }
 
@@ -152,7 +177,7 @@ fn reading(settings: &DataSettings, model: &ModelFiles, vocab_size: usize) -> Re
     };
     let stream_ends = ends(false);
     let end_token = (stream_ends != DocumentEnds::default()).then(|| model.end_token()).transpose()?;
-    Ok(ReadOptions { vocab_size, text_ends: ends(true), stream_ends, end_token })
+    Ok(ReadOptions { vocab_size, text_ends: ends(true), stream_ends, end_token, ..ReadOptions::default() })
 }
 
 fn open_sources(sources: &[HashedSource], cache: &Cache) -> Result<Arc<[Source]>> {
@@ -165,8 +190,10 @@ fn open_builtin(model: &ModelFiles) -> Result<Source> {
     let path = folder.path().join("built-in.txt");
     std::fs::write(&path, BUILTIN_TEXT).to("write", &path)?;
     let hashed = inputs::hash_sources(paths::sources(&[path])?, &mut Hasher::alone(folder.path().to_owned()))?;
-    let source =
-        Source::open(&hashed[0], &Cache::new(folder.path().to_owned(), model, &DataSettings::default(), || Ok(())))?;
+    let source = Source::open(
+        &hashed[0],
+        &Cache::new(folder.path().to_owned(), model, &DataSettings::default(), RecordKind::Text, || Ok(())),
+    )?;
     Ok(Source { paths: vec!["the built-in text".into()], ..source })
 }
 

@@ -63,8 +63,15 @@ fn open(folder: &Path, files: usize, leg: &Leg, start: Start) -> Data {
     let settings = &Flags::parse_from(flags.split(' ')).settings;
     let inputs = Inputs::find(settings, &mut Hasher::alone(folder.to_owned())).unwrap();
     let model = &ModelSource::builtin().files;
-    let options =
-        DataOptions { settings, model, vocab_size: 257, max_positions: 128, seed: leg.seed, check: || Ok(()) };
+    let options = DataOptions {
+        settings,
+        kind: crate::RecordKind::Text,
+        model,
+        vocab_size: 257,
+        max_positions: 128,
+        seed: leg.seed,
+        check: || Ok(()),
+    };
     Data::open_at(start, &inputs, options).unwrap()
 }
 

@@ -111,6 +111,7 @@ impl DataFiles {
     fn open_at(&self, start: Start, world: &World) -> Result<Data> {
         let Self { builder, inputs, vocab_size, max_positions } = self;
         let options = DataOptions {
+            kind: flatshard_data::RecordKind::Text,
             settings: &builder.settings,
             model: &builder.model,
             vocab_size: *vocab_size,

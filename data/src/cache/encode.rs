@@ -29,6 +29,10 @@ pub(crate) const SAMPLES_INDEX: &str = "samples.idx";
 /// A [`FileSize`] for each of the user's files.
 pub(crate) const FILES_INDEX: &str = "files.idx";
 
+/// For pairs, an [`Entry`] for each side. For prompts, where each one's JSON ends in [`RECORDS`], as a `u64`.
+pub(crate) const DETAILS_INDEX: &str = "details.idx";
+pub(crate) const RECORDS: &str = "records.bin";
+
 /// How much text waits for each thread.
 const BATCH_BYTES_PER_THREAD: usize = 1 << 19;
 
@@ -46,7 +50,8 @@ struct Pending {
 
 enum Encoded {
     Text(Vec<u32>),
-    Sample(Vec<(u32, bool)>),
+    /// One, or the two sides of a pair.
+    Samples(Vec<Vec<(u32, bool)>>),
 }
 
 pub(crate) struct Encoder<'a> {
@@ -59,7 +64,7 @@ pub(crate) struct Encoder<'a> {
     /// Of the record that is being added.
     hash: Xxh3,
     /// How many whole records each input has given.
-    records: Vec<u64>,
+    counts: Vec<u64>,
     sizes: Vec<FileSize>,
     folder: &'a Path,
     token_bytes: usize,
@@ -67,6 +72,9 @@ pub(crate) struct Encoder<'a> {
     text_index: BufWriter<File>,
     samples: BufWriter<File>,
     samples_index: BufWriter<File>,
+    details_index: BufWriter<File>,
+    records: BufWriter<File>,
+    record_bytes: u64,
     text_tokens: u64,
     document_start: u64,
     sample_tokens: u64,
@@ -90,7 +98,7 @@ impl<'a> Encoder<'a> {
             pending: Vec::new(),
             pending_bytes: 0,
             hash: Xxh3::new(),
-            records: vec![0; inputs.len()],
+            counts: vec![0; inputs.len()],
             sizes: vec![FileSize::zeroed(); inputs.len()],
             folder,
             token_bytes,
@@ -98,6 +106,9 @@ impl<'a> Encoder<'a> {
             text_index: create(TEXT_INDEX)?,
             samples: create(SAMPLES)?,
             samples_index: create(SAMPLES_INDEX)?,
+            details_index: create(DETAILS_INDEX)?,
+            records: create(RECORDS)?,
+            record_bytes: 0,
             text_tokens: 0,
             document_start: 0,
             sample_tokens: 0,
@@ -107,9 +118,9 @@ impl<'a> Encoder<'a> {
     /// Adds a record that starts on this line or row of input number `file`.
     pub fn add(&mut self, record: Record, file: usize, line: usize) -> Result<()> {
         record.hash(&mut self.hash);
-        let id = RecordId { hash: self.hash.digest(), number: self.records[file] + 1, line: line as u64 };
+        let id = RecordId { hash: self.hash.digest(), number: self.counts[file] + 1, line: line as u64 };
         if !matches!(record, Record::Text { last: false, .. }) {
-            self.records[file] += 1;
+            self.counts[file] += 1;
             self.hash.reset();
         }
         self.pending_bytes += record.size() + size_of::<Pending>();
@@ -125,7 +136,15 @@ impl<'a> Encoder<'a> {
         self.flush()?;
         let mut sizes = BufWriter::new(files::create(&self.folder.join(FILES_INDEX))?);
         sizes.write_all(bytemuck::cast_slice(&self.sizes)).to("write to", self.folder)?;
-        for file in [&mut self.text, &mut self.text_index, &mut self.samples, &mut self.samples_index, &mut sizes] {
+        for file in [
+            &mut self.text,
+            &mut self.text_index,
+            &mut self.samples,
+            &mut self.samples_index,
+            &mut self.details_index,
+            &mut self.records,
+            &mut sizes,
+        ] {
             file.flush().and_then(|()| file.get_ref().sync_all()).to("write to", self.folder)?;
         }
         Ok(())
@@ -140,7 +159,7 @@ impl<'a> Encoder<'a> {
             let place = || format!("{}: {unit} {}", file.path.display(), pending.id.line);
             match encoded.map_err(|error| error.context(place()))? {
                 Encoded::Text(tokens) => self.write_text(&pending, &tokens),
-                Encoded::Sample(tokens) => self.write_sample(&pending, &tokens),
+                Encoded::Samples(sides) => self.write_sample(&pending, &sides),
             }
             .to("write to", self.folder)?;
         }
@@ -155,8 +174,9 @@ impl<'a> Encoder<'a> {
             MAX_SAMPLE_BYTES >> 20
         );
         let tokenizer = self.tokenizer.as_ref().map_err(Clone::clone);
+        let template = self.template.as_ref().map_err(Clone::clone);
         Ok(match record {
-            Record::TokenSample(tokens) => Encoded::Sample(tokens.clone()),
+            Record::TokenSample(tokens) => Encoded::Samples(vec![tokens.clone()]),
             Record::TokenDocument(tokens) => {
                 let highest = tokens.iter().max().map_or(0, |&id| u64::from(id));
                 ensure!(highest >> (8 * self.token_bytes) == 0, "token {highest} is not one of the model's tokenizer");
@@ -185,10 +205,22 @@ impl<'a> Encoder<'a> {
                 if tokens.last() != Some(&end) {
                     tokens.push(end);
                 }
-                Encoded::Sample(tokens)
+                Encoded::Samples(vec![tokens])
             }
-            Record::Chat(chat) => {
-                Encoded::Sample(self.template.as_ref().map_err(Clone::clone)?.encode(chat, tokenizer?)?)
+            Record::Chat(chat) => Encoded::Samples(vec![template?.encode(chat, tokenizer?)?]),
+            Record::Pair(sides) => {
+                let mut both = Vec::new();
+                for (name, side) in ["chosen", "rejected"].into_iter().zip(&**sides) {
+                    if let Encoded::Samples(one) = self.encode(side).map_err(|error| error.context(name))? {
+                        both.extend(one);
+                    }
+                }
+                Encoded::Samples(both)
+            }
+            Record::Prompt(prompt) => {
+                let tokens = prompt.text.encode(tokenizer?, || template)?;
+                // A stand-in for the first token of the reply gives it a place for each of its own.
+                Encoded::Samples(vec![tokens.into_iter().map(|token| (token, false)).chain([(0, true)]).collect()])
             }
         })
     }
@@ -209,16 +241,31 @@ impl<'a> Encoder<'a> {
         Ok(())
     }
 
-    fn write_sample(&mut self, pending: &Pending, tokens: &[(u32, bool)]) -> io::Result<()> {
-        for &(id, counts) in tokens {
-            self.samples.write_all(&(id | if counts { COUNTS } else { 0 }).to_le_bytes())?;
+    fn write_sample(&mut self, pending: &Pending, sides: &[Vec<(u32, bool)>]) -> io::Result<()> {
+        let entries =
+            sides.iter().map(|tokens| self.write_tokens(tokens, pending.id)).collect::<io::Result<Vec<_>>>()?;
+        match &pending.record {
+            Record::Pair(_) => self.details_index.write_all(bytemuck::cast_slice(&entries))?,
+            Record::Prompt(prompt) => {
+                self.records.write_all(prompt.json.as_bytes())?;
+                self.record_bytes += prompt.json.len() as u64;
+                self.details_index.write_all(bytes_of(&self.record_bytes))?;
+            }
+            _ => {}
+        }
+        self.sizes[pending.file].samples += 1;
+        self.sizes[pending.file].chats += u64::from(pending.record.is_chat());
+        self.samples_index.write_all(bytes_of(&Entry { length: self.sample_tokens - entries[0].start, ..entries[0] }))
+    }
+
+    fn write_tokens(&mut self, tokens: &[(u32, bool)], id: RecordId) -> io::Result<Entry> {
+        for &(token, counts) in tokens {
+            self.samples.write_all(&(token | if counts { COUNTS } else { 0 }).to_le_bytes())?;
         }
         // Nothing predicts a sample's first token.
         let first_counted = (1..tokens.len()).find(|&at| tokens[at].1).map_or(u64::MAX, |at| at as u64);
-        let entry = Entry { start: self.sample_tokens, length: tokens.len() as u64, first_counted, id: pending.id };
+        let entry = Entry { start: self.sample_tokens, length: tokens.len() as u64, first_counted, id };
         self.sample_tokens += entry.length;
-        self.sizes[pending.file].samples += 1;
-        self.sizes[pending.file].chats += u64::from(matches!(pending.record, Record::Chat(_)));
-        self.samples_index.write_all(bytes_of(&entry))
+        Ok(entry)
     }
 }

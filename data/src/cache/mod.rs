@@ -12,14 +12,14 @@ use std::path::{Path, PathBuf};
 
 use flatshard_base::{Error, IoContext, Result};
 
-use self::encode::{Encoder, FILES_INDEX, SAMPLES, SAMPLES_INDEX, TEXT, TEXT_INDEX};
+use self::encode::{DETAILS_INDEX, Encoder, FILES_INDEX, RECORDS, SAMPLES, SAMPLES_INDEX, TEXT, TEXT_INDEX};
 use self::entry::EntryPlace;
 use self::index::{Document, Entry, FileSize, Table, damaged};
-use self::samples::Samples;
+use self::samples::{Details, Samples};
 use crate::chat::{ChatOptions, ChatTemplate};
 use crate::claim::{Claim, Outcome};
 use crate::formats::data_file::DataFile;
-use crate::formats::fields::Fields;
+use crate::formats::fields::{Fields, RecordKind};
 use crate::formats::reader;
 use crate::formats::tokens::{self, Integer, Tokens};
 use crate::hashes::{Hashed, digest};
@@ -64,9 +64,19 @@ pub(crate) struct Cached {
 }
 
 impl<'a> Cache<'a> {
-    pub fn new(folder: PathBuf, model: &'a ModelFiles, settings: &DataSettings, check: fn() -> Result<()>) -> Self {
-        let fields =
-            Fields { text_key: settings.json_key.clone(), columns: settings.data_columns.clone(), ..Fields::default() };
+    pub fn new(
+        folder: PathBuf,
+        model: &'a ModelFiles,
+        settings: &DataSettings,
+        kind: RecordKind,
+        check: fn() -> Result<()>,
+    ) -> Self {
+        let fields = Fields {
+            text_key: settings.json_key.clone(),
+            columns: settings.data_columns.clone(),
+            kind,
+            ..Fields::default()
+        };
         let text_encoding = settings.data_encoding.unwrap_or(encoding_rs::UTF_8);
         Self {
             folder,
@@ -88,7 +98,8 @@ impl<'a> Cache<'a> {
         let contents: Vec<_> = inputs.iter().map(|(file, hashed)| (file.format, &hashed.hash)).collect();
         let id = digest(&(contents, &encoding.id));
         let place = EntryPlace::new(&self.folder, &id, inputs.iter().all(|(file, _)| files::is_public(&file.path)));
-        let open = |folder: &Path| Cached::open(folder, name, &id, encoding.token_bytes, inputs.len());
+        let open =
+            |folder: &Path| Cached::open(folder, name, &id, encoding.token_bytes, inputs.len(), self.fields.kind);
         if let Some(cached) = place.find(open) {
             return Ok(cached);
         }
@@ -165,14 +176,24 @@ impl<'a> Cache<'a> {
 }
 
 impl Cached {
-    fn open(folder: &Path, name: &Path, id: &str, token_bytes: usize, files: usize) -> Result<Self> {
+    fn open(folder: &Path, name: &Path, id: &str, token_bytes: usize, files: usize, kind: RecordKind) -> Result<Self> {
         let tokens = |file, bytes| {
             tokens::map(&folder.join(file)).map(|map| Tokens::cached(name, map, Integer::new(bytes, false)))
+        };
+        let details_index = folder.join(DETAILS_INDEX);
+        let details = match kind {
+            RecordKind::Text => Details::Text,
+            RecordKind::Pairs => Details::Pairs(Table::open(&details_index)?),
+            RecordKind::Prompts => Details::Prompts(Table::open(&folder.join(RECORDS))?, Table::open(&details_index)?),
         };
         let cached = Self {
             text: tokens(TEXT, token_bytes)?,
             documents: Table::open(&folder.join(TEXT_INDEX))?,
-            samples: Samples { tokens: tokens(SAMPLES, 4)?, entries: Table::open(&folder.join(SAMPLES_INDEX))? },
+            samples: Samples {
+                tokens: tokens(SAMPLES, 4)?,
+                entries: Table::open(&folder.join(SAMPLES_INDEX))?,
+                details,
+            },
             sizes: Table::open(&folder.join(FILES_INDEX))?,
             id: id.to_owned(),
         };
@@ -182,7 +203,15 @@ impl Cached {
     fn is_whole(&self, files: usize) -> bool {
         let total = |size: fn(&FileSize) -> u64| self.sizes.iter().map(size).fold(0, u64::saturating_add);
         let end = |last: &Entry| last.start.saturating_add(last.length);
-        self.sizes.len() == files
+        let has_details = match &self.samples.details {
+            Details::Text => true,
+            Details::Pairs(sides) => sides.len() == self.samples.entries.len(),
+            Details::Prompts(all, ends) => {
+                ends.len() == self.samples.entries.len() && *ends.last().unwrap_or(&0) == all.len() as u64
+            }
+        };
+        has_details
+            && self.sizes.len() == files
             && total(|file| file.document_tokens) == self.text.len()
             && total(|file| file.documents) == self.documents.len() as u64
             && total(|file| file.samples) == self.samples.entries.len() as u64

@@ -13,19 +13,51 @@ pub(crate) const COUNTS: u32 = 1 << 31;
 pub(crate) struct Samples {
     pub tokens: Tokens,
     pub entries: Table<Entry>,
+    pub details: Details,
+}
+
+/// What else there is of each sample, by the kind of its record.
+#[derive(Debug)]
+pub(crate) enum Details {
+    Text,
+    /// The chosen side, and the rejected one.
+    Pairs(Table<[Entry; 2]>),
+    /// Each one's JSON, and where that ends.
+    Prompts(Table<u8>, Table<u64>),
 }
 
 impl Samples {
+    /// The sequences of sample `number`: itself, or the sides of a pair.
+    pub fn sequences(&self, number: u64) -> &[Entry] {
+        match &self.details {
+            Details::Pairs(sides) => &sides[number as usize],
+            _ => std::slice::from_ref(&self.entries[number as usize]),
+        }
+    }
+
+    /// How many places it takes if each sequence is cut after `limit`: none if one would lose all that counts.
+    pub fn places(&self, number: u64, limit: u64) -> u64 {
+        let places = self.sequences(number).iter().map(|entry| entry.places(limit));
+        if places.clone().any(|places| places == 0) { 0 } else { places.sum() }
+    }
+
+    /// The [`PromptRecord::json`](crate::PromptRecord::json) of a prompt.
+    pub fn json(&self, number: u64) -> Option<&[u8]> {
+        let Details::Prompts(all, ends) = &self.details else { return None };
+        let start = (number as usize).checked_sub(1).map_or(0, |before| ends[before]);
+        all.get(start as usize..ends[number as usize] as usize)
+    }
+
     /// Says how many samples are cut short or left out after `limit` places, and refuses if none is left.
     pub fn report_losses(&self, limit: u64) -> Result<()> {
         let mut cut = 0;
         let mut cut_off = 0;
         let mut uncounted = 0;
-        for entry in self.entries.iter() {
-            match entry.places(limit) {
-                0 if entry.first_counted == u64::MAX => uncounted += 1,
+        for number in 0..self.entries.len() as u64 {
+            match self.places(number, limit) {
+                0 if self.places(number, u64::MAX) == 0 => uncounted += 1,
                 0 => cut_off += 1,
-                places => cut += usize::from(places + 1 < entry.length),
+                places => cut += usize::from(places < self.places(number, u64::MAX)),
             }
         }
 
@@ -57,16 +89,20 @@ impl Samples {
     /// Reads the samples among the first `tokens`, as a step would.
     pub fn check_first(&self, tokens: u64, limit: u64, vocab_size: usize) -> Result<()> {
         let first = (0..).zip(self.entries.iter()).take_while(|(_, entry)| entry.start < tokens);
-        let mut used = first.filter(|(_, entry)| entry.places(limit) > 0);
+        let mut used = first.filter(|&(number, _)| self.places(number, limit) > 0);
         used.try_for_each(|(number, _)| self.read(number, limit, vocab_size, &mut MicroBatchData::default()))
     }
 
     /// Appends sample `number`. One that is cut after `limit` places gets no end token, so it teaches no stop.
     pub fn read(&self, number: u64, limit: u64, vocab_size: usize, batch: &mut MicroBatchData) -> Result<()> {
-        let entry = &self.entries[number as usize];
+        self.sequences(number).iter().try_for_each(|entry| self.read_sequence(entry, limit, vocab_size, batch))
+    }
+
+    fn read_sequence(&self, entry: &Entry, limit: u64, vocab_size: usize, batch: &mut MicroBatchData) -> Result<()> {
+        let is_prompt = matches!(self.details, Details::Prompts(..));
         let range = entry.start..entry.start + entry.places(limit) + 1;
         let tokens = self.tokens.stored(range)?.into_iter().zip(0..).map(|(stored, index)| {
-            let counts = stored & i64::from(COUNTS) != 0;
+            let counts = stored & i64::from(COUNTS) != 0 && !is_prompt;
             let id = self.tokens.checked(stored & i64::from(!COUNTS), index, vocab_size);
             Ok((id.map_err(|error| error.context(format_args!("in the record on line {}", entry.id.line)))?, counts))
         });

@@ -8,7 +8,57 @@ use flatshard_base::{Error, Result, ensure};
 use serde::Serialize;
 use serde_json::Value;
 
+use super::data_file::{DataFile, Format};
+use super::preference;
+use super::prompt::PromptRecord;
 use super::record::Record;
+
+/// What a run reads its records as.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+pub enum RecordKind {
+    /// Text, chats and completions, whose tokens are predicted.
+    #[default]
+    Text,
+    /// A chosen and a rejected reply to one prompt. A sample is both.
+    Pairs,
+    /// Prompts to generate from.
+    Prompts,
+}
+
+impl RecordKind {
+    fn is_text(&self) -> bool {
+        *self == Self::Text
+    }
+
+    /// A record has one of these fields.
+    pub(crate) fn main_fields(self) -> &'static [&'static str] {
+        match self {
+            Self::Text => &Record::MAIN_FIELDS,
+            Self::Pairs => &["chosen"],
+            Self::Prompts => &["prompt", "messages"],
+        }
+    }
+
+    /// Its fields, for messages.
+    pub(crate) fn described(self) -> &'static str {
+        match self {
+            Self::Text => Record::KINDS,
+            Self::Pairs => "prompt, chosen and rejected",
+            Self::Prompts => "prompt",
+        }
+    }
+
+    pub(crate) fn check_format(self, file: &DataFile) -> Result<()> {
+        let holds_tokens = matches!(file.format, Format::Npy | Format::Raw | Format::Megatron);
+        ensure!(
+            self.is_text() || !holds_tokens,
+            "{} holds tokens; give a file of records with {}",
+            file.path.display(),
+            self.described()
+        );
+        Ok(())
+    }
+}
 
 /// What `--json-key` and `--data-columns` say.
 #[derive(Clone, Debug, Default, Serialize)]
@@ -17,6 +67,9 @@ pub(crate) struct Fields {
     pub text_key: Option<String>,
     /// Each of flatshard's names, with the one that the user's files have for it.
     pub columns: Vec<(String, String)>,
+    /// Text is left out, so that its cache keeps the id that checkpoints hold.
+    #[serde(skip_serializing_if = "RecordKind::is_text")]
+    pub kind: RecordKind,
     /// Those of flatshard's names whose field some record has had. Clones share them.
     #[serde(skip)]
     pub found: Rc<RefCell<BTreeSet<String>>>,
@@ -33,7 +86,7 @@ impl Fields {
 
     pub fn uses(&self, name: &str) -> bool {
         let is_read = |name: &str| name == self.text_key.as_deref().unwrap_or("text") || Record::FIELDS.contains(&name);
-        self.known_name(name).is_some_and(is_read)
+        self.kind == RecordKind::Prompts || self.known_name(name).is_some_and(is_read)
     }
 
     /// What tells these choices from any others. Checkpoints hold it.
@@ -46,7 +99,7 @@ impl Fields {
     pub fn in_lower_case(&self) -> Self {
         let lower = |name: &String| name.trim().to_lowercase();
         let columns = self.columns.iter().map(|(ours, theirs)| (ours.clone(), lower(theirs))).collect();
-        Self { text_key: self.text_key.as_ref().map(lower), columns, found: self.found.clone() }
+        Self { text_key: self.text_key.as_ref().map(lower), columns, ..self.clone() }
     }
 
     /// Reads a JSON object. A record may lack some of `--data-columns`, as files of several kinds are mixed.
@@ -58,6 +111,7 @@ impl Fields {
         self.found.borrow_mut().extend(present.iter().map(|(ours, _)| ours.clone()));
         let is_main = |name: &str| self.known_name(name).is_some_and(|known| Record::MAIN_FIELDS.contains(&known));
         let empty = fields.iter().find(|(name, value)| value.is_null() && is_main(name)).map(|(name, _)| name.clone());
+        let whole = (self.kind == RecordKind::Prompts).then(|| Value::Object(fields.clone()));
         let mut renamed = serde_json::Map::new();
         for (name, value) in fields.into_iter().filter(|(_, value)| !value.is_null()) {
             let known = if present.is_empty() { Some(&name[..]) } else { self.known_name(&name) };
@@ -71,6 +125,16 @@ impl Fields {
         if let Some((_, theirs)) = absent.iter().find(|(ours, _)| ["instruction", "prompt"].contains(&ours.as_str())) {
             ensure!(present.is_empty(), "the record has no field {theirs}; its fields are {names:?}");
         }
+        match (self.kind, whole) {
+            (_, Some(whole)) => return PromptRecord::new(renamed, whole).map(Record::Prompt),
+            (RecordKind::Pairs, _) => return preference::read(renamed),
+            _ => {}
+        }
+        let other_objective = match ["chosen", "prompt"].map(|name| renamed.contains_key(name)) {
+            [true, _] => ". Preferences need --objective dpo",
+            [_, true] => ". Prompts alone need --objective grpo",
+            _ => "",
+        };
         Record::from_fields(renamed, self.text_key.as_deref())?.ok_or_else(|| {
             if let Some(name) = empty {
                 return Error::invalid(format_args!("its {name} has no value; fill that in, or remove the record"));
@@ -78,7 +142,7 @@ impl Fields {
             let wanted = self.text_key.as_deref().unwrap_or(Record::KINDS);
             Error::invalid(format_args!(
                 "the record has no value for {wanted}; its fields are {names:?}, and --json-key names the one to train \
-                 on, or --data-columns instruction=FIELD output=FIELD a request and its reply"
+                 on, or --data-columns instruction=FIELD output=FIELD a request and its reply{other_objective}"
             ))
         })
     }

@@ -15,6 +15,8 @@ pub(crate) mod megatron;
 pub(crate) mod npy;
 pub(crate) mod parquet;
 pub(crate) mod paths;
+mod preference;
+pub(crate) mod prompt;
 mod quotes;
 pub(crate) mod raw;
 pub(crate) mod reader;

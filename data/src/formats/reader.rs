@@ -8,7 +8,8 @@ use flatshard_base::{Error, IoContext, Result};
 use indicatif::ProgressBar;
 
 use super::data_file::{DataFile, Format};
-use super::fields::Fields;
+use super::fields::{Fields, RecordKind};
+use super::prompt::PromptRecord;
 use super::record::{Record, Sink};
 use super::{json, parquet, table};
 use crate::text::TextReader;
@@ -49,10 +50,26 @@ pub(crate) fn read(
             Format::Unnamed if starts_like_json(text.fill_buf().to("read", path)?) => {
                 json::read(&mut text, fields, &mut sink)
             }
+            _ if fields.kind == RecordKind::Pairs => Err(Error::invalid(format_args!(
+                "it is plain text; give a file of records with {}",
+                fields.kind.described()
+            ))),
+            _ if fields.kind == RecordKind::Prompts => read_lines(text, &mut sink),
             _ => cut_document(|out| text.read_block(out).map_err(Error::invalid), &mut sink),
         }
     };
     result.map_err(|error| sink_error.unwrap_or_else(|| error.context(path.display())))
+}
+
+/// A prompt on each line that is not blank.
+fn read_lines(text: impl BufRead, sink: Sink) -> Result<()> {
+    for (line, number) in text.lines().zip(1..) {
+        let line = line.map_err(Error::invalid)?;
+        if !line.trim().is_empty() {
+            sink(Record::Prompt(PromptRecord::of_line(&line)), number)?;
+        }
+    }
+    Ok(())
 }
 
 fn starts_like_json(text: &[u8]) -> bool {

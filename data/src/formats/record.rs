@@ -4,6 +4,7 @@ use flatshard_base::{Error, Result, ensure};
 use serde_json::{Value, json};
 use xxhash_rust::xxh3::Xxh3;
 
+use super::prompt::{PromptRecord, PromptText};
 use super::tokenised::{self, LOSS_FIELDS, Tokenised};
 use crate::chat::{Chat, Message, parsed};
 
@@ -33,11 +34,14 @@ pub(crate) enum Record {
     TokenDocument(Vec<u32>),
     /// Such a sample, each token with whether it counts.
     TokenSample(Vec<(u32, bool)>),
+    /// A chosen and a rejected chat or completion.
+    Pair(Box<[Record; 2]>),
+    Prompt(PromptRecord),
 }
 
 impl Record {
     /// The fields that can hold a record's data, beside the text field.
-    pub const FIELDS: [&str; 28] = [
+    pub const FIELDS: [&str; 29] = [
         "messages",
         "conversations",
         "prompt",
@@ -54,6 +58,7 @@ impl Record {
         "label",
         "kto_tag",
         "chosen",
+        "rejected",
         "image",
         "images",
         "videos",
@@ -95,7 +100,7 @@ impl Record {
         }
         // Alpaca's own files also have a text, which is the other fields in one template.
         if key.is_none() && has("instruction") && has("output") {
-            return chat(alpaca_messages(&fields)?, 0, fields).map(Some);
+            return chat(alpaca_messages(&fields)?, 0, fields).map(|chat| Some(Self::Chat(chat)));
         }
         let key = key.unwrap_or("text");
         match fields.shift_remove(key) {
@@ -105,7 +110,7 @@ impl Record {
             }
             Some(_) if key == "text" => Err(Error::invalid("text must be a string")),
             Some(messages) => match parsed(messages, key)? {
-                Value::Array(messages) => chat(messages, 0, fields).map(Some),
+                Value::Array(messages) => chat(messages, 0, fields).map(|chat| Some(Self::Chat(chat))),
                 _ => Err(Error::invalid(format_args!("{key} must be a list of messages, or a text field a string"))),
             },
         }
@@ -118,7 +123,7 @@ impl Record {
             }
             [Some(Value::Array(prompt)), Some(Value::Array(completion))] => {
                 let prompt_messages = prompt.len();
-                chat([prompt, completion].concat(), prompt_messages, fields)
+                chat([prompt, completion].concat(), prompt_messages, fields).map(Self::Chat)
             }
             _ => Err(Error::invalid("prompt and completion must both be strings, or both lists of messages")),
         }
@@ -128,12 +133,15 @@ impl Record {
     /// hashes, so they never change.
     pub fn hash(&self, hash: &mut Xxh3) {
         match self {
-            Self::Text { text, .. } => hash.update(text.as_bytes()),
+            Self::Text { text, .. } | Self::Prompt(PromptRecord { text: PromptText::Plain(text), .. }) => {
+                hash.update(text.as_bytes())
+            }
             Self::Completion { prompt, completion, .. } => {
                 hash.update(prompt.as_bytes());
                 hash.update(completion.as_bytes());
             }
-            Self::Chat(chat) => {
+            Self::Pair(sides) => sides.iter().for_each(|side| side.hash(hash)),
+            Self::Chat(chat) | Self::Prompt(PromptRecord { text: PromptText::Chat(chat), .. }) => {
                 for text in chat.messages.iter().map(Message::content) {
                     hash.update(text.as_bytes());
                 }
@@ -147,12 +155,22 @@ impl Record {
         }
     }
 
+    /// Whether it goes through the chat template.
+    pub fn is_chat(&self) -> bool {
+        match self {
+            Self::Pair(sides) => sides[0].is_chat(),
+            _ => matches!(self, Self::Chat(_) | Self::Prompt(PromptRecord { text: PromptText::Chat(_), .. })),
+        }
+    }
+
     /// About how many bytes of text it holds.
     pub fn size(&self) -> usize {
         match self {
             Self::Text { text, .. } => text.len(),
             Self::Completion { prompt, completion, .. } => prompt.len() + completion.len(),
             Self::Chat(chat) => chat.size(),
+            Self::Pair(sides) => sides.iter().map(Self::size).sum(),
+            Self::Prompt(prompt) => prompt.json.len(),
             Self::TokenDocument(tokens) => size_of_val(&tokens[..]),
             Self::TokenSample(tokens) => size_of_val(&tokens[..]),
         }
@@ -165,7 +183,7 @@ fn is_wanted(fields: &Fields) -> bool {
 }
 
 /// Replies among the first `prompt_messages` do not count. `fields` are the rest of the record.
-fn chat(messages: Vec<Value>, prompt_messages: usize, mut fields: Fields) -> Result<Record> {
+pub(super) fn chat(messages: Vec<Value>, prompt_messages: usize, mut fields: Fields) -> Result<Chat> {
     let is_filled =
         |key: &&str| fields.get(*key).is_some_and(|value| value.as_array().is_none_or(|list| !list.is_empty()));
     if let Some(media) = Record::MEDIA_FIELDS.into_iter().find(is_filled) {
@@ -178,7 +196,7 @@ fn chat(messages: Vec<Value>, prompt_messages: usize, mut fields: Fields) -> Res
         .is_some_and(|last| last.role() == "assistant");
     ensure!(
         ends_with_reply || !fields.contains_key("chosen"),
-        "its reply is in the field chosen, as in preference data; append that to its messages"
+        "its reply is in the field chosen, as in preference data; give --objective dpo, or append that to its messages"
     );
     let is_wanted = is_wanted(&fields);
     let read = |(index, message): (usize, Value)| {
@@ -211,7 +229,7 @@ fn chat(messages: Vec<Value>, prompt_messages: usize, mut fields: Fields) -> Res
         Some(_) => return Err(Error::invalid("tools must be a list")),
         None => None,
     };
-    Ok(Record::Chat(Chat { messages, tools, arguments }))
+    Ok(Chat { messages, tools, arguments })
 }
 
 /// Tables store values whose shapes differ as JSON in a string, which is empty where there is none.

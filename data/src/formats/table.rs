@@ -71,7 +71,7 @@ fn find_header(start: &[u8], fields: &Fields) -> Result<Header> {
     let text_key = fields.text_key.as_deref();
     let is_main = |name: &String| {
         let known = fields.known_name(name).unwrap_or(name);
-        text_key.map_or(Record::MAIN_FIELDS.contains(&known), |key| key == known)
+        text_key.map_or(fields.kind.main_fields().contains(&known), |key| key == known)
     };
     let with = |separator: u8| {
         let rows = reader(separator, start).into_records().map_while(Result::ok).take(MAX_TITLE_ROWS + 1);
@@ -89,7 +89,7 @@ fn find_header(start: &[u8], fields: &Fields) -> Result<Header> {
         Error::invalid(format_args!(
             "no header has a column named {}, and the first line is {first_line:?}; --json-key names the one to train on, or --data-columns \
              instruction=COLUMN output=COLUMN a request and its reply",
-            text_key.unwrap_or(Record::KINDS)
+            text_key.unwrap_or(fields.kind.described())
         ))
     })
 }

@@ -3,15 +3,16 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use flatshard_base::{Result, ensure};
+use flatshard_base::{Error, Result, ensure};
 
 use super::epoch::Epoch;
 use super::order::{Blend, Shuffle, mix};
-use super::part::{Origin, Part, ReadOptions};
+use super::part::{Content, Origin, Part, ReadOptions};
 use super::position::{DataPosition, Track};
 use super::ranges::Ranges;
 use super::source::Source;
 use crate::batch::MicroBatchData;
+use crate::formats::fields::RecordKind;
 use crate::hashes::digest;
 
 /// Validation data is shuffled, so that its first batches stand for all of it; with one seed, so that runs compare.
@@ -32,6 +33,19 @@ struct Place<'a> {
     epoch: &'a Epoch,
     shuffle: Shuffle,
     index: u64,
+}
+
+/// A prompt of a run.
+#[derive(Clone, Debug)]
+pub struct PromptData {
+    /// Its place among the run's samples.
+    pub position: u64,
+    /// At least one.
+    pub tokens: Vec<u32>,
+    /// An object of the `prompt` and the whole `record`, as the user's file has them.
+    pub json: serde_json::Value,
+    /// Where that is.
+    pub origin: Origin,
 }
 
 /// Samples in the order in which a run takes them.
@@ -164,6 +178,26 @@ impl Dataset {
             batch.number_spans(first, position);
         }
         Ok(batch)
+    }
+
+    /// The prompts at these positions of the run, or `None` if its records are of another kind.
+    pub fn prompts(&self, positions: Range<u64>) -> Result<Option<Vec<PromptData>>> {
+        let read = |position: u64| {
+            let (_, part, mut ranges) = self.sample(position);
+            let json = match (&part.content, ranges.next()) {
+                (Content::Samples(samples), Some(units)) => samples.json(units.start),
+                _ => None,
+            };
+            let json = serde_json::from_slice(json.unwrap_or(br#"{"prompt": "", "record": {}}"#));
+            let json = json.map_err(|cause| Error::invalid(cause).context("a prompt in the data's cache"))?;
+            Ok(PromptData {
+                position,
+                tokens: self.read([position])?.tokens,
+                json,
+                origin: self.origins(position).remove(0),
+            })
+        };
+        (self.reading.kind == RecordKind::Prompts).then(|| positions.map(read).collect()).transpose()
     }
 
     /// How many tokens the sample at this position has.

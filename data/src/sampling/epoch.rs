@@ -27,9 +27,9 @@ impl PartSamples {
         let length = sampling.seq_length;
         let (chosen, rows) = match &part.content {
             Content::Tokens(_) | Content::Text(..) => (chosen, Rows::Every(length as u64)),
-            Content::Mock(_) => (chosen, Rows::Every(1)),
+            Content::Mock(..) => (chosen, Rows::Every(1)),
             Content::Samples(samples) => {
-                let places = |unit: u64| samples.entries[unit as usize].places(sampling.chat_limit());
+                let places = |unit: u64| samples.places(unit, sampling.chat_limit());
                 let unusable = chosen.iter().flatten().filter(|&unit| places(unit) == 0).map(|unit| unit..unit + 1);
                 let usable = chosen.without(&unusable.collect());
                 let rows = match sampling.pack {

@@ -94,7 +94,7 @@ fn hash_blocks(part: &Part, hash: &mut Xxh3) -> Result<()> {
     let tokens = match &part.content {
         Content::Tokens(tokens) | Content::Text(tokens, _) => tokens,
         Content::Samples(samples) => &samples.tokens,
-        Content::Mock(seed) => {
+        Content::Mock(seed, _) => {
             hash.update(bytemuck::bytes_of(&[8, *seed]));
             return Ok(());
         }

@@ -15,6 +15,7 @@ use super::order::mix;
 use crate::batch::{DocumentEnds, MicroBatchData};
 use crate::cache::index::{Document, RecordId, Table};
 use crate::cache::samples::Samples;
+use crate::formats::fields::RecordKind;
 use crate::formats::tokens::Tokens;
 
 /// How many samples of random tokens there are.
@@ -29,7 +30,7 @@ pub(crate) enum Content {
     /// Their chats and completions.
     Samples(Samples),
     /// Random tokens from a seed. A unit is a whole row.
-    Mock(u64),
+    Mock(u64, RecordKind),
 }
 
 /// The units of a part that come from one file.
@@ -57,6 +58,8 @@ pub(crate) struct ReadOptions {
     /// For ready streams, in which a document ends with `end_token`.
     pub stream_ends: DocumentEnds,
     pub end_token: Option<u32>,
+    #[serde(skip)]
+    pub kind: RecordKind,
 }
 
 /// Where a stretch of a sample comes from.
@@ -91,7 +94,7 @@ impl Part {
     pub fn stream(&self) -> Option<&Tokens> {
         match &self.content {
             Content::Tokens(tokens) | Content::Text(tokens, _) => Some(tokens),
-            Content::Samples(_) | Content::Mock(_) => None,
+            Content::Samples(_) | Content::Mock(..) => None,
         }
     }
 
@@ -114,7 +117,7 @@ impl Part {
             Content::Samples(samples) => {
                 Box::new(units.map(|unit| (unit..unit + 1, samples.entries[unit as usize].id)))
             }
-            Content::Tokens(_) | Content::Mock(_) => Box::new(std::iter::empty()),
+            Content::Tokens(_) | Content::Mock(..) => Box::new(std::iter::empty()),
         }
     }
 
@@ -122,10 +125,8 @@ impl Part {
     pub fn length(&self, units: Range<u64>, sampling: SamplingConfig) -> u64 {
         match &self.content {
             Content::Tokens(_) | Content::Text(..) => units.end - units.start,
-            Content::Samples(samples) => {
-                units.map(|unit| samples.entries[unit as usize].places(sampling.chat_limit())).sum()
-            }
-            Content::Mock(_) => sampling.seq_length as u64,
+            Content::Samples(samples) => units.map(|unit| samples.places(unit, sampling.chat_limit())).sum(),
+            Content::Mock(_, kind) => mock_lengths(*kind, sampling).iter().sum(),
         }
     }
 
@@ -150,9 +151,17 @@ impl Part {
                 return Ok(());
             }
             Content::Tokens(tokens) => tokens.read(with_input, vocab_size)?,
-            Content::Mock(seed) => {
+            Content::Mock(seed, kind) => {
                 let key = mix(mix(*seed) ^ units.start);
-                (0..=sampling.seq_length as u64).map(|at| (mix(key ^ at) % vocab_size as u64) as u32).collect()
+                let mut tokens = (0..).map(|at: u64| (mix(key ^ at) % vocab_size as u64) as u32);
+                if *kind != RecordKind::Text {
+                    for length in mock_lengths(*kind, sampling) {
+                        let counts = (0..=length).map(|at| *kind == RecordKind::Pairs && 2 * at > length);
+                        batch.push(&Vec::from_iter(counts.zip(&mut tokens).map(|(counts, token)| (token, counts))));
+                    }
+                    return Ok(());
+                }
+                tokens.take(sampling.seq_length + 1).collect()
             }
         };
         let firsts: Vec<usize> = (1..stream.len()).filter(|&at| Some(stream[at - 1]) == reading.end_token).collect();
@@ -170,7 +179,7 @@ impl Part {
             self.stream().map(|_| units.start.max(whole.start) - whole.start..units.end.min(whole.end) - whole.start)
         };
         match self.content {
-            Content::Tokens(_) | Content::Mock(_) => {
+            Content::Tokens(_) | Content::Mock(..) => {
                 vec![Origin { file: file(units.start), record: None, line: None, tokens: tokens(0..u64::MAX) }]
             }
             Content::Text(..) | Content::Samples(_) => {
@@ -183,5 +192,15 @@ impl Part {
                 self.records(units.clone()).map(origin).collect()
             }
         }
+    }
+}
+
+/// The places of each sequence of a random sample.
+fn mock_lengths(kind: RecordKind, sampling: SamplingConfig) -> Vec<u64> {
+    let full = sampling.seq_length as u64;
+    match kind {
+        RecordKind::Text => vec![full],
+        RecordKind::Pairs => vec![full; 2],
+        RecordKind::Prompts => vec![full.div_ceil(4)],
     }
 }

@@ -7,7 +7,9 @@ use flatshard_base::{Error, Result, ensure};
 use super::config::SamplingConfig;
 use super::part::{Content, MOCK_SAMPLES, Part};
 use crate::cache::Cache;
+use crate::cache::samples::{Details, Samples};
 use crate::formats::data_file::Format;
+use crate::formats::fields::RecordKind;
 use crate::formats::{megatron, npy, raw};
 use crate::inputs::HashedSource;
 use crate::progress::counted;
@@ -32,14 +34,14 @@ pub(crate) struct Source {
 }
 
 impl Source {
-    pub fn mock(seed: u64) -> Self {
+    pub fn mock(seed: u64, kind: RecordKind) -> Self {
         let name = "random tokens";
         Self {
             name: name.into(),
             weight: 1.0,
             paths: vec![name.into()],
             contents: vec![name.into()],
-            parts: vec![Part::new(Content::Mock(seed), [(0, MOCK_SAMPLES)])],
+            parts: vec![Part::new(Content::Mock(seed, kind), [(0, MOCK_SAMPLES)])],
             encoding: String::new(),
             has_chats: false,
         }
@@ -52,6 +54,7 @@ impl Source {
         let mut plain = Vec::new();
         for (number, (file, hashed)) in listing.files.iter().zip(hashes).enumerate() {
             let has_fields = matches!(file.format, Format::Json | Format::Parquet | Format::Table | Format::Unnamed);
+            cache.fields.kind.check_format(file)?;
             check_is_no_pointer(&file.content_path(), hashed.stamp.bytes)?;
             contents.push(if has_fields { hashed.hash.clone() + &cache.fields.id() } else { hashed.hash.clone() });
             let tokens = match file.format {
@@ -109,7 +112,8 @@ impl Source {
     pub fn longest_whole(&self, max_positions: usize) -> Result<usize> {
         let Some(part) = self.parts.last() else { return Ok(0) };
         let Content::Samples(samples) = &part.content else { return Ok(0) };
-        let lengths = samples.entries.iter().map(|entry| entry.places(u64::MAX) as usize);
+        let longest_of = |number| samples.sequences(number).iter().map(|entry| entry.places(u64::MAX) as usize).max();
+        let lengths = (0..samples.entries.len() as u64).filter_map(longest_of);
         let longest = lengths.clone().max().unwrap_or(0);
         let mut too_long = (0..).zip(lengths).filter(|&(_, length)| length > max_positions);
         let Some((number, length)) = too_long.next() else { return Ok(longest) };
@@ -126,6 +130,18 @@ impl Source {
         )))
     }
 
+    /// The tokens of its longest prompt that is not left out, or 0.
+    pub fn longest_prompt(&self, sampling: SamplingConfig) -> u64 {
+        let of_part = |part: &Part| match &part.content {
+            Content::Samples(Samples { details: Details::Prompts(..), .. }) => {
+                part.units().map(|unit| part.length(unit..unit + 1, sampling)).max()
+            }
+            Content::Mock(_, RecordKind::Prompts) => Some(part.length(0..1, sampling)),
+            _ => None,
+        };
+        self.parts.iter().filter_map(of_part).max().unwrap_or(0)
+    }
+
     /// What it holds, in words.
     pub fn summary(&self) -> String {
         let part = |part: &Part| match &part.content {
@@ -133,14 +149,21 @@ impl Source {
                 Some(format!("{} of {}", counted(documents.len() as u64, "document"), counted(tokens.len(), "token")))
             }
             Content::Samples(samples) => {
-                let kind = if self.has_chats { "chat" } else { "completion" };
+                let kind = match (&samples.details, self.has_chats) {
+                    (Details::Text, true) => "chat",
+                    (Details::Text, false) => "completion",
+                    (Details::Pairs(_), true) => "chat pair",
+                    (Details::Pairs(_), false) => "plain-text pair",
+                    (Details::Prompts(..), true) => "chat prompt",
+                    (Details::Prompts(..), false) => "plain-text prompt",
+                };
                 Some(format!(
                     "{} of {}",
                     counted(samples.entries.len() as u64, kind),
                     counted(samples.tokens.len(), "token")
                 ))
             }
-            Content::Tokens(_) | Content::Mock(_) => None,
+            Content::Tokens(_) | Content::Mock(..) => None,
         };
         let ready = self.parts.iter().filter(|part| matches!(part.content, Content::Tokens(_)));
         let ready = Some(ready.map(|part| part.units().end).sum()).filter(|&tokens| tokens > 0);

@@ -54,6 +54,7 @@ impl Scratch {
         let config = model.json("config.json")?;
         let size = |key: &str| config[key].as_u64().map(|size| size as usize);
         Data::open(DataOptions {
+            kind: flatshard_data::RecordKind::Text,
             settings: &settings.data,
             model,
             vocab_size: size("vocab_size").unwrap(),

@@ -1,0 +1,56 @@
+//! Records of DPO: a prompt with a chosen and a rejected reply, in the forms that TRL and LLaMA-Factory take.
+
+use flatshard_base::{Error, Result};
+use serde_json::{Map, Value, json};
+
+use super::record::{Record, chat};
+use crate::chat::Message;
+
+pub(super) fn read(mut fields: Map<String, Value>) -> Result<Record> {
+    let prompt = ["prompt", "messages", "conversations"].into_iter().find_map(|name| fields.shift_remove(name));
+    let [Some(chosen), Some(rejected)] = ["chosen", "rejected"].map(|name| fields.shift_remove(name)) else {
+        return Err(Error::invalid(
+            "DPO needs prompt, chosen and rejected; --data-columns chosen=FIELD rejected=FIELD names your own fields",
+        ));
+    };
+    let sides = match (prompt, chosen, rejected) {
+        (None, Value::String(chosen), Value::String(rejected)) => {
+            let shared =
+                chosen.chars().zip(rejected.chars()).take_while(|(a, b)| a == b).map(|(a, _)| a.len_utf8()).sum();
+            [&chosen, &rejected].map(|text| completion(&text[..shared], &text[shared..]))
+        }
+        (Some(Value::String(prompt)), Value::String(chosen), Value::String(rejected)) => {
+            [chosen, rejected].map(|reply| completion(&prompt, &reply))
+        }
+        (prompt, chosen, rejected) => {
+            let prompt = prompt.map_or(Ok(Vec::new()), |prompt| messages(prompt, "prompt", "user"))?;
+            let chosen = whole_chat(&prompt, messages(chosen, "chosen", "assistant")?);
+            let rejected = whole_chat(&prompt, messages(rejected, "rejected", "assistant")?);
+            let shared = chosen.iter().zip(&rejected).take_while(|(a, b)| a == b).count();
+            // Equal replies still leave one message that counts.
+            let shared = shared.min(chosen.len().min(rejected.len()).saturating_sub(1));
+            [chat(chosen, shared, fields.clone())?, chat(rejected, shared, fields)?].map(Record::Chat)
+        }
+    };
+    Ok(Record::Pair(Box::new(sides)))
+}
+
+fn completion(prompt: &str, completion: &str) -> Record {
+    Record::Completion { prompt: prompt.to_owned(), completion: completion.to_owned(), counts: true }
+}
+
+fn messages(value: Value, name: &str, role: &str) -> Result<Vec<Value>> {
+    match value {
+        Value::String(text) => Ok(vec![json!({ "role": role, "content": text })]),
+        Value::Object(_) => Ok(vec![value]),
+        Value::Array(messages) => Ok(messages),
+        _ => Err(Error::invalid(format_args!("{name} must be a string or a list of messages"))),
+    }
+}
+
+/// Many data sets repeat the prompt at the start of each side.
+fn whole_chat(prompt: &[Value], side: Vec<Value>) -> Vec<Value> {
+    let first_role = side.first().and_then(|message| Message::from_json(message.clone()).ok());
+    let has_prompt = first_role.is_some_and(|message| ["system", "user"].contains(&message.role()));
+    if has_prompt { side } else { [prompt, &side].concat() }
+}

@@ -1,0 +1,106 @@
+//! Records to generate from: a prompt, and whatever else a reward needs.
+
+use std::borrow::Borrow;
+use std::path::Path;
+
+use encoding_rs::Encoding;
+use flatshard_base::{Error, Result};
+use indicatif::ProgressBar;
+use serde_json::{Map, Value, json};
+
+use super::fields::{Fields, RecordKind};
+use super::record::{Record, chat};
+use super::{paths, reader};
+use crate::Tokenizer;
+use crate::chat::{Chat, ChatTemplate};
+
+/// A prompt before it is tokenised.
+#[derive(Clone, Debug, PartialEq)]
+pub enum PromptText {
+    /// A string.
+    Plain(String),
+    /// Messages, which wait for a reply.
+    Chat(Chat),
+}
+
+impl PromptText {
+    /// Its tokens, and at least one. A chat's end where the assistant's reply begins.
+    pub fn encode<T: Borrow<ChatTemplate>>(
+        &self,
+        tokenizer: &Tokenizer,
+        template: impl FnOnce() -> Result<T>,
+    ) -> Result<Vec<u32>> {
+        let tokens = match self {
+            Self::Plain(text) => tokenizer.encode_with_start(text)?,
+            Self::Chat(chat) => tokenizer.encode(&template()?.borrow().prompt(chat)?)?,
+        };
+        // In training, a document follows the end of the one before.
+        if tokens.is_empty() { Ok(vec![tokenizer.end_token()?]) } else { Ok(tokens) }
+    }
+}
+
+/// A prompt, and the record that it came in.
+#[derive(Clone, Debug, PartialEq)]
+pub struct PromptRecord {
+    /// What the model continues.
+    pub text: PromptText,
+    /// An object of the `prompt` and the whole `record`, as the user's file has them.
+    pub json: String,
+}
+
+impl PromptRecord {
+    /// `fields` are those of `record`, by flatshard's names.
+    pub(super) fn new(mut fields: Map<String, Value>, record: Value) -> Result<Self> {
+        let Some(prompt) = ["prompt", "messages"].into_iter().find_map(|name| fields.shift_remove(name)) else {
+            let names = Vec::from_iter(record.as_object().into_iter().flat_map(Map::keys).take(12));
+            return Err(Error::invalid(format_args!(
+                "the record has no prompt; its fields are {names:?}, and --data-columns prompt=FIELD names the one to use"
+            )));
+        };
+        let json = json!({ "prompt": prompt, "record": record }).to_string();
+        // Any reply that the record holds is the reward's business.
+        fields.retain(|name, _| !["chosen", "label", "kto_tag"].contains(&name.as_str()));
+        let text = match prompt {
+            Value::String(text) => PromptText::Plain(text),
+            Value::Array(messages) => {
+                let chat = chat(messages, 0, fields)?;
+                if chat.messages.last().is_some_and(|last| last.role() == "assistant") {
+                    return Err(Error::invalid("the prompt ends with the assistant's reply; leave that out"));
+                }
+                PromptText::Chat(chat)
+            }
+            _ => return Err(Error::invalid("prompt must be a string or a list of messages")),
+        };
+        Ok(Self { text, json })
+    }
+
+    /// Of a line of a text file.
+    pub(super) fn of_line(line: &str) -> Self {
+        let json = json!({ "prompt": line, "record": { "prompt": line } }).to_string();
+        Self { text: PromptText::Plain(line.to_owned()), json }
+    }
+
+    /// Hands each prompt of a file or a folder to `sink`, whose error gets the prompt's place.
+    pub fn read_all(
+        path: &Path,
+        columns: &[(String, String)],
+        encoding: Option<&'static Encoding>,
+        mut sink: impl FnMut(Self) -> Result<()>,
+    ) -> Result<()> {
+        let fields = Fields { columns: columns.to_vec(), kind: RecordKind::Prompts, ..Fields::default() };
+        for file in paths::sources(&[path.to_owned()])?.iter().flat_map(|source| &source.files) {
+            fields.kind.check_format(file)?;
+            reader::read(
+                file,
+                &fields,
+                encoding.unwrap_or(encoding_rs::UTF_8),
+                &ProgressBar::hidden(),
+                &mut |record, line| {
+                    let Record::Prompt(prompt) = record else { return Ok(()) };
+                    sink(prompt).map_err(|error| error.context(format_args!("{}: line {line}", file.path.display())))
+                },
+            )?;
+        }
+        fields.check_all_were_found().map_err(|error| error.context(path.display()))
+    }
+}
