@@ -134,7 +134,9 @@ fn as_text(batch: &MicroBatchData, sample: u64, origins: &[Origin], tokenizer: O
     if origins.len() > SHOWN_ORIGINS {
         text += &format!("\n--- and {} more records, which --json lists", origins.len() - SHOWN_ORIGINS);
     }
-    for tokens in batch.samples() {
+    // No token of a prompt counts.
+    let prompt = (batch.counted() == 0).then(|| Vec::from_iter(batch.tokens.iter().map(|&token| (token, false))));
+    for tokens in prompt.map_or_else(|| batch.samples().collect(), |prompt| vec![prompt]) {
         text.push('\n');
         for run in tokens.chunk_by(|a, b| a.1 == b.1) {
             let ids: Vec<u32> = run.iter().map(|&(id, _)| id).collect();

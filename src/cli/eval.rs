@@ -31,7 +31,14 @@ pub(super) struct Args {
 }
 
 pub(super) fn hide_unless_used(arg: Arg) -> Arg {
-    const USED: [&str; 14] = [
+    const USED: [&str; 21] = [
+        "objective",
+        "reward_command",
+        "reward_field",
+        "grpo_group_size",
+        "max_new_tokens",
+        "temperature",
+        "completions",
         "json",
         "config_file",
         "nproc_per_node",

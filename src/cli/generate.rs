@@ -1,17 +1,24 @@
 //! `flatshard generate`.
 
+use std::ffi::OsString;
 use std::io::{IsTerminal, Read, Write};
 use std::process::ExitCode;
 
-use flatshard_kernels::{Error, Result, ensure};
+use flatshard_collectives::{Launcher, World};
+use flatshard_kernels::{Error, Result, ensure, printable};
 use flatshard_trainer::Generation;
+
+use super::launch::{Nodes, this_program};
+use super::log;
 
 const EXAMPLES: &str = "\
 Examples:
   flatshard generate --model runs/demo --prompt 'Who are you?'
       Ask the newest checkpoint of a run, through its chat template.
   flatshard generate --model openai-community/gpt2 --prompt 'The sea' --temperature 0.8 --top-p 0.95
-      Sample a continuation.";
+      Sample a continuation.
+  flatshard generate --model runs/demo --prompts questions.jsonl --samples 4 --precision bf16 --nproc-per-node 8
+      Write four answers to each record's prompt, as lines of JSON.";
 
 const MAX_PROMPT_BYTES: u64 = 16 << 20;
 
@@ -23,15 +30,34 @@ pub(super) struct Args {
     prompt: Option<String>,
     #[command(flatten)]
     generation: Generation,
+    /// Ranks to start on this node
+    #[arg(long, value_name = "N", default_value_t = 1, alias = "nproc_per_node")]
+    nproc_per_node: usize,
+    #[command(flatten)]
+    nodes: Nodes,
 }
 
-pub(super) fn run(args: Args) -> Result<ExitCode> {
-    let prompt = args.prompt.map_or_else(read_prompt, Ok)?;
-    let mut out = std::io::stdout();
-    args.generation.run(&prompt, |text| out.write_all(text.as_bytes()).and_then(|()| out.flush()).is_ok())?;
-    // A reader that has gone, such as `head`, is no failure.
-    let _ = writeln!(out);
-    Ok(ExitCode::SUCCESS)
+/// `arguments` are those that `args` were parsed from, for the ranks.
+pub(super) fn run(args: &Args, arguments: &[OsString]) -> Result<ExitCode> {
+    let uses_stdin = args.prompt.is_none() && args.generation.prompts.is_none();
+    let one_stdin = "only a single rank can read stdin; give --prompt or --prompts";
+    let is_node = Launcher::detect()?.is_none_or(|launcher| launcher.is_alone_on_node() && args.nproc_per_node > 1);
+    if is_node && (args.nproc_per_node != 1 || args.nodes.need_launcher()) {
+        ensure!(!uses_stdin, "{one_stdin}");
+        return args.nodes.launch(this_program(arguments)?, args.nproc_per_node, None);
+    }
+    Ok(World::run(None, |world| {
+        log::set_rank(world.rank());
+        ensure!(!uses_stdin || world.size() == 1, "{one_stdin}");
+        let prompt = if uses_stdin { Some(read_prompt()?) } else { args.prompt.clone() };
+        let mut out = std::io::stdout();
+        let is_terminal = out.is_terminal();
+        // A reader that has gone, such as `head`, is no failure.
+        args.generation.run(prompt.as_deref(), world, &mut |text| {
+            let text = if is_terminal { printable(text) } else { text.to_owned() };
+            out.write_all(text.as_bytes()).and_then(|()| out.flush()).is_ok()
+        })
+    }))
 }
 
 fn read_prompt() -> Result<String> {

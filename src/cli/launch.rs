@@ -5,7 +5,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use flatshard_collectives::Launch;
-use flatshard_kernels::Result;
+use flatshard_kernels::{Error, ErrorKind, Result};
 
 /// The nodes of a job, and its restarts.
 #[derive(clap::Args, Clone, Debug)]
@@ -72,6 +72,13 @@ pub(super) struct Args {
 pub(super) fn run(args: Args) -> Result<ExitCode> {
     let program = Launch::new(&args.command[0]).args(&args.command[1..]);
     args.nodes.launch(program, args.nproc_per_node, args.timeout)
+}
+
+/// What each rank of one of flatshard's own commands runs.
+pub(super) fn this_program(arguments: &[OsString]) -> Result<Launch> {
+    let program = std::env::current_exe()
+        .map_err(|cause| Error::new(ErrorKind::Io, cause).context("cannot find this program"))?;
+    Ok(Launch::new(program).args(arguments))
 }
 
 /// Parses the value of `--timeout`.

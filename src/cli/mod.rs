@@ -42,7 +42,7 @@ enum Command {
     /// Show the memory and traffic of a run under every strategy, without a GPU, weights or data
     Plan(Box<plan::Args>),
     /// Sample text from a checkpoint or a model folder
-    Generate(generate::Args),
+    Generate(Box<generate::Args>),
     /// Look at data as a run would see it, or tokenise it ahead
     #[command(subcommand)]
     Data(data::Command),
@@ -80,7 +80,7 @@ pub(crate) fn run() -> Result<ExitCode> {
         Command::Train(args) => train::run(&args, &arguments[1..]),
         Command::Eval(args) => eval::run(&args, &arguments[1..]),
         Command::Plan(args) => plan::run(*args),
-        Command::Generate(args) => generate::run(args),
+        Command::Generate(args) => generate::run(&args, &arguments[1..]),
         Command::Data(command) => data::run(command),
         Command::Launch(args) => launch::run(args),
         Command::Doctor(args) => doctor::run(args),

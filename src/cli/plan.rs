@@ -3,6 +3,7 @@
 use std::process::ExitCode;
 
 use flatshard_data::progress::counted;
+use flatshard_fsdp::generation::PlanGeneration;
 use flatshard_fsdp::{Keep, MemoryKind, MeshAxis, Transport};
 use flatshard_kernels::internal::DeviceInternals;
 use flatshard_kernels::{Device, FreeHostMemory, Result, ensure};
@@ -84,7 +85,7 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
     let parameters = job.declare()?.1.parameter_count();
     let ways = asked.alternatives(nodes)?;
     let meshes = cluster.on_each_mesh(&job);
-    let offloaded = Some(&asked).filter(|asked| asked.plan.host_memory_bytes() > 0);
+    let offloaded = Some(&asked).filter(|asked| asked.host_bytes() > 0);
     let fastest = cluster.advise(&asked, ways.iter().chain(&meshes).flatten().chain(offloaded))?;
     let transports = if ranks > nodes { cluster.transports(&given) } else { Vec::new() };
     let answer =
@@ -100,12 +101,13 @@ fn bytes(count: usize) -> String {
 impl Answer<'_> {
     fn way_json(&self, way: &JobEstimate) -> Value {
         let kinds = MemoryKind::ALL.iter().map(|&kind| (kind.name().to_owned(), json!(way.plan.memory_bytes(kind))));
+        let reference = way.reference.as_ref().map(|plan| ("reference".to_owned(), json!(plan.peak_memory_bytes())));
         json!({
             "flags": way.flags(),
             "chosen_flags": chosen_flags(self.given, &way.job),
-            "peak_memory_bytes": way.plan.peak_memory_bytes(),
-            "memory_bytes": kinds.collect::<Map<_, _>>(),
-            "host_memory_bytes": way.plan.host_memory_bytes(),
+            "peak_memory_bytes": way.device_bytes(),
+            "memory_bytes": kinds.chain(reference).collect::<Map<_, _>>(),
+            "host_memory_bytes": way.host_bytes(),
             "estimated_library_bytes": way.library_bytes(),
             "total_memory_bytes": way.total_bytes(),
             "bytes_sent_per_step": way.bytes_sent,
@@ -204,13 +206,13 @@ impl Answer<'_> {
     }
 
     fn text(&self) -> String {
-        let JobEstimate { job, plan, bytes_sent } = self.asked;
+        let JobEstimate { job, plan, reference, bytes_sent } = self.asked;
         let total = self.asked.total_bytes();
         let device = if job.on_gpu { "GPU" } else { "CPU" };
         let precision = job.settings.engine.precision(job.on_gpu);
         let head = if job.settings.engine.fp8_head { " with an FP8 head" } else { "" };
         let samples = job.global_batch_size();
-        let length = job.seq_length();
+        let length = job.room().1;
         let rounds = job.rounds();
         let mut lines = vec![
             format!("model: {}, {} parameters", job.config.model_type(), HumanCount(self.parameters)),
@@ -222,7 +224,7 @@ impl Answer<'_> {
             ),
             format!(
                 "step:  {} of {length} tokens; up to {rounds} micro-batch(es) of {} a rank",
-                counted(samples as u64, "sample"),
+                counted(samples as u64, job.objective().unit()),
                 job.micro_batch_size()
             ),
             format!(
@@ -234,6 +236,14 @@ impl Answer<'_> {
         if job.settings.engine.has_mesh() {
             lines.insert(2, format!("mesh:  {}", describe_mesh(job)));
         }
+        if let Some(samples) = job.samples_at_once() {
+            let [weights, buffers] = plan.generation_bytes().map(bytes);
+            lines.push(format!(
+                "generation: {samples} samples at once on a rank, after prompts of up to {} tokens. It gathers {weights} of\nweights, \
+                 and has {buffers} for its cache and buffers. Both lie over the activations, and only the rest counts below.",
+                job.prompt_length()
+            ));
+        }
         let chosen = chosen_flags(self.given, job);
         if !chosen.is_empty() {
             lines.push(format!("train chooses: {chosen}"));
@@ -244,7 +254,10 @@ impl Answer<'_> {
         if !self.cluster.has_tensor_groups_in_nodes(job) {
             lines.push("a tensor group spans nodes, so each block waits for the network".to_owned());
         }
-        if job.settings.data.seq_length.is_none() && length < job.config.max_positions() {
+        if job.settings.data.seq_length.is_none()
+            && job.samples_at_once().is_none()
+            && length < job.config.max_positions()
+        {
             lines.push(format!(
                 "\nThis assumes that no chat is over {length} tokens. A run keeps chats of up to {} whole,\nand needs more memory for a longer one; --seq-length plans for that.",
                 job.config.max_positions()
@@ -252,10 +265,14 @@ impl Answer<'_> {
         }
         lines.push(format!("\neach rank, with {}:", self.asked.flags()));
         let memory_line = |name: &str, size| format!("  {name:<20}{:>12}", bytes(size));
-        for &kind in MemoryKind::ALL {
+        for &kind in
+            MemoryKind::ALL.iter().filter(|&&kind| kind != MemoryKind::Generation || job.samples_at_once().is_some())
+        {
             lines.push(memory_line(&kind.name().replace('_', " "), plan.memory_bytes(kind)));
         }
-        let offloaded = plan.host_memory_bytes();
+        lines
+            .extend(reference.as_ref().map(|reference| memory_line("frozen reference", reference.peak_memory_bytes())));
+        let offloaded = self.asked.host_bytes();
         if !job.on_gpu && offloaded > 0 {
             lines.push(memory_line("offloaded", offloaded));
         }

@@ -4,12 +4,12 @@ use std::ffi::OsString;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use flatshard_collectives::{Launch, Launcher, SECRET_FOLDER, World, set_variable_before_threads};
-use flatshard_kernels::{Error, ErrorKind, Result};
+use flatshard_collectives::{Launcher, SECRET_FOLDER, World, set_variable_before_threads};
+use flatshard_kernels::{Error, Result};
 use flatshard_trainer::settings::Settings;
 
 use super::config_file::ConfigFile;
-use super::launch::{Nodes, seconds};
+use super::launch::{Nodes, seconds, this_program};
 use super::log;
 
 const EXAMPLES: &str = "\
@@ -86,9 +86,7 @@ pub(super) fn on_each_rank(
             settings.engine.check_ranks(args.ranks(gpus > 0))?;
         }
         if ranks != 1 || args.nodes.need_launcher() {
-            let program = std::env::current_exe()
-                .map_err(|cause| Error::new(ErrorKind::Io, cause).context("cannot find this program"))?;
-            return args.nodes.launch(Launch::new(program).args(arguments), ranks, args.timeout);
+            return args.nodes.launch(this_program(arguments)?, ranks, args.timeout);
         }
     }
     flatshard_trainer::catch_signals();

@@ -15,6 +15,7 @@ mod library_export;
 mod lora;
 mod manual;
 mod meshes;
+mod objectives;
 mod offload;
 mod operator;
 mod optimizers;

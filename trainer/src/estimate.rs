@@ -28,6 +28,8 @@ pub struct JobEstimate {
     pub job: Job,
     /// Every buffer.
     pub plan: Plan,
+    /// Those of a frozen reference, if that has an engine of its own.
+    pub reference: Option<Plan>,
     /// What a rank sends in a step.
     pub bytes_sent: u64,
 }
@@ -35,8 +37,30 @@ pub struct JobEstimate {
 impl JobEstimate {
     /// Of a job as it is.
     pub fn new(job: Job) -> Result<Self> {
+        let way = Self::of_memory(job)?;
+        Ok(Self { bytes_sent: way.plan.bytes_sent(way.job.rounds()), ..way })
+    }
+
+    /// Without its traffic, which takes long to count.
+    pub(crate) fn of_memory(job: Job) -> Result<Self> {
         let plan = job.plan()?;
-        Ok(Self { bytes_sent: plan.bytes_sent(job.rounds()), plan, job })
+        let plan_reference = |(spec, _)| Plan::new(&spec, &job.reference_options(), job.ranks, 0);
+        let reference = job.declare_reference()?.map(plan_reference).transpose()?;
+        Ok(Self { bytes_sent: 0, plan, reference, job })
+    }
+
+    /// The buffers of all its engines on the device.
+    pub fn device_bytes(&self) -> usize {
+        self.plans().map(Plan::peak_memory_bytes).sum()
+    }
+
+    /// What they offload.
+    pub fn host_bytes(&self) -> usize {
+        self.plans().map(Plan::host_memory_bytes).sum()
+    }
+
+    fn plans(&self) -> impl Iterator<Item = &Plan> {
+        std::iter::once(&self.plan).chain(&self.reference)
     }
 
     /// An estimate of what CUDA's libraries take besides the buffers.
@@ -47,8 +71,8 @@ impl JobEstimate {
     /// The buffers and the libraries together.
     pub fn total_bytes(&self) -> usize {
         // A CPU's device is its host.
-        let offloaded = if self.job.on_gpu { 0 } else { self.plan.host_memory_bytes() };
-        self.plan.peak_memory_bytes() + offloaded + self.library_bytes()
+        let offloaded = if self.job.on_gpu { 0 } else { self.host_bytes() };
+        self.device_bytes() + offloaded + self.library_bytes()
     }
 
     /// The flags that set this way apart from the defaults.
@@ -141,7 +165,7 @@ impl JobEstimate {
     /// [`matmul_flops`](Self::matmul_flops).
     pub fn needed_link(&self) -> f64 {
         let job = &self.job;
-        let tokens = job.micro_batch_size() * job.seq_length() * job.rounds();
+        let tokens = job.micro_batch_sequences() * job.seq_length() * job.rounds();
         let over_the_step = self.bytes_sent as f64 / self.compute_seconds(tokens as f64);
         over_the_step.max(self.added_bytes_per_second() / self.tokens() as f64)
     }
@@ -177,16 +201,18 @@ impl JobEstimate {
 
     /// Those of a micro-batch that a rank's matmuls see.
     fn tokens(&self) -> usize {
-        (self.job.micro_batch_size() * self.job.seq_length()).div_ceil(self.job.settings.engine.context_parallel_size)
+        (self.job.micro_batch_sequences() * self.job.seq_length())
+            .div_ceil(self.job.settings.engine.context_parallel_size)
     }
 
     /// An estimate for H100s, good only for comparing the ways of one job.
     pub(crate) fn step_seconds(&self, nodes: usize) -> Result<f64> {
         let job = &self.job;
         // Rank 0 has the most samples. Only the step's last micro-batch can be short.
-        let size = job.micro_batch_size();
+        let size = job.micro_batch_sequences();
         let before_last = (job.rounds() - 1) * size;
-        let samples = before_last + size.min(job.global_batch_size() - before_last * job.data_parallel_size());
+        let samples = before_last
+            + size.min(job.global_batch_size() * job.sequences_per_sample() - before_last * job.data_parallel_size());
         let engine = &job.settings.engine;
         let overhead = job.rounds() * TOKENS_OF_OVERHEAD * engine.context_parallel_size;
         let mut compute = self.compute_seconds(samples as f64 * job.seq_length() as f64 + overhead as f64);
@@ -229,7 +255,7 @@ impl JobEstimate {
                 }
                 let plan = one_node.plan()?;
                 let bytes_sent = plan.bytes_sent(self.job.rounds());
-                sent.saturating_sub(of_sharding(&Self { job: self.job.clone(), plan, bytes_sent }))
+                sent.saturating_sub(of_sharding(&Self { job: self.job.clone(), plan, reference: None, bytes_sent }))
             }
         };
         Ok(sent.saturating_add(between_nodes.saturating_mul(NETWORK_COST - 1)))

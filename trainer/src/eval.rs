@@ -1,6 +1,5 @@
 //! `flatshard eval`: the loss of some weights on some data, with no update.
 
-use std::convert::Infallible;
 use std::fs;
 use std::io::Write;
 use std::path::Path;
@@ -15,11 +14,11 @@ use flatshard_models::LanguageModel;
 use indicatif::{HumanCount, ProgressBar};
 use serde_json::{Value, json};
 
+use crate::objective::{self, Halt, Policy};
 use crate::rank_device::RankDevice;
 use crate::run::EvalSetup;
-use crate::settings::Settings;
+use crate::settings::{ObjectiveKind, Settings};
 use crate::signals::{self, ExitOnSignal};
-use crate::trainer;
 use crate::validation::{Losses, SourceLoss};
 use crate::{logs, metrics};
 
@@ -39,14 +38,18 @@ pub fn evaluate(settings: &Settings, as_json: bool, world: &World) -> Result<()>
 
     let mut line = json!({ "step": eval_setup.step });
     losses.add_to(&mut line);
-    line["counted_tokens"] = json!(losses.sources.iter().map(|source| source.tokens).sum::<u64>());
-    let text = if as_json { line.to_string() } else { as_text(&losses) };
+    let objective = eval_setup.job.objective();
+    if objective == ObjectiveKind::Sft {
+        line["counted_tokens"] = json!(losses.sources.iter().map(|source| source.tokens).sum::<u64>());
+    }
+    let text = if as_json { line.to_string() } else { as_text(&losses, objective) };
     // A reader that has gone is no failure of the evaluation.
     let _ = writeln!(std::io::stdout(), "{}", printable(text));
     metrics.map_or(Ok(()), |path| append(path, &line))
 }
 
-fn measure(EvalSetup { job: asked, weights, validation, .. }: &EvalSetup, world: &World) -> Result<Losses> {
+fn measure(setup: &EvalSetup, world: &World) -> Result<Losses> {
+    let EvalSetup { job: asked, weights, validation, .. } = setup;
     let rank_device = RankDevice::open(asked, world)?;
     let job = &rank_device.choose(asked)?;
     rank_device.announce_choice(asked, job)?;
@@ -55,6 +58,8 @@ fn measure(EvalSetup { job: asked, weights, validation, .. }: &EvalSetup, world:
     let mut fsdp = job.engine(spec).build(&job.settings.engine.world(world)?, &rank_device.device)?;
     let model = LanguageModel::new(blueprint, &fsdp)?;
     weights.load(&model, &mut fsdp)?;
+    let mut objective = objective::new(job, &setup.files, &fsdp, world, setup.reference_seed)?;
+    objective.load_reference(&weights.reference)?;
     let mut origin = match (&weights.checkpoint, &weights.model) {
         (Some(path), _) => path.display().to_string(),
         (None, Some(_)) => job.settings.model.model.clone().unwrap_or_default(),
@@ -64,34 +69,39 @@ fn measure(EvalSetup { job: asked, weights, validation, .. }: &EvalSetup, world:
         origin = format!("{origin} with the adapters of {}", folder.display());
     }
     let precision = job.precision();
-    tracing::info!("evaluating {origin} on {}, in {precision}", counted(validation.samples(), "sample"));
+    tracing::info!("evaluating {origin} on {}, in {precision}", counted(validation.samples(), job.objective().unit()));
     if job.settings.engine.pretend_world.is_some() {
         tracing::info!("simulation: only rank 0 runs, and the losses mean nothing");
     }
 
     let bar =
         if world.rank() == 0 { progress::count("evaluating", validation.samples()) } else { ProgressBar::hidden() };
-    let Ok(losses) = validation.run(job.share(world.rank()), |data| {
-        let sums = trainer::evaluate(&mut fsdp, &model, job, &data?.micro_batches)?;
+    let losses = validation.run(job.share(world.rank()), |data| {
+        let sums = objective.evaluate(Policy { fsdp: &mut fsdp, model: &model, job }, &data?)?;
         bar.inc(job.global_batch_size() as u64);
-        Ok(Ok::<_, Infallible>(sums))
+        Ok(sums)
     })?;
-    Ok(losses)
+    losses.map_err(|Halt(error)| error)
 }
 
-fn as_text(losses: &Losses) -> String {
-    let measures = |loss: f64| format!("loss {loss:.4} | perplexity {:.2}", loss.exp());
+fn as_text(losses: &Losses, objective: ObjectiveKind) -> String {
+    let measures = |loss, score| losses.measures(loss, score).join(" | ");
     let line = |source: &SourceLoss| {
         let is_part = source.samples < source.all_samples;
         let part = if is_part { format!("{} of ", HumanCount(source.samples)) } else { String::new() };
-        let samples = counted(source.all_samples.max(source.samples), "sample");
-        format!("{} | {} in {part}{samples}", measures(source.loss), counted(source.tokens, "token"))
+        let samples = counted(source.all_samples.max(source.samples), objective.unit());
+        let count = match objective {
+            ObjectiveKind::Sft => format!("{} in ", counted(source.tokens, "token")),
+            ObjectiveKind::Dpo => String::new(),
+            ObjectiveKind::Grpo => format!("{} of ", counted(source.tokens, "sample")),
+        };
+        format!("{} | {count}{part}{samples}", measures(source.loss, source.score))
     };
     match &losses.sources[..] {
         [only] => line(only),
         sources => {
             let each = sources.iter().map(|source| format!("\n{} | {}", line(source), source.name));
-            format!("{} | the blend{}", measures(losses.loss), String::from_iter(each))
+            format!("{} | the blend{}", measures(losses.loss, losses.score), String::from_iter(each))
         }
     }
 }

@@ -1,12 +1,12 @@
 //! What a run's settings amount to before any data is read or memory taken.
 
 use flatshard_checkpoints::hf::{Lora, lora};
-use flatshard_data::{GPU_TILE_ROWS, MicroBatchData, Share, room};
+use flatshard_data::{Data, GPU_TILE_ROWS, MicroBatchData, Share, room};
 use flatshard_fsdp::{AdamW, Builder, Fsdp, ModelSpec, Muon, Optimizer, Options, Plan, Precision, Sgd};
 use flatshard_kernels::{DType, Result, ensure};
 use flatshard_models::{Blueprint, Config, ModelOptions};
 
-use crate::settings::{OptimizerKind, Settings, StateType};
+use crate::settings::{ObjectiveKind, OptimizerKind, Settings, StateType};
 
 /// The tokens of a micro-batch with which FP8 is at full speed.
 const FP8_TOKENS: usize = 8192;
@@ -32,6 +32,8 @@ pub struct Job {
     pub only_evaluates: bool,
     /// The tokens of the longest chat that is kept whole; 0 until the data is read.
     pub longest_sample: usize,
+    /// The same of the longest prompt, if it generates.
+    pub longest_prompt: usize,
     /// The vocabulary of its initial weights, if the tokenizer has added to that.
     pub grown_from: Option<usize>,
 }
@@ -50,6 +52,10 @@ impl Job {
         self.settings.model.model.is_none()
     }
 
+    pub(crate) fn with_lengths_of(&self, data: &Data) -> Self {
+        Self { longest_sample: data.longest, longest_prompt: data.longest_prompt, ..self.clone() }
+    }
+
     /// Tokens in a full sample.
     pub fn seq_length(&self) -> usize {
         self.settings.data.seq_length(self.config.max_positions())
@@ -57,7 +63,14 @@ impl Job {
 
     /// The rows and the length that the model has room for: a micro-batch of full samples, and the longest chat.
     pub fn room(&self) -> (usize, usize) {
-        room(self.micro_batch_size(), self.seq_length(), self.longest_sample)
+        let (rows, length) = room(self.micro_batch_sequences(), self.seq_length(), self.longest_sequence());
+        // Both sides of the longest pair lie in one micro-batch.
+        (if self.objective() == ObjectiveKind::Dpo { rows.max(2) } else { rows }, length)
+    }
+
+    /// The full sequences that a micro-batch has room for.
+    pub(crate) fn micro_batch_sequences(&self) -> usize {
+        self.micro_batch_size().saturating_mul(self.room_per_sample())
     }
 
     /// How the ranks share a step, as `rank` sees it.
@@ -102,7 +115,7 @@ impl Job {
         let per_token = self.config.hidden_size().saturating_mul(self.config.layers()).max(1);
         let tokens = (FP8_HIDDEN_STATES / per_token).min(FP8_TOKENS);
         let samples = self.global_batch_size().div_ceil(self.data_parallel_size());
-        samples.div_ceil(samples.div_ceil((tokens / self.seq_length()).max(1)))
+        samples.div_ceil(samples.div_ceil((tokens / self.seq_length() / self.room_per_sample()).max(1)))
     }
 
     /// Whether the micro-batch size decides more than roundings, so that neither the hardware nor a resume may move it.
@@ -141,7 +154,8 @@ impl Job {
 
     /// The most micro-batches that a rank has in a step of full samples.
     pub fn rounds(&self) -> usize {
-        self.global_batch_size().div_ceil(self.micro_batch_size() * self.data_parallel_size())
+        let sequences = self.global_batch_size() * self.sequences_per_sample();
+        sequences.div_ceil(self.micro_batch_sequences() * self.data_parallel_size())
     }
 
     /// The mean work of training on a token of these micro-batches, in which attention ends with each document.
@@ -157,10 +171,22 @@ impl Job {
         self.config.training_flops_per_token(length) - spared
     }
 
+    pub(crate) fn forward_flops_per_token(&self, length: usize) -> f64 {
+        self.config.training_flops_per_token(length) / 3.0
+    }
+
     /// The highest learning rate. A model that is trained already gets a lower one by default.
     pub(crate) fn lr(&self) -> f64 {
         self.settings.optimizer.lr.unwrap_or(match self.fine_tunes {
             _ if self.is_builtin() => 4e-3,
+            // TRL's, and what it advises for adapters.
+            true if self.objective() != ObjectiveKind::Sft => {
+                if self.lora.is_some() {
+                    1e-5
+                } else {
+                    1e-6
+                }
+            }
             _ if self.lora.is_some() => 2e-4,
             true => 2e-5,
             false => 3e-4,
@@ -224,15 +250,11 @@ impl Job {
             "this {} model has no experts; leave out --expert-model-parallel-size and --moe-aux-loss-coeff",
             self.config.model_type()
         );
-        let (rows, length) = self.room();
-        let mut options = ModelOptions::new(rows, length)
-            .tensor_parallel(engine.tensor_model_parallel_size)
-            .context_parallel(engine.context_parallel_size)
-            .expert_parallel(engine.expert_model_parallel_size)
+        let mut options = self
+            .with_objective(self.model_shape())
             .allow_new_tokens(self.grown_from.is_some() || self.lora.as_ref().is_some_and(may_have_new_tokens))
             .forward_only(self.only_evaluates)
             .recompute(engine.recompute())
-            .pad_widths(self.on_gpu)
             .fp8_head(engine.fp8_head)
             .fp8(engine.precision(self.on_gpu) == Precision::Fp8);
         // Its bits may not depend on whether the GPU is small enough to need recomputation.
@@ -245,6 +267,17 @@ impl Job {
         let blueprint = Blueprint::new(&mut spec, &self.config_with_flags(), &options)?;
         self.check_new_tokens_train(&spec)?;
         Ok((spec, blueprint))
+    }
+
+    /// What all of its models have alike.
+    pub(crate) fn model_shape(&self) -> ModelOptions {
+        let engine = &self.settings.engine;
+        let (rows, length) = self.room();
+        ModelOptions::new(rows, length)
+            .tensor_parallel(engine.tensor_model_parallel_size)
+            .context_parallel(engine.context_parallel_size)
+            .expert_parallel(engine.expert_model_parallel_size)
+            .pad_widths(self.on_gpu)
     }
 
     fn check_new_tokens_train(&self, spec: &ModelSpec) -> Result<()> {
@@ -273,6 +306,10 @@ impl Job {
         }
         if let Some(coefficient) = self.settings.run.moe_aux_loss_coeff {
             config = config.balance_loss(coefficient as f32);
+        }
+        // A model is compared with itself there, which dropout would blur.
+        if self.objective() != ObjectiveKind::Sft {
+            config = config.hidden_dropout(0.0).attention_dropout(0.0);
         }
         config
     }

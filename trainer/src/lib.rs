@@ -11,6 +11,7 @@ mod memory;
 mod meshes;
 mod metrics;
 mod model_config;
+mod objective;
 mod offloading;
 mod planner;
 mod rank_device;

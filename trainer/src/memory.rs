@@ -45,7 +45,8 @@ pub(crate) fn library_bytes(job: &Job) -> usize {
     let experts = settings.engine.expert_model_parallel_size;
     let shards_experts = experts > 1 && ranks / settings.engine.replicas > experts;
     let groups = groups + usize::from(experts > 1) + usize::from(shards_experts) * if crosses_replicas { 2 } else { 1 };
-    if *on_gpu { CUDA_BYTES + groups * NCCL_BYTES } else { 0 }
+    let engines = 1 + usize::from(job.has_reference_engine());
+    if *on_gpu { CUDA_BYTES + engines * groups * NCCL_BYTES } else { 0 }
 }
 
 /// Refuses a job if the way that was `chosen` for it needs more than the cluster has.
@@ -54,9 +55,7 @@ pub(crate) fn check(asked: &Job, chosen: &JobEstimate, cluster: Cluster) -> Resu
         return Ok(());
     }
     let (needed, place, free) = match chosen.job.on_gpu {
-        _ if chosen.total_bytes() <= cluster.memory => {
-            (chosen.plan.host_memory_bytes(), "the host's memory", cluster.host_memory)
-        }
+        _ if chosen.total_bytes() <= cluster.memory => (chosen.host_bytes(), "the host's memory", cluster.host_memory),
         true => (chosen.total_bytes(), "GPU memory", cluster.memory),
         false => (chosen.total_bytes(), "memory", cluster.memory),
     };

@@ -30,7 +30,7 @@ pub fn data_options<'a>(settings: &'a Settings, model: &'a ModelFiles) -> Result
     let config = read(model)?;
     Ok(DataOptions {
         settings: &settings.data,
-        kind: flatshard_data::RecordKind::Text,
+        kind: settings.objective.objective.records(),
         model,
         vocab_size: config.vocab_size(),
         max_positions: config.max_positions(),

@@ -28,8 +28,7 @@ impl Cluster {
                 let mut largest = None;
                 for &size in sizes.iter().rev() {
                     job.settings.run.micro_batch_size = Some(size);
-                    // Its traffic takes long to count.
-                    let way = JobEstimate { plan: job.plan()?, job: job.clone(), bytes_sent: 0 };
+                    let way = JobEstimate::of_memory(job.clone())?;
                     if !self.has_margin(&way) {
                         break;
                     }
@@ -90,7 +89,7 @@ impl Cluster {
         job.settings.run.global_batch_size = Some(job.global_batch_size());
         job.settings.engine.recompute = way.job.settings.engine.recompute;
         let ways = Self { host_memory: usize::MAX, ..self }.offloaded_ways(&[job])?;
-        let least = ways.iter().map(|way| way.plan.host_memory_bytes() as u64).min();
+        let least = ways.iter().map(|way| way.host_bytes() as u64).min();
         Ok(least
             .map(|bytes| format!("offload would do on hosts with {} free for each rank", indicatif::HumanBytes(bytes))))
     }

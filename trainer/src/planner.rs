@@ -37,7 +37,24 @@ pub struct Cluster {
 impl Cluster {
     /// The job with the fastest of those flags that fit, or with the leanest if none do. It keeps the global batch.
     pub fn choose(self, job: &Job) -> Result<Job> {
-        self.choose_with(job, !job.settings.is_given(OFFLOAD))
+        let chosen = self.choose_with(job, !job.settings.is_given(OFFLOAD))?;
+        self.with_most_samples_at_once(chosen)
+    }
+
+    /// Generation gets the memory that training leaves.
+    fn with_most_samples_at_once(self, job: Job) -> Result<Job> {
+        if !job.on_gpu || job.settings.objective.samples_at_once.is_some() {
+            return Ok(job);
+        }
+        for size in job.sizes_at_once() {
+            let mut larger = job.clone();
+            larger.settings.objective.samples_at_once = Some(size);
+            let way = JobEstimate::of_memory(larger)?;
+            if self.has_margin(&way) {
+                return Ok(way.job);
+            }
+        }
+        Ok(job)
     }
 
     pub(crate) fn choose_with(self, job: &Job, may_offload: bool) -> Result<Job> {
@@ -195,7 +212,7 @@ impl Cluster {
 
     /// Whether the devices and the hosts have room for a way.
     pub fn fits(self, way: &JobEstimate) -> bool {
-        way.total_bytes() <= self.memory && way.plan.host_memory_bytes() <= self.host_memory
+        way.total_bytes() <= self.memory && way.host_bytes() <= self.host_memory
     }
 
     /// Whether it also leaves 5% of the devices' memory free.
@@ -284,7 +301,9 @@ pub(crate) fn micro_batch_sizes(job: &Job) -> Vec<usize> {
     }
     let samples = job.global_batch_size().div_ceil(job.data_parallel_size());
     let mut sizes = Vec::new();
-    let mut most = samples.min(MOST_TOKENS * job.settings.engine.context_parallel_size / job.seq_length()).max(1);
+    let mut most = samples
+        .min(MOST_TOKENS * job.settings.engine.context_parallel_size / job.seq_length() / job.room_per_sample())
+        .max(1);
     while most > 0 {
         let size = samples.div_ceil(samples.div_ceil(most));
         sizes.push(size);
@@ -306,6 +325,7 @@ pub fn chosen_flags(asked: &Job, chosen: &Job) -> String {
             format!("{OUTER_STRATEGY} {}", engine.outer_dp_sharding_strategy),
             (if engine.recompute() { RECOMPUTE } else { "" }).to_owned(),
             engine.offload_flag().unwrap_or_default(),
+            job.samples_at_once().map(|samples| format!("--samples-at-once {samples}")).unwrap_or_default(),
         ]
     };
     let changed = values(chosen).into_iter().zip(values(asked)).filter(|(chosen, asked)| chosen != asked);

@@ -58,7 +58,7 @@ impl RankDevice {
             way = JobEstimate::new(cluster.choose(job)?)?;
         }
         memory::check(job, &way, limits)?;
-        let taken = if job.on_gpu { way.plan.host_memory_bytes() } else { way.total_bytes() };
+        let taken = if job.on_gpu { way.host_bytes() } else { way.total_bytes() };
         Ok(Self {
             rehearsal: job.on_gpu.then(|| Rehearsal::start(job, cluster, &device)),
             host_bytes_left: host_bytes.map(|free| free.saturating_sub(taken)),
@@ -72,8 +72,11 @@ impl RankDevice {
     /// The job with the flags that suit the ranks' devices. It is checked again, since the data may have long chats.
     pub fn choose(&self, asked: &Job) -> Result<Job> {
         let chosen = self.cluster.choose(asked)?;
-        if asked.longest_sample > asked.seq_length() {
-            let why = format_args!("the longest chat has {} tokens, unless --seq-length cuts it", asked.longest_sample);
+        let why = match asked.longest_prompt {
+            0 => format!("the longest chat has {} tokens, unless --seq-length cuts it", asked.longest_sample),
+            tokens => format!("the longest prompt has {tokens} tokens, and --max-new-tokens come on top"),
+        };
+        if asked.longest_sample > asked.seq_length() || asked.longest_prompt > 0 {
             memory::check(asked, &JobEstimate::new(chosen.clone())?, self.limits)
                 .map_err(|error| error.context(why))?;
         }
@@ -87,7 +90,7 @@ impl RankDevice {
         }
         if let Some(flag) = chosen.settings.engine.offload_flag() {
             let way = JobEstimate::new(chosen.clone())?;
-            let bytes = indicatif::HumanBytes(way.plan.host_memory_bytes() as u64);
+            let bytes = indicatif::HumanBytes(way.host_bytes() as u64);
             let suggestion = self.cluster.suggestion(asked, &way);
             let between = if suggestion.is_empty() { "" } else { "; " };
             tracing::info!("{flag} takes {bytes} of the host's memory for each rank{between}{suggestion}");

@@ -1,21 +1,19 @@
 //! One rank's engine and model, and the passes over them: a step, an evaluation, and a check of the weights.
 
-use std::borrow::Cow;
-
 use flatshard_collectives::World;
 use flatshard_collectives::internal::{WorldAgreement, WorldInternals};
-use flatshard_data::{MicroBatchData, Share};
+use flatshard_data::{Share, StepData};
 use flatshard_fsdp::{Fsdp, Precision, Report};
 use flatshard_kernels::Result;
-use flatshard_loading::model_batch;
 use flatshard_models::{Batch, LanguageModel, RoutingReport};
 
+use crate::Position;
+use crate::objective::{self, Halt, Objective, Policy, ReferenceWeights, StepOutcome, Sums};
 use crate::rank_device::RankDevice;
 use crate::rehearsal::Rehearsal;
 use crate::run::Setup;
 use crate::settings::Settings;
 use crate::weights::WeightSources;
-use crate::{Job, Position};
 
 /// Enough tokens to show whether weights still work, and few enough to cost a save little.
 const PROBE_TOKENS: usize = 256;
@@ -30,6 +28,7 @@ pub struct Trainer {
     pub(crate) world: World,
     pub(crate) setup: Setup,
     model: LanguageModel,
+    objective: Box<dyn Objective>,
     /// On the first data-parallel rank, tokens of the last step that gave finite numbers.
     probe: Vec<u32>,
     /// Whether a step was taken since the weights were last seen to work.
@@ -60,6 +59,7 @@ impl Trainer {
             fsdp.time_visits();
         }
         let model = LanguageModel::new(blueprint, &fsdp)?;
+        let objective = objective::new(job, &setup.files, &fsdp, world, setup.reference_seed())?;
         let position = setup.position;
         Ok(Self {
             fsdp,
@@ -67,6 +67,7 @@ impl Trainer {
             world: world.clone(),
             setup,
             model,
+            objective,
             probe: Vec::new(),
             needs_probe: false,
             _rehearsal: rank_device.rehearsal,
@@ -77,28 +78,33 @@ impl Trainer {
         sources.load(&self.model, &mut self.fsdp)
     }
 
-    /// Takes the next step on this rank's micro-batches. The position moves on even if too many steps were skipped.
-    pub(crate) fn step(&mut self, batches: &[MicroBatchData]) -> Result<Report> {
+    pub(crate) fn load_reference(&mut self, weights: &ReferenceWeights) -> Result<()> {
+        self.objective.load_reference(weights)
+    }
+
+    /// Takes the next step on this rank's data. The position moves on even if too many steps were skipped.
+    pub(crate) fn step(&mut self, data: &StepData) -> Result<Result<StepOutcome, Halt>> {
         let schedule = &self.setup.schedule;
         let number = self.position.step + 1;
         self.fsdp.set_learning_rate(schedule.rate(number));
-        let mut step = self.fsdp.step(batches.len())?;
-        for batch in batches {
-            let batch = &*as_simulated(&self.setup.job, batch);
-            self.model.train(&mut step.micro_batch()?, model_batch(batch, self.setup.job.room().1))?;
-        }
-        let report = step.finish(batches.iter().map(MicroBatchData::counted).sum());
+        let policy = Policy { fsdp: &mut self.fsdp, model: &self.model, job: &self.setup.job };
+        let outcome = match self.objective.step(policy, data, number) {
+            Ok(Err(halt)) => return Ok(Err(halt)),
+            Ok(Ok(outcome)) => Ok(outcome),
+            Err(error) => Err(error),
+        };
         self.position = Position { step: number, samples: schedule.samples(number).end };
 
         self.needs_probe |= !schedule.skips(number);
-        let is_sound = report.as_ref().is_ok_and(|report| self.is_sound(report));
-        if let Some(batch) = batches.first()
+        let is_sound = outcome.as_ref().is_ok_and(|outcome| self.is_sound(&outcome.report));
+        let of_prompt = data.prompts.first().map(|prompt| &prompt.tokens);
+        if let Some(tokens) = data.micro_batches.first().map(|batch| &batch.tokens).or(of_prompt)
             && self.share().rank == 0
             && (is_sound || self.probe.is_empty())
         {
-            self.probe = batch.tokens.iter().copied().take(self.setup.job.seq_length().min(PROBE_TOKENS)).collect();
+            self.probe = tokens.iter().copied().take(self.setup.job.seq_length().min(PROBE_TOKENS)).collect();
         }
-        report
+        outcome.map(Ok)
     }
 
     /// That of the steps since the last call. Collective.
@@ -106,8 +112,8 @@ impl Trainer {
         self.model.take_routing(&self.world)
     }
 
-    pub(crate) fn evaluate(&mut self, batches: &[MicroBatchData]) -> Result<(f64, u64)> {
-        evaluate(&mut self.fsdp, &self.model, &self.setup.job, batches)
+    pub(crate) fn evaluate(&mut self, data: &StepData) -> Result<Result<Sums, Halt>> {
+        self.objective.evaluate(Policy { fsdp: &mut self.fsdp, model: &self.model, job: &self.setup.job }, data)
     }
 
     /// Why the weights no longer work, if they do not. Collective.
@@ -142,35 +148,4 @@ impl Trainer {
     pub(crate) fn share(&self) -> Share {
         self.setup.job.share(self.world.rank())
     }
-}
-
-/// Pretended tensor ranks seem to have this one's words. Any other would get an embedding of zeros, which multiply
-/// faster, and an infinite loss.
-fn as_simulated<'a>(job: &Job, batch: &'a MicroBatchData) -> Cow<'a, MicroBatchData> {
-    let engine = &job.settings.engine;
-    let mut batch = Cow::Borrowed(batch);
-    if engine.pretend_world.is_some() && engine.tensor_model_parallel_size > 1 {
-        let words = job.config.vocab_size().div_ceil(engine.tensor_model_parallel_size) as u32;
-        let MicroBatchData { tokens, targets, .. } = batch.to_mut();
-        for token in tokens.iter_mut().chain(targets).filter(|token| **token != Batch::IGNORED) {
-            *token %= words;
-        }
-    }
-    batch
-}
-
-/// The summed loss and the counted tokens of all ranks' micro-batches. Collective.
-pub(crate) fn evaluate(
-    fsdp: &mut Fsdp,
-    model: &LanguageModel,
-    job: &Job,
-    batches: &[MicroBatchData],
-) -> Result<(f64, u64)> {
-    let mut evaluation = fsdp.evaluate(batches.len())?;
-    for batch in batches {
-        let batch = &*as_simulated(job, batch);
-        model.evaluate(&mut evaluation.micro_batch()?, model_batch(batch, job.room().1))?;
-    }
-    let report = evaluation.finish(batches.iter().map(MicroBatchData::counted).sum())?;
-    Ok((report.loss() * report.tokens() as f64, report.tokens()))
 }

@@ -14,6 +14,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::Trainer;
 use crate::metrics::{MetricsLogger, SlowestRank, StepMetrics};
+use crate::objective::Halt;
 use crate::ranks::{on_rank_zero, while_busy};
 use crate::run::{self, Checkpointer, SaveKind, SaveStatus};
 use crate::settings::Settings;
@@ -163,9 +164,11 @@ impl<'a> TrainingLoop<'a> {
             }
             let begun = Instant::now();
             let data = batches?;
-            let report = match self.trainer.step(&data.micro_batches) {
+            let outcome = match self.trainer.step(&data) {
+                Ok(Ok(outcome)) => outcome,
+                Ok(Err(halt)) => return self.reason_for(halt),
                 Err(error) if error.kind() == ErrorKind::NonFinite => return Ok(ExitReason::Failure(error)),
-                report => report?,
+                Err(error) => return Err(error),
             };
             let own_seconds = data_seconds + self.trainer.fsdp.visit_seconds()?;
             let position = self.trainer.position;
@@ -177,15 +180,13 @@ impl<'a> TrainingLoop<'a> {
             let status = self.exchange_status(failure(&batches, position.step + 1), own_seconds)?;
             let metrics = StepMetrics {
                 position,
-                tokens: data.global_tokens,
-                flops_per_token: self.trainer.setup.job.flops_per_token(&data.micro_batches),
                 seconds: begun.elapsed().as_secs_f64(),
                 lr: self.trainer.fsdp.learning_rate(),
                 iteration_skipped: self.trainer.setup.schedule.skips(position.step),
                 slowest: status.slowest,
                 validation: None,
                 routing: self.trainer.take_routing()?,
-                report,
+                outcome,
             };
             if let Some(stop) = self.after_step(metrics, status, is_last)? {
                 return Ok(stop);
@@ -254,8 +255,19 @@ impl<'a> TrainingLoop<'a> {
             let failure = data.as_ref().err().map(|error| format!("the evaluation failed: {error}"));
             match self.exchange_status(failure, 0.0)?.stop {
                 Some(stop @ (ExitReason::Signal(_) | ExitReason::Failure(_))) => Ok(Err(stop)),
-                _ => self.trainer.evaluate(&data?.micro_batches).map(Ok),
+                _ => match self.trainer.evaluate(&data?)? {
+                    Ok(sums) => Ok(Ok(sums)),
+                    Err(halt) => self.reason_for(halt).map(Err),
+                },
             }
+        })
+    }
+
+    /// A signal may be why the objective stopped waiting.
+    fn reason_for(&mut self, Halt(error): Halt) -> Result<ExitReason> {
+        Ok(match self.exchange_status(None, 0.0)?.stop {
+            Some(signal @ ExitReason::Signal(_)) => signal,
+            _ => ExitReason::Failure(error),
         })
     }
 

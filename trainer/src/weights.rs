@@ -16,6 +16,8 @@ pub(crate) struct WeightSources {
     pub model: Option<PathBuf>,
     pub checkpoint: Option<PathBuf>,
     pub adapter: Option<Adapter>,
+    /// Those of a frozen reference, which is another model.
+    pub reference: Option<PathBuf>,
 }
 
 impl WeightSources {
@@ -41,8 +43,8 @@ pub(crate) fn is_checkpoint(path: &Path) -> bool {
     path.is_dir() && !has_weights && (!has("config.json") || has_steps())
 }
 
-/// The weights under a run's adapters, which its checkpoints name and leave out.
-#[derive(Clone, Debug, Default)]
+/// The weights under a run's adapters, or of its frozen reference, which its checkpoints name and leave out.
+#[derive(Clone, Debug, Default, serde::Serialize, serde::Deserialize)]
 pub struct BaseModel {
     /// A name on the hub, or the absolute path of a model's folder or of a checkpoint. `None` for random weights.
     name: Option<String>,
@@ -89,14 +91,16 @@ impl BaseModel {
 
     /// Where its weights lie, after downloading them if need be.
     pub fn folder(&self) -> Result<Option<PathBuf>> {
+        self.find().map_err(|error| {
+            error.context("the checkpoint holds only adapters, and needs its base model (--model names it anew)")
+        })
+    }
+
+    pub(crate) fn find(&self) -> Result<Option<PathBuf>> {
         let Some(name) = &self.name else { return Ok(None) };
         if is_checkpoint(name.as_ref()) {
             return Ok(Some(name.into()));
         }
-        let folder = ModelSource::open(name, self.revision.as_deref().unwrap_or("main"))
-            .and_then(|source| source.weights_folder());
-        folder.map_err(|error| {
-            error.context("the checkpoint holds only adapters, and needs its base model (--model names it anew)")
-        })
+        ModelSource::open(name, self.revision.as_deref().unwrap_or("main"))?.weights_folder()
     }
 }

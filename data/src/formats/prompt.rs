@@ -74,10 +74,10 @@ impl PromptRecord {
         Ok(Self { text, json })
     }
 
-    /// Of a line of a text file.
-    pub(super) fn of_line(line: &str) -> Self {
-        let json = json!({ "prompt": line, "record": { "prompt": line } }).to_string();
-        Self { text: PromptText::Plain(line.to_owned()), json }
+    /// One that is only a string, such as a line of a text file.
+    pub fn of_text(text: &str) -> Self {
+        let json = json!({ "prompt": text, "record": { "prompt": text } }).to_string();
+        Self { text: PromptText::Plain(text.to_owned()), json }
     }
 
     /// Hands each prompt of a file or a folder to `sink`, whose error gets the prompt's place.

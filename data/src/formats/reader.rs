@@ -66,7 +66,7 @@ fn read_lines(text: impl BufRead, sink: Sink) -> Result<()> {
     for (line, number) in text.lines().zip(1..) {
         let line = line.map_err(Error::invalid)?;
         if !line.trim().is_empty() {
-            sink(Record::Prompt(PromptRecord::of_line(&line)), number)?;
+            sink(Record::Prompt(PromptRecord::of_text(&line)), number)?;
         }
     }
     Ok(())

@@ -10,3 +10,5 @@ pub use self::data::{DataSettings, TokenType, encoding};
 #[cfg(feature = "flags")]
 pub use self::model::{ModelSettings, TokenizerSettings};
 pub use crate::formats::fields::column;
+
+pub use encoding_rs::Encoding;

@@ -41,6 +41,13 @@ pub struct Completion {
     pub has_stopped: bool,
 }
 
+impl Completion {
+    /// The tokens of its text.
+    pub fn without_stop_token(&self) -> &[u32] {
+        &self.tokens[..self.tokens.len().saturating_sub(self.has_stopped.into())]
+    }
+}
+
 impl LanguageModel {
     /// Samples from the present weights, and returns the first prompt's completions, then the second's, and so on. Every
     /// rank gives all prompts, works on its share, and gets all completions. Call it between steps. Collective.

@@ -1,58 +1,51 @@
-//! Sampling text from a checkpoint or a model folder, on one device.
+//! Sampling text from a checkpoint or a model folder.
 
-mod penalties;
-mod sampler;
+mod engine;
+mod sampling;
+mod source;
 
 use std::hash::{BuildHasher, RandomState};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use clap::builder::TypedValueParser;
-use flatshard_checkpoints::hf::{Adapter, Lora};
 use flatshard_collectives::World;
-use flatshard_data::Tokenizer;
+use flatshard_collectives::internal::WorldExchange;
 use flatshard_data::chat::{Chat, ChatOptions, ChatTemplate, Message};
-use flatshard_data::model::{GENERATION_CONFIG, ModelFiles, ModelSource, TOKENIZER};
-use flatshard_fsdp::{Fsdp, ModelSpec, Options, Precision};
-use flatshard_kernels::{Device, Result, ensure};
-use flatshard_models::{Blueprint, LanguageModel, ModelOptions};
-use xxhash_rust::xxh3::xxh3_64_with_seed;
+use flatshard_data::model::{GENERATION_CONFIG, ModelFiles};
+use flatshard_data::settings::{Encoding, column, encoding};
+use flatshard_data::{PromptRecord, PromptText, Tokenizer, progress};
+use flatshard_fsdp::Fsdp;
+use flatshard_kernels::{Result, ensure, printable};
+use flatshard_models::{LanguageModel, ModelOptions, Prompt, Sampling};
+use indicatif::ProgressBar;
+use serde_json::json;
 
-use self::penalties::Penalties;
-use self::sampler::Sampler;
+use self::engine::{EngineFlags, Work};
+use self::sampling::SamplingFlags;
+use self::source::SourceFlags;
 use crate::job::may_have_new_tokens;
 use crate::model_config;
-use crate::run::RunCheckpoint;
-use crate::settings::values::{count, not_negative, one_of, positive};
-use crate::settings::{DeviceChoice, TokenizerSettings};
-use crate::weights::{BaseModel, WeightSources, is_checkpoint};
+use crate::ranks::{fetch_once_a_node, while_busy};
 
-/// Settings of `generation_config.json` that change the text and are not applied, with the values that do nothing.
-const IGNORED_SETTINGS: [(&str, f64); 6] = [
-    ("num_beams", 1.0),
-    ("typical_p", 1.0),
-    ("epsilon_cutoff", 0.0),
-    ("eta_cutoff", 0.0),
-    ("bad_words_ids", 0.0),
-    ("sequence_bias", 0.0),
-];
+/// About so many samples of each rank are written at a time. The last of them leave it partly idle.
+const SAMPLES_BETWEEN_WRITES: usize = 4096;
 
-/// The flags of `flatshard generate`, but for the prompt.
+/// The flags of `flatshard generate`, but for one prompt and the ranks.
 #[derive(Clone, Debug, clap::Args)]
 pub struct Generation {
-    /// A run's folder, for its newest checkpoint; one step's folder; or a Hugging Face folder or hub name
-    #[arg(long, visible_alias = "load")]
-    model: String,
+    /// A file of prompts: JSONL, CSV or Parquet records with a prompt, or text with one on each line
+    #[arg(long, value_name = "FILE", conflicts_with = "prompt")]
+    pub prompts: Option<PathBuf>,
 
-    /// The branch, tag or commit of a model on the hub
-    #[arg(long, default_value = "main")]
-    revision: String,
+    /// That file's name for the field, such as prompt=question
+    #[arg(long, value_name = "NAME=FIELD", num_args = 1.., value_delimiter = ',', value_parser = column, requires = "prompts")]
+    data_columns: Vec<(String, String)>,
 
-    /// A PEFT folder or a LoRA run, whose adapters go on top of the model
-    #[arg(long, value_name = "DIR")]
-    adapter: Option<PathBuf>,
+    /// Its encoding, if it has no byte-order mark [default: utf-8]
+    #[arg(long, value_name = "NAME", value_parser = encoding, requires = "prompts")]
+    data_encoding: Option<&'static Encoding>,
 
     #[command(flatten)]
-    tokenizer: TokenizerSettings,
+    source: SourceFlags,
 
     /// The system message of the chat
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
@@ -62,189 +55,164 @@ pub struct Generation {
     #[arg(long, conflicts_with = "system")]
     raw: bool,
 
-    /// Stop after this many tokens, if the model has not stopped by then
-    #[arg(long, value_name = "TOKENS", default_value_t = 128, value_parser = count)]
-    max_new_tokens: usize,
+    #[command(flatten)]
+    sampling: SamplingFlags,
 
-    /// 0 takes the likeliest token each time [default: from generation_config.json if that samples, else 0]
-    #[arg(long, value_parser = not_negative)]
-    temperature: Option<f64>,
-
-    /// Sample among only the K likeliest tokens; 0 means all [default: from generation_config.json; 50 if that samples, else 0]
-    #[arg(long, value_name = "K")]
-    top_k: Option<usize>,
-
-    /// Sample among only the likeliest tokens that add up to this probability [default: from generation_config.json, else 1]
-    #[arg(long, value_name = "P", value_parser = positive.try_map(|p: f64| if p <= 1.0 { Ok(p) } else { Err("a probability is at most 1") }))]
-    top_p: Option<f64>,
-
-    /// Make the tokens of the prompt and of the new text less likely by this factor [default: from generation_config.json, else 1]
-    #[arg(long, value_name = "FACTOR", value_parser = positive)]
-    repetition_penalty: Option<f64>,
-
-    /// Makes sampling repeat [default: random]
-    #[arg(long)]
-    seed: Option<u64>,
-
-    /// Where to compute
-    #[arg(long, default_value = "auto")]
-    device: DeviceChoice,
-
-    /// 16 bits halve the memory, and can round a short fine-tune away
-    #[arg(long, default_value_t, value_parser = one_of(&[Precision::Fp32, Precision::Bf16, Precision::Fp16], Precision::name))]
-    precision: Precision,
+    #[command(flatten)]
+    engine: EngineFlags,
 }
 
+/// A prompt's tokens, and its [`PromptRecord::json`].
+type Encoded = (Vec<u32>, String);
+
+/// Takes text, and returns whether more is wanted.
+type Write<'a> = &'a mut dyn FnMut(&str) -> bool;
+
 impl Generation {
-    /// Answers or continues `prompt`, and hands the new text to `write` as it grows, until that returns false.
-    pub fn run(&self, prompt: &str, mut write: impl FnMut(&str) -> bool) -> Result<()> {
-        let (source, checkpoint) = self.open()?;
-        let source = self.with_adapters_tokenizer(source)?;
+    /// Answers or continues `prompt`, or else the file's. The first rank hands `write` one sample's text as it grows, or
+    /// a line of JSON for each of several, until that returns false. Collective.
+    pub fn run(&self, prompt: Option<&str>, world: &World, write: Write) -> Result<()> {
+        let (source, checkpoint) = fetch_once_a_node(world, "fetching the model", || self.source.open())?;
         let config = model_config::read(&source.files)?;
         let tokenizer = Tokenizer::new(&source.files)?;
-        let mut tokens = self.encode(prompt, &source.files, &tokenizer)?;
         let limit = config.max_positions();
-        let first_new = tokens.len();
-        ensure!(
-            first_new <= limit,
-            "the prompt has {first_new} tokens, and the model was made for {limit}; shorten it"
-        );
-        let generation_config = source.files.json(GENERATION_CONFIG)?;
-        let sampler = self.sampler(&generation_config);
-        let penalties = Penalties::new(&generation_config, self.repetition_penalty, tokenizer.stop_tokens());
-        let seed = self.seed.unwrap_or_else(|| RandomState::new().hash_one(0));
-        for (name, neutral) in IGNORED_SETTINGS {
-            if !generation_config[name].is_null() && generation_config[name].as_f64() != Some(neutral) {
-                tracing::info!("{name} of {GENERATION_CONFIG} is not applied, so Transformers would write other text");
-            }
-        }
+        let prompts =
+            while_busy(world, "reading the prompts", || self.encode(prompt, &source.files, &tokenizer, limit))?;
+        let seed = self.sampling.seed.unwrap_or_else(|| RandomState::new().hash_one(0));
+        let seed = world.reduce("the seed", &seed, |all| all[0])?;
+        let sampling = self.sampling.over(&source.files.json(GENERATION_CONFIG)?, tokenizer.stop_tokens(), seed);
 
-        let world = World::alone();
-        let mut spec = ModelSpec::new();
-        let device = if self.device.gpus()? > 0 { world.gpu()? } else { Device::cpu() };
-        let context = first_new.saturating_add(self.max_new_tokens).min(limit);
-        let options = ModelOptions::new(1, context).forward_only(true).logits_at_once(config.vocab_size());
-        let (weights, lora, run_seed) = self.weights(&source, checkpoint)?;
-        let options = options
-            .allow_new_tokens(source.files.grown_from.is_some() || lora.as_ref().is_some_and(may_have_new_tokens));
-        let options = lora.into_iter().fold(options, ModelOptions::lora);
-        let blueprint = Blueprint::new(&mut spec, &config, &options)?;
-        let mut fsdp = Fsdp::builder(spec)
-            .options(Options::new().precision(self.precision).seed(run_seed))
-            .build(&world, &device)?;
-        let model = LanguageModel::new(blueprint, &fsdp)?;
+        let (weights, lora, run_seed) =
+            fetch_once_a_node(world, "downloading weights", || self.source.weights(&source, checkpoint))?;
+        let has_new_tokens = source.files.grown_from.is_some() || lora.as_ref().is_some_and(may_have_new_tokens);
+        let lengths = || prompts.iter().map(|(tokens, _)| tokens.len());
+        let work = Work {
+            config: &config,
+            samples: prompts.len().saturating_mul(sampling.num_return_sequences),
+            prompt_tokens: lengths().sum(),
+            length: lengths().max().unwrap_or(0).saturating_add(sampling.max_new_tokens).min(limit),
+            seed: run_seed,
+            adapt: &|options| lora.iter().cloned().fold(options.allow_new_tokens(has_new_tokens), ModelOptions::lora),
+        };
+        let (mut fsdp, model) = self.engine.build(&work, world)?;
         weights.load(&model, &mut fsdp)?;
 
+        let generator = Generator { fsdp, model, tokenizer, sampling };
+        let write: Write = if world.rank() == 0 { write } else { &mut |_| true };
+        if prompt.is_some() && work.samples == 1 {
+            generator.stream(&prompts[0].0, write)
+        } else {
+            generator.write_lines(&prompts, write)
+        }
+    }
+
+    fn encode(
+        &self,
+        prompt: Option<&str>,
+        files: &ModelFiles,
+        tokenizer: &Tokenizer,
+        limit: usize,
+    ) -> Result<Vec<Encoded>> {
+        let is_chat = !self.raw && (self.system.is_some() || files.chat_templates()?.is_some());
+        let template = ChatTemplate::new(files, tokenizer, ChatOptions::default());
+        let mut prompts = Vec::new();
+        let mut add = |PromptRecord { mut text, json }| {
+            if let (PromptText::Plain(user), true) = (&text, is_chat) {
+                text = PromptText::Chat(Chat { messages: vec![Message::new("user", user)], ..Chat::default() });
+            }
+            if let (PromptText::Chat(Chat { messages, .. }), Some(system)) = (&mut text, &self.system) {
+                ensure!(
+                    messages[0].role() != "system",
+                    "the prompt has a system message of its own; leave out --system"
+                );
+                messages.insert(0, Message::new("system", system));
+            }
+            let tokens = text.encode(tokenizer, || template.as_ref().map_err(Clone::clone))?;
+            let length = tokens.len();
+            ensure!(length <= limit, "the prompt has {length} tokens, and the model was made for {limit}; shorten it");
+            prompts.push((tokens, json));
+            Ok(())
+        };
+        match &self.prompts {
+            Some(path) => PromptRecord::read_all(path, &self.data_columns, self.data_encoding, add)?,
+            None => add(PromptRecord::of_text(prompt.unwrap_or_default()))?,
+        }
+        ensure!(!prompts.is_empty(), "the file of --prompts holds no prompt");
+        Ok(prompts)
+    }
+}
+
+struct Generator {
+    fsdp: Fsdp,
+    model: LanguageModel,
+    tokenizer: Tokenizer,
+    sampling: Sampling,
+}
+
+impl Generator {
+    fn stream(mut self, prompt: &[u32], write: Write) -> Result<()> {
+        let is_alone = self.fsdp.world().size() == 1;
+        let mut tokens = prompt.to_vec();
         // A token's text can depend on those before it, so the whole is decoded, and only what is new is written.
-        let mut shown = tokenizer.decode(&tokens)?;
+        let mut shown = self.tokenizer.decode(&tokens)?;
         let mut show = |tokens: &[u32], is_last: bool| {
-            let text = tokenizer.decode(tokens)?;
+            let text = self.tokenizer.decode(tokens)?;
             // A character may be split between tokens.
             let text = if is_last { &text } else { text.trim_end_matches(char::REPLACEMENT_CHARACTER) };
-            let same = text.chars().zip(shown.chars()).take_while(|(a, b)| a == b).map(|(a, _)| a.len_utf8()).sum();
-            let is_wanted = same == text.len() || write(&text[same..]);
-            shown = if same < text.len() { text.to_owned() } else { std::mem::take(&mut shown) };
+            let new = after(text, &shown);
+            let is_wanted = new.is_empty() || write(new);
+            if !new.is_empty() {
+                text.clone_into(&mut shown);
+            }
             Result::Ok(is_wanted)
         };
-        for index in 0..self.max_new_tokens as u64 {
-            let mut pass = fsdp.evaluate(1)?;
-            let mut logits =
-                model.next_logits(&mut pass.micro_batch()?, &tokens[tokens.len().saturating_sub(context)..])?;
-            pass.finish(0)?;
-            let draw = (xxh3_64_with_seed(&index.to_le_bytes(), seed) >> 11) as f64 / (1u64 << 53) as f64;
-            penalties.apply(&mut logits, &tokens, index as usize);
-            let token = sampler.choose(&logits, draw)?;
-            if tokenizer.stop_tokens().contains(&token) {
+        self.model.generate_with(&mut self.fsdp, &[Prompt { tokens: prompt, id: 0 }], &self.sampling, |_, token| {
+            tokens.extend(Some(token).filter(|token| !self.sampling.stop_tokens.contains(token)));
+            // An error comes again below.
+            show(&tokens, false).unwrap_or(false) || !is_alone
+        })?;
+        show(&tokens, true)?;
+        write("\n");
+        Ok(())
+    }
+
+    fn write_lines(mut self, prompts: &[Encoded], write: Write) -> Result<()> {
+        let world = self.fsdp.world().clone();
+        let group = self.sampling.num_return_sequences;
+        let at_a_time = (SAMPLES_BETWEEN_WRITES * self.fsdp.mesh().data_parallel_size()).div_ceil(group);
+        let bar =
+            if world.rank() == 0 { progress::count("generating", prompts.len() as u64) } else { ProgressBar::hidden() };
+        for (records, first) in prompts.chunks(at_a_time).zip((0..).step_by(at_a_time)) {
+            let prompts = Vec::from_iter(records.iter().zip(first..).map(|((tokens, _), id)| Prompt { tokens, id }));
+            let completions = self.model.generate(&mut self.fsdp, &prompts, &self.sampling)?;
+            let mut lines = String::new();
+            for ((prompt, record), completions) in
+                records.iter().zip(completions.chunks(group)).filter(|_| world.rank() == 0)
+            {
+                let record: serde_json::Value = record.parse().unwrap_or_default();
+                let start = self.tokenizer.decode(prompt)?;
+                for completion in completions {
+                    let text = self.tokenizer.decode(&[prompt, completion.without_stop_token()].concat())?;
+                    let line = json!({
+                        "prompt": record["prompt"],
+                        "completion": after(&text, &start),
+                        "record": record["record"],
+                        "truncated": !completion.has_stopped,
+                    });
+                    lines += &(printable(line) + "\n");
+                }
+            }
+            bar.inc(records.len() as u64);
+            let is_wanted = while_busy(&world, "writing samples", || progress::suspend(|| write(&lines)));
+            if !world.reduce("going on with the prompts", &is_wanted, |all| all[0])? {
                 break;
             }
-            tokens.push(token);
-            if !show(&tokens, false)? {
-                break;
-            }
         }
-        show(&tokens, true).map(drop)
+        Ok(())
     }
+}
 
-    fn open(&self) -> Result<(ModelSource, Option<RunCheckpoint>)> {
-        let path = Path::new(&self.model);
-        if is_checkpoint(path) {
-            let checkpoint = RunCheckpoint::open(path)?;
-            return Ok((ModelSource::from_files(checkpoint.model_files()?), Some(checkpoint)));
-        }
-        let source = ModelSource::open(&self.model, &self.revision)?;
-        ensure!(source.has_weights(), "{} is only a config; name a model's folder or a checkpoint", self.model);
-        Ok((source, None))
-    }
-
-    /// Adapters may have been trained with more tokens, or another template. The flags win over those.
-    fn with_adapters_tokenizer(&self, mut source: ModelSource) -> Result<ModelSource> {
-        let mut flags = self.tokenizer.clone();
-        match &self.adapter {
-            Some(run) if is_checkpoint(run) => source.files = RunCheckpoint::open(run)?.model_files()?,
-            Some(folder) if folder.join(TOKENIZER).exists() => {
-                flags.tokenizer_model.get_or_insert(folder.display().to_string());
-            }
-            _ => {}
-        }
-        flags.apply(source)
-    }
-
-    /// Where the weights lie, the adapters among them, and the seed of any that are random.
-    fn weights(
-        &self,
-        source: &ModelSource,
-        checkpoint: Option<RunCheckpoint>,
-    ) -> Result<(WeightSources, Option<Lora>, u64)> {
-        let mut weights = WeightSources { model: source.weights_folder()?, ..WeightSources::default() };
-        let mut lora = None;
-        if let Some(checkpoint) = &checkpoint {
-            weights.checkpoint = Some(checkpoint.path().into());
-            if let Some(config) = checkpoint.adapter_config()? {
-                ensure!(
-                    self.adapter.is_none(),
-                    "{} has adapters of its own; give --model their base model",
-                    self.model
-                );
-                weights.model = BaseModel::of(&config).folder()?;
-                lora = Some(config.lora);
-            }
-        }
-        match &self.adapter {
-            Some(run) if is_checkpoint(run) => {
-                let run = RunCheckpoint::open(run)?;
-                lora = run.adapter_config()?.map(|config| config.lora);
-                ensure!(lora.is_some(), "{} has no adapters; give it as --model", run.path().display());
-                weights.model = weights.checkpoint.replace(run.path().into()).or(weights.model);
-            }
-            Some(folder) => lora = Some(weights.adapter.insert(Adapter::open(folder)?).lora().clone()),
-            None => {}
-        }
-        Ok((weights, lora, checkpoint.and_then(|checkpoint| checkpoint.seed()).unwrap_or_default()))
-    }
-
-    fn encode(&self, prompt: &str, files: &ModelFiles, tokenizer: &Tokenizer) -> Result<Vec<u32>> {
-        let tokens = if !self.raw && (self.system.is_some() || files.chat_templates()?.is_some()) {
-            let turns = [("system", self.system.as_deref()), ("user", Some(prompt))];
-            let messages = turns.into_iter().filter_map(|(role, text)| Some(Message::new(role, text?))).collect();
-            let template = ChatTemplate::new(files, tokenizer, ChatOptions::default())?;
-            tokenizer.encode(&template.prompt(&Chat { messages, ..Chat::default() })?)?
-        } else {
-            tokenizer.encode_with_start(prompt)?
-        };
-        // In training, a document follows the end of the one before.
-        if tokens.is_empty() { Ok(vec![tokenizer.end_token()?]) } else { Ok(tokens) }
-    }
-
-    fn sampler(&self, config: &serde_json::Value) -> Sampler {
-        let number = |key: &str| config[key].as_f64().filter(|number| *number >= 0.0);
-        let samples = config["do_sample"] == true || self.top_k.is_some() || self.top_p.is_some();
-        // Transformers' default.
-        let usual_top_k = if config["do_sample"] == true && config.get("top_k").is_none() { 50 } else { 0 };
-        Sampler {
-            temperature: self.temperature.unwrap_or(if samples { number("temperature").unwrap_or(1.0) } else { 0.0 }),
-            top_k: self.top_k.or(number("top_k").map(|count| count as usize)).unwrap_or(usual_top_k),
-            top_p: self.top_p.or(number("top_p")).unwrap_or(1.0),
-            min_p: number("min_p").unwrap_or(0.0),
-        }
-    }
+/// What is left of `text` after all that it shares with the beginning of `start`.
+fn after<'a>(text: &'a str, start: &str) -> &'a str {
+    &text[text.chars().zip(start.chars()).take_while(|(a, b)| a == b).map(|(a, _)| a.len_utf8()).sum()..]
 }

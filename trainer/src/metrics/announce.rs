@@ -7,8 +7,10 @@ use flatshard_kernels::internal::DeviceInternals;
 use flatshard_models::Blueprint;
 use indicatif::HumanCount;
 
+use crate::Job;
 use crate::meshes::describe_mesh;
 use crate::run::Setup;
+use crate::settings::ObjectiveKind;
 
 const SHOWN_SOURCES: usize = 8;
 
@@ -44,6 +46,7 @@ pub(crate) fn announce(setup: &Setup, model: &Blueprint, device: &Device) {
         };
         tracing::info!("each token goes to {} of {} experts, with {balance}", experts.top_k, experts.num_experts);
     }
+    announce_objective(job);
     if !job.config.is_causal() {
         tracing::warn!("the config says is_causal: false, so each token can see the next one, which it is to predict");
     }
@@ -61,10 +64,11 @@ pub(crate) fn announce(setup: &Setup, model: &Blueprint, device: &Device) {
         tracing::info!("read {}", counted((data.summary.len() - SHOWN_SOURCES) as u64, "more source"));
     }
     let length = data.longest;
+    let unit = job.objective().unit();
     let steps = format!(
         "{} of {} of up to {length} tokens",
         counted(schedule.train_iters, "step"),
-        counted(job.global_batch_size() as u64, "sample")
+        counted(job.global_batch_size() as u64, unit)
     );
     if job.settings.data.mock_data {
         tracing::info!("data: {steps}, all random");
@@ -79,7 +83,7 @@ pub(crate) fn announce(setup: &Setup, model: &Blueprint, device: &Device) {
         let evaluated = setup.validation.samples();
         let held_out =
             if evaluated > 0 { format!(", and {} for validation", HumanCount(evaluated)) } else { String::new() };
-        tracing::info!("data: {steps}: {epochs:.2} epochs of {}{held_out}", counted(samples, "sample"));
+        tracing::info!("data: {steps}: {epochs:.2} epochs of {}{held_out}", counted(samples, unit));
     }
     if length > job.config.max_positions() {
         tracing::info!(
@@ -102,5 +106,38 @@ pub(crate) fn announce(setup: &Setup, model: &Blueprint, device: &Device) {
     if engine.pretend_world.is_some() {
         let link = engine.pretend_link.map_or("no limit".to_owned(), |speed| format!("{speed} GB/s"));
         tracing::info!("simulation: only rank 0 runs, on a link with {link}; the losses mean nothing");
+    }
+}
+
+fn announce_objective(job: &Job) {
+    let flags = &job.settings.objective;
+    let reference = if job.lora.is_some() { "the base model" } else { "a frozen copy of the first weights" };
+    match flags.objective {
+        ObjectiveKind::Sft => return,
+        ObjectiveKind::Dpo => tracing::info!("DPO: beta {}, against {reference}", flags.dpo_beta),
+        ObjectiveKind::Grpo => {
+            let kl = if job.has_reference() {
+                format!("a KL term of {} against {reference}", flags.grpo_kl_beta)
+            } else {
+                "no KL term".to_owned()
+            };
+            tracing::info!(
+                "GRPO: {} samples of up to {} tokens for each prompt, with {kl}",
+                flags.grpo_group_size,
+                flags.max_new_tokens
+            );
+            let length = job.room().1;
+            if job.longest_prompt + flags.max_new_tokens > length + 1 {
+                tracing::info!(
+                    "a sample ends at {length} tokens with its prompt, of which the longest has {}",
+                    job.longest_prompt
+                );
+            }
+        }
+    }
+    let run = &job.settings.run;
+    if job.config.has_dropout() || run.hidden_dropout.into_iter().chain(run.attention_dropout).any(|share| share > 0.0)
+    {
+        tracing::info!("this objective turns dropout off");
     }
 }

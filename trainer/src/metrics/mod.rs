@@ -9,7 +9,7 @@ use std::io::{IsTerminal, Write};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use flatshard_data::progress;
-use flatshard_fsdp::{Fsdp, Precision, Report, lineage};
+use flatshard_fsdp::{Fsdp, Precision, lineage};
 use flatshard_kernels::internal::DeviceInternals;
 use flatshard_kernels::{Device, Result, ensure, printable};
 use flatshard_models::RoutingReport;
@@ -22,6 +22,7 @@ use self::line::{Priority, StepLine};
 use self::metrics_file::MetricsFile;
 pub(crate) use self::metrics_file::START as METRICS_START;
 use self::tensorboard::EventWriter;
+use crate::objective::StepOutcome;
 use crate::run::Setup;
 use crate::settings::LoggingSettings;
 use crate::validation::Losses;
@@ -46,12 +47,9 @@ const SHORTEST_BAR: usize = 12;
 pub(crate) struct StepMetrics {
     /// After it.
     pub position: Position,
-    /// Of all ranks, without padding.
-    pub tokens: u64,
-    pub flops_per_token: f64,
+    pub outcome: StepOutcome,
     pub seconds: f64,
     pub lr: f64,
-    pub report: Report,
     /// Whether `--iterations-to-skip` named it.
     pub iteration_skipped: bool,
     pub slowest: SlowestRank,
@@ -61,7 +59,7 @@ pub(crate) struct StepMetrics {
 
 impl StepMetrics {
     fn tokens_per_s(&self) -> f64 {
-        self.tokens as f64 / self.seconds
+        self.outcome.tokens as f64 / self.seconds
     }
 }
 
@@ -209,7 +207,7 @@ impl MetricsLogger {
         self.bar.set_prefix(prefix);
         self.bar.set_position(step);
         let is_due = step.is_multiple_of(self.log_interval) || self.steps_seen == 1 || step == self.last_step;
-        if is_due || metrics.report.skipped() || metrics.validation.is_some() {
+        if is_due || metrics.outcome.report.skipped() || metrics.validation.is_some() {
             // A reader that has gone, such as `head`, is no reason to end a run.
             progress::suspend(|| writeln!(std::io::stdout(), "{}", self.line(metrics).fitted(columns)).ok());
         }
@@ -222,11 +220,11 @@ impl MetricsLogger {
     }
 
     fn mfu(&self, metrics: &StepMetrics) -> Option<f64> {
-        self.peak_flops.map(|peak| metrics.tokens_per_s() * metrics.flops_per_token / peak)
+        self.peak_flops.map(|peak| metrics.tokens_per_s() * metrics.outcome.flops_per_token / peak)
     }
 
     fn json(&self, metrics: &StepMetrics) -> Value {
-        let report = &metrics.report;
+        let report = &metrics.outcome.report;
         let measured = |value: f64| (!metrics.iteration_skipped).then_some(value);
         let unit_norms = report.unit_grad_norms().iter().map(|(unit, norm)| (unit.clone(), json!(measured(*norm))));
         let time = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
@@ -237,7 +235,7 @@ impl MetricsLogger {
             "lr": metrics.lr,
             "tokens_per_s": metrics.tokens_per_s(),
             "peak_memory_bytes": self.device.memory().peak_bytes,
-            "counted_tokens": report.tokens(),
+            "counted_tokens": metrics.outcome.counted_tokens,
             "samples": metrics.position.samples,
             "time": time.as_millis() as f64 / 1e3,
             "slowest_rank": metrics.slowest.rank,
@@ -256,6 +254,9 @@ impl MetricsLogger {
         for (key, value) in optional.into_iter().filter_map(|(key, value)| Some((key, value?))) {
             json[key] = value;
         }
+        for metric in &metrics.outcome.metrics {
+            json[metric.key] = json!(measured(metric.value));
+        }
         if let Some(losses) = &metrics.validation {
             losses.add_to(&mut json);
         }
@@ -265,7 +266,7 @@ impl MetricsLogger {
     }
 
     fn line(&self, metrics: &StepMetrics) -> StepLine {
-        let StepMetrics { report, lr, .. } = metrics;
+        let StepMetrics { outcome: StepOutcome { report, .. }, lr, .. } = metrics;
         let step = metrics.position.step;
         let last = self.last_step;
         let width = last.to_string().len();
@@ -274,6 +275,9 @@ impl MetricsLogger {
             line.add(Priority::Always, "skipped, as --iterations-to-skip asks".to_owned());
         } else {
             line.add(Priority::Always, format!("loss {:.4}", report.loss()));
+            for metric in metrics.outcome.metrics.iter().filter(|metric| metric.is_shown) {
+                line.add(Priority::High, format!("{} {:.3}", metric.key.replace('_', " "), metric.value));
+            }
             line.add(Priority::High, format!("grad norm {:.3}", report.grad_norm()));
             if let Some(routing) = &metrics.routing {
                 line.add(Priority::Low, format!("balance {:.3}", routing.balance_loss()));
@@ -296,8 +300,11 @@ impl MetricsLogger {
                 line.add(Priority::OwnLine, "skipped: a gradient is not finite".to_owned());
             }
         }
-        if let Some(Losses { loss, sources }) = &metrics.validation {
-            line.add(Priority::OwnLine, format!("validation loss {loss:.4}, perplexity {:.2}", loss.exp()));
+        if let Some(losses @ Losses { sources, .. }) = &metrics.validation {
+            line.add(
+                Priority::OwnLine,
+                format!("validation {}", losses.measures(losses.loss, losses.score).join(", ")),
+            );
             if sources.len() > 1 {
                 for source in sources {
                     line.add(Priority::OwnLine, format!("{:.4} on {}", source.loss, printable(&source.name)));
@@ -313,7 +320,7 @@ impl MetricsLogger {
         if let Some(mfu) = self.mfu(metrics) {
             line.add(Priority::Medium, format!("MFU {:.1}%", 100.0 * mfu));
         }
-        line.add(Priority::Low, format!("loss {:.4}", metrics.report.loss()));
+        line.add(Priority::Low, format!("loss {:.4}", metrics.outcome.report.loss()));
         line.add(Priority::Always, self.time_left(metrics.position.step));
         line
     }

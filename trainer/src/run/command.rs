@@ -27,6 +27,7 @@ pub(super) struct Hardware {
 impl Hardware {
     pub fn job(self, settings: Settings, files: &ModelFiles, fine_tunes: bool) -> Result<Job> {
         settings.engine.check_offload()?;
+        settings.check_objective_flags()?;
         Ok(Job {
             lora: settings.lora.lora()?,
             settings,
@@ -36,6 +37,7 @@ impl Hardware {
             fine_tunes,
             only_evaluates: false,
             longest_sample: 0,
+            longest_prompt: 0,
             grown_from: files.grown_from,
         })
     }
@@ -243,8 +245,13 @@ pub(super) fn fetch_weights(
     hasher: &mut Hasher,
 ) -> Result<Option<(PathBuf, String)>> {
     let folder = fetch_once_a_node(world, "downloading weights", || source.weights_folder())?;
-    let files = folder.as_deref().map(list_weights).transpose()?.unwrap_or_default();
-    Ok(folder.zip(hash_weights(&files, hasher)?))
+    let hash = folder.as_deref().map(|folder| hash_of_model(folder, hasher)).transpose()?.flatten();
+    Ok(folder.zip(hash))
+}
+
+/// Of the weights in a model's folder. Collective.
+pub(super) fn hash_of_model(folder: &Path, hasher: &mut Hasher) -> Result<Option<String>> {
+    hash_weights(&list_weights(folder)?, hasher)
 }
 
 fn list_weights(folder: &Path) -> Result<Vec<PathBuf>> {

@@ -2,6 +2,7 @@
 
 use flatshard_collectives::World;
 use flatshard_data::hashes::Hasher;
+use flatshard_data::model::ModelFiles;
 use flatshard_data::{Data, DataOptions, Start};
 use flatshard_kernels::{Result, ensure};
 
@@ -19,7 +20,9 @@ use crate::{Job, model_config, ranks};
 /// What an evaluation is of.
 pub(crate) struct EvalSetup {
     pub job: Job,
+    pub files: ModelFiles,
     pub weights: WeightSources,
+    pub reference_seed: u64,
     /// The steps that the weights have behind them in their run.
     pub step: u64,
     pub validation: Validation,
@@ -53,8 +56,9 @@ impl EvalSetup {
             }
             Some(checkpoint) => PendingSetup::resumed(&command, checkpoint, world)?,
         };
+        pending.job.check_has_rewards()?;
         let (data, samples) = open_data(&pending, &command, world, hasher)?;
-        let mut job = Job { only_evaluates: true, longest_sample: data.longest, ..pending.job.clone() };
+        let mut job = Job { only_evaluates: true, ..pending.job.with_lengths_of(&data) };
         // Only training needs the mesh that a deterministic run has saved.
         job.settings.engine.tensor_model_parallel_size = settings.engine.tensor_model_parallel_size;
         job.settings.engine.context_parallel_size = settings.engine.context_parallel_size;
@@ -71,12 +75,14 @@ impl EvalSetup {
             tracing::info!("the run has no validation data, so this is its loss on what it trains on");
         }
         let evaluated = data.validation.unwrap_or_else(|| data.train.restarted());
-        let validation = Validation::new(&evaluated, batches, job.global_batch_size() as u64);
+        let validation = Validation::new(&evaluated, batches, &job);
 
         let (weights, _) = pending.fetch_weights(world, hasher)?;
         Ok(Self {
             job,
+            files: pending.files.clone(),
             weights,
+            reference_seed: pending.reference_seed(),
             step: checkpoint.as_ref().map_or(0, |checkpoint| checkpoint.lineage.step()),
             validation,
         })

@@ -12,7 +12,7 @@ use flatshard_data::{blend_weights, files};
 use crate::Job;
 use crate::job::Length;
 use crate::meshes::parallel_sizes;
-use crate::settings::{Flags, OptimizerKind, Settings, StateType};
+use crate::settings::{Flags, ObjectiveKind, ObjectiveSettings, OptimizerKind, Settings, StateType};
 
 /// Their defaults depend on the ranks or the device, which a rerun may change.
 pub(super) const HARDWARE_DEFAULTS: [&str; 3] = ["--global-batch-size", "--micro-batch-size", "--precision"];
@@ -64,6 +64,8 @@ pub(super) fn of(job: &Job) -> Flags {
         false => format!("{train},{validation}"),
     };
     flags.list("--split", data.split.map(shares));
+
+    flags.add_objective(&job.settings.objective);
 
     flags.one("--global-batch-size", job.global_batch_size());
     if job.depends_on_micro_batch_size() {
@@ -143,6 +145,23 @@ pub(super) fn of_lora(lora: &Lora) -> Flags {
 struct Builder(Flags);
 
 impl Builder {
+    fn add_objective(&mut self, settings: &ObjectiveSettings) {
+        match settings.objective {
+            ObjectiveKind::Sft => return,
+            ObjectiveKind::Dpo => self.one("--dpo-beta", settings.dpo_beta),
+            ObjectiveKind::Grpo => {
+                self.list("--reward-field", &settings.reward_field);
+                self.one("--grpo-group-size", settings.grpo_group_size);
+                self.one("--grpo-kl-beta", settings.grpo_kl_beta);
+                self.one("--grpo-iterations", settings.grpo_iterations);
+                self.one("--grpo-epsilon", settings.grpo_epsilon);
+                self.one("--max-new-tokens", settings.max_new_tokens);
+                self.one("--temperature", settings.temperature);
+            }
+        }
+        self.choice("--objective", settings.objective);
+    }
+
     fn one(&mut self, flag: &str, value: impl ToString) {
         self.list(flag, [value]);
     }

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use crate::Position;
 use crate::schedule::SchedulerState;
 use crate::settings::Flags;
+use crate::weights::BaseModel;
 
 /// The attached file with the position in the data.
 pub(super) const DATA_FILE: &str = "data.json";
@@ -61,10 +62,21 @@ pub(crate) struct ModelRecord {
     pub pretrained: Option<Reference>,
     /// The hash of the weights of `--adapter`.
     pub adapter: Option<String>,
+    /// The frozen model of DPO and GRPO, in such a run.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub reference: Option<FrozenModel>,
     /// Whether `--tokenizer-model` was given.
     pub replaces_tokenizer: bool,
     /// Whether `--chat-template` was.
     pub replaces_template: bool,
+}
+
+/// The weights that a run began with, without any adapters.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct FrozenModel {
+    pub weights: BaseModel,
+    /// Of those that are random.
+    pub seed: u64,
 }
 
 /// A checkpoint that a command named. It may since have been removed, or its run may have gone on.

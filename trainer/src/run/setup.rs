@@ -9,12 +9,12 @@ use flatshard_data::{Data, Inputs, Start, files, would_find};
 use flatshard_kernels::{Error, Result, ensure};
 
 use super::checkpoint::RunCheckpoint;
-use super::command::{Command, Hardware, fetch_weights};
+use super::command::{Command, Hardware, fetch_weights, hash_of_model};
 use super::flags::{self, HARDWARE_DEFAULTS};
-use super::record::{ModelRecord, Record, Reference};
+use super::record::{FrozenModel, ModelRecord, Record, Reference};
 use crate::job::Length;
 use crate::ranks::{fetch_once_a_node, while_busy};
-use crate::settings::Settings;
+use crate::settings::{ObjectiveKind, Settings};
 use crate::validation::Validation;
 use crate::weights::{BaseModel, WeightSources};
 use crate::{Job, Position, TrainSchedule, model_config, ranks};
@@ -32,7 +32,7 @@ pub(super) struct PendingSetup<'a> {
     pub job: Job,
     pub files: ModelFiles,
     pub weights: Weights<'a>,
-    /// What its adapters lie on, if it has any.
+    /// What its adapters lie on, and what its objective compares with.
     base_model: BaseModel,
     model: ModelRecord,
 }
@@ -145,7 +145,11 @@ impl<'a> PendingSetup<'a> {
         let mut model = record.model.clone();
         model.replaces_tokenizer |= given.tokenizer_model.is_some();
         model.replaces_template |= given.chat_template.is_some();
-        let base_model = base_model_of(checkpoint, command.settings)?;
+        let mut base_model = base_model_of(checkpoint, command.settings)?;
+        if let Some(reference) = model.reference.as_ref().filter(|_| job.lora.is_none()) {
+            let given = &command.settings.model;
+            base_model = reference.weights.clone().or_given(given.model.as_deref(), &given.revision);
+        }
         Ok(Self { job, files, weights: Weights::Resumed(checkpoint), base_model, model })
     }
 
@@ -164,9 +168,11 @@ impl<'a> PendingSetup<'a> {
 
     /// Refuses a log that the run's next start would train on. A run's folder is never searched for data.
     pub fn check_logs_are_no_data(&self) -> Result<()> {
-        let Settings { checkpoint, data, logging, .. } = &self.job.settings;
+        let Settings { checkpoint, data, logging, objective, .. } = &self.job.settings;
         let is_in_save = |log: &PathBuf| checkpoint.save.as_ref().is_some_and(|save| log.starts_with(save));
-        for (flag, log) in [("--metrics", &logging.metrics), ("--trace", &logging.trace)] {
+        for (flag, log) in
+            [("--metrics", &logging.metrics), ("--trace", &logging.trace), ("--completions", &objective.completions)]
+        {
             let Some(log) = log.as_ref().filter(|log| !is_in_save(log)) else { continue };
             ensure!(
                 !would_find(&data.data_path, log) && !would_find(&data.valid_data_path, log),
@@ -177,24 +183,46 @@ impl<'a> PendingSetup<'a> {
         Ok(())
     }
 
-    /// Refuses to train adapters on a model that will vanish, or otherwise than their config says.
-    pub fn check_adapter_trains(&self) -> Result<()> {
+    /// Refuses to go on with a run under another objective, whose samples and reference would be others.
+    pub fn check_objective(&self) -> Result<()> {
+        if let Weights::Resumed(checkpoint) = self.weights {
+            let saved =
+                checkpoint.record()?.flags.get("--objective").map_or("sft".to_owned(), |values| values.join(" "));
+            ensure!(
+                saved == self.job.objective().name(),
+                "{} holds a run with --objective {saved}. Leave that flag out to go on with it, or start a new one from its \
+                 weights with --pretrained-checkpoint",
+                checkpoint.path().display()
+            );
+        }
+        self.job.check_objective_learns()
+    }
+
+    /// Refuses a base model or a reference that will vanish.
+    pub fn check_base_model_stays(&self) -> Result<()> {
+        let need =
+            if self.job.lora.is_some() { "adapters need their base model" } else { "the run needs its reference" };
         if let Weights::Pretrained(base) = self.weights
-            && self.job.lora.is_some()
+            && (self.job.lora.is_some() || self.job.has_reference())
             && self.job.settings.saves()
             && base.adapter_config()?.is_none()
         {
             let path = base.path().display();
             ensure!(
                 !base.is_temporary(),
-                "adapters need their base model for good, and a later save of its run will remove {path}; give --model \
+                "{need} for good, and a later save of its run will remove {path}; give --model \
                  its `flatshard checkpoint export` instead"
             );
-            tracing::info!("the adapters' checkpoints will need {path}, so keep it");
+            tracing::info!("the run's checkpoints will need {path}, so keep it");
         }
+        Ok(())
+    }
+
+    /// Refuses to train adapters otherwise than their config says.
+    pub fn check_adapter_trains(&self) -> Result<()> {
         let dropout = self.job.settings.lora.open_adapter()?.map_or(0.0, |adapter| adapter.dropout());
         ensure!(
-            dropout == 0.0,
+            dropout == 0.0 || self.job.objective() != ObjectiveKind::Sft,
             "--adapter has a lora_dropout of {dropout}, which flatshard does not apply; to train without, set it to 0 in \
              adapter_config.json"
         );
@@ -217,7 +245,36 @@ impl<'a> PendingSetup<'a> {
         if !matches!(self.weights, Weights::Resumed(_)) {
             sources.adapter = self.job.settings.lora.open_adapter()?;
         }
+        if self.job.has_reference_engine() {
+            sources.reference = match self.weights {
+                Weights::Model(_) => sources.model.clone(),
+                _ => self.fetch_reference(world, hasher).map_err(|error| error.context("the run's reference model"))?,
+            };
+        }
         Ok((sources, hash))
+    }
+
+    /// Where the weights lie that the run began with. Collective.
+    fn fetch_reference(&self, world: &World, hasher: &mut Hasher) -> Result<Option<PathBuf>> {
+        let found = fetch_once_a_node(world, "downloading weights", || self.base_model.find())?;
+        let Some(path) = found.as_ref().filter(|_| self.model.reference.is_some() && self.job.lora.is_none()) else {
+            return Ok(found);
+        };
+        let is_same = match &self.model.pretrained {
+            Some(began) => began.is_named_by("", true, Some(&RunCheckpoint::open(path)?.lineage)),
+            None => self.model.weights.is_none() || hash_of_model(path, hasher)? == self.model.weights,
+        };
+        ensure!(
+            is_same,
+            "{} has other weights than the run began with; put those back, or name them with --model",
+            path.display()
+        );
+        Ok(found)
+    }
+
+    /// That of the reference's weights, if those are random.
+    pub fn reference_seed(&self) -> u64 {
+        self.model.reference.as_ref().map_or(self.job.settings.run.seed, |reference| reference.seed)
     }
 
     /// Opens the data where the job starts in it. Collective.
@@ -251,10 +308,14 @@ impl<'a> PendingSetup<'a> {
         let inherits_lora = job.lora.is_some() && !settings.is_given("--lora-rank");
         let defaulted = HARDWARE_DEFAULTS.into_iter().chain(flags::LORA.into_iter().filter(|_| inherits_lora));
         let defaulted = defaulted.filter(was_defaulted).filter(|flag| !settings.is_given(flag));
+        let reference = FrozenModel { weights: self.base_model.clone(), seed: self.reference_seed() };
         let mut record = Record {
             position,
             finished: false,
-            model: self.model.clone(),
+            model: ModelRecord {
+                reference: (job.objective() != ObjectiveKind::Sft).then_some(reference),
+                ..self.model.clone()
+            },
             flags: flags::of(job),
             defaulted: defaulted.map(str::to_owned).collect(),
             folder: files::absolute(".".as_ref()),
@@ -298,11 +359,11 @@ impl<'a> PendingSetup<'a> {
         if positions > job.config.max_positions() {
             files.raise_positions(positions)?;
         }
-        let validation = |data| Validation::new(data, settings.logging.eval_iters.into(), batch);
+        let validation = |data| Validation::new(data, settings.logging.eval_iters.into(), job);
         let validation = data.validation.as_ref().map(validation).unwrap_or_default();
         Ok(Setup {
             validation,
-            job: Job { longest_sample: data.longest, ..job.clone() },
+            job: job.with_lengths_of(&data),
             files,
             data,
             schedule,
@@ -328,6 +389,7 @@ fn model_record(command: &Command, settings: &Settings, fine_tunes: bool) -> Mod
         name: flags.model.clone(),
         revision: Some(flags.revision.clone()),
         fine_tunes,
+        reference: None,
         weights: None,
         pretrained: None,
         adapter: command.adapter.clone(),
@@ -383,6 +445,11 @@ impl Setup {
         let hardware = Hardware { ranks: settings.engine.world(world)?.size(), on_gpu };
         let command = Command::new(settings, hardware, false, hasher)?;
         PendingSetup::fresh(&command, world)?.open(&command, world, hasher)
+    }
+
+    /// That of the reference's weights, if those are random.
+    pub fn reference_seed(&self) -> u64 {
+        self.record.model.reference.as_ref().map_or(0, |reference| reference.seed)
     }
 
     /// Tells the samples of an evaluation from any others.

@@ -141,6 +141,8 @@ impl Start<'_> {
         };
         pending.check_has_data()?;
         pending.check_logs_are_no_data()?;
+        pending.check_objective()?;
+        pending.check_base_model_stays()?;
         pending.check_adapter_trains()?;
 
         // The quick checks come before the data is tokenised and the weights are downloaded.
@@ -158,8 +160,9 @@ impl Start<'_> {
             };
             obstacle = while_busy(world, "checking the folder", check).err();
         }
-        // A finished run needs no room.
+        // A finished run needs no room, and no rewards.
         let is_finished = checkpoint.is_some_and(|checkpoint| checkpoint.record().is_ok_and(|record| record.finished));
+        obstacle = pending.job.check_has_rewards().err().or(obstacle);
         if !is_finished && let Some(error) = obstacle.take() {
             return Err(error);
         }
@@ -177,6 +180,7 @@ impl Start<'_> {
             setup.record.loaded = Some(named.clone());
         }
         let mut trainer = Trainer::build(setup, rank_device, world)?;
+        trainer.load_reference(&sources.reference)?;
         match pending.weights {
             Weights::Model(_) => trainer.load_weights(&sources)?,
             Weights::Pretrained(checkpoint) => {

@@ -24,6 +24,11 @@ impl Given {
         given.any(|other| other == arg || excludes(command, arg, other))
     }
 
+    /// Whether `flag` itself is given. Its id must be its name.
+    pub fn has(&self, flag: &str) -> bool {
+        self.0.contains_key(&flag.trim_start_matches('-').replace('-', "_"))
+    }
+
     pub fn only(&self, ids: &[&str]) -> Self {
         Self(self.0.clone().into_iter().filter(|(id, _)| ids.contains(&id.as_str())).collect())
     }

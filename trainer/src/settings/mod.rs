@@ -5,6 +5,7 @@ mod engine;
 mod given;
 mod lora;
 mod megatron;
+mod objective;
 mod optimizer;
 pub mod size;
 pub(crate) mod values;
@@ -22,6 +23,7 @@ use self::given::Given;
 pub use self::given::excludes;
 pub use self::lora::LoraSettings;
 use self::megatron::MegatronSwitches;
+pub use self::objective::{ObjectiveKind, ObjectiveSettings};
 pub use self::optimizer::{DecayStyle, OptimizerKind, OptimizerSettings, StateType};
 use self::values::{count, positive, probability, steps};
 
@@ -40,6 +42,9 @@ pub struct Settings {
     /// What to train on.
     #[command(flatten)]
     pub data: DataSettings,
+    /// What it learns from that.
+    #[command(flatten)]
+    pub objective: ObjectiveSettings,
     /// How much to train.
     #[command(flatten)]
     pub run: RunSettings,
