@@ -168,7 +168,10 @@ mod tests {
         let with_rope = Block::new(128).kernel("", BF16, BF16, false).define("WHOLE_ROWS", 0).define("ROPE", 1);
         kernels.push(with_rope.define("HEADS", 4).whole_packs(128, []));
         kernels.push(cached_attention::plain(F32, 19));
-        kernels.extend([(BF16, 64), (F16, 200)].map(|(dtype, size)| cached_attention::on_tensor_cores(dtype, size)));
+        kernels.extend(
+            [(BF16, 64, 1), (F16, 200, 4)]
+                .map(|(dtype, size, warps)| cached_attention::on_tensor_cores(dtype, size, warps)),
+        );
         for (kind, dtype) in Activation::ALL.into_iter().zip([F32, F16, BF16].into_iter().cycle()) {
             kernels.push(kind.kernel("", dtype));
         }

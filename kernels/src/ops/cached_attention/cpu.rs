@@ -75,7 +75,7 @@ impl Job {
     fn load_and_store(&self, span: TokenSpan, kv_head: usize, kind: usize, first: usize) -> Vec<f32> {
         let head_dim = self.head_dim;
         let start = span.position as usize;
-        let in_cache = (kind * self.shape.kv_heads as usize + kv_head) * head_dim;
+        let in_cache = (2 * kv_head + kind) * head_dim;
         let mut all = vec![0.0; (start + span.tokens as usize).saturating_sub(first) * head_dim];
         for (position, head) in (first..).zip(all.chunks_exact_mut(head_dim)) {
             match &self.cache {

@@ -38,8 +38,12 @@ static TENSOR_CORES: Source = Source(
 );
 
 const MAX_HEAD_DIM: usize = 256;
-/// The pairs of a token and a query head that a block takes: on tensor cores, and without.
-const BLOCK_PAIRS: [usize; 2] = [64, 4];
+/// The pairs of a token and a query head that a warp takes on tensor cores. Without them it takes one.
+const WARP_PAIRS: usize = 16;
+/// The same in every pass, since it decides the roundings.
+const TILE_KEYS: usize = 32;
+/// From so many blocks on, the GPU hides latency better with many small ones than with deep pipelines.
+const MANY_BLOCKS: usize = 1024;
 
 /// Neighbouring tokens of one sample, in neighbouring rows of a pass. It mirrors `Span` in span.cuh.
 ///
@@ -103,7 +107,7 @@ pub struct CachedAttention<'a> {
     pub spans: View<'a>,
     /// The most tokens that a span has.
     pub longest_span: usize,
-    /// `[rows, keys and then values]`. No span may store where another of the pass stores or reads.
+    /// `[rows, each head's key and value]`. No span may store where another of the pass stores or reads.
     pub cache: Option<View<'a>>,
     /// For [`Attention::backward`](super::Attention::backward): its `lse`, and the length of its sequences.
     pub lse: Option<(View<'a>, usize)>,
@@ -196,7 +200,13 @@ impl CachedAttention<'_> {
         let is_aligned = |view: View| (view.address() as usize | (2 * view.stride())).is_multiple_of(16);
         let is_fast =
             dtype.size() == 2 && self.head_dim.is_multiple_of(8) && views.into_iter().chain(self.cache).all(is_aligned);
-        let kernel = if is_fast { on_tensor_cores(dtype, self.head_dim) } else { plain(dtype, self.head_dim) };
+        let pairs = (shape.longest_span * (shape.heads / shape.kv_heads)) as usize;
+        let blocks = self.spans.rows() * shape.kv_heads as usize;
+        let warps = if is_fast && pairs <= WARP_PAIRS && blocks >= MANY_BLOCKS { 1 } else { 4 };
+        let (kernel, block_pairs) = match is_fast {
+            true => (on_tensor_cores(dtype, self.head_dim, warps), warps * WARP_PAIRS),
+            false => (plain(dtype, self.head_dim), warps),
+        };
         let args = Args {
             q_k_v_out: views.map(Matrix::of),
             cache: Matrix::of(self.cache),
@@ -204,9 +214,7 @@ impl CachedAttention<'_> {
             spans: address(self.spans),
             shape,
         };
-        let pairs = (shape.longest_span * (shape.heads / shape.kv_heads)) as usize;
-        let grid = [self.spans.rows() * shape.kv_heads as usize, pairs.div_ceil(BLOCK_PAIRS[usize::from(!is_fast)])];
-        kernel.launch(cuda, grid, 128, &[&args])
+        kernel.launch(cuda, [blocks, pairs.div_ceil(block_pairs)], 32 * warps, &[&args])
     }
 }
 
@@ -214,10 +222,13 @@ pub(super) fn plain(dtype: DType, head_dim: usize) -> Kernel {
     PLAIN.kernel("cached_attention", dtype).define("D", head_dim)
 }
 
-pub(super) fn on_tensor_cores(dtype: DType, head_dim: usize) -> Kernel {
-    let keys = if head_dim <= 64 { 64 } else { 32 };
+pub(super) fn on_tensor_cores(dtype: DType, head_dim: usize, warps: usize) -> Kernel {
     let stages = if head_dim <= 128 { 3 } else { 2 };
     let row_bytes = 2 * (head_dim.next_multiple_of(16) + 8);
     let kernel = TENSOR_CORES.kernel("cached_attention", dtype).define("TYPE", ptx_type(dtype)).define("D", head_dim);
-    kernel.define("KEYS", keys).define("STAGES", stages).shared_bytes(stages * 2 * keys * row_bytes)
+    kernel
+        .define("WARPS", warps)
+        .define("KEYS", TILE_KEYS)
+        .define("STAGES", stages)
+        .shared_bytes(stages * 2 * TILE_KEYS * row_bytes)
 }

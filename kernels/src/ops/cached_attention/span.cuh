@@ -28,7 +28,7 @@ struct Args {
 };
 
 struct KeyAndValue {
-    const T *key, *value;
+    T *key, *value;
 };
 
 struct Work {
@@ -45,13 +45,15 @@ struct Work {
     DEVICE int position(u32 pair) const { return span.position + pair / group; }
     DEVICE int first_seen(const Args& a, u32 pair) const { return max(position(pair) + 1 - (int)a.window, 0); }
 
+    DEVICE KeyAndValue in_cache(const Args& a, u32 position) const {
+        T* key = a.cache.at(span.cache_row(position), kv_head * 2 * D);
+        return {key, key + D};
+    }
+
     DEVICE KeyAndValue at(const Args& a, u32 position) const {
-        if (position >= span.cached) {
-            const u32 row = span.row + position - span.position;
-            return {a.k.at(row, kv_head * D), a.v.at(row, kv_head * D)};
-        }
-        const T* key = a.cache.at(span.cache_row(position), kv_head * D);
-        return {key, key + a.kv_heads * D};
+        if (position < span.cached) return in_cache(a, position);
+        const u32 row = span.row + position - span.position;
+        return {a.k.at(row, kv_head * D), a.v.at(row, kv_head * D)};
     }
 
     // The span's first block copies its keys and values to the cache, in pieces of type E.
@@ -62,9 +64,9 @@ struct Work {
             const u32 position = span.position + i / PIECES, piece = i % PIECES;
             const KeyAndValue from = at(a, position);
             const E key = ((const E*)from.key)[piece], value = ((const E*)from.value)[piece];
-            T* to = a.cache.at(span.cache_row(position), kv_head * D);
-            ((E*)to)[piece] = key;
-            ((E*)(to + a.kv_heads * D))[piece] = value;
+            const KeyAndValue to = in_cache(a, position);
+            ((E*)to.key)[piece] = key;
+            ((E*)to.value)[piece] = value;
         }
     }
 

@@ -1,13 +1,13 @@
 // Cached attention on `mma.sync`, for 16-bit heads that start and end at multiples of 16 bytes.
 //
-// A block of four warps takes 64 pairs, and a warp 16: in decoding, one token's query heads. All four warps stream
-// tiles of `KEYS` keys and values through `STAGES` buffers. Tiles start at multiples of `KEYS` in the sample, and one
-// that a row does not see changes none of its bits. See Note [Batch invariance].
+// Each of a block's `WARPS` takes 16 pairs: in decoding, one token's query heads. Together they stream tiles of `KEYS`
+// keys and values through `STAGES` buffers. Tiles start at multiples of `KEYS` in the sample, and one that a row does
+// not see changes none of its bits. See Note [Batch invariance].
 //
 // Of a tile's scores or of the output, a thread's value i lies in row `lane / 4 + 8 * (i / 2 % 2)` and in column
 // `i / 4 * 8 + 2 * (lane % 4) + i % 2`.
 
-constexpr int THREADS = 128, PADDED = (D + 15) / 16 * 16;
+constexpr int THREADS = 32 * WARPS, PAIRS = 16 * WARPS, PADDED = (D + 15) / 16 * 16;
 // 16 spare bytes a row keep `ldmatrix` free of bank conflicts.
 constexpr int PITCH = PADDED + 8, TILE = KEYS * PITCH;
 
@@ -15,16 +15,39 @@ extern __shared__ __align__(16) u8 shared_bytes[];
 
 DEVICE T* stage_of(int tile) { return (T*)shared_bytes + tile % STAGES * 2 * TILE; }
 
-// Starts to copy a tile's keys and values, with zeros after position `last`. Eight threads take a row.
+// Eight threads take a row.
+constexpr int ROWS_AT_ONCE = THREADS / 8;
+
+// Many samples read more keys than the L2 cache holds, and each once, so these should not push anything else out.
+DEVICE void stream_in(void* to, const void* from, bool real) {
+    if (WARPS > 1) return copy_async(to, from, real);
+    unsigned long long policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;"
+                 ::"r"(shared_address(to)), "l"(from), "r"(real ? 16 : 0), "l"(policy) : "memory");
+}
+
+DEVICE void fetch_row(int tile, int row, KeyAndValue from, bool is_real) {
+    T* to = stage_of(tile) + row * PITCH;
+    EACH(across, (PADDED + 63) / 64) if (const int column = 64 * across + threadIdx.x % 8 * 8; column < PADDED) {
+        stream_in(to + column, from.key + column, is_real && column < D);
+        stream_in(to + TILE + column, from.value + column, is_real && column < D);
+    }
+}
+
+// Starts to copy a tile's keys and values, with zeros after position `last`.
 DEVICE void fetch(const Args& a, const Work& work, int tile, int last) {
-    if (tile * KEYS <= last) EACH(down, KEYS / 16) {
-        const int row = 16 * down + threadIdx.x / 8, position = tile * KEYS + row;
-        const KeyAndValue from = work.at(a, min(position, last));
-        T* to = stage_of(tile) + row * PITCH;
-        EACH(across, (PADDED + 63) / 64) if (const int column = 64 * across + threadIdx.x % 8 * 8; column < PADDED) {
-            const bool real = position <= last && column < D;
-            copy_async(to + column, from.key + column, real);
-            copy_async(to + TILE + column, from.value + column, real);
+    const int start = tile * KEYS;
+    if (start + KEYS <= min((int)work.span.cached, last + 1)) {
+        // Most tiles of decoding lie in the cache, whole.
+        EACH(down, KEYS / ROWS_AT_ONCE) {
+            const int row = ROWS_AT_ONCE * down + threadIdx.x / 8;
+            fetch_row(tile, row, work.in_cache(a, start + row), true);
+        }
+    } else if (start <= last) {
+        EACH(down, KEYS / ROWS_AT_ONCE) {
+            const int row = ROWS_AT_ONCE * down + threadIdx.x / 8;
+            fetch_row(tile, row, work.at(a, min(start + row, last)), start + row <= last);
         }
     }
     asm volatile("cp.async.commit_group;" ::: "memory");
@@ -114,14 +137,14 @@ extern "C" __global__ void __launch_bounds__(THREADS) cached_attention(const Arg
     await_previous_kernel();
     constexpr float LOG2_E = 1.4426950408889634f;
     const Work work(a);
-    const u32 first_pair = blockIdx.y * 64;
+    const u32 first_pair = blockIdx.y * PAIRS;
     if (first_pair >= work.pairs) return;
     const int first_tile = work.first_seen(a, first_pair) / KEYS;
-    const int last = work.position(min(first_pair + 63, work.pairs - 1));
+    const int last = work.position(min(first_pair + PAIRS - 1, work.pairs - 1));
     EACH(ahead, STAGES - 1) fetch(a, work, first_tile + ahead, last);
 
-    // In decoding one warp computes. It is another in each block, so that they spread over an SM's four schedulers.
-    const u32 own_pair = first_pair + (threadIdx.x / 32 + blockIdx.x) % 4 * 16;
+    // If only one warp computes, it is another in each block, so that they spread over an SM's four schedulers.
+    const u32 own_pair = first_pair + (threadIdx.x / 32 + blockIdx.x) % WARPS * 16;
     Queries queries(a, work, own_pair);
     work.store_in_cache<uint4>(a);
     for (int tile = first_tile; tile * KEYS <= last; tile++) {

@@ -50,9 +50,10 @@ impl Sampler {
             *score = (*score - top) / self.temperature;
         }
         let least = self.least_kept(scores).max(-LARGEST_NOISE);
-        let kept = (0..).zip(&*scores).filter(|&(_, &score)| score >= least);
-        let noisy = kept.map(|(token, score)| (token, score + gumbel(draw.key, token)));
-        noisy.reduce(|best, next| if next.1 > best.1 { next } else { best }).map_or(IGNORED, |(token, _)| token)
+        let weight = |&score: &f32| if score >= least { score.exp() } else { 0.0 };
+        let packs = scores.chunks(PACK).map(|pack| pack.iter().map(weight).sum());
+        let first = PACK * draw_among(packs, draw.key, 0);
+        (first + draw_among(scores[first..].iter().take(PACK).map(weight), draw.key, TOKEN_NOISE)) as u32
     }
 
     /// Of scores whose highest is 0.
@@ -83,17 +84,26 @@ impl Sampler {
     }
 }
 
-/// No two tokens' noise differs by more.
-const LARGEST_NOISE: f32 = 26.0;
+/// No two noises differ by more, with room for a pack's other tokens.
+const LARGEST_NOISE: f32 = 29.0;
+const PACK: usize = 8;
+/// The counters from here on serve the tokens of a pack.
+const TOKEN_NOISE: u32 = 1 << 31;
+
+fn draw_among(weights: impl Iterator<Item = f32>, key: [u32; 2], first_counter: u32) -> usize {
+    let kept = weights.enumerate().filter(|&(_, weight)| weight > 0.0);
+    let noisy = kept.map(|(index, weight)| (index, weight.ln() + gumbel(key, first_counter + index as u32)));
+    noisy.reduce(|best, next| if next.1 > best.1 { next } else { best }).map_or(0, |(index, _)| index)
+}
 
 /// As in kernel.cu.
-fn gumbel(key: [u32; 2], token: u32) -> f32 {
+fn gumbel(key: [u32; 2], counter: u32) -> f32 {
     let mix = |x: u32| {
         let x = (x ^ (x >> 16)).wrapping_mul(0x85eb_ca6b);
         let x = (x ^ (x >> 13)).wrapping_mul(0xc2b2_ae35);
         x ^ (x >> 16)
     };
-    let bits = mix(mix(token ^ key[0]).wrapping_add(key[1]));
+    let bits = mix(mix(counter ^ key[0]).wrapping_add(key[1]));
     let uniform = ((bits as f32 + 0.5) / 4_294_967_296.0).min(1.0 - f32::EPSILON);
     -(-(-uniform).ln_1p()).ln()
 }

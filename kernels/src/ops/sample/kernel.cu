@@ -15,6 +15,17 @@ struct Sampler {
     float top_p, min_p;
 };
 
+struct Scores {
+    float of[8];
+
+    // NaN if one is.
+    DEVICE float highest() const {
+        float high = of[0];
+        EACH(i, 7) asm("max.NaN.f32 %0, %0, %1;" : "+f"(high) : "f"(of[i + 1]));
+        return high;
+    }
+};
+
 struct Row {
     const T* logits;
     // A bit for each penalised token and then for each banned one, or null.
@@ -22,19 +33,28 @@ struct Row {
     u32 vocab;
     float penalty;
 
-    // Calls `visit(token, score)` for this thread's tokens, in their order.
-    template <class Visit> DEVICE void for_each(Visit visit) const {
+    // Calls `visit(first, scores)` for this thread's packs of eight tokens, in their order.
+    template <class Visit> DEVICE void for_each_pack(Visit visit) const {
         const u32 step = blockDim.x * 8;
         for (u32 start = threadIdx.x * 8; start < vocab; start += step * AHEAD) {
             Pack<T> packs[AHEAD];
             EACH(k, AHEAD) packs[k] = load(logits + start + k * step, inside(start + k * step, vocab));
-            EACH(k, AHEAD) if (const u32 first = start + k * step; first < vocab) {
-                float scores[8];
-                EACH(i, 8) scores[i] = packs[k][i];
-                if (marks) apply_marks(first, scores);
-                EACH(i, 8) if (i < inside(first, vocab)) visit(first + i, scores[i]);
-            }
+            EACH(k, AHEAD) if (const u32 first = start + k * step; first < vocab) visit(first, scores_of(first, packs[k]));
         }
+    }
+
+    template <class Visit> DEVICE void for_each_score(Visit visit) const {
+        for_each_pack([&](u32 first, const Scores& scores) { EACH(i, 8) if (i < inside(first, vocab)) visit(scores.of[i]); });
+    }
+
+    DEVICE Scores pack_at(u32 first) const { return scores_of(first, load(logits + first, inside(first, vocab))); }
+
+    DEVICE Scores scores_of(u32 first, const Pack<T>& pack) const {
+        Scores scores;
+        EACH(i, 8) scores.of[i] = pack[i];
+        if (first + 8 > vocab) EACH(i, 8) if (first + i >= vocab) scores.of[i] = minus_infinity();
+        if (marks) apply_marks(first, scores.of);
+        return scores;
     }
 
     DEVICE void apply_marks(u32 first, float (&scores)[8]) const {
@@ -109,7 +129,7 @@ template <class Weigh> DEVICE u32 select(const Row& row, Distance distance, u32 
         for (u32 bin = threadIdx.x; bin < BINS; bin += blockDim.x) bins[bin] = 0;
         if (threadIdx.x == 0) found = IGNORED;
         __syncthreads();
-        row.for_each([&](u32, float score) {
+        row.for_each_score([&](float score) {
             const u32 own = distance.of(score);
             if ((own & known) == prefix && own <= farthest) atomicAdd(bins + ((own & ~known) >> shift), weigh(score));
         });
@@ -142,7 +162,7 @@ DEVICE u32 farthest_kept(const Row& row, Distance distance, const Sampler& sampl
     if (sampler.top_p < 1) {
         constexpr float ONE = 2147483648.0f;
         float sum = 0;
-        row.for_each([&](u32, float score) { sum += distance.of(score) <= farthest ? __expf(distance.log_weight(score)) : 0; });
+        row.for_each_score([&](float score) { sum += distance.of(score) <= farthest ? __expf(distance.log_weight(score)) : 0; });
         const float unit = ONE / block_sum(sum);
         const auto weigh = [&](float score) { return __float2uint_rn(__expf(distance.log_weight(score)) * unit); };
         farthest = select(row, distance, farthest, max(__float2uint_ru(sampler.top_p * ONE), 1u), weigh);
@@ -157,8 +177,44 @@ DEVICE u32 mix(u32 x) {
 }
 
 // The highest noise comes from the smallest uniform numbers, where floats are dense.
-DEVICE float uniform_of(const Draw& draw, u32 token) {
-    return fminf(((float)mix(mix(token ^ draw.key[0]) + draw.key[1]) + 0.5f) * 2.3283064e-10f, 0.9999999f);
+DEVICE float uniform_of(const Draw& draw, u32 counter) {
+    return fminf(((float)mix(mix(counter ^ draw.key[0]) + draw.key[1]) + 0.5f) * 2.3283064e-10f, 0.9999999f);
+}
+
+DEVICE float gumbel(float uniform) { return -logf(-log1pf(-uniform)); }
+
+// `top` is the pack with the highest score, and `own_top` the highest score of this thread's packs. See mod.rs.
+DEVICE u32 draw_token(const Row& row, const Draw& draw, const Sampler& sampler, Best top, float own_top) {
+    constexpr float LN_8 = 2.08f;
+    constexpr u32 TOKEN_NOISE = 1u << 31;
+    const Distance distance = {top.score, 1 / sampler.temperature};
+    const u32 farthest = farthest_kept(row, distance, sampler);
+    const auto weight = [&](float score) { return distance.of(score) <= farthest ? expf(distance.log_weight(score)) : 0; };
+
+    // What some pack has reached. Threads race to write it, and it only spares work: no result depends on it.
+    __shared__ volatile float bar;
+    if (threadIdx.x == 0) bar = gumbel(uniform_of(draw, top.token / 8));
+    __syncthreads();
+    Best pack;
+    for (u32 first = threadIdx.x * 8; first < row.vocab; first += blockDim.x * 8) {
+        const float uniform = uniform_of(draw, first / 8);
+        // The noise is below -log(uniform), so most packs need not be read again.
+        if (distance.log_weight(own_top) + LN_8 - __logf(uniform) + 0.01f < bar) continue;
+        const Scores scores = row.pack_at(first);
+        float sum = 0;
+        EACH(i, 8) sum += weight(scores.of[i]);
+        pack.add(logf(sum) + gumbel(uniform), first);
+        if (pack.score > bar) bar = pack.score;
+    }
+    pack.merge_block();
+
+    Best token;
+    const Scores scores = row.pack_at(pack.token);
+    EACH(i, 8) if (threadIdx.x == i) {
+        token.add(logf(weight(scores.of[i])) + gumbel(uniform_of(draw, TOKEN_NOISE + i)), pack.token + i);
+    }
+    token.merge_warp();
+    return token.token;
 }
 
 extern "C" __global__ void __launch_bounds__(1024) sample(
@@ -170,28 +226,21 @@ extern "C" __global__ void __launch_bounds__(1024) sample(
     if (marks) write_marks(marks, vocab, draw, marked, marked_len);
     const Row row = {logits.at(blockIdx.x, 0), marks, vocab, sampler.repetition_penalty};
 
-    Best best;
+    Best top;
     bool is_broken = false;
-    row.for_each([&](u32 token, float score) {
-        is_broken |= !(score < -minus_infinity());
-        best.add(score, token);
+    row.for_each_pack([&](u32 first, const Scores& scores) {
+        const float highest = scores.highest();
+        is_broken |= !(highest < -minus_infinity());
+        top.add(highest, first);
     });
-    best.merge_block();
-    if (__syncthreads_or(is_broken)) best.token = IGNORED;
+    const float own_top = top.score;
+    top.merge_block();
 
-    if (best.token != IGNORED && sampler.temperature > 0) {
-        const Distance distance = {best.score, 1 / sampler.temperature};
-        const u32 farthest = farthest_kept(row, distance, sampler);
-        const auto noisy = [&](float log_weight, float uniform) { return log_weight - logf(-log1pf(-uniform)); };
-        best.score = noisy(0, uniform_of(draw, best.token));
-        row.for_each([&](u32 token, float score) {
-            const float log_weight = distance.log_weight(score), uniform = uniform_of(draw, token);
-            // The noise is below -log(uniform), which spares most tokens the exact logarithms.
-            if (log_weight - __logf(uniform) + 0.01f > best.score && distance.of(score) <= farthest) {
-                best.add(noisy(log_weight, uniform), token);
-            }
-        });
-        best.merge_block();
+    u32 token = IGNORED;
+    if (!__syncthreads_or(is_broken) && top.token != IGNORED) {
+        const Scores scores = row.pack_at(top.token);
+        EACH(i, 8) if (scores.of[7 - i] == top.score) token = top.token + 7 - i;
+        if (sampler.temperature > 0) token = draw_token(row, draw, sampler, top, own_top);
     }
-    if (threadIdx.x == 0) tokens[blockIdx.x] = best.token;
+    if (threadIdx.x == 0) tokens[blockIdx.x] = token;
 }

@@ -1,8 +1,10 @@
 //! Draws the next token from each row of logits.
 //!
-//! A row takes the token whose score plus Gumbel noise is the highest, which draws from the softmax of the scores. The
-//! noise is a hash of the row's key and the token. So a draw needs no generator's state, and a rounding in one logit
-//! changes it only where two tokens nearly tie.
+//! Taking the highest of scores plus Gumbel noise draws from their softmax. A row does so twice, which takes an eighth
+//! of the noise: for a pack of eight neighbouring tokens, by the logarithm of their joint weight, and then within it.
+//!
+//! The noise is a hash of the row's key and the pack or token. So a draw needs no generator's state, and a rounding in
+//! one logit changes it only where two nearly tie.
 
 mod cpu;
 #[cfg(test)]
