@@ -13,10 +13,10 @@ use crate::folder::{self, PARTIAL, REPLACED, step_name};
 use crate::lineage::{Lineage, random_id};
 use crate::lock::Lock;
 use crate::manifest::{Attachment, Label, MANIFEST, Manifest, check_file_name, crc32};
-use crate::ranks::{Ranks, all_or_error, on_rank_zero, reduce_results};
+use crate::ranks::{Alone, Ranks, all_or_error, on_rank_zero, reduce_results};
 use crate::read::open_sized;
 use crate::retention::Retention;
-use crate::shard::{self, Piece, RankManifest, is_shard_name, shard_name};
+use crate::shard::{self, Piece, RankManifest, StreamedTensor, is_shard_name, shard_name};
 use crate::{abandon, cleanup};
 
 const CHUNK_BYTES: usize = 1 << 20;
@@ -135,14 +135,33 @@ impl Writer {
     /// Writes and commits a checkpoint, of a new run if there was no [`claim`](Self::claim). Those of other lines are
     /// then set aside. A failure leaves the earlier ones as they were, that of the same step too.
     pub fn save(&mut self, ranks: &dyn Ranks, contents: &Contents<'_>) -> Result<Saved> {
+        self.save_shard(ranks, contents, &|writer, partial| {
+            shard::write(&writer.disk, partial, ranks.rank(), contents.step, writer.chunk_bytes, contents.pieces)
+        })
+    }
+
+    /// As [`save`](Self::save) for one rank, with `tensors` in place of the pieces.
+    pub(crate) fn save_streamed(&mut self, contents: &Contents<'_>, tensors: &[StreamedTensor<'_>]) -> Result<Saved> {
+        self.save_shard(&Alone, contents, &|writer, partial| {
+            shard::write_streamed(&writer.disk, partial, contents.step, writer.chunk_bytes, tensors)
+        })
+    }
+
+    fn save_shard(
+        &mut self,
+        ranks: &dyn Ranks,
+        contents: &Contents<'_>,
+        write_shard: &dyn Fn(&Self, &Path) -> Result<RankManifest>,
+    ) -> Result<Saved> {
         let Some(claim) = self.claim.clone() else {
             self.claim(ranks, &Lineage::new_run())?;
-            return self.save(ranks, contents);
+            return self.save_shard(ranks, contents, write_shard);
         };
         let step = contents.step;
         let line = claim.line.at(step);
         let bytes = self.in_temporary_folder(ranks, |writer, partial| {
-            let written = writer.write_share(ranks.rank(), partial, contents);
+            let written =
+                write_shard(writer, partial).and_then(|share| writer.write_share(ranks.rank(), partial, step, &share));
             let mut shares = Vec::new();
             reduce_results(ranks, &format!("the writing of step {step}"), written, |all| shares = all)?;
             on_rank_zero(ranks, &format!("the commit of step {step}"), || {
@@ -227,13 +246,12 @@ impl Writer {
         })
     }
 
-    /// Writes this rank's shard, and its part of the manifest as a file for rank 0: sent to all ranks, those parts
+    /// Writes this rank's part of the manifest as a file for rank 0: sent to all ranks, those parts
     /// would grow with the square of their number. Returns the step and that file's checksum.
-    fn write_share(&self, rank: usize, partial: &Path, contents: &Contents<'_>) -> Result<(u64, String)> {
-        let rank_manifest = shard::write(&self.disk, partial, rank, contents.step, self.chunk_bytes, contents.pieces)?;
-        let text = serde_json::to_vec(&rank_manifest).map_err(failure)?;
+    fn write_share(&self, rank: usize, partial: &Path, step: u64, share: &RankManifest) -> Result<(u64, String)> {
+        let text = serde_json::to_vec(share).map_err(failure)?;
         self.disk.write_file(&rank_manifest_path(partial, rank), &text)?;
-        Ok((contents.step, crc32(&text)))
+        Ok((step, crc32(&text)))
     }
 
     /// Completes the temporary folder, and returns the size of its files.

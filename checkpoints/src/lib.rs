@@ -1,6 +1,7 @@
 //! The checkpoint file format of flatshard.
 //!
 //! `docs/checkpoint-format.md` specifies it. [`Writer`] commits checkpoints, and [`Checkpoint`] reads them.
+//! [`import()`] makes one from PyTorch's, and [`average()`], [`weights_only`] and [`diff()`] work on finished ones.
 //!
 //! Only what the `flatshard` crate re-exports is stable.
 
@@ -10,9 +11,11 @@
 compile_error!("checkpoints are little-endian, and tensors are copied to and from them as they lie in memory");
 
 mod abandon;
+mod average;
 mod base;
 mod cleanup;
 mod commit;
+mod diff;
 pub mod disk;
 mod dtype;
 mod error;
@@ -20,23 +23,29 @@ mod folder;
 mod grown;
 mod header;
 pub mod hf;
+mod import;
 mod json;
 mod lineage;
 mod lock;
 mod manifest;
+mod new_run;
 mod ranks;
 mod read;
 mod retention;
 mod shard;
 mod tensor_box;
+mod torch;
 
 pub use abandon::{abandon_others, abandoned};
+pub use average::{average, weights_only};
 pub use base::{BASE_FILE, BaseWeight, BaseWeights, Fingerprint};
 pub use commit::{Contents, Saved, Writer};
+pub use diff::{Diff, TensorDiff, diff};
 pub use error::failure;
 pub use flatshard_base::{DType, Error, ErrorKind, Result};
 pub use folder::{find, is_run_folder, list};
 pub use grown::GrownMatrix;
+pub use import::{ImportModel, Imported, import};
 pub use lineage::{Lineage, Start};
 pub use lock::check_unlocked;
 pub use manifest::{Label, VERSION, Validation, check_file_name};

@@ -45,6 +45,17 @@ impl<'a> Piece<'a> {
     }
 }
 
+/// Fills its bytes, which are aligned for any type, with a tensor's elements from the given one on.
+pub(crate) type Fill<'a> = Box<dyn Fn(u64, &mut [u8]) -> Result<()> + 'a>;
+
+/// A whole tensor whose elements are made while they are written.
+pub(crate) struct StreamedTensor<'a> {
+    pub name: String,
+    pub dtype: DType,
+    pub shape: Vec<u64>,
+    pub fill: Fill<'a>,
+}
+
 /// What one rank wrote: its part of the manifest.
 #[derive(Default, Serialize, Deserialize)]
 pub(crate) struct RankManifest {
@@ -111,6 +122,57 @@ pub(crate) fn write(
                 tensor.boxes[0].pieces[0].crc32 += &crc32(chunk);
                 append(chunk)?;
             }
+        }
+        Ok(())
+    })?;
+    let header_bytes = header.len() as u64;
+    rank_manifest.shard =
+        Some((file, Shard { bytes: header_bytes + data_bytes, header_bytes, header_crc32: crc32(&header) }));
+    Ok(rank_manifest)
+}
+
+/// Writes and syncs the only shard of a checkpoint, and holds one block of it at a time.
+pub(crate) fn write_streamed(
+    disk: &Disk,
+    folder: &Path,
+    step: u64,
+    chunk_bytes: usize,
+    tensors: &[StreamedTensor<'_>],
+) -> Result<RankManifest> {
+    const BLOCK_CHUNKS: usize = 16;
+    let file = shard_name(0);
+    let mut tensors: Vec<&StreamedTensor<'_>> = tensors.iter().collect();
+    tensors.sort_by_key(|tensor| Reverse(tensor.dtype.size()));
+
+    let mut header = Header { metadata: BTreeMap::from([("step".into(), step.to_string())]), ..Header::default() };
+    let mut data_bytes = 0;
+    for StreamedTensor { name, dtype, shape, .. } in &tensors {
+        let count: u64 = shape.iter().product();
+        if count > 0 {
+            header.push(name.clone(), *dtype, vec![count], count * dtype.size() as u64, &mut data_bytes);
+        }
+    }
+    let header = header.encode()?;
+
+    let mut rank_manifest = RankManifest::default();
+    let mut block: Vec<u64> = Vec::new();
+    disk.write_stream(&folder.join(&file), |append| {
+        append(&header)?;
+        for StreamedTensor { name, dtype, shape, fill } in tensors {
+            let count: u64 = shape.iter().product();
+            let block_elements = BLOCK_CHUNKS * chunk_bytes / dtype.size();
+            let mut piece = PieceEntry { start: 0, end: count, shard: file.clone(), key: None, crc32: String::new() };
+            for start in (0..count).step_by(block_elements) {
+                let length = (count - start).min(block_elements as u64) as usize * dtype.size();
+                block.resize(length.div_ceil(8), 0);
+                let bytes = &mut bytemuck::cast_slice_mut(&mut block)[..length];
+                fill(start, bytes)?;
+                piece.crc32.extend(bytes.chunks(chunk_bytes).map(crc32));
+                append(bytes)?;
+            }
+            let whole = (count > 0).then(|| BoxEntry { region: TensorBox::whole(shape), pieces: vec![piece] });
+            let entry = TensorEntry { dtype: *dtype, shape: shape.clone(), boxes: Vec::from_iter(whole) };
+            rank_manifest.tensors.push((name.clone(), entry));
         }
         Ok(())
     })?;

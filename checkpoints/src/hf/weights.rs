@@ -1,18 +1,19 @@
-//! Ranged reads from the safetensors files of a model folder.
+//! Ranged reads from the weights of a model folder, in safetensors or in PyTorch's format.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
-use std::os::unix::fs::FileExt;
 use std::path::{Component, Path, PathBuf};
 
 use serde::Deserialize;
 
 use super::experts::{ExpertNames, StoredPart};
-use super::names::{ADAPTER_CONFIG, INDEX, SINGLE};
+use super::names::{ADAPTER_CONFIG, INDEX, SINGLE, TORCH_INDEX, TORCH_SINGLE};
 use crate::dtype::{DType, read_widened};
 use crate::error::{Error, IoContext, Result, damaged, failure};
 use crate::header::Header;
 use crate::json;
+use crate::manifest::open_plain;
+use crate::torch::{Archive, View};
 
 /// One tensor of a model folder.
 #[derive(Clone, Debug)]
@@ -24,7 +25,7 @@ pub struct TensorInfo {
     /// The type that it is stored in.
     pub dtype: DType,
     file: usize,
-    offset: u64,
+    view: View,
 }
 
 impl TensorInfo {
@@ -49,14 +50,19 @@ struct Index {
 }
 
 impl Weights {
-    /// Opens `model.safetensors` in `folder`, or else the files that `model.safetensors.index.json` names.
+    /// Opens `model.safetensors` in `folder`, or else the files that `model.safetensors.index.json` names. Without
+    /// those it takes `pytorch_model.bin` or its index, whose pickles are read as data and never run.
     pub fn open(folder: impl AsRef<Path>) -> Result<Self> {
         let folder = folder.as_ref();
         let mut weights = Self { folder: folder.to_owned(), files: Vec::new(), tensors: Vec::new() };
         if folder.join(SINGLE).exists() {
             weights.add_file(SINGLE)?;
         } else if folder.join(INDEX).exists() {
-            weights.add_indexed_files(&folder.join(INDEX))?;
+            weights.add_indexed_files(&folder.join(INDEX), Self::add_file)?;
+        } else if folder.join(TORCH_SINGLE).exists() {
+            weights.add_torch_file(TORCH_SINGLE)?;
+        } else if folder.join(TORCH_INDEX).exists() {
+            weights.add_indexed_files(&folder.join(TORCH_INDEX), Self::add_torch_file)?;
         } else {
             return Err(no_weights(folder)?);
         }
@@ -133,8 +139,7 @@ impl Weights {
             return Err(failure(format_args!("{name} {shape:?} has no {count} elements from {start} on")));
         }
         read_widened(tensor.dtype, out, |first, bytes| {
-            file.read_exact_at(bytes, tensor.offset + (start as u64 + first) * tensor.dtype.size() as u64)
-                .to("read", path)
+            tensor.view.read(file, start as u64 + first, bytes).to("read", path)
         })
     }
 
@@ -142,18 +147,31 @@ impl Weights {
         let path = self.folder.join(name);
         let file = File::open(&path).to("open", &path)?;
         let (header, data_start) = Header::read(&file, &path)?;
-        for (name, entry) in header.entries {
-            let shape = entry.shape.iter().map(|&side| usize::try_from(side)).collect::<Result<_, _>>();
+        let views = header.entries.into_iter().map(|(name, entry)| {
+            (name, View::contiguous(entry.dtype, entry.shape, data_start + entry.data_offsets[0]))
+        });
+        self.add_tensors(path, file, views)
+    }
+
+    fn add_torch_file(&mut self, name: &str) -> Result<()> {
+        let path = self.folder.join(name);
+        let (file, size) = open_plain(&path)?;
+        let views = Archive::open(&file, &path, 0..size)?.state_dict()?;
+        self.add_tensors(path, file, views.into_iter())
+    }
+
+    fn add_tensors(&mut self, path: PathBuf, file: File, views: impl Iterator<Item = (String, View)>) -> Result<()> {
+        for (name, view) in views {
+            let shape = view.shape.iter().map(|&side| usize::try_from(side)).collect::<Result<_, _>>();
             let shape = shape.map_err(|_| failure(format_args!("{name} is too large for this processor")))?;
-            let offset = data_start + entry.data_offsets[0];
-            self.tensors.push(TensorInfo { name, shape, dtype: entry.dtype, file: self.files.len(), offset });
+            self.tensors.push(TensorInfo { name, shape, dtype: view.dtype, file: self.files.len(), view });
         }
         self.files.push((path, file));
         Ok(())
     }
 
     /// As in Transformers, the index only says which files to read.
-    fn add_indexed_files(&mut self, path: &Path) -> Result<()> {
+    fn add_indexed_files(&mut self, path: &Path, add: fn(&mut Self, &str) -> Result<()>) -> Result<()> {
         let weight_map = read_index(path)?;
         for file in weight_map.values().collect::<BTreeSet<_>>() {
             if !Path::new(file).components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir)) {
@@ -162,7 +180,7 @@ impl Weights {
             if !self.folder.join(file).is_file() {
                 return Err(damaged(path, format_args!("it names {file:?}, which is missing; download it")));
             }
-            self.add_file(file)?;
+            add(self, file)?;
         }
         Ok(())
     }
@@ -179,8 +197,8 @@ pub(super) fn read_index(path: &Path) -> Result<BTreeMap<String, String>> {
 fn no_weights(folder: &Path) -> Result<Error> {
     let entries = fs::read_dir(folder).to("open the model folder", folder)?;
     let names: Vec<String> = entries.flatten().map(|entry| entry.file_name().to_string_lossy().into_owned()).collect();
-    let remedy = if names.iter().any(|name| name.starts_with("pytorch_model")) {
-        "; convert its PyTorch files by loading them in Transformers and calling save_pretrained"
+    let remedy = if names.iter().any(|name| name == ".metadata" || name == "latest_checkpointed_iteration.txt") {
+        "; it looks like a checkpoint of PyTorch, which `flatshard checkpoint import` takes"
     } else if names.iter().any(|name| name == ADAPTER_CONFIG) {
         "; it holds an adapter, which --adapter takes beside its model"
     } else if names.iter().any(|name| name == "manifest.json" || name.starts_with("step-")) {
@@ -188,5 +206,5 @@ fn no_weights(folder: &Path) -> Result<Error> {
     } else {
         ""
     };
-    Ok(failure(format_args!("{} has neither {SINGLE} nor {INDEX}{remedy}", folder.display())))
+    Ok(failure(format_args!("{} has neither {SINGLE} nor {INDEX}, nor a {TORCH_SINGLE}{remedy}", folder.display())))
 }

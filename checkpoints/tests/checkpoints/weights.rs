@@ -90,8 +90,8 @@ fn unusable_weights_are_explained() {
     let folder = folder.path();
     let file = folder.join("model.safetensors");
     assert!(open_error(&folder.join("typo")).contains("typo"));
-    fs::write(folder.join("pytorch_model.bin"), "").unwrap();
-    assert!(open_error(folder).contains("save_pretrained"));
+    fs::write(folder.join(".metadata"), "").unwrap();
+    assert!(open_error(folder).contains("checkpoint import"));
     fs::write(&file, "version 1 of a pointer").unwrap();
     assert!(open_error(folder).contains("git lfs pull"));
     write(&file, &[("a", Dtype::I32, &[4])]);

@@ -26,7 +26,9 @@ use self::location::Location;
 use crate::text;
 
 const WEIGHTS: &str = "model.safetensors";
-const WEIGHTS_INDEX: &str = "model.safetensors.index.json";
+/// The one file of weights and the index of several, in each format. The first that a repository has is taken.
+const WEIGHT_FILES: [[&str; 2]; 2] =
+    [[WEIGHTS, "model.safetensors.index.json"], ["pytorch_model.bin", "pytorch_model.bin.index.json"]];
 /// Where Transformers saves the template for chats with tools.
 const TOOL_USE_TEMPLATE: &str = "additional_chat_templates/tool_use.jinja";
 const TOKENIZER_FILES: [&str; 4] = [TOKENIZER, TOKENIZER_CONFIG, "special_tokens_map.json", CHAT_TEMPLATE];
@@ -141,11 +143,14 @@ impl ModelSource {
             Some(Location::Folder(folder)) => return Ok(Some(folder.clone())),
             Some(Location::Hub(repository)) => repository,
         };
-        if !repository.fetch(WEIGHTS)? {
-            if !repository.fetch(WEIGHTS_INDEX)? {
-                return Err(repository.lacks(WEIGHTS));
+        for [single, index] in WEIGHT_FILES {
+            if repository.fetch(single)? {
+                return Ok(Some(repository.folder()));
             }
-            let path = repository.folder().join(WEIGHTS_INDEX);
+            if !repository.fetch(index)? {
+                continue;
+            }
+            let path = repository.folder().join(index);
             let index: Value = serde_json::from_str(&text::read_text(&path)?)
                 .map_err(|cause| Error::invalid(cause).context(path.display()))?;
             let places = index["weight_map"].as_object().into_iter().flat_map(|map| map.values());
@@ -154,7 +159,8 @@ impl ModelSource {
                     return Err(repository.lacks(file));
                 }
             }
+            return Ok(Some(repository.folder()));
         }
-        Ok(Some(repository.folder()))
+        Err(repository.lacks(WEIGHTS))
     }
 }

@@ -1,0 +1,196 @@
+//! Sorts a checkpoint's items into weights, optimizer state and settings, however its writer nested and wrapped them.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+
+use serde_json::Value;
+
+use super::{ImportModel, some_of};
+use crate::error::{Result, failure};
+use crate::torch::Dcp;
+
+/// AdamW's states, which PyTorch and flatshard name alike.
+pub(super) const MOMENTS: [&str; 2] = ["exp_avg", "exp_avg_sq"];
+/// What wrappers of modules put into names.
+const WRAPPERS: [&str; 4] = ["module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"];
+
+/// One of the tensors that a parameter has.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Kind {
+    Weight,
+    Moment(&'static str),
+}
+
+impl fmt::Display for Kind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Weight => f.write_str("weight"),
+            Self::Moment(name) => f.write_str(name),
+        }
+    }
+}
+
+/// Whose names and order of rows the weights have.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Layout {
+    Transformers,
+    Torchtitan,
+    Megatron,
+}
+
+impl Layout {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Transformers => "Transformers",
+            Self::Torchtitan => "torchtitan",
+            Self::Megatron => "Megatron",
+        }
+    }
+}
+
+/// Each layout is known by the name of its embedding.
+const EMBEDDINGS: [(&str, Layout); 4] = [
+    ("model.embed_tokens.weight", Layout::Transformers),
+    ("transformer.wte.weight", Layout::Transformers),
+    ("tok_embeddings.weight", Layout::Torchtitan),
+    ("embedding.word_embeddings.weight", Layout::Megatron),
+];
+pub(super) const HEADS: [&str; 3] = ["lm_head.weight", "output.weight", "output_layer.weight"];
+
+/// The checkpoint's keys, by the last part of each.
+pub(super) type Fields<'a> = BTreeMap<String, &'a str>;
+
+pub(super) struct Source<'a> {
+    pub dcp: &'a Dcp,
+    pub layout: Layout,
+    pub embedding: &'static str,
+    /// The keys of the tensors that lie beside the embedding, by their names within the model.
+    pub weights: BTreeMap<String, &'a str>,
+    /// The optimizer's state of each weight.
+    pub states: BTreeMap<String, Fields<'a>>,
+    /// The optimizer's groups, by number, or by a weight's name where each weight has a copy.
+    pub groups: BTreeMap<String, Fields<'a>>,
+    /// The arguments of Megatron's training script, or null.
+    pub args: Value,
+    pub notes: Vec<String>,
+}
+
+/// A name without its wrappers.
+pub(super) fn unwrapped(name: &str) -> String {
+    Vec::from_iter(name.split('.').filter(|part| !WRAPPERS.contains(part))).join(".")
+}
+
+/// Splits `….MARKER.OWNER.FIELD` into the owner and the field.
+fn split_after<'a>(name: &'a str, marker: &str) -> Option<(&'a str, &'a str)> {
+    let nested = name.rsplit_once(&format!(".{marker}.")).map(|(_, rest)| rest);
+    nested.or_else(|| name.strip_prefix(marker)?.strip_prefix('.'))?.rsplit_once('.')
+}
+
+impl<'a> Source<'a> {
+    pub fn sort(dcp: &'a Dcp, model: &ImportModel) -> Result<Self> {
+        let names: Vec<(String, &str)> = dcp.keys().map(|key| (unwrapped(key), key)).collect();
+        let mut notes = Vec::new();
+        let (prefix, embedding, layout) = find_model(dcp, &names, model, &mut notes)?;
+        let mut source = Self {
+            dcp,
+            layout,
+            embedding,
+            weights: BTreeMap::new(),
+            states: BTreeMap::new(),
+            groups: BTreeMap::new(),
+            args: dcp.value("args")?,
+            notes,
+        };
+        for (name, key) in &names {
+            if let Some(name) = name.strip_prefix(prefix).filter(|_| dcp.shape(key).is_some()) {
+                source.weights.insert(name.to_owned(), key);
+            }
+        }
+        let mut strays = BTreeSet::new();
+        for (name, key) in &names {
+            let group = split_after(name, "param_groups").or_else(|| split_after(name, "param_to_group_meta"));
+            if let Some((owner, field)) = group {
+                source.groups.entry(owner.to_owned()).or_default().insert(field.to_owned(), key);
+                continue;
+            }
+            let state =
+                split_after(name, "state").and_then(|(owner, field)| Some((source.weight_named(owner)?, field)));
+            if let Some((weight, field)) = state {
+                source.states.entry(weight.to_owned()).or_default().insert(field.to_owned(), key);
+            } else if name.contains("exp_avg") || name.contains("momentum") {
+                strays.insert(*key);
+            }
+        }
+        if !strays.is_empty() {
+            return Err(failure(format_args!(
+                "{} has optimizer state that names none of its weights: {}. Save what \
+                 torch.distributed.checkpoint.state_dict.get_state_dict returns",
+                dcp.folder().display(),
+                some_of(strays)
+            )));
+        }
+        Ok(source)
+    }
+
+    /// The weight that the optimizer calls so. It may have known the model under more levels of nesting.
+    pub fn weight_named<'n>(&self, mut name: &'n str) -> Option<&'n str> {
+        while !self.has(name) {
+            name = name.split_once('.')?.1;
+        }
+        Some(name)
+    }
+
+    pub fn has(&self, weight: &str) -> bool {
+        self.weights.contains_key(weight)
+    }
+
+    pub fn has_optimizer(&self) -> bool {
+        !self.states.is_empty()
+    }
+
+    /// The first of a weight's possible names that is there, or else the first, for an error to name.
+    pub fn first_of<const N: usize>(&self, names: [String; N]) -> String {
+        names.iter().find(|name| self.has(name)).unwrap_or(&names[0]).clone()
+    }
+
+    pub fn key(&self, weight: &str, kind: Kind) -> Option<&'a str> {
+        match kind {
+            Kind::Weight => self.weights.get(weight).copied(),
+            Kind::Moment(moment) => self.states.get(weight)?.get(moment).copied(),
+        }
+    }
+}
+
+/// What stands before the weights' names, the embedding's name, and the layout.
+fn find_model<'n>(
+    dcp: &Dcp,
+    names: &'n [(String, &str)],
+    model: &ImportModel,
+    notes: &mut Vec<String>,
+) -> Result<(&'n str, &'static str, Layout)> {
+    let folder = dcp.folder().display();
+    let mut found = Vec::new();
+    for (name, _) in names {
+        for (embedding, layout) in EMBEDDINGS {
+            let prefix = name.strip_suffix(embedding).filter(|prefix| prefix.is_empty() || prefix.ends_with('.'));
+            found.extend(prefix.map(|prefix| (prefix, embedding, layout)));
+        }
+    }
+    if found.is_empty() {
+        return Err(failure(format_args!(
+            "{folder} has no embedding under a name of Transformers, torchtitan or Megatron, so its weights cannot be \
+             placed in {}. It has {}",
+            model.name,
+            some_of(dcp.keys())
+        )));
+    }
+    if found.len() > 1 {
+        let all = some_of(found.iter().map(|(prefix, ..)| format!("{prefix:?}")));
+        found.retain(|(prefix, ..)| prefix.is_empty() || *prefix == "model." || prefix.ends_with(".model."));
+        let [(prefix, ..)] = found[..] else {
+            return Err(failure(format_args!("{folder} holds several models, under {all}; save one alone")));
+        };
+        notes.push(format!("the source holds models under {all}, and only that under {prefix:?} was imported"));
+    }
+    Ok(found[0])
+}
