@@ -12,6 +12,7 @@ use crate::error::Result;
 use crate::read::{Checkpoint, Tensor};
 
 const BLOCK_ELEMENTS: u64 = 1 << 20;
+const MAX_COLUMN_WIDTH: usize = 100;
 
 /// What differs between checkpoints A and B. Its `Display` is a report for people.
 #[derive(Clone, Debug, Default, Serialize)]
@@ -162,6 +163,7 @@ impl fmt::Display for Diff {
             }
         }
         if let Some(width) = self.differing().map(|tensor| tensor.name.len()).max() {
+            let width = width.clamp("tensor".len(), MAX_COLUMN_WIDTH);
             writeln!(f, "{:width$}  {:>10}  {:>11}", "tensor", "max abs", "relative L2")?;
             for TensorDiff { name, max_abs, relative_l2 } in self.differing() {
                 writeln!(f, "{name:width$}  {max_abs:>10.3e}  {relative_l2:>11.3e}")?;

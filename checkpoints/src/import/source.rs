@@ -144,6 +144,12 @@ impl<'a> Source<'a> {
         self.weights.contains_key(weight)
     }
 
+    /// Round another model than Megatron's own, it is known by the level that it adds to names.
+    pub fn is_of_megatron_fsdp(&self) -> bool {
+        let is_wrapped = |key: &str| key.split('.').any(|part| part == "module");
+        self.layout == Layout::Megatron || self.key(self.embedding, Kind::Weight).is_some_and(is_wrapped)
+    }
+
     pub fn has_optimizer(&self) -> bool {
         !self.states.is_empty()
     }

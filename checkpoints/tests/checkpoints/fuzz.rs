@@ -39,10 +39,18 @@ unsafe impl GlobalAlloc for Counting {
 #[global_allocator]
 static ALLOCATOR: Counting = Counting;
 
+/// Fails if all that `act` allocates on this thread adds up to more than the cap.
+pub fn under_memory_cap<T>(act: impl FnOnce() -> T) -> T {
+    ALLOCATED.set(0);
+    let outcome = act();
+    assert!(ALLOCATED.get() < MEMORY_CAP, "{} bytes were allocated", ALLOCATED.get());
+    outcome
+}
+
 /// Uses a checkpoint in every way, under the memory cap, and returns the first error.
 fn exercise(step: &Path) -> Result<()> {
-    ALLOCATED.set(0);
-    let outcome = Checkpoint::open(step).and_then(|checkpoint| {
+    under_memory_cap(|| {
+        let checkpoint = Checkpoint::open(step)?;
         let verified = checkpoint.verify(&mut |_| ()).into_iter().next().map_or(Ok(()), Err);
         for tensor in checkpoint.tensors() {
             let mut out = vec![0; (tensor.elements().min(64) * tensor.dtype.size() as u64) as usize];
@@ -51,9 +59,7 @@ fn exercise(step: &Path) -> Result<()> {
         }
         let _ = Export::default().run(&checkpoint, fast_tempdir().path(), &mut |_| ());
         verified
-    });
-    assert!(ALLOCATED.get() < MEMORY_CAP, "{} bytes were allocated", ALLOCATED.get());
-    outcome
+    })
 }
 
 fn manifest(step: &Path) -> Value {
