@@ -66,7 +66,7 @@ def make_config(args: argparse.Namespace) -> Any:
     if args.architecture == "gpt2":
         settings |= {"n_embd": HEADS * HEAD_DIM, "n_inner": FFN, "n_layer": LAYERS, "n_head": HEADS, "n_positions": 16}
         settings |= {"attn_pdrop": 0, "embd_pdrop": 0, "resid_pdrop": 0, "layer_norm_epsilon": NORM_EPS}
-        return AutoConfig.for_model("gpt2", **settings | {"activation_function": "gelu"})
+        return AutoConfig.for_model("gpt2", **settings)
     settings |= {"hidden_size": HIDDEN, "intermediate_size": FFN, "num_hidden_layers": LAYERS, "rms_norm_eps": NORM_EPS}
     settings |= {"num_attention_heads": HEADS, "num_key_value_heads": KV_HEADS, "head_dim": HEAD_DIM}
     if args.architecture == "qwen3_moe":
@@ -178,7 +178,7 @@ def megatron_model(args: argparse.Namespace) -> Any:
         normalization="LayerNorm" if is_gpt2 else "RMSNorm",
         layernorm_epsilon=NORM_EPS,
         gated_linear_unit=not is_gpt2,
-        activation_func=functional.gelu if is_gpt2 else functional.silu,
+        activation_func=nn.GELU("tanh").forward if is_gpt2 else functional.silu,
         add_bias_linear=is_gpt2,
         add_qkv_bias=args.architecture == "qwen2",
         qk_layernorm=args.architecture.startswith("qwen3"),

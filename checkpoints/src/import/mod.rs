@@ -4,6 +4,7 @@
 //! parameters, which serves for the weight and for both moments. `plan` checks that all fits, before anything is written.
 
 mod megatron;
+mod numbered;
 mod optimizer;
 mod plan;
 mod recipe;

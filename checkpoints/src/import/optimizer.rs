@@ -86,11 +86,15 @@ impl Group {
 
 impl Groups {
     fn read(source: &Source<'_>) -> Result<Self> {
+        let name_of = |member: &Value| match member.as_u64() {
+            Some(number) => source.numbered.get(&number).cloned(),
+            None => member.as_str().map(unwrapped),
+        };
         let mut groups = Self::default();
         for (owner, fields) in &source.groups {
             let members = match field(source, fields, "params")? {
                 Value::Array(names) if names.is_empty() => continue,
-                Value::Array(names) => names.iter().filter_map(Value::as_str).map(unwrapped).collect(),
+                Value::Array(names) => names.iter().filter_map(name_of).collect(),
                 _ => vec![owner.clone()],
             };
             for member in members {

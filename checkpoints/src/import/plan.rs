@@ -5,12 +5,10 @@ use std::collections::BTreeSet;
 use serde_json::Value;
 
 use super::recipe::{Input, Recipe};
-use super::source::{HEADS, Kind, Layout, MOMENTS, Source};
+use super::source::{HEADS, Kind, Layout, MOMENTS, Source, is_buffer};
 use super::{ImportModel, megatron, some_of, torchtitan, transformers};
 use crate::error::{Result, failure};
 
-/// The ends of the names of buffers, which a model computes anew.
-const BUFFERS: [&str; 6] = ["_extra_state", "inv_freq", "freqs_cis", ".attn.bias", "masked_bias", "tokens_per_expert"];
 const COMPARED_ELEMENTS: u64 = 1 << 20;
 
 /// What the layouts need of the model's config.
@@ -130,7 +128,7 @@ fn left_over(source: &Source<'_>, used: &BTreeSet<&str>) -> Vec<String> {
     }
     let modules: BTreeSet<&str> = used.iter().map(|name| first_part(name)).collect();
     let is_weight = |name: &str| {
-        let is_in_model = modules.contains(first_part(name)) && !BUFFERS.iter().any(|end| name.ends_with(end));
+        let is_in_model = modules.contains(first_part(name)) && !is_buffer(name);
         let is_own_head = name.matches('.').count() == 1 && (name.ends_with(".weight") || name.ends_with(".bias"));
         is_in_model || is_own_head || source.states.contains_key(name)
     };

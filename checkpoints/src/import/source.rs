@@ -5,7 +5,7 @@ use std::fmt;
 
 use serde_json::Value;
 
-use super::{ImportModel, some_of};
+use super::{ImportModel, numbered, some_of};
 use crate::error::{Result, failure};
 use crate::torch::Dcp;
 
@@ -13,6 +13,8 @@ use crate::torch::Dcp;
 pub(super) const MOMENTS: [&str; 2] = ["exp_avg", "exp_avg_sq"];
 /// What wrappers of modules put into names.
 const WRAPPERS: [&str; 4] = ["module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"];
+/// The ends of the names of buffers, which a model computes anew.
+const BUFFERS: [&str; 6] = ["_extra_state", "inv_freq", "freqs_cis", ".attn.bias", "masked_bias", "tokens_per_expert"];
 
 /// One of the tensors that a parameter has.
 #[derive(Clone, Copy, PartialEq)]
@@ -70,9 +72,15 @@ pub(super) struct Source<'a> {
     pub states: BTreeMap<String, Fields<'a>>,
     /// The optimizer's groups, by number, or by a weight's name where each weight has a copy.
     pub groups: BTreeMap<String, Fields<'a>>,
+    /// The weight that each number stands for, if the optimizer goes by numbers.
+    pub numbered: BTreeMap<u64, String>,
     /// The arguments of Megatron's training script, or null.
     pub args: Value,
     pub notes: Vec<String>,
+}
+
+pub(super) fn is_buffer(name: &str) -> bool {
+    BUFFERS.iter().any(|end| name.ends_with(end))
 }
 
 /// A name without its wrappers.
@@ -98,6 +106,7 @@ impl<'a> Source<'a> {
             weights: BTreeMap::new(),
             states: BTreeMap::new(),
             groups: BTreeMap::new(),
+            numbered: BTreeMap::new(),
             args: dcp.value("args")?,
             notes,
         };
@@ -107,6 +116,7 @@ impl<'a> Source<'a> {
             }
         }
         let mut strays = BTreeSet::new();
+        let mut by_number: BTreeMap<u64, Fields<'a>> = BTreeMap::new();
         for (name, key) in &names {
             let group = split_after(name, "param_groups").or_else(|| split_after(name, "param_to_group_meta"));
             if let Some((owner, field)) = group {
@@ -117,9 +127,18 @@ impl<'a> Source<'a> {
                 split_after(name, "state").and_then(|(owner, field)| Some((source.weight_named(owner)?, field)));
             if let Some((weight, field)) = state {
                 source.states.entry(weight.to_owned()).or_default().insert(field.to_owned(), key);
+            } else if let Some((Ok(number), field)) =
+                split_after(name, "state").map(|(owner, field)| (owner.parse(), field))
+                && dcp.shape(key).is_some()
+            {
+                by_number.entry(number).or_default().insert(field.to_owned(), key);
+                source.weights.remove(name.strip_prefix(prefix).unwrap_or(name));
             } else if name.contains("exp_avg") || name.contains("momentum") {
                 strays.insert(*key);
             }
+        }
+        if !by_number.is_empty() && !source.name_numbered_states(&by_number)? {
+            strays.extend(by_number.values().flat_map(|fields| fields.values()));
         }
         if !strays.is_empty() {
             return Err(failure(format_args!(
@@ -130,6 +149,19 @@ impl<'a> Source<'a> {
             )));
         }
         Ok(source)
+    }
+
+    /// Returns whether it could.
+    fn name_numbered_states(&mut self, states: &BTreeMap<u64, Fields<'a>>) -> Result<bool> {
+        let Some(names) = numbered::names(self, states)? else { return Ok(false) };
+        for (number, name) in &names {
+            self.states.insert(name.clone(), states[number].clone());
+        }
+        self.numbered = names;
+        let note = "the source's optimizer goes by numbers; its groups were taken to be in the order of the model's \
+                    parameters, which all shapes fit";
+        self.notes.push(note.into());
+        Ok(true)
     }
 
     /// The weight that the optimizer calls so. It may have known the model under more levels of nesting.

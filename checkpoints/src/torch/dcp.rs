@@ -9,7 +9,7 @@ use std::rc::Rc;
 use serde_json::Value;
 
 use super::archive::Archive;
-use super::metadata::{self, Chunk, Item, METADATA, Place};
+use super::metadata::{self, Chunk, Item, METADATA, Metadata, Place};
 use super::view::View;
 use crate::dtype::{DType, read_widened};
 use crate::error::{Error, IoContext, Result, damaged, failure};
@@ -29,6 +29,7 @@ struct OpenFile {
 pub(crate) struct Dcp {
     folder: PathBuf,
     items: BTreeMap<String, Item>,
+    positions: HashMap<String, usize>,
     files: RefCell<HashMap<Rc<str>, Rc<OpenFile>>>,
     /// Of each chunk of the tensors that have been read.
     views: RefCell<HashMap<String, Rc<[View]>>>,
@@ -42,8 +43,8 @@ impl Dcp {
         if folder.join("metadata.json").exists() || !folder.join(METADATA).exists() {
             return Err(no_checkpoint(&folder)?);
         }
-        let items = metadata::read(&folder.join(METADATA))?;
-        Ok(Self { folder, items, files: RefCell::default(), views: RefCell::default() })
+        let Metadata { items, positions } = metadata::read(&folder.join(METADATA))?;
+        Ok(Self { folder, items, positions, files: RefCell::default(), views: RefCell::default() })
     }
 
     pub fn folder(&self) -> &Path {
@@ -53,6 +54,11 @@ impl Dcp {
     /// The names of all items. A nested one's keys are joined with dots.
     pub fn keys(&self) -> impl Iterator<Item = &str> {
         self.items.keys().map(String::as_str)
+    }
+
+    /// An item's place in the state dict that was saved, if the writer noted that.
+    pub fn position(&self, key: &str) -> Option<usize> {
+        self.positions.get(key).copied()
     }
 
     /// `None` if the item is no tensor.

@@ -38,6 +38,12 @@ pub(super) enum Item {
     Bytes(Place),
 }
 
+pub(super) struct Metadata {
+    pub items: BTreeMap<String, Item>,
+    /// Each item's place in the state dict that was saved, if the writer noted that.
+    pub positions: HashMap<String, usize>,
+}
+
 /// By the item's name and the chunk's offset.
 type Places<'a> = HashMap<(&'a str, Option<Vec<u64>>), Place>;
 
@@ -67,7 +73,7 @@ fn is_metadata_class(module: &str, name: &str) -> bool {
     }
 }
 
-pub(super) fn read(path: &Path) -> Result<BTreeMap<String, Item>> {
+pub(super) fn read(path: &Path) -> Result<Metadata> {
     let refusal = |why: String| failure(format_args!("{} cannot be read: {why}", path.display()));
     let (file, size) = open_plain(path)?;
     if size > MAX_METADATA_BYTES {
@@ -91,7 +97,14 @@ pub(super) fn read(path: &Path) -> Result<BTreeMap<String, Item>> {
         let why = format_args!("the chunks of {name:?} do not fill it, are not stored, or are more than {MAX_CHUNKS}");
         items.insert(name.to_owned(), item.ok_or_else(|| damaged(path, why))?);
     }
-    Ok(items)
+    // The items themselves are listed rank by rank.
+    let in_order = pickle.root().field("planner_data").and_then(Value::entries).into_iter().flatten();
+    let in_order = in_order.filter_map(|(name, _)| name.name().filter(|name| items.contains_key(*name)));
+    let mut positions = HashMap::new();
+    for (position, name) in in_order.enumerate() {
+        positions.insert(name.to_owned(), position);
+    }
+    Ok(Metadata { items, positions })
 }
 
 fn places(root: Value<'_>) -> Result<Places<'_>, String> {

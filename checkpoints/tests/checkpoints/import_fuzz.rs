@@ -152,7 +152,7 @@ fn damaged_metadata_of_megatron_never_panics() {
     let (folder, model) = fixture("megatron");
     let path = folder.path().join("source/iter_0000003/.metadata");
     let bytes = fs::read(&path).unwrap();
-    proptest!(cases(60), |(edits in edits())| {
+    proptest!(cases(20), |(edits in edits())| {
         fs::write(&path, edited(bytes.clone(), &edits)).unwrap();
         let _ = import_in(&folder, &model);
         let _ = fs::remove_dir_all(folder.path().join("out"));

@@ -3,8 +3,8 @@
 use flatshard_checkpoints::{Checkpoint, ImportModel, Imported};
 
 use crate::torch_files::{
-    Dcp, archive, assert_says, call, counting, float, import_in, int, json_file, model, object, read_all, text, tuple,
-    view,
+    Dcp, archive, assert_says, call, counting, float, import_in, int, json_file, model, object, read_all, sizes, text,
+    tuple, view,
 };
 
 const EMBEDDING: (&str, &[usize]) = ("model.embed_tokens.weight", &[3, 1]);
@@ -152,6 +152,33 @@ fn each_weight_keeps_its_count_unless_megatron_fsdp_saved_an_idle_ranks() {
         let engine = json_file(&Checkpoint::open(imported.path).unwrap(), "engine.json");
         assert_eq!(engine["updates"][NORM.0], wanted);
     }
+}
+
+#[test]
+fn numbered_state_follows_the_saved_order_unless_a_shape_is_in_two_groups() {
+    let norms = ["model.layers.0.post_attention_layernorm.weight", "model.layers.0.input_layernorm.weight"];
+    let numbered = |groups: [&[u64]; 2]| {
+        let mut source = Dcp::new();
+        source.tensor(EMBEDDING.0, &[3, 1], 0).tensor(norms[0], &[2], 0).tensor(norms[1], &[2], 0);
+        source.tensor("lm_head.weight", &[3, 1], 0);
+        for (number, shape) in [(0, &[2][..]), (1, &[2]), (2, &[3, 1])] {
+            for (field, shape) in [("exp_avg", shape), ("exp_avg_sq", shape), ("step", &[])] {
+                source.tensor(&format!("optimizer.state.{number}.{field}"), shape, 10 * number);
+            }
+        }
+        for (group, numbers) in groups.iter().enumerate() {
+            source.value(&format!("optimizer.param_groups.{group}.params"), &sizes(numbers));
+        }
+        source
+    };
+    let model = model("llama", &[EMBEDDING, (norms[1], &[2]), (norms[0], &[2])]);
+    let wanted = [
+        ("optimizer/exp_avg/model.layers.0.post_attention_layernorm.weight", counting(0..2)),
+        ("optimizer/exp_avg/model.layers.0.input_layernorm.weight", counting(10..12)),
+        ("optimizer/exp_avg/model.embed_tokens.weight", counting(20..23)),
+    ];
+    assert_imports(&numbered([&[0, 1], &[2]]), &model, &wanted);
+    assert_says(&import_in(&numbered([&[0], &[1, 2]]).write(), &model).unwrap_err(), &["get_state_dict"]);
 }
 
 fn with_one_group() -> Dcp {

@@ -164,8 +164,14 @@ impl Dcp {
     pub fn write(&self) -> TempDir {
         let folder = fast_tempdir();
         let source = folder.path().join("source");
-        let root =
-            record("Metadata", &[("state_dict_metadata", dict(&self.items)), ("storage_data", dict(&self.places))]);
+        let root = record(
+            "Metadata",
+            &[
+                ("state_dict_metadata", dict(&self.items)),
+                ("storage_data", dict(&self.places)),
+                ("planner_data", dict(&self.items)),
+            ],
+        );
         fs::create_dir(&source).unwrap();
         fs::write(source.join(".metadata"), [root, b".".into()].concat()).unwrap();
         fs::write(source.join("__0_0.distcp"), &self.data).unwrap();
