@@ -2,7 +2,7 @@
 //!
 //! | weight | in Megatron |
 //! |---|---|
-//! | queries, keys and values | one `linear_qkv`; each key-value group has its queries' rows, then a key's, then a value's |
+//! | queries, keys and values | one `linear_qkv`; each key-value group has its queries, its key, its value |
 //! | gate and up | `linear_fc1.weight_w` and `_v`, or the halves of `linear_fc1.weight` |
 //! | a norm | its own module in the local spec; with Transformer Engine, a part of the linear layer after it |
 //! | expert N | `local_experts.N.linear_fc1.weight`, or grouped as `linear_fc1.weightN` |

@@ -1,7 +1,7 @@
 //! A PyTorch distributed checkpoint becomes a run's folder. `docs/importing.md` says which ones.
 //!
-//! `source` sorts its items. A layout (`transformers`, `torchtitan` or `megatron`) has a `recipe` for each of the model's
-//! parameters, which serves for the weight and for both moments. `plan` checks that all fits, before anything is written.
+//! `source` sorts its items. A layout (`transformers`, `torchtitan` or `megatron`) has a `recipe` for each
+//! parameter, which serves for the weight and both moments. `plan` checks that all fits before anything is written.
 
 mod megatron;
 mod numbered;
@@ -64,7 +64,7 @@ pub struct Imported {
 
 /// Makes the run's folder `out` from the `torch.distributed.checkpoint` at `source`, a few megabytes at a time.
 ///
-/// A weight or a moment that is missing, left over or of another shape is an error, and so is an `out` that holds a run.
+/// A weight or a moment that is missing, left over or of another shape is an error. So is an `out` with a run.
 pub fn import(source: &Path, out: &Path, model: &ImportModel) -> Result<Imported> {
     new_run::check_unused(out)?;
     let dcp = Dcp::open(source)?;

@@ -179,7 +179,7 @@ fn updates(
         let most = most.ok_or_else(|| not_adamw(format_args!("it has no count of steps for {name}")))?;
         updates.insert(name.clone(), most);
     }
-    // Under Megatron-FSDP a rank counts no update of a weight that it has no part of, and any rank's count may be saved.
+    // A rank of Megatron-FSDP counts no update of a weight that it has no part of, and any rank's count may be saved.
     if source.is_of_megatron_fsdp() {
         let most = updates.values().copied().max().unwrap_or(0);
         for count in updates.values_mut() {

@@ -1,7 +1,7 @@
 //! What a pickle holds, as inert values.
 //!
-//! Values lie in one list and refer to each other by index. So a value that is used a billion times, or holds itself, is
-//! stored once, and no depth of nesting needs recursion to build or drop.
+//! Values lie in one list and refer to each other by index. So a value that is used a billion times, or holds itself,
+//! is stored once, and no depth of nesting needs recursion to build or drop.
 
 use serde_json::{Map, Value as Json};
 

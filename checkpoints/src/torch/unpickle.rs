@@ -1,4 +1,4 @@
-//! The stack machine of pickle's protocols 2 to 5, as Python's `pickletools` describes it. It records calls and makes none.
+//! The stack machine of pickle's protocols 2 to 5, as `pickletools` describes it. It records calls and makes none.
 //!
 //! The crates for pickles copy a value at each use, or drop the classes and storages that PyTorch's files consist of.
 

@@ -119,7 +119,10 @@ proptest! {
     #![proptest_config(cases(300))]
 
     #[test]
-    fn damaged_checkpoint_gives_an_error_or_the_true_values(file in select(vec![".metadata", "__0_0.distcp"]), edits in edits()) {
+    fn damaged_checkpoint_gives_an_error_or_the_true_values(
+        file in select(vec![".metadata", "__0_0.distcp"]),
+        edits in edits(),
+    ) {
         let folder = honest().write();
         let path = folder.path().join("source").join(file);
         fs::write(&path, edited(fs::read(&path).unwrap(), &edits)).unwrap();
