@@ -12,6 +12,7 @@ import math
 import os
 import random
 import runpy
+import shutil
 import signal
 import socket
 import subprocess
@@ -140,6 +141,58 @@ class Checks:
         mesh = f"--tensor-model-parallel-size {tensor} --context-parallel-size {context} --transport {transport}"
         cut = self.train(f"{flags} {mesh} --nproc-per-node {tensor * context}")
         return within(cut, self.train(flags), ("loss", "grad_norm"), tolerance)
+
+    def with_tokenizer(self, model: Path) -> Path:
+        """A copy of a model's folder, whose tokens are bytes."""
+        folder = Path(tempfile.mkdtemp(dir=self.scratch), "model")
+        shutil.copytree(model, folder)
+        for name in ("tokenizer.json", "tokenizer_config.json"):
+            shutil.copy(ROOT / "tests/released/chats/step-00000005" / name, folder)
+        config = json.loads((folder / "config.json").read_text())
+        (folder / "config.json").write_text(json.dumps(config | {"eos_token_id": 256}))
+        return folder
+
+    def dpo(self, has_adapters: bool, ranks: int) -> str:
+        model = self.with_tokenizer(FIXTURES / "llama3")
+        recorded = FIXTURES.parent / "objectives"
+        flags = f"--model {model} --objective dpo --data-path {recorded / 'pairs.jsonl'} --data-cache-path {model}"
+        flags += " --no-shuffle --lr 1e-3 --global-batch-size 3 --lr-decay-style constant --precision fp32"
+        flags += f" --nproc-per-node {ranks}" + (f" --adapter {model / 'adapter'}" if has_adapters else "")
+        want = read_steps(recorded / ("dpo-lora.jsonl" if has_adapters else "dpo.jsonl"))
+        return within(self.train(flags), want, ("loss", "grad_norm"), 1e-4)
+
+    def grpo(self, flags: str, family: str, is_on_policy: bool, ranks: int) -> str:
+        """One rank's bits, with a reward for short text."""
+        folder = Path(tempfile.mkdtemp(dir=self.scratch))
+        shape = {"model_type": family, "num_hidden_layers": 2, "num_attention_heads": 8, "num_key_value_heads": 2}
+        widths = {"hidden_size": 512, "intermediate_size": 1024, "vocab_size": 272}
+        (folder / "config.json").write_text(json.dumps(shape | widths))
+        model = self.with_tokenizer(folder)
+        (folder / "prompts.jsonl").write_text("".join(f'{{"prompt": "a{"b" * 7 * count}"}}\n' for count in range(20)))
+        (folder / "reward").write_text("#!/bin/sh\nwhile read -r line; do echo -${#line}; done\n")
+        (folder / "reward").chmod(0o755)
+        flags += f" --model {model / 'config.json'} --tokenizer-model {model} --objective grpo --max-new-tokens 70"
+        flags += f" --data-path {folder / 'prompts.jsonl'} --data-cache-path {folder} --reward-command {folder}/reward"
+        flags += " --deterministic-mode --global-batch-size 18 --train-iters 3 --lr 1e-3 --grpo-kl-beta 0.1"
+        alone, shared = self.train(flags), self.train(f"{flags} --nproc-per-node {ranks}")
+        gap = max(step["logprob_gap"] for step in alone + shared)
+        if gap > (0 if is_on_policy else 0.5):
+            raise Failure(f"logprob_gap is {gap}")
+        return f"gap {gap:.1e}, " + within(shared, alone, ("grad_norm", "completion_length"), 0)
+
+    def generate(self, flags: str) -> str:
+        """The CPU's samples."""
+        model = self.with_tokenizer(FIXTURES / "llama3")
+        (model / "prompts.txt").write_text("".join(f"a{'bc' * count}\n" for count in range(9)))
+        given = f"generate --model {model} --prompts {model / 'prompts.txt'} --raw --samples 3 --max-new-tokens 12"
+        command = [self.args.flatshard, *given.split(), "--seed", "1", "--top-p", "0.9", "--device"]
+        got, want = (
+            subprocess.run(command + more, check=True, capture_output=True).stdout.splitlines()
+            for more in ([self.args.device, *flags.split()], ["cpu"])
+        )
+        if got != want or len(got) != 27:
+            raise Failure(f"{got} is not {want}")
+        return "27 samples"
 
     def hang_up(self, ranks: int) -> str:
         """A run with timed saves gets SIGHUP, and goes on from no flags but its folder."""
@@ -344,6 +397,18 @@ def main() -> None:
             for tensor, context, transport in ((2, 1, "collectives"), (2, 1, "peer"), (2, 2, "collectives")):
                 name = f"a mesh at real widths, {precision}, tensor {tensor}, context {context}, {transport}"
                 start(name, checks.mesh, precision, (tensor, context), transport, tolerance)
+        for has_adapters, ranks in ((False, 2), (True, 1)):
+            start(f"objective dpo, adapters {has_adapters}, {ranks} ranks", checks.dpo, has_adapters, ranks)
+        for flags, family, is_on_policy, ranks in (
+            ("--precision bf16", "llama", True, 3),
+            ("--precision fp16 --lora-rank 8 --offload weights", "qwen3", True, 2),
+            ("--precision fp32", "llama", False, 2),
+            ("--precision fp8 --micro-batch-size 1", "llama", False, 2),
+            ("--precision bf16 --micro-batch-size 1 --expert-model-parallel-size 1", "mixtral", False, 2),
+        ):
+            start(f"objective grpo, {family}, {flags}", checks.grpo, flags, family, is_on_policy, ranks)
+        for flags in ("", "--nproc-per-node 3 --tensor-model-parallel-size 3"):
+            start(f"generate {flags}", checks.generate, flags)
         start("a model that is too large", checks.too_large)
         passed = not args.tokens or report("200 steps on real text, bf16", checks.real_text, results)
         sys.exit(0 if passed and all(result.result() for result in results) else 1)

@@ -9,11 +9,17 @@ struct Embedding;
 #[doc = include_str!("../docs/experts.md")]
 struct Experts;
 
+#[doc = include_str!("../docs/generating.md")]
+struct Generating;
+
 #[doc = include_str!("../docs/layers.md")]
 struct Layers;
 
 #[doc = include_str!("../docs/lora.md")]
 struct Lora;
+
+#[doc = include_str!("../docs/objectives.md")]
+struct Objectives;
 
 #[doc = include_str!("../docs/parallelism.md")]
 struct Parallelism;

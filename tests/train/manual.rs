@@ -48,3 +48,9 @@ fn a_spike_a_rollback_and_a_requeue() {
 fn the_tutorial() {
     run_page("tutorial.md");
 }
+
+#[test]
+#[ignore = "downloads a model"]
+fn the_grpo_tutorial() {
+    run_page("grpo-tutorial.md");
+}

@@ -58,7 +58,9 @@ impl Job {
 
     /// Tokens in a full sample.
     pub fn seq_length(&self) -> usize {
-        self.settings.data.seq_length(self.config.max_positions())
+        let of_data = self.settings.data.seq_length(self.config.max_positions());
+        // No sample outgrows its prompt and its new tokens, so more room would stay empty.
+        if self.objective() == ObjectiveKind::Grpo { of_data.min(self.longest_sequence()) } else { of_data }
     }
 
     /// The rows and the length that the model has room for: a micro-batch of full samples, and the longest chat.

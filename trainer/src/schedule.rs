@@ -133,7 +133,7 @@ fn scheduler_state(job: &Job, data: &Dataset, earlier: Option<SchedulerState>) -
     let own = SchedulerState {
         samples_per_step: job.global_batch_size() as f64,
         epoch_samples: data.samples(),
-        seq_length: job.seq_length(),
+        seq_length: job.settings.data.seq_length(job.config.max_positions()),
         pack: job.settings.data.pack,
         epochs_done: earlier.map_or(0.0, |earlier| earlier.epochs_done),
         epochs_repeated: earlier.map_or(0.0, |earlier| earlier.epochs_repeated),

@@ -157,11 +157,11 @@ impl Source {
                     (Details::Prompts(..), true) => "chat prompt",
                     (Details::Prompts(..), false) => "plain-text prompt",
                 };
-                Some(format!(
-                    "{} of {}",
-                    counted(samples.entries.len() as u64, kind),
-                    counted(samples.tokens.len(), "token")
-                ))
+                let records = samples.entries.len() as u64;
+                // Each prompt ends in a stand-in for its reply.
+                let stand_ins = if matches!(samples.details, Details::Prompts(..)) { records } else { 0 };
+                let tokens = samples.tokens.len().saturating_sub(stand_ins);
+                Some(format!("{} of {}", counted(records, kind), counted(tokens, "token")))
             }
             Content::Tokens(_) | Content::Mock(..) => None,
         };

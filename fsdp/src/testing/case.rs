@@ -20,6 +20,8 @@ pub struct Case {
     pub(super) passes: Vec<bool>,
     /// Whether the last rank declines the first step's update.
     pub(super) declines: bool,
+    /// Whether all weights are gathered, as for generation, before each pass and after the last.
+    pub(super) generates: bool,
     /// Rank r takes entry r, wrapping around.
     pub(super) perturbations: Vec<Perturbation>,
     pub(super) seed: u64,
@@ -46,6 +48,7 @@ impl Case {
             ragged: false,
             passes: vec![true; 2],
             declines: false,
+            generates: false,
             perturbations,
             seed: 0,
             large: false,
@@ -70,6 +73,11 @@ impl Case {
     /// Lets one rank decline the first step's update, which must then happen on none.
     pub fn declines(self, declines: bool) -> Self {
         Self { declines, ..self }
+    }
+
+    /// Gathers all weights around every pass, as generation does, and overwrites the memory that the two share.
+    pub fn generates(self, generates: bool) -> Self {
+        Self { generates, ..self }
     }
 
     /// Rank r takes entry r, wrapping around.
@@ -112,6 +120,9 @@ impl fmt::Debug for Case {
         writeln!(f, "{ranks} ranks, {micro_batches} micro-batches, ragged {ragged}, training {passes:?}, seed {seed}")?;
         if self.declines {
             writeln!(f, "the first update is declined")?;
+        }
+        if self.generates {
+            writeln!(f, "it generates between the passes")?;
         }
         let changed = self.options.changed_settings().into_iter();
         changed.chain(spec.settings()).try_for_each(|(name, value)| writeln!(f, "{name}: {value}"))?;

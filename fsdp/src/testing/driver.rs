@@ -9,7 +9,10 @@ use super::exchanges::{self, Exchange};
 use super::ranks::perturbation_of;
 use super::saved::{self, SavedActivations};
 use super::workload::{self, Batch, Kind, SHIFTS, Task};
-use crate::{BackwardUnit, Element, Fsdp, MicroBatch, ModelSpec, Optimizer, Plan, Shard, StreamedWeight, Unit, Visit};
+use crate::generation::{Lifetime, SpecGeneration};
+use crate::{
+    BackwardUnit, Element, Fsdp, MicroBatch, ModelSpec, Optimizer, ParamId, Plan, Shard, StreamedWeight, Unit, Visit,
+};
 
 impl Case {
     pub(super) fn build(&self, world: &World, device: &Device) -> Result<(Fsdp, Buffers, Plan)> {
@@ -27,6 +30,11 @@ impl Case {
         let ids = spec.activation("ids", Element::Fixed(DType::U32), 1, tokens);
         let exchanged = [(); 3].map(|()| spec.activation("exchanged", Element::Fixed(DType::F32), 1, exchanged));
         let saved = SavedActivations::declare(&mut spec);
+        let cache = self.generates.then(|| spec.activation("cache", Element::Fixed(DType::F32), 1, longest));
+        if let Some(cache) = cache {
+            spec.set_lifetime(cache, Lifetime::Generation);
+            outputs.iter().chain(&saved).for_each(|&shared| spec.set_lifetime(shared, Lifetime::Pass));
+        }
 
         let plan = Plan::new(&spec, &self.options, self.ranks, self.passes.len())?;
         let perturbation = perturbation_of(world, &self.perturbations);
@@ -49,6 +57,7 @@ impl Case {
             widened: fsdp.activation(widened)?,
             ids: fsdp.activation(ids)?,
             exchanged: [fsdp.activation(exchanged[0])?, fsdp.activation(exchanged[1])?, fsdp.activation(exchanged[2])?],
+            cache: cache.map(|cache| fsdp.activation(cache)).transpose()?,
             saved: SavedActivations::new(&fsdp, &saved)?,
             rank: world.rank(),
         };
@@ -92,6 +101,8 @@ pub(super) struct Buffers {
     widened: Tensor,
     ids: Tensor,
     exchanged: [Tensor; 3],
+    /// Generation's own, if the case has that.
+    cache: Option<Tensor>,
     saved: SavedActivations,
     rank: usize,
 }
@@ -114,17 +125,25 @@ fn dequantize(stream: &Stream, weight: View<'_>, scales: View<'_>, out: View<'_>
     })
 }
 
+fn read_through(buffer: &Tensor, stream: &Stream, weight: View<'_>, scale: Option<View<'_>>) -> Result<Vec<f32>> {
+    let copy = cut(buffer, 0, weight.rows(), weight.cols())?;
+    match scale {
+        Some(scale) => dequantize(stream, weight, scale, copy),
+        None => ops::convert(stream, weight, copy, Write::Set),
+    }?;
+    stream.read(copy)
+}
+
 impl Buffers {
     /// A streamed weight's values, whatever their type.
     pub(super) fn read(&self, weight: &StreamedWeight<'_>) -> Result<Vec<f32>> {
-        let stream = weight.stream();
-        let view = weight.view();
-        let copy = cut(&self.outputs[1], 0, view.rows(), view.cols())?;
-        match weight.scale() {
-            Some(scale) => dequantize(stream, view, scale, copy),
-            None => ops::convert(stream, view, copy, Write::Set),
-        }?;
-        stream.read(copy)
+        read_through(&self.outputs[1], weight.stream(), weight.view(), weight.scale())
+    }
+
+    /// The same in generation.
+    pub(super) fn read_gathered(&self, unit: &Unit<'_>, param: ParamId) -> Result<Vec<f32>> {
+        let cache = self.cache.as_ref().unwrap_or(&self.outputs[1]);
+        read_through(cache, unit.stream(), unit.weight(param)?, unit.weight_scale(param)?)
     }
 
     pub(super) fn micro_batch(&self, pass: &mut MicroBatch<'_>, batch: &Batch, spec: &ModelSpec) -> Result<()> {

@@ -22,6 +22,8 @@ pub(super) struct Reference {
     /// Of each training and evaluation pass, in order.
     pub(super) passes: Vec<Outcome>,
     pub(super) weights: Tensors,
+    /// Before each pass, if the case generates.
+    pub(super) earlier_weights: Vec<Tensors>,
 }
 
 impl Reference {
@@ -31,7 +33,9 @@ impl Reference {
         };
         let mut weights: Tensors = case.spec.params().map(first).collect();
         let mut passes = Vec::new();
+        let mut earlier_weights = Vec::new();
         for (pass, &training) in case.passes.iter().enumerate() {
+            earlier_weights.extend(case.generates.then(|| weights.clone()));
             let grads = zeros(case);
             let touched = vec![false; weights.len()];
             let mut outcome = Outcome { loss_sum: 0.0, tokens: 0, grads, touched };
@@ -49,7 +53,7 @@ impl Reference {
             }
             passes.push(outcome);
         }
-        Self { passes, weights }
+        Self { passes, weights, earlier_weights }
     }
 }
 

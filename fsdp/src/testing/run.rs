@@ -5,9 +5,11 @@ use flatshard_kernels::{Device, Result, ensure};
 
 use super::case::Case;
 use super::checker::check_schedule;
+use super::driver::Buffers;
 use super::ranks::run_ranks;
-use super::reference::{Outcome, Reference, held_elements};
+use super::reference::{Outcome, Reference, Tensors, held_elements};
 use super::workload;
+use crate::generation::FsdpGeneration;
 use crate::{Fsdp, ParamSpec, Report};
 
 impl Case {
@@ -45,8 +47,11 @@ impl Case {
         prepare(&mut fsdp);
         let allocations = device.memory().allocations;
         let mut reports = Vec::new();
-        // Nothing is read between the passes, since waiting for a stream would hide races.
+        // Only generation reads between the passes, since waiting for a stream would hide races.
         for (pass, &training) in self.passes.iter().enumerate() {
+            if self.generates {
+                self.compare_gathered(&mut fsdp, &buffers, &reference.earlier_weights[pass])?;
+            }
             let batches = workload::batches(self, pass, training, rank);
             fsdp.set_learning_rate(pass as f64);
             let mut step = if training { fsdp.step(batches.len())? } else { fsdp.evaluate(batches.len())? };
@@ -58,6 +63,10 @@ impl Case {
                 step.finish(tokens)
             };
             reports.push(report?);
+        }
+
+        if self.generates {
+            self.compare_gathered(&mut fsdp, &buffers, &reference.weights)?;
         }
 
         let after = device.memory();
@@ -82,6 +91,19 @@ impl Case {
             );
             let want = &Vec::from_iter(held.into_iter().map(|index| reference.weights[param.index][index]));
             compare(&format!("the streamed {}", param.name), &buffers.read(weight)?, want)
+        })
+    }
+
+    fn compare_gathered(&self, fsdp: &mut Fsdp, buffers: &Buffers, weights: &Tensors) -> Result<()> {
+        let rank = fsdp.world().rank();
+        fsdp.with_gathered(|gathered| {
+            self.spec.params().try_for_each(|param| {
+                let held = held_elements(self, param, rank);
+                let want = &Vec::from_iter(held.into_iter().map(|index| weights[param.index][index]));
+                gathered.forward(param.unit, |unit| {
+                    compare(&format!("the gathered {}", param.name), &buffers.read_gathered(unit, param.id())?, want)
+                })
+            })
         })
     }
 

@@ -249,12 +249,13 @@ pub fn cases_of(spec: &ModelSpec) -> impl Generator<Value = Case> + use<> {
 }
 
 fn cases_from(models: impl Generator<Value = ModelSpec>, experts: usize) -> impl Generator<Value = Case> {
-    let work = (1..=4usize, proptest::bool::weighted(0.75), sometimes(3), sometimes(6), any::<u16>());
+    let work = (1..=4usize, proptest::bool::weighted(0.75), sometimes(3), sometimes(6), sometimes(4), any::<u16>());
     (model_parallel_meshes(experts), options(), vec(perturbations(), 1..4), work, models).prop_map(
-        |(mesh, options, perturbations, (micro_batches, ragged, evaluates, declines, seed), spec)| {
+        |(mesh, options, perturbations, (micro_batches, ragged, evaluates, declines, generates, seed), spec)| {
             let options = mesh.apply(options);
             let case = Case::new(&spec, &options, mesh.ranks).micro_batches(micro_batches).ragged(ragged);
-            case.evaluates(evaluates).declines(declines).perturbations(perturbations).seed(seed.into())
+            let case = case.evaluates(evaluates).declines(declines).generates(generates);
+            case.perturbations(perturbations).seed(seed.into())
         },
     )
 }

@@ -63,7 +63,7 @@ pub(crate) fn announce(setup: &Setup, model: &Blueprint, device: &Device) {
     if data.summary.len() > SHOWN_SOURCES {
         tracing::info!("read {}", counted((data.summary.len() - SHOWN_SOURCES) as u64, "more source"));
     }
-    let length = data.longest;
+    let length = if data.longest_prompt > 0 { data.longest_prompt } else { data.longest };
     let unit = job.objective().unit();
     let steps = format!(
         "{} of {} of up to {length} tokens",

@@ -46,10 +46,11 @@ impl Job {
 
     /// The tokens of the longest sequence that must not be cut to the sequence length.
     pub(crate) fn longest_sequence(&self) -> usize {
-        if self.objective() != ObjectiveKind::Grpo || self.settings.data.seq_length.is_some() {
+        if self.objective() != ObjectiveKind::Grpo {
             return self.longest_sample;
         }
-        self.prompt_length().saturating_add(self.settings.objective.max_new_tokens).min(self.config.max_positions())
+        let written = self.prompt_length().saturating_add(self.settings.objective.max_new_tokens);
+        self.settings.data.seq_length.unwrap_or(written.min(self.config.max_positions()))
     }
 
     /// Of the longest prompt.
