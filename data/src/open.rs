@@ -150,6 +150,12 @@ impl Data {
             Some(Dataset::training(validation_sources.clone(), position, reading)?.restarted())
         };
         let has_chats = sources.iter().any(|source| source.has_chats);
+        if kind != RecordKind::Text && !has_chats && !settings.mock_data && model.chat_templates()?.is_some() {
+            tracing::info!(
+                "the prompts are plain text, although the model has a chat template; --data-columns instruction=FIELD \
+                 makes a field the user's turn"
+            );
+        }
         let new_stop_tokens = if has_chats { cache.own_stop_tokens() } else { Vec::new() };
         let own_files = if matches!(inputs.train, Training::Files(_)) { &sources[..] } else { &[] };
         let for_validation = validation_sources.iter().map(|source| format!("{}, for validation", source.summary()));

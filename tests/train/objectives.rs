@@ -163,6 +163,7 @@ fn pairs_are_read_in_the_forms_that_people_have() {
         json!({ "prompt": "Hi", "chosen": [user, good], "rejected": [user, bad] }),
         json!({ "chosen": [user, good], "rejected": [user, bad] }),
         json!({ "prompt": [user], "chosen": "Yes", "rejected": "No" }),
+        json!({ "instruction": "Hi", "chosen": "Yes", "rejected": "No" }),
         json!({ "conversations": [{ "from": "human", "value": "Hi" }], "chosen": good, "rejected": bad }),
     ] {
         folder.write("pairs.jsonl", record.to_string());
@@ -171,6 +172,13 @@ fn pairs_are_read_in_the_forms_that_people_have() {
         assert!(shown.ends_with(&sides.concat()), "{record}: {shown}");
     }
     assert!(folder.refusal("train --data-path pairs.jsonl --no-save").contains("--objective dpo"));
+
+    let show = "data show --objective dpo --data-path pairs.jsonl";
+    folder.write("pairs.jsonl", r#"{"chosen": "A: Hello", "rejected": "A: Hell no"}"#);
+    assert!(succeed(&mut folder.command(show)).0.ends_with("A:⟦ Hello<|end|>⟧\nA:⟦ Hell no<|end|>⟧\n"));
+    assert!(folder.refusal(&format!("{show} --data-columns prompt=qestion")).contains("no record has the field"));
+    folder.write("pairs.jsonl", r#"{"question": "Hi", "chosen": "Yes", "rejected": "No"}"#);
+    assert!(folder.refusal(show).contains("the record has no prompt"));
 }
 
 /// With prompts, and a command that rewards short completions and copies what it reads to `seen.jsonl`.
@@ -240,6 +248,9 @@ fn a_reward_command_that_fails_ends_the_run_after_a_save() {
         assert!(error.contains(cause) && folder.steps(&format!("run{number}")) == [1], "{error}");
     }
     assert!(folder.refusal(&format!("{GRPO} --no-save --reward-field solution")).contains("[\"prompt\", \"answer\"]"));
+    folder.write("prompts.jsonl", "{\"prompt\": \"a\", \"answer\": 1}\n".repeat(50) + r#"{"prompt": "b", "answer": null}"#);
+    let late = folder.refusal(&format!("{GRPO} --no-save --reward-field answer --no-shuffle --train-iters 1"));
+    assert!(late.contains("line 51: the field answer of --reward-field is null"), "{late}");
     assert!(folder.refusal("train --reward-field answer").contains("without --objective grpo"));
 }
 

@@ -180,7 +180,6 @@ impl Job {
     /// The highest learning rate. A model that is trained already gets a lower one by default.
     pub(crate) fn lr(&self) -> f64 {
         self.settings.optimizer.lr.unwrap_or(match self.fine_tunes {
-            _ if self.is_builtin() => 4e-3,
             // TRL's, and what it advises for adapters.
             true if self.objective() != ObjectiveKind::Sft => {
                 if self.lora.is_some() {
@@ -189,6 +188,7 @@ impl Job {
                     1e-6
                 }
             }
+            _ if self.is_builtin() => 4e-3,
             _ if self.lora.is_some() => 2e-4,
             true => 2e-5,
             false => 3e-4,

@@ -297,11 +297,13 @@ impl<'a> TrainingLoop<'a> {
             ExitReason::Signal(signal) => format!("a signal ({})", signal_name(*signal)),
             ExitReason::Failure(_) => "a failure".to_owned(),
         };
+        let has_command = self.trainer.setup.job.settings.objective.reward_command.is_some();
+        let command = if has_command { " with the --reward-command" } else { "" };
         let next = match &self.checkpointer {
             None => "nothing was saved".to_owned(),
             Some(checkpointer) if checkpointer.covers(self.trainer) => {
                 format!(
-                    "the same command, or --load {0} --save {0}, goes on from here",
+                    "the same command, or --load {0} --save {0}{command}, goes on from here",
                     checkpointer.folder().display()
                 )
             }

@@ -10,7 +10,7 @@ use serde_json::Value;
 
 use super::data_file::{DataFile, Format};
 use super::preference;
-use super::prompt::PromptRecord;
+use super::prompt::{NAMING_A_PROMPT, PromptRecord};
 use super::record::Record;
 
 /// What a run reads its records as.
@@ -35,7 +35,7 @@ impl RecordKind {
         match self {
             Self::Text => &Record::MAIN_FIELDS,
             Self::Pairs => &["chosen"],
-            Self::Prompts => &["prompt", "messages"],
+            Self::Prompts => &["prompt", "messages", "instruction"],
         }
     }
 
@@ -45,6 +45,17 @@ impl RecordKind {
             Self::Text => Record::KINDS,
             Self::Pairs => "prompt, chosen and rejected",
             Self::Prompts => "prompt",
+        }
+    }
+
+    /// How to say which of a table's columns those are.
+    pub(crate) fn naming(self) -> &'static str {
+        match self {
+            Self::Text => {
+                "--json-key names the one to train on, or --data-columns instruction=COLUMN output=COLUMN a request and its reply"
+            }
+            Self::Pairs => "--data-columns instruction=COLUMN chosen=COLUMN rejected=COLUMN names your own",
+            Self::Prompts => NAMING_A_PROMPT,
         }
     }
 
@@ -122,6 +133,9 @@ impl Fields {
             let is_named = |name: &String| present.iter().any(|(ours, _)| ours == name);
             renamed.retain(|name, _| is_named(name) || !Record::MAIN_FIELDS.contains(&name.as_str()));
         }
+        if present.iter().any(|(ours, _)| ours == "prompt") && !self.kind.is_text() {
+            renamed.shift_remove("instruction");
+        }
         if let Some((_, theirs)) = absent.iter().find(|(ours, _)| ["instruction", "prompt"].contains(&ours.as_str())) {
             ensure!(present.is_empty(), "the record has no field {theirs}; its fields are {names:?}");
         }
@@ -150,7 +164,9 @@ impl Fields {
     /// After a source's last record: refuses a misspelt field, whose text would be missing from every record.
     pub fn check_all_were_found(&self) -> Result<()> {
         let found = self.found.take();
-        match self.columns.iter().find(|(ours, _)| !found.is_empty() && !found.contains(ours)) {
+        // A source of text may be of another kind than those that the columns are for.
+        let has_columns = !found.is_empty() || !self.kind.is_text();
+        match self.columns.iter().find(|(ours, _)| has_columns && !found.contains(ours)) {
             None => Ok(()),
             Some((ours, theirs)) => {
                 Err(Error::invalid(format_args!("no record has the field {theirs} of --data-columns {ours}={theirs}")))

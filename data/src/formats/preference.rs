@@ -1,13 +1,17 @@
 //! Records of DPO: a prompt with a chosen and a rejected reply, in the forms that TRL and LLaMA-Factory take.
 
-use flatshard_base::{Error, Result};
+use flatshard_base::{Error, Result, ensure};
 use serde_json::{Map, Value, json};
 
+use super::prompt::take_prompt;
 use super::record::{Record, chat};
 use crate::chat::Message;
 
+const NO_PROMPT: &str = "the record has no prompt, and its two sides do not start alike; --data-columns \
+                         instruction=FIELD names a user's request, and prompt=FIELD a text to continue";
+
 pub(super) fn read(mut fields: Map<String, Value>) -> Result<Record> {
-    let prompt = ["prompt", "messages", "conversations"].into_iter().find_map(|name| fields.shift_remove(name));
+    let prompt = take_prompt(&mut fields).filter(|prompt| prompt != "");
     let [Some(chosen), Some(rejected)] = ["chosen", "rejected"].map(|name| fields.shift_remove(name)) else {
         return Err(Error::invalid(
             "DPO needs prompt, chosen and rejected; --data-columns chosen=FIELD rejected=FIELD names your own fields",
@@ -15,8 +19,8 @@ pub(super) fn read(mut fields: Map<String, Value>) -> Result<Record> {
     };
     let sides = match (prompt, chosen, rejected) {
         (None, Value::String(chosen), Value::String(rejected)) => {
-            let shared =
-                chosen.chars().zip(rejected.chars()).take_while(|(a, b)| a == b).map(|(a, _)| a.len_utf8()).sum();
+            let shared = shared_words(&chosen, &rejected);
+            ensure!(shared > 0, "{NO_PROMPT}");
             [&chosen, &rejected].map(|text| completion(&text[..shared], &text[shared..]))
         }
         (Some(Value::String(prompt)), Value::String(chosen), Value::String(rejected)) => {
@@ -27,12 +31,24 @@ pub(super) fn read(mut fields: Map<String, Value>) -> Result<Record> {
             let chosen = whole_chat(&prompt, messages(chosen, "chosen", "assistant")?);
             let rejected = whole_chat(&prompt, messages(rejected, "rejected", "assistant")?);
             let shared = chosen.iter().zip(&rejected).take_while(|(a, b)| a == b).count();
+            ensure!(shared > 0, "{NO_PROMPT}");
             // Equal replies still leave one message that counts.
             let shared = shared.min(chosen.len().min(rejected.len()).saturating_sub(1));
             [chat(chosen, shared, fields.clone())?, chat(rejected, shared, fields)?].map(Record::Chat)
         }
     };
     Ok(Record::Pair(Box::new(sides)))
+}
+
+/// The bytes that both start with, without a word that they end in different ways.
+fn shared_words(a: &str, b: &str) -> usize {
+    let shared = a.chars().zip(b.chars()).take_while(|(a, b)| a == b).map(|(a, _)| a.len_utf8()).sum();
+    let in_word = |text: &str| text[shared..].starts_with(|letter: char| letter.is_ascii_alphanumeric());
+    if !in_word(a) && !in_word(b) {
+        return shared;
+    }
+    // Tokenizers join a space to the word after it.
+    a[..shared].trim_end_matches(|letter: char| letter.is_ascii_alphanumeric()).trim_end_matches(' ').len()
 }
 
 fn completion(prompt: &str, completion: &str) -> Record {

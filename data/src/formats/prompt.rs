@@ -14,6 +14,19 @@ use super::{paths, reader};
 use crate::Tokenizer;
 use crate::chat::{Chat, ChatTemplate};
 
+pub(super) const NAMING_A_PROMPT: &str =
+    "--data-columns instruction=FIELD names a user's request, or prompt=FIELD a text to continue";
+
+/// A string or messages. An `instruction`, with any `input`, is the user's turn, as in Alpaca's records.
+pub(super) fn take_prompt(fields: &mut Map<String, Value>) -> Option<Value> {
+    let Some(Value::String(request)) = fields.shift_remove("instruction") else {
+        return ["prompt", "messages", "conversations"].into_iter().find_map(|name| fields.shift_remove(name));
+    };
+    let input = fields.get("input").and_then(Value::as_str).filter(|input| !input.is_empty());
+    let content = input.map_or(request.clone(), |input| format!("{request}\n\n{input}"));
+    Some(json!([{ "role": "user", "content": content }]))
+}
+
 /// A prompt before it is tokenised.
 #[derive(Clone, Debug, PartialEq)]
 pub enum PromptText {
@@ -51,10 +64,10 @@ pub struct PromptRecord {
 impl PromptRecord {
     /// `fields` are those of `record`, by flatshard's names.
     pub(super) fn new(mut fields: Map<String, Value>, record: Value) -> Result<Self> {
-        let Some(prompt) = ["prompt", "messages"].into_iter().find_map(|name| fields.shift_remove(name)) else {
+        let Some(prompt) = take_prompt(&mut fields) else {
             let names = Vec::from_iter(record.as_object().into_iter().flat_map(Map::keys).take(12));
             return Err(Error::invalid(format_args!(
-                "the record has no prompt; its fields are {names:?}, and --data-columns prompt=FIELD names the one to use"
+                "the record has no prompt; its fields are {names:?}, and {NAMING_A_PROMPT}"
             )));
         };
         let json = json!({ "prompt": prompt, "record": record }).to_string();

@@ -87,9 +87,9 @@ fn find_header(start: &[u8], fields: &Fields) -> Result<Header> {
         let first_line = start.split(|&byte| byte == b'\n').next().unwrap_or_default();
         let first_line: String = String::from_utf8_lossy(first_line).chars().take(100).collect();
         Error::invalid(format_args!(
-            "no header has a column named {}, and the first line is {first_line:?}; --json-key names the one to train on, or --data-columns \
-             instruction=COLUMN output=COLUMN a request and its reply",
-            text_key.unwrap_or(fields.kind.described())
+            "no header has a column named {}, and the first line is {first_line:?}; {}",
+            text_key.unwrap_or(fields.kind.described()),
+            fields.kind.naming()
         ))
     })
 }

@@ -200,6 +200,21 @@ impl Dataset {
         (self.reading.kind == RecordKind::Prompts).then(|| positions.map(read).collect()).transpose()
     }
 
+    /// Hands the [`PromptData::json`] of each prompt in its files to `check`, whose error gets the prompt's place.
+    pub fn check_prompts(&self, check: impl Fn(&serde_json::Value) -> Result<()>) -> Result<()> {
+        for (source, part) in self.sources.iter().flat_map(|source| source.parts.iter().map(move |part| (source, part))) {
+            let Content::Samples(samples) = &part.content else { continue };
+            for (unit, json) in part.units().map_while(|unit| Some((unit, samples.json(unit)?))) {
+                let checked = serde_json::from_slice(json).map_err(Error::invalid).and_then(|json| check(&json));
+                checked.map_err(|error| {
+                    let Origin { file, line, .. } = part.origins(unit..unit + 1, &source.paths).remove(0);
+                    error.context(format_args!("{file}, line {}", line.unwrap_or_default()))
+                })?;
+            }
+        }
+        Ok(())
+    }
+
     /// How many tokens the sample at this position has.
     pub(crate) fn length(&self, position: u64) -> usize {
         let (_, part, ranges) = self.sample(position);

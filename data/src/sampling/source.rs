@@ -122,9 +122,10 @@ impl Source {
             0 => String::new(),
             count => format!(", like {count} more with up to {longest}"),
         };
+        let cut = if matches!(samples.details, Details::Prompts(..)) { "leave such out" } else { "cut off the ends" };
         Err(Error::invalid(format_args!(
             "{}: line {}: the record has {length} tokens{others}, and the model was made for {max_positions}; give \
-             --seq-length {max_positions} to cut off the ends, or --seq-length {longest} to train past the model's limit",
+             --seq-length {max_positions} to {cut}, or --seq-length {longest} to train past the model's limit",
             origin.file,
             origin.line.unwrap_or_default()
         )))

@@ -27,7 +27,7 @@ pub(super) struct SamplingFlags {
     #[arg(long, value_name = "TOKENS", default_value_t = 128, value_parser = count)]
     max_new_tokens: usize,
 
-    /// 0 takes the likeliest token each time [default: from generation_config.json if that samples, else 0]
+    /// 0 takes the likeliest token each time [default: 0; to sample, that of generation_config.json or 1]
     #[arg(long, value_parser = not_negative)]
     temperature: Option<f64>,
 

@@ -2,8 +2,8 @@
 
 use flatshard_collectives::World;
 use flatshard_data::model::ModelFiles;
-use flatshard_data::{PromptData, StepData, Tokenizer};
-use flatshard_kernels::{Error, Result};
+use flatshard_data::{Data, PromptData, StepData, Tokenizer};
+use flatshard_kernels::{Error, Result, ensure};
 use flatshard_models::{Completion, Grpo, GrpoReport, Prompt, Sampling};
 use serde_json::{Value, json};
 
@@ -19,7 +19,12 @@ pub(super) struct Rewards {
     reference: ReferenceModel,
     sampling: Sampling,
     judge: Judge,
+    /// The steps so far in which no group had two different rewards, until there was one.
+    steps_of_ties: Option<usize>,
 }
+
+/// So many of those at the start get a warning.
+const TIES_TO_WARN_OF: usize = 5;
 
 /// Completions, and their rewards.
 type Judged = (Vec<Completion>, Vec<f64>);
@@ -49,7 +54,7 @@ impl Rewards {
             let start = |command| RewardCommand::start(command, flags.reward_timeout);
             judge.command = flags.reward_command.as_deref().map(start).transpose()?;
         }
-        Ok(Self { world: world.clone(), reference, sampling, judge })
+        Ok(Self { world: world.clone(), reference, sampling, judge, steps_of_ties: Some(0) })
     }
 
     /// `step` is `None` in an evaluation.
@@ -88,6 +93,16 @@ impl Objective for Rewards {
         let length = (mean(tokens) as usize).max(1);
         let forward_passes = 1.0 + f64::from(job.has_reference());
         let truncated = completions.iter().filter(|completion| !completion.has_stopped).count();
+        let are_tied = |group: &[f64]| group.iter().all(|&reward| reward == group[0]);
+        let has_only_ties = rewards.chunks(self.sampling.num_return_sequences).all(are_tied);
+        self.steps_of_ties = self.steps_of_ties.filter(|_| has_only_ties).map(|steps| steps + 1);
+        if self.steps_of_ties == Some(TIES_TO_WARN_OF) && self.world.rank() == 0 {
+            tracing::warn!(
+                "for {TIES_TO_WARN_OF} steps all samples of each group had one reward, so the rewards taught nothing. \
+                 {truncated} of this step's {} were cut short; see them with --completions",
+                completions.len()
+            );
+        }
         let mut metrics = vec![
             Metric { key: "reward", value: reward, is_shown: true },
             Metric { key: "completion_length", value: mean(new_tokens), is_shown: true },
@@ -134,8 +149,11 @@ impl Judge {
                 })?,
             (None, field) => {
                 let field = field.as_deref().unwrap_or_default();
-                let check =
-                    |index: usize| Ok(f64::from(answer::is_right(&texts[index], &expected(prompt_of(index), field)?)));
+                let check = |index: usize| {
+                    let prompt = prompt_of(index);
+                    let expected = expected(&prompt.json, field).map_err(|error| error.context(place_of(prompt)))?;
+                    Ok(f64::from(answer::is_right(&texts[index], &expected)))
+                };
                 samples.clone().map(check).collect::<Result<_>>()?
             }
         };
@@ -157,15 +175,26 @@ fn place_of(prompt: &PromptData) -> String {
     format!("{}{}", prompt.origin.file, line.unwrap_or_default())
 }
 
-/// The answer in a record's `field`. A table's header is read in lower case.
-fn expected(prompt: &PromptData, field: &str) -> Result<String> {
-    let record = &prompt.json["record"];
+/// Finds a record without an answer now, and not when its turn comes.
+pub(crate) fn check_answers(job: &Job, data: &Data) -> Result<()> {
+    let Some(field) = &job.settings.objective.reward_field else { return Ok(()) };
+    ensure!(!job.settings.data.mock_data, "--mock-data has no answers for --reward-field; give --reward-command");
+    let mut all = [&data.train].into_iter().chain(&data.validation);
+    all.try_for_each(|data| data.check_prompts(|prompt| expected(prompt, field).map(drop)))
+}
+
+/// The answer in the `field` of a prompt's record. A table's header is read in lower case.
+fn expected(prompt: &Value, field: &str) -> Result<String> {
+    let record = &prompt["record"];
     match record.get(field).or_else(|| record.get(field.to_lowercase())) {
         Some(Value::String(text)) if !text.trim().is_empty() => Ok(text.clone()),
         Some(value @ (Value::Number(_) | Value::Bool(_))) => Ok(value.to_string()),
-        _ => Err(Error::invalid(format_args!(
-            "{}: the record has no text or number in the field {field} of --reward-field; its fields are {:?}",
-            place_of(prompt),
+        Some(other) => Err(Error::invalid(format_args!(
+            "the field {field} of --reward-field is {:.40}, and must be a text or a number",
+            other.to_string()
+        ))),
+        None => Err(Error::invalid(format_args!(
+            "the record has no field {field} for --reward-field; its fields are {:?}",
             Vec::from_iter(record.as_object().into_iter().flat_map(|fields| fields.keys()).take(12))
         ))),
     }

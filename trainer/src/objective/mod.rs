@@ -17,6 +17,7 @@ use flatshard_kernels::{Error, Result};
 use flatshard_models::LanguageModel;
 
 use self::reference::ReferenceModel;
+pub(crate) use self::grpo::check_answers;
 pub(crate) use self::reference::ReferenceWeights;
 pub(crate) use self::sizes::{FEWEST_AT_ONCE, MOST_AT_ONCE};
 use crate::Job;

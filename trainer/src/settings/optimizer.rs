@@ -38,7 +38,7 @@ pub enum DecayStyle {
 #[derive(Clone, Debug, clap::Args)]
 #[command(next_help_heading = "Optimizer")]
 pub struct OptimizerSettings {
-    /// The highest learning rate [default: 2e-5 to fine-tune, 2e-4 with LoRA, 3e-4 from scratch]
+    /// The highest learning rate [default: 2e-5 to fine-tune, 2e-4 with LoRA, 3e-4 from scratch; a twentieth of the first two under DPO and GRPO]
     #[arg(long, value_parser = not_negative)]
     pub lr: Option<f64>,
 
