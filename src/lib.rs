@@ -97,7 +97,7 @@ pub use flatshard_fsdp::{
     Lane, LrSchedule, MainGrad, Matrices, MemoryKind, MeshAxis, MicroBatch, ModelSpec, Muon, Needs, Offload, Optimizer,
     Options, OuterStrategy, ParamId, ParamSpec, Pending, Perturbation, Plan, Precision, ProcessGroup, Report,
     SaveOptions, SavedCheckpoint, SavedTensor, Sgd, Shard, StateInit, Step, Strategy, StreamedWeight, Transport, Unit,
-    UnitId, Visit, Wire,
+    UnitId, Visit, Wire, WsdDecay,
 };
 pub use flatshard_kernels::{
     DType, Device, Error, ErrorKind, MemoryUse, Operand, Result, Scalar, Stream, Tensor, View, Write, bf16, f16,

@@ -14,11 +14,12 @@ use crate::model::{BUILTIN_TEXT, ModelFiles};
 use crate::sampling::config::SamplingConfig;
 use crate::sampling::dataset::Dataset;
 use crate::sampling::first_release::CountedPosition;
+use crate::sampling::megatron::MegatronOrder;
 use crate::sampling::part::ReadOptions;
 use crate::sampling::position::DataPosition;
 use crate::sampling::resume::Request;
 use crate::sampling::source::Source;
-use crate::settings::DataSettings;
+use crate::settings::{DataSettings, SampleOrder};
 
 /// All but the files that decides a run's samples.
 #[derive(Clone, Copy)]
@@ -35,6 +36,8 @@ pub struct DataOptions<'a> {
     pub max_positions: usize,
     /// Decides the order.
     pub seed: u64,
+    /// The samples of the whole run, if they are known. Only Megatron's order depends on them.
+    pub planned_samples: Option<u64>,
     /// Asked now and then while text is tokenised. Its error ends that.
     pub check: fn() -> Result<()>,
 }
@@ -71,6 +74,8 @@ pub enum Start<'a> {
     Saved(&'a DataPosition, u64),
     /// The same, in a checkpoint of version 0.1.0.
     Counted(&'a CountedPosition, u64),
+    /// Where a new run would be after so many samples, which another program took.
+    Imported(u64),
 }
 
 impl Start<'_> {
@@ -78,7 +83,7 @@ impl Start<'_> {
     pub fn samples(self) -> u64 {
         match self {
             Self::Fresh => 0,
-            Self::Saved(_, samples) | Self::Counted(_, samples) => samples,
+            Self::Saved(_, samples) | Self::Counted(_, samples) | Self::Imported(samples) => samples,
         }
     }
 }
@@ -92,7 +97,7 @@ impl Data {
 
     /// Opens `inputs`, and tokenises what is not yet in the cache.
     pub fn open_at(start: Start, inputs: &Inputs, options: DataOptions) -> Result<Self> {
-        let DataOptions { settings, kind, model, vocab_size, max_positions, seed, check } = options;
+        let DataOptions { settings, kind, model, vocab_size, max_positions, seed, check, .. } = options;
         let seq_length = settings.seq_length(max_positions);
         let reading = ReadOptions { kind, ..reading(settings, model, vocab_size)? };
         let cache = Cache::new(settings.cache_folder(), model, settings, kind, check);
@@ -126,21 +131,36 @@ impl Data {
             }
         }
 
-        let samples = start.samples();
+        let samples = if matches!(start, Start::Imported(_)) { 0 } else { start.samples() };
         let allow_changed_data = settings.allow_changed_data;
         let request = Request { sources: &sources, sampling, split: settings.shares(), samples, allow_changed_data };
         let mut changes = Vec::new();
         let position = match start {
-            Start::Fresh => &DataPosition::empty(sampling, settings.shares()),
+            Start::Fresh | Start::Imported(_) => &DataPosition::empty(sampling, settings.shares()),
             Start::Saved(position, _) => position,
             Start::Counted(counted, _) => &convert(counted, settings, &sources, &request, &mut changes)?,
         };
         let earlier = position;
-        let position = earlier.resumed(&request, &mut changes)?;
+        let mut position = earlier.resumed(&request, &mut changes)?;
+        let megatron = match settings.sample_order {
+            SampleOrder::Megatron => Some(MegatronOrder::new(&sources, &mut position, options)?),
+            SampleOrder::Flatshard => {
+                position.megatron = None;
+                None
+            }
+        };
+        if samples > 0 && position.megatron != earlier.megatron {
+            ensure!(
+                allow_changed_data,
+                "Megatron's order cannot tell what is done once --sample-order, the data, its weights, --seq-length or --seed \
+                 changes, so samples may come again; keep them as they were, or add --allow-changed-data"
+            );
+            changes.push("the order of samples is another, so some may come again".to_owned());
+        }
         let has_edits = position.has_edits_since(earlier);
         let validation_files = inputs.validation_id().unwrap_or_else(|| position.held_out_id());
         let validation_id = digest(&(validation_files, seq_length, sampling.keeps_whole, settings.pack, reading));
-        let train = Dataset::training(sources.clone(), position, reading)?;
+        let train = Dataset::training(sources.clone(), position, reading)?.in_order(megatron);
 
         let validation = if validation_sources.is_empty() {
             train.held_out()

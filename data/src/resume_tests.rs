@@ -70,6 +70,7 @@ fn open(folder: &Path, files: usize, leg: &Leg, start: Start) -> Data {
         vocab_size: 257,
         max_positions: 128,
         seed: leg.seed,
+        planned_samples: None,
         check: || Ok(()),
     };
     Data::open_at(start, &inputs, options).unwrap()

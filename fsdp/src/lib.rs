@@ -31,7 +31,7 @@ pub use engine::{
     StreamedWeight, Unit, lineage,
 };
 pub use ids::{ActivationId, ParamId, UnitId};
-pub use lr_schedule::{LrSchedule, rate_between_steps, with_fractional_iters};
+pub use lr_schedule::{LrSchedule, WsdDecay, rate_between_steps, with_fractional_iters};
 pub use optimizer::{AdamW, Ema, Matrices, Muon, Needs, Optimizer, Sgd, Shard, StateInit};
 pub use options::{Keep, Offload, Options, OuterStrategy, Precision, Strategy, Transport, Wire, chosen_precision};
 pub use plan::{MemoryKind, Plan};

@@ -10,6 +10,22 @@ enum Decay {
     Constant,
     Linear,
     Cosine,
+    /// In so many steps at the end.
+    Wsd(f64, WsdDecay),
+}
+
+/// How the rate falls at the end of [`LrSchedule::wsd`], after the share x of that stretch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum WsdDecay {
+    /// `2 · 0.5ˣ - 1`, which is Megatron's default.
+    Exponential,
+    /// `1 - x`
+    Linear,
+    /// Along half a cosine.
+    Cosine,
+    /// `1 - √x`
+    MinusSqrt,
 }
 
 /// A linear warm-up from 0, then a decay that ends at a minimum: Megatron's and Transformers' schedules.
@@ -48,6 +64,11 @@ impl LrSchedule {
         Self { decay: Decay::Cosine, ..Self::linear(lr, decay_iters) }
     }
 
+    /// Warm-up, stable, decay: it stays at `lr` until the last `wsd_decay_iters` of the `decay_iters` steps.
+    pub fn wsd(lr: f64, decay_iters: u64, wsd_decay_iters: u64, style: WsdDecay) -> Self {
+        Self { decay: Decay::Wsd(wsd_decay_iters as f64, style), ..Self::linear(lr, decay_iters) }
+    }
+
     /// Rises from 0 during this many steps first. The default is none.
     pub fn warmup_iters(self, steps: u64) -> Self {
         Self { warmup_iters: steps as f64, ..self }
@@ -73,8 +94,9 @@ impl LrSchedule {
 }
 
 /// `schedule` with ends that need not be whole steps, as in a run that is counted in samples.
-pub fn with_fractional_iters(schedule: LrSchedule, warmup_iters: f64, decay_iters: f64) -> LrSchedule {
-    LrSchedule { warmup_iters, decay_iters, ..schedule }
+pub fn with_fractional_iters(schedule: LrSchedule, warmup_iters: f64, decay_iters: f64, wsd_iters: f64) -> LrSchedule {
+    let decay = if let Decay::Wsd(_, style) = schedule.decay { Decay::Wsd(wsd_iters, style) } else { schedule.decay };
+    LrSchedule { warmup_iters, decay_iters, decay, ..schedule }
 }
 
 /// The rate after `done` steps, which need not be whole. The caller has checked the settings.
@@ -83,11 +105,14 @@ pub fn rate_between_steps(schedule: &LrSchedule, done: f64) -> f64 {
     if done < warmup_iters {
         return lr * done / warmup_iters;
     }
-    let decayed = ((done - warmup_iters) / (decay_iters - warmup_iters)).min(1.0);
+    let start = if let Decay::Wsd(iters, _) = decay { decay_iters - iters } else { warmup_iters };
+    let decayed = if done >= decay_iters { 1.0 } else { ((done - start) / (decay_iters - start)).max(0.0) };
     let left = match decay {
         Decay::Constant => 1.0,
-        Decay::Linear => 1.0 - decayed,
-        Decay::Cosine => (1.0 + (PI * decayed).cos()) / 2.0,
+        Decay::Linear | Decay::Wsd(_, WsdDecay::Linear) => 1.0 - decayed,
+        Decay::Cosine | Decay::Wsd(_, WsdDecay::Cosine) => (1.0 + (PI * decayed).cos()) / 2.0,
+        Decay::Wsd(_, WsdDecay::Exponential) => 2.0 * 0.5f64.powf(decayed) - 1.0,
+        Decay::Wsd(_, WsdDecay::MinusSqrt) => 1.0 - decayed.sqrt(),
     };
     min_lr + (lr - min_lr) * left
 }

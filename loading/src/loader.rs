@@ -117,6 +117,7 @@ impl DataFiles {
             vocab_size: *vocab_size,
             max_positions: *max_positions,
             seed: builder.seed,
+            planned_samples: None,
             check: || Ok(()),
         };
         let data = while_busy(world, "tokenising the data", || Data::open_at(start, inputs, options));

@@ -72,6 +72,17 @@ impl Config {
         self
     }
 
+    /// Gives the z-loss of any routers this coefficient. It is 0 otherwise.
+    #[must_use]
+    pub fn router_z_loss(mut self, coefficient: f32) -> Self {
+        for block in &mut self.model.decoder.blocks {
+            if let FeedForward::Experts(experts) = &mut block.feed_forward {
+                experts.z_loss = coefficient;
+            }
+        }
+        self
+    }
+
     /// The mixture of its blocks, if they have one.
     pub fn experts(&self) -> Option<&Experts> {
         self.decoder().blocks.iter().find_map(|block| match &block.feed_forward {

@@ -6,10 +6,12 @@ use std::path::{Path, PathBuf};
 
 use clap::error::{ContextKind, ErrorKind};
 use clap::parser::ValueSource;
-use clap::{Arg, ArgMatches, Command};
+use clap::{Arg, ArgAction, ArgMatches, Command};
 use flatshard_kernels::{Error, Result};
 use flatshard_trainer::settings::excludes;
 use toml::de::{DeTable, DeValue};
+
+use super::megatron;
 
 const ID: &str = "config_file";
 
@@ -25,8 +27,11 @@ pub(super) struct ConfigFile {
 /// from it get the same settings, whatever happens to the file.
 pub(super) fn expand(mut root: Command, arguments: Vec<OsString>) -> Result<Vec<OsString>> {
     // clap itself reports what is wrong with the command line, once the file's flags are in it.
-    let Ok(matches) = root.clone().ignore_errors(true).try_get_matches_from(&arguments) else { return Ok(arguments) };
+    let lenient = root.clone().ignore_errors(true);
     root.build();
+    let Ok(matches) = lenient.try_get_matches_from(megatron::without_known(&root, &arguments)) else {
+        return Ok(arguments);
+    };
     let mut command = &root;
     let mut matches = &matches;
     let mut path = vec![arguments[0].clone()];
@@ -45,7 +50,8 @@ pub(super) fn expand(mut root: Command, arguments: Vec<OsString>) -> Result<Vec<
         return Err(Error::invalid("--config is given twice; put all settings in one file"));
     }
     let text = flatshard_data::text::read_text(file)?;
-    let flags = Reader { root: &root, command, given: matches, file, text: &text }.flags(path)?;
+    let flags =
+        Reader { root: &root, command, given: matches, arguments: &arguments, file, text: &text }.flags(path)?;
     Ok([&arguments[..at], &flags, after].concat())
 }
 
@@ -53,6 +59,7 @@ struct Reader<'a> {
     root: &'a Command,
     command: &'a Command,
     given: &'a ArgMatches,
+    arguments: &'a [OsString],
     file: &'a Path,
     text: &'a str,
 }
@@ -97,6 +104,11 @@ impl Reader<'_> {
                 if train.is_some_and(|train| train.get_arguments().any(names)) {
                     continue;
                 }
+                if megatron::knows(&name) {
+                    let own = self.of_megatron(&name, value);
+                    flags.extend(own.map_err(|expected| error(format!("{} must be {expected}", key.get_ref())))?);
+                    continue;
+                }
                 return Err(error(self.unknown(&line, &name)));
             };
             if seen.contains(&arg.get_id()) {
@@ -116,6 +128,16 @@ impl Reader<'_> {
             }
         }
         Ok(flags)
+    }
+
+    /// A setting that clap never sees, unless the command line has it too.
+    fn of_megatron(&self, name: &str, value: &DeValue<'_>) -> Result<Vec<OsString>, &'static str> {
+        let flag = format!("--{name}");
+        if self.arguments.iter().any(|word| word.to_string_lossy().split('=').next() == Some(&flag)) {
+            return Ok(Vec::new());
+        }
+        let action = if matches!(value, DeValue::Boolean(_)) { ArgAction::SetTrue } else { ArgAction::Append };
+        spell(&Arg::new(ID).action(action), name, value)
     }
 
     /// Whether the command line has this flag, or one that excludes it, as `--epochs` does `--train-iters`.
@@ -158,7 +180,7 @@ fn spell(arg: &Arg, name: &str, value: &DeValue<'_>) -> Result<Vec<OsString>, &'
         }
         DeValue::Boolean(on) if arg.is_require_equals_set() => Ok(vec![format!("--{name}={on}").into()]),
         _ if !arg.get_action().takes_values() || arg.is_require_equals_set() => Err("true or false"),
-        DeValue::Array(values) if matches!(arg.get_action(), clap::ArgAction::Append) => {
+        DeValue::Array(values) if matches!(arg.get_action(), ArgAction::Append) => {
             values.iter().map(|value| one(value.get_ref())).collect()
         }
         DeValue::Array(_) => Err("one value, not a list"),

@@ -8,6 +8,7 @@ mod eval;
 mod generate;
 mod launch;
 mod log;
+mod megatron;
 pub(crate) mod output;
 mod plan;
 mod stress;
@@ -17,7 +18,7 @@ use std::io::Write;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
-use flatshard_collectives::{set_variable_before_threads, signals};
+use flatshard_collectives::{Launcher, set_variable_before_threads, signals};
 use flatshard_kernels::{Result, cuda, printable};
 use tracing::level_filters::LevelFilter;
 
@@ -52,7 +53,7 @@ enum Command {
     Doctor(doctor::Args),
     /// Test overlap and fusion on this machine: random models under random delays, against an unsharded reference
     Stress(stress::Args),
-    /// Inspect, verify or export a checkpoint, without a GPU
+    /// Inspect, export, import, average or compare checkpoints, without a GPU
     #[command(subcommand)]
     Checkpoint(checkpoint::Command),
     /// Print a script that completes commands and flags in a shell
@@ -65,6 +66,7 @@ enum Command {
 
 pub(crate) fn run() -> Result<ExitCode> {
     let arguments = config_file::expand(Cli::command(), std::env::args_os().collect())?;
+    let megatron::Translation { arguments, notes } = megatron::translate(Cli::command(), arguments)?;
     let cli = match Cli::try_parse_from(&arguments) {
         Ok(cli) => cli,
         // clap repeats a bad argument as it is, and a shell pattern can make one of any file's name.
@@ -75,6 +77,10 @@ pub(crate) fn run() -> Result<ExitCode> {
         Err(error) => error.exit(),
     };
     log::start(cli.log_level);
+    // Under another launcher, each rank has read the same flags.
+    if Launcher::detect().ok().flatten().is_none_or(|launcher| launcher.rank() == 0) {
+        notes.iter().for_each(|note| tracing::info!("{note}"));
+    }
     prepare_process();
     match cli.command {
         Command::Train(args) => train::run(&args, &arguments[1..]),
@@ -133,6 +139,7 @@ mod tests {
         let commands: Vec<_> = pages.flat_map(|path| commands(&fs::read_to_string(path).unwrap())).collect();
         assert!(commands.len() > 30);
         for words in commands {
+            let words = megatron::translate(Cli::command(), words.iter().map(Into::into).collect()).unwrap().arguments;
             assert_eq!(Cli::try_parse_from(&words).err().map(|error| error.to_string()), None, "{words:?}");
         }
     }

@@ -248,7 +248,10 @@ fn a_reward_command_that_fails_ends_the_run_after_a_save() {
         assert!(error.contains(cause) && folder.steps(&format!("run{number}")) == [1], "{error}");
     }
     assert!(folder.refusal(&format!("{GRPO} --no-save --reward-field solution")).contains("[\"prompt\", \"answer\"]"));
-    folder.write("prompts.jsonl", "{\"prompt\": \"a\", \"answer\": 1}\n".repeat(50) + r#"{"prompt": "b", "answer": null}"#);
+    folder.write(
+        "prompts.jsonl",
+        "{\"prompt\": \"a\", \"answer\": 1}\n".repeat(50) + r#"{"prompt": "b", "answer": null}"#,
+    );
     let late = folder.refusal(&format!("{GRPO} --no-save --reward-field answer --no-shuffle --train-iters 1"));
     assert!(late.contains("line 51: the field answer of --reward-field is null"), "{late}");
     assert!(folder.refusal("train --reward-field answer").contains("without --objective grpo"));

@@ -71,7 +71,9 @@ fn measure(setup: &EvalSetup, world: &World) -> Result<Losses> {
     let precision = job.precision();
     tracing::info!("evaluating {origin} on {}, in {precision}", counted(validation.samples(), job.objective().unit()));
     if job.objective() == ObjectiveKind::Dpo && weights.checkpoint.is_none() && weights.adapter.is_none() {
-        tracing::info!("this model is its own reference, so all margins are 0; --load measures a run against its start");
+        tracing::info!(
+            "this model is its own reference, so all margins are 0; --load measures a run against its start"
+        );
     }
     if job.settings.engine.pretend_world.is_some() {
         tracing::info!("simulation: only rank 0 runs, and the losses mean nothing");

@@ -2,7 +2,7 @@
 
 use flatshard_checkpoints::hf::{Lora, lora};
 use flatshard_data::{Data, GPU_TILE_ROWS, MicroBatchData, Share, room};
-use flatshard_fsdp::{AdamW, Builder, Fsdp, ModelSpec, Muon, Optimizer, Options, Plan, Precision, Sgd};
+use flatshard_fsdp::{AdamW, Builder, Fsdp, ModelSpec, Muon, Optimizer, Options, ParamSpec, Plan, Precision, Sgd};
 use flatshard_kernels::{DType, Result, ensure};
 use flatshard_models::{Blueprint, Config, ModelOptions};
 
@@ -151,7 +151,7 @@ impl Job {
     /// Samples in a step. Its default does not depend on the mesh.
     pub fn global_batch_size(&self) -> usize {
         let micro = self.plain_micro_batch_size();
-        self.settings.run.global_batch_size.unwrap_or(micro * self.ranks.max(8_usize.div_ceil(micro)))
+        self.settings.given_batch_size().unwrap_or(micro * self.ranks.max(8_usize.div_ceil(micro)))
     }
 
     /// The most micro-batches that a rank has in a step of full samples.
@@ -245,11 +245,11 @@ impl Job {
     /// Declares the model.
     pub fn declare(&self) -> Result<(ModelSpec, Blueprint)> {
         let Settings { engine, run, .. } = &self.settings;
-        let uses_experts =
-            engine.expert_model_parallel_size > 1 || run.moe_aux_loss_coeff.is_some_and(|value| value > 0.0);
+        let uses_experts = engine.expert_model_parallel_size > 1
+            || [run.moe_aux_loss_coeff, run.moe_z_loss_coeff].iter().flatten().any(|&value| value > 0.0);
         ensure!(
             !uses_experts || self.config.experts().is_some(),
-            "this {} model has no experts; leave out --expert-model-parallel-size and --moe-aux-loss-coeff",
+            "this {} model has no experts; leave out --expert-model-parallel-size and the --moe flags",
             self.config.model_type()
         );
         let mut options = self
@@ -282,13 +282,19 @@ impl Job {
             .pad_widths(self.on_gpu)
     }
 
+    /// The embedding and the head, but no table of positions.
+    pub(crate) fn token_tables<'a>(&self, spec: &'a ModelSpec) -> impl Iterator<Item = &'a ParamSpec> + use<'a> {
+        let vocab_size = self.config.vocab_size();
+        let is_table = move |param: &&ParamSpec| param.is_embedding_or_output() && param.shape()[0] == vocab_size;
+        spec.params().filter(is_table).filter(|param| !param.name().ends_with("wpe.weight"))
+    }
+
     fn check_new_tokens_train(&self, spec: &ModelSpec) -> Result<()> {
         let vocab_size = self.config.vocab_size();
         let Some(adapters) = self.lora.as_ref().filter(|_| self.grown_from.is_some_and(|old| old < vocab_size)) else {
             return Ok(());
         };
-        let tables = spec.params().filter(|param| param.is_embedding_or_output() && param.shape()[0] == vocab_size);
-        let frozen = tables.filter(|param| lora::is_base(adapters, param.name()));
+        let frozen = self.token_tables(spec).filter(|param| lora::is_base(adapters, param.name()));
         let modules = Vec::from_iter(frozen.filter_map(|param| param.name().rsplit('.').nth(1)));
         ensure!(
             modules.is_empty(),
@@ -308,6 +314,9 @@ impl Job {
         }
         if let Some(coefficient) = self.settings.run.moe_aux_loss_coeff {
             config = config.balance_loss(coefficient as f32);
+        }
+        if let Some(coefficient) = self.settings.run.moe_z_loss_coeff {
+            config = config.router_z_loss(coefficient as f32);
         }
         // A model is compared with itself there, which dropout would blur.
         if self.objective() != ObjectiveKind::Sft {

@@ -2,6 +2,7 @@
 //!
 //! Only what the `flatshard` crate re-exports is stable.
 
+mod batch_sizes;
 mod estimate;
 mod eval;
 mod generate;

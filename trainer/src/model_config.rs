@@ -35,6 +35,7 @@ pub fn data_options<'a>(settings: &'a Settings, model: &'a ModelFiles) -> Result
         vocab_size: config.vocab_size(),
         max_positions: config.max_positions(),
         seed: settings.run.seed,
+        planned_samples: settings.planned_samples(),
         check: signals::check,
     })
 }

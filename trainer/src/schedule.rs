@@ -3,13 +3,14 @@
 use std::ops::{Range, RangeInclusive};
 
 use flatshard_data::{Data, Dataset, MAX_STEP_TOKENS, round_up};
-use flatshard_fsdp::{LrSchedule, rate_between_steps, with_fractional_iters};
+use flatshard_fsdp::{LrSchedule, WsdDecay, rate_between_steps, with_fractional_iters};
 use flatshard_kernels::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use crate::Job;
+use crate::batch_sizes::BatchSizes;
 use crate::job::Length;
-use crate::settings::DecayStyle;
+use crate::settings::{DecayStyle, WsdDecayStyle};
 
 /// How far a run has come.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -49,9 +50,11 @@ pub struct TrainSchedule {
     pub train_iters: u64,
     /// The learning rate.
     pub lr_schedule: LrSchedule,
+    /// That of the embedding and the head, if they have their own.
+    decoupled_schedule: Option<LrSchedule>,
     pub(crate) scheduler_state: SchedulerState,
     start: Position,
-    global_batch_size: u64,
+    pub(crate) batch_sizes: BatchSizes,
     /// The last step stops at this many samples of the run.
     last_sample: u64,
     /// The samples that the schedule counts as done at the start, unless it counts steps.
@@ -64,18 +67,26 @@ impl TrainSchedule {
     pub(crate) fn new(job: &Job, data: &Data, start: Position, earlier: Option<SchedulerState>) -> Result<Self> {
         let has_edits = data.has_edits;
         let data = &data.train;
-        let tokens = job.global_batch_size().div_ceil(job.data_parallel_size()).saturating_mul(job.seq_length());
+        let batch_sizes = BatchSizes::of(job)?;
+        let tokens =
+            (batch_sizes.largest() as usize).div_ceil(job.data_parallel_size()).saturating_mul(job.seq_length());
         ensure!(
             tokens <= MAX_STEP_TOKENS,
             "a step has {tokens} tokens for each rank, and the most is {MAX_STEP_TOKENS}; lower --global-batch-size"
         );
-        let global_batch_size = job.global_batch_size() as u64;
+        let flags = &job.settings.optimizer;
         let mut scheduler_state = scheduler_state(job, data, earlier);
         if has_edits {
             scheduler_state.epochs_repeated = data.epochs_lost(start.samples, scheduler_state.epochs_done);
         }
         let (samples_done, samples_left, schedule_steps) = match job.length() {
-            Length::Steps(steps) => (None, steps.saturating_sub(start.step) * global_batch_size, steps as f64),
+            Length::Steps(steps) => {
+                let in_samples = [flags.lr_warmup_samples, flags.lr_decay_samples, flags.lr_wsd_decay_samples];
+                // Megatron's rate always goes by the samples, and a step of its schedule is a full batch.
+                let goes_by_samples = !batch_sizes.is_constant() || in_samples.iter().any(Option::is_some);
+                let left = batch_sizes.samples_after(start, steps) - start.samples;
+                (goes_by_samples.then_some(start.samples), left, steps as f64)
+            }
             Length::Samples(samples) => (
                 Some(start.samples),
                 samples.saturating_sub(start.samples),
@@ -92,13 +103,24 @@ impl TrainSchedule {
                 )
             }
         };
+        let last_sample = start.samples.saturating_add(samples_left);
+        let with_rates = |flag, lr, min_lr| {
+            ensure!(min_lr <= lr, "--{flag}min-lr {min_lr} is above --{flag}lr {lr}");
+            lr_schedule(job, [lr, min_lr], schedule_steps, scheduler_state.samples_per_step)
+        };
+        ensure!(
+            flags.decoupled_min_lr.is_none() || flags.decoupled_lr.is_some(),
+            "--decoupled-min-lr needs --decoupled-lr"
+        );
+        let decoupled = |lr| with_rates("decoupled-", lr, flags.decoupled_min_lr.unwrap_or(flags.min_lr));
         Ok(Self {
-            train_iters: start.step.saturating_add(samples_left.div_ceil(global_batch_size)),
-            lr_schedule: lr_schedule(job, schedule_steps)?,
+            train_iters: batch_sizes.walk(start, Position { step: u64::MAX, samples: last_sample }).step,
+            lr_schedule: with_rates("", job.lr(), flags.min_lr)?,
+            decoupled_schedule: flags.decoupled_lr.map(decoupled).transpose()?,
             scheduler_state,
             start,
-            global_batch_size,
-            last_sample: start.samples.saturating_add(samples_left),
+            batch_sizes,
+            last_sample,
             samples_done,
             skipped: job.settings.run.iterations_to_skip.clone(),
         })
@@ -106,21 +128,28 @@ impl TrainSchedule {
 
     /// Which of the run's samples a step takes, for any step after the start.
     pub fn samples(&self, step: u64) -> Range<u64> {
-        let after = |step: u64| {
-            self.start.samples.saturating_add((step - self.start.step).saturating_mul(self.global_batch_size))
-        };
+        let after = |step: u64| self.batch_sizes.samples_after(self.start, step);
         after(step - 1)..if step == self.train_iters { self.last_sample } else { after(step) }
     }
 
     /// The learning rate of such a step.
     pub fn rate(&self, step: u64) -> f64 {
-        let done = match self.samples_done {
+        rate_between_steps(&self.lr_schedule, self.done_before(step))
+    }
+
+    /// That of `--decoupled-lr`.
+    pub(crate) fn decoupled_rate(&self, step: u64) -> Option<f64> {
+        self.decoupled_schedule.map(|schedule| rate_between_steps(&schedule, self.done_before(step)))
+    }
+
+    /// In steps of the schedule.
+    fn done_before(&self, step: u64) -> f64 {
+        match self.samples_done {
             None => (step - 1) as f64,
             Some(done) => {
                 (done + self.samples(step).start - self.start.samples) as f64 / self.scheduler_state.samples_per_step
             }
-        };
-        rate_between_steps(&self.lr_schedule, done)
+        }
     }
 
     /// Whether `--iterations-to-skip` names the step.
@@ -148,20 +177,35 @@ fn scheduler_state(job: &Job, data: &Dataset, earlier: Option<SchedulerState>) -
     SchedulerState { samples_per_step, ..own }
 }
 
-fn lr_schedule(job: &Job, run_steps: f64) -> Result<LrSchedule> {
+fn lr_schedule(job: &Job, [lr, min_lr]: [f64; 2], run_steps: f64, samples_per_step: f64) -> Result<LrSchedule> {
     let flags = &job.settings.optimizer;
-    let decay_iters = flags.lr_decay_iters.map_or(run_steps, |steps| steps as f64);
-    let warmup_iters = flags.lr_warmup_iters.map_or(job.warmup_fraction() * decay_iters, |steps| steps as f64);
-    ensure!(flags.min_lr <= job.lr(), "--min-lr {} is above --lr {}", flags.min_lr, job.lr());
+    let steps = |iters: Option<u64>, samples: Option<u64>| {
+        iters.map(|iters| iters as f64).or(samples.map(|samples| samples as f64 / samples_per_step))
+    };
+    let decay_iters =
+        steps(flags.lr_decay_iters.map(|iters| iters as u64), flags.lr_decay_samples).unwrap_or(run_steps);
+    let warmup_iters =
+        steps(flags.lr_warmup_iters, flags.lr_warmup_samples).unwrap_or(job.warmup_fraction() * decay_iters);
+    let wsd_iters = steps(flags.lr_wsd_decay_iters.map(|iters| iters as u64), flags.lr_wsd_decay_samples);
     ensure!(
         warmup_iters < decay_iters,
         "the warm-up of {warmup_iters} steps must end before the decay, which ends after {decay_iters}; lower \
          --lr-warmup-iters, or give a later --lr-decay-iters"
     );
     let shape = match flags.lr_decay_style {
-        DecayStyle::Constant => LrSchedule::constant(job.lr()),
-        DecayStyle::Linear => LrSchedule::linear(job.lr(), 1),
-        DecayStyle::Cosine => LrSchedule::cosine(job.lr(), 1),
+        DecayStyle::Constant => LrSchedule::constant(lr),
+        DecayStyle::Linear => LrSchedule::linear(lr, 1),
+        DecayStyle::Cosine => LrSchedule::cosine(lr, 1),
+        DecayStyle::Wsd => {
+            ensure!(wsd_iters.is_some(), "--lr-decay-style WSD needs --lr-wsd-decay-iters or --lr-wsd-decay-samples");
+            let style = match flags.lr_wsd_decay_style {
+                WsdDecayStyle::Exponential => WsdDecay::Exponential,
+                WsdDecayStyle::Linear => WsdDecay::Linear,
+                WsdDecayStyle::Cosine => WsdDecay::Cosine,
+                WsdDecayStyle::MinusSqrt => WsdDecay::MinusSqrt,
+            };
+            LrSchedule::wsd(lr, 1, 1, style)
+        }
     };
-    Ok(with_fractional_iters(shape.min_lr(flags.min_lr), warmup_iters, decay_iters))
+    Ok(with_fractional_iters(shape.min_lr(min_lr), warmup_iters, decay_iters, wsd_iters.unwrap_or(0.0)))
 }

@@ -3,7 +3,7 @@
 use flatshard_collectives::World;
 use flatshard_collectives::internal::{WorldAgreement, WorldInternals};
 use flatshard_data::{Share, StepData};
-use flatshard_fsdp::{Fsdp, Precision, Report};
+use flatshard_fsdp::{Fsdp, ParamSpec, Precision, Report};
 use flatshard_kernels::Result;
 use flatshard_models::{Batch, LanguageModel, RoutingReport};
 
@@ -88,6 +88,11 @@ impl Trainer {
         let schedule = &self.setup.schedule;
         let number = self.position.step + 1;
         self.fsdp.set_learning_rate(schedule.rate(number));
+        if let Some(rate) = schedule.decoupled_rate(number) {
+            for table in Vec::from_iter(self.setup.job.token_tables(self.fsdp.spec()).map(ParamSpec::id)) {
+                self.fsdp.set_learning_rate_of(table, rate)?;
+            }
+        }
         let policy = Policy { fsdp: &mut self.fsdp, model: &self.model, job: &self.setup.job };
         let outcome = match self.objective.step(policy, data, number) {
             Ok(Err(halt)) => return Ok(Err(halt)),

@@ -1,8 +1,10 @@
 //! Megatron's indexed datasets: tokens in a `.bin` file, described by an `.idx` file.
 
+use std::ops::Range;
 use std::path::Path;
 
-use flatshard_base::{Error, Result, ensure};
+use flatshard_base::{Error, IoContext, Result, ensure};
+use memmap2::Mmap;
 
 use super::tokens::{self, Integer, Tokens};
 use crate::hashes::Stamp;
@@ -14,6 +16,58 @@ const START: &[u8] = b"MMIDIDX\0\0\x01\0\0\0\0\0\0\0";
 pub(crate) fn open(index: &Path, stamp: Stamp) -> Result<Tokens> {
     let integer = read_index(&tokens::map(index)?, stamp.bytes).map_err(|error| error.context(index.display()))?;
     Tokens::in_file(&index.with_extension("bin"), stamp, 0, integer)
+}
+
+/// Where a token file's documents lie, which Megatron calls sequences.
+pub(crate) struct Documents {
+    index: Mmap,
+    count: u64,
+    token_bytes: u64,
+}
+
+impl Documents {
+    /// Where the lengths start: after the type and the two counts.
+    const HEADER: usize = START.len() + 17;
+
+    pub fn open(name: &Path) -> Result<Self> {
+        let data = name.with_extension("bin");
+        let data_bytes = std::fs::metadata(&data).to("open", &data)?.len();
+        let index = tokens::map(name)?;
+        let integer = read_index(&index, data_bytes).map_err(|error| error.context(name.display()))?;
+        let count = bytemuck::pod_read_unaligned(&index[START.len() + 1..][..8]);
+        let documents = Self { index, count, token_bytes: integer.bytes as u64 };
+        let mut end = 0;
+        for number in 0..count {
+            let (offset, length) = documents.offset_and_length(number);
+            ensure!(offset == end, "{}: document {number} does not follow the one before it", name.display());
+            end = offset.saturating_add(length * documents.token_bytes);
+        }
+        Ok(documents)
+    }
+
+    pub fn count(&self) -> u64 {
+        self.count
+    }
+
+    /// Tells their lengths from any others.
+    pub fn id(&self) -> u64 {
+        xxhash_rust::xxh3::xxh3_64(&self.index[Self::HEADER..][..4 * self.count as usize])
+    }
+
+    fn offset_and_length(&self, number: u64) -> (u64, u64) {
+        let (lengths, offsets) = self.index[Self::HEADER..].split_at(4 * self.count as usize);
+        let length: u32 = bytemuck::pod_read_unaligned(&lengths[4 * number as usize..][..4]);
+        (bytemuck::pod_read_unaligned(&offsets[8 * number as usize..][..8]), length.into())
+    }
+
+    /// Those of some neighbouring documents.
+    pub fn tokens(&self, documents: Range<u64>) -> Range<u64> {
+        let end_of_first = |count: u64| {
+            let last = count.checked_sub(1).map(|last| self.offset_and_length(last));
+            last.map_or(0, |(offset, length)| offset / self.token_bytes + length)
+        };
+        end_of_first(documents.start)..end_of_first(documents.end)
+    }
 }
 
 /// The type of the tokens, after checking that the sequences end where the `.bin` file does.

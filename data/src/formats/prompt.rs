@@ -23,7 +23,7 @@ pub(super) fn take_prompt(fields: &mut Map<String, Value>) -> Option<Value> {
         return ["prompt", "messages", "conversations"].into_iter().find_map(|name| fields.shift_remove(name));
     };
     let input = fields.get("input").and_then(Value::as_str).filter(|input| !input.is_empty());
-    let content = input.map_or(request.clone(), |input| format!("{request}\n\n{input}"));
+    let content = input.map_or(request.clone(), |input| format!("{request}\n{input}"));
     Some(json!([{ "role": "user", "content": content }]))
 }
 

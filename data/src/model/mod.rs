@@ -89,6 +89,16 @@ impl ModelFiles {
     }
 }
 
+/// Whether a model's name is the text of its config.
+pub fn is_inline_config(name: &str) -> bool {
+    name.starts_with('{')
+}
+
+fn has_steps(folder: &Path) -> bool {
+    let mut entries = std::fs::read_dir(folder).into_iter().flatten().flatten();
+    entries.any(|entry| entry.file_name().as_encoded_bytes().starts_with(b"step-"))
+}
+
 /// A model's files, and the way to its weights.
 #[derive(Debug)]
 pub struct ModelSource {
@@ -98,9 +108,17 @@ pub struct ModelSource {
 }
 
 impl ModelSource {
-    /// Opens a model folder, a hub name at `revision`, or a bare config, which takes the tokenizer beside it.
+    /// Opens a model folder, a hub name at `revision`, a config's text, or a bare config, which takes the tokenizer beside it.
     /// No weights are downloaded yet.
     pub fn open(name: &str, revision: &str) -> Result<Self> {
+        if is_inline_config(name) {
+            let texts = [(CONFIG.to_owned(), name.to_owned())].into();
+            return Ok(Self::from_files(ModelFiles {
+                origin: "the command line".into(),
+                texts,
+                ..ModelFiles::default()
+            }));
+        }
         let path = Path::new(name);
         let mut files = ModelFiles { origin: name.to_owned(), ..ModelFiles::default() };
         let bare = path.is_file();
@@ -114,6 +132,10 @@ impl ModelSource {
                 "{name} holds only adapters; give it to --adapter, and the model that they belong on to --model"
             );
             files.add(&place, &[CONFIG])?;
+            ensure!(
+                files.text(CONFIG).is_some() || !has_steps(path),
+                "{name} is a run's folder; --pretrained-checkpoint starts from its weights, and --load goes on with it"
+            );
         }
         files.add(&place, &[GENERATION_CONFIG])?;
         files.add(&place, &TOKENIZER_FILES)?;

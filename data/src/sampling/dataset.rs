@@ -6,6 +6,7 @@ use std::sync::Arc;
 use flatshard_base::{Error, Result, ensure};
 
 use super::epoch::Epoch;
+use super::megatron::MegatronOrder;
 use super::order::{Blend, Shuffle, mix};
 use super::part::{Content, Origin, Part, ReadOptions};
 use super::position::{DataPosition, Track};
@@ -55,6 +56,8 @@ pub struct Dataset {
     epochs: Arc<[Epochs]>,
     start: Arc<DataPosition>,
     blend: Blend,
+    /// What replaces the epochs' and the blend's order.
+    megatron: Option<Arc<MegatronOrder>>,
     reading: ReadOptions,
 }
 
@@ -72,6 +75,10 @@ impl Dataset {
             );
         }
         Ok(data)
+    }
+
+    pub(crate) fn in_order(self, megatron: Option<MegatronOrder>) -> Self {
+        Self { megatron: megatron.map(Arc::new), ..self }
     }
 
     /// The samples that this data holds out for validation, if there are any.
@@ -114,7 +121,7 @@ impl Dataset {
         }
         let is_of_first_release = start.blend_start == 0 && start.sources.iter().all(|source| source.uniform);
         let blend = if is_of_first_release { Blend::in_listed_order(weights) } else { Blend::new(weights) };
-        Self { sources, epochs: epochs.into(), start: Arc::new(start), blend, reading }
+        Self { sources, epochs: epochs.into(), start: Arc::new(start), blend, megatron: None, reading }
     }
 
     /// Tells its samples and their order from any others, wherever its files lie.
@@ -170,10 +177,12 @@ impl Dataset {
     pub fn read(&self, positions: impl IntoIterator<Item = u64>) -> Result<MicroBatchData> {
         let mut batch = MicroBatchData::default();
         for position in positions {
-            let (_, part, ranges) = self.sample(position);
             let first = batch.tokens.len();
-            for units in ranges {
-                part.read(units, self.start.sampling, &self.reading, &mut batch)?;
+            if let Some((_, part, stretches)) = self.megatron_sample(position) {
+                part.read_joined(stretches, &self.reading, &mut batch)?;
+            } else {
+                let (_, part, mut ranges) = self.sample(position);
+                ranges.try_for_each(|units| part.read(units, self.start.sampling, &self.reading, &mut batch))?;
             }
             batch.number_spans(first, position);
         }
@@ -202,7 +211,8 @@ impl Dataset {
 
     /// Hands the [`PromptData::json`] of each prompt in its files to `check`, whose error gets the prompt's place.
     pub fn check_prompts(&self, check: impl Fn(&serde_json::Value) -> Result<()>) -> Result<()> {
-        for (source, part) in self.sources.iter().flat_map(|source| source.parts.iter().map(move |part| (source, part))) {
+        for (source, part) in self.sources.iter().flat_map(|source| source.parts.iter().map(move |part| (source, part)))
+        {
             let Content::Samples(samples) = &part.content else { continue };
             for (unit, json) in part.units().map_while(|unit| Some((unit, samples.json(unit)?))) {
                 let checked = serde_json::from_slice(json).map_err(Error::invalid).and_then(|json| check(&json));
@@ -217,6 +227,9 @@ impl Dataset {
 
     /// How many tokens the sample at this position has.
     pub(crate) fn length(&self, position: u64) -> usize {
+        if self.megatron.is_some() {
+            return self.start.sampling.seq_length;
+        }
         let (_, part, ranges) = self.sample(position);
         ranges.map(|units| part.length(units, self.start.sampling)).sum::<u64>() as usize
     }
@@ -236,6 +249,9 @@ impl Dataset {
 
     /// Where the sample at this position of the run comes from.
     pub fn origins(&self, position: u64) -> Vec<Origin> {
+        if let Some((source, part, stretches)) = self.megatron_sample(position) {
+            return stretches.into_iter().flat_map(|tokens| part.origins(tokens, &source.paths)).collect();
+        }
         let (source, part, ranges) = self.sample(position);
         ranges.flat_map(|units| part.origins(units, &source.paths)).collect()
     }
@@ -243,6 +259,9 @@ impl Dataset {
     /// What a checkpoint holds of the data, after this many samples of the run.
     pub fn position(&self, samples: u64) -> DataPosition {
         let mut position = DataPosition::clone(&self.start);
+        if self.megatron.is_some() {
+            return position;
+        }
         for (source, taken) in self.taken(samples).enumerate() {
             // An epoch's end counts as its own, so that a file which is added now is still part of it.
             let place = match taken.checked_sub(1).map(|last| self.place(source, last)) {
@@ -269,6 +288,11 @@ impl Dataset {
     fn taken(&self, position: u64) -> impl Iterator<Item = u64> {
         let in_blend = self.blend.supplied(position - self.start.blend_start).into_iter();
         in_blend.zip(&self.start.sources).map(|(samples, source)| source.taken_at_blend_start + samples)
+    }
+
+    fn megatron_sample(&self, position: u64) -> Option<(&Source, &Part, Vec<Range<u64>>)> {
+        let (source, part, stretches) = self.megatron.as_ref()?.sample(position);
+        Some((&self.sources[source], &self.sources[source].parts[part], stretches))
     }
 
     fn sample(&self, position: u64) -> (&Source, &Part, impl Iterator<Item = Range<u64>>) {

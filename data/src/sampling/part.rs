@@ -62,6 +62,13 @@ pub(crate) struct ReadOptions {
     pub kind: RecordKind,
 }
 
+impl ReadOptions {
+    fn push_ready_stream(&self, stream: &[u32], batch: &mut MicroBatchData) {
+        let firsts: Vec<usize> = (1..stream.len()).filter(|&at| Some(stream[at - 1]) == self.end_token).collect();
+        batch.push_stream(stream, &firsts, self.stream_ends);
+    }
+}
+
 /// Where a stretch of a sample comes from.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct Origin {
@@ -164,8 +171,22 @@ impl Part {
                 tokens.take(sampling.seq_length + 1).collect()
             }
         };
-        let firsts: Vec<usize> = (1..stream.len()).filter(|&at| Some(stream[at - 1]) == reading.end_token).collect();
-        batch.push_stream(&stream, &firsts, reading.stream_ends);
+        reading.push_ready_stream(&stream, batch);
+        Ok(())
+    }
+
+    /// Appends one sample that consists of these `stretches` of its tokens.
+    pub fn read_joined(
+        &self,
+        stretches: Vec<Range<u64>>,
+        reading: &ReadOptions,
+        batch: &mut MicroBatchData,
+    ) -> Result<()> {
+        let mut stream = Vec::new();
+        for (stretch, tokens) in stretches.into_iter().zip(self.stream().into_iter().cycle()) {
+            stream.extend(tokens.read(stretch, reading.vocab_size)?);
+        }
+        reading.push_ready_stream(&stream, batch);
         Ok(())
     }
 

@@ -5,6 +5,7 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 
 use super::config::SamplingConfig;
+use super::megatron::MegatronPosition;
 use super::part::{Extent, Part};
 use super::ranges::Ranges;
 use crate::hashes::digest;
@@ -20,6 +21,9 @@ pub struct DataPosition {
     pub(crate) sources: Vec<SourcePosition>,
     /// All that the run ever had, so that one which comes back goes on where it was.
     pub(crate) files: Vec<FilePosition>,
+    /// If the order is Megatron's, in which the count of samples says what is done.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) megatron: Option<MegatronPosition>,
 }
 
 /// A source as it was when its files or its sampling last changed, and how many samples it has given since.

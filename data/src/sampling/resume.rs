@@ -25,7 +25,8 @@ pub(crate) struct Request<'a> {
 impl DataPosition {
     /// Before a run has seen any file.
     pub(crate) fn empty(sampling: SamplingConfig, split: Option<[f64; 2]>) -> Self {
-        Self { sampling, split: split.unwrap_or([1.0, 0.0]), blend_start: 0, sources: Vec::new(), files: Vec::new() }
+        let split = split.unwrap_or([1.0, 0.0]);
+        Self { sampling, split, blend_start: 0, sources: Vec::new(), files: Vec::new(), megatron: None }
     }
 
     /// The position in the requested data. Each change of files gets a line in `notes`.

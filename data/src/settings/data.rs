@@ -21,6 +21,17 @@ pub enum TokenType {
     Int32,
 }
 
+/// Whose order the samples come in.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "flags", derive(clap::ValueEnum))]
+pub enum SampleOrder {
+    /// One that survives changes of the data
+    #[default]
+    Flatshard,
+    /// Megatron's split, blend and shuffling, of .bin and .idx files
+    Megatron,
+}
+
 /// What to train on.
 #[derive(Clone, Debug, Default)]
 #[cfg_attr(feature = "flags", derive(clap::Args))]
@@ -85,6 +96,13 @@ pub struct DataSettings {
     /// Take samples in their order, in every epoch
     #[cfg_attr(feature = "flags", arg(long))]
     pub no_shuffle: bool,
+
+    /// Whose order the samples come in [default: flatshard; megatron for .bin files under Megatron's model flags]
+    #[cfg_attr(
+        feature = "flags",
+        arg(long, value_name = "ORDER", default_value = "flatshard", hide_default_value = true)
+    )]
+    pub sample_order: SampleOrder,
 
     /// Shares of training and validation, such as 98,2; a resume cannot change them
     #[cfg_attr(feature = "flags", arg(long, value_name = "SHARES", value_parser = split))]

@@ -6,7 +6,7 @@ mod model;
 #[cfg(feature = "flags")]
 pub mod values;
 
-pub use self::data::{DataSettings, TokenType, encoding};
+pub use self::data::{DataSettings, SampleOrder, TokenType, encoding};
 #[cfg(feature = "flags")]
 pub use self::model::{ModelSettings, TokenizerSettings};
 pub use crate::formats::fields::column;

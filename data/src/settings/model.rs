@@ -8,7 +8,7 @@ use crate::model::ModelSource;
 #[derive(Clone, Debug, clap::Args)]
 #[command(next_help_heading = "Model")]
 pub struct ModelSettings {
-    /// A Hugging Face folder or hub name to fine-tune, or a config.json to train from scratch [default: built in]
+    /// A Hugging Face folder or hub name to fine-tune, or a config.json or its text to train from scratch [default: built in]
     #[arg(long)]
     pub model: Option<String>,
 

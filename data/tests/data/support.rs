@@ -60,6 +60,7 @@ impl Scratch {
             vocab_size: size("vocab_size").unwrap(),
             max_positions: size("max_position_embeddings").unwrap_or(2048),
             seed: settings.seed,
+            planned_samples: None,
             check: || Ok(()),
         })
     }

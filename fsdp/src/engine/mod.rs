@@ -63,7 +63,7 @@ use self::whole_tensors::MatrixRoutes;
 use crate::checkpoint::{Saver, Unrounded};
 use crate::optimizer::{OptimizerNeeds, check_non_negative, check_state_names, optimizer_settings};
 use crate::plan::{PassKind, exchange_bytes};
-use crate::{ActivationId, DeviceMesh, MeshAxis, ModelSpec, Optimizer, Options, Plan, StateInit};
+use crate::{ActivationId, DeviceMesh, MeshAxis, ModelSpec, Optimizer, Options, ParamId, Plan, StateInit};
 
 /// Makes an [`Fsdp`].
 #[derive(Debug)]
@@ -149,6 +149,7 @@ impl Builder {
             optional_states,
             ignored_states,
             learning_rate,
+            own_rates: BTreeMap::new(),
             loss_scale,
             updates,
             steps: 0,
@@ -194,6 +195,8 @@ pub struct Fsdp {
     /// Those that no step or caller has written since they were started.
     new_states: BTreeSet<String>,
     pub(crate) learning_rate: f64,
+    /// By parameter: what replaces that.
+    own_rates: BTreeMap<usize, f64>,
     pub(crate) loss_scale: LossScale,
     /// How many updates each parameter has had.
     pub(crate) updates: Vec<u64>,
@@ -228,6 +231,16 @@ impl Fsdp {
     /// Sets the rate for the following steps. The next one fails unless every rank has the same, finite and at least 0.
     pub fn set_learning_rate(&mut self, learning_rate: f64) {
         self.learning_rate = learning_rate;
+    }
+
+    /// Gives one parameter a rate in place of that, for the following steps. Every rank must give the same. No checkpoint
+    /// holds it, so set it before each step, as a schedule does.
+    pub fn set_learning_rate_of(&mut self, param: ParamId, learning_rate: f64) -> Result<()> {
+        check_non_negative("learning rate", learning_rate)?;
+        for index in self.spec().members(param)?.to_vec() {
+            self.own_rates.insert(index, learning_rate);
+        }
+        Ok(())
     }
 
     /// The current rate.

@@ -1,7 +1,7 @@
 //! The end of a training step: the decision on its update, and the optimizer's work.
 
 use std::cell::Cell;
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use flatshard_collectives::internal::WorldExchange;
 use flatshard_kernels::ops::ExactSum;
@@ -51,6 +51,7 @@ impl Fsdp {
             new_states: &self.new_states,
             steps: &self.updates,
             learning_rate: self.learning_rate,
+            own_rates: &self.own_rates,
             due,
             grad_scale,
             sums: Vec::new(),
@@ -82,6 +83,7 @@ struct Update<'a> {
     steps: &'a [u64],
     due: &'a [bool],
     learning_rate: f64,
+    own_rates: &'a BTreeMap<usize, f64>,
     grad_scale: f64,
     /// Those of the latest wave.
     sums: Vec<f64>,
@@ -154,7 +156,7 @@ impl Update<'_> {
             new_states: self.new_states,
             compute_weights: Cell::new(compute_weights),
             grad_scale: self.grad_scale,
-            learning_rate: self.learning_rate,
+            learning_rate: self.own_rates.get(&piece.param).copied().unwrap_or(self.learning_rate),
             step: self.steps[piece.param],
             seed: plan.options.seed,
             local: piece.local.clone(),

@@ -24,6 +24,8 @@ pub(super) struct StandardConfig {
     pub max_position_embeddings: usize,
     pub rms_norm_eps: f32,
     pub initializer_range: f32,
+    /// Not Transformers': that of the weights whose output joins the residual stream, which Megatron makes smaller.
+    pub output_layer_init_std: f32,
     pub tie_word_embeddings: bool,
     pub pad_token_id: Option<u32>,
     pub attention_dropout: f32,
@@ -36,6 +38,7 @@ impl StandardConfig {
         let vocab_size = config.size("vocab_size")?;
         let hidden_size = config.size("hidden_size")?;
         let num_attention_heads = config.size("num_attention_heads")?;
+        let initializer_range = config.optional_number("initializer_range")?.unwrap_or(0.02);
         Ok(Self {
             vocab_size,
             hidden_size,
@@ -46,7 +49,8 @@ impl StandardConfig {
             head_dim: config.optional_size("head_dim")?.unwrap_or(hidden_size / num_attention_heads),
             max_position_embeddings: config.size("max_position_embeddings")?,
             rms_norm_eps: config.optional_number("rms_norm_eps")?.unwrap_or(1e-6) as f32,
-            initializer_range: config.optional_number("initializer_range")?.unwrap_or(0.02) as f32,
+            initializer_range: initializer_range as f32,
+            output_layer_init_std: config.optional_number("output_layer_init_std")?.unwrap_or(initializer_range) as f32,
             tie_word_embeddings: config.switch("tie_word_embeddings")?,
             pad_token_id: pad_token_id(config, vocab_size as i64),
             attention_dropout: config.probability("attention_dropout")?,
@@ -86,9 +90,11 @@ impl StandardConfig {
             .head_dim(self.head_dim)
             .rope(rope)
             .dropout(self.attention_dropout);
+        let mut attention = attention.bias(false).init_std(self.initializer_range);
+        attention.out.init_std = self.output_layer_init_std;
         BlockConfig {
             attention_norms: Norms::pre(self.norm("input_layernorm")),
-            attention: attention.bias(false).init_std(self.initializer_range),
+            attention,
             mlp_norms: Norms::pre(self.norm("post_attention_layernorm")),
             feed_forward: FeedForward::Mlp(self.mlp()),
             residual_dropout: 0.0,
@@ -98,7 +104,9 @@ impl StandardConfig {
     /// That of [`Self::block`].
     pub fn mlp(&self) -> MlpConfig {
         let mlp = MlpConfig::gated("mlp", self.hidden_size, self.intermediate_size, Activation::Silu);
-        mlp.bias(false).init_std(self.initializer_range)
+        let mut mlp = mlp.bias(false).init_std(self.initializer_range);
+        mlp.down.init_std = self.output_layer_init_std;
+        mlp
     }
 
     /// The same, honouring `mlp_bias`.
@@ -113,7 +121,9 @@ impl StandardConfig {
         ensure!(top_k <= count, "num_experts_per_tok is {top_k}, and there are only {count} experts");
         let coefficient =
             if config.switch("output_router_logits")? { config.number("router_aux_loss_coef")? } else { 0.0 };
-        let experts = Experts::new("mlp", self.hidden_size, intermediate, count, top_k);
+        let mut experts = Experts::new("mlp", self.hidden_size, intermediate, count, top_k);
+        experts.output_init_std = Some(self.output_layer_init_std);
+        experts.balances_alone = config.switch("router_aux_loss_per_layer")?;
         Ok(experts.balance_loss(coefficient as f32).init_std(self.initializer_range))
     }
 

@@ -16,8 +16,8 @@ use flatshard_fsdp::{Fsdp, Report};
 use flatshard_kernels::{Error, Result};
 use flatshard_models::LanguageModel;
 
-use self::reference::ReferenceModel;
 pub(crate) use self::grpo::check_answers;
+use self::reference::ReferenceModel;
 pub(crate) use self::reference::ReferenceWeights;
 pub(crate) use self::sizes::{FEWEST_AT_ONCE, MOST_AT_ONCE};
 use crate::Job;

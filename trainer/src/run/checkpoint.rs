@@ -9,8 +9,8 @@ use flatshard_data::model::ModelFiles;
 use flatshard_kernels::{Error, Result};
 use serde::de::DeserializeOwned;
 
-use super::first_release;
 use super::record::{DATA_FILE, HASHES_FILE, Record};
+use super::{first_release, imported};
 
 pub(crate) struct RunCheckpoint {
     checkpoint: Checkpoint,
@@ -25,6 +25,7 @@ impl RunCheckpoint {
         let checkpoint = Checkpoint::open(path)?;
         let state = checkpoint.file(STATE_FILE)?.unwrap_or_default();
         let record = serde_json::from_slice(&state).ok().or_else(|| first_release::convert(&state));
+        let record = record.or_else(|| imported::convert(&state));
         Ok(Self { lineage: checkpoint.lineage(), checkpoint, record })
     }
 

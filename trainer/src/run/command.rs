@@ -6,7 +6,7 @@ use flatshard_checkpoints::hf::{ADAPTER_WEIGHTS, Weights};
 use flatshard_collectives::World;
 use flatshard_data::Inputs;
 use flatshard_data::hashes::{Hasher, digest};
-use flatshard_data::model::{ModelFiles, ModelSource, TOKENIZER};
+use flatshard_data::model::{ModelFiles, ModelSource, TOKENIZER, is_inline_config};
 use flatshard_kernels::{Error, Result};
 
 use super::checkpoint::RunCheckpoint;
@@ -65,7 +65,8 @@ impl<'a> Command<'a> {
         let inputs = Inputs::find(&settings.data, hasher)?;
         let mut local_model = None;
         let mut weight_files = Vec::new();
-        if let Some(name) = settings.model.model.as_ref().filter(|name| may_resume && Path::new(name).exists()) {
+        let is_local = |name: &str| is_inline_config(name) || Path::new(name).exists();
+        if let Some(name) = settings.model.model.as_ref().filter(|name| may_resume && is_local(name)) {
             let source = ModelSource::open(name, &settings.model.revision)?;
             // A folder may hold only a config and a tokenizer for the weights of a checkpoint.
             if let Some(folder) = source.weights_folder()?

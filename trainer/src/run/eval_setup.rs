@@ -118,6 +118,7 @@ fn open_data(pending: &PendingSetup, command: &Command, world: &World, hasher: &
         data_path: given.data_path.clone(),
         mock_data: given.mock_data,
         split: given.split,
+        sample_order: if given.split.is_some() { given.sample_order } else { Default::default() },
         valid_data_path: given.valid_data_path.clone(),
         ..settings.data.clone()
     };

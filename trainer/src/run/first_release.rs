@@ -78,6 +78,7 @@ pub(super) fn convert(json: &[u8]) -> Option<Record> {
         }],
         milestones: Vec::new(),
         loaded: None,
+        imported: None,
         chose_folder: false,
         counted: Some(CountedPosition { seq_length, shuffle: (!no_shuffle).then_some(seed), fingerprint }),
     })

@@ -7,12 +7,13 @@ use std::path::{Path, PathBuf};
 
 use clap::ValueEnum;
 use flatshard_checkpoints::hf::Lora;
+use flatshard_data::settings::SampleOrder;
 use flatshard_data::{blend_weights, files};
 
 use crate::Job;
 use crate::job::Length;
 use crate::meshes::parallel_sizes;
-use crate::settings::{Flags, ObjectiveKind, ObjectiveSettings, OptimizerKind, Settings, StateType};
+use crate::settings::{DecayStyle, Flags, ObjectiveKind, ObjectiveSettings, OptimizerKind, Settings, StateType};
 
 /// Their defaults depend on the ranks or the device, which a rerun may change.
 pub(super) const HARDWARE_DEFAULTS: [&str; 3] = ["--global-batch-size", "--micro-batch-size", "--precision"];
@@ -59,6 +60,9 @@ pub(super) fn of(job: &Job) -> Flags {
     flags.switch("--eod-mask-loss", data.eod_mask_loss);
     flags.switch("--pack", data.pack);
     flags.switch("--no-shuffle", data.no_shuffle);
+    if data.sample_order != SampleOrder::default() {
+        flags.choice("--sample-order", data.sample_order);
+    }
     let shares = |[train, validation, unused]: [f64; 3]| match unused > 0.0 {
         true => format!("{train},{validation},{unused}"),
         false => format!("{train},{validation}"),
@@ -68,6 +72,9 @@ pub(super) fn of(job: &Job) -> Flags {
     flags.add_objective(&job.settings.objective);
 
     flags.one("--global-batch-size", job.global_batch_size());
+    flags.list("--rampup-batch-size", &run.rampup_batch_size);
+    let entry = |(tokens, size): &(u64, usize)| format!("{tokens}:{size}");
+    flags.list("--step-batch-size-schedule", run.step_batch_size_schedule.iter().map(entry));
     if job.depends_on_micro_batch_size() {
         flags.one("--micro-batch-size", job.micro_batch_size());
     }
@@ -85,16 +92,26 @@ pub(super) fn of(job: &Job) -> Flags {
     flags.list("--hidden-dropout", run.hidden_dropout);
     flags.list("--attention-dropout", run.attention_dropout);
     flags.list("--moe-aux-loss-coeff", run.moe_aux_loss_coeff);
+    flags.list("--moe-z-loss-coeff", run.moe_z_loss_coeff);
     flags.one("--seed", run.seed);
 
     flags.one("--lr", job.lr());
     flags.one("--min-lr", optimizer.min_lr);
     match optimizer.lr_warmup_iters {
+        None if optimizer.lr_warmup_samples.is_some() => flags.list("--lr-warmup-samples", optimizer.lr_warmup_samples),
         None if job.warmup_fraction() > 0.0 => flags.one("--lr-warmup-fraction", job.warmup_fraction()),
         steps => flags.one("--lr-warmup-iters", steps.unwrap_or(0)),
     }
     flags.list("--lr-decay-iters", optimizer.lr_decay_iters);
+    flags.list("--lr-decay-samples", optimizer.lr_decay_samples);
     flags.choice("--lr-decay-style", optimizer.lr_decay_style);
+    if optimizer.lr_decay_style == DecayStyle::Wsd {
+        flags.list("--lr-wsd-decay-iters", optimizer.lr_wsd_decay_iters);
+        flags.list("--lr-wsd-decay-samples", optimizer.lr_wsd_decay_samples);
+        flags.choice("--lr-wsd-decay-style", optimizer.lr_wsd_decay_style);
+    }
+    flags.list("--decoupled-lr", optimizer.decoupled_lr);
+    flags.list("--decoupled-min-lr", optimizer.decoupled_min_lr);
     flags.choice("--optimizer", optimizer.optimizer);
     flags.one("--weight-decay", optimizer.weight_decay);
     flags.one("--adam-beta1", optimizer.adam_beta1);

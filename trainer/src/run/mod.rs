@@ -20,6 +20,7 @@ mod first_release;
 mod flags;
 mod folders;
 mod hook;
+mod imported;
 mod preview;
 mod record;
 mod save_folder;

@@ -113,9 +113,8 @@ impl Preview {
         let world = &World::alone();
         let command = Command::new(&settings, command.hardware, false, hasher)?;
         let setup = PendingSetup::resumed(&command, &checkpoint, world)?.open(&command, world, hasher)?;
-        let batch = setup.job.global_batch_size() as u64;
-        let first = phase.samples + (step - 1 - phase.step) * batch;
-        Ok(Self::of(setup, first..end.min(first + batch)))
+        let [first, next] = [step - 1, step].map(|step| setup.schedule.batch_sizes.samples_after(phase, step));
+        Ok(Self::of(setup, first..end.min(next)))
     }
 
     fn of(setup: Setup, samples: Range<u64>) -> Self {

@@ -4,6 +4,7 @@ use flatshard_checkpoints::Lineage;
 use flatshard_data::CountedPosition;
 use serde::{Deserialize, Serialize};
 
+use super::imported::Imported;
 use crate::Position;
 use crate::schedule::SchedulerState;
 use crate::settings::Flags;
@@ -15,7 +16,7 @@ pub(super) const DATA_FILE: &str = "data.json";
 pub(super) const HASHES_FILE: &str = "hashes.json";
 
 /// `state.json`. Every later release reads it, so a new field needs a default.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Record {
     pub position: Position,
     /// Whether that is the run's last step.
@@ -45,6 +46,9 @@ pub(crate) struct Record {
     /// In place of [`DATA_FILE`], in a checkpoint of version 0.1.0.
     #[serde(skip)]
     pub counted: Option<CountedPosition>,
+    /// The same in one that was imported.
+    #[serde(skip)]
+    pub imported: Option<Imported>,
 }
 
 /// Where the run's initial weights and its tokenizer came from. The checkpoint holds the config and tokenizer themselves.

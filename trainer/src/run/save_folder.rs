@@ -88,6 +88,9 @@ fn new_folder(model: Option<&str>) -> Result<PathBuf> {
 
 /// `SmolLM2-135M` for `HuggingFaceTB/SmolLM2-135M`, and `llama` for `llama/config.json` or `llama.json`.
 fn short_name(model: &str) -> String {
+    if flatshard_data::model::is_inline_config(model) {
+        return "model".to_owned();
+    }
     let parts = model.split('/').map(|part| part.trim_end_matches(".json").trim_start_matches('.'));
     let name = parts.rev().find(|part| !part.is_empty() && *part != "config").unwrap_or("model");
     let plain =

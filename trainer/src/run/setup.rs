@@ -117,6 +117,12 @@ impl<'a> PendingSetup<'a> {
         let record = checkpoint.record()?;
         let files = fetch_once_a_node(world, "fetching the tokenizer", || command.model_files(checkpoint))?;
         let job = command.hardware.job(command.settings_over(record)?, &files, record.model.fine_tunes)?;
+        ensure!(
+            !job.settings.checkpoint.no_load_optim,
+            "--no-load-optim would reset the optimizer of {}; leave it out to go on with the run, or start a new one from \
+             its weights with --pretrained-checkpoint",
+            checkpoint.path().display()
+        );
         let changes = flags::changes(&record.flags, &flags::of(&job));
         let other_optimizer = changes.iter().find(|change| change.flag == "--optimizer");
         let other_adapters = changes.iter().find(|change| flags::LORA.contains(&change.flag.as_str()));
@@ -293,15 +299,21 @@ impl<'a> PendingSetup<'a> {
             _ => None,
         };
         let earlier = resumed.map(|(_, record)| record);
-        let position = earlier.map_or(Position::default(), |record| record.position);
+        let imported = earlier.and_then(|record| record.imported.as_ref());
+        let position = match imported {
+            Some(imported) => imported.position(job)?,
+            None => earlier.map_or(Position::default(), |record| record.position),
+        };
         let start = match resumed {
             None => Start::Fresh,
+            Some(_) if imported.is_some() => Start::Imported(position.samples),
             Some((_, Record { counted: Some(counted), .. })) => Start::Counted(counted, position.samples),
             Some((checkpoint, _)) => Start::Saved(&checkpoint.data_position()?, position.samples),
         };
         let open = || Data::open_at(start, inputs, model_config::data_options(settings, &self.files)?);
         let data = while_busy(world, "tokenising the data", open)?;
-        let schedule = TrainSchedule::new(job, &data, position, earlier.map(|record| record.scheduler_state))?;
+        let scheduler_state = earlier.filter(|_| imported.is_none()).map(|record| record.scheduler_state);
+        let schedule = TrainSchedule::new(job, &data, position, scheduler_state)?;
 
         let was_defaulted =
             |flag: &&str| earlier.is_none_or(|record| record.defaulted.iter().any(|saved| saved == flag));
@@ -327,9 +339,9 @@ impl<'a> PendingSetup<'a> {
             loaded: earlier.and_then(|record| record.loaded.clone()),
             chose_folder: settings.checkpoint.save.is_none(),
             counted: None,
+            imported: None,
         };
-        let batch = job.global_batch_size() as u64;
-        let goes_on = |phase: &Position| phase.samples + (position.step - phase.step) * batch == position.samples;
+        let goes_on = |phase: &Position| schedule.batch_sizes.samples_after(*phase, position.step) == position.samples;
         if !record.phases.last().is_some_and(goes_on)
             || (data.train.changes_at(position.samples) && record.phases.last() != Some(&position))
         {
@@ -339,6 +351,7 @@ impl<'a> PendingSetup<'a> {
         let mut changes = Vec::new();
         if let Some((checkpoint, earlier)) = resumed {
             changes = describe_changes(earlier, &record, &schedule);
+            changes.extend(imported.map(|imported| imported.describe_order(job, position)));
             changes.extend(data.changes.iter().cloned());
             if !data.changes.is_empty() && matches!(job.length(), Length::Epochs(_)) {
                 changes.push(format!("its epochs now end with step {}", schedule.train_iters));
@@ -410,16 +423,18 @@ fn milestones(earlier: &Record, settings: &Settings) -> Vec<u64> {
 
 fn describe_changes(was: &Record, now: &Record, schedule: &TrainSchedule) -> Vec<String> {
     let mut lines = Vec::new();
-    let mut has_new_validation = was.validation_data != now.validation_data && was.counted.is_none();
+    // Version 0.1.0 saved fewer, and some under other names.
+    let has_few_flags = was.counted.is_some() || was.imported.is_some();
+    let mut has_new_validation = was.validation_data != now.validation_data && !has_few_flags;
+    let has_own_decay = ["--lr-decay-iters", "--lr-decay-samples"].iter().any(|flag| now.flags.contains_key(*flag));
     for change in flags::changes(&was.flags, &now.flags) {
         let is_real = match change.flag.as_str() {
-            // That release saved fewer flags, and some under other names.
-            _ if was.counted.is_some() => change.was.is_some() && change.now.is_some(),
+            _ if has_few_flags => change.was.is_some() && change.now.is_some(),
             "--valid-data-path" => std::mem::take(&mut has_new_validation),
             _ => !change.is_of_paths() || was.data != now.data,
         };
         let is_length = ["--train-iters", "--train-samples", "--epochs"].contains(&change.flag.as_str());
-        if is_real && is_length && change.now.is_some() && !now.flags.contains_key("--lr-decay-iters") {
+        if is_real && is_length && change.now.is_some() && !has_own_decay {
             lines.push(format!("{change}, so the rate decays until step {}", schedule.train_iters));
         } else if is_real {
             lines.push(change.to_string());

@@ -109,7 +109,7 @@ pub(super) fn read_on_all(path: &Path, world: &World) -> Result<RunCheckpoint> {
     let read = || {
         let checkpoint = RunCheckpoint::open(path)?;
         checkpoint.model_files()?;
-        if checkpoint.record().is_ok_and(|record| record.counted.is_none()) {
+        if checkpoint.record().is_ok_and(|record| record.counted.is_none() && record.imported.is_none()) {
             checkpoint.data_position()?;
         }
         Ok(checkpoint)

@@ -68,11 +68,9 @@ pub struct CheckpointSettings {
     #[arg(long, value_name = "MINUTES", value_parser = positive)]
     pub exit_duration_in_mins: Option<f64>,
 
-    // Megatron's switches for what is always done.
+    /// Megatron's, which is harmless as long as nothing is resumed.
     #[arg(long, hide = true)]
-    async_save: bool,
-    #[arg(long, hide = true)]
-    exit_signal_handler: bool,
+    pub(crate) no_load_optim: bool,
 }
 
 impl CheckpointSettings {

@@ -4,7 +4,6 @@ mod checkpoint;
 mod engine;
 mod given;
 mod lora;
-mod megatron;
 mod objective;
 mod optimizer;
 pub mod size;
@@ -22,9 +21,8 @@ pub(crate) use self::given::Flags;
 use self::given::Given;
 pub use self::given::excludes;
 pub use self::lora::LoraSettings;
-use self::megatron::MegatronSwitches;
 pub use self::objective::{ObjectiveKind, ObjectiveSettings};
-pub use self::optimizer::{DecayStyle, OptimizerKind, OptimizerSettings, StateType};
+pub use self::optimizer::{DecayStyle, OptimizerKind, OptimizerSettings, StateType, WsdDecayStyle};
 use self::values::{count, positive, probability, steps};
 
 /// Everything that a user can say about a run.
@@ -60,8 +58,6 @@ pub struct Settings {
     /// What is reported.
     #[command(flatten)]
     pub logging: LoggingSettings,
-    #[command(flatten)]
-    megatron: MegatronSwitches,
 }
 
 impl Settings {
@@ -69,6 +65,18 @@ impl Settings {
     pub fn saves(&self) -> bool {
         let is_real_work = !self.data.data_path.is_empty() && self.engine.pretend_world.is_none();
         !self.checkpoint.no_save && (is_real_work || self.checkpoint.asks_to_save())
+    }
+
+    /// The global batch, unless it is left to the default.
+    pub(crate) fn given_batch_size(&self) -> Option<usize> {
+        self.run.global_batch_size.or(self.run.step_batch_size_schedule.last().map(|&(_, size)| size))
+    }
+
+    /// The samples of the whole run, as Megatron counts them.
+    pub(crate) fn planned_samples(&self) -> Option<u64> {
+        let in_steps =
+            self.run.train_iters.zip(self.given_batch_size()).map(|(steps, size)| steps as u64 * size as u64);
+        self.run.train_samples.or(in_steps)
     }
 
     /// Whether the user gave the flag of this long name, or one that excludes it.
@@ -101,6 +109,14 @@ pub struct RunSettings {
     #[arg(long, value_name = "SAMPLES", value_parser = count)]
     pub global_batch_size: Option<usize>,
 
+    /// START INCREMENT SAMPLES: begin with steps of START samples, and grow to the global batch within SAMPLES
+    #[arg(long, num_args = 1..=3, value_name = "N", value_parser = clap::value_parser!(u64).range(1..=1 << 53), conflicts_with = "step_batch_size_schedule")]
+    pub rampup_batch_size: Vec<u64>,
+
+    /// The samples in a step from so many tokens on, such as "0:16 2.4B:320"; the last is the global batch
+    #[arg(long, value_name = "TOKENS:SAMPLES", num_args = 1.., value_delimiter = ' ', value_parser = values::batch_from)]
+    pub step_batch_size_schedule: Vec<(u64, usize)>,
+
     /// Steps of the whole run [default: one epoch]
     #[arg(long, value_name = "STEPS", value_parser = count)]
     pub train_iters: Option<usize>,
@@ -132,6 +148,10 @@ pub struct RunSettings {
     /// The coefficient of a mixture's balance loss, which is Transformers' [default: the config's router_aux_loss_coef; to fine-tune, only if it has output_router_logits]
     #[arg(long, alias = "router-aux-loss-coef", value_name = "COEFFICIENT", value_parser = values::not_negative)]
     pub moe_aux_loss_coeff: Option<f64>,
+
+    /// The coefficient of each router's z-loss, the mean square of its logits' logsumexp [default: 0]
+    #[arg(long, value_name = "COEFFICIENT", value_parser = values::not_negative)]
+    pub moe_z_loss_coeff: Option<f64>,
 
     /// Decides the initial weights, the order of the data and what dropout drops
     #[arg(long, default_value_t = 1234)]

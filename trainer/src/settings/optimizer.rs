@@ -32,6 +32,20 @@ pub enum DecayStyle {
     Linear,
     /// Along half a cosine
     Cosine,
+    /// Not until the last --lr-wsd-decay-iters steps of the decay
+    #[value(name = "WSD", alias = "wsd")]
+    Wsd,
+}
+
+/// How it then falls.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+#[allow(missing_docs)]
+pub enum WsdDecayStyle {
+    Exponential,
+    Linear,
+    Cosine,
+    #[value(name = "minus_sqrt")]
+    MinusSqrt,
 }
 
 /// How weights change.
@@ -50,6 +64,10 @@ pub struct OptimizerSettings {
     #[arg(long, value_name = "STEPS")]
     pub lr_warmup_iters: Option<u64>,
 
+    /// The same in samples
+    #[arg(long, value_name = "SAMPLES", conflicts_with_all = ["lr_warmup_iters", "lr_warmup_fraction"])]
+    pub lr_warmup_samples: Option<u64>,
+
     /// The warm-up as a share of the decay's steps
     #[arg(long, value_name = "SHARE", value_parser = fraction, conflicts_with = "lr_warmup_iters")]
     pub lr_warmup_fraction: Option<f64>,
@@ -61,6 +79,30 @@ pub struct OptimizerSettings {
     /// The step at which the decay ends [default: the last one]
     #[arg(long, value_name = "STEP", value_parser = count)]
     pub lr_decay_iters: Option<usize>,
+
+    /// The same in samples
+    #[arg(long, value_name = "SAMPLES", conflicts_with = "lr_decay_iters")]
+    pub lr_decay_samples: Option<u64>,
+
+    /// Under WSD, the steps before that in which the rate falls
+    #[arg(long, value_name = "STEPS", value_parser = count)]
+    pub lr_wsd_decay_iters: Option<usize>,
+
+    /// The same in samples
+    #[arg(long, value_name = "SAMPLES", conflicts_with = "lr_wsd_decay_iters")]
+    pub lr_wsd_decay_samples: Option<u64>,
+
+    /// How it falls in them
+    #[arg(long, value_name = "STYLE", default_value = "exponential")]
+    pub lr_wsd_decay_style: WsdDecayStyle,
+
+    /// The highest learning rate of the embedding and the head [default: --lr]
+    #[arg(long, value_name = "LR", value_parser = not_negative)]
+    pub decoupled_lr: Option<f64>,
+
+    /// Their rate at the end of the decay [default: --min-lr]
+    #[arg(long, value_name = "LR", value_parser = not_negative)]
+    pub decoupled_min_lr: Option<f64>,
 
     /// Which optimizer runs
     #[arg(long, default_value = "adam")]

@@ -36,3 +36,18 @@ pub(crate) fn steps(text: &str) -> Result<RangeInclusive<u64>, String> {
 pub(super) fn probability(text: &str) -> Result<f32, &'static str> {
     text.parse().ok().filter(|number| (0.0..1.0).contains(number)).ok_or("it must be at least 0 and less than 1")
 }
+
+/// One entry of a schedule of batch sizes, such as `2.4B:320`.
+pub(super) fn batch_from(text: &str) -> Result<(u64, usize), &'static str> {
+    let number = |text: &str| {
+        let units = [('K', 1e3), ('M', 1e6), ('B', 1e9), ('T', 1e12)];
+        let text = text.trim_matches(',').to_uppercase();
+        let with_unit = units.into_iter().find_map(|(letter, unit)| Some((text.strip_suffix(letter)?, unit)));
+        let (digits, unit) = with_unit.unwrap_or((&text, 1.0));
+        not_negative(digits).ok().map(|number| (number * unit) as u64)
+    };
+    let entry = text
+        .split_once(':')
+        .and_then(|(tokens, size)| Some((number(tokens)?, count(&number(size)?.to_string()).ok()?)));
+    entry.ok_or("it must be tokens and a batch size, such as 2.4B:320")
+}

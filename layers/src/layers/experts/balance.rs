@@ -1,7 +1,9 @@
 //! The balance loss, as in Transformers: `E · Σₑ fₑ · Pₑ` for one micro-batch.
 //!
 //! `fₑ` is the share of the rows that pick expert `e`, and `Pₑ` their mean probability for it. The rows are the real tokens
-//! of all layers in a **pool**: those with `E` experts. Only `P` has a gradient.
+//! of all layers in a **pool**: those with `E` experts, or one that balances alone. Only `P` has a gradient.
+
+use std::sync::atomic::{AtomicU32, Ordering};
 
 use flatshard_fsdp::{MeshAxis, Unit};
 use flatshard_kernels::{Result, Stream, View, Write, ops};
@@ -13,9 +15,16 @@ use crate::context::Context;
 use crate::handles::Rows;
 use crate::parallel::{Pass, Scope};
 
-/// A graph's mixtures so far: the experts of each pool, and its layers.
+/// A graph's mixtures so far.
 #[derive(Default)]
-pub(crate) struct Pools(Vec<(usize, usize)>);
+pub(crate) struct Pools(Vec<PoolSize>);
+
+struct PoolSize {
+    experts: usize,
+    layers: usize,
+    /// Whether other layers may join.
+    is_open: bool,
+}
 
 /// A layer's pool, and its place in that.
 #[derive(Clone, Copy)]
@@ -25,13 +34,14 @@ pub(super) struct Place {
 }
 
 impl Pools {
-    pub(super) fn join(&mut self, experts: usize) -> Place {
-        let pool = self.0.iter().position(|&(of_pool, _)| of_pool == experts).unwrap_or(self.0.len());
+    pub(super) fn join(&mut self, experts: usize, is_alone: bool) -> Place {
+        let fits = |pool: &PoolSize| pool.experts == experts && pool.is_open && !is_alone;
+        let pool = self.0.iter().position(fits).unwrap_or(self.0.len());
         if pool == self.0.len() {
-            self.0.push((experts, 0));
+            self.0.push(PoolSize { experts, layers: 0, is_open: !is_alone });
         }
-        self.0[pool].1 += 1;
-        Place { pool, layer: self.0[pool].1 - 1 }
+        self.0[pool].layers += 1;
+        Place { pool, layer: self.0[pool].layers - 1 }
     }
 
     /// Once all have joined. The last unit sums them up.
@@ -41,12 +51,12 @@ impl Pools {
         builder.scope = Scope::Whole;
         let is_real = (!self.0.is_empty()).then(|| builder.unshared("real tokens", U32, 1));
         let mut pools = Vec::new();
-        for (experts, layers) in self.0 {
+        for (number, PoolSize { experts, layers, .. }) in self.0.into_iter().enumerate() {
             for axis in [MeshAxis::Tensor, MeshAxis::Context] {
                 builder.collective(Pass::Forward, axis, F32, 2 * layers * 2 * experts);
             }
             let mut buffer =
-                |name: &str, rows, cols| builder.scratch_of(&format!("{name} of {experts} experts"), F32, rows, cols);
+                |name: &str, rows, cols| builder.scratch_of(&format!("{name} of pool {number}"), F32, rows, cols);
             let pool = Pool {
                 by_layer: buffer("sums by layer", layers, 2 * experts),
                 pooled: buffer("pooled sums", 1, 2 * experts),
@@ -57,7 +67,7 @@ impl Pools {
             builder.lasting(pool.history);
             pools.push(pool);
         }
-        Balance { pools, is_real }
+        Balance { pools, is_real, token_weight: AtomicU32::new(0) }
     }
 }
 
@@ -101,6 +111,8 @@ pub(crate) struct Balance {
     pools: Vec<Pool>,
     /// `[tokens, 1]`: 0 for padding, which goes to no expert.
     is_real: Option<Buffer>,
+    /// The bits of [`Self::token_weight`].
+    token_weight: AtomicU32,
 }
 
 impl Balance {
@@ -152,12 +164,18 @@ impl Balance {
 
     /// Before a backward pass whose objective holds the loss `weight` times.
     pub fn begin_backward(&self, stream: &Stream, cx: Context, real_tokens: usize, weight: f32) -> Result<()> {
+        self.token_weight.store((weight / real_tokens.max(1) as f32).to_bits(), Ordering::Relaxed);
         for pool in &self.pools {
             let gradient = cx.buffers.whole(pool.gradient)?;
             stream.copy(Sums::of(cx.buffers.whole(pool.pooled)?)?.counts, gradient)?;
             ops::scale(stream, gradient, pool.factor(real_tokens, weight))?;
         }
         Ok(())
+    }
+
+    /// How much one token counts in this backward pass, in a loss that is a mean over the micro-batch.
+    pub(super) fn token_weight(&self) -> f32 {
+        f32::from_bits(self.token_weight.load(Ordering::Relaxed))
     }
 
     pub(super) fn gradient<'a>(&self, cx: Context<'a>, place: Place) -> Result<View<'a>> {

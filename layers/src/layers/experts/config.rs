@@ -32,8 +32,14 @@ pub struct Experts {
     pub renormalizes: bool,
     /// What the balance loss is multiplied by: Transformers' `router_aux_loss_coef`.
     pub balance_loss: f32,
+    /// Whether that loss is of this layer's tokens alone, as in Megatron, and not of all layers' together.
+    pub balances_alone: bool,
+    /// What the mean of `logsumexp(router logits)²` is multiplied by: Megatron's `moe_z_loss_coeff`.
+    pub z_loss: f32,
     /// The standard deviation of the weights' initialisation.
     pub init_std: f32,
+    /// What replaces that for `down_proj`.
+    pub output_init_std: Option<f32>,
 }
 
 impl Experts {
@@ -48,7 +54,10 @@ impl Experts {
             activation: Activation::Silu,
             renormalizes: true,
             balance_loss: 0.0,
+            balances_alone: false,
+            z_loss: 0.0,
             init_std: INIT_STD,
+            output_init_std: None,
         }
     }
 
@@ -83,6 +92,11 @@ impl Experts {
         ensure!(
             balance_loss.is_finite() && balance_loss >= 0.0,
             "the balance loss of {name} needs a coefficient of 0 or more, not {balance_loss}"
+        );
+        let z_loss = self.z_loss;
+        ensure!(
+            z_loss.is_finite() && z_loss >= 0.0,
+            "the z-loss of {name} needs a coefficient of 0 or more, not {z_loss}"
         );
         let sizes = (1..=num_experts).filter(|&size| num_experts.is_multiple_of(size)).map(|size| size.to_string());
         ensure!(

@@ -34,12 +34,12 @@ impl Mlps {
     /// With room for so many `picks`, whichever experts they go to.
     pub fn declare(builder: &mut Builder, config: &Experts, picks: usize) -> Self {
         let &Experts { ref name, hidden, intermediate, num_experts, activation, init_std, .. } = config;
-        let mut matrices = |part: &str, rows, cols| {
+        let mut matrices = |part: &str, rows, cols, init_std| {
             let name = format!("{name}.experts.{part}");
             builder.matrix(&name, &[num_experts, rows, cols], Init::normal(init_std), Role::Experts)
         };
-        let gate_up_proj = matrices("gate_up_proj", 2 * intermediate, hidden);
-        let down_proj = matrices("down_proj", hidden, intermediate);
+        let gate_up_proj = matrices("gate_up_proj", 2 * intermediate, hidden, init_std);
+        let down_proj = matrices("down_proj", hidden, intermediate, config.output_init_std.unwrap_or(init_std));
         let experts = num_experts / builder.options.expert_parallel;
         let rows = Sorted::most_rows(picks, experts, Groups::MOST_ALIGNMENT);
         Self {

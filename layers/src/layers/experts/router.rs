@@ -21,6 +21,9 @@ pub(super) struct Router {
     pub gate: Linear,
     renormalizes: bool,
     balance_loss: f32,
+    z_loss: f32,
+    /// `[tokens, experts]`, saved if there is a z-loss: the logsumexp of a token's logits, times each probability.
+    z_terms: Option<Buffer>,
     place: Place,
     /// `[tokens, experts]`
     logits: Buffer,
@@ -53,7 +56,9 @@ impl Router {
             gate: Linear::declare(builder, &gate),
             renormalizes,
             balance_loss,
-            place: pools.join(experts),
+            z_loss: config.z_loss,
+            z_terms: (config.z_loss > 0.0).then(|| builder.saved_of("terms of the z-loss", F32, tokens, experts)),
+            place: pools.join(experts, config.balances_alone),
             logits,
             d_logits: logits,
             workspace: builder.scratch_of("picks by chunk", U32, 1, Routing::workspace_len(tokens, experts)),
@@ -99,6 +104,13 @@ impl Router {
         routing.top_k(stream, balance.is_real(cx)?)?;
         let workspace_len = Routing::workspace_len(logits.rows(), logits.cols());
         routing.sort(stream, sorted, cx.buffers.matrix(self.workspace, 1, workspace_len)?)?;
+        if let Some(terms) = self.z_terms.map(|terms| cx.view(terms)).transpose()? {
+            // A logit less its log-probability is the logsumexp. Padding has no probabilities.
+            ops::log_softmax(stream, logits, terms)?;
+            ops::scale(stream, terms, -1.0)?;
+            ops::convert(stream, logits, terms, Write::Add)?;
+            ops::multiply(stream, terms, routing.probabilities, terms, Write::Set)?;
+        }
         if cx.is_training() {
             self.sum_over_tokens(unit, cx, routing.probabilities, balance.of_layer(cx, self.place)?.probabilities)?;
         }
@@ -128,6 +140,10 @@ impl Router {
         let d_logits = cx.view(self.d_logits)?;
         let balance = (cx.layout.balance.gradient(cx, self.place)?, self.balance_loss);
         self.routing(cx)?.backward(unit.stream(), sorted.rows, dots, Some(balance), d_logits)?;
+        if let Some(terms) = self.z_terms.map(|terms| cx.view(terms)).transpose()? {
+            ops::scale(unit.stream(), terms, 2.0 * self.z_loss * cx.layout.balance.token_weight())?;
+            ops::convert(unit.stream(), terms, d_logits, Write::Add)?;
+        }
         self.gate.input_grad(unit, cx, d_logits, dx)?.accumulate(unit, x)
     }
 }

@@ -1,0 +1,139 @@
+//! A command line as a list of flags, and what was found in it so far.
+
+use std::ffi::OsString;
+use std::fmt::Display;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::str::FromStr;
+
+use clap::Command;
+
+/// A word that starts with two dashes, and all that follow it up to the next such.
+pub(super) struct Flag {
+    /// Without the dashes.
+    pub name: String,
+    words: Vec<OsString>,
+}
+
+impl Flag {
+    pub fn values(&self) -> impl Iterator<Item = OsString> {
+        let attached = self.words[0].as_bytes().splitn(2, |&byte| byte == b'=').skip(1);
+        attached.map(|bytes| OsString::from_vec(bytes.to_vec())).chain(self.words[1..].iter().cloned())
+    }
+
+    /// Its values, with spaces between them.
+    pub fn text(&self) -> String {
+        Vec::from_iter(self.values()).join(" ".as_ref()).to_string_lossy().into_owned()
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Line {
+    /// The program, the subcommand, and whatever else comes before its first flag.
+    head: Vec<OsString>,
+    pub flags: Vec<Flag>,
+    /// The names of those that change nothing.
+    pub ignored: Vec<String>,
+    pub refusals: Vec<String>,
+    pub notes: Vec<String>,
+}
+
+/// Whether the command has a flag of this name.
+pub(super) fn takes(command: &Command, name: &str) -> bool {
+    let names = |arg: &'_ clap::Arg| {
+        Vec::from_iter(arg.get_long().into_iter().chain(arg.get_all_aliases().unwrap_or_default())).contains(&name)
+    };
+    command.get_arguments().any(names)
+}
+
+impl Line {
+    /// With its subcommand, if that takes the flags of a run. `root` must be built.
+    pub fn of_run<'a>(root: &'a Command, arguments: &[OsString]) -> Option<(&'a Command, Self)> {
+        let mut command = root;
+        let mut words = arguments.iter().cloned();
+        let mut line = Self { head: vec![words.next()?], ..Self::default() };
+        while command.has_subcommands() {
+            let word = words.next()?;
+            command = command.find_subcommand(&word).unwrap_or(command);
+            line.head.push(word);
+        }
+        for word in words {
+            let name = word.as_bytes().strip_prefix(b"--").and_then(|rest| rest.split(|&byte| byte == b'=').next());
+            match (name.map(|name| String::from_utf8_lossy(name).into_owned()), line.flags.last_mut()) {
+                (Some(name), _) => line.flags.push(Flag { name, words: vec![word] }),
+                (None, Some(flag)) => flag.words.push(word),
+                (None, None) => line.head.push(word),
+            }
+        }
+        (takes(command, "train-iters") && !line.has("help") && !line.has("")).then_some((command, line))
+    }
+
+    pub fn words(&self) -> Vec<OsString> {
+        self.head.iter().chain(self.flags.iter().flat_map(|flag| &flag.words)).cloned().collect()
+    }
+
+    /// As argparse does.
+    pub fn keep_last_of_each(&mut self) {
+        let mut seen = std::collections::BTreeSet::new();
+        self.flags.reverse();
+        self.flags.retain(|flag| seen.insert(flag.name.clone()));
+        self.flags.reverse();
+    }
+
+    pub fn get(&self, name: &str) -> Option<&Flag> {
+        self.flags.iter().rfind(|flag| flag.name == name)
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.get(name).is_some()
+    }
+
+    pub fn text(&self, name: &str) -> Option<String> {
+        self.get(name).map(Flag::text)
+    }
+
+    pub fn take_all(&mut self, is_taken: impl Fn(&Flag) -> bool) -> Vec<Flag> {
+        self.flags.extract_if(.., |flag| is_taken(flag)).collect()
+    }
+
+    /// Removes a flag, and returns its text.
+    pub fn take(&mut self, name: &str) -> Option<String> {
+        self.take_all(|flag| flag.name == name).last().map(Flag::text)
+    }
+
+    pub fn take_switch(&mut self, name: &str) -> bool {
+        let text = self.take(name);
+        if text.as_ref().is_some_and(|text| !text.is_empty()) {
+            self.refuse(name, "it takes no value");
+        }
+        text.is_some()
+    }
+
+    pub fn take_number<T: FromStr + PartialOrd + Default>(&mut self, name: &str) -> Option<T> {
+        let text = self.take(name)?;
+        let number = text.parse().ok().filter(|number| *number > T::default());
+        if number.is_none() {
+            self.refuse(name, format_args!("it needs a number above 0, not {text:?}"));
+        }
+        number
+    }
+
+    pub fn ignore(&mut self, name: &str) {
+        self.ignored.extend(self.flags.extract_if(.., |flag| flag.name == name).map(|flag| flag.name).last());
+    }
+
+    /// Replaces any value that it had.
+    pub fn set(&mut self, name: &str, value: impl Display) {
+        self.take(name);
+        self.flags.push(Flag { name: name.to_owned(), words: vec![format!("--{name}={value}").into()] });
+    }
+
+    pub fn set_default(&mut self, name: &str, value: impl Display) {
+        if !self.has(name) {
+            self.set(name, value);
+        }
+    }
+
+    pub fn refuse(&mut self, name: &str, reason: impl Display) {
+        self.refusals.push(format!("--{name}: {reason}"));
+    }
+}
