@@ -7,6 +7,6 @@ if [ ! -x "$tools/bin/mypy" ]; then
     "$tools/bin/pip" install --quiet ruff mypy
 fi
 "$tools/bin/ruff" check --no-cache .
-for folder in benches examples scripts; do
+for folder in benches python scripts; do
     "$tools/bin/mypy" --cache-dir "$tools/cache" "$folder"
 done

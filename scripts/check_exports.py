@@ -90,9 +90,7 @@ def check_real_model(args: argparse.Namespace, out: Path) -> dict[str, Any]:
     before, after = load_file(source / "model.safetensors"), load_file(out / "same/model.safetensors")
     assert before.keys() == after.keys()
     assert all(torch.equal(before[name].view(torch.int16), after[name].view(torch.int16)) for name in before)
-    name, example = "model.embed_tokens.weight", runpy.run_path(str(ROOT / "examples/read_checkpoint.py"))
-    assert np.array_equal(example["read_tensor"](out / "still/step-00000001", f"weights/{name}"), before[name].float())
-    print(f"{REAL}: {len(before)} tensors come back bit for bit, and the Python example reads the checkpoint")
+    print(f"{REAL}: {len(before)} tensors come back bit for bit")
     return case
 
 

@@ -13,6 +13,7 @@ use flatshard_trainer::BaseModel;
 use indicatif::{HumanBytes, HumanCount, ProgressBar, ProgressStyle};
 use serde_json::{Value, json};
 
+use super::convert;
 use super::output::{bracketed, note, say};
 
 #[derive(clap::Subcommand)]
@@ -59,6 +60,8 @@ pub(super) enum Command {
         #[arg(long)]
         overwrite: bool,
     },
+    #[command(flatten)]
+    Convert(convert::Command),
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -74,6 +77,7 @@ pub(super) enum ExportType {
 pub(super) fn run(command: Command) -> flatshard_kernels::Result<ExitCode> {
     let outcome = match command {
         Command::Inspect { dir, tensors, json } => inspect(&dir, tensors, json),
+        Command::Convert(command) => convert::run(command).map(|()| ExitCode::SUCCESS),
         Command::Verify { dir } => verify(&dir),
         Command::Export { dir, out, dtype, state, merge, model, max_shard_size, overwrite } => {
             let dtype = match dtype {

@@ -2,6 +2,7 @@
 
 mod checkpoint;
 mod config_file;
+mod convert;
 mod data;
 mod doctor;
 mod eval;

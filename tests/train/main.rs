@@ -14,6 +14,7 @@ mod library_data;
 mod library_export;
 mod lora;
 mod manual;
+mod megatron;
 mod meshes;
 mod objectives;
 mod offload;

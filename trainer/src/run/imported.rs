@@ -1,13 +1,47 @@
-//! Reads the `state.json` of `flatshard checkpoint import` as that of a run which has seen no data yet.
+//! `flatshard checkpoint import`, and its `state.json` as that of a run which has seen no data yet.
 
+use std::path::Path;
+
+use flatshard_checkpoints::{self as format, ImportModel};
+use flatshard_data::model::CONFIG;
 use flatshard_data::settings::SampleOrder;
-use flatshard_kernels::{Result, ensure};
+use flatshard_kernels::{Error, Result, ensure};
 use serde::Deserialize;
 
+use super::command::Hardware;
 use super::record::{ModelRecord, Record};
 use crate::batch_sizes::BatchSizes;
-use crate::settings::Flags;
+use crate::settings::{Flags, Settings};
 use crate::{Job, Position};
+
+/// Makes the run's folder `out` from a checkpoint of PyTorch's, of the model that `settings` name or describe.
+pub fn import(settings: &Settings, source: &Path, out: &Path) -> Result<format::Imported> {
+    let name = settings.model.model.clone();
+    let name =
+        name.ok_or_else(|| Error::invalid("an import needs its model: give --model, or Megatron's model flags"))?;
+    let files = settings.model.open()?.files;
+    // Its parameters are the same on any mesh.
+    let job = Hardware { ranks: 1, on_gpu: false }.job(settings.only(&["model"])?, &files, true)?;
+    let spec = job.declare()?.0;
+    let model = ImportModel {
+        name,
+        config: files.text(CONFIG).unwrap_or_default().to_owned(),
+        files: files.contents().map(|(name, bytes)| (name.to_owned(), bytes.to_vec())).collect(),
+        parameters: spec.params().map(|param| (param.name().to_owned(), param.shape().to_vec())).collect(),
+    };
+    format::import(source, out, &model)
+}
+
+/// Refuses a folder of Megatron's or PyTorch's, which a run would else take for an empty one and start from nothing.
+pub(super) fn check_is_not_foreign(folder: &Path) -> Result<()> {
+    ensure!(
+        !["latest_checkpointed_iteration.txt", ".metadata"].iter().any(|name| folder.join(name).exists()),
+        "{0} holds a checkpoint of PyTorch's; `flatshard checkpoint import {0} NEW` with the same model flags converts it, \
+         and --load NEW --save NEW goes on from there",
+        folder.display()
+    );
+    Ok(())
+}
 
 #[derive(Deserialize)]
 struct State {
@@ -48,8 +82,7 @@ impl Imported {
             self.samples.is_some() || batch_size.is_some(),
             "the imported run did not count its samples; give its --global-batch-size"
         );
-        let in_steps =
-            || Ok::<_, flatshard_kernels::Error>(BatchSizes::of(job)?.samples_after(Position::default(), self.step));
+        let in_steps = || Ok::<_, Error>(BatchSizes::of(job)?.samples_after(Position::default(), self.step));
         Ok(Position { step: self.step, samples: self.samples.map_or_else(in_steps, Ok)? })
     }
 

@@ -4,6 +4,7 @@
 //! |---|---|
 //! | `flags`, `record` | what a checkpoint says of its run |
 //! | `checkpoint`, `folders` | reading that from the folders that a command names |
+//! | `first_release`, `imported` | the same of checkpoints that say less |
 //! | `command` | how a command differs from a saved run |
 //! | `start_point` | where it starts, and where it saves |
 //! | `setup` | the job, the data and the schedule that follow; `preview` shows them without training |
@@ -32,6 +33,7 @@ mod start_point;
 pub(crate) use checkpoint::RunCheckpoint;
 pub(crate) use checkpointer::{Checkpointer, SaveKind, SaveStatus};
 pub(crate) use eval_setup::EvalSetup;
+pub use imported::import;
 pub use preview::{Preview, planned_job};
 pub(crate) use setup::Setup;
 pub(crate) use start::start;

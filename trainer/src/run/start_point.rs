@@ -24,6 +24,7 @@ use serde::{Deserialize, Serialize};
 use super::checkpoint::RunCheckpoint;
 use super::command::Command;
 use super::folders::{Folder, RUNS, RunFolders};
+use super::imported;
 use super::record::Reference;
 use crate::settings::CheckpointSettings;
 
@@ -84,6 +85,9 @@ impl StartPoint {
 
 pub(super) fn choose(command: &Command, folders: &RunFolders) -> Result<StartPoint> {
     let save_to = folders.save.as_ref().map(|_| FolderFlag::Save);
+    for folder in folders.load.iter().chain(&folders.pretrained).filter(|folder| folder.checkpoints.is_empty()) {
+        imported::check_is_not_foreign(&folder.path)?;
+    }
     if let Some(save) = &folders.save {
         ensure!(!save.is_step(), "{} is one step's checkpoint; save to its run's folder", save.path.display());
         if !save.checkpoints.is_empty() {

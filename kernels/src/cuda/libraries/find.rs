@@ -44,7 +44,8 @@ fn choice() -> Result<&'static (Search, u32)> {
     let choose = || {
         // Without a driver, kernels can still be compiled.
         let newest = Driver::get().and_then(Driver::version).map_or(MAJORS[0], |version| version / 1000);
-        let mut search = Search::new(&|name| env::var_os(name), Path::new("/"));
+        let mut search =
+            Search::new(&|name| env::var_os(name), Path::new("/"), &env::current_exe().unwrap_or_default());
         if !search.is_complete(search.choose_major(newest, |_| false)?) {
             search = search.with_pythons_paths();
         }

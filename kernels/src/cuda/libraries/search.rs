@@ -28,8 +28,8 @@ pub(super) struct Search {
 }
 
 impl Search {
-    /// `system` is `/` outside tests.
-    pub fn new(variable: &dyn Fn(&str) -> Option<OsString>, system: &Path) -> Self {
+    /// `system` is `/` outside tests, and `program` the file that runs.
+    pub fn new(variable: &dyn Fn(&str) -> Option<OsString>, system: &Path, program: &Path) -> Self {
         let listed = |name: &str| -> Vec<PathBuf> {
             // An empty entry would mean the working directory, which is no place to take code from.
             variable(name).iter().flat_map(env::split_paths).filter(|path| !path.as_os_str().is_empty()).collect()
@@ -39,6 +39,11 @@ impl Search {
         search.add(&overrides, true);
         // Entries of these lists are single folders, which only together make an installation.
         search.add(&listed("LD_LIBRARY_PATH"), false);
+        // The environment that a wheel was installed in, which need not be active.
+        let own = program
+            .ancestors()
+            .nth(2)
+            .filter(|root| root.join("pyvenv.cfg").exists() || root.join("conda-meta").exists());
         let named =
             ["CUDA_HOME", "CUDA_PATH", "VIRTUAL_ENV", "CONDA_PREFIX", "PYTHONPATH"].into_iter().flat_map(listed);
         let has_tool = |bin: &PathBuf| ["python3", "nvcc"].iter().any(|tool| bin.join(tool).exists());
@@ -46,7 +51,7 @@ impl Search {
         let user = listed("HOME").into_iter().map(|home| home.join(".local"));
         let versioned = children(&system.join("usr/local"), "cuda-").into_iter().rev();
         let toolkits = ["usr/local/cuda", "opt/cuda"].map(|path| system.join(path)).into_iter().chain(versioned);
-        for root in named.chain(of_tools).chain(user).chain(toolkits) {
+        for root in own.map(Path::to_owned).into_iter().chain(named).chain(of_tools).chain(user).chain(toolkits) {
             search.add(&[root], false);
         }
         search

@@ -23,7 +23,7 @@ impl Machine {
         let value = |name: &str| {
             variables.iter().find(|(key, _)| *key == name).map(|(_, path)| self.0.path().join(path).into())
         };
-        Search::new(&value, self.0.path())
+        Search::new(&value, self.0.path(), &self.0.path().join("venv/bin/flatshard"))
     }
 
     /// The chosen version, and the folders of NVRTC, cuBLASLt and NCCL.
@@ -44,6 +44,12 @@ const PIP_12: [&str; 3] = [
 ];
 const PIP_13: [&str; 2] = ["SITE/nvidia/cu13/lib/libnvrtc.so.13", "SITE/nvidia/cu13/lib/libcublasLt.so.13"];
 const TOOLKIT_13: [&str; 2] = ["usr/local/cuda/lib64/libnvrtc.so.13", "usr/local/cuda/lib64/libcublasLt.so.13"];
+
+#[test]
+fn a_wheel_finds_the_libraries_beside_it_without_any_variable() {
+    let machine = Machine::with(&[&PIP_12[..], &TOOLKIT_13, &["venv/pyvenv.cfg"]].concat());
+    assert_eq!(machine.found(&[], 13).0, 12);
+}
 
 fn folders(folders: [&str; 3]) -> [String; 3] {
     folders.map(String::from)
