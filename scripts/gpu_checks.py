@@ -180,6 +180,18 @@ class Checks:
             raise Failure(f"logprob_gap is {gap}")
         return f"gap {gap:.1e}, " + within(shared, alone, ("grad_norm", "completion_length"), 0)
 
+    def megatron_mixture(self, flags: str) -> str:
+        model = Path(tempfile.mkdtemp(dir=self.scratch), "model")
+        shutil.copytree(FIXTURES / "mixtral", model)
+        config = json.loads((model / "config.json").read_text())
+        (model / "config.json").write_text(json.dumps(config | {"router_aux_loss_per_layer": True}))
+        flags += f" --model {model} --data-path {FIXTURES / 'tokens.npy'} --no-shuffle --seq-length 37 --train-iters 6"
+        flags += " --micro-batch-size 2 --global-batch-size 4 --moe-aux-loss-coeff 0.25 --moe-z-loss-coeff 0.2"
+        flags += " --lr 3e-3 --min-lr 2e-4 --decoupled-lr 9e-3 --decoupled-min-lr 5e-3"
+        got = self.train(f"{flags} --weight-decay 0.01 --adam-beta2 0.999")
+        want = read_steps(FIXTURES.parent / "megatron/mixture.jsonl")
+        return within(got, want, ("loss", "grad_norm"), 1e-4 if "fp32" in flags else 2e-2)
+
     def generate(self, flags: str) -> str:
         """The CPU's samples."""
         model = self.with_tokenizer(FIXTURES / "llama3")
@@ -407,6 +419,8 @@ def main() -> None:
             ("--precision bf16 --micro-batch-size 1 --expert-model-parallel-size 1", "mixtral", False, 2),
         ):
             start(f"objective grpo, {family}, {flags}", checks.grpo, flags, family, is_on_policy, ranks)
+        for flags in ("--precision fp32", "--precision bf16 --recompute --nproc-per-node 2"):
+            start(f"Megatron's losses of the routers {flags}", checks.megatron_mixture, flags)
         for flags in ("", "--nproc-per-node 3 --tensor-model-parallel-size 3"):
             start(f"generate {flags}", checks.generate, flags)
         start("a model that is too large", checks.too_large)

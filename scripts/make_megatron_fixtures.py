@@ -71,7 +71,7 @@ def order(folder: Path, data: str, split: str, samples: int, seed: int) -> dict[
         "flags": f"--data-path {data} --split {split} --seed {seed}",
         "samples": samples,
         "crc32": zlib.crc32(text.encode()),
-        "first_held_out_documents": [documents[0] for documents in held_out],
+        "held_out_documents": [[documents[0], documents[-1] + 1] for documents in held_out],
     }
 
 

@@ -127,7 +127,7 @@ mod tests {
         let lines = code.lines().map(|line| line.trim_start_matches("$ "));
         let commands = lines
             .filter(|line| line.strip_prefix("flatshard ").is_some_and(|rest| rest.starts_with(char::is_lowercase)));
-        let whole = commands.filter(|line| !line.contains("..."));
+        let whole = commands.filter(|line| !line.contains("...") && !line.contains("[@]"));
         let words = |line| shlex::Shlex::new(line).take_while(|word| !["|", ">", "&"].contains(&word.as_str()));
         whole.map(|line| words(line).collect()).collect()
     }

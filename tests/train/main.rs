@@ -9,6 +9,7 @@ mod fp8;
 mod growth;
 mod hub;
 mod identity;
+mod importing;
 mod keeping;
 mod library_data;
 mod library_export;

@@ -80,9 +80,10 @@ fn a_run_keeps_megatrons_order_and_split_when_it_is_resumed_and_made_longer() {
         assert_eq!(samples(&folder, &format!("--load run --step {step}")), want);
     }
 
-    let held_out: u32 =
-        document_lengths(1)[case["first_held_out_documents"][0].as_u64().unwrap() as usize..].iter().sum();
-    assert_eq!(folder.eval("--load run")["sources"][0]["tokens"], held_out - 1);
+    let [first, end] = [0, 1].map(|edge| case["held_out_documents"][0][edge].as_u64().unwrap() as usize);
+    let held_out: u32 = document_lengths(1)[first..end].iter().sum();
+    let evaluation = succeed(&mut folder.command("eval --load run")).0;
+    assert!(evaluation.contains(&format!("| {} tokens", held_out - 1)), "{evaluation}");
     folder.run("checkpoint export run model");
     assert!(fs::read_to_string(folder.path("model/config.json")).unwrap().contains("GPT2LMHeadModel"));
 

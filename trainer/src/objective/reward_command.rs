@@ -59,6 +59,19 @@ impl RewardCommand {
 
     /// The reward for each of the `requests`, which are lines of JSON. `place` says where one's record is.
     pub fn rewards(&mut self, requests: Vec<String>, place: impl Fn(usize) -> String) -> Result<Vec<f64>> {
+        // At once, since this rank may be ended as soon as another has heard of the failure.
+        self.ask(requests, place).inspect_err(|_| self.kill())
+    }
+
+    fn kill(&mut self) {
+        // Until it is waited for, its id is no other process's.
+        if matches!(self.child.try_wait(), Ok(None)) {
+            let _ = kill_process_group(Pid::from_child(&self.child), Signal::KILL);
+            let _ = self.child.wait();
+        }
+    }
+
+    fn ask(&mut self, requests: Vec<String>, place: impl Fn(usize) -> String) -> Result<Vec<f64>> {
         self.check_is_silent(Duration::ZERO)?;
         let count = requests.len();
         for (request, pipe) in requests.into_iter().zip(self.requests.iter().cycle()) {
@@ -126,10 +139,7 @@ impl RewardCommand {
 impl Drop for RewardCommand {
     fn drop(&mut self) {
         self.requests = None;
-        // Until it is waited for, its id is no other process's.
-        if self.wait_briefly().is_none() {
-            let _ = kill_process_group(Pid::from_child(&self.child), Signal::KILL);
-            let _ = self.child.wait();
-        }
+        self.wait_briefly();
+        self.kill();
     }
 }

@@ -97,7 +97,7 @@ impl Repository {
     /// The error for a file that is needed, and that [`fetch`](Self::fetch) has not found.
     pub fn lacks(&self, file: &str) -> Error {
         match &self.client {
-            Ok(_) => Error::invalid(format_args!("{} has no {file}; flatshard reads safetensors only", self.name)),
+            Ok(_) => Error::invalid(format_args!("{} has no {file}", self.name)),
             Err(why) => Error::invalid(format_args!("{file} of {} is not cached, and {why}", self.name)),
         }
     }
