@@ -9,7 +9,6 @@ test models are checked, and SmolLM2-135M, which is downloaded, unless --offline
 import argparse
 import json
 import os
-import runpy
 import subprocess
 import sys
 import tempfile
