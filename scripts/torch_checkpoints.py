@@ -431,7 +431,7 @@ def compare_with_flatshard(args: argparse.Namespace, flags: str, scratch: Path) 
     subprocess.run([args.flatshard, "checkpoint", "import", *import_flags], check=True)
     paths = ["--load", run, "--data-path", args.folder / "tokens.npy", "--metrics", metrics, "--no-save"]
     ranks = ["--device", "cpu", "--nproc-per-node", "2" if args.ranks == 3 else "3"]
-    subprocess.run([args.flatshard, "train", *paths, *ranks, *flags.split()], check=True)
+    subprocess.run([args.flatshard, "train", *map(str, paths), *ranks, *flags.split()], check=True)
     wanted = read_lines(args.folder / "next.jsonl")
     got = [line for line in read_lines(metrics) if "grad_norm" in line]
     if [line["step"] for line in got] != [line["step"] for line in wanted]:

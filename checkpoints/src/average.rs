@@ -6,6 +6,7 @@ use std::path::Path;
 use serde_json::{Value, json};
 
 use crate::commit::Saved;
+use crate::diff::model_config;
 use crate::dtype::DType;
 use crate::error::{Error, Result, failure};
 use crate::hf::{ADAPTER_CONFIG, FILES};
@@ -24,6 +25,7 @@ pub fn average(out: &Path, sources: &[impl AsRef<Path>]) -> Result<Saved> {
     let newest = newest.ok_or_else(|| Error::invalid("name at least one checkpoint to average"))?;
     for source in &sources {
         check_same_weights(newest, source)?;
+        check_same_model(newest, source)?;
         check_same_adapters(newest, source)?;
     }
     let mut tensors = Vec::new();
@@ -109,6 +111,24 @@ fn check_same_weights(a: &Checkpoint, b: &Checkpoint) -> Result<()> {
                 return Err(mismatch(a, b, format_args!("{name} is {first:?} and {second:?}")));
             }
             _ => return Err(mismatch(a, b, format_args!("only one has {name}"))),
+        }
+    }
+    Ok(())
+}
+
+/// Of the settings that give equal shapes another meaning.
+fn check_same_model(a: &Checkpoint, b: &Checkpoint) -> Result<()> {
+    let configs = [model_config(a)?, model_config(b)?];
+    let decides = |key: &&String| {
+        ["model_type", "rope", "head", "window", "layer_types", "act", "eps", "per_tok", "topk"]
+            .iter()
+            .any(|part| key.contains(part))
+    };
+    // Another version of Transformers may have spelt a setting in another place.
+    for key in configs[0].keys().filter(decides).filter(|key| configs[1].contains_key(*key)) {
+        let [first, second] = configs.each_ref().map(|config| &config[key]);
+        if first != second && first.as_f64().is_none_or(|number| Some(number) != second.as_f64()) {
+            return Err(mismatch(a, b, format_args!("their {key} is {first} and {second}")));
         }
     }
     Ok(())

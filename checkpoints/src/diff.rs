@@ -26,7 +26,7 @@ pub struct Diff {
     pub only_in_b: Vec<String>,
     /// The tensors that have two shapes, with that in A and that in B.
     pub shapes: BTreeMap<String, [Vec<u64>; 2]>,
-    /// `step` and each saved flag that differs, with its value in A and in B, where it has one.
+    /// `step`, and each saved flag or setting of the config that differs, with its value in A and in B, where it has one.
     pub settings: BTreeMap<String, [Option<String>; 2]>,
 }
 
@@ -79,7 +79,10 @@ pub fn diff(a: &Path, b: &Path) -> Result<Diff> {
     }
     diff.only_in_b = b.tensors().filter(|in_b| a.tensor(in_b.name).is_none()).map(|in_b| in_b.name.into()).collect();
 
-    let settings = [settings(&a)?, settings(&b)?];
+    let mut settings = [settings(&a)?, settings(&b)?];
+    for (settings, checkpoint) in settings.iter_mut().zip([&a, &b]) {
+        settings.extend(model_config(checkpoint)?.into_iter().map(|(key, value)| (key, value.to_string())));
+    }
     for name in settings.iter().flat_map(BTreeMap::keys).collect::<BTreeSet<_>>() {
         let values = settings.each_ref().map(|side| side.get(name).cloned());
         if values[0] != values[1] {
@@ -87,6 +90,12 @@ pub fn diff(a: &Path, b: &Path) -> Result<Diff> {
         }
     }
     Ok(diff)
+}
+
+/// The settings in its `config.json`.
+pub(crate) fn model_config(checkpoint: &Checkpoint) -> Result<BTreeMap<String, serde_json::Value>> {
+    let text = checkpoint.file("config.json")?.unwrap_or_default();
+    Ok(serde_json::from_str(&crate::json::text(&text)).unwrap_or_default())
 }
 
 /// The first element and the length of each block.

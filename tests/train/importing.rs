@@ -41,6 +41,10 @@ fn an_average_lies_half_way_and_exports_like_a_stripped_checkpoint() {
     };
     assert_eq!(distance("run"), 0.0);
     assert!((distance("mean") / distance("run/step-00000001") - 0.5).abs() < 1e-4);
+    let config = fs::read_to_string(fixture("llama/config.json")).unwrap();
+    folder.write("other.json", config.replace("\"rms_norm_eps\": ", "\"rms_norm_eps\": 1"));
+    folder.run("train --model other.json --mock-data --seq-length 8 --train-iters 1 --save other");
+    assert!(folder.refusal("checkpoint average mixed run other").contains("their rms_norm_eps is"));
     for name in ["mean", "slim"] {
         folder.run(&format!("checkpoint export {name} {name}-model"));
         assert!(folder.refusal(&format!("train --load {name} --no-save")).contains("--pretrained-checkpoint"));

@@ -71,10 +71,13 @@ fn a_run_keeps_megatrons_order_and_split_when_it_is_resumed_and_made_longer() {
     let case = &recorded("orders.jsonl")[1];
     let job = format!("{GPT} {} --global-batch-size 5 --lr 1e-2", case["flags"].as_str().unwrap());
     let train = format!("train {job} --save run --load run --use-megatron-fsdp --no-load-rng");
-    folder.run(&format!("{train} --train-iters 30 --exit-interval 2 --no-load-optim"));
+    folder.run(&format!("{train} --train-iters 30 --exit-interval 2 --no-load-optim --weight-decay 0.3"));
+    let other_size = folder.refusal(&format!("{train} --make-vocab-size-divisible-by 4096"));
+    assert!(other_size.contains("(--padded-vocab-size 10112 keeps it)"), "{other_size}");
     assert!(folder.refusal(&format!("{train} --train-iters 30 --no-load-optim")).contains("would reset the optimizer"));
     assert!(folder.refusal(&format!("{train} --train-iters 30 --seed 8")).contains("samples may come again"));
-    folder.run(&format!("{train} --train-iters 90 --exit-interval 3 --nproc-per-node 2"));
+    let said = folder.run(&format!("{train} --train-iters 90 --exit-interval 3 --nproc-per-node 2"));
+    assert!(said.contains("--train-iters was 30") && !said.contains("--weight-decay"), "{said}");
     for step in [1, 20] {
         let want = samples(&folder, &format!("{job} --train-iters 30 --step {step}"));
         assert_eq!(samples(&folder, &format!("--load run --step {step}")), want);

@@ -1,9 +1,12 @@
 //! A model's files, read as the stock models understand them.
 
+use std::collections::BTreeSet;
+
 use flatshard_base::{Error, Result};
 use flatshard_data::DataOptions;
 use flatshard_data::model::{CONFIG, ModelFiles};
 use flatshard_models::Config;
+use serde_json::{Map, Value};
 
 use crate::settings::Settings;
 use crate::signals;
@@ -61,4 +64,17 @@ pub(crate) fn leads_to(model: &ModelFiles, saved: &ModelFiles, has_other_tokeniz
         read(&files)
     };
     Ok(config(&model, has_other_tokenizer)? == config(saved, model.grown_from.is_some())?)
+}
+
+/// Of a model that flags describe, whose config the user has never seen.
+pub(crate) fn describe_differences(model: &ModelFiles, saved: &ModelFiles) -> Result<String> {
+    let now = model.json(CONFIG)?;
+    let was = saved.json(CONFIG)?;
+    let keys: BTreeSet<&String> = [&now, &was].into_iter().filter_map(Value::as_object).flat_map(Map::keys).collect();
+    let describe = |key: &String| {
+        let remedy =
+            if key == "vocab_size" { format!(" (--padded-vocab-size {} keeps it)", was[key]) } else { String::new() };
+        format!("its {key} is {}, and the flags give {}{remedy}", was[key], now[key])
+    };
+    Ok(Vec::from_iter(keys.into_iter().filter(|key| now[*key] != was[*key]).map(describe)).join("; "))
 }

@@ -192,6 +192,12 @@ fn lr_schedule(job: &Job, [lr, min_lr]: [f64; 2], run_steps: f64, samples_per_st
         "the warm-up of {warmup_iters} steps must end before the decay, which ends after {decay_iters}; lower \
          --lr-warmup-iters, or give a later --lr-decay-iters"
     );
+    ensure!(
+        wsd_iters.is_none()
+            || flags.lr_decay_style == DecayStyle::Wsd
+            || !job.settings.is_given("--lr-wsd-decay-iters"),
+        "the length of WSD's decay would do nothing without --lr-decay-style WSD"
+    );
     let shape = match flags.lr_decay_style {
         DecayStyle::Constant => LrSchedule::constant(lr),
         DecayStyle::Linear => LrSchedule::linear(lr, 1),

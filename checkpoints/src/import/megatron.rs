@@ -19,6 +19,13 @@ pub(super) fn check_args(args: &Value, model: &Architecture) -> Result<()> {
     if args["rotary_interleaved"] == true {
         return Err(failure("the source was trained with --rotary-interleaved, which the import does not convert"));
     }
+    if let Some((theirs, ours)) =
+        args["rotary_base"].as_f64().zip(model.rope_theta).filter(|(theirs, ours)| theirs != ours)
+    {
+        return Err(failure(format_args!(
+            "the source has a --rotary-base of {theirs}, and the model {ours}; give the source's"
+        )));
+    }
     match args["num_attention_heads"].as_u64() {
         Some(heads) if heads != model.heads as u64 => Err(failure(format_args!(
             "the source has {heads} attention heads, and the model {}; give --model the model that it was trained as",

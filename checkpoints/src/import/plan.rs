@@ -17,6 +17,8 @@ pub(super) struct Architecture {
     pub heads: usize,
     pub kv_heads: usize,
     pub head_dim: usize,
+    /// If its config states one.
+    pub rope_theta: Option<f64>,
 }
 
 impl Architecture {
@@ -41,7 +43,9 @@ impl Architecture {
         if head_dim == 0 || !heads.is_multiple_of(kv_heads) {
             return Err(wrong("has heads that do not fit its shapes".into()));
         }
-        Ok(Self { model_type: config["model_type"].as_str().unwrap_or_default().into(), heads, kv_heads, head_dim })
+        let rope_theta = config["rope_theta"].as_f64().or(config["rope_parameters"]["rope_theta"].as_f64());
+        let model_type = config["model_type"].as_str().unwrap_or_default().into();
+        Ok(Self { model_type, heads, kv_heads, head_dim, rope_theta })
     }
 }
 

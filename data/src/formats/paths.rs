@@ -119,6 +119,8 @@ fn named_file(path: &Path) -> Result<DataFile> {
     if (is_bin || !path.is_file()) && index.is_file() {
         return Ok(DataFile { path: index, format: Format::Megatron });
     }
+    let lacks_index = !path.exists() && index.with_extension("bin").is_file();
+    ensure!(!lacks_index, "{} is missing beside its .bin file", index.display());
     let kind = fs::metadata(path).to("open", path)?;
     ensure!(
         kind.is_file(),

@@ -22,6 +22,8 @@ use flatshard_kernels::{Error, Result};
 use self::line::Line;
 use self::tables::Verdict;
 
+const NEEDS_MODEL_FLAGS: &str = "it describes a model, which takes --num-layers and the rest in place of --model";
+
 /// A command line that has only flatshard's flags.
 #[derive(Debug)]
 pub(super) struct Translation {
@@ -46,13 +48,11 @@ pub(super) fn translate(mut root: Command, arguments: Vec<OsString>) -> Result<T
     let mut unknown = Vec::new();
     for flag in line.take_all(|flag| !line::takes(command, &flag.name)) {
         match tables::verdict(&flag.name, &flag.text()) {
+            _ if flag.text() == "NullTokenizer" => line.refuse(&flag.name, NEEDS_MODEL_FLAGS),
             Some(Verdict::Harmless) => line.ignored.push(flag.name),
             Some(Verdict::Refused(reason)) => line.refuse(&flag.name, reason),
             None if model::FLAGS.split_whitespace().any(|name| name == flag.name) => {
-                line.refuse(
-                    &flag.name,
-                    "it describes a model, which takes --num-layers and the rest in place of --model",
-                );
+                line.refuse(&flag.name, NEEDS_MODEL_FLAGS)
             }
             None => unknown.push(flag),
         }

@@ -1,7 +1,7 @@
 //! Megatron's model flags, as the `config.json` of the family that computes the same.
 
 use flatshard_data::Tokenizer;
-use flatshard_data::model::ModelFiles;
+use flatshard_data::model::{CONFIG, ModelFiles, ModelSource};
 use flatshard_kernels::Result;
 use serde_json::{Value, json};
 
@@ -45,6 +45,8 @@ pub(super) fn describe(line: &mut Line) -> Result<()> {
     let model = Model::read(line);
     let mut config = if model.has_rope { model.with_rope(line) } else { model.as_gpt2(line) };
     config["tie_word_embeddings"] = json!(!line.take_switch("untie-embeddings-and-output-weights"));
+    // Transformers would fill in its family's.
+    config["bos_token_id"] = Value::Null;
     config["initializer_range"] = json!(model.init_std);
     add_vocabulary(line, &mut config)?;
     line.set("model", config);
@@ -100,7 +102,14 @@ impl Model {
 
     fn as_gpt2(&self, line: &mut Line) -> Value {
         // Only Megatron's fused GELU is GPT-2's approximation.
-        let has_exact_gelu = !line.take_switch("openai-gelu") && line.has("no-bias-gelu-fusion");
+        if !line.take_switch("openai-gelu") && line.take_switch("no-bias-gelu-fusion") {
+            line.refuse(
+                "no-bias-gelu-fusion",
+                "Megatron's GELU is then exact, and GPT-2's is tanh's approximation; leave it out",
+            );
+        }
+        let [hidden_dropout, attention_dropout] = ["hidden-dropout", "attention-dropout"]
+            .map(|name| line.text(name).and_then(|text| text.parse().ok()).unwrap_or(0.1));
         for (is_given, name) in [
             (self.has_swiglu, "swiglu"),
             (self.has_rms_norm, "normalization RMSNorm"),
@@ -110,7 +119,6 @@ impl Model {
             (self.has_qk_norm, "qk-layernorm"),
             (self.experts.is_some(), "num-experts"),
             (self.window.is_some(), "window-size"),
-            (has_exact_gelu, "no-bias-gelu-fusion"),
         ] {
             if is_given {
                 line.refuse(name, "with learned positions the model is GPT-2, which does not have that");
@@ -129,6 +137,9 @@ impl Model {
             "n_positions": self.positions,
             "layer_norm_epsilon": self.norm_epsilon,
             "activation_function": "gelu_new",
+            "embd_pdrop": hidden_dropout,
+            "resid_pdrop": hidden_dropout,
+            "attn_pdrop": attention_dropout,
         })
     }
 
@@ -205,6 +216,13 @@ impl Model {
         let top_k: u32 = line.take_number("moe-router-topk").unwrap_or(2);
         let width = line.take_number("moe-ffn-hidden-size").unwrap_or(self.ffn_hidden);
         let renormalizes = !line.take_switch("moe-router-pre-softmax");
+        if top_k == 1 && renormalizes {
+            line.refuse(
+                "moe-router-topk",
+                "one expert's score is always 1, so the router could not learn; as in Megatron, \
+                                            1 needs --moe-router-pre-softmax",
+            );
+        }
         if self.has_qk_norm {
             config["num_experts"] = json!(experts);
             config["moe_intermediate_size"] = json!(width);
@@ -213,7 +231,10 @@ impl Model {
             config["num_local_experts"] = json!(experts);
             config["intermediate_size"] = json!(width);
             if !renormalizes {
-                line.refuse("moe-router-pre-softmax", "the nearest family, mixtral, does not have that");
+                line.refuse(
+                    "moe-router-pre-softmax",
+                    "mixtral does not have that; qwen3_moe does, with --qk-layernorm",
+                );
             }
         }
         config["num_experts_per_tok"] = json!(top_k);
@@ -261,7 +282,7 @@ fn add_vocabulary(line: &mut Line, config: &mut Value) -> Result<()> {
     let tokens = match (line.text("tokenizer-model"), given) {
         // It is refused, with its reason.
         _ if has_other_tokenizer || line.has("vocab-file") => 1,
-        (Some(name), _) => count_tokens(&name).map_err(|error| error.context("--tokenizer-model"))?,
+        (Some(name), _) => read_tokenizer(&name, config).map_err(|error| error.context("--tokenizer-model"))?,
         (None, Some(tokens)) => {
             match end_token.map_or(Ok(tokens - 1), |text| text.parse()) {
                 Ok(token) => config["eos_token_id"] = json!(token),
@@ -286,8 +307,15 @@ fn add_vocabulary(line: &mut Line, config: &mut Value) -> Result<()> {
     Ok(())
 }
 
-fn count_tokens(tokenizer: &str) -> Result<u32> {
+/// Returns how many tokens it has, and gives `config` its end token.
+fn read_tokenizer(name: &str, config: &mut Value) -> Result<u32> {
     let mut files = ModelFiles::default();
-    files.replace_tokenizer(tokenizer)?;
-    Ok(Tokenizer::new(&files)?.highest_token() + 1)
+    files.replace_tokenizer(name)?;
+    let tokenizer = Tokenizer::new(&files)?;
+    config["eos_token_id"] = match tokenizer.end_token() {
+        Ok(token) => json!(token),
+        // GPT-2 names it only in its model's config.
+        Err(_) => ModelSource::open(name, "main")?.files.json(CONFIG)?["eos_token_id"].take(),
+    };
+    Ok(tokenizer.highest_token() + 1)
 }

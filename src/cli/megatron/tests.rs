@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 use super::*;
 use crate::cli::Cli;
 
-const SIZES: &str = "flatshard plan --num-layers 2 --hidden-size 192 --num-attention-heads 4 --max-position-embeddings 64 \
+const SIZES: &str = "flatshard train --lr 1 --seq-length 8 --num-layers 2 --hidden-size 192 --num-attention-heads 4 --max-position-embeddings 64 \
                      --vocab-size 1000 --global-batch-size 4";
 const LLAMA: &str = "--position-embedding-type rope --swiglu --normalization RMSNorm --disable-bias-linear";
 
@@ -49,8 +49,11 @@ fn flags_choose_the_family_and_its_sizes() {
 #[test]
 fn megatrons_defaults_come_only_with_its_model_flags() {
     let megatron = translated(&format!("{SIZES} --use-nccl-ub --num-workers 1")).unwrap();
-    let defaults = ["weight-decay", "adam-beta2", "hidden-dropout", "precision"].map(|flag| value(&megatron, flag));
-    assert_eq!(defaults, ["0.01", "0.999", "0.1", "fp32"]);
+    let crate::cli::Command::Train(args) = Cli::try_parse_from(&megatron.arguments).unwrap().command else { panic!() };
+    let flatshard_trainer::settings::Settings { optimizer, run, .. } = &args.settings;
+    assert_eq!((optimizer.weight_decay, optimizer.adam_beta2), (0.01, 0.999));
+    assert_eq!([run.hidden_dropout, run.attention_dropout], [Some(0.1); 2]);
+    assert_eq!(value(&megatron, "precision"), "fp32");
     assert!(megatron.notes[0].ends_with(": --use-nccl-ub --num-workers"));
     assert_eq!(
         translated("flatshard train --lr 1 --use-nccl-ub").unwrap().arguments,
@@ -68,6 +71,8 @@ fn all_that_would_change_the_result_is_refused_at_once() {
     {
         assert!(error.contains(reason), "{error}");
     }
+    let one_expert = translated(&format!("{SIZES} {LLAMA} --num-experts 4 --moe-router-topk 1"));
+    assert!(one_expert.unwrap_err().to_string().contains("could not learn"));
     assert!(translated("flatshard train --model x --swiglu").unwrap_err().to_string().contains("--num-layers"));
 }
 

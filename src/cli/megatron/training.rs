@@ -11,21 +11,20 @@ pub(super) const FLAGS: &str = "
 
 /// For a command that describes its model in Megatron's flags.
 pub(super) fn add_defaults(line: &mut Line, command: &str) {
-    line.set_default("weight-decay", 0.01);
-    line.set_default("adam-beta2", 0.999);
-    line.set_default("hidden-dropout", 0.1);
-    line.set_default("attention-dropout", 0.1);
+    line.set("defaults-of", "megatron");
+    // A checkpoint has them.
+    let may_resume = line.has("load") || command == "import";
     if !["bf16", "fp16", "fp8-format"].into_iter().any(|name| line.has(name)) {
         line.set_default("precision", "fp32");
     }
     let has_batch_size = line.has("global-batch-size") || line.has("step-batch-size-schedule");
-    if command != "import" && !has_batch_size {
+    if !may_resume && !has_batch_size {
         line.refuse(
             "global-batch-size",
             "Megatron's default follows its mesh; give --micro-batch-size times its data-parallel size",
         );
     }
-    for name in ["seq-length", "lr"].into_iter().filter(|_| command == "train") {
+    for name in ["seq-length", "lr"].into_iter().filter(|_| command == "train" && !may_resume) {
         if !line.has(name) {
             line.refuse(name, "Megatron has no default for it");
         }
@@ -77,6 +76,14 @@ pub(super) fn rewrite(line: &mut Line, is_megatron: bool) {
     // Scripts put quotes in it that no shell removes, and Megatron reads only its numbers.
     if let Some(split) = line.text("split") {
         line.set("split", split.replace(['\'', '"'], ""));
+    }
+    let held_out = line.text("split").and_then(|split| split.split([',', '/']).nth(1)?.trim().parse::<f64>().ok());
+    // Megatron needs an interval even where nothing is held out.
+    if held_out.unwrap_or(0.0) == 0.0
+        && !line.has("valid-data-path")
+        && (line.has("split") || line.has("train-data-path"))
+    {
+        line.ignore("eval-interval");
     }
     // Megatron-FSDP needs the first; the second scales a mean there, and a sum here.
     line.ignore("no-gradient-accumulation-fusion");

@@ -114,6 +114,9 @@ impl<'a> Command<'a> {
             let has_same_name = model.name.as_deref().is_some_and(|saved| is_same_place(saved, name));
             let what = match &self.local_model {
                 Some(local) if !model_config::leads_to(&local.files, &saved, model.replaces_tokenizer)? => {
+                    if is_inline_config(name) {
+                        return model_config::describe_differences(&local.files, &saved).map(Some);
+                    }
                     Some("another config")
                 }
                 Some(LocalModel { weights: None, .. }) => None,

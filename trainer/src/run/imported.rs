@@ -94,7 +94,7 @@ impl Imported {
             (_, is_megatron) => format!(
                 "the order of samples is now flatshard's own, from sample {done} on, so some may come again, and \
                  --split holds out others{}",
-                if is_megatron { "; --sample-order megatron keeps both" } else { "" }
+                if is_megatron { "; on .bin and .idx files, --sample-order megatron keeps both" } else { "" }
             ),
         }
     }

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use flatshard_collectives::World;
 use flatshard_data::hashes::{Hasher, digest};
-use flatshard_data::model::{ModelFiles, ModelSource};
+use flatshard_data::model::{ModelFiles, ModelSource, is_inline_config};
 use flatshard_data::{Data, Inputs, Start, files, would_find};
 use flatshard_kernels::{Error, Result, ensure};
 
@@ -141,8 +141,10 @@ impl<'a> PendingSetup<'a> {
             None => other_optimizer.map(|change| format!("another optimizer: {change}")),
         };
         if let Some(refusal) = refusal {
+            let is_described = command.settings.model.model.as_deref().is_some_and(is_inline_config);
+            let remedy = if is_described { "Give the flags that it had" } else { "Leave that flag out" };
             return Err(Error::invalid(format_args!(
-                "{} holds {refusal}. Leave that flag out to go on with the run, or start a new one from its weights \
+                "{} holds {refusal}. {remedy} to go on with the run, or start a new one from its weights \
                  with --pretrained-checkpoint",
                 checkpoint.path().display()
             )));
@@ -427,6 +429,7 @@ fn describe_changes(was: &Record, now: &Record, schedule: &TrainSchedule) -> Vec
     let has_few_flags = was.counted.is_some() || was.imported.is_some();
     let mut has_new_validation = was.validation_data != now.validation_data && !has_few_flags;
     let has_own_decay = ["--lr-decay-iters", "--lr-decay-samples"].iter().any(|flag| now.flags.contains_key(*flag));
+    let is_constant = now.flags.get("--lr-decay-style").is_some_and(|style| *style == ["constant"]);
     for change in flags::changes(&was.flags, &now.flags) {
         let is_real = match change.flag.as_str() {
             _ if has_few_flags => change.was.is_some() && change.now.is_some(),
@@ -434,7 +437,7 @@ fn describe_changes(was: &Record, now: &Record, schedule: &TrainSchedule) -> Vec
             _ => !change.is_of_paths() || was.data != now.data,
         };
         let is_length = ["--train-iters", "--train-samples", "--epochs"].contains(&change.flag.as_str());
-        if is_real && is_length && change.now.is_some() && !has_own_decay {
+        if is_real && is_length && change.now.is_some() && !has_own_decay && !is_constant {
             lines.push(format!("{change}, so the rate decays until step {}", schedule.train_iters));
         } else if is_real {
             lines.push(change.to_string());
@@ -474,8 +477,11 @@ impl Setup {
 
     /// Refuses flags that need validation data where there is none.
     pub fn check_evaluation(&self) -> Result<()> {
-        let Settings { logging, checkpoint, .. } = &self.job.settings;
-        let remedy = "give --split or --valid-data-path";
+        let Settings { data, logging, checkpoint, .. } = &self.job.settings;
+        let remedy = match data.split {
+            Some(_) => "--split holds out nothing, so raise its second share",
+            None => "give --split or --valid-data-path",
+        };
         let has_data = self.data.validation.is_some();
         ensure!(
             has_data || logging.eval_interval.is_none() || logging.eval_iters == 0,

@@ -138,11 +138,11 @@ pub struct RunSettings {
     pub iterations_to_skip: Vec<RangeInclusive<u64>>,
 
     /// Dropout on the embeddings and on each sublayer's output [default: the model's config]
-    #[arg(long, value_name = "PROBABILITY", value_parser = probability)]
+    #[arg(long, value_name = "PROBABILITY", default_value_if("defaults_of", "megatron", "0.1"), value_parser = probability)]
     pub hidden_dropout: Option<f32>,
 
     /// Dropout on attention's probabilities [default: the model's config]
-    #[arg(long, value_name = "PROBABILITY", value_parser = probability)]
+    #[arg(long, value_name = "PROBABILITY", default_value_if("defaults_of", "megatron", "0.1"), value_parser = probability)]
     pub attention_dropout: Option<f32>,
 
     /// The coefficient of a mixture's balance loss, which is Transformers' [default: the config's router_aux_loss_coef; to fine-tune, only if it has output_router_logits]
@@ -156,6 +156,10 @@ pub struct RunSettings {
     /// Decides the initial weights, the order of the data and what dropout drops
     #[arg(long, default_value_t = 1234)]
     pub seed: u64,
+
+    /// Megatron's model flags bring its defaults, which a resume's saved values replace like any others.
+    #[arg(long, hide = true, value_parser = ["megatron"])]
+    defaults_of: Option<String>,
 }
 
 /// What is reported.

@@ -113,7 +113,7 @@ pub struct OptimizerSettings {
     pub optimizer_state_dtype: StateType,
 
     /// Weight decay, on tensors of two or more dimensions
-    #[arg(long, value_name = "DECAY", default_value_t = 0.1, value_parser = not_negative)]
+    #[arg(long, value_name = "DECAY", default_value_t = 0.1, default_value_if("defaults_of", "megatron", "0.01"), value_parser = not_negative)]
     pub weight_decay: f64,
 
     /// How slowly Adam's mean of gradients moves
@@ -121,7 +121,7 @@ pub struct OptimizerSettings {
     pub adam_beta1: f64,
 
     /// How slowly Adam's mean of squared gradients moves
-    #[arg(long, value_name = "BETA", default_value_t = 0.95, value_parser = fraction)]
+    #[arg(long, value_name = "BETA", default_value_t = 0.95, default_value_if("defaults_of", "megatron", "0.999"), value_parser = fraction)]
     pub adam_beta2: f64,
 
     /// What Adam adds to its denominator

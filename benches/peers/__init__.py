@@ -1,0 +1,1 @@
+"""The peers that flatshard is measured beside."""
