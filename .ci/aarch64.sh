@@ -2,6 +2,7 @@
 # Builds for aarch64 Linux with the oldest supported Rust, and runs tests under qemu-user. Needs Debian and micromamba.
 #
 #   .ci/aarch64.sh          checks the library, and runs the kernels' and the collectives' tests but the slowest
+#   .ci/aarch64.sh --build  only builds them
 #   .ci/aarch64.sh --full   runs those too, and trains with the command, which takes several minutes more
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -22,11 +23,14 @@ export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER="${qemu[*]}"
 
 cargo check -q --locked --target $target --no-default-features --features models,testing
 
+tests=(cargo test -q --locked --target $target -p flatshard-kernels -p flatshard-collectives --tests)
+[ "${1:-}" != --build ] || exec "${tests[@]}" --no-run
+
 # A test cannot start itself again under emulation, so those that need processes are left out.
 skipped=(processes:: launcher::)
 [ "${1:-}" = --full ] || skipped+=(1_to_8_ranks threads_and_alignment a_processor_without_vectors gated_units_and
     attention::tests::{causal_dropout,common_head,dropout_of_zero,ends_need,many_short,non_causal,odd_shapes,repeated,windows})
-cargo test -q --locked --target $target -p flatshard-kernels -p flatshard-collectives --tests -- "${skipped[@]/#/--skip=}"
+"${tests[@]}" -- "${skipped[@]/#/--skip=}"
 [ "${1:-}" = --full ] || exit 0
 
 CC_aarch64_unknown_linux_gnu=aarch64-linux-gnu-gcc cargo build -q --locked --target $target

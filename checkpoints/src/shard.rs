@@ -125,9 +125,7 @@ pub(crate) fn write(
         }
         Ok(())
     })?;
-    let header_bytes = header.len() as u64;
-    rank_manifest.shard =
-        Some((file, Shard { bytes: header_bytes + data_bytes, header_bytes, header_crc32: crc32(&header) }));
+    rank_manifest.shard = Some((file, describe_shard(&header, data_bytes)));
     Ok(rank_manifest)
 }
 
@@ -176,10 +174,13 @@ pub(crate) fn write_streamed(
         }
         Ok(())
     })?;
-    let header_bytes = header.len() as u64;
-    rank_manifest.shard =
-        Some((file, Shard { bytes: header_bytes + data_bytes, header_bytes, header_crc32: crc32(&header) }));
+    rank_manifest.shard = Some((file, describe_shard(&header, data_bytes)));
     Ok(rank_manifest)
+}
+
+fn describe_shard(header: &[u8], data_bytes: u64) -> Shard {
+    let header_bytes = header.len() as u64;
+    Shard { bytes: header_bytes + data_bytes, header_bytes, header_crc32: crc32(header) }
 }
 
 impl RankManifest {

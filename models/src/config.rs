@@ -64,23 +64,22 @@ impl Config {
     /// Gives the balance loss of any experts this coefficient, whatever the config says.
     #[must_use]
     pub fn balance_loss(mut self, coefficient: f32) -> Self {
-        for block in &mut self.model.decoder.blocks {
-            if let FeedForward::Experts(experts) = &mut block.feed_forward {
-                experts.balance_loss = coefficient;
-            }
-        }
+        self.all_experts().for_each(|experts| experts.balance_loss = coefficient);
         self
     }
 
     /// Gives the z-loss of any routers this coefficient. It is 0 otherwise.
     #[must_use]
     pub fn router_z_loss(mut self, coefficient: f32) -> Self {
-        for block in &mut self.model.decoder.blocks {
-            if let FeedForward::Experts(experts) = &mut block.feed_forward {
-                experts.z_loss = coefficient;
-            }
-        }
+        self.all_experts().for_each(|experts| experts.z_loss = coefficient);
         self
+    }
+
+    fn all_experts(&mut self) -> impl Iterator<Item = &mut Experts> {
+        self.model.decoder.blocks.iter_mut().filter_map(|block| match &mut block.feed_forward {
+            FeedForward::Experts(experts) => Some(experts),
+            FeedForward::Mlp(_) => None,
+        })
     }
 
     /// The mixture of its blocks, if they have one.

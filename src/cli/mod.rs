@@ -37,6 +37,7 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     /// Train or fine-tune a language model
+    #[command(mut_args(train::shorten_help), after_help = "`--help` has all flags.", after_long_help = train::EXAMPLES)]
     Train(Box<train::Args>),
     /// Measure the loss of a model or a checkpoint on some data, and change nothing
     #[command(mut_args(eval::hide_unless_used))]

@@ -12,7 +12,7 @@ use super::config_file::ConfigFile;
 use super::launch::{Nodes, seconds, this_program};
 use super::log;
 
-const EXAMPLES: &str = "\
+pub(super) const EXAMPLES: &str = "\
 Examples:
   flatshard train
       Train the built-in model on the built-in text.
@@ -25,7 +25,6 @@ Examples:
       Train from scratch on a blend, on eight GPUs.";
 
 #[derive(clap::Args)]
-#[command(after_help = EXAMPLES)]
 pub(super) struct Args {
     /// Ranks to start on this node; under a launcher that starts more than one there, leave it out [default: 1; 2 for the built-in model on a CPU]
     #[arg(long, value_name = "N", alias = "nproc_per_node")]
@@ -39,6 +38,26 @@ pub(super) struct Args {
     pub settings: Settings,
     #[command(flatten)]
     pub nodes: Nodes,
+}
+
+/// So that `-h` fits on a screen.
+pub(super) fn shorten_help(arg: clap::Arg) -> clap::Arg {
+    const COMMON: [&str; 12] = [
+        "nproc_per_node",
+        "config_file",
+        "model",
+        "lora_rank",
+        "data_path",
+        "seq_length",
+        "global_batch_size",
+        "epochs",
+        "lr",
+        "precision",
+        "save",
+        "load",
+    ];
+    let is_common = COMMON.contains(&arg.get_id().as_str());
+    arg.hide_short_help(!is_common)
 }
 
 impl Args {

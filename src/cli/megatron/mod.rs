@@ -64,6 +64,9 @@ pub(super) fn translate(mut root: Command, arguments: Vec<OsString>) -> Result<T
     for flag in unknown {
         line.refuse(&flag.name, "flatshard does not know it, so it cannot tell what it would change");
     }
+    if let [only] = &line.refusals[..] {
+        return Err(Error::invalid(only));
+    }
     if !line.refusals.is_empty() {
         return Err(Error::invalid(format_args!(
             "these flags cannot run as they are:\n  {}",
