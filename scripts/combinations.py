@@ -9,7 +9,8 @@ One rank has the same model, objective, precision, adapters and optimizer. Each 
   within 1e-4           in fp32
   within ROUNDED        in 16 bits or FP8, and under Muon or bf16 moments, which round to 16 bits
 
-In that last row a rounding can change one of GRPO's samples, and so all after it. Such a run must only end with finite numbers.
+In that last row a rounding can change one of GRPO's samples, and so all after it. Such a run must only end with
+finite numbers.
 """
 
 import argparse

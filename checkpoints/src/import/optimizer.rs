@@ -144,12 +144,21 @@ impl Optimizer {
         }
 
         let mut flags = BTreeMap::new();
-        for (flag, setting) in SHARED_SETTINGS {
+        let has_decoupled_lr = source.args["decoupled_lr"].is_number();
+        for (flag, setting) in SHARED_SETTINGS.into_iter().filter(|(flag, _)| *flag != "--lr" || !has_decoupled_lr) {
             let Some(largest) = groups.largest(setting) else { continue };
             if groups.all.iter().filter_map(setting).any(|value| value != largest) {
                 notes.push(format!("the source's groups differ in {flag}; all weights now get the largest, {largest}"));
             }
             flags.insert(flag.to_owned(), vec![largest.to_string()]);
+        }
+        // The largest rate of a group may then be the embedding's.
+        if has_decoupled_lr {
+            for (flag, name) in
+                [("--lr", "lr"), ("--decoupled-lr", "decoupled_lr"), ("--decoupled-min-lr", "decoupled_min_lr")]
+            {
+                flags.extend(source.args[name].as_f64().map(|rate| (flag.to_owned(), vec![rate.to_string()])));
+            }
         }
         if let Some(decay) = groups.largest(WEIGHT_DECAY) {
             flags.insert("--weight-decay".into(), vec![decay.to_string()]);

@@ -48,7 +48,8 @@ fn transformer_engine_names_with_zero_centered_norms_and_a_fused_optimizer() {
     }
     source.tensor("model.module.decoder.final_layernorm._extra_state", &[0], 0);
     let backend = call("megatron.core.transformer.enums", "AttnBackend", &[int(5)]);
-    let args = [("apply_layernorm_1p", TRUE.into()), ("attention_backend", backend)];
+    let args =
+        [("apply_layernorm_1p", TRUE.into()), ("attention_backend", backend), ("lr", int(1)), ("decoupled_lr", int(3))];
     source.value("args", &object("argparse", "Namespace", &args)).value("iteration", &int(8));
     let parameters: [(&str, &[usize]); 6] = [
         EMBEDDING,
@@ -68,6 +69,7 @@ fn transformer_engine_names_with_zero_centered_norms_and_a_fused_optimizer() {
     let imported = assert_imports(&source, &model("qwen3_moe", &parameters), &wanted);
     assert_eq!(imported.step, 7);
     assert_says(&imported.notes.concat(), &["at its step 8"]);
+    assert_eq!([&imported.flags["--lr"], &imported.flags["--decoupled-lr"]], [&["1"], &["3"]]);
 }
 
 #[test]
