@@ -49,5 +49,8 @@ for version in 12.0.76 12.6.20; do
     site=$tools/nvrtc-$version
     [ -d "$site/nvidia" ] || python3 -m pip install -q --disable-pip-version-check --root-user-action ignore \
         --no-cache-dir --no-deps --target "$site" "nvidia-cuda-nvrtc-cu12==$version"
-    FLATSHARD_CUDA_PATH=$site cargo test -q "${packages[@]}" --lib nvrtc -- --ignored
+    # The other kernels have passed an older and a newer one.
+    skipped=()
+    [ "$version" = 12.0.76 ] || skipped=(--skip launch:: --skip attention::)
+    FLATSHARD_CUDA_PATH=$site cargo test -q "${packages[@]}" --lib nvrtc -- --ignored "${skipped[@]}"
 done

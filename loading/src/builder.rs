@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use flatshard_base::{Error, Result, ensure};
 use flatshard_data::model::{CONFIG, ModelFiles};
-use flatshard_data::settings::{self, DataSettings};
+use flatshard_data::settings::{self, DataSettings, SampleOrder};
 use flatshard_fsdp::DeviceMesh;
 use flatshard_models::Config;
 use serde::Serialize;
@@ -123,6 +123,13 @@ impl DataLoaderBuilder {
     /// Whether each epoch has a new random order, as it has by default.
     pub fn shuffle(mut self, shuffle: bool) -> Self {
         self.settings.no_shuffle = !shuffle;
+        self
+    }
+
+    /// Takes Megatron's split, blend and shuffling of `.bin` and `.idx` files. They depend on the run's samples, so give
+    /// [`train_samples`](Self::train_samples) too.
+    pub fn megatron_order(mut self, is_megatrons: bool) -> Self {
+        self.settings.sample_order = if is_megatrons { SampleOrder::Megatron } else { SampleOrder::Flatshard };
         self
     }
 

@@ -117,7 +117,10 @@ impl DataFiles {
             vocab_size: *vocab_size,
             max_positions: *max_positions,
             seed: builder.seed,
-            planned_samples: None,
+            planned_samples: match builder.length {
+                Length::Samples(samples) => Some(samples),
+                Length::Epochs(_) => None,
+            },
             check: || Ok(()),
         };
         let data = while_busy(world, "tokenising the data", || Data::open_at(start, inputs, options));

@@ -66,6 +66,20 @@ fn samples_equal_those_of_megatrons_data_sets() {
 }
 
 #[test]
+fn the_librarys_loader_has_that_order_too() -> flatshard::Result<()> {
+    let folder = folder_with_data();
+    let builder = flatshard::data::DataLoader::builder([folder.path("d1")], 5).cache_path(folder.path("cache"));
+    let builder = builder.model_size(10_000, 9).seed(7).train_samples(150).megatron_order(true);
+    let step = builder.build(&flatshard::World::alone(), &flatshard::Device::cpu())?.next_step()?.unwrap();
+    let got =
+        Vec::from_iter(step.micro_batches().iter().flat_map(|batch| batch.tokens()).map(|&token| u64::from(token)));
+    let want =
+        samples(&folder, &format!("{GPT} --data-path d1 --seed 7 --global-batch-size 5 --train-iters 30 --step 1"));
+    assert_eq!(got, Vec::from_iter(want.iter().flat_map(|sample| sample[..9].to_vec())));
+    Ok(())
+}
+
+#[test]
 fn a_run_keeps_megatrons_order_and_split_when_it_is_resumed_and_made_longer() {
     let folder = folder_with_data();
     let case = &recorded("orders.jsonl")[1];

@@ -11,8 +11,8 @@ use super::{MAX_AXES, MAX_NAME_BYTES};
 const MAX_JSON_DEPTH: usize = 3;
 /// The most that a saved setting may unfold to.
 const MAX_JSON_BYTES: usize = 16 << 20;
-/// About what a JSON value takes, with its place in a map.
-const JSON_VALUE_BYTES: usize = 128;
+/// About what a JSON value takes in a container that grows. Its size depends on the features of `serde_json`.
+const JSON_VALUE_BYTES: usize = 3 * size_of::<Json>();
 
 pub(super) type Id = u32;
 

@@ -51,7 +51,7 @@ impl MegatronOrder {
     /// Also writes what it holds out, and what it follows from, into `position`.
     pub fn new(sources: &[Source], position: &mut DataPosition, options: DataOptions) -> Result<Self> {
         let DataOptions { settings, seed, max_positions, .. } = options;
-        ensure!(!settings.no_shuffle, "--no-shuffle contradicts --sample-order megatron");
+        ensure!(!settings.no_shuffle, "--no-shuffle contradicts Megatron's order, which --sample-order asks for");
         let seed = u32::try_from(seed).map_err(|_| Error::invalid("Megatron's order needs a --seed below 2³²"))?;
         let seq_length = settings.seq_length(max_positions) as u64;
         let planned_samples = position.megatron.as_ref().map_or(options.planned_samples, |saved| saved.planned_samples);
@@ -113,7 +113,7 @@ fn open_documents(path: &Path) -> Result<Documents> {
     let index = path.with_extension("idx");
     ensure!(
         path.extension().is_some_and(|ending| ending == "bin") && index.is_file(),
-        "--sample-order megatron needs Megatron's .bin and .idx files, and {} is none",
+        "{} is no .bin file with an .idx file, which Megatron's order needs; change --sample-order",
         path.display()
     );
     Documents::open(&index)
