@@ -71,6 +71,8 @@ fn all_that_would_change_the_result_is_refused_at_once() {
     {
         assert!(error.contains(reason), "{error}");
     }
+    let first_start = SIZES.replace("--global-batch-size 4", "--load no-such-run --save no-such-run");
+    assert!(translated(&first_start).unwrap_err().to_string().starts_with("--global-batch-size"));
     let one_expert = translated(&format!("{SIZES} {LLAMA} --num-experts 4 --moe-router-topk 1"));
     assert!(one_expert.unwrap_err().to_string().contains("could not learn"));
     assert!(translated("flatshard train --model x --swiglu").unwrap_err().to_string().contains("--num-layers"));

@@ -12,8 +12,9 @@ pub(super) const FLAGS: &str = "
 /// For a command that describes its model in Megatron's flags.
 pub(super) fn add_defaults(line: &mut Line, command: &str) {
     line.set("defaults-of", "megatron");
-    // A checkpoint has them.
-    let may_resume = line.has("load") || command == "import";
+    // A checkpoint has the flags that a new run must give. Scripts name `--load` from their first start on.
+    let has_checkpoint = |folder: String| flatshard_checkpoints::find(Path::new(&folder)).is_ok();
+    let may_resume = command == "import" || line.text("load").is_some_and(has_checkpoint);
     if !["bf16", "fp16", "fp8-format"].into_iter().any(|name| line.has(name)) {
         line.set_default("precision", "fp32");
     }
