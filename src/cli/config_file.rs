@@ -92,9 +92,7 @@ impl Reader<'_> {
         for (key, value) in settings {
             let name = key.get_ref().replace('_', "-");
             let error = |message| self.error(key.span(), message);
-            let names = |arg: &Arg| {
-                arg.get_long().into_iter().chain(arg.get_all_aliases().unwrap_or_default()).any(|long| long == name)
-            };
+            let names = |arg: &Arg| is_named(arg, &name);
             let arg =
                 self.command.get_arguments().find(|arg| names(arg) && ![ID, "help"].contains(&arg.get_id().as_str()));
             let Some(arg) = arg else {
@@ -158,6 +156,11 @@ impl Reader<'_> {
             None => format!("there is no setting {name:?}; --help lists them"),
         }
     }
+}
+
+/// Whether `name` is the flag's long name, or an alias.
+pub(super) fn is_named(arg: &Arg, name: &str) -> bool {
+    arg.get_long().into_iter().chain(arg.get_all_aliases().unwrap_or_default()).any(|long| long == name)
 }
 
 /// A setting as flags. The `=` keeps a value that starts with a dash from being taken for a flag.

@@ -7,6 +7,8 @@ use std::str::FromStr;
 
 use clap::Command;
 
+use crate::cli::config_file::is_named;
+
 /// A word that starts with two dashes, and all that follow it up to the next such.
 pub(super) struct Flag {
     /// Without the dashes.
@@ -39,10 +41,7 @@ pub(super) struct Line {
 
 /// Whether the command has a flag of this name.
 pub(super) fn takes(command: &Command, name: &str) -> bool {
-    let names = |arg: &'_ clap::Arg| {
-        Vec::from_iter(arg.get_long().into_iter().chain(arg.get_all_aliases().unwrap_or_default())).contains(&name)
-    };
-    command.get_arguments().any(names)
+    command.get_arguments().any(|arg| is_named(arg, name))
 }
 
 impl Line {
