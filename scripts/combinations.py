@@ -9,8 +9,8 @@ One rank has the same model, objective, precision, adapters and optimizer. Each 
   within 1e-4           in fp32
   within ROUNDED        in 16 bits or FP8, and under Muon or bf16 moments, which round to 16 bits
 
-In that last row a rounding can change one of GRPO's samples, and so all after it. Such a run must only end with
-finite numbers.
+In that last row a rounding can decide between two tokens of a sample of GRPO, and the runs then learn from other data.
+From that step on, their numbers must only be finite. The summary counts such steps, and most must be compared.
 """
 
 import argparse
@@ -26,6 +26,7 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 ROOT = Path(__file__).resolve().parent.parent
 MODELS = ROOT / "tests/fixtures/models"
@@ -50,8 +51,15 @@ class Case:
     family: str
     job: str
     meshes: list[Mesh]
-    # None if only finite numbers are asked for.
-    tolerance: float | None
+    tolerance: float
+    samples_may_differ: bool = False
+
+
+@dataclass
+class Outcome:
+    gap: float
+    compared_steps: int = STEPS
+    failure: str = ""
 
 
 def draw_mesh(rng: random.Random, config: dict[str, int], most_ranks: int) -> Mesh:
@@ -114,7 +122,7 @@ def draw(seed: int, most_ranks: int) -> Case:
         return Case(family, job, meshes, 0)
     if precision == "fp32" and optimizer != "muon" and moments == "fp32":
         return Case(family, job, meshes, 1e-4)
-    return Case(family, job, meshes, None if objective == "grpo" else ROUNDED[precision])
+    return Case(family, job, meshes, ROUNDED[precision], samples_may_differ=objective == "grpo")
 
 
 def prepare(folder: Path, family: str) -> None:
@@ -132,8 +140,17 @@ def prepare(folder: Path, family: str) -> None:
     (folder / "reward").chmod(0o755)
 
 
-def largest_gap(got: Path, want: Path) -> float:
-    steps = [[json.loads(line) for line in path.read_text().splitlines()] for path in (got, want)]
+def read_lines(path: Path) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def steps_with_equal_samples(got: Path, want: Path) -> int:
+    pairs = zip(read_lines(got), read_lines(want), strict=True)
+    return int(next((b["step"] - 1 for a, b in pairs if a != b), STEPS))
+
+
+def largest_gap(got: Path, want: Path, compared_steps: int) -> float:
+    steps = [read_lines(got), read_lines(want)]
     if any(len(run) != STEPS for run in steps):
         return math.inf
     gap = 0.0
@@ -143,6 +160,8 @@ def largest_gap(got: Path, want: Path) -> float:
             continue
         if None in (a["loss"], b["loss"], a["grad_norm"], b["grad_norm"]):
             return math.inf
+        if b["step"] > compared_steps:
+            continue
         # GRPO's loss is a difference of terms of about 1.
         scale = 1.0 if "reward" in b else abs(b["loss"])
         gap = max(gap, abs(a["loss"] - b["loss"]) / scale)
@@ -150,32 +169,34 @@ def largest_gap(got: Path, want: Path) -> float:
     return gap
 
 
-def check(args: argparse.Namespace, seed: int) -> tuple[Case, float, str]:
-    """With the largest gap, and why the case fails if it does."""
-    case = draw(seed, args.ranks)
+def check(args: argparse.Namespace, case: Case) -> Outcome:
     first, second = case.meshes
     commands = [
-        f"{case.job} --no-save --metrics want.jsonl",
-        f"{case.job} {first.flags} --save run --metrics got.jsonl --exit-interval {STEPS // 2}",
-        f"{case.job} {second.flags} --save run --load run --metrics got.jsonl",
+        ("want", f"{case.job} --no-save"),
+        ("got", f"{case.job} {first.flags} --save run --exit-interval {STEPS // 2}"),
+        ("got", f"{case.job} {second.flags} --save run --load run"),
     ]
     with tempfile.TemporaryDirectory() as scratch:
-        prepare(Path(scratch), case.family)
-        for flags in commands:
+        folder = Path(scratch)
+        prepare(folder, case.family)
+        for side, flags in commands:
             command = [args.flatshard, "train", "--device", args.device, "--threads=1", "--data-cache-path=cache"]
+            command += ["--metrics", f"{side}.jsonl", *shlex.split(flags)]
+            command += ["--completions", f"{side}-samples.jsonl"] if case.samples_may_differ else []
             try:
-                ended = subprocess.run(command + shlex.split(flags), cwd=scratch, capture_output=True, timeout=120)
+                ended = subprocess.run(command, cwd=folder, capture_output=True, timeout=120)
             except subprocess.TimeoutExpired:
-                return case, math.inf, f"no end to: {flags}"
+                return Outcome(math.inf, failure=f"no end to: {flags}")
             if ended.returncode != 0:
-                return case, math.inf, f"{flags}\n  {ended.stderr.decode().splitlines()[-1]}"
-        gap = largest_gap(Path(scratch, "got.jsonl"), Path(scratch, "want.jsonl"))
-    passes = math.isfinite(gap) if case.tolerance is None else gap <= case.tolerance
-    return (
-        case,
-        gap,
-        "" if passes else f"a gap of {gap:.1e}, and {case.tolerance} is allowed:\n  " + "\n  ".join(commands[1:]),
-    )
+                return Outcome(math.inf, failure=f"{flags}\n  {ended.stderr.decode().splitlines()[-1]}")
+        compared_steps = STEPS
+        if case.samples_may_differ:
+            compared_steps = steps_with_equal_samples(folder / "got-samples.jsonl", folder / "want-samples.jsonl")
+        gap = largest_gap(folder / "got.jsonl", folder / "want.jsonl", compared_steps)
+    if gap <= case.tolerance:
+        return Outcome(gap, compared_steps)
+    shown = "".join(f"\n  {flags}" for _, flags in commands[1:])
+    return Outcome(gap, failure=f"a gap of {gap:.1e}, and {case.tolerance} is allowed:{shown}")
 
 
 def main() -> None:
@@ -189,20 +210,25 @@ def main() -> None:
     args = parser.parse_args()
 
     seeds = range(args.seed, args.seed + args.cases)
-    gaps: dict[float | None, list[float]] = {}
+    cases = [draw(seed, args.ranks) for seed in seeds]
+    gaps: dict[float, list[float]] = {}
     failures = 0
+    uncompared_steps = 0
     with ThreadPoolExecutor(args.jobs) as pool:
-        for seed, (case, gap, why) in zip(seeds, pool.map(lambda seed: check(args, seed), seeds), strict=True):
-            if why:
+        for seed, case, outcome in zip(seeds, cases, pool.map(lambda case: check(args, case), cases), strict=True):
+            uncompared_steps += STEPS - outcome.compared_steps
+            if outcome.failure:
                 failures += 1
-                print(f"FAILED seed {seed}, {case.family}: {why}", flush=True)
+                print(f"FAILED seed {seed}, {case.family}: {outcome.failure}", flush=True)
             else:
-                gaps.setdefault(case.tolerance, []).append(gap)
-    for tolerance, found in gaps.items():
-        outcome = (
-            "end with finite numbers" if tolerance is None else f"are within {max(found):.1e}, of {tolerance} allowed"
-        )
-        print(f"{len(found)} cases {outcome}")
+                gaps.setdefault(case.tolerance, []).append(outcome.gap)
+    for tolerance, found in sorted(gaps.items()):
+        print(f"{len(found)} cases are within {max(found):.1e}, of {tolerance} allowed")
+    rounded_steps = STEPS * sum(case.samples_may_differ for case in cases)
+    print(f"of {rounded_steps} steps of GRPO with roundings, {uncompared_steps} had other samples")
+    # A few cases may all be unlucky.
+    if uncompared_steps > max(rounded_steps / 2, 4 * STEPS):
+        sys.exit("that is too many for roundings")
     sys.exit(f"{failures} of {args.cases} cases failed" if failures else 0)
 
 
