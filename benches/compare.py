@@ -3,7 +3,8 @@
 Usage: python benches/compare.py [WORK[:ENGINE,...]]...
 
 Every figure is taken from outside the engine, in one way for all: speed from the moments at which steps are reported,
-and GPU memory from the driver. Without arguments it runs all work for a GPU, with all engines.
+and GPU memory from the driver. flatshard runs before and after the others, since a GPU slows down as it warms up.
+Without arguments it runs all work for a GPU, with all engines. With --gpus, each GPU has a rank with that work.
 """
 
 import argparse
@@ -15,11 +16,13 @@ import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
+from runs import WARM_UP_STEPS
+
 ROOT = Path(__file__).resolve().parent.parent
-WARM_UP_STEPS = 2
+TORCHRUN = ("-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1")
 
 PEERS = (
     "fsdp2-tuned",
@@ -38,6 +41,8 @@ VARIANTS = {
     "flatshard-unfused": "--no-gradient-accumulation-fusion",
     "flatshard-deterministic": "--deterministic-mode",
     "flatshard-keep-gathered": "--keep-gathered step",
+    "flatshard-peer": "--transport peer",
+    "flatshard-no-overlap": "--no-overlap",
     "flatshard-350GB/s": "--pretend-link 350",
     "flatshard-350GB/s-no-overlap": "--pretend-link 350 --no-overlap",
     "flatshard-50GB/s": "--pretend-link 50",
@@ -48,6 +53,7 @@ OWN = ("flatshard", "flatshard-fp8", "flatshard-fp8-head", "flatshard-unfused", 
 ON_ONE_GPU = (*OWN, *PEERS, *FLOORS)
 BESIDE_FLOOR = ("flatshard", "floor")
 ON_PRETENDED_GPUS = (*ON_ONE_GPU, "flatshard-keep-gathered", *(name for name in VARIANTS if "GB/s" in name))
+ON_REAL_GPUS = (*ON_ONE_GPU, "flatshard-keep-gathered", "flatshard-peer", "flatshard-no-overlap")
 
 
 @dataclass(frozen=True)
@@ -60,18 +66,26 @@ class Work:
     length: int
     engines: tuple[str, ...] = ON_ONE_GPU
     world: int = 1
+    is_simulated: bool = False
     on_cpu: bool = False
 
     def __str__(self) -> str:
-        simulated = f", as rank 0 of a simulated {self.world}" if self.world > 1 else ""
-        return f"{self.model}, {self.rounds} × {self.samples} × {self.length} tokens{simulated}"
+        work = f"{self.model}, {self.rounds} × {self.samples} × {self.length} tokens"
+        if self.is_simulated:
+            return f"{work}, as rank 0 of a simulated {self.world}"
+        return f"{work} on each of {self.world} GPUs" if self.world > 1 else work
+
+    def on(self, gpus: int) -> "Work":
+        if gpus == 1 or self.on_cpu:
+            return self
+        return replace(self, world=gpus, is_simulated=False, engines=ON_REAL_GPUS)
 
 
 WORKS = {
     "1b": Work("llama-1b", 4, 4, 2048),
     "3b": Work("llama-3b", 8, 1, 2048),
     "135m": Work("llama-135m", 4, 8, 2048),
-    "8b": Work("llama-8b", 2, 1, 4096, ON_PRETENDED_GPUS, world=8),
+    "8b": Work("llama-8b", 2, 1, 4096, ON_PRETENDED_GPUS, world=8, is_simulated=True),
     "32k": Work(
         "llama-1b", 1, 1, 32768, ("flatshard", "flatshard-deterministic", "fsdp2-tuned-keep-gathered", "floor")
     ),
@@ -137,7 +151,10 @@ def command(engine: str, work: Work, steps: int, flatshard: Path, folder: Path) 
     flags = f"--seq-length {work.length} --micro-batch-size {work.samples} --train-iters {steps}".split()
     flags += ["--global-batch-size", str(work.rounds * work.samples * work.world)]
     flags += ["--metrics", str(folder / "metrics")]
-    flags += ["--pretend-world", str(work.world)] if work.world > 1 else []
+    # A floor is one rank's work in any case.
+    if work.is_simulated or engine in FLOORS:
+        flags += ["--pretend-world", str(work.world)]
+    real_ranks = [] if work.is_simulated or work.world == 1 else ["--nproc-per-node", str(work.world)]
     # So low a rate keeps the weights realistic, also where a pretended world repeats one shard.
     rate = ["--lr", "1e-7", "--lr-decay-style", "constant"]
     config = ROOT / "benches" / "models" / f"{work.model}.json"
@@ -152,15 +169,16 @@ def command(engine: str, work: Work, steps: int, flatshard: Path, folder: Path) 
         trace = ["--trace", str(folder / "trace"), "--trace-steps", str(steps - WARM_UP_STEPS)]
         flags += ["--data-parallel-sharding-strategy", "optim_grads_params"]
         flags += [] if "--keep-gathered" in VARIANTS[engine] else ["--keep-gathered", "never"]
-        flags += ["--no-save", *VARIANTS[engine].split(), *(trace if "GB/s" in engine else [])]
-        return [str(flatshard), "train", *flags, *rate]
+        flags += ["--no-save", *VARIANTS[engine].split(), *(trace if "GB/s" in engine or real_ranks else [])]
+        return [str(flatshard), "train", *flags, *rate, *real_ranks]
     if engine == "pytorch":
         return [sys.executable, str(ROOT / "scripts" / "reference.py"), "train", *flags, *rate]
     if engine in FLOORS:
         flags += ["--float8"] if engine == "floor-float8" else []
         return [sys.executable, str(ROOT / "benches" / "peers" / "floor.py"), *flags]
     words = engine.replace("-keep-gathered", " --keep-gathered").split()
-    return [sys.executable, str(ROOT / "benches" / "peers" / "throughput.py"), *words, *flags]
+    launcher = [*TORCHRUN, *real_ranks] if real_ranks else []
+    return [sys.executable, *launcher, str(ROOT / "benches" / "peers" / "throughput.py"), *words, *flags]
 
 
 def measure(engine: str, work: Work, steps: int, flatshard: Path, gpu: Gpu | None) -> Result:
@@ -202,7 +220,7 @@ def row(engine: str, result: Result, own: Result | None) -> str:
     cells = [
         engine,
         f"{result.tokens_per_s:,.0f}",
-        f"{result.tokens_per_s / own.tokens_per_s:.2f}×" if own else "",
+        f"{result.tokens_per_s / own.tokens_per_s:.3f}×" if own else "",
         f"{result.gpu_bytes / 2**30:.1f}" if result.gpu_bytes and not is_limit else "",
         "" if is_limit else f"{result.first_step_seconds:.1f}",
         "" if result.exposed_communication is None else f"{result.exposed_communication:.1%}",
@@ -210,31 +228,50 @@ def row(engine: str, result: Result, own: Result | None) -> str:
     return f"| {' | '.join(cells)} |"
 
 
-def choice(text: str) -> tuple[Work, list[str]]:
+def choose(text: str, gpus: int) -> Work:
     name, _, engines = text.partition(":")
     if name not in WORKS:
-        raise argparse.ArgumentTypeError(f"{name} is none of {', '.join(WORKS)}")
-    work = WORKS[name]
-    chosen = engines.split(",") if engines else list(work.engines)
-    if not set(chosen) <= set(work.engines):
-        raise argparse.ArgumentTypeError(f"the engines of {name} are {', '.join(work.engines)}")
-    return work, chosen
+        raise ValueError(f"{name} is none of {', '.join(WORKS)}")
+    work = WORKS[name].on(gpus)
+    if not engines:
+        return work
+    if not set(engines.split(",")) <= set(work.engines):
+        raise ValueError(f"the engines of {name} are {', '.join(work.engines)}")
+    return replace(work, engines=tuple(engines.split(",")))
+
+
+def measure_engines(work: Work, steps: int, flatshard: Path, gpu: Gpu | None) -> dict[str, Result]:
+    """Those that fail are left out, with their errors on stderr."""
+    again = ["flatshard"] if "flatshard" in work.engines and len(work.engines) > 1 else []
+    results: dict[str, Result] = {}
+    for engine in [*work.engines, *again]:
+        try:
+            result = measure(engine, work, steps, flatshard, gpu)
+        except (OSError, RuntimeError) as error:
+            print(f"{engine} failed:\n{error}", file=sys.stderr, flush=True)
+            continue
+        if engine in results:
+            result = replace(result, tokens_per_s=(result.tokens_per_s + results[engine].tokens_per_s) / 2)
+        results[engine] = result
+    return results
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument(
-        "work", nargs="*", type=choice, help=f"any of {', '.join(WORKS)}, such as 1b:flatshard,megatron"
-    )
+    parser.add_argument("work", nargs="*", help=f"any of {', '.join(WORKS)}, such as 1b:flatshard,megatron")
+    parser.add_argument("--gpus", type=int, default=1, help="of this node; speeds are still those of one rank")
     parser.add_argument("--steps", type=int, default=8, help=f"timed steps, after {WARM_UP_STEPS} to warm up")
     parser.add_argument("--binary", type=Path, help="the flatshard command; without it, Cargo builds one")
     parser.add_argument("--json", type=Path, help="a file that gets each result as a line of JSON")
     args = parser.parse_args()
     if args.steps < 1:
         parser.error("--steps must be at least 1")
-    chosen = args.work or [choice(name) for name in WORKS if name != "cpu"]
     try:
-        gpu = Gpu() if any(not work.on_cpu for work, _ in chosen) else None
+        chosen = [choose(text, args.gpus) for text in args.work or (name for name in WORKS if name != "cpu")]
+    except ValueError as error:
+        parser.error(str(error))
+    try:
+        gpu = Gpu() if any(not work.on_cpu for work in chosen) else None
     except OSError as error:
         parser.error(f"no NVIDIA GPU was found ({error}); the work called cpu needs none")
     if not args.binary:
@@ -243,20 +280,15 @@ def main() -> int:
     flatshard = (args.binary or built).resolve()
 
     failures = 0
-    for work, engines in chosen:
-        device, own = None if work.on_cpu else gpu, None
-        print(f"\n{work}, on {device or f'{len(os.sched_getaffinity(0))} CPU cores'}\n")
+    for work in chosen:
+        device = None if work.on_cpu else gpu
+        print(f"\n{work}, on {device or f'{len(os.sched_getaffinity(0))} CPU cores'}\n", flush=True)
+        results = measure_engines(work, WARM_UP_STEPS + args.steps, flatshard, device)
+        failures += len(work.engines) - len(results)
         print("| engine | tokens/s | relative speed | GiB | s to first step | exposed communication |")
-        print("|---|--:|--:|--:|--:|--:|", flush=True)
-        for engine in engines:
-            try:
-                result = measure(engine, work, WARM_UP_STEPS + args.steps, flatshard, device)
-            except (OSError, RuntimeError) as error:
-                print(f"{engine} failed:\n{error}", file=sys.stderr, flush=True)
-                failures += 1
-                continue
-            print(row(engine, result, own), flush=True)
-            own = result if engine == "flatshard" else own
+        print("|---|--:|--:|--:|--:|--:|")
+        for engine, result in results.items():
+            print(row(engine, result, results.get("flatshard")), flush=True)
             if args.json:
                 with args.json.open("a") as lines:
                     print(json.dumps({"work": str(work), "engine": engine, **asdict(result)}), file=lines)

@@ -11,16 +11,11 @@ quality  the validation loss of llama-135m after 1,000 steps on --tokens, with e
 """
 
 import argparse
-import json
-import subprocess
-import sys
 import tempfile
-from pathlib import Path
-from typing import Any
 
-from runs import MODELS
+from runs import MODELS, Result, measure, median, peer, run, time_steps
 
-PEER = f"{sys.executable} {Path(__file__).resolve().parent / 'peers/workloads.py'}"
+PEER = peer("workloads.py")
 
 
 def shape(model: str, rounds: int, samples: int) -> str:
@@ -28,87 +23,82 @@ def shape(model: str, rounds: int, samples: int) -> str:
     return f"--model {MODELS / model}.json {sizes}"
 
 
-def run(command: str) -> list[dict[str, Any]]:
-    with tempfile.TemporaryDirectory() as scratch:
-        metrics = Path(scratch, "metrics.jsonl")
-        done = subprocess.run([*command.split(), "--metrics", metrics], check=False, capture_output=True, text=True)
-        if done.returncode != 0:
-            raise RuntimeError(f"{command}\n{done.stderr[-3000:]}")
-        for line in done.stderr.splitlines():
-            if line.startswith(("chosen", "--offload", "saved step", "resuming")):
-                print(line, file=sys.stderr)
-        return [json.loads(line) for line in metrics.read_text().splitlines()]
+def row(name: str, result: Result, reference: Result | None = None) -> None:
+    ratio = f"{result.tokens_per_s / reference.tokens_per_s:.2f}×" if reference else ""
+    chosen = "; ".join(line for line in result.log.splitlines() if line.startswith("chosen"))
+    print(f"| {name} | {result.tokens_per_s:,.0f} tokens/s | {ratio} | {result.driver_gib:.1f} GiB | {chosen} |")
 
 
-def seconds_a_step(lines: list[dict[str, Any]], warm_up: int) -> float:
-    return float(lines[-1]["time"] - lines[warm_up - 1]["time"]) / (len(lines) - warm_up)
-
-
-def row(name: str, command: str, warm_up: int, steps: int) -> None:
-    lines = run(f"{command} --train-iters {warm_up + steps}")
-    speed = lines[-1]["counted_tokens"] / seconds_a_step(lines, warm_up)
-    print(f"| {name} | {speed:,.0f} tokens/s | {lines[-1]['gpu_memory_bytes'] / 2**30:.1f} GiB |", flush=True)
-
-
-def lora(train: str, with_peer: bool) -> None:
+def lora(args: argparse.Namespace) -> None:
     job = shape("llama-8b", 2, 2)
-    row("LoRA", f"{train} --no-save {job} --lora-rank 16", 2, 6)
-    row("LoRA in 22 GiB", f"{train} --no-save {job} --lora-rank 16 --gpu-memory 22GiB", 2, 4)
-    if with_peer:
-        row("PEFT", f"{PEER} peft {job}", 2, 6)
+    flags = f"{job} --mock-data --lora-rank 16"
+    before = measure(args.flatshard, flags, 6)
+    peft = time_steps(f"{PEER} peft {job}", 6)
+    row("PEFT", peft)
+    row("LoRA", median([before, measure(args.flatshard, flags, 6)]), peft)
+    row("LoRA in 22 GiB", measure(args.flatshard, f"{flags} --gpu-memory 22GiB", 4), peft)
 
 
-def offload(train: str, with_peer: bool) -> None:
+def offload(args: argparse.Namespace) -> None:
     job = shape("llama-1b", 4, 4)
+    fsdp2 = time_steps(f"{PEER} offload {job}", steps=1, warm_up=1)
+    row("FSDP2 with CPUOffloadPolicy", fsdp2)
     for flags in ("--offload optimizer,weights,grads", "--gpu-memory 11GiB"):
-        row(f"`{flags}`", f"{train} --no-save {job} {flags}", 2, 3)
-    if with_peer:
-        row("FSDP2 with CPUOffloadPolicy", f"{PEER} offload {job}", 1, 1)
+        row(f"`{flags}`", measure(args.flatshard, f"{job} --mock-data {flags}", 3), fsdp2)
 
 
-def whole_8b(train: str, _: bool) -> None:
-    job = f"{train} --no-save --model {MODELS / 'llama-8b.json'} --seq-length 2048 --optimizer-state-dtype bf16"
-    row("8B on an 80 GB card", f"{job} --global-batch-size 64 --gpu-memory 79GiB", 2, 1)
-    row("8B as a simulated rank of 8", f"{job} --global-batch-size 512 --gpu-memory 79GiB --pretend-world 8", 1, 1)
+def whole_8b(args: argparse.Namespace) -> None:
+    job = f"--model {MODELS / 'llama-8b.json'} --mock-data --seq-length 2048"
+    job += " --optimizer-state-dtype bf16 --gpu-memory 79GiB"
+    resident = measure(args.flatshard, f"{job} --global-batch-size 512 --pretend-world 8", steps=1, warm_up=1)
+    row("8B as a simulated rank of 8", resident)
+    row("8B on an 80 GB card", measure(args.flatshard, f"{job} --global-batch-size 64", 1), resident)
 
 
-def whole_3b(train: str, _: bool) -> None:
-    job = f"{train} --model {MODELS / 'llama-3b.json'} --seq-length 2048 --global-batch-size 16 --gpu-memory 12GiB"
+def whole_3b(args: argparse.Namespace) -> None:
+    job = f"--model {MODELS / 'llama-3b.json'} --mock-data --seq-length 2048 --global-batch-size 16 --gpu-memory 12GiB"
     with tempfile.TemporaryDirectory() as folder:
-        run(f"{job} --save {folder} --train-iters 4 --exit-interval 1")
-        row("3B in 12 GiB, resumed", f"{job} --load {folder} --no-save", 2, 2)
+        run(f"{args.flatshard} train {job} --lr 1e-20 --save {folder} --train-iters 4 --exit-interval 1")
+        row("3B in 12 GiB, resumed", measure(args.flatshard, f"{job} --load {folder}", 2))
 
 
-def muon(_train: str, _with_peer: bool) -> None:
-    seconds = seconds_a_step(run(f"{PEER} muon {shape('llama-1b', 1, 1)} --train-iters 8"), 2)
-    print(f"| torch.optim.Muon | {1e3 * seconds:.1f} ms | |", flush=True)
+def muon(_: argparse.Namespace) -> None:
+    seconds = time_steps(f"{PEER} muon {shape('llama-1b', 1, 1)}", 6).step_seconds
+    print(f"| torch.optim.Muon | {1e3 * seconds:.1f} ms |")
 
 
-def link(_train: str, _with_peer: bool) -> None:
-    job = f"{shape('llama-1b', 1, 1)} --train-iters 6"
-    print(f"| the bus, each way at once | {2**30 / 1e9 / seconds_a_step(run(f'{PEER} link {job}'), 2):.0f} GB/s | |")
+def link(_: argparse.Namespace) -> None:
+    seconds = time_steps(f"{PEER} link {shape('llama-1b', 1, 1)}", 4).step_seconds
+    print(f"| the bus, each way at once | {2**30 / 1e9 / seconds:.0f} GB/s |")
 
 
-def quality(flatshard: str, tokens: str) -> None:
-    job = f"--model {MODELS / 'llama-135m.json'} --data-path {tokens} --split 97,3 --no-save --train-iters 1000"
+def quality(args: argparse.Namespace) -> None:
+    job = f"--model {MODELS / 'llama-135m.json'} --data-path {args.tokens} --split 97,3 --no-save --train-iters 1000"
     job += " --seq-length 512 --global-batch-size 16 --lr 1e-3 --lr-warmup-iters 50"
     for flags in ("--optimizer adam", "--optimizer-state-dtype bf16", "--optimizer muon"):
-        print(f"| `{flags}` | {run(f'{flatshard} train {job} {flags}')[-1]['valid_loss']:.4f} |", flush=True)
+        steps, _ = run(f"{args.flatshard} train {job} {flags}")
+        print(f"| `{flags}` | {steps[-1]['valid_loss']:.4f} |")
 
 
 def main() -> None:
-    works = {"lora": lora, "offload": offload, "8b": whole_8b, "3b": whole_3b, "muon": muon, "link": link}
+    works = {
+        "lora": lora,
+        "offload": offload,
+        "8b": whole_8b,
+        "3b": whole_3b,
+        "muon": muon,
+        "link": link,
+        "quality": quality,
+    }
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("works", nargs="+", choices=[*works, "quality"])
+    parser.add_argument("works", nargs="+", choices=works)
     parser.add_argument("--flatshard", required=True)
-    parser.add_argument("--no-peers", action="store_true")
     parser.add_argument("--tokens", help="8.5 million of real text, with ids below 49,152")
     args = parser.parse_args()
+    if "quality" in args.works and not args.tokens:
+        parser.error("quality needs --tokens")
     for work in args.works:
-        if work == "quality":
-            quality(args.flatshard, args.tokens)
-        else:
-            works[work](f"{args.flatshard} train --mock-data --lr 1e-7", not args.no_peers)
+        works[work](args)
 
 
 if __name__ == "__main__":

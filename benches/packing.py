@@ -10,9 +10,10 @@ import argparse
 import json
 import random
 import statistics
-import subprocess
 import tempfile
 from pathlib import Path
+
+from runs import measure
 
 WARM_UP_STEPS = 3
 
@@ -26,15 +27,12 @@ def write_chats(path: Path, count: int) -> None:
             print(json.dumps({"input_ids": ids, "labels": [-100] * prompt + ids[prompt:]}), file=file)
 
 
-def measure(args: argparse.Namespace, scratch: Path, flags: str) -> tuple[float, float]:
+def speed_and_size(args: argparse.Namespace, scratch: Path, flags: str) -> tuple[float, float]:
     """Counted tokens a second, and a step."""
-    metrics = Path(tempfile.mkdtemp(dir=scratch), "metrics.jsonl")
-    flags += f" --seq-length {args.seq_length} --train-iters {args.steps} --no-save --metrics {metrics}"
+    flags += f" --model {args.model} --seq-length {args.seq_length}"
     flags += f" --data-path {scratch / 'chats.jsonl'} --data-cache-path {scratch / 'cache'}"
-    subprocess.run([args.flatshard, "train", "--model", args.model, *flags.split()], check=True, capture_output=True)
-    steps = [json.loads(line) for line in metrics.read_text().splitlines()]
-    tokens = [step["counted_tokens"] for step in steps[WARM_UP_STEPS:]]
-    return sum(tokens) / (steps[-1]["time"] - steps[WARM_UP_STEPS - 1]["time"]), statistics.mean(tokens)
+    result = measure(args.flatshard, flags, args.steps - WARM_UP_STEPS, WARM_UP_STEPS)
+    return result.tokens_per_s, result.tokens_per_s * result.step_seconds
 
 
 def main() -> None:
@@ -58,9 +56,9 @@ def main() -> None:
             plain_speeds = []
             for _ in range(args.repeats):
                 flags = f"--micro-batch-size {size} --global-batch-size"
-                speed, packed_tokens = measure(args, scratch, f"{flags} {args.rows} --pack")
+                speed, packed_tokens = speed_and_size(args, scratch, f"{flags} {args.rows} --pack")
                 packed_speeds.append(speed)
-                speed, plain_tokens = measure(args, scratch, f"{flags} {round(packed_tokens / 300)}")
+                speed, plain_tokens = speed_and_size(args, scratch, f"{flags} {round(packed_tokens / 300)}")
                 plain_speeds.append(speed)
             plain = statistics.median(plain_speeds)
             packed = statistics.median(packed_speeds)

@@ -15,7 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from runs import MODELS, alternate, measure
+from runs import MODELS, add_node, alternate, measure
 
 Config = dict[str, Any]
 
@@ -99,16 +99,16 @@ def sweep(args: argparse.Namespace) -> None:
 def defaults(args: argparse.Namespace) -> None:
     small = f"--model {MODELS / 'llama-1b.json'} --seq-length 1024"
     large = f"--model {MODELS / 'llama-8b.json'} --seq-length 2048"
-    node = "--pretend-world 8 --pretend-link 350"
+    node, ranks = args.node.flags(), args.node.ranks
     shardings = [f"{STRATEGY} optim", f"{STRATEGY} optim_grads", f"{STRATEGY} optim_grads_params --keep-gathered step"]
     jobs = {
         "llama-1b, 8 × 1024": (f"{small} --global-batch-size 8", [f"--micro-batch-size {size}" for size in (4, 8)]),
-        "the same on each of 8 simulated ranks": (
-            f"{small} --global-batch-size 64 {node}",
+        f"the same as {args.node}": (
+            f"{small} --global-batch-size {8 * ranks} {node}",
             [f"--micro-batch-size 8 {sharding}" for sharding in shardings],
         ),
-        "llama-8b, 4 × 2048 on each of them": (
-            f"{large} --global-batch-size 32 {node}",
+        f"llama-8b, 4 × 2048 as {args.node}": (
+            f"{large} --global-batch-size {4 * ranks} {node}",
             [f"--micro-batch-size 4 {sharding}" for sharding in shardings] + [f"--micro-batch-size 2 {shardings[0]}"],
         ),
     }
@@ -132,6 +132,7 @@ def main() -> None:
     parser.add_argument("--compile-together", type=int, default=1, help="first compile in so many runs at once")
     parser.add_argument("--steps", type=int, default=5)
     parser.add_argument("--repeats", type=int, default=2)
+    add_node(parser)
     args = parser.parse_args()
     print("| work | tokens/s | its reference | share |")
     print("|---|--:|--:|--:|")

@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
 """Tokens/s and memory under both transports, in runs that alternate.
 
-transports.py --flatshard target/release/flatshard simulated   rank 0 of 8 on one GPU, for each link and micro-batch
-transports.py --flatshard target/release/flatshard uneven      CPU ranks, on samples of very uneven length
+transports.py --flatshard target/release/flatshard node     llama-8b on a node's GPUs, or as a simulated rank of 8
+transports.py --flatshard target/release/flatshard uneven   CPU ranks, on samples of very uneven length
 """
 
 import argparse
@@ -11,25 +11,25 @@ import random
 import tempfile
 from pathlib import Path
 
-from runs import MODELS, alternate
+from runs import MODELS, NVLINK, add_node, alternate
 
 
 def compare(args: argparse.Namespace, work: str, flags: str) -> None:
     runs = [f"{flags} --transport {transport}" for transport in ("collectives", "peer")]
     default, peer = alternate(args.flatshard, runs, args.steps, args.repeats)
-    speeds = f"{default.tokens_per_s:,.0f} | {peer.tokens_per_s:,.0f}"
+    speeds = f"{args.node.rank_speed(default):,.0f} | {args.node.rank_speed(peer):,.0f}"
     ratio = peer.tokens_per_s / default.tokens_per_s
-    print(f"| {work} | {speeds} | {ratio:.3f}× | {default.gib:.2f} | {peer.gib:.2f} |", flush=True)
+    print(f"| {work} | {speeds} | {ratio:.3f}× | {default.buffer_gib:.2f} | {peer.buffer_gib:.2f} |", flush=True)
 
 
-def simulated(args: argparse.Namespace) -> None:
-    for link in args.links:
+def node(args: argparse.Namespace) -> None:
+    job = f"--model {MODELS / 'llama-8b.json'} --mock-data --precision {args.precision}"
+    job += f" --micro-batch-size 1 --global-batch-size {2 * args.node.ranks}"
+    job += " --data-parallel-sharding-strategy optim_grads_params --keep-gathered never"
+    for link in args.links if args.node.is_simulated else [0]:
         for tokens in args.tokens:
-            flags = f"--model {MODELS / 'llama-8b.json'} --mock-data --pretend-world 8 --precision {args.precision}"
-            flags += f" --seq-length {tokens} --micro-batch-size 1 --global-batch-size 16"
-            flags += " --data-parallel-sharding-strategy optim_grads_params --keep-gathered never"
-            flags += f" --pretend-link {link}" if link else ""
-            compare(args, f"{tokens} tokens, {f'{link} GB/s' if link else 'no limit'}", flags)
+            work = f"{args.node}, {tokens} tokens" + (f", {link} GB/s" if link else "")
+            compare(args, work, f"{job} --seq-length {tokens} {args.node.flags(link)}")
 
 
 def uneven(args: argparse.Namespace) -> None:
@@ -50,19 +50,21 @@ def uneven(args: argparse.Namespace) -> None:
 
 
 def main() -> None:
+    works = {"node": node, "uneven": uneven}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("work", choices=["simulated", "uneven"])
+    parser.add_argument("work", choices=works)
     parser.add_argument("--flatshard", required=True)
-    parser.add_argument("--links", type=int, nargs="+", default=[0, 350], help="in GB/s; 0 is no limit")
+    parser.add_argument("--links", type=int, nargs="+", default=[NVLINK], help="simulated, in GB/s; 0 is no limit")
     parser.add_argument("--tokens", type=int, nargs="+", default=[2048, 4096, 8192], help="of a micro-batch")
     parser.add_argument("--precision", default="bf16")
     parser.add_argument("--ranks", type=int, default=2, help="on the CPU")
     parser.add_argument("--steps", type=int, default=5)
     parser.add_argument("--repeats", type=int, default=2)
+    add_node(parser)
     args = parser.parse_args()
     print("| work | collectives, tokens/s | peer, tokens/s | peer's speed | collectives, GiB | peer, GiB |")
     print("|---|--:|--:|--:|--:|--:|")
-    {"simulated": simulated, "uneven": uneven}[args.work](args)
+    works[args.work](args)
 
 
 if __name__ == "__main__":
