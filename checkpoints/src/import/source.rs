@@ -11,6 +11,8 @@ use crate::torch::Dcp;
 
 /// AdamW's states, which PyTorch and flatshard name alike.
 pub(super) const MOMENTS: [&str; 2] = ["exp_avg", "exp_avg_sq"];
+/// Where PyTorch and Megatron keep an optimizer's settings.
+const GROUP_MARKERS: [&str; 2] = ["param_groups", "param_to_group_meta"];
 /// What wrappers of modules put into names.
 const WRAPPERS: [&str; 4] = ["module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"];
 /// The ends of the names of buffers, which a model computes anew.
@@ -70,7 +72,7 @@ pub(super) struct Source<'a> {
     pub weights: BTreeMap<String, &'a str>,
     /// The optimizer's state of each weight.
     pub states: BTreeMap<String, Fields<'a>>,
-    /// The optimizer's groups, by number, or by a weight's name where each weight has a copy.
+    /// The optimizers' groups by their whole names, which end in a number, or in a weight's name where each has a copy.
     pub groups: BTreeMap<String, Fields<'a>>,
     /// The weight that each number stands for, if the optimizer goes by numbers.
     pub numbered: BTreeMap<u64, String>,
@@ -88,10 +90,10 @@ pub(super) fn unwrapped(name: &str) -> String {
     Vec::from_iter(name.split('.').filter(|part| !WRAPPERS.contains(part))).join(".")
 }
 
-/// Splits `….MARKER.OWNER.FIELD` into the owner and the field.
-fn split_after<'a>(name: &'a str, marker: &str) -> Option<(&'a str, &'a str)> {
-    let nested = name.rsplit_once(&format!(".{marker}.")).map(|(_, rest)| rest);
-    nested.or_else(|| name.strip_prefix(marker)?.strip_prefix('.'))?.rsplit_once('.')
+/// What follows the last level named `marker` in a dotted path.
+fn after<'a>(path: &'a str, marker: &str) -> Option<&'a str> {
+    let nested = path.rsplit_once(&format!(".{marker}.")).map(|(_, rest)| rest);
+    nested.or_else(|| path.strip_prefix(marker)?.strip_prefix('.'))
 }
 
 impl<'a> Source<'a> {
@@ -115,40 +117,53 @@ impl<'a> Source<'a> {
                 source.weights.insert(name.to_owned(), key);
             }
         }
+        source.sort_optimizer(&names, prefix)?;
+        Ok(source)
+    }
+
+    /// `names` are all keys, each after its unwrapped form. `prefix` stands before the weights' names.
+    fn sort_optimizer(&mut self, names: &[(String, &'a str)], prefix: &str) -> Result<()> {
+        let folder = self.dcp.folder().display();
         let mut strays = BTreeSet::new();
         let mut by_number: BTreeMap<u64, Fields<'a>> = BTreeMap::new();
-        for (name, key) in &names {
-            let group = split_after(name, "param_groups").or_else(|| split_after(name, "param_to_group_meta"));
-            if let Some((owner, field)) = group {
-                source.groups.entry(owner.to_owned()).or_default().insert(field.to_owned(), key);
+        for &(ref name, key) in names {
+            let (path, field) = name.rsplit_once('.').unwrap_or_default();
+            if GROUP_MARKERS.iter().any(|marker| after(path, marker).is_some()) {
+                self.groups.entry(path.to_owned()).or_default().insert(field.to_owned(), key);
                 continue;
             }
-            let state =
-                split_after(name, "state").and_then(|(owner, field)| Some((source.weight_named(owner)?, field)));
-            if let Some((weight, field)) = state {
-                source.states.entry(weight.to_owned()).or_default().insert(field.to_owned(), key);
-            } else if let Some((Ok(number), field)) =
-                split_after(name, "state").map(|(owner, field)| (owner.parse(), field))
-                && dcp.shape(key).is_some()
+            let owner = after(path, "state");
+            let fields = if let Some(weight) = owner.and_then(|owner| self.weight_named(owner)) {
+                self.states.entry(weight.to_owned()).or_default()
+            } else if let Some(number) = owner.and_then(|owner| owner.parse().ok())
+                && self.dcp.shape(key).is_some()
             {
-                by_number.entry(number).or_default().insert(field.to_owned(), key);
-                source.weights.remove(name.strip_prefix(prefix).unwrap_or(name));
-            } else if name.contains("exp_avg") || name.contains("momentum") {
-                strays.insert(*key);
+                self.weights.remove(name.strip_prefix(prefix).unwrap_or(name));
+                by_number.entry(number).or_default()
+            } else {
+                if name.contains("exp_avg") || name.contains("momentum") {
+                    strays.insert(key);
+                }
+                continue;
+            };
+            if let Some(other) = fields.insert(field.to_owned(), key) {
+                return Err(failure(format_args!(
+                    "{folder} holds the state of several optimizers, such as {other} and {key}; save the model with \
+                     its own alone"
+                )));
             }
         }
-        if !by_number.is_empty() && !source.name_numbered_states(&by_number)? {
+        if !by_number.is_empty() && !self.name_numbered_states(&by_number)? {
             strays.extend(by_number.values().flat_map(|fields| fields.values()));
         }
         if !strays.is_empty() {
             return Err(failure(format_args!(
-                "{} has optimizer state that names none of its weights: {}. Save what \
+                "{folder} has optimizer state that names none of its weights: {}. Save what \
                  torch.distributed.checkpoint.state_dict.get_state_dict returns",
-                dcp.folder().display(),
                 some_of(strays)
             )));
         }
-        Ok(source)
+        Ok(())
     }
 
     /// Returns whether it could.

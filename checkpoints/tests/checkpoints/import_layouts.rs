@@ -220,6 +220,30 @@ fn other_optimizers_and_stray_or_missing_state_are_refused() {
 }
 
 #[test]
+fn second_optimizer_does_not_replace_the_models_moments() {
+    let mut source = with_one_group();
+    source.tensor("value_optimizer.state.model.norm.weight.exp_avg", &[2], 900);
+    let error = import_in(&source.write(), &model("llama", &[EMBEDDING, NORM])).unwrap_err();
+    assert_says(&error, &["several optimizers", "value_optimizer.state.model.norm.weight.exp_avg"]);
+}
+
+#[test]
+fn optimizers_of_different_weights_each_keep_their_groups() {
+    let mut source = Dcp::new();
+    for (optimizer, name, shape, lr) in [("a", EMBEDDING.0, &[3, 1][..], 0.5), ("b", NORM.0, &[2], 0.25)] {
+        source.tensor(name, shape, 0);
+        for (field, shape) in [("exp_avg", shape), ("exp_avg_sq", shape), ("step", &[])] {
+            source.tensor(&format!("{optimizer}.state.{name}.{field}"), shape, 5);
+        }
+        source.value(&format!("{optimizer}.param_groups.0.params"), &tuple(&[text(name)]));
+        source.value(&format!("{optimizer}.param_groups.0.lr"), &float(lr));
+    }
+    let imported = assert_imports(&source, &model("llama", &[EMBEDDING, NORM]), &[]);
+    assert_eq!(imported.flags["--lr"], ["0.5"]);
+    assert_says(&imported.notes.concat(), &["groups differ in --lr"]);
+}
+
+#[test]
 fn diverged_weights_are_refused() {
     let mut source = Dcp::new();
     source.chunks(EMBEDDING.0, &[3, 1], &[(vec![0, 0], vec![3, 1], archive(&view(0, &[3, 1], &[0, 0]), &[f32::NAN]))]);
