@@ -7,33 +7,9 @@
 //! | a norm | its own module in the local spec; with Transformer Engine, a part of the linear layer after it |
 //! | expert N | `local_experts.N.linear_fc1.weight`, or grouped as `linear_fc1.weightN` |
 
-use serde_json::Value;
-
 use super::plan::Architecture;
 use super::recipe::Recipe;
 use super::source::Source;
-use crate::error::{Result, failure};
-
-/// Refuses what the tensors' shapes would not give away.
-pub(super) fn check_args(args: &Value, model: &Architecture) -> Result<()> {
-    if args["rotary_interleaved"] == true {
-        return Err(failure("the source was trained with --rotary-interleaved, which the import does not convert"));
-    }
-    if let Some((theirs, ours)) =
-        args["rotary_base"].as_f64().zip(model.rope_theta).filter(|(theirs, ours)| theirs != ours)
-    {
-        return Err(failure(format_args!(
-            "the source has a --rotary-base of {theirs}, and the model {ours}; give the source's"
-        )));
-    }
-    match args["num_attention_heads"].as_u64() {
-        Some(heads) if heads != model.heads as u64 => Err(failure(format_args!(
-            "the source has {heads} attention heads, and the model {}; give --model the model that it was trained as",
-            model.heads
-        ))),
-        _ => Ok(()),
-    }
-}
 
 /// `None` for a parameter that `GPTModel` does not have.
 pub(super) fn recipe(source: &Source<'_>, model: &Architecture, name: &str, shape: &[usize]) -> Option<Recipe> {

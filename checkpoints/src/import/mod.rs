@@ -4,6 +4,7 @@
 //! parameter, which serves for the weight and both moments. `plan` checks that all fits before anything is written.
 
 mod megatron;
+mod megatron_args;
 mod numbered;
 mod optimizer;
 mod plan;

@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use super::recipe::{Input, Recipe};
 use super::source::{HEADS, Kind, Layout, MOMENTS, Source, is_buffer};
-use super::{ImportModel, megatron, some_of, torchtitan, transformers};
+use super::{ImportModel, megatron, megatron_args, some_of, torchtitan, transformers};
 use crate::error::{Result, failure};
 
 const COMPARED_ELEMENTS: u64 = 1 << 20;
@@ -17,8 +17,7 @@ pub(super) struct Architecture {
     pub heads: usize,
     pub kv_heads: usize,
     pub head_dim: usize,
-    /// If its config states one.
-    pub rope_theta: Option<f64>,
+    pub config: Value,
 }
 
 impl Architecture {
@@ -43,9 +42,8 @@ impl Architecture {
         if head_dim == 0 || !heads.is_multiple_of(kv_heads) {
             return Err(wrong("has heads that do not fit its shapes".into()));
         }
-        let rope_theta = config["rope_theta"].as_f64().or(config["rope_parameters"]["rope_theta"].as_f64());
         let model_type = config["model_type"].as_str().unwrap_or_default().into();
-        Ok(Self { model_type, heads, kv_heads, head_dim, rope_theta })
+        Ok(Self { model_type, heads, kv_heads, head_dim, config })
     }
 }
 
@@ -53,7 +51,7 @@ impl Architecture {
 pub(super) fn recipes(source: &Source<'_>, model: &ImportModel, notes: &mut Vec<String>) -> Result<Vec<Recipe>> {
     let architecture = Architecture::of(model)?;
     if source.layout == Layout::Megatron {
-        megatron::check_args(&source.args, &architecture)?;
+        megatron_args::check(&source.args, &architecture)?;
     }
     let mut problems = Problems::default();
     let mut recipes = Vec::new();

@@ -73,6 +73,43 @@ fn transformer_engine_names_with_zero_centered_norms_and_a_fused_optimizer() {
 }
 
 #[test]
+fn megatron_args_that_compute_another_model_are_refused() {
+    let mut model = model("qwen3_moe", &[EMBEDDING]);
+    model.config = r#"{"num_attention_heads": 2, "head_dim": 4, "rms_norm_eps": 1e-6, "rope_theta": 500000.0,
+        "rope_scaling": {"rope_type": "llama3", "factor": 32.0}, "num_experts_per_tok": 2, "norm_topk_prob": true}"#
+        .into();
+    let alike = [
+        ("position_embedding_type", text("rope")),
+        ("use_rope_scaling", TRUE.into()),
+        ("rope_scaling_factor", float(32.0)),
+        ("rotary_base", int(500_000)),
+        ("layernorm_epsilon", float(1e-6)),
+        ("num_experts", int(4)),
+        ("moe_router_topk", int(2)),
+        ("moe_router_pre_softmax", FALSE.into()),
+    ];
+    let import = |changes: &[(&str, Vec<u8>)]| {
+        let mut source = Dcp::new();
+        source.tensor("embedding.word_embeddings.weight", &[3, 1], 0);
+        source.value("args", &object("argparse", "Namespace", &[&alike[..], changes].concat()));
+        import_in(&source.write(), &model)
+    };
+    import(&[]).unwrap();
+    for (name, value, message) in [
+        ("layernorm_epsilon", float(1e-5), "--norm-epsilon of 0.00001, and the model 0.000001"),
+        ("rotary_base", int(10_000), "--rotary-base of 10000, and the model 500000"),
+        ("rotary_percent", float(0.5), "--rotary-percent of 0.5, and the model 1"),
+        ("use_rope_scaling", FALSE.into(), "--rope-scaling-factor of 1, and the model 32"),
+        ("rotary_interleaved", TRUE.into(), "--rotary-interleaved, which"),
+        ("moe_router_topk", int(1), "--moe-router-topk of 1, and the model 2"),
+        ("moe_router_pre_softmax", TRUE.into(), "norm_topk_prob is false"),
+        ("moe_router_score_function", text("sigmoid"), "--moe-router-score-function sigmoid"),
+    ] {
+        assert_says(&import(&[(name, value)]).unwrap_err(), &[message]);
+    }
+}
+
+#[test]
 fn megatron_gpt2_is_ungrouped_and_transposed_across_blocks_of_the_writer() {
     // More elements than the writer's block of 16 MiB, which so ends within a row.
     let width = 180_000;
