@@ -50,8 +50,8 @@ fn check_sharing(vars: Variables, pair: &str, gpus: usize, ranks: usize) -> Resu
     );
     vars.text(HOST_ID).map(drop).ok_or_else(|| {
         Error::invalid(format_args!(
-            "{pair} are on one GPU, which NCCL allows only if each has an {HOST_ID} of its own. Set that, or make the \
-             `World` before any thread starts"
+            "{pair} are on one GPU, which NCCL allows only if each has an {HOST_ID} of its own. Set that, or set \
+             {SHARE_GPUS} before making the `World`"
         ))
     })
 }

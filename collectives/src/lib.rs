@@ -30,13 +30,13 @@ mod world;
 
 pub use channel::{Busy, Channel};
 pub use collective::{Collective, Traffic};
+pub use environment::change::set_variable_before_threads;
 pub use environment::{Launcher, SECRET_FOLDER};
 pub use exchange::NoCommunication;
 pub use group::Group;
 pub use launch::Launch;
 pub use peer::{Direction, PeerMemory};
 pub use sequence::Chain;
-pub use tuning::set_variable_before_threads;
 pub use world::World;
 #[cfg(feature = "fuzzing")]
 pub use {environment::fuzz::fuzz_environment, rendezvous::fuzz::fuzz_rendezvous};

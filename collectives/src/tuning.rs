@@ -1,14 +1,11 @@
 //! The variables through which NCCL and CUDA take their settings.
 //!
-//! A process may change its environment only while it has one thread, as C code reads that without a lock. So a
-//! launcher sets these for its ranks, a rank sets them if it has no other thread yet, and otherwise they are only named.
-
-use std::ffi::OsStr;
-use std::{env, fs};
+//! flatshard's launcher sets them for its ranks. Under another launcher, each rank sets its own.
 
 use flatshard_kernels::cuda;
 
 use crate::Launcher;
+use crate::environment::change::set_variables;
 use crate::environment::{Kind, Variables};
 
 /// Lets several processes of a job compute on one GPU.
@@ -47,21 +44,9 @@ pub(crate) fn nccl_variables(
 /// Does for a rank of another launcher what flatshard's own does for its ranks.
 pub(crate) fn prepare_rank(launcher: &Launcher) {
     let vars = Variables::PROCESS;
-    // Asking the driver would start threads. Slurm may show each task only its own GPU's file.
+    // Asking the driver would start it, also for a job on the CPU. Slurm may show each task only its own GPU's file.
     let has_one_gpu = launcher.kind != Kind::Slurm && cuda::gpu_files() == 1;
-    for (name, value) in nccl_variables(vars, launcher.rank, !launcher.spans_nodes(vars), has_one_gpu) {
-        set_variable_before_threads(name, value);
-    }
-}
-
-pub(crate) fn warn_of_unprepared_nccl(rank: usize, one_node: bool) {
-    let is_open = one_node && Variables::PROCESS.text(INTERFACE).is_none();
-    if is_open && rank == 0 {
-        tracing::warn!(
-            "NCCL listens on the network, though this job has one node: set {INTERFACE}=lo, or make the `World` before \
-             any thread starts"
-        );
-    }
+    set_variables(&nccl_variables(vars, launcher.rank, !launcher.spans_nodes(vars), has_one_gpu));
 }
 
 pub(crate) fn asks_for_launch_order() -> bool {
@@ -73,16 +58,6 @@ pub(crate) fn warn_of_one_chain() {
         "the model's collectives take turns with those of weights and gradients, which is slower: use NCCL 2.26 or later, \
          and set {LAUNCH_ORDER}=1"
     );
-}
-
-/// Sets an environment variable if the process has no other thread, and says whether it has done so.
-pub fn set_variable_before_threads(name: &str, value: impl AsRef<OsStr>) -> bool {
-    let is_alone = fs::read_dir("/proc/self/task").is_ok_and(|threads| threads.count() == 1);
-    if is_alone {
-        // SAFETY: no other thread exists to read the environment, and only this one could start one.
-        unsafe { env::set_var(name, value) };
-    }
-    is_alone
 }
 
 #[cfg(test)]
@@ -105,11 +80,5 @@ mod tests {
     fn ranks_pose_as_hosts_only_on_a_jobs_single_gpu_or_when_asked_to() {
         assert!(names(&[], true, true).contains(&HOST_ID) && names(&[SHARE_GPUS], false, false).contains(&HOST_ID));
         assert!(!names(&[], false, true).contains(&HOST_ID));
-    }
-
-    #[test]
-    fn the_environment_stays_as_it_is_once_there_are_threads() {
-        let was_set = std::thread::spawn(|| set_variable_before_threads("FLATSHARD_TEST_UNSET", "1")).join().unwrap();
-        assert!(!was_set && env::var_os("FLATSHARD_TEST_UNSET").is_none());
     }
 }

@@ -74,8 +74,9 @@ impl Backends {
     /// The first member makes what the others join. All ranks take part in the exchanges, with a new group or not.
     fn join_processes(&self, world: &World, device: &Device, group: Option<Membership>) -> Result<Option<Backend>> {
         world.ranks_on_device(device)?;
-        let shared_nccl = || self.nccl.get_or_init(|| start_nccl(world, device)).clone();
-        let nccl = if group.is_some() && device.is_cuda() { Some(shared_nccl()?) } else { None };
+        let start_nccl = || Nccl::start(&self.control, gpus::advice_on_nccl_errors(world, device));
+        let needs_nccl = group.is_some() && device.is_cuda();
+        let nccl = if needs_nccl { Some(self.nccl.get_or_init(start_nccl).clone()?) } else { None };
         let (own_segment, unique_id) = match (group.filter(|group| group.index == 0), &nccl) {
             (None, _) => (None, Vec::new()),
             (Some(_), Some(nccl)) => (None, nccl.unique_id()?),
@@ -121,10 +122,4 @@ struct Membership<'a> {
     members: &'a [usize],
     index: usize,
     chain: Chain,
-}
-
-fn start_nccl(world: &World, device: &Device) -> Result<Arc<Nccl>> {
-    let nccl = Nccl::start(world.control(), gpus::advice_on_nccl_errors(world, device))?;
-    tuning::warn_of_unprepared_nccl(world.rank(), world.local_size() == world.size());
-    Ok(nccl)
 }

@@ -1,5 +1,6 @@
 //! What each launcher's environment variables say about this process.
 
+pub(crate) mod change;
 #[cfg(any(test, feature = "fuzzing"))]
 pub(crate) mod fuzz;
 mod nodelist;

@@ -29,6 +29,13 @@ fn process() {
         (true, "embedded") => {
             print(World::from_env().and_then(|world| rank(&world, "endless")).map(|()| ExitCode::SUCCESS))
         }
+        (true, "interface") => {
+            thread::spawn(|| thread::sleep(Duration::MAX));
+            World::run(None, |_| {
+                println!("NCCL listens on {}.", env::var("NCCL_SOCKET_IFNAME").unwrap_or_default());
+                Ok(())
+            })
+        }
         (true, _) => World::run(None, |world| rank(world, &scene)),
     };
     exit((0..=u8::MAX).find(|&status| ExitCode::from(status) == code).unwrap().into());

@@ -44,13 +44,21 @@ fn a_hanging_rank_is_named(device: &str, timeout: u32) {
 fn waits_return_the_cause_to_an_embedding_program(device: &str, sent: i32, expected: &str) {
     let (port, _reserved) = reserve_port();
     let place = format!("{device}; WORLD_SIZE=2; MASTER_ADDR=localhost; MASTER_PORT={port}; FLATSHARD_TIMEOUT=8");
-    // A test has threads before it has a `World`, so it sets what the sharing of a GPU takes.
-    let start =
-        |rank| Job::start("embedded", &format!("RANK={rank}; {place}; FLATSHARD_SHARE_GPUS=1; NCCL_HOSTID=rank{rank}"));
+    let start = |rank| Job::start("embedded", &format!("RANK={rank}; {place}; FLATSHARD_SHARE_GPUS=1"));
     let [mut survivor, mut victim] = [0, 1].map(start);
     survivor.ready(1);
     signal(victim.ready(1)[0], sent);
     survivor.end().assert_one_message(&["rank 1 (host ", expected]);
+}
+
+#[test]
+fn a_rank_that_already_has_threads_keeps_nccl_on_loopback() {
+    let (port, _reserved) = reserve_port();
+    let place = format!("{CPU}; WORLD_SIZE=2; MASTER_ADDR=localhost; MASTER_PORT={port}; NCCL_SOCKET_IFNAME=");
+    for job in [0, 1].map(|rank| Job::start("interface", &format!("RANK={rank}; {place}"))) {
+        let output = job.end();
+        assert!(output.success && output.stdout.contains("NCCL listens on lo."), "{}", output.stderr);
+    }
 }
 
 #[test]
