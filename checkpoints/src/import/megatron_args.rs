@@ -35,8 +35,12 @@ fn check_rope(args: &Value, config: &Value) -> Result<()> {
     }
     compare("rotary-percent", args["rotary_percent"].as_f64(), setting("partial_rotary_factor").or(Some(1.0)))?;
 
-    // Megatron's scaling is Llama 3's, and a factor of 1 is none.
-    let factor = if args["use_rope_scaling"] == true { args["rope_scaling_factor"].as_f64() } else { Some(1.0) };
+    // Megatron scales as Llama 3 does, or else linearly. A factor of 1 is no scaling.
+    let factor = if args["use_rope_scaling"] == true {
+        args["rope_scaling_factor"].as_f64()
+    } else {
+        args["rotary_seq_len_interpolation_factor"].as_f64().or(Some(1.0))
+    };
     let model_factor = config["rope_scaling"]["factor"].as_f64().or(config["rope_parameters"]["factor"].as_f64());
     compare("rope-scaling-factor", factor, model_factor.or(Some(1.0)))
 }
