@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::dtype::{DType, elements};
 use crate::error::{IoContext, Result, damaged, failure};
+use crate::open::check_is_no_lfs_pointer;
 
 /// The limit that the safetensors library sets too.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
@@ -63,9 +64,7 @@ impl Header {
         let size = file.metadata().to("read", path)?.len();
         let mut length = [0; 8];
         file.read_exact_at(&mut length, 0).to("read", path)?;
-        if &length == b"version " {
-            return Err(damaged(path, "it is a Git LFS pointer and holds no weights; run `git lfs pull`"));
-        }
+        check_is_no_lfs_pointer(path, &length)?;
         let length = u64::from_le_bytes(length);
         if length > MAX_HEADER_BYTES.min(size.saturating_sub(8)) {
             let why = format_args!("it is cut short or no safetensors file (a header of {length} bytes in {size})");

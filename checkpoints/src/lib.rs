@@ -29,6 +29,7 @@ mod lineage;
 mod lock;
 mod manifest;
 mod new_run;
+mod open;
 mod ranks;
 mod read;
 mod retention;

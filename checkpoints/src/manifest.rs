@@ -1,15 +1,16 @@
 //! `manifest.json`: what a checkpoint holds and where, and the rules that it must meet.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{BufReader, Read};
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
 use crate::dtype::{DType, elements};
-use crate::error::{Error, ErrorKind, IoContext, Result, damaged, failure};
+use crate::error::{IoContext, Result, damaged, failure};
 use crate::lineage::{Lineage, Start};
+use crate::open::open_plain;
 use crate::tensor_box::TensorBox;
 
 /// The version of the format that is written, and the newest that is read.
@@ -150,20 +151,6 @@ pub fn check_file_name(name: &str) -> Result<()> {
     } else {
         Ok(())
     }
-}
-
-/// Opens a file for reading, but no pipe or device, where a read might never end. Returns its size too.
-pub(crate) fn open_plain(path: &Path) -> Result<(File, u64)> {
-    let metadata = match fs::metadata(path) {
-        Err(cause) if cause.kind() == std::io::ErrorKind::NotFound => {
-            return Err(Error::new(ErrorKind::DamagedCheckpoint, format_args!("{} is missing", path.display())));
-        }
-        metadata => metadata.to("open", path)?,
-    };
-    if !metadata.is_file() {
-        return Err(damaged(path, "it is no plain file"));
-    }
-    Ok((File::open(path).to("open", path)?, metadata.len()))
 }
 
 impl Manifest {

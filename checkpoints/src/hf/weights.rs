@@ -12,7 +12,7 @@ use crate::dtype::{DType, read_widened};
 use crate::error::{Error, IoContext, Result, damaged, failure};
 use crate::header::Header;
 use crate::json;
-use crate::manifest::open_plain;
+use crate::open::open_plain;
 use crate::torch::{Archive, View};
 
 /// One tensor of a model folder.
@@ -145,7 +145,7 @@ impl Weights {
 
     fn add_file(&mut self, name: &str) -> Result<()> {
         let path = self.folder.join(name);
-        let file = File::open(&path).to("open", &path)?;
+        let (file, _) = open_plain(&path)?;
         let (header, data_start) = Header::read(&file, &path)?;
         let views = header.entries.into_iter().map(|(name, entry)| {
             (name, View::contiguous(entry.dtype, entry.shape, data_start + entry.data_offsets[0]))

@@ -14,6 +14,7 @@ use super::unpickle::unpickle;
 use super::view::View;
 use crate::dtype::DType;
 use crate::error::{Error, IoContext, Result, damaged, failure};
+use crate::open::check_is_no_lfs_pointer;
 
 const MAX_PICKLE_BYTES: u64 = 64 << 20;
 const MAX_RECORDS: usize = 1 << 20;
@@ -215,9 +216,9 @@ impl<'a> TensorParts<'a> {
 fn check_start(file: &File, path: &Path, start: u64) -> Result<()> {
     let mut first = [0; 8];
     file.read_exact_at(&mut first, start).to("read", path)?;
+    check_is_no_lfs_pointer(path, &first)?;
     match &first[..] {
         [b'P', b'K', ..] => Ok(()),
-        b"version " => Err(damaged(path, "it is a Git LFS pointer and holds no weights; run `git lfs pull`")),
         OLD_MAGIC => Err(failure(format_args!(
             "{} has the format of PyTorch before 1.6; load the model in Transformers, and call save_pretrained",
             path.display()

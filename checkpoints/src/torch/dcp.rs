@@ -13,12 +13,10 @@ use super::metadata::{self, Chunk, Item, METADATA, Metadata, Place};
 use super::view::View;
 use crate::dtype::{DType, read_widened};
 use crate::error::{Error, IoContext, Result, damaged, failure};
-use crate::manifest::open_plain;
+use crate::open::{MAX_OPEN_FILES, open_plain};
 
 /// Megatron's file that names the newest of a run's checkpoints.
 const TRACKER: &str = "latest_checkpointed_iteration.txt";
-/// Well under the usual limit of 1,024 open files.
-const MAX_OPEN_FILES: usize = 256;
 
 struct OpenFile {
     path: PathBuf,

@@ -10,7 +10,7 @@ use super::pickle::Value;
 use super::unpickle::unpickle;
 use crate::dtype::elements;
 use crate::error::{IoContext, Result, damaged, failure};
-use crate::manifest::open_plain;
+use crate::open::open_plain;
 use crate::tensor_box::TensorBox;
 
 pub(super) const METADATA: &str = ".metadata";
