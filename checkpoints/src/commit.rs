@@ -5,8 +5,7 @@ use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use serde::{Deserialize, Serialize};
-
+use crate::claim::Claim;
 use crate::disk::{Disk, exists};
 use crate::error::{IoContext, Result, damaged, failure};
 use crate::folder::{self, PARTIAL, REPLACED, step_name};
@@ -47,14 +46,6 @@ pub struct Saved {
     pub path: PathBuf,
     /// The size of all its files.
     pub bytes: u64,
-}
-
-/// The line that a writer saves, and what it found in the folder.
-#[derive(Clone, Serialize, Deserialize)]
-struct Claim {
-    line: Lineage,
-    /// The checkpoints that were there. Any other that is not the writer's own comes from a second job.
-    found: Vec<(String, u64)>,
 }
 
 /// One rank's hold on a run's folder. All ranks call the methods that take `ranks`, in the same order, and get
@@ -108,26 +99,7 @@ impl Writer {
     /// Says that the saves to come go on with rank 0's `line`. A folder that holds another run is refused.
     pub fn claim(&mut self, ranks: &dyn Ranks, line: &Lineage) -> Result<()> {
         self.claim = None;
-        let claim = on_rank_zero(ranks, "the check of the checkpoint folder", || {
-            let entries = folder::entries(&self.folder)?;
-            let lineages = || entries.iter().filter_map(|entry| entry.lineage.as_ref());
-            if let Some(newest) = entries.last()
-                && lineages().all(|found| found.run() != line.run())
-            {
-                let message = format!(
-                    "{} holds checkpoints of another run, up to step {}; load from it to go on with that run, or \
-                     save to another folder",
-                    self.folder.display(),
-                    newest.step
-                );
-                return Err(failure(message));
-            }
-            let mut line = line.clone();
-            for found in lineages() {
-                line.follow(found);
-            }
-            Ok(Claim { line, found: lineages().map(|found| (found.latest().id.clone(), found.step())).collect() })
-        })?;
+        let claim = on_rank_zero(ranks, "the check of the checkpoint folder", || Claim::new(&self.folder, line))?;
         self.claim = Some(claim);
         Ok(())
     }
@@ -166,7 +138,7 @@ impl Writer {
             reduce_results(ranks, &format!("the writing of step {step}"), written, |all| shares = all)?;
             on_rank_zero(ranks, &format!("the commit of step {step}"), || {
                 let bytes = writer.write_manifest(partial, &line, contents, &shares)?;
-                writer.check_sole_writer(&claim)?;
+                claim.check_sole_writer(&writer.folder)?;
                 writer.commit(partial, &line).map(|()| bytes)
             })
         })?;
@@ -177,23 +149,6 @@ impl Writer {
             self.warn(removed);
         }
         Ok(Saved { path: self.folder.join(step_name(step)), bytes })
-    }
-
-    /// The lock may not reach across nodes, so the first job to commit keeps the folder.
-    fn check_sole_writer(&self, claim: &Claim) -> Result<()> {
-        for lineage in folder::entries(&self.folder)?.into_iter().filter_map(|entry| entry.lineage) {
-            let start = &lineage.latest().id;
-            let was_there = claim.found.iter().any(|(id, step)| id == start && *step == lineage.step());
-            if !was_there && !claim.line.at(u64::MAX).includes(&lineage) {
-                let message = format!(
-                    "another job has saved step {} to {} since this one began; stop one of them, or save elsewhere",
-                    lineage.step(),
-                    self.folder.display()
-                );
-                return Err(failure(message));
-            }
-        }
-        Ok(())
     }
 
     fn warn(&mut self, outcome: Result<()>) {
@@ -254,6 +209,21 @@ impl Writer {
         Ok((step, crc32(&text)))
     }
 
+    /// Moves what [`write_share`](Self::write_share) wrote into the manifest.
+    fn add_share(&self, rank: usize, partial: &Path, checksum: &str, manifest: &mut Manifest) -> Result<()> {
+        let path = rank_manifest_path(partial, rank);
+        self.wait_for(&path)?;
+        let text = std::fs::read(&path).to("read", &path)?;
+        let is_intact = crc32(&text) == checksum;
+        let share = if is_intact { serde_json::from_slice::<RankManifest>(&text).ok() } else { None };
+        let share = share.ok_or_else(|| damaged(&path, "rank 0 reads other bytes than were written"))?;
+        if let Some((name, shard)) = &share.shard {
+            open_sized(&partial.join(name), shard.bytes)?;
+        }
+        share.add_to(manifest)?;
+        self.disk.remove_file(&path)
+    }
+
     /// Completes the temporary folder, and returns the size of its files.
     fn write_manifest(
         &self,
@@ -278,18 +248,7 @@ impl Writer {
             if *step != own.step {
                 return Err(failure(format_args!("rank 0 saves step {}, and rank {rank} step {step}", own.step)));
             }
-            let path = rank_manifest_path(partial, rank);
-            self.wait_for(&path)?;
-            let text = std::fs::read(&path).to("read", &path)?;
-            let is_intact = crc32(&text) == *checksum;
-            let rank_manifest = if is_intact { serde_json::from_slice::<RankManifest>(&text).ok() } else { None };
-            let rank_manifest =
-                rank_manifest.ok_or_else(|| damaged(&path, "rank 0 reads other bytes than were written"))?;
-            if let Some((name, shard)) = &rank_manifest.shard {
-                open_sized(&partial.join(name), shard.bytes)?;
-            }
-            rank_manifest.add_to(&mut manifest)?;
-            self.disk.remove_file(&path)?;
+            self.add_share(rank, partial, checksum, &mut manifest)?;
         }
         for &(name, bytes) in own.files {
             check_file_name(name)?;

@@ -13,6 +13,7 @@ compile_error!("checkpoints are little-endian, and tensors are copied to and fro
 mod abandon;
 mod average;
 mod base;
+mod claim;
 mod cleanup;
 mod commit;
 mod diff;
