@@ -69,6 +69,15 @@ pub struct Exported {
     pub parameters: u64,
 }
 
+/// One safetensors file of an export.
+struct WeightsFile<'m> {
+    header: Header,
+    /// Of its tensors.
+    bytes: u64,
+    /// In the file's order, each after its source.
+    tensors: Vec<(&'m str, StoredPart)>,
+}
+
 fn pretty(value: &impl serde::Serialize) -> Result<Vec<u8>> {
     Ok((serde_json::to_string_pretty(value).map_err(failure)? + "\n").into_bytes())
 }
@@ -176,6 +185,30 @@ impl Export {
         })
     }
 
+    /// PEFT reads one file only.
+    fn split_into_files<'m>(&self, model: &'m Model) -> Vec<WeightsFile<'m>> {
+        let max_bytes = if model.is_peft() { u64::MAX } else { self.max_file_bytes };
+        let mut files: Vec<WeightsFile> = Vec::new();
+        for (source, tensor) in self.stored_tensors(model) {
+            let bytes = (tensor.elements() as u64).saturating_mul(self.dtype.size() as u64);
+            if files.last().is_none_or(|file| file.bytes + bytes > max_bytes) {
+                // Transformers 4 refuses a file whose metadata names no framework.
+                let metadata = BTreeMap::from([("format".into(), "pt".into())]);
+                files.push(WeightsFile {
+                    header: Header { metadata, ..Header::default() },
+                    bytes: 0,
+                    tensors: Vec::new(),
+                });
+            }
+            let last = files.len() - 1;
+            let file = &mut files[last];
+            let shape = tensor.shape.iter().map(|&side| side as u64).collect();
+            file.header.push(tensor.name.clone(), self.dtype, shape, bytes, &mut file.bytes);
+            file.tensors.push((source, tensor));
+        }
+        files
+    }
+
     fn write_weights(
         &self,
         model: &Model,
@@ -184,26 +217,12 @@ impl Export {
         folder: &Path,
         progress: &mut dyn FnMut(u64),
     ) -> Result<Vec<String>> {
-        let mut parts: Vec<(Header, u64, Vec<_>)> = Vec::new();
-        for (source, tensor) in self.stored_tensors(model) {
-            let bytes = (tensor.elements() as u64).saturating_mul(self.dtype.size() as u64);
-            if parts.last().is_none_or(|(_, filled, _)| filled + bytes > self.max_file_bytes && !model.is_peft()) {
-                // Transformers 4 refuses a file whose metadata names no framework.
-                let metadata = BTreeMap::from([("format".into(), "pt".into())]);
-                parts.push((Header { metadata, ..Header::default() }, 0, Vec::new()));
-            }
-            let last = parts.len() - 1;
-            let (header, filled, tensors) = &mut parts[last];
-            let shape = tensor.shape.iter().map(|&side| side as u64).collect();
-            header.push(tensor.name.clone(), self.dtype, shape, bytes, filled);
-            tensors.push((source, tensor));
-        }
-
+        let parts = self.split_into_files(model);
         let mut files = Vec::new();
         let mut weight_map = BTreeMap::new();
         let mut wide = Vec::new();
         let mut narrow = Vec::new();
-        for (index, (header, _, tensors)) in parts.iter().enumerate() {
+        for (index, WeightsFile { header, tensors, .. }) in parts.iter().enumerate() {
             let file = match parts.len() {
                 1 if model.is_peft() => ADAPTER_WEIGHTS.into(),
                 1 => SINGLE.into(),

@@ -1,25 +1,17 @@
 //! A model with adapters on its way to an export: as a PEFT folder, or with the adapters added into its weights.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::Path;
 
 use flatshard_base::ensure;
 use serde_json::json;
 
-use super::experts::ExpertNames;
 use super::export::ReadTensor;
 use super::lora::{self, Lora};
 use super::model::{Model, ModelTensor};
 use super::names::{ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG, PEFT_PREFIX};
 use super::peft::AdapterConfig;
-use super::weights::Weights;
-use crate::base::{BaseWeight, BaseWeights, Fingerprint};
-use crate::error::{Error, Result, failure};
-use crate::read::Checkpoint;
-use crate::{WEIGHTS, folder};
+use crate::error::{Result, failure};
 
-/// What the [sources](ModelTensor::source) of weights that a checkpoint leaves out start with.
-pub(super) const BASE: &str = "base/";
 const HEAD: &str = "lm_head.weight";
 const TABLES: [&str; 2] = [".embed_tokens.weight", ".wte.weight"];
 
@@ -139,9 +131,13 @@ impl Merger {
             let (values, later) = rest.split_at_mut(rest.len().min(cols - at % cols));
             sums.fill(0.0);
             for (factor, row) in left[at / cols * *rank..].iter().zip(right.chunks(cols)) {
-                sums.iter_mut().zip(row).for_each(|(sum, value)| *sum += factor * value);
+                for (sum, value) in sums.iter_mut().zip(row) {
+                    *sum += factor * value;
+                }
             }
-            values.iter_mut().zip(&sums[at % cols..]).for_each(|(value, sum)| *value += self.scale * sum);
+            for (value, sum) in values.iter_mut().zip(&sums[at % cols..]) {
+                *value += self.scale * sum;
+            }
             at += values.len();
             rest = later;
         }
@@ -162,51 +158,5 @@ impl StoredAdapter {
         let b = values(&self.b)?;
         let [left, right] = if self.is_transposed { [a, b] } else { [b, a] };
         Ok(Update { source: source.to_owned(), rank: self.a.shape[0] as usize, left, right })
-    }
-}
-
-enum BaseFiles {
-    Folder(Weights, Option<ExpertNames>),
-    Checkpoint(Box<Checkpoint>),
-}
-
-/// A checkpoint of adapters, together with the model that it was trained on.
-pub struct WithBase<'a> {
-    checkpoint: &'a Checkpoint,
-    expected: BaseWeights,
-    base: BaseFiles,
-    /// Of the weight that is being read.
-    fingerprint: Fingerprint,
-}
-
-impl<'a> WithBase<'a> {
-    /// `base` is a model's folder, whose experts have these names, or one step's checkpoint.
-    pub fn open(checkpoint: &'a Checkpoint, base: &Path, experts: Option<ExpertNames>) -> Result<Self> {
-        let base = match base.is_dir() && folder::has_shards(base)? {
-            true => BaseFiles::Checkpoint(Box::new(Checkpoint::open(base)?)),
-            false => BaseFiles::Folder(Weights::open(base)?, experts),
-        };
-        Ok(Self { checkpoint, expected: checkpoint.base_weights()?, base, fingerprint: Fingerprint::default() })
-    }
-
-    /// A [`ReadTensor`] for [`Model::of`] the checkpoint. With a base weight's last element, it checks the fingerprint.
-    pub fn read(&mut self, source: &str, start: u64, out: &mut [f32]) -> Result<()> {
-        let Some((name, expected)) = source.strip_prefix(BASE).and_then(|name| self.expected.get_key_value(name))
-        else {
-            return self.checkpoint.read_f32(source, start, out);
-        };
-        let read = match &self.base {
-            BaseFiles::Folder(weights, experts) => {
-                weights.read_param(*experts, name, &expected.shape, start as usize, out)
-            }
-            BaseFiles::Checkpoint(base) => base.read_f32(&format!("{WEIGHTS}{name}"), start, out),
-        };
-        read.map_err(|error: Error| error.context("the base model"))?;
-        self.fingerprint.add(start as usize, out);
-        if start as usize + out.len() < expected.shape.iter().product() {
-            return Ok(());
-        }
-        let found = BaseWeight { fingerprint: std::mem::take(&mut self.fingerprint), shape: expected.shape.clone() };
-        expected.check(name, &found, self.checkpoint.path())
     }
 }

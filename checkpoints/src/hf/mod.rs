@@ -11,12 +11,14 @@ mod model;
 mod names;
 mod peft;
 mod weights;
+mod with_base;
 
 pub use experts::{ExpertNames, StoredPart};
 pub use export::{Export, Exported, ReadTensor};
 pub use lora::Lora;
-pub use merge::{Merger, WithBase};
+pub use merge::Merger;
 pub use model::{Model, ModelTensor};
 pub use names::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, FILES};
 pub use peft::{Adapter, AdapterConfig};
 pub use weights::{TensorInfo, Weights};
+pub use with_base::WithBase;

@@ -3,11 +3,13 @@
 use std::collections::BTreeMap;
 
 use super::config::Config;
-use super::merge::BASE;
 use super::names::{ADAPTER_CONFIG, CONFIG, FILES};
 use crate::error::{Result, damaged, failure};
 use crate::read::Checkpoint;
 use crate::{OPTIMIZER, WEIGHTS, json};
+
+/// What the [sources](ModelTensor::source) of weights that a checkpoint leaves out start with.
+pub(super) const BASE: &str = "base/";
 
 /// A model to export. Its values are read only when they are written.
 #[derive(Clone, Debug, Default)]

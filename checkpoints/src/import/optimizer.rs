@@ -128,6 +128,9 @@ const SHARED_SETTINGS: [(&str, Setting); 4] = [
     ("--adam-beta2", |group| group.beta2),
     ("--adam-eps", |group| group.eps),
 ];
+/// Each flag, and its name in Megatron's arguments.
+const DECOUPLED_RATES: [(&str, &str); 3] =
+    [("--lr", "lr"), ("--decoupled-lr", "decoupled_lr"), ("--decoupled-min-lr", "decoupled_min_lr")];
 
 impl Optimizer {
     pub fn read(source: &Source<'_>, model: &ImportModel, recipes: &[Recipe], notes: &mut Vec<String>) -> Result<Self> {
@@ -143,32 +146,41 @@ impl Optimizer {
                 .push(format!("the source is at its step {own_step}, but its optimizer counts {step}, which is taken"));
         }
 
-        let mut flags = BTreeMap::new();
-        let has_decoupled_lr = source.args["decoupled_lr"].is_number();
-        for (flag, setting) in SHARED_SETTINGS.into_iter().filter(|(flag, _)| *flag != "--lr" || !has_decoupled_lr) {
-            let Some(largest) = groups.largest(setting) else { continue };
-            if groups.all.iter().filter_map(setting).any(|value| value != largest) {
-                notes.push(format!("the source's groups differ in {flag}; all weights now get the largest, {largest}"));
-            }
-            flags.insert(flag.to_owned(), vec![largest.to_string()]);
-        }
-        // The largest rate of a group may then be the embedding's.
-        if has_decoupled_lr {
-            for (flag, name) in
-                [("--lr", "lr"), ("--decoupled-lr", "decoupled_lr"), ("--decoupled-min-lr", "decoupled_min_lr")]
-            {
-                flags.extend(source.args[name].as_f64().map(|rate| (flag.to_owned(), vec![rate.to_string()])));
-            }
-        }
+        let mut flags = flags(source, &groups, notes);
         if let Some(decay) = groups.largest(WEIGHT_DECAY) {
             flags.insert("--weight-decay".into(), vec![decay.to_string()]);
             note_other_decay(model, recipes, &groups, decay, notes);
         }
-        if let Some(batch) = source.args["global_batch_size"].as_u64() {
-            flags.insert("--global-batch-size".into(), vec![batch.to_string()]);
-        }
         Ok(Self { step, updates, flags })
     }
+}
+
+/// All but the weight decay, which groups are expected to differ in.
+fn flags(source: &Source<'_>, groups: &Groups, notes: &mut Vec<String>) -> BTreeMap<String, Vec<String>> {
+    let mut flags = BTreeMap::new();
+    // The largest rate of a group may then be the embedding's, so the rates come from the arguments.
+    let has_decoupled_lr = source.args["decoupled_lr"].is_number();
+    if has_decoupled_lr {
+        for (flag, name) in DECOUPLED_RATES {
+            if let Some(rate) = source.args[name].as_f64() {
+                flags.insert(flag.to_owned(), vec![rate.to_string()]);
+            }
+        }
+    }
+    for (flag, setting) in SHARED_SETTINGS {
+        if flag == "--lr" && has_decoupled_lr {
+            continue;
+        }
+        let Some(largest) = groups.largest(setting) else { continue };
+        if groups.all.iter().filter_map(setting).any(|value| value != largest) {
+            notes.push(format!("the source's groups differ in {flag}; all weights now get the largest, {largest}"));
+        }
+        flags.insert(flag.to_owned(), vec![largest.to_string()]);
+    }
+    if let Some(batch) = source.args["global_batch_size"].as_u64() {
+        flags.insert("--global-batch-size".into(), vec![batch.to_string()]);
+    }
+    flags
 }
 
 fn updates(
