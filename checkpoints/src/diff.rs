@@ -9,6 +9,7 @@ use serde_json::Value;
 
 use crate::STATE_FILE;
 use crate::error::Result;
+use crate::hf::CONFIG;
 use crate::read::{Checkpoint, Tensor};
 
 const BLOCK_ELEMENTS: u64 = 1 << 20;
@@ -93,8 +94,8 @@ pub fn diff(a: &Path, b: &Path) -> Result<Diff> {
 }
 
 /// The settings in its `config.json`.
-pub(crate) fn model_config(checkpoint: &Checkpoint) -> Result<BTreeMap<String, serde_json::Value>> {
-    let text = checkpoint.file("config.json")?.unwrap_or_default();
+pub(crate) fn model_config(checkpoint: &Checkpoint) -> Result<BTreeMap<String, Value>> {
+    let text = checkpoint.file(CONFIG)?.unwrap_or_default();
     Ok(serde_json::from_str(&crate::json::text(&text)).unwrap_or_default())
 }
 

@@ -56,6 +56,7 @@ pub use read::{Checkpoint, Tensor};
 pub use retention::Retention;
 pub use shard::Piece;
 pub use tensor_box::TensorBox;
+pub use torch::is_torch_folder;
 
 /// What the names of main weights start with; the parameter's name follows.
 pub const WEIGHTS: &str = "weights/";

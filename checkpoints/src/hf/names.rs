@@ -4,7 +4,7 @@ pub(super) const SINGLE: &str = "model.safetensors";
 pub(super) const INDEX: &str = "model.safetensors.index.json";
 pub(super) const TORCH_SINGLE: &str = "pytorch_model.bin";
 pub(super) const TORCH_INDEX: &str = "pytorch_model.bin.index.json";
-pub(super) const CONFIG: &str = "config.json";
+pub(crate) const CONFIG: &str = "config.json";
 pub(super) const GENERATION_CONFIG: &str = "generation_config.json";
 
 /// The settings in a PEFT folder. A checkpoint of adapters has it attached.

@@ -12,8 +12,9 @@ use crate::dtype::{DType, read_widened};
 use crate::error::{Error, IoContext, Result, damaged, failure};
 use crate::header::Header;
 use crate::json;
+use crate::manifest::MANIFEST;
 use crate::open::open_plain;
-use crate::torch::{Archive, View};
+use crate::torch::{Archive, View, is_torch_folder};
 
 /// One tensor of a model folder.
 #[derive(Clone, Debug)]
@@ -186,6 +187,11 @@ impl Weights {
     }
 }
 
+/// Whether a folder holds a model's weights or an adapter, and so is no checkpoint.
+pub fn has_weights(folder: &Path) -> bool {
+    [SINGLE, INDEX, TORCH_SINGLE, TORCH_INDEX, ADAPTER_CONFIG].iter().any(|name| folder.join(name).exists())
+}
+
 /// The file of each tensor.
 pub(super) fn read_index(path: &Path) -> Result<BTreeMap<String, String>> {
     let text = fs::read(path).to("read", path)?;
@@ -197,11 +203,11 @@ pub(super) fn read_index(path: &Path) -> Result<BTreeMap<String, String>> {
 fn no_weights(folder: &Path) -> Result<Error> {
     let entries = fs::read_dir(folder).to("open the model folder", folder)?;
     let names: Vec<String> = entries.flatten().map(|entry| entry.file_name().to_string_lossy().into_owned()).collect();
-    let remedy = if names.iter().any(|name| name == ".metadata" || name == "latest_checkpointed_iteration.txt") {
+    let remedy = if is_torch_folder(folder) {
         "; it looks like a checkpoint of PyTorch, which `flatshard checkpoint import` takes"
     } else if names.iter().any(|name| name == ADAPTER_CONFIG) {
         "; it holds an adapter, which --adapter takes beside its model"
-    } else if names.iter().any(|name| name == "manifest.json" || name.starts_with("step-")) {
+    } else if names.iter().any(|name| name == MANIFEST || name.starts_with("step-")) {
         "; it looks like a checkpoint, which `flatshard checkpoint export` turns into a model folder"
     } else {
         ""

@@ -22,6 +22,7 @@ use self::optimizer::Optimizer;
 use self::source::{Kind, MOMENTS, Source};
 use crate::dtype::DType;
 use crate::error::{Result, failure};
+use crate::hf::CONFIG;
 use crate::shard::StreamedTensor;
 use crate::torch::Dcp;
 use crate::{ENGINE_FILE, OPTIMIZER, STATE_FILE, WEIGHTS, new_run};
@@ -109,7 +110,7 @@ pub fn import(source: &Path, out: &Path, model: &ImportModel) -> Result<Imported
         "updates": updates, "optimizer_states": MOMENTS, "learning_rate": null, "loss_scale": null, "good_steps": 0,
         "skipped_in_a_row": 0,
     });
-    let mut files = BTreeMap::from([("config.json".to_owned(), model.config.clone().into_bytes())]);
+    let mut files = BTreeMap::from([(CONFIG.to_owned(), model.config.clone().into_bytes())]);
     files.extend(model.files.iter().cloned());
     files.insert(STATE_FILE.into(), state.to_string().into_bytes());
     files.insert(ENGINE_FILE.into(), engine.to_string().into_bytes());

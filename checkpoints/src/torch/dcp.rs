@@ -173,6 +173,11 @@ impl Dcp {
     }
 }
 
+/// Whether a folder is a distributed checkpoint of PyTorch's, or that of a run of Megatron.
+pub fn is_torch_folder(folder: &Path) -> bool {
+    folder.join(METADATA).exists() || folder.join(TRACKER).exists()
+}
+
 fn newest_iteration(run: &Path) -> Result<PathBuf> {
     const MAX_TRACKER_BYTES: u64 = 64;
     let path = run.join(TRACKER);

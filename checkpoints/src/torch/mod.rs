@@ -16,6 +16,7 @@ mod view;
 
 pub(crate) use archive::Archive;
 pub(crate) use dcp::Dcp;
+pub use dcp::is_torch_folder;
 pub(crate) use view::View;
 
 /// The longest name of a tensor or a file. A pickle can repeat a name for two bytes, so copies of it must be small.
