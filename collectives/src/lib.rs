@@ -14,6 +14,7 @@ mod channel;
 mod collective;
 mod control;
 mod environment;
+mod error;
 mod exchange;
 mod gpus;
 mod group;

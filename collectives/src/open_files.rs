@@ -3,7 +3,7 @@
 use flatshard_kernels::{Result, ensure};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-use crate::backend::error::system_error;
+use crate::error::system_error;
 
 /// Raises it well past `needed`, if the hard limit allows. `who` needs so many.
 pub(crate) fn allow_open_files(who: &str, needed: usize) -> Result<()> {

@@ -13,6 +13,7 @@ use flatshard_kernels::{Error, ErrorKind, Result, panic_message};
 use crate::control::Control;
 use crate::control::message::{CauseKind, RootCause};
 use crate::environment::{Kind, Variables};
+use crate::error::system_error;
 use crate::launch::report;
 use crate::signals::signal_name;
 use crate::world::WorldInternals;
@@ -107,8 +108,7 @@ pub impl World {
             };
             let threads: Vec<_> = ranks.into_iter().map(start).collect();
             let join = |thread: std::io::Result<thread::ScopedJoinHandle<Result<T>>>| {
-                let thread = thread
-                    .map_err(|cause| Error::new(ErrorKind::Io, format_args!("cannot start a thread: {cause}")))?;
+                let thread = thread.map_err(|cause| system_error("start a thread", cause))?;
                 thread.join().unwrap_or_else(|panic| Err(Error::caller(panic_message(&*panic))))
             };
             threads.into_iter().map(join).collect()

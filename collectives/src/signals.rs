@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, LazyLock, Once};
 use std::{io, mem, ptr};
 
-use flatshard_kernels::{Error, ErrorKind, Result, explain_limit};
+use flatshard_kernels::{Error, Result};
 use parking_lot::Mutex;
 use signal_hook::consts::{
     SIGABRT, SIGCHLD, SIGHUP, SIGINT, SIGKILL, SIGTERM, SIGTSTP, SIGUSR1, SIGUSR2, SIGXCPU, SIGXFSZ,
@@ -18,6 +18,8 @@ use signal_hook::consts::{
 use signal_hook::iterator::SignalsInfo;
 use signal_hook::iterator::exfiltrator::Exfiltrator;
 use signal_hook::{flag, low_level};
+
+use crate::error::system_error;
 
 /// A closed terminal sends SIGHUP, unless `nohup` has it ignored. Schedulers warn of a job's end with the last three.
 static STOP_SIGNALS: LazyLock<Vec<c_int>> = LazyLock::new(|| {
@@ -134,7 +136,7 @@ fn count_listeners(change: isize) {
 }
 
 fn cannot_catch(cause: io::Error) -> Error {
-    Error::new(ErrorKind::Io, format_args!("cannot catch signals: {}", explain_limit(&cause)))
+    system_error("catch signals", cause)
 }
 
 fn handler(signal: c_int) -> libc::sighandler_t {

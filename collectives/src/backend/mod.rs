@@ -2,7 +2,6 @@
 
 mod barrier;
 mod connect;
-pub(crate) mod error;
 mod fake;
 mod gpu_threads;
 mod host;

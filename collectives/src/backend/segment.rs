@@ -14,9 +14,9 @@ use std::{io, ptr};
 use flatshard_kernels::{Error, Result};
 use memmap2::{MmapOptions, MmapRaw};
 
-use super::error::system_error;
 use crate::control::Waiter;
 use crate::control::message::{decode, encode};
+use crate::error::system_error;
 use crate::identity::random_token;
 
 /// Small enough to stay in cache between its writer and its readers. Larger tensors pass in several rounds.

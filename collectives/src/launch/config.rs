@@ -3,10 +3,11 @@
 use std::ffi::OsString;
 use std::time::Duration;
 
-use flatshard_kernels::{Error, ErrorKind, Result, ensure};
+use flatshard_kernels::{Result, ensure};
 
 use crate::Launcher;
 use crate::environment::MAX_RANKS;
+use crate::error::system_error;
 
 /// Beyond any real node, and below where a slip of the finger would exhaust the machine.
 const MAX_PER_NODE: usize = 1024;
@@ -59,8 +60,7 @@ impl Launch {
 
     /// Ranks of the running program, with its own arguments. In them, [`is_rank`](Self::is_rank) is true.
     pub fn of_this_program() -> Result<Self> {
-        let program = std::env::current_exe()
-            .map_err(|error| Error::new(ErrorKind::Io, error).context("cannot find this program"))?;
+        let program = std::env::current_exe().map_err(|error| system_error("find this program", error))?;
         Ok(Self::new(program).args(std::env::args_os().skip(1)))
     }
 

@@ -9,7 +9,7 @@ mod worker_group;
 use std::io::{self, IsTerminal, Write};
 use std::process::{Command, ExitCode, Stdio};
 
-use flatshard_kernels::{Error, ErrorKind, Result, cuda, explain_limit};
+use flatshard_kernels::{Result, cuda};
 
 pub use self::config::Launch;
 use self::nodes::{Attempt, Nodes};
@@ -18,6 +18,7 @@ use self::supervise::{Outcome, Supervisor};
 use self::worker_group::WorkerGroup;
 use crate::control::message::{CauseKind, RootCause};
 use crate::environment::{self, Variables};
+use crate::error::system_error;
 use crate::signals::{self, Listener};
 use crate::{World, tuning};
 
@@ -102,10 +103,9 @@ impl Launch {
             if local_rank > 0 || io::stdin().is_terminal() {
                 command.stdin(Stdio::null());
             }
-            workers.start(command).map_err(|error| {
-                let program = self.program.display();
-                Error::new(ErrorKind::Io, format_args!("cannot start {program}: {}", explain_limit(&error)))
-            })?;
+            workers
+                .start(command)
+                .map_err(|error| system_error(format_args!("start {}", self.program.display()), error))?;
         }
         Ok((workers, inbox))
     }

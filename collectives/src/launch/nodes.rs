@@ -2,11 +2,12 @@
 
 use std::time::Duration;
 
-use flatshard_kernels::{Error, ErrorKind, Result, explain_limit};
+use flatshard_kernels::Result;
 
 use super::config::Launch;
 use crate::agreement::WorldAgreement;
 use crate::environment::{JOB_ID, Variables};
+use crate::error::system_error;
 use crate::exchange::WorldExchange;
 use crate::identity::random_token;
 use crate::rendezvous::{Endpoint, Rendezvous, Scope, reserve_port};
@@ -71,9 +72,8 @@ impl Nodes {
         let world = &self.world;
         world.agree("their flags", &[("--max-restarts".into(), launch.max_restarts.to_string())])?;
         let wanted_port = if world.size() == 1 { launch.master_port.unwrap_or(0) } else { 0 };
-        let reserved = (world.rank() == 0).then(|| reserve_port(wanted_port)).transpose().map_err(|error| {
-            Error::new(ErrorKind::Io, explain_limit(&error)).context("cannot take a port (try another --master-port)")
-        })?;
+        let reserved = (world.rank() == 0).then(|| reserve_port(wanted_port)).transpose();
+        let reserved = reserved.map_err(|error| system_error("take a port (try another --master-port)", error))?;
         let (socket, own_port) = reserved.unzip();
         let own_job = random_token()?;
 

@@ -4,10 +4,11 @@ use std::io;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
 
-use flatshard_kernels::{Error, Result};
+use flatshard_kernels::Result;
 
 use crate::control::message::{RootCause, decode, encode};
 use crate::environment::{REPORT_TO, Variables};
+use crate::error::system_error;
 use crate::identity::random_token;
 
 /// A longer message does not fit a datagram, and the rank prints it itself.
@@ -27,8 +28,7 @@ impl Inbox {
             let socket = UnixDatagram::bind_addr(&SocketAddr::from_abstract_name(&name)?)?;
             socket.set_nonblocking(true).map(|()| socket)
         };
-        let socket = bind()
-            .map_err(|error| Error::new(flatshard_kernels::ErrorKind::Io, error).context("cannot open a socket"))?;
+        let socket = bind().map_err(|error| system_error("open a socket", error))?;
         Ok(Self { socket, name, token })
     }
 

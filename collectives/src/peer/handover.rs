@@ -18,8 +18,8 @@ use serde::{Deserialize, Serialize};
 
 use super::unreachable;
 use crate::World;
-use crate::backend::error::system_error;
 use crate::control::message::{decode, encode};
+use crate::error::system_error;
 use crate::exchange::WorldExchange;
 use crate::identity::random_token;
 use crate::open_files::allow_open_files;

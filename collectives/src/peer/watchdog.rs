@@ -10,8 +10,8 @@ use flatshard_kernels::{Device, Error, Flags, Result};
 use parking_lot::Mutex;
 
 use super::PROGRESS;
-use crate::backend::error::system_error;
 use crate::control::{Control, WaitGuard};
+use crate::error::system_error;
 
 const POLL: Duration = Duration::from_millis(20);
 

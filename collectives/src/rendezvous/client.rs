@@ -10,10 +10,11 @@ use flatshard_kernels::{Error, ErrorKind, Result, explain_limit};
 
 use super::config::{Endpoint, Joined, Rendezvous, VERSION};
 use super::handshake::{Greeting, Key};
-use super::socket::{CONNECT_TIMEOUT, DeadlineStream, connect, io_error};
+use super::socket::{CONNECT_TIMEOUT, DeadlineStream, connect};
 use super::{secret, torch_store};
 use crate::control::Control;
 use crate::control::message::{JoinReply, JoinRequest, frame, read_frame};
+use crate::error::system_error;
 use crate::identity::{Identity, random_bytes};
 
 /// How long a shared folder may take to show rank 0's secret.
@@ -49,7 +50,7 @@ pub(super) fn join(rendezvous: &Rendezvous, me: Identity, timeout: Duration) -> 
                         address,
                     })
                 };
-                start().map_err(|error| io_error("start threads", error))
+                start().map_err(|error| system_error("start threads", error))
             }
             Ok(JoinReply::Start { rank_table, .. }) => Err(Error::new(
                 ErrorKind::Mismatch,

@@ -12,10 +12,11 @@ use super::config::{Endpoint, Joined, Rendezvous, Scope, VERSION};
 use super::handshake::{self, Key};
 use super::listener::{Interface, LOOPBACK, Listener};
 use super::secret::SecretId;
-use super::socket::{CONNECT_TIMEOUT, DeadlineStream, connect, io_error};
+use super::socket::{CONNECT_TIMEOUT, DeadlineStream, connect};
 use super::torch_store::{self, StoreEntry};
 use crate::control::message::{JoinReply, JoinRequest, frame, read_frame};
 use crate::control::{Control, spawn};
+use crate::error::system_error;
 use crate::identity::{Identity, RankTable, host_name, random_bytes, random_token, some_of};
 use crate::open_files::allow_open_files;
 
@@ -42,7 +43,7 @@ pub(super) fn gather(rendezvous: &Rendezvous, me: Identity, timeout: Duration) -
     let mut handshakes = 0;
     let mut turned_away = None;
     while clients.missing > 0 {
-        listener.widen_if_due().map_err(|error| io_error("listen for other nodes", error))?;
+        listener.widen_if_due().map_err(|error| system_error("listen for other nodes", error))?;
         while handshakes < MAX_HANDSHAKES {
             match listener.accept() {
                 Ok(stream) => {
@@ -50,12 +51,12 @@ pub(super) fn gather(rendezvous: &Rendezvous, me: Identity, timeout: Duration) -
                     let secret = secret.id;
                     match spawn("flatshard-greet", move || drop(arrive.send(greet(stream, &key, secret)))) {
                         Ok(()) => handshakes += 1,
-                        Err(error) if handshakes == 0 => return Err(io_error("start a thread", error)),
+                        Err(error) if handshakes == 0 => return Err(system_error("start a thread", error)),
                         Err(_) => break,
                     }
                 }
                 Err(error) if error.raw_os_error() == Some(libc::EMFILE) && handshakes == 0 => {
-                    return Err(io_error(format_args!("accept {} ranks", rendezvous.size), error));
+                    return Err(system_error(format_args!("accept {} ranks", rendezvous.size), error));
                 }
                 Err(_) => break,
             }
@@ -95,7 +96,7 @@ pub(super) fn gather(rendezvous: &Rendezvous, me: Identity, timeout: Duration) -
     drop(listener);
     let clients = clients.slots.into_iter().flatten().collect();
     start(rendezvous, me, clients, secret.text.clone(), timeout)
-        .map_err(|error| io_error("start threads for the other ranks", error))
+        .map_err(|error| system_error("start threads for the other ranks", error))
 }
 
 /// Gives the clients their numbers, and tells each of rank 0 and of those on its own machine.
@@ -148,7 +149,7 @@ fn open(rendezvous: &Rendezvous, timeout: Duration) -> Result<(Listener, String)
             let listen = |port| Listener::open(interface, port);
             let first_free = ports[1..].iter().fold(listen(ports[0]), |found, port| found.or_else(|_| listen(*port)));
             let doing = format!("listen on port {} (choose another with --master-port or MASTER_PORT)", some_of(ports));
-            Ok((first_free.map_err(|error| io_error(doing, error))?, String::new()))
+            Ok((first_free.map_err(|error| system_error(doing, error))?, String::new()))
         }
         Endpoint::TorchStore { host, port, key } => {
             let token = random_token()?;
@@ -168,7 +169,7 @@ fn open(rendezvous: &Rendezvous, timeout: Duration) -> Result<(Listener, String)
                 torch_store::publish(&mut DeadlineStream::new(&store, timeout), key, &entry).map(|()| listener)
             };
             let doing = format_args!("announce this rank in torchrun's store at {host}:{port}");
-            Ok((publish().map_err(|error| io_error(doing, error))?, token))
+            Ok((publish().map_err(|error| system_error(doing, error))?, token))
         }
     }
 }

@@ -4,8 +4,6 @@ use std::io::{self, Read, Write};
 use std::net::{TcpStream, ToSocketAddrs};
 use std::time::{Duration, Instant};
 
-use flatshard_kernels::{Error, ErrorKind, explain_limit};
-
 /// The longest that one attempt to connect, or one handshake, may take.
 pub(super) const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 
@@ -18,10 +16,6 @@ pub(super) fn connect(host: &str, port: u16) -> io::Result<TcpStream> {
         }
     }
     Err(last)
-}
-
-pub(super) fn io_error(doing: impl std::fmt::Display, error: io::Error) -> Error {
-    Error::new(ErrorKind::Io, format_args!("cannot {doing}: {}", explain_limit(&error)))
 }
 
 /// A stream with one deadline for all its reads, so that a trickle of bytes cannot hold it open.

@@ -16,9 +16,9 @@ use parking_lot::Mutex;
 
 pub(crate) use self::communicator::Communicator;
 use self::sys::{Api, UniqueId};
-use super::error::system_error;
 use crate::collective::Call;
 use crate::control::{Control, WaitGuard};
+use crate::error::system_error;
 use crate::tuning;
 
 /// 2.26.0

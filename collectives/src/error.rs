@@ -1,4 +1,4 @@
-//! The operating system's errors, as a backend reports them.
+//! The operating system's errors, with what was being done.
 
 use flatshard_kernels::{Error, ErrorKind, explain_limit};
 
