@@ -3,16 +3,18 @@
 //! Between processes it is a memfd, which has no name in any folder, so nothing is left behind however the job ends.
 //! The others open it through `/proc`, which the kernel allows to the same user only.
 
-use std::ffi::CString;
 use std::fs::{self, File};
-use std::os::fd::{AsRawFd, FromRawFd};
+use std::io;
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::PermissionsExt;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 use std::time::Duration;
-use std::{io, ptr};
 
 use flatshard_kernels::{Error, Result};
 use memmap2::{MmapOptions, MmapRaw};
+use rustix::fs::{MemfdFlags, memfd_create};
+use rustix::io::Errno;
+use rustix::thread::futex;
 
 use crate::control::Waiter;
 use crate::control::message::{decode, encode};
@@ -48,13 +50,7 @@ impl Segment {
     pub fn shareable(members: usize) -> Result<(Self, Vec<u8>)> {
         let name = format!("flatshard-{}", random_token()?);
         let create = || {
-            let c_name = CString::new(name.as_str())?;
-            // SAFETY: the name is a C string, and a descriptor that is returned is new and ours.
-            let file = match unsafe { libc::memfd_create(c_name.as_ptr(), libc::MFD_CLOEXEC) } {
-                -1 => return Err(io::Error::last_os_error()),
-                // SAFETY: as above.
-                descriptor => unsafe { File::from_raw_fd(descriptor) },
-            };
+            let file = File::from(memfd_create(&name, MemfdFlags::CLOEXEC)?);
             file.set_permissions(fs::Permissions::from_mode(0o600))?;
             file.set_len(Self::bytes(members) as u64)?;
             // Not `getpid`: `/proc` may be that of an outer PID namespace, where this process has another number.
@@ -114,19 +110,15 @@ impl Segment {
 
     /// Sleeps until the bell has changed from `seen`. Returns false if `time` passed first.
     pub fn sleep(&self, seen: u32, time: Duration) -> bool {
-        let time = libc::timespec { tv_sec: time.as_secs() as _, tv_nsec: time.subsec_nanos() as _ };
-        // SAFETY: both pointers are to live values of the types that a futex wait takes.
-        let code = unsafe {
-            libc::syscall(libc::SYS_futex, self.bell().as_ptr(), libc::FUTEX_WAIT, seen, ptr::from_ref(&time))
-        };
-        code == 0 || io::Error::last_os_error().raw_os_error() != Some(libc::ETIMEDOUT)
+        let time = futex::Timespec { tv_sec: time.as_secs() as _, tv_nsec: time.subsec_nanos() as _ };
+        // Not `PRIVATE`, since the bell may be another process's too.
+        futex::wait(self.bell(), futex::Flags::empty(), seen, Some(&time)) != Err(Errno::TIMEDOUT)
     }
 }
 
 impl Waiter for Segment {
     fn wake(&self) {
         self.bell().fetch_add(1, Ordering::SeqCst);
-        // SAFETY: the pointer is to a live futex word.
-        unsafe { libc::syscall(libc::SYS_futex, self.bell().as_ptr(), libc::FUTEX_WAKE, i32::MAX) };
+        let _ = futex::wake(self.bell(), futex::Flags::empty(), i32::MAX as u32);
     }
 }
