@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use flatshard_base::Result;
 
 use crate::formats::data_file::DataFile;
-use crate::formats::paths::{self, SourceFiles};
+use crate::formats::paths::{self, Purpose, SourceFiles};
 use crate::hashes::{Hashed, Hasher, digest};
 use crate::settings::DataSettings;
 
@@ -34,11 +34,8 @@ pub struct Inputs {
 impl Inputs {
     /// Lists and hashes the files. Collective.
     pub fn find(settings: &DataSettings, hasher: &mut Hasher) -> Result<Self> {
-        let mut listings = paths::sources(&settings.data_path)?;
-        let mut validation = paths::sources(&settings.valid_data_path)?;
-        for listing in validation.iter_mut().filter(|listing| !listing.validation.is_empty()) {
-            listing.files = std::mem::take(&mut listing.validation);
-        }
+        let mut listings = paths::sources(&settings.data_path, Purpose::Training)?;
+        let mut validation = paths::sources(&settings.valid_data_path, Purpose::Validation)?;
         let is_chosen = settings.split.is_some() || !validation.is_empty();
         for listing in listings.iter_mut().filter(|listing| !listing.validation.is_empty()) {
             let files = std::mem::take(&mut listing.validation);

@@ -7,7 +7,7 @@ use flatshard_base::{IoContext, Result, ensure};
 use crate::batch::DocumentEnds;
 use crate::cache::Cache;
 use crate::formats::fields::RecordKind;
-use crate::formats::paths;
+use crate::formats::paths::{self, Purpose};
 use crate::hashes::{Hasher, digest};
 use crate::inputs::{self, HashedSource, Inputs, Training};
 use crate::model::{BUILTIN_TEXT, ModelFiles};
@@ -215,11 +215,10 @@ fn open_builtin(model: &ModelFiles) -> Result<Source> {
     let folder = tempfile::tempdir().to("create", "a temporary folder".as_ref())?;
     let path = folder.path().join("built-in.txt");
     std::fs::write(&path, BUILTIN_TEXT).to("write", &path)?;
-    let hashed = inputs::hash_sources(paths::sources(&[path])?, &mut Hasher::alone(folder.path().to_owned()))?;
-    let source = Source::open(
-        &hashed[0],
-        &Cache::new(folder.path().to_owned(), model, &DataSettings::default(), RecordKind::Text, || Ok(())),
-    )?;
+    let listings = paths::sources(&[path], Purpose::Training)?;
+    let hashed = inputs::hash_sources(listings, &mut Hasher::alone(folder.path().to_owned()))?;
+    let cache = Cache::new(folder.path().to_owned(), model, &DataSettings::default(), RecordKind::Text, || Ok(()));
+    let source = Source::open(&hashed[0], &cache)?;
     Ok(Source { paths: vec!["the built-in text".into()], ..source })
 }
 

@@ -8,7 +8,7 @@ use flatshard_base::{Error, Result, ensure};
 use serde::Serialize;
 use serde_json::Value;
 
-use super::data_file::{DataFile, Format};
+use super::data_file::DataFile;
 use super::preference;
 use super::prompt::{NAMING_A_PROMPT, PromptRecord};
 use super::record::Record;
@@ -60,9 +60,8 @@ impl RecordKind {
     }
 
     pub(crate) fn check_format(self, file: &DataFile) -> Result<()> {
-        let holds_tokens = matches!(file.format, Format::Npy | Format::Raw | Format::Megatron);
         ensure!(
-            self.is_text() || !holds_tokens,
+            self.is_text() || !file.format.holds_tokens(),
             "{} holds tokens; give a file of records with {}",
             file.path.display(),
             self.described()

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use flatshard_base::{Error, IoContext, Result, ensure};
 
 use super::data_file::{DataFile, Format};
-use super::folder;
+use super::folder::{self, Contents};
 
 /// Files that are shuffled as one, and their share of a blend.
 #[derive(Clone, Debug)]
@@ -14,12 +14,19 @@ pub(crate) struct SourceFiles {
     pub name: PathBuf,
     pub weight: f64,
     pub files: Vec<DataFile>,
-    /// The validation splits of its folders.
+    /// The validation splits of its folders, unless they are among its `files`.
     pub validation: Vec<DataFile>,
 }
 
+/// What the paths are named for, which decides what a folder with splits gives.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Purpose {
+    Training,
+    Validation,
+}
+
 /// Reads `PATH...` as one source, and Megatron's `WEIGHT PATH WEIGHT PATH ...` as one for each pair.
-pub(crate) fn sources(words: &[PathBuf]) -> Result<Vec<SourceFiles>> {
+pub(crate) fn sources(words: &[PathBuf], purpose: Purpose) -> Result<Vec<SourceFiles>> {
     match weights(words) {
         Some(weights) => {
             if let Some(word) = words.iter().step_by(2).find(|word| word.exists()) {
@@ -34,14 +41,14 @@ pub(crate) fn sources(words: &[PathBuf]) -> Result<Vec<SourceFiles>> {
                     "the weight of {} must be positive, not {weight}",
                     path.display()
                 );
-                source(weight, std::slice::from_ref(path))
+                source(weight, std::slice::from_ref(path), purpose)
             };
             weights.into_iter().zip(words.iter().skip(1).step_by(2)).map(weighted).collect()
         }
         None => {
             let stray = words.iter().any(|word| number(word).is_some() && !word.exists());
             ensure!(!stray, "either every data path has a weight before it, as in `0.7 a.txt 0.3 b.txt`, or none has");
-            Ok(vec![source(1.0, words)?])
+            Ok(vec![source(1.0, words, purpose)?])
         }
     }
 }
@@ -58,7 +65,7 @@ fn number(word: &Path) -> Option<f64> {
     word.to_str()?.parse().ok()
 }
 
-fn source(weight: f64, paths: &[PathBuf]) -> Result<SourceFiles> {
+fn source(weight: f64, paths: &[PathBuf], purpose: Purpose) -> Result<SourceFiles> {
     let mut files = Vec::new();
     let mut validation = Vec::new();
     for path in paths {
@@ -71,32 +78,47 @@ fn source(weight: f64, paths: &[PathBuf]) -> Result<SourceFiles> {
             }
             continue;
         }
-        let contents = folder::contents(path)?;
-        // A folder of `save_to_disk`, whose JSON files only describe the data.
-        let is_saved_to_disk = |file: &&PathBuf| file.with_file_name("state.json").exists();
-        contents.passed_over.iter().filter(is_saved_to_disk).try_for_each(|file| check_is_readable(file))?;
-        let endings = ".txt, .md, .rst, .jsonl, .json, .csv, .tsv, .parquet, .npy, .bin or .ds";
-        ensure!(
-            !contents.train.is_empty(),
-            "{} holds no {endings} file; name other text files one by one",
-            path.display()
-        );
-        let test: Vec<PathBuf> = contents.test.into_iter().map(|file| file.path).collect();
-        for (paths, why) in [(test, "as the test split"), (contents.passed_over, "as no data")] {
-            match &paths[..] {
-                [] => {}
-                [only] => tracing::info!("passed over {} {why}", only.display()),
-                [first, rest @ ..] => tracing::info!("passed over {} and {} more {why}", first.display(), rest.len()),
-            }
+        let contents = named_folder(path)?;
+        if purpose == Purpose::Validation && !contents.validation.is_empty() {
+            files.extend(contents.validation);
+        } else {
+            files.extend(contents.train);
+            validation.extend(contents.validation);
         }
-        files.extend(contents.train);
-        validation.extend(contents.validation);
+    }
+    for file in files.iter().chain(&validation) {
+        file.check_compression()?;
     }
     let mut name = paths[0].clone();
     if paths.len() > 1 {
         name.as_mut_os_string().push(format!(" and {} more", paths.len() - 1));
     }
     Ok(SourceFiles { name, weight, files, validation })
+}
+
+/// Its contents, after saying which of them are passed over.
+fn named_folder(path: &Path) -> Result<Contents> {
+    let contents = folder::contents(path)?;
+    for file in &contents.passed_over {
+        // A folder of `save_to_disk`, whose JSON files only describe the data.
+        if file.with_file_name("state.json").exists() {
+            check_is_readable(file)?;
+        }
+    }
+    let endings = ".txt, .md, .rst, .jsonl, .json, .csv, .tsv, .parquet, .npy, .bin or .ds";
+    ensure!(!contents.train.is_empty(), "{} holds no {endings} file; name other text files one by one", path.display());
+    let test: Vec<PathBuf> = contents.test.iter().map(|file| file.path.clone()).collect();
+    report_passed_over(&test, "as the test split");
+    report_passed_over(&contents.passed_over, "as no data");
+    Ok(contents)
+}
+
+fn report_passed_over(paths: &[PathBuf], why: &str) {
+    match paths {
+        [] => {}
+        [only] => tracing::info!("passed over {} {why}", only.display()),
+        [first, rest @ ..] => tracing::info!("passed over {} and {} more {why}", first.display(), rest.len()),
+    }
 }
 
 /// Whether a search of the folders among `words` would take `file` for data, once it exists.

@@ -1,17 +1,16 @@
 //! Records of DPO: a prompt with a chosen and a rejected reply, in the forms that TRL and LLaMA-Factory take.
 
 use flatshard_base::{Error, Result, ensure};
-use serde_json::{Map, Value, json};
+use serde_json::{Map, Value};
 
 use super::prompt::take_prompt;
-use super::record::{Record, chat};
-use crate::chat::Message;
+use super::record::{Record, chat, message, role_of};
 
 const NO_PROMPT: &str = "the record has no prompt, and its two sides do not start alike; --data-columns \
                          instruction=FIELD names a user's request, and prompt=FIELD a text to continue";
 
 pub(super) fn read(mut fields: Map<String, Value>) -> Result<Record> {
-    let prompt = take_prompt(&mut fields).filter(|prompt| prompt != "");
+    let prompt = take_prompt(&mut fields)?.filter(|prompt| prompt != "");
     let [Some(chosen), Some(rejected)] = ["chosen", "rejected"].map(|name| fields.shift_remove(name)) else {
         return Err(Error::invalid(
             "DPO needs prompt, chosen and rejected; --data-columns chosen=FIELD rejected=FIELD names your own fields",
@@ -57,7 +56,7 @@ fn completion(prompt: &str, completion: &str) -> Record {
 
 fn messages(value: Value, name: &str, role: &str) -> Result<Vec<Value>> {
     match value {
-        Value::String(text) => Ok(vec![json!({ "role": role, "content": text })]),
+        Value::String(text) => Ok(vec![message(role, &text)]),
         Value::Object(_) => Ok(vec![value]),
         Value::Array(messages) => Ok(messages),
         _ => Err(Error::invalid(format_args!("{name} must be a string or a list of messages"))),
@@ -66,7 +65,27 @@ fn messages(value: Value, name: &str, role: &str) -> Result<Vec<Value>> {
 
 /// Many data sets repeat the prompt at the start of each side.
 fn whole_chat(prompt: &[Value], side: Vec<Value>) -> Vec<Value> {
-    let first_role = side.first().and_then(|message| Message::from_json(message.clone()).ok());
-    let has_prompt = first_role.is_some_and(|message| ["system", "user"].contains(&message.role()));
+    let has_prompt = side.first().and_then(role_of).is_some_and(|role| role == "system" || role == "user");
     if has_prompt { side } else { [prompt, &side].concat() }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn an_instruction_keeps_its_history_and_only_the_last_reply_counts() {
+        let record =
+            json!({ "history": [["q", "a"]], "instruction": "i", "input": "x", "chosen": "yes", "rejected": "no" });
+        let Record::Pair(sides) = read(record.as_object().unwrap().clone()).unwrap() else { panic!("no pair") };
+        for (side, reply) in sides.iter().zip(["yes", "no"]) {
+            let Record::Chat(chat) = side else { panic!("no chat") };
+            let found = Vec::from_iter(chat.messages.iter().map(|one| (one.role(), one.content(), one.counts)));
+            let want =
+                [("user", "q", false), ("assistant", "a", false), ("user", "i\nx", false), ("assistant", reply, true)];
+            assert_eq!(found, want);
+        }
+    }
 }

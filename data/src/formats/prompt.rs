@@ -9,22 +9,24 @@ use indicatif::ProgressBar;
 use serde_json::{Map, Value, json};
 
 use super::fields::{Fields, RecordKind};
-use super::record::{Record, chat};
-use super::{paths, reader};
+use super::paths::{self, Purpose};
+use super::reader;
+use super::record::{Record, alpaca_prompt, chat, take_json};
 use crate::Tokenizer;
 use crate::chat::{Chat, ChatTemplate};
 
 pub(super) const NAMING_A_PROMPT: &str =
     "--data-columns instruction=FIELD names a user's request, or prompt=FIELD a text to continue";
 
-/// A string or messages. An `instruction`, with any `input`, is the user's turn, as in Alpaca's records.
-pub(super) fn take_prompt(fields: &mut Map<String, Value>) -> Option<Value> {
-    let Some(Value::String(request)) = fields.shift_remove("instruction") else {
-        return ["prompt", "messages", "conversations"].into_iter().find_map(|name| fields.shift_remove(name));
+/// A string or messages. An `instruction` makes messages, as in Alpaca's records.
+pub(super) fn take_prompt(fields: &mut Map<String, Value>) -> Result<Option<Value>> {
+    let Some(Value::String(instruction)) = fields.shift_remove("instruction") else {
+        return Ok(["prompt", "messages", "conversations"].into_iter().find_map(|name| fields.shift_remove(name)));
     };
-    let input = fields.get("input").and_then(Value::as_str).filter(|input| !input.is_empty());
-    let content = input.map_or(request.clone(), |input| format!("{request}\n{input}"));
-    Some(json!([{ "role": "user", "content": content }]))
+    let history = take_json(fields, "history")?;
+    // An input that is no text, such as a list of test cases, is for the reward.
+    let input = fields.get("input").and_then(Value::as_str).unwrap_or_default();
+    Ok(Some(alpaca_prompt(history, &instruction, input)?.into()))
 }
 
 /// A prompt before it is tokenised.
@@ -64,7 +66,7 @@ pub struct PromptRecord {
 impl PromptRecord {
     /// `fields` are those of `record`, by flatshard's names.
     pub(super) fn new(mut fields: Map<String, Value>, record: Value) -> Result<Self> {
-        let Some(prompt) = take_prompt(&mut fields) else {
+        let Some(prompt) = take_prompt(&mut fields)? else {
             let names = Vec::from_iter(record.as_object().into_iter().flat_map(Map::keys).take(12));
             return Err(Error::invalid(format_args!(
                 "the record has no prompt; its fields are {names:?}, and {NAMING_A_PROMPT}"
@@ -101,18 +103,13 @@ impl PromptRecord {
         mut sink: impl FnMut(Self) -> Result<()>,
     ) -> Result<()> {
         let fields = Fields { columns: columns.to_vec(), kind: RecordKind::Prompts, ..Fields::default() };
-        for file in paths::sources(&[path.to_owned()])?.iter().flat_map(|source| &source.files) {
+        let encoding = encoding.unwrap_or(encoding_rs::UTF_8);
+        for file in paths::sources(&[path.to_owned()], Purpose::Training)?.iter().flat_map(|source| &source.files) {
             fields.kind.check_format(file)?;
-            reader::read(
-                file,
-                &fields,
-                encoding.unwrap_or(encoding_rs::UTF_8),
-                &ProgressBar::hidden(),
-                &mut |record, line| {
-                    let Record::Prompt(prompt) = record else { return Ok(()) };
-                    sink(prompt).map_err(|error| error.context(format_args!("{}: line {line}", file.path.display())))
-                },
-            )?;
+            reader::read(file, &fields, encoding, &ProgressBar::hidden(), &mut |record, line| {
+                let Record::Prompt(prompt) = record else { return Ok(()) };
+                sink(prompt).map_err(|error| error.context(format_args!("{}: line {line}", file.path.display())))
+            })?;
         }
         fields.check_all_were_found().map_err(|error| error.context(path.display()))
     }

@@ -96,11 +96,11 @@ impl Record {
             }));
         }
         if key.is_none() && has("completion") {
-            return Self::from_pair(fields).map(Some);
+            return Self::from_completion(fields).map(Some);
         }
         // Alpaca's own files also have a text, which is the other fields in one template.
         if key.is_none() && has("instruction") && has("output") {
-            return chat(alpaca_messages(&fields)?, 0, fields).map(|chat| Some(Self::Chat(chat)));
+            return Self::from_alpaca(fields).map(Some);
         }
         let key = key.unwrap_or("text");
         match fields.shift_remove(key) {
@@ -116,7 +116,21 @@ impl Record {
         }
     }
 
-    fn from_pair(mut fields: Fields) -> Result<Self> {
+    fn from_alpaca(mut fields: Fields) -> Result<Self> {
+        let mut text = |key: &str| match fields.shift_remove(key) {
+            None => Ok(String::new()),
+            Some(Value::String(text)) => Ok(text),
+            Some(_) => Err(Error::invalid(format_args!("{key} must be a string"))),
+        };
+        let instruction = text("instruction")?;
+        let input = text("input")?;
+        let output = text("output")?;
+        let mut messages = alpaca_prompt(take_json(&mut fields, "history")?, &instruction, &input)?;
+        messages.push(message("assistant", &output));
+        chat(messages, 0, fields).map(Self::Chat)
+    }
+
+    fn from_completion(mut fields: Fields) -> Result<Self> {
         match ["prompt", "completion"].map(|key| fields.shift_remove(key)) {
             [Some(Value::String(prompt)), Some(Value::String(completion))] => {
                 Ok(Self::Completion { prompt, completion, counts: is_wanted(&fields) })
@@ -189,19 +203,15 @@ pub(super) fn chat(messages: Vec<Value>, prompt_messages: usize, mut fields: Fie
     if let Some(media) = Record::MEDIA_FIELDS.into_iter().find(is_filled) {
         return Err(Error::invalid(format_args!("the chat is about its {media}, and only text can be read")));
     }
-    let ends_with_reply = messages
-        .last()
-        .cloned()
-        .and_then(|last| Message::from_json(last).ok())
-        .is_some_and(|last| last.role() == "assistant");
+    let ends_with_reply = messages.last().and_then(role_of).is_some_and(|role| role == "assistant");
     ensure!(
         ends_with_reply || !fields.contains_key("chosen"),
         "its reply is in the field chosen, as in preference data; give --objective dpo, or append that to its messages"
     );
     let is_wanted = is_wanted(&fields);
-    let read = |(index, message): (usize, Value)| {
+    let read = |(index, spelled): (usize, Value)| {
         let mut message =
-            Message::from_json(message).map_err(|error| error.context(format_args!("message {}", index + 1)))?;
+            Message::from_json(spelled).map_err(|error| error.context(format_args!("message {}", index + 1)))?;
         message.counts &= is_wanted && index >= prompt_messages;
         Ok(message)
     };
@@ -233,27 +243,30 @@ pub(super) fn chat(messages: Vec<Value>, prompt_messages: usize, mut fields: Fie
 }
 
 /// Tables store values whose shapes differ as JSON in a string, which is empty where there is none.
-fn take_json(fields: &mut Fields, key: &str) -> Result<Option<Value>> {
+pub(super) fn take_json(fields: &mut Fields, key: &str) -> Result<Option<Value>> {
     let value = fields.shift_remove(key).filter(|value| value.as_str().is_none_or(|text| !text.trim().is_empty()));
     Ok(value.map(|value| parsed(value, key)).transpose()?.filter(|value| !value.is_null()))
 }
 
-/// As LLaMA-Factory reads them: pairs of `history`, and then the instruction with its input on the next line.
-fn alpaca_messages(fields: &Fields) -> Result<Vec<Value>> {
-    let text = |key: &str| match fields.get(key) {
-        None => Ok(""),
-        Some(value) => value.as_str().ok_or_else(|| Error::invalid(format_args!("{key} must be a string"))),
-    };
-    let history = fields
-        .get("history")
-        .cloned()
-        .map(|history| parsed(history, "history"))
-        .transpose()?
-        .map_or(Ok(Vec::new()), serde_json::from_value::<Vec<[String; 2]>>);
-    let mut pairs = history.map_err(|_| Error::invalid("history must be a list of pairs of strings"))?;
-    let request: Vec<&str> =
-        [text("instruction")?, text("input")?].into_iter().filter(|part| !part.is_empty()).collect();
-    pairs.push([request.join("\n"), text("output")?.to_owned()]);
-    let turns = ["user", "assistant"].iter().cycle().zip(pairs.into_iter().flatten());
-    Ok(turns.map(|(role, content)| json!({ "role": role, "content": content })).collect())
+/// As LLaMA-Factory reads them: the pairs of `history`, and then the instruction with its input on the next line.
+pub(super) fn alpaca_prompt(history: Option<Value>, instruction: &str, input: &str) -> Result<Vec<Value>> {
+    let history = history.map_or(Ok(Vec::new()), serde_json::from_value::<Vec<[String; 2]>>);
+    let history = history.map_err(|_| Error::invalid("history must be a list of pairs of strings"))?;
+    let mut messages = Vec::new();
+    for [request, reply] in history {
+        messages.push(message("user", &request));
+        messages.push(message("assistant", &reply));
+    }
+    let separator = if instruction.is_empty() || input.is_empty() { "" } else { "\n" };
+    messages.push(message("user", &format!("{instruction}{separator}{input}")));
+    Ok(messages)
+}
+
+pub(super) fn message(role: &str, content: &str) -> Value {
+    json!({ "role": role, "content": content })
+}
+
+/// The role of a message in any spelling, unless it is no valid one.
+pub(super) fn role_of(message: &Value) -> Option<String> {
+    Message::from_json(message.clone()).ok().map(|message| message.role().to_owned())
 }

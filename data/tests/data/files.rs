@@ -96,3 +96,25 @@ fn what_would_be_misread_is_refused() {
         assert!(error.contains(cause), "{error}");
     }
 }
+
+#[test]
+fn validation_paths_keep_the_files_beside_a_folder_with_splits() {
+    let scratch = Scratch::new();
+    for (name, text) in
+        [("hub/train.txt", "aa"), ("hub/validation.txt", "vv"), ("own.txt", "ww"), ("plain/x.txt", "xx")]
+    {
+        scratch.write(name, text);
+    }
+    let data = scratch.data("--data-path ./hub --valid-data-path ./hub ./own.txt ./plain").unwrap();
+    assert_eq!(texts(&data.validation.unwrap()), "vv$ww$xx$");
+}
+
+#[test]
+fn compressed_tokens_are_refused() {
+    let scratch = Scratch::new();
+    scratch.write("tokens/a.bin.zst", zstd::encode_all(&b"a\0b\0"[..], 1).unwrap());
+    for path in ["./tokens", "./tokens/a.bin.zst"] {
+        let error = scratch.refusal(&format!("--data-path {path} --token-dtype uint16"));
+        assert!(error.starts_with("tokens/a.bin.zst is compressed"), "{error}");
+    }
+}
