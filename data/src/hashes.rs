@@ -3,7 +3,6 @@
 use std::any::Any;
 use std::collections::{BTreeMap, HashMap};
 use std::fs::{self, File, Metadata};
-use std::io::Write;
 use std::ops::Range;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
@@ -15,7 +14,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::{Xxh3, xxh3_128};
 
-use crate::{files, progress, threads};
+use crate::{files, memo, progress, threads};
 
 /// A file's hash is that of its blocks' hashes, so that ranks and threads can share a file. Checkpoints hold such
 /// hashes, so this size never changes.
@@ -24,7 +23,7 @@ const READ_BYTES: u64 = 1 << 20;
 
 /// What the file system says of a file. Any write changes it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Stamp {
+pub(crate) struct Stamp {
     /// The size.
     pub bytes: u64,
     /// Seconds and nanoseconds.
@@ -34,7 +33,7 @@ pub struct Stamp {
 }
 
 impl Stamp {
-    fn of(path: &Path) -> Result<Self> {
+    pub(crate) fn of(path: &Path) -> Result<Self> {
         let metadata = fs::metadata(path).to("open", path)?;
         Ok(Self {
             bytes: metadata.len(),
@@ -44,7 +43,7 @@ impl Stamp {
     }
 
     /// Refuses a file that was written since. A new name, link or mode does not count.
-    pub fn check(self, path: &Path, now: &Metadata) -> Result<()> {
+    pub(crate) fn check(self, path: &Path, now: &Metadata) -> Result<()> {
         if now.len() == self.bytes && [now.mtime(), now.mtime_nsec()] == self.modified {
             return Ok(());
         }
@@ -52,7 +51,7 @@ impl Stamp {
     }
 
     /// How long a write could still get the times that the file has now, as the file system's clock moves in ticks.
-    fn time_to_settle(self) -> Duration {
+    pub(crate) fn time_to_settle(self) -> Duration {
         let [seconds, nanos] = self.changed;
         let tick = if nanos == 0 { Duration::from_secs(2) } else { Duration::from_millis(20) };
         let changed = UNIX_EPOCH + Duration::new(seconds.max(0) as u64, nanos as u32);
@@ -66,7 +65,7 @@ pub struct Hashed {
     /// Absolute.
     path: String,
     /// Of the file when it was read.
-    pub stamp: Stamp,
+    pub(crate) stamp: Stamp,
     /// Of its bytes.
     pub hash: String,
 }
@@ -233,24 +232,15 @@ impl Hasher {
         self.cache.join(format!("hashes-{}.json", digest(&folder)))
     }
 
-    /// A memo only saves time, so a cache that cannot be written is no failure.
     fn remember<'a>(&self, results: impl Iterator<Item = &'a Hashed>) {
         let mut by_memo: HashMap<PathBuf, Vec<Hashed>> = HashMap::new();
         for file in results {
             by_memo.entry(self.memo_of(&file.path)).or_default().push(file.clone());
         }
-        for (memo, new) in by_memo {
+        for (path, new) in by_memo {
             let all: BTreeMap<_, _> =
-                read_memo(&memo).into_iter().chain(new).map(|file| (file.path.clone(), file)).collect();
-            let write = || {
-                fs::create_dir_all(&self.cache)?;
-                let mut file = tempfile::NamedTempFile::new_in(&self.cache)?;
-                file.write_all(&serde_json::to_vec(&Vec::from_iter(all.values()))?)?;
-                file.persist(&memo).map(drop).map_err(std::io::Error::from)
-            };
-            if let Err(cause) = write() {
-                tracing::debug!("cannot write {}: {cause}", memo.display());
-            }
+                read_memo(&path).into_iter().chain(new).map(|file| (file.path.clone(), file)).collect();
+            memo::write(&path, &Vec::from_iter(all.values()));
         }
     }
 
@@ -308,7 +298,7 @@ fn hash_block(path: &Path, stamp: Stamp, start: u64, bytes: u64) -> Result<Strin
 }
 
 fn read_memo(path: &Path) -> Vec<Hashed> {
-    fs::read(path).ok().and_then(|text| serde_json::from_slice(&text).ok()).unwrap_or_default()
+    memo::read(path).unwrap_or_default()
 }
 
 /// A hash of a value's JSON.

@@ -3,7 +3,7 @@
 //! | stage | modules |
 //! |---|---|
 //! | a model's config, tokenizer and chat template | `model`, `tokenizer`, `chat` |
-//! | find the data, and hash it | `formats`, `inputs`, `hashes` |
+//! | find the data, and hash it | `formats`, `inputs`, `hashes`, `memo` |
 //! | tokenise it, once | `cache` |
 //! | choose and order its samples | `open`, `sampling` |
 //! | fill micro-batches, and read them ahead | `share`, `batch`, `loader` |
@@ -29,6 +29,8 @@ pub mod hashes;
 mod inputs;
 #[cfg(feature = "datasets")]
 mod loader;
+#[cfg(feature = "datasets")]
+mod memo;
 pub mod model;
 #[cfg(feature = "datasets")]
 mod open;

@@ -5,9 +5,11 @@ use std::path::Path;
 
 use flatshard_base::{Error, IoContext, Result, ensure};
 use memmap2::Mmap;
+use xxhash_rust::xxh3::xxh3_64;
 
 use super::tokens::{self, Integer, Tokens};
-use crate::hashes::Stamp;
+use crate::hashes::{Stamp, digest};
+use crate::{files, memo};
 
 /// The magic string, and version 1.
 const START: &[u8] = b"MMIDIDX\0\0\x01\0\0\0\0\0\0\0";
@@ -23,35 +25,53 @@ pub(crate) struct Documents {
     index: Mmap,
     count: u64,
     token_bytes: u64,
+    /// Tells their lengths from any others.
+    id: u64,
 }
 
 impl Documents {
     /// Where the lengths start: after the type and the two counts.
     const HEADER: usize = START.len() + 17;
 
-    pub fn open(name: &Path) -> Result<Self> {
+    /// Reads the whole index only if the `cache` does not know it yet, since it may have billions of documents.
+    pub fn open(name: &Path, cache: &Path) -> Result<Self> {
         let data = name.with_extension("bin");
         let data_bytes = std::fs::metadata(&data).to("open", &data)?.len();
+        let stamp = Stamp::of(name)?;
+        let is_settled = stamp.time_to_settle().is_zero();
         let index = tokens::map(name)?;
         let integer = read_index(&index, data_bytes).map_err(|error| error.context(name.display()))?;
         let count = bytemuck::pod_read_unaligned(&index[START.len() + 1..][..8]);
-        let documents = Self { index, count, token_bytes: integer.bytes as u64 };
-        let mut end = 0;
-        for number in 0..count {
-            let (offset, length) = documents.offset_and_length(number);
-            ensure!(offset == end, "{}: document {number} does not follow the one before it", name.display());
-            end = offset.saturating_add(length * documents.token_bytes);
+        let mut documents = Self { index, count, token_bytes: integer.bytes as u64, id: 0 };
+
+        let memo = cache.join(format!("index-{}", digest(&(files::absolute(name), stamp))));
+        if let Some(id) = memo::read(&memo) {
+            return Ok(Self { id, ..documents });
+        }
+        documents.check_offsets().map_err(|error| error.context(name.display()))?;
+        documents.id = xxh3_64(&documents.index[Self::HEADER..][..4 * count as usize]);
+        if is_settled {
+            memo::write(&memo, &documents.id);
         }
         Ok(documents)
+    }
+
+    fn check_offsets(&self) -> Result<()> {
+        let mut end = 0;
+        for number in 0..self.count {
+            let (offset, length) = self.offset_and_length(number);
+            ensure!(offset == end, "document {number} does not follow the one before it");
+            end = offset.saturating_add(length * self.token_bytes);
+        }
+        Ok(())
     }
 
     pub fn count(&self) -> u64 {
         self.count
     }
 
-    /// Tells their lengths from any others.
     pub fn id(&self) -> u64 {
-        xxhash_rust::xxh3::xxh3_64(&self.index[Self::HEADER..][..4 * self.count as usize])
+        self.id
     }
 
     fn offset_and_length(&self, number: u64) -> (u64, u64) {
@@ -104,6 +124,31 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
+
+    #[test]
+    fn an_index_is_read_whole_only_once_until_it_is_written() {
+        let folder = tempfile::tempdir().unwrap();
+        let name = folder.path().join("a.idx");
+        let cache = folder.path().join("cache");
+        let write = |lengths: [u32; 2], offsets: [u64; 2]| {
+            let counts = [2_u64, 3].map(u64::to_le_bytes).concat();
+            let lengths = lengths.map(u32::to_le_bytes).concat();
+            let offsets = offsets.map(u64::to_le_bytes).concat();
+            std::fs::write(&name, [START, &[8], &counts, &lengths, &offsets].concat()).unwrap();
+            std::thread::sleep(Stamp::of(&name).unwrap().time_to_settle());
+        };
+        let id = || Documents::open(&name, &cache).map(|documents| documents.id());
+        std::fs::write(name.with_extension("bin"), [0; 10]).unwrap();
+
+        write([2, 3], [0, 4]);
+        assert_eq!(id().unwrap(), xxh3_64(&[2, 0, 0, 0, 3, 0, 0, 0]));
+        let kept = std::fs::read_dir(&cache).unwrap().next().unwrap().unwrap().path();
+        memo::write(&kept, &7);
+        assert_eq!(id().unwrap(), 7);
+
+        write([1, 3], [0, 4]);
+        assert!(id().unwrap_err().to_string().ends_with("a.idx: document 1 does not follow the one before it"));
+    }
 
     proptest! {
         #![proptest_config(crate::seeded_cases(2000))]

@@ -8,7 +8,7 @@ use super::config::SamplingConfig;
 use super::part::{Content, MOCK_SAMPLES, Part};
 use crate::cache::Cache;
 use crate::cache::samples::{Details, Samples};
-use crate::formats::data_file::Format;
+use crate::formats::data_file::{DataFile, Format};
 use crate::formats::fields::RecordKind;
 use crate::formats::{megatron, npy, raw};
 use crate::inputs::HashedSource;
@@ -24,6 +24,8 @@ pub(crate) struct Source {
     pub name: PathBuf,
     pub weight: f64,
     pub paths: Vec<PathBuf>,
+    /// For each file, its Megatron index if it has one.
+    pub indices: Vec<Option<PathBuf>>,
     /// For each file, what tells its content from any other.
     pub contents: Vec<String>,
     /// Token files first, then documents, then chats and completions.
@@ -40,6 +42,7 @@ impl Source {
             name: name.into(),
             weight: 1.0,
             paths: vec![name.into()],
+            indices: vec![None],
             contents: vec![name.into()],
             parts: vec![Part::new(Content::Mock(seed, kind), [(0, MOCK_SAMPLES)])],
             encoding: String::new(),
@@ -87,8 +90,16 @@ impl Source {
             encoding = cached.id;
         }
         parts.retain(|part| !part.extents.is_empty());
-        let paths = listing.files.iter().map(|file| file.content_path()).collect();
-        Ok(Self { name: listing.name.clone(), weight: listing.weight, paths, contents, parts, encoding, has_chats })
+        Ok(Self {
+            name: listing.name.clone(),
+            weight: listing.weight,
+            paths: listing.files.iter().map(DataFile::content_path).collect(),
+            indices: listing.files.iter().map(DataFile::index_path).collect(),
+            contents,
+            parts,
+            encoding,
+            has_chats,
+        })
     }
 
     /// Finds now most of what would fail or be lost later.

@@ -7,7 +7,6 @@ mod blend;
 mod shuffled;
 
 use std::ops::Range;
-use std::path::Path;
 
 use flatshard_base::{Error, Result, ensure};
 use serde::{Deserialize, Serialize};
@@ -61,6 +60,7 @@ impl MegatronOrder {
         let id = digest(&(contents, &weights, is_weighted, seq_length, seed));
         position.megatron = Some(MegatronPosition { planned_samples, id });
 
+        let cache = settings.cache_folder();
         let mut datasets = Vec::new();
         for (number, source) in sources.iter().enumerate() {
             ensure!(
@@ -77,7 +77,13 @@ impl MegatronOrder {
                 (false, _) => None,
             };
             for (part, path) in source.paths.iter().enumerate() {
-                let documents = open_documents(path)?;
+                let Some(index) = &source.indices[part] else {
+                    return Err(Error::invalid(format_args!(
+                        "{} is no .bin file with an .idx file, which Megatron's order needs; change --sample-order",
+                        path.display()
+                    )));
+                };
+                let documents = Documents::open(index, &cache)?;
                 let [train, validation] = cut(documents.count(), settings.split.unwrap_or([1.0, 0.0, 0.0]));
                 let track = &mut position.files[position.sources[number].files[part]].tokens;
                 let held_out = documents.tokens(validation);
@@ -86,7 +92,7 @@ impl MegatronOrder {
                 track.unused = Ranges::from(held_out.start..track.len).without(&track.validation);
 
                 let request = shuffled::Request { documents: &documents, train, samples, seq_length, seed };
-                let shuffled = Shuffled::open(&request, &source.contents[part], &settings.cache_folder());
+                let shuffled = Shuffled::open(&request, &source.contents[part], &cache);
                 datasets.push(Dataset {
                     source: number,
                     part,
@@ -107,16 +113,6 @@ impl MegatronOrder {
         let Dataset { source, part, shuffled } = &self.datasets[dataset];
         (*source, *part, shuffled.sample(taken % shuffled.samples()))
     }
-}
-
-fn open_documents(path: &Path) -> Result<Documents> {
-    let index = path.with_extension("idx");
-    ensure!(
-        path.extension().is_some_and(|ending| ending == "bin") && index.is_file(),
-        "{} is no .bin file with an .idx file, which Megatron's order needs; change --sample-order",
-        path.display()
-    );
-    Documents::open(&index)
 }
 
 /// The documents for training and for validation.
