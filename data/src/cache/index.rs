@@ -1,7 +1,7 @@
 //! The tables of a cache entry, which say where each record's tokens are and where it came from.
 
 use std::marker::PhantomData;
-use std::ops::Deref;
+use std::ops::{Deref, Range};
 use std::path::Path;
 
 use bytemuck::{Pod, Zeroable};
@@ -46,6 +46,11 @@ impl Entry {
     pub fn places(&self, limit: u64) -> u64 {
         let places = limit.min(self.length.saturating_sub(1));
         if self.first_counted > places { 0 } else { places }
+    }
+
+    /// Where the tokens lie that fill those places, with the last target.
+    pub fn tokens(&self, limit: u64) -> Range<u64> {
+        self.start..self.start + self.places(limit) + 1
     }
 }
 

@@ -86,6 +86,33 @@ impl Samples {
         Ok(())
     }
 
+    /// Says how many pairs have the same tokens on both sides, once those are cut after `limit` places.
+    pub fn report_equal_pairs(&self, limit: u64) -> Result<()> {
+        let equal = self.count_equal_pairs(limit)?;
+        if equal > 0 {
+            tracing::info!(
+                "{}: {equal} of {} pairs have the same tokens on both sides, and so teach nothing",
+                self.tokens.name.display(),
+                self.entries.len()
+            );
+        }
+        Ok(())
+    }
+
+    fn count_equal_pairs(&self, limit: u64) -> Result<usize> {
+        let Details::Pairs(pairs) = &self.details else { return Ok(0) };
+        let stored = |side: &Entry| self.tokens.stored_bytes(side.tokens(limit));
+        let mut equal = 0;
+        for [chosen, rejected] in pairs.iter() {
+            let places = chosen.places(limit);
+            // Most pairs differ in length, and then their tokens are not read.
+            if places > 0 && places == rejected.places(limit) && stored(chosen)? == stored(rejected)? {
+                equal += 1;
+            }
+        }
+        Ok(equal)
+    }
+
     /// Reads the samples among the first `tokens`, as a step would.
     pub fn check_first(&self, tokens: u64, limit: u64, vocab_size: usize) -> Result<()> {
         let first = (0..).zip(self.entries.iter()).take_while(|(_, entry)| entry.start < tokens);
@@ -100,13 +127,37 @@ impl Samples {
 
     fn read_sequence(&self, entry: &Entry, limit: u64, vocab_size: usize, batch: &mut MicroBatchData) -> Result<()> {
         let is_prompt = matches!(self.details, Details::Prompts(..));
-        let range = entry.start..entry.start + entry.places(limit) + 1;
-        let tokens = self.tokens.stored(range)?.into_iter().zip(0..).map(|(stored, index)| {
-            let counts = stored & i64::from(COUNTS) != 0 && !is_prompt;
+        let mut tokens = Vec::new();
+        for (index, stored) in (0..).zip(self.tokens.stored(entry.tokens(limit))?) {
             let id = self.tokens.checked(stored & i64::from(!COUNTS), index, vocab_size);
-            Ok((id.map_err(|error| error.context(format_args!("in the record on line {}", entry.id.line)))?, counts))
-        });
-        batch.push(&tokens.collect::<Result<Vec<_>>>()?);
+            let id = id.map_err(|error| error.context(format_args!("in the record on line {}", entry.id.line)))?;
+            let counts = stored & i64::from(COUNTS) != 0 && !is_prompt;
+            tokens.push((id, counts));
+        }
+        batch.push(&tokens);
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::cache::Cache;
+    use crate::formats::data_file::{DataFile, Format};
+    use crate::formats::fields::RecordKind;
+    use crate::hashes::Hasher;
+    use crate::model::ModelSource;
+    use crate::settings::DataSettings;
+
+    #[test]
+    fn pairs_are_equal_as_they_are_written_or_once_they_are_cut() {
+        let folder = tempfile::tempdir().unwrap();
+        let file = DataFile { path: folder.path().join("pairs.csv"), format: Format::Table };
+        std::fs::write(&file.path, "prompt,chosen,rejected\nq,same,same\nq,abcx,abcy\nq,yes,no\n").unwrap();
+        let hashed = Hasher::alone(folder.path().to_owned()).hash(std::slice::from_ref(&file.path)).unwrap();
+        let model = ModelSource::builtin().files;
+        let cache =
+            Cache::new(folder.path().to_owned(), &model, &DataSettings::default(), RecordKind::Pairs, || Ok(()));
+        let samples = cache.open(&file.path, &[(&file, &hashed[0])]).unwrap().samples;
+        assert_eq!([u64::MAX, 4, 3].map(|limit| samples.count_equal_pairs(limit).unwrap()), [1, 1, 2]);
     }
 }

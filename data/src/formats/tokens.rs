@@ -41,7 +41,7 @@ impl Integer {
 pub(crate) fn map(path: &Path) -> Result<Mmap> {
     let file = File::open(path).to("open", path)?;
     // SAFETY: the map is only read, and every value from it is checked. The cache never changes a file that it has
-    // published, and a user's file is mapped only while its header is read.
+    // published, and a user's file is mapped only while the data is opened.
     unsafe { Mmap::map(&file) }.to("map", path)
 }
 
@@ -115,10 +115,15 @@ impl Tokens {
         Ok(Cow::Owned(bytes))
     }
 
+    /// The bytes of a range of tokens.
+    pub fn stored_bytes(&self, range: Range<u64>) -> Result<Cow<'_, [u8]>> {
+        let size = self.integer.bytes as u64;
+        self.bytes(range.start * size..range.end * size)
+    }
+
     pub fn stored(&self, range: Range<u64>) -> Result<Vec<i64>> {
-        let size = self.integer.bytes;
-        let bytes = self.bytes(range.start * size as u64..range.end * size as u64)?;
-        Ok(bytes.chunks_exact(size).map(|stored| self.integer.read(stored)).collect())
+        let bytes = self.stored_bytes(range)?;
+        Ok(bytes.chunks_exact(self.integer.bytes).map(|stored| self.integer.read(stored)).collect())
     }
 
     /// `id`, which lies at `index`, if the model has such a token.

@@ -108,6 +108,7 @@ impl Source {
         for part in &self.parts {
             if let Content::Samples(samples) = &part.content {
                 samples.report_losses(sampling.chat_limit())?;
+                samples.report_equal_pairs(sampling.chat_limit())?;
                 samples.check_first(share, sampling.chat_limit(), vocab_size)?;
             }
             let Some(tokens) = part.stream() else { continue };
