@@ -94,9 +94,8 @@ pub fn is_inline_config(name: &str) -> bool {
     name.starts_with('{')
 }
 
-fn has_steps(folder: &Path) -> bool {
-    let mut entries = std::fs::read_dir(folder).into_iter().flatten().flatten();
-    entries.any(|entry| entry.file_name().as_encoded_bytes().starts_with(b"step-"))
+fn has_checkpoints(folder: &Path) -> bool {
+    flatshard_checkpoints::list(folder).is_ok_and(|steps| !steps.is_empty())
 }
 
 /// A model's files, and the way to its weights.
@@ -133,7 +132,7 @@ impl ModelSource {
             );
             files.add(&place, &[CONFIG])?;
             ensure!(
-                files.text(CONFIG).is_some() || !has_steps(path),
+                files.text(CONFIG).is_some() || !has_checkpoints(path),
                 "{name} is a run's folder; --pretrained-checkpoint starts from its weights, and --load goes on with it"
             );
         }
