@@ -112,6 +112,16 @@ pub fn read_text(path: &Path) -> Result<String> {
     decode(&std::fs::read(path).to("read", path)?).map_err(|error| error.context(path.display()))
 }
 
+/// How many bytes two texts start alike with, in whole characters.
+pub(crate) fn common_prefix(a: &str, b: &str) -> usize {
+    a.chars().zip(b.chars()).take_while(|(a, b)| a == b).map(|(a, _)| a.len_utf8()).sum()
+}
+
+/// `str::floor_char_boundary`, which needs Rust 1.91.
+pub(crate) fn floor_char_boundary(text: &str, at: usize) -> usize {
+    (0..=at.min(text.len())).rfind(|&at| text.is_char_boundary(at)).unwrap_or(0)
+}
+
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;

@@ -8,7 +8,8 @@ use serde_json::{Value, json};
 use tokenizers::AddedToken;
 use xxhash_rust::xxh3::xxh3_128;
 
-use crate::model::files::{GENERATION_CONFIG, ModelFiles, TOKENIZER, TOKENIZER_CONFIG, ids};
+use crate::model::files::{CONFIG, GENERATION_CONFIG, ModelFiles, SPECIAL_TOKENS, TOKENIZER, TOKENIZER_CONFIG, ids};
+use crate::text::floor_char_boundary;
 
 pub(crate) const ADDED_TOKENS: &str = "added_tokens_decoder";
 
@@ -25,6 +26,15 @@ const MAX_CHAT_PIECE: usize = 1 << 18;
 pub(crate) fn last_word_end(text: &str) -> Option<usize> {
     let mut spaces = text.rmatch_indices([' ', '\n']).map(|(at, _)| at);
     spaces.find(|&at| text[..at].ends_with(char::is_alphabetic))
+}
+
+/// How many bytes at the start of `text` are tokenised together.
+fn chat_piece_length(text: &str) -> usize {
+    let cut_within = |bytes: usize| match floor_char_boundary(text, bytes) {
+        end if end == text.len() => Some(end),
+        end => last_word_end(&text[..end]),
+    };
+    cut_within(PIECE).or_else(|| cut_within(MAX_CHAT_PIECE)).unwrap_or(floor_char_boundary(text, MAX_CHAT_PIECE))
 }
 
 /// A token, and where it lies in its text.
@@ -69,18 +79,9 @@ impl Tokenizer {
         inner.with_padding(None).with_truncation(None).map_err(unreadable)?;
         add_tokens_of_config(&mut inner, &config).map_err(|error| error.context(files.place(TOKENIZER_CONFIG)))?;
 
-        let mut named = BTreeMap::new();
-        for file in ["special_tokens_map.json", TOKENIZER_CONFIG] {
-            for (name, value) in files.json(file)?.as_object().into_iter().flatten() {
-                if name.ends_with("_token")
-                    && let Some(content) = value.as_str().or(value["content"].as_str())
-                {
-                    named.insert(name.clone(), content.to_owned());
-                }
-            }
-        }
+        let mut named = read_named_tokens(files)?;
         let mut stops = Vec::from_iter(named.get("eos_token").and_then(|token| inner.token_to_id(token)));
-        for file in ["config.json", GENERATION_CONFIG] {
+        for file in [CONFIG, GENERATION_CONFIG] {
             stops.extend(ids(files.json(file)?.get("eos_token_id")));
         }
         stops.retain(|&id| inner.id_to_token(id).is_some());
@@ -147,16 +148,10 @@ impl Tokenizer {
 
     /// Each token of `text` with its bytes. The ranges leave no gaps, also where a tokenizer trims white space off them.
     pub(crate) fn encode_with_ranges(&self, text: &str) -> Result<Vec<Token>> {
-        let boundary = |at: usize| (0..=at.min(text.len())).rfind(|&at| text.is_char_boundary(at)).unwrap_or(0);
         let mut tokens = Vec::new();
         let mut start = 0;
         while start < text.len() {
-            let cut_within = |bytes: usize| match boundary(start + bytes) {
-                end if end == text.len() => Some(end),
-                end => last_word_end(&text[start..end]).map(|end| start + end),
-            };
-            let end =
-                cut_within(PIECE).or_else(|| cut_within(MAX_CHAT_PIECE)).unwrap_or(boundary(start + MAX_CHAT_PIECE));
+            let end = start + chat_piece_length(&text[start..]);
             let anchor = if start > 0 { ANCHOR } else { "" };
             let mut piece = self.encode_piece(&format!("{anchor}{}", &text[start..end]))?;
             let mut skipped = anchor.len() as u32;
@@ -181,12 +176,8 @@ impl Tokenizer {
         }
         pieces.tokenize(|piece| self.inner.get_model().tokenize(piece.get())).map_err(Error::invalid)?;
         let encoding = pieces.into_encoding(None, 0, OffsetType::Byte).map_err(Error::invalid)?;
-        Ok(encoding
-            .get_ids()
-            .iter()
-            .zip(encoding.get_offsets())
-            .map(|(&id, &(start, end))| Token { id, start: start as u32, end: end as u32 })
-            .collect())
+        let token = |(&id, &(start, end)): (&u32, &(usize, usize))| Token { id, start: start as u32, end: end as u32 };
+        Ok(encoding.get_ids().iter().zip(encoding.get_offsets()).map(token).collect())
     }
 
     /// Everything that decides which tokens a document gets. Caches and checkpoints hold a hash of this text, so its
@@ -239,6 +230,21 @@ impl Tokenizer {
     pub(crate) fn named_tokens(&self) -> &BTreeMap<String, String> {
         &self.named
     }
+}
+
+/// Special tokens by names such as `eos_token`. The tokenizer's config overrules the map.
+fn read_named_tokens(files: &ModelFiles) -> Result<BTreeMap<String, String>> {
+    let mut named = BTreeMap::new();
+    for file in [SPECIAL_TOKENS, TOKENIZER_CONFIG] {
+        for (name, value) in files.json(file)?.as_object().into_iter().flatten() {
+            if name.ends_with("_token")
+                && let Some(content) = value.as_str().or(value["content"].as_str())
+            {
+                named.insert(name.clone(), content.to_owned());
+            }
+        }
+    }
+    Ok(named)
 }
 
 /// An old Llama `tokenizer.json` puts a `▁` after every special token. Transformers' class overrules that, and puts one

@@ -183,29 +183,9 @@ impl<'a> Encoder<'a> {
                 Encoded::Text(tokens.clone())
             }
             Record::Text { text, first: true, last: true } if text.trim().is_empty() => Encoded::Text(Vec::new()),
-            Record::Text { text, first, last } => {
-                let tokenizer = tokenizer?;
-                let mut tokens = match first {
-                    true => tokenizer.encode_with_start(text)?,
-                    false => tokenizer.encode_continuation(text)?,
-                };
-                let end = tokenizer.end_token()?;
-                if *last && tokens.last() != Some(&end) {
-                    tokens.push(end);
-                }
-                Encoded::Text(tokens)
-            }
+            Record::Text { text, first, last } => Encoded::Text(encode_text(tokenizer?, text, *first, *last)?),
             Record::Completion { prompt, completion, counts } => {
-                let tokenizer = tokenizer?;
-                let body = tokenizer.encode_with_ranges(&format!("{prompt}{completion}"))?;
-                let start = tokenizer.missing_start(body.iter().map(|token| token.id)).iter().map(|&id| (id, false));
-                let body = body.into_iter().map(|token| (token.id, *counts && token.bytes().end > prompt.len()));
-                let mut tokens: Vec<_> = start.chain(body).collect();
-                let end = (tokenizer.end_token()?, *counts);
-                if tokens.last() != Some(&end) {
-                    tokens.push(end);
-                }
-                Encoded::Samples(vec![tokens])
+                Encoded::Samples(vec![encode_completion(tokenizer?, prompt, completion, *counts)?])
             }
             Record::Chat(chat) => Encoded::Samples(vec![template?.encode(chat, tokenizer?)?]),
             Record::Pair(sides) => {
@@ -268,4 +248,27 @@ impl<'a> Encoder<'a> {
         self.sample_tokens += entry.length;
         Ok(entry)
     }
+}
+
+/// A piece of a document. The first gets any begin token, and the last the end token.
+fn encode_text(tokenizer: &Tokenizer, text: &str, is_first: bool, is_last: bool) -> Result<Vec<u32>> {
+    let mut tokens = if is_first { tokenizer.encode_with_start(text)? } else { tokenizer.encode_continuation(text)? };
+    let end = tokenizer.end_token()?;
+    if is_last && tokens.last() != Some(&end) {
+        tokens.push(end);
+    }
+    Ok(tokens)
+}
+
+/// Both are tokenised as one text. A token that reaches into the completion belongs to it.
+fn encode_completion(tokenizer: &Tokenizer, prompt: &str, completion: &str, counts: bool) -> Result<Vec<(u32, bool)>> {
+    let body = tokenizer.encode_with_ranges(&format!("{prompt}{completion}"))?;
+    let start = tokenizer.missing_start(body.iter().map(|token| token.id));
+    let mut tokens: Vec<_> = start.iter().map(|&id| (id, false)).collect();
+    tokens.extend(body.iter().map(|token| (token.id, counts && token.bytes().end > prompt.len())));
+    let end = (tokenizer.end_token()?, counts);
+    if tokens.last() != Some(&end) {
+        tokens.push(end);
+    }
+    Ok(tokens)
 }

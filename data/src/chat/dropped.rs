@@ -54,8 +54,13 @@ pub(super) fn check_prompt(text: &str, messages: &[Message], tools: Option<&Valu
     if name.is_some_and(|name| lacks(text, name)) { Err(refusal(format_args!("the tools"))) } else { Ok(()) }
 }
 
+/// Whether `text` does not have all words of `part` in their order.
 fn lacks(mut text: &str, part: &str) -> bool {
-    !words(part).all(|word| text.split_once(word).map(|(_, after)| text = after).is_some())
+    for word in words(part) {
+        let Some((_, after)) = text.split_once(word) else { return true };
+        text = after;
+    }
+    false
 }
 
 fn refusal(what: std::fmt::Arguments) -> Error {

@@ -23,13 +23,11 @@ pub struct Chat {
 impl Chat {
     /// About how many bytes of text it holds, with a share for each message's other fields.
     pub(crate) fn size(&self) -> usize {
-        let tools = self.tools.iter().chain(self.arguments.values()).map(text_bytes).sum::<usize>();
-        tools
-            + self
-                .messages
-                .iter()
-                .map(|message| 256 + message.fields.values().map(text_bytes).sum::<usize>())
-                .sum::<usize>()
+        let mut bytes = self.tools.iter().chain(self.arguments.values()).map(text_bytes).sum();
+        for message in &self.messages {
+            bytes += 256 + message.fields.values().map(text_bytes).sum::<usize>();
+        }
+        bytes
     }
 }
 

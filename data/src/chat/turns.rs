@@ -12,6 +12,7 @@ use flatshard_base::{Error, ErrorKind, Result};
 use super::jinja::{Renderer, Templates};
 use super::marks::{Marked, mark, without_marks};
 use super::message::{Chat, Message};
+use crate::text::{common_prefix, floor_char_boundary};
 use crate::tokenizer::{Token, Tokenizer};
 
 /// What a template puts around any reply, as seen in a few made-up chats.
@@ -208,7 +209,7 @@ impl Finder<'_> {
             return Some(matched);
         }
         // The template treats the last message differently, or refuses to end with it.
-        let from = floor.max(previous_boundary(text, matched.saturating_sub(header.len())));
+        let from = floor.max(floor_char_boundary(text, matched.saturating_sub(header.len())));
         let after_header = search(text, from, header).map(|found| found.end);
         let within_header = Some(matched).filter(|&matched| matched > header_start && matched >= floor);
         let at_content = || search(text, from, content.trim()).map(|found| found.start);
@@ -250,13 +251,4 @@ fn search(text: &str, from: usize, wanted: &str) -> Option<Range<usize>> {
     }
     let start = from + text[from..].find(wanted)?;
     Some(start..start + wanted.len())
-}
-
-/// In bytes, of whole characters.
-fn common_prefix(a: &str, b: &str) -> usize {
-    a.chars().zip(b.chars()).take_while(|(a, b)| a == b).map(|(a, _)| a.len_utf8()).sum()
-}
-
-fn previous_boundary(text: &str, at: usize) -> usize {
-    (0..=at).rfind(|&at| text.is_char_boundary(at)).unwrap_or(0)
 }

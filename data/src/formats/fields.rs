@@ -6,12 +6,12 @@ use std::rc::Rc;
 
 use flatshard_base::{Error, Result, ensure};
 use serde::Serialize;
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 use super::data_file::DataFile;
 use super::preference;
 use super::prompt::{NAMING_A_PROMPT, PromptRecord};
-use super::record::Record;
+use super::record::{Record, first_names};
 
 /// What a run reads its records as.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
@@ -112,52 +112,71 @@ impl Fields {
         Self { text_key: self.text_key.as_ref().map(lower), columns, ..self.clone() }
     }
 
-    /// Reads a JSON object. A record may lack some of `--data-columns`, as files of several kinds are mixed.
+    /// Reads a JSON object.
     pub fn record(&self, object: Value) -> Result<Record> {
         let Value::Object(fields) = object else { return Err(Error::invalid("a record must be a JSON object")) };
-        let names: Vec<String> = fields.keys().take(12).cloned().collect();
+        match self.kind {
+            RecordKind::Text => self.text_record(fields),
+            RecordKind::Pairs => preference::read(self.renamed(fields)?),
+            RecordKind::Prompts => PromptRecord::new(self.renamed(fields.clone())?, fields).map(Record::Prompt),
+        }
+    }
+
+    /// The fields that have a value, by flatshard's names. A record may lack some of `--data-columns`, as files of
+    /// several kinds are mixed.
+    fn renamed(&self, fields: Map<String, Value>) -> Result<Map<String, Value>> {
         let (present, absent): (Vec<_>, Vec<_>) =
             self.columns.iter().partition(|(_, theirs)| fields.contains_key(theirs));
         self.found.borrow_mut().extend(present.iter().map(|(ours, _)| ours.clone()));
-        let is_main = |name: &str| self.known_name(name).is_some_and(|known| Record::MAIN_FIELDS.contains(&known));
-        let empty = fields.iter().find(|(name, value)| value.is_null() && is_main(name)).map(|(name, _)| name.clone());
-        let whole = (self.kind == RecordKind::Prompts).then(|| Value::Object(fields.clone()));
-        let mut renamed = serde_json::Map::new();
-        for (name, value) in fields.into_iter().filter(|(_, value)| !value.is_null()) {
-            let known = if present.is_empty() { Some(&name[..]) } else { self.known_name(&name) };
-            renamed.extend(known.map(|name| (name.to_owned(), value)));
+        if let Some((_, theirs)) = absent.iter().find(|(ours, _)| ["instruction", "prompt"].contains(&ours.as_str())) {
+            ensure!(present.is_empty(), "the record has no field {theirs}; its fields are {:?}", first_names(&fields));
         }
-        // A reply that is named wins over what else the record could be read as.
-        if present.iter().any(|(ours, _)| ["text", "completion", "output"].contains(&ours.as_str())) {
-            let is_named = |name: &String| present.iter().any(|(ours, _)| ours == name);
+
+        let mut renamed = Map::new();
+        for (name, value) in fields {
+            let known = if present.is_empty() { Some(&name[..]) } else { self.known_name(&name) };
+            if let Some(known) = known
+                && !value.is_null()
+            {
+                renamed.insert(known.to_owned(), value);
+            }
+        }
+        // What is named wins over what else the record could be read as.
+        let is_named = |name: &str| present.iter().any(|(ours, _)| ours == name);
+        if ["text", "completion", "output"].into_iter().any(is_named) {
             renamed.retain(|name, _| is_named(name) || !Record::MAIN_FIELDS.contains(&name.as_str()));
         }
-        if present.iter().any(|(ours, _)| ours == "prompt") && !self.kind.is_text() {
+        if is_named("prompt") && !self.kind.is_text() {
             renamed.shift_remove("instruction");
         }
-        if let Some((_, theirs)) = absent.iter().find(|(ours, _)| ["instruction", "prompt"].contains(&ours.as_str())) {
-            ensure!(present.is_empty(), "the record has no field {theirs}; its fields are {names:?}");
-        }
-        match (self.kind, whole) {
-            (_, Some(whole)) => return PromptRecord::new(renamed, whole).map(Record::Prompt),
-            (RecordKind::Pairs, _) => return preference::read(renamed),
-            _ => {}
-        }
-        let other_objective = match ["chosen", "prompt"].map(|name| renamed.contains_key(name)) {
-            [true, _] => ". Preferences need --objective dpo",
-            [_, true] => ". Prompts alone need --objective grpo",
-            _ => "",
+        Ok(renamed)
+    }
+
+    fn text_record(&self, fields: Map<String, Value>) -> Result<Record> {
+        // For the error, if it has nothing to train on.
+        let names = first_names(&fields);
+        let is_main = |name: &str| self.known_name(name).is_some_and(|known| Record::MAIN_FIELDS.contains(&known));
+        let empty = fields.iter().find(|(name, value)| value.is_null() && is_main(name)).map(|(name, _)| name.clone());
+        let renamed = self.renamed(fields)?;
+        let other_objective = if renamed.contains_key("chosen") {
+            ". Preferences need --objective dpo"
+        } else if renamed.contains_key("prompt") {
+            ". Prompts alone need --objective grpo"
+        } else {
+            ""
         };
-        Record::from_fields(renamed, self.text_key.as_deref())?.ok_or_else(|| {
-            if let Some(name) = empty {
-                return Error::invalid(format_args!("its {name} has no value; fill that in, or remove the record"));
-            }
-            let wanted = self.text_key.as_deref().unwrap_or(Record::KINDS);
-            Error::invalid(format_args!(
-                "the record has no value for {wanted}; its fields are {names:?}, and --json-key names the one to train \
-                 on, or --data-columns instruction=FIELD output=FIELD a request and its reply{other_objective}"
-            ))
-        })
+
+        if let Some(record) = Record::from_fields(renamed, self.text_key.as_deref())? {
+            return Ok(record);
+        }
+        if let Some(name) = empty {
+            return Err(Error::invalid(format_args!("its {name} has no value; fill that in, or remove the record")));
+        }
+        let wanted = self.text_key.as_deref().unwrap_or(Record::KINDS);
+        Err(Error::invalid(format_args!(
+            "the record has no value for {wanted}; its fields are {names:?}, and --json-key names the one to train on, or \
+             --data-columns instruction=FIELD output=FIELD a request and its reply{other_objective}"
+        )))
     }
 
     /// After a source's last record: refuses a misspelt field, whose text would be missing from every record.

@@ -4,8 +4,8 @@
 //! |---|---|
 //! | find them | `paths`, `folder`, `data_file` |
 //! | open token files | `npy`, `megatron`, `raw`, `tokens` |
-//! | stream the others' records | `reader`, `json`, `table`, `parquet` |
-//! | tell what a record is | `fields`, `record`, `tokenised` |
+//! | stream the others' records | `reader`, `json`, `table`, `quotes`, `parquet` |
+//! | tell what a record is | `fields`, `record`, `tokenised`, `preference`, `prompt` |
 
 pub(crate) mod data_file;
 pub(crate) mod fields;

@@ -5,6 +5,7 @@ use serde_json::{Map, Value};
 
 use super::prompt::take_prompt;
 use super::record::{Record, chat, message, role_of};
+use crate::text::common_prefix;
 
 const NO_PROMPT: &str = "the record has no prompt, and its two sides do not start alike; --data-columns \
                          instruction=FIELD names a user's request, and prompt=FIELD a text to continue";
@@ -41,7 +42,7 @@ pub(super) fn read(mut fields: Map<String, Value>) -> Result<Record> {
 
 /// The bytes that both start with, without a word that they end in different ways.
 fn shared_words(a: &str, b: &str) -> usize {
-    let shared = a.chars().zip(b.chars()).take_while(|(a, b)| a == b).map(|(a, _)| a.len_utf8()).sum();
+    let shared = common_prefix(a, b);
     let in_word = |text: &str| text[shared..].starts_with(|letter: char| letter.is_ascii_alphanumeric());
     if !in_word(a) && !in_word(b) {
         return shared;

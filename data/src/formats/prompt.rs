@@ -11,7 +11,7 @@ use serde_json::{Map, Value, json};
 use super::fields::{Fields, RecordKind};
 use super::paths::{self, Purpose};
 use super::reader;
-use super::record::{Record, alpaca_prompt, chat, take_json};
+use super::record::{Record, alpaca_prompt, chat, first_names, take_json};
 use crate::Tokenizer;
 use crate::chat::{Chat, ChatTemplate};
 
@@ -65,9 +65,9 @@ pub struct PromptRecord {
 
 impl PromptRecord {
     /// `fields` are those of `record`, by flatshard's names.
-    pub(super) fn new(mut fields: Map<String, Value>, record: Value) -> Result<Self> {
+    pub(super) fn new(mut fields: Map<String, Value>, record: Map<String, Value>) -> Result<Self> {
         let Some(prompt) = take_prompt(&mut fields)? else {
-            let names = Vec::from_iter(record.as_object().into_iter().flat_map(Map::keys).take(12));
+            let names = first_names(&record);
             return Err(Error::invalid(format_args!(
                 "the record has no prompt; its fields are {names:?}, and {NAMING_A_PROMPT}"
             )));

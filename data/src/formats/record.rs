@@ -191,6 +191,11 @@ impl Record {
     }
 }
 
+/// Enough of a record's names for a message.
+pub(super) fn first_names(fields: &Fields) -> Vec<String> {
+    fields.keys().take(12).cloned().collect()
+}
+
 /// KTO's data marks an answer that the model should not give with `label: false`.
 fn is_wanted(fields: &Fields) -> bool {
     ["label", "kto_tag"].iter().all(|&key| fields.get(key) != Some(&Value::Bool(false)))

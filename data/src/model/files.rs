@@ -13,6 +13,7 @@ pub const GENERATION_CONFIG: &str = "generation_config.json";
 /// The name of the tokenizer.
 pub const TOKENIZER: &str = "tokenizer.json";
 pub(crate) const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
+pub(crate) const SPECIAL_TOKENS: &str = "special_tokens_map.json";
 pub(crate) const CHAT_TEMPLATE: &str = "chat_template.jinja";
 
 /// The small files that make a model folder out of weights: its config and its tokenizer.

@@ -19,7 +19,7 @@ use flatshard_base::{Error, Result, ensure};
 use serde_json::Value;
 
 pub(crate) use self::builtin::TEXT as BUILTIN_TEXT;
-use self::files::{CHAT_TEMPLATE, TOKENIZER_CONFIG};
+use self::files::{CHAT_TEMPLATE, SPECIAL_TOKENS, TOKENIZER_CONFIG};
 pub use self::files::{CONFIG, ChatTemplates, GENERATION_CONFIG, ModelFiles, TOKENIZER, ids};
 pub use self::hub::trusting_the_cache;
 use self::location::Location;
@@ -31,7 +31,7 @@ const WEIGHT_FILES: [[&str; 2]; 2] =
     [[WEIGHTS, "model.safetensors.index.json"], ["pytorch_model.bin", "pytorch_model.bin.index.json"]];
 /// Where Transformers saves the template for chats with tools.
 const TOOL_USE_TEMPLATE: &str = "additional_chat_templates/tool_use.jinja";
-const TOKENIZER_FILES: [&str; 4] = [TOKENIZER, TOKENIZER_CONFIG, "special_tokens_map.json", CHAT_TEMPLATE];
+const TOKENIZER_FILES: [&str; 4] = [TOKENIZER, TOKENIZER_CONFIG, SPECIAL_TOKENS, CHAT_TEMPLATE];
 
 impl ModelFiles {
     fn add(&mut self, place: &Location, names: &[&str]) -> Result<()> {
@@ -148,7 +148,7 @@ impl ModelSource {
     }
 
     /// The built-in model, whose tokens are bytes.
-    pub fn builtin() -> Self {
+    pub(crate) fn builtin() -> Self {
         Self::from_files(builtin::files())
     }
 
