@@ -37,7 +37,8 @@ impl Claim {
     pub fn take<T>(path: &Path, doing: impl Display, find: impl Fn() -> Option<T>) -> Outcome<T> {
         let begun = Instant::now();
         let mut has_told = false;
-        let mut last_sign = (0, begun);
+        let mut last_size = 0;
+        let mut last_heartbeat = begun;
         loop {
             let claim = File::create_new(path).map(|file| Self::hold(path, file));
             if let Some(result) = find() {
@@ -49,19 +50,21 @@ impl Claim {
             // Opened anew, since NFS shows a file's growth only then.
             let holder = fs::read_to_string(path).unwrap_or_default();
             let size = fs::metadata(path).map_or(0, |found| found.len());
-            if size != last_sign.0 {
-                last_sign = (size, Instant::now());
+            if size != last_size {
+                last_size = size;
+                last_heartbeat = Instant::now();
             }
-            if has_ended(&holder) || last_sign.1.elapsed() > ABANDONED {
+            if has_ended(&holder) || last_heartbeat.elapsed() > ABANDONED {
                 if fs::remove_file(path).is_err_and(|cause| cause.kind() != io::ErrorKind::NotFound) {
                     return Outcome::Mine(None);
                 }
-                last_sign.1 = Instant::now();
+                last_heartbeat = Instant::now();
                 continue;
             }
             // A job's own ranks often wait for each other for a moment, which is no news.
             let is_long = begun.elapsed() > Duration::from_secs(1);
-            if is_long && !std::mem::replace(&mut has_told, true) {
+            if is_long && !has_told {
+                has_told = true;
                 tracing::info!("waiting for another rank or job that is {doing}");
             }
             sleep(if is_long { HEARTBEAT } else { Duration::from_millis(10) });
