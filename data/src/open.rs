@@ -97,22 +97,11 @@ impl Data {
 
     /// Opens `inputs`, and tokenises what is not yet in the cache.
     pub fn open_at(start: Start, inputs: &Inputs, options: DataOptions) -> Result<Self> {
-        let DataOptions { settings, kind, model, vocab_size, max_positions, seed, check, .. } = options;
+        let DataOptions { settings, kind, model, max_positions, seed, check, .. } = options;
         let seq_length = settings.seq_length(max_positions);
-        let reading = ReadOptions { kind, ..reading(settings, model, vocab_size)? };
+        let reading = reading(options)?;
         let cache = Cache::new(settings.cache_folder(), model, settings, kind, check);
-        let sources = match &inputs.train {
-            Training::Mock => Arc::from([Source::mock(seed, kind)]),
-            Training::Builtin => {
-                ensure!(
-                    kind == RecordKind::Text,
-                    "this objective needs --data-path, with records of {}",
-                    kind.described()
-                );
-                Arc::from([open_builtin(model)?])
-            }
-            Training::Files(sources) => open_sources(sources, &cache)?,
-        };
+        let sources = open_training(&inputs.train, &cache, options)?;
         let validation_sources = open_sources(&inputs.validation, &cache)?;
         let sampling = SamplingConfig {
             seq_length,
@@ -131,44 +120,17 @@ impl Data {
             }
         }
 
-        let samples = if matches!(start, Start::Imported(_)) { 0 } else { start.samples() };
-        let allow_changed_data = settings.allow_changed_data;
-        let request = Request { sources: &sources, sampling, split: settings.shares(), samples, allow_changed_data };
-        let mut changes = Vec::new();
-        let position = match start {
-            Start::Fresh | Start::Imported(_) => &DataPosition::empty(sampling, settings.shares()),
-            Start::Saved(position, _) => position,
-            Start::Counted(counted, _) => &convert(counted, settings, &sources, &request, &mut changes)?,
-        };
-        let earlier = position;
-        let mut position = earlier.resumed(&request, &mut changes)?;
-        let megatron = match settings.sample_order {
-            SampleOrder::Megatron => Some(MegatronOrder::new(&sources, &mut position, options)?),
-            SampleOrder::Flatshard => {
-                position.megatron = None;
-                None
-            }
-        };
-        if samples > 0 && position.megatron != earlier.megatron {
-            ensure!(
-                allow_changed_data,
-                "Megatron's order cannot tell what is done once --sample-order, the data, its weights, --seq-length or --seed \
-                 changes, so samples may come again; keep them as they were, or add --allow-changed-data"
-            );
-            changes.push("the order of samples is another, so some may come again".to_owned());
-        }
-        let has_edits = position.has_edits_since(earlier);
+        let Resumed { position, megatron, changes, has_edits } = resume(start, &sources, sampling, options)?;
         let validation_files = inputs.validation_id().unwrap_or_else(|| position.held_out_id());
         let validation_id = digest(&(validation_files, seq_length, sampling.keeps_whole, settings.pack, reading));
         let train = Dataset::training(sources.clone(), position, reading)?.in_order(megatron);
-
         let validation = if validation_sources.is_empty() {
             train.held_out()
         } else {
-            let request = Request { sources: &validation_sources, sampling, split: None, samples: 0, ..request };
-            let position = DataPosition::empty(sampling, None).resumed(&request, &mut Vec::new())?;
+            let position = DataPosition::without_split(&validation_sources, sampling)?;
             Some(Dataset::training(validation_sources.clone(), position, reading)?.restarted())
         };
+
         let has_chats = sources.iter().any(|source| source.has_chats);
         if kind != RecordKind::Text && !has_chats && !settings.mock_data && model.chat_templates()?.is_some() {
             tracing::info!(
@@ -194,8 +156,52 @@ impl Data {
     }
 }
 
+/// Where the training samples go on, and how that differs from where the run was.
+struct Resumed {
+    position: DataPosition,
+    megatron: Option<MegatronOrder>,
+    changes: Vec<String>,
+    has_edits: bool,
+}
+
+fn resume(start: Start, sources: &Arc<[Source]>, sampling: SamplingConfig, options: DataOptions) -> Result<Resumed> {
+    let settings = options.settings;
+    let request = Request {
+        sources,
+        sampling,
+        split: settings.shares(),
+        samples: if matches!(start, Start::Imported(_)) { 0 } else { start.samples() },
+        allow_changed_data: settings.allow_changed_data,
+    };
+    let mut changes = Vec::new();
+    let earlier = match start {
+        Start::Fresh | Start::Imported(_) => &DataPosition::empty(sampling, request.split),
+        Start::Saved(position, _) => position,
+        Start::Counted(counted, _) => &convert(counted, settings, sources, &request, &mut changes)?,
+    };
+    let mut position = earlier.resumed(&request, &mut changes)?;
+    let megatron = match settings.sample_order {
+        SampleOrder::Megatron => Some(MegatronOrder::new(sources, &mut position, options)?),
+        SampleOrder::Flatshard => {
+            position.megatron = None;
+            None
+        }
+    };
+    if request.samples > 0 && position.megatron != earlier.megatron {
+        ensure!(
+            request.allow_changed_data,
+            "Megatron's order cannot tell what is done once --sample-order, the data, its weights, --seq-length or --seed \
+             changes, so samples may come again; keep them as they were, or add --allow-changed-data"
+        );
+        changes.push("the order of samples is another, so some may come again".to_owned());
+    }
+    let has_edits = position.has_edits_since(earlier);
+    Ok(Resumed { position, megatron, changes, has_edits })
+}
+
 /// Documents that are tokenised here are kept apart by default. Ready streams are read as Megatron reads them.
-fn reading(settings: &DataSettings, model: &ModelFiles, vocab_size: usize) -> Result<ReadOptions> {
+fn reading(options: DataOptions) -> Result<ReadOptions> {
+    let DataOptions { settings, kind, model, vocab_size, .. } = options;
     let ends = |default: bool| DocumentEnds {
         reset_attention_mask: settings.reset_attention_mask.unwrap_or(default),
         reset_position_ids: settings.reset_position_ids.unwrap_or(default),
@@ -203,7 +209,19 @@ fn reading(settings: &DataSettings, model: &ModelFiles, vocab_size: usize) -> Re
     };
     let stream_ends = ends(false);
     let end_token = (stream_ends != DocumentEnds::default()).then(|| model.end_token()).transpose()?;
-    Ok(ReadOptions { vocab_size, text_ends: ends(true), stream_ends, end_token, ..ReadOptions::default() })
+    Ok(ReadOptions { vocab_size, text_ends: ends(true), stream_ends, end_token, kind })
+}
+
+fn open_training(training: &Training, cache: &Cache, options: DataOptions) -> Result<Arc<[Source]>> {
+    let kind = options.kind;
+    match training {
+        Training::Mock => Ok(Arc::from([Source::mock(options.seed, kind)])),
+        Training::Builtin => {
+            ensure!(kind == RecordKind::Text, "this objective needs --data-path, with records of {}", kind.described());
+            Ok(Arc::from([open_builtin(options.model)?]))
+        }
+        Training::Files(sources) => open_sources(sources, cache),
+    }
 }
 
 fn open_sources(sources: &[HashedSource], cache: &Cache) -> Result<Arc<[Source]>> {

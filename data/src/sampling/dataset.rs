@@ -138,7 +138,7 @@ impl Dataset {
         self.blend.sources().map(|source| self.epochs[source].whole.samples()).sum()
     }
 
-    /// How far the sources are at this position of the run, in samples of today's length.
+    /// How far the sources are at this position of the run, in samples of the current length.
     pub fn progress(&self, position: u64) -> u64 {
         let of_source = |(source, taken): (usize, u64)| {
             let Epochs { first, whole } = &self.epochs[source];
@@ -191,38 +191,32 @@ impl Dataset {
 
     /// The prompts at these positions of the run, or `None` if its records are of another kind.
     pub fn prompts(&self, positions: Range<u64>) -> Result<Option<Vec<PromptData>>> {
-        let read = |position: u64| {
-            let (_, part, mut ranges) = self.sample(position);
-            let json = match (&part.content, ranges.next()) {
-                (Content::Samples(samples), Some(units)) => samples.json(units.start),
-                _ => None,
-            };
-            let json = serde_json::from_slice(json.unwrap_or(br#"{"prompt": "", "record": {}}"#));
-            let json = json.map_err(|cause| Error::invalid(cause).context("a prompt in the data's cache"))?;
-            Ok(PromptData {
-                position,
-                tokens: self.read([position])?.tokens,
-                json,
-                origin: self.origins(position).remove(0),
-            })
+        if self.reading.kind != RecordKind::Prompts {
+            return Ok(None);
+        }
+        positions.map(|position| self.prompt(position)).collect::<Result<_>>().map(Some)
+    }
+
+    fn prompt(&self, position: u64) -> Result<PromptData> {
+        let (_, part, mut ranges) = self.sample(position);
+        let json = match (&part.content, ranges.next()) {
+            (Content::Samples(samples), Some(units)) => samples.json(units.start),
+            _ => None,
         };
-        (self.reading.kind == RecordKind::Prompts).then(|| positions.map(read).collect()).transpose()
+        // Random tokens have no record.
+        let json = serde_json::from_slice(json.unwrap_or(br#"{"prompt": "", "record": {}}"#));
+        let json = json.map_err(|cause| Error::invalid(cause).context("a prompt in the data's cache"))?;
+        Ok(PromptData {
+            position,
+            tokens: self.read([position])?.tokens,
+            json,
+            origin: self.origins(position).remove(0),
+        })
     }
 
     /// Hands the [`PromptData::json`] of each prompt in its files to `check`, whose error gets the prompt's place.
     pub fn check_prompts(&self, check: impl Fn(&serde_json::Value) -> Result<()>) -> Result<()> {
-        for (source, part) in self.sources.iter().flat_map(|source| source.parts.iter().map(move |part| (source, part)))
-        {
-            let Content::Samples(samples) = &part.content else { continue };
-            for (unit, json) in part.units().map_while(|unit| Some((unit, samples.json(unit)?))) {
-                let checked = serde_json::from_slice(json).map_err(Error::invalid).and_then(|json| check(&json));
-                checked.map_err(|error| {
-                    let Origin { file, line, .. } = part.origins(unit..unit + 1, &source.paths).remove(0);
-                    error.context(format_args!("{file}, line {}", line.unwrap_or_default()))
-                })?;
-            }
-        }
-        Ok(())
+        self.sources.iter().try_for_each(|source| source.check_prompts(&check))
     }
 
     /// How many tokens the sample at this position has.

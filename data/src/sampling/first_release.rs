@@ -38,8 +38,7 @@ impl CountedPosition {
             shuffle: self.shuffle,
             ..request.sampling
         };
-        let all_files = Request { sampling, split: None, samples: 0, ..*request };
-        let mut position = DataPosition::empty(sampling, None).resumed(&all_files, &mut Vec::new())?;
+        let mut position = DataPosition::without_split(sources, sampling)?;
         position.split = request.split.unwrap_or(position.split);
 
         let mut hash = Xxh3::new();

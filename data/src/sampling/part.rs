@@ -7,7 +7,7 @@
 use std::ops::Range;
 use std::path::PathBuf;
 
-use flatshard_base::Result;
+use flatshard_base::{Error, Result};
 use serde::Serialize;
 
 use super::config::SamplingConfig;
@@ -140,38 +140,27 @@ impl Part {
     /// Appends `units` to the batch.
     pub fn read(
         &self,
-        mut units: Range<u64>,
+        units: Range<u64>,
         sampling: SamplingConfig,
         reading: &ReadOptions,
         batch: &mut MicroBatchData,
     ) -> Result<()> {
         let vocab_size = reading.vocab_size;
         let with_input = units.start.saturating_sub(1)..units.end;
-        let stream = match &self.content {
-            Content::Samples(samples) => {
-                return units.try_for_each(|number| samples.read(number, sampling.chat_limit(), vocab_size, batch));
-            }
+        match &self.content {
+            Content::Tokens(tokens) => reading.push_ready_stream(&tokens.read(with_input, vocab_size)?, batch),
             Content::Text(tokens, _) => {
                 let starts = self.records(with_input.clone()).skip(1).map(|(whole, _)| whole.start - with_input.start);
                 let firsts: Vec<usize> = starts.map(|start| start as usize).collect();
                 batch.push_stream(&tokens.read(with_input, vocab_size)?, &firsts, reading.text_ends);
-                return Ok(());
             }
-            Content::Tokens(tokens) => tokens.read(with_input, vocab_size)?,
-            Content::Mock(seed, kind) => {
-                let key = mix(mix(*seed) ^ units.start);
-                let mut tokens = (0..).map(|at: u64| (mix(key ^ at) % vocab_size as u64) as u32);
-                if *kind != RecordKind::Text {
-                    for length in mock_lengths(*kind, sampling) {
-                        let counts = (0..=length).map(|at| *kind == RecordKind::Pairs && 2 * at > length);
-                        batch.push(&Vec::from_iter(counts.zip(&mut tokens).map(|(counts, token)| (token, counts))));
-                    }
-                    return Ok(());
+            Content::Samples(samples) => {
+                for number in units {
+                    samples.read(number, sampling.chat_limit(), vocab_size, batch)?;
                 }
-                tokens.take(sampling.seq_length + 1).collect()
             }
-        };
-        reading.push_ready_stream(&stream, batch);
+            Content::Mock(seed, kind) => push_mock(mix(mix(*seed) ^ units.start), *kind, sampling, reading, batch),
+        }
         Ok(())
     }
 
@@ -182,8 +171,9 @@ impl Part {
         reading: &ReadOptions,
         batch: &mut MicroBatchData,
     ) -> Result<()> {
+        let tokens = self.stream().ok_or_else(|| Error::invalid("only a token file is read in stretches"))?;
         let mut stream = Vec::new();
-        for (stretch, tokens) in stretches.into_iter().zip(self.stream().into_iter().cycle()) {
+        for stretch in stretches {
             stream.extend(tokens.read(stretch, reading.vocab_size)?);
         }
         reading.push_ready_stream(&stream, batch);
@@ -213,6 +203,18 @@ impl Part {
                 self.records(units.clone()).map(origin).collect()
             }
         }
+    }
+}
+
+/// Appends the random sample that `key` chooses. The second half of each side of a pair is its reply.
+fn push_mock(key: u64, kind: RecordKind, sampling: SamplingConfig, reading: &ReadOptions, batch: &mut MicroBatchData) {
+    let mut tokens = (0..).map(|at: u64| (mix(key ^ at) % reading.vocab_size as u64) as u32);
+    if kind == RecordKind::Text {
+        return reading.push_ready_stream(&Vec::from_iter(tokens.take(sampling.seq_length + 1)), batch);
+    }
+    for length in mock_lengths(kind, sampling) {
+        let counts = (0..=length).map(|at| kind == RecordKind::Pairs && 2 * at > length);
+        batch.push(&Vec::from_iter(counts.zip(&mut tokens).map(|(counts, token)| (token, counts))));
     }
 }
 

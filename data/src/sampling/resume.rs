@@ -1,8 +1,8 @@
-//! From a saved position to the one that today's files and settings go on from.
+//! From a saved position to the one that the current files and settings go on from.
 
 use std::collections::{HashMap, HashSet};
 
-use flatshard_base::{Error, Result, ensure};
+use flatshard_base::{Result, ensure};
 
 use super::config::SamplingConfig;
 use super::position::{DataPosition, FilePosition, SourcePosition, Track};
@@ -27,6 +27,12 @@ impl DataPosition {
     pub(crate) fn empty(sampling: SamplingConfig, split: Option<[f64; 2]>) -> Self {
         let split = split.unwrap_or([1.0, 0.0]);
         Self { sampling, split, blend_start: 0, sources: Vec::new(), files: Vec::new(), megatron: None }
+    }
+
+    /// At the start of `sources`, of which nothing is held out.
+    pub(crate) fn without_split(sources: &[Source], sampling: SamplingConfig) -> Result<Self> {
+        let request = Request { sources, sampling, split: None, samples: 0, allow_changed_data: false };
+        Self::empty(sampling, None).resumed(&request, &mut Vec::new())
     }
 
     /// The position in the requested data. Each change of files gets a line in `notes`.
@@ -151,31 +157,21 @@ impl DataPosition {
                 }
             }
         }
-        let refusal = |change: String| {
-            Error::invalid(format_args!(
-                "the run's data has changed: {change}. Restore it, or name a copy with --data-path; or go on with --allow-changed-data, which reads an \
-                 edited file from its start; or start a new run from these weights with --pretrained-checkpoint"
-            ))
-        };
-        for (paths, what) in [(&edited, "edited"), (&missing, "gone from --data-path")]
-            .into_iter()
-            .filter(|(paths, _)| !paths.is_empty())
-        {
-            let change = format!("{} {what}", some_files(paths));
-            if !is_allowed {
-                return Err(refusal(change));
-            }
+        for change in [describe(&edited, "edited"), describe(&missing, "gone from --data-path")].into_iter().flatten() {
+            ensure!(
+                is_allowed,
+                "the run's data has changed: {change}. Restore it, or name a copy with --data-path; or go on with \
+                 --allow-changed-data, which reads an edited file from its start; or start a new run from these weights \
+                 with --pretrained-checkpoint"
+            );
             notes.push(change);
         }
 
         let all_now = next.sources.iter().flat_map(|source| &source.files);
         let added = all_now.filter(|file| !before.contains(file)).map(|&file| &next.files[file].path);
         let added: Vec<_> = added.filter(|path| !edited.contains(path)).collect();
-        for (paths, what) in
-            [(added, "added"), (dropped, "left out")].into_iter().filter(|(paths, _)| !paths.is_empty())
-        {
-            notes.push(format!("{} {what}", some_files(&paths)));
-        }
+        notes.extend(describe(&added, "added"));
+        notes.extend(describe(&dropped, "left out"));
         Ok(())
     }
 }
@@ -244,9 +240,11 @@ impl KnownFiles {
     }
 }
 
-fn some_files(paths: &[&String]) -> String {
+/// Says `what` these files are, if there are any.
+fn describe(paths: &[&String], what: &str) -> Option<String> {
     match paths {
-        [path] => format!("{path} is"),
-        _ => format!("{} and {} more files are", paths[0], paths.len() - 1),
+        [] => None,
+        [only] => Some(format!("{only} is {what}")),
+        [first, rest @ ..] => Some(format!("{first} and {} more files are {what}", rest.len())),
     }
 }

@@ -102,7 +102,7 @@ impl Source {
         })
     }
 
-    /// Finds now most of what would fail or be lost later.
+    /// Finds at the start most of what would fail or be lost later.
     pub fn check(&self, sampling: SamplingConfig, vocab_size: usize) -> Result<()> {
         let share = CHECKED_AT_START / self.parts.len().max(1) as u64;
         for part in &self.parts {
@@ -115,6 +115,25 @@ impl Source {
             let end = tokens.len().min(share);
             for start in (0..end).step_by(CHECKED_AT_ONCE as usize) {
                 tokens.read(start..end.min(start + CHECKED_AT_ONCE), vocab_size)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Hands the JSON of each of its prompts to `check`, whose error gets the prompt's place.
+    pub fn check_prompts(&self, check: impl Fn(&serde_json::Value) -> Result<()>) -> Result<()> {
+        for part in &self.parts {
+            let Content::Samples(samples) = &part.content else { continue };
+            for unit in part.units() {
+                let Some(json) = samples.json(unit) else { break };
+                if let Err(error) = serde_json::from_slice(json).map_err(Error::invalid).and_then(|json| check(&json)) {
+                    let origin = part.origins(unit..unit + 1, &self.paths).remove(0);
+                    return Err(error.context(format_args!(
+                        "{}, line {}",
+                        origin.file,
+                        origin.line.unwrap_or_default()
+                    )));
+                }
             }
         }
         Ok(())
@@ -157,36 +176,43 @@ impl Source {
 
     /// What it holds, in words.
     pub fn summary(&self) -> String {
-        let part = |part: &Part| match &part.content {
-            Content::Text(tokens, documents) => {
-                Some(format!("{} of {}", counted(documents.len() as u64, "document"), counted(tokens.len(), "token")))
+        let mut kinds = Vec::new();
+        let token_files = self.parts.iter().filter(|part| matches!(part.content, Content::Tokens(_)));
+        let ready_tokens: u64 = token_files.map(|part| part.units().end).sum();
+        if ready_tokens > 0 {
+            kinds.push(counted(ready_tokens, "token"));
+        }
+        for part in &self.parts {
+            match &part.content {
+                Content::Text(tokens, documents) => {
+                    let documents = counted(documents.len() as u64, "document");
+                    kinds.push(format!("{documents} of {}", counted(tokens.len(), "token")));
+                }
+                Content::Samples(samples) => kinds.push(self.summary_of(samples)),
+                Content::Tokens(_) | Content::Mock(..) => {}
             }
-            Content::Samples(samples) => {
-                let kind = match (&samples.details, self.has_chats) {
-                    (Details::Text, true) => "chat",
-                    (Details::Text, false) => "completion",
-                    (Details::Pairs(_), true) => "chat pair",
-                    (Details::Pairs(_), false) => "plain-text pair",
-                    (Details::Prompts(..), true) => "chat prompt",
-                    (Details::Prompts(..), false) => "plain-text prompt",
-                };
-                let records = samples.entries.len() as u64;
-                // Each prompt ends in a stand-in for its reply.
-                let stand_ins = if matches!(samples.details, Details::Prompts(..)) { records } else { 0 };
-                let tokens = samples.tokens.len().saturating_sub(stand_ins);
-                Some(format!("{} of {}", counted(records, kind), counted(tokens, "token")))
-            }
-            Content::Tokens(_) | Content::Mock(..) => None,
+        }
+        let mut summary = format!("{}: {}", self.name.display(), kinds.join(", and "));
+        if self.paths.len() > 1 {
+            summary += &format!(", in {}", counted(self.paths.len() as u64, "file"));
+        }
+        summary
+    }
+
+    fn summary_of(&self, samples: &Samples) -> String {
+        let kind = match (&samples.details, self.has_chats) {
+            (Details::Text, true) => "chat",
+            (Details::Text, false) => "completion",
+            (Details::Pairs(_), true) => "chat pair",
+            (Details::Pairs(_), false) => "plain-text pair",
+            (Details::Prompts(..), true) => "chat prompt",
+            (Details::Prompts(..), false) => "plain-text prompt",
         };
-        let ready = self.parts.iter().filter(|part| matches!(part.content, Content::Tokens(_)));
-        let ready = Some(ready.map(|part| part.units().end).sum()).filter(|&tokens| tokens > 0);
-        let kinds = ready.map(|tokens| counted(tokens, "token")).into_iter().chain(self.parts.iter().filter_map(part));
-        let files = if self.paths.len() > 1 {
-            format!(", in {}", counted(self.paths.len() as u64, "file"))
-        } else {
-            String::new()
-        };
-        format!("{}: {}{files}", self.name.display(), Vec::from_iter(kinds).join(", and "))
+        let records = samples.entries.len() as u64;
+        // Each prompt ends in a stand-in for its reply.
+        let stand_ins = if matches!(samples.details, Details::Prompts(..)) { records } else { 0 };
+        let tokens = samples.tokens.len().saturating_sub(stand_ins);
+        format!("{} of {}", counted(records, kind), counted(tokens, "token"))
     }
 }
 
