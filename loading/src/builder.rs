@@ -4,16 +4,13 @@ use std::path::{Path, PathBuf};
 
 use flatshard_base::{Error, Result, ensure};
 use flatshard_data::model::{CONFIG, ModelFiles};
-use flatshard_data::settings::{self, DataSettings, SampleOrder};
+use flatshard_data::settings::{self, DataSettings, MAX_COUNT, SampleOrder};
 use flatshard_fsdp::DeviceMesh;
 use flatshard_models::Config;
 use serde::Serialize;
 
 use crate::Pretrained;
 use crate::chat::to_json;
-
-/// The largest count that a setting takes, which keeps products of two from overflowing.
-const MAX_COUNT: usize = u32::MAX as usize;
 
 /// How a file without a header stores a token, in little-endian order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -1,6 +1,6 @@
 //! A conversation, and its tokens.
 
-use flatshard_base::{Error, Result};
+use flatshard_base::{Error, Result, ensure};
 use flatshard_data::chat::{self, ChatOptions, Message};
 use serde::Serialize;
 use serde_json::Value;
@@ -42,8 +42,8 @@ impl Chat {
     /// Describes the tools that the assistant may call, as a list of JSON schemas.
     pub fn tools(mut self, tools: &impl Serialize) -> Result<Self> {
         let tools = to_json("the tools", tools)?;
-        self.inner.tools =
-            Some(tools.is_array().then_some(tools).ok_or_else(|| Error::invalid("the tools must be a list"))?);
+        ensure!(tools.is_array(), "the tools must be a list");
+        self.inner.tools = Some(tools);
         Ok(self)
     }
 

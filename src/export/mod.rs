@@ -192,6 +192,23 @@ impl Export {
         if let Some(mistake) = &self.mistake {
             return Err(mistake.clone());
         }
+        let mut model = self.renamed_with_files(source)?;
+        let write = |model: &Model, read: ReadTensor| self.options.write(model, read, out, &mut |_| ()).map(drop);
+        let Some(config) = adapters else {
+            let has_adapters = model.tensors.keys().any(|name| lora::module_of(name).is_some());
+            ensure!(!has_adapters && !self.merges, "give `Export::lora` the settings of the model's adapters");
+            return write(&model, read);
+        };
+        config.check_keeps_base(out)?;
+        if !self.merges {
+            return write(&model.into_peft(&config)?, read);
+        }
+        let mut merger = model.merge(&config.lora)?;
+        write(&model, &mut |name, start, values| merger.read(read, name, start, values))
+    }
+
+    /// The parameters that pass the filters, under their new names, and the files that go with them.
+    fn renamed_with_files(&self, source: Model) -> Result<Model> {
         let mut model = Model { files: self.pretrained_files.clone().unwrap_or(source.files), ..Model::default() };
         model.files.extend(self.files.clone());
         for (name, tensor) in source.tensors {
@@ -204,26 +221,7 @@ impl Export {
             );
         }
         ensure!(!model.tensors.is_empty(), "the export has no parameter; let `filter` keep at least one");
-        let has_adapters = model.tensors.keys().any(|name| lora::module_of(name).is_some());
-        ensure!(
-            adapters.is_some() || !(has_adapters || self.merges),
-            "give `Export::lora` the settings of the model's adapters"
-        );
-        adapters.iter().try_for_each(|config| config.check_keeps_base(out))?;
-        match adapters {
-            Some(config) if self.merges => {
-                let mut merger = model.merge(&config.lora)?;
-                self.options.write(
-                    &model,
-                    &mut |name, start, values| merger.read(read, name, start, values),
-                    out,
-                    &mut |_| (),
-                )
-            }
-            Some(config) => self.options.write(&model.into_peft(&config)?, read, out, &mut |_| ()),
-            None => self.options.write(&model, read, out, &mut |_| ()),
-        }
-        .map(drop)
+        Ok(model)
     }
 }
 

@@ -123,7 +123,7 @@ impl ChatTemplate {
     }
 
     /// The tokens with which the template closes a reply, and at which the tokenizer's own model would not stop.
-    pub fn own_stop_tokens(&self) -> &[u32] {
+    pub(crate) fn own_stop_tokens(&self) -> &[u32] {
         self.reply_format.own_stops()
     }
 }

@@ -134,7 +134,7 @@ impl DataSettings {
     }
 
     /// What these flags say of chats.
-    pub fn chat_options(&self) -> ChatOptions {
+    pub(crate) fn chat_options(&self) -> ChatOptions {
         ChatOptions {
             arguments: self.chat_template_kwargs.clone().unwrap_or_default(),
             last_turn_only: self.last_turn_only,

@@ -12,3 +12,6 @@ pub use self::model::{ModelSettings, TokenizerSettings};
 pub use crate::formats::fields::column;
 
 pub use encoding_rs::Encoding;
+
+/// The largest count that a setting takes, which keeps products of two from overflowing.
+pub const MAX_COUNT: usize = u32::MAX as usize;

@@ -2,8 +2,7 @@
 
 use clap::{Arg, ArgAction};
 
-/// The largest count that a flag takes, which keeps products of two from overflowing.
-const MAX_COUNT: usize = u32::MAX as usize;
+use super::MAX_COUNT;
 
 /// A whole number from 1.
 pub fn count(text: &str) -> Result<usize, String> {
