@@ -1,7 +1,7 @@
 //! Handles on activation memory, and that memory once an engine has allocated it.
 
 use flatshard_fsdp::{ActivationId, Fsdp};
-use flatshard_kernels::{Result, Tensor, View};
+use flatshard_kernels::{Result, Stream, Tensor, View, ops};
 
 use crate::handles::Rows;
 use crate::parallel::Scope;
@@ -55,7 +55,9 @@ impl Buffers {
         elements.slice(0..rows * cols)?.reshape(rows, cols)
     }
 
-    pub fn zeroed(&self) -> View<'_> {
-        self.allocations[ZEROED].view()
+    /// At the start of each micro-batch. See Note [The writer fits the FP8 scale].
+    pub fn reset_fp8_scales(&self, stream: &Stream) -> Result<()> {
+        let scales = self.allocations[ZEROED].view();
+        if scales.is_empty() { Ok(()) } else { ops::fill(stream, scales, 0.0) }
     }
 }

@@ -1,7 +1,6 @@
 //! Loading a Hugging Face folder into the engine.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::path::Path;
 
 use flatshard_checkpoints::GrownMatrix;
@@ -12,6 +11,7 @@ use flatshard_kernels::{Error, Result};
 
 use crate::backbone::Backbone;
 use crate::families::expert_names_of;
+use crate::model::hash_of;
 
 /// Tensors that old files hold and that are no parameters.
 const BUFFERS: [&str; 3] = [".attn.bias", ".attn.masked_bias", ".rotary_emb.inv_freq"];
@@ -75,7 +75,7 @@ fn first_values(weights: &Weights) -> Result<Vec<(String, String)>> {
         let mut values = vec![0.0; elements.min(16)];
         weights.read_f32(name, 0, &mut values).map_err(Error::invalid)?;
         let bits: Vec<u32> = values.into_iter().map(f32::to_bits).collect();
-        Ok((format!("the hash of {name}"), format!("{:x}", BuildHasherDefault::<DefaultHasher>::new().hash_one(bits))))
+        Ok((format!("the hash of {name}"), format!("{:x}", hash_of(&bits))))
     };
     let parameters = weights.tensors().iter().filter(|tensor| !is_buffer(&tensor.name));
     let hashes: BTreeSet<_> = parameters.map(|tensor| read(&tensor.name, tensor.elements())).collect::<Result<_>>()?;

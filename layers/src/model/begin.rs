@@ -1,7 +1,7 @@
 //! Checks a batch against a model, and puts it on the device.
 
 use flatshard_fsdp::MicroBatch;
-use flatshard_kernels::{Error, Result, ensure, ops};
+use flatshard_kernels::{Error, Result, ensure};
 
 use crate::batch::{Batch, Data, InputKind, Padding, Receiver, upload_layout, upload_spans};
 use crate::buffer::{Buffer, Buffers};
@@ -107,9 +107,7 @@ pub(super) fn begin(
     for op in blueprint.nodes.iter().filter_map(|node| node.op()) {
         op.operation().begin(stream, cx, layout, &data)?;
     }
-    if !buffers.zeroed().is_empty() {
-        ops::fill(stream, buffers.zeroed(), 0.0)?;
-    }
+    buffers.reset_fp8_scales(stream)?;
     Ok(latest)
 }
 

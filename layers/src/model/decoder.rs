@@ -258,7 +258,7 @@ impl DecoderBlueprint {
         for op in graph.nodes.iter().filter_map(|node| node.op()) {
             op.operation().begin(stream, cx, &layout, &data)?;
         }
-        if cx.buffers.zeroed().is_empty() { Ok(()) } else { ops::fill(stream, cx.buffers.zeroed(), 0.0) }
+        cx.buffers.reset_fp8_scales(stream)
     }
 
     /// For `drawn` rows, of which the last may belong to no sample.

@@ -35,6 +35,12 @@ pub(crate) enum Scope {
     Whole,
 }
 
+/// For an error: the numbers of ranks that can share `count` heads or experts evenly.
+pub(crate) fn sizes_that_divide(count: usize) -> String {
+    let sizes = (1..=count).filter(|&size| count.is_multiple_of(size));
+    Vec::from_iter(sizes.map(|size| size.to_string())).join(", ")
+}
+
 /// When a layer runs a collective.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Pass {

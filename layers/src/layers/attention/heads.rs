@@ -13,6 +13,7 @@ use flatshard_kernels::{Result, ensure};
 
 use super::AttentionConfig;
 use crate::options::ModelOptions;
+use crate::parallel::sizes_that_divide;
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Heads {
@@ -30,12 +31,10 @@ impl Heads {
     pub fn new(config: &AttentionConfig, options: &ModelOptions) -> Result<Self> {
         let heads = config.heads;
         let tensor = options.tensor_parallel;
-        let sizes =
-            || Vec::from_iter((1..=heads).filter(|&size| heads.is_multiple_of(size)).map(|size| size.to_string()));
         ensure!(
             heads.is_multiple_of(tensor),
             "{heads} query heads do not divide by a tensor-parallel size of {tensor}; the sizes that work are {}",
-            sizes().join(", ")
+            sizes_that_divide(heads)
         );
         let of_context_group = heads / tensor;
         let own = of_context_group.div_ceil(options.context_parallel);

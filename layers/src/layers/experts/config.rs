@@ -5,6 +5,7 @@ use flatshard_kernels::{Result, ensure};
 
 use crate::builder::check_size;
 use crate::layers::linear::INIT_STD;
+use crate::parallel::sizes_that_divide;
 
 const MOST_EXPERTS: usize = 1 << 14;
 
@@ -98,12 +99,11 @@ impl Experts {
             z_loss.is_finite() && z_loss >= 0.0,
             "the z-loss of {name} needs a coefficient of 0 or more, not {z_loss}"
         );
-        let sizes = (1..=num_experts).filter(|&size| num_experts.is_multiple_of(size)).map(|size| size.to_string());
         ensure!(
             num_experts.is_multiple_of(ranks),
             "{num_experts} experts cannot be shared by an expert-parallel size of {ranks}; the sizes that work are {}, \
              if they divide the ranks too",
-            Vec::from_iter(sizes).join(", ")
+            sizes_that_divide(num_experts)
         );
         Ok(())
     }
