@@ -60,7 +60,12 @@ impl<'a, 's> BackwardPass<'a, 's> {
     pub fn run(mut self, pass: &mut MicroBatch) -> Result<()> {
         let blueprint = self.blueprint;
         let balance_weight = self.seeds.balance_weight * self.loss_scale;
-        blueprint.layout.balance.begin_backward(pass.stream(), self.cx, self.latest.real_tokens, balance_weight)?;
+        blueprint.layout.balance.begin_backward(
+            pass.stream(),
+            self.cx,
+            self.latest.counts.real_tokens,
+            balance_weight,
+        )?;
         for (number, planned) in blueprint.units.iter().enumerate().rev().filter(|(_, unit)| unit.has_backward) {
             pass.backward(planned.id, |unit| {
                 if blueprint.placement.is_recomputed[number] {

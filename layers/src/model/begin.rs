@@ -3,6 +3,7 @@
 use flatshard_fsdp::MicroBatch;
 use flatshard_kernels::{Error, Result, ensure};
 
+use super::experts::BalanceCounts;
 use crate::batch::{Batch, Data, InputKind, Padding, Receiver, upload_layout, upload_spans};
 use crate::buffer::{Buffer, Buffers};
 use crate::context::{Context, Extent};
@@ -14,9 +15,7 @@ use crate::handles::Rows;
 pub(super) struct Latest {
     pub extent: Extent,
     pub padding: Padding,
-    pub real_tokens: usize,
-    /// The rows that its first loss counts, or without one its real tokens. So often the balance loss counts.
-    pub counted: usize,
+    pub counts: BalanceCounts,
     /// By input: whether the batch had data for it.
     pub is_given: Vec<bool>,
     /// The id of its micro-batch.
@@ -67,17 +66,14 @@ pub(super) fn begin(
     pass.compare_inputs(&(layout, &data));
     let cx = Context { buffers, layout: &blueprint.layout, extent, saves: extent.is_training };
     let padding = Padding::of(layout, cx);
-    let real_tokens = padding.count_real(cx, Rows::Tokens, |_| true);
-    let counted = blueprint.losses().next().map_or(real_tokens, |(_, loss, _)| {
-        let is_ignored =
-            |row| matches!(data[loss.input], Some(Data::Ids(labels)) if labels.get(row) == Some(&Batch::IGNORED));
-        padding.count_real(cx, loss.rows(), |row| !is_ignored(row))
-    });
+    let counts = match blueprint.layout.balance.has_layers() {
+        true => BalanceCounts::of(blueprint, cx, &padding, &data),
+        false => BalanceCounts::default(),
+    };
     let mut latest = Latest {
         extent,
         padding,
-        real_tokens,
-        counted,
+        counts,
         is_given: data.iter().map(Option::is_some).collect(),
         pass: pass.id(),
         awaits_backward: true,

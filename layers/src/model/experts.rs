@@ -8,10 +8,35 @@ use flatshard_fsdp::{BackwardUnit, Fsdp, IdleVisits, Unit};
 use flatshard_kernels::Result;
 
 use super::Model;
+use crate::batch::{Batch, Data, Padding};
 use crate::buffer::Buffers;
+use crate::context::Context;
 use crate::graph::Blueprint;
 use crate::graph::node::Node;
+use crate::handles::Rows;
 use crate::layers::experts::Dispatcher;
+
+/// What the balance loss needs to know of a micro-batch. A model without experts leaves it at zero.
+#[derive(Clone, Copy, Default)]
+pub(super) struct BalanceCounts {
+    pub real_tokens: usize,
+    /// The balance loss's weight: the rows that the first loss counts, or without one the real tokens.
+    pub counted: usize,
+}
+
+impl BalanceCounts {
+    /// `data` holds what the batch has for each input.
+    pub fn of(blueprint: &Blueprint, cx: Context, padding: &Padding, data: &[Option<Data>]) -> Self {
+        let real_tokens = padding.count_real(cx, Rows::Tokens, |_| true);
+        let Some((_, loss, _)) = blueprint.losses().next() else { return Self { real_tokens, counted: real_tokens } };
+        let labels = match data[loss.input] {
+            Some(Data::Ids(labels)) => labels,
+            _ => &[],
+        };
+        let counted = padding.count_real(cx, loss.rows(), |row| labels.get(row) != Some(&Batch::IGNORED));
+        Self { real_tokens, counted }
+    }
+}
 
 /// How the routers have spread the tokens of some training micro-batches, on all ranks.
 #[derive(Clone, Debug, PartialEq)]

@@ -52,7 +52,12 @@ impl ForwardPass<'_, '_> {
                         all.gather(unit, cx, blueprint.view(cx, value)?)?;
                     }
                     if cx.is_training() {
-                        cx.layout.balance.pool(unit, cx, self.latest.real_tokens, self.latest.counted as f32)?;
+                        cx.layout.balance.pool(
+                            unit,
+                            cx,
+                            self.latest.counts.real_tokens,
+                            self.latest.counts.counted as f32,
+                        )?;
                     }
                 }
                 Ok(())

@@ -116,7 +116,7 @@ impl<'a> Gradients<'a> {
         Self {
             values: Vec::new(),
             losses: blueprint.losses().map(seed).collect(),
-            balance_weight: latest.counted as f32,
+            balance_weight: latest.counts.counted as f32,
         }
     }
 

@@ -189,7 +189,7 @@ impl Model {
         let cx = self.context(&latest);
         ForwardPass { blueprint: &self.blueprint, cx, latest: &latest, losses, at_head }.run(pass)?;
         if cx.is_training() {
-            *self.routed_tokens.lock() += latest.counted as u64;
+            *self.routed_tokens.lock() += latest.counts.counted as u64;
         }
         *self.latest.lock() = Some(latest);
         Ok(())
