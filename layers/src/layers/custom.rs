@@ -26,7 +26,10 @@ pub struct LayerBuilder<'a, 'b>(pub(crate) &'a mut Builder<'b>);
 impl LayerBuilder<'_, '_> {
     /// A parameter in the current unit.
     pub fn param(&mut self, name: &str, shape: impl AsRef<[usize]>, init: Init) -> ParamId {
-        self.0.param(name, shape.as_ref(), init, Role::OnAllRows)
+        let param = self.0.param(name, shape.as_ref(), init, Role::OnAllRows);
+        // Within `Graph::tied` it may be a stock layer's matrix, which was declared without such kernels.
+        self.0.spec.gradient_kernels(param, true);
+        param
     }
 
     /// An earlier layer's parameter, by its whole name.

@@ -1,10 +1,10 @@
 //! Each layer's backward pass against finite differences.
 
-use flatshard_fsdp::Options;
-use flatshard_kernels::{Device, Result};
+use flatshard_fsdp::{BackwardUnit, Init, Options, ParamId, Unit};
+use flatshard_kernels::{Device, Result, View, Write, ops};
 use flatshard_layers::{
-    Activation, AttentionConfig, EmbeddingConfig, Graph, HeadConfig, LinearConfig, MlpConfig, NormConfig, NormKind,
-    Pooling, QkNorm, RopeConfig, RopeScaling,
+    Activation, AttentionConfig, Context, EmbeddingConfig, Graph, HeadConfig, Layer, LinearConfig, MlpConfig,
+    NormConfig, NormKind, Pooling, QkNorm, RopeConfig, RopeScaling,
 };
 
 use crate::support::{Bench, Ends, Start, VOCAB, bilinear, on_both_devices, options};
@@ -116,6 +116,31 @@ fn a_layer_of_ones_own(device: &Device) -> Result<()> {
     })
 }
 
+/// `y = x · Wᵀ`, whose weight's gradient the engine does not accumulate.
+struct OwnKernels(ParamId);
+
+impl Layer for OwnKernels {
+    fn forward(&self, unit: &Unit, _: Context, [x]: [View; 1], y: View) -> Result<()> {
+        ops::matmul(unit.stream(), x, unit.weight(self.0)?.t(), y, Write::Set)
+    }
+
+    fn backward(&self, unit: &BackwardUnit, _: Context, [x]: [View; 1], dy: View, [dx]: [View; 1]) -> Result<()> {
+        ops::matmul(unit.stream(), dy, unit.weight(self.0)?, dx, Write::Set)?;
+        unit.main_grad(self.0)?.write_dense(|grad, write| ops::matmul(unit.stream(), dy.t(), x, grad, write))
+    }
+}
+
+fn own_kernels_on_a_weight_that_is_tied_to_a_linear_layer(device: &Device) -> Result<()> {
+    check(device, |graph, start| {
+        let x = graph.linear(start.x, &LinearConfig::new("fc", HIDDEN, HIDDEN).bias(false));
+        graph.tied(|graph| {
+            graph.layer([x], x.shape(), |builder| {
+                Ok(OwnKernels(builder.param("fc.weight", [HIDDEN, HIDDEN], Init::constant(0.0))))
+            })
+        })
+    })
+}
+
 fn tied_layers_in_another_unit(device: &Device) -> Result<()> {
     let block = |graph: &mut Graph, x| {
         let normed = graph.norm(x, &NormConfig::layer("norm", HIDDEN, 0.1));
@@ -158,6 +183,7 @@ on_both_devices!(
     mlps_with_every_activation,
     layers_without_parameters,
     a_layer_of_ones_own,
+    own_kernels_on_a_weight_that_is_tied_to_a_linear_layer,
     tied_layers_in_another_unit,
     losses_of_tokens_and_of_samples,
 );
