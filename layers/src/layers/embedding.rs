@@ -1,7 +1,7 @@
 //! A table of embeddings, for tokens or positions.
 
 use flatshard_fsdp::{BackwardUnit, Init, MeshAxis, ParamId, Unit};
-use flatshard_kernels::{Result, Stream, Write, ops};
+use flatshard_kernels::{Result, Stream, Write, ensure, ops};
 
 use super::linear::INIT_STD;
 use super::operation::{Backward, Forward, Needs, Operation};
@@ -61,6 +61,13 @@ impl Embedding {
     pub fn declare(builder: &mut Builder, config: &EmbeddingConfig, input_index: usize, input: &Input) -> Result<Self> {
         let &EmbeddingConfig { num_embeddings, embedding_dim, init_std, .. } = config;
         check_size("num_embeddings", num_embeddings)?;
+        if let Some(row) = config.padding_idx {
+            let name = &config.name;
+            ensure!(
+                (row as usize) < num_embeddings,
+                "{name} has {num_embeddings} rows, so its padding_idx cannot be {row}"
+            );
+        }
         let has_words = input.kind != InputKind::Positions;
         let role = if has_words { builder.vocabulary_role(num_embeddings) } else { Role::OnOwnRows };
         let parallel = (role != Role::OnOwnRows).then(|| SequenceParallel::at_exit(builder, embedding_dim));

@@ -15,7 +15,7 @@ fn foreign_value() -> Value {
 #[test]
 fn a_wrong_graph_is_refused_when_it_is_finished() {
     type Mistake = fn(&mut Graph, Value) -> Value;
-    let cases: [(Mistake, &str); 18] = [
+    let cases: [(Mistake, &str); 19] = [
         (
             |graph, x| graph.linear(x, &LinearConfig::new("fc", 7, 3)),
             "in unit block: fc takes 7 columns, and is given 8",
@@ -47,6 +47,15 @@ fn a_wrong_graph_is_refused_when_it_is_finished() {
                 graph.embedding(positions, &EmbeddingConfig::new("pos", 3, 8))
             },
             "pos has 3 positions, too few for a sequence length of 4",
+        ),
+        (
+            |graph, _| {
+                let tokens = graph.ids("tokens", Rows::Tokens);
+                let mut table = EmbeddingConfig::new("table", 3, 8);
+                table.padding_idx = Some(3);
+                graph.embedding(tokens, &table)
+            },
+            "table has 3 rows, so its padding_idx cannot be 3",
         ),
         (
             |graph, x| {
