@@ -64,14 +64,18 @@ impl Config {
     /// Gives the balance loss of any experts this coefficient, whatever the config says.
     #[must_use]
     pub fn balance_loss(mut self, coefficient: f32) -> Self {
-        self.all_experts().for_each(|experts| experts.balance_loss = coefficient);
+        for experts in self.all_experts() {
+            experts.balance_loss = coefficient;
+        }
         self
     }
 
     /// Gives the z-loss of any routers this coefficient. It is 0 otherwise.
     #[must_use]
     pub fn router_z_loss(mut self, coefficient: f32) -> Self {
-        self.all_experts().for_each(|experts| experts.z_loss = coefficient);
+        for experts in self.all_experts() {
+            experts.z_loss = coefficient;
+        }
         self
     }
 

@@ -24,7 +24,10 @@ impl Padding {
             padding = Self { tokens: runs_of_false(mask), samples: runs_of_false(&has_tokens) };
         }
         for (runs, rows) in [(&mut padding.tokens, Rows::Tokens), (&mut padding.samples, Rows::Samples)] {
-            runs.extend(Some(cx.rows(rows)..cx.padded_rows(rows)).filter(|added| !added.is_empty()));
+            let added = cx.rows(rows)..cx.padded_rows(rows);
+            if !added.is_empty() {
+                runs.push(added);
+            }
         }
         padding
     }

@@ -37,9 +37,10 @@ impl Graph<'_> {
             ensure!(factor.is_finite(), "a loss cannot be scaled by {factor}");
             let wanted = graph.id.index_of(loss.handle)?;
             for node in &mut graph.nodes {
-                match &mut node.work {
-                    Work::Loss { loss, index } if *index == wanted => loss.factor *= factor,
-                    _ => {}
+                if let Work::Loss { loss, index } = &mut node.work
+                    && *index == wanted
+                {
+                    loss.factor *= factor;
                 }
             }
             Ok(())

@@ -120,7 +120,7 @@ impl Decoder {
         self.blueprint.graph.ropes.short_lengths()
     }
 
-    /// Starts one generation. `weights` must stay the same throughout.
+    /// Starts one generation. The weights must stay the same throughout.
     pub fn start(&self, sampler: Sampler) -> Decoding<'_> {
         Decoding { decoder: self, sampler, replays: HashMap::new() }
     }
@@ -177,14 +177,22 @@ impl Decoding<'_> {
         let stream = &weights.stream().clone();
         let mesh = weights.mesh();
         let mut rows = PassRows::default();
-        samples.iter().for_each(|sample| rows.push(&sample.run, true));
+        for sample in samples {
+            rows.push(&sample.run, true);
+        }
         // Few sizes of a pass make few CUDA graphs.
         let is_replayed = prompts.is_empty()
             && stream.cuda_handle().is_some()
             && mesh.model_parallel_size() * mesh.size(MeshAxis::Expert) == 1;
         let drawn = if is_replayed { padded_count(samples.len()).min(blueprint.room.samples) } else { samples.len() };
-        (samples.len()..drawn.max(usize::from(prompts.is_empty()))).for_each(|_| rows.push(&FILLER, false));
-        prompts.iter().for_each(|prompt| rows.push(prompt, true));
+        // A pass has at least one row.
+        let rows_before_prompts = if prompts.is_empty() { drawn.max(1) } else { drawn };
+        for _ in samples.len()..rows_before_prompts {
+            rows.push(&FILLER, false);
+        }
+        for prompt in prompts {
+            rows.push(prompt, true);
+        }
 
         let extent = Extent {
             sequences: 1,

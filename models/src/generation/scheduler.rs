@@ -177,7 +177,9 @@ impl<'a> Scheduler<'a> {
         for (&id, prefix) in &self.prefixes {
             let tokens = (prefix.tokens.len() - prefix.cached).min(room);
             room -= tokens;
-            parts.extend((tokens > 0).then_some((id, tokens)));
+            if tokens > 0 {
+                parts.push((id, tokens));
+            }
         }
         parts
     }
@@ -233,7 +235,9 @@ impl<'a> Scheduler<'a> {
         for used in self.running.iter().map(|running| running.sample.prefix).chain(except) {
             unused.remove(&used);
         }
-        unused.into_iter().for_each(|id| self.drop_prefix(id));
+        for id in unused {
+            self.drop_prefix(id);
+        }
     }
 
     fn drop_prefix(&mut self, id: usize) {

@@ -125,55 +125,41 @@ impl Grpo {
         let rollouts = own_rollouts(fsdp, model, prompts, completions, group);
         let batches = Vec::from_iter(rollouts.iter().map(Rollouts::batch));
         let frozen = reference.map(|reference| reference.log_probabilities(fsdp, model, &batches)).transpose()?;
+        let mut samples = Samples { completions, advantages, rollouts, frozen, before_updates: Vec::new() };
 
-        let mut before_updates: Vec<Vec<f32>> = Vec::new();
-        let mut update = |fsdp: &mut Fsdp| {
-            let mut step = fsdp.step(batches.len())?;
-            for (number, (&batch, rollouts)) in batches.iter().zip(&rollouts).enumerate() {
-                let mut pass = step.micro_batch()?;
-                let now = model.log_probabilities(&mut pass, batch)?;
-                if before_updates.len() == number {
-                    before_updates.push(now.clone());
-                }
-                let old = &before_updates[number];
-                let mut losses = vec![0.0; now.len()];
-                let mut gradients = vec![0.0; now.len()];
-                for (index, rows) in &rollouts.completions {
-                    let advantage = importance(&old[rows.clone()], &completions[*index]) * advantages[*index];
-                    for row in rows.clone() {
-                        let frozen = frozen.as_ref().map(|frozen| frozen[number][row]);
-                        (losses[row], gradients[row]) = self.loss_and_gradient(now[row], old[row], frozen, advantage);
-                    }
-                }
-                pass.add_host_loss(&losses);
-                model.backward_with_balance(&mut pass, batch, &gradients, rollouts.counted())?;
-            }
-            step.finish(rollouts.iter().map(|rollouts| rollouts.counted() as u64).sum())
-        };
-        let mut report = update(fsdp)?;
+        let mut report = self.update_once(fsdp, model, &mut samples)?;
         for _ in 1..self.iterations {
             fsdp.continue_step();
-            report = update(fsdp)?;
+            report = self.update_once(fsdp, model, &mut samples)?;
         }
+        let reward = rewards.iter().sum::<f64>() / rewards.len().max(1) as f64;
+        samples.report(fsdp, report, reward)
+    }
 
-        let mut gap = 0.0f64;
-        let mut kl = Sum::default();
-        for (number, (rollouts, old)) in rollouts.iter().zip(&before_updates).enumerate() {
+    fn update_once(self, fsdp: &mut Fsdp, model: &LanguageModel, samples: &mut Samples) -> Result<Report> {
+        let mut step = fsdp.step(samples.rollouts.len())?;
+        for (number, rollouts) in samples.rollouts.iter().enumerate() {
+            let batch = rollouts.batch();
+            let mut pass = step.micro_batch()?;
+            let now = model.log_probabilities(&mut pass, batch)?;
+            if samples.before_updates.len() == number {
+                samples.before_updates.push(now.clone());
+            }
+            let old = &samples.before_updates[number];
+            let mut losses = vec![0.0; now.len()];
+            let mut gradients = vec![0.0; now.len()];
             for (index, rows) in &rollouts.completions {
-                for (row, &sampled) in rows.clone().zip(&completions[*index].log_probabilities) {
-                    gap = gap.max((f64::from(old[row]) - f64::from(sampled)).abs());
-                    kl.add(frozen.as_ref().map_or(0.0, |frozen| kl_and_gradient(old[row], frozen[number][row]).0));
+                let weight = importance(&old[rows.clone()], &samples.completions[*index]);
+                let advantage = weight * samples.advantages[*index];
+                for row in rows.clone() {
+                    let frozen = samples.frozen.as_ref().map(|frozen| frozen[number][row]);
+                    (losses[row], gradients[row]) = self.loss_and_gradient(now[row], old[row], frozen, advantage);
                 }
             }
+            pass.add_host_loss(&losses);
+            model.backward_with_balance(&mut pass, batch, &gradients, rollouts.counted())?;
         }
-        Ok(GrpoReport {
-            reward: rewards.iter().sum::<f64>() / rewards.len().max(1) as f64,
-            logprob_gap: fsdp
-                .world()
-                .reduce("the gap in log-probabilities", &gap, |all| all.into_iter().fold(0.0, f64::max))?,
-            kl: frozen.map(|_| kl.total(fsdp)).transpose()?.map(|sum| sum / report.tokens().max(1) as f64),
-            report,
-        })
+        step.finish(samples.rollouts.iter().map(|rollouts| rollouts.counted() as u64).sum())
     }
 
     fn check(self, model: &LanguageModel, has_reference: bool) -> Result<()> {
@@ -193,6 +179,45 @@ impl Grpo {
         let (kl, kl_gradient) = frozen.map_or((0.0, 0.0), |frozen| kl_and_gradient(now, frozen));
         let gradient = self.kl_beta * kl_gradient - if is_clipped { 0.0 } else { gain };
         (self.kl_beta * kl - gain, gradient as f32)
+    }
+}
+
+/// What a step's updates train on.
+struct Samples<'a> {
+    /// Those of all ranks.
+    completions: &'a [Completion],
+    /// One for each of those.
+    advantages: Vec<f64>,
+    /// This rank's micro-batches.
+    rollouts: Vec<Rollouts>,
+    /// By micro-batch and row: the reference's log-probabilities.
+    frozen: Option<Vec<Vec<f32>>>,
+    /// The same for the model, as the first update found them.
+    before_updates: Vec<Vec<f32>>,
+}
+
+impl Samples<'_> {
+    /// Collective.
+    fn report(&self, fsdp: &Fsdp, report: Report, reward: f64) -> Result<GrpoReport> {
+        let mut gap = 0.0f64;
+        let mut kl_sum = Sum::default();
+        for (number, (rollouts, old)) in self.rollouts.iter().zip(&self.before_updates).enumerate() {
+            for (index, rows) in &rollouts.completions {
+                for (row, &sampled) in rows.clone().zip(&self.completions[*index].log_probabilities) {
+                    gap = gap.max((f64::from(old[row]) - f64::from(sampled)).abs());
+                    if let Some(frozen) = &self.frozen {
+                        kl_sum.add(kl_and_gradient(old[row], frozen[number][row]).0);
+                    }
+                }
+            }
+        }
+        let largest = |all: Vec<f64>| all.into_iter().fold(0.0, f64::max);
+        let logprob_gap = fsdp.world().reduce("the gap in log-probabilities", &gap, largest)?;
+        let kl = match self.frozen {
+            Some(_) => Some(kl_sum.total(fsdp)? / report.tokens().max(1) as f64),
+            None => None,
+        };
+        Ok(GrpoReport { report, reward, logprob_gap, kl })
     }
 }
 
@@ -263,7 +288,9 @@ fn own_rollouts(
     let mut own = Vec::new();
     for run in runs.into_iter().skip(mesh.data_parallel_rank()).step_by(ranks) {
         let mut rollouts = Rollouts::default();
-        run.for_each(|index| rollouts.push(index, &prompts[index / group], &completions[index]));
+        for index in run {
+            rollouts.push(index, &prompts[index / group], &completions[index]);
+        }
         rollouts.pad(if fsdp.device().is_cuda() { GPU_TILE_ROWS } else { 1 }, capacity);
         own.push(rollouts);
     }

@@ -144,9 +144,10 @@ impl Balance {
     pub fn pool(&self, unit: &Unit, cx: Context, real_tokens: usize, weight: f32) -> Result<()> {
         let stream = unit.stream();
         for pool in &self.pools {
-            let [by_layer, pooled, terms, history] =
-                [pool.by_layer, pool.pooled, pool.terms, pool.history].map(|buffer| cx.buffers.whole(buffer));
-            let (by_layer, pooled, terms, history) = (by_layer?, pooled?, terms?, history?);
+            let by_layer = cx.buffers.whole(pool.by_layer)?;
+            let pooled = cx.buffers.whole(pool.pooled)?;
+            let terms = cx.buffers.whole(pool.terms)?;
+            let history = cx.buffers.whole(pool.history)?;
             for axis in [MeshAxis::Tensor, MeshAxis::Context].into_iter().filter(|&axis| cx.mesh().size(axis) > 1) {
                 unit.group(axis)?.start_all_reduce(by_layer)?.wait()?;
             }

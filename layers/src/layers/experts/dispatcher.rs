@@ -125,14 +125,8 @@ impl Dispatcher {
         }
         *self.transit.lock() = Some(transit);
         let Some((OwnTokens { routing, sorted, .. }, y)) = own.zip(y) else { return Ok(()) };
-        ops::unpermute(
-            unit.stream(),
-            buffers.whole(self.rows.returned)?,
-            sorted.rows,
-            Some(routing.scores),
-            y,
-            Write::Set,
-        )
+        let returned = buffers.whole(self.rows.returned)?;
+        ops::unpermute(unit.stream(), returned, sorted.rows, Some(routing.scores), y, Write::Set)
     }
 
     /// Adds to the experts' gradients, and leaves the rest in [`Self::returned`].

@@ -113,11 +113,12 @@ impl Partition {
         if self.side != Some(Side::Outputs) {
             return vec![Slot { size: self.whole.parts[part].1, start }];
         }
-        let slot = |&size: &usize| {
+        let mut slots = Vec::new();
+        for &size in &self.sections[part] {
+            slots.push(Slot { size, start });
             start += size.div_ceil(self.ranks);
-            Slot { size, start: start - size.div_ceil(self.ranks) }
-        };
-        self.sections[part].iter().map(slot).collect()
+        }
+        slots
     }
 
     /// For one part's parameter, with the dimensions of its outputs and its inputs.
