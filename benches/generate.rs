@@ -30,11 +30,10 @@ fn main() -> Result<()> {
         Fsdp::builder(spec).options(options).optimizer(AdamW::new(1e-6)).build(&World::alone(), &Device::cuda(0)?)?;
     let model = LanguageModel::new(blueprint, &fsdp)?;
 
-    let mut sampling = Sampling::new(NEW);
-    sampling.num_return_sequences = if trains { 8 } else { 1 };
+    let sampling = Sampling::new(NEW).num_return_sequences(if trains { 8 } else { 1 });
     let count = samples / sampling.num_return_sequences * PROMPT;
     let tokens = Vec::from_iter((0..count).map(|index| (index * 7919 % config.vocab_size()) as u32));
-    let prompts = Vec::from_iter(tokens.chunks(PROMPT).zip(0..).map(|(tokens, id)| Prompt { tokens, id }));
+    let prompts = Vec::from_iter(tokens.chunks(PROMPT).zip(0..).map(|(tokens, id)| Prompt::new(tokens, id)));
 
     let mut generating = 0.0;
     let mut training = 0.0;

@@ -30,7 +30,7 @@ const ONE_B: Size =
 fn llama(graph: &mut Graph, size: Size) -> (Ids, Loss) {
     let norm = |name| NormConfig::rms(name, size.hidden, 1e-5);
     let rope = RopeConfig::new(500_000.0, size.hidden / size.heads);
-    let attention = AttentionConfig::causal("self_attn", size.hidden, size.heads).kv_heads(size.kv_heads);
+    let attention = AttentionConfig::causal("self_attn", size.hidden, size.heads).num_kv_heads(size.kv_heads);
     let attention = attention.rope(rope).bias(false);
     let mlp = MlpConfig::gated("mlp", size.hidden, size.intermediate, Activation::Silu).bias(false);
 
@@ -49,7 +49,7 @@ fn llama(graph: &mut Graph, size: Size) -> (Ids, Loss) {
     }
     graph.unit("head");
     x = graph.norm(x, &norm("model.norm"));
-    (tokens, graph.lm_head(x, &HeadConfig::new("lm_head", size.vocab).tied_to("model.embed_tokens")))
+    (tokens, graph.lm_head(x, &LmHeadConfig::new("lm_head", size.hidden, size.vocab).tied_to("model.embed_tokens")))
 }
 
 fn stock_config(size: Size) -> Result<Config> {

@@ -3,10 +3,7 @@
 //!
 //! `cargo run --release --example tensor_parallel`
 
-use flatshard::nn::{
-    Activation, Batch, ColumnParallelLinear, EmbeddingConfig, Graph, LinearConfig, Model, ModelOptions, NormConfig,
-    RowParallelLinear, Rows,
-};
+use flatshard::nn::{Activation, Batch, EmbeddingConfig, Graph, LinearConfig, Model, ModelOptions, NormConfig, Rows};
 use flatshard::{AdamW, Device, Error, Fsdp, ModelSpec, Options, Result, World};
 
 const SUMS: usize = 100;
@@ -26,9 +23,9 @@ fn train(world: &World, tensor_parallel: usize) -> Result<Vec<[f64; 2]>> {
     // Each rank of a pair normalises half of the tokens, and has half of each matrix.
     graph.unit("mlp");
     let x = graph.norm(x, &NormConfig::layer("norm", HIDDEN, 1e-5));
-    let x = graph.column_parallel_linear(x, &ColumnParallelLinear::new("up", HIDDEN, 127).init_std(0.2));
+    let x = graph.column_parallel_linear(x, &LinearConfig::new("up", HIDDEN, 127).init_std(0.2));
     let x = graph.activation(x, Activation::Gelu);
-    let x = graph.row_parallel_linear(x, &RowParallelLinear::new("down", 127, HIDDEN).init_std(0.1));
+    let x = graph.row_parallel_linear(x, &LinearConfig::new("down", 127, HIDDEN).init_std(0.1));
     let logits = graph.linear(x, &LinearConfig::new("classes", HIDDEN, 10));
     let loss = graph.cross_entropy(logits);
     let blueprint = graph.finish()?;

@@ -1,7 +1,7 @@
 //! Layers, and models that are composed of them, with no backward pass to write. The stock models use the same.
 //!
 //! Add layers to a [`Graph`], build the engine from the spec that it fills, and join the two in a [`Model`].
-//! `docs/layers.md` is the guide.
+//! A layer's config is named after its method: [`Graph::linear`] takes a [`LinearConfig`]. `docs/layers.md` is the guide.
 //!
 //! ```
 //! use flatshard::nn::{Activation, Batch, Graph, MlpConfig, Model, ModelOptions, Shape};
@@ -28,8 +28,7 @@
 //! ```
 
 pub use flatshard_layers::{
-    Activation, Adapter, AttentionConfig, Batch, Blueprint, Buffer, ColumnParallelLinear, Context, EmbeddingConfig,
-    Experts, Gradients, Graph, HeadConfig, Ids, Layer, LayerBuilder, LinearConfig, Logits, Lora, Loss, MlpConfig,
-    Model, ModelOptions, NormConfig, NormKind, Pooling, QkNorm, RopeConfig, RopeScaling, RoutingReport,
-    RowParallelLinear, Rows, Shape, Value, read_f32,
+    Activation, Adapter, AttentionConfig, Batch, Blueprint, Buffer, Context, EmbeddingConfig, ExpertsConfig, Gradients,
+    Graph, Ids, Layer, LayerBuilder, LinearConfig, LmHeadConfig, Logits, Lora, Loss, MlpConfig, Model, ModelOptions,
+    NormConfig, NormKind, Pooling, RopeConfig, RopeScaling, RoutingReport, Rows, Shape, Value,
 };

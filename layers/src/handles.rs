@@ -17,6 +17,7 @@ pub enum Rows {
 
 /// The shape of a matrix in any micro-batch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub struct Shape {
     /// What it has a row for.
     pub rows: Rows,

@@ -8,7 +8,7 @@ use crate::buffer::Buffer;
 use crate::context::Context;
 
 /// Waits for the stream, and returns a view of any float type as fp32, row by row.
-pub fn read_f32(stream: &Stream, from: View) -> Result<Vec<f32>> {
+pub(crate) fn read_f32(stream: &Stream, from: View) -> Result<Vec<f32>> {
     match from.dtype() {
         DType::BF16 => Ok(stream.read(from)?.into_iter().map(bf16::to_f32).collect()),
         DType::F16 => Ok(stream.read(from)?.into_iter().map(f16::to_f32).collect()),

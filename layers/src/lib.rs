@@ -34,13 +34,12 @@ pub use flatshard_checkpoints::hf::{Adapter, Lora};
 pub use flatshard_kernels::ops::Activation;
 pub use graph::{Blueprint, Graph};
 pub use handles::{Ids, Loss, Rows, Shape, Value};
-pub use host::read_f32;
-pub use layers::attention::{AttentionConfig, QkNorm};
+pub use layers::attention::AttentionConfig;
 pub use layers::custom::{Layer, LayerBuilder};
 pub use layers::embedding::EmbeddingConfig;
-pub use layers::experts::Experts;
-pub use layers::head::{HeadConfig, Logits};
-pub use layers::linear::{ColumnParallelLinear, LinearConfig, RowParallelLinear};
+pub use layers::experts::ExpertsConfig;
+pub use layers::head::{LmHeadConfig, Logits};
+pub use layers::linear::LinearConfig;
 pub use layers::mlp::MlpConfig;
 pub use layers::norm::{NormConfig, NormKind};
 pub use layers::pooling::Pooling;
@@ -48,9 +47,9 @@ pub use layers::rope::{RopeConfig, RopeScaling};
 pub use model::{Gradients, Model, RoutingReport};
 pub use options::ModelOptions;
 
-/// What the stock models generate with.
-pub mod generation {
+/// What the stock models need beyond the public API, mostly to generate.
+pub mod internal {
     pub use crate::batch::mix;
     pub use crate::model::{Decoder, DecoderBlueprint, Decoding, NextToken, TokenRun};
-    pub use crate::options::GenerationRoom;
+    pub use crate::options::{GenerationRoom, ModelOptionsInternals};
 }

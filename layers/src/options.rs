@@ -158,7 +158,7 @@ impl ModelOptions {
     }
 
     /// Gives linear layers adapters, and trains only those. All else is a
-    /// [base weight](flatshard_fsdp::ModelSpec::base_weight), which checkpoints leave out. Experts, routers, embeddings
+    /// [base weight](flatshard_fsdp::ModelSpec::base_weight), which checkpoints leave out. ExpertsConfig, routers, embeddings
     /// and heads take no adapter.
     #[must_use]
     pub fn lora(self, lora: Lora) -> Self {
@@ -180,24 +180,9 @@ impl ModelOptions {
         Self { temperature, ..self }
     }
 
-    /// What [`temperature`](Self::temperature) was given, or 1.
-    pub fn logit_temperature(&self) -> f32 {
-        self.temperature
-    }
-
     /// The most tokens of a sequence.
     pub fn seq_length(&self) -> usize {
         self.seq_length
-    }
-
-    /// Whether it has adapters, and trains nothing else.
-    pub fn has_only_adapters(&self) -> bool {
-        self.lora.as_ref().is_some_and(|lora| lora.modules_to_save.is_empty())
-    }
-
-    /// Whether weights with a smaller vocabulary may load.
-    pub fn allows_new_tokens(&self) -> bool {
-        self.allows_new_tokens
     }
 
     /// The tokens of a full micro-batch.
@@ -274,6 +259,32 @@ impl ModelOptions {
             );
         }
         Ok(())
+    }
+}
+
+/// What the stock models read back.
+pub trait ModelOptionsInternals {
+    /// What [`ModelOptions::temperature`] was given, or 1.
+    fn logit_temperature(&self) -> f32;
+
+    /// Whether it has adapters, and trains nothing else.
+    fn has_only_adapters(&self) -> bool;
+
+    /// Whether weights with a smaller vocabulary may load.
+    fn allows_new_tokens(&self) -> bool;
+}
+
+impl ModelOptionsInternals for ModelOptions {
+    fn logit_temperature(&self) -> f32 {
+        self.temperature
+    }
+
+    fn has_only_adapters(&self) -> bool {
+        self.lora.as_ref().is_some_and(|lora| lora.modules_to_save.is_empty())
+    }
+
+    fn allows_new_tokens(&self) -> bool {
+        self.allows_new_tokens
     }
 }
 

@@ -4,6 +4,7 @@ use std::path::Path;
 
 use flatshard_fsdp::{Fsdp, ParamSpec};
 use flatshard_kernels::{Result, ensure};
+use flatshard_layers::internal::ModelOptionsInternals;
 use flatshard_layers::{self as nn, Graph, Ids, Loss, Rows, Value};
 
 use crate::batch::Batch;

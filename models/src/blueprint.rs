@@ -2,7 +2,7 @@
 
 use flatshard_fsdp::ModelSpec;
 use flatshard_kernels::Result;
-use flatshard_layers::generation::DecoderBlueprint;
+use flatshard_layers::internal::DecoderBlueprint;
 use flatshard_layers::{self as nn, Graph, Loss, ModelOptions};
 
 use crate::backbone::Backbone;

@@ -1,7 +1,7 @@
 //! A model's `config.json`, reduced to what decides its math.
 
 use flatshard_kernels::{Error, Result, ensure};
-use flatshard_layers::{AttentionConfig, Experts, LinearConfig, RopeScaling};
+use flatshard_layers::{AttentionConfig, ExpertsConfig, LinearConfig, RopeScaling};
 use serde_json::Value;
 
 use crate::decoder::{BlockConfig, DecoderConfig, FeedForward};
@@ -74,12 +74,12 @@ impl Config {
     #[must_use]
     pub fn router_z_loss(mut self, coefficient: f32) -> Self {
         for experts in self.all_experts() {
-            experts.z_loss = coefficient;
+            experts.router_z_loss = coefficient;
         }
         self
     }
 
-    fn all_experts(&mut self) -> impl Iterator<Item = &mut Experts> {
+    fn all_experts(&mut self) -> impl Iterator<Item = &mut ExpertsConfig> {
         self.model.decoder.blocks.iter_mut().filter_map(|block| match &mut block.feed_forward {
             FeedForward::Experts(experts) => Some(experts),
             FeedForward::Mlp(_) => None,
@@ -87,7 +87,7 @@ impl Config {
     }
 
     /// The mixture of its blocks, if they have one.
-    pub fn experts(&self) -> Option<&Experts> {
+    pub fn experts(&self) -> Option<&ExpertsConfig> {
         self.decoder().blocks.iter().find_map(|block| match &block.feed_forward {
             FeedForward::Experts(experts) => Some(experts),
             FeedForward::Mlp(_) => None,
@@ -135,7 +135,7 @@ impl Config {
 
     /// The query heads of a block. A tensor-parallel size must divide them.
     pub fn heads(&self) -> usize {
-        self.decoder().blocks[0].attention.heads
+        self.decoder().blocks[0].attention.num_heads
     }
 
     /// How many transformer blocks there are.
@@ -148,7 +148,7 @@ impl Config {
         let ropes = self.decoder().blocks.iter().filter_map(|block| block.attention.rope.as_ref());
         let extended = ropes.map(|rope| match rope.scaling {
             // Model cards have users add YaRN and leave `max_position_embeddings` as it is.
-            RopeScaling::Yarn { factor, original_length, .. } => (factor * original_length) as usize,
+            RopeScaling::Yarn { factor, original_length, .. } => (factor * original_length as f64) as usize,
             _ => 0,
         });
         extended.fold(self.model.max_positions, usize::max)
@@ -188,7 +188,7 @@ fn family_of(config: Fields) -> Result<&'static Family> {
 }
 
 fn check_heads(attention: &AttentionConfig) -> Result<()> {
-    let &AttentionConfig { heads, kv_heads, head_dim, .. } = attention;
+    let &AttentionConfig { num_heads: heads, num_kv_heads: kv_heads, head_dim, .. } = attention;
     ensure!(
         heads.is_multiple_of(kv_heads),
         "num_attention_heads ({heads}) must be a multiple of num_key_value_heads ({kv_heads})"
@@ -199,11 +199,12 @@ fn check_heads(attention: &AttentionConfig) -> Result<()> {
 
 fn multiply_adds_per_token(block: &BlockConfig, seq_length: usize) -> f64 {
     let BlockConfig { attention, feed_forward, .. } = block;
-    let of_linear = |linear: &LinearConfig| linear.inputs as f64 * linear.outputs() as f64;
+    let of_linear = |linear: &LinearConfig| linear.in_features as f64 * linear.out_features() as f64;
     let of_feed_forward = match feed_forward {
         FeedForward::Mlp(mlp) => of_linear(&mlp.up) + of_linear(&mlp.down),
-        FeedForward::Experts(Experts { hidden, intermediate, num_experts, top_k, .. }) => {
-            *hidden as f64 * (num_experts + 3 * top_k * intermediate) as f64
+        FeedForward::Experts(experts) => {
+            let outputs = experts.num_experts + 3 * experts.top_k * experts.intermediate_size;
+            experts.hidden_size as f64 * outputs as f64
         }
     };
     let weights = of_linear(&attention.qkv) + of_linear(&attention.out) + of_feed_forward;

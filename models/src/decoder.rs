@@ -1,6 +1,6 @@
 //! The description of a decoder-only transformer, into which each family reads its config.
 
-use flatshard_layers::{AttentionConfig, EmbeddingConfig, Experts, HeadConfig, MlpConfig, NormConfig};
+use flatshard_layers::{AttentionConfig, EmbeddingConfig, ExpertsConfig, LmHeadConfig, MlpConfig, NormConfig};
 
 /// All that decides a model's math and the names of its tensors.
 #[derive(Clone, Debug, PartialEq)]
@@ -14,7 +14,7 @@ pub(crate) struct DecoderConfig {
     /// At least one.
     pub blocks: Vec<BlockConfig>,
     pub final_norm: NormConfig,
-    pub head: HeadConfig,
+    pub head: LmHeadConfig,
 }
 
 /// Attention and then a feed-forward network, each within a residual connection.
@@ -31,7 +31,7 @@ pub(crate) struct BlockConfig {
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum FeedForward {
     Mlp(MlpConfig),
-    Experts(Experts),
+    Experts(ExpertsConfig),
 }
 
 /// The norms around a sublayer.

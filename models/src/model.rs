@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use flatshard_collectives::World;
 use flatshard_fsdp::{Fsdp, MicroBatch};
 use flatshard_kernels::{Result, ensure};
-use flatshard_layers::generation::Decoder;
+use flatshard_layers::internal::Decoder;
 use flatshard_layers::{self as nn, Gradients, Loss, ModelOptions, RoutingReport};
 
 use crate::backbone::Backbone;

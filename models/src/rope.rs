@@ -132,7 +132,7 @@ impl<'a> RopeReader<'a> {
             factor: table.positive("factor")?,
             low_freq_factor: low,
             high_freq_factor: high,
-            original_length: self.original_length(table)? as f64,
+            original_length: self.original_length(table)?,
         })
     }
 
@@ -152,7 +152,7 @@ impl<'a> RopeReader<'a> {
             beta_slow: nonzero("beta_slow")?.unwrap_or(1.0),
             truncate: table.optional_switch("truncate")?.unwrap_or(true),
             attention_factor: table.optional_positive("attention_factor")?.unwrap_or(implied_attention_factor),
-            original_length: self.original_length(table)? as f64,
+            original_length: self.original_length(table)?,
         })
     }
 

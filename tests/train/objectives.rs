@@ -54,7 +54,7 @@ fn check_greedy(device: &Device) -> Result<()> {
         let mut sampling = Sampling::new(24);
         sampling.temperature = 0.0;
         sampling.repetition_penalty = 1.5;
-        let prompts = Vec::from_iter(want.iter().map(|[tokens, _]| Prompt { tokens, id: 0 }));
+        let prompts = Vec::from_iter(want.iter().map(|[tokens, _]| Prompt::new(tokens, 0)));
         let got = model.generate(&mut fsdp, &prompts, &sampling)?;
         assert_eq!(got.len(), 4);
         for (got, [_, want]) in got.iter().zip(&want) {
@@ -87,11 +87,10 @@ fn grpo_matches_pytorch_on_fixed_samples() -> Result<()> {
         for step in samples.chunks(8) {
             let bytes = |sample: &Value| Vec::from_iter(sample["prompt"].as_str().unwrap().bytes().map(u32::from));
             let prompts = Vec::from_iter(step.iter().step_by(4).map(bytes));
-            let prompts = Vec::from_iter(prompts.iter().map(|tokens| Prompt { tokens, id: 0 }));
-            let completions = Vec::from_iter(step.iter().map(|sample| Completion {
-                tokens: ids(&sample["tokens"]),
-                log_probabilities: serde_json::from_value(sample["log_probabilities"].clone()).unwrap(),
-                has_stopped: false,
+            let prompts = Vec::from_iter(prompts.iter().map(|tokens| Prompt::new(tokens, 0)));
+            let completions = Vec::from_iter(step.iter().map(|sample| {
+                let log_probabilities = serde_json::from_value(sample["log_probabilities"].clone()).unwrap();
+                Completion::new(ids(&sample["tokens"]), log_probabilities)
             }));
             let rewards = Vec::from_iter(step.iter().map(|sample| sample["reward"].as_f64().unwrap()));
             let reference = Some(Reference::Frozen(&mut frozen, &reference));

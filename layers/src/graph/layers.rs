@@ -16,8 +16,8 @@ use crate::layers::custom::{Custom, Layer, LayerBuilder};
 use crate::layers::dropout::Dropout;
 use crate::layers::elementwise::{Columns, Concat, Multiply, Scale, Softmax};
 use crate::layers::embedding::{Embedding, EmbeddingConfig};
-use crate::layers::experts::{Experts, Mixture};
-use crate::layers::linear::{ColumnParallelLinear, Linear, LinearConfig, Partition, RowParallelLinear};
+use crate::layers::experts::{ExpertsConfig, Mixture};
+use crate::layers::linear::{Linear, LinearConfig, Partition};
 use crate::layers::mlp::MlpConfig;
 use crate::layers::norm::{Norm, NormConfig};
 use crate::layers::pooling::{Pool, Pooling};
@@ -29,29 +29,34 @@ impl Graph<'_> {
     ///
     /// Under tensor parallelism every rank has all of `W`, and multiplies its own tokens.
     pub fn linear(&mut self, x: Value, config: &LinearConfig) -> Value {
-        self.add_layer(&[x], x.shape.with_cols(config.outputs()), |graph| {
+        self.add_layer(&[x], x.shape.with_cols(config.out_features()), |graph| {
             let partition = Partition::whole(&on_its_own(config), x.shape.cols)?;
             Ok(Op::other(Linear::declare(&mut graph.builder, &partition)))
         })
     }
 
-    /// The same with each tensor-parallel rank computing some of the columns. Only activations, dropout, sums and
-    /// products may come between it and a [`row_parallel_linear`](Self::row_parallel_linear).
-    pub fn column_parallel_linear(&mut self, x: Value, layer: &ColumnParallelLinear) -> Value {
-        let config = on_its_own(&layer.0);
-        self.add_any_layer(&[x], x.shape.with_cols(config.outputs()), true, |graph| {
+    /// Megatron's `ColumnParallelLinear`: each tensor-parallel rank computes some of the columns. The config has the widths
+    /// of the whole layer, which need not divide by the ranks.
+    ///
+    /// Only activations, dropout, sums and products may come between it and a
+    /// [`row_parallel_linear`](Self::row_parallel_linear).
+    pub fn column_parallel_linear(&mut self, x: Value, config: &LinearConfig) -> Value {
+        let config = on_its_own(config);
+        self.add_any_layer(&[x], x.shape.with_cols(config.out_features()), true, |graph| {
             check_not_split(&[x])?;
-            let partition = Partition::by_outputs(&graph.builder, &config, x.shape.cols, &[config.outputs()])?;
+            check_not_merged(&config)?;
+            let partition = Partition::by_outputs(&graph.builder, &config, x.shape.cols, &[config.out_features()])?;
             Ok(Op::other(Linear::declare(&mut graph.builder, &partition)))
         })
     }
 
-    /// The same for an `x` whose columns are cut so. The ranks' products are summed.
-    pub fn row_parallel_linear(&mut self, x: Value, layer: &RowParallelLinear) -> Value {
-        let config = on_its_own(&layer.0);
-        self.add_any_layer(&[x], x.shape.with_cols(config.outputs()), false, |graph| {
-            let remedy = "put a `ColumnParallelLinear` before it, or use `Graph::linear`";
+    /// Megatron's `RowParallelLinear`, for an `x` whose columns are cut across the ranks. Their products are summed.
+    pub fn row_parallel_linear(&mut self, x: Value, config: &LinearConfig) -> Value {
+        let config = on_its_own(config);
+        self.add_any_layer(&[x], x.shape.with_cols(config.out_features()), false, |graph| {
+            let remedy = "put a `Graph::column_parallel_linear` before it, or use `Graph::linear`";
             ensure!(x.is_split, "{} is row-parallel, and its input is not cut across ranks; {remedy}", config.name());
+            check_not_merged(&config)?;
             let partition = Partition::by_inputs(&graph.builder, &config, x.shape.cols)?;
             Ok(Op::other(Linear::declare(&mut graph.builder, &partition)))
         })
@@ -82,7 +87,7 @@ impl Graph<'_> {
     /// Self-attention within each sample, with its projections.
     pub fn attention(&mut self, x: Value, config: &AttentionConfig) -> Value {
         self.looks_ahead |= !config.is_causal;
-        self.add_layer(&[x], x.shape.with_cols(config.out.outputs()), |graph| {
+        self.add_layer(&[x], x.shape.with_cols(config.out.out_features()), |graph| {
             check_has_tokens("attention", x)?;
             let attention = Attention::declare(&mut graph.builder, &mut graph.ropes, config, x.shape.cols)?;
             Ok(Op::Sublayer(Box::new(attention)))
@@ -91,13 +96,13 @@ impl Graph<'_> {
 
     /// A feed-forward network.
     pub fn mlp(&mut self, x: Value, config: &MlpConfig) -> Value {
-        self.add_layer(&[x], x.shape.with_cols(config.down.outputs()), |graph| {
+        self.add_layer(&[x], x.shape.with_cols(config.down.out_features()), |graph| {
             declare_mlp(&mut graph.builder, config, x.shape.cols).map(Op::Sublayer)
         })
     }
 
     /// A mixture of experts. Padding goes to no expert, and gives zeros.
-    pub fn experts(&mut self, x: Value, config: &Experts) -> Value {
+    pub fn experts(&mut self, x: Value, config: &ExpertsConfig) -> Value {
         self.add_layer(&[x], x.shape, |graph| {
             check_has_tokens("a mixture of experts", x)?;
             let mixture = Mixture::declare(&mut graph.builder, &mut graph.pools, config, x.shape.cols)?;
@@ -197,8 +202,15 @@ impl Graph<'_> {
 /// A linear layer outside attention or an MLP is not padded for the sake of FP8.
 fn on_its_own(config: &LinearConfig) -> LinearConfig {
     let mut config = config.clone();
-    config.allows_fp8 &= [config.inputs, config.outputs()].iter().all(|width| width.is_multiple_of(FP8_MULTIPLE));
+    config.allow_fp8 &=
+        [config.in_features, config.out_features()].iter().all(|width| width.is_multiple_of(FP8_MULTIPLE));
     config
+}
+
+fn check_not_merged(config: &LinearConfig) -> Result<()> {
+    let name = config.name();
+    ensure!(config.parts.len() == 1, "{name} is merged, so it cannot be cut across ranks; add each part as a layer");
+    Ok(())
 }
 
 fn check_has_tokens(layer: &str, x: Value) -> Result<()> {

@@ -7,7 +7,7 @@ use super::{Graph, check_not_split};
 use crate::batch::InputKind;
 use crate::builder::{Builder, F32, U32};
 use crate::handles::{Loss, Value};
-use crate::layers::head::{Head, HeadConfig};
+use crate::layers::head::{Head, LmHeadConfig};
 use crate::layers::loss::{LossKind, LossLayer};
 
 impl Graph<'_> {
@@ -18,7 +18,7 @@ impl Graph<'_> {
     }
 
     /// A language model's head with its cross-entropy loss. It keeps only a chunk of the logits at a time.
-    pub fn lm_head(&mut self, hidden: Value, config: &HeadConfig) -> Loss {
+    pub fn lm_head(&mut self, hidden: Value, config: &LmHeadConfig) -> Loss {
         let labels = self.add_labels(hidden, config.vocab_size);
         self.add_loss(hidden, labels, |builder| {
             Ok(LossKind::Head(Box::new(Head::declare(builder, config, hidden.shape.cols)?)))
@@ -26,7 +26,7 @@ impl Graph<'_> {
     }
 
     /// Each row's mean squared difference from its values in [`Batch::targets`](crate::Batch::targets).
-    pub fn mse(&mut self, predictions: Value) -> Loss {
+    pub fn mse_loss(&mut self, predictions: Value) -> Loss {
         let targets = self.add_input("targets", InputKind::Targets, F32, predictions.shape);
         self.add_loss(predictions, targets, |_| Ok(LossKind::SquaredError))
     }

@@ -210,8 +210,8 @@ impl<'a> Graph<'a> {
 fn check_not_split(values: &[Value]) -> Result<()> {
     ensure!(
         values.iter().all(|value| !value.is_split),
-        "the output of a `ColumnParallelLinear` is cut across ranks, so only an activation, dropout, `scale`, or a sum or \
-         product with another such output can follow it; give it to a `RowParallelLinear` first"
+        "the output of `column_parallel_linear` is cut across ranks, so only an activation, dropout, `scale`, or a sum or \
+         product with another such output can follow it; give it to `row_parallel_linear` first"
     );
     Ok(())
 }

@@ -40,6 +40,18 @@ impl EmbeddingConfig {
     pub fn init_std(self, init_std: f32) -> Self {
         Self { init_std, ..self }
     }
+
+    /// Sets the row that gets no gradient from being looked up.
+    #[must_use]
+    pub fn padding_idx(self, padding_idx: u32) -> Self {
+        Self { padding_idx: Some(padding_idx), ..self }
+    }
+
+    /// Sets what the result is multiplied by.
+    #[must_use]
+    pub fn scale(self, scale: f32) -> Self {
+        Self { scale: Some(scale), ..self }
+    }
 }
 
 /// Under tensor parallelism each rank has some of a vocabulary's rows. It looks up those that it has, and the sum over

@@ -29,24 +29,31 @@ pub struct MlpConfig {
 
 impl MlpConfig {
     /// `fc2(activation(fc1(x)))`, with those names after `name`, and with biases.
-    pub fn new(name: &str, hidden: usize, intermediate: usize, activation: Activation) -> Self {
+    pub fn new(name: impl Into<String>, hidden_size: usize, intermediate_size: usize, activation: Activation) -> Self {
+        let name = name.into();
         Self {
-            up: LinearConfig::new(format!("{name}.fc1"), hidden, intermediate),
+            up: LinearConfig::new(format!("{name}.fc1"), hidden_size, intermediate_size),
             activation,
             is_gated: false,
-            down: LinearConfig::new(format!("{name}.fc2"), intermediate, hidden),
+            down: LinearConfig::new(format!("{name}.fc2"), intermediate_size, hidden_size),
         }
     }
 
     /// `down_proj(activation(gate_proj(x)) * up_proj(x))`, with those names after `name`, and with biases. With
     /// [`Activation::Silu`] that is SwiGLU.
-    pub fn gated(name: &str, hidden: usize, intermediate: usize, activation: Activation) -> Self {
-        let parts = ["gate_proj", "up_proj"].map(|part| (format!("{name}.{part}"), intermediate));
+    pub fn gated(
+        name: impl Into<String>,
+        hidden_size: usize,
+        intermediate_size: usize,
+        activation: Activation,
+    ) -> Self {
+        let name = name.into();
+        let parts = ["gate_proj", "up_proj"].map(|part| (format!("{name}.{part}"), intermediate_size));
         Self {
-            up: LinearConfig::merged(hidden, parts),
+            up: LinearConfig::merged(hidden_size, parts),
             activation,
             is_gated: true,
-            down: LinearConfig::new(format!("{name}.down_proj"), intermediate, hidden),
+            down: LinearConfig::new(format!("{name}.down_proj"), intermediate_size, hidden_size),
         }
     }
 
@@ -88,7 +95,7 @@ pub(crate) struct Mlp {
 impl Mlp {
     /// Declares its parameters, for an `x` of `cols` columns.
     pub fn declare(builder: &mut Builder, config: &MlpConfig, cols: usize) -> Result<Self> {
-        let up_width = config.up.outputs();
+        let up_width = config.up.out_features();
         let parts = if config.is_gated { 2 } else { 1 };
         ensure!(
             up_width.is_multiple_of(parts),
@@ -99,7 +106,7 @@ impl Mlp {
         let down_partition = Partition::by_inputs(builder, &config.down, up_width / parts)?;
         let config = &MlpConfig { up: up_partition.local.clone(), down: down_partition.local.clone(), ..*config };
         builder.scope = Scope::Gathered;
-        let mut intermediate = config.down.inputs;
+        let mut intermediate = config.down.in_features;
         let mut up = Widths::of(builder, &config.up);
         let mut down = Widths::of(builder, &config.down);
         if config.can_pad_intermediate(intermediate) {

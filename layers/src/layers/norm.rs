@@ -43,6 +43,11 @@ impl NormConfig {
         Self { name: name.into(), kind: NormKind::Rms, width, eps }
     }
 
+    /// Gemma's RMSNorm, whose factor is `1 + weight`.
+    pub fn zero_centered_rms(name: impl Into<String>, width: usize, eps: f32) -> Self {
+        Self { kind: NormKind::ZeroCenteredRms, ..Self::rms(name, width, eps) }
+    }
+
     /// PyTorch's `nn.LayerNorm`.
     pub fn layer(name: impl Into<String>, width: usize, eps: f32) -> Self {
         Self { kind: NormKind::Layer, ..Self::rms(name, width, eps) }

@@ -46,12 +46,12 @@ pub(crate) struct Widths {
 impl Widths {
     /// For a caller that knows nothing of padding, so the parts stay side by side.
     pub fn of(builder: &Builder, config: &LinearConfig) -> Self {
-        let outputs = config.outputs();
+        let outputs = config.out_features();
         let mut parts = Vec::from_iter(config.parts.iter().map(|&(_, outputs)| outputs));
         if let Some(last) = parts.last_mut() {
             *last += padded(builder, config, outputs) - outputs;
         }
-        Self { inputs: padded(builder, config, config.inputs), parts, x: config.inputs, y: outputs }
+        Self { inputs: padded(builder, config, config.in_features), parts, x: config.in_features, y: outputs }
     }
 
     pub fn outputs(&self) -> usize {
@@ -61,7 +61,7 @@ impl Widths {
 
 /// The size that one side of this layer is best multiplied with.
 pub(super) fn padded(builder: &Builder, config: &LinearConfig, side: usize) -> usize {
-    padded_side(builder, side, config.inputs.min(config.outputs()), config.uses_fp8(builder))
+    padded_side(builder, side, config.in_features.min(config.out_features()), config.uses_fp8(builder))
 }
 
 /// The same for any matrix, the shorter side of which is `shortest`.

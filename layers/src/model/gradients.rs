@@ -105,7 +105,7 @@ impl<'a> Gradients<'a> {
         self
     }
 
-    /// The balance loss of the [`Experts`](crate::Experts), times their coefficient and `weight`: usually what this
+    /// The balance loss of the [experts](crate::Graph::experts), times their coefficient and `weight`: usually what this
     /// micro-batch adds to the count that `finish` is given. It acts in those layers that another gradient reaches.
     pub fn balance_loss(self, weight: f32) -> Self {
         Self { balance_weight: weight, ..self }

@@ -6,7 +6,7 @@ use flatshard_collectives::World;
 use flatshard_fsdp::{BackwardUnit, Fsdp, ModelSpec, Options, Precision, Sgd, Unit};
 use flatshard_kernels::{Device, Result, View, ops};
 use flatshard_layers::{
-    AttentionConfig, Batch, Context, EmbeddingConfig, Gradients, Graph, HeadConfig, Ids, Layer, LinearConfig, Loss,
+    AttentionConfig, Batch, Context, EmbeddingConfig, Gradients, Graph, Ids, Layer, LinearConfig, LmHeadConfig, Loss,
     Model, ModelOptions, Pooling, RopeConfig, Rows, Shape, Value,
 };
 
@@ -44,7 +44,7 @@ impl Encoder {
         let pooled = graph.concat(ends, mean);
         let pooled = graph.dropout(pooled, 0.2);
         graph.output(pooled);
-        let of_samples = graph.mse(pooled);
+        let of_samples = graph.mse_loss(pooled);
         let blueprint = graph.finish()?;
         let fsdp = Fsdp::builder(spec).optimizer(Sgd::new(0.0)).build(&World::alone(), device)?;
         Ok(Self { model: Model::new(blueprint, &fsdp)?, fsdp, tokens, of_tokens, of_samples, pooled })
@@ -147,7 +147,7 @@ fn nothing_in_the_padding_reaches_a_loss_or_a_gradient(device: &Device) -> Resul
     let y = graph.linear(x, &LinearConfig::new("fc", 2, 2));
     let y = graph.layer([y], y.shape(), |_| Ok(Reporter(told.clone())));
     graph.output(y);
-    let head = graph.lm_head(y, &HeadConfig::new("head", VOCAB));
+    let head = graph.lm_head(y, &LmHeadConfig::new("head", 2, VOCAB));
     let pooled = graph.pool(y, Pooling::Mean);
     let scores = graph.linear(pooled, &LinearConfig::new("score", 2, 2));
     let of_samples = graph.cross_entropy(scores);

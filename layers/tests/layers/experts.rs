@@ -4,7 +4,7 @@ use flatshard_collectives::World;
 use flatshard_fsdp::{Fsdp, ModelSpec, Options, Precision, Sgd, Transport};
 use flatshard_kernels::{Device, Result};
 use flatshard_layers::{
-    Batch, Experts, Gradients, Graph, LinearConfig, Model, ModelOptions, NormConfig, RoutingReport, Shape,
+    Batch, ExpertsConfig, Gradients, Graph, LinearConfig, Model, ModelOptions, NormConfig, RoutingReport, Shape,
 };
 
 use crate::support::{Bench, gap, on_both_devices, options, random};
@@ -16,7 +16,7 @@ const TOKENS: usize = 41;
 fn gradients_match_finite_differences() -> Result<()> {
     // With all experts picked, no small step changes a pick.
     for renormalizes in [true, false] {
-        let config = Experts::new("mlp", 6, 5, 3, 3).renormalize(renormalizes);
+        let config = ExpertsConfig::new("mlp", 6, 5, 3, 3).norm_topk_prob(renormalizes);
         let device = Device::cpu_with_threads(1);
         let mut bench =
             Bench::new(&device, &options(), Options::new(), 6, |graph, start| graph.experts(start.x, &config))?;
@@ -76,18 +76,17 @@ impl Job {
         let mut graph = Graph::new(&mut spec, &options.recompute(self.recompute).fp8(self.fp8));
         graph.unit("start");
         let input = graph.input("features", Shape::tokens(5));
-        let mut start = LinearConfig::new("start", 5, HIDDEN).init_std(0.5);
-        start.allows_fp8 = false;
+        let start = LinearConfig::new("start", 5, HIDDEN).init_std(0.5).allow_fp8(false);
         let mut x = graph.linear(input, &start);
         for name in ["first", "second"] {
             graph.unit(name);
             graph.prefix(name);
             let normed = graph.norm(x, &NormConfig::rms("norm", HIDDEN, 1e-5));
-            let config = Experts::new("mlp", HIDDEN, 16, 8, self.top_k).renormalize(false).balance_loss(0.5);
+            let config = ExpertsConfig::new("mlp", HIDDEN, 16, 8, self.top_k).norm_topk_prob(false).balance_loss(0.5);
             let branch = graph.experts(normed, &config.init_std(0.3));
             x = graph.add(x, branch);
         }
-        let loss = graph.mse(x);
+        let loss = graph.mse_loss(x);
         let blueprint = graph.finish()?;
         let engine = self.engine.clone().expert_groups(self.expert).tensor_parallel(self.tensor).clip_grad(0.0);
         let mut fsdp = Fsdp::builder(spec).options(engine).optimizer(Sgd::new(0.0)).build(world, device)?;
@@ -203,15 +202,15 @@ on_both_devices!(
 
 #[test]
 fn mistakes_name_their_remedy() {
-    let error_of = |config: Experts, model: ModelOptions| {
+    let error_of = |config: ExpertsConfig, model: ModelOptions| {
         let bench =
             Bench::new(&Device::cpu(), &model, Options::new(), 6, |graph, start| graph.experts(start.x, &config));
         bench.err().unwrap().to_string()
     };
-    let config = || Experts::new("mlp", 6, 5, 6, 2);
+    let config = || ExpertsConfig::new("mlp", 6, 5, 6, 2);
     assert!(error_of(config(), options().expert_parallel(4)).contains("the sizes that work are 1, 2, 3, 6"));
     assert!(error_of(config(), options().expert_parallel(0)).contains("the sizes that work"));
     assert!(error_of(config(), options().expert_parallel(2)).contains("Options::expert_groups"));
-    assert!(error_of(Experts::new("mlp", 6, 5, 2, 3), options()).contains("to 3 of 2 experts"));
+    assert!(error_of(ExpertsConfig::new("mlp", 6, 5, 2, 3), options()).contains("to 3 of 2 experts"));
     assert!(error_of(config().balance_loss(f32::NAN), options()).contains("coefficient"));
 }

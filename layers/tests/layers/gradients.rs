@@ -3,8 +3,8 @@
 use flatshard_fsdp::{BackwardUnit, Init, Options, ParamId, Unit};
 use flatshard_kernels::{Device, Result, View, Write, ops};
 use flatshard_layers::{
-    Activation, AttentionConfig, Context, EmbeddingConfig, Graph, HeadConfig, Layer, LinearConfig, MlpConfig,
-    NormConfig, NormKind, Pooling, QkNorm, RopeConfig, RopeScaling,
+    Activation, AttentionConfig, Context, EmbeddingConfig, Graph, Layer, LinearConfig, LmHeadConfig, MlpConfig,
+    NormConfig, NormKind, Pooling, RopeConfig, RopeScaling,
 };
 
 use crate::support::{Bench, Ends, Start, VOCAB, bilinear, on_both_devices, options};
@@ -21,8 +21,7 @@ fn check<E: Into<Ends>>(device: &Device, layers: impl FnOnce(&mut Graph, Start) 
 }
 
 fn linear_layers_merged_and_transposed(device: &Device) -> Result<()> {
-    let mut transposed = LinearConfig::new("a", HIDDEN, 7).bias(false);
-    transposed.is_transposed = true;
+    let transposed = LinearConfig::new("a", HIDDEN, 7).bias(false).transposed(true);
     for config in [LinearConfig::merged(HIDDEN, [("a", 3), ("b", 4)]), transposed] {
         check(device, |graph, start| graph.linear(start.x, &config))?;
     }
@@ -41,8 +40,7 @@ fn norms_of_every_kind(device: &Device) -> Result<()> {
 }
 
 fn embeddings_of_tokens_and_positions(device: &Device) -> Result<()> {
-    let mut table = EmbeddingConfig::new("tokens", VOCAB, HIDDEN);
-    table.scale = Some(2.5);
+    let table = EmbeddingConfig::new("tokens", VOCAB, HIDDEN).scale(2.5);
     check(device, |graph, start| {
         let positions = graph.positions();
         let of_positions = graph.embedding(positions, &EmbeddingConfig::new("positions", 6, HIDDEN));
@@ -53,13 +51,14 @@ fn embeddings_of_tokens_and_positions(device: &Device) -> Result<()> {
 }
 
 fn attention_of_every_kind(device: &Device) -> Result<()> {
-    let causal = AttentionConfig::causal("attn", HIDDEN, 4).kv_heads(2).head_dim(6).bias(false);
+    let causal = AttentionConfig::causal("attn", HIDDEN, 4).num_kv_heads(2).head_dim(6).bias(false);
     let changed = |change: &dyn Fn(&mut AttentionConfig)| {
         let mut config = causal.clone().rope(RopeConfig::new(10.0, 6));
         change(&mut config);
         config
     };
-    let qk_norm = |q, k| Some(QkNorm { q: NormConfig::rms("q_norm", q, 1e-3), k: NormConfig::rms("k_norm", k, 1e-3) });
+    let with_norms =
+        |q, k| causal.clone().qk_norm(NormConfig::rms("q_norm", q, 1e-3), NormConfig::rms("k_norm", k, 1e-3));
     let scaling = RopeScaling::LongRope {
         short_factor: vec![1.0, 1.5],
         long_factor: vec![2.0, 4.0],
@@ -70,9 +69,9 @@ fn attention_of_every_kind(device: &Device) -> Result<()> {
         causal.clone(),
         causal.clone().dropout(0.3),
         causal.clone().rope(RopeConfig::new(10.0, 4).scaling(scaling)),
-        changed(&|config| (config.window, config.softmax_scale) = (Some(2), Some(0.7))),
-        changed(&|config| config.qk_norm = qk_norm(6, 6)),
-        changed(&|config| (config.qk_norm, config.rope) = (qk_norm(24, 12), None)),
+        causal.clone().rope(RopeConfig::new(10.0, 6)).window(2).softmax_scale(0.7),
+        with_norms(6, 6).rope(RopeConfig::new(10.0, 6)),
+        with_norms(24, 12),
         changed(&|config| config.is_causal = false),
         changed(&|config| (config.is_causal, config.window, config.dropout) = (false, Some(2), 0.3)),
     ] {
@@ -83,7 +82,7 @@ fn attention_of_every_kind(device: &Device) -> Result<()> {
 
 fn mlps_with_every_activation(device: &Device) -> Result<()> {
     for activation in SMOOTH {
-        for config in [MlpConfig::new, MlpConfig::gated].map(|make| make("mlp", HIDDEN, 9, activation)) {
+        for config in [MlpConfig::new("mlp", HIDDEN, 9, activation), MlpConfig::gated("mlp", HIDDEN, 9, activation)] {
             check(device, |graph, start| graph.mlp(start.x, &config))?;
             check(device, |graph, start| graph.mlp(start.x, &config.bias(false)))?;
         }
@@ -165,10 +164,10 @@ fn losses_of_tokens_and_of_samples(device: &Device) -> Result<()> {
                 x = graph.pool(x, Pooling::Mean);
             }
             graph.unit("heads");
-            let own = graph.lm_head(x, &HeadConfig::new("head", VOCAB));
-            let tied = graph.lm_head(x, &HeadConfig::new("head", VOCAB).tied_to("table"));
+            let own = graph.lm_head(x, &LmHeadConfig::new("head", HIDDEN, VOCAB));
+            let tied = graph.lm_head(x, &LmHeadConfig::new("head", HIDDEN, VOCAB).tied_to("table"));
             graph.scale_loss(tied, 0.3);
-            let losses = [(own, true), (tied, true), (graph.cross_entropy(x), true), (graph.mse(x), false)];
+            let losses = [(own, true), (tied, true), (graph.cross_entropy(x), true), (graph.mse_loss(x), false)];
             Ends { outputs: Vec::new(), losses: losses.map(|(loss, has_labels)| (loss, x.shape(), has_labels)).into() }
         })?;
     }

@@ -221,7 +221,7 @@ fn any_graph_trains_alike_on_any_mesh_and_through_a_resume() -> Result<()> {
                 let rng = fastrand::Rng::with_seed(seed);
                 let mut draw = Draw { graph: &mut graph, rng, is_plain: false, has_dropout: true, names: 0 };
                 let last = *draw.layers(Start { x, tokens }).outputs.last().unwrap();
-                let loss = graph.mse(last);
+                let loss = graph.mse_loss(last);
                 let blueprint = graph.finish()?;
                 let mut fsdp = trial.build(Fsdp::builder(spec).optimizer(AdamW::new(0.01)))?;
                 let model = Model::new(blueprint, &fsdp)?;

@@ -9,11 +9,11 @@ use crate::support::{Bench, gap, on_both_devices, options};
 
 /// With merged, fused, transposed and odd layers.
 fn layers(graph: &mut Graph, x: Value) -> Value {
-    let attended = graph.attention(x, &AttentionConfig::causal("attention", HIDDEN, 6).kv_heads(2));
+    let attended = graph.attention(x, &AttentionConfig::causal("attention", HIDDEN, 6).num_kv_heads(2));
     let gated = graph.mlp(x, &MlpConfig::gated("mlp", HIDDEN, 22, Activation::Silu).bias(false));
     let mut fused = MlpConfig::gated("fused", HIDDEN, 10, Activation::Gelu);
     fused.up = LinearConfig::new("fused.gate_up_proj", HIDDEN, 20);
-    fused.down.is_transposed = true;
+    fused.down.transposed = true;
     let fused = graph.mlp(x, &fused);
     let sum = graph.add(attended, gated);
     let sum = graph.add(sum, fused);
@@ -54,7 +54,7 @@ fn offload_changes_no_bit_with_or_without_adapters(device: &Device) -> Result<()
     let blocks = |graph: &mut Graph, start: crate::support::Start| {
         let block = |x, index: usize| {
             graph.unit(&format!("block {index}"));
-            let branch = graph.mlp(x, &MlpConfig::gated(&format!("mlp{index}"), HIDDEN, 22, Activation::Silu));
+            let branch = graph.mlp(x, &MlpConfig::gated(format!("mlp{index}"), HIDDEN, 22, Activation::Silu));
             graph.add(x, branch)
         };
         (0..5).fold(start.x, block).into()

@@ -4,7 +4,7 @@ use flatshard_collectives::World;
 use flatshard_fsdp::{Fsdp, MicroBatch, ModelSpec, Options, Precision, Sgd};
 use flatshard_kernels::{Device, Result};
 use flatshard_layers::{
-    Activation, AttentionConfig, Batch, EmbeddingConfig, Gradients, Graph, HeadConfig, Ids, LinearConfig, Loss,
+    Activation, AttentionConfig, Batch, EmbeddingConfig, Gradients, Graph, Ids, LinearConfig, LmHeadConfig, Loss,
     MlpConfig, Model, ModelOptions, NormConfig, Pooling, RopeConfig, Rows, Shape, Value,
 };
 
@@ -25,7 +25,7 @@ fn a_wrong_graph_is_refused_when_it_is_finished() {
         (|graph, x| graph.norm(x, &NormConfig::rms("norm", 0, 1e-5)), "groups of 0 columns"),
         (|graph, x| graph.attention(x, &AttentionConfig::causal("attn", 8, 0)), "number of heads"),
         (|graph, x| graph.attention(x, &AttentionConfig::causal("attn", 8, 3)), "a multiple of the heads"),
-        (|graph, x| graph.attention(x, &AttentionConfig::causal("attn", 8, 4).kv_heads(0)), "not a multiple of 0"),
+        (|graph, x| graph.attention(x, &AttentionConfig::causal("attn", 8, 4).num_kv_heads(0)), "not a multiple of 0"),
         (|graph, x| graph.attention(x, &AttentionConfig::causal("attn", 8, 2).dropout(f32::NAN)), "from 0 to 1"),
         (|graph, x| graph.rope(x, 4, &RopeConfig::new(1e4, 6)), "cannot turn 6"),
         (|graph, x| graph.mlp(x, &MlpConfig::new("mlp", 6, 8, Activation::Relu)), "mlp.fc1 takes 6 columns"),
@@ -51,15 +51,13 @@ fn a_wrong_graph_is_refused_when_it_is_finished() {
         (
             |graph, _| {
                 let tokens = graph.ids("tokens", Rows::Tokens);
-                let mut table = EmbeddingConfig::new("table", 3, 8);
-                table.padding_idx = Some(3);
-                graph.embedding(tokens, &table)
+                graph.embedding(tokens, &EmbeddingConfig::new("table", 3, 8).padding_idx(3))
             },
             "table has 3 rows, so its padding_idx cannot be 3",
         ),
         (
             |graph, x| {
-                graph.lm_head(x, &HeadConfig::new("head", 5).tied_to("table"));
+                graph.lm_head(x, &LmHeadConfig::new("head", 8, 5).tied_to("table"));
                 x
             },
             "no earlier parameter is called table.weight",

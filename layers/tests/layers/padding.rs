@@ -3,7 +3,7 @@
 use flatshard_fsdp::{Options, Precision};
 use flatshard_kernels::{Device, Result};
 use flatshard_layers::{
-    Activation, AttentionConfig, Graph, HeadConfig, LinearConfig, MlpConfig, NormConfig, QkNorm, RopeConfig, Value,
+    Activation, AttentionConfig, Graph, LinearConfig, LmHeadConfig, MlpConfig, NormConfig, RopeConfig, Value,
 };
 
 use crate::support::{Bench, Ends, gap, on_both_devices, options};
@@ -48,8 +48,8 @@ fn mlps_of_odd_widths(device: &Device) -> Result<()> {
         let mut one_gate_up = swiglu.clone().bias(false);
         one_gate_up.up = LinearConfig::new("gate_up", hidden, 602).bias(false);
         let mut transposed = MlpConfig::new("mlp", hidden, 301, Activation::Gelu);
-        transposed.up.is_transposed = true;
-        transposed.down.is_transposed = true;
+        transposed.up.transposed = true;
+        transposed.down.transposed = true;
         let mut sigmoid = transposed.clone();
         sigmoid.activation = Activation::Sigmoid;
         for config in [swiglu.clone().bias(false), swiglu, one_gate_up, transposed, sigmoid] {
@@ -62,15 +62,15 @@ fn mlps_of_odd_widths(device: &Device) -> Result<()> {
 fn linear_layers_and_attention_of_odd_widths(device: &Device) -> Result<()> {
     check(device, 259, &|graph, x| graph.linear(x, &LinearConfig::merged(259, [("a", 131), ("b", 130)])).into())?;
     let plain = AttentionConfig::causal("attn", 259, 7).bias(false);
-    let mut normed = plain.clone().kv_heads(1).rope(RopeConfig::new(10.0, 36));
-    normed.qk_norm = Some(QkNorm { q: NormConfig::rms("q_norm", 37, 1e-3), k: NormConfig::rms("k_norm", 37, 1e-3) });
+    let normed = plain.clone().num_kv_heads(1).rope(RopeConfig::new(10.0, 36));
+    let normed = normed.qk_norm(NormConfig::rms("q_norm", 37, 1e-3), NormConfig::rms("k_norm", 37, 1e-3));
     check(device, 259, &|graph, x| graph.attention(x, &plain).into())?;
     check(device, 259, &|graph, x| graph.attention(x, &normed).into())
 }
 
 fn a_head_of_odd_widths(device: &Device) -> Result<()> {
     check(device, 259, &|graph, x| {
-        let loss = graph.lm_head(x, &HeadConfig::new("head", 301));
+        let loss = graph.lm_head(x, &LmHeadConfig::new("head", 259, 301));
         Ends { outputs: Vec::new(), losses: vec![(loss, x.shape(), true)] }
     })
 }

@@ -5,9 +5,8 @@ use flatshard_collectives::World;
 use flatshard_fsdp::{Fsdp, MeshAxis, ModelSpec, Options, Precision, Sgd, Transport};
 use flatshard_kernels::{Device, Result, ops};
 use flatshard_layers::{
-    Activation, AttentionConfig, Batch, ColumnParallelLinear, EmbeddingConfig, Gradients, Graph, HeadConfig,
-    LinearConfig, MlpConfig, Model, ModelOptions, NormConfig, Pooling, QkNorm, RopeConfig, RowParallelLinear, Rows,
-    Shape, Value,
+    Activation, AttentionConfig, Batch, EmbeddingConfig, Gradients, Graph, LinearConfig, LmHeadConfig, MlpConfig,
+    Model, ModelOptions, NormConfig, Pooling, RopeConfig, Rows, Shape, Value,
 };
 
 use crate::support::{Bench, Ends, Start, TOKENS, VOCAB, bilinear, gap, on_both_devices, options};
@@ -89,18 +88,16 @@ fn attention_on_any_share_of_the_heads(device: &Device) -> Result<()> {
     let plain =
         AttentionConfig::causal("attention", HIDDEN, 12).head_dim(4).rope(RopeConfig::new(100.0, 4)).dropout(0.2);
     let with_norms = |q: usize, k: usize| {
-        let mut config = plain.clone().kv_heads(4);
-        config.qk_norm = Some(QkNorm { q: NormConfig::rms("q_norm", q, 1e-5), k: NormConfig::rms("k_norm", k, 1e-5) });
-        config
+        plain.clone().num_kv_heads(4).qk_norm(NormConfig::rms("q_norm", q, 1e-5), NormConfig::rms("k_norm", k, 1e-5))
     };
-    let mut fused = plain.clone().kv_heads(1);
+    let mut fused = plain.clone().num_kv_heads(1);
     fused.qkv = LinearConfig::new("qkv", HIDDEN, 14 * 4);
     fused.window = Some(3);
     let mut transposed = AttentionConfig::bidirectional("attention", HIDDEN, 12);
     transposed.qkv = LinearConfig::new("qkv", HIDDEN, 3 * HIDDEN);
-    transposed.qkv.is_transposed = true;
-    transposed.out.is_transposed = true;
-    for config in [plain.clone().kv_heads(3), with_norms(4, 4), with_norms(48, 16), fused, transposed] {
+    transposed.qkv.transposed = true;
+    transposed.out.transposed = true;
+    for config in [plain.clone().num_kv_heads(3), with_norms(4, 4), with_norms(48, 16), fused, transposed] {
         let layers = |graph: &mut Graph, start| in_block(graph, start, |graph, x| graph.attention(x, &config));
         check(device, &[[2, 1], [3, 1], [1, 2], [2, 2], [1, 5], [4, 2]], &layers)?;
     }
@@ -112,8 +109,8 @@ fn mlps_whose_width_need_not_divide(device: &Device) -> Result<()> {
     let mut one_gate_up = swiglu.clone().bias(false);
     one_gate_up.up = LinearConfig::new("gate_up", HIDDEN, 44).bias(false);
     let mut transposed = MlpConfig::new("mlp", HIDDEN, 22, Activation::Sigmoid);
-    transposed.up.is_transposed = true;
-    transposed.down.is_transposed = true;
+    transposed.up.transposed = true;
+    transposed.down.transposed = true;
     for config in [swiglu, one_gate_up, transposed] {
         let layers = |graph: &mut Graph, start| in_block(graph, start, |graph, x| graph.mlp(x, &config));
         check(device, &[[2, 2], [3, 1], [4, 1], [2, 1]], &layers)?;
@@ -124,13 +121,13 @@ fn mlps_whose_width_need_not_divide(device: &Device) -> Result<()> {
 fn parallel_linear_layers_with_elementwise_ones_between(device: &Device) -> Result<()> {
     check(device, &[[2, 1], [3, 1], [2, 2], [4, 1]], &|graph, start| {
         in_block(graph, start, |graph, x| {
-            let gate = graph.column_parallel_linear(x, &ColumnParallelLinear::new("gate", HIDDEN, 14));
-            let up = graph.column_parallel_linear(x, &ColumnParallelLinear::new("up", HIDDEN, 14).bias(false));
+            let gate = graph.column_parallel_linear(x, &LinearConfig::new("gate", HIDDEN, 14));
+            let up = graph.column_parallel_linear(x, &LinearConfig::new("up", HIDDEN, 14).bias(false));
             let gate = graph.activation(gate, Activation::Sigmoid);
             let product = graph.multiply(gate, up);
             let product = graph.dropout(product, 0.3);
             let sum = graph.add(product, gate);
-            graph.row_parallel_linear(sum, &RowParallelLinear::new("down", 14, HIDDEN))
+            graph.row_parallel_linear(sum, &LinearConfig::new("down", 14, HIDDEN))
         })
     })
 }
@@ -149,9 +146,9 @@ fn embeddings_heads_pooling_and_layers_of_ones_own(device: &Device) -> Result<()
         let pooled = graph.pool(x, Pooling::Mean);
         let classes = graph.linear(pooled, &LinearConfig::new("classes", HIDDEN, 7));
         let losses = vec![
-            (graph.lm_head(x, &HeadConfig::new("head", VOCAB).tied_to("words")), x.shape(), true),
+            (graph.lm_head(x, &LmHeadConfig::new("head", HIDDEN, VOCAB).tied_to("words")), x.shape(), true),
             (graph.cross_entropy(classes), classes.shape(), true),
-            (graph.mse(x), x.shape(), false),
+            (graph.mse_loss(x), x.shape(), false),
         ];
         Ends { outputs: vec![pooled, x], losses }
     })
@@ -160,12 +157,17 @@ fn embeddings_heads_pooling_and_layers_of_ones_own(device: &Device) -> Result<()
 /// Each rank scales its own part of a tensor, so the roundings differ, but must be no larger.
 fn fp8_is_as_near_to_fp32_as_on_one_rank(device: &Device) -> Result<()> {
     let layers = |graph: &mut Graph, start: Start| {
-        let x = graph
-            .attention(start.x, &AttentionConfig::causal("attention", HIDDEN, 4).head_dim(16).kv_heads(2).bias(false));
+        let x = graph.attention(
+            start.x,
+            &AttentionConfig::causal("attention", HIDDEN, 4).head_dim(16).num_kv_heads(2).bias(false),
+        );
         graph.unit("mlp");
         let x = graph.mlp(x, &MlpConfig::gated("mlp", HIDDEN, 70, Activation::Silu).bias(false));
         graph.unit("head");
-        Ends { outputs: vec![x], losses: vec![(graph.lm_head(x, &HeadConfig::new("head", 70)), x.shape(), true)] }
+        Ends {
+            outputs: vec![x],
+            losses: vec![(graph.lm_head(x, &LmHeadConfig::new("head", HIDDEN, 70)), x.shape(), true)],
+        }
     };
     let exact = run(&Device::cpu(), [1, 1], &options(), &Options::new(), &layers)?.concat();
     let model = options().fp8(true).fp8_head(true).logits_at_once(300);
@@ -187,7 +189,7 @@ fn the_caller_sees_whole_logits_and_can_give_their_gradient(device: &Device) -> 
             graph.unit("all");
             let tokens = graph.ids("tokens", Rows::Tokens);
             let x = graph.embedding(tokens, &EmbeddingConfig::new("words", VOCAB, HIDDEN).init_std(1.0));
-            let head = graph.lm_head(x, &HeadConfig::new("head", VOCAB));
+            let head = graph.lm_head(x, &LmHeadConfig::new("head", HIDDEN, VOCAB));
             let blueprint = graph.finish()?;
             let mut fsdp =
                 Fsdp::builder(spec).options(engine).optimizer(Sgd::new(1.0)).build(world, &another(device)?)?;
@@ -237,7 +239,7 @@ fn heads_that_do_not_divide_are_refused_with_the_sizes_that_work() {
 
 #[test]
 fn a_split_value_is_refused_where_it_cannot_go_even_on_one_rank() {
-    let column = ColumnParallelLinear::new("up", HIDDEN, HIDDEN);
+    let column = LinearConfig::new("up", HIDDEN, HIDDEN);
     let mistakes: [Layers; 3] = [
         &|graph, start| graph.column_parallel_linear(start.x, &column).into(),
         &|graph, start| {
@@ -250,10 +252,13 @@ fn a_split_value_is_refused_where_it_cannot_go_even_on_one_rank() {
         },
     ];
     for layers in mistakes {
-        assert!(error_of([1, 1], layers).contains("give it to a `RowParallelLinear`"));
+        assert!(error_of([1, 1], layers).contains("give it to `row_parallel_linear`"));
     }
-    let row = RowParallelLinear::new("down", HIDDEN, HIDDEN);
+    let row = LinearConfig::new("down", HIDDEN, HIDDEN);
     assert!(error_of([1, 1], &|graph, start| graph.row_parallel_linear(start.x, &row).into()).contains("is not cut"));
+    let merged = LinearConfig::merged(HIDDEN, [("gate", 4), ("up", 4)]);
+    let error = error_of([1, 1], &|graph, start| graph.column_parallel_linear(start.x, &merged).into());
+    assert!(error.contains("gate is merged"), "{error}");
 }
 
 fn regression(world: &World, model: &ModelOptions, engine: Options, [input, weight]: [f32; 2]) -> Result<u64> {
@@ -262,7 +267,7 @@ fn regression(world: &World, model: &ModelOptions, engine: Options, [input, weig
     graph.unit("all");
     let x = graph.input("x", Shape::tokens(4));
     let y = graph.mlp(x, &MlpConfig::new("mlp", 4, 8, Activation::Gelu));
-    let loss = graph.mse(y);
+    let loss = graph.mse_loss(y);
     let blueprint = graph.finish()?;
     let mut fsdp =
         Fsdp::builder(spec).options(engine).optimizer(Sgd::new(1.0)).build(world, &Device::cpu_with_threads(1))?;

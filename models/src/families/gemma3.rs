@@ -45,7 +45,7 @@ fn read(config: Fields) -> Result<ModelShape> {
     block.attention_norms = sandwich("input_layernorm", "post_attention_layernorm");
     block.mlp_norms = sandwich("pre_feedforward_layernorm", "post_feedforward_layernorm");
     read_attention_bias(config, &mut block.attention)?;
-    block.attention.qk_norm = Some(standard.qk_norm(standard.head_dim, standard.head_dim));
+    block.attention = standard.with_norms_per_head(block.attention);
     block.attention.softmax_scale = Some(config.positive("query_pre_attn_scalar")?.sqrt().recip() as f32);
     let mut mlp = standard.mlp();
     mlp.activation = Activation::GeluTanh;

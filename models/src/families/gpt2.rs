@@ -50,11 +50,8 @@ fn read(config: Fields) -> Result<ModelShape> {
     let output_std = init_std / ((2 * layers) as f32).sqrt();
 
     let norm = |name| NormConfig::layer(name, hidden, eps);
-    let conv1d = |name, inputs, outputs, init_std| {
-        let mut linear = LinearConfig::new(name, inputs, outputs).init_std(init_std);
-        linear.is_transposed = true;
-        linear
-    };
+    let conv1d =
+        |name, inputs, outputs, init_std| LinearConfig::new(name, inputs, outputs).transposed(true).init_std(init_std);
     let mut attention = AttentionConfig::causal("attn", hidden, heads).dropout(config.probability("attn_pdrop")?);
     attention.qkv = conv1d("attn.c_attn", hidden, 3 * hidden, init_std);
     attention.out = conv1d("attn.c_proj", hidden, hidden, output_std);

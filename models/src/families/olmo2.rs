@@ -20,7 +20,7 @@ fn read(config: Fields) -> Result<ModelShape> {
     let standard = StandardConfig::read(config)?;
     let mut block = standard.read_swiglu_block(config)?;
     read_attention_bias(config, &mut block.attention)?;
-    block.attention.qk_norm = Some(standard.qk_norm(block.attention.q_width(), block.attention.kv_width()));
+    block.attention = standard.with_norms_across_heads(block.attention);
     block.attention_norms = Norms::post(standard.norm("post_attention_layernorm"));
     block.mlp_norms = Norms::post(standard.norm("post_feedforward_layernorm"));
     Ok(standard.model(block))

@@ -31,8 +31,8 @@ fn read(config: Fields) -> Result<ModelShape> {
     let standard = StandardConfig::read(config)?;
     let mut block = standard.read_swiglu_block(config)?;
     read_attention_bias(config, &mut block.attention)?;
-    block.attention.qk_norm = Some(standard.qk_norm(block.attention.q_width(), block.attention.kv_width()));
+    block.attention = standard.with_norms_across_heads(block.attention);
     let experts = standard.read_experts(config, standard.intermediate_size)?;
-    block.feed_forward = FeedForward::Experts(experts.renormalize(config.switch("norm_topk_prob")?));
+    block.feed_forward = FeedForward::Experts(experts.norm_topk_prob(config.switch("norm_topk_prob")?));
     Ok(standard.model(block))
 }

@@ -29,10 +29,10 @@ fn read(config: Fields) -> Result<ModelShape> {
     let standard = StandardConfig::read(config)?;
     let rope = RopeReader { may_be_partial: true, ..RopeReader::new(config, standard.head_dim)? };
     let mut block = standard.block(rope.read()?);
-    block.attention.qkv.parts = vec![("self_attn.qkv_proj".into(), block.attention.qkv.outputs())];
+    block.attention.qkv.parts = vec![("self_attn.qkv_proj".into(), block.attention.qkv.out_features())];
     block.attention.window = config.optional_size("sliding_window")?;
     let mut mlp = standard.mlp();
-    mlp.up.parts = vec![("mlp.gate_up_proj".into(), mlp.up.outputs())];
+    mlp.up.parts = vec![("mlp.gate_up_proj".into(), mlp.up.out_features())];
     block.feed_forward = FeedForward::Mlp(mlp);
     // Its config also has an `embd_pdrop`, which Transformers' model does not use.
     block.residual_dropout = config.probability("resid_pdrop")?;

@@ -35,6 +35,6 @@ fn read(config: Fields) -> Result<ModelShape> {
 pub(super) fn read_block(standard: &StandardConfig, config: Fields) -> Result<BlockConfig> {
     let mut block = standard.read_swiglu_block(config)?;
     read_attention_bias(config, &mut block.attention)?;
-    block.attention.qk_norm = Some(standard.qk_norm(standard.head_dim, standard.head_dim));
+    block.attention = standard.with_norms_per_head(block.attention);
     Ok(block)
 }

@@ -37,7 +37,7 @@ fn read(config: Fields) -> Result<ModelShape> {
         block.attention.window = config.nullable_size("sliding_window")?;
     }
     let experts = standard.read_experts(config, config.size("moe_intermediate_size")?)?;
-    let experts = experts.renormalize(config.switch("norm_topk_prob")?);
+    let experts = experts.norm_topk_prob(config.switch("norm_topk_prob")?);
 
     let mut model = standard.model(block);
     let sparse_step = config.size("decoder_sparse_step")?;

@@ -2,7 +2,7 @@
 
 use flatshard_kernels::{Result, ensure};
 use flatshard_layers::{
-    Activation, AttentionConfig, EmbeddingConfig, Experts, HeadConfig, MlpConfig, NormConfig, NormKind, QkNorm,
+    Activation, AttentionConfig, EmbeddingConfig, ExpertsConfig, LmHeadConfig, MlpConfig, NormConfig, NormKind,
     RopeConfig,
 };
 use serde_json::{Value, json};
@@ -63,12 +63,22 @@ impl StandardConfig {
         self.norm_of_width(name, self.hidden_size)
     }
 
-    /// Norms on groups of this many queries and keys.
-    pub fn qk_norm(&self, q_width: usize, k_width: usize) -> QkNorm {
-        QkNorm {
-            q: self.norm_of_width("self_attn.q_norm", q_width),
-            k: self.norm_of_width("self_attn.k_norm", k_width),
-        }
+    /// Adds norms on each head's queries and keys.
+    pub fn with_norms_per_head(&self, attention: AttentionConfig) -> AttentionConfig {
+        self.with_qk_norm(attention, self.head_dim, self.head_dim)
+    }
+
+    /// Adds one norm on all queries, and one on all keys.
+    pub fn with_norms_across_heads(&self, attention: AttentionConfig) -> AttentionConfig {
+        let q_width = attention.q_width();
+        let k_width = attention.kv_width();
+        self.with_qk_norm(attention, q_width, k_width)
+    }
+
+    fn with_qk_norm(&self, attention: AttentionConfig, q_width: usize, k_width: usize) -> AttentionConfig {
+        let q = self.norm_of_width("self_attn.q_norm", q_width);
+        let k = self.norm_of_width("self_attn.k_norm", k_width);
+        attention.qk_norm(q, k)
     }
 
     fn norm_of_width(&self, name: &str, width: usize) -> NormConfig {
@@ -86,7 +96,7 @@ impl StandardConfig {
     /// Llama's block: pre-norms, SwiGLU and no biases.
     pub fn block(&self, rope: RopeConfig) -> BlockConfig {
         let attention = AttentionConfig::causal("self_attn", self.hidden_size, self.num_attention_heads)
-            .kv_heads(self.num_key_value_heads)
+            .num_kv_heads(self.num_key_value_heads)
             .head_dim(self.head_dim)
             .rope(rope)
             .dropout(self.attention_dropout);
@@ -115,16 +125,17 @@ impl StandardConfig {
     }
 
     /// A mixture whose scores sum to 1. Transformers adds its balance loss only with `output_router_logits`.
-    pub fn read_experts(&self, config: Fields, intermediate: usize) -> Result<Experts> {
+    pub fn read_experts(&self, config: Fields, intermediate: usize) -> Result<ExpertsConfig> {
         let count = config.optional_size("num_local_experts")?.map_or_else(|| config.size("num_experts"), Ok)?;
         let top_k = config.size("num_experts_per_tok")?;
         ensure!(top_k <= count, "num_experts_per_tok is {top_k}, and there are only {count} experts");
         let coefficient =
             if config.switch("output_router_logits")? { config.number("router_aux_loss_coef")? } else { 0.0 };
-        let mut experts = Experts::new("mlp", self.hidden_size, intermediate, count, top_k);
-        experts.output_init_std = Some(self.output_layer_init_std);
-        experts.balances_alone = config.switch("router_aux_loss_per_layer")?;
-        Ok(experts.balance_loss(coefficient as f32).init_std(self.initializer_range))
+        Ok(ExpertsConfig::new("mlp", self.hidden_size, intermediate, count, top_k)
+            .balance_loss(coefficient as f32)
+            .balance_per_layer(config.switch("router_aux_loss_per_layer")?)
+            .init_std(self.initializer_range)
+            .output_init_std(self.output_layer_init_std))
     }
 
     /// The model whose blocks are all like `block`.
@@ -146,9 +157,9 @@ impl StandardConfig {
 }
 
 /// The head with the sizes and initialisation of `embedding`.
-pub(super) fn lm_head(embedding: &EmbeddingConfig, is_tied: bool) -> HeadConfig {
-    let mut head = HeadConfig::new("lm_head", embedding.num_embeddings);
-    head.init_std = embedding.init_std;
+pub(super) fn lm_head(embedding: &EmbeddingConfig, is_tied: bool) -> LmHeadConfig {
+    let mut head =
+        LmHeadConfig::new("lm_head", embedding.embedding_dim, embedding.num_embeddings).init_std(embedding.init_std);
     head.tied_to = is_tied.then(|| embedding.name.clone());
     head
 }

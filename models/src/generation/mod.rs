@@ -11,7 +11,7 @@ use flatshard_collectives::internal::{WorldAgreement, WorldExchange, WorldIntern
 use flatshard_fsdp::generation::{FsdpGeneration, Gathered};
 use flatshard_fsdp::{Fsdp, MeshAxis};
 use flatshard_kernels::{Error, Result, ensure};
-use flatshard_layers::generation::{Decoder, Decoding};
+use flatshard_layers::internal::{Decoder, Decoding};
 
 pub use self::sampling::Sampling;
 use self::scheduler::Scheduler;
@@ -23,6 +23,7 @@ pub const FIXED_BATCH: usize = 64;
 
 /// A text to continue.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub struct Prompt<'a> {
     /// At least one.
     pub tokens: &'a [u32],
@@ -30,8 +31,16 @@ pub struct Prompt<'a> {
     pub id: u64,
 }
 
+impl<'a> Prompt<'a> {
+    /// With the `id` that tells its samples from those of an equal prompt.
+    pub fn new(tokens: &'a [u32], id: u64) -> Self {
+        Self { tokens, id }
+    }
+}
+
 /// What the model wrote after a prompt.
 #[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
 pub struct Completion {
     /// With the stop token, if one came.
     pub tokens: Vec<u32>,
@@ -42,6 +51,11 @@ pub struct Completion {
 }
 
 impl Completion {
+    /// One that was sampled elsewhere, for [`Grpo::update`](crate::Grpo::update).
+    pub fn new(tokens: Vec<u32>, log_probabilities: Vec<f32>) -> Self {
+        Self { tokens, log_probabilities, has_stopped: false }
+    }
+
     /// The tokens of its text.
     pub fn without_stop_token(&self) -> &[u32] {
         &self.tokens[..self.tokens.len().saturating_sub(self.has_stopped.into())]

@@ -56,6 +56,78 @@ impl Sampling {
         }
     }
 
+    /// Sets how many samples each prompt gets.
+    #[must_use]
+    pub fn num_return_sequences(self, num_return_sequences: usize) -> Self {
+        Self { num_return_sequences, ..self }
+    }
+
+    /// Sets the seed.
+    #[must_use]
+    pub fn seed(self, seed: u64) -> Self {
+        Self { seed, ..self }
+    }
+
+    /// Sets the tokens that end a sample.
+    #[must_use]
+    pub fn stop_tokens(self, tokens: impl Into<Vec<u32>>) -> Self {
+        Self { stop_tokens: tokens.into(), ..self }
+    }
+
+    /// Sets whether a sample goes on past the model's sequence length.
+    #[must_use]
+    pub fn slides(self, slides: bool) -> Self {
+        Self { slides, ..self }
+    }
+
+    /// Sets the penalty on tokens that the text has already.
+    #[must_use]
+    pub fn repetition_penalty(self, repetition_penalty: f32) -> Self {
+        Self { repetition_penalty, ..self }
+    }
+
+    /// Sets the length of the runs that may not come twice.
+    #[must_use]
+    pub fn no_repeat_ngram_size(self, no_repeat_ngram_size: usize) -> Self {
+        Self { no_repeat_ngram_size, ..self }
+    }
+
+    /// Sets how many tokens come before any stop token.
+    #[must_use]
+    pub fn min_new_tokens(self, min_new_tokens: usize) -> Self {
+        Self { min_new_tokens, ..self }
+    }
+
+    /// Sets the tokens that never come.
+    #[must_use]
+    pub fn suppress_tokens(self, tokens: impl Into<Vec<u32>>) -> Self {
+        Self { suppress_tokens: tokens.into(), ..self }
+    }
+
+    /// Sets the temperature.
+    #[must_use]
+    pub fn temperature(self, temperature: f32) -> Self {
+        Self { temperature, ..self }
+    }
+
+    /// Sets how many of the likeliest tokens it draws among.
+    #[must_use]
+    pub fn top_k(self, top_k: usize) -> Self {
+        Self { top_k, ..self }
+    }
+
+    /// Sets the probability that the tokens which it draws among have together.
+    #[must_use]
+    pub fn top_p(self, top_p: f32) -> Self {
+        Self { top_p, ..self }
+    }
+
+    /// Sets how likely a token must be, as a share of the likeliest.
+    #[must_use]
+    pub fn min_p(self, min_p: f32) -> Self {
+        Self { min_p, ..self }
+    }
+
     pub(super) fn sampler(&self) -> Result<Sampler> {
         let &Self { repetition_penalty, temperature, top_p, min_p, .. } = self;
         ensure!(

@@ -10,7 +10,7 @@ use std::ops::Range;
 
 use flatshard_kernels::ops::IGNORED;
 use flatshard_kernels::{Error, ErrorKind, Result};
-use flatshard_layers::generation::{Decoder, NextToken, TokenRun, mix};
+use flatshard_layers::internal::{Decoder, NextToken, TokenRun, mix};
 
 use super::cache::FreeRows;
 use super::{Completion, Prompt, Sampling};

@@ -7,6 +7,7 @@ mod rollouts;
 use flatshard_collectives::internal::WorldExchange;
 use flatshard_fsdp::Fsdp;
 use flatshard_kernels::{Result, ensure};
+use flatshard_layers::internal::ModelOptionsInternals;
 
 pub use self::dpo::{Dpo, DpoReport};
 pub use self::grpo::{Grpo, GrpoReport};
@@ -14,6 +15,7 @@ use crate::{Batch, LanguageModel};
 
 /// The frozen model that an objective compares with.
 #[derive(Debug)]
+#[non_exhaustive]
 pub enum Reference<'a> {
     /// The trained model itself, without its adapters. It takes no memory.
     BaseModel,

@@ -2,6 +2,7 @@ use flatshard_collectives::World;
 use flatshard_fsdp::{AdamW, Fsdp, MemoryKind, ModelSpec, Offload, Options, Perturbation, Plan, Precision, Transport};
 use flatshard_kernels::{Device, Result};
 use flatshard_layers::Lora;
+use flatshard_layers::internal::ModelOptionsInternals;
 use flatshard_models::{Blueprint, Completion, Config, Grpo, LanguageModel, ModelOptions, Prompt, Reference, Sampling};
 use serde_json::json;
 
@@ -33,14 +34,11 @@ fn build(
 }
 
 fn prompts() -> Vec<Prompt<'static>> {
-    PROMPTS.into_iter().zip(0..).map(|(tokens, id)| Prompt { tokens, id }).collect()
+    PROMPTS.into_iter().zip(0..).map(|(tokens, id)| Prompt::new(tokens, id)).collect()
 }
 
 fn groups_of_three(max_new_tokens: usize) -> Sampling {
-    let mut sampling = Sampling::new(max_new_tokens);
-    sampling.num_return_sequences = 3;
-    sampling.stop_tokens = vec![4, 9];
-    sampling
+    Sampling::new(max_new_tokens).num_return_sequences(3).stop_tokens([4, 9])
 }
 
 #[test]
@@ -191,9 +189,9 @@ fn a_prompt_that_cannot_be_served_is_refused_and_the_engine_goes_on() -> Result<
     for (tokens, cause) in
         [(&[][..], "has 0 tokens"), (&[1; 15], "has 15 tokens"), (&[99], "token 99"), (&[1; 9], "a cache of 12")]
     {
-        let error = model.generate(&mut fsdp, &[Prompt { tokens, id: 0 }], &Sampling::new(4)).unwrap_err();
+        let error = model.generate(&mut fsdp, &[Prompt::new(tokens, 0)], &Sampling::new(4)).unwrap_err();
         assert!(error.to_string().contains(cause), "{error}");
     }
-    assert_eq!(model.generate(&mut fsdp, &[Prompt { tokens: &[1], id: 0 }], &Sampling::new(4))?[0].tokens.len(), 4);
+    assert_eq!(model.generate(&mut fsdp, &[Prompt::new(&[1], 0)], &Sampling::new(4))?[0].tokens.len(), 4);
     Ok(())
 }

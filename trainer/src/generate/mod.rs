@@ -166,7 +166,7 @@ impl Generator {
             }
             Result::Ok(is_wanted)
         };
-        self.model.generate_with(&mut self.fsdp, &[Prompt { tokens: prompt, id: 0 }], &self.sampling, |_, token| {
+        self.model.generate_with(&mut self.fsdp, &[Prompt::new(prompt, 0)], &self.sampling, |_, token| {
             tokens.extend(Some(token).filter(|token| !self.sampling.stop_tokens.contains(token)));
             // An error comes again below.
             show(&tokens, false).unwrap_or(false) || !is_alone
@@ -183,7 +183,7 @@ impl Generator {
         let bar =
             if world.rank() == 0 { progress::count("generating", prompts.len() as u64) } else { ProgressBar::hidden() };
         for (records, first) in prompts.chunks(at_a_time).zip((0..).step_by(at_a_time)) {
-            let prompts = Vec::from_iter(records.iter().zip(first..).map(|((tokens, _), id)| Prompt { tokens, id }));
+            let prompts = Vec::from_iter(records.iter().zip(first..).map(|((tokens, _), id)| Prompt::new(tokens, id)));
             let completions = self.model.generate(&mut self.fsdp, &prompts, &self.sampling)?;
             let mut lines = String::new();
             for ((prompt, record), completions) in

@@ -42,7 +42,7 @@ pub(crate) fn announce(setup: &Setup, model: &Blueprint, device: &Device) {
         let balance = match job.balance_loss() as f32 {
             0.0 if job.settings.run.moe_aux_loss_coeff.is_some() => "no balance loss".to_owned(),
             0.0 => "no balance loss; --moe-aux-loss-coeff 0.01 keeps them evenly in use".to_owned(),
-            coefficient if experts.balances_alone => format!("a balance loss for each layer, times {coefficient}"),
+            coefficient if experts.balance_per_layer => format!("a balance loss for each layer, times {coefficient}"),
             coefficient => format!("Transformers' balance loss times {coefficient}"),
         };
         tracing::info!("each token goes to {} of {} experts, with {balance}", experts.top_k, experts.num_experts);

@@ -69,7 +69,7 @@ impl Rewards {
 }
 
 fn prompts_of(data: &StepData) -> Vec<Prompt<'_>> {
-    data.prompts.iter().map(|prompt| Prompt { tokens: &prompt.tokens, id: prompt.position }).collect()
+    data.prompts.iter().map(|prompt| Prompt::new(&prompt.tokens, prompt.position)).collect()
 }
 
 impl Objective for Rewards {

@@ -28,7 +28,7 @@ impl GatheredColumns {
             sections: config.sections(),
             parts: builder.scratch_of("parts of qkv", Element::Compute, rows, cols),
             received: builder.backward_scratch("received parts of qkv", Element::Compute, rows, cols),
-            whole: builder.scratch("all columns of qkv", config.qkv.outputs()),
+            whole: builder.scratch("all columns of qkv", config.qkv.out_features()),
         };
         this.declare_collective(builder, Pass::Forward);
         this.declare_collective(builder, Pass::Backward);

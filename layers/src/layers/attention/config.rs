@@ -9,12 +9,9 @@ use crate::layers::rope::RopeConfig;
 
 const MAX_HEAD_DIM: usize = 256;
 
-/// Norms on queries and keys, before RoPE: on each head if they are as wide as one, else on all heads together.
 #[derive(Clone, Debug, PartialEq)]
-pub struct QkNorm {
-    /// On the queries.
+pub(super) struct QkNorm {
     pub q: NormConfig,
-    /// On the keys.
     pub k: NormConfig,
 }
 
@@ -23,17 +20,16 @@ pub struct QkNorm {
 #[non_exhaustive]
 pub struct AttentionConfig {
     /// The query heads.
-    pub heads: usize,
+    pub num_heads: usize,
     /// The key heads, and the value heads.
-    pub kv_heads: usize,
+    pub num_kv_heads: usize,
     /// The elements of a head.
     pub head_dim: usize,
     /// Whether a token sees only itself and those before it.
     pub is_causal: bool,
     /// Its outputs are the queries, the keys and the values, in this order.
     pub qkv: LinearConfig,
-    /// Norms on queries and keys.
-    pub qk_norm: Option<QkNorm>,
+    pub(super) qk_norm: Option<QkNorm>,
     /// Rotary position embeddings.
     pub rope: Option<RopeConfig>,
     /// A token sees only those that are fewer than this many places away.
@@ -48,32 +44,33 @@ pub struct AttentionConfig {
 
 impl AttentionConfig {
     /// A decoder's attention. Its projections are `q_proj`, `k_proj`, `v_proj` and `o_proj` after `name`, with biases.
-    pub fn causal(name: &str, hidden: usize, heads: usize) -> Self {
-        let parts = ["q_proj", "k_proj", "v_proj"].map(|part| (format!("{name}.{part}"), hidden));
+    pub fn causal(name: impl Into<String>, hidden_size: usize, num_heads: usize) -> Self {
+        let name = name.into();
+        let parts = ["q_proj", "k_proj", "v_proj"].map(|part| (format!("{name}.{part}"), hidden_size));
         Self {
-            heads,
-            kv_heads: heads,
-            head_dim: hidden / heads.max(1),
+            num_heads,
+            num_kv_heads: num_heads,
+            head_dim: hidden_size / num_heads.max(1),
             is_causal: true,
-            qkv: LinearConfig::merged(hidden, parts),
+            qkv: LinearConfig::merged(hidden_size, parts),
             qk_norm: None,
             rope: None,
             window: None,
             softmax_scale: None,
             dropout: 0.0,
-            out: LinearConfig::new(format!("{name}.o_proj"), hidden, hidden),
+            out: LinearConfig::new(format!("{name}.o_proj"), hidden_size, hidden_size),
         }
     }
 
     /// An encoder's: the same, but each token sees its whole sample.
-    pub fn bidirectional(name: &str, hidden: usize, heads: usize) -> Self {
-        Self { is_causal: false, ..Self::causal(name, hidden, heads) }
+    pub fn bidirectional(name: impl Into<String>, hidden_size: usize, num_heads: usize) -> Self {
+        Self { is_causal: false, ..Self::causal(name, hidden_size, num_heads) }
     }
 
     /// Sets the key and value heads, and sizes the projections for them.
     #[must_use]
-    pub fn kv_heads(self, kv_heads: usize) -> Self {
-        Self { kv_heads, ..self }.with_fitting_projections()
+    pub fn num_kv_heads(self, num_kv_heads: usize) -> Self {
+        Self { num_kv_heads, ..self }.with_fitting_projections()
     }
 
     /// Sets the elements of a head, and sizes the projections for them.
@@ -100,6 +97,24 @@ impl AttentionConfig {
         Self { rope: Some(rope), ..self }
     }
 
+    /// Adds norms on queries and keys, before RoPE: on each head if they are as wide as one, else on all heads together.
+    #[must_use]
+    pub fn qk_norm(self, q: NormConfig, k: NormConfig) -> Self {
+        Self { qk_norm: Some(QkNorm { q, k }), ..self }
+    }
+
+    /// Lets a token see only those that are fewer than this many places away.
+    #[must_use]
+    pub fn window(self, window: usize) -> Self {
+        Self { window: Some(window), ..self }
+    }
+
+    /// Sets what scores are multiplied by.
+    #[must_use]
+    pub fn softmax_scale(self, softmax_scale: f32) -> Self {
+        Self { softmax_scale: Some(softmax_scale), ..self }
+    }
+
     /// Sets the probability of dropping each result of the softmax.
     #[must_use]
     pub fn dropout(self, dropout: f32) -> Self {
@@ -111,21 +126,24 @@ impl AttentionConfig {
         for ((_, outputs), width) in self.qkv.parts.iter_mut().zip(widths) {
             *outputs = width;
         }
-        self.out.inputs = self.q_width();
+        self.out.in_features = self.q_width();
         self
     }
 
     pub(super) fn check(&self) -> Result<()> {
-        let &Self { heads, kv_heads, head_dim, .. } = self;
-        check_size("the number of heads", heads)?;
-        ensure!(heads.is_multiple_of(kv_heads), "{heads} heads are not a multiple of {kv_heads} key and value heads");
+        let &Self { num_heads, num_kv_heads, head_dim, .. } = self;
+        check_size("the number of heads", num_heads)?;
+        ensure!(
+            num_heads.is_multiple_of(num_kv_heads),
+            "{num_heads} heads are not a multiple of {num_kv_heads} key and value heads"
+        );
         ensure!((1..=MAX_HEAD_DIM).contains(&head_dim), "a head has 1 to {MAX_HEAD_DIM} elements, not {head_dim}");
         let width = self.q_width() + 2 * self.kv_width();
         ensure!(
-            self.qkv.outputs() == width,
-            "{heads} heads and {kv_heads} key and value heads of {head_dim} elements take {width} columns, not {}; \
+            self.qkv.out_features() == width,
+            "{num_heads} heads and {num_kv_heads} key and value heads of {head_dim} elements take {width} columns, not {}; \
              make the hidden size a multiple of the heads, or call `AttentionConfig::head_dim`",
-            self.qkv.outputs()
+            self.qkv.out_features()
         );
         ensure!(self.window != Some(0), "the attention window must hold at least one token");
         let scale = self.softmax_scale.unwrap_or(1.0);
@@ -135,12 +153,12 @@ impl AttentionConfig {
 
     /// The columns of all query heads.
     pub fn q_width(&self) -> usize {
-        self.heads.saturating_mul(self.head_dim)
+        self.num_heads.saturating_mul(self.head_dim)
     }
 
     /// The columns of all key heads, and those of all value heads.
     pub fn kv_width(&self) -> usize {
-        self.kv_heads.saturating_mul(self.head_dim)
+        self.num_kv_heads.saturating_mul(self.head_dim)
     }
 
     /// The columns of the queries, the keys and the values.
@@ -153,7 +171,7 @@ impl AttentionConfig {
     }
 
     pub(super) fn op(&self, sequences: usize, seq_length: usize) -> ops::Attention<'static> {
-        ops::Attention::new(sequences, seq_length, self.heads, self.kv_heads, self.head_dim)
+        ops::Attention::new(sequences, seq_length, self.num_heads, self.num_kv_heads, self.head_dim)
             .causal(self.is_causal)
             .window(self.window)
             .softmax_scale(self.softmax_scale)

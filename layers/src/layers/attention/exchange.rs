@@ -42,20 +42,21 @@ impl QkvExchange {
         let tensor = builder.options.tensor_parallel;
         let context = builder.options.context_parallel;
         let spanning_norms = config.qk_norm.as_ref().filter(|_| config.has_norm_across_heads());
-        let gathers = tensor > 1 && (!config.kv_heads.is_multiple_of(tensor) || spanning_norms.is_some());
+        let gathers = tensor > 1 && (!config.num_kv_heads.is_multiple_of(tensor) || spanning_norms.is_some());
         if !gathers && context == 1 {
             return Ok(None);
         }
         let mut source = config.clone();
         if !gathers {
-            source.heads /= tensor;
-            source.kv_heads /= tensor;
+            source.num_heads /= tensor;
+            source.num_kv_heads /= tensor;
         }
         let own_cols = (heads.own + 2 * heads.own_kv) * config.head_dim;
         let picked = (context > 1).then(|| declare_all_to_all(builder, own_cols));
 
         builder.scope = Scope::Gathered;
         let rows = builder.row_count();
+        let all_cols = config.qkv.out_features();
         let columns = gathers.then(|| GatheredColumns::declare(builder, config, cols));
         if let (Some(columns), Some(_)) = (&columns, spanning_norms) {
             columns.declare_collective(builder, Pass::Backward);
@@ -63,7 +64,8 @@ impl QkvExchange {
         let d_projected = builder.backward_scratch("gradient of projected qkv", Element::Compute, rows, cols);
         Ok(Some(Self {
             heads,
-            picks_unevenly: gathers || [heads.own * context, heads.own_kv * context] != [source.heads, source.kv_heads],
+            picks_unevenly: gathers
+                || [heads.own * context, heads.own_kv * context] != [source.num_heads, source.num_kv_heads],
             norms: spanning_norms.map(|norms| QkNorms::declare(builder, norms, config)).transpose()?,
             projected: match spanning_norms {
                 Some(_) => builder.saved("projected qkv", cols),
@@ -71,9 +73,7 @@ impl QkvExchange {
             },
             d_projected,
             d_source: match gathers {
-                true => {
-                    builder.backward_scratch("gradient of all columns", Element::Compute, rows, config.qkv.outputs())
-                }
+                true => builder.backward_scratch("gradient of all columns", Element::Compute, rows, all_cols),
                 false => d_projected,
             },
             columns,
@@ -142,7 +142,7 @@ impl QkvExchange {
     /// Each run of heads that a context rank takes: its columns of the source's queries, keys or values, and of `picked`.
     fn pairs<'a>(&self, cx: Context, [q, k, v]: [View<'a>; 3], picked: View<'a>) -> Result<Vec<[View<'a>; 2]>> {
         let mesh = cx.mesh();
-        let AttentionConfig { heads, kv_heads, head_dim, .. } = self.source;
+        let AttentionConfig { num_heads: heads, num_kv_heads: kv_heads, head_dim, .. } = self.source;
         let earlier_ranks = if self.columns.is_some() { 0 } else { mesh.index(MeshAxis::Tensor) };
         let mut pairs = Vec::new();
         for rank in 0..mesh.size(MeshAxis::Context) {

@@ -29,7 +29,7 @@ pub(super) struct Heads {
 
 impl Heads {
     pub fn new(config: &AttentionConfig, options: &ModelOptions) -> Result<Self> {
-        let heads = config.heads;
+        let heads = config.num_heads;
         let tensor = options.tensor_parallel;
         ensure!(
             heads.is_multiple_of(tensor),
@@ -38,7 +38,7 @@ impl Heads {
         );
         let of_context_group = heads / tensor;
         let own = of_context_group.div_ceil(options.context_parallel);
-        let group = heads / config.kv_heads;
+        let group = heads / config.num_kv_heads;
         let divides_all = |size: &usize| [group, own, of_context_group].iter().all(|count| count.is_multiple_of(*size));
         let own_group = (1..=group).rfind(divides_all).unwrap_or(1);
         Ok(Self { own, own_kv: own / own_group, of_context_group, group })

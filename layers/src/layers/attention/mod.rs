@@ -8,7 +8,8 @@ mod heads;
 use flatshard_fsdp::{BackwardUnit, Element, MeshAxis, Pending, Unit};
 use flatshard_kernels::{Result, View, ops};
 
-pub use self::config::{AttentionConfig, QkNorm};
+pub use self::config::AttentionConfig;
+use self::config::QkNorm;
 use self::exchange::{OutputExchange, QkvExchange};
 use self::heads::Heads;
 use super::dropout::Dropout;
@@ -65,7 +66,7 @@ struct PaddedHeads {
 
 impl PaddedHeads {
     fn declare(builder: &mut Builder, config: &AttentionConfig) -> Self {
-        let &AttentionConfig { heads, kv_heads, head_dim, .. } = config;
+        let &AttentionConfig { num_heads: heads, num_kv_heads: kv_heads, head_dim, .. } = config;
         let mut padded = config.clone();
         padded.head_dim = padded_head(builder, head_dim);
         if padded.head_dim > head_dim {
@@ -108,9 +109,9 @@ impl Attention {
         let qkv_partition = Partition::by_outputs(builder, &config.qkv, cols, &config.sections())?;
         let out_partition = Partition::by_inputs(builder, &config.out, config.q_width())?;
         let qkv_proj = Linear::declare(builder, &qkv_partition);
-        let qkv_exchange = QkvExchange::declare(builder, config, heads, qkv_partition.local.outputs())?;
+        let qkv_exchange = QkvExchange::declare(builder, config, heads, qkv_partition.local.out_features())?;
 
-        let mut config = AttentionConfig { heads: heads.own, kv_heads: heads.own_kv, ..config.clone() };
+        let mut config = AttentionConfig { num_heads: heads.own, num_kv_heads: heads.own_kv, ..config.clone() };
         config.qk_norm.take_if(|_| qkv_exchange.as_ref().is_some_and(QkvExchange::has_norms));
         let config = &config;
         builder.scope = Scope::Whole;

@@ -18,7 +18,7 @@ use flatshard_kernels::ops::{self, Groups, Routing, Sorted};
 use flatshard_kernels::{Error, Result, Stream, View, Write};
 use parking_lot::Mutex;
 
-use super::config::Experts;
+use super::config::ExpertsConfig;
 use super::mlps::{BoundMlps, Mlps};
 use super::transit::{Leg, Load, Transit};
 use crate::buffer::{Buffer, Buffers};
@@ -72,8 +72,8 @@ pub(crate) struct Dispatcher {
 }
 
 impl Dispatcher {
-    pub(super) fn declare(builder: &mut Builder, config: &Experts) -> Self {
-        let &Experts { hidden, num_experts, top_k, .. } = config;
+    pub(super) fn declare(builder: &mut Builder, config: &ExpertsConfig) -> Self {
+        let &ExpertsConfig { hidden_size: hidden, num_experts, top_k, .. } = config;
         let ranks = builder.options.expert_parallel;
         let tokens = builder.row_count();
         let picks = tokens * top_k;

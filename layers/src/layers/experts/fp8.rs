@@ -7,7 +7,7 @@ use flatshard_fsdp::{ParamId, Unit};
 use flatshard_kernels::ops::{FP8_MULTIPLE, QuantizedRows};
 use flatshard_kernels::{Result, View};
 
-use super::config::Experts;
+use super::config::ExpertsConfig;
 use crate::buffer::{Buffer, Buffers};
 use crate::builder::{Builder, F32};
 use crate::layers::fp8::{F8, SCALE_LEN};
@@ -25,8 +25,8 @@ pub(super) struct Fp8Room {
 
 impl Fp8Room {
     /// `None` if the experts stay in the compute precision, as they do with widths that a GPU cannot take in FP8.
-    pub fn declare(builder: &mut Builder, config: &Experts, weights: [ParamId; 2], rows: usize) -> Option<Self> {
-        let &Experts { hidden, intermediate, num_experts, .. } = config;
+    pub fn declare(builder: &mut Builder, config: &ExpertsConfig, weights: [ParamId; 2], rows: usize) -> Option<Self> {
+        let &ExpertsConfig { hidden_size: hidden, intermediate_size: intermediate, num_experts, .. } = config;
         let has_fit_widths = hidden.is_multiple_of(FP8_MULTIPLE) && intermediate.is_multiple_of(FP8_MULTIPLE);
         if !builder.trains_in_fp8() || !has_fit_widths {
             return None;

@@ -6,7 +6,7 @@ use flatshard_fsdp::{BackwardUnit, Element, Init, ParamId, Unit};
 use flatshard_kernels::ops::{self, Activation, Groups, Sorted};
 use flatshard_kernels::{Operand, Result, View};
 
-use super::config::Experts;
+use super::config::ExpertsConfig;
 use super::fp8::Fp8Room;
 use crate::buffer::{Buffer, Buffers};
 use crate::builder::{Builder, F32, Role};
@@ -32,14 +32,15 @@ pub(super) struct Mlps {
 
 impl Mlps {
     /// With room for so many `picks`, whichever experts they go to.
-    pub fn declare(builder: &mut Builder, config: &Experts, picks: usize) -> Self {
-        let &Experts { ref name, hidden, intermediate, num_experts, activation, init_std, .. } = config;
+    pub fn declare(builder: &mut Builder, config: &ExpertsConfig, picks: usize) -> Self {
+        let &ExpertsConfig { ref name, hidden_size, intermediate_size, num_experts, activation, init_std, .. } = config;
         let mut matrices = |part: &str, rows, cols, init_std| {
             let name = format!("{name}.experts.{part}");
             builder.matrix(&name, &[num_experts, rows, cols], Init::normal(init_std), Role::Experts)
         };
-        let gate_up_proj = matrices("gate_up_proj", 2 * intermediate, hidden, init_std);
-        let down_proj = matrices("down_proj", hidden, intermediate, config.output_init_std.unwrap_or(init_std));
+        let gate_up_proj = matrices("gate_up_proj", 2 * intermediate_size, hidden_size, init_std);
+        let down_proj =
+            matrices("down_proj", hidden_size, intermediate_size, config.output_init_std.unwrap_or(init_std));
         let experts = num_experts / builder.options.expert_parallel;
         let rows = Sorted::most_rows(picks, experts, Groups::MOST_ALIGNMENT);
         Self {
@@ -48,10 +49,10 @@ impl Mlps {
             activation,
             experts,
             fp8: Fp8Room::declare(builder, config, [gate_up_proj, down_proj], rows),
-            rows: builder.scratch_of("rows of experts", Element::Compute, rows, hidden),
-            gate_up: builder.saved_of("gates and ups of experts", Element::Compute, rows, 2 * intermediate),
-            activated: builder.scratch_of("activated", Element::Compute, rows, intermediate),
-            d_activated: builder.backward_scratch("gradient of activated", Element::Compute, rows, intermediate),
+            rows: builder.scratch_of("rows of experts", Element::Compute, rows, hidden_size),
+            gate_up: builder.saved_of("gates and ups of experts", Element::Compute, rows, 2 * intermediate_size),
+            activated: builder.scratch_of("activated", Element::Compute, rows, intermediate_size),
+            d_activated: builder.backward_scratch("gradient of activated", Element::Compute, rows, intermediate_size),
             dots: builder.backward_scratch("dots of experts", F32, rows, 1),
         }
     }

@@ -29,7 +29,7 @@ use flatshard_kernels::ops::{self, Groups, Sorted};
 use flatshard_kernels::{Result, View, Write};
 
 pub(crate) use self::balance::{Balance, Pools};
-pub use self::config::Experts;
+pub use self::config::ExpertsConfig;
 pub(crate) use self::dispatcher::Dispatcher;
 use self::dispatcher::{OwnGradients, OwnTokens};
 use self::mlps::Mlps;
@@ -54,7 +54,7 @@ enum Location {
 
 impl Mixture {
     /// Declares its parameters, for an `x` of `cols` columns.
-    pub fn declare(builder: &mut Builder, pools: &mut Pools, config: &Experts, cols: usize) -> Result<Self> {
+    pub fn declare(builder: &mut Builder, pools: &mut Pools, config: &ExpertsConfig, cols: usize) -> Result<Self> {
         config.check(cols, builder.options.expert_parallel)?;
         let picks = builder.row_count() * config.top_k;
         let router = Router::declare(builder, pools, config)?;

@@ -5,7 +5,7 @@ use flatshard_kernels::ops::{self, Groups, Routing, Sorted};
 use flatshard_kernels::{Result, View, Write, ensure};
 
 use super::balance::{Place, Pools};
-use super::config::Experts;
+use super::config::ExpertsConfig;
 use crate::buffer::Buffer;
 use crate::builder::{Builder, F32, U32};
 use crate::context::Context;
@@ -42,23 +42,23 @@ pub(super) struct Router {
 }
 
 impl Router {
-    pub fn declare(builder: &mut Builder, pools: &mut Pools, config: &Experts) -> Result<Self> {
-        let &Experts { hidden, num_experts: experts, top_k, renormalizes, balance_loss, .. } = config;
+    pub fn declare(builder: &mut Builder, pools: &mut Pools, config: &ExpertsConfig) -> Result<Self> {
+        let &ExpertsConfig { hidden_size: hidden, num_experts: experts, top_k, balance_loss, .. } = config;
         let tokens = builder.row_count();
         ensure!(tokens * top_k <= MOST_PICKS, "{tokens} tokens with {top_k} experts each pass the limit of 2^29 picks");
-        let mut gate = LinearConfig::new(format!("{}.gate", config.name), hidden, experts);
-        gate.allows_fp8 = false;
+        let mut gate = LinearConfig::new(format!("{}.gate", config.name), hidden, experts).allow_fp8(false);
         gate.allows_lora = false;
         let gate = Partition::whole(&gate.bias(false).init_std(config.init_std), hidden)?;
         let most_rows = Sorted::most_rows(tokens * top_k, experts, Groups::MOST_ALIGNMENT);
         let logits = builder.scratch("router logits", experts);
         Ok(Self {
             gate: Linear::declare(builder, &gate),
-            renormalizes,
+            renormalizes: config.norm_topk_prob,
             balance_loss,
-            z_loss: config.z_loss,
-            z_terms: (config.z_loss > 0.0).then(|| builder.saved_of("terms of the z-loss", F32, tokens, experts)),
-            place: pools.join(experts, config.balances_alone),
+            z_loss: config.router_z_loss,
+            z_terms: (config.router_z_loss > 0.0)
+                .then(|| builder.saved_of("terms of the z-loss", F32, tokens, experts)),
+            place: pools.join(experts, config.balance_per_layer),
             logits,
             d_logits: logits,
             workspace: builder.scratch_of("picks by chunk", U32, 1, Routing::workspace_len(tokens, experts)),

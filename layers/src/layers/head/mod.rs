@@ -10,7 +10,7 @@ use std::ops::Range;
 
 use flatshard_fsdp::{BackwardUnit, Element, Init, MeshAxis, Unit};
 use flatshard_kernels::ops::{LinearCrossEntropy, VocabShard};
-use flatshard_kernels::{Operand, Result, View, Write, ops};
+use flatshard_kernels::{Operand, Result, View, Write, ensure, ops};
 
 use self::fp8::Fp8Head;
 use self::logits::GatheredLogits;
@@ -34,9 +34,11 @@ const TILE_ROWS: usize = 256;
 /// A linear layer without a bias, from hidden states to the logits of a large vocabulary.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
-pub struct HeadConfig {
+pub struct LmHeadConfig {
     /// The module's name.
     pub name: String,
+    /// The width of `x`.
+    pub hidden_size: usize,
     /// The logits of a row.
     pub vocab_size: usize,
     /// The standard deviation of its initialisation.
@@ -45,10 +47,16 @@ pub struct HeadConfig {
     pub tied_to: Option<String>,
 }
 
-impl HeadConfig {
+impl LmHeadConfig {
     /// With a weight of its own, which starts with a standard deviation of 0.02.
-    pub fn new(name: impl Into<String>, vocab_size: usize) -> Self {
-        Self { name: name.into(), vocab_size, init_std: INIT_STD, tied_to: None }
+    pub fn new(name: impl Into<String>, hidden_size: usize, vocab_size: usize) -> Self {
+        Self { name: name.into(), hidden_size, vocab_size, init_std: INIT_STD, tied_to: None }
+    }
+
+    /// Sets the standard deviation of its initialisation.
+    #[must_use]
+    pub fn init_std(self, init_std: f32) -> Self {
+        Self { init_std, ..self }
     }
 
     /// Uses the weight of the embedding with this name.
@@ -112,8 +120,10 @@ impl LossViews<'_> {
 }
 
 impl Head {
-    pub fn declare(builder: &mut Builder, config: &HeadConfig, hidden: usize) -> Result<Self> {
-        let vocab_size = config.vocab_size;
+    /// Declares its parameters, for an `x` of `cols` columns.
+    pub fn declare(builder: &mut Builder, config: &LmHeadConfig, cols: usize) -> Result<Self> {
+        let &LmHeadConfig { ref name, hidden_size: hidden, vocab_size, .. } = config;
+        ensure!(cols == hidden, "{name} takes {hidden} columns, and is given {cols}");
         check_size("vocab_size", vocab_size)?;
         let shape = [vocab_size, hidden];
         let role = builder.vocabulary_role(vocab_size);
@@ -121,10 +131,10 @@ impl Head {
         let id = match &config.tied_to {
             Some(embedding) => {
                 let table = format!("{embedding}.weight");
-                builder.tied_heads.push([format!("{}{}.weight", builder.prefix, config.name), table.clone()]);
+                builder.tied_heads.push([format!("{}{name}.weight", builder.prefix), table.clone()]);
                 builder.tied_param(&table, &shape, &role)?
             }
-            None => builder.matrix(&format!("{}.weight", config.name), &shape, Init::normal(config.init_std), role),
+            None => builder.matrix(&format!("{name}.weight"), &shape, Init::normal(config.init_std), role),
         };
         builder.spec.embedding_or_output(id);
         if builder.options.allows_new_tokens {

@@ -3,7 +3,6 @@
 use std::ops::Range;
 
 use flatshard_fsdp::{BackwardUnit, Unit};
-use flatshard_kernels::internal::OperandInternals;
 use flatshard_kernels::{Operand, Result, View, Write, ops};
 
 use super::{Linear, Parallel};

@@ -66,8 +66,8 @@ impl Adapters {
                 |side| if partition.side == Some(side) { partition.role(part, 0, Some(1)) } else { Role::OnOwnRows };
             let [a_name, b_name] = lora::matrices_of(name);
             // The variance of PEFT's uniform values.
-            let init = Init::normal((3.0 * config.inputs as f32).sqrt().recip());
-            let a = builder.matrix(&a_name, &[rank, config.inputs], init, role_if_cut(Side::Inputs));
+            let init = Init::normal((3.0 * config.in_features as f32).sqrt().recip());
+            let a = builder.matrix(&a_name, &[rank, config.in_features], init, role_if_cut(Side::Inputs));
             let b = builder.param(&b_name, &[*outputs, rank], Init::constant(0.0), role_if_cut(Side::Outputs));
             // A model that is saved whole can start a run with adapters.
             builder.spec.allow_missing(a);
@@ -80,8 +80,8 @@ impl Adapters {
         let multiple = if builder.options.pads_widths { NEEDED_MULTIPLE } else { 1 };
         let ranks = (slots.len() * rank).next_multiple_of(multiple);
         all_a.last_mut()?.1 = ranks - slots.len() * rank;
-        let is_copied =
-            widths.inputs > partition.local.inputs || (partition.side == Some(Side::Inputs) && partition.is_uneven());
+        let is_copied = widths.inputs > partition.local.in_features
+            || (partition.side == Some(Side::Inputs) && partition.is_uneven());
         let padding = is_copied.then(|| PaddedWeight::declare(builder, "adapter", [ranks, widths.inputs], Vec::new()));
         Some(Self {
             a: Weight { id: builder.adjacent(all_a), is_transposed: false, padding },

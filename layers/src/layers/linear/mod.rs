@@ -30,7 +30,7 @@ pub(crate) use self::backward::WeightGrad;
 use self::bias::Bias;
 pub(crate) use self::bias::accumulate_rows;
 pub(super) use self::config::INIT_STD;
-pub use self::config::{ColumnParallelLinear, LinearConfig, RowParallelLinear};
+pub use self::config::LinearConfig;
 use self::lora::Adapters;
 pub(crate) use self::partition::Partition;
 use self::partition::Side;

@@ -56,7 +56,7 @@ impl Partition {
             this.sections.push(own);
         }
         ensure!(
-            !config.is_transposed || sections.len() == 1 || !this.is_uneven(),
+            !config.transposed || sections.len() == 1 || !this.is_uneven(),
             "{name} is transposed, so its sections {sections:?} must divide by the tensor-parallel size of {}",
             this.ranks
         );
@@ -67,7 +67,7 @@ impl Partition {
     pub fn by_inputs(builder: &Builder, config: &LinearConfig, cols: usize) -> Result<Self> {
         let mut this = Self::whole(config, cols)?;
         if this.cut(builder, Side::Inputs, &[cols])? {
-            this.local.inputs = cols.div_ceil(this.ranks);
+            this.local.in_features = cols.div_ceil(this.ranks);
             this.sections.push(vec![cols]);
         }
         Ok(this)
@@ -131,20 +131,20 @@ impl Partition {
     }
 
     pub(super) fn declare_weight(&self, builder: &mut Builder, widths: &Widths) -> Weight {
-        let &LinearConfig { inputs, is_transposed, init_std, .. } = &self.whole;
+        let &LinearConfig { in_features: inputs, transposed: is_transposed, init_std, .. } = &self.whole;
         let matrix = |builder: &mut Builder, name: &str, shape: [usize; 2], role| {
             builder.matrix(&format!("{name}.weight"), &shape, Init::normal(init_std), role)
         };
         let slots = self.slots(if is_transposed { Side::Inputs } else { Side::Outputs }, widths);
         let (id, padded_shape, cols) = if is_transposed {
-            let id = matrix(builder, self.whole.name(), [inputs, self.whole.outputs()], self.role(0, 1, Some(0)));
-            let zeros = if slots.is_empty() { widths.inputs - self.local.inputs } else { 0 };
-            (builder.adjacent(vec![(id, zeros)]), [widths.inputs, widths.outputs()], self.local.outputs())
+            let id = matrix(builder, self.whole.name(), [inputs, self.whole.out_features()], self.role(0, 1, Some(0)));
+            let zeros = if slots.is_empty() { widths.inputs - self.local.in_features } else { 0 };
+            (builder.adjacent(vec![(id, zeros)]), [widths.inputs, widths.outputs()], self.local.out_features())
         } else {
             let id = self.declare_parts(builder, slots.is_empty().then_some(widths), |builder, part, name, outputs| {
                 matrix(builder, name, [outputs, inputs], self.role(part, 0, Some(1)))
             });
-            (id, [widths.outputs(), widths.inputs], self.local.inputs)
+            (id, [widths.outputs(), widths.inputs], self.local.in_features)
         };
         let is_copied = padded_shape[1] > cols || self.is_uneven();
         Weight {

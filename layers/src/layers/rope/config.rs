@@ -26,9 +26,9 @@ pub enum RopeScaling {
     /// `linear`: all frequencies are divided.
     Linear { factor: f64 },
     /// `llama3`: low frequencies are divided, and high ones kept.
-    Llama3 { factor: f64, low_freq_factor: f64, high_freq_factor: f64, original_length: f64 },
+    Llama3 { factor: f64, low_freq_factor: f64, high_freq_factor: f64, original_length: usize },
     /// `yarn`: the same with another ramp between the two, and larger queries and keys.
-    Yarn { factor: f64, beta_fast: f64, beta_slow: f64, truncate: bool, attention_factor: f64, original_length: f64 },
+    Yarn { factor: f64, beta_fast: f64, beta_slow: f64, truncate: bool, attention_factor: f64, original_length: usize },
     /// `longrope`: a divisor for each frequency, from one list for short samples and from another for long ones.
     LongRope { short_factor: Vec<f64>, long_factor: Vec<f64>, attention_factor: f64, original_length: usize },
 }
@@ -92,12 +92,13 @@ impl RopeConfig {
             RopeScaling::None => plain,
             RopeScaling::Linear { factor } => plain / factor,
             RopeScaling::Llama3 { factor, low_freq_factor, high_freq_factor, original_length } => {
-                let turns = original_length * plain / TAU;
+                let turns = original_length as f64 * plain / TAU;
                 let kept = (turns - low_freq_factor) / (high_freq_factor - low_freq_factor);
                 blend(kept.clamp(0.0, 1.0), factor)
             }
             RopeScaling::Yarn { factor, beta_fast, beta_slow, truncate, original_length, .. } => {
-                let pair_with_turns = |turns: f64| rotary_dim / 2.0 * (original_length / (turns * TAU)).log(self.theta);
+                let pair_with_turns =
+                    |turns: f64| rotary_dim / 2.0 * (original_length as f64 / (turns * TAU)).log(self.theta);
                 let mut first = pair_with_turns(beta_fast).max(0.0);
                 let mut last = pair_with_turns(beta_slow).min(rotary_dim - 1.0);
                 if truncate {
