@@ -96,7 +96,8 @@ impl Fields {
 
     pub fn uses(&self, name: &str) -> bool {
         let is_read = |name: &str| name == self.text_key.as_deref().unwrap_or("text") || Record::FIELDS.contains(&name);
-        self.kind == RecordKind::Prompts || self.known_name(name).is_some_and(is_read)
+        // A record with none of `--data-columns` is read by its own names.
+        self.kind == RecordKind::Prompts || is_read(name) || self.known_name(name).is_some_and(is_read)
     }
 
     /// What tells these choices from any others. Checkpoints hold it.

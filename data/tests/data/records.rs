@@ -152,6 +152,14 @@ fn other_names_of_columns_are_mapped_in_json_and_tables() {
 }
 
 #[test]
+fn a_record_without_the_mapped_fields_keeps_its_own() {
+    let scratch = Scratch::new();
+    scratch.write("a.jsonl", r#"{"instruction": "q", "input": "own", "output": "a"}"#);
+    let data = scratch.data("--data-path ./a.jsonl --data-columns input=context").unwrap();
+    assert_eq!(shown(&data.train), ["user: q\nown$assistant: [a$]"]);
+}
+
+#[test]
 fn reasoning_and_calls_may_be_parts_of_the_content() {
     let parts = json!([
         { "type": "reasoning", "value": "hm" },
