@@ -32,6 +32,11 @@ assert all(np.array_equal(weights, exported.pop(name)) for name, weights in run.
 name = "optimizer/exp_avg_sq/model.norm.weight"
 assert run[name].dtype.name == "bfloat16" and 0 < run[name].min() and run[name].max() < 1
 
+older = run.path.with_name("step-00000001")
+older.mkdir()
+(older / "manifest.json").write_text("damaged")
+assert flatshard.Checkpoint("run").step == 6
+
 shard = run.path / "rank-00001.safetensors"
 shard.write_bytes(shard.read_bytes()[:-64])
 try:

@@ -127,7 +127,15 @@ def _find(path: Path) -> Path:
     steps = [manifest.parent for manifest in path.glob("step-*/manifest.json")]
     if not steps:
         raise CheckpointError(f"{path} holds no checkpoint")
-    return max(steps, key=_age)
+    # Damage to an earlier step does not hide the later ones.
+    ages = {}
+    for step in steps:
+        try:
+            ages[step] = _age(step)
+        except CheckpointError:
+            if step == max(steps):
+                raise
+    return max(ages, key=ages.__getitem__)
 
 
 def _age(folder: Path) -> tuple[int, int]:
