@@ -56,12 +56,10 @@ impl MegatronOrder {
         let planned_samples = position.megatron.as_ref().map_or(options.planned_samples, |saved| saved.planned_samples);
         let is_weighted = crate::blend_weights(&settings.data_path).is_some();
         let weights = normalize(&Vec::from_iter(sources.iter().map(|source| source.weight)));
-        let contents = Vec::from_iter(sources.iter().map(|source| &source.contents));
-        let id = digest(&(contents, &weights, is_weighted, seq_length, seed));
-        position.megatron = Some(MegatronPosition { planned_samples, id });
 
         let cache = settings.cache_folder();
         let mut datasets = Vec::new();
+        let mut index_ids = Vec::new();
         for (number, source) in sources.iter().enumerate() {
             ensure!(
                 !is_weighted || source.paths.len() == 1,
@@ -84,6 +82,7 @@ impl MegatronOrder {
                     )));
                 };
                 let documents = Documents::open(index, &cache)?;
+                index_ids.push(documents.id());
                 let [train, validation] = cut(documents.count(), settings.split.unwrap_or([1.0, 0.0, 0.0]));
                 let track = &mut position.files[position.sources[number].files[part]].tokens;
                 let held_out = documents.tokens(validation);
@@ -100,6 +99,10 @@ impl MegatronOrder {
                 });
             }
         }
+        let contents = Vec::from_iter(sources.iter().map(|source| &source.contents));
+        let id = digest(&(contents, index_ids, &weights, is_weighted, seq_length, seed));
+        position.megatron = Some(MegatronPosition { planned_samples, id });
+
         let sizes = Vec::from_iter(datasets.iter().map(|dataset| dataset.shuffled.samples() as f64));
         // Megatron normalises given weights twice, and the last bits decide ties.
         let blend = GreedyBlend::new(normalize(if is_weighted { &weights } else { &sizes }));
