@@ -14,6 +14,7 @@ mod host_stream;
 mod host_tensor;
 mod in_flight;
 mod memory;
+mod operand;
 pub mod ops;
 mod replay;
 mod scalar;
@@ -36,11 +37,12 @@ pub use host_buffer::HostBuffer;
 pub use host_limits::FreeHostMemory;
 pub use host_tensor::HostTensor;
 pub use memory::HostView;
+pub use operand::Operand;
 pub use replay::Replay;
 pub use scalar::Scalar;
 pub use span::{Activity, Span};
 pub use stream::Stream;
-pub use tensor::{Operand, Tensor, View, Write};
+pub use tensor::{Tensor, View, Write};
 pub use threads::Threads;
 pub use timeline::{OpenSpan, Timeline};
 
@@ -48,9 +50,10 @@ pub use timeline::{OpenSpan, Timeline};
 pub mod internal {
     pub use crate::device::DeviceInternals;
     pub use crate::in_flight::StreamLoans;
+    pub use crate::operand::OperandInternals;
     pub use crate::ops::attention::AttentionInternals;
     pub use crate::sharing::DeviceSharing;
     pub use crate::stream::{StreamInternals, ViewLending};
-    pub use crate::tensor::{OperandInternals, TensorInternals, ViewInternals};
+    pub use crate::tensor::{TensorInternals, ViewInternals};
     pub use crate::timeline::StreamSpans;
 }

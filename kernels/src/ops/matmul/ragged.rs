@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use crate::tensor::OperandInternals;
+use crate::operand::OperandInternals;
 use crate::{Operand, Result, View, Write};
 
 /// The 16-bit elements in 16 bytes.

@@ -20,8 +20,8 @@ use super::check::Check;
 use super::launch::{Matrix, Source, address, source};
 use super::matmul::matmul;
 use super::matmul::ragged::tail_and_body;
+use crate::operand::OperandInternals;
 use crate::stream::StreamInternals;
-use crate::tensor::OperandInternals;
 use crate::{DType, Flags, Operand, Result, Stream, View, Write, ensure};
 
 pub(super) static SOURCE: Source = source!("sharded");

@@ -6,10 +6,10 @@
 use std::ops::Range;
 
 use super::ShardedMatrix;
+use crate::operand::OperandInternals;
 use crate::ops::check::Check;
 use crate::ops::matmul::hopper::{Gemm, MAX_SEGMENTS, PIECE_ROWS, Segment};
 use crate::stream::StreamInternals;
-use crate::tensor::OperandInternals;
 use crate::{Operand, Result, Stream};
 
 /// Adds `dyᵀ · x` and returns true, unless this GPU or these operands do not suit the epilogue.

@@ -164,10 +164,10 @@ impl Product<'_> {
 mod tests {
     use super::*;
     use crate::Device;
+    use crate::operand::OperandInternals;
     use crate::ops::matmul;
     use crate::ops::testing::Fixture;
     use crate::stream::StreamInternals;
-    use crate::tensor::OperandInternals;
     use crate::test_support::{assert_compile, on_both_devices};
 
     fn a_row_has_the_same_bits_among_any_others(device: &Device) {

@@ -1,13 +1,13 @@
 //! The kernel is called directly, since `matmul` gives it only large products.
 
 use super::*;
+use crate::operand::OperandInternals;
 use crate::ops::fp8::Fragments;
 use crate::ops::testing::{Fixture, scale_for};
 use crate::ops::{
     Quantized, QuantizedGlu, convert, dequantize, fill, glu, glu_backward, matmul, quantize, swiglu, swiglu_backward,
 };
 use crate::stream::StreamInternals;
-use crate::tensor::OperandInternals;
 use crate::{Device, Tensor};
 
 /// Ragged in each direction; more k-tiles than an epilogue has slices, and fewer; more tiles than a group, and than
