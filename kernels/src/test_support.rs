@@ -1,5 +1,7 @@
 //! What the tests of all kernels share.
 
+use std::collections::HashSet;
+
 use rayon::prelude::*;
 
 use crate::cuda::Program;
@@ -24,22 +26,27 @@ macro_rules! on_both_devices {
 }
 pub(crate) use on_both_devices;
 
-/// Compiles each program for Ampere, Hopper and Blackwell, where it runs on them. An old NVRTC compiles it once: for Hopper,
-/// or before 12.6 for Ada if it runs there. The assembler must not give up overlapping a kernel's products, which it does
-/// without an error.
+/// Compiles each program for the oldest GPU that it runs on, which has the fewest instructions. An NVRTC that knows
+/// Blackwell also compiles the first program of each source for that. Together they take both sides of every
+/// `#if __CUDA_ARCH__`, and no such switch depends on a variant.
+///
+/// The assembler must not give up overlapping a kernel's products, which it does without an error.
 pub(crate) fn assert_compile(programs: impl IntoIterator<Item = Program>) {
-    let (gpus, count) = match nvrtc::version().unwrap() {
-        version if version >= (12, 8) => (&[80, 90, 100][..], 3),
-        version if version >= (12, 6) => (&[90, 80][..], 1),
-        _ => (&[89, 90][..], 1),
-    };
+    let version = nvrtc::version().unwrap();
+    // Ada has Ampere's instructions and FP8's, for which NVRTC 12.0 needs a way round.
+    let oldest = if version < (12, 6) { 89 } else { 80 };
+    let mut sources = HashSet::new();
     let mut jobs = Vec::new();
     for program in programs {
-        jobs.extend(gpus.iter().filter(|&&gpu| program.runs_on(gpu)).take(count).map(|gpu| (program.clone(), *gpu)));
+        if version >= (12, 8) && program.runs_on(100) && sources.insert(program.name) {
+            jobs.push((program.clone(), 100));
+        }
+        let gpu = if program.runs_on(oldest) { oldest } else { 90 };
+        jobs.push((program, gpu));
     }
     jobs.par_iter().for_each(|(program, gpu)| {
-        let talkative = program.clone().option("--ptxas-options=-v");
-        let (cubin, log) = compile_with_log(&talkative, *gpu).unwrap_or_else(|error| panic!("{error}"));
+        let verbose = program.clone().option("--ptxas-options=-v");
+        let (cubin, log) = compile_with_log(&verbose, *gpu).unwrap_or_else(|error| panic!("{error}"));
         assert!(cubin.starts_with(b"\x7fELF") && !log.contains("Potential Performance Loss"), "{log}");
     });
 }

@@ -7,7 +7,7 @@ use crate::DType;
 /// A kernel source with its `#define`s: one unit of compilation. The name must be unique.
 #[derive(Clone, Debug)]
 pub struct Program {
-    pub(super) name: &'static str,
+    pub(crate) name: &'static str,
     pub(super) source: &'static str,
     pub(super) options: Vec<String>,
     pub(super) hopper_only: bool,

@@ -131,8 +131,6 @@ mod tests {
             &dropout::SOURCE,
             &fill::SOURCE,
             &fp8::SOURCE,
-            &linear_cross_entropy::SOURCE,
-            &pad::SOURCE,
             &permute::SOURCE,
             &pooling::SOURCE,
             &rope::SOURCE,
@@ -143,36 +141,40 @@ mod tests {
             &sum::SOURCE,
             &vocab_shard::SOURCE,
         ];
-        let mut kernels = vec![exact_sum::SOURCE.kernel("", F32), newton_schulz::SOURCE.kernel("", BF16)];
-        for (dtype, other) in [(F32, F16), (BF16, BF16), (F16, F32)] {
-            let mixed = [
-                &bias::SOURCE,
-                &blocks::SOURCE,
-                &convert::SOURCE,
-                &embedding::SOURCE,
-                &optimizer::SOURCE,
-                &softmax::SOURCE,
-            ];
-            let mixed = mixed.map(|source| source.kernel("", dtype).second_type(other));
-            let norms = [(1, true), (128, false), (768, true), (8200, false)];
-            let norms = norms.map(|(width, centred)| {
-                Block::new(width)
-                    .kernel("", dtype, other, centred)
-                    .define("WHOLE_ROWS", u8::from(centred))
-                    .define("HEADS", 1)
-                    .whole_packs(width, [])
-            });
-            let all = plain.map(|source| source.kernel("", dtype)).into_iter().chain(mixed).chain(norms);
-            kernels.extend(all);
+        let mixed = [
+            &bias::SOURCE,
+            &blocks::SOURCE,
+            &convert::SOURCE,
+            &embedding::SOURCE,
+            &optimizer::SOURCE,
+            &softmax::SOURCE,
+        ];
+        // These are only ever launched with one type.
+        let mut kernels = vec![
+            exact_sum::SOURCE.kernel("", F32),
+            linear_cross_entropy::SOURCE.kernel("", BF16),
+            newton_schulz::SOURCE.kernel("", BF16),
+            pad::SOURCE.kernel("", F32),
+        ];
+        let types = [(BF16, BF16), (F32, F16), (F16, F32)];
+        for (dtype, other) in types {
+            kernels.extend(plain.map(|source| source.kernel("", dtype)));
+            kernels.extend(mixed.map(|source| source.kernel("", dtype).second_type(other)));
+        }
+        // The widths choose how threads share a row, which is the same code for every type.
+        let norms = [(768, true), (128, false), (1, true), (8200, false)];
+        for ((width, is_layer_norm), (dtype, other)) in norms.into_iter().zip(types.into_iter().cycle()) {
+            let norm = Block::new(width).kernel("", dtype, other, is_layer_norm);
+            kernels.push(norm.define("WHOLE_ROWS", u8::from(is_layer_norm)).define("HEADS", 1).whole_packs(width, []));
         }
         let with_rope = Block::new(128).kernel("", BF16, BF16, false).define("WHOLE_ROWS", 0).define("ROPE", 1);
-        kernels.push(with_rope.define("HEADS", 4).whole_packs(128, []));
+        kernels.push(with_rope.define("ZERO_CENTERED", 1).define("HEADS", 4).whole_packs(128, []));
         kernels.push(cached_attention::plain(F32, 19));
         kernels.extend(
             [(BF16, 64, 1), (F16, 200, 4)]
                 .map(|(dtype, size, warps)| cached_attention::on_tensor_cores(dtype, size, warps)),
         );
-        for (kind, dtype) in Activation::ALL.into_iter().zip([F32, F16, BF16].into_iter().cycle()) {
+        for (kind, dtype) in Activation::ALL.into_iter().zip([BF16, F32, F16].into_iter().cycle()) {
             kernels.push(kind.kernel("", dtype));
         }
         crate::test_support::assert_compile(kernels.into_iter().map(|kernel| kernel.program));
