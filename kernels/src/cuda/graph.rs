@@ -1,12 +1,12 @@
 //! CUDA graphs, which queue many kernels for the price of one.
 
 use std::ffi::c_int;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use super::driver::Handle;
-use super::libraries::{self, Library};
+use super::libraries::Library;
 use super::{Context, CudaStream};
-use crate::{Error, Result};
+use crate::Result;
 
 /// Other threads may go on calling the driver meanwhile.
 const CAPTURE_RELAXED: c_int = 2;
@@ -23,11 +23,6 @@ crate::library_functions! {
     }
 }
 
-fn functions() -> Result<&'static Graphs> {
-    static FUNCTIONS: OnceLock<Result<Graphs>> = OnceLock::new();
-    FUNCTIONS.get_or_init(|| Graphs::bind(libraries::load(Library::Driver)?)).as_ref().map_err(Error::clone)
-}
-
 /// Work that was recorded, with its addresses and arguments.
 pub(crate) struct CudaGraph {
     context: Arc<Context>,
@@ -38,7 +33,7 @@ impl CudaGraph {
     /// Records what `work` queues on the stream, and runs none of it.
     pub fn capture(stream: &CudaStream, work: impl FnOnce() -> Result<()>) -> Result<Self> {
         let context = stream.context();
-        let graphs = functions()?;
+        let graphs = Graphs::loaded_from(Library::Driver)?;
         let stream = Handle(stream.handle());
         let doing = "recording a CUDA graph";
         let mut graph = Handle::NULL;
@@ -59,7 +54,7 @@ impl CudaGraph {
     /// # Safety
     /// All memory that the work touches must still be valid, and this stream's to use.
     pub unsafe fn launch(&self, stream: &CudaStream) -> Result<()> {
-        let launch = functions()?.cuGraphLaunch;
+        let launch = Graphs::loaded_from(Library::Driver)?.cuGraphLaunch;
         // SAFETY: passed on to the caller.
         self.context.call("launching a CUDA graph", |_| unsafe { launch(self.handle, Handle(stream.handle())) })
     }
@@ -67,7 +62,7 @@ impl CudaGraph {
 
 impl Drop for CudaGraph {
     fn drop(&mut self) {
-        if let Ok(graphs) = functions() {
+        if let Ok(graphs) = Graphs::loaded_from(Library::Driver) {
             // SAFETY: the graph is ours, and the driver lets its launches finish.
             let _ = self.context.call("ending a CUDA graph", |_| unsafe { (graphs.cuGraphExecDestroy)(self.handle) });
         }

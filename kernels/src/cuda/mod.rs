@@ -35,7 +35,8 @@ pub fn has_one_work_queue() -> bool {
     std::env::var(WORK_QUEUES).is_ok_and(|queues| queues.trim() == "1")
 }
 
-/// Declares a struct of a C library's functions, and `bind`, which looks them all up in a loaded library.
+/// Declares a struct of a C library's functions. `bind` looks them all up in a loaded library, and `loaded_from` does
+/// so once, on first use.
 ///
 /// A build of the tests fails unless the module after `checked_against` has each function, with matching types.
 #[macro_export]
@@ -56,6 +57,13 @@ macro_rules! library_functions {
             fn bind(library: &'static $crate::cuda::libraries::Loaded) -> $crate::Result<Self> {
                 // SAFETY: the declarations follow the library's header.
                 unsafe { Ok(Self { $($function: library.symbol(stringify!($function))?,)+ }) }
+            }
+
+            #[allow(dead_code)]
+            fn loaded_from(library: $crate::cuda::libraries::Library) -> $crate::Result<&'static Self> {
+                static FUNCTIONS: std::sync::OnceLock<$crate::Result<$name>> = std::sync::OnceLock::new();
+                let bind = || Self::bind($crate::cuda::libraries::load(library)?);
+                FUNCTIONS.get_or_init(bind).as_ref().map_err($crate::Error::clone)
             }
         }
 

@@ -10,7 +10,7 @@ use super::driver::{
     Driver, Handle, INVALID_VALUE, LaunchAttribute, LaunchConfig, MAX_DYNAMIC_SHARED_BYTES,
     PROGRAMMATIC_STREAM_SERIALIZATION,
 };
-use super::libraries::{self, Library};
+use super::libraries::Library;
 use super::program::{KernelArg, Launch};
 use crate::{Error, Result, ensure};
 
@@ -118,7 +118,7 @@ crate::library_functions! {
 
 /// The sizes of at most `count` arguments. Asking beyond the last one would be an error in compute-sanitizer's eyes.
 fn argument_sizes(kernel: Handle, count: usize) -> Option<Vec<usize>> {
-    let describe = ParamInfo::bind(libraries::load(Library::Driver).ok()?).ok()?.cuFuncGetParamInfo;
+    let describe = ParamInfo::loaded_from(Library::Driver).ok()?.cuFuncGetParamInfo;
     let mut sizes = Vec::new();
     while sizes.len() < count {
         let mut offset = 0;

@@ -1,13 +1,12 @@
 //! Compiling CUDA C++ at run time. It needs no GPU.
 
 use std::ffi::{CString, c_char, c_int};
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Instant;
 
 use super::Program;
 use super::driver::Handle;
-use super::libraries::{self, Library};
+use super::libraries::Library;
 use crate::{Error, ErrorKind, Result};
 
 crate::library_functions! {
@@ -26,14 +25,9 @@ crate::library_functions! {
     }
 }
 
-fn nvrtc() -> Result<&'static Nvrtc> {
-    static NVRTC: OnceLock<Result<Nvrtc>> = OnceLock::new();
-    NVRTC.get_or_init(|| Nvrtc::bind(libraries::load(Library::Nvrtc)?)).as_ref().map_err(Error::clone)
-}
-
 /// NVRTC's major and minor version.
 pub(crate) fn version() -> Result<(c_int, c_int)> {
-    let nvrtc = nvrtc()?;
+    let nvrtc = Nvrtc::loaded_from(Library::Nvrtc)?;
     let mut major = 0;
     let mut minor = 0;
     // SAFETY: the pointers are to live integers, which is the call's one way to fail.
@@ -61,7 +55,7 @@ pub fn compilations() -> Compilations {
 /// The architecture to compile for. Machine code also runs on the later GPUs of its major version, such as sm_100's on
 /// sm_103, so NVRTC need not know the GPU itself.
 pub(crate) fn target(architecture: u32) -> Result<u32> {
-    let nvrtc = nvrtc()?;
+    let nvrtc = Nvrtc::loaded_from(Library::Nvrtc)?;
     let mut count = 0;
     // SAFETY: the pointers are to a live integer, and to as many as NVRTC has said that it writes.
     let known = unsafe {
@@ -105,7 +99,7 @@ pub fn compile(program: &Program, architecture: u32) -> Result<Vec<u8>> {
 }
 
 pub(crate) fn compile_with_log(program: &Program, architecture: u32) -> Result<(Vec<u8>, String)> {
-    let nvrtc = nvrtc()?;
+    let nvrtc = Nvrtc::loaded_from(Library::Nvrtc)?;
     let (text, options) = inputs(program, target(architecture)?);
     let c_string = |text: String| CString::new(text).map_err(Error::invalid);
     let text = c_string(text)?;

@@ -6,12 +6,12 @@
 
 use std::ffi::{c_int, c_uint, c_void};
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use super::driver::Handle;
-use super::libraries::{self, Library};
+use super::libraries::Library;
 use super::{Context, CudaStream};
-use crate::{Error, Result};
+use crate::Result;
 
 const PINNED: c_int = 1;
 const FILE_DESCRIPTOR: c_int = 1;
@@ -70,9 +70,7 @@ crate::library_functions! {
 
 /// Runs one of these functions in a context, and checks its result.
 fn call(context: &Context, doing: &str, function: impl FnOnce(&Functions) -> c_int) -> Result<()> {
-    static FUNCTIONS: OnceLock<Result<Functions>> = OnceLock::new();
-    let functions = FUNCTIONS.get_or_init(|| Functions::bind(libraries::load(Library::Driver)?));
-    let functions = functions.as_ref().map_err(Error::clone)?;
+    let functions = Functions::loaded_from(Library::Driver)?;
     context.call(doing, |_| function(functions))
 }
 

@@ -2,7 +2,6 @@
 
 use std::ffi::c_int;
 
-use super::find::load;
 use super::library::Library;
 use crate::Result;
 use crate::cuda::driver::Driver;
@@ -24,18 +23,16 @@ crate::library_functions! {
 
 /// Loads a library and asks for its version. The driver's is the newest CUDA that it runs.
 pub fn version(library: Library) -> Result<String> {
-    let loaded = load(library)?;
-    let mut code = 0;
-    // SAFETY: the pointer is to a live integer.
-    let code = unsafe {
-        match library {
-            Library::Driver => return Driver::get()?.version().map(|v| format!("{}.{}", v / 1000, v % 1000 / 10)),
-            Library::Nvrtc => return nvrtc::version().map(|(major, minor)| format!("{major}.{minor}")),
-            Library::CublasLt => (CublasLt::bind(loaded)?.cublasLtGetVersion)(),
-            Library::Nccl => {
-                (Nccl::bind(loaded)?.ncclGetVersion)(&mut code);
-                code as usize
-            }
+    let code = match library {
+        Library::Driver => return Driver::get()?.version().map(|v| format!("{}.{}", v / 1000, v % 1000 / 10)),
+        Library::Nvrtc => return nvrtc::version().map(|(major, minor)| format!("{major}.{minor}")),
+        // SAFETY: the call takes no pointer.
+        Library::CublasLt => unsafe { (CublasLt::loaded_from(library)?.cublasLtGetVersion)() },
+        Library::Nccl => {
+            let mut code = 0;
+            // SAFETY: the pointer is to a live integer.
+            unsafe { (Nccl::loaded_from(library)?.ncclGetVersion)(&mut code) };
+            code as usize
         }
     };
     Ok(format!("{}.{}.{}", code / 10_000, code / 100 % 100, code % 100))

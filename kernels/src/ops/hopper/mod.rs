@@ -1,14 +1,13 @@
 //! What Hopper's persistent kernels, attention and the matmul, need from the host.
 
 use std::ffi::{c_int, c_uint};
-use std::sync::OnceLock;
 
 use bytemuck::{Pod, Zeroable};
 
 use crate::cuda::driver::Handle;
-use crate::cuda::libraries::{self, Library};
+use crate::cuda::libraries::Library;
 use crate::cuda::{Allocation, CudaStream};
-use crate::{DType, Error, Result};
+use crate::{DType, Result};
 
 /// All that a block can have, since each multiprocessor runs one.
 pub(super) const SHARED_BYTES: usize = 227 << 10;
@@ -79,9 +78,7 @@ impl TensorMap {
     ///
     /// Of `dtype` it matters only whether it is fp32 or has 8 or 16 bits.
     pub(super) fn new(gpu: &CudaStream, address: u64, dtype: DType, cols: usize, outer: &[Dimension]) -> Result<Self> {
-        static FUNCTIONS: OnceLock<Result<TensorMaps>> = OnceLock::new();
-        let functions = FUNCTIONS.get_or_init(|| TensorMaps::bind(libraries::load(Library::Driver)?));
-        let encode = functions.as_ref().map_err(Error::clone)?.cuTensorMapEncodeTiled;
+        let encode = TensorMaps::loaded_from(Library::Driver)?.cuTensorMapEncodeTiled;
 
         let element = match dtype.size() {
             1 => U8,

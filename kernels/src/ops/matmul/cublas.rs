@@ -4,12 +4,11 @@ use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ptr::from_ref;
-use std::sync::OnceLock;
 
 use parking_lot::Mutex;
 
 use crate::cuda::driver::Handle;
-use crate::cuda::libraries::{self, Library};
+use crate::cuda::libraries::Library;
 use crate::cuda::{Allocation, CudaStream};
 use crate::{DType, Error, ErrorKind, Operand, Result, View, Write};
 
@@ -64,11 +63,6 @@ crate::library_functions! {
 type Setter = unsafe extern "C" fn(Handle, c_int, *const c_void, usize) -> c_int;
 
 impl CublasLt {
-    fn get() -> Result<&'static Self> {
-        static LIBRARY: OnceLock<Result<CublasLt>> = OnceLock::new();
-        LIBRARY.get_or_init(|| Self::bind(libraries::load(Library::CublasLt)?)).as_ref().map_err(Error::clone)
-    }
-
     fn check(&self, status: c_int) -> Result<()> {
         if status == 0 {
             return Ok(());
@@ -230,7 +224,7 @@ struct State {
 }
 
 pub(super) fn matmul(cuda: &CudaStream, a: Operand, b: Operand, out: View, write: Write) -> Result<()> {
-    let lt = CublasLt::get()?;
+    let lt = CublasLt::loaded_from(Library::CublasLt)?;
     if cuda.context().is_stand_in() {
         return Ok(());
     }
