@@ -7,7 +7,7 @@ use crate::{Result, Stream};
 /// Recording costs about as much as so many launches save.
 const RUNS_BEFORE_RECORDING: u32 = 2;
 
-/// Some work. On a GPU it becomes a CUDA graph, unless it needs the host or another stream on its way.
+/// Some work. On a GPU it becomes a CUDA graph, unless it needs the host, another stream or a flag on its way.
 #[derive(Default)]
 pub struct Replay {
     /// How often it has run, the latest times, with nothing but kernels and copies.
@@ -30,9 +30,9 @@ impl Replay {
             Some(graph) => graph,
             empty if self.plain_runs >= RUNS_BEFORE_RECORDING => empty.insert(CudaGraph::capture(gpu, work)?),
             None => {
-                let before = gpu.outside_contacts();
+                let before = gpu.uncapturable_calls();
                 work()?;
-                self.plain_runs = if gpu.outside_contacts() == before { self.plain_runs + 1 } else { 0 };
+                self.plain_runs = if gpu.uncapturable_calls() == before { self.plain_runs + 1 } else { 0 };
                 return Ok(());
             }
         };
@@ -45,7 +45,7 @@ impl Replay {
 mod tests {
     use super::*;
     use crate::test_support::on_both_devices;
-    use crate::{Device, ops};
+    use crate::{Device, Flags, ops};
 
     fn replayed_work_runs_once_for_each_call_and_sees_new_uploads(device: &Device) {
         let stream = device.stream();
@@ -66,5 +66,19 @@ mod tests {
         }
     }
 
-    on_both_devices!(replayed_work_runs_once_for_each_call_and_sees_new_uploads);
+    fn work_that_sets_a_flag_sets_each_new_value(device: &Device) {
+        let stream = device.stream();
+        let (flags, _descriptor) = Flags::new(device, 1).unwrap();
+        let mut replay = Replay::default();
+        for value in 1..=5 {
+            replay.run(stream, || flags.signal(stream, 0, value)).unwrap();
+        }
+        stream.synchronize().unwrap();
+        assert_eq!(flags.load(0), 5);
+    }
+
+    on_both_devices!(
+        replayed_work_runs_once_for_each_call_and_sees_new_uploads,
+        work_that_sets_a_flag_sets_each_new_value
+    );
 }

@@ -209,6 +209,7 @@ impl Registration {
     /// # Safety
     /// `word` must lie inside the memory.
     pub unsafe fn write(&self, stream: &CudaStream, word: usize, value: u32) -> Result<()> {
+        stream.note_uncapturable();
         // SAFETY: passed on to the caller.
         call(&self.context, "setting a flag", |f| unsafe {
             (f.cuStreamWriteValue32_v2)(Handle(stream.handle()), self.address_of(word), value, WRITE_AFTER_FENCE)
@@ -220,6 +221,7 @@ impl Registration {
     /// # Safety
     /// As for [`Self::write`].
     pub unsafe fn wait(&self, stream: &CudaStream, word: usize, value: u32) -> Result<()> {
+        stream.note_uncapturable();
         // SAFETY: passed on to the caller.
         call(&self.context, "awaiting a flag", |f| unsafe {
             (f.cuStreamWaitValue32_v2)(Handle(stream.handle()), self.address_of(word), value, WAIT_UNTIL_AT_LEAST)

@@ -28,7 +28,7 @@ pub struct CudaStream {
     attachments: Attachments,
     is_beside_collectives: AtomicBool,
     is_batch_invariant: AtomicBool,
-    outside_contacts: AtomicU64,
+    uncapturable_calls: AtomicU64,
 }
 
 impl CudaStream {
@@ -62,7 +62,7 @@ impl CudaStream {
             attachments: Attachments::default(),
             is_beside_collectives: AtomicBool::new(false),
             is_batch_invariant: AtomicBool::new(false),
-            outside_contacts: AtomicU64::new(0),
+            uncapturable_calls: AtomicU64::new(0),
         }
     }
 
@@ -99,13 +99,13 @@ impl CudaStream {
         self.owned && self.context.stand_in.is_none()
     }
 
-    /// How often it has dealt with the host or with an event, which a CUDA graph could not repeat.
-    pub(crate) fn outside_contacts(&self) -> u64 {
-        self.outside_contacts.load(Ordering::Relaxed)
+    /// How often it has dealt with the host, an event or a flag, which a CUDA graph could not repeat.
+    pub(crate) fn uncapturable_calls(&self) -> u64 {
+        self.uncapturable_calls.load(Ordering::Relaxed)
     }
 
-    fn note_contact(&self) {
-        self.outside_contacts.fetch_add(1, Ordering::Relaxed);
+    pub(super) fn note_uncapturable(&self) {
+        self.uncapturable_calls.fetch_add(1, Ordering::Relaxed);
     }
 
     /// This stream's one `T`, such as a library's workspace, made on first use.
@@ -138,18 +138,18 @@ impl CudaStream {
     }
 
     pub(crate) fn is_idle(&self) -> Result<bool> {
-        self.note_contact();
+        self.note_uncapturable();
         // SAFETY: the stream is alive.
         query(&self.context, |driver| unsafe { (driver.cuStreamQuery)(self.handle) })
     }
 
     pub(crate) fn record(&self, event: &CudaEvent) -> Result<()> {
-        self.note_contact();
+        self.note_uncapturable();
         event.record(&self.context, self.handle)
     }
 
     pub(crate) fn wait(&self, event: &CudaEvent) -> Result<()> {
-        self.note_contact();
+        self.note_uncapturable();
         // SAFETY: both handles are alive.
         self.context.call("awaiting an event", |d| unsafe { (d.cuStreamWaitEvent)(self.handle, event.handle, 0) })
     }
@@ -183,7 +183,7 @@ impl CudaStream {
 
     /// Queues a copy to memory of that size, through pinned memory so that the host does not wait.
     pub(crate) fn upload(&self, failure: &FirstError, to: u64, bytes: &[u8]) -> Result<()> {
-        self.note_contact();
+        self.note_uncapturable();
         let mut staging = self.staging.lock();
         let staging = match &mut *staging {
             Some(staging) => staging,
@@ -210,7 +210,7 @@ impl CudaStream {
     /// # Safety
     /// The view must be contiguous, and `to` must hold its bytes until the copy has ended.
     pub(crate) unsafe fn download_async(&self, from: View<'_>, to: *mut u8) -> Result<()> {
-        self.note_contact();
+        self.note_uncapturable();
         if from.is_empty() {
             return Ok(());
         }
