@@ -7,7 +7,7 @@
 
 use std::time::Instant;
 
-use flatshard_kernels::ops::{self, AdamWStep, ExactSum, Groups, Norm, NormGrads, Positions};
+use flatshard_kernels::ops::{self, Activation, AdamWStep, ExactSum, Groups, Norm, NormGrads, Positions};
 use flatshard_kernels::{DType, Device, Error, Result, Tensor, View, Write, cuda};
 
 const COPIES: usize = 3;
@@ -81,11 +81,10 @@ impl Bench {
         let other = self.matrix(tokens / 4, vocabulary)?;
         self.time("copy", 2 * logits.get(0).bytes(), |i| s.copy(logits.get(i), other.get(i)))?;
 
-        let [x, y, z, w] = [tokens, tokens, tokens, 1].map(|rows| self.matrix(rows, hidden));
-        let x = x?;
-        let y = y?;
-        let z = z?;
-        let w = w?;
+        let x = self.matrix(tokens, hidden)?;
+        let y = self.matrix(tokens, hidden)?;
+        let z = self.matrix(tokens, hidden)?;
+        let w = self.matrix(1, hidden)?;
         let norm = Norm::rms(w.get(0), 1e-5);
         let bytes = x.get(0).bytes();
         self.time("RMSNorm", 2 * bytes, |i| norm.forward(s, x.get(i), y.get(i)))?;
@@ -182,18 +181,24 @@ impl Bench {
             time("input gradient", &|i| ops::matmul(s, y.get(i), w.get(i), dx.view(), Write::Set))?;
             time("weight gradient added to fp32", &|i| ops::matmul(s, y.get(i).t(), x.get(i), dw.view(), Write::Add))?;
         }
-        let [x, gate_up, out] = [hidden, 2 * intermediate, intermediate].map(|cols| self.matrix(tokens, cols));
-        let x = x?;
-        let gate_up = gate_up?;
-        let out = out?;
+        let x = self.matrix(tokens, hidden)?;
+        let gate_up = self.matrix(tokens, 2 * intermediate)?;
+        let out = self.matrix(tokens, intermediate)?;
         let work = 2 * tokens * hidden * intermediate;
         let up = self.matrix(2 * intermediate, hidden)?;
         let down = self.matrix(hidden, intermediate)?;
         self.time("gate and up, forward with SwiGLU", 2 * work, |i| {
-            ops::matmul_swiglu(s, x.get(i).into(), up.get(i).t(), gate_up.get(i), out.get(i))
+            ops::matmul_glu(s, Activation::Silu, x.get(i).into(), up.get(i).t(), gate_up.get(i), out.get(i))
         })?;
         self.time("down, input gradient with SwiGLU's", work, |i| {
-            ops::matmul_swiglu_backward(s, x.get(i).into(), down.get(i).into(), gate_up.get(i), out.get(i))
+            ops::matmul_glu_backward(
+                s,
+                Activation::Silu,
+                x.get(i).into(),
+                down.get(i).into(),
+                gate_up.get(i),
+                out.get(i),
+            )
         })
     }
 

@@ -60,10 +60,7 @@ pub use fp8::{
     quantize_rows, transpose,
 };
 pub use linear_cross_entropy::{Fp8Operands, LinearCrossEntropy};
-pub use matmul::{
-    Groups, MATMUL_WORKSPACE_BYTES, QuantizedGlu, matmul, matmul_glu, matmul_glu_backward, matmul_swiglu,
-    matmul_swiglu_backward,
-};
+pub use matmul::{Groups, QuantizedGlu, matmul, matmul_glu, matmul_glu_backward};
 pub use newton_schulz::{NewtonSchulz, Stacked};
 pub use norm::{Norm, NormGrads};
 pub use optimizer::{AdamWStep, MomentumStep, Rounding, SgdStep, adamw, descend, momentum, sgd};

@@ -13,7 +13,7 @@ use crate::cuda::{Allocation, CudaStream};
 use crate::{DType, Error, ErrorKind, Operand, Result, View, Write};
 
 /// The GPU memory that cuBLASLt is given for each stream that multiplies matrices. No device counts it.
-pub const MATMUL_WORKSPACE_BYTES: usize = 32 << 20;
+const WORKSPACE_BYTES: usize = 32 << 20;
 
 const COMPUTE_32F: c_int = 68;
 const ALLOCATION_FAILED: c_int = 3;
@@ -164,40 +164,17 @@ impl Plan {
     fn new(lt: &CublasLt, library: &Object, problem: Problem, scales: Scales) -> Result<Self> {
         let [a, b, out] = problem.layouts;
         let layouts = [a.describe(lt)?, b.describe(lt)?, out.describe(lt)?];
+        let operation = describe_matmul(lt, problem.transposed)?;
+        set_scales(lt, &operation, scales)?;
+        let preference = preference_for(lt, problem.layouts)?;
+        let [a, b, out] = layouts.each_ref().map(|layout| layout.handle);
         let mut best = Heuristic::default();
         let mut found = 0;
-        // SAFETY: each setter is given its own kind of object, and the pointers are to live values.
-        let operation = unsafe {
-            let make = |made| (lt.cublasLtMatmulDescCreate)(made, COMPUTE_32F, data_type(DType::F32));
-            let operation = lt.create(make, lt.cublasLtMatmulDescDestroy)?;
-            for (attribute, transposed) in TRANSPOSE.into_iter().zip(problem.transposed) {
-                lt.set(lt.cublasLtMatmulDescSetAttribute, &operation, attribute, transposition(transposed))?;
-            }
-            set_scales(lt, &operation, scales)?;
-            let wishes =
-                lt.create(|made| (lt.cublasLtMatmulPreferenceCreate)(made), lt.cublasLtMatmulPreferenceDestroy)?;
-            let wish = lt.cublasLtMatmulPreferenceSetAttribute;
-            lt.set(wish, &wishes, MAX_WORKSPACE_BYTES, MATMUL_WORKSPACE_BYTES as u64)?;
-            lt.set(wish, &wishes, REDUCTION_SCHEME_MASK, REDUCE_IN_COMPUTE_TYPE)?;
-            for (attribute, layout) in MIN_ALIGNMENT.into_iter().zip([a, b, out, out]) {
-                lt.set(wish, &wishes, attribute, layout.alignment)?;
-            }
-            let search = lt.cublasLtMatmulAlgoGetHeuristic;
-            let [a, b, out] = layouts.each_ref().map(|l| l.handle);
-            lt.check(search(
-                library.handle,
-                operation.handle,
-                a,
-                b,
-                out,
-                out,
-                wishes.handle,
-                1,
-                &mut best,
-                &mut found,
-            ))?;
-            operation
-        };
+        let search = lt.cublasLtMatmulAlgoGetHeuristic;
+        // SAFETY: each handle is of its own kind of object, and the pointers are to live values.
+        lt.check(unsafe {
+            search(library.handle, operation.handle, a, b, out, out, preference.handle, 1, &mut best, &mut found)
+        })?;
         if found == 0 {
             return Err(Error::new(ErrorKind::Device, "cuBLASLt has no algorithm for it; try a newer cuBLAS"));
         }
@@ -205,15 +182,45 @@ impl Plan {
     }
 }
 
+fn describe_matmul(lt: &CublasLt, transposed: [bool; 2]) -> Result<Object> {
+    // SAFETY: the pointer is to a live handle.
+    let make = |made| unsafe { (lt.cublasLtMatmulDescCreate)(made, COMPUTE_32F, data_type(DType::F32)) };
+    let operation = lt.create(make, lt.cublasLtMatmulDescDestroy)?;
+    for (attribute, transposed) in TRANSPOSE.into_iter().zip(transposed) {
+        // SAFETY: the object describes a matmul.
+        unsafe { lt.set(lt.cublasLtMatmulDescSetAttribute, &operation, attribute, transposition(transposed)) }?;
+    }
+    Ok(operation)
+}
+
+/// What the heuristic may choose from.
+fn preference_for(lt: &CublasLt, [a, b, out]: [Layout; 3]) -> Result<Object> {
+    // SAFETY: the pointer is to a live handle.
+    let make = |made| unsafe { (lt.cublasLtMatmulPreferenceCreate)(made) };
+    let preference = lt.create(make, lt.cublasLtMatmulPreferenceDestroy)?;
+    let setter = lt.cublasLtMatmulPreferenceSetAttribute;
+    // SAFETY: the object is a preference.
+    unsafe {
+        lt.set(setter, &preference, MAX_WORKSPACE_BYTES, WORKSPACE_BYTES as u64)?;
+        lt.set(setter, &preference, REDUCTION_SCHEME_MASK, REDUCE_IN_COMPUTE_TYPE)?;
+        for (attribute, layout) in MIN_ALIGNMENT.into_iter().zip([a, b, out, out]) {
+            lt.set(setter, &preference, attribute, layout.alignment)?;
+        }
+    }
+    Ok(preference)
+}
+
 /// The addresses of FP8 operands' scales.
 type Scales = [Option<u64>; 2];
 
 fn set_scales(lt: &CublasLt, operation: &Object, scales: Scales) -> Result<()> {
-    let mut given = SCALE_POINTER.into_iter().zip(scales).filter_map(|(attribute, scale)| Some((attribute, scale?)));
-    // SAFETY: the object describes a matmul.
-    given.try_for_each(|(attribute, scale)| unsafe {
-        lt.set(lt.cublasLtMatmulDescSetAttribute, operation, attribute, scale)
-    })
+    for (attribute, scale) in SCALE_POINTER.into_iter().zip(scales) {
+        if let Some(scale) = scale {
+            // SAFETY: the object describes a matmul.
+            unsafe { lt.set(lt.cublasLtMatmulDescSetAttribute, operation, attribute, scale) }?;
+        }
+    }
+    Ok(())
 }
 
 /// Kept for each stream, since products on different streams run at once and cannot share a workspace.
@@ -232,7 +239,7 @@ pub(super) fn matmul(cuda: &CudaStream, a: Operand, b: Operand, out: View, write
     let state = cuda.attachment(|| {
         // SAFETY: the pointer is to a live handle.
         let library = lt.create(|made| unsafe { (lt.cublasLtCreate)(made) }, lt.cublasLtDestroy)?;
-        Ok(State { plans: Mutex::default(), library, workspace: cuda.context().allocate(MATMUL_WORKSPACE_BYTES)? })
+        Ok(State { plans: Mutex::default(), library, workspace: cuda.context().allocate(WORKSPACE_BYTES)? })
     })?;
     let in_context =
         |error: Error| error.context(format_args!("multiplying {:?} by {:?} into {out:?}", a.view, b.view));
@@ -255,7 +262,7 @@ pub(super) fn matmul(cuda: &CudaStream, a: Operand, b: Operand, out: View, write
             state.library.handle, plan.operation.handle,
             &1.0, b.view.address(), b_layout, a.view.address(), a_layout,
             &beta, out.address(), out_layout, out.address(), out_layout,
-            &plan.algorithm, state.workspace.address(), MATMUL_WORKSPACE_BYTES, cuda.handle(),
+            &plan.algorithm, state.workspace.address(), WORKSPACE_BYTES, cuda.handle(),
         )
     };
     lt.check(status).map_err(in_context)

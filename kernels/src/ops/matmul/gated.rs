@@ -1,4 +1,4 @@
-//! The matmuls on either side of a gated unit, such as SwiGLU. On Hopper they apply it to their own results, before those reach memory.
+//! The matmuls on either side of a gated unit, such as SwiGLU. On Hopper their epilogues apply it.
 
 use super::hopper::{Epilogue, Gemm};
 use super::{check_product, matmul};
@@ -10,7 +10,7 @@ use crate::{Operand, Result, Stream, View, Write};
 /// `gate_up = a · b`, and then [`glu`] of it into `out`.
 pub fn matmul_glu(stream: &Stream, kind: Activation, a: Operand, b: Operand, gate_up: View, out: View) -> Result<()> {
     if let Some(cuda) = stream.cuda()
-        && !fits_scale(out)
+        && !out.is_fitting()
         && let Some(gemm) = Gemm::gated(cuda, Epilogue::Glu(kind), [a, b], gate_up, out, None)
     {
         let check = &check("matmul_glu", stream, [a, b], gate_up, out)?;
@@ -32,7 +32,7 @@ pub fn matmul_glu_backward(
     out: View,
 ) -> Result<()> {
     if let Some(cuda) = stream.cuda()
-        && !fits_scale(gate_up)
+        && !gate_up.is_fitting()
         && let Some(gemm) = Gemm::gated(cuda, Epilogue::GluBackward(kind), [a, b], gate_up, out, None)
     {
         let check = &check("matmul_glu_backward", stream, [a, b], gate_up, out)?;
@@ -41,20 +41,6 @@ pub fn matmul_glu_backward(
     }
     matmul(stream, a, b, out, Write::Set)?;
     glu_backward(stream, kind, gate_up, out, a.scale.is_none().then_some(out))
-}
-
-/// [`matmul_glu`] with [`Activation::Silu`].
-pub fn matmul_swiglu(stream: &Stream, a: Operand, b: Operand, gate_up: View, out: View) -> Result<()> {
-    matmul_glu(stream, Activation::Silu, a, b, gate_up, out)
-}
-
-/// [`matmul_glu_backward`] with [`Activation::Silu`].
-pub fn matmul_swiglu_backward(stream: &Stream, a: Operand, b: Operand, gate_up: View, out: View) -> Result<()> {
-    matmul_glu_backward(stream, Activation::Silu, a, b, gate_up, out)
-}
-
-fn fits_scale(mut view: View) -> bool {
-    view.take_scale().is_some()
 }
 
 pub(super) fn check<'s>(
@@ -68,12 +54,11 @@ pub(super) fn check<'s>(
     check.matrix("gate_up", gate_up, out.dtype(), [out.rows(), 2 * out.cols()])?;
     check.output("out", out)?;
     check.output("gate_up", gate_up)?;
-    for read in operands
-        .into_iter()
-        .flat_map(|operand| [Some(operand.view), operand.scale, operand.extension.unzip().0])
-        .flatten()
-    {
-        check.apart(&[("an operand", read), ("gate_up", gate_up), ("out", out)])?;
+    for operand in operands {
+        let extension = operand.extension.map(|(view, _)| view);
+        for read in [Some(operand.view), operand.scale, extension].into_iter().flatten() {
+            check.apart(&[("an operand", read), ("gate_up", gate_up), ("out", out)])?;
+        }
     }
     Ok(check)
 }

@@ -55,7 +55,8 @@ impl Groups<'_> {
         Ok(())
     }
 
-    /// The same into `gate_up`, and then [`glu`](crate::ops::glu) of that into `out`.
+    /// The same into `gate_up`, and then [`glu`](crate::ops::glu) of that into `out`, whose rows outside the runs may
+    /// be written too.
     pub fn matmul_glu(
         self,
         stream: &Stream,

@@ -34,7 +34,7 @@ impl Groups<'_> {
         Ok(())
     }
 
-    /// The same into `gate_up`, and then [`glu`] of that into `out`.
+    /// The same into `gate_up`, and then [`glu`] of that into `out`, whose rows outside the runs may be written too.
     pub fn matmul_glu_fp8(
         self,
         stream: &Stream,

@@ -11,8 +11,7 @@ pub(super) mod ragged;
 #[cfg(test)]
 mod tests;
 
-pub use self::cublas::MATMUL_WORKSPACE_BYTES;
-pub use self::gated::{matmul_glu, matmul_glu_backward, matmul_swiglu, matmul_swiglu_backward};
+pub use self::gated::{matmul_glu, matmul_glu_backward};
 pub use self::gated_fp8::QuantizedGlu;
 pub use self::grouped::Groups;
 use self::ragged::Product;
@@ -46,16 +45,14 @@ fn multiply(stream: &Stream, a: Operand, b: Operand, out: View, write: Write) ->
     let (_, n) = b.shape();
     let check = &Check::with_sizes("matmul", stream, &[m, k, n]);
     check_product(check, stream, a, b, out)?;
-    if let ((plain_a, Some(more_a)), (plain_b, Some(more_b))) = (a.split(), b.split()) {
-        let product = Product { a, b, out, write };
-        match stream.cuda() {
-            Some(cuda) if product.goes_in_order(cuda) && product.suits_tma() => return product.multiply_in_order(cuda),
-            Some(cuda) => {
-                if let Some(gemm) = hopper::Gemm::plain(cuda, a, b, out, write) {
-                    return gemm.launch(cuda);
-                }
-            }
-            None => {}
+    let product = Product { a, b, out, write };
+    if let (plain_a, Some(more_a)) = a.split()
+        && let (plain_b, Some(more_b)) = b.split()
+    {
+        if let Some(cuda) = stream.cuda()
+            && multiply_extended_on_gpu(cuda, product)?
+        {
+            return Ok(());
         }
         multiply(stream, plain_a, plain_b, out, write)?;
         return multiply(stream, more_a, more_b, out, Write::Add);
@@ -64,7 +61,20 @@ fn multiply(stream: &Stream, a: Operand, b: Operand, out: View, write: Write) ->
         return if write == Write::Set { super::fill(stream, out, 0.0) } else { Ok(()) };
     }
     let Some(cuda) = stream.cuda() else { return cpu::matmul(stream, a, b, out, write) };
-    multiply_on_gpu(cuda, Product { a, b, out, write })
+    multiply_on_gpu(cuda, product)
+}
+
+/// Sums the operands' and their extensions' terms in one kernel and returns true, unless no kernel can.
+fn multiply_extended_on_gpu(cuda: &CudaStream, product: Product) -> Result<bool> {
+    let Product { a, b, out, write } = product;
+    if product.goes_in_order(cuda) && product.suits_tma() {
+        product.multiply_in_order(cuda)?;
+    } else if let Some(gemm) = hopper::Gemm::plain(cuda, a, b, out, write) {
+        gemm.launch(cuda)?;
+    } else {
+        return Ok(false);
+    }
+    Ok(true)
 }
 
 fn multiply_on_gpu(cuda: &CudaStream, product: Product) -> Result<()> {
@@ -91,12 +101,8 @@ pub(super) fn check_product(check: &Check, stream: &Stream, a: Operand, b: Opera
         b.view.dtype()
     );
     check.float("out", out)?;
-    check.matrix(
-        "out",
-        out,
-        if out.dtype() == DType::F32 || dtype == DType::F8E4M3 { out.dtype() } else { dtype },
-        [m, n],
-    )?;
+    let out_dtype = if out.dtype() == DType::F32 || dtype == DType::F8E4M3 { out.dtype() } else { dtype };
+    check.matrix("out", out, out_dtype, [m, n])?;
     check.output("out", out)?;
     for (name, operand) in [("a", a), ("b", b)] {
         check_operand(check, name, operand, out)?;

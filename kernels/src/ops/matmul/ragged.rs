@@ -39,13 +39,13 @@ impl Product<'_> {
             return Ok(None);
         }
         let with_rows = |rows: Range<usize>| -> Result<Self> {
-            Ok(Self { a: a.t().slice_cols(rows.clone())?.t(), out: out.slice_rows(rows)?, ..self })
+            Ok(Self { a: a.slice_rows(rows.clone())?, out: out.slice_rows(rows)?, ..self })
         };
         let with_cols = |cols: Range<usize>| -> Result<Self> {
             Ok(Self { b: b.slice_cols(cols.clone())?, out: out.slice_cols(cols)?, ..self })
         };
         let with_terms = |terms: Range<usize>, write| -> Result<Self> {
-            Ok(Self { a: a.slice_cols(terms.clone())?, b: b.t().slice_cols(terms)?.t(), out, write })
+            Ok(Self { a: a.slice_cols(terms.clone())?, b: b.slice_rows(terms)?, out, write })
         };
         Ok(match (tail_and_body(a.view), tail_and_body(out)) {
             (Some([tail, body]), _) if a.transposed => Some([with_rows(tail)?, with_rows(body)?]),

@@ -2,7 +2,8 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::{Epilogue, Gemm, PANEL, Params};
+use super::variant::PANEL;
+use super::{Epilogue, Gemm, Params};
 use crate::cuda::CudaStream;
 use crate::{DType, Operand, Result, View};
 

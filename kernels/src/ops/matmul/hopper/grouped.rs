@@ -2,21 +2,13 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::{Epilogue, Gemm, PIECE_ROWS, Params, Variant};
+use super::{Epilogue, Gemm, Grouped, PIECE_ROWS, Params, Variant};
 use crate::cuda::CudaStream;
 use crate::ops::Groups;
 use crate::{Operand, Result, View, Write};
 
 /// The rows of a 16-bit k-tile, so that a weight gradient's sums end with one.
 pub(in crate::ops) const GROUP_ALIGNMENT: usize = 64;
-
-/// Which side of a product is cut into runs: the values of `GROUPED`.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Grouped {
-    No,
-    Rows,
-    Sums,
-}
 
 /// Mirrors `Params` in params.cuh, with its groups.
 #[derive(Clone, Copy, Pod, Zeroable)]

@@ -1,4 +1,4 @@
-//! Products in which a row's bits do not depend on the other rows, as cuBLASLt's do. See Note [Batch invariance].
+//! Products in which a row's bits do not depend on the other rows. With cuBLASLt they do. See Note [Batch invariance].
 //!
 //! Large ones go to the persistent kernel, and the others to in_order.cu. Both add the same terms in the same order.
 

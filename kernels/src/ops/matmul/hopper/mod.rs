@@ -8,43 +8,24 @@ mod in_order;
 mod segments;
 #[cfg(test)]
 mod tests;
-
-use std::sync::OnceLock;
+mod variant;
 
 use bytemuck::{Pod, Zeroable};
 
 pub(in crate::ops) use self::exponentials::RowSums;
 use self::extended::can_extend;
-use self::grouped::Grouped;
 pub(super) use self::grouped::{GROUP_ALIGNMENT, GroupedGemm};
-pub(in crate::ops) use self::segments::{MAX_SEGMENTS, PIECE_ROWS, Segment};
-use crate::cuda::{CudaStream, KernelArg, Launch, Program, nvrtc};
-use crate::ops::Activation;
-use crate::ops::hopper::{CACHED_BYTES, Dimension, SHARED_BYTES, TensorMap, item_counter, ptx_type};
+pub(in crate::ops) use self::segments::{PIECE_ROWS, Segment};
+pub(super) use self::variant::Epilogue;
+pub(in crate::ops) use self::variant::MAX_SEGMENTS;
+use self::variant::{Grouped, Variant, runs_on};
+use crate::cuda::{CudaStream, KernelArg, Launch};
+use crate::ops::hopper::{CACHED_BYTES, Dimension, SHARED_BYTES, TensorMap, item_counter};
 use crate::ops::launch::address;
 use crate::{DType, Operand, Result, View, Write};
 
-const PROGRAM: Program = Program::new(
-    "matmul_hopper",
-    concat!(
-        include_str!("../../common.cuh"),
-        include_str!("../../activation/math.cuh"),
-        include_str!("../../hopper/common.cuh"),
-        include_str!("../../fp8/encode.cuh"),
-        include_str!("params.cuh"),
-        include_str!("epilogue.cuh"),
-        include_str!("gated.cuh"),
-        include_str!("exponentials.cuh"),
-        include_str!("schedule.cuh"),
-        include_str!("kernel.cu"),
-    ),
-)
-.starts_early();
-
 /// The rows of the tile that a cluster of two blocks takes.
 pub(super) const TILE_ROWS: usize = 256;
-/// The columns of a panel.
-const PANEL: usize = 64;
 /// The length of a k-tile.
 const K_TILE_BYTES: usize = 128;
 /// The longest FP8 sum. Tensor cores keep 14 bits of it, and only cuBLASLt moves it to fp32 on the way. At this length
@@ -53,78 +34,6 @@ const LONGEST_FP8_SUM: usize = 4096;
 /// The `group_m` with which all clusters together work on a square, which reads the least memory if nothing stays
 /// cached.
 const SQUARE_GROUP_M: usize = 8;
-
-/// What becomes of the accumulators: the structs of epilogue.cuh.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Epilogue {
-    Store16,
-    StoreF32(Write),
-    /// In fp32, with each run of rows going to a place of its own.
-    Segments,
-    Glu(Activation),
-    GluBackward(Activation),
-    /// Of a head's logits, for cross-entropy.
-    Exponentials,
-}
-
-impl Epilogue {
-    /// How many panels its tiles may have.
-    fn panel_counts(self) -> &'static [usize] {
-        if matches!(self, Self::Glu(_)) { &[4] } else { &[4, 3] }
-    }
-}
-
-/// What a program is compiled for.
-#[derive(Clone, Copy, Debug)]
-struct Variant {
-    /// Of the operands, unless they are FP8, and of any 16-bit output.
-    dtype: DType,
-    fp8: bool,
-    transposed: [bool; 2],
-    epilogue: Epilogue,
-    /// 3 or 4, side by side in a tile.
-    panels: usize,
-    grouped: Grouped,
-    extended: bool,
-}
-
-impl Variant {
-    fn program(self) -> Program {
-        let epilogue = match self.epilogue {
-            Epilogue::Store16 => "Store16",
-            Epilogue::StoreF32(Write::Set) => "StoreF32<ToOut<false>>",
-            Epilogue::StoreF32(Write::Add) => "StoreF32<ToOut<true>>",
-            Epilogue::Segments => "StoreF32<ToSegments>",
-            Epilogue::Glu(_) => "Glu",
-            Epilogue::GluBackward(_) => "GluBackward",
-            Epilogue::Exponentials => "Exponentials",
-        };
-        let activation = match self.epilogue {
-            Epilogue::Glu(kind) | Epilogue::GluBackward(kind) => kind,
-            _ => Activation::Silu,
-        };
-        let program = PROGRAM.hopper_only().define_type("T", self.dtype);
-        let program = program.define("TYPE", ptx_type(self.dtype)).define("FP8", u8::from(self.fp8));
-        let program = program.define("CONSUMERS", 2).define("SHARED_BYTES", SHARED_BYTES).define("PANELS", self.panels);
-        let program = program.define("SEGMENTS", if self.epilogue == Epilogue::Segments { MAX_SEGMENTS } else { 0 });
-        let program = program.define("EXPONENTIALS", u8::from(self.epilogue == Epilogue::Exponentials));
-        let program = program.define("KIND", activation.cuda_name()).define("GROUPED", self.grouped as u8);
-        let program = program.define("EXTENDED", u8::from(self.extended));
-        let a_mn_major = u8::from(self.transposed[0]);
-        let b_mn_major = u8::from(!self.transposed[1]);
-        program.define("A_MN_MAJOR", a_mn_major).define("B_MN_MAJOR", b_mn_major).define("EPILOGUE", epilogue)
-    }
-
-    /// The time of a tile. Three panels cost 5% more than their share, since they use each row of `a` less often.
-    fn cost(self) -> usize {
-        if self.panels == 4 { 400 } else { 315 }
-    }
-
-    /// Of a tile of the output.
-    fn columns(self) -> usize {
-        self.panels * PANEL / if matches!(self.epilogue, Epilogue::Glu(_)) { 2 } else { 1 }
-    }
-}
 
 /// A product that the kernel can compute.
 pub(in crate::ops) struct Gemm<'a> {
@@ -193,22 +102,10 @@ impl<'a> Gemm<'a> {
             return None;
         }
         let clusters = gpu.context().multiprocessors().div_ceil(2);
-        let gemms = epilogue.panel_counts().iter().map(|&panels| Self {
-            variant: Variant {
-                dtype,
-                fp8,
-                transposed,
-                epilogue,
-                panels,
-                grouped: Grouped::No,
-                extended: a.extension.is_some(),
-            },
-            a,
-            b,
-            out,
-            gate_up,
-            fitted: 0,
-            clusters,
+        let extended = a.extension.is_some();
+        let gemms = epilogue.panel_counts().iter().map(|&panels| {
+            let variant = Variant { dtype, fp8, transposed, epilogue, panels, grouped: Grouped::No, extended };
+            Self { variant, a, b, out, gate_up, fitted: 0, clusters }
         });
         gemms.min_by_key(|gemm| gemm.waves() * gemm.variant.cost())
     }
@@ -283,34 +180,9 @@ impl<'a> Gemm<'a> {
     }
 }
 
-impl Activation {
-    /// Whether an epilogue applies it. The others take too many instructions to hide.
-    pub(super) fn hides_in_matmul(self) -> bool {
-        matches!(self, Self::Silu | Self::GeluTanh)
-    }
-}
-
 fn tensor_map(gpu: &CudaStream, view: View, panel_rows: u32) -> Result<TensorMap> {
     let rows = Dimension { size: view.rows(), stride: view.stride(), at_once: panel_rows };
     TensorMap::new(gpu, view.address(), view.dtype(), view.cols(), &[rows])
-}
-
-fn runs_on(gpu: &CudaStream) -> bool {
-    PROGRAM.hopper_only().runs_on(gpu.context().architecture()) && nvrtc_is_recent()
-}
-
-/// NVRTC 12.0 lacks `st.async`, and up to 12.5 it takes minutes over each epilogue.
-fn nvrtc_is_recent() -> bool {
-    static IS_RECENT: OnceLock<bool> = OnceLock::new();
-    *IS_RECENT.get_or_init(|| {
-        let is_recent = nvrtc::version().is_ok_and(|found| found >= (12, 6));
-        if !is_recent {
-            tracing::info!(
-                "NVRTC before 12.6 leaves all matmuls to cuBLASLt; `pip install -U nvidia-cuda-nvrtc-cu12` is faster"
-            );
-        }
-        is_recent
-    })
 }
 
 /// Rows start and end at multiples of 16 bytes, and the kernel's 32-bit indices reach them all.

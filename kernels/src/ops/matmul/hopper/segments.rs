@@ -2,13 +2,10 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::{Epilogue, Gemm, Params, suits_tma, tensor_map};
+use super::{Epilogue, Gemm, MAX_SEGMENTS, Params, suits_tma, tensor_map};
 use crate::cuda::CudaStream;
 use crate::ops::hopper::TensorMap;
 use crate::{DType, Operand, Result, View, ensure};
-
-/// Enough for 8 owners and the seams between them. Their maps take half the room for a kernel's arguments.
-pub(in crate::ops) const MAX_SEGMENTS: usize = 16;
 
 /// The rows that a warp sends at once.
 pub(in crate::ops) const PIECE_ROWS: usize = 16;

@@ -5,7 +5,8 @@ use crate::operand::OperandInternals;
 use crate::ops::fp8::Fragments;
 use crate::ops::testing::{Fixture, scale_for};
 use crate::ops::{
-    Quantized, QuantizedGlu, convert, dequantize, fill, glu, glu_backward, matmul, quantize, swiglu, swiglu_backward,
+    Activation, Quantized, QuantizedGlu, convert, dequantize, fill, glu, glu_backward, matmul, quantize, swiglu,
+    swiglu_backward,
 };
 use crate::stream::StreamInternals;
 use crate::{Device, Tensor};
@@ -266,6 +267,6 @@ fn nvrtc_compiles_every_epilogue() {
     let in_fp8 = narrow.map(|variant| Variant { fp8: true, transposed: [false, true], ..variant });
     let grouped_in_fp8 = Variant { fp8: true, ..grouped[2] };
     let grouped = grouped.into_iter().chain([grouped_in_fp8, Variant { extended: true, ..variants[0] }]);
-    let used = variants.into_iter().chain(in_fp8).chain(grouped).filter(|_| super::nvrtc_is_recent());
+    let used = variants.into_iter().chain(in_fp8).chain(grouped).filter(|_| variant::nvrtc_is_recent());
     crate::test_support::assert_compile(used.map(Variant::program));
 }
