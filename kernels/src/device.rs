@@ -78,8 +78,11 @@ impl Device {
         let bytes = rows.checked_mul(cols).and_then(|len| len.checked_mul(dtype.size())).ok_or_else(|| {
             Error::new(ErrorKind::OutOfMemory, format_args!("a [{rows}, {cols}] matrix is too large for any memory"))
         })?;
-        let memory = Memory::new(&self.state, bytes)?;
-        let tensor = Tensor::new(memory, dtype, rows, cols);
+        self.zeroed(Tensor::new(Memory::new(&self.state, bytes)?, dtype, rows, cols))
+    }
+
+    /// Zeroes a new tensor. Host memory comes that way.
+    pub(crate) fn zeroed(&self, tensor: Tensor) -> Result<Tensor> {
         if let Some(cuda) = self.stream.cuda() {
             cuda.zero(tensor.view())?;
             // Any stream may use it next.

@@ -10,7 +10,6 @@ use rustix::fs::MemfdFlags;
 
 use crate::cuda::Mapping;
 use crate::memory::{Memory, Owner};
-use crate::stream::StreamInternals;
 use crate::{DType, Device, Error, ErrorKind, Result, Tensor, explain_limit};
 
 /// Sharing a device's memory.
@@ -32,11 +31,7 @@ pub impl Device {
             }
         };
         let tensor = Tensor::new(Memory::counted(&self.state, address, bytes, owner), DType::U8, 1, bytes);
-        if let Some(cuda) = self.stream().cuda() {
-            cuda.zero(tensor.view())?;
-            self.stream().synchronize()?;
-        }
-        Ok((tensor, descriptor))
+        Ok((self.zeroed(tensor)?, descriptor))
     }
 
     /// Another rank's [`shareable_zeros`](Self::shareable_zeros), of as many bytes. It does not count as this device's

@@ -82,8 +82,8 @@ impl Kernel {
 #[repr(C)]
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
 pub(super) struct Matrix {
-    data: u64,
-    stride: usize,
+    pub(super) data: u64,
+    pub(super) stride: usize,
 }
 
 impl Matrix {

@@ -4,10 +4,10 @@ use std::ops::Range;
 
 use half::slice::HalfFloatSliceExt;
 
-use super::simd::vectorised;
+use super::simd::{add_to, vectorised};
 use crate::stream::StreamInternals;
 use crate::tensor::ViewInternals;
-use crate::{DType, HostView, Result, Scalar, Stream, Threads, View, bf16, ensure, f16};
+use crate::{DType, HostView, Result, Scalar, Stream, Threads, View, Write, bf16, ensure, f16};
 
 /// How many elements of a row an element-wise operation takes at once, so that its buffers stay in the L1 cache.
 pub(super) const PIECE: usize = 2048;
@@ -99,9 +99,14 @@ impl Rows {
         unsafe { &*self.span(row, cols) }
     }
 
+    /// One element, in its own type.
+    pub(super) fn get<T: Scalar>(&self, row: usize, col: usize) -> T {
+        self.slice(row, col..col + 1)[0]
+    }
+
     /// The first element of an fp32 view.
     pub(super) fn scalar(&self) -> f32 {
-        self.slice(0, 0..1)[0]
+        self.get(0, 0)
     }
 
     /// Changes part of a row, in its own type.
@@ -167,6 +172,14 @@ impl Rows {
             self.load(row, cols.start, buffer);
         }
         self.overwrite(row, cols, buffer, change)
+    }
+
+    /// Stores `values` from `col` on, or adds them in fp32 by way of `buffer`, which has their length.
+    pub(super) fn write(&self, row: usize, col: usize, values: &[f32], buffer: &mut [f32], write: Write) {
+        match write {
+            Write::Set => self.store(row, col, values),
+            Write::Add => self.update(row, col..col + values.len(), buffer, |sums| add_to(sums, values)),
+        }
     }
 
     /// A single row of indices, each checked to be below `count` or `exempt`.

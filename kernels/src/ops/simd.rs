@@ -11,6 +11,10 @@ pub(crate) const LINE: usize = 16;
 /// Partial sums of a reduction.
 const LANES: usize = 16;
 
+/// Sums of this many elements are added in f64: one long fp32 sum would lose the many small terms beside the few
+/// large ones.
+pub(crate) const SHORT_SUM: usize = 1024;
+
 /// Defines functions whose bodies, and all that is inlined into them, use the best SIMD of this processor.
 macro_rules! vectorised {
     ($($(#[$meta:meta])* $vis:vis fn $name:ident($($arg:ident: $type:ty),* $(,)?) $(-> $result:ty)? $body:block)*) => {$(
@@ -205,6 +209,29 @@ pub(crate) fn dot(a: &[f32], b: &[f32]) -> f32 {
 pub(crate) fn max(values: &[f32]) -> f32 {
     let larger = |a: f32, b: f32| if b > a { b } else { a };
     reduce(values, values, f32::NEG_INFINITY, |top, value, _| larger(top, value), larger)
+}
+
+/// Replaces each `x` by `exp(x - top)`, and returns their sum.
+#[inline(always)]
+pub(crate) fn exponentiate(values: &mut [f32], top: f32) -> f64 {
+    let mut total = 0.0;
+    for piece in values.chunks_mut(SHORT_SUM) {
+        for x in piece.iter_mut() {
+            *x = exp(*x - top);
+        }
+        total += f64::from(sum(piece));
+    }
+    total
+}
+
+/// [`dot`] for rows of any length.
+#[inline(always)]
+pub(crate) fn long_dot(a: &[f32], b: &[f32]) -> f64 {
+    let mut total = 0.0;
+    for (a, b) in a.chunks(SHORT_SUM).zip(b.chunks(SHORT_SUM)) {
+        total += f64::from(dot(a, b));
+    }
+    total
 }
 
 vectorised! {

@@ -4,9 +4,9 @@
 mod tests;
 
 use super::check::Check;
+use super::flatten;
 use super::launch::{Matrix, Source, adds, source};
 use super::rows::{PIECE, Rows, on_cpu};
-use super::{flatten, simd};
 use crate::cuda::{CudaStream, KernelArg};
 use crate::stream::StreamInternals;
 use crate::{Result, Stream, View, Write};
@@ -35,10 +35,7 @@ pub fn convert(stream: &Stream, src: View, dst: View, write: Write) -> Result<()
     on_cpu(stream, move |pool| {
         pool.for_pieces(dst.shape(), PIECE, |row, cols, [values, buffer]| {
             src.load(row, cols.start, values);
-            match write {
-                Write::Set => dst.store(row, cols.start, values),
-                Write::Add => dst.update(row, cols, buffer, |sums| simd::add_to(sums, values)),
-            }
+            dst.write(row, cols.start, values, buffer, write);
         });
         Ok(())
     })

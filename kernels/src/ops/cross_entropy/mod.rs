@@ -68,7 +68,7 @@ pub fn cross_entropy(
     on_cpu(stream, move |pool| {
         let targets = targets.indices("cross_entropy: target", vocab, Some(IGNORED))?;
         pool.for_pieces(logits.shape(), vocab, |token, cols, [buffer]| {
-            let weight = weights.as_ref().map_or(1.0, |weights| weights.slice(0, 0..tokens)[token]);
+            let weight = weights.as_ref().map_or(1.0, |weights| weights.get(0, token));
             let target = targets[token] as usize;
             let loss = match (targets[token], gradient_scale) {
                 (IGNORED, None) => 0.0,
@@ -96,12 +96,7 @@ vectorised! {
     fn loss_and_gradient(row: &mut [f32], target: usize, scale: Option<f32>) -> f32 {
         let top = simd::max(row);
         let target_logit = row[target] - top;
-        // Short sums added in f64: one long fp32 sum would lose the many small terms beside the few large ones.
-        let mut sum = 0.0;
-        for piece in row.chunks_mut(1024) {
-            piece.iter_mut().for_each(|logit| *logit = simd::exp(*logit - top));
-            sum += f64::from(simd::sum(piece));
-        }
+        let sum = simd::exponentiate(row, top);
         if let Some(scale) = scale {
             let factor = scale / sum as f32;
             row.iter_mut().for_each(|value| *value *= factor);

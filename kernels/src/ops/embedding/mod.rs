@@ -43,10 +43,7 @@ pub fn embedding(stream: &Stream, table: View, ids: View, out: View, write: Writ
                 }
                 id => table.read(id as usize, cols.start, values),
             };
-            match write {
-                Write::Set => out.store(row, cols.start, values),
-                Write::Add => out.update(row, cols, buffer, |sums| simd::add_to(sums, values)),
-            }
+            out.write(row, cols.start, values, buffer, write);
         });
         Ok(())
     })

@@ -55,7 +55,7 @@ pub fn fit_row_scales(stream: &Stream, src: View, scales: View) -> Result<()> {
     let [src, scales] = Rows::all([src, scales]);
     on_cpu(stream, move |pool| {
         pool.for_tasks(rows, cols, cols, |row, [buffer]| {
-            let bits = cpu::scale_bits(src.read(row, 0, buffer)).max(scale_of(&scales, row).to_bits());
+            let bits = cpu::scale_bits(src.read(row, 0, buffer)).max(scales.get::<f32>(row, 0).to_bits());
             scales.store(row, 0, &[f32::from_bits(bits)]);
         });
         Ok(())
@@ -75,7 +75,7 @@ pub fn quantize_rows(stream: &Stream, src: View, scales: View, out: View) -> Res
     on_cpu(stream, move |pool| {
         pool.for_pieces(src.shape(), PIECE, |row, cols, [buffer]| {
             let values = src.read(row, cols.start, buffer);
-            out.modify(row, cols, |codes| cpu::quantize(values, scale_of(&scales, row), codes));
+            out.modify(row, cols, |codes| cpu::quantize(values, scales.get(row, 0), codes));
         });
         Ok(())
     })
@@ -98,15 +98,11 @@ pub(in crate::ops) fn apply_row_scales(stream: &Stream, values: View, scales: Vi
     let [values, scales] = Rows::all([values, scales]);
     on_cpu(stream, move |pool| {
         pool.for_pieces(values.shape(), PIECE, |row, cols, [buffer]| {
-            let scale = scale_of(&scales, row);
+            let scale: f32 = scales.get(row, 0);
             values.update(row, cols, buffer, |values| values.iter_mut().for_each(|value| *value *= scale));
         });
         Ok(())
     })
-}
-
-fn scale_of(scales: &Rows, row: usize) -> f32 {
-    scales.slice(row, 0..1)[0]
 }
 
 fn check_scales(check: &Check, src: View, scales: View) -> Result<()> {

@@ -63,7 +63,7 @@ pub fn largest_scales(stream: &Stream, candidates: View, scales: View) -> Result
     let [candidates, scales] = Rows::all([candidates, scales]);
     on_cpu(stream, move |_| {
         for col in 0..cols {
-            let bits = (0..rows).map(|row| candidates.slice::<f32>(row, 0..cols)[col].to_bits()).max();
+            let bits = (0..rows).map(|row| candidates.get::<f32>(row, col).to_bits()).max();
             scales.store(0, col, &[f32::from_bits(bits.unwrap_or(0))]);
         }
         Ok(())

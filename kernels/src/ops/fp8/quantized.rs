@@ -82,7 +82,7 @@ impl<'a> Quantized<'a> {
             pool.for_pieces(src.shape(), PIECE, |row, cols, [buffer]| {
                 let start = [row, cols.start];
                 let values = src.read(row, cols.start, buffer);
-                let factor = row_factors.as_ref().map_or(1.0, |factors| factors.slice(0, row..row + 1)[0]);
+                let factor = row_factors.as_ref().map_or(1.0, |factors| factors.get(0, row));
                 plain
                     .modify(row, cols, |codes| cpu::quantize_with_dither(values, start, factor, scale.scalar(), codes));
             });

@@ -33,14 +33,9 @@ impl Parameters {
     }
 }
 
-/// The mean of the products. Short sums are added in f64, so that wide rows lose no precision.
 #[inline(always)]
 fn mean_product(a: &[f32], b: &[f32]) -> f32 {
-    let mut sum = 0.0;
-    for (a, b) in a.chunks(1024).zip(b.chunks(1024)) {
-        sum += f64::from(simd::dot(a, b));
-    }
-    (sum / a.len() as f64) as f32
+    (simd::long_dot(a, b) / a.len() as f64) as f32
 }
 
 vectorised! {

@@ -38,7 +38,7 @@ pub fn permute(stream: &Stream, x: View, sources: View, k: usize, scores: Option
     let scores = Rows::optional(scores);
     on_cpu(stream, move |pool| {
         pool.for_pieces(out.shape(), PIECE, |row, cols, [values, buffer]| {
-            let pick = sources.slice::<u32>(0, row..row + 1)[0] as usize;
+            let pick = sources.get::<u32>(0, row) as usize;
             values.fill(0.0);
             if pick < picks {
                 add_scaled(values, x.read(pick / k, cols.start, buffer), score(scores.as_ref(), pick));
@@ -103,7 +103,7 @@ pub fn unpermute(stream: &Stream, x: View, rows: View, scores: Option<View>, out
                 Write::Add => out.load(token, cols.start, sums),
             }
             for pick in token * k..(token + 1) * k {
-                let row = rows.slice::<u32>(0, pick..pick + 1)[0] as usize;
+                let row = rows.get::<u32>(0, pick) as usize;
                 if row < x_rows {
                     add_scaled(sums, x.read(row, cols.start, buffer), score(scores.as_ref(), pick));
                 }
@@ -147,7 +147,7 @@ fn check_rows(check: &Check, x: View, others: [Option<View>; 2], out: View) -> R
 }
 
 fn score(scores: Option<&Rows>, pick: usize) -> f32 {
-    scores.map_or(1.0, |scores| scores.slice(0, pick..pick + 1)[0])
+    scores.map_or(1.0, |scores| scores.get(0, pick))
 }
 
 vectorised! {

@@ -84,7 +84,7 @@ impl Routing<'_> {
         let is_real = Rows::optional(is_real);
         on_cpu(stream, move |pool| {
             pool.for_tasks(tokens, experts * k, 0, |token, []| {
-                let is_real = is_real.as_ref().is_none_or(|mask| mask.slice::<u32>(0, token..token + 1)[0] != 0);
+                let is_real = is_real.as_ref().is_none_or(|mask| mask.get::<u32>(0, token) != 0);
                 if !is_real {
                     probabilities.modify(token, 0..experts, |row: &mut [f32]| row.fill(0.0));
                 }

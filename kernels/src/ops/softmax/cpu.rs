@@ -1,20 +1,11 @@
-use crate::ops::simd::{self, vectorised};
+//! One row's softmax on a CPU.
 
-/// Sums of this many elements are added in f64: one long fp32 sum would lose the many small terms beside the few
-/// large ones.
-const PIECE: usize = 1024;
+use crate::ops::simd::{self, SHORT_SUM, vectorised};
 
 vectorised! {
     pub(super) fn softmax(row: &mut [f32]) {
         let top = simd::max(row);
-        let mut sum = 0.0;
-        for piece in row.chunks_mut(PIECE) {
-            for x in piece.iter_mut() {
-                *x = simd::exp(*x - top);
-            }
-            sum += f64::from(simd::sum(piece));
-        }
-        let factor = sum.recip() as f32;
+        let factor = simd::exponentiate(row, top).recip() as f32;
         for value in row {
             *value *= factor;
         }
@@ -22,9 +13,9 @@ vectorised! {
 
     pub(super) fn log_softmax(row: &mut [f32]) {
         let top = simd::max(row);
-        let mut terms = [0.0; PIECE];
+        let mut terms = [0.0; SHORT_SUM];
         let mut sum = 0.0;
-        for piece in row.chunks(PIECE) {
+        for piece in row.chunks(SHORT_SUM) {
             for (term, x) in terms.iter_mut().zip(piece) {
                 *term = simd::exp(x - top);
             }
@@ -38,10 +29,7 @@ vectorised! {
 
     /// Turns `d` from the output's gradient into the input's.
     pub(super) fn softmax_backward(y: &[f32], d: &mut [f32]) {
-        let mut sum = 0.0;
-        for (y, d) in y.chunks(PIECE).zip(d.chunks(PIECE)) {
-            sum += f64::from(simd::dot(y, d));
-        }
+        let sum = simd::long_dot(y, d);
         for (y, d) in y.iter().zip(d) {
             *d = y * (*d - sum as f32);
         }
@@ -50,7 +38,7 @@ vectorised! {
     /// Turns `d` from the output's gradient into the input's.
     pub(super) fn log_softmax_backward(y: &[f32], d: &mut [f32]) {
         let mut sum = 0.0;
-        for d in d.chunks(PIECE) {
+        for d in d.chunks(SHORT_SUM) {
             sum += f64::from(simd::sum(d));
         }
         for (&y, d) in y.iter().zip(d) {

@@ -58,7 +58,7 @@ pub fn squared_error(
     let weights = Rows::optional(weights);
     on_cpu(stream, move |pool| {
         pool.for_pieces(predictions.shape(), cols, |row, all, [values]| {
-            let weight = weights.as_ref().map_or(1.0, |weights| weights.slice(0, 0..rows)[row]);
+            let weight = weights.as_ref().map_or(1.0, |weights| weights.get(0, row));
             let loss = if weight == 0.0 {
                 values.fill(0.0);
                 0.0

@@ -110,10 +110,7 @@ pub fn sum_rows(stream: &Stream, src: View, dst: View, write: Write) -> Result<(
             for row in 0..count {
                 simd::add_to(sums, src.read(row, cols.start, buffer));
             }
-            match write {
-                Write::Set => dst.store(0, cols.start, sums),
-                Write::Add => dst.update(0, cols, buffer, |old| simd::add_to(old, sums)),
-            }
+            dst.write(0, cols.start, sums, buffer, write);
         });
         Ok(())
     })

@@ -74,7 +74,7 @@ impl VocabShard<'_> {
         let weights = Rows::optional(weights);
         on_cpu(stream, move |pool| {
             pool.for_pieces(logits.shape(), words, |token, cols, [buffer]| {
-                let target = targets.slice::<u32>(0, 0..tokens)[token];
+                let target = targets.get::<u32>(0, token);
                 if target == IGNORED {
                     if gradient_scale.is_some() {
                         logits.overwrite(token, cols, buffer, |row| row.fill(0.0));
@@ -82,7 +82,7 @@ impl VocabShard<'_> {
                     return losses.store(0, token, &[0.0]);
                 }
                 let [lse, target_logit] = combine((0..ranks).map(|rank| all.slice(rank * tokens + token, 0..2)));
-                let weight = weights.as_ref().map_or(1.0, |weights| weights.slice(0, 0..tokens)[token]);
+                let weight = weights.as_ref().map_or(1.0, |weights| weights.get(0, token));
                 losses.store(0, token, &[weight * (lse - target_logit)]);
                 if let Some(scale) = gradient_scale {
                     let own_target = (target as usize).wrapping_sub(first_word);
@@ -116,7 +116,7 @@ impl VocabShard<'_> {
         on_cpu(stream, move |pool| {
             pool.for_pieces(logits.shape(), words, |token, _, [row]| {
                 logits.load(token, 0, row);
-                let own_target = (targets.slice::<u32>(0, 0..tokens)[token] as usize).wrapping_sub(first_word);
+                let own_target = (targets.get::<u32>(0, token) as usize).wrapping_sub(first_word);
                 let target_logit = row.get(own_target).copied().unwrap_or(f32::NEG_INFINITY);
                 statistics.store(token, 0, &[log_sum_exp(row), target_logit]);
             });
@@ -157,14 +157,7 @@ vectorised! {
     fn log_sum_exp(row: &mut [f32]) -> f32 {
         // The least finite number, so that a logit of minus infinity counts as zero.
         let top = simd::max(row).max(f32::MIN);
-        let mut sum = 0.0;
-        for piece in row.chunks_mut(1024) {
-            for logit in piece.iter_mut() {
-                *logit = simd::exp(*logit - top);
-            }
-            sum += f64::from(simd::sum(piece));
-        }
-        top + sum.ln() as f32
+        top + simd::exponentiate(row, top).ln() as f32
     }
 
     fn to_gradient(row: &mut [f32], lse: f32, own_target: usize, factor: f32) {

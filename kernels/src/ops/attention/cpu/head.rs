@@ -4,8 +4,9 @@ use std::ptr::slice_from_raw_parts_mut;
 
 use half::slice::HalfFloatSliceExt;
 
-use super::panel::{LINE, Panel};
+use super::panel::Panel;
 use crate::ops::attention::problem::Shape;
+use crate::ops::simd::LINE;
 use crate::{DType, HostView, Scalar, bf16, f16};
 
 /// The width of a panel whose rows are heads. The columns past a head's end hold zeros.

@@ -5,10 +5,8 @@ use std::ops::{Deref, DerefMut};
 
 use pulp::{Simd, WithSimd};
 
-use crate::ops::simd;
+use crate::ops::simd::{self, LINE};
 
-/// Widths of panels are multiples of this: one cache line, and the widest vector.
-pub(super) const LINE: usize = 16;
 /// Products have a multiple of this many rows.
 pub(super) const ROWS: usize = 8;
 
@@ -21,7 +19,7 @@ thread_local! {
     static SPARE: RefCell<Vec<Vec<f32>>> = const { RefCell::new(Vec::new()) };
 }
 
-/// A row-major matrix whose rows start on cache lines.
+/// A row-major matrix whose rows start on cache lines, which are as wide as the widest vector.
 pub(super) struct Panel {
     storage: Vec<f32>,
     start: usize,

@@ -6,24 +6,12 @@ use crate::View;
 use crate::ops::attention::problem::{Backward, Forward, Shape};
 use crate::ops::dropout::DropoutParams;
 use crate::ops::fp8::Fit;
+use crate::ops::launch::Matrix;
 
 /// The workspace holds whole tiles of per-query numbers, so that kernels read them without checks.
 const PADDING: usize = 128;
 /// A line of the cache, so that a warp's adds to `query_sums` touch the fewest.
 const ALIGNMENT: usize = 128;
-
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub(super) struct Matrix {
-    pub(super) address: u64,
-    pub(super) stride: u64,
-}
-
-impl From<View<'_>> for Matrix {
-    fn from(view: View<'_>) -> Self {
-        Self { address: view.address(), stride: view.stride() as u64 }
-    }
-}
 
 /// Mirrors `Args` in common.cuh, which says what the fields hold.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -75,10 +63,10 @@ pub(in crate::ops::attention) fn workspace_len(shape: Shape) -> usize {
 impl Args {
     pub(super) fn new(shape: Shape, views: &Forward<View>) -> Self {
         Self {
-            q: views.q.into(),
-            k: views.k.into(),
-            v: views.v.into(),
-            out: views.out.into(),
+            q: Matrix::of(views.q),
+            k: Matrix::of(views.k),
+            v: Matrix::of(views.v),
+            out: Matrix::of(views.out),
             lse: views.lse.address(),
             starts: views.starts.map_or(0, View::address),
             batch: shape.batch as u32,
@@ -102,7 +90,7 @@ impl Args {
 
     pub(super) fn with_backward(self, views: &Backward<View>, workspace: View, fits: [Fit; 3]) -> Self {
         let [dq_scale, dk_scale, dv_scale] = fits.map(|fit| fit.address());
-        let [d_out, dq, dk, dv] = [views.d_out, views.dq, views.dk, views.dv].map(Matrix::from);
+        let [d_out, dq, dk, dv] = [views.d_out, views.dq, views.dk, views.dv].map(Matrix::of);
         let [batch, seq, padded_seq, heads] = [self.batch, self.seq, self.padded_seq, self.heads].map(u64::from);
         let lse2 = workspace.address().next_multiple_of(ALIGNMENT as u64);
         let delta = lse2 + 4 * batch * heads * padded_seq;
@@ -135,6 +123,6 @@ impl Args {
     /// Whether every row of every matrix starts on a multiple of 16 bytes.
     pub(super) fn rows_are_aligned(&self, element_bytes: usize) -> bool {
         let matrices = [self.q, self.k, self.v, self.out, self.d_out, self.dq, self.dk, self.dv];
-        matrices.iter().all(|matrix| (matrix.address | (matrix.stride * element_bytes as u64)).is_multiple_of(16))
+        matrices.iter().all(|matrix| (matrix.data | (matrix.stride * element_bytes) as u64).is_multiple_of(16))
     }
 }

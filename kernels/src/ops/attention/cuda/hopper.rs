@@ -2,11 +2,12 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::args::{Args, Matrix};
+use super::args::Args;
 use super::variant::Variant;
 use crate::cuda::{CudaStream, Launch, Program};
 use crate::ops::attention::problem::Shape;
 use crate::ops::hopper::{CACHED_BYTES, Dimension, SHARED_BYTES, TensorMap, item_counter, numbered_accumulators};
+use crate::ops::launch::Matrix;
 use crate::{DType, Result};
 
 macro_rules! source {
@@ -155,7 +156,7 @@ impl TmaParams {
             q: map(args.q, shape.heads)?,
             k: map(args.k, shape.kv_heads)?,
             v: map(args.v, shape.kv_heads)?,
-            d_out: if args.d_out.address == 0 { TensorMap::zeroed() } else { map(args.d_out, shape.heads)? },
+            d_out: if args.d_out.data == 0 { TensorMap::zeroed() } else { map(args.d_out, shape.heads)? },
             next_item: item_counter(gpu)?,
             query_section: section(2),
             key_section,
@@ -165,9 +166,9 @@ impl TmaParams {
 }
 
 fn tensor_map(gpu: &CudaStream, shape: Shape, matrix: Matrix, heads: usize, panel_rows: u32) -> Result<TensorMap> {
-    let stride = matrix.stride as usize;
+    let stride = matrix.stride;
     let heads = Dimension { size: heads, stride: shape.head_dim, at_once: 1 };
     let positions = Dimension { size: shape.seq, stride, at_once: panel_rows };
     let sequences = Dimension { size: shape.batch, stride: shape.seq * stride, at_once: 1 };
-    TensorMap::new(gpu, matrix.address, DType::BF16, shape.head_dim, &[heads, positions, sequences])
+    TensorMap::new(gpu, matrix.data, DType::BF16, shape.head_dim, &[heads, positions, sequences])
 }
