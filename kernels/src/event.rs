@@ -74,6 +74,7 @@ impl Event {
             Kind::Cuda(_) => None,
         };
         let (end, start) = time(self).zip(time(earlier)).ok_or_else(|| Error::invalid("an event has no time"))?;
+        // Each difference stops at zero, and `earlier` may be the later one.
         Ok((end - start).as_secs_f64() - (start - end).as_secs_f64())
     }
 }

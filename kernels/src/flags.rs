@@ -70,7 +70,9 @@ impl Flags {
     /// Queues the setting of a flag. Whoever sees the value also sees all that the stream wrote before, in any memory.
     pub fn signal(&self, stream: &Stream, flag: usize, value: u32) -> Result<()> {
         self.check(stream, flag)?;
-        if let Some((registration, cuda)) = self.0.registration.as_ref().zip(stream.cuda()) {
+        if let Some(registration) = &self.0.registration
+            && let Some(cuda) = stream.cuda()
+        {
             // SAFETY: the flag was checked.
             return unsafe { registration.write(cuda, flag, value) };
         }
@@ -86,7 +88,9 @@ impl Flags {
     /// caller must fail the device and then [`store`](Self::store) the value.
     pub fn wait(&self, stream: &Stream, flag: usize, value: u32) -> Result<()> {
         self.check(stream, flag)?;
-        if let Some((registration, cuda)) = self.0.registration.as_ref().zip(stream.cuda()) {
+        if let Some(registration) = &self.0.registration
+            && let Some(cuda) = stream.cuda()
+        {
             // SAFETY: the flag was checked.
             return unsafe { registration.wait(cuda, flag, value) };
         }

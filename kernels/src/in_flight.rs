@@ -25,10 +25,7 @@ impl InFlight {
     /// Makes `stream` wait for the loans that reading `inputs` or writing `outputs` would race with.
     pub(crate) fn wait(&self, stream: &Stream, inputs: &[View<'_>], outputs: &[View<'_>]) -> Result<()> {
         let meets = |loan: &Loan, views: &[View<'_>]| {
-            views
-                .iter()
-                .map(|view| view.span())
-                .any(|span| span.start.max(loan.bytes.start) < span.end.min(loan.bytes.end))
+            views.iter().any(|view| view.span().start.max(loan.bytes.start) < view.span().end.min(loan.bytes.end))
         };
         let races = |loan: &mut Loan| meets(loan, outputs) || (loan.is_written && meets(loan, inputs));
         let ended = Vec::from_iter(self.0.lock().extract_if(.., races));

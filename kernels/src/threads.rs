@@ -46,11 +46,18 @@ impl Threads {
 
     fn share(&self, tasks: usize, task: &(dyn Fn(usize) + Sync)) {
         let wanted = self.count.min(tasks).saturating_sub(1);
-        let Some(helpers) = (wanted > 0).then(|| self.helpers()).flatten() else { return (0..tasks).for_each(task) };
+        let helpers = if wanted > 0 { self.helpers() } else { None };
+        let Some(helpers) = helpers else { return (0..tasks).for_each(task) };
         // SAFETY: only the lifetime changes. `Batch::work` follows the pointer only while this function waits below.
         let task = unsafe { std::mem::transmute::<*const (dyn Fn(usize) + Sync + '_), Task>(task) };
-        let (next, finished, panic, ended) = Default::default();
-        let batch = Arc::new(Batch { task, tasks, next, finished, panic, ended });
+        let batch = Arc::new(Batch {
+            task,
+            tasks,
+            next: AtomicUsize::new(0),
+            finished: AtomicUsize::new(0),
+            panic: Mutex::new(None),
+            ended: Condvar::new(),
+        });
         for batch in std::iter::repeat_n(batch.clone(), wanted) {
             helpers.spawn(move || batch.work());
         }
@@ -86,8 +93,11 @@ impl Batch {
     }
 
     fn work(&self) {
-        for index in std::iter::repeat_with(|| self.next.fetch_add(1, Relaxed)).take_while(|&index| index < self.tasks)
-        {
+        loop {
+            let index = self.next.fetch_add(1, Relaxed);
+            if index >= self.tasks {
+                break;
+            }
             // SAFETY: the call that lends the task does not return before this index counts as finished.
             if let Err(panic) = catch_unwind(AssertUnwindSafe(|| unsafe { (*self.task)(index) })) {
                 self.panic.lock().get_or_insert(panic);

@@ -31,11 +31,16 @@ impl Timeline {
     /// Waits for the noted work, and returns its spans. The timeline goes on.
     pub fn take(&self) -> Result<Vec<Span>> {
         let queued = std::mem::take(&mut *self.queued.lock());
-        let timed = queued.into_iter().map(|(span, events)| {
-            let [start, end] = events?.map(|event| event.seconds_since(&self.origin));
-            Ok(Span { start: start?, end: end?, ..span })
-        });
-        timed.collect()
+        let mut spans = Vec::with_capacity(queued.len());
+        for (span, events) in queued {
+            let [start, end] = events?;
+            spans.push(Span {
+                start: start.seconds_since(&self.origin)?,
+                end: end.seconds_since(&self.origin)?,
+                ..span
+            });
+        }
+        Ok(spans)
     }
 }
 
@@ -71,10 +76,8 @@ impl<'a> OpenSpan<'a> {
     ) -> Self {
         let queued = device.timeline.lock().clone();
         let begun = (queued.strong_count() > 0).then(|| {
-            (
-                Span { stream: stream.name().clone(), activity, name: name(), start: 0.0, end: 0.0 },
-                timestamp(device, stream),
-            )
+            let span = Span { stream: stream.name().clone(), activity, name: name(), start: 0.0, end: 0.0 };
+            (span, timestamp(device, stream))
         });
         Self { device, stream, queued, begun }
     }
@@ -82,7 +85,9 @@ impl<'a> OpenSpan<'a> {
 
 impl Drop for OpenSpan<'_> {
     fn drop(&mut self) {
-        if let Some(((span, start), queued)) = self.begun.take().zip(self.queued.upgrade()) {
+        if let Some((span, start)) = self.begun.take()
+            && let Some(queued) = self.queued.upgrade()
+        {
             let events = start.and_then(|start| Ok([start, timestamp(self.device, self.stream)?]));
             queued.lock().push((span, events));
         }

@@ -71,7 +71,7 @@ fn cached(
     if let Some(cubin) = read() {
         return Ok(cubin);
     }
-    let _turn = Turn::take(file.with_extension("lock"));
+    let _lock = CompileLock::take(file.with_extension("lock"));
     if let Some(cubin) = read() {
         return Ok(cubin);
     }
@@ -83,13 +83,13 @@ fn cached(
 }
 
 /// Lets one of the ranks that start together compile a kernel, while the others wait for its file.
-struct Turn {
+struct CompileLock {
     path: PathBuf,
     _lock: File,
 }
 
-impl Turn {
-    /// Where locks do not work, every rank has its turn at once.
+impl CompileLock {
+    /// Where locks do not work, every rank gets it at once.
     fn take(path: PathBuf) -> Option<Self> {
         fs::create_dir_all(path.parent()?).ok()?;
         let lock = File::create(&path).ok()?;
@@ -101,7 +101,7 @@ impl Turn {
     }
 }
 
-impl Drop for Turn {
+impl Drop for CompileLock {
     fn drop(&mut self) {
         let _ = fs::remove_file(&self.path);
     }

@@ -78,13 +78,17 @@ fn too_old(problem: impl std::fmt::Display) -> Error {
 
 /// The whole text and the options that NVRTC is given.
 pub(super) fn inputs(program: &Program, architecture: u32) -> (String, Vec<String>) {
-    // As options, defines would also reach NVRTC's built-in header, whose templates use names such as `T`.
-    let (defines, own_options): (Vec<_>, Vec<_>) = program.options.iter().partition(|option| option.starts_with("-D"));
-    let defines = defines.iter().map(|define| format!("#define {}\n", define[2..].replacen('=', " ", 1)));
-    let text = format!("{}\n{}#line 1\n{}", include_str!("prelude.cuh"), String::from_iter(defines), program.source);
     let target = format!("--gpu-architecture=sm_{architecture}{}", if program.hopper_only { "a" } else { "" });
-    let options = [target, "--std=c++17".into(), "--device-as-default-execution-space".into()];
-    (text, options.into_iter().chain(own_options.into_iter().cloned()).collect())
+    let mut options = vec![target, "--std=c++17".into(), "--device-as-default-execution-space".into()];
+    let mut defines = String::new();
+    for option in &program.options {
+        match option.strip_prefix("-D") {
+            // As options, defines would also reach NVRTC's built-in header, whose templates use names such as `T`.
+            Some(define) => defines += &format!("#define {}\n", define.replacen('=', " ", 1)),
+            None => options.push(option.clone()),
+        }
+    }
+    (format!("{}\n{defines}#line 1\n{}", include_str!("prelude.cuh"), program.source), options)
 }
 
 /// Machine code for one compute capability. Unlike PTX, it loads on a driver that is older than NVRTC.

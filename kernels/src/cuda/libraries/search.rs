@@ -1,7 +1,7 @@
 //! Where CUDA's libraries may lie, and which of them belong together. Nothing is loaded here.
 
+use std::env;
 use std::env::consts::ARCH;
-use std::env::{self};
 use std::ffi::OsString;
 use std::fs;
 use std::path::{Path, PathBuf};

@@ -1,3 +1,5 @@
+//! The activation functions on a CPU. math.cuh has them for a GPU.
+
 use super::Activation;
 use crate::ops::simd::{self, vectorised};
 

@@ -49,9 +49,7 @@ impl Activation {
     }
 
     pub(super) fn kernel(self, entry: &'static str, dtype: DType) -> Kernel {
-        let mut kernel = SOURCE.kernel(entry, dtype);
-        kernel.program = kernel.program.define("KIND", self.cuda_name());
-        kernel
+        SOURCE.kernel(entry, dtype).define("KIND", self.cuda_name())
     }
 }
 

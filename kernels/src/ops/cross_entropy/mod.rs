@@ -40,7 +40,9 @@ pub fn cross_entropy(
     }
     check.output("losses", losses)?;
     check.apart(&[("logits", logits), ("losses", losses), ("targets", targets)])?;
-    weights.map_or(Ok(()), |weights| check.apart(&[("logits", logits), ("losses", losses), ("weights", weights)]))?;
+    if let Some(weights) = weights {
+        check.apart(&[("logits", logits), ("losses", losses), ("weights", weights)])?;
+    }
     let targets = check.flat("targets", targets, DType::U32, tokens)?;
     let weights = weights.map(|view| check.flat("weights", view, DType::F32, tokens)).transpose()?;
     let losses = check.flat("losses", losses, DType::F32, tokens)?;
@@ -55,12 +57,12 @@ pub fn cross_entropy(
         let [targets, weights, losses] = [Some(targets), weights, Some(losses)].map(address);
         let vocab = vocab as u32;
         let scale = gradient_scale.unwrap_or(0.0);
-        let wanted = u32::from(gradient_scale.is_some());
+        let with_gradient = u32::from(gradient_scale.is_some());
         return kernel.launch(
             cuda,
             [tokens, 1],
             threads,
-            &[&Matrix::of(logits), &targets, &weights, &losses, &vocab, &scale, &wanted, &(kept_rounds as u32)],
+            &[&Matrix::of(logits), &targets, &weights, &losses, &vocab, &scale, &with_gradient, &(kept_rounds as u32)],
         );
     }
     let [logits, targets, losses] = Rows::all([logits, targets, losses]);
@@ -81,8 +83,8 @@ pub fn cross_entropy(
                     weight * loss_and_gradient(buffer, target, None)
                 }
                 (_, Some(scale)) => {
-                    weight
-                        * logits.update(token, cols, buffer, |row| loss_and_gradient(row, target, Some(scale * weight)))
+                    let scale = Some(scale * weight);
+                    weight * logits.update(token, cols, buffer, |row| loss_and_gradient(row, target, scale))
                 }
             };
             losses.store(0, token, &[loss]);

@@ -1,3 +1,5 @@
+//! Normal values from a counter, with the same bits as kernel.cu.
+
 use crate::ops::simd::vectorised;
 
 const GOLDEN_RATIO: u64 = 0x9e37_79b9_7f4a_7c15;

@@ -114,7 +114,7 @@ impl<'a> Quantized<'a> {
         self.check_room(check, [src.rows(), src.cols()], src)
     }
 
-    /// Whether it can take a matrix of this shape, which is made from `src`.
+    /// Checks that it can take a matrix of this shape, which is made from `src`.
     pub(in crate::ops) fn check_room(self, check: &Check, [rows, cols]: [usize; 2], src: View) -> Result<()> {
         let Self { scale, plain, transposed } = self;
         check.flat("scale", scale, DType::F32, 1)?;

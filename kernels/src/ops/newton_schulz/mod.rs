@@ -49,23 +49,50 @@ impl Stacked {
         self.workspace_parts().iter().map(|bytes| bytes.next_multiple_of(ALIGNMENT)).sum()
     }
 
-    /// Another `X`, four squares, one in fp32, the partial sums of the norms, and two lists of offsets.
+    /// The bytes of each field of [`Workspace`], in their order.
     fn workspace_parts(self) -> [usize; 9] {
         let Self { count, rows, cols, is_grouped } = self;
+        let x = 2 * count * rows * cols;
         let square = 2 * count * rows.min(cols).pow(2);
-        let wide_square = if is_grouped && rows > cols { 2 * square } else { 0 };
+        let fp32_square = if is_grouped && rows > cols { 2 * square } else { 0 };
+        let partials = 4 * count * steps::PARTIALS;
         let offsets = 4 * (count + 1);
-        [
-            2 * count * rows * cols,
-            square,
-            square,
-            square,
-            square,
-            wide_square,
-            4 * count * steps::PARTIALS,
-            offsets,
-            offsets,
-        ]
+        [x, square, square, square, square, fp32_square, partials, offsets, offsets]
+    }
+}
+
+struct Workspace<'a> {
+    /// Iterations go back and forth between this and the caller's `X`.
+    x: View<'a>,
+    /// Each `[count × side, side]`: `G`, and three for its products.
+    squares: [View<'a>; 4],
+    /// Bytes for a tall `X`'s `G`, which a grouped matmul gives only in fp32.
+    fp32_square: View<'a>,
+    /// The partial sums of the norms.
+    partials: View<'a>,
+    /// Bytes for the offsets of the rows of `X`, and of the squares.
+    offsets: [View<'a>; 2],
+}
+
+impl<'a> Workspace<'a> {
+    fn split(bytes: View<'a>, shape: Stacked) -> Result<Self> {
+        let Stacked { count, rows, cols, .. } = shape;
+        let side = rows.min(cols);
+        let mut parts = [bytes; 9];
+        let mut start = 0;
+        for (part, len) in parts.iter_mut().zip(shape.workspace_parts()) {
+            *part = bytes.slice(start..start + len)?;
+            start += len.next_multiple_of(ALIGNMENT);
+        }
+        let [x, gram, first, second, third, fp32_square, partials, x_offsets, square_offsets] = parts;
+        let square = |bytes: View<'a>| bytes.reinterpret(DType::BF16)?.reshape(count * side, side);
+        Ok(Self {
+            x: x.reinterpret(DType::BF16)?.reshape(count * rows, cols)?,
+            squares: [square(gram)?, square(first)?, square(second)?, square(third)?],
+            fp32_square,
+            partials: partials.reinterpret(DType::F32)?,
+            offsets: [x_offsets, square_offsets],
+        })
     }
 }
 
@@ -78,26 +105,17 @@ impl NewtonSchulz {
         if x.is_empty() {
             return Ok(());
         }
-        let side = rows.min(cols);
-        let mut end = 0;
-        let [other, gram, first, second, third, wide_square, partials, offsets, square_offsets] =
-            shape.workspace_parts().map(|bytes| {
-                end += bytes.next_multiple_of(ALIGNMENT);
-                workspace.slice(end - bytes.next_multiple_of(ALIGNMENT)..end)?.slice(0..bytes)
-            });
-        let squares =
-            [gram, first, second, third].map(|bytes| bytes?.reinterpret(DType::BF16)?.reshape(count * side, side));
-        let [gram, first, second, third] = squares;
-        let products = Products::new(stream, shape, [offsets?, square_offsets?], wide_square?)?;
+        let workspace = Workspace::split(workspace, shape)?;
+        let products = Products::new(stream, shape, workspace.offsets, workspace.fp32_square)?;
+        let [gram, ..] = workspace.squares;
 
-        let mut from = other?.reinterpret(DType::BF16)?.reshape(count * rows, cols)?;
+        let mut from = workspace.x;
         let mut to = x;
-        steps::normalize(stream, x.reshape(count, rows * cols)?, partials?.reinterpret(DType::F32)?, self.eps, from)?;
-        let room = Room { gram: gram?, first: first?, second: second?, third: third? };
-        let at_once = if rows.max(cols) >= 2 * side { 2 } else { 1 };
+        steps::normalize(stream, x.reshape(count, rows * cols)?, workspace.partials, self.eps, from)?;
+        let at_once = if rows.max(cols) >= 2 * rows.min(cols) { 2 } else { 1 };
         for done in (0..self.steps).step_by(at_once) {
-            products.gram(from, room.gram)?;
-            let factor = self.factor(&products, room, at_once.min(self.steps - done))?;
+            products.gram(from, gram)?;
+            let factor = self.factor(&products, workspace.squares, at_once.min(self.steps - done))?;
             products.apply(factor, from, to)?;
             std::mem::swap(&mut from, &mut to);
         }
@@ -105,8 +123,8 @@ impl NewtonSchulz {
     }
 
     /// What one or two iterations multiply `X` by, from its `gram`.
-    fn factor<'a>(self, products: &Products, room: Room<'a>, iterations: usize) -> Result<View<'a>> {
-        let Room { gram, first, second, third } = room;
+    fn factor<'a>(self, products: &Products, squares: [View<'a>; 4], iterations: usize) -> Result<View<'a>> {
+        let [gram, first, second, third] = squares;
         let write_z = |z: View| {
             products.of_squares(gram, gram, z)?;
             steps::polynomial(products.stream, gram, self.coefficients, z)
@@ -122,26 +140,17 @@ impl NewtonSchulz {
     }
 }
 
-/// Each is `[count × side, side]`.
-#[derive(Clone, Copy)]
-struct Room<'a> {
-    gram: View<'a>,
-    first: View<'a>,
-    second: View<'a>,
-    third: View<'a>,
-}
-
 /// The matmuls of all matrices: in one launch, or one by one.
 struct Products<'a> {
     stream: &'a Stream,
     shape: Stacked,
     /// Of the rows of `X`, and of the squares.
     groups: Option<[Groups<'a>; 2]>,
-    wide_square: View<'a>,
+    fp32_square: View<'a>,
 }
 
 impl<'a> Products<'a> {
-    fn new(stream: &'a Stream, shape: Stacked, offsets: [View<'a>; 2], wide_square: View<'a>) -> Result<Self> {
+    fn new(stream: &'a Stream, shape: Stacked, offsets: [View<'a>; 2], fp32_square: View<'a>) -> Result<Self> {
         let Stacked { count, rows, cols, is_grouped } = shape;
         let is_aligned = [rows, cols].iter().all(|side| side.is_multiple_of(Groups::MOST_ALIGNMENT));
         let groups_of = |bytes: View<'a>, rows: usize| {
@@ -153,7 +162,7 @@ impl<'a> Products<'a> {
             true => Some([groups_of(offsets[0], rows)?, groups_of(offsets[1], rows.min(cols))?]),
             false => None,
         };
-        Ok(Self { stream, shape, groups, wide_square })
+        Ok(Self { stream, shape, groups, fp32_square })
     }
 
     fn is_tall(&self) -> bool {
@@ -163,9 +172,9 @@ impl<'a> Products<'a> {
     fn gram(&self, x: View, out: View) -> Result<()> {
         match self.groups {
             Some([groups, _]) if self.is_tall() => {
-                let wide = self.wide_square.reinterpret(DType::F32)?.reshape(out.rows(), out.cols())?;
-                groups.weight_grad(self.stream, x, x, wide, Write::Set)?;
-                convert(self.stream, wide, out, Write::Set)
+                let in_fp32 = self.fp32_square.reinterpret(DType::F32)?.reshape(out.rows(), out.cols())?;
+                groups.weight_grad(self.stream, x, x, in_fp32, Write::Set)?;
+                convert(self.stream, in_fp32, out, Write::Set)
             }
             Some([groups, _]) => groups.matmul(self.stream, x, x.t(), out),
             None => self.one_by_one([x, x, out], [self.is_tall(), !self.is_tall()]),

@@ -1,3 +1,5 @@
+//! The norms on a CPU.
+
 use super::args::{Norm, NormGrads, Residual};
 use crate::ops::rows::{Rows, on_cpu};
 use crate::ops::simd::{self, vectorised};

@@ -1,3 +1,5 @@
+//! The norms on a GPU: which variant of kernel.cu runs, on which grid.
+
 use super::args::{Norm, NormGrads, Residual};
 use crate::cuda::{CudaStream, KernelArg};
 use crate::ops::fp8::Fit;

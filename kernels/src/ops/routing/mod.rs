@@ -69,7 +69,9 @@ impl Routing<'_> {
         let Self { probabilities, picks, scores, renormalizes } = self;
         for (name, view) in [("probabilities", probabilities), ("picks", picks), ("scores", scores)] {
             check.output(name, view)?;
-            is_real.map_or(Ok(()), |is_real| check.apart(&[("is_real", is_real), (name, view)]))?;
+            if let Some(is_real) = is_real {
+                check.apart(&[("is_real", is_real), (name, view)])?;
+            }
         }
         let is_real = is_real.map(|is_real| check.flat("is_real", is_real, DType::U32, tokens)).transpose()?;
         if let Some(cuda) = stream.cuda() {

@@ -45,13 +45,13 @@ pub fn squared_error(
     if let Some(cuda) = stream.cuda() {
         let kernel = SOURCE.kernel("squared_error", predictions.dtype());
         let scale = gradient_scale.unwrap_or(0.0);
-        let wanted = u32::from(gradient_scale.is_some());
+        let with_gradient = u32::from(gradient_scale.is_some());
         let [predicted, targets] = [predictions, targets].map(Matrix::of);
         let [weights, losses] = [weights, Some(losses)].map(address);
         return kernel.for_each_row(
             cuda,
             predictions,
-            &[&predicted, &targets, &weights, &losses, &cols, &scale, &wanted],
+            &[&predicted, &targets, &weights, &losses, &cols, &scale, &with_gradient],
         );
     }
     let [predictions, targets, losses] = Rows::all([predictions, targets, losses]);

@@ -64,10 +64,10 @@ impl VocabShard<'_> {
             let [targets, weights, all, losses] =
                 [Some(targets), weights, Some(self.all_statistics), Some(losses)].map(address);
             let scale = gradient_scale.unwrap_or(0.0);
-            let wanted = u32::from(gradient_scale.is_some());
+            let with_gradient = u32::from(gradient_scale.is_some());
             #[rustfmt::skip]
             return kernel.for_each_row(cuda, logits, &[
-                &Matrix::of(logits), &targets, &weights, &first_word, &words, &all, &ranks, &losses, &scale, &wanted,
+                &Matrix::of(logits), &targets, &weights, &first_word, &words, &all, &ranks, &losses, &scale, &with_gradient,
             ]);
         }
         let [logits, targets, all, losses] = Rows::all([logits, targets, self.all_statistics, losses]);

@@ -58,7 +58,9 @@ pub(super) fn backward(stream: &Stream, shape: Shape, forward: &Forward<View>, b
                 shares[member].get_or_init(|| job.backward(&views, batch, head, &keys_and_values));
             });
             let sums = shares.into_iter().filter_map(OnceLock::into_inner).reduce(|mut sums, share| {
-                sums.iter_mut().zip(&share).for_each(|(sum, share)| simd::add_to(sum, share));
+                for (sum, share) in sums.iter_mut().zip(&share) {
+                    simd::add_to(sum, share);
+                }
                 sums
             });
             for (view, sum) in [&views.dk, &views.dv].into_iter().zip(sums.iter().flatten()) {
