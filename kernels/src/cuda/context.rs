@@ -232,7 +232,7 @@ impl Context {
     }
 
     /// Page-locked host memory.
-    pub fn allocate_pinned(self: &Arc<Self>, bytes: usize) -> Result<Pinned> {
+    pub(crate) fn allocate_pinned(self: &Arc<Self>, bytes: usize) -> Result<Pinned> {
         // The host itself touches this memory, so it must be there, and no copy will fill it.
         if let Some(stand_in) = &self.stand_in {
             let pinned = stand_in.real.allocate_pinned(bytes)?;
@@ -269,7 +269,7 @@ impl Drop for Allocation {
 }
 
 /// Page-locked host memory, freed on drop after queued work has ended.
-pub struct Pinned {
+pub(crate) struct Pinned {
     context: Arc<Context>,
     pointer: Handle,
 }

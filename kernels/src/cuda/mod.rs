@@ -18,14 +18,15 @@ mod stand_in;
 mod stream;
 
 pub use cache::cache_folder;
-pub use context::{Allocation, Context, Pinned, gpu_count, takes_one_process};
+pub(crate) use context::Pinned;
+pub use context::{Allocation, Context, gpu_count, takes_one_process};
 pub(crate) use event::{CudaEvent, poll};
 pub(crate) use graph::CudaGraph;
 pub use nvrtc::{Compilations, compilations, compile};
 pub use presence::{gpu_files, require_gpus, usable_gpus};
 pub use program::{KernelArg, Launch, Program};
 pub(crate) use sharing::{Mapping, Registration};
-pub use stream::{CudaStream, DELAY};
+pub use stream::CudaStream;
 
 /// The variable that says over how many hardware queues the driver spreads a process's streams.
 pub const WORK_QUEUES: &str = "CUDA_DEVICE_MAX_CONNECTIONS";

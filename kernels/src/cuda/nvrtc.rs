@@ -148,11 +148,12 @@ pub(crate) fn compile_with_log(program: &Program, architecture: u32) -> Result<(
 #[cfg(test)]
 mod tests {
     use super::{Program, compile};
+    use crate::cuda::stream::DELAY;
 
     #[test]
     #[ignore = "needs NVRTC"]
     fn nvrtc_compiles_good_source_and_names_the_line_of_bad_source() {
-        crate::test_support::assert_compile([crate::cuda::DELAY]);
+        crate::test_support::assert_compile([DELAY]);
         let error = compile(&Program::new("broken", "\nnonsense;"), 80).unwrap_err();
         assert!(error.to_string().contains("broken.cu(2)"), "{error}");
     }
@@ -162,8 +163,8 @@ mod tests {
     fn nvrtc_compiles_for_a_later_gpu_of_a_known_kind_and_names_the_wheel_for_any_other() {
         let before = super::compilations();
         assert_eq!([80, 90, 95].map(super::target), [Ok(80), Ok(90), Ok(90)]);
-        assert!(compile(&crate::cuda::DELAY, 95).unwrap().starts_with(b"\x7fELF"));
+        assert!(compile(&DELAY, 95).unwrap().starts_with(b"\x7fELF"));
         assert!(super::compilations().begun > before.begun && super::compilations().finished > before.finished);
-        assert!(compile(&crate::cuda::DELAY, 990).unwrap_err().to_string().contains("pip install -U"));
+        assert!(compile(&DELAY, 990).unwrap_err().to_string().contains("pip install -U"));
     }
 }

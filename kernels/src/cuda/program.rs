@@ -50,7 +50,7 @@ impl Program {
 
     /// Compiles for `sm_90a`, which has instructions that no other GPU runs.
     #[must_use]
-    pub fn hopper_only(self) -> Self {
+    pub(crate) fn hopper_only(self) -> Self {
         Self { hopper_only: true, ..self }
     }
 
@@ -63,7 +63,7 @@ impl Program {
     }
 
     /// Whether it can be compiled for this compute capability.
-    pub fn runs_on(&self, architecture: u32) -> bool {
+    pub(crate) fn runs_on(&self, architecture: u32) -> bool {
         !self.hopper_only || architecture == 90
     }
 }

@@ -17,7 +17,7 @@ use crate::first_error::FirstError;
 use crate::{Result, View};
 
 /// The kernel that pauses a stream.
-pub const DELAY: Program = Program::new("delay", include_str!("delay.cu"));
+pub(super) const DELAY: Program = Program::new("delay", include_str!("delay.cu"));
 
 /// A stream on a GPU.
 pub struct CudaStream {

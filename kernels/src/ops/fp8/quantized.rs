@@ -49,7 +49,7 @@ impl<'a> Quantized<'a> {
     }
 
     /// Fits the scale to `src` anew, and quantizes it.
-    pub fn fit_and_write(self, stream: &Stream, src: View) -> Result<()> {
+    pub(in crate::ops) fn fit_and_write(self, stream: &Stream, src: View) -> Result<()> {
         fill(stream, self.scale, 0.0)?;
         fit_scale(stream, src, DType::F8E4M3, self.scale)?;
         self.write(stream, src)
