@@ -4,6 +4,10 @@
 // keys and values through `STAGES` buffers. Tiles start at multiples of `KEYS` in the sample, and one that a row does
 // not see changes none of its bits. See Note [Batch invariance].
 //
+//   D up to   WARPS                            KEYS   STAGES, which `cp.async` fills
+//   128       4, or 1 to decode many samples   32     3
+//   256       the same                         32     2
+//
 // Of a tile's scores or of the output, a thread's value i lies in row `lane / 4 + 8 * (i / 2 % 2)` and in column
 // `i / 4 * 8 + 2 * (lane % 4) + i % 2`.
 

@@ -1,3 +1,6 @@
+// Cross-entropy in two passes over a row: an online softmax, and then the gradient in place of the logits. A block of up
+// to 512 threads goes in rounds, in which each thread loads `AHEAD` packs. The first `kept_rounds` stay in shared memory.
+
 constexpr unsigned IGNORED = 0xffffffffu;
 constexpr int AHEAD = 4;
 

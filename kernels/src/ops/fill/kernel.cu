@@ -7,7 +7,7 @@ extern "C" __global__ void fill(Matrix<T> dst, Index rows, Index cols, float val
     store(dst.at(at.row, at.col), values, at.count);
 }
 
-// The same operations as `standard_normal` in cpu.rs, none left to the compiler to fuse: both give the same bits.
+// The same operations as `fill_normal` in cpu.rs, none left to the compiler to fuse: both give the same bits.
 DEVICE float standard_normal(Index seed, Index index) {
     Index z = seed + index * 0x9e3779b97f4a7c15ull;
     z = (z ^ (z >> 30)) * 0xbf58476d1ce4e5b9ull;

@@ -1,3 +1,6 @@
+// Fitting scales to amaxes, and quantizing to E4M3. The kernels that also write the transpose take 128 × 128 elements
+// in a block: see `TransposeTile`.
+
 DEVICE uint2 encode(const Pack<T>& x, float factor) {
     return make_uint2(encode(x[0] * factor, x[1] * factor, x[2] * factor, x[3] * factor),
                       encode(x[4] * factor, x[5] * factor, x[6] * factor, x[7] * factor));
@@ -112,13 +115,13 @@ extern "C" __global__ void dequantize(Matrix<u8> src, const float* scale, Matrix
 }
 
 // A block of 256 threads holds 128 × 128 elements, and each thread 8 × 8 of them.
-struct Square {
+struct TransposeTile {
     u32 across, down;
     // `out_row` is the first of this thread's rows in the transpose.
     Index top, left, row, col, out_row;
     uint2 bytes[8];
 
-    DEVICE explicit Square(Index cols) : across(threadIdx.x % 16), down(threadIdx.x / 16) {
+    DEVICE explicit TransposeTile(Index cols) : across(threadIdx.x % 16), down(threadIdx.x / 16) {
         const u32 per_row = (cols + 127) / 128;
         top = (Index)(blockIdx.x / per_row) * 128, left = (Index)(blockIdx.x % per_row) * 128;
         row = top + 8 * down, col = left + 8 * across, out_row = left + 8 * down;
@@ -151,28 +154,28 @@ struct Square {
 
 // Writes `quantize_pack` of each pack in both layouts.
 template <class F>
-DEVICE void quantize_square(Matrix<T> src, Matrix<u8> out, Matrix<u8> transposed, Index rows, Index cols,
-                            Index padded_rows, F quantize_pack) {
-    Square square(cols);
-    const int count = inside(square.col, cols);
+DEVICE void quantize_tile(Matrix<T> src, Matrix<u8> out, Matrix<u8> transposed, Index rows, Index cols,
+                          Index padded_rows, F quantize_pack) {
+    TransposeTile tile(cols);
+    const int count = inside(tile.col, cols);
     Pack<T> values[8];
-    EACH(i, 8) values[i] = load(src.at(square.row + i, square.col), square.row + i < rows ? count : 0);
+    EACH(i, 8) values[i] = load(src.at(tile.row + i, tile.col), tile.row + i < rows ? count : 0);
     EACH(i, 8) {
-        square.bytes[i] = make_uint2(0, 0);
-        if (square.row + i < rows) {
-            square.bytes[i] = quantize_pack(values[i], square.row + i, square.col);
-            store_bytes(out.at(square.row + i, square.col), square.bytes[i], count);
+        tile.bytes[i] = make_uint2(0, 0);
+        if (tile.row + i < rows) {
+            tile.bytes[i] = quantize_pack(values[i], tile.row + i, tile.col);
+            store_bytes(out.at(tile.row + i, tile.col), tile.bytes[i], count);
         }
     }
-    square.store_transposed(transposed, cols, padded_rows);
+    tile.store_transposed(transposed, cols, padded_rows);
 }
 
 extern "C" __global__ void __launch_bounds__(256) quantize_and_transpose(
     Matrix<T> src, const float* scale, Matrix<u8> out, Matrix<u8> transposed, Index rows, Index cols, Index padded_rows) {
     await_previous_kernel();
     const float factor = inverse(scale);
-    quantize_square(src, out, transposed, rows, cols, padded_rows,
-                    [=](const Pack<T>& x, u32, u32) { return encode(x, factor); });
+    quantize_tile(src, out, transposed, rows, cols, padded_rows,
+                  [=](const Pack<T>& x, u32, u32) { return encode(x, factor); });
 }
 
 // As `dither` in cpu.rs.
@@ -186,7 +189,7 @@ extern "C" __global__ void __launch_bounds__(256) quantize_with_dither(
     const float* row_factors) {
     await_previous_kernel();
     const float common = inverse(scale);
-    quantize_square(src, out, transposed, rows, cols, padded_rows, [=](const Pack<T>& x, u32 row, u32 col) {
+    quantize_tile(src, out, transposed, rows, cols, padded_rows, [=](const Pack<T>& x, u32 row, u32 col) {
         const float factor = row_factors ? common * row_factors[row] : common;
         float y[8];
         EACH(i, 8) y[i] = fmaf(x[i], factor, dither(row, col + i, x[i]));
@@ -196,10 +199,10 @@ extern "C" __global__ void __launch_bounds__(256) quantize_with_dither(
 
 extern "C" __global__ void __launch_bounds__(256) transpose(Matrix<u8> src, Matrix<u8> out, Index rows, Index cols) {
     await_previous_kernel();
-    Square square(cols);
-    const int count = inside(square.col, cols);
-    EACH(i, 8) square.bytes[i] = load_bytes(src.at(square.row + i, square.col), square.row + i < rows ? count : 0);
-    square.store_transposed(out, cols, rows);
+    TransposeTile tile(cols);
+    const int count = inside(tile.col, cols);
+    EACH(i, 8) tile.bytes[i] = load_bytes(src.at(tile.row + i, tile.col), tile.row + i < rows ? count : 0);
+    tile.store_transposed(out, cols, rows);
 }
 
 #if __CUDA_ARCH__ >= 900
@@ -218,13 +221,13 @@ extern "C" __global__ void __launch_bounds__(256) join_fragments(
     await_previous_kernel();
     // Rows of 144 bytes spread a warp's stores over all banks.
     __shared__ __align__(16) u16 pairs[128][72];
-    Square square(cols);
+    TransposeTile tile(cols);
     const u32 lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-    const Index per_row = (cols + 31) / 32, first = square.left / 32;
-    const Fragment* own = fragments + (square.top / 16 + warp) * per_row + first;
+    const Index per_row = (cols + 31) / 32, first = tile.left / 32;
+    const Fragment* own = fragments + (tile.top / 16 + warp) * per_row + first;
     uint4 codes[4] = {};
     u32 exponents[4] = {};
-    EACH(k, 4) if (square.top + 16 * warp < rows && first + k < per_row) {
+    EACH(k, 4) if (tile.top + 16 * warp < rows && first + k < per_row) {
         codes[k] = own[k].codes[lane];
         exponents[k] = own[k].exponents[lane];
     }
@@ -240,16 +243,16 @@ extern "C" __global__ void __launch_bounds__(256) join_fragments(
     __syncthreads();
     if (ups) {
         auto column = [&](u32 pack) {
-            const Index gate = square.left / 2 + pack % 8 * 8;
+            const Index gate = tile.left / 2 + pack % 8 * 8;
             return gate < ups ? gate + pack / 8 * ups : cols;
         };
-        square.col = column(square.across);
-        square.out_row = column(square.down);
+        tile.col = column(tile.across);
+        tile.out_row = column(tile.down);
     }
     EACH(i, 8) {
-        square.bytes[i] = *(const uint2*)&pairs[8 * square.down + i][4 * square.across];
-        if (square.row + i < rows) store_bytes(out.at(square.row + i, square.col), square.bytes[i], inside(square.col, cols));
+        tile.bytes[i] = *(const uint2*)&pairs[8 * tile.down + i][4 * tile.across];
+        if (tile.row + i < rows) store_bytes(out.at(tile.row + i, tile.col), tile.bytes[i], inside(tile.col, cols));
     }
-    if (transposed.data) square.store_transposed(transposed, cols, padded_rows);
+    if (transposed.data) tile.store_transposed(transposed, cols, padded_rows);
 }
 #endif

@@ -9,7 +9,7 @@ use crate::{Result, Stream, View};
 struct Parameters {
     weight: Vec<f32>,
     bias: Vec<f32>,
-    centred: bool,
+    is_layer_norm: bool,
     eps: f32,
 }
 
@@ -30,7 +30,7 @@ impl Parameters {
             if let Some(row) = &bias_row {
                 row.load(0, 0, &mut bias);
             }
-            Self { weight, bias, centred: bias_row.is_some(), eps }
+            Self { weight, bias, is_layer_norm: bias_row.is_some(), eps }
         }
     }
 }
@@ -43,7 +43,7 @@ fn mean_product(a: &[f32], b: &[f32]) -> f32 {
 vectorised! {
     /// Normalises `x` in place, without the weight, and returns the factor that it applied.
     fn normalise(x: &mut [f32], parameters: &Parameters) -> f32 {
-        if parameters.centred {
+        if parameters.is_layer_norm {
             let mean = simd::sum(x) / x.len() as f32;
             x.iter_mut().for_each(|x| *x -= mean);
         }
@@ -65,7 +65,7 @@ vectorised! {
             *d *= weight;
         }
         let along = mean_product(d, normal);
-        let shift = if parameters.centred { simd::sum(d) / d.len() as f32 } else { 0.0 };
+        let shift = if parameters.is_layer_norm { simd::sum(d) / d.len() as f32 } else { 0.0 };
         for (d, normal) in d.iter_mut().zip(normal) {
             *d = normal.mul_add(-along, *d - shift) * scale;
         }

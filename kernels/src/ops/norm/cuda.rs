@@ -41,8 +41,11 @@ impl Block {
         Self { width, lanes, teams: (256 / lanes).max(1) }
     }
 
-    pub(in crate::ops) fn kernel(&self, name: &'static str, x: DType, weight: DType, centred: bool) -> Kernel {
-        (SOURCE.kernel(name, x).second_type(weight).define("CENTRED", u8::from(centred)))
+    pub(in crate::ops) fn kernel(&self, name: &'static str, x: DType, weight: DType, is_layer_norm: bool) -> Kernel {
+        SOURCE
+            .kernel(name, x)
+            .second_type(weight)
+            .define("LAYER_NORM", u8::from(is_layer_norm))
             .define("WIDTH", self.width)
             .define("LANES", self.lanes)
             .define("TEAMS", self.teams)

@@ -1,4 +1,4 @@
-// RMSNorm, or LayerNorm if CENTRED, of activations T with weights U.
+// RMSNorm or, with LAYER_NORM, LayerNorm, of activations T with weights U.
 // A team of LANES threads holds one group of WIDTH columns in registers; a block has TEAMS teams.
 // With WHOLE_ROWS a group is a row. Otherwise a team takes HEADS neighbouring groups of one row at a time.
 
@@ -41,16 +41,16 @@ struct Team {
         EACH(k, K) values[k] = __fmul_rn(values[k], 1.0f / WIDTH);
     }
 
-    // Subtracts the mean if CENTRED, and returns this thread's share of the sum of squares.
+    // Subtracts the mean if LAYER_NORM, and returns this thread's share of the sum of squares.
     DEVICE float centre(const Pack<T> (&x)[PACKS], float (&centred)[PACKS][8]) {
         float mean[1] = {};
-        if constexpr (CENTRED) {
+        if constexpr (LAYER_NORM) {
             EACH(p, PACKS) EACH(i, 8) mean[0] += x[p][i];
             means(mean);
         }
         float squares = 0.0f;
         EACH(p, PACKS) EACH(i, 8) {
-            centred[p][i] = !CENTRED ? x[p][i] : i < count(p) ? __fsub_rn(x[p][i], mean[0]) : 0.0f;
+            centred[p][i] = !LAYER_NORM ? x[p][i] : i < count(p) ? __fsub_rn(x[p][i], mean[0]) : 0.0f;
             squares = fmaf(centred[p][i], centred[p][i], squares);
         }
         return squares;
@@ -69,7 +69,7 @@ DEVICE float gamma_of(float weight) {
 DEVICE float inverse_deviation(float variance, float eps) { return __frsqrt_rn(__fadd_rn(variance, eps)); }
 
 DEVICE Pack<T> output(const float (&centred)[8], float scale, Pack<U> weight, const U* bias, int count) {
-    const auto shift = load(bias, CENTRED ? count : 0);
+    const auto shift = load(bias, LAYER_NORM ? count : 0);
     float values[8];
     EACH(i, 8) values[i] = fmaf(__fmul_rn(centred[i], scale), gamma_of(weight[i]), shift[i]);
     return Pack<T>::of(values);
@@ -79,7 +79,7 @@ DEVICE Pack<T> output(const float (&centred)[8], float scale, Pack<U> weight, co
 struct Rotation {
 #ifdef ROPE
     static constexpr int HALF = LANES / 2;
-    Turn turn;
+    CosSin turn;
 
     DEVICE Rotation(const Team& team, const Angles& angles, Index row, bool active, float direction)
         : turn(angles.of(row, team.lane % HALF * 8, WIDTH / 2, active ? 8 : 0, team.lane < HALF ? -direction : direction)) {}
@@ -186,16 +186,16 @@ extern "C" __global__ void __launch_bounds__(LANES * TEAMS) norm_backward(
             d[h][0] = rotation.apply(d[h][0]);
             float centred[PACKS][8];
             // The means of x², of dy·w·x and, for LayerNorm, of dy·w.
-            float means[2 + CENTRED] = {team.centre(input[h], centred)};
+            float means[2 + LAYER_NORM] = {team.centre(input[h], centred)};
             EACH(p, PACKS) EACH(i, 8) {
                 const float g = __fmul_rn(d[h][p][i], gamma_of(w[p][i]));
                 means[1] = fmaf(g, centred[p][i], means[1]);
-                if constexpr (CENTRED) means[1 + CENTRED] += g;
+                if constexpr (LAYER_NORM) means[1 + LAYER_NORM] += g;
             }
             team.means(means);
             if (!active) continue;
             const float scale = inverse_deviation(means[0], shape.eps);
-            const float along = means[1] * scale * scale, shift = CENTRED ? means[1 + CENTRED] : 0.0f;
+            const float along = means[1] * scale * scale, shift = LAYER_NORM ? means[1 + LAYER_NORM] : 0.0f;
             EACH(p, PACKS) {
                 float values[8];
                 EACH(i, 8) {

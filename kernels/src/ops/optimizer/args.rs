@@ -6,9 +6,9 @@
 pub(super) struct AdamW {
     pub(super) grad_scale: f32,
     pub(super) decay: f32,
-    pub(super) rest1: f32,
+    pub(super) one_minus_beta1: f32,
     pub(super) beta2: f32,
-    pub(super) rest2: f32,
+    pub(super) one_minus_beta2: f32,
     pub(super) inverse_root_correction2: f32,
     pub(super) eps: f32,
     pub(super) step_size: f32,
@@ -29,7 +29,7 @@ pub(super) struct Sgd {
 #[derive(Clone, Copy, bytemuck::NoUninit)]
 pub(super) struct Momentum {
     pub(super) grad_scale: f32,
-    pub(super) rest: f32,
+    pub(super) one_minus_momentum: f32,
     /// How much of the gradient the direction takes besides the average.
     pub(super) ahead: f32,
 }

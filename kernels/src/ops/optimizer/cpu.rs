@@ -7,8 +7,8 @@ vectorised! {
     pub(super) fn adamw(grad: &[f32], weights: &mut [f32], m: &mut [f32], v: &mut [f32], c: AdamW) {
         for (((grad, weight), m), v) in grad.iter().zip(weights).zip(m).zip(v) {
             let scaled = grad * c.grad_scale;
-            *m = (scaled - *m).mul_add(c.rest1, *m);
-            *v = (c.rest2 * scaled).mul_add(scaled, c.beta2 * *v);
+            *m = (scaled - *m).mul_add(c.one_minus_beta1, *m);
+            *v = (c.one_minus_beta2 * scaled).mul_add(scaled, c.beta2 * *v);
             let denominator = v.sqrt().mul_add(c.inverse_root_correction2, c.eps);
             *weight = (-c.step_size).mul_add(*m / denominator, *weight * c.decay);
         }
@@ -17,7 +17,7 @@ vectorised! {
     pub(super) fn momentum(grad: &[f32], average: &mut [f32], direction: &mut [f32], c: Momentum) {
         for ((grad, average), direction) in grad.iter().zip(average).zip(direction) {
             let scaled = grad * c.grad_scale;
-            *average = (scaled - *average).mul_add(c.rest, *average);
+            *average = (scaled - *average).mul_add(c.one_minus_momentum, *average);
             *direction = (scaled - *average).mul_add(c.ahead, *average);
         }
     }

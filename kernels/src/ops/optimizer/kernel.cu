@@ -25,7 +25,7 @@ struct Rounding {
 };
 
 struct AdamW {
-    float grad_scale, decay, rest1, beta2, rest2, inverse_root_correction2, eps, step_size;
+    float grad_scale, decay, one_minus_beta1, beta2, one_minus_beta2, inverse_root_correction2, eps, step_size;
 };
 
 extern "C" __global__ void adamw(
@@ -37,8 +37,8 @@ extern "C" __global__ void adamw(
     float new_m[4], new_v[4], updated[4];
     EACH(i, 4) {
         const float scaled = __fmul_rn(g[i], c.grad_scale);
-        new_m[i] = fmaf(__fsub_rn(scaled, old_m[i]), c.rest1, old_m[i]);
-        new_v[i] = fmaf(__fmul_rn(c.rest2, scaled), scaled, __fmul_rn(c.beta2, old_v[i]));
+        new_m[i] = fmaf(__fsub_rn(scaled, old_m[i]), c.one_minus_beta1, old_m[i]);
+        new_v[i] = fmaf(__fmul_rn(c.one_minus_beta2, scaled), scaled, __fmul_rn(c.beta2, old_v[i]));
         const float denominator = fmaf(__fsqrt_rn(new_v[i]), c.inverse_root_correction2, c.eps);
         updated[i] = fmaf(-c.step_size, __fdiv_rn(new_m[i], denominator), __fmul_rn(old[i], c.decay));
     }
@@ -70,7 +70,7 @@ extern "C" __global__ void sgd(
 }
 
 struct Momentum {
-    float grad_scale, rest, ahead;
+    float grad_scale, one_minus_momentum, ahead;
 };
 
 extern "C" __global__ void momentum(const float* grad, U* average, T* direction, Index len, Momentum c, Rounding rounding) {
@@ -81,7 +81,7 @@ extern "C" __global__ void momentum(const float* grad, U* average, T* direction,
     float new_average[4], looked_ahead[4];
     EACH(i, 4) {
         const float scaled = __fmul_rn(g[i], c.grad_scale);
-        new_average[i] = fmaf(__fsub_rn(scaled, old[i]), c.rest, old[i]);
+        new_average[i] = fmaf(__fsub_rn(scaled, old[i]), c.one_minus_momentum, old[i]);
         looked_ahead[i] = fmaf(__fsub_rn(scaled, new_average[i]), c.ahead, new_average[i]);
     }
     rounding.store(average, at, new_average, 0);

@@ -78,9 +78,9 @@ pub fn adamw(
     let constants = AdamW {
         grad_scale: step.grad_scale as f32,
         decay: (1.0 - step.lr * step.weight_decay) as f32,
-        rest1: (1.0 - step.beta1) as f32,
+        one_minus_beta1: (1.0 - step.beta1) as f32,
         beta2: step.beta2 as f32,
-        rest2: (1.0 - step.beta2) as f32,
+        one_minus_beta2: (1.0 - step.beta2) as f32,
         inverse_root_correction2: (1.0 - step.beta2.powf(step.step as f64)).sqrt().recip() as f32,
         eps: step.eps as f32,
         step_size: (step.lr / (1.0 - step.beta1.powf(step.step as f64))) as f32,

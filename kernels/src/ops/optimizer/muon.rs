@@ -31,9 +31,12 @@ pub fn momentum(stream: &Stream, grad: View, average: View, direction: View, ste
     check.output("direction", direction)?;
     let direction = check.flat("direction", direction, direction.dtype(), len)?;
     check.apart(&[("grad", grad), ("average", average), ("direction", direction)])?;
-    let rest = (1.0 - step.momentum) as f32;
-    let constants =
-        Momentum { grad_scale: step.grad_scale as f32, rest, ahead: if step.nesterov { rest } else { 0.0 } };
+    let one_minus_momentum = (1.0 - step.momentum) as f32;
+    let constants = Momentum {
+        grad_scale: step.grad_scale as f32,
+        one_minus_momentum,
+        ahead: if step.nesterov { one_minus_momentum } else { 0.0 },
+    };
     if let Some(cuda) = stream.cuda() {
         let kernel = SOURCE.kernel("momentum", direction.dtype()).second_type(average.dtype());
         let [from, average, direction] = &[grad, average, direction].map(address);

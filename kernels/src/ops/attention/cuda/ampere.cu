@@ -1,6 +1,13 @@
 // Attention on `mma.sync`, for any head size. A block of four warps keeps `ROWS` rows of one head in shared memory and
 // streams tiles of `COLUMNS` positions past them through two stages. Heads are padded with zeros to `PADDED` elements.
-// The host defines `FORWARD_ROWS`, `FORWARD_COLUMNS`, `BACKWARD_ROWS`, `BACKWARD_COLUMNS` and `KEY_SLICES`.
+//
+//   D up to   FORWARD_ROWS × _COLUMNS   BACKWARD_ROWS × _COLUMNS   KEY_SLICES
+//   64        128 × 64                  128 × 32                   1
+//   128       128 × 32                  64 × 32                    1
+//   256       64 × 32                   64 × 16                    2
+//
+// `cp.async` fills one stage, a pair of tiles, while the warps multiply the other. The backward pass is two kernels, for
+// dq and for dk and dv, which each form the scores anew.
 
 constexpr int THREADS = 128, PADDED = (D + 15) / 16 * 16;
 // 16 spare bytes a row keep `ldmatrix` free of bank conflicts.

@@ -40,12 +40,12 @@ DEVICE float if_kept(float value, const Args& a, int batch, int head, int query,
 
 // Where a thread works. A warp walks the positions that any of its rows meets, since its lanes shuffle together.
 template <bool KEYS>
-struct Place {
+struct RowCoord {
     int batch, head, row;
     bool real;
     Span own, walk;
 
-    DEVICE Place(const Args& a) {
+    DEVICE RowCoord(const Args& a) {
         int heads = KEYS ? a.kv_heads : a.heads, columns = a.batch * heads;
         batch = blockIdx.x % columns / heads;
         head = blockIdx.x % heads;
@@ -58,7 +58,7 @@ struct Place {
 };
 
 extern "C" __global__ void __launch_bounds__(128) attention_forward(const Args a) {
-    Place<false> at(a);
+    RowCoord<false> at(a);
     Row q = Row::load(head_at(a, a.q, at.batch, at.row, at.head)), out = {};
     float top = LOWEST_SCORE, sum = 0;
     for (int key = at.walk.first; key <= at.walk.last; key++) {
@@ -80,7 +80,7 @@ extern "C" __global__ void __launch_bounds__(128) attention_forward(const Args a
 }
 
 extern "C" __global__ void __launch_bounds__(128) attention_backward_queries(const Args a) {
-    Place<false> at(a);
+    RowCoord<false> at(a);
     Row q = Row::load(head_at(a, a.q, at.batch, at.row, at.head)), dq = {};
     Row d_out = Row::load(head_at(a, a.d_out, at.batch, at.row, at.head));
     float lse = a.lse[lse_index(a, at.batch, at.head, at.row)];
@@ -96,7 +96,7 @@ extern "C" __global__ void __launch_bounds__(128) attention_backward_queries(con
 }
 
 extern "C" __global__ void __launch_bounds__(128) attention_backward_keys(const Args a) {
-    Place<true> at(a);
+    RowCoord<true> at(a);
     Row k = Row::load(head_at(a, a.k, at.batch, at.row, at.head)), dk = {};
     Row v = Row::load(head_at(a, a.v, at.batch, at.row, at.head)), dv = {};
     for (int head = at.head * a.group; head < (at.head + 1) * a.group; head++) {

@@ -3,6 +3,9 @@
 // A block takes one tile of `ROWS` × `COLUMNS`. One warp loads it by TMA, `DEPTH` k-tiles of 64 to a stage, and
 // `CONSUMERS` warpgroups take 64 rows each. With fewer `ROWS` than that, `wgmma` reads on into the panels that follow,
 // and those rows of its result are dropped. `B_MN_MAJOR` says that K runs down the rows of `b` as it is stored.
+//
+//   ROWS               COLUMNS             DEPTH    STAGE_COUNT
+//   8, 32, 64 or 128   16, 32, 64 or 128   1 to 4   as many as fit in 100 KiB, so that two blocks share an SM
 
 constexpr int A_BYTES = ROWS * 128, K_TILE_BYTES = A_BYTES + COLUMNS * 128;
 using Stages = Pipeline<STAGE_COUNT, DEPTH * K_TILE_BYTES, 1024, 0>;
