@@ -36,7 +36,8 @@ Examples:
 
 fn hide_unless_about_data(arg: Arg) -> Arg {
     let is_about_data = ["Model", "Data", "Samples to show"].contains(&arg.get_help_heading().unwrap_or_default())
-        || ["config_file", "seed", "global_batch_size", "load"].contains(&arg.get_id().as_str());
+        || ["config_file", "split", "valid_data_path", "seed", "global_batch_size", "load"]
+            .contains(&arg.get_id().as_str());
     if is_about_data { arg } else { arg.hide(true) }
 }
 

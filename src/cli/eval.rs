@@ -31,7 +31,7 @@ pub(super) struct Args {
 }
 
 pub(super) fn hide_unless_used(arg: Arg) -> Arg {
-    const USED: [&str; 21] = [
+    const USED: &[&str] = &[
         "objective",
         "reward_command",
         "reward_field",
@@ -51,6 +51,8 @@ pub(super) fn hide_unless_used(arg: Arg) -> Arg {
         "global_batch_size",
         "device",
         "precision",
+        "split",
+        "valid_data_path",
         "eval_iters",
         "metrics",
     ];

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use flatshard_collectives::{Launcher, SECRET_FOLDER, World, set_variable_before_threads};
 use flatshard_kernels::{Error, Result};
-use flatshard_trainer::settings::Settings;
+use flatshard_trainer::settings::{Settings, heading};
 
 use super::config_file::ConfigFile;
 use super::launch::{Nodes, seconds, this_program};
@@ -24,40 +24,44 @@ Examples:
       --seq-length 2048 --micro-batch-size 4 --global-batch-size 256 --train-iters 10000 --split 99,1
       Train from scratch on a blend, on eight GPUs.";
 
+/// All that `-h` shows, so that it fits on a screen.
+pub(super) const COMMON_FLAGS: &str = "\
+Common flags:
+  --model <MODEL>                A Hugging Face folder or hub name, or a config.json
+  --lora-rank <RANK>             Train adapters of this rank on the frozen model
+  --data-path <PATH>...          Files or folders of text, chats or tokens
+  --split <SHARES>               Shares of training and validation, such as 98,2
+  --seq-length <TOKENS>          The most tokens in a sample
+  --global-batch-size <SAMPLES>  Samples in a step, on all ranks together
+  --epochs <EPOCHS>              Passes over the data
+  --train-iters <STEPS>          Steps of the whole run, instead of --epochs
+  --lr <LR>                      The highest learning rate
+  --precision <PRECISION>        fp32, bf16, fp16 or fp8
+  --nproc-per-node <N>           Ranks to start on this node, one for each GPU
+  --save <DIR>                   Where checkpoints go; the same command goes on from them
+  --load <DIR>                   Resume from the newest checkpoint there
+  --metrics <FILE>               Write one line of JSON for each step
+  --config <FILE>                Read flags from a TOML file
+
+Example:
+  flatshard train --model HuggingFaceTB/SmolLM2-135M-Instruct --data-path chats.jsonl --epochs 3
+
+`flatshard train --help` has all flags, with their defaults.";
+
 #[derive(clap::Args)]
 pub(super) struct Args {
-    /// Ranks to start on this node; under a launcher that starts more than one there, leave it out [default: 1; 2 for the built-in model on a CPU]
-    #[arg(long, value_name = "N", alias = "nproc_per_node")]
-    nproc_per_node: Option<usize>,
-    /// How long to wait for a rank or a node [default: 300]
-    #[arg(long, value_name = "SECONDS", value_parser = seconds)]
-    timeout: Option<Duration>,
     #[command(flatten)]
     config: ConfigFile,
     #[command(flatten)]
     pub settings: Settings,
+    /// Ranks to start on this node; under a launcher that starts more than one there, leave it out [default: 1; 2 for the built-in model on a CPU]
+    #[arg(long, help_heading = heading::RANKS, value_name = "N", alias = "nproc_per_node")]
+    nproc_per_node: Option<usize>,
+    /// How long to wait for a rank or a node [default: 300]
+    #[arg(long, help_heading = heading::RANKS, value_name = "SECONDS", value_parser = seconds)]
+    timeout: Option<Duration>,
     #[command(flatten)]
     pub nodes: Nodes,
-}
-
-/// So that `-h` fits on a screen.
-pub(super) fn shorten_help(arg: clap::Arg) -> clap::Arg {
-    const COMMON: [&str; 12] = [
-        "nproc_per_node",
-        "config_file",
-        "model",
-        "lora_rank",
-        "data_path",
-        "seq_length",
-        "global_batch_size",
-        "epochs",
-        "lr",
-        "precision",
-        "save",
-        "load",
-    ];
-    let is_common = COMMON.contains(&arg.get_id().as_str());
-    arg.hide_short_help(!is_common)
 }
 
 impl Args {

@@ -2,11 +2,12 @@
 
 use std::path::PathBuf;
 
+use super::heading;
 use super::values::{count, positive};
 
 /// Saving, stopping and resuming.
 #[derive(Clone, Debug, clap::Args)]
-#[command(next_help_heading = "Checkpoints")]
+#[command(next_help_heading = "Saving checkpoints")]
 pub struct CheckpointSettings {
     /// Save checkpoints here: on a timer, at the end, and before any stop; the same command goes on from them
     /// [default: a folder under runs/, for a run on your own data]
@@ -43,30 +44,30 @@ pub struct CheckpointSettings {
     #[arg(long, value_name = "COMMAND")]
     pub post_save_command: Option<String>,
 
-    /// Resume from the newest checkpoint in DIR, or from one step's folder, with its settings as the defaults; if DIR
-    /// is also --save, it may be empty
-    #[arg(long, value_name = "DIR")]
-    pub load: Option<PathBuf>,
-
-    /// If that checkpoint is damaged, take the newest whole one
-    #[arg(long)]
-    pub load_fallback: bool,
-
-    /// Start a new run from this checkpoint's weights alone, unless the run has progress of its own
-    #[arg(long, value_name = "DIR")]
-    pub pretrained_checkpoint: Option<PathBuf>,
-
-    /// Take --load as --pretrained-checkpoint
-    #[arg(long)]
-    pub finetune: bool,
-
     /// Save and stop at the next multiple of this many steps
-    #[arg(long, value_name = "STEPS", value_parser = count)]
+    #[arg(long, help_heading = heading::RESUMING, value_name = "STEPS", value_parser = count)]
     pub exit_interval: Option<usize>,
 
     /// Save and stop after the step in which this time runs out
-    #[arg(long, value_name = "MINUTES", value_parser = positive)]
+    #[arg(long, help_heading = heading::RESUMING, value_name = "MINUTES", value_parser = positive)]
     pub exit_duration_in_mins: Option<f64>,
+
+    /// Resume from the newest checkpoint in DIR, or from one step's folder, with its settings as the defaults; if DIR
+    /// is also --save, it may be empty
+    #[arg(long, help_heading = heading::RESUMING, value_name = "DIR")]
+    pub load: Option<PathBuf>,
+
+    /// If that checkpoint is damaged, take the newest whole one
+    #[arg(long, help_heading = heading::RESUMING)]
+    pub load_fallback: bool,
+
+    /// Start a new run from this checkpoint's weights alone, unless the run has progress of its own
+    #[arg(long, help_heading = heading::RESUMING, value_name = "DIR")]
+    pub pretrained_checkpoint: Option<PathBuf>,
+
+    /// Take --load as --pretrained-checkpoint
+    #[arg(long, help_heading = heading::RESUMING)]
+    pub finetune: bool,
 
     /// Megatron's, which is harmless as long as nothing is resumed.
     #[arg(long, hide = true)]

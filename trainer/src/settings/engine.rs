@@ -5,8 +5,8 @@ use flatshard_collectives::internal::WorldInternals;
 use flatshard_fsdp::{Keep, Offload, Options, OuterStrategy, Precision, Strategy, Transport, Wire};
 use flatshard_kernels::{Result, cuda, ensure};
 
-use super::size;
 use super::values::{count, one_of, one_of_or_none, positive, switch};
+use super::{heading, size};
 
 /// Where to compute.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
@@ -20,7 +20,7 @@ pub enum DeviceChoice {
 }
 
 impl DeviceChoice {
-    /// How many GPUs are there to use. None means the CPU.
+    /// How many GPUs are there to use. 0 means the CPU.
     pub fn gpus(self) -> Result<usize> {
         match self {
             Self::Cpu => Ok(0),
@@ -32,18 +32,18 @@ impl DeviceChoice {
 
 /// Where and how the work is done.
 #[derive(Clone, Debug, clap::Args)]
-#[command(next_help_heading = "Device and sharding", mut_args(with_switches))]
+#[command(next_help_heading = "Sharding and parallelism", mut_args(with_switches))]
 pub struct EngineSettings {
     /// Where to compute
-    #[arg(long, default_value = "auto")]
+    #[arg(long, help_heading = heading::RANKS, default_value = "auto")]
     pub device: DeviceChoice,
 
     /// Compute threads of each CPU rank [default: the cores, shared among this node's ranks]
-    #[arg(long, value_parser = clap::value_parser!(u16).range(1..=1024))]
+    #[arg(long, help_heading = heading::RANKS, value_parser = clap::value_parser!(u16).range(1..=1024))]
     pub threads: Option<u16>,
 
     /// The type of compute weights and activations [default: bf16 on a GPU, fp32 on a CPU]
-    #[arg(long, value_parser = one_of(Precision::ALL, Precision::name))]
+    #[arg(long, help_heading = heading::PRECISION, value_parser = one_of(Precision::ALL, Precision::name))]
     pub precision: Option<Precision>,
 
     /// The same as --precision bf16
@@ -55,55 +55,35 @@ pub struct EngineSettings {
     pub fp16: bool,
 
     /// Train the head in FP8 too: faster with a large vocabulary, for a little more memory and rounding
-    #[arg(long)]
+    #[arg(long, help_heading = heading::PRECISION)]
     pub fp8_head: bool,
 
-    /// What is cut across ranks; on GPUs, the fastest that fits is chosen unless you give one
-    #[arg(long, value_name = "STRATEGY", default_value_t, value_parser = one_of(Strategy::ALL, Strategy::name))]
-    pub data_parallel_sharding_strategy: Strategy,
-
-    /// Hybrid sharding: split the ranks into this many groups, each with the whole model; chosen likewise
-    #[arg(long, alias = "num-distributed-optimizer-instances", default_value_t = 1, value_parser = count)]
-    pub replicas: usize,
-
-    /// Cut each block's matrices across this many ranks, and its tokens between them; it must divide the query heads. On GPUs, chosen where that is needed
-    #[arg(long, alias = "tensor-parallel-size", value_name = "RANKS", default_value_t = 1, value_parser = count)]
-    pub tensor_model_parallel_size: usize,
-
-    /// Cut each micro-batch's tokens across this many ranks, and in attention its heads; chosen likewise
-    #[arg(long, value_name = "RANKS", default_value_t = 1, value_parser = count)]
-    pub context_parallel_size: usize,
-
-    /// Share each mixture's experts among this many ranks, which send each other their tokens; on GPUs, chosen where that is faster
-    #[arg(long, alias = "expert-parallel-size", value_name = "RANKS", default_value_t = 1, value_parser = count)]
-    pub expert_model_parallel_size: usize,
-
-    /// What is cut across replicas
-    #[arg(long, value_name = "STRATEGY", default_value_t, value_parser = one_of(OuterStrategy::ALL, OuterStrategy::name))]
-    pub outer_dp_sharding_strategy: OuterStrategy,
-
-    /// How weights and gradients travel; peer adds gradients straight into the memory of a node's other ranks
-    #[arg(long, default_value_t, value_parser = one_of(Transport::ALL, Transport::name))]
-    pub transport: Transport,
-
     /// The type in which gradients travel; they are always summed in fp32
-    #[arg(long, value_name = "TYPE", default_value_t, value_parser = one_of(Wire::ALL, Wire::name))]
+    #[arg(long, help_heading = heading::PRECISION, value_name = "TYPE", default_value_t, value_parser = one_of(Wire::ALL, Wire::name))]
     pub gradient_wire: Wire,
 
     /// The same as --gradient-wire bf16
     #[arg(long, hide = true, conflicts_with = "gradient_wire")]
     pub grad_reduce_in_bf16: bool,
 
-    /// Keep gathered weights until the backward pass, or for the whole step: more memory, fewer gathers; chosen likewise
-    #[arg(long, value_name = "UNTIL", default_value_t, value_parser = one_of(Keep::ALL, Keep::name))]
-    pub keep_gathered: Keep,
+    /// fp16's first loss scale, which multiplies the summed loss [default: 256]
+    #[arg(long, help_heading = heading::PRECISION, value_name = "SCALE", value_parser = positive)]
+    pub initial_loss_scale: Option<f64>,
 
-    /// How many units ahead weights are gathered
-    #[arg(long, value_name = "UNITS", default_value_t = 1)]
-    pub prefetch: u16,
+    /// Steps without an overflow after which fp16's loss scale doubles [default: 1000]
+    #[arg(long, help_heading = heading::PRECISION, value_name = "STEPS", value_parser = count)]
+    pub loss_scale_window: Option<usize>,
+
+    /// Steps in a row that may be skipped for a non-finite gradient before the run stops [default: 25]
+    #[arg(long, help_heading = heading::PRECISION, value_name = "STEPS")]
+    pub max_skipped_steps: Option<u64>,
+
+    /// Give the same bits under any strategy, and without expert parallelism on any number of ranks
+    #[arg(long, help_heading = heading::PRECISION)]
+    pub deterministic_mode: bool,
 
     /// Compute each block's activations again in the backward pass: less memory, more work; on GPUs, also if nothing else fits, unless it is given as false
-    #[arg(long)]
+    #[arg(long, help_heading = heading::MEMORY)]
     pub recompute: bool,
 
     /// The same as --recompute
@@ -111,48 +91,68 @@ pub struct EngineSettings {
     pub recompute_granularity: Option<String>,
 
     /// Keep these in the host's memory, which changes no bit; on GPUs, chosen if nothing else fits, unless it is given as none
-    #[arg(long, value_name = "WHAT", num_args = 1.., value_delimiter = ',', value_parser = one_of_or_none(Offload::ALL, Offload::name))]
+    #[arg(long, help_heading = heading::MEMORY, value_name = "WHAT", num_args = 1.., value_delimiter = ',', value_parser = one_of_or_none(Offload::ALL, Offload::name))]
     offload: Vec<Option<Offload>>,
 
     /// Use no more of each GPU than this, such as 22GiB; `plan` plans for GPUs of this size [default: all that is free]
-    #[arg(long, value_name = "SIZE", value_parser = size::memory)]
+    #[arg(long, help_heading = heading::MEMORY, value_name = "SIZE", value_parser = size::memory)]
     pub gpu_memory: Option<usize>,
 
     /// Offload no more than this to each node's memory [default: all that is free; for `plan` without a GPU, 128GiB a rank]
-    #[arg(long, value_name = "SIZE", value_parser = size::memory)]
+    #[arg(long, help_heading = heading::MEMORY, value_name = "SIZE", value_parser = size::memory)]
     pub host_memory: Option<usize>,
 
+    /// What is cut across ranks; on GPUs, the fastest that fits is chosen unless you give one
+    #[arg(long, value_name = "STRATEGY", default_value_t, value_parser = one_of(Strategy::ALL, Strategy::name))]
+    pub data_parallel_sharding_strategy: Strategy,
+
+    /// Hybrid sharding: split the ranks into this many groups, each with the whole model; on GPUs, chosen where that is faster
+    #[arg(long, alias = "num-distributed-optimizer-instances", default_value_t = 1, value_parser = count)]
+    pub replicas: usize,
+
+    /// What is cut across replicas
+    #[arg(long, value_name = "STRATEGY", default_value_t, value_parser = one_of(OuterStrategy::ALL, OuterStrategy::name))]
+    pub outer_dp_sharding_strategy: OuterStrategy,
+
+    /// Cut each block's matrices across this many ranks, and its tokens between them; it must divide the query heads. On GPUs, chosen where that is needed
+    #[arg(long, alias = "tensor-parallel-size", value_name = "RANKS", default_value_t = 1, value_parser = count)]
+    pub tensor_model_parallel_size: usize,
+
+    /// Cut each micro-batch's tokens across this many ranks, and in attention its heads; on GPUs, chosen where that is needed
+    #[arg(long, value_name = "RANKS", default_value_t = 1, value_parser = count)]
+    pub context_parallel_size: usize,
+
+    /// Share each mixture's experts among this many ranks, which send each other their tokens; on GPUs, chosen where that is faster
+    #[arg(long, alias = "expert-parallel-size", value_name = "RANKS", default_value_t = 1, value_parser = count)]
+    pub expert_model_parallel_size: usize,
+
+    /// Keep gathered weights until the backward pass, or for the whole step: more memory, fewer gathers; on GPUs, chosen where that is faster
+    #[arg(long, value_name = "UNTIL", default_value_t, value_parser = one_of(Keep::ALL, Keep::name))]
+    pub keep_gathered: Keep,
+
+    /// How many units ahead weights are gathered
+    #[arg(long, value_name = "UNITS", default_value_t = 1)]
+    pub prefetch: u16,
+
+    /// How weights and gradients travel; peer adds gradients straight into the memory of a node's other ranks
+    #[arg(long, default_value_t, value_parser = one_of(Transport::ALL, Transport::name))]
+    pub transport: Transport,
+
     /// Write weight gradients to a temporary and add that to main_grad, for comparison
-    #[arg(long)]
+    #[arg(long, help_heading = heading::BENCHMARKS)]
     pub no_gradient_accumulation_fusion: bool,
 
     /// Run collectives on the compute stream, for comparison
-    #[arg(long)]
+    #[arg(long, help_heading = heading::BENCHMARKS)]
     pub no_overlap: bool,
 
-    /// Give the same bits under any strategy, and without expert parallelism on any number of ranks
-    #[arg(long)]
-    pub deterministic_mode: bool,
-
     /// For benchmarks: run rank 0 of so many alone. Its speed and memory are simulated, and its losses mean nothing
-    #[arg(long, value_name = "RANKS", value_parser = count)]
+    #[arg(long, help_heading = heading::BENCHMARKS, value_name = "RANKS", value_parser = count)]
     pub pretend_world: Option<usize>,
 
     /// The speed of the simulated link between those ranks [default: no limit]
-    #[arg(long, value_name = "GB/S", value_parser = positive, requires = "pretend_world")]
+    #[arg(long, help_heading = heading::BENCHMARKS, value_name = "GB/S", value_parser = positive, requires = "pretend_world")]
     pub pretend_link: Option<f64>,
-
-    /// fp16's first loss scale, which multiplies the summed loss [default: 256]
-    #[arg(long, value_name = "SCALE", value_parser = positive)]
-    pub initial_loss_scale: Option<f64>,
-
-    /// Steps without an overflow after which fp16's loss scale doubles [default: 1000]
-    #[arg(long, value_name = "STEPS", value_parser = count)]
-    pub loss_scale_window: Option<usize>,
-
-    /// Steps in a row that may be skipped for a non-finite gradient before the run stops [default: 25]
-    #[arg(long, value_name = "STEPS")]
-    pub max_skipped_steps: Option<u64>,
 }
 
 impl EngineSettings {
@@ -207,7 +207,7 @@ impl EngineSettings {
     }
 
     /// The type in which gradients travel.
-    pub fn wire(&self) -> Wire {
+    pub(crate) fn wire(&self) -> Wire {
         if self.grad_reduce_in_bf16 { Wire::Bf16 } else { self.gradient_wire }
     }
 

@@ -3,6 +3,7 @@
 mod checkpoint;
 mod engine;
 mod given;
+pub mod heading;
 mod lora;
 mod objective;
 mod optimizer;
@@ -27,6 +28,7 @@ use self::values::{count, positive, probability, steps};
 
 /// Everything that a user can say about a run.
 #[derive(Clone, Debug, clap::Args)]
+#[command(mut_args(heading::move_validation_data))]
 pub struct Settings {
     // First, since each field takes its values away as it is parsed.
     #[command(flatten)]
@@ -40,24 +42,24 @@ pub struct Settings {
     /// What to train on.
     #[command(flatten)]
     pub data: DataSettings,
-    /// What it learns from that.
-    #[command(flatten)]
-    pub objective: ObjectiveSettings,
     /// How much to train.
     #[command(flatten)]
     pub run: RunSettings,
     /// How weights change.
     #[command(flatten)]
     pub optimizer: OptimizerSettings,
-    /// Where and how the work is done.
+    /// What it learns from the data.
     #[command(flatten)]
-    pub engine: EngineSettings,
+    pub objective: ObjectiveSettings,
     /// Saving, stopping and resuming.
     #[command(flatten)]
     pub checkpoint: CheckpointSettings,
     /// What is reported.
     #[command(flatten)]
     pub logging: LoggingSettings,
+    /// Where and how the work is done.
+    #[command(flatten)]
+    pub engine: EngineSettings,
 }
 
 impl Settings {
@@ -99,7 +101,7 @@ impl Settings {
 
 /// How much to train.
 #[derive(Clone, Debug, clap::Args)]
-#[command(next_help_heading = "Training")]
+#[command(next_help_heading = "Batch size and length of the run")]
 pub struct RunSettings {
     /// Full samples that a rank computes at once, or as many shorter ones as fit their room [default: 1, or 4 for the built-in model; on GPUs, the fastest]
     #[arg(long, value_name = "SAMPLES", value_parser = count)]
@@ -129,32 +131,32 @@ pub struct RunSettings {
     #[arg(long, value_name = "SAMPLES", value_parser = clap::value_parser!(u64).range(1..=1 << 53), conflicts_with_all = ["train_iters", "epochs"])]
     pub train_samples: Option<u64>,
 
-    /// Leave the parameters that match unchanged, such as 'embed_tokens', 'layers.0' or '*norm'
-    #[arg(long, value_name = "PATTERN", num_args = 0..)]
-    pub freeze: Vec<String>,
-
     /// Pass over these steps' samples, and learn nothing from them, such as 57 or 57-60
     #[arg(long, value_name = "STEP", num_args = 0.., value_delimiter = ',', value_parser = steps)]
     pub iterations_to_skip: Vec<RangeInclusive<u64>>,
 
+    /// Leave the parameters that match unchanged, such as 'embed_tokens', 'layers.0' or '*norm'
+    #[arg(long, help_heading = heading::REGULARISATION, value_name = "PATTERN", num_args = 0..)]
+    pub freeze: Vec<String>,
+
     /// Dropout on the embeddings and on each sublayer's output [default: the model's config]
-    #[arg(long, value_name = "PROBABILITY", default_value_if("defaults_of", "megatron", "0.1"), value_parser = probability)]
+    #[arg(long, help_heading = heading::REGULARISATION, value_name = "PROBABILITY", default_value_if("defaults_of", "megatron", "0.1"), value_parser = probability)]
     pub hidden_dropout: Option<f32>,
 
     /// Dropout on attention's probabilities [default: the model's config]
-    #[arg(long, value_name = "PROBABILITY", default_value_if("defaults_of", "megatron", "0.1"), value_parser = probability)]
+    #[arg(long, help_heading = heading::REGULARISATION, value_name = "PROBABILITY", default_value_if("defaults_of", "megatron", "0.1"), value_parser = probability)]
     pub attention_dropout: Option<f32>,
 
     /// The coefficient of a mixture's balance loss, which is Transformers' [default: the config's router_aux_loss_coef; to fine-tune, only if it has output_router_logits]
-    #[arg(long, alias = "router-aux-loss-coef", value_name = "COEFFICIENT", value_parser = values::not_negative)]
+    #[arg(long, help_heading = heading::REGULARISATION, alias = "router-aux-loss-coef", value_name = "COEFFICIENT", value_parser = values::not_negative)]
     pub moe_aux_loss_coeff: Option<f64>,
 
     /// The coefficient of each router's z-loss, the mean square of its logits' logsumexp [default: 0]
-    #[arg(long, value_name = "COEFFICIENT", value_parser = values::not_negative)]
+    #[arg(long, help_heading = heading::REGULARISATION, value_name = "COEFFICIENT", value_parser = values::not_negative)]
     pub moe_z_loss_coeff: Option<f64>,
 
     /// Decides the initial weights, the order of the data and what dropout drops
-    #[arg(long, default_value_t = 1234)]
+    #[arg(long, help_heading = heading::REGULARISATION, default_value_t = 1234)]
     pub seed: u64,
 
     /// Megatron's model flags bring its defaults, which a resume's saved values replace like any others.
@@ -166,6 +168,10 @@ pub struct RunSettings {
 #[derive(Clone, Debug, clap::Args)]
 #[command(next_help_heading = "Watching a run")]
 pub struct LoggingSettings {
+    /// Print a line every so many steps [default: 1, or 10 under the progress bar of a terminal]
+    #[arg(long, value_name = "STEPS", value_parser = count)]
+    pub log_interval: Option<usize>,
+
     /// Write one line of JSON for each step
     #[arg(long, value_name = "FILE")]
     pub metrics: Option<PathBuf>,
@@ -182,19 +188,15 @@ pub struct LoggingSettings {
     #[arg(long, value_name = "STEPS", default_value_t = 3, value_parser = count, requires = "trace")]
     pub trace_steps: usize,
 
-    /// Print a line every so many steps [default: 1, or 10 under the progress bar of a terminal]
-    #[arg(long, value_name = "STEPS", value_parser = count)]
-    pub log_interval: Option<usize>,
-
-    /// Evaluate every so many steps, besides after the last one; needs --split or --valid-data-path
-    #[arg(long, value_name = "STEPS", value_parser = count)]
-    pub eval_interval: Option<usize>,
-
-    /// The most global batches of validation data in one evaluation; 0 turns evaluation off
-    #[arg(long, value_name = "BATCHES", default_value_t = 100)]
-    pub eval_iters: u32,
-
     /// One device's peak TFLOP/s, for MFU [default: known for NVIDIA's data-centre GPUs]
     #[arg(long, value_name = "TFLOPS", value_parser = positive)]
     pub peak_tflops: Option<f64>,
+
+    /// Evaluate every so many steps, besides after the last one; needs --split or --valid-data-path
+    #[arg(long, help_heading = heading::VALIDATION, value_name = "STEPS", value_parser = count)]
+    pub eval_interval: Option<usize>,
+
+    /// The most global batches of validation data in one evaluation; 0 turns evaluation off
+    #[arg(long, help_heading = heading::VALIDATION, value_name = "BATCHES", default_value_t = 100)]
+    pub eval_iters: u32,
 }

@@ -1,5 +1,6 @@
 //! Flags about the optimizer and its learning rate.
 
+use super::heading;
 use super::values::{count, fraction, not_negative, positive};
 
 /// Which optimizer runs.
@@ -50,7 +51,7 @@ pub enum WsdDecayStyle {
 
 /// How weights change.
 #[derive(Clone, Debug, clap::Args)]
-#[command(next_help_heading = "Optimizer")]
+#[command(next_help_heading = "Learning rate")]
 pub struct OptimizerSettings {
     /// The highest learning rate [default: 2e-5 to fine-tune, 2e-4 with LoRA, 3e-4 from scratch; a twentieth of the first two under DPO and GRPO]
     #[arg(long, value_parser = not_negative)]
@@ -64,7 +65,7 @@ pub struct OptimizerSettings {
     #[arg(long, value_name = "STEPS")]
     pub lr_warmup_iters: Option<u64>,
 
-    /// The same in samples
+    /// The warm-up in samples
     #[arg(long, value_name = "SAMPLES", conflicts_with_all = ["lr_warmup_iters", "lr_warmup_fraction"])]
     pub lr_warmup_samples: Option<u64>,
 
@@ -105,38 +106,38 @@ pub struct OptimizerSettings {
     pub decoupled_min_lr: Option<f64>,
 
     /// Which optimizer runs
-    #[arg(long, default_value = "adam")]
+    #[arg(long, help_heading = heading::OPTIMIZER, default_value = "adam")]
     pub optimizer: OptimizerKind,
 
     /// The type of its moments
-    #[arg(long, value_name = "TYPE", default_value = "fp32")]
+    #[arg(long, help_heading = heading::OPTIMIZER, value_name = "TYPE", default_value = "fp32")]
     pub optimizer_state_dtype: StateType,
 
     /// Weight decay, on tensors of two or more dimensions
-    #[arg(long, value_name = "DECAY", default_value_t = 0.1, default_value_if("defaults_of", "megatron", "0.01"), value_parser = not_negative)]
+    #[arg(long, help_heading = heading::OPTIMIZER, value_name = "DECAY", default_value_t = 0.1, default_value_if("defaults_of", "megatron", "0.01"), value_parser = not_negative)]
     pub weight_decay: f64,
 
+    /// The largest gradient norm; 0 turns clipping off
+    #[arg(long, help_heading = heading::OPTIMIZER, value_name = "NORM", default_value_t = 1.0, value_parser = not_negative)]
+    pub clip_grad: f64,
+
     /// How slowly Adam's mean of gradients moves
-    #[arg(long, value_name = "BETA", default_value_t = 0.9, value_parser = fraction)]
+    #[arg(long, help_heading = heading::OPTIMIZER, value_name = "BETA", default_value_t = 0.9, value_parser = fraction)]
     pub adam_beta1: f64,
 
     /// How slowly Adam's mean of squared gradients moves
-    #[arg(long, value_name = "BETA", default_value_t = 0.95, default_value_if("defaults_of", "megatron", "0.999"), value_parser = fraction)]
+    #[arg(long, help_heading = heading::OPTIMIZER, value_name = "BETA", default_value_t = 0.95, default_value_if("defaults_of", "megatron", "0.999"), value_parser = fraction)]
     pub adam_beta2: f64,
 
     /// What Adam adds to its denominator
-    #[arg(long, value_name = "EPS", default_value = "1e-8", value_parser = positive)]
+    #[arg(long, help_heading = heading::OPTIMIZER, value_name = "EPS", default_value = "1e-8", value_parser = positive)]
     pub adam_eps: f64,
 
     /// The momentum of SGD
-    #[arg(long, value_name = "MOMENTUM", default_value_t = 0.9, value_parser = fraction)]
+    #[arg(long, help_heading = heading::OPTIMIZER, value_name = "MOMENTUM", default_value_t = 0.9, value_parser = fraction)]
     pub sgd_momentum: f64,
 
     /// The momentum of Muon
-    #[arg(long, value_name = "MOMENTUM", default_value_t = 0.95, value_parser = fraction)]
+    #[arg(long, help_heading = heading::OPTIMIZER, value_name = "MOMENTUM", default_value_t = 0.95, value_parser = fraction)]
     pub muon_momentum: f64,
-
-    /// The largest gradient norm; 0 turns clipping off
-    #[arg(long, value_name = "NORM", default_value_t = 1.0, value_parser = not_negative)]
-    pub clip_grad: f64,
 }
