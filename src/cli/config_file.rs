@@ -6,12 +6,12 @@ use std::path::{Path, PathBuf};
 
 use clap::error::{ContextKind, ErrorKind};
 use clap::parser::ValueSource;
-use clap::{Arg, ArgAction, ArgMatches, Command};
+use clap::{Arg, ArgAction, ArgMatches, Command, CommandFactory};
 use flatshard_kernels::{Error, Result};
 use flatshard_trainer::settings::excludes;
 use toml::de::{DeTable, DeValue};
 
-use super::megatron;
+use super::{Cli, megatron};
 
 const ID: &str = "config_file";
 
@@ -19,20 +19,21 @@ const ID: &str = "config_file";
 #[derive(clap::Args)]
 pub(super) struct ConfigFile {
     /// A TOML file of settings, with the flags' names as keys; the command line wins over it
-    #[arg(id = ID, long = "config", value_name = "FILE")]
+    #[arg(id = ID, long = "config", value_name = "FILE", help_heading = None)]
     _path: Option<PathBuf>,
 }
 
 /// The command line, with the settings of its `--config` file in that flag's place. So the ranks that are started
 /// from it get the same settings, whatever happens to the file.
-pub(super) fn expand(mut root: Command, arguments: Vec<OsString>) -> Result<Vec<OsString>> {
+pub(super) fn expand(root: &Command, arguments: Vec<OsString>) -> Result<Vec<OsString>> {
+    let is_flag = |argument: &OsString| argument == "--config" || argument.as_encoded_bytes().starts_with(b"--config=");
+    let Some(at) = arguments.iter().position(is_flag) else { return Ok(arguments) };
     // clap itself reports what is wrong with the command line, once the file's flags are in it.
-    let lenient = root.clone().ignore_errors(true);
-    root.build();
-    let Ok(matches) = lenient.try_get_matches_from(megatron::without_known(&root, &arguments)) else {
+    let lenient = Cli::command().ignore_errors(true);
+    let Ok(matches) = lenient.try_get_matches_from(megatron::without_known(root, &arguments)) else {
         return Ok(arguments);
     };
-    let mut command = &root;
+    let mut command = root;
     let mut matches = &matches;
     let mut path = vec![arguments[0].clone()];
     while let Some((inner, its_matches)) =
@@ -43,15 +44,13 @@ pub(super) fn expand(mut root: Command, arguments: Vec<OsString>) -> Result<Vec<
         path.push(inner.get_name().into());
     }
     let Some(file) = matches.try_get_one::<PathBuf>(ID).ok().flatten() else { return Ok(arguments) };
-    let is_flag = |argument: &OsString| argument == "--config" || argument.as_encoded_bytes().starts_with(b"--config=");
-    let Some(at) = arguments.iter().position(is_flag) else { return Ok(arguments) };
-    let after = &arguments[at + if arguments[at] == "--config" { 2 } else { 1 }..];
+    let words = if arguments[at] == "--config" { 2 } else { 1 };
+    let after = &arguments[at + words..];
     if after.iter().any(is_flag) {
         return Err(Error::invalid("--config is given twice; put all settings in one file"));
     }
     let text = flatshard_data::text::read_text(file)?;
-    let flags =
-        Reader { root: &root, command, given: matches, arguments: &arguments, file, text: &text }.flags(path)?;
+    let flags = Reader { root, command, given: matches, arguments: &arguments, file, text: &text }.flags(path)?;
     Ok([&arguments[..at], &flags, after].concat())
 }
 
@@ -200,12 +199,12 @@ fn brief(refusal: &clap::Error) -> String {
 
 #[cfg(test)]
 mod tests {
-    use clap::{CommandFactory, Parser};
+    use clap::Parser;
     use proptest::prelude::*;
     use proptest::sample::select;
     use proptest::test_runner::{Config, RngSeed};
 
-    use crate::cli::Cli;
+    use crate::cli::{Cli, built_command};
 
     const KEYS: &[&str] = &["lr", "freeze", "pack", "model", "train_iters", "save", "a.lr", "help", "''", "[t]\nseed"];
     const VALUES: &[&str] = &[
@@ -231,7 +230,7 @@ mod tests {
         fn any_file_gives_flags_that_parse_or_an_error_with_its_line(lines in prop::collection::vec((select(KEYS), select(VALUES)), 0..3)) {
             let file = tempfile::NamedTempFile::new().unwrap();
             std::fs::write(&file, lines.iter().map(|(key, value)| format!("{key} = {value}\n")).collect::<String>()).unwrap();
-            match super::expand(Cli::command(), vec!["flatshard".into(), "train".into(), "--config".into(), file.path().into()]) {
+            match super::expand(&built_command(), vec!["flatshard".into(), "train".into(), "--config".into(), file.path().into()]) {
                 Ok(arguments) => prop_assert!(Cli::try_parse_from(arguments).is_ok()),
                 Err(error) => prop_assert!(error.to_string().contains(", line ")),
             }

@@ -18,14 +18,14 @@ mod train;
 use std::io::Write;
 use std::process::ExitCode;
 
-use clap::{CommandFactory, Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use flatshard_collectives::{Launcher, set_variable_before_threads, signals};
 use flatshard_kernels::{Result, cuda, printable};
 use tracing::level_filters::LevelFilter;
 
 /// Fully sharded data-parallel training, on CUDA GPUs and CPUs.
 #[derive(Parser)]
-#[command(name = "flatshard", version, max_term_width = 120)]
+#[command(name = "flatshard", version, max_term_width = 120, args_override_self = true)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -37,7 +37,8 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     /// Train or fine-tune a language model
-    #[command(mut_args(train::shorten_help), after_help = "`--help` has all flags.", after_long_help = train::EXAMPLES)]
+    #[command(mut_args(|arg| arg.hide_short_help(true)))]
+    #[command(after_help = train::COMMON_FLAGS, after_long_help = train::EXAMPLES)]
     Train(Box<train::Args>),
     /// Measure the loss of a model or a checkpoint on some data, and change nothing
     #[command(mut_args(eval::hide_unless_used))]
@@ -66,10 +67,18 @@ enum Command {
     },
 }
 
+/// Only a built command knows its global flags and their conflicts in each subcommand.
+fn built_command() -> clap::Command {
+    let mut root = Cli::command();
+    root.build();
+    root
+}
+
 pub(crate) fn run() -> Result<ExitCode> {
-    let arguments = config_file::expand(Cli::command(), std::env::args_os().collect())?;
-    let megatron::Translation { arguments, notes } = megatron::translate(Cli::command(), arguments)?;
-    let cli = match Cli::try_parse_from(&arguments) {
+    let mut root = built_command();
+    let arguments = config_file::expand(&root, std::env::args_os().collect())?;
+    let megatron::Translation { arguments, notes } = megatron::translate(&root, arguments)?;
+    let cli = match root.try_get_matches_from_mut(&arguments).and_then(|matches| Cli::from_arg_matches(&matches)) {
         Ok(cli) => cli,
         // clap repeats a bad argument as it is, and a shell pattern can make one of any file's name.
         Err(error) if arguments.iter().any(|word| printable(word.display()) != word.to_string_lossy()) => {
@@ -81,7 +90,9 @@ pub(crate) fn run() -> Result<ExitCode> {
     log::start(cli.log_level);
     // Under another launcher, each rank has read the same flags.
     if Launcher::detect().ok().flatten().is_none_or(|launcher| launcher.rank() == 0) {
-        notes.iter().for_each(|note| tracing::info!("{note}"));
+        for note in notes {
+            tracing::info!("{note}");
+        }
     }
     prepare_process();
     match cli.command {
@@ -140,8 +151,9 @@ mod tests {
         let pages = pages.filter(|path| path.is_file()).chain([root.join("README.md")]);
         let commands: Vec<_> = pages.flat_map(|path| commands(&fs::read_to_string(path).unwrap())).collect();
         assert!(commands.len() > 30);
+        let command = built_command();
         for words in commands {
-            let words = megatron::translate(Cli::command(), words.iter().map(Into::into).collect()).unwrap().arguments;
+            let words = megatron::translate(&command, words.iter().map(Into::into).collect()).unwrap().arguments;
             assert_eq!(Cli::try_parse_from(&words).err().map(|error| error.to_string()), None, "{words:?}");
         }
     }

@@ -40,3 +40,21 @@ fn folders_with_numbers_for_names_are_no_blend() {
     assert!(folder.refusal("data show --data-path 2023 b.txt").ends_with("write +2023 or ./2023"));
     folder.run("data show --data-path +2023 b.txt");
 }
+
+#[test]
+fn the_short_help_fits_on_a_screen_and_names_only_real_flags() {
+    let [short, long] = ["train -h", "train --help"].map(|words| succeed(&mut Folder::new().command(words)).0);
+    assert!(short.lines().count() <= 40 && short.lines().all(|line| line.len() <= 100), "{short}");
+    let common = Vec::from_iter(short.lines().filter_map(|line| line.strip_prefix("  --")?.split("  ").next()));
+    assert!(common.len() > 10, "{short}");
+    for flag in common {
+        assert!(long.contains(&format!("      --{flag}\n")), "{flag}");
+    }
+}
+
+#[test]
+fn the_last_of_a_repeated_flag_counts() {
+    let folder = Folder::new();
+    folder.run("train --seq-length 8 --lr-warmup-iters 0 --lr 1 --train-iters 9 --metrics m --lr 0.25 --train-iters 1");
+    assert_eq!(column(&folder.path("m"), "lr"), [0.25]);
+}

@@ -5,11 +5,12 @@ use std::fmt::Display;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::str::FromStr;
 
-use clap::Command;
+use clap::{ArgAction, Command};
 
 use crate::cli::config_file::is_named;
 
-/// A word that starts with two dashes, and all that follow it up to the next such.
+/// A word that starts with two dashes, and all that follow it up to the next such. Or a list that repeats its name, as
+/// `--name=a --name=b`, which is how a `--config` file's is spelt.
 pub(super) struct Flag {
     /// Without the dashes.
     pub name: String,
@@ -18,8 +19,17 @@ pub(super) struct Flag {
 
 impl Flag {
     pub fn values(&self) -> impl Iterator<Item = OsString> {
-        let attached = self.words[0].as_bytes().splitn(2, |&byte| byte == b'=').skip(1);
-        attached.map(|bytes| OsString::from_vec(bytes.to_vec())).chain(self.words[1..].iter().cloned())
+        self.words.iter().filter_map(|word| match word.as_bytes() {
+            [b'-', b'-', rest @ ..] => {
+                let attached = rest.splitn(2, |&byte| byte == b'=').nth(1)?;
+                Some(OsString::from_vec(attached.to_vec()))
+            }
+            _ => Some(word.clone()),
+        })
+    }
+
+    fn has_only_attached_values(&self) -> bool {
+        self.words.iter().map(|word| word.as_bytes()).all(|word| word.starts_with(b"--") && word.contains(&b'='))
     }
 
     /// Its values, with spaces between them.
@@ -70,12 +80,24 @@ impl Line {
         self.head.iter().chain(self.flags.iter().flat_map(|flag| &flag.words)).cloned().collect()
     }
 
-    /// As argparse does.
-    pub fn keep_last_of_each(&mut self) {
-        let mut seen = std::collections::BTreeSet::new();
-        self.flags.reverse();
-        self.flags.retain(|flag| seen.insert(flag.name.clone()));
-        self.flags.reverse();
+    /// As argparse does, for lists too.
+    pub fn keep_last_of_each(&mut self, command: &Command) {
+        let is_list = |name: &str| {
+            command.get_arguments().any(|arg| is_named(arg, name) && matches!(arg.get_action(), ArgAction::Append))
+        };
+        for flag in std::mem::take(&mut self.flags) {
+            if let Some(last) = self.flags.last_mut()
+                && last.name == flag.name
+                && last.has_only_attached_values()
+                && flag.has_only_attached_values()
+                && is_list(&flag.name)
+            {
+                last.words.extend(flag.words);
+            } else {
+                self.flags.retain(|earlier| earlier.name != flag.name);
+                self.flags.push(flag);
+            }
+        }
     }
 
     pub fn get(&self, name: &str) -> Option<&Flag> {

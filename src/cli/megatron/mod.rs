@@ -32,14 +32,14 @@ pub(super) struct Translation {
     pub notes: Vec<String>,
 }
 
-pub(super) fn translate(mut root: Command, arguments: Vec<OsString>) -> Result<Translation> {
-    root.build();
-    let Some((command, mut line)) = Line::of_run(&root, &arguments) else {
+/// `root` must be built.
+pub(super) fn translate(root: &Command, arguments: Vec<OsString>) -> Result<Translation> {
+    let Some((command, mut line)) = Line::of_run(root, &arguments) else {
         return Ok(Translation { arguments, notes: Vec::new() });
     };
     let is_megatron = line.has("num-layers");
     if is_megatron {
-        line.keep_last_of_each();
+        line.keep_last_of_each(command);
         model::describe(&mut line)?;
         training::add_defaults(&mut line, command.get_name());
     }

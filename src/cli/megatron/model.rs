@@ -220,7 +220,7 @@ impl Model {
             line.refuse(
                 "moe-router-topk",
                 "one expert's score is always 1, so the router could not learn; as in Megatron, \
-                                            1 needs --moe-router-pre-softmax",
+                 1 needs --moe-router-pre-softmax",
             );
         }
         if self.has_qk_norm {
@@ -256,7 +256,9 @@ impl Model {
 /// Megatron ignores them too in a dense model.
 fn ignore_expert_flags(line: &mut Line) {
     let of_experts = FLAGS.split_whitespace().filter(|name| name.starts_with("moe-"));
-    of_experts.chain(["moe-aux-loss-coeff", "moe-z-loss-coeff"]).for_each(|name| line.ignore(name));
+    for name in of_experts.chain(["moe-aux-loss-coeff", "moe-z-loss-coeff"]) {
+        line.ignore(name);
+    }
 }
 
 /// Megatron counts the tokens before the query, and Transformers the query too.

@@ -2,14 +2,14 @@ use clap::{CommandFactory, Parser};
 use serde_json::{Value, json};
 
 use super::*;
-use crate::cli::Cli;
+use crate::cli::{Cli, built_command};
 
 const SIZES: &str = "flatshard train --lr 1 --seq-length 8 --num-layers 2 --hidden-size 192 --num-attention-heads 4 --max-position-embeddings 64 \
                      --vocab-size 1000 --global-batch-size 4";
 const LLAMA: &str = "--position-embedding-type rope --swiglu --normalization RMSNorm --disable-bias-linear";
 
 fn translated(line: &str) -> Result<Translation> {
-    translate(Cli::command(), line.split_whitespace().map(OsString::from).collect())
+    translate(&built_command(), line.split_whitespace().map(OsString::from).collect())
 }
 
 fn value(translation: &Translation, flag: &str) -> String {
@@ -59,6 +59,15 @@ fn megatrons_defaults_come_only_with_its_model_flags() {
         translated("flatshard train --lr 1 --use-nccl-ub").unwrap().arguments,
         ["flatshard", "train", "--lr", "1"]
     );
+}
+
+#[test]
+fn the_last_of_a_repeated_list_wins_and_a_list_from_a_file_stays_whole() {
+    for (flags, want) in [("--freeze a b --freeze c", &["c"][..]), ("--freeze a --freeze=b --freeze=c", &["b", "c"])] {
+        let arguments = translated(&format!("{SIZES} {flags}")).unwrap().arguments;
+        let crate::cli::Command::Train(args) = Cli::try_parse_from(arguments).unwrap().command else { panic!() };
+        assert_eq!(args.settings.run.freeze, want);
+    }
 }
 
 #[test]

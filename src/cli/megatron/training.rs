@@ -2,7 +2,9 @@
 
 use std::path::{Path, PathBuf};
 
-use super::line::Line;
+use flatshard_data::blend_weights;
+
+use super::line::{Flag, Line};
 
 /// Those of [`rewrite`] that no command takes.
 pub(super) const FLAGS: &str = "
@@ -32,7 +34,7 @@ pub(super) fn add_defaults(line: &mut Line, command: &str) {
     }
 
     let data = line.get("data-path").or(line.get("train-data-path"));
-    match data.map(|flag| flag.values().map(PathBuf::from).all(|word| is_weight(&word) || is_indexed(&word))) {
+    match data.map(is_all_indexed) {
         Some(true) if !line.has("no-shuffle") => line.set_default("sample-order", "megatron"),
         Some(false) if command == "train" => {
             line.notes
@@ -45,8 +47,13 @@ pub(super) fn add_defaults(line: &mut Line, command: &str) {
     }
 }
 
-fn is_weight(word: &Path) -> bool {
-    word.to_str().is_some_and(|word| word.parse::<f64>().is_ok())
+/// Whether each path of the flag is a dataset of `.bin` and `.idx` files.
+fn is_all_indexed(flag: &Flag) -> bool {
+    let words = Vec::from_iter(flag.values().map(PathBuf::from));
+    match blend_weights(&words) {
+        Some(_) => words.chunks(2).all(|pair| is_indexed(&pair[1])),
+        None => words.iter().all(|word| is_indexed(word)),
+    }
 }
 
 fn is_indexed(word: &Path) -> bool {
@@ -59,8 +66,12 @@ fn is_indexed(word: &Path) -> bool {
 pub(super) fn rewrite(line: &mut Line, is_megatron: bool) {
     rewrite_precision(line);
     let mut offloaded = Vec::new();
-    offloaded.extend(line.take_switch("optimizer-cpu-offload").then_some("optimizer"));
-    offloaded.extend(line.take("cpu-offloading-num-layers").filter(|layers| layers != "0").map(|_| "activations"));
+    if line.take_switch("optimizer-cpu-offload") {
+        offloaded.push("optimizer");
+    }
+    if line.take("cpu-offloading-num-layers").is_some_and(|layers| layers != "0") {
+        offloaded.push("activations");
+    }
     if !offloaded.is_empty() {
         line.set_default("offload", offloaded.join(","));
     }
