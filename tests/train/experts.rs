@@ -53,6 +53,16 @@ fn a_run_goes_from_mesh_to_mesh_and_its_export_is_the_same_model() {
 }
 
 #[test]
+fn a_deterministic_run_with_expert_groups_says_when_its_ranks_change() {
+    let folder = Folder::new();
+    let flags = "--mock-data --seq-length 8 --global-batch-size 4 --deterministic-mode";
+    folder.run(&format!("train --model @olmoe {flags} --save run --exit-interval 1 --nproc-per-node 2 {EXPERT} 2"));
+    let resume = |ranks| folder.run(&format!("train --load run --save run --exit-interval 1 --nproc-per-node {ranks}"));
+    assert!(!resume(2).contains("goes on differently"));
+    assert!(resume(4).contains("it had 2 ranks and has 4"));
+}
+
+#[test]
 fn the_flag_replaces_the_configs_balance_loss() {
     let folder = Folder::new();
     let mut config: Value = fs::read_to_string(fixture("olmoe/config.json")).unwrap().parse().unwrap();

@@ -31,6 +31,10 @@ fn mistakes_in_flags_and_files_are_named() {
         ("--model few.json --data-path @tokens.npy", "is outside the model's vocabulary of 100"),
         ("--train-iters 5 --lr-warmup-iters 5", "must end before the decay"),
         ("--keep-best", "--keep-best needs a validation loss"),
+        (
+            "--model @llama --data-path @tokens.npy --seq-length 8 --split 9,1 --keep-best --eval-iters 0",
+            "turns evaluation off",
+        ),
         ("--iterations-to-skip 7-3", "--iterations-to-skip"),
         ("--pretrained-checkpoint missing", "no checkpoint in missing"),
         ("--seq-length 0", "--seq-length"),

@@ -1,8 +1,9 @@
 //! How many samples each step takes: the global batch, or fewer at the start of a run.
 
-use flatshard_kernels::{Result, ensure};
+use flatshard_kernels::{Error, Result, ensure};
 
-use crate::{Job, Position};
+use crate::Job;
+use crate::schedule::Position;
 
 const MOST_INCREMENTS: u64 = 1 << 20;
 
@@ -30,7 +31,7 @@ impl BatchSizes {
 
     fn ramp(numbers: &[u64], full: u64) -> Result<Self> {
         let wanted = "--rampup-batch-size takes the first size, the increment and the samples of the ramp";
-        let &[first, increment, samples] = numbers else { return Err(flatshard_kernels::Error::invalid(wanted)) };
+        let &[first, increment, samples] = numbers else { return Err(Error::invalid(wanted)) };
         let increments = full.saturating_sub(first) / increment;
         ensure!(
             first + increments * increment == full && increments <= MOST_INCREMENTS,

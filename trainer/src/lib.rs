@@ -37,7 +37,6 @@ pub use meshes::describe_mesh;
 pub use model_config::data_options;
 pub use planner::{Cluster, chosen_flags};
 pub use run::{Preview, import, planned_job};
-pub use schedule::{Position, TrainSchedule};
 pub use signals::catch_signals;
 pub use trainer::Trainer;
 pub use training_loop::train;

@@ -14,7 +14,7 @@ use crate::settings::{DecayStyle, WsdDecayStyle};
 
 /// How far a run has come.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Position {
+pub(crate) struct Position {
     /// The steps that are done.
     pub step: u64,
     /// The samples that they took.
@@ -45,16 +45,16 @@ impl SchedulerState {
 
 /// What a run will do from where this job starts it.
 #[derive(Clone, Debug, PartialEq)]
-pub struct TrainSchedule {
+pub(crate) struct TrainSchedule {
     /// Its last step.
     pub train_iters: u64,
     /// The learning rate.
-    pub lr_schedule: LrSchedule,
+    lr_schedule: LrSchedule,
     /// That of the embedding and the head, if they have their own.
     decoupled_schedule: Option<LrSchedule>,
-    pub(crate) scheduler_state: SchedulerState,
+    pub scheduler_state: SchedulerState,
     start: Position,
-    pub(crate) batch_sizes: BatchSizes,
+    pub batch_sizes: BatchSizes,
     /// The last step stops at this many samples of the run.
     last_sample: u64,
     /// The samples that the schedule counts as done at the start, unless it counts steps.
@@ -64,10 +64,15 @@ pub struct TrainSchedule {
 
 impl TrainSchedule {
     /// The schedule of `job` on `data` from `start` on. `earlier` is the state of the run so far.
-    pub(crate) fn new(job: &Job, data: &Data, start: Position, earlier: Option<SchedulerState>) -> Result<Self> {
+    pub fn new(
+        job: &Job,
+        batch_sizes: BatchSizes,
+        data: &Data,
+        start: Position,
+        earlier: Option<SchedulerState>,
+    ) -> Result<Self> {
         let has_edits = data.has_edits;
         let data = &data.train;
-        let batch_sizes = BatchSizes::of(job)?;
         let tokens =
             (batch_sizes.largest() as usize).div_ceil(job.data_parallel_size()).saturating_mul(job.seq_length());
         ensure!(
@@ -138,7 +143,7 @@ impl TrainSchedule {
     }
 
     /// That of `--decoupled-lr`.
-    pub(crate) fn decoupled_rate(&self, step: u64) -> Option<f64> {
+    pub fn decoupled_rate(&self, step: u64) -> Option<f64> {
         self.decoupled_schedule.map(|schedule| rate_between_steps(&schedule, self.done_before(step)))
     }
 

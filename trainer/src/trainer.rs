@@ -7,11 +7,11 @@ use flatshard_fsdp::{Fsdp, ParamSpec, Precision, Report};
 use flatshard_kernels::Result;
 use flatshard_models::{Batch, LanguageModel, RoutingReport};
 
-use crate::Position;
 use crate::objective::{self, Halt, Objective, Policy, ReferenceWeights, StepOutcome, Sums};
 use crate::rank_device::RankDevice;
 use crate::rehearsal::Rehearsal;
 use crate::run::Setup;
+use crate::schedule::Position;
 use crate::settings::Settings;
 use crate::weights::WeightSources;
 
@@ -23,7 +23,7 @@ pub struct Trainer {
     /// The weights and the optimizer's state.
     pub fsdp: Fsdp,
     /// How far the run has come.
-    pub position: Position,
+    pub(crate) position: Position,
     /// The ranks that really run.
     pub(crate) world: World,
     pub(crate) setup: Setup,

@@ -29,7 +29,7 @@ struct ValidationSource {
 
 /// The outcome of an evaluation.
 #[derive(Clone, Debug)]
-pub struct Losses {
+pub(crate) struct Losses {
     objective: ObjectiveKind,
     /// The mean loss of a token in the blend, as the training loss is. Under GRPO it is the mean reward, negated.
     pub loss: f64,
@@ -41,7 +41,7 @@ pub struct Losses {
 
 /// The outcome for one source.
 #[derive(Clone, Debug)]
-pub struct SourceLoss {
+pub(crate) struct SourceLoss {
     /// Its path.
     pub name: String,
     /// The mean over its tokens.

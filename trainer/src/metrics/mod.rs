@@ -22,11 +22,12 @@ use self::line::{Priority, StepLine};
 use self::metrics_file::MetricsFile;
 pub(crate) use self::metrics_file::START as METRICS_START;
 use self::tensorboard::EventWriter;
+use crate::logs;
 use crate::objective::StepOutcome;
 use crate::run::Setup;
+use crate::schedule::Position;
 use crate::settings::LoggingSettings;
 use crate::validation::Losses;
-use crate::{Position, logs};
 
 /// Dense 16-bit TFLOP/s from NVIDIA's data sheets. The first entry that a GPU's name holds counts.
 const PEAK_TFLOPS: [(&str, f64); 7] = [

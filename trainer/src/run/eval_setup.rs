@@ -8,7 +8,7 @@ use flatshard_kernels::{Result, ensure};
 
 use super::checkpoint::RunCheckpoint;
 use super::command::{Command, Hardware};
-use super::setup::{PendingSetup, Weights};
+use super::pending::PendingSetup;
 use super::start::{decide, read_on_all};
 use super::start_point::FolderFlag;
 use crate::ranks::while_busy;
@@ -60,9 +60,7 @@ impl EvalSetup {
         let (data, samples) = open_data(&pending, &command, world, hasher)?;
         let mut job = Job { only_evaluates: true, ..pending.job.with_lengths_of(&data) };
         // Only training needs the mesh that a deterministic run has saved.
-        job.settings.engine.tensor_model_parallel_size = settings.engine.tensor_model_parallel_size;
-        job.settings.engine.context_parallel_size = settings.engine.context_parallel_size;
-        job.settings.engine.expert_model_parallel_size = settings.engine.expert_model_parallel_size;
+        job.settings.engine.take_mesh_of(&settings.engine);
         for line in &data.summary {
             tracing::info!("read {line}");
         }
@@ -99,12 +97,10 @@ enum Samples {
 /// Data that the command names, and that is not the saved run's own, has nothing to do with that run's position.
 fn open_data(pending: &PendingSetup, command: &Command, world: &World, hasher: &mut Hasher) -> Result<(Data, Samples)> {
     let given = &command.settings.data;
-    let run: Option<&RunCheckpoint> =
-        if let Weights::Resumed(checkpoint) = pending.weights { Some(checkpoint) } else { None };
-    let record = run.map(RunCheckpoint::record).transpose()?;
+    let record = pending.resumed_from().map(RunCheckpoint::record).transpose()?;
     let is_of_run = record.is_some_and(|record| {
         // Version 0.1.0 saved no paths, so its runs are given their data and split again.
-        let is_given_again = record.counted.is_some() && given.split.is_some();
+        let is_given_again = record.is_of_first_release() && given.split.is_some();
         let has_same_data = !given.is_given() || is_given_again || command.inputs.train_id() == record.data;
         has_same_data && (given.valid_data_path.is_empty() || command.inputs.validation_id() == record.validation_data)
     });

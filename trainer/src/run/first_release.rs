@@ -5,9 +5,8 @@ use std::collections::BTreeMap;
 use flatshard_data::CountedPosition;
 use serde::Deserialize;
 
-use super::record::{ModelRecord, Record};
-use crate::Position;
-use crate::schedule::SchedulerState;
+use super::record::{ModelRecord, Record, SavedBy};
+use crate::schedule::{Position, SchedulerState};
 use crate::settings::Flags;
 
 #[derive(Deserialize)]
@@ -49,6 +48,7 @@ pub(super) fn convert(json: &[u8]) -> Option<Record> {
         flags.insert("--freeze".into(), frozen.split(' ').map(str::to_owned).collect());
     }
     let epoch_samples = fingerprint.split(' ').next()?.parse().ok()?;
+    let had_one_batch_size = position.samples == position.step * global_batch_size as u64;
     Some(Record {
         position,
         finished: position.step >= train_iters,
@@ -71,15 +71,15 @@ pub(super) fn convert(json: &[u8]) -> Option<Record> {
             seq_length,
             ..SchedulerState::default()
         },
-        phases: vec![if position.samples == position.step * global_batch_size as u64 {
-            Position::default()
-        } else {
-            position
-        }],
+        phases: vec![if had_one_batch_size { Position::default() } else { position }],
         milestones: Vec::new(),
         loaded: None,
-        imported: None,
         chose_folder: false,
-        counted: Some(CountedPosition { seq_length, shuffle: (!no_shuffle).then_some(seed), fingerprint }),
+        deterministic_ranks: None,
+        saved_by: SavedBy::FirstRelease(CountedPosition {
+            seq_length,
+            shuffle: (!no_shuffle).then_some(seed),
+            fingerprint,
+        }),
     })
 }

@@ -9,10 +9,11 @@ use flatshard_kernels::{Error, Result, ensure};
 use serde::Deserialize;
 
 use super::command::Hardware;
-use super::record::{ModelRecord, Record};
+use super::record::{ModelRecord, Record, SavedBy};
+use crate::Job;
 use crate::batch_sizes::BatchSizes;
+use crate::schedule::Position;
 use crate::settings::{Flags, Settings};
-use crate::{Job, Position};
 
 /// Makes the run's folder `out` from a checkpoint of PyTorch's, of the model that `settings` name or describe.
 pub fn import(settings: &Settings, source: &Path, out: &Path) -> Result<format::Imported> {
@@ -69,21 +70,20 @@ pub(super) fn convert(json: &[u8]) -> Option<Record> {
         position: Position { step: imported.step, samples: imported.samples.unwrap_or(0) },
         model: ModelRecord { name: Some(imported.model.clone()), fine_tunes: true, ..ModelRecord::default() },
         flags,
-        imported: Some(imported),
+        saved_by: SavedBy::Import(imported),
         ..Record::default()
     })
 }
 
 impl Imported {
     /// Where `job` goes on.
-    pub fn position(&self, job: &Job) -> Result<Position> {
-        let batch_size = job.settings.given_batch_size();
+    pub fn position(&self, job: &Job, batch_sizes: &BatchSizes) -> Result<Position> {
         ensure!(
-            self.samples.is_some() || batch_size.is_some(),
+            self.samples.is_some() || job.settings.given_batch_size().is_some(),
             "the imported run did not count its samples; give its --global-batch-size"
         );
-        let in_steps = || Ok::<_, Error>(BatchSizes::of(job)?.samples_after(Position::default(), self.step));
-        Ok(Position { step: self.step, samples: self.samples.map_or_else(in_steps, Ok)? })
+        let samples = self.samples.unwrap_or_else(|| batch_sizes.samples_after(Position::default(), self.step));
+        Ok(Position { step: self.step, samples })
     }
 
     /// What the user must know of the samples to come.

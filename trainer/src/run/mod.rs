@@ -7,14 +7,18 @@
 //! | `first_release`, `imported` | the same of checkpoints that say less |
 //! | `command` | how a command differs from a saved run |
 //! | `start_point` | where it starts, and where it saves |
-//! | `setup` | the job, the data and the schedule that follow; `preview` shows them without training |
+//! | `pending`, `checks` | the job and the weights that follow, and what is refused of them |
+//! | `setup` | its data and its schedule; `preview` shows them without training |
+//! | `changes` | what a resume says that it does differently |
 //! | `eval_setup` | the weights and data of `eval` |
 //! | `start` | the trainer, with its weights |
 //! | `space`, `save_folder` | whether it can save, and taking its folder |
 //! | `checkpointer`, `hook` | checkpoints while it trains |
 
+mod changes;
 mod checkpoint;
 mod checkpointer;
+mod checks;
 mod command;
 mod eval_setup;
 mod first_release;
@@ -22,6 +26,7 @@ mod flags;
 mod folders;
 mod hook;
 mod imported;
+mod pending;
 mod preview;
 mod record;
 mod save_folder;

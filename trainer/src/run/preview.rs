@@ -12,7 +12,8 @@ use flatshard_kernels::{Error, Result};
 use super::checkpoint::RunCheckpoint;
 use super::command::{Command, Hardware, settings_over};
 use super::folders::Folder;
-use super::setup::{PendingSetup, Setup};
+use super::pending::PendingSetup;
+use super::setup::Setup;
 use super::start::decide;
 use super::start_point::FolderFlag;
 use crate::settings::Settings;
@@ -104,10 +105,12 @@ impl Preview {
 
         // The given data flags say where the files lie now, if they are the same files.
         let saved = checkpoint.record()?;
-        let kept: &[&str] = match saved.counted {
-            Some(_) => &["data_cache_path", "data_path", "mock_data", "split", "pack", "json_key"],
-            None if command.inputs.train_id() == saved.data => &["data_cache_path", "data_path"],
-            None => &["data_cache_path"],
+        let kept: &[&str] = if saved.is_of_first_release() {
+            &["data_cache_path", "data_path", "mock_data", "split", "pack", "json_key"]
+        } else if command.inputs.train_id() == saved.data {
+            &["data_cache_path", "data_path"]
+        } else {
+            &["data_cache_path"]
         };
         let settings = command.settings.only(kept)?;
         let world = &World::alone();

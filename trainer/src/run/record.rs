@@ -5,8 +5,7 @@ use flatshard_data::CountedPosition;
 use serde::{Deserialize, Serialize};
 
 use super::imported::Imported;
-use crate::Position;
-use crate::schedule::SchedulerState;
+use crate::schedule::{Position, SchedulerState};
 use crate::settings::Flags;
 use crate::weights::BaseModel;
 
@@ -43,12 +42,32 @@ pub(crate) struct Record {
     pub loaded: Option<Reference>,
     /// Whether the run was given no `--save`.
     pub chose_folder: bool,
-    /// In place of [`DATA_FILE`], in a checkpoint of version 0.1.0.
+    /// The ranks of a deterministic run with expert groups, whose bits depend on their number.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub deterministic_ranks: Option<usize>,
     #[serde(skip)]
-    pub counted: Option<CountedPosition>,
-    /// The same in one that was imported.
-    #[serde(skip)]
-    pub imported: Option<Imported>,
+    pub saved_by: SavedBy,
+}
+
+/// What wrote a checkpoint, with what it has in place of [`DATA_FILE`].
+#[derive(Clone, Debug, Default)]
+pub(crate) enum SavedBy {
+    #[default]
+    Train,
+    /// Version 0.1.0, which saved fewer flags, and no paths.
+    FirstRelease(CountedPosition),
+    Import(Imported),
+}
+
+impl Record {
+    /// Whether it has every flag, and [`DATA_FILE`] beside it.
+    pub fn is_complete(&self) -> bool {
+        matches!(self.saved_by, SavedBy::Train)
+    }
+
+    pub fn is_of_first_release(&self) -> bool {
+        matches!(self.saved_by, SavedBy::FirstRelease(_))
+    }
 }
 
 /// Where the run's initial weights and its tokenizer came from. The checkpoint holds the config and tokenizer themselves.

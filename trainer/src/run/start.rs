@@ -14,10 +14,11 @@ use super::checkpoint::RunCheckpoint;
 use super::checkpointer::Checkpointer;
 use super::command::{Command, Hardware};
 use super::folders::{Folder, RUNS, RunFolders};
+use super::pending::{PendingSetup, Weights};
+use super::record::Record;
 use super::save_folder::SaveFolder;
-use super::setup::{PendingSetup, Weights};
-use super::space;
 use super::start_point::{FolderFlag, StartPoint, choose};
+use super::{changes, space};
 use crate::rank_device::RankDevice;
 use crate::ranks::{on_rank_zero, while_busy};
 use crate::settings::Settings;
@@ -109,7 +110,7 @@ pub(super) fn read_on_all(path: &Path, world: &World) -> Result<RunCheckpoint> {
     let read = || {
         let checkpoint = RunCheckpoint::open(path)?;
         checkpoint.model_files()?;
-        if checkpoint.record().is_ok_and(|record| record.counted.is_none() && record.imported.is_none()) {
+        if checkpoint.record().is_ok_and(Record::is_complete) {
             checkpoint.data_position()?;
         }
         Ok(checkpoint)
@@ -139,11 +140,7 @@ impl Start<'_> {
             }
             Some(checkpoint) => PendingSetup::resumed(&self.command, checkpoint, world)?,
         };
-        pending.check_has_data()?;
-        pending.check_logs_are_no_data()?;
-        pending.check_objective()?;
-        pending.check_base_model_stays()?;
-        pending.check_adapter_trains()?;
+        pending.check_can_train()?;
 
         // The quick checks come before the data is tokenised and the weights are downloaded.
         let settings = &pending.job.settings;
@@ -176,7 +173,7 @@ impl Start<'_> {
         }
         let (sources, hash) = pending.fetch_weights(world, &mut self.hasher)?;
         setup.record.model.weights = hash.or(setup.record.model.weights);
-        if let (Weights::Resumed(_), Some(named)) = (&pending.weights, &self.start_point.named) {
+        if let (Some(_), Some(named)) = (pending.resumed_from(), &self.start_point.named) {
             setup.record.loaded = Some(named.clone());
         }
         let mut trainer = Trainer::build(setup, rank_device, world)?;
@@ -223,7 +220,7 @@ impl Start<'_> {
         {
             tracing::info!("{} gets no new steps, as there is no --save that names it", load.display());
         }
-        for change in &trainer.setup.changes {
+        for change in changes::describe(checkpoint, &trainer.setup)? {
             tracing::info!("the run goes on differently: {change}");
         }
         Ok(())

@@ -157,7 +157,7 @@ fn under_runs(command: &Command, folders: &RunFolders) -> Result<Option<StartPoi
     if let Some(home) = &folders.home {
         return in_used_folder(command, folders, home, place(home)).map(Some);
     }
-    let mut nearest = None;
+    let mut nearest: Option<(&Folder, Vec<String>)> = None;
     for folder in &folders.unfinished {
         // What cannot be compared is not this command's.
         let Some(Ok(found)) = folder.newest.as_ref().map(|newest| differences(command, folders, newest)) else {
@@ -166,8 +166,9 @@ fn under_runs(command: &Command, folders: &RunFolders) -> Result<Option<StartPoi
         if found.is_empty() {
             return Ok(Some(StartPoint::own(place(folder), folder)));
         }
-        nearest =
-            nearest.filter(|(_, fewest): &(_, Vec<String>)| fewest.len() <= found.len()).or(Some((folder, found)));
+        if nearest.as_ref().is_none_or(|(_, fewest)| found.len() < fewest.len()) {
+            nearest = Some((folder, found));
+        }
     }
     if let Some((folder, found)) = nearest
         && folders.load.is_none()
@@ -188,10 +189,10 @@ fn differences(command: &Command, folders: &RunFolders, newest: &RunCheckpoint) 
         load.checkpoints.is_empty() && folders.pretrained.is_some() && !load.matches(record.loaded.as_ref())
     };
     let Some(load) = folders.load.as_ref().filter(|load| !falls_to_pretrained(load)) else {
-        return match record.counted {
-            Some(_) => Ok(vec!["version 0.1.0 saved them, and did not record its data".to_owned()]),
-            None => command.differences_as_new(newest, folders.pretrained.as_ref()),
-        };
+        if record.is_of_first_release() {
+            return Ok(vec!["version 0.1.0 saved them, and did not record its data".to_owned()]);
+        }
+        return command.differences_as_new(newest, folders.pretrained.as_ref());
     };
     if !load.matches(record.loaded.as_ref()) {
         return Ok(vec![format!("they do not come from --load {}", load.path.display())]);

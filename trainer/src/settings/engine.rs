@@ -183,6 +183,12 @@ impl EngineSettings {
         self.model_parallel_size() > 1 || self.expert_model_parallel_size > 1
     }
 
+    pub(crate) fn take_mesh_of(&mut self, other: &Self) {
+        self.tensor_model_parallel_size = other.tensor_model_parallel_size;
+        self.context_parallel_size = other.context_parallel_size;
+        self.expert_model_parallel_size = other.expert_model_parallel_size;
+    }
+
     /// Refuses a number of ranks that cannot form such groups.
     pub fn check_ranks(&self, ranks: usize) -> Result<()> {
         let group = self.model_parallel_size();
