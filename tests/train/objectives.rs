@@ -229,6 +229,14 @@ fn deterministic_grpo_has_no_gap_and_the_same_bits_through_a_resume_on_three_ran
 }
 
 #[test]
+fn a_reward_command_is_no_rank_of_the_job() {
+    let folder = folder_with_prompts();
+    let mut command = folder.command(&format!("{GRPO} --no-save --train-iters 1 --nproc-per-node 2 --metrics metrics"));
+    succeed(command.args(["--reward-command", "while read -r line; do echo ${WORLD_SIZE:-7}; done"]));
+    assert_eq!(column(&folder.path("metrics"), "reward"), [7.0]);
+}
+
+#[test]
 fn a_reward_command_that_fails_ends_the_run_after_a_save() {
     let folder = folder_with_prompts();
     let first_step = "for _ in $(seq 12); do read -r line; echo ${#line}; done; read -r line";

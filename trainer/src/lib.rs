@@ -21,6 +21,7 @@ mod rehearsal;
 mod run;
 mod schedule;
 pub mod settings;
+mod shell;
 mod signals;
 mod trace;
 mod trainer;

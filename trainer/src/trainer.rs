@@ -50,8 +50,8 @@ impl Trainer {
         let job = &setup.job;
         let (spec, blueprint) = job.declare()?;
         setup.check_evaluation()?;
-        objective::check_answers(job, &setup.data)?;
         world.agree("the settings of the run", &setup.shared())?;
+        objective::check_answers(job, &setup.data, world)?;
         crate::metrics::announce(&setup, &blueprint, &rank_device.device);
         rank_device.announce_choice(&asked, job)?;
 

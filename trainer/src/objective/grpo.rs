@@ -2,7 +2,7 @@
 
 use flatshard_collectives::World;
 use flatshard_data::model::ModelFiles;
-use flatshard_data::{Data, PromptData, StepData, Tokenizer};
+use flatshard_data::{Data, Dataset, PromptData, StepData, Tokenizer};
 use flatshard_kernels::{Error, Result, ensure};
 use flatshard_models::{Completion, Grpo, GrpoReport, Prompt, Sampling};
 use serde_json::{Value, json};
@@ -175,12 +175,19 @@ fn place_of(prompt: &PromptData) -> String {
     format!("{}{}", prompt.origin.file, line.unwrap_or_default())
 }
 
-/// Finds a record without an answer now, and not when its turn comes.
-pub(crate) fn check_answers(job: &Job, data: &Data) -> Result<()> {
+/// Finds a record without an answer before the first step, and not when its turn comes. Collective.
+pub(crate) fn check_answers(job: &Job, data: &Data, world: &World) -> Result<()> {
     let Some(field) = &job.settings.objective.reward_field else { return Ok(()) };
     ensure!(!job.settings.data.mock_data, "--mock-data has no answers for --reward-field; give --reward-command");
-    let mut all = [&data.train].into_iter().chain(&data.validation);
-    all.try_for_each(|data| data.check_prompts(|prompt| expected(prompt, field).map(drop)))
+    let check = |data: &Dataset| data.check_prompts(|prompt| expected(prompt, field).map(drop));
+    on_rank_zero(world, "checking the answers", || {
+        check(&data.train)?;
+        // What --split holds out lies in the same files.
+        match &data.validation {
+            Some(validation) if job.settings.data.split.is_none() => check(validation),
+            _ => Ok(()),
+        }
+    })
 }
 
 /// The answer in the `field` of a prompt's record. A table's header is read in lower case.

@@ -1,8 +1,7 @@
 //! The process of `--reward-command`. Model text reaches it only as JSON on its stdin.
 
 use std::io::{BufRead, BufReader, Read, Write};
-use std::os::unix::process::CommandExt;
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, Stdio};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -10,7 +9,7 @@ use std::time::{Duration, Instant};
 use flatshard_kernels::{Error, ErrorKind, Result, ensure, printable};
 use rustix::process::{Pid, Signal, kill_process_group};
 
-use crate::signals;
+use crate::{shell, signals};
 
 /// A longer line is no number.
 const MAX_ANSWER_BYTES: u64 = 200;
@@ -32,10 +31,9 @@ pub(super) struct RewardCommand {
 impl RewardCommand {
     pub fn start(command: &str, timeout_seconds: f64) -> Result<Self> {
         let failed = |cause| Error::new(ErrorKind::Io, cause).context("cannot start --reward-command");
-        let mut shell = Command::new("sh");
-        shell.arg("-c").arg(command).stdin(Stdio::piped()).stdout(Stdio::piped()).env("PYTHONUNBUFFERED", "1");
-        // In a group of its own it outlives a Ctrl-C, until the step is finished, and all of it can be ended.
-        let mut child = shell.process_group(0).spawn().map_err(failed)?;
+        let mut shell = shell::command(command);
+        shell.stdin(Stdio::piped()).stdout(Stdio::piped()).env("PYTHONUNBUFFERED", "1");
+        let mut child = shell.spawn().map_err(failed)?;
         let pipes = child.stdin.take().zip(child.stdout.take());
         let (requests, to_write) = mpsc::channel::<String>();
         let (read, answers) = mpsc::sync_channel(1024);

@@ -1,14 +1,14 @@
 //! `--post-save-command`: run after each commit, one at a time, beside the training.
 
 use std::collections::BTreeSet;
-use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::Stdio;
 use std::sync::{Arc, Mutex, PoisonError, mpsc};
 use std::thread::{self, JoinHandle};
 
-use flatshard_collectives::Launcher;
 use flatshard_kernels::{Error, ErrorKind, Result};
+
+use crate::shell;
 
 pub(super) struct PostSaveHook {
     queue: mpsc::Sender<(u64, PathBuf)>,
@@ -53,18 +53,11 @@ impl PostSaveHook {
 }
 
 fn run(command: &str, step: u64, path: &Path) {
-    let mut shell = Command::new("sh");
+    let mut shell = shell::command(command);
     // The path is an argument, so no character in it is ever part of the command.
-    shell
-        .args(["-c", command, "sh"])
-        .arg(path)
-        .env("FLATSHARD_CHECKPOINT", path)
-        .env("FLATSHARD_STEP", step.to_string());
-    for name in Launcher::VARIABLES {
-        shell.env_remove(name);
-    }
-    // In a group of its own, so that the signal which stops the run does not cut a copy short.
-    shell.process_group(0).stdin(Stdio::null()).stdout(std::io::stderr());
+    shell.arg("sh").arg(path);
+    shell.env("FLATSHARD_CHECKPOINT", path).env("FLATSHARD_STEP", step.to_string());
+    shell.stdin(Stdio::null()).stdout(std::io::stderr());
     let failure = match shell.status() {
         Ok(status) if status.success() => return,
         Ok(status) => status.to_string(),
