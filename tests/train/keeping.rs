@@ -97,6 +97,15 @@ fn retention_keeps_every_nth_step_and_the_best_across_resumes() {
 }
 
 #[test]
+fn keep_best_leaves_no_step_but_the_best_and_the_last() {
+    let folder = Folder::new();
+    // At this rate the validation loss falls in each step.
+    let flags = "--split 90,10 --eval-interval 1 --eval-iters 2 --lr 0.001 --keep-best 1";
+    folder.run(&format!("{RUN} {flags} --train-iters 5 --save run"));
+    assert_eq!(folder.steps("run"), [5]);
+}
+
+#[test]
 fn a_damaged_newer_step_does_not_count_among_those_that_stay() {
     let folder = Folder::new();
     folder.run(&format!("{RUN} --train-iters 9 --save run --save-interval 2 --exit-interval 6"));

@@ -7,10 +7,15 @@ use std::path::{Path, PathBuf};
 use flatshard_base::{Error, IoContext, Result, ensure};
 use flatshard_data::files::absolute;
 
+/// `path` itself, or the nearest above it that exists.
+pub(crate) fn existing_ancestor(path: &Path) -> &Path {
+    path.ancestors().find(|path| path.exists()).unwrap_or(Path::new("."))
+}
+
 /// Refuses a path that `--{flag}` could neither write nor create. It changes nothing.
 pub(crate) fn check_writable(path: &Path, flag: &str) -> Result<()> {
     let name = path.display();
-    let existing = path.ancestors().find(|path| path.exists()).unwrap_or(Path::new("."));
+    let existing = existing_ancestor(path);
     ensure!(existing == path || existing.is_dir(), "{name} lies below a file; give --{flag} another name");
     let allowed = rustix::fs::access(existing, rustix::fs::Access::WRITE_OK);
     allowed.map_err(|cause| Error::invalid(format_args!("cannot write {name}: {cause}; give --{flag} another name")))

@@ -1,11 +1,12 @@
 //! A run's checkpoints while it trains: when one is due, what goes into it, and which stay.
 
-use std::path::PathBuf;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+use flatshard_checkpoints as format;
 use flatshard_checkpoints::disk::Disk;
 use flatshard_checkpoints::hf::ADAPTER_CONFIG;
-use flatshard_checkpoints::{self as format};
 use flatshard_data::hashes::Hashed;
 use flatshard_fsdp::{SaveOptions, lineage, retention};
 use flatshard_kernels::{Error, Result};
@@ -58,6 +59,8 @@ pub(crate) struct Checkpointer {
     /// The newest step that needs no save.
     safe_step: u64,
     newest: Option<PathBuf>,
+    /// Whether this job has saved a step that `--keep-best` can keep.
+    keeps_a_best: bool,
     /// How many saves in a row have failed, and why the last one did.
     failures: usize,
     failure: Option<Error>,
@@ -69,9 +72,9 @@ impl Checkpointer {
         let flags = setup.job.settings.checkpoint.clone();
         let mut options = SaveOptions::new().keep_best(flags.keep_best.unwrap_or(0));
         if let Some(steps) = flags.save_retain_interval {
-            options = options.keep_every(steps as u64).keep_last(1);
+            options = options.keep_every(steps as u64);
         }
-        if let Some(count) = flags.keep_last {
+        if let Some(count) = flags.last_to_keep() {
             options = options.keep_last(count);
         }
         options = setup.record.milestones.iter().copied().fold(options, SaveOptions::keep_step);
@@ -91,12 +94,13 @@ impl Checkpointer {
             flags,
             record: setup.record.clone(),
             options,
-            checkpoint_bytes: space::checkpoint_bytes(&setup.job)?,
+            checkpoint_bytes: space::checkpoint_bytes(&setup.job, &setup.files)?,
             hook,
             timer: Instant::now(),
             writing: None,
             safe_step: trainer.position.step,
             newest: None,
+            keeps_a_best: false,
             failures: 0,
             failure: None,
         })
@@ -106,9 +110,13 @@ impl Checkpointer {
     pub fn begin(&mut self, trainer: &mut Trainer) -> Result<()> {
         self.folder = self.save_folder.take(trainer)?;
         self.timer = Instant::now();
-        if trainer.world.rank() > 0 {
-            return Ok(());
+        if trainer.world.rank() == 0 {
+            self.announce(trainer.position.step..trainer.setup.schedule.train_iters);
         }
+        Ok(())
+    }
+
+    fn announce(&self, steps: Range<u64>) {
         let room = space::room(&self.folder, self.checkpoint_bytes);
         let timer = match room.without_temporary {
             0 | 1 => "the disk has room for only one, so the timer waits for more".to_owned(),
@@ -117,15 +125,13 @@ impl Checkpointer {
         let bytes = HumanBytes(self.checkpoint_bytes);
         tracing::info!("saving: to {}, {bytes} each; at the end, and {timer}", self.folder.display());
 
-        let steps = trainer.position.step..trainer.setup.schedule.train_iters;
         let saves = |interval: Option<usize>| {
             interval.map_or(0, |interval| steps.end / interval as u64 - steps.start / interval as u64)
         };
         let milestones = saves(self.flags.save_retain_interval);
-        let keep_last = self.flags.keep_last.or(self.flags.save_retain_interval.map(|_| 1));
         // An older checkpoint goes only once a newer one is whole.
         let present = format::list(&self.folder).map_or(0, |paths| paths.len());
-        let most = keep_last.map_or(u64::MAX, |count| (count + 1).saturating_sub(present) as u64);
+        let most = self.flags.last_to_keep().map_or(u64::MAX, |count| (count + 1).saturating_sub(present) as u64);
         let needed = milestones + saves(self.flags.save_interval).min(most);
         if needed > room.now {
             tracing::info!(
@@ -134,16 +140,15 @@ impl Checkpointer {
                 room.now
             );
         }
-        Ok(())
     }
 
-    pub fn folder(&self) -> &PathBuf {
+    pub fn folder(&self) -> &Path {
         &self.folder
     }
 
     /// The last checkpoint that this job committed.
-    pub fn newest(&self) -> Option<&PathBuf> {
-        self.newest.as_ref()
+    pub fn newest(&self) -> Option<&Path> {
+        self.newest.as_deref()
     }
 
     /// Whether the last step's evaluation must come before its save.
@@ -190,6 +195,7 @@ impl Checkpointer {
         let mut options = self.options.clone().temporary(save_kind == SaveKind::Temporary);
         if let Some(loss) = valid_loss {
             options = options.validation_loss(loss, trainer.setup.validation_id());
+            self.keeps_a_best = self.flags.keep_best.is_some();
         }
         if trainer.world.rank() == 0 {
             let data = &trainer.setup.data.train;
@@ -279,8 +285,9 @@ impl Checkpointer {
     }
 
     fn with_retention(&self, options: SaveOptions) -> SaveOptions {
-        let by_default = if self.flags.save_retain_interval.is_some() { 1 } else { 2 };
-        let wanted = self.flags.keep_last.unwrap_or(by_default) as u64;
+        // The second is a way back from a spike that the newest has already seen, and so is the best.
+        let by_default = if self.keeps_a_best { 1 } else { 2 };
+        let wanted = self.flags.last_to_keep().unwrap_or(by_default) as u64;
         let fitting = space::room(&self.folder, self.checkpoint_bytes).without_temporary.saturating_sub(1);
         let options = options.keep_temporary(wanted.min(fitting).max(1) as usize);
         self.hook.iter().flat_map(PostSaveHook::pending_steps).fold(options, SaveOptions::keep_step)

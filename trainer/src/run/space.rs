@@ -4,12 +4,14 @@ use std::fmt::Display;
 use std::path::Path;
 
 use flatshard_checkpoints::{self as format, Checkpoint};
+use flatshard_data::model::ModelFiles;
 use flatshard_kernels::{Error, Result, ensure};
 use indicatif::HumanBytes;
 use rustix::fs::{Access, access, statvfs};
 use rustix::process::{Resource, getrlimit};
 
 use crate::Job;
+use crate::logs::existing_ancestor;
 use crate::rank_device::RankDevice;
 
 pub(super) fn cannot_save(cause: impl Display) -> Error {
@@ -18,11 +20,11 @@ pub(super) fn cannot_save(cause: impl Display) -> Error {
     ))
 }
 
-/// The tensors, with a little for their checksums and names. The tokenizer and the position are small beside any model
-/// for which room matters.
-pub(super) fn checkpoint_bytes(job: &Job) -> Result<u64> {
+/// The tensors and the model's files, with a little for checksums, names and the position.
+pub(super) fn checkpoint_bytes(job: &Job, files: &ModelFiles) -> Result<u64> {
     let tensors = job.plan()?.checkpoint_bytes();
-    Ok(tensors + tensors / 1000 + (32 << 10))
+    let files: usize = files.contents().map(|(_, bytes)| bytes.len()).sum();
+    Ok(tensors + files as u64 + tensors / 1000 + (32 << 10))
 }
 
 /// Each rank copies its share of a checkpoint into the host's memory, unless it is there already.
@@ -40,9 +42,9 @@ pub(super) fn check_host_memory(rank: &RankDevice) -> Result<()> {
 }
 
 /// Refuses a folder that could not take a checkpoint of `job`. It need not exist yet, and is not changed.
-pub(super) fn check_folder(folder: &Path, job: &Job) -> Result<()> {
+pub(super) fn check_folder(folder: &Path, job: &Job, files: &ModelFiles) -> Result<()> {
     format::check_unlocked(folder).map_err(Error::invalid)?;
-    let existing = existing(folder);
+    let existing = existing_ancestor(folder);
     let path = folder.display();
     if !existing.is_dir() {
         return Err(cannot_save(format_args!("cannot create the folder {path}, as {} is a file", existing.display())));
@@ -50,7 +52,7 @@ pub(super) fn check_folder(folder: &Path, job: &Job) -> Result<()> {
     if let Err(cause) = access(existing, Access::WRITE_OK | Access::EXEC_OK) {
         return Err(cannot_save(format_args!("cannot write to {path}: {cause}")));
     }
-    let needed = checkpoint_bytes(job)?;
+    let needed = checkpoint_bytes(job, files)?;
     if let Some(free) = free_bytes(folder).filter(|&free| free < needed) {
         let [needed, free] = [needed, free].map(HumanBytes);
         let cause = format!("a checkpoint takes {needed}, and the disk of {path} has {free} of space");
@@ -90,10 +92,6 @@ pub(super) fn room(folder: &Path, checkpoint_bytes: u64) -> FreeSpace {
 
 /// `None` where the file system does not say, as an object store's mount may not.
 fn free_bytes(folder: &Path) -> Option<u64> {
-    let disk = statvfs(existing(folder)).ok().filter(|disk| disk.f_blocks > 0)?;
+    let disk = statvfs(existing_ancestor(folder)).ok().filter(|disk| disk.f_blocks > 0)?;
     Some(disk.f_bavail.saturating_mul(disk.f_frsize))
-}
-
-fn existing(folder: &Path) -> &Path {
-    folder.ancestors().find(|path| path.exists()).unwrap_or(Path::new("."))
 }

@@ -151,7 +151,7 @@ impl Start<'_> {
             let check = || {
                 space::check_host_memory(&rank_device)?;
                 match world.rank() {
-                    0 => space::check_folder(folder.as_deref().unwrap_or(RUNS.as_ref()), &pending.job),
+                    0 => space::check_folder(folder.as_deref().unwrap_or(RUNS.as_ref()), &pending.job, &pending.files),
                     _ => Ok(()),
                 }
             };

@@ -84,6 +84,11 @@ impl CheckpointSettings {
             || self.post_save_command.is_some()
     }
 
+    /// How many of the newest checkpoints stay, if any flag limits that.
+    pub(crate) fn last_to_keep(&self) -> Option<usize> {
+        self.keep_last.or(self.save_retain_interval.map(|_| 1))
+    }
+
     /// The folder to resume from.
     pub(crate) fn resumed(&self) -> Option<&PathBuf> {
         let load_is_pretrained = self.finetune && self.pretrained_checkpoint.is_none();
