@@ -69,6 +69,25 @@ fn mistakes_in_flags_and_files_are_named() {
 }
 
 #[test]
+fn a_resume_with_another_config_names_the_keys_that_matter() {
+    let folder = Folder::new();
+    folder.write("model.json", changed_config(json!({})));
+    folder.run("train --model model.json --mock-data --seq-length 8 --train-iters 1 --save run");
+    folder.write("model.json", changed_config(json!({ "rms_norm_eps": 0.5, "transformers_version": "0" })));
+    let error = folder.refusal("train --model model.json --load run --save run");
+    assert!(error.contains("another config than the run's model, model.json, in rms_norm_eps. "), "{error}");
+}
+
+#[test]
+fn commands_that_start_no_ranks_refuse_a_job_of_none() {
+    for command in ["plan --gpu-memory 80", "data show"] {
+        for flag in ["--nnodes", "--nproc-per-node"] {
+            assert!(Folder::new().refusal(&format!("{command} {flag} 0")).contains("there are no ranks"));
+        }
+    }
+}
+
+#[test]
 fn a_template_that_would_take_all_time_memory_or_stack_is_an_error() {
     let folder = Folder::new();
     folder.write("a.jsonl", r#"{"instruction": "q", "output": "a"}"#);

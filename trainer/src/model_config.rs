@@ -43,13 +43,17 @@ pub fn data_options<'a>(settings: &'a Settings, model: &'a ModelFiles) -> Result
     })
 }
 
-/// Whether a run of `model` can have saved the config of `saved`. Training may raise the vocabulary and the context, and
-/// another tokenizer brings its own padding token.
-pub(crate) fn leads_to(model: &ModelFiles, saved: &ModelFiles, has_other_tokenizer: bool) -> Result<bool> {
+/// `None` if a run of `model` can have saved the config of `saved`, and else the keys that make it another model.
+pub(crate) fn conflicting_keys(
+    model: &ModelFiles,
+    saved: &ModelFiles,
+    has_other_tokenizer: bool,
+) -> Result<Option<Vec<String>>> {
     let mut model = model.clone();
     model.grow_vocabulary()?;
     let vocab_size = read(&model)?.vocab_size().max(read(saved)?.vocab_size());
-    let config = |files: &ModelFiles, may_grow: bool| {
+    // Training may raise the vocabulary and the context, and another tokenizer brings its own padding token.
+    let comparable = |files: &ModelFiles, may_grow: bool| {
         let mut files = files.clone();
         files.pin_rope_scaling()?;
         files.edit(CONFIG, |config| {
@@ -61,20 +65,41 @@ pub(crate) fn leads_to(model: &ModelFiles, saved: &ModelFiles, has_other_tokeniz
                 config.shift_remove("pad_token_id");
             }
         })?;
-        read(&files)
+        Result::Ok(files)
     };
-    Ok(config(&model, has_other_tokenizer)? == config(saved, model.grown_from.is_some())?)
+    let saved = comparable(saved, model.grown_from.is_some())?;
+    let model = comparable(&model, has_other_tokenizer)?;
+    let saved_config = read(&saved)?;
+    if read(&model)? == saved_config {
+        return Ok(None);
+    }
+
+    let now = model.json(CONFIG)?;
+    let was = saved.json(CONFIG)?;
+    let matters = |key: &&String| {
+        let mut changed = was.as_object().cloned().unwrap_or_default();
+        match now.get(*key) {
+            Some(value) => changed.insert((*key).clone(), value.clone()),
+            None => changed.shift_remove(*key),
+        };
+        !Config::from_json(&Value::Object(changed).to_string()).is_ok_and(|config| config == saved_config)
+    };
+    Ok(Some(differing_keys(&now, &was).filter(matters).cloned().collect()))
+}
+
+fn differing_keys<'a>(a: &'a Value, b: &'a Value) -> impl Iterator<Item = &'a String> {
+    let keys: BTreeSet<&String> = [a, b].into_iter().filter_map(Value::as_object).flat_map(Map::keys).collect();
+    keys.into_iter().filter(|key| a[*key] != b[*key])
 }
 
 /// Of a model that flags describe, whose config the user has never seen.
 pub(crate) fn describe_differences(model: &ModelFiles, saved: &ModelFiles) -> Result<String> {
     let now = model.json(CONFIG)?;
     let was = saved.json(CONFIG)?;
-    let keys: BTreeSet<&String> = [&now, &was].into_iter().filter_map(Value::as_object).flat_map(Map::keys).collect();
     let describe = |key: &String| {
         let remedy =
             if key == "vocab_size" { format!(" (--padded-vocab-size {} keeps it)", was[key]) } else { String::new() };
         format!("its {key} is {}, and the flags give {}{remedy}", was[key], now[key])
     };
-    Ok(Vec::from_iter(keys.into_iter().filter(|key| now[*key] != was[*key]).map(describe)).join("; "))
+    Ok(Vec::from_iter(differing_keys(&now, &was).map(describe)).join("; "))
 }

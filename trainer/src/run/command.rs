@@ -7,7 +7,7 @@ use flatshard_collectives::World;
 use flatshard_data::Inputs;
 use flatshard_data::hashes::{Hasher, digest};
 use flatshard_data::model::{ModelFiles, ModelSource, TOKENIZER, is_inline_config};
-use flatshard_kernels::{Error, Result};
+use flatshard_kernels::{Error, Result, ensure};
 
 use super::checkpoint::RunCheckpoint;
 use super::flags::{self, Change};
@@ -26,6 +26,7 @@ pub(super) struct Hardware {
 
 impl Hardware {
     pub fn job(self, settings: Settings, files: &ModelFiles, fine_tunes: bool) -> Result<Job> {
+        ensure!(self.ranks > 0, "there are no ranks: give --nproc-per-node and --nnodes at least 1");
         settings.engine.check_offload()?;
         settings.check_objective_flags()?;
         Ok(Job {
@@ -112,13 +113,17 @@ impl<'a> Command<'a> {
         if let Some(name) = &self.settings.model.model {
             let revision = &self.settings.model.revision;
             let has_same_name = model.name.as_deref().is_some_and(|saved| is_same_place(saved, name));
-            let what = match &self.local_model {
-                Some(local) if !model_config::leads_to(&local.files, &saved, model.replaces_tokenizer)? => {
-                    if is_inline_config(name) {
-                        return model_config::describe_differences(&local.files, &saved).map(Some);
-                    }
-                    Some("another config")
+            let saved_name = model.name.as_deref().unwrap_or("the built-in one");
+            if let Some(local) = &self.local_model
+                && let Some(keys) = model_config::conflicting_keys(&local.files, &saved, model.replaces_tokenizer)?
+            {
+                if is_inline_config(name) {
+                    return model_config::describe_differences(&local.files, &saved).map(Some);
                 }
+                let keys = if keys.is_empty() { String::new() } else { format!(", in {}", keys.join(", ")) };
+                return Ok(Some(format!("--model {name} has another config than the run's model, {saved_name}{keys}")));
+            }
+            let what = match &self.local_model {
                 Some(LocalModel { weights: None, .. }) => None,
                 Some(_) if model.pretrained.is_some() => None,
                 Some(LocalModel { weights, .. }) if model.weights.is_some() => {
@@ -132,8 +137,7 @@ impl<'a> Command<'a> {
                 None => None,
             };
             if let Some(what) = what {
-                let saved = model.name.as_deref().unwrap_or("the built-in one");
-                return Ok(Some(format!("--model {name} has {what} than the run's model, {saved}")));
+                return Ok(Some(format!("--model {name} has {what} than the run's model, {saved_name}")));
             }
         }
         if self.adapter.is_some() && self.adapter != model.adapter {
