@@ -53,3 +53,10 @@ fn bf16_moments_take_half_and_a_run_can_change_their_type() {
     assert_eq!(column(&folder.path("metrics.jsonl"), "loss").len(), 10);
     assert_matches_pytorch(&folder.path("metrics.jsonl"), "llama", 2e-3);
 }
+
+#[test]
+fn a_flag_of_another_optimizer_is_said_to_do_nothing() {
+    let run = "train --model @llama --mock-data --seq-length 8 --train-iters 1 --muon-momentum 0.9";
+    assert!(Folder::new().run(run).contains("without --optimizer muon, nothing uses --muon-momentum"));
+    assert!(!Folder::new().run(&format!("{run} --optimizer muon")).contains("nothing uses"));
+}

@@ -15,7 +15,18 @@ use crate::settings::ObjectiveKind;
 const SHOWN_SOURCES: usize = 8;
 
 pub(crate) fn announce(setup: &Setup, model: &Blueprint, device: &Device) {
-    let Setup { job, data, schedule, position, .. } = setup;
+    let job = &setup.job;
+    announce_model(setup, model);
+    announce_objective(job);
+    announce_data(setup);
+    announce_ranks(job, device);
+    for sentence in job.settings.describe_unused_flags(job.on_gpu) {
+        tracing::info!("{sentence}");
+    }
+}
+
+fn announce_model(setup: &Setup, model: &Blueprint) {
+    let job = &setup.job;
     let all = model.parameter_count();
     let trained = model.trained_parameter_count();
     let frozen = if trained < all { format!(", {} of them frozen", HumanCount(all - trained)) } else { String::new() };
@@ -35,10 +46,10 @@ pub(crate) fn announce(setup: &Setup, model: &Blueprint, device: &Device) {
             tracing::info!("FP8 is for weights that train whole, so the frozen ones multiply in bf16");
         }
     }
-    if !job.only_evaluates && job.config_with_flags().has_dropout() {
+    if job.config_with_flags().has_dropout() {
         tracing::info!("dropout is on; --hidden-dropout 0 --attention-dropout 0 turns it off");
     }
-    if let Some(experts) = job.config.experts().filter(|_| !job.only_evaluates) {
+    if let Some(experts) = job.config.experts() {
         let balance = match job.balance_loss() as f32 {
             0.0 if job.settings.run.moe_aux_loss_coeff.is_some() => "no balance loss".to_owned(),
             0.0 => "no balance loss; --moe-aux-loss-coeff 0.01 keeps them evenly in use".to_owned(),
@@ -47,7 +58,6 @@ pub(crate) fn announce(setup: &Setup, model: &Blueprint, device: &Device) {
         };
         tracing::info!("each token goes to {} of {} experts, with {balance}", experts.top_k, experts.num_experts);
     }
-    announce_objective(job);
     if !job.config.is_causal() {
         tracing::warn!("the config says is_causal: false, so each token can see the next one, which it is to predict");
     }
@@ -58,6 +68,10 @@ pub(crate) fn announce(setup: &Setup, model: &Blueprint, device: &Device) {
             "added tokens grow the vocabulary from {old} to {vocab_size}; each starts as the mean of the others"
         );
     }
+}
+
+fn announce_data(setup: &Setup) {
+    let Setup { job, data, schedule, position, .. } = setup;
     for line in data.summary.iter().take(SHOWN_SOURCES) {
         tracing::info!("read {line}");
     }
@@ -92,7 +106,9 @@ pub(crate) fn announce(setup: &Setup, model: &Blueprint, device: &Device) {
             job.config.max_positions()
         );
     }
+}
 
+fn announce_ranks(job: &Job, device: &Device) {
     let engine = &job.settings.engine;
     let transport = if engine.transport == Transport::Peer { ", peer transport" } else { "" };
     let mesh = if engine.has_mesh() { format!(", {}", describe_mesh(job)) } else { String::new() };

@@ -24,9 +24,10 @@ impl Given {
         given.any(|other| other == arg || excludes(command, arg, other))
     }
 
-    /// Whether `flag` itself is given. Its id must be its name.
-    pub fn has(&self, flag: &str) -> bool {
-        self.0.contains_key(&flag.trim_start_matches('-').replace('-', "_"))
+    /// Those of `flags` that are given themselves. The id of each must be its name.
+    pub fn among<'a>(&self, flags: &[&'a str]) -> Vec<&'a str> {
+        let is_given = |flag: &&str| self.0.contains_key(&flag.trim_start_matches('-').replace('-', "_"));
+        flags.iter().copied().filter(is_given).collect()
     }
 
     pub fn only(&self, ids: &[&str]) -> Self {

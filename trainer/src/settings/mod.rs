@@ -8,6 +8,7 @@ mod lora;
 mod objective;
 mod optimizer;
 pub mod size;
+mod unused;
 pub(crate) mod values;
 
 use std::ops::RangeInclusive;

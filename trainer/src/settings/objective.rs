@@ -123,7 +123,7 @@ impl Settings {
     /// Refuses the flags of one objective under another, where they would do nothing.
     pub(crate) fn check_objective_flags(&self) -> Result<()> {
         for (owner, flags) in [(ObjectiveKind::Dpo, &["--dpo-beta"][..]), (ObjectiveKind::Grpo, &GRPO_FLAGS)] {
-            let given = Vec::from_iter(flags.iter().copied().filter(|flag| self.given.has(flag)));
+            let given = self.given.among(flags);
             ensure!(
                 given.is_empty() || self.objective.objective == owner,
                 "{} would do nothing without --objective {}",
