@@ -64,7 +64,9 @@ pub(super) fn run(command: Command) -> Result<()> {
     match command {
         Command::Import { source, out, train } => {
             let imported = flatshard_trainer::import(&train.settings, &source, &out)?;
-            imported.notes.iter().for_each(note);
+            for line in &imported.notes {
+                note(line);
+            }
             let (what, flag) = match imported.has_optimizer {
                 true => ("weights and AdamW's moments", "--load"),
                 false => ("weights, and no optimizer", "--pretrained-checkpoint"),

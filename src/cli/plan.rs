@@ -206,8 +206,22 @@ impl Answer<'_> {
     }
 
     fn text(&self) -> String {
-        let JobEstimate { job, plan, reference, bytes_sent } = self.asked;
-        let total = self.asked.total_bytes();
+        let mut lines = self.job_lines();
+        lines.extend(self.memory_lines());
+        lines.extend(self.strategy_lines());
+        lines.extend(self.mesh_lines());
+        lines.extend(self.transport_lines());
+        let mut shown = self.ways.iter().chain(self.shown_meshes()).flatten().chain(&self.transports);
+        if shown.any(|way| !self.cluster.fits(way)) {
+            let place = if self.asked.host_bytes() > 0 { ", on the GPU or on the host" } else { "" };
+            lines.push(format!("* does not fit{place}"));
+        }
+        lines.extend(self.advice_lines());
+        lines.join("\n")
+    }
+
+    fn job_lines(&self) -> Vec<String> {
+        let JobEstimate { job, plan, .. } = self.asked;
         let device = if job.on_gpu { "GPU" } else { "CPU" };
         let precision = job.settings.engine.precision(job.on_gpu);
         let head = if job.settings.engine.fp8_head { " with an FP8 head" } else { "" };
@@ -248,7 +262,7 @@ impl Answer<'_> {
         if !chosen.is_empty() {
             lines.push(format!("train chooses: {chosen}"));
         }
-        if total > self.cluster.memory && job.ranks > 1 && job.depends_on_mesh() {
+        if self.asked.total_bytes() > self.cluster.memory && job.ranks > 1 && job.depends_on_mesh() {
             lines.push("train chooses no mesh in FP8 or deterministic mode, whose results it changes".to_owned());
         }
         if !self.cluster.has_tensor_groups_in_nodes(job) {
@@ -263,15 +277,22 @@ impl Answer<'_> {
                 job.config.max_positions()
             ));
         }
-        lines.push(format!("\neach rank, with {}:", self.asked.flags()));
-        let memory_line = |name: &str, size| format!("  {name:<20}{:>12}", bytes(size));
-        for &kind in
-            MemoryKind::ALL.iter().filter(|&&kind| kind != MemoryKind::Generation || job.samples_at_once().is_some())
-        {
-            lines.push(memory_line(&kind.name().replace('_', " "), plan.memory_bytes(kind)));
-        }
         lines
-            .extend(reference.as_ref().map(|reference| memory_line("frozen reference", reference.peak_memory_bytes())));
+    }
+
+    fn memory_lines(&self) -> Vec<String> {
+        let JobEstimate { job, plan, reference, bytes_sent } = self.asked;
+        let total = self.asked.total_bytes();
+        let mut lines = vec![format!("\neach rank, with {}:", self.asked.flags())];
+        let memory_line = |name: &str, size| format!("  {name:<20}{:>12}", bytes(size));
+        for &kind in MemoryKind::ALL {
+            if kind != MemoryKind::Generation || job.samples_at_once().is_some() {
+                lines.push(memory_line(&kind.name().replace('_', " "), plan.memory_bytes(kind)));
+            }
+        }
+        if let Some(reference) = reference {
+            lines.push(memory_line("frozen reference", reference.peak_memory_bytes()));
+        }
         let offloaded = self.asked.host_bytes();
         if !job.on_gpu && offloaded > 0 {
             lines.push(memory_line("offloaded", offloaded));
@@ -291,23 +312,24 @@ impl Answer<'_> {
             for &kind in MemoryKind::ALL.iter().filter(|&&kind| plan.offloaded_bytes(kind) > 0) {
                 lines.push(memory_line(&format!("  {}", kind.name().replace('_', " ")), plan.offloaded_bytes(kind)));
             }
-            let uploaded = plan.bytes_uploaded(rounds).iter().sum::<u64>();
+            let uploaded = plan.bytes_uploaded(job.rounds()).iter().sum::<u64>();
             lines.push(memory_line("uploaded a step", uploaded as usize));
         }
         lines.push(format!("  {:<20}{:>12}", "sent a step", HumanBytes(*bytes_sent).to_string()));
-        for axis in [MeshAxis::Tensor, MeshAxis::Context, MeshAxis::Expert]
-            .into_iter()
-            .filter(|&axis| self.asked.bytes_sent_along(axis) > 0)
-        {
-            lines
-                .push(format!("    along {axis:<12}{:>12}", HumanBytes(self.asked.bytes_sent_along(axis)).to_string()));
+        for axis in [MeshAxis::Tensor, MeshAxis::Context, MeshAxis::Expert] {
+            let sent = self.asked.bytes_sent_along(axis);
+            if sent > 0 {
+                lines.push(format!("    along {axis:<12}{:>12}", HumanBytes(sent).to_string()));
+            }
         }
+        lines
+    }
 
+    fn strategy_lines(&self) -> Vec<String> {
+        let job = &self.asked.job;
         let row = |[a, b, c, d, e, f]: [&str; 6]| format!("{a:<20}{b:<15}{c:>8}{d:>15}{e:>18}{f:>15}");
-        lines.push(format!(
-            "\n{}",
-            row(["strategy", "keep gathered", "replicas", "memory ", "with --recompute ", "sent a step"])
-        ));
+        let header = row(["strategy", "keep gathered", "replicas", "memory ", "with --recompute ", "sent a step"]);
+        let mut lines = vec![format!("\n{header}")];
         for [plain, recomputed] in self.ways {
             let engine = &plain.job.settings.engine;
             let sent = HumanBytes(plain.bytes_sent).to_string();
@@ -330,35 +352,32 @@ impl Answer<'_> {
         if self.cluster.nodes > 1 && job.settings.engine.transport == Transport::Peer {
             lines.push("Rows without replicas have --transport collectives, since peers share a node.".to_owned());
         }
-        lines.extend(self.mesh_lines());
-        lines.extend(self.transport_lines());
-        if self
-            .ways
-            .iter()
-            .chain(self.shown_meshes())
-            .flatten()
-            .chain(&self.transports)
-            .any(|way| !self.cluster.fits(way))
-        {
-            lines.push(format!("* does not fit{}", if offloaded > 0 { ", on the GPU or on the host" } else { "" }));
-        }
-        lines.push(match self.fastest {
-            Some(way) if !self.cluster.has_margin(way) => format!(
-                "\nnone has 5% to spare; the smallest, in place of your own such flags:\n  {}",
-                way.flags_in_place_of(self.asked)
-            ),
-            Some(way) => format!(
-                "\nfastest with 5% to spare, by an estimate, in place of your own such flags:\n  {}",
-                way.flags_in_place_of(self.asked)
-            ),
-            None => format!("\nnone fits; {}", self.cluster.remedy(self.given, self.asked)),
-        });
-        if self.fastest.is_some() {
-            lines.extend(Some(self.cluster.suggestion(self.given, self.asked)).filter(|line| !line.is_empty()));
+        lines
+    }
+
+    fn advice_lines(&self) -> Vec<String> {
+        let job = &self.asked.job;
+        let mut lines = Vec::new();
+        match self.fastest {
+            Some(way) => {
+                let what = match self.cluster.has_margin(way) {
+                    true => "fastest with 5% to spare, by an estimate",
+                    false => "none has 5% to spare; the smallest",
+                };
+                lines.push(format!(
+                    "\n{what}, in place of your own such flags:\n  {}",
+                    way.flags_in_place_of(self.asked)
+                ));
+                let suggestion = self.cluster.suggestion(self.given, self.asked);
+                if !suggestion.is_empty() {
+                    lines.push(suggestion);
+                }
+            }
+            None => lines.push(format!("\nnone fits; {}", self.cluster.remedy(self.given, self.asked))),
         }
         if !job.on_gpu && job.settings.engine.device == DeviceChoice::Auto {
             lines.push("this machine has no GPU; --gpu-memory 80GiB plans for GPUs of that size".to_owned());
         }
-        lines.join("\n")
+        lines
     }
 }

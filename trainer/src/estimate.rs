@@ -3,7 +3,7 @@
 use flatshard_fsdp::{Keep, MeshAxis, OuterStrategy, Plan, Precision, Strategy, Transport};
 use flatshard_kernels::Result;
 
-use crate::meshes::{CONTEXT_SIZE, TENSOR_SIZE, most_expert_groups, parallel_sizes};
+use crate::meshes::{changed_sizes, most_expert_groups, parallel_sizes};
 use crate::{Job, memory};
 
 /// A byte between nodes takes about this many times as long as one within a node: 50 against 450 GB/s for an H100.
@@ -101,22 +101,22 @@ impl JobEstimate {
     pub fn flags_in_place_of(&self, asked: &Self) -> String {
         let ours = &self.job.settings.engine;
         let theirs = &asked.job.settings.engine;
-        let mut flags = self.flags();
-        for (goes_back, flag) in [
-            (ours.keep_gathered == Keep::Never && theirs.keep_gathered != Keep::Never, " --keep-gathered never"),
-            (ours.replicas == 1 && theirs.replicas > 1, " --replicas 1"),
-            (
-                ours.tensor_model_parallel_size == 1 && theirs.tensor_model_parallel_size > 1,
-                &format!(" {TENSOR_SIZE} 1"),
-            ),
-            (ours.context_parallel_size == 1 && theirs.context_parallel_size > 1, &format!(" {CONTEXT_SIZE} 1")),
-            (ours.transport != theirs.transport, " --transport collectives"),
-        ] {
-            if goes_back {
-                flags.push_str(flag);
+        let mut flags = vec![self.flags()];
+        if ours.keep_gathered == Keep::Never && theirs.keep_gathered != Keep::Never {
+            flags.push("--keep-gathered never".to_owned());
+        }
+        if ours.replicas == 1 && theirs.replicas > 1 {
+            flags.push("--replicas 1".to_owned());
+        }
+        for (flag, size) in changed_sizes(&self.job, &asked.job) {
+            if size == 1 {
+                flags.push(format!("{flag} 1"));
             }
         }
-        flags
+        if ours.transport != theirs.transport {
+            flags.push("--transport collectives".to_owned());
+        }
+        flags.join(" ")
     }
 
     /// Every way to shard the job on this many nodes, each without and with recomputation.
@@ -251,7 +251,8 @@ impl JobEstimate {
                 let mut one_node = Job { ranks: per_node, ..self.job.clone() };
                 one_node.settings.engine.replicas = 1;
                 if !per_node.is_multiple_of(engine.expert_model_parallel_size) {
-                    one_node.settings.engine.expert_model_parallel_size = most_expert_groups(&self.job, per_node);
+                    one_node.settings.engine.expert_model_parallel_size =
+                        most_expert_groups(&self.job.config, per_node);
                 }
                 let plan = one_node.plan()?;
                 let bytes_sent = plan.bytes_sent(self.job.rounds());

@@ -179,20 +179,17 @@ impl Job {
 
     /// The highest learning rate. A model that is trained already gets a lower one by default.
     pub(crate) fn lr(&self) -> f64 {
-        self.settings.optimizer.lr.unwrap_or(match self.fine_tunes {
+        let is_dpo_or_grpo = self.fine_tunes && self.objective() != ObjectiveKind::Sft;
+        let default = match self.lora {
             // TRL's, and what it advises for adapters.
-            true if self.objective() != ObjectiveKind::Sft => {
-                if self.lora.is_some() {
-                    1e-5
-                } else {
-                    1e-6
-                }
-            }
+            None if is_dpo_or_grpo => 1e-6,
+            Some(_) if is_dpo_or_grpo => 1e-5,
             _ if self.is_builtin() => 4e-3,
-            _ if self.lora.is_some() => 2e-4,
-            true => 2e-5,
-            false => 3e-4,
-        })
+            Some(_) => 2e-4,
+            None if self.fine_tunes => 2e-5,
+            None => 3e-4,
+        };
+        self.settings.optimizer.lr.unwrap_or(default)
     }
 
     /// How long the run is.

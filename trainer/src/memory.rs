@@ -5,7 +5,7 @@ use flatshard_kernels::internal::DeviceInternals;
 use flatshard_kernels::{Device, Error, ErrorKind, FreeHostMemory, Result};
 use indicatif::HumanBytes;
 
-use crate::meshes::{mesh_flags, meshes};
+use crate::meshes::{changed_sizes, meshes};
 use crate::planner::USABLE_SHARE;
 use crate::{Cluster, Job, JobEstimate};
 
@@ -28,25 +28,30 @@ pub fn free_bytes(device: &Device) -> Result<Option<usize>> {
 
 /// An estimate of what CUDA's libraries take besides the buffers.
 pub(crate) fn library_bytes(job: &Job) -> usize {
-    let Job { ranks, on_gpu, settings, .. } = job;
+    if !job.on_gpu {
+        return 0;
+    }
+    let engine = &job.settings.engine;
+    let replica_ranks = job.ranks / engine.replicas;
+    let is_hybrid = engine.replicas > 1 && engine.replicas != job.ranks;
     // With replicas there are groups within one, across them, and of all ranks.
-    let groups = match settings.engine.replicas {
-        _ if *ranks == 1 => 0,
-        replicas if replicas == 1 || replicas == *ranks => 1,
-        _ => 3,
+    let mut communicators = match job.ranks {
+        1 => 0,
+        _ if is_hybrid => 3,
+        _ => 1,
     };
-    // A tensor axis brings its own group, and that which shards each of its parts. A context axis brings its own.
-    let tensor = settings.engine.tensor_model_parallel_size;
-    let shards_parts = tensor > 1 && ranks / settings.engine.replicas > tensor;
-    let crosses_replicas = groups == 3;
-    let more = [tensor > 1, shards_parts, shards_parts && crosses_replicas, settings.engine.context_parallel_size > 1];
-    let groups = groups + more.into_iter().filter(|&is_there| is_there).count();
-    // An expert axis brings its own too, and that which shards each group's experts.
-    let experts = settings.engine.expert_model_parallel_size;
-    let shards_experts = experts > 1 && ranks / settings.engine.replicas > experts;
-    let groups = groups + usize::from(experts > 1) + usize::from(shards_experts) * if crosses_replicas { 2 } else { 1 };
+    communicators += usize::from(engine.context_parallel_size > 1);
+    // An axis that cuts parameters brings its own, and those that shard each of its parts.
+    for size in [engine.tensor_model_parallel_size, engine.expert_model_parallel_size] {
+        if size > 1 {
+            communicators += 1;
+        }
+        if size > 1 && replica_ranks > size {
+            communicators += if is_hybrid { 2 } else { 1 };
+        }
+    }
     let engines = 1 + usize::from(job.has_reference_engine());
-    if *on_gpu { CUDA_BYTES + engines * groups * NCCL_BYTES } else { 0 }
+    CUDA_BYTES + engines * communicators * NCCL_BYTES
 }
 
 /// Refuses a job if the way that was `chosen` for it needs more than the cluster has.
@@ -108,10 +113,14 @@ pub(crate) fn remedy(job: &Job, memory: usize) -> String {
     let Some(smallest) = fewest_ranks(&job, fits) else {
         return "more ranks would not help; shorten --seq-length, or take a smaller model".to_owned();
     };
-    // A size that the planner has chosen needs no flag to go back to 1.
-    let is_needed = |flag: &String| flag.strip_suffix(" 1").is_none_or(|name| job.settings.is_given(name));
-    let of_mesh = mesh_flags(&smallest, &job).into_iter().filter(is_needed);
-    let flags = Vec::from_iter(flags.into_iter().map(str::to_owned).chain(of_mesh)).join(" ");
+    let mut flags = Vec::from_iter(flags.into_iter().map(str::to_owned));
+    for (flag, size) in changed_sizes(&smallest, &job) {
+        // A size that the planner has chosen needs no flag to go back to 1.
+        if size > 1 || job.settings.is_given(flag) {
+            flags.push(format!("{flag} {size}"));
+        }
+    }
+    let flags = flags.join(" ");
     let with_flags = if flags.is_empty() { String::new() } else { format!(", with {flags}") };
     match smallest.ranks {
         ranks if ranks == job.ranks && !flags.is_empty() => format!("it would fit with {flags}"),

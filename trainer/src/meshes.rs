@@ -1,10 +1,12 @@
 //! The tensor-parallel, context-parallel and expert-parallel sizes that a job could have.
 
+use flatshard_models::Config;
+
 use crate::Job;
 
-pub(crate) const TENSOR_SIZE: &str = "--tensor-model-parallel-size";
+const TENSOR_SIZE: &str = "--tensor-model-parallel-size";
 pub(crate) const EXPERT_SIZE: &str = "--expert-model-parallel-size";
-pub(crate) const CONTEXT_SIZE: &str = "--context-parallel-size";
+const CONTEXT_SIZE: &str = "--context-parallel-size";
 
 /// The most ranks on one micro-batch that are tried although they do not divide the heads.
 const MOST_UNEVEN_RANKS: usize = 64;
@@ -28,9 +30,9 @@ pub(crate) fn meshes(job: &Job) -> Vec<Job> {
     meshes
 }
 
-/// The most groups that a replica of so many `ranks` can share the job's experts among.
-pub(crate) fn most_expert_groups(job: &Job, ranks: usize) -> usize {
-    let experts = job.config.experts().map_or(1, |experts| experts.num_experts);
+/// The most groups that a replica of so many `ranks` can share a model's experts among.
+pub(crate) fn most_expert_groups(config: &Config, ranks: usize) -> usize {
+    let experts = config.experts().map_or(1, |experts| experts.num_experts);
     (1..=ranks.min(experts)).rfind(|&size| experts.is_multiple_of(size) && ranks.is_multiple_of(size)).unwrap_or(1)
 }
 
@@ -45,14 +47,18 @@ pub(crate) fn parallel_sizes(job: &Job) -> impl Iterator<Item = (&'static str, u
     sizes.into_iter().filter(|&(_, size)| size > 1)
 }
 
-/// The flags for those sizes of `job` that `other` does not have.
-pub(crate) fn mesh_flags(job: &Job, other: &Job) -> Vec<String> {
-    let sizes = |job: &Job| {
-        let engine = &job.settings.engine;
-        [(TENSOR_SIZE, engine.tensor_model_parallel_size), (CONTEXT_SIZE, engine.context_parallel_size)]
-    };
-    let changed = sizes(job).into_iter().zip(sizes(other)).filter(|(ours, theirs)| ours != theirs);
-    changed.map(|((flag, size), _)| format!("{flag} {size}")).collect()
+/// The tensor-parallel and context-parallel sizes of `job` that `other` does not have, each with its flag.
+pub(crate) fn changed_sizes(job: &Job, other: &Job) -> Vec<(&'static str, usize)> {
+    let ours = &job.settings.engine;
+    let theirs = &other.settings.engine;
+    let mut changed = Vec::new();
+    if ours.tensor_model_parallel_size != theirs.tensor_model_parallel_size {
+        changed.push((TENSOR_SIZE, ours.tensor_model_parallel_size));
+    }
+    if ours.context_parallel_size != theirs.context_parallel_size {
+        changed.push((CONTEXT_SIZE, ours.context_parallel_size));
+    }
+    changed
 }
 
 /// Such as "data 2 x context 1 x tensor 4".

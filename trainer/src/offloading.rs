@@ -9,9 +9,20 @@ use crate::planner::{micro_batch_sizes, sharding_order};
 use crate::settings::StateType;
 use crate::{Cluster, Job, JobEstimate};
 
-/// What is tried, each with and without the activations. The optimizer's state crosses the bus least often.
-const OFFLOADED_STATES: [&[Offload]; 6] =
-    [&[], &[Optimizer], &[Weights], &[Optimizer, Grads], &[Optimizer, Weights], &[Optimizer, Weights, Grads]];
+/// What is tried. The optimizer's state crosses the bus least often.
+const OFFLOADS: [&[Offload]; 11] = [
+    &[Activations],
+    &[Optimizer],
+    &[Optimizer, Activations],
+    &[Weights],
+    &[Weights, Activations],
+    &[Optimizer, Grads],
+    &[Optimizer, Grads, Activations],
+    &[Optimizer, Weights],
+    &[Optimizer, Weights, Activations],
+    &[Optimizer, Weights, Grads],
+    &[Optimizer, Weights, Grads, Activations],
+];
 const SUGGESTED_RANK: usize = 16;
 
 impl Cluster {
@@ -21,10 +32,8 @@ impl Cluster {
         for job in variants {
             let Some(mut job) = self.shardings(job).into_iter().min_by_key(sharding_order) else { continue };
             let sizes = micro_batch_sizes(&job);
-            for kinds in
-                OFFLOADED_STATES.iter().flat_map(|states| [states.to_vec(), [states, &[Activations][..]].concat()])
-            {
-                job.settings.engine.set_offload(&kinds);
+            for kinds in OFFLOADS {
+                job.settings.engine.set_offload(kinds);
                 let mut largest = None;
                 for &size in sizes.iter().rev() {
                     job.settings.run.micro_batch_size = Some(size);
@@ -47,16 +56,21 @@ impl Cluster {
         if !asked.on_gpu || asked.only_evaluates || (self.fits(chosen) && is_resident(chosen)) {
             return String::new();
         }
-        let mut narrow = asked.clone();
-        narrow.settings.optimizer.optimizer_state_dtype = StateType::Bf16;
-        let adapted = Job { lora: asked.lora.clone().or(Some(Lora::new(SUGGESTED_RANK))), ..asked.clone() };
         let helps = |job: &Job| {
             let way = self.choose(job).and_then(JobEstimate::new);
             way.is_ok_and(|way| self.has_margin(&way) && (is_resident(&way) || !self.fits(chosen)))
         };
-        let others =
-            [("--optimizer-state-dtype bf16".to_owned(), narrow), (format!("--lora-rank {SUGGESTED_RANK}"), adapted)];
-        let flags = Vec::from_iter(others.into_iter().filter(|(_, job)| helps(job)).map(|(flag, _)| flag));
+        let mut flags = Vec::new();
+        if asked.settings.optimizer.optimizer_state_dtype != StateType::Bf16 {
+            let mut job = asked.clone();
+            job.settings.optimizer.optimizer_state_dtype = StateType::Bf16;
+            if helps(&job) {
+                flags.push("--optimizer-state-dtype bf16".to_owned());
+            }
+        }
+        if asked.lora.is_none() && helps(&Job { lora: Some(Lora::new(SUGGESTED_RANK)), ..asked.clone() }) {
+            flags.push(format!("--lora-rank {SUGGESTED_RANK}"));
+        }
         let gain = if self.fits(chosen) { "need no offload" } else { "fit" };
         match flags.is_empty() {
             true => String::new(),

@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use flatshard_fsdp::{Keep, OuterStrategy, Strategy, Transport};
 use flatshard_kernels::Result;
 
-use crate::meshes::{CONTEXT_SIZE, EXPERT_SIZE, TENSOR_SIZE, mesh_flags, meshes, most_expert_groups};
+use crate::meshes::{EXPERT_SIZE, changed_sizes, meshes, most_expert_groups};
 use crate::{Job, JobEstimate};
 
 /// The share of the memory that a choice may take, CUDA's libraries included.
@@ -57,6 +57,7 @@ impl Cluster {
         Ok(job)
     }
 
+    /// Widens the search only as far as it must: to recomputation, then to another mesh, then to offload.
     pub(crate) fn choose_with(self, job: &Job, may_offload: bool) -> Result<Job> {
         if !job.on_gpu {
             return Ok(job.clone());
@@ -86,15 +87,7 @@ impl Cluster {
         }
         if may_offload && !ways.iter().any(fits) {
             // One micro-batch may be too large for any offload, and need a mesh too.
-            let leanest = smallest(ways.iter().collect()).map(|way| &way.job.settings.engine);
-            if let Some(leanest) =
-                leanest.filter(|leanest| leanest.model_parallel_size() != job.settings.engine.model_parallel_size())
-            {
-                let mut on_mesh = job.clone();
-                on_mesh.settings.engine.tensor_model_parallel_size = leanest.tensor_model_parallel_size;
-                on_mesh.settings.engine.context_parallel_size = leanest.context_parallel_size;
-                variants.push(on_mesh);
-            }
+            variants.extend(on_leanest_mesh(&job, &ways));
             ways.extend(self.offloaded_ways(&variants)?);
         }
         Ok(self.best(&ways)?.map_or(job, |way| way.job.clone()))
@@ -106,10 +99,8 @@ impl Cluster {
         let mut leanest = Vec::new();
         for job in variants {
             let is_allowed = |mesh: &Job| {
-                let changed = mesh_flags(mesh, job);
-                let overrides =
-                    |flag: &&str| job.settings.is_given(flag) && changed.iter().any(|new| new.starts_with(*flag));
-                !changed.is_empty() && ![TENSOR_SIZE, CONTEXT_SIZE].iter().any(overrides)
+                let changed = changed_sizes(mesh, job);
+                !changed.is_empty() && !changed.iter().any(|(flag, _)| job.settings.is_given(flag))
             };
             for mesh in self.meshes(job).filter(is_allowed) {
                 let engine = &mesh.settings.engine;
@@ -133,7 +124,7 @@ impl Cluster {
     fn meshes(self, job: &Job) -> impl Iterator<Item = Job> {
         meshes(job).into_iter().filter(move |mesh| {
             let engine = &mesh.settings.engine;
-            let is_sensible = self.has_tensor_groups_in_nodes(mesh) || mesh_flags(mesh, job).is_empty();
+            let is_sensible = self.has_tensor_groups_in_nodes(mesh) || changed_sizes(mesh, job).is_empty();
             is_sensible && (job.ranks / engine.replicas).is_multiple_of(engine.model_parallel_size())
         })
     }
@@ -193,11 +184,11 @@ impl Cluster {
         if fitting.is_empty() {
             return Ok(smallest(too_large));
         }
-        if fitting
-            .iter()
-            .map(|way| &way.job.settings.engine)
-            .any(|engine| !engine.recompute() && engine.model_parallel_size() == 1 && engine.offload().is_empty())
-        {
+        let is_plain = |way: &&JobEstimate| {
+            let engine = &way.job.settings.engine;
+            !engine.recompute() && engine.model_parallel_size() == 1 && engine.offload().is_empty()
+        };
+        if fitting.iter().any(is_plain) {
             fitting.retain(|way| !way.job.settings.engine.recompute());
         }
         let seconds: Vec<f64> = fitting.iter().map(|way| way.step_seconds(self.nodes)).collect::<Result<_>>()?;
@@ -268,7 +259,7 @@ impl Cluster {
                         chosen.outer_dp_sharding_strategy = OuterStrategy::Optim;
                     }
                     // Expert groups change deterministic mode's bits.
-                    let groups = most_expert_groups(job, job.ranks / replicas);
+                    let groups = most_expert_groups(&job.config, job.ranks / replicas);
                     if is_free(EXPERT_SIZE) && !engine.deterministic_mode && groups > 1 {
                         let mut shared = way.clone();
                         shared.settings.engine.expert_model_parallel_size = groups;
@@ -280,6 +271,18 @@ impl Cluster {
         }
         shardings
     }
+}
+
+/// `job` on the mesh of the smallest of `ways`, if that has groups of another size.
+fn on_leanest_mesh(job: &Job, ways: &[JobEstimate]) -> Option<Job> {
+    let leanest = &smallest(ways.iter().collect())?.job.settings.engine;
+    if leanest.model_parallel_size() == job.settings.engine.model_parallel_size() {
+        return None;
+    }
+    let mut job = job.clone();
+    job.settings.engine.tensor_model_parallel_size = leanest.tensor_model_parallel_size;
+    job.settings.engine.context_parallel_size = leanest.context_parallel_size;
+    Some(job)
 }
 
 /// The way that takes the least memory comes first.
@@ -330,7 +333,7 @@ pub fn chosen_flags(asked: &Job, chosen: &Job) -> String {
     };
     let changed = values(chosen).into_iter().zip(values(asked)).filter(|(chosen, asked)| chosen != asked);
     let mut flags = Vec::from_iter(changed.map(|(chosen, _)| chosen));
-    flags.extend(mesh_flags(chosen, asked));
+    flags.extend(changed_sizes(chosen, asked).into_iter().map(|(flag, size)| format!("{flag} {size}")));
     // Its default follows from the micro-batch size.
     if asked.plain_micro_batch_size() != chosen.micro_batch_size() && asked.settings.run.global_batch_size.is_none() {
         flags.push(format!("--global-batch-size {}", chosen.global_batch_size()));

@@ -31,7 +31,10 @@ impl WeightSources {
         if let Some(path) = &self.checkpoint {
             fsdp.load_checkpoint_weights(path)?;
         }
-        self.adapter.iter().try_for_each(|adapter| model.load_adapter(fsdp, adapter))
+        if let Some(adapter) = &self.adapter {
+            model.load_adapter(fsdp, adapter)?;
+        }
+        Ok(())
     }
 }
 

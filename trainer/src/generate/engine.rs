@@ -10,6 +10,7 @@ use flatshard_models::{Blueprint, Config, LanguageModel, ModelOptions};
 use indicatif::HumanBytes;
 
 use crate::memory::{CUDA_BYTES, free_bytes};
+use crate::meshes::most_expert_groups;
 use crate::objective::{FEWEST_AT_ONCE, MOST_AT_ONCE};
 use crate::settings::DeviceChoice;
 use crate::settings::values::{count, one_of};
@@ -114,9 +115,7 @@ impl EngineFlags {
     ) -> Result<(ModelSpec, Blueprint, Options)> {
         let Work { config, length, .. } = *work;
         // Tensor parallelism splits no expert, so the same ranks share those out.
-        let experts = config.experts().map_or(1, |experts| experts.num_experts);
-        let groups =
-            (1..=tensor).rfind(|&groups| tensor.is_multiple_of(groups) && experts.is_multiple_of(groups)).unwrap_or(1);
+        let groups = most_expert_groups(config, tensor);
         let rows = (work.prompt_tokens.min(PASS_TOKENS) + samples).div_ceil(length);
         let shape = ModelOptions::new(rows, length)
             .forward_only(true)

@@ -79,8 +79,10 @@ impl Job {
         // Deterministic batches may not shrink with the memory or with more ranks.
         let fewest =
             if self.settings.engine.deterministic_mode { all.min(FIXED_BATCH) } else { own.min(FEWEST_AT_ONCE) };
-        let sizes = (1..=own).map(|batches| own.div_ceil(batches)).filter(|&size| size <= MOST_AT_ONCE);
-        let mut sizes = Vec::from_iter(sizes.take_while(|&size| size > fewest).chain([fewest]));
+        let cuts_evenly = |&size: &usize| own.div_ceil(own.div_ceil(size)) == size;
+        let larger = (fewest + 1..=own.min(MOST_AT_ONCE)).rev().filter(cuts_evenly);
+        let mut sizes = Vec::from_iter(larger.chain([fewest]));
+        // Each is at least a quarter below the one before, since every size costs the planner a plan.
         sizes.dedup_by(|next, kept| *next != fewest && 4 * *next > 3 * *kept);
         sizes
     }
