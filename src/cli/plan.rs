@@ -54,8 +54,10 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
     let settings = &args.train.settings;
     let nodes = args.train.nodes.count();
     let device = settings.engine.device;
-    let gpu_memory = settings.engine.gpu_memory;
-    ensure!(gpu_memory.is_none() || device != DeviceChoice::Cpu, "--gpu-memory contradicts --device cpu");
+    let mut gpu_memory = settings.engine.gpu_memory;
+    if device == DeviceChoice::Cpu && gpu_memory.take().is_some() {
+        tracing::info!("this plan is for the CPU, so --gpu-memory limits nothing");
+    }
     let on_gpu = gpu_memory.is_some() || device == DeviceChoice::Cuda || device.gpus()? > 0;
     let per_node = args.train.ranks_per_node(on_gpu);
     let ranks = args.train.ranks(on_gpu);

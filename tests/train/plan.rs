@@ -39,6 +39,12 @@ fn the_plan_is_what_a_run_allocates() {
 }
 
 #[test]
+fn a_plan_for_the_cpu_ignores_the_gpus_memory_as_a_run_does() {
+    let plan = plan(&Folder::new(), "--device cpu --gpu-memory 1KiB");
+    assert!(plan["device"] == "cpu" && plan["fits"] == true, "{plan}");
+}
+
+#[test]
 fn a_12b_model_takes_the_bytes_of_the_formulas_on_32_and_64_gpus() {
     let folder = folder_with_12b_model();
     let parameters = 12_247_782_400.0;
