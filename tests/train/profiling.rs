@@ -66,6 +66,7 @@ fn what_cannot_be_traced_or_pretended_is_refused() {
     for (flags, cause) in [
         ("--pretend-world 4 --nproc-per-node 2", "only a lone rank can pretend"),
         ("--pretend-world 100000000", "1 to 65536 ranks"),
+        ("--pretend-world 4 --save run", "leave out --pretend-world"),
         ("--trace file/trace.json", "file"),
     ] {
         let error = fail(&mut folder.command(&format!("train --model @llama --mock-data --seq-length 16 {flags}")));

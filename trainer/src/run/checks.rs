@@ -12,6 +12,12 @@ use crate::settings::{ObjectiveKind, Settings};
 impl PendingSetup<'_> {
     /// All that can be checked before the data is tokenised.
     pub fn check_can_train(&self) -> Result<()> {
+        let settings = &self.job.settings;
+        ensure!(
+            settings.engine.pretend_world.is_none() || !settings.saves(),
+            "a pretended world cannot save a checkpoint, as the other ranks' shards do not exist; leave out \
+             --pretend-world, or give --no-save in place of the flags that save"
+        );
         self.check_has_data()?;
         self.check_logs_are_no_data()?;
         self.check_objective()?;
