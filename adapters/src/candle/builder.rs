@@ -6,7 +6,7 @@ use std::fmt;
 use candle_core::DType;
 use candle_nn::VarBuilder;
 use flatshard_collectives::World;
-use flatshard_fsdp::{Fsdp, Init, ModelSpec, Optimizer, Options, ParamId, Precision, UnitId, Visit};
+use flatshard_fsdp::{DeviceMesh, Fsdp, Init, ModelSpec, Optimizer, Options, ParamId, Precision, UnitId, Visit};
 use flatshard_kernels::{Error, Result, ensure};
 
 use super::memory::{self, DevicePair};
@@ -109,6 +109,12 @@ impl Builder {
     }
 
     fn assemble(self, world: &World) -> Result<Sharded> {
+        // The engine would count the gradient of one rank in each group, and lose the data of the others.
+        ensure!(
+            DeviceMesh::new(&self.options, world)?.model_parallel_size() == 1,
+            "a candle model has no tensor or context parallelism: leave `Options::tensor_parallel` and \
+             `Options::context_parallel` at 1"
+        );
         let requests = self.registry.close();
         ensure!(!requests.is_empty(), "the model has no parameters: make it from `var_builder` before `build`");
         let mut spec = ModelSpec::new();

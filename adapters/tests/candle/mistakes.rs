@@ -176,6 +176,21 @@ fn mistakes_in_the_declaration_are_named() -> Outcome {
 }
 
 #[test]
+fn tensor_and_context_parallelism_are_refused() {
+    for options in [Options::new().tensor_parallel(2), Options::new().context_parallel(2)] {
+        let results = on_ranks(2, |world| {
+            let builder = Sharded::builder(options.clone(), &Device::Cpu)?;
+            builder.var_builder().get((2, 3), "w")?;
+            builder.unit("all", [""]).build(world)?;
+            Ok(())
+        });
+        for result in results {
+            assert_says(result, "no tensor or context parallelism");
+        }
+    }
+}
+
+#[test]
 fn weights_that_do_not_fit_are_named() -> Outcome {
     let builder = Sharded::builder(Options::new(), &Device::Cpu)?;
     builder.var_builder().get((2, 3), "w")?;
