@@ -117,7 +117,7 @@ fn bits(fsdp: &Fsdp) -> Result<Bits> {
     let fp16 = fsdp.plan().options.precision == Precision::Fp16;
     let counts = (fsdp.steps, fsdp.updates.clone());
     let loss_scale = (scale.scale, if fp16 { scale.good_steps } else { 0 });
-    Ok(Bits { tensors, counts, learning_rate: fsdp.learning_rate, loss_scale })
+    Ok(Bits { tensors, counts, learning_rate: fsdp.learning_rate(), loss_scale })
 }
 
 fn after_steps(steps: u64) -> Bits {

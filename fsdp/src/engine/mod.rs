@@ -10,6 +10,7 @@ mod grouped_grad;
 mod host_loss;
 mod idle;
 mod inputs;
+mod learning_rates;
 mod load;
 mod loss_scale;
 mod main_grad;
@@ -58,6 +59,7 @@ pub use step::Step;
 pub use streaming::StreamedWeight;
 pub use unit::{BackwardUnit, Unit};
 
+use self::learning_rates::LearningRates;
 use self::visit_timer::VisitTimer;
 use self::whole_tensors::MatrixRoutes;
 use crate::checkpoint::{Saver, Unrounded};
@@ -148,8 +150,7 @@ impl Builder {
             state_names,
             optional_states,
             ignored_states,
-            learning_rate,
-            own_rates: BTreeMap::new(),
+            learning_rates: LearningRates { default: learning_rate, overrides: BTreeMap::new() },
             loss_scale,
             updates,
             steps: 0,
@@ -194,9 +195,7 @@ pub struct Fsdp {
     ignored_states: BTreeSet<String>,
     /// Those that no step or caller has written since they were started.
     new_states: BTreeSet<String>,
-    pub(crate) learning_rate: f64,
-    /// By parameter: what replaces that.
-    own_rates: BTreeMap<usize, f64>,
+    learning_rates: LearningRates,
     pub(crate) loss_scale: LossScale,
     /// How many updates each parameter has had.
     pub(crate) updates: Vec<u64>,
@@ -230,22 +229,22 @@ impl Fsdp {
 
     /// Sets the rate for the following steps. The next one fails unless every rank has the same, finite and at least 0.
     pub fn set_learning_rate(&mut self, learning_rate: f64) {
-        self.learning_rate = learning_rate;
+        self.learning_rates.default = learning_rate;
     }
 
-    /// Gives one parameter a rate in place of that, for the following steps. Every rank must give the same. No checkpoint
-    /// holds it, so set it before each step, as a schedule does.
+    /// Gives one parameter a rate in place of that, for the following steps, which fail unless every rank has the same. No
+    /// checkpoint holds it, so set it before each step, as a schedule does.
     pub fn set_learning_rate_of(&mut self, param: ParamId, learning_rate: f64) -> Result<()> {
         check_non_negative("learning rate", learning_rate)?;
         for index in self.spec().members(param)?.to_vec() {
-            self.own_rates.insert(index, learning_rate);
+            self.learning_rates.overrides.insert(index, learning_rate);
         }
         Ok(())
     }
 
     /// The current rate.
     pub fn learning_rate(&self) -> f64 {
-        self.learning_rate
+        self.learning_rates.default
     }
 
     /// How many training steps have finished, skipped ones included.

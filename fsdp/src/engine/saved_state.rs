@@ -12,7 +12,7 @@ impl Fsdp {
             updates: trained.map(|param| (param.name.clone(), self.updates[param.index])).collect(),
             optimizer_states: self.state_names.clone(),
             new_states: self.new_states.clone(),
-            learning_rate: Some(self.learning_rate),
+            learning_rate: Some(self.learning_rate()),
             loss_scale: (self.plan().options.precision == Precision::Fp16).then_some(scale),
             good_steps,
             skipped_in_a_row,
@@ -27,7 +27,7 @@ impl Fsdp {
         // An engine without an optimizer trains nothing, and saves a rate of 0.
         let had_optimizer = !saved.updates.is_empty() || saved.learning_rate != Some(0.0);
         if had_optimizer && let Some(learning_rate) = saved.learning_rate {
-            self.learning_rate = learning_rate;
+            self.set_learning_rate(learning_rate);
         }
         let options = &self.plan().options;
         let scale = saved.loss_scale.filter(|&scale| scale > 0.0 && options.precision == Precision::Fp16);

@@ -6,9 +6,9 @@ use flatshard_collectives::internal::{WorldExchange, WorldInternals};
 use flatshard_kernels::{Error, ErrorKind, Result, ensure};
 
 use super::executor::Cursor;
+use super::learning_rates::LearningRates;
 use super::micro_batch::{MicroBatch, Visited, skip_to};
 use super::{Fsdp, Report, inputs};
-use crate::optimizer::check_non_negative;
 use crate::plan::PassKind;
 
 /// Far above any real step, and below a count that has wrapped around, which every rank would work off for ever.
@@ -120,8 +120,8 @@ impl<'a> Step<'a> {
     /// `tokens` is how many this rank's micro-batches counted in their loss. Ranks that work on the same ones all
     /// give the whole count, which is taken once.
     ///
-    /// It waits for the gradients, but not for
-    /// the update, which overlaps the next step. After an evaluation it only sums the loss.
+    /// It waits for the gradients, but not for the update, which overlaps the next step. After an evaluation it only
+    /// sums the loss.
     ///
     /// After more skipped steps in a row than [`Options::max_skipped_steps`](crate::Options::max_skipped_steps), every
     /// rank gets an [`ErrorKind::NonFinite`] error with the cause. That step counts, and the engine can still save, or
@@ -218,22 +218,23 @@ impl Drop for Step<'_> {
 }
 
 impl Fsdp {
-    /// Settles the learning rate, and returns the most micro-batches of any rank.
+    /// Settles the learning rates, and returns the most micro-batches of any rank.
     fn agree_on_start(&mut self, pass: PassKind, micro_batches: usize) -> Result<usize> {
         let what = if pass == PassKind::Training { "the start of a step" } else { "the start of an evaluation" };
         let together = self.plan().mesh.model_parallel_size();
-        let (rounds, uneven, rate) = self.own_world().reduce(what, &(micro_batches, self.learning_rate), |all| {
+        let own = (micro_batches, self.learning_rates.clone());
+        let (rounds, uneven, rates) = self.own_world().reduce(what, &own, |all| {
             let (counts, rates): (Vec<_>, Vec<_>) = all.into_iter().unzip();
             let uneven = counts.chunks(together).find(|group| group.iter().any(|&count| count != group[0]));
             let uneven = uneven.map(<[usize]>::to_vec);
             // Even without any micro-batch there is one round, so that every gradient is defined.
-            (counts.into_iter().fold(1, usize::max), uneven, common_rate(&rates))
+            (counts.into_iter().fold(1, usize::max), uneven, LearningRates::settle(&rates, self.spec()))
         })?;
         if let Some(counts) = uneven {
             return Err(inputs::differ(format_args!("have {counts:?} micro-batches")));
         }
         if pass == PassKind::Training {
-            self.learning_rate = rate?;
+            self.learning_rates = rates?;
         }
         ensure!(
             rounds <= MAX_ROUNDS,
@@ -241,14 +242,4 @@ impl Fsdp {
         );
         Ok(rounds)
     }
-}
-
-/// Rank 0's rate. The others' may differ by rounding, as two machines' cosines do.
-fn common_rate(rates: &[f64]) -> Result<f64> {
-    rates.iter().try_for_each(|&rate| check_non_negative("learning rate", rate))?;
-    let first = rates[0];
-    let Some(rank) = rates.iter().position(|rate| (rate - first).abs() > 1e-6 * first) else { return Ok(first) };
-    let remedy = "call `set_learning_rate` alike on every rank";
-    let message = format!("the learning rate is {first} on rank 0, and {} on rank {rank}: {remedy}", rates[rank]);
-    Err(Error::new(ErrorKind::Mismatch, message))
 }

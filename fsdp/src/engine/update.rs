@@ -1,13 +1,14 @@
 //! The end of a training step: the decision on its update, and the optimizer's work.
 
 use std::cell::Cell;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use flatshard_collectives::internal::WorldExchange;
 use flatshard_kernels::ops::ExactSum;
 use flatshard_kernels::{Result, Write, ops};
 
 use super::executor::{Cursor, Executor};
+use super::learning_rates::LearningRates;
 use super::memory::Views;
 use super::{Fsdp, Report};
 use crate::layout::Piece;
@@ -50,8 +51,7 @@ impl Fsdp {
             state_names: &self.state_names,
             new_states: &self.new_states,
             steps: &self.updates,
-            learning_rate: self.learning_rate,
-            own_rates: &self.own_rates,
+            learning_rates: &self.learning_rates,
             due,
             grad_scale,
             sums: Vec::new(),
@@ -82,8 +82,7 @@ struct Update<'a> {
     /// By parameter: its updates so far, and whether it has a gradient.
     steps: &'a [u64],
     due: &'a [bool],
-    learning_rate: f64,
-    own_rates: &'a BTreeMap<usize, f64>,
+    learning_rates: &'a LearningRates,
     grad_scale: f64,
     /// Those of the latest wave.
     sums: Vec<f64>,
@@ -156,7 +155,7 @@ impl Update<'_> {
             new_states: self.new_states,
             compute_weights: Cell::new(compute_weights),
             grad_scale: self.grad_scale,
-            learning_rate: self.own_rates.get(&piece.param).copied().unwrap_or(self.learning_rate),
+            learning_rate: self.learning_rates.of_param(piece.param),
             step: self.steps[piece.param],
             seed: plan.options.seed,
             local: piece.local.clone(),

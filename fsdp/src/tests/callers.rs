@@ -43,6 +43,31 @@ fn learning_rates_may_differ_between_ranks_only_by_rounding() {
 }
 
 #[test]
+fn a_parameters_own_rate_may_differ_between_ranks_only_by_rounding() {
+    let (spec, ids) = chain(1, [1, 1]);
+    let (unit, weight) = ids[0];
+    let options = Options::new().strategy(Strategy::NoShard).clip_grad(0.0);
+    let step_at = |rates: [Option<f64>; 2]| {
+        try_ranks((cpu, 2), &spec, &options, |fsdp, rank| {
+            if let Some(rate) = rates[rank] {
+                fsdp.set_learning_rate_of(weight, rate)?;
+            }
+            step_with(fsdp, (unit, weight), &[1.0])?;
+            let mut own_copy = Vec::new();
+            fsdp.stream_weights(|streamed| {
+                own_copy = streamed.stream().read::<f32>(streamed.view())?;
+                Ok(())
+            })?;
+            Ok(own_copy)
+        })
+    };
+    assert_all_say(step_at([Some(0.5), Some(0.25)]), &["of weight0 is 0.5 on rank 0", "0.25 on rank 1"]);
+    assert_all_say(step_at([None, Some(0.25)]), &["of weight0 is 1 on rank 0", "0.25 on rank 1"]);
+    // The weight starts at 1, and its gradient is 2.
+    assert_eq!(step_at([Some(0.25), Some(0.250_000_2)]), [Ok(vec![0.5]), Ok(vec![0.5])]);
+}
+
+#[test]
 fn different_values_for_one_parameter_are_refused_and_change_nothing() {
     let (spec, ids) = chain(1, [1, 2]);
     let outcome = on_ranks((cpu, 2), &spec, &Options::new(), |fsdp, rank| {
