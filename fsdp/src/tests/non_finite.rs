@@ -1,12 +1,12 @@
 //! Steps that are skipped, declined or discarded, and the search for what made one fail.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use flatshard_kernels::internal::StreamInternals;
 use flatshard_kernels::{ErrorKind, Result};
 
 use super::{Constant, Open, chain, cpu, on_cpu_and_cuda, on_ranks, step_with};
-use crate::{Fsdp, Options, ParamId, Precision, Report, Step, UnitId};
+use crate::{Fsdp, Options, ParamId, Precision, Report, Step, UnitId, Visit};
 
 /// A step whose backward pass gives each unit's gradient one of `values`, and that `end` ends.
 fn step(
@@ -79,19 +79,27 @@ fn a_declined_step_counts_and_a_discarded_one_leaves_no_trace(open: Open) {
     });
 }
 
+/// A busy machine makes all of it take longer, so the test relies only on the order of things, and on a pause's least length.
 fn the_time_of_a_slow_visit_counts_on_its_rank_alone(open: Open) {
-    let (spec, ids) = chain(3, [20, 20]);
-    on_ranks((open, 2), &spec, &Options::new(), |fsdp, rank| {
+    const SHORTEST_PAUSE: f64 = 0.29;
+    let (mut spec, ids) = chain(1, [20, 20]);
+    let (unit, _) = ids[0];
+    spec.route([Visit::Forward(unit)]);
+    on_ranks((open, 2), &spec, &Options::new().overlap(false), |fsdp, rank| {
         fsdp.time_visits();
+        let begun = Instant::now();
+        fsdp.world().barrier("the start of the clocks")?;
+        // Rank 1 pauses twice: before the all-gather, which holds up both ranks, and in its visit.
+        let pause = Duration::from_millis(300 * rank as u64);
+        fsdp.device().stream().delay(pause)?;
         let mut step = fsdp.step(1)?;
         let mut pass = step.micro_batch()?;
-        let pause = Duration::from_millis(300 * rank as u64);
-        pass.forward(ids[0].0, |unit| unit.stream().delay(pause))?;
-        pass.skip_backward();
+        pass.forward(unit, |unit| unit.stream().delay(pause))?;
+        pass.stream().synchronize()?;
+        let longest = begun.elapsed().as_secs_f64() - SHORTEST_PAUSE;
         step.finish(1)?;
         let seconds = fsdp.visit_seconds()?;
-        let [of_slow_rank] = fsdp.world().sum([seconds * rank as f64])?;
-        assert!(of_slow_rank >= 0.29 && (rank == 1 || seconds < of_slow_rank / 2.0), "{seconds}, {of_slow_rank}");
+        assert!((SHORTEST_PAUSE * rank as f64..=longest).contains(&seconds), "rank {rank}: {seconds}, {longest}");
         Ok(())
     });
 }
