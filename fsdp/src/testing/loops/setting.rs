@@ -46,6 +46,7 @@ impl Launch {
             with(options().prefetch(default.prefetch)),
             with(options().overlap(default.overlap)),
             with(options().transport(default.transport)),
+            with(options().offload(&default.offload)),
         ]);
         if self.perturbations.iter().any(Perturbation::has_delays) {
             simpler.push(Self { perturbations: vec![Perturbation::new(0).poison(true)], ..self.clone() });
