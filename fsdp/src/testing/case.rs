@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use super::recorder::Recorder;
 use crate::{MeshAxis, ModelSpec, Options, Perturbation};
 
 /// A model, a mesh, options and delays, which [`run`](Self::run) tests against an unsharded reference.
@@ -22,6 +23,8 @@ pub struct Case {
     pub(super) declines: bool,
     /// Whether all weights are gathered, as for generation, before each pass and after the last.
     pub(super) generates: bool,
+    /// Whether the optimizer needs whole matrices, as Muon does.
+    pub(super) whole_matrices: bool,
     /// Rank r takes entry r, wrapping around.
     pub(super) perturbations: Vec<Perturbation>,
     pub(super) seed: u64,
@@ -49,6 +52,7 @@ impl Case {
             passes: vec![true; 2],
             declines: false,
             generates: false,
+            whole_matrices: false,
             perturbations,
             seed: 0,
             large: false,
@@ -80,6 +84,11 @@ impl Case {
         Self { generates, ..self }
     }
 
+    /// Has the optimizer change each matrix whole, in bf16 on the rank that owns it, as [`Muon`](crate::Muon) does.
+    pub fn whole_matrices(self, whole_matrices: bool) -> Self {
+        Self { whole_matrices, ..self }
+    }
+
     /// Rank r takes entry r, wrapping around.
     pub fn perturbations(self, perturbations: Vec<Perturbation>) -> Self {
         Self { perturbations, ..self }
@@ -108,6 +117,10 @@ impl Case {
         rank / stride % size
     }
 
+    pub(super) fn optimizer(&self) -> Recorder {
+        Recorder { passes: self.passes.len(), whole_matrices: self.whole_matrices }
+    }
+
     pub(super) fn is_declined(&self, pass: usize) -> bool {
         self.declines && pass == 0
     }
@@ -123,6 +136,9 @@ impl fmt::Debug for Case {
         }
         if self.generates {
             writeln!(f, "it generates between the passes")?;
+        }
+        if self.whole_matrices {
+            writeln!(f, "the optimizer needs whole matrices")?;
         }
         let changed = self.options.changed_settings().into_iter();
         changed.chain(spec.settings()).try_for_each(|(name, value)| writeln!(f, "{name}: {value}"))?;

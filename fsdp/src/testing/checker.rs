@@ -6,6 +6,7 @@ use flatshard_kernels::{Error, Result, ensure};
 
 use super::peers::check_peers;
 use crate::mesh::{Axis, ParamKind};
+use crate::optimizer::OptimizerNeeds;
 use crate::plan::{PassKind, Region};
 use crate::schedule::{Access, Action, LANES, Schedule, Segment};
 use crate::{ModelSpec, Options, Plan};
@@ -19,8 +20,19 @@ const OPTIMIZER_STATES: usize = 2;
 /// of the engine's collectives can run at once, if ranks disagree on their order, or if a flag is never set.
 /// The time grows with the square of a step's operations.
 pub fn check_schedule(spec: &ModelSpec, options: &Options, ranks: usize, micro_batches: usize) -> Result<()> {
+    check_schedule_with(spec, options, ranks, micro_batches, &OPTIMIZER_STATES.into())
+}
+
+/// The same with the stages that an optimizer adds to the update.
+pub(super) fn check_schedule_with(
+    spec: &ModelSpec,
+    options: &Options,
+    ranks: usize,
+    micro_batches: usize,
+    optimizer: &OptimizerNeeds,
+) -> Result<()> {
     let plans =
-        (0..ranks.max(1)).map(|rank| Plan::for_rank(spec.clone(), options.clone(), ranks, rank, OPTIMIZER_STATES));
+        (0..ranks.max(1)).map(|rank| Plan::for_rank(spec.clone(), options.clone(), ranks, rank, optimizer.clone()));
     let plans = plans.collect::<Result<Vec<_>>>()?;
     for pass in [PassKind::Training, PassKind::Evaluation] {
         let rounds = micro_batches.max(1);

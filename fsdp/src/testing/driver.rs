@@ -1,8 +1,7 @@
 //! Carries a case's workload out on the real engine, as `reference` does without it.
 
 use flatshard_collectives::World;
-use flatshard_kernels::ops::{self, SgdStep};
-use flatshard_kernels::{DType, Device, Result, Stream, Tensor, View, Write};
+use flatshard_kernels::{DType, Device, Result, Stream, Tensor, View, Write, ops};
 
 use super::case::Case;
 use super::exchanges::{self, Exchange};
@@ -10,9 +9,7 @@ use super::ranks::perturbation_of;
 use super::saved::{self, SavedActivations};
 use super::workload::{self, Batch, Kind, SHIFTS, Task};
 use crate::generation::{Lifetime, SpecGeneration};
-use crate::{
-    BackwardUnit, Element, Fsdp, MicroBatch, ModelSpec, Optimizer, ParamId, Plan, Shard, StreamedWeight, Unit, Visit,
-};
+use crate::{BackwardUnit, Element, Fsdp, MicroBatch, ModelSpec, ParamId, Plan, StreamedWeight, Unit, Visit};
 
 impl Case {
     pub(super) fn build(&self, world: &World, device: &Device) -> Result<(Fsdp, Buffers, Plan)> {
@@ -33,13 +30,15 @@ impl Case {
         let cache = self.generates.then(|| spec.activation("cache", Element::Fixed(DType::F32), 1, longest));
         if let Some(cache) = cache {
             spec.set_lifetime(cache, Lifetime::Generation);
-            outputs.iter().chain(&saved).for_each(|&shared| spec.set_lifetime(shared, Lifetime::Pass));
+            for &shared in outputs.iter().chain(&saved) {
+                spec.set_lifetime(shared, Lifetime::Pass);
+            }
         }
 
-        let plan = Plan::new(&spec, &self.options, self.ranks, self.passes.len())?;
+        let plan = Plan::for_optimizer(&spec, &self.options, self.ranks, &self.optimizer())?;
         let perturbation = perturbation_of(world, &self.perturbations);
         let builder = Fsdp::builder(spec).options(self.options.clone()).perturb(perturbation);
-        let mut fsdp = builder.optimizer(Recorder { passes: self.passes.len() }).build(world, device)?;
+        let mut fsdp = builder.optimizer(self.optimizer()).build(world, device)?;
         fsdp.load_weights(|name, range, values| {
             let param = self.spec.params().position(|param| param.name == name).unwrap_or(0);
             for (value, index) in values.iter_mut().zip(range) {
@@ -68,29 +67,6 @@ impl Case {
         )?;
         ops::convert(device.stream(), exact.view(), compute.view(), Write::Set)?;
         Ok((fsdp, buffers, plan))
-    }
-}
-
-/// An optimizer that keeps each pass's `main_grad` as a state, and multiplies the weights by -2.
-#[derive(Debug)]
-struct Recorder {
-    passes: usize,
-}
-
-impl Optimizer for Recorder {
-    fn state_names(&self) -> Vec<String> {
-        (0..self.passes).map(|pass| format!("grad_{pass}")).collect()
-    }
-
-    fn learning_rate(&self) -> f64 {
-        0.0
-    }
-
-    fn update(&mut self, shard: &Shard<'_>) -> Result<()> {
-        // The rate carries the number of the pass.
-        shard.stream().copy(shard.grad(), shard.state(shard.learning_rate as usize)?)?;
-        let step = SgdStep { lr: 1.0, momentum: 0.0, weight_decay: 3.0, grad_scale: 0.0, rounding: shard.rounding() };
-        ops::sgd(shard.stream(), shard.grad(), shard.weights(), None, None, step)
     }
 }
 

@@ -17,6 +17,7 @@ mod loops;
 mod overlap;
 mod peers;
 mod ranks;
+mod recorder;
 mod reference;
 mod run;
 mod saved;

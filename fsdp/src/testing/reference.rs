@@ -44,16 +44,28 @@ impl Reference {
                     micro_batch(case, rank, &batch, &weights, &mut outcome);
                 }
             }
-            // The cases' optimizer: it changes every weight, and keeps it a small integer.
-            if !case.is_declined(pass) {
-                let updated = weights.iter_mut().zip(&outcome.touched).filter(|(_, touched)| **touched);
-                for weight in updated.flat_map(|(weights, _)| weights) {
-                    *weight *= -2.0;
+            for param in case.spec.params() {
+                if outcome.touched[param.index] && !case.is_declined(pass) {
+                    update(case, param, &mut weights[param.index]);
                 }
             }
             passes.push(outcome);
         }
         Self { passes, weights, earlier_weights }
+    }
+}
+
+/// The cases' optimizer: it changes every weight, and keeps it a small integer.
+fn update(case: &Case, param: &ParamSpec, weights: &mut [f64]) {
+    if case.whole_matrices
+        && let [.., rows, cols] = param.shape[..]
+    {
+        for matrix in weights.chunks_mut((rows * cols).max(1)) {
+            matrix.rotate_left(1);
+        }
+    }
+    for weight in weights {
+        *weight *= -2.0;
     }
 }
 

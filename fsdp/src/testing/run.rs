@@ -4,12 +4,13 @@ use flatshard_collectives::World;
 use flatshard_kernels::{Device, Result, ensure};
 
 use super::case::Case;
-use super::checker::check_schedule;
+use super::checker::check_schedule_with;
 use super::driver::Buffers;
 use super::ranks::run_ranks;
 use super::reference::{Outcome, Reference, Tensors, held_elements};
 use super::workload;
 use crate::generation::FsdpGeneration;
+use crate::optimizer::OptimizerNeeds;
 use crate::{Fsdp, ParamSpec, Report};
 
 impl Case {
@@ -28,8 +29,9 @@ impl Case {
         prepare: impl Fn(&mut Fsdp) + Sync,
     ) -> Result<()> {
         ensure!((1..=256).contains(&self.ranks), "a case has 1 to 256 ranks, not {}", self.ranks);
+        let optimizer = OptimizerNeeds::of(&self.optimizer(), &self.spec);
         // The schedule repeats from the third round on.
-        check_schedule(&self.spec, &self.options, self.ranks, self.micro_batches.min(3))?;
+        check_schedule_with(&self.spec, &self.options, self.ranks, self.micro_batches.min(3), &optimizer)?;
         let reference = Reference::new(self);
         run_ranks(self.ranks, |world| self.run_rank(world, &open()?, &reference, &prepare))
     }

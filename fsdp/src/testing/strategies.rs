@@ -255,6 +255,8 @@ fn cases_from(models: impl Generator<Value = ModelSpec>, experts: usize) -> impl
             let options = mesh.apply(options);
             let case = Case::new(&spec, &options, mesh.ranks).micro_batches(micro_batches).ragged(ragged);
             let case = case.evaluates(evaluates).declines(declines).generates(generates);
+            // One in four, and not the seed that a case shrinks toward.
+            let case = case.whole_matrices(seed % 4 == 3);
             case.perturbations(perturbations).seed(seed.into())
         },
     )

@@ -28,6 +28,11 @@ fn any_strategy_gives_the_references_gradients_on_cuda_streams() {
     Stress::new(20).seed(1).sizes(Sizes::Small).run(|| Device::cuda(0), |_| ()).unwrap();
 }
 
+#[test]
+fn an_optimizer_with_whole_matrices_gives_the_references_weights() {
+    for_all(40, cases(), |case| case.whole_matrices(true).run(cpu).unwrap());
+}
+
 /// One case, since its reference is slow in a debug build. `flatshard stress` runs many.
 #[test]
 #[ignore = "needs a CUDA GPU"]
@@ -165,6 +170,7 @@ fn assert_same(a: &Case, b: &Case) {
     assert_eq!((&a.options, &a.passes, &a.perturbations), (&b.options, &b.passes, &b.perturbations));
     let work = |case: &Case| (case.ranks, case.micro_batches, case.ragged, case.declines, case.seed, case.large);
     assert_eq!(work(a), work(b));
+    assert_eq!((a.generates, a.whole_matrices), (b.generates, b.whole_matrices));
 }
 
 #[test]
