@@ -1,6 +1,6 @@
 //! Where each parameter lies in the flat buckets.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::BTreeMap;
 use std::ops::Range;
 
 use flatshard_kernels::ops::BLOCK;
@@ -8,11 +8,8 @@ use flatshard_kernels::{DType, Result, ensure};
 
 use crate::boxes::{Boxes, share};
 use crate::mesh::{Axis, Mesh, ParamKind};
-use crate::spec::{Fill, ParamSpec, Split, Stack};
+use crate::spec::{MAX_ELEMENTS, ParamSpec, Stack};
 use crate::{MeshAxis, ModelSpec, Options, Precision, UnitId};
-
-/// The most elements in a model, or in its activations: 280 trillion. It keeps all byte counts far from overflow.
-pub(crate) const MAX_ELEMENTS: usize = 1 << 48;
 
 /// A unit's parameters of one type, trainability and kind, end to end.
 #[derive(Clone, Debug)]
@@ -24,6 +21,13 @@ pub(crate) struct Bucket {
     /// Padded, so that every rank owns the same whole number of blocks.
     pub(crate) len: usize,
     pub(crate) params: Vec<usize>,
+}
+
+impl Bucket {
+    /// Of its compute weights.
+    pub(crate) fn bytes(&self) -> usize {
+        self.len * self.dtype.size()
+    }
 }
 
 /// Where a parameter lies in its bucket, as a matrix.
@@ -75,38 +79,15 @@ pub(crate) struct Layout {
 
 impl Layout {
     pub(crate) fn new(spec: &ModelSpec, options: &Options, mesh: &Mesh) -> Result<Self> {
-        validate(spec, mesh)?;
-        let stack_of = stack_of_each_param(spec)?;
+        spec.validate(mesh.expert_groups)?;
+        let runs = runs_by_bucket(spec, options, mesh)?;
         let zeros = zeros_after_each_param(spec)?;
         let boxes = Vec::from_iter(spec.params.iter().map(|param| Boxes::new(param, mesh)));
-        let has_tensor_axis = mesh.size(Axis::Along(MeshAxis::Tensor)) > 1;
-        // A run is a stack, or a parameter on its own. Offsets follow from the spec alone, never from the rank count,
-        // which the deterministic norm relies on.
-        let mut runs: BTreeMap<_, Vec<&[usize]>> = BTreeMap::new();
-        for param in &spec.params {
-            let run =
-                stack_of[param.index].map_or(std::slice::from_ref(&param.index), |stack| &spec.stacks[stack].members);
-            if run[0] == param.index {
-                let kind = match param.split {
-                    Some(_) if has_tensor_axis => ParamKind::Split,
-                    _ if param.experts => ParamKind::Expert,
-                    _ => ParamKind::Dense,
-                };
-                let trained = run.iter().any(|&member| !spec.params[member].frozen);
-                // A frozen bucket has no main weights, so FP8 would be all that a checkpoint keeps of it.
-                let fp8 = options.precision == Precision::Fp8
-                    && trained
-                    && run.iter().all(|&member| spec.params[member].allows_fp8);
-                let narrow = if fp8 { DType::F8E4M3 } else { options.precision.dtype() };
-                let dtype = if param.keep_f32 { DType::F32 } else { narrow };
-                runs.entry((param.unit, dtype, trained, kind)).or_default().push(run);
-            }
-        }
 
         let mut buckets = Vec::new();
         let mut params = vec![ParamInfo::default(); spec.params.len()];
         let mut scales = 0;
-        for ((unit, dtype, trained, kind), runs) in runs {
+        for (BucketKey { unit, dtype, trained, kind }, runs) in runs {
             let mut end = 0usize;
             for run in &runs {
                 end = end.next_multiple_of(BLOCK);
@@ -135,18 +116,10 @@ impl Layout {
             buckets.push(Bucket { unit, dtype, trained, kind, len, params: runs.concat() });
         }
 
-        let stacks = spec.stacks.iter().map(|Stack { members, padding, .. }| {
-            let first = ParamInfo { padding: 0, ..params[members[0]] };
-            let infos = members.iter().map(|&member| params[member]);
-            let zeros: usize = padding.iter().sum();
-            match spec.params[members[0]].shape.len() {
-                0 | 1 => ParamInfo { cols: zeros + infos.map(|info| info.cols).sum::<usize>(), ..first },
-                _ => ParamInfo { rows: zeros + infos.map(|info| info.rows).sum::<usize>(), ..first },
-            }
-        });
+        let stacks = spec.stacks.iter().map(|stack| stack_info(spec, stack, &params)).collect();
         let first_of = |unit| buckets.partition_point(|bucket| bucket.unit.0 < unit);
         let unit_buckets = (0..spec.units.len()).map(|unit| first_of(unit)..first_of(unit + 1)).collect();
-        Ok(Self { stacks: stacks.collect(), unit_buckets, buckets, params, scales, boxes })
+        Ok(Self { buckets, unit_buckets, params, stacks, scales, boxes })
     }
 
     /// The part of a parameter inside a range of its bucket, unless there is none.
@@ -159,56 +132,67 @@ impl Layout {
     }
 }
 
-/// The matrix that one rank's operations see, with so many rows of `zeros` after it, or for a vector elements.
+/// What the parameters of a bucket have in common. Buckets are numbered in this order.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct BucketKey {
+    unit: UnitId,
+    dtype: DType,
+    trained: bool,
+    kind: ParamKind,
+}
+
+/// A run is a stack, or a parameter on its own. Their order follows from the spec alone, never from the rank count, which
+/// the deterministic norm relies on.
+fn runs_by_bucket<'a>(
+    spec: &'a ModelSpec,
+    options: &Options,
+    mesh: &Mesh,
+) -> Result<BTreeMap<BucketKey, Vec<&'a [usize]>>> {
+    let stack_of = stack_of_each_param(spec)?;
+    let has_tensor_axis = mesh.size(Axis::Along(MeshAxis::Tensor)) > 1;
+    let mut runs: BTreeMap<_, Vec<_>> = BTreeMap::new();
+    for param in &spec.params {
+        let run: &[usize] = match stack_of[param.index] {
+            Some(stack) => &spec.stacks[stack].members,
+            None => std::slice::from_ref(&param.index),
+        };
+        if run[0] != param.index {
+            continue;
+        }
+        let kind = match param.split {
+            Some(_) if has_tensor_axis => ParamKind::Split,
+            _ if param.experts => ParamKind::Expert,
+            _ => ParamKind::Dense,
+        };
+        let trained = run.iter().any(|&member| !spec.params[member].frozen);
+        // A frozen bucket has no main weights, so FP8 would be all that a checkpoint keeps of it.
+        let fp8 =
+            options.precision == Precision::Fp8 && trained && run.iter().all(|&member| spec.params[member].allows_fp8);
+        let narrow = if fp8 { DType::F8E4M3 } else { options.precision.dtype() };
+        let dtype = if param.keep_f32 { DType::F32 } else { narrow };
+        runs.entry(BucketKey { unit: param.unit, dtype, trained, kind }).or_default().push(run);
+    }
+    Ok(runs)
+}
+
+/// Matrices are stacked by rows, and vectors are joined.
+fn stack_info(spec: &ModelSpec, stack: &Stack, params: &[ParamInfo]) -> ParamInfo {
+    let Stack { members, padding, .. } = stack;
+    let first = ParamInfo { padding: 0, ..params[members[0]] };
+    let infos = members.iter().map(|&member| params[member]);
+    let zeros: usize = padding.iter().sum();
+    match spec.params[members[0]].shape.len() {
+        0 | 1 => ParamInfo { cols: zeros + infos.map(|info| info.cols).sum::<usize>(), ..first },
+        _ => ParamInfo { rows: zeros + infos.map(|info| info.rows).sum::<usize>(), ..first },
+    }
+}
+
+/// The matrix that one rank's operations see. `zeros` is its padding: in rows, or for a vector in elements.
 fn matrix(param: &ParamSpec, boxes: &Boxes, zeros: usize) -> ParamInfo {
     let mut shape = boxes.local_shape(&param.shape);
     let cols = shape.pop().unwrap_or(1);
     let padding = if shape.is_empty() { zeros } else { zeros * cols };
     ParamInfo { rows: shape.iter().product(), cols, padding, ..ParamInfo::default() }
-}
-
-fn validate(spec: &ModelSpec, mesh: &Mesh) -> Result<()> {
-    if let Some(mistake) = &spec.mistake {
-        return Err(mistake.clone());
-    }
-    for unit in &spec.units {
-        for collective in &unit.collectives {
-            let axis = collective.axis;
-            ensure!(
-                MeshAxis::IN_VISITS.contains(&axis),
-                "{} declares a collective along the {axis} axis, which the engine keeps for weights and gradients",
-                unit.name
-            );
-            ensure!(collective.len <= MAX_ELEMENTS, "a collective of {} passes the limit of 2^48 elements", unit.name);
-        }
-    }
-    let mut names = HashSet::new();
-    let mut total = 0usize;
-    for param in &spec.params {
-        let ParamSpec { name, shape, .. } = param;
-        ensure!(names.insert(name), "two parameters are named {name}: tie them by using one id, or rename one");
-        let bound = shape.iter().fold(1usize, |product, &size| product.saturating_mul(size.max(1)));
-        total = total.saturating_add(bound);
-        ensure!(total <= MAX_ELEMENTS, "with {name} {shape:?} the model passes the limit of 2^48 elements");
-        let groups = mesh.expert_groups;
-        ensure!(
-            !param.experts || shape.first().is_some_and(|experts| experts.is_multiple_of(groups)),
-            "{name} {shape:?} cannot be shared by {groups} expert groups: their number must divide its first dimension"
-        );
-        if let Some(Split { dim, sections }) = &param.split {
-            let size = sections.iter().fold(0usize, |sum, &section| sum.saturating_add(section));
-            ensure!(*dim < shape.len(), "{name} {shape:?} has no dimension {dim} to split");
-            ensure!(
-                shape[*dim] == size,
-                "the sections {sections:?} do not make up dimension {dim} of {name} {shape:?}"
-            );
-            ensure!(!param.experts, "{name} holds experts, which are cut along the expert axis: do not split it too");
-        }
-        let (Fill::Constant(first) | Fill::Normal(first)) = param.init.0;
-        let numbers = [f64::from(first), param.rate_factor, param.weight_decay.unwrap_or(0.0)];
-        ensure!(numbers.iter().all(|number| number.is_finite()), "{name} has a non-finite first value, rate or decay");
-    }
-    Ok(())
 }
 
 /// In rows, or for a vector in elements.

@@ -14,8 +14,7 @@ use flatshard_kernels::{DType, Result, ensure};
 use super::arena::{ALIGNMENT, Arena, MemoryKind, Space};
 use super::pool::{BucketUse, FirstFit, PassKind, Route};
 use super::region::Region;
-use crate::layout::MAX_ELEMENTS;
-use crate::spec::Lifetime;
+use crate::spec::{Lifetime, MAX_ELEMENTS};
 use crate::{ModelSpec, Offload, Options, Visit};
 
 /// One visit's use of an offloaded activation.
@@ -138,11 +137,10 @@ fn pool(
         let leaves = !forward.is_empty() && forward.end + 2 * margin < backward.start;
         let on_host = leaves.then(|| arena.take_in(Space::Host, MemoryKind::Activations, DType::U8, bytes));
         let whole = in_training.span(visits.iter());
-        let offset = match leaves {
-            true => {
-                pool.place(bytes, (forward.start..forward.end + margin).chain(backward.start - margin..backward.end))
-            }
-            false => pool.place(bytes, whole.clone()),
+        let offset = if leaves {
+            pool.place(bytes, (forward.start..forward.end + margin).chain(backward.start - margin..backward.end))
+        } else {
+            pool.place(bytes, whole.clone())
         };
         regions[index].offset = arena.end(Space::Device) + offset;
 

@@ -1,229 +1,22 @@
 //! A model as the engine knows it: names and shapes, never values.
 
-use flatshard_kernels::{DType, Error, Result};
+mod activation;
+mod param;
+mod settings;
+mod unit;
+mod validate;
 
-use crate::hash::mix;
+use flatshard_kernels::{Error, Result};
+
+use self::activation::ActivationSpec;
+pub use self::activation::{Element, Lifetime};
+pub(crate) use self::param::{Fill, Split, Stack};
+pub use self::param::{Init, ParamSpec};
+pub use self::unit::Visit;
+use self::unit::{DeclaredCollective, UnitSpec};
+pub(crate) use self::validate::MAX_ELEMENTS;
+use crate::MeshAxis;
 use crate::ids::{ActivationId, Handle, ParamId, Tag, UnitId, foreign};
-use crate::{MeshAxis, Precision};
-
-/// A parameter's first values. They depend only on the seed, its name and each element's index.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Init(pub(crate) Fill);
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Fill {
-    Constant(f32),
-    Normal(f32),
-}
-
-impl Init {
-    /// One value everywhere.
-    pub fn constant(value: f32) -> Self {
-        Self(Fill::Constant(value))
-    }
-
-    /// Normally distributed around zero.
-    pub fn normal(standard_deviation: f32) -> Self {
-        Self(Fill::Normal(standard_deviation))
-    }
-}
-
-/// The type of an activation's elements.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Element {
-    /// That of the compute weights, which the precision decides.
-    Compute,
-    /// This one, at every precision.
-    Fixed(DType),
-}
-
-impl Element {
-    pub(crate) fn dtype(self, precision: Precision) -> DType {
-        match self {
-            Self::Compute => precision.dtype(),
-            Self::Fixed(dtype) => dtype,
-        }
-    }
-}
-
-/// One call of a unit on the route of a micro-batch.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Visit {
-    /// The unit's weights can be read.
-    Forward(UnitId),
-    /// Its weights can be read, and its `main_grad` written.
-    Backward(UnitId),
-}
-
-impl Visit {
-    pub(crate) fn unit(self) -> UnitId {
-        let (Self::Forward(unit) | Self::Backward(unit)) = self;
-        unit
-    }
-}
-
-/// One that a visit runs itself.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct DeclaredCollective {
-    pub(crate) visit: Visit,
-    pub(crate) axis: MeshAxis,
-    pub(crate) element: Element,
-    pub(crate) len: usize,
-}
-
-/// How a parameter is cut along the tensor axis.
-#[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Split {
-    pub(crate) dim: usize,
-    pub(crate) sections: Vec<usize>,
-}
-
-#[derive(Clone, Debug)]
-pub(crate) struct UnitSpec {
-    pub(crate) id: UnitId,
-    pub(crate) name: String,
-    pub(crate) opens: Vec<UnitId>,
-    pub(crate) backward_without_weights: bool,
-    pub(crate) collectives: Vec<DeclaredCollective>,
-    pub(crate) forward_only: bool,
-}
-
-impl UnitSpec {
-    pub(crate) fn communicates_along(&self, axis: MeshAxis) -> bool {
-        self.collectives.iter().any(|collective| collective.axis == axis)
-    }
-
-    fn setting(&self) -> String {
-        let Self { id: _, name, opens, backward_without_weights, collectives: _, forward_only } = self;
-        let flags = flags(&[
-            (*backward_without_weights, "backward without weights"),
-            (self.communicates_along(MeshAxis::Context), "context collectives"),
-            (self.communicates_along(MeshAxis::Tensor), "tensor collectives"),
-            (self.communicates_along(MeshAxis::Expert), "communicates"),
-            (*forward_only, "forward only"),
-        ]);
-        format!("{name}, opens {}{flags}", list(opens.iter().map(|other| other.0)))
-    }
-}
-
-/// What was declared of one parameter.
-#[derive(Clone, Debug)]
-pub struct ParamSpec {
-    id: ParamId,
-    pub(crate) index: usize,
-    pub(crate) name: String,
-    pub(crate) unit: UnitId,
-    pub(crate) shape: Vec<usize>,
-    pub(crate) init: Init,
-    pub(crate) frozen: bool,
-    pub(crate) keep_f32: bool,
-    pub(crate) allows_fp8: bool,
-    pub(crate) allows_new_rows: bool,
-    pub(crate) allows_missing: bool,
-    pub(crate) experts: bool,
-    pub(crate) split: Option<Split>,
-    pub(crate) has_partial_gradient: bool,
-    pub(crate) has_gradient_kernels: bool,
-    pub(crate) is_base: bool,
-    is_embedding_or_output: bool,
-    pub(crate) rate_factor: f64,
-    pub(crate) weight_decay: Option<f64>,
-}
-
-impl ParamSpec {
-    /// Its handle.
-    pub fn id(&self) -> ParamId {
-        self.id
-    }
-
-    /// Its name, which checkpoints use too.
-    pub fn name(&self) -> &str {
-        &self.name
-    }
-
-    /// The shape of the whole tensor.
-    pub fn shape(&self) -> &[usize] {
-        &self.shape
-    }
-
-    /// The number of elements of the whole tensor.
-    pub fn elements(&self) -> usize {
-        self.shape.iter().fold(1, |product, &size| product.saturating_mul(size))
-    }
-
-    /// Whether training leaves it alone.
-    pub fn is_frozen(&self) -> bool {
-        self.frozen
-    }
-
-    /// Random bits that follow from a seed and its name.
-    pub(crate) fn key(&self, seed: u64) -> u64 {
-        self.name.bytes().fold(mix(seed), |key, byte| mix(key ^ u64::from(byte)))
-    }
-
-    /// Whether it was [declared so](ModelSpec::embedding_or_output).
-    pub fn is_embedding_or_output(&self) -> bool {
-        self.is_embedding_or_output
-    }
-
-    fn setting(&self) -> String {
-        let flags = flags(&[
-            (self.frozen, "frozen"),
-            (self.is_base, "base"),
-            (self.is_embedding_or_output, "embedding or output"),
-            (self.keep_f32, "fp32"),
-            (self.allows_fp8, "fp8"),
-            (self.allows_new_rows, "new rows"),
-            (self.allows_missing, "may be missing"),
-            (self.experts, "experts"),
-            (self.has_partial_gradient, "partial gradient"),
-            (!self.has_gradient_kernels, "no gradient kernels"),
-        ]);
-        let init = match self.init.0 {
-            Fill::Constant(value) => format!("constant {value}"),
-            Fill::Normal(deviation) => format!("normal {deviation}"),
-        };
-        let decay = self.weight_decay.map_or("default".into(), |decay| decay.to_string());
-        let split =
-            self.split.iter().map(|split| format!(", dimension {} split as {}", split.dim, list(&split.sections)));
-        let shape = list(&self.shape) + &String::from_iter(split);
-        let Self { index, unit, rate_factor, .. } = self;
-        format!("{shape}{flags} (number {index}, unit {}, {init}, rate × {rate_factor}, decay {decay})", unit.0)
-    }
-}
-
-#[derive(Clone, Debug)]
-pub(crate) struct Stack {
-    pub(crate) id: ParamId,
-    pub(crate) members: Vec<usize>,
-    /// The rows of zeros after each member, or for vectors the elements.
-    pub(crate) padding: Vec<usize>,
-}
-
-#[derive(Clone, Debug)]
-pub(crate) struct ActivationSpec {
-    id: ActivationId,
-    pub(crate) name: String,
-    pub(crate) element: Element,
-    pub(crate) rows: usize,
-    pub(crate) cols: usize,
-    /// The only visits that touch it, if it is a saved one.
-    pub(crate) visits: Option<Vec<Visit>>,
-    pub(crate) lifetime: Lifetime,
-}
-
-/// When an activation holds its values. Those of passes and those of generation share their memory.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Lifetime {
-    /// From the engine's start.
-    Always,
-    /// Until the next generation, which leaves it zeroed.
-    Pass,
-    /// Within one generation, at whose start it is zeroed.
-    Generation,
-}
 
 /// The units, parameters and activations of a model, and the order in which a micro-batch visits the units.
 ///
@@ -278,30 +71,10 @@ impl ModelSpec {
 
     /// Adds a parameter. Operations see it as a matrix whose columns are its last dimension.
     pub fn param(&mut self, unit: UnitId, name: impl Into<String>, shape: impl AsRef<[usize]>, init: Init) -> ParamId {
-        self.edit_unit(unit, |_| ());
+        self.check_unit(unit);
         let index = self.params.len();
         let id = ParamId(Handle::Single(index), Tag::new());
-        self.params.push(ParamSpec {
-            id,
-            index,
-            name: name.into(),
-            unit,
-            shape: shape.as_ref().to_vec(),
-            init,
-            frozen: false,
-            keep_f32: false,
-            allows_fp8: false,
-            allows_new_rows: false,
-            allows_missing: false,
-            experts: false,
-            split: None,
-            has_partial_gradient: false,
-            has_gradient_kernels: true,
-            is_base: false,
-            is_embedding_or_output: false,
-            rate_factor: 1.0,
-            weight_decay: None,
-        });
+        self.params.push(ParamSpec::new(id, index, name.into(), unit, shape.as_ref().to_vec(), init));
         id
     }
 
@@ -420,7 +193,7 @@ impl ModelSpec {
 
     /// Makes every visit of `unit` open `other` too, as a head does with the embedding that it is tied to.
     pub fn opens(&mut self, unit: UnitId, other: UnitId) {
-        self.edit_unit(other, |_| ());
+        self.check_unit(other);
         self.edit_unit(unit, |unit| unit.opens.push(other));
     }
 
@@ -445,9 +218,7 @@ impl ModelSpec {
         self.edit_unit(visit.unit(), |unit| unit.collectives.push(DeclaredCollective { visit, axis, element, len }));
     }
 
-    /// Lets the unit's visits run collectives of any size along the expert axis, such as
-    /// [`Unit::all_to_all`](crate::Unit::all_to_all). No rank may then skip them, without
-    /// [`Fsdp::when_idle`](crate::Fsdp::when_idle).
+    /// Short for a [`collective`](Self::collective) along the expert axis whose traffic the plan does not count.
     pub fn communicates(&mut self, unit: UnitId) {
         self.collective(Visit::Forward(unit), MeshAxis::Expert, Element::Compute, 0);
     }
@@ -478,7 +249,7 @@ impl ModelSpec {
         visits: &[Visit],
     ) -> ActivationId {
         for visit in visits {
-            self.edit_unit(visit.unit(), |_| ());
+            self.check_unit(visit.unit());
         }
         let id = self.activation(name, element, rows, cols);
         self.activations[id.0].visits = Some(visits.to_vec());
@@ -495,7 +266,7 @@ impl ModelSpec {
     pub fn route(&mut self, visits: impl IntoIterator<Item = Visit>) {
         let visits: Vec<_> = visits.into_iter().collect();
         for visit in &visits {
-            self.edit_unit(visit.unit(), |_| ());
+            self.check_unit(visit.unit());
         }
         self.route = Some(visits);
     }
@@ -536,25 +307,6 @@ impl ModelSpec {
         }
     }
 
-    /// What all ranks must agree on. Activations may differ, as micro-batch sizes may.
-    pub(crate) fn settings(&self) -> Vec<(String, String)> {
-        let mut settings = Vec::new();
-        for param in &self.params {
-            settings.push((format!("parameter {}", param.name), param.setting()));
-        }
-        for (index, unit) in self.units.iter().enumerate() {
-            settings.push((format!("unit {index}"), unit.setting()));
-        }
-        settings.push(("adjacent parameters".into(), list(self.stacks.iter().map(|stack| list(&stack.members)))));
-        settings.push(("their padding".into(), list(self.stacks.iter().map(|stack| list(&stack.padding)))));
-        let route = self.visits().into_iter().map(|visit| match visit {
-            Visit::Forward(unit) => format!("forward {}", unit.0),
-            Visit::Backward(unit) => format!("backward {}", unit.0),
-        });
-        settings.push(("route".into(), list(route)));
-        settings
-    }
-
     fn edit(&mut self, param: ParamId, mut change: impl FnMut(&mut ParamSpec)) {
         match self.members(param).map(<[usize]>::to_vec) {
             Ok(members) => {
@@ -566,20 +318,15 @@ impl ModelSpec {
         }
     }
 
+    /// Notes the mistake if it is another spec's.
+    fn check_unit(&mut self, unit: UnitId) {
+        self.edit_unit(unit, |_| ());
+    }
+
     fn edit_unit(&mut self, unit: UnitId, change: impl FnOnce(&mut UnitSpec)) {
         match self.unit_spec(unit) {
             Ok(_) => change(&mut self.units[unit.0]),
             Err(error) => _ = self.mistake.get_or_insert(error),
         }
     }
-}
-
-fn list(items: impl IntoIterator<Item = impl ToString>) -> String {
-    let items: Vec<_> = items.into_iter().map(|item| item.to_string()).collect();
-    format!("[{}]", items.join(", "))
-}
-
-/// The names of those that are set, each after a comma.
-fn flags(flags: &[(bool, &str)]) -> String {
-    flags.iter().filter(|(is_set, _)| *is_set).flat_map(|(_, name)| [", ", name]).collect()
 }
