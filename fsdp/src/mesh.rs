@@ -37,6 +37,11 @@ pub(crate) enum Axis {
     Along(MeshAxis),
 }
 
+impl Axis {
+    /// All ranks.
+    pub(crate) const WORLD: Self = Self::Dp(ParamKind::Dense);
+}
+
 /// How much of a bucket a rank has. Each lies inside the one before, and compares as greater.
 ///
 /// | from | to | collective | axis |
@@ -131,6 +136,10 @@ impl Mesh {
 
     pub(crate) fn rank(&self) -> usize {
         self.rank
+    }
+
+    pub(crate) fn world_size(&self) -> usize {
+        self.size(Axis::WORLD)
     }
 
     /// The ranks that work on one micro-batch together. They follow each other.

@@ -3,24 +3,24 @@
 mod activations;
 mod arena;
 mod buffers;
+mod build;
 mod peers;
 mod placement;
 mod pool;
 mod region;
+mod sizes;
 pub(crate) mod totals;
 mod update;
 mod waves;
 
-use std::borrow::Cow;
 use std::ops::Range;
 
 use activations::Activations;
+use arena::Arena;
 pub use arena::MemoryKind;
-use arena::{Arena, Space};
-use buffers::BufferPlanner;
 pub(crate) use buffers::Buffers;
 use flatshard_kernels::ops::FP8_MULTIPLE;
-use flatshard_kernels::{DType, Result, ensure};
+use flatshard_kernels::{DType, Result};
 pub(crate) use peers::exchange_bytes;
 pub(crate) use placement::{Placements, Reduction};
 pub(crate) use pool::{BucketUse, PassKind, Route, VisitPlan};
@@ -32,13 +32,7 @@ use crate::ids::Handle;
 use crate::layout::{Layout, ParamInfo, Piece};
 use crate::mesh::{Axis, Mesh, ParamKind, Placement};
 use crate::optimizer::OptimizerNeeds;
-use crate::{MeshAxis, ModelSpec, Offload, Optimizer, Options, ParamId, ParamSpec, Precision, Visit, Wire};
-
-/// Elements of the fp32 buffer through which 16-bit frozen weights and states get their values.
-const STAGING: usize = 1 << 20;
-
-/// The most 64-bit words of [`Plan::readout`].
-const READOUT: usize = 1 << 17;
+use crate::{MeshAxis, ModelSpec, Optimizer, Options, ParamId, Precision, Visit};
 
 /// The fp32 elements from one FP8 scale to the next.
 pub(crate) const SCALE_STRIDE: usize = FP8_MULTIPLE / size_of::<f32>();
@@ -105,188 +99,9 @@ impl Plan {
         Self::for_rank(spec.clone(), options.clone(), ranks, 0, OptimizerNeeds::of(optimizer, spec))
     }
 
-    pub(crate) fn for_rank(
-        spec: ModelSpec,
-        options: Options,
-        ranks: usize,
-        rank: usize,
-        optimizer: impl Into<OptimizerNeeds>,
-    ) -> Result<Self> {
-        ensure!(ranks <= 1 << 24, "{ranks} ranks are more than the limit of 2^24");
-        let optimizer = optimizer.into();
-        optimizer.check(&spec)?;
-        options.validate()?;
-        let mesh = Mesh::new(&options, ranks, rank)?;
-        let layout = Layout::new(&spec, &options, &mesh)?;
-        // Scratch memory has the sizes that the largest boxes need, so that it lies alike on all ranks.
-        let first = mesh.first_along_tensor();
-        let largest =
-            if first == mesh { Cow::Borrowed(&layout) } else { Cow::Owned(Layout::new(&spec, &options, &first)?) };
-        let placements: Vec<_> = layout.buckets.iter().map(|bucket| Placements::new(bucket, &options, &mesh)).collect();
-        let mut routes = [PassKind::Training, PassKind::Evaluation]
-            .map(|pass| Route::new(&spec, &options, &mesh, &layout, &placements, pass));
-
-        let mut arena = Arena::default();
-        let planner = BufferPlanner {
-            spec: &spec,
-            options: &options,
-            mesh: &mesh,
-            layout: &layout,
-            largest: &largest,
-            optimizer: &optimizer,
-        };
-        let buffers =
-            Vec::from_iter((0..placements.len()).map(|index| planner.take(&mut arena, index, placements[index])));
-        let update_order = update_order(&layout, &routes[PassKind::Training as usize]);
-        let update = UpdatePlan::new(&planner, &buffers, &update_order, &mut arena);
-
-        let has_narrow_states = optimizer.states.iter().any(|state| state.dtype != DType::F32);
-        let is_narrow = |buffers: &&Buffers| {
-            buffers.main.region.dtype != DType::F32 || (has_narrow_states && buffers.grad.is_some())
-        };
-        let staging =
-            buffers.iter().filter(is_narrow).map(|buffers| buffers.main.region.len.min(STAGING)).max().unwrap_or(0);
-
-        let mut send = 0;
-        let mut receive = 0;
-        for (bucket, placements) in layout.buckets.iter().zip(&placements).filter(|(bucket, _)| bucket.trained) {
-            if let Reduction::AllToAll(placement) = placements.reduction {
-                if options.wire == Wire::Bf16 {
-                    send = send.max(bucket.len);
-                }
-                if mesh.sharded_over(placement, bucket.kind).is_some() {
-                    receive = receive.max(bucket.len);
-                }
-            }
-        }
-
-        let wire = if options.wire == Wire::Bf16 { DType::BF16 } else { DType::F32 };
-        let matrices = largest.params.iter().chain(&largest.stacks).filter(|info| layout.buckets[info.bucket].trained);
-        // Room for the matrix in its own type (bf16 for FP8), and for one row in any.
-        let temporaries =
-            matrices.map(|info| info.cols * (info.rows * layout.buckets[info.bucket].dtype.size().max(2)).max(4));
-        let unfused = if options.fusion { 0 } else { temporaries.max().unwrap_or(0) };
-
-        // Any sharded bucket fits, on the route or not, so that all weights can be streamed out.
-        let sharded = layout.buckets.iter().zip(&placements).filter(|(_, placements)| placements.pools_weights());
-        let sharded = sharded.map(|(bucket, _)| bucket.len * bucket.dtype.size());
-        let pool = sharded.chain(routes.iter().map(|route| route.pool_bytes)).max().unwrap_or(0);
-
-        let longest = spec.params.iter().map(ParamSpec::elements).max().unwrap_or(0);
-        let readout = if ranks > 1 { longest.div_ceil(2).min(READOUT) } else { 0 };
-
-        let mut transposes = vec![0; layout.scales];
-        for info in &largest.params {
-            if layout.buckets[info.bucket].dtype == DType::F8E4M3 && !placements[info.bucket].pools_weights() {
-                transposes[info.scale] += info.padded_len();
-            }
-        }
-        let transposes = transposes.into_iter().map(|len| arena.take(MemoryKind::ComputeWeights, DType::F8E4M3, len));
-
-        let transposes = transposes.collect();
-        let pool = arena.take(MemoryKind::Buckets, DType::U8, pool);
-        let send = arena.take(MemoryKind::Buckets, wire, send);
-        let receive = arena.take(MemoryKind::Buckets, wire, receive);
-        let local_grads = peers::local_grads_len(&spec, &largest, &placements, &routes[PassKind::Training as usize]);
-        let local_grads = arena.take(MemoryKind::Buckets, DType::F32, local_grads);
-        let exchange = arena.take(MemoryKind::Buckets, DType::U8, exchange_bytes(&spec, &options));
-        let totals = arena.take(MemoryKind::Scratch, DType::I64, totals::len(&spec));
-        let scales = arena.take(MemoryKind::ComputeWeights, DType::F32, layout.scales * SCALE_STRIDE);
-        let candidate_scales = arena.take(MemoryKind::Scratch, DType::F32, ranks * layout.scales * SCALE_STRIDE);
-        let unfused = arena.take(MemoryKind::Scratch, DType::U8, unfused);
-        let readout = arena.take(MemoryKind::Scratch, DType::I64, readout);
-        let staging = arena.take(MemoryKind::Scratch, DType::F32, staging);
-
-        let mut activations = Activations::place(&spec, &options, &mut arena, &mut routes)?;
-        if spec.generates() {
-            let buckets = layout.buckets.iter().zip(&placements);
-            let bytes =
-                buckets.map(|(bucket, placed)| placed.pools_weights().then(|| bucket.len * bucket.dtype.size()));
-            activations.place_generation(&spec, bytes, pool, &mut arena);
-        }
-
-        let plan = Self {
-            local_grads,
-            exchange,
-            transposes,
-            pool,
-            send,
-            receive,
-            totals,
-            scales,
-            candidate_scales,
-            unfused,
-            readout,
-            staging,
-            activations,
-            arena,
-            update_order,
-            optimizer,
-            update,
-            routes,
-            buffers,
-            placements,
-            layout,
-            mesh,
-            options,
-            spec,
-        };
-        plan.check_peers().map(|()| plan)
-    }
-
     /// The precision that it is planned for.
     pub fn precision(&self) -> Precision {
         self.options.precision
-    }
-
-    /// All that one rank allocates on its device.
-    pub fn peak_memory_bytes(&self) -> usize {
-        self.arena.end(Space::Device)
-    }
-
-    /// The bytes of one kind among those.
-    pub fn memory_bytes(&self, kind: MemoryKind) -> usize {
-        self.arena.bytes(Space::Device, kind)
-    }
-
-    /// All that one rank [offloads](Options::offload) to the host's memory.
-    pub fn host_memory_bytes(&self) -> usize {
-        self.arena.end(Space::Host)
-    }
-
-    /// The bytes of one kind among those.
-    pub fn offloaded_bytes(&self, kind: MemoryKind) -> usize {
-        self.arena.bytes(Space::Host, kind)
-    }
-
-    /// The size of a checkpoint's tensors.
-    pub fn checkpoint_bytes(&self) -> u64 {
-        self.saved_bytes(|_| true)
-    }
-
-    /// The part of that which is not offloaded. To save it, the ranks together need as much of their hosts' memory.
-    pub fn snapshot_bytes(&self) -> u64 {
-        self.saved_bytes(|is_offloaded| !is_offloaded)
-    }
-
-    fn saved_bytes(&self, counts: impl Fn(bool) -> bool) -> u64 {
-        let bytes = |param: &ParamSpec| {
-            let main = self.buffers[self.layout.params[param.index].bucket].main.region;
-            let mut size = if counts(main.is_on_host()) { main.dtype.size() } else { 0 };
-            if !param.frozen && counts(self.options.offloads(Offload::Optimizer)) {
-                let states = self.optimizer.states.iter().filter(|state| state.is_of(param.index));
-                size += states.map(|state| state.dtype.size()).sum::<usize>();
-            }
-            (param.elements() * size) as u64
-        };
-        self.spec.params.iter().filter(|param| !param.is_base).map(bytes).sum()
-    }
-
-    /// The share of all buckets' elements that is padding.
-    pub fn padding(&self) -> f64 {
-        let padded: usize = self.layout.buckets.iter().map(|bucket| bucket.len).sum();
-        let used: usize = self.layout.params.iter().map(|info| info.range().len()).sum();
-        (padded - used) as f64 / padded.max(1) as f64
     }
 
     pub(crate) fn route(&self, pass: PassKind) -> &Route {
@@ -385,11 +200,4 @@ impl Plan {
     pub(crate) fn unit_name(&self, bucket: usize) -> &str {
         &self.spec.units[self.layout.buckets[bucket].unit.0].name
     }
-}
-
-fn update_order(layout: &Layout, route: &Route) -> Vec<usize> {
-    let mut listed = vec![false; layout.buckets.len()];
-    let used = route.visits.iter().flat_map(|planned| &planned.weights).map(|used| used.bucket);
-    let all = used.chain(0..listed.len()).filter(|&bucket| layout.buckets[bucket].trained);
-    all.filter(|&bucket| !std::mem::replace(&mut listed[bucket], true)).collect()
 }

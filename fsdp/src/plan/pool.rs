@@ -108,11 +108,10 @@ impl Route {
         let mut live_ranges = Vec::new();
         for (bucket, (reads, writes)) in positions(spec, layout, &visits).into_iter().enumerate() {
             let len = layout.buckets[bucket].len;
-            let dtype = layout.buckets[bucket].dtype;
             let pooled = placements[bucket].pools_weights();
             let keep = if pooled { options.keep } else { Keep::Step };
             let (runs, endless) = runs_of_uses(&reads, period, prefetch, keep);
-            let bytes = len * dtype.size();
+            let bytes = layout.buckets[bucket].bytes();
             let live = |uses| LiveRange {
                 bucket,
                 content: Content::Weights,

@@ -19,7 +19,7 @@ use super::buffers::{BufferPlanner, Buffers};
 use super::region::{BucketSlice, Region};
 use super::waves::{Job, assign};
 use crate::Offload;
-use crate::mesh::{Axis, ParamKind};
+use crate::mesh::Axis;
 
 const SLOTS: usize = 3;
 /// So that the slots take little beside what is offloaded.
@@ -103,7 +103,7 @@ pub(crate) struct UpdatePlan {
 impl UpdatePlan {
     pub(super) fn new(planner: &BufferPlanner, buffers: &[Buffers], order: &[usize], arena: &mut Arena) -> Self {
         let BufferPlanner { layout, mesh, optimizer, .. } = planner;
-        let ranks = mesh.size(Axis::Dp(ParamKind::Dense));
+        let ranks = mesh.world_size();
         let dtype = optimizer.direction_dtype();
         let waves = waves(planner, buffers, order, arena);
         let most = |of_wave: &dyn Fn(&Wave) -> usize| waves.iter().map(of_wave).max().unwrap_or(0);
@@ -145,9 +145,10 @@ impl UpdatePlan {
 
     fn list_stages(&mut self, planner: &BufferPlanner, buffers: &[Buffers], order: &[usize], arena: &mut Arena) {
         let lens = order.iter().map(|&bucket| buffers[bucket].main.region.len);
-        let chunk_len = match self.is_staged {
-            true => (lens.sum::<usize>() / FEWEST_CHUNKS).clamp(1, LARGEST_CHUNK).next_multiple_of(BLOCK),
-            false => lens.max().unwrap_or(1),
+        let chunk_len = if self.is_staged {
+            (lens.sum::<usize>() / FEWEST_CHUNKS).clamp(1, LARGEST_CHUNK).next_multiple_of(BLOCK)
+        } else {
+            lens.max().unwrap_or(1)
         };
         let slot_bytes = order.iter().map(|&bucket| slot_bytes(planner, bucket, &buffers[bucket], chunk_len));
         let slot_bytes = slot_bytes.max().unwrap_or(0);
@@ -193,7 +194,7 @@ impl UpdatePlan {
 /// The directions of all waves lie in the same memory.
 fn waves(planner: &BufferPlanner, buffers: &[Buffers], order: &[usize], arena: &mut Arena) -> Vec<Wave> {
     let BufferPlanner { spec, layout, mesh, optimizer, .. } = planner;
-    let ranks = mesh.size(Axis::Dp(ParamKind::Dense));
+    let ranks = mesh.world_size();
     let start = arena.take(MemoryKind::Scratch, optimizer.direction_dtype(), 0);
     let mut waves: Vec<Wave> = Vec::new();
     let mut is_full = true;
