@@ -9,7 +9,7 @@ use super::op::{Lane, Op};
 use super::peer::{Flag, Pull, added_buckets};
 use super::segment::Segment;
 use super::update;
-use crate::mesh::{Axis, CollectiveKind, ParamKind, Placement};
+use crate::mesh::{Axis, CollectiveKind, Placement};
 use crate::plan::{BucketSlice, BucketUse, PassKind, Plan, Reduction, Region, Route, VisitPlan, totals};
 use crate::{Offload, Wire};
 
@@ -61,7 +61,7 @@ pub(super) fn operations(plan: &Plan, pass: PassKind, segment: Segment) -> Vec<O
 
     builder.push(Lane::Compute, Action::WriteTotals);
     // Even with one rank: the host waits for this, and so for everything.
-    let axis = Axis::Dp(ParamKind::Dense);
+    let axis = Axis::WORLD;
     let totals = plan.totals;
     let call = Collective { kind: CollectiveKind::AllReduce, axis, send: totals, receive: totals, bucket: None };
     builder.push(Lane::Reduce, Action::Collective(call));

@@ -4,7 +4,7 @@ use super::access::Access;
 use super::action::UpdatePart;
 use super::collective::Collective;
 use super::op::Lane;
-use crate::mesh::{Axis, ParamKind, Placement};
+use crate::mesh::Placement;
 use crate::plan::{Chunk, Plan, Region, Stage, Wave};
 
 /// Each stage's index and part, in order.
@@ -72,7 +72,7 @@ impl Access {
                 let update = &plan.update;
                 self.writes.extend(update.waves[*wave].buckets.iter().map(|(_, direction)| direction.region));
                 self.writes.extend([update.sums, update.at_shards, update.at_owner, update.whole, update.workspace]);
-                self.communicates = plan.mesh.size(Axis::Dp(ParamKind::Dense)) > 1;
+                self.communicates = plan.mesh.world_size() > 1;
             }
             Stage::Update(chunk) => {
                 self.add_chunk(plan, chunk);
