@@ -4,6 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
+use crate::ParamSpec;
+
 /// `engine.json`. Its fields are part of the format: a new one needs a default. The default is a run's start.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub(crate) struct EngineState {
@@ -18,4 +20,11 @@ pub(crate) struct EngineState {
     pub loss_scale: Option<f64>,
     pub good_steps: u64,
     pub skipped_in_a_row: u64,
+}
+
+impl EngineState {
+    /// Whether a parameter is trained, and was so in the saved run too.
+    pub(crate) fn has_state(&self, param: &ParamSpec) -> bool {
+        !param.frozen && self.updates.contains_key(&param.name)
+    }
 }

@@ -9,18 +9,14 @@
 //!
 //! # Note [Between passes]
 //!
-//! Loading, saving, reading weights and generation are in no schedule. They get their views from [`Executor::between_passes`], which
-//! refuses while a pass is under way. A pass ends with the host's wait for all of it, so only updates can still be
-//! running, and such work is queued behind them on [`Lane::Update`], or waits for all streams first. Whatever writes waits
-//! for its stream before it returns. A GPU's kernels and copies reach offloaded memory as they do its own.
-//!  A checkpoint's snapshot does not wait: it reads only main weights and optimizer state, whose values nothing but a later
+//! Loading, saving, reading weights and generation are in no schedule. They get their views from
+//! [`Executor::between_passes`], which refuses while a pass is under way. A pass ends with the host's wait for all of it,
+//! so only updates can still be running, and such work is queued behind them on [`Lane::Update`], or waits for all streams
+//! first. Whatever writes waits for its stream before it returns. A GPU's kernels and copies reach offloaded memory as
+//! they do its own.
+//!
+//! A checkpoint's snapshot does not wait: it reads only main weights and optimizer state, whose values nothing but a later
 //! update on its own stream changes. What is offloaded is saved from where it lies, so that update waits for the save.
-//!
-//! # Note [Cancelling]
-//!
-//! A rank that wants to stop cannot just leave: the others' hosts may be rounds ahead, and a queued collective cannot be
-//! taken back. Only at a segment's end has no rank queued anything further. So the ranks vote there, and if one has asked,
-//! all go on with the same last segment, which has no rounds. The pass then ends as any other does.
 
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, BTreeSet};
@@ -29,20 +25,20 @@ use std::sync::{Arc, OnceLock};
 use flatshard_collectives::internal::{WorldExchange, WorldGroups, WorldInternals};
 use flatshard_collectives::{Chain, Group, World};
 use flatshard_kernels::internal::{DeviceInternals, StreamInternals, StreamSpans};
-use flatshard_kernels::{Activity, DType, Device, Error, ErrorKind, Event, Result, Stream, View, ensure, ops};
+use flatshard_kernels::{Activity, DType, Device, Error, Event, Result, Stream, View, ensure, ops};
 
-use super::fp8;
+use super::cursor::Cursor;
 use super::grad_tracker::GradTracker;
 use super::host_loss::HostLoss;
 use super::idle::IdleVisits;
-use super::inputs::{self, Inputs};
+use super::inputs::Inputs;
 use super::memory::{Memory, Views};
 use super::perturbation::Perturbation;
 use super::transfer::Transfers;
 use super::visit_timer::VisitTimer;
 use crate::MeshAxis;
-use crate::mesh::{Axis, CollectiveKind, ParamKind};
-use crate::plan::{PassKind, Plan, Region, Stage, totals};
+use crate::mesh::Axis;
+use crate::plan::{PassKind, Plan, Region, Stage};
 use crate::schedule::{Access, Action, Collective, Lane, Op, Schedule, Segment, UpdatePart};
 
 pub(crate) struct Executor {
@@ -83,77 +79,13 @@ pub(crate) struct Executor {
     pub(crate) half_loaded: Option<Error>,
 }
 
-/// How far the host has come in a step.
-pub(super) struct Cursor {
-    pub(super) pass: PassKind,
-    pub(super) rounds: usize,
-    /// Whether this rank has asked to. See Note [Cancelling].
-    pub(super) wants_to_cancel: bool,
-    /// One for each kind of segment that the step has.
-    schedules: Vec<Arc<Schedule>>,
-    /// The current one, the rounds before it, and its next operation.
-    schedule: Arc<Schedule>,
-    earlier_rounds: usize,
-    next: usize,
-}
-
-impl Cursor {
-    fn op(&self) -> &Op {
-        &self.schedule.ops[self.next]
-    }
-
-    /// The round and the position on the route of the next visit, unless all are over.
-    pub(super) fn next_visit(&self) -> Option<(usize, usize)> {
-        let Action::Visit { round, position } = self.op().action else { return None };
-        Some((self.earlier_rounds + round, position))
-    }
-
-    /// Whether the ranks have agreed to leave out the remaining rounds.
-    pub(super) fn is_cancelled(&self) -> bool {
-        self.schedule.segment == Segment::AFTER_CANCEL
-    }
-
-    fn enter_next_segment(&mut self, plan: &Plan, cancels: bool) {
-        self.earlier_rounds += self.schedule.segment.rounds;
-        let visits = plan.route(self.pass).visits.len();
-        let segment = if cancels {
-            Segment::AFTER_CANCEL
-        } else {
-            Segment::at(self.pass, self.earlier_rounds, self.rounds, visits)
-        };
-        let schedule = self.schedules.iter().find(|schedule| schedule.segment == segment);
-        self.schedule = schedule.expect("the step's start has made a schedule for each of its segments").clone();
-        self.next = 0;
-    }
-}
-
 impl Executor {
     pub(super) fn new(plan: Plan, world: &World, device: &Device, perturbation: Perturbation) -> Result<Self> {
         let training = Arc::new(Schedule::new(&plan, PassKind::Training, Segment::whole(1)));
-        // One round uses every group, but for those by which weights are streamed out if no visit gathers them so.
-        let mut axes: BTreeSet<_> = training.collectives().map(|call| call.axis).collect();
-        let buckets = plan.layout.buckets.iter().zip(&plan.placements);
-        axes.extend(buckets.filter_map(|(bucket, placements)| plan.mesh.sharded_over(placements.weights, bucket.kind)));
-        axes.extend((0..plan.layout.buckets.len()).filter_map(|bucket| Some(Collective::refresh(&plan, bucket)?.axis)));
-        let is_used = |&axis: &MeshAxis| plan.spec.units.iter().any(|unit| unit.communicates_along(axis));
-        axes.extend(MeshAxis::IN_VISITS.into_iter().filter(is_used).map(Axis::Along));
-        axes.extend(plan.update.waves.iter().flat_map(|wave| wave.spreading(&plan)).map(|call| call.axis));
         let own_world = world.for_new_engine();
-        let groups = axes.into_iter().map(|axis| {
-            let chain = if matches!(axis, Axis::Along(_)) { Chain::Activations } else { Chain::Sharding };
-            Ok((axis, own_world.group_in(chain, device, &plan.mesh.members(axis))?))
-        });
-        let groups = groups.collect::<Result<_>>()?;
-
+        let groups = open_groups(&plan, &training, &own_world, device)?;
         let memory = Memory::new(&plan, &own_world, device)?;
-        let visits_communicate = MeshAxis::IN_VISITS.iter().any(is_used);
-        let streams = Lane::ALL.iter().map(|&lane| match lane {
-            _ if !plan.options.overlap => Ok(device.stream().clone()),
-            Lane::Compute => Ok(device.stream().clone()),
-            Lane::Activations if !visits_communicate => Ok(device.stream().clone()),
-            Lane::Upload | Lane::Download if plan.options.offload.is_empty() => Ok(device.stream().clone()),
-            _ => device.new_stream(lane.name()),
-        });
+        let streams = open_streams(&plan, device)?;
         let executor = Self {
             world: world.clone(),
             own_world,
@@ -165,7 +97,7 @@ impl Executor {
             },
             of_exchanges: Access::of_exchanges(&plan),
             in_pass: false,
-            streams: streams.collect::<Result<_>>()?,
+            streams,
             groups,
             events: Vec::new(),
             schedules: vec![training],
@@ -320,9 +252,7 @@ impl Executor {
         if let Some(timer) = &mut self.visit_timer {
             timer.restart(&self.device, rounds.saturating_mul(visits))?;
         }
-        let schedule = schedules[0].clone();
-        let mut cursor =
-            Cursor { pass, rounds, wants_to_cancel: false, schedules, schedule, earlier_rounds: 0, next: 0 };
+        let mut cursor = Cursor::new(pass, rounds, schedules);
         self.advance(&mut cursor)?;
         Ok(cursor)
     }
@@ -395,72 +325,10 @@ impl Executor {
         Ok(output)
     }
 
-    pub(super) fn perform(&self, action: &Action, views: Views<'_>) -> Result<()> {
-        let stream = views.stream;
-        let plan = &self.plan;
-        match *action {
-            Action::Update(..) | Action::Visit { .. } | Action::WriteTotals | Action::Synchronize => Ok(()),
-            Action::Copy(copy) => {
-                let _span = stream.span(Activity::Peer, || copy.describe(plan));
-                stream.copy(views.read(copy.from)?, views.write(copy.to)?)
-            }
-            Action::ZeroTotals => stream.write(views.write(plan.totals)?, &vec![0i64; plan.totals.len]),
-            Action::FinalizeGrad { bucket, grad } => {
-                self.grad_tracker.borrow_mut().finalize(plan, bucket, stream, views.write(grad)?)
-            }
-            Action::Refresh(_) | Action::FitScales | Action::Quantize if !self.stale => Ok(()),
-            Action::FitScales => fp8::fit_scales(plan, views),
-            Action::Quantize => {
-                for is_current in &self.transposed {
-                    is_current.set(false);
-                }
-                fp8::quantize(plan, views)
-            }
-            Action::Collective(call) | Action::Refresh(call) => self.communicate(call, views),
-            Action::Pull(pull) if pull.is_refresh() && !self.stale => Ok(()),
-            Action::Pull(pull) => self.pull(pull, views),
-            Action::Signal(flag) => self.signal(flag, views),
-            Action::Await(flag) => self.await_peers(flag, views),
-            Action::Zero(region) => ops::fill(stream, views.write(region)?, 0.0),
-            Action::Convert { from, to, write } => ops::convert(stream, views.read(from)?, views.write(to)?, write),
-            Action::SumSlices { from, to, write, dp_shard } => {
-                let slices = views.read(from)?.reshape(from.len / to.len, to.len)?;
-                ops::sum_slices(stream, slices, views.write(to)?, write, dp_shard)
-            }
-            Action::Norm { grad, squares } => ops::add_squares(stream, views.read(grad)?, views.write(squares)?),
-        }
-    }
-
-    pub(super) fn communicate(&self, call: Collective, views: Views<'_>) -> Result<()> {
-        let group = &self.groups[&call.axis];
-        let send = views.read(call.send)?;
-        let receive = views.write(call.receive)?;
-        let what = call.subject(&self.plan);
-        match call.kind {
-            CollectiveKind::AllGather => group.all_gather(views.stream, send, receive, what),
-            CollectiveKind::ReduceScatter => group.reduce_scatter(views.stream, send, receive, what),
-            CollectiveKind::AllReduce => group.all_reduce(views.stream, receive, what),
-            CollectiveKind::AllToAll => group.all_to_all(views.stream, send, receive, what),
-        }
-    }
-
     /// Queues the writing of the totals and all that follows it, and waits for the sums over all ranks: a step's one wait.
     pub(super) fn finish(&mut self, cursor: &mut Cursor, tokens: i64) -> Result<Vec<i64>> {
-        let cancels = i64::from(cursor.wants_to_cancel);
-        self.run(cursor, |_, views| {
-            let counts = self.plan.mesh.counts_replicated(ParamKind::Dense);
-            if counts {
-                self.host_loss.borrow().add_to(views.stream, views.write(self.plan.totals.slice(totals::LOSS))?)?;
-            }
-            let of_visits = self.groups.iter().filter(|(axis, _)| matches!(axis, Axis::Along(_)));
-            let checksum = of_visits.map(|(_, group)| group.checksum()).sum();
-            self.inputs.add(&tokens);
-            let inputs = self.inputs.take_checksum(&self.plan.mesh);
-            let mut words = vec![if counts { tokens } else { 0 }, checksum, inputs, cancels];
-            words.extend(self.grad_tracker.borrow().touched.iter().map(|&flag| i64::from(flag)));
-            let region = self.plan.totals.slice(totals::TOKENS..totals::TOKENS + words.len());
-            views.stream.write(views.write(region)?, &words)
-        })?;
+        let wants_to_cancel = cursor.wants_to_cancel;
+        self.run(cursor, |_, views| self.write_totals(views, tokens, wants_to_cancel))?;
         while cursor.next < cursor.schedule.ops.len() {
             self.run(cursor, |action, views| self.perform(action, views))?;
         }
@@ -468,18 +336,47 @@ impl Executor {
         self.in_pass = false;
         let all_reduce = self.views(&cursor.schedule.ops[cursor.next - 1]);
         let sums: Vec<i64> = all_reduce.stream.read(all_reduce.read(self.plan.totals)?)?;
-        // Flags that a failure has set may have let another rank go on with incomplete gradients.
-        if self.plan.has_peers() {
-            self.world.check()?;
-        }
-        if sums[totals::CHECKSUM] != 0 {
-            let message =
-                "ranks ran different collectives inside their visits: give all the same kinds and sizes, in one order";
-            return Err(Error::new(ErrorKind::Mismatch, message));
-        }
-        if sums[totals::INPUTS] != 0 && !self.world.is_pretended() {
-            return Err(inputs::differ("were given different data or gradients, or counted different tokens"));
-        }
+        self.check_totals(&sums)?;
         Ok(sums)
     }
+}
+
+/// Those along which any unit runs collectives.
+fn axes_of_visits(plan: &Plan) -> impl Iterator<Item = MeshAxis> {
+    MeshAxis::IN_VISITS.into_iter().filter(|&axis| plan.spec.units.iter().any(|unit| unit.communicates_along(axis)))
+}
+
+/// Collective.
+fn open_groups(plan: &Plan, training: &Schedule, world: &World, device: &Device) -> Result<BTreeMap<Axis, Group>> {
+    let mut axes: BTreeSet<_> = training.collectives().map(|call| call.axis).collect();
+    // Weights are streamed out by collectives, even where no visit gathers them so.
+    for (index, bucket) in plan.layout.buckets.iter().enumerate() {
+        axes.extend(plan.mesh.sharded_over(plan.placements[index].weights, bucket.kind));
+        axes.extend(Collective::refresh(plan, index).map(|call| call.axis));
+    }
+    axes.extend(axes_of_visits(plan).map(Axis::Along));
+    axes.extend(plan.update.waves.iter().flat_map(|wave| wave.spreading(plan)).map(|call| call.axis));
+
+    let mut groups = BTreeMap::new();
+    for axis in axes {
+        let chain = if matches!(axis, Axis::Along(_)) { Chain::Activations } else { Chain::Sharding };
+        groups.insert(axis, world.group_in(chain, device, &plan.mesh.members(axis))?);
+    }
+    Ok(groups)
+}
+
+/// One for each lane. That is the device's own wherever nothing would overlap.
+fn open_streams(plan: &Plan, device: &Device) -> Result<Vec<Stream>> {
+    let mut streams = Vec::new();
+    for &lane in Lane::ALL {
+        let has_work_to_overlap = match lane {
+            Lane::Compute => false,
+            Lane::Gather | Lane::Reduce | Lane::Update => true,
+            Lane::Activations => axes_of_visits(plan).next().is_some(),
+            Lane::Upload | Lane::Download => !plan.options.offload.is_empty(),
+        };
+        let overlaps = plan.options.overlap && has_work_to_overlap;
+        streams.push(if overlaps { device.new_stream(lane.name())? } else { device.stream().clone() });
+    }
+    Ok(streams)
 }

@@ -1,12 +1,11 @@
 //! Loading: each rank reads the ranges that it keeps, whoever wrote them.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::ffi::OsString;
-use std::fmt::Write as _;
 use std::path::Path;
 
 use flatshard_checkpoints::{
-    self as format, ENGINE_FILE, GrownMatrix, Ranks, STATE_FILE, WEIGHTS, all_or_error, on_rank_zero, reduce_results,
+    self as format, ENGINE_FILE, GrownMatrix, Ranks, STATE_FILE, all_or_error, on_rank_zero, reduce_results,
 };
 use flatshard_kernels::internal::{StreamInternals, ViewInternals};
 use flatshard_kernels::{Error, ErrorKind, Result, Stream, View, Write, ops};
@@ -19,7 +18,6 @@ use crate::checkpoint::{EngineState, Peers, rank_states, read_json, state_name, 
 use crate::{Fsdp, Lane, ParamSpec};
 
 const MAX_THREADS: usize = 8;
-const LISTED_DIFFERENCES: usize = 20;
 
 impl Fsdp {
     /// Restores all that [`save`](Self::save) saved, and returns the caller's state. `path` is a run's folder, for its
@@ -91,103 +89,55 @@ impl Fsdp {
         Ok(state)
     }
 
-    /// Lists how the checkpoint's tensors differ from those that this engine needs.
-    fn check_fit(&self, checkpoint: &format::Checkpoint, engine: Option<&EngineState>) -> Result<()> {
-        let params = &self.spec().params;
-        let path = checkpoint.path().display();
-        let mut differences = Vec::new();
-        for param in params {
-            let ParamSpec { name, shape, .. } = param;
-            match checkpoint.tensor(&weights_name(param)) {
-                None if param.allows_missing || param.is_base => {}
-                None => differences.push(format!("{name} {shape:?} is not in the checkpoint")),
-                Some(saved) if !fits(param, saved.shape) => {
-                    differences
-                        .push(format!("{name} is {:?} in the checkpoint, and {shape:?} in the model", saved.shape));
-                }
-                Some(saved) if !saved.dtype.is_float() => differences.push(format!("{name} is {}", saved.dtype)),
-                Some(_) => {}
-            }
-        }
-        let names: BTreeSet<&str> = params.iter().map(|param| param.name.as_str()).collect();
-        for tensor in checkpoint.tensors() {
-            let unknown = tensor.name.strip_prefix(WEIGHTS).filter(|name| !names.contains(name));
-            differences.extend(unknown.map(|name| format!("{name} {:?} is not in the model", tensor.shape)));
-        }
-        if !differences.is_empty() {
-            let mut message = format!("{path} holds another model:");
-            for difference in differences.iter().take(LISTED_DIFFERENCES) {
-                let _ = write!(message, "\n  {difference}");
-            }
-            if differences.len() > LISTED_DIFFERENCES {
-                let _ = write!(message, "\n  and {} more", differences.len() - LISTED_DIFFERENCES);
-            }
-            return Err(format::failure(message));
-        }
-        let Some(engine) = engine.filter(|engine| params.iter().any(|param| has_state(engine, param))) else {
-            return Ok(());
-        };
-        let saved = &engine.optimizer_states;
-        let needed = &self.state_names;
-        let unused = saved.iter().find(|name| !needed.contains(name));
-        let missing = needed.iter().find(|name| !saved.contains(name) && !self.optional_states.contains_key(*name));
-        let remedy = match (unused, missing) {
-            (None, None) => return Ok(()),
-            (Some(name), None) => format!(", or drop {name:?} with `Builder::ignore_saved_state`"),
-            (None, Some(name)) => format!(", or list {name:?} in `Optimizer::optional_states`"),
-            (Some(_), Some(_)) => String::new(),
-        };
-        Err(format::failure(format_args!(
-            "{path} holds the state {saved:?} of another optimizer, and this one has {needed:?}; use the same \
-             optimizer, or load only the weights{remedy}"
-        )))
-    }
-
     fn read_tensors(&mut self, checkpoint: &format::Checkpoint, engine: &EngineState) -> Result<()> {
         self.executor.synchronize()?;
+        self.read_saved_weights(checkpoint)?;
+        self.read_saved_states(checkpoint, engine)?;
+        tracing::debug!("read {} bytes of {}", checkpoint.bytes_read(), checkpoint.path().display());
+        Ok(())
+    }
+
+    fn read_saved_weights(&mut self, checkpoint: &format::Checkpoint) -> Result<()> {
         let stream = self.executor.stream(Lane::Update).clone();
         let mut staged = Vec::new();
-        let read = |name: &str, runs: &mut dyn Iterator<Item = Run>, out: &mut [f32]| {
-            let ranges = Vec::from_iter(runs.map(|run| run.in_tensor.start as u64..run.in_tensor.end as u64));
-            checkpoint.read_f32_ranges(name, &ranges, out)
-        };
-        let saved_elements = |param: &ParamSpec| {
-            checkpoint.tensor(&weights_name(param)).map_or(0, |saved| saved.shape.iter().product::<u64>() as usize)
-        };
         let mut grown = BTreeMap::new();
         let mut saved_params = self.all_params();
         saved_params.retain(|&param| checkpoint.tensor(&weights_name(&self.spec().params[param])).is_some());
         self.set_weights(&saved_params, |part| {
             let param = part.param;
             let name = weights_name(param);
+            let saved = saved_elements(checkpoint, param);
             fill(&stream, part.to, &mut staged, |out| match param.shape[..] {
-                [_, cols] if saved_elements(param) < param.elements() => {
-                    let matrix = grown
-                        .entry(param.index)
-                        .or_insert_with(|| GrownMatrix::new(saved_elements(param) / cols, cols));
+                [_, cols] if saved < param.elements() => {
+                    let matrix = grown.entry(param.index).or_insert_with(|| GrownMatrix::new(saved / cols, cols));
                     let read_old = |start: usize, out: &mut [f32]| checkpoint.read_f32(&name, start as u64, out);
                     part.runs().try_for_each(|run| matrix.read(run.in_tensor.start, &mut out[run.offsets], read_old))
                 }
-                _ => read(&name, &mut part.runs(), out),
+                _ => read_runs(checkpoint, &name, part.runs(), out),
             })
-        })?;
+        })
+    }
 
+    /// What the checkpoint lacks of them starts anew.
+    fn read_saved_states(&mut self, checkpoint: &format::Checkpoint, engine: &EngineState) -> Result<()> {
         let plan = self.plan();
         let views = self.executor.between_passes(Lane::Update)?;
+        let stream = views.stream;
+        let mut staged = Vec::new();
         for param in plan.spec.params.iter().filter(|param| !param.frozen) {
             let buffers = &plan.buffers[plan.layout.params[param.index].bucket];
             for (state, slice) in self.state_names.iter().zip(&buffers.states) {
                 let Some(piece) = plan.layout.piece(param.index, &buffers.main.range()) else { continue };
                 let Some(region) = slice.at(&piece) else { continue };
                 let name = state_name(state, param);
-                let is_saved = has_state(engine, param) && engine.optimizer_states.contains(state);
-                let saved = if is_saved { saved_elements(param) } else { 0 };
+                let is_saved = engine.has_state(param) && engine.optimizer_states.contains(state);
+                let saved = if is_saved { saved_elements(checkpoint, param) } else { 0 };
                 let boxes = &plan.layout.boxes[param.index];
                 let start = piece.local.start;
                 let old = boxes.count_before(saved).saturating_sub(start).min(region.len);
                 write_in_fp32(plan, views, region.slice(0..old), |part, to| {
-                    fill(&stream, to, &mut staged, |out| {
-                        read(&name, &mut boxes.runs(start + part.start..start + part.end), out)
+                    fill(stream, to, &mut staged, |out| {
+                        read_runs(checkpoint, &name, boxes.runs(start + part.start..start + part.end), out)
                     })
                 })?;
                 if old == region.len {
@@ -196,28 +146,29 @@ impl Fsdp {
                 let new = views.write(region.slice(old..region.len))?;
                 if self.starts_from_weights(state) {
                     let weights = buffers.main.at(&piece.in_bucket).slice(old..region.len);
-                    ops::convert(&stream, views.read(weights)?, new, Write::Set)?;
+                    ops::convert(stream, views.read(weights)?, new, Write::Set)?;
                 } else {
-                    ops::fill(&stream, new, 0.0)?;
+                    ops::fill(stream, new, 0.0)?;
                 }
             }
         }
-        tracing::debug!("read {} bytes of {}", checkpoint.bytes_read(), checkpoint.path().display());
         stream.synchronize()
     }
 }
 
-fn fits(param: &ParamSpec, saved: &[u64]) -> bool {
-    match (&param.shape[..], saved) {
-        (&[rows, cols], &[saved_rows, saved_cols]) if param.allows_new_rows => {
-            saved_rows <= rows as u64 && saved_cols == cols as u64
-        }
-        (shape, _) => saved.iter().copied().eq(shape.iter().map(|&side| side as u64)),
-    }
+/// Fewer than the parameter has, if it has new rows.
+fn saved_elements(checkpoint: &format::Checkpoint, param: &ParamSpec) -> usize {
+    checkpoint.tensor(&weights_name(param)).map_or(0, |saved| saved.shape.iter().product::<u64>() as usize)
 }
 
-fn has_state(engine: &EngineState, param: &ParamSpec) -> bool {
-    !param.frozen && engine.updates.contains_key(&param.name)
+fn read_runs(
+    checkpoint: &format::Checkpoint,
+    name: &str,
+    runs: impl Iterator<Item = Run>,
+    out: &mut [f32],
+) -> Result<()> {
+    let ranges = Vec::from_iter(runs.map(|run| run.in_tensor.start as u64..run.in_tensor.end as u64));
+    checkpoint.read_f32_ranges(name, &ranges, out)
 }
 
 /// Rank 0 picks the checkpoint, since a live run may commit a newer one while the ranks look.

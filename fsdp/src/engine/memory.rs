@@ -181,7 +181,7 @@ fn explain(error: Error, plan: &Plan) -> Error {
     let kinds = MemoryKind::ALL.iter().map(|&kind| format!("{} {}", kind.name(), gib(plan.memory_bytes(kind))));
     let total = gib(plan.peak_memory_bytes());
     let kinds = kinds.collect::<Vec<_>>().join(", ");
-    let ranks = plan.mesh.size(Axis::Dp(ParamKind::Dense));
+    let ranks = plan.mesh.world_size();
     let remedy = "use more ranks, a smaller micro-batch, recomputation or offload";
     Error::new(error.kind(), format_args!("each of {ranks} ranks needs {total} ({kinds}): {remedy} ({error})"))
 }

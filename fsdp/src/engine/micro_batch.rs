@@ -10,7 +10,8 @@ use flatshard_collectives::internal::WorldInternals;
 use flatshard_kernels::internal::DeviceInternals;
 use flatshard_kernels::{Error, ErrorKind, Result, Stream, View, panic_message};
 
-use super::executor::{Cursor, Executor};
+use super::cursor::Cursor;
+use super::executor::Executor;
 use super::unit::{self, BackwardUnit, Unit};
 use crate::mesh::ParamKind;
 use crate::plan::PassKind;

@@ -1,8 +1,12 @@
 //! The engine: it allocates the plan, and runs schedules on a device.
 
+mod actions;
 mod base_weights;
+mod builder;
+mod cursor;
 mod diagnosis;
 mod executor;
+mod fit;
 mod fp8;
 mod gathered;
 mod grad_tracker;
@@ -28,6 +32,7 @@ mod source;
 mod states;
 mod step;
 mod streaming;
+mod totals;
 mod transfer;
 mod unit;
 mod unrounded;
@@ -36,16 +41,16 @@ mod visit_timer;
 mod weights;
 mod whole_tensors;
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
+pub use builder::Builder;
 pub(crate) use executor::Executor;
 use flatshard_checkpoints::Fingerprint;
 use flatshard_collectives::World;
-use flatshard_collectives::internal::{WorldAgreement, WorldExchange, WorldInternals};
-use flatshard_kernels::internal::{DeviceInternals, ViewInternals};
-use flatshard_kernels::{Device, Error, Result, Tensor, cuda, panic_message};
+use flatshard_kernels::internal::ViewInternals;
+use flatshard_kernels::{Device, Error, Result, Tensor, ensure, panic_message};
 pub use gathered::{FsdpGeneration, Gathered, PlanGeneration, SpecGeneration};
 pub use idle::IdleVisits;
 pub(crate) use loss_scale::LossScale;
@@ -63,116 +68,9 @@ use self::learning_rates::LearningRates;
 use self::visit_timer::VisitTimer;
 use self::whole_tensors::MatrixRoutes;
 use crate::checkpoint::{Saver, Unrounded};
-use crate::optimizer::{OptimizerNeeds, check_non_negative, check_state_names, optimizer_settings};
-use crate::plan::{PassKind, exchange_bytes};
-use crate::{ActivationId, DeviceMesh, MeshAxis, ModelSpec, Optimizer, Options, ParamId, Plan, StateInit};
-
-/// Makes an [`Fsdp`].
-#[derive(Debug)]
-#[must_use]
-pub struct Builder {
-    spec: ModelSpec,
-    options: Options,
-    optimizer: Option<Box<dyn Optimizer>>,
-    ignored_states: BTreeSet<String>,
-    perturbation: Perturbation,
-}
-
-impl Builder {
-    /// Replaces the default options.
-    pub fn options(self, options: Options) -> Self {
-        Self { options, ..self }
-    }
-
-    /// Sets the optimizer. Without one, every parameter is frozen, and the engine can only evaluate.
-    pub fn optimizer(self, optimizer: impl Optimizer + 'static) -> Self {
-        Self { optimizer: Some(Box::new(optimizer)), ..self }
-    }
-
-    /// Has [`Fsdp::load`] pass over a checkpoint's optimizer state of this name, which drops it from the run. If the
-    /// optimizer has it among its [optional states](Optimizer::optional_states), it starts anew.
-    pub fn ignore_saved_state(mut self, name: impl Into<String>) -> Self {
-        self.ignored_states.insert(name.into());
-        self
-    }
-
-    /// Disturbs the engine in ways that must not change any result, to test a model or a machine.
-    pub fn perturb(self, perturbation: Perturbation) -> Self {
-        Self { perturbation, ..self }
-    }
-
-    /// Checks that all ranks agree, allocates this rank's share and gives it its first values. Every rank must call it.
-    pub fn build(self, world: &World, device: &Device) -> Result<Fsdp> {
-        let Self { mut spec, options, optimizer, ignored_states, perturbation } = self;
-        if optimizer.is_none() {
-            for param in &mut spec.params {
-                param.frozen = true;
-            }
-        }
-        let mut settings = options.settings();
-        if let Some(optimizer) = &optimizer {
-            settings.extend(optimizer_settings(optimizer.as_ref()));
-        }
-        let needs = optimizer.as_ref().map_or(0.into(), |optimizer| OptimizerNeeds::of(optimizer.as_ref(), &spec));
-        settings.extend(needs.settings(&spec));
-        let ignored = Vec::from_iter(ignored_states.iter().cloned()).join(", ");
-        settings.push(("ignore_saved_state".into(), format!("[{ignored}]")));
-        settings.push(("device".into(), if device.is_cuda() { "cuda" } else { "cpu" }.into()));
-        settings.extend(spec.settings());
-        settings.push(("buffers for peers' activations".into(), exchange_bytes(&spec, &options).to_string()));
-        // First, so that a mistake in the settings is the same error on every rank.
-        world.agree("the model and options", &settings)?;
-        check_device_is_own(world, device)?;
-        if device.is_cuda() && options.overlap && world.rank() == 0 && cuda::has_one_work_queue() {
-            tracing::warn!("{}=1 keeps collectives from overlapping compute: unset it", cuda::WORK_QUEUES);
-        }
-
-        let (state_names, learning_rate) = match &optimizer {
-            Some(optimizer) => optimizer.validate().map(|()| (optimizer.state_names(), optimizer.learning_rate()))?,
-            None => (Vec::new(), 0.0),
-        };
-        check_non_negative("learning rate", learning_rate)?;
-        let optional_states = optimizer.iter().flat_map(|optimizer| optimizer.optional_states()).collect();
-        check_state_names(&state_names, &optional_states)?;
-        let plan = Plan::for_rank(spec, options, world.size(), world.rank(), needs)?;
-        let routes = MatrixRoutes::all(&plan)?;
-        let loss_scale = LossScale::new(&plan.options);
-        let updates = vec![0; plan.spec.params.len()];
-        let executor = Executor::new(plan, world, device, perturbation).inspect_err(|error| world.abort(error))?;
-        let saver = Saver::new(world)?;
-        let mut fsdp = Fsdp {
-            saver,
-            executor,
-            optimizer,
-            routes,
-            fingerprints: BTreeMap::new(),
-            new_states: state_names.iter().cloned().collect(),
-            state_names,
-            optional_states,
-            ignored_states,
-            learning_rates: LearningRates { default: learning_rate, overrides: BTreeMap::new() },
-            loss_scale,
-            updates,
-            steps: 0,
-            unrounded: Unrounded::new(),
-        };
-        fsdp.guarded(Fsdp::initialise)?;
-        Ok(fsdp)
-    }
-}
-
-/// Thread ranks on one device would queue their work behind each other's waits, and hang.
-fn check_device_is_own(world: &World, device: &Device) -> Result<()> {
-    let shared = world.reduce("the choice of devices", &device.id(), |ids| {
-        let mut holders = HashMap::new();
-        ids.iter().enumerate().find_map(|(rank, id)| Some((holders.insert(id, rank)?, rank)))
-    })?;
-    if world.is_pretended() {
-        return Ok(());
-    }
-    let Some((first, second)) = shared else { return Ok(()) };
-    Err(Error::invalid(format_args!("ranks {first} and {second} share one `Device`: make one inside each rank")))
-}
+use crate::optimizer::check_non_negative;
+use crate::plan::PassKind;
+use crate::{ActivationId, DeviceMesh, MeshAxis, ModelSpec, Optimizer, ParamId, Plan, StateInit};
 
 /// One rank's share of a model, and the means to train it.
 ///
@@ -206,19 +104,13 @@ pub struct Fsdp {
 impl Fsdp {
     /// Starts to make an engine for a model.
     pub fn builder(spec: ModelSpec) -> Builder {
-        Builder {
-            spec,
-            options: Options::new(),
-            optimizer: None,
-            ignored_states: BTreeSet::new(),
-            perturbation: Perturbation::default(),
-        }
+        Builder::new(spec)
     }
 
     /// Starts a training step in which this rank runs up to this many micro-batches, which may be none. Collective.
     pub fn step(&mut self, micro_batches: usize) -> Result<Step<'_>> {
         let remedy = "give the builder one, or call `evaluate`";
-        flatshard_kernels::ensure!(self.optimizer.is_some(), "an engine without an optimizer cannot train: {remedy}");
+        ensure!(self.optimizer.is_some(), "an engine without an optimizer cannot train: {remedy}");
         Step::start(self, PassKind::Training, micro_batches)
     }
 
@@ -301,7 +193,7 @@ impl Fsdp {
         DeviceMesh(self.plan().mesh)
     }
 
-    /// Which [expert group](Options::expert_groups) this rank is in, and so which share of the experts it sees.
+    /// Which [expert group](crate::Options::expert_groups) this rank is in, and so which share of the experts it sees.
     pub fn expert_group(&self) -> usize {
         self.mesh().index(MeshAxis::Expert)
     }

@@ -8,7 +8,7 @@ use super::Fsdp;
 use super::executor::Executor;
 use super::memory::Views;
 use crate::layout::Piece;
-use crate::mesh::{Axis, ParamKind};
+use crate::mesh::Axis;
 use crate::plan::Region;
 use crate::{Lane, ParamId};
 
@@ -97,7 +97,7 @@ impl Executor {
             return Ok(());
         }
         let stream = views.stream;
-        let everyone = &self.groups[&Axis::Dp(ParamKind::Dense)];
+        let everyone = &self.groups[&Axis::WORLD];
         for chunk in values.chunks_mut(2 * readout.len) {
             let mut words = vec![0i64; chunk.len().div_ceil(2)];
             bytemuck::cast_slice_mut(&mut words)[..chunk.len()].copy_from_slice(chunk);

@@ -5,7 +5,7 @@ use std::fmt;
 use flatshard_collectives::internal::{WorldExchange, WorldInternals};
 use flatshard_kernels::{Error, ErrorKind, Result, ensure};
 
-use super::executor::Cursor;
+use super::cursor::Cursor;
 use super::learning_rates::LearningRates;
 use super::micro_batch::{MicroBatch, Visited, skip_to};
 use super::{Fsdp, Report, inputs};

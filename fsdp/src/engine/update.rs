@@ -7,7 +7,8 @@ use flatshard_collectives::internal::WorldExchange;
 use flatshard_kernels::ops::ExactSum;
 use flatshard_kernels::{Result, Write, ops};
 
-use super::executor::{Cursor, Executor};
+use super::cursor::Cursor;
+use super::executor::Executor;
 use super::learning_rates::LearningRates;
 use super::memory::Views;
 use super::{Fsdp, Report};

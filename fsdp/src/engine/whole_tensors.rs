@@ -14,11 +14,9 @@ use super::executor::Executor;
 use super::memory::Views;
 use crate::boxes::Boxes;
 use crate::layout::Layout;
-use crate::mesh::{Axis, Mesh, ParamKind, Placement};
+use crate::mesh::{Axis, Mesh, Placement};
 use crate::plan::{Job, Plan, Region, Wave};
 use crate::{Matrices, MeshAxis};
-
-const EVERYONE: Axis = Axis::Dp(ParamKind::Dense);
 
 impl Executor {
     /// Sums a wave's sums over the ranks, and waits for them.
@@ -27,7 +25,7 @@ impl Executor {
             return Ok(Vec::new());
         }
         let accumulators = views.write(self.plan.update.sums.slice(0..wave.sum_count() * ExactSum::LEN))?;
-        self.groups[&EVERYONE].all_reduce(views.stream, accumulators, "the optimizer's sums")?;
+        self.groups[&Axis::WORLD].all_reduce(views.stream, accumulators, "the optimizer's sums")?;
         let words: Vec<i64> = views.stream.read(accumulators)?;
         views.stream.write(accumulators, &vec![0i64; words.len()])?;
         Ok(words.chunks(ExactSum::LEN).map(ExactSum::value).collect())
@@ -58,7 +56,7 @@ impl MatrixRoutes {
     /// One for each wave.
     pub(super) fn all(plan: &Plan) -> Result<Vec<Self>> {
         let has_jobs = plan.update.waves.iter().any(|wave| !wave.jobs.is_empty());
-        let members = if has_jobs { plan.mesh.members(EVERYONE) } else { Vec::new() };
+        let members = if has_jobs { plan.mesh.members(Axis::WORLD) } else { Vec::new() };
         let meshes = Vec::from_iter(members.into_iter().map(|rank| plan.mesh.seen_by(rank)));
         let boxes_of = |mesh: &Mesh| [MeshAxis::Tensor, MeshAxis::Expert].map(|axis| mesh.index(axis));
         let mut layouts = HashMap::new();
@@ -137,7 +135,7 @@ impl MatrixRoutes {
             return Ok(());
         }
 
-        let everyone = &executor.groups[&EVERYONE];
+        let everyone = &executor.groups[&Axis::WORLD];
         let at_shards = views.write(update.at_shards.slice(0..self.leaving.iter().map(|part| part.len).sum()))?;
         let at_owner = views.write(update.at_owner.slice(0..self.splits[1][everyone.index()].iter().sum()))?;
         self.for_each_part(views, at_shards, |part, packed| stream.copy(part, packed))?;

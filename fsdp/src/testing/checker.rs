@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use flatshard_kernels::{Error, Result, ensure};
 
 use super::peers::check_peers;
-use crate::mesh::{Axis, ParamKind};
+use crate::mesh::Axis;
 use crate::optimizer::OptimizerNeeds;
 use crate::plan::{PassKind, Region};
 use crate::schedule::{Access, Action, LANES, Schedule, Segment};
@@ -122,7 +122,7 @@ pub(super) fn check_order(plans: &[Plan], schedules: &[Schedule]) -> Result<()> 
                 |axis, bytes| Call { members: plan.mesh.members(axis), what: schedule.describe(plan, op, 0), bytes };
             match op.action {
                 Action::Collective(own) | Action::Refresh(own) => calls.push_back(call(own.axis, own.bytes())),
-                Action::Update(..) if op.access.communicates => calls.push_back(call(Axis::Dp(ParamKind::Dense), 0)),
+                Action::Update(..) if op.access.communicates => calls.push_back(call(Axis::WORLD, 0)),
                 Action::Visit { position, .. } => {
                     let axes = plan.axes_of(plan.route(schedule.pass).visits[position].visit);
                     calls.extend(axes.map(|axis| call(Axis::Along(axis), 0)));
