@@ -70,7 +70,7 @@ use self::whole_tensors::MatrixRoutes;
 use crate::checkpoint::{Saver, Unrounded};
 use crate::optimizer::check_non_negative;
 use crate::plan::PassKind;
-use crate::{ActivationId, DeviceMesh, MeshAxis, ModelSpec, Optimizer, ParamId, Plan, StateInit};
+use crate::{ActivationId, DeviceMesh, ModelSpec, Optimizer, ParamId, Plan, StateInit};
 
 /// One rank's share of a model, and the means to train it.
 ///
@@ -191,11 +191,6 @@ impl Fsdp {
     /// This rank's place among them.
     pub fn mesh(&self) -> DeviceMesh {
         DeviceMesh(self.plan().mesh)
-    }
-
-    /// Which [expert group](crate::Options::expert_groups) this rank is in, and so which share of the experts it sees.
-    pub fn expert_group(&self) -> usize {
-        self.mesh().index(MeshAxis::Expert)
     }
 
     /// The ranks, for exchanges that must not meet those of another engine.

@@ -94,29 +94,17 @@ impl Unit<'_> {
     /// The ranks along an axis for which the unit has [declared a collective](crate::ModelSpec::collective).
     pub fn group(&self, axis: MeshAxis) -> Result<ProcessGroup<'_>> {
         let unit = &self.executor.plan.spec.units[self.planned.visit.unit().0];
-        let method = if axis == MeshAxis::Expert { "communicates" } else { "collective" };
         ensure!(
             unit.communicates_along(axis),
-            "{} runs a collective along the {axis} axis: declare that with `ModelSpec::{method}`",
+            "{} runs a collective along the {axis} axis: declare that with `ModelSpec::collective`",
             unit.name
         );
         Ok(ProcessGroup { executor: self.executor, axis, unit_name: &unit.name })
     }
 
-    /// Sends one equal slice of `send` to each expert group, and receives theirs in that order. The unit must have been
-    /// declared to [communicate](crate::ModelSpec::communicates).
+    /// Short for [`ProcessGroup::start_all_to_all`] along the expert axis, and the wait for it.
     pub fn all_to_all(&self, send: View<'_>, receive: View<'_>) -> Result<()> {
         self.group(MeshAxis::Expert)?.start_all_to_all(send, receive)?.wait()
-    }
-
-    /// Joins every expert group's `send` in `receive`, under the same condition.
-    pub fn all_gather(&self, send: View<'_>, receive: View<'_>) -> Result<()> {
-        self.group(MeshAxis::Expert)?.start_all_gather(send, receive)?.wait()
-    }
-
-    /// Sums an fp32 view over the expert groups, under the same condition.
-    pub fn all_reduce(&self, values: View<'_>) -> Result<()> {
-        self.group(MeshAxis::Expert)?.start_all_reduce(values)?.wait()
     }
 
     /// The transpose of a `weight` that this rank holds whole, made once after each change. `None` for any other.
@@ -141,7 +129,7 @@ impl Unit<'_> {
 
     fn find<'u>(&self, open: &'u [BucketUse], param: ParamId, what: &str) -> Result<&'u BucketUse> {
         let plan = &self.executor.plan;
-        let bucket = self.executor.plan.param_info(param)?.bucket;
+        let bucket = plan.param_info(param)?.bucket;
         open.iter().find(|used| used.bucket == bucket).ok_or_else(|| {
             let name = self.name(param);
             let owner = plan.unit_name(bucket);
@@ -174,7 +162,7 @@ impl BackwardUnit<'_> {
     /// A parameter's gradient.
     pub fn main_grad(&self, param: ParamId) -> Result<MainGrad<'_>> {
         let executor = self.executor;
-        let plan = &self.executor.plan;
+        let plan = &executor.plan;
         let info = plan.param_info(param)?;
         let members = plan.spec.members(param)?;
         let mut target = Target::Nowhere;
@@ -182,10 +170,12 @@ impl BackwardUnit<'_> {
             let used = self.find(&self.planned.grads, param, "gradient")?;
             let kind = plan.layout.buckets[used.bucket].kind;
             let counts = plan.spec.params[members[0]].has_partial_gradient || plan.mesh.counts_replicated(kind);
-            target = match plan.goes_to_owners(used.bucket) {
-                _ if !counts => Target::Nowhere,
-                true => Target::Owners,
-                false => Target::Bucket(self.views.lend_mut(plan.grad(used))?),
+            target = if !counts {
+                Target::Nowhere
+            } else if plan.goes_to_owners(used.bucket) {
+                Target::Owners
+            } else {
+                Target::Bucket(self.views.lend_mut(plan.grad(used))?)
             };
         }
         Ok(MainGrad { executor, views: self.views, target, info, members, name: self.name(param) })

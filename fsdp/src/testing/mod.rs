@@ -28,7 +28,7 @@ mod workload;
 pub use case::Case;
 pub use checker::check_schedule;
 pub use loops::{LoopCheck, Trial, check_loop};
-pub use strategies::{Mesh, cases, cases_of, meshes, model_parallel_meshes, models, options, perturbations, routes};
+pub use strategies::{Mesh, cases, meshes, model_parallel_meshes, models, options, perturbations, routes};
 pub use stress::{Failure, Sizes, Stress};
 
 #[cfg(test)]

@@ -243,7 +243,7 @@ pub(super) fn large_cases(divisor: usize) -> impl Generator<Value = Case> {
 }
 
 /// One model under random meshes, options and delays.
-pub fn cases_of(spec: &ModelSpec) -> impl Generator<Value = Case> + use<> {
+pub(super) fn cases_of(spec: &ModelSpec) -> impl Generator<Value = Case> + use<> {
     let experts = spec.params().filter(|param| param.experts).filter_map(|param| param.shape.first().copied());
     cases_from(Just(spec.clone()), experts.reduce(gcd).unwrap_or(1))
 }

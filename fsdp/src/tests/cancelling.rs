@@ -3,7 +3,7 @@
 use flatshard_kernels::{DType, Result};
 
 use super::{Open, chain, cpu, meshes_of_four, on_cpu_and_cuda, on_ranks, step_with, try_ranks};
-use crate::{Fsdp, Options, Report, UnitId};
+use crate::{Fsdp, MeshAxis, Options, Report, UnitId};
 
 on_cpu_and_cuda!(one_rank_stops_all_at_the_same_round_and_training_goes_on);
 
@@ -60,7 +60,7 @@ fn a_unit_that_communicates_is_skipped_by_no_rank() {
         while !evaluation.cancel_if(rank == 3)? {
             evaluation.micro_batch()?.forward(ids[0].0, |unit| {
                 unit.stream().write(ones.view(), &[1.0f32])?;
-                unit.all_reduce(ones.view())?;
+                unit.group(MeshAxis::Expert)?.start_all_reduce(ones.view())?.wait()?;
                 unit.add_loss(ones.view())
             })?;
             done += 1;

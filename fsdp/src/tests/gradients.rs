@@ -5,7 +5,7 @@ use flatshard_kernels::{DType, Device, Write, ops};
 
 use super::{Constant, Open, chain, cpu, on_cpu_and_cuda, on_ranks, step_with, strategies};
 use crate::testing::Case;
-use crate::{AdamW, Fsdp, Init, MemoryKind, ModelSpec, Options, Plan, Precision, Sgd, Visit, Wire};
+use crate::{AdamW, Fsdp, Init, MemoryKind, MeshAxis, ModelSpec, Options, Plan, Precision, Sgd, Visit, Wire};
 
 on_cpu_and_cuda!(
     tied_weight_keeps_both_gradients,
@@ -114,7 +114,7 @@ fn fusion_works_with_experts_sharded_over_several_ranks(open: Open) {
         let options = options.expert_groups(2).precision(Precision::Bf16);
         let grads = on_ranks((open, ranks), &spec, &options, |fsdp, rank| {
             let constant = Constant::new(fsdp, [3, 50])?;
-            let group = fsdp.expert_group();
+            let group = fsdp.mesh().index(MeshAxis::Expert);
             // Each rank has one token for each expert but the last: its dy is (rank + 1) × 10^(expert mod 2).
             let sent: Vec<_> = (0..12).map(|index| (rank + 1) as f32 * [1.0, 10.0][index / 3 % 2]).collect();
             let send = fsdp.device().tensor(&sent, 2, 6)?;
