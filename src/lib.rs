@@ -25,7 +25,8 @@
 //!     // Each rank has one sample of its own.
 //!     let x = device.tensor(&[[1.0f32, 0.0], [0.0, 1.0]][world.rank()], 1, 2)?;
 //!     let target = device.tensor(&[world.rank() as u32], 1, 1)?;
-//!     let (logits, loss) = (fsdp.activation(logits)?, device.tensor(&[0.0f32], 1, 1)?);
+//!     let logits = fsdp.activation(logits)?;
+//!     let loss = device.tensor(&[0.0f32], 1, 1)?;
 //!     let mut mean = 0.0;
 //!     for _ in 0..30 {
 //!         let mut step = fsdp.step(1)?;

@@ -119,16 +119,21 @@ impl<'a> Tape<'a> {
 
         let (grads, products) = products::collect(params.iter().map(|param| param.tensor.id()), || root.backward());
         let grads = grads.map_err(explain)?;
-        for (leaf, grad) in leaves.into_iter().filter_map(|leaf| Some((leaf, grads.get_id(leaf)?.detach()))) {
+        for leaf in leaves {
+            let Some(grad) = grads.get_id(leaf) else { continue };
             let sum = self.leaves.entry(leaf).or_default();
-            *sum = Some(sum.take().map_or(Ok(grad.clone()), |sum| sum + grad).map_err(explain)?);
+            *sum = Some(match sum.take() {
+                Some(earlier) => (earlier + grad.detach()).map_err(explain)?,
+                None => grad.detach(),
+            });
         }
         let Some((_, visit)) = open else { return Ok(()) };
         for Product { weight, dy, x } in products {
             let main_grad = visit.main_grad(model.params[model.by_tensor[&weight]].id)?;
             model.devices.with_views(visit.stream(), [&dy, &x], |[dy, x]| main_grad.accumulate_matmul(dy, x))?;
         }
-        for (param, grad) in params.into_iter().filter_map(|param| Some((param, grads.get(&param.tensor)?))) {
+        for param in params {
+            let Some(grad) = grads.get(&param.tensor) else { continue };
             let main_grad = visit.main_grad(param.id)?;
             model.devices.with_views(visit.stream(), [grad], |[grad]| main_grad.accumulate(grad))?;
         }

@@ -109,12 +109,17 @@ impl Saver {
 
     fn join(&mut self) {
         let Some(pending) = self.pending.take() else { return };
-        self.unreported = Some(pending.join().map_err(|panic| self.abort(panic_message(&*panic))).and_then(
-            |(resources, outcome)| {
+        let outcome = match pending.join() {
+            Ok((resources, outcome)) => {
                 self.resources = Some(resources);
-                outcome.inspect(|saved| self.parent = Some(saved.step))
-            },
-        ));
+                outcome
+            }
+            Err(panic) => Err(self.abort(panic_message(&*panic))),
+        };
+        if let Ok(saved) = &outcome {
+            self.parent = Some(saved.step);
+        }
+        self.unreported = Some(outcome);
     }
 
     /// For a failure that the other ranks cannot learn of through the protocol.

@@ -40,12 +40,27 @@ pub(crate) struct Snapshot {
     taken: Event,
 }
 
-/// Each box that some `local` elements reach, with the first of them in it, and their ranges.
-fn by_box(boxes: &Boxes, shape: &[u64], local: Range<usize>) -> Vec<(TensorBox, u64, Vec<Range<usize>>)> {
-    let mut parts =
-        Vec::from_iter(boxes.tensor_boxes(shape).map(|tensor_box| (tensor_box, 0, Vec::<Range<usize>>::new())));
+/// The elements that a rank owns of one box.
+#[derive(Clone)]
+struct BoxPart {
+    tensor_box: TensorBox,
+    /// The first of them, counted through the box.
+    start: u64,
+    /// Where they lie among all that the rank owns of the tensor.
+    ranges: Vec<Range<usize>>,
+}
+
+impl BoxPart {
+    fn empty(tensor_box: TensorBox) -> Self {
+        Self { tensor_box, start: 0, ranges: Vec::new() }
+    }
+}
+
+/// One for each box that some `local` elements reach.
+fn by_box(boxes: &Boxes, shape: &[u64], local: Range<usize>) -> Vec<BoxPart> {
+    let mut parts = Vec::from_iter(boxes.tensor_boxes(shape).map(BoxPart::empty));
     for run in boxes.runs(local) {
-        let (_, start, ranges) = &mut parts[run.in_box];
+        let BoxPart { start, ranges, .. } = &mut parts[run.in_box];
         match ranges.last_mut() {
             Some(last) if last.end == run.offsets.start => last.end = run.offsets.end,
             Some(_) => ranges.push(run.offsets),
@@ -55,7 +70,7 @@ fn by_box(boxes: &Boxes, shape: &[u64], local: Range<usize>) -> Vec<(TensorBox, 
             }
         }
     }
-    parts.retain(|(_, _, ranges)| !ranges.is_empty());
+    parts.retain(|part| !part.ranges.is_empty());
     parts
 }
 
@@ -72,7 +87,7 @@ impl Snapshot {
             let boxes = match &owned {
                 Some(piece) => by_box(&plan.layout.boxes[param.index], &shape, piece.local.clone()),
                 // A parameter without elements has no owner, and must still be listed.
-                None if param.elements() == 0 => vec![(TensorBox::whole(&shape), 0, Vec::new())],
+                None if param.elements() == 0 => vec![BoxPart::empty(TensorBox::whole(&shape))],
                 None => continue,
             };
             let nothing = |dtype| Region { offset: 0, len: 0, dtype };
@@ -86,7 +101,7 @@ impl Snapshot {
                 }
             }
             for (name, region) in tensors {
-                for (tensor_box, start, ranges) in boxes.iter().cloned() {
+                for BoxPart { tensor_box, start, ranges } in boxes.iter().cloned() {
                     let len = ranges.iter().map(Range::len).sum::<usize>() * region.dtype.size();
                     let in_buffer = (!region.is_on_host() || ranges.len() > 1).then_some(bytes..bytes + len);
                     bytes = in_buffer.as_ref().map_or(bytes, |taken| taken.end.next_multiple_of(256));

@@ -217,7 +217,7 @@ impl<'a> MicroBatch<'a> {
     /// The next place on the route with this visit.
     fn find(&self, visit: Visit) -> Result<usize> {
         let plan = &self.executor.plan;
-        let visits = &self.executor.plan.route(self.cursor.pass).visits;
+        let visits = &plan.route(self.cursor.pass).visits;
         plan.spec.unit_spec(visit.unit())?;
         let from = match self.cursor.next_visit() {
             Some((round, position)) if round == self.round => position,

@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use flatshard_checkpoints::{Contents, Lineage, Writer, all_or_error, reduce_results};
 use flatshard_collectives::internal::WorldInternals;
-use flatshard_kernels::{Result, explain_limit};
+use flatshard_kernels::{Result, ensure, explain_limit};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -115,10 +115,7 @@ impl Fsdp {
 
     fn check_ranks_are_real(&self) -> Result<()> {
         let reason = "the other ranks' shards do not exist";
-        flatshard_kernels::ensure!(
-            !self.world().is_pretended(),
-            "a pretended world cannot save a checkpoint: {reason}"
-        );
+        ensure!(!self.world().is_pretended(), "a pretended world cannot save a checkpoint: {reason}");
         Ok(())
     }
 

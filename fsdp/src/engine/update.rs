@@ -136,21 +136,16 @@ impl Update<'_> {
             }
             Phase::Update => Sums::Closed(&self.sums[sum_rows]),
         };
+        let states = buffers.states.iter().map(|state| state.at(&piece).map(lend_mut).transpose());
+        let direction = wave.and_then(|wave| wave.direction(chunk.bucket));
         let shard = Shard {
             stream: views.stream,
             param: &plan.spec.params[piece.param],
             boxes: &plan.layout.boxes[piece.param],
             weights: if changes_weights { lend_mut(buffers.main.at(at))? } else { lend(buffers.main.at(at))? },
             grad: lend(plan.main_grad(chunk.bucket).at(at))?,
-            states: buffers
-                .states
-                .iter()
-                .map(|state| state.at(&piece).map(lend_mut).transpose())
-                .collect::<Result<_>>()?,
-            direction: wave
-                .and_then(|wave| wave.direction(chunk.bucket))
-                .map(|all| lend_mut(all.at(at)))
-                .transpose()?,
+            states: states.collect::<Result<_>>()?,
+            direction: direction.map(|direction| lend_mut(direction.at(at))).transpose()?,
             sums,
             state_names: self.state_names,
             new_states: self.new_states,

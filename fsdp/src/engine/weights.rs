@@ -9,6 +9,7 @@ use super::Fsdp;
 use super::memory::Views;
 use super::source::{Source, Target, check_same_values};
 use crate::boxes::{Boxes, Run};
+use crate::layout::Piece;
 use crate::plan::{Plan, Region};
 use crate::spec::{Fill, ParamSpec};
 use crate::{Lane, ParamId};
@@ -175,7 +176,11 @@ impl Fsdp {
                 }
                 let values = stream.read::<f32>(to.slice(kept.start - range.start..kept.end - range.start)?)?;
                 match &mut fingerprint {
-                    Some(sum) => boxes.runs(kept).for_each(|run| sum.add(run.in_tensor.start, &values[run.offsets])),
+                    Some(sum) => {
+                        for run in boxes.runs(kept) {
+                            sum.add(run.in_tensor.start, &values[run.offsets]);
+                        }
+                    }
                     None => given.extend(values),
                 }
                 Ok(())
@@ -183,17 +188,26 @@ impl Fsdp {
             if given.iter().any(|&value| main.dtype.round(value).to_bits() != value.to_bits()) {
                 self.unrounded.insert(param, given.into());
             }
-            if let Some(rounded) = buffers.rounded(&piece.in_bucket) {
-                ops::convert(stream, views.read(main)?, views.write(rounded)?, Write::Set)?;
-            }
-            for (name, state) in self.state_names.iter().zip(&buffers.states) {
-                let follows = self.new_states.contains(name) && self.starts_from_weights(name) && !spec.frozen;
-                if let Some(state) = state.at(&piece).filter(|_| follows) {
-                    ops::convert(stream, views.read(main)?, views.write(state)?, Write::Set)?;
-                }
-            }
+            self.copy_main_weights(&piece, views)?;
         }
         stream.synchronize()
+    }
+
+    /// To the compute weights, and to each state that starts as a copy of them and has had no update yet.
+    fn copy_main_weights(&self, piece: &Piece, views: Views<'_>) -> Result<()> {
+        let buffers = &self.plan().buffers[piece.bucket];
+        let main = views.read(buffers.main.at(&piece.in_bucket))?;
+        if let Some(rounded) = buffers.rounded(&piece.in_bucket) {
+            ops::convert(views.stream, main, views.write(rounded)?, Write::Set)?;
+        }
+        let is_trained = !self.spec().params[piece.param].frozen;
+        for (name, state) in self.state_names.iter().zip(&buffers.states) {
+            let follows = is_trained && self.new_states.contains(name) && self.starts_from_weights(name);
+            if follows && let Some(state) = state.at(piece) {
+                ops::convert(views.stream, main, views.write(state)?, Write::Set)?;
+            }
+        }
+        Ok(())
     }
 
     /// The parameters behind an id, and where each starts when they are joined; last, their total.

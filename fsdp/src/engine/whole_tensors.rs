@@ -44,8 +44,9 @@ struct Block {
 /// One rank's part in moving a wave's matrices.
 pub(super) struct MatrixRoutes {
     wave: usize,
-    /// The elements from each rank to each, on the way to the owners, and back.
-    splits: [Vec<Vec<usize>>; 2],
+    /// The elements from each rank to each, on the way to the owners.
+    splits_there: Vec<Vec<usize>>,
+    splits_back: Vec<Vec<usize>>,
     /// This rank's parts of the directions, in the order in which they leave.
     leaving: Vec<Region>,
     /// By the index of each job that it owns.
@@ -86,10 +87,8 @@ impl MatrixRoutes {
                 there[from][job.owner] += local.len();
                 let info = layout.params[job.param];
                 if from == own && !local.is_empty() {
-                    leaving.extend(
-                        wave.direction(info.bucket)
-                            .map(|all| all.at(&(info.offset + local.start..info.offset + local.end))),
-                    );
+                    let in_bucket = info.offset + local.start..info.offset + local.end;
+                    leaving.extend(wave.direction(info.bucket).map(|direction| direction.at(&in_bucket)));
                 }
                 if let Some((_, blocks)) = own_jobs.iter_mut().find(|(own, _)| *own == number) {
                     add_blocks(blocks, job, &layout.boxes[job.param], local.clone(), arrived);
@@ -98,7 +97,7 @@ impl MatrixRoutes {
             }
         }
         let back = (0..ranks.len()).map(|from| there.iter().map(|sent| sent[from]).collect()).collect();
-        Self { wave: index, splits: [there, back], leaving, own_jobs }
+        Self { wave: index, splits_there: there, splits_back: back, leaving, own_jobs }
     }
 
     /// Has `transform` change each of the wave's matrices on its owner, and leaves the results in the directions.
@@ -122,7 +121,7 @@ impl MatrixRoutes {
                 workspace: views.lend_mut(update.workspace.slice(0..workspace))?,
             })
         };
-        if self.splits[0].len() == 1 {
+        if self.splits_there.len() == 1 {
             for (job, &in_place) in wave.jobs.iter().zip(&self.leaving) {
                 let values = if update.whole.len == 0 { in_place } else { update.whole.slice(0..in_place.len) };
                 stream.copy(views.read(in_place)?, views.write(values)?)?;
@@ -137,9 +136,9 @@ impl MatrixRoutes {
 
         let everyone = &executor.groups[&Axis::WORLD];
         let at_shards = views.write(update.at_shards.slice(0..self.leaving.iter().map(|part| part.len).sum()))?;
-        let at_owner = views.write(update.at_owner.slice(0..self.splits[1][everyone.index()].iter().sum()))?;
+        let at_owner = views.write(update.at_owner.slice(0..self.splits_back[everyone.index()].iter().sum()))?;
         self.for_each_part(views, at_shards, |part, packed| stream.copy(part, packed))?;
-        everyone.unequal_all_to_all(stream, at_shards, at_owner, &self.splits[0], "the optimizer's matrices")?;
+        everyone.unequal_all_to_all(stream, at_shards, at_owner, &self.splits_there, "the optimizer's matrices")?;
         for (number, blocks) in &self.own_jobs {
             let job = &wave.jobs[*number];
             let whole = update.whole.slice(0..job.elements().len());
@@ -149,7 +148,7 @@ impl MatrixRoutes {
             transform(job, whole)?;
             pairs.iter().try_for_each(|&[arrived, placed]| stream.copy(placed, arrived))?;
         }
-        everyone.unequal_all_to_all(stream, at_owner, at_shards, &self.splits[1], "the transformed matrices")?;
+        everyone.unequal_all_to_all(stream, at_owner, at_shards, &self.splits_back, "the transformed matrices")?;
         self.for_each_part(views, at_shards, |part, packed| stream.copy(packed, part))?;
         wave.spreading(plan).try_for_each(|call| executor.communicate(call, views))
     }

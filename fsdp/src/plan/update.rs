@@ -156,16 +156,13 @@ impl UpdatePlan {
         let mut slots = slots.into_iter().cycle();
         let mut chunks = |bucket: usize, wave: Option<usize>, changes_weights: bool| {
             let kept = buffers[bucket].main.range();
-            let ranges = kept.clone().step_by(chunk_len).map(|start| start..kept.end.min(start + chunk_len));
-            let staged = |(range, slot)| {
-                stage(
-                    &buffers[bucket],
-                    Chunk { bucket, range, wave, uploads: Vec::new(), downloads: Vec::new() },
-                    slot,
-                    changes_weights,
-                )
-            };
-            Vec::from_iter(ranges.zip(&mut slots).map(staged))
+            let mut chunks = Vec::new();
+            for (start, slot) in kept.clone().step_by(chunk_len).zip(&mut slots) {
+                let range = start..kept.end.min(start + chunk_len);
+                let chunk = Chunk { bucket, range, wave, uploads: Vec::new(), downloads: Vec::new() };
+                chunks.push(stage(&buffers[bucket], chunk, slot, changes_weights));
+            }
+            chunks
         };
 
         let mut next_wave = 0;
@@ -205,10 +202,12 @@ fn waves(planner: &BufferPlanner, buffers: &[Buffers], order: &[usize], arena: &
         if params.clone().next().is_none() {
             continue;
         }
-        let mut wave = if is_full { Wave::default() } else { waves.pop().unwrap_or_default() };
-        if is_full {
+        let mut wave = if is_full {
             kept = 0;
-        }
+            Wave::default()
+        } else {
+            waves.pop().unwrap_or_default()
+        };
         let main = buffers[bucket].main;
         let region = Region { offset: start.offset + kept * start.dtype.size(), len: main.region.len, ..start };
         wave.buckets.push((bucket, BucketSlice { region, ..main }));

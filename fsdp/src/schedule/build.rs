@@ -230,7 +230,8 @@ impl Builder<'_> {
     /// it there keeps the bits of a run without offload.
     fn stage_grads(&mut self, planned: &VisitPlan, is_first_round: bool) {
         for used in planned.grads.iter().filter(|used| used.acquires && used.staged.is_some()) {
-            if !std::mem::replace(&mut self.is_staged[used.bucket], true) && !is_first_round {
+            let was_staged = std::mem::replace(&mut self.is_staged[used.bucket], true);
+            if !was_staged && !is_first_round {
                 self.push(Lane::Upload, Action::Copy(self.upload_of_grad(used)));
             }
         }
@@ -256,6 +257,7 @@ impl Builder<'_> {
         let bucket = used.bucket;
         let reduction = plan.placements[bucket].reduction;
         let grad = plan.grad(used);
+        let write = if first_round { Write::Set } else { Write::Add };
         let summed = match reduction {
             Reduction::OncePerStep | Reduction::IntoOwners if !last_round => return,
             Reduction::IntoOwners => {
@@ -264,7 +266,7 @@ impl Builder<'_> {
             }
             Reduction::AllToAll(placement) => {
                 self.push(Lane::Reduce, Action::FinalizeGrad { bucket, grad });
-                self.exchange(used, grad, placement, if first_round { Write::Set } else { Write::Add });
+                self.exchange(used, grad, placement, write);
                 placement
             }
             Reduction::OncePerStep => {
@@ -272,7 +274,7 @@ impl Builder<'_> {
                 Placement::Shard
             }
             Reduction::ReduceScatter => {
-                self.reduce_scatter(used, grad, if first_round { Write::Set } else { Write::Add });
+                self.reduce_scatter(used, grad, write);
                 self.release(grad);
                 Placement::Shard
             }
