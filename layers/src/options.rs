@@ -19,7 +19,7 @@ pub struct ModelOptions {
     pub(crate) samples: usize,
     pub(crate) tensor_parallel: usize,
     pub(crate) context_parallel: usize,
-    pub(crate) expert_parallel: usize,
+    pub(crate) expert_groups: usize,
     pub(crate) recompute: bool,
     pub(crate) forward_only: bool,
     /// `None` if the caller has not said.
@@ -53,7 +53,7 @@ impl ModelOptions {
             samples: sequences,
             tensor_parallel: 1,
             context_parallel: 1,
-            expert_parallel: 1,
+            expert_groups: 1,
             recompute: false,
             forward_only: false,
             fp8: None,
@@ -92,8 +92,8 @@ impl ModelOptions {
     /// Shares the experts of each mixture among so many ranks, which send each other their tokens. The engine's
     /// [`expert_groups`](flatshard_fsdp::Options::expert_groups) must be the same.
     #[must_use]
-    pub fn expert_parallel(self, expert_parallel: usize) -> Self {
-        Self { expert_parallel, ..self }
+    pub fn expert_groups(self, expert_groups: usize) -> Self {
+        Self { expert_groups, ..self }
     }
 
     /// Keeps only each unit's input, and computes the rest again in the backward pass. The results keep their bits,

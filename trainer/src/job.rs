@@ -275,7 +275,7 @@ impl Job {
         ModelOptions::new(rows, length)
             .tensor_parallel(engine.tensor_model_parallel_size)
             .context_parallel(engine.context_parallel_size)
-            .expert_parallel(engine.expert_model_parallel_size)
+            .expert_groups(engine.expert_model_parallel_size)
             .pad_widths(self.on_gpu)
     }
 

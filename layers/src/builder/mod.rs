@@ -126,7 +126,7 @@ impl<'a> Builder<'a> {
         let ranks = match axis {
             MeshAxis::Tensor => self.options.tensor_parallel,
             MeshAxis::Context => self.options.context_parallel,
-            _ => self.options.expert_parallel,
+            _ => self.options.expert_groups,
         };
         if ranks > 1 {
             self.units[self.unit].collectives.push(Collective { pass, axis, element, len });

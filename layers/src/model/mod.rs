@@ -69,10 +69,10 @@ impl Model {
         }
         let groups = fsdp.mesh().size(MeshAxis::Expert);
         ensure!(
-            groups == options.expert_parallel || !blueprint.layout.balance.has_layers(),
+            groups == options.expert_groups || !blueprint.layout.balance.has_layers(),
             "the engine has {groups} expert groups, and the model's expert-parallel size is {}; give \
-             `Options::expert_groups` and `ModelOptions::expert_parallel` the same",
-            options.expert_parallel
+             `Options::expert_groups` and `ModelOptions::expert_groups` the same",
+            options.expert_groups
         );
         let buffers = Buffers::new(&blueprint.activations, fsdp)?;
         blueprint.ropes.initialise(fsdp.device().stream(), &buffers)?;

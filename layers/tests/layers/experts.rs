@@ -71,7 +71,7 @@ impl Job {
     }
 
     fn on_rank(&self, world: &World, device: &Device) -> Result<Outcome> {
-        let options = ModelOptions::new(1, TOKENS).expert_parallel(self.expert).tensor_parallel(self.tensor);
+        let options = ModelOptions::new(1, TOKENS).expert_groups(self.expert).tensor_parallel(self.tensor);
         let mut spec = ModelSpec::new();
         let mut graph = Graph::new(&mut spec, &options.recompute(self.recompute).fp8(self.fp8));
         graph.unit("start");
@@ -208,9 +208,9 @@ fn mistakes_name_their_remedy() {
         bench.err().unwrap().to_string()
     };
     let config = || ExpertsConfig::new("mlp", 6, 5, 6, 2);
-    assert!(error_of(config(), options().expert_parallel(4)).contains("the sizes that work are 1, 2, 3, 6"));
-    assert!(error_of(config(), options().expert_parallel(0)).contains("the sizes that work"));
-    assert!(error_of(config(), options().expert_parallel(2)).contains("Options::expert_groups"));
+    assert!(error_of(config(), options().expert_groups(4)).contains("the sizes that work are 1, 2, 3, 6"));
+    assert!(error_of(config(), options().expert_groups(0)).contains("the sizes that work"));
+    assert!(error_of(config(), options().expert_groups(2)).contains("Options::expert_groups"));
     assert!(error_of(ExpertsConfig::new("mlp", 6, 5, 2, 3), options()).contains("to 3 of 2 experts"));
     assert!(error_of(config().balance_loss(f32::NAN), options()).contains("coefficient"));
 }

@@ -136,7 +136,7 @@ fn samples_do_not_depend_on_the_mesh() -> Result<()> {
     let config = config_of("qwen3_moe", 6)?;
     let tokens_on = |ranks, tensor, experts, transport| {
         let results = World::run_threads(ranks, |world| {
-            let shape = ModelOptions::new(2, LENGTH).generation(4, 60).tensor_parallel(tensor).expert_parallel(experts);
+            let shape = ModelOptions::new(2, LENGTH).generation(4, 60).tensor_parallel(tensor).expert_groups(experts);
             let options = Options::new().tensor_parallel(tensor).expert_groups(experts).transport(transport);
             let (mut fsdp, model) = build(world, &Device::cpu_with_threads(1), &config, shape, options)?;
             let completions = model.generate(&mut fsdp, &prompts(), &groups_of_three(20))?;

@@ -122,7 +122,7 @@ impl EngineFlags {
             .logits_at_once(config.vocab_size())
             .generation(samples, samples.saturating_mul(length))
             .tensor_parallel(tensor)
-            .expert_parallel(groups)
+            .expert_groups(groups)
             .pad_widths(on_gpu);
         let mut spec = ModelSpec::new();
         let blueprint = Blueprint::new(&mut spec, config, &(work.adapt)(shape))?;

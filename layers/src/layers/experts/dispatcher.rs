@@ -74,7 +74,7 @@ pub(crate) struct Dispatcher {
 impl Dispatcher {
     pub(super) fn declare(builder: &mut Builder, config: &ExpertsConfig) -> Self {
         let &ExpertsConfig { hidden_size: hidden, num_experts, top_k, .. } = config;
-        let ranks = builder.options.expert_parallel;
+        let ranks = builder.options.expert_groups;
         let tokens = builder.row_count();
         let picks = tokens * top_k;
         let capacity = (picks * PLANNED_LOAD).div_ceil(100 * ranks).min(tokens * top_k.min(num_experts / ranks));

@@ -34,7 +34,7 @@ impl Fp8Room {
         for weight in weights {
             builder.spec.allow_fp8(weight);
         }
-        let own_experts = num_experts / builder.options.expert_parallel;
+        let own_experts = num_experts / builder.options.expert_groups;
         let weight_len = own_experts.saturating_mul(2 * intermediate).saturating_mul(hidden);
         Some(Self {
             codes: builder.scratch_of("FP8 rows of experts", F8, rows, hidden.max(2 * intermediate)),

@@ -41,7 +41,7 @@ impl Mlps {
         let gate_up_proj = matrices("gate_up_proj", 2 * intermediate_size, hidden_size, init_std);
         let down_proj =
             matrices("down_proj", hidden_size, intermediate_size, config.output_init_std.unwrap_or(init_std));
-        let experts = num_experts / builder.options.expert_parallel;
+        let experts = num_experts / builder.options.expert_groups;
         let rows = Sorted::most_rows(picks, experts, Groups::MOST_ALIGNMENT);
         Self {
             gate_up_proj,

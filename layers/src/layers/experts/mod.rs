@@ -55,10 +55,10 @@ enum Location {
 impl Mixture {
     /// Declares its parameters, for an `x` of `cols` columns.
     pub fn declare(builder: &mut Builder, pools: &mut Pools, config: &ExpertsConfig, cols: usize) -> Result<Self> {
-        config.check(cols, builder.options.expert_parallel)?;
+        config.check(cols, builder.options.expert_groups)?;
         let picks = builder.row_count() * config.top_k;
         let router = Router::declare(builder, pools, config)?;
-        let experts = match builder.options.expert_parallel {
+        let experts = match builder.options.expert_groups {
             1 => Location::Here(Box::new(Mlps::declare(builder, config, picks))),
             _ => Location::AcrossRanks(Box::new(Dispatcher::declare(builder, config))),
         };
