@@ -23,18 +23,22 @@ fn document_lengths(file: u32) -> Vec<u32> {
     (0..50 + 5 * file).map(|document| (7 * document + file) % 23).collect()
 }
 
+fn index_of(lengths: &[u32]) -> Vec<u8> {
+    let count = lengths.len() as u64;
+    let offsets = lengths.iter().scan(0, |end, &length| Some(std::mem::replace(end, *end + 2 * u64::from(length))));
+    let mut index = b"MMIDIDX\0\0\x01\0\0\0\0\0\0\0\x08".to_vec();
+    index.extend([count, count + 1].into_iter().flat_map(u64::to_le_bytes));
+    index.extend(lengths.iter().flat_map(|length| length.to_le_bytes()));
+    index.extend(offsets.chain(0..=count).flat_map(u64::to_le_bytes));
+    index
+}
+
 /// With the data sets `d0` to `d8`, as the script has them.
 fn folder_with_data() -> Folder {
     let folder = Folder::new();
     for file in 0..9 {
         let lengths = document_lengths(file);
-        let count = lengths.len() as u64;
-        let offsets = lengths.iter().scan(0, |end, &length| Some(std::mem::replace(end, *end + 2 * u64::from(length))));
-        let mut index = b"MMIDIDX\0\0\x01\0\0\0\0\0\0\0\x08".to_vec();
-        index.extend([count, count + 1].into_iter().flat_map(u64::to_le_bytes));
-        index.extend(lengths.iter().flat_map(|length| length.to_le_bytes()));
-        index.extend(offsets.chain(0..=count).flat_map(u64::to_le_bytes));
-        folder.write(&format!("d{file}.idx"), index);
+        folder.write(&format!("d{file}.idx"), index_of(&lengths));
         let tokens = (1000 * file..).take(lengths.iter().sum::<u32>() as usize);
         folder.write(&format!("d{file}.bin"), Vec::from_iter(tokens.flat_map(|token| (token as u16).to_le_bytes())));
     }
@@ -106,6 +110,18 @@ fn a_run_keeps_megatrons_order_and_split_when_it_is_resumed_and_made_longer() {
 
     folder.write("theirs/latest_checkpointed_iteration.txt", "7");
     assert!(folder.refusal(&format!("train {job} --load theirs --save theirs")).contains("checkpoint import theirs"));
+}
+
+#[test]
+fn a_resume_refuses_other_documents_over_the_same_tokens() {
+    let folder = folder_with_data();
+    let train =
+        format!("train {GPT} --data-path d1 --global-batch-size 5 --lr 1e-2 --save run --load run --train-iters 4");
+    folder.run(&format!("{train} --exit-interval 2"));
+    let mut lengths = document_lengths(1);
+    lengths.reverse();
+    folder.write("d1.idx", index_of(&lengths));
+    assert!(folder.refusal(&train).contains("samples may come again"));
 }
 
 #[test]

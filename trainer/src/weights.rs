@@ -41,7 +41,7 @@ impl WeightSources {
 /// Whether `path` is a run's folder or one step's, and no Hugging Face folder.
 pub(crate) fn is_checkpoint(path: &Path) -> bool {
     let has = |name: &str| path.join(name).exists();
-    let has_weights = has("model.safetensors") || has("model.safetensors.index.json") || has("adapter_config.json");
+    let has_weights = flatshard_checkpoints::hf::has_weights(path);
     let has_steps = || Checkpoint::list(path).is_ok_and(|steps| !steps.is_empty());
     path.is_dir() && !has_weights && (!has("config.json") || has_steps())
 }

@@ -300,7 +300,7 @@ fn so_does_any_program_of_cpu_processes() {
 
 #[test]
 #[ignore = "needs a CUDA GPU, and NCCL"]
-fn so_does_any_program_over_nccl() {
+fn so_does_any_program_over_nccl_on_cuda() {
     std::thread::scope(|scope| {
         for first in 0..4 {
             scope.spawn(move || (first..16).step_by(4).for_each(|seed| run_as_processes("cuda", seed)));

@@ -36,7 +36,7 @@ pub fn import(settings: &Settings, source: &Path, out: &Path) -> Result<format::
 /// Refuses a folder of Megatron's or PyTorch's, which a run would else take for an empty one and start from nothing.
 pub(super) fn check_is_not_foreign(folder: &Path) -> Result<()> {
     ensure!(
-        !["latest_checkpointed_iteration.txt", ".metadata"].iter().any(|name| folder.join(name).exists()),
+        !format::is_torch_folder(folder),
         "{0} holds a checkpoint of PyTorch's; `flatshard checkpoint import {0} NEW` with the same model flags converts it, \
          and --load NEW --save NEW goes on from there",
         folder.display()

@@ -1,10 +1,9 @@
 //! NCCL's functions, as `nccl.h` declares them from version 2.14 on.
 
 use std::ffi::{CStr, c_char, c_int};
-use std::sync::OnceLock;
 
 use flatshard_kernels::cuda::driver::Handle;
-use flatshard_kernels::cuda::libraries::{self, Library};
+use flatshard_kernels::cuda::libraries::Library;
 use flatshard_kernels::{DType, Error, ErrorKind, Result, library_functions};
 
 /// `ncclUniqueId`.
@@ -39,8 +38,7 @@ library_functions! {
 
 impl Api {
     pub fn get() -> Result<&'static Self> {
-        static API: OnceLock<Result<Api>> = OnceLock::new();
-        API.get_or_init(|| Self::bind(libraries::load(Library::Nccl)?)).as_ref().map_err(Error::clone)
+        Self::loaded_from(Library::Nccl)
     }
 
     /// Turns an `ncclResult_t` into an error that says what was being done.
