@@ -41,6 +41,15 @@ impl Block {
         Self { width, lanes, teams: (256 / lanes).max(1) }
     }
 
+    /// Enough to fill a large GPU, and few enough for their partial sums to be added from its cache.
+    ///
+    /// Blocks that start early take the first SMs that the kernel before them leaves, 1,024 threads to each. So fewer
+    /// narrow blocks would crowd some SMs, and leave the others idle.
+    pub(super) fn backward_blocks(&self) -> usize {
+        const MULTIPROCESSORS: usize = 128;
+        MULTIPROCESSORS * (1024 / (self.lanes * self.teams)).max(4)
+    }
+
     pub(in crate::ops) fn kernel(&self, name: &'static str, x: DType, weight: DType, is_layer_norm: bool) -> Kernel {
         SOURCE
             .kernel(name, x)

@@ -50,8 +50,7 @@ impl<'a> Norm<'a> {
     /// How many rows [`NormGrads::partials`] has for a `rows × cols` input and a weight of `width` elements.
     pub fn partial_rows(rows: usize, cols: usize, width: usize) -> usize {
         let width = width.max(1);
-        // A block for each: enough to fill a large GPU, and few enough to be summed from its cache.
-        (rows * (cols / width)).div_ceil(4).clamp(1, 512)
+        (rows * (cols / width)).div_ceil(4).clamp(1, cuda::Block::new(width).backward_blocks())
     }
 
     /// Normalises `x` into `out`, which may be `x`.
