@@ -67,6 +67,27 @@ fn greedy_tokens_are_those_of_whole_passes_also_past_the_models_length() -> Resu
     Ok(())
 }
 
+#[test]
+fn samples_that_end_among_passes_queued_ahead_are_those_drawn_one_by_one() -> Result<()> {
+    let generate = |samples_at_once| {
+        let shape = ModelOptions::new(2, 2 * LENGTH).generation(samples_at_once, 24 * LENGTH);
+        let device = Device::cpu_with_threads(1);
+        let (mut fsdp, model) = build(&World::alone(), &device, &config_of("llama", 6)?, shape, Options::new())?;
+        let mut seen = vec![Vec::new(); 12];
+        let sampling = Sampling::new(19).num_return_sequences(3);
+        let completions = model.generate_with(&mut fsdp, &prompts(), &sampling, |index, token| {
+            seen[index].push(token);
+            seen[index].len() < 2 * index
+        })?;
+        assert!(completions.iter().map(|completion| &completion.tokens).eq(&seen));
+        Result::Ok(completions)
+    };
+    let together = generate(12)?;
+    assert!(together.iter().map(|completion| completion.tokens.len()).eq([1, 2, 4, 6, 8, 10, 12, 14, 16, 18, 19, 19]));
+    assert_eq!(together, generate(1)?);
+    Ok(())
+}
+
 /// The samples after two steps of GRPO, and the largest gap in those steps.
 fn after_training(
     world: &World,
