@@ -133,6 +133,13 @@ def count_gpus(flatshard: Path) -> int:
     return len(json.loads(report)["gpus"])
 
 
+def choose(parts: list[Part], prefixes: list[str]) -> list[Part]:
+    for prefix in prefixes:
+        if not any(part.name.startswith(prefix) for part in parts):
+            sys.exit(f"{prefix} starts none of {', '.join(part.name for part in parts)}")
+    return [part for part in parts if part.name.startswith(tuple(prefixes or [""]))]
+
+
 def run(part: Part, report: TextIO) -> bool:
     def write(text: str) -> None:
         for output in (sys.stdout, report):
@@ -163,10 +170,6 @@ def main() -> None:
     args = parser.parse_args()
     programs = (args.programs or args.build_into or ROOT / "target/programs").resolve()
 
-    names = ["tests/", *(part.name for part in SUITES[args.suite](programs, 1))]
-    for prefix in args.parts:
-        if not any(name.startswith(prefix) for name in names):
-            parser.error(f"{prefix} starts none of {', '.join(names)}")
     if args.list:
         for part in SUITES[args.suite](programs, 1):
             print(f"{part.name:28}{part.command}")
@@ -186,7 +189,7 @@ def main() -> None:
     if args.suite == "checks":
         # Some have more ranks than a small node has GPUs.
         os.environ["FLATSHARD_SHARE_GPUS"] = "1"
-    parts = [part for part in SUITES[args.suite](programs, gpus) if part.name.startswith(tuple(args.parts or [""]))]
+    parts = choose(SUITES[args.suite](programs, gpus), args.parts)
     machine = [Part("doctor", f"{flatshard} doctor")]
     machine += [Part("links", "nvidia-smi topo --matrix")] if gpus > 1 else []
     path = args.report or Path(f"{args.suite}.md")
