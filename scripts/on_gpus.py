@@ -44,7 +44,8 @@ def crate_folder(crate: str) -> str:
 
 def checks(programs: Path, gpus: int) -> list[Part]:
     flatshard = programs / "flatshard"
-    script = f"{sys.executable} scripts"
+    # Some have more ranks than a small node has GPUs.
+    script = f"env FLATSHARD_SHARE_GPUS=1 {sys.executable} scripts"
     on_cuda = f"--flatshard {flatshard} --device cuda"
     ranks = max(gpus, 4)
     tests = [
@@ -186,9 +187,6 @@ def main() -> None:
     if gpus == 0:
         sys.exit(f"no GPU can be used; `{flatshard} doctor` says why")
     os.environ["PYTHONUNBUFFERED"] = "1"
-    if args.suite == "checks":
-        # Some have more ranks than a small node has GPUs.
-        os.environ["FLATSHARD_SHARE_GPUS"] = "1"
     parts = choose(SUITES[args.suite](programs, gpus), args.parts)
     machine = [Part("doctor", f"{flatshard} doctor")]
     machine += [Part("links", "nvidia-smi topo --matrix")] if gpus > 1 else []

@@ -25,8 +25,9 @@ use crate::tuning;
 const FIRST_WITH_LAUNCH_ORDER: i32 = 22600;
 
 const POLL: Duration = Duration::from_millis(20);
-/// NCCL's error about a dead rank can come before the hub's word, which names that rank. It waits this long.
-const ECHO: Duration = Duration::from_millis(500);
+/// NCCL's error about a dead rank can come before the hub's word, which names that rank. It waits this long, since
+/// a dying process may give back its GPU's memory between closing the one socket and the other.
+const ECHO: Duration = Duration::from_secs(3);
 /// A collective that a member has finished ends soon for all. If it outlasts a member by this much, that one never came.
 const PEER_EXIT_GRACE: Duration = Duration::from_secs(10);
 /// How long the end of the communicators may take, whoever began it, before they are left to the process's exit.
