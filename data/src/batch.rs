@@ -101,6 +101,18 @@ impl MicroBatchData {
         }
     }
 
+    /// Treats a padding token as Megatron does, from token `first` on.
+    pub(crate) fn mask_pad_token(&mut self, first: usize, pad_token: u32) {
+        for (token, target) in self.tokens[first..].iter_mut().zip(&mut self.targets[first..]) {
+            if *token == pad_token {
+                *token = 0;
+            }
+            if *target == pad_token {
+                *target = IGNORED;
+            }
+        }
+    }
+
     /// Gives ids to the attention spans from token `first` on, which are those of the run's sample at `position`.
     pub(crate) fn number_spans(&mut self, first: usize, position: u64) {
         let span_starts = (0..).zip(&self.context[first..]).filter(|&(_, &context)| context == 0);

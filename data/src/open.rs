@@ -209,7 +209,8 @@ fn reading(options: DataOptions) -> Result<ReadOptions> {
     };
     let stream_ends = ends(false);
     let end_token = (stream_ends != DocumentEnds::default()).then(|| model.end_token()).transpose()?;
-    Ok(ReadOptions { vocab_size, text_ends: ends(true), stream_ends, end_token, kind })
+    let pad_token = if settings.sample_order == SampleOrder::Megatron { model.distinct_pad_token()? } else { None };
+    Ok(ReadOptions { vocab_size, text_ends: ends(true), stream_ends, end_token, pad_token, kind })
 }
 
 fn open_training(training: &Training, cache: &Cache, options: DataOptions) -> Result<Arc<[Source]>> {

@@ -113,6 +113,27 @@ fn a_run_keeps_megatrons_order_and_split_when_it_is_resumed_and_made_longer() {
 }
 
 #[test]
+fn a_padding_token_does_not_count_unless_it_also_ends_texts() {
+    let folder = folder_with_data();
+    folder.write("m/tokenizer.json", fs::read(fixture("../chat-model/tokenizer.json")).unwrap());
+    folder.write("m/config.json", r#"{"model_type": "llama", "vocab_size": 1000}"#);
+    let shown = |eos: &str| {
+        folder.write("m/tokenizer_config.json", format!(r#"{{"eos_token": "{eos}", "pad_token": "<|end|>"}}"#));
+        let job = "--model m/config.json --data-path d0 --sample-order megatron --seq-length 9 --train-iters 1";
+        let lines = succeed(&mut folder.command(&format!("data show --json {job} --global-batch-size 200 --step 1"))).0;
+        let samples = Vec::from_iter(lines.lines().map(|line| line.parse::<Value>().unwrap()));
+        ["tokens", "targets"]
+            .map(|key| Vec::from_iter(samples.iter().flat_map(|one| one[key].as_array().unwrap().clone())))
+    };
+    let [tokens, targets] = shown("<|end|>");
+    assert!(tokens.contains(&256.into()) && targets.contains(&256.into()));
+    let replaced = |values: Vec<Value>, by: Value| {
+        Vec::from_iter(values.into_iter().map(|id| if id == 256 { by.clone() } else { id }))
+    };
+    assert_eq!(shown("a"), [replaced(tokens, 0.into()), replaced(targets, Value::Null)]);
+}
+
+#[test]
 fn a_resume_refuses_other_documents_over_the_same_tokens() {
     let folder = folder_with_data();
     let train =

@@ -53,6 +53,16 @@ impl ModelFiles {
         }
     }
 
+    /// The tokenizer's padding token, unless that also is another of its special tokens.
+    pub(crate) fn distinct_pad_token(&self) -> Result<Option<u32>> {
+        if self.text(TOKENIZER).is_none() {
+            return Ok(None);
+        }
+        let tokenizer = Tokenizer::new(self)?;
+        let others = ["bos_token", "eos_token", "unk_token"].map(|name| tokenizer.named_id(name));
+        Ok(tokenizer.named_id("pad_token").filter(|&token| !others.contains(&Some(token))))
+    }
+
     /// Makes generation stop at these tokens too.
     pub fn add_stop_tokens(&mut self, tokens: &[u32]) -> Result<()> {
         if tokens.is_empty() {

@@ -58,6 +58,9 @@ pub(crate) struct ReadOptions {
     /// For ready streams, in which a document ends with `end_token`.
     pub stream_ends: DocumentEnds,
     pub end_token: Option<u32>,
+    /// In ready streams it does not count, and is read as token 0. Only Megatron's order has one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pad_token: Option<u32>,
     #[serde(skip)]
     pub kind: RecordKind,
 }
@@ -65,7 +68,11 @@ pub(crate) struct ReadOptions {
 impl ReadOptions {
     fn push_ready_stream(&self, stream: &[u32], batch: &mut MicroBatchData) {
         let firsts: Vec<usize> = (1..stream.len()).filter(|&at| Some(stream[at - 1]) == self.end_token).collect();
+        let start = batch.tokens.len();
         batch.push_stream(stream, &firsts, self.stream_ends);
+        if let Some(pad_token) = self.pad_token {
+            batch.mask_pad_token(start, pad_token);
+        }
     }
 }
 
