@@ -34,6 +34,16 @@ fn the_loss_of_a_model_is_that_of_pytorchs_first_step_on_the_same_samples() {
 }
 
 #[test]
+fn a_model_is_not_replaced_by_its_unfinished_run() {
+    let folder = folder_with_two_sources();
+    let job = "--model @llama --data-path a.npy --seq-length 16 --lr 1e-2";
+    let before = folder.eval(job);
+    folder.run(&format!("train {job} --exit-interval 1"));
+    assert_eq!(folder.eval(job), before);
+    assert_eq!(folder.eval("--load runs/llama-1")["step"], 1);
+}
+
+#[test]
 fn each_source_has_its_own_loss_and_the_blend_has_their_weighted_mean() {
     let folder = folder_with_two_sources();
     let eval = |data: &str| folder.eval(&format!("--model @llama --seq-length 16 {data}"));

@@ -29,8 +29,13 @@ pub(crate) struct EvalSetup {
 }
 
 impl EvalSetup {
-    /// The weights are those that `train` would start from with these flags, except that `--load` always counts. Collective.
+    /// The weights are those that `train` would start from with these flags, except that `--load` always counts, and only a
+    /// folder that is named. Collective.
     pub fn new(settings: &Settings, world: &World) -> Result<Self> {
+        // An unfinished run under `runs/` would else be scored in place of the model that it began with.
+        let mut settings = settings.clone();
+        settings.checkpoint.no_save |= settings.checkpoint.save.is_none();
+        let settings = &settings;
         let hardware =
             Hardware { ranks: settings.engine.world(world)?.size(), on_gpu: settings.engine.device.gpus()? > 0 };
         let hasher = &mut ranks::hasher(world, settings.data.cache_folder());

@@ -28,6 +28,9 @@ use super::imported;
 use super::record::Reference;
 use crate::settings::CheckpointSettings;
 
+/// A command that differs from an unfinished run in more ways was not meant to be that run.
+const DIFFERENCES_OF_A_SLIP: usize = 4;
+
 /// A folder by the flag that names it, since each node may have its own path to it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(super) enum FolderFlag {
@@ -172,6 +175,7 @@ fn under_runs(command: &Command, folders: &RunFolders) -> Result<Option<StartPoi
     }
     if let Some((folder, found)) = nearest
         && folders.load.is_none()
+        && found.len() <= DIFFERENCES_OF_A_SLIP
     {
         let folder = folder.path.display();
         tracing::info!(
