@@ -283,3 +283,22 @@ fn a_file_of_prompts_gets_the_same_samples_on_any_ranks() {
     assert_eq!(generate("--nproc-per-node 2"), alone);
     assert_eq!(generate("--nproc-per-node 3 --tensor-model-parallel-size 3"), alone);
 }
+
+#[test]
+fn generate_takes_the_templates_variables_from_its_flag_the_record_or_the_run() {
+    let folder = Folder::new();
+    let refuses = "{% if mood != 'calm' %}{{ raise_exception('the mood is ' ~ mood) }}{% endif %}";
+    let turns = "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}";
+    folder.write("t.jinja", [refuses, turns, "{% if add_generation_prompt %}assistant: {% endif %}"].concat());
+    folder.write("a.jsonl", r#"{"instruction": "Hi", "output": "Ahoy"}"#);
+    let train = "train --model @../chat-model --data-path a.jsonl --save run --chat-template t.jinja";
+    folder.run(&format!(r#"{train} --chat-template-kwargs {{"mood":"calm"}}"#));
+
+    let generate = "generate --model run --max-new-tokens 1";
+    folder.run(&format!("{generate} --prompt Hi"));
+    let refusal = folder.refusal(&format!(r#"{generate} --prompt Hi --chat-template-kwargs {{"mood":"wild"}}"#));
+    assert!(refusal.contains("the mood is wild"), "{refusal}");
+    folder.write("b.jsonl", r#"{"prompt": "Hi", "chat_template_kwargs": {"mood": "grim"}}"#);
+    let refusal = folder.refusal(&format!("{generate} --prompts b.jsonl"));
+    assert!(refusal.contains("the mood is grim"), "{refusal}");
+}

@@ -50,6 +50,7 @@ fn mistakes_in_flags_and_files_are_named() {
         ("--model @gpt2 --mock-data --seq-length 129", "embeddings for 128 positions"),
         ("--freeze layers.9", "no parameter to freeze matches \"layers.9\""),
         ("--freeze *", "every parameter is frozen"),
+        ("--split 0.9", "such as 98,2"),
         ("--eval-interval 5", "give --split or --valid-data-path"),
         ("--replicas 3", "replicas"),
         ("--metrics a.txt/metrics", "a.txt"),

@@ -61,6 +61,8 @@ pub struct PromptRecord {
     pub text: PromptText,
     /// An object of the `prompt` and the whole `record`, as the user's file has them.
     pub json: String,
+    /// The other fields beside a string, such as its `system`, which only a chat uses.
+    chat_fields: Map<String, Value>,
 }
 
 impl PromptRecord {
@@ -76,7 +78,7 @@ impl PromptRecord {
         // Any reply that the record holds is the reward's business.
         fields.retain(|name, _| !["chosen", "label", "kto_tag"].contains(&name.as_str()));
         let text = match prompt {
-            Value::String(text) => PromptText::Plain(text),
+            Value::String(text) => return Ok(Self { text: PromptText::Plain(text), json, chat_fields: fields }),
             Value::Array(messages) => {
                 let chat = chat(messages, 0, fields)?;
                 if chat.messages.last().is_some_and(|last| last.role() == "assistant") {
@@ -86,13 +88,20 @@ impl PromptRecord {
             }
             _ => return Err(Error::invalid("prompt must be a string or a list of messages")),
         };
-        Ok(Self { text, json })
+        Ok(Self { text, json, chat_fields: Map::new() })
+    }
+
+    /// Makes a string the user's turn, with the record's system message, tools and variables of the template.
+    pub fn into_chat(self) -> Result<Self> {
+        let PromptText::Plain(content) = self.text else { return Ok(self) };
+        let chat = chat(vec![json!({ "role": "user", "content": content })], 0, self.chat_fields)?;
+        Ok(Self { text: PromptText::Chat(chat), json: self.json, chat_fields: Map::new() })
     }
 
     /// One that is only a string, such as a line of a text file.
     pub fn of_text(text: &str) -> Self {
         let json = json!({ "prompt": text, "record": { "prompt": text } }).to_string();
-        Self { text: PromptText::Plain(text.to_owned()), json }
+        Self { text: PromptText::Plain(text.to_owned()), json, chat_fields: Map::new() }
     }
 
     /// Hands each prompt of a file or a folder to `sink`, whose error gets the prompt's place.

@@ -6,7 +6,7 @@ use encoding_rs::Encoding;
 use serde_json::{Map, Value};
 
 #[cfg(feature = "flags")]
-use super::values::{count, split, switch};
+use super::values::{count, json_object, split, switch};
 use crate::chat::ChatOptions;
 use crate::files;
 use crate::formats::fields::column;
@@ -160,10 +160,6 @@ fn with_switches(arg: clap::Arg) -> clap::Arg {
         "reset_attention_mask" | "reset_position_ids" => switch(arg).default_value(None),
         _ => arg,
     }
-}
-
-fn json_object(text: &str) -> Result<Map<String, Value>, String> {
-    serde_json::from_str(text).map_err(|cause| format!("it must be a JSON object: {cause}"))
 }
 
 /// The encoding of this name, or what a name must be.

@@ -1,6 +1,7 @@
 //! Parsers of flag values, whose errors say what is wanted.
 
 use clap::{Arg, ArgAction};
+use serde_json::{Map, Value};
 
 use super::MAX_COUNT;
 
@@ -34,11 +35,17 @@ pub fn fraction(text: &str) -> Result<f64, String> {
 pub(crate) fn split(text: &str) -> Result<[f64; 3], String> {
     let parts: Result<Vec<_>, _> = text.split([',', '/']).map(|part| not_negative(part.trim())).collect();
     match parts.as_deref() {
-        Ok(parts @ [train, ..]) if *train > 0.0 && parts.len() <= 3 => {
+        // One share, as in `--split 0.9`, would hold nothing out. Megatron's scripts mean that by 1 or 100.
+        Ok(parts @ ([train @ (1.0 | 100.0)] | [train, _] | [train, _, _])) if *train > 0.0 => {
             Ok([0, 1, 2].map(|index| parts.get(index).copied().unwrap_or(0.0)))
         }
         _ => Err("it must be the shares of training and validation, such as 98,2".to_owned()),
     }
+}
+
+/// Such as the variables of a chat template.
+pub fn json_object(text: &str) -> Result<Map<String, Value>, String> {
+    serde_json::from_str(text).map_err(|cause| format!("it must be a JSON object: {cause}"))
 }
 
 /// A switch that a run saves, which a resume must be able to turn off again with `=false`.

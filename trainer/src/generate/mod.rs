@@ -11,13 +11,14 @@ use flatshard_collectives::World;
 use flatshard_collectives::internal::WorldExchange;
 use flatshard_data::chat::{Chat, ChatOptions, ChatTemplate, Message};
 use flatshard_data::model::{GENERATION_CONFIG, ModelFiles};
+use flatshard_data::settings::values::json_object;
 use flatshard_data::settings::{Encoding, column, encoding};
 use flatshard_data::{PromptRecord, PromptText, Tokenizer, progress};
 use flatshard_fsdp::Fsdp;
 use flatshard_kernels::{Result, ensure, printable};
 use flatshard_models::{LanguageModel, ModelOptions, Prompt, Sampling};
 use indicatif::ProgressBar;
-use serde_json::json;
+use serde_json::{Map, Value, json};
 
 use self::engine::{EngineFlags, Work};
 use self::sampling::SamplingFlags;
@@ -51,6 +52,10 @@ pub struct Generation {
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     system: Option<String>,
 
+    /// Variables of the chat template, as a JSON object such as '{"enable_thinking": false}' [default: a run's own]
+    #[arg(long, value_name = "JSON", value_parser = json_object)]
+    chat_template_kwargs: Option<Map<String, Value>>,
+
     /// Continue the prompt as it is, without the model's chat template
     #[arg(long, conflicts_with = "system")]
     raw: bool,
@@ -76,8 +81,11 @@ impl Generation {
         let config = model_config::read(&source.files)?;
         let tokenizer = Tokenizer::new(&source.files)?;
         let limit = config.max_positions();
-        let prompts =
-            while_busy(world, "reading the prompts", || self.encode(prompt, &source.files, &tokenizer, limit))?;
+        let prompts = while_busy(world, "reading the prompts", || {
+            let mut arguments = self.source.template_arguments(checkpoint.as_ref())?;
+            arguments.extend(self.chat_template_kwargs.clone().unwrap_or_default());
+            self.encode(prompt, &source.files, &tokenizer, ChatOptions { arguments, ..ChatOptions::default() }, limit)
+        })?;
         let seed = self.sampling.seed.unwrap_or_else(|| RandomState::new().hash_one(0));
         let seed = world.reduce("the seed", &seed, |all| all[0])?;
         let sampling = self.sampling.over(&source.files.json(GENERATION_CONFIG)?, tokenizer.stop_tokens(), seed);
@@ -111,15 +119,14 @@ impl Generation {
         prompt: Option<&str>,
         files: &ModelFiles,
         tokenizer: &Tokenizer,
+        options: ChatOptions,
         limit: usize,
     ) -> Result<Vec<Encoded>> {
         let is_chat = !self.raw && (self.system.is_some() || files.chat_templates()?.is_some());
-        let template = ChatTemplate::new(files, tokenizer, ChatOptions::default());
+        let template = ChatTemplate::new(files, tokenizer, options);
         let mut prompts = Vec::new();
-        let mut add = |PromptRecord { mut text, json }| {
-            if let (PromptText::Plain(user), true) = (&text, is_chat) {
-                text = PromptText::Chat(Chat { messages: vec![Message::new("user", user)], ..Chat::default() });
-            }
+        let mut add = |record: PromptRecord| {
+            let PromptRecord { mut text, json, .. } = if is_chat { record.into_chat()? } else { record };
             if let (PromptText::Chat(Chat { messages, .. }), Some(system)) = (&mut text, &self.system) {
                 ensure!(
                     messages[0].role() != "system",
@@ -189,7 +196,7 @@ impl Generator {
             for ((prompt, record), completions) in
                 records.iter().zip(completions.chunks(group)).filter(|_| world.rank() == 0)
             {
-                let record: serde_json::Value = record.parse().unwrap_or_default();
+                let record: Value = record.parse().unwrap_or_default();
                 let start = self.tokenizer.decode(prompt)?;
                 for completion in completions {
                     let text = self.tokenizer.decode(&[prompt, completion.without_stop_token()].concat())?;

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use flatshard_checkpoints::hf::{Adapter, Lora};
 use flatshard_data::model::{ModelSource, TOKENIZER};
 use flatshard_kernels::{Result, ensure};
+use serde_json::{Map, Value};
 
 use crate::run::RunCheckpoint;
 use crate::settings::TokenizerSettings;
@@ -56,6 +57,13 @@ impl SourceFlags {
             _ => {}
         }
         flags.apply(source)
+    }
+
+    /// The variables of the chat template that the adapters' run, or else the model's, was trained with.
+    pub fn template_arguments(&self, checkpoint: Option<&RunCheckpoint>) -> Result<Map<String, Value>> {
+        let adapter_run =
+            self.adapter.as_deref().filter(|run| is_checkpoint(run)).map(RunCheckpoint::open).transpose()?;
+        Ok(adapter_run.as_ref().or(checkpoint).and_then(RunCheckpoint::template_arguments).unwrap_or_default())
     }
 
     /// Where the weights lie, the adapters among them, and the seed of any that are random.

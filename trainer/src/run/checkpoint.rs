@@ -73,6 +73,11 @@ impl RunCheckpoint {
         self.record.as_ref()?.flags.get("--seed")?.first()?.parse().ok()
     }
 
+    /// The `--chat-template-kwargs` of its run.
+    pub fn template_arguments(&self) -> Option<serde_json::Map<String, serde_json::Value>> {
+        serde_json::from_str(self.record.as_ref()?.flags.get("--chat-template-kwargs")?.first()?).ok()
+    }
+
     pub(super) fn data_position(&self) -> Result<DataPosition> {
         let position: Option<DataPosition> = self.json(DATA_FILE)?;
         position.ok_or_else(|| Error::invalid(format_args!("{} has no {DATA_FILE}", self.path().display())))
