@@ -162,7 +162,7 @@ impl Fields {
         let other_objective = if renamed.contains_key("chosen") {
             ". Preferences need --objective dpo"
         } else if renamed.contains_key("prompt") {
-            ". Prompts alone need --objective grpo"
+            ". --data-columns completion=FIELD names a prompt's reply, and prompts alone need --objective grpo"
         } else {
             ""
         };

@@ -44,6 +44,12 @@ pub(crate) fn read(
         parquet::read(opened, fields, bar, &mut sink)
     } else {
         let mut text = TextReader::new(decompressed(bar.wrap_read(opened)).to("read", path)?, encoding);
+        if file.format == Format::Text && starts_like_json(text.fill_buf().to("read", path)?) {
+            tracing::info!(
+                "{} starts like JSON, and is read as plain text; name it .jsonl if it holds records",
+                path.display()
+            );
+        }
         match file.format {
             Format::Json => json::read(&mut text, fields, &mut sink),
             Format::Table => table::read(&mut text, fields, &mut sink),

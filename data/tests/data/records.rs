@@ -190,6 +190,8 @@ fn what_a_table_or_its_flags_would_lose_in_silence_is_refused() {
             "no record has the field contxt",
         ),
         ("f.xlsx", "PK", "", "save the sheet as CSV"),
+        ("f.txt.xz", "xz", "", "compress it with gzip or zstd"),
+        ("f.tar.gz", "tar", "", "unpack it"),
         (
             "g.jsonl",
             "\n{\"input_ids\": [1, 9000], \"labels\": [1, 9000]}",
