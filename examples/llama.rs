@@ -38,8 +38,8 @@ fn llama(graph: &mut Graph, size: Size) -> (Ids, Loss) {
     let tokens = graph.ids("tokens", Rows::Tokens);
     let mut x = graph.embedding(tokens, &EmbeddingConfig::new("model.embed_tokens", size.vocab, size.hidden));
     for index in 0..size.layers {
-        graph.unit(&format!("layers.{index}"));
-        graph.prefix(&format!("model.layers.{index}"));
+        graph.unit(format!("layers.{index}"));
+        graph.prefix(format!("model.layers.{index}"));
         let normed = graph.norm(x, &norm("input_layernorm"));
         let attended = graph.attention(normed, &attention);
         x = graph.add(x, attended);

@@ -25,8 +25,8 @@ fn vit(graph: &mut Graph, dropout: f32) -> (Value, Loss) {
     let mut x = graph.add(of_patches, of_positions);
     x = graph.dropout(x, dropout);
     for index in 0..2 {
-        graph.unit(&format!("blocks.{index}"));
-        graph.prefix(&format!("blocks.{index}"));
+        graph.unit(format!("blocks.{index}"));
+        graph.prefix(format!("blocks.{index}"));
         let mut branch = graph.norm(x, &NormConfig::layer("norm1", HIDDEN, 1e-5));
         branch = graph.attention(branch, &AttentionConfig::bidirectional("attention", HIDDEN, 4).dropout(dropout));
         branch = graph.dropout(branch, dropout);

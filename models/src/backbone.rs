@@ -51,8 +51,8 @@ impl Backbone {
         let mut hidden_states = Vec::new();
         for (index, config) in decoder.blocks.iter().enumerate() {
             hidden_states.push(hidden);
-            graph.unit(&format!("layers.{index}"));
-            graph.prefix(&format!("{}.{index}", decoder.blocks_name));
+            graph.unit(format!("layers.{index}"));
+            graph.prefix(format!("{}.{index}", decoder.blocks_name));
             hidden = block(graph, hidden, config);
         }
 

@@ -70,13 +70,14 @@ impl<'a> Graph<'a> {
     }
 
     /// Starts a unit: the layers whose parameters are gathered and reduced together, such as one block.
-    pub fn unit(&mut self, name: &str) {
-        self.builder.start_unit(name);
-        self.unit_name = name.to_owned();
+    pub fn unit(&mut self, name: impl Into<String>) {
+        self.unit_name = name.into();
+        self.builder.start_unit(&self.unit_name);
     }
 
     /// Puts `prefix` and a dot before the names of the parameters that follow, up to the end of the unit.
-    pub fn prefix(&mut self, prefix: &str) {
+    pub fn prefix(&mut self, prefix: impl Into<String>) {
+        let prefix = prefix.into();
         self.builder.prefix = if prefix.is_empty() { String::new() } else { format!("{prefix}.") };
     }
 

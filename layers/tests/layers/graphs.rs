@@ -249,8 +249,8 @@ fn hidden_states_of_memory(blocks: usize, options: ModelOptions) -> Result<u64> 
     let mut graph = Graph::new(&mut spec, &options);
     let mut x = graph.input("features", Shape::tokens(HIDDEN));
     for block in 0..blocks {
-        graph.unit(&format!("{block}"));
-        graph.prefix(&format!("{block}"));
+        graph.unit(format!("{block}"));
+        graph.prefix(format!("{block}"));
         for name in ["first", "second"] {
             let normed = graph.norm(x, &NormConfig::rms(name, HIDDEN, 0.1));
             let branch = graph.mlp(normed, &MlpConfig::new(name, HIDDEN, HIDDEN, Activation::Gelu));

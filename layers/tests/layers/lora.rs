@@ -53,7 +53,7 @@ fn meshes_recomputation_and_padding_change_no_result(device: &Device) -> Result<
 fn offload_changes_no_bit_with_or_without_adapters(device: &Device) -> Result<()> {
     let blocks = |graph: &mut Graph, start: crate::support::Start| {
         let block = |x, index: usize| {
-            graph.unit(&format!("block {index}"));
+            graph.unit(format!("block {index}"));
             let branch = graph.mlp(x, &MlpConfig::gated(format!("mlp{index}"), HIDDEN, 22, Activation::Silu));
             graph.add(x, branch)
         };
