@@ -116,7 +116,9 @@ fn a_run_keeps_megatrons_order_and_split_when_it_is_resumed_and_made_longer() {
 fn a_padding_token_does_not_count_unless_it_also_ends_texts() {
     let folder = folder_with_data();
     folder.write("m/tokenizer.json", fs::read(fixture("../chat-model/tokenizer.json")).unwrap());
-    folder.write("m/config.json", r#"{"model_type": "llama", "vocab_size": 1000}"#);
+    let mut config: Value = fs::read_to_string(fixture("llama/config.json")).unwrap().parse().unwrap();
+    config["vocab_size"] = 1000.into();
+    folder.write("m/config.json", config.to_string());
     let shown = |eos: &str| {
         folder.write("m/tokenizer_config.json", format!(r#"{{"eos_token": "{eos}", "pad_token": "<|end|>"}}"#));
         let job = "--model m/config.json --data-path d0 --sample-order megatron --seq-length 9 --train-iters 1";
