@@ -15,9 +15,11 @@ mod plan;
 mod stress;
 mod train;
 
+use std::ffi::OsString;
 use std::io::Write;
 use std::process::ExitCode;
 
+use clap::error::{ContextKind, ContextValue, ErrorKind};
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use flatshard_collectives::{Launcher, set_variable_before_threads, signals};
 use flatshard_kernels::{Result, cuda, printable};
@@ -85,7 +87,7 @@ pub(crate) fn run() -> Result<ExitCode> {
             output::note(error.render().to_string().trim_end());
             return Ok(ExitCode::from(2));
         }
-        Err(error) => error.exit(),
+        Err(error) => with_tip_on_switches(error, &arguments).exit(),
     };
     log::start(cli.log_level);
     // Under another launcher, each rank has read the same flags.
@@ -115,6 +117,22 @@ pub(crate) fn run() -> Result<ExitCode> {
     }
 }
 
+/// Scripts for Transformers write `--flag True`, which clap takes for a switch and a stray word.
+fn with_tip_on_switches(mut error: clap::Error, arguments: &[OsString]) -> clap::Error {
+    let word = error.get(ContextKind::InvalidArg).map(ToString::to_string).unwrap_or_default();
+    let value = word.to_lowercase();
+    let flag = arguments.windows(2).find(|pair| pair[1] == *word).map(|pair| pair[0].display());
+    if let (ErrorKind::UnknownArgument, "true" | "false", Some(flag)) = (error.kind(), value.as_str(), flag) {
+        let tip = if value == "true" {
+            format!("write {flag} alone")
+        } else {
+            format!("leave {flag} out, or write {flag}=false where `--help` shows that it takes a value")
+        };
+        error.insert(ContextKind::Suggested, ContextValue::StyledStrs(vec![tip.into()]));
+    }
+    error
+}
+
 /// Undoes what scripts and containers pass on, and would do harm here. It must come before any thread starts.
 fn prepare_process() {
     if cuda::has_one_work_queue() && set_variable_before_threads(cuda::WORK_QUEUES, "8") {
@@ -142,6 +160,15 @@ mod tests {
         let whole = commands.filter(|line| !line.contains("...") && !line.contains("[@]"));
         let words = |line| shlex::Shlex::new(line).take_while(|word| !["|", ">", "&"].contains(&word.as_str()));
         whole.map(|line| words(line).collect()).collect()
+    }
+
+    #[test]
+    fn a_truth_value_after_a_switch_gets_a_tip() {
+        for (value, tip) in [("True", "write --recompute alone"), ("false", "write --recompute=false")] {
+            let words = ["flatshard", "train", "--recompute", value].map(OsString::from);
+            let error = with_tip_on_switches(Cli::try_parse_from(&words).err().unwrap(), &words).to_string();
+            assert!(error.contains(tip), "{error}");
+        }
     }
 
     #[test]
