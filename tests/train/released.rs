@@ -5,6 +5,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use flatshard_checkpoints::hf::Weights;
 use serde_json::Value;
 
 use crate::support::{Folder, fail, succeed};
@@ -76,6 +77,25 @@ fn text_chats_and_tokens_keep_what_they_held_out() {
         folder.run(&format!("{resume} --data-path {data} --split 70,20,10 --eval-interval 6 --exit-interval 8"));
         folder.run(&resume);
         assert_same_steps(&folder, &format!("{run}.jsonl"));
+    }
+}
+
+#[test]
+fn an_export_holds_every_saved_weight_bit_for_bit() {
+    for run in ["run", "blend", "chats"] {
+        let folder = folder_with(&[run]);
+        folder.run(&format!("checkpoint export {run} out"));
+        let export = Weights::open(folder.path("out")).unwrap();
+        let mut saved = folder.tensors(run);
+        saved.retain(|name, _| name.starts_with("weights/"));
+        assert_eq!(export.tensors().len(), saved.len());
+        for tensor in export.tensors() {
+            let mut values = vec![0.0; tensor.elements()];
+            export.read_f32(&tensor.name, 0, &mut values).unwrap();
+            let bytes = Vec::from_iter(values.into_iter().flat_map(f32::to_le_bytes));
+            assert!(bytes == saved[&format!("weights/{}", tensor.name)], "{run}: {}", tensor.name);
+        }
+        folder.run("train --model out --mock-data --seq-length 8 --train-iters 1");
     }
 }
 
