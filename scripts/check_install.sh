@@ -37,7 +37,7 @@ trains from-crates
 
 echo "== the README's example in a new crate"
 cargo new --quiet --vcs none user
-echo 'flatshard = { version = "0.1", default-features = false }' >> user/Cargo.toml
+echo 'flatshard = { version = "0.2", default-features = false }' >> user/Cargo.toml
 awk '/^```rust/ { inside = 1; next } inside && /^```/ { exit } inside' crates/flatshard-[0-9]*/README.md > user/src/main.rs
 (cd user && cargo run --quiet) | cut -d' ' -f2 | falls
 echo "all three work"
