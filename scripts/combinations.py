@@ -122,6 +122,8 @@ def draw(seed: int, most_ranks: int) -> Case:
         return Case(family, job, meshes, 0)
     if precision == "fp32" and optimizer != "muon" and moments == "fp32":
         return Case(family, job, meshes, 1e-4)
+    # A rounding would decide whether a token is clipped, and with that its whole gradient. The cases above do clip.
+    job += " --grpo-epsilon 1000" if "--grpo-iterations" in job else ""
     return Case(family, job, meshes, ROUNDED[precision], samples_may_differ=objective == "grpo")
 
 
