@@ -71,6 +71,8 @@ def benchmarks(programs: Path, gpus: int) -> list[Part]:
     node = f"{alone} --gpus {gpus}"
     compare = f"{script}/compare.py --binary {flatshard}"
     llama = "benches/models/llama-1b.json"
+    traced = f"--model {llama} --mock-data --seq-length 2048 --micro-batch-size 4 --global-batch-size 16"
+    traced += " --nproc-per-node 1 --lr 1e-20 --train-iters 7"
     scratch = tempfile.gettempdir()
     parts = [
         *(Part(f"peers/{work}", f"{compare} {work}") for work in ("1b", "3b", "135m", "32k")),
@@ -89,6 +91,7 @@ def benchmarks(programs: Path, gpus: int) -> list[Part]:
         Part("checkpoints/stall", f"{script}/checkpoints.py stall {flatshard} {llama} {scratch} --save-interval 40"),
         Part("checkpoints/timer", f"{script}/checkpoints.py timer {flatshard} {llama} {scratch} --minutes 1.6"),
         Part("kernels", f"{programs / 'roofline'}"),
+        Part("trace", f"{flatshard} train {traced} --trace {scratch}/flatshard-trace.json --trace-steps 5"),
     ]
     for flags in ("", "--dropout", "--non-causal"):
         name = flags.removeprefix("--") or "causal"
