@@ -18,7 +18,8 @@ def read(path: Path) -> list[dict[str, Any]]:
 
 def speed(paths: list[Path]) -> None:
     results = read(paths[0])
-    work, left_out = results[0]["work"], ("floor", "flatshard-unfused", "flatshard-deterministic")
+    work = results[0]["work"]
+    left_out = ("floor", "floor-float8", "flatshard-fp8-head", "flatshard-unfused", "flatshard-deterministic")
     shown = [result for result in results if result["work"] == work and result["engine"] not in left_out]
     shown.sort(key=lambda result: result["tokens_per_s"])
     engines = [result["engine"] for result in shown]
