@@ -99,10 +99,11 @@ def torch_seconds(config: Path, folder: Path, ranks: int, saves: bool) -> float:
 def flatshard_seconds(args: argparse.Namespace, folder: Path, ranks: int, saves: bool) -> float:
     drop_from_cache(folder)
     flags = f"--device cpu --mock-data --seq-length 8 --global-batch-size 2 --nproc-per-node {ranks} --train-iters"
-    where = ["2", "--save-interval", "1", "--save"] if saves else ["3", "--load"]
+    where = ["2", "--save-interval", "1", "--save"] if saves else ["3", "--no-save", "--load"]
     command = [args.flatshard, "train", "--model", args.config, *flags.split(), *where, folder / "flatshard"]
     log = subprocess.run(command, check=True, capture_output=True, text=True).stderr
-    return float(re.findall(r" in ([\d.]+) s\)", log)[-1])
+    word_before = "iB" if saves else "read"
+    return float(re.findall(rf"{word_before} in ([\d.]+) s\)", log)[-1])
 
 
 def speed(args: argparse.Namespace, folder: Path) -> None:
