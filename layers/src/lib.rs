@@ -50,6 +50,6 @@ pub use options::ModelOptions;
 /// What the stock models need beyond the public API, mostly to generate.
 pub mod internal {
     pub use crate::batch::mix;
-    pub use crate::model::{Decoder, DecoderBlueprint, Decoding, NextToken, Pass, TokenRun};
+    pub use crate::model::{Decoder, DecoderBlueprint, Decoding, NextToken, TokenRun};
     pub use crate::options::{GenerationRoom, ModelOptionsInternals};
 }

@@ -4,7 +4,6 @@ mod adapter;
 mod backward;
 mod begin;
 mod decoder;
-mod decoding;
 mod experts;
 mod forward;
 mod gradients;
@@ -19,8 +18,7 @@ use parking_lot::Mutex;
 
 use self::backward::BackwardPass;
 use self::begin::{Latest, begin};
-pub use self::decoder::{Decoder, DecoderBlueprint};
-pub use self::decoding::{Decoding, NextToken, Pass, TokenRun};
+pub use self::decoder::{Decoder, DecoderBlueprint, Decoding, NextToken, TokenRun};
 pub use self::experts::RoutingReport;
 use self::forward::{ForwardPass, Losses};
 pub use self::gradients::Gradients;

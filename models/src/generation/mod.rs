@@ -11,7 +11,7 @@ use flatshard_collectives::internal::{WorldAgreement, WorldExchange, WorldIntern
 use flatshard_fsdp::generation::{FsdpGeneration, Gathered};
 use flatshard_fsdp::{Fsdp, MeshAxis};
 use flatshard_kernels::{Error, Result, ensure};
-use flatshard_layers::internal::{Decoder, Decoding, Pass};
+use flatshard_layers::internal::{Decoder, Decoding};
 
 pub use self::sampling::Sampling;
 use self::scheduler::Scheduler;
@@ -105,14 +105,10 @@ impl LanguageModel {
         let batches = (0..count).step_by(size).map(|first| first..count.min(first + size));
         let own_batches = batches.skip(mesh.data_parallel_rank()).step_by(mesh.data_parallel_size());
 
-        // A CPU pays for each row that a stopped sample keeps.
-        let wastes_rows = !fsdp.device().is_cuda() && !sampling.stop_tokens.is_empty();
-        let most_passes = if wastes_rows { 1 } else { Decoding::most_passes(mesh) };
-
         let own = fsdp.with_gathered(|weights| {
             let schedulers =
                 own_batches.map(|samples: Range<usize>| Scheduler::new(decoder, sampling, prompts, samples));
-            run(weights, Decoding::new(decoder, sampler), schedulers, most_passes, &mut on_token)
+            run(weights, decoder.start(sampler), schedulers, &mut on_token)
         })?;
         let is_first_of_group = mesh.index(MeshAxis::Tensor) == 0 && mesh.index(MeshAxis::Context) == 0;
         share(fsdp.world(), if is_first_of_group { own } else { Vec::new() }, count)
@@ -147,7 +143,6 @@ fn run<'a>(
     weights: &mut Gathered,
     mut decoding: Decoding,
     schedulers: impl Iterator<Item = Scheduler<'a>>,
-    most_passes: usize,
     on_token: &mut dyn FnMut(usize, u32) -> bool,
 ) -> Result<Vec<(usize, Completion)>> {
     let world = weights.own_world().clone();
@@ -162,13 +157,13 @@ fn run<'a>(
         while !scheduler.is_done() {
             goes_on(true)?;
             let _busy = world.busy("generating");
-            let passes = (0..scheduler.passes_at_once(most_passes)).map(|earlier| scheduler.pass(earlier));
-            let drawn = decoding.run(weights, passes)?;
-            ended.extend(scheduler.advance(drawn, on_token)?);
+            let (samples, prompts) = scheduler.next_pass();
+            let drawn = decoding.step(weights, &samples, &prompts)?;
+            ended.extend(scheduler.advance(&drawn, on_token)?);
         }
     }
     while goes_on(false)? {
-        decoding.run(weights, [Pass::default()])?;
+        decoding.step(weights, &[], &[])?;
     }
     Ok(ended)
 }

@@ -146,11 +146,6 @@ impl Sampling {
         Ok(Sampler { repetition_penalty, temperature, top_k: self.top_k.try_into().unwrap_or(0), top_p, min_p })
     }
 
-    /// Whether a token's odds depend on the text in a way that the host works out.
-    pub(super) fn reads_the_text(&self) -> bool {
-        self.repetition_penalty != 1.0 || self.no_repeat_ngram_size > 0
-    }
-
     /// The tokens of `context` that get the repetition penalty.
     pub(super) fn penalised<'a>(&self, context: &'a [u32]) -> &'a [u32] {
         if self.repetition_penalty == 1.0 { &[] } else { context }

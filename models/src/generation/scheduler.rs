@@ -10,7 +10,7 @@ use std::ops::Range;
 
 use flatshard_kernels::ops::IGNORED;
 use flatshard_kernels::{Error, ErrorKind, Result};
-use flatshard_layers::internal::{Decoder, NextToken, Pass, TokenRun, mix};
+use flatshard_layers::internal::{Decoder, NextToken, TokenRun, mix};
 
 use super::cache::FreeRows;
 use super::{Completion, Prompt, Sampling};
@@ -74,25 +74,11 @@ impl<'a> Scheduler<'a> {
         self.running.is_empty()
     }
 
-    /// How many passes, up to `most`, can be queued before their tokens are known, so that the device need not wait for
-    /// the host. A sample that stops among them keeps its row, and what it draws from then on is dropped.
-    pub fn passes_at_once(&self, most: usize) -> usize {
-        let only_decodes =
-            self.new.is_empty() && self.waiting.is_empty() && self.running.iter().all(|running| self.is_ready(running));
-        if !only_decodes || self.sampling.reads_the_text() {
-            return 1;
-        }
-        // Passes are wasted once all samples have stopped, which is likely if they are few.
-        let most = most.min(self.running.len());
-        let room = |running: &Running| running.own.len() + 1 - self.needed_rows(running);
-        self.running.iter().map(room).fold(most, usize::min)
-    }
-
-    /// The samples whose prefix is in the cache, and as much of the other prefixes as the pass has room for. It comes
-    /// after `earlier` passes that [`Self::advance`] has not seen yet.
-    pub fn pass(&self, earlier: usize) -> Pass<'_> {
-        let ready = self.running.iter().filter(|running| self.is_ready(running));
-        let samples = Vec::from_iter(ready.map(|running| self.next_token(running, earlier)));
+    /// The samples whose prefix is in the cache, and as much of the other prefixes as the pass has room for.
+    pub fn next_pass(&self) -> (Vec<NextToken<'_>>, Vec<TokenRun<'_>>) {
+        let samples = Vec::from_iter(
+            self.running.iter().filter(|running| self.is_ready(running)).map(|running| self.next_token(running)),
+        );
         let part = |(id, tokens): (usize, usize)| {
             let prefix = &self.prefixes[&id];
             TokenRun {
@@ -104,27 +90,11 @@ impl<'a> Scheduler<'a> {
             }
         };
         let prompts = self.prefill(samples.len()).into_iter().map(part).collect();
-        Pass { samples, prompts }
+        (samples, prompts)
     }
 
-    /// Takes what those passes have drawn. A sample goes on only if `on_token` returns true. Returns those that have ended.
+    /// Takes what that pass has drawn. A sample goes on only if `on_token` returns true. Returns those that have ended.
     pub fn advance(
-        &mut self,
-        passes: Vec<Vec<(u32, f32)>>,
-        on_token: &mut dyn FnMut(usize, u32) -> bool,
-    ) -> Result<Vec<(usize, Completion)>> {
-        let ready = self.running.iter().filter(|running| self.is_ready(running));
-        let indices = Vec::from_iter(ready.map(|running| running.sample.index));
-        let mut ended: Vec<(usize, Completion)> = Vec::new();
-        for drawn in passes {
-            let has_ended = BTreeSet::from_iter(ended.iter().map(|&(index, _)| index));
-            let wanted = indices.iter().zip(drawn).filter(|(index, _)| !has_ended.contains(index));
-            ended.extend(self.advance_once(&Vec::from_iter(wanted.map(|(_, drawn)| drawn)), on_token)?);
-        }
-        Ok(ended)
-    }
-
-    fn advance_once(
         &mut self,
         drawn: &[(u32, f32)],
         on_token: &mut dyn FnMut(usize, u32) -> bool,
@@ -150,7 +120,8 @@ impl<'a> Scheduler<'a> {
             let is_full = !self.sampling.slides && sample.text.len() > self.decoder.options().seq_length();
             let has_ended =
                 has_stopped || !is_wanted || is_full || sample.log_probabilities.len() == self.sampling.max_new_tokens;
-            if !has_ended && self.needed_rows(&running) <= running.own.len() {
+            let needed_rows = sample.text.len() - running.start - self.prefixes[&sample.prefix].tokens.len();
+            if !has_ended && needed_rows <= running.own.len() {
                 self.running.push(running);
                 continue;
             }
@@ -180,22 +151,16 @@ impl<'a> Scheduler<'a> {
         prefix.cached == prefix.tokens.len()
     }
 
-    /// Of its own, for its next pass.
-    fn needed_rows(&self, Running { sample, start, .. }: &Running) -> usize {
-        sample.text.len() - start - self.prefixes[&sample.prefix].tokens.len()
-    }
-
-    /// After `earlier` passes, its latest token only stands in for the one that the device has by then.
-    fn next_token<'s>(&'s self, Running { sample, start, own }: &'s Running, earlier: usize) -> NextToken<'s> {
+    fn next_token<'s>(&'s self, Running { sample, start, own }: &'s Running) -> NextToken<'s> {
         let context = &sample.text[*start..];
-        let length = context.len() + earlier;
+        let position = context.len() - 1;
         let shared = &self.prefixes[&sample.prefix].rows;
-        let new_tokens = sample.log_probabilities.len() + earlier;
+        let new_tokens = sample.log_probabilities.len();
         NextToken {
             run: TokenRun {
-                tokens: &context[context.len() - 1..],
-                position: length - 1,
-                length,
+                tokens: &context[position..],
+                position,
+                length: context.len(),
                 shared: [shared.start, shared.len()],
                 own_start: own.start,
             },
