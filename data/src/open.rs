@@ -20,6 +20,7 @@ use crate::sampling::position::DataPosition;
 use crate::sampling::resume::Request;
 use crate::sampling::source::Source;
 use crate::settings::{DataSettings, SampleOrder};
+use crate::tokenizer::Tokenizer;
 
 /// All but the files that decides a run's samples.
 #[derive(Clone, Copy)]
@@ -99,8 +100,8 @@ impl Data {
     pub fn open_at(start: Start, inputs: &Inputs, options: DataOptions) -> Result<Self> {
         let DataOptions { settings, kind, model, max_positions, seed, check, .. } = options;
         let seq_length = settings.seq_length(max_positions);
-        let reading = reading(options)?;
         let cache = Cache::new(settings.cache_folder(), model, settings, kind, check);
+        let reading = reading(options, &cache)?;
         let sources = open_training(&inputs.train, &cache, options)?;
         let validation_sources = open_sources(&inputs.validation, &cache)?;
         let sampling = SamplingConfig {
@@ -200,7 +201,7 @@ fn resume(start: Start, sources: &Arc<[Source]>, sampling: SamplingConfig, optio
 }
 
 /// Documents that are tokenised here are kept apart by default. Ready streams are read as Megatron reads them.
-fn reading(options: DataOptions) -> Result<ReadOptions> {
+fn reading(options: DataOptions, cache: &Cache) -> Result<ReadOptions> {
     let DataOptions { settings, kind, model, vocab_size, .. } = options;
     let ends = |default: bool| DocumentEnds {
         reset_attention_mask: settings.reset_attention_mask.unwrap_or(default),
@@ -208,8 +209,10 @@ fn reading(options: DataOptions) -> Result<ReadOptions> {
         eod_mask_loss: settings.eod_mask_loss,
     };
     let stream_ends = ends(false);
-    let end_token = (stream_ends != DocumentEnds::default()).then(|| model.end_token()).transpose()?;
-    let pad_token = if settings.sample_order == SampleOrder::Megatron { model.distinct_pad_token()? } else { None };
+    let find_end_token = || cache.tokenizer()?.map_or_else(|| model.end_token_of_config(), Tokenizer::end_token);
+    let end_token = (stream_ends != DocumentEnds::default()).then(find_end_token).transpose()?;
+    let masks_padding = settings.sample_order == SampleOrder::Megatron;
+    let pad_token = if masks_padding { cache.tokenizer()?.and_then(Tokenizer::distinct_pad_token) } else { None };
     Ok(ReadOptions { vocab_size, text_ends: ends(true), stream_ends, end_token, pad_token, kind })
 }
 

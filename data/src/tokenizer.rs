@@ -127,6 +127,12 @@ impl Tokenizer {
         })
     }
 
+    /// The padding token, unless that also is another of the special tokens.
+    pub(crate) fn distinct_pad_token(&self) -> Option<u32> {
+        let others = ["bos_token", "eos_token", "unk_token"].map(|name| self.named_id(name));
+        self.named_id("pad_token").filter(|&token| !others.contains(&Some(token)))
+    }
+
     /// The tokens of `text`, with none added.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
         Ok(self.inner.encode_fast(text, false).map_err(Error::invalid)?.get_ids().to_vec())

@@ -23,7 +23,7 @@ use crate::formats::fields::{Fields, RecordKind};
 use crate::formats::reader;
 use crate::formats::tokens::{self, Integer, Tokens};
 use crate::hashes::{Hashed, digest};
-use crate::model::ModelFiles;
+use crate::model::{ModelFiles, TOKENIZER};
 use crate::settings::{DataSettings, TokenType};
 use crate::tokenizer::Tokenizer;
 use crate::{files, progress};
@@ -93,8 +93,7 @@ impl<'a> Cache<'a> {
     /// The documents and the samples in `inputs`, which messages call `name`. Of several processes that want them at
     /// once, one tokenises and the others wait. A damaged entry is made again.
     pub fn open(&self, name: &Path, inputs: &[(&DataFile, &Hashed)]) -> Result<Cached> {
-        let encoding = self.encoding.get_or_init(|| self.new_encoding());
-        let encoding = encoding.as_ref().map_err(|error| error.clone().context(name.display()))?;
+        let encoding = self.encoding().map_err(|error| error.context(name.display()))?;
         let contents: Vec<_> = inputs.iter().map(|(file, hashed)| (file.format, &hashed.hash)).collect();
         let id = digest(&(contents, &encoding.id));
         let place = EntryPlace::new(&self.folder, &id, inputs.iter().all(|(file, _)| files::is_public(&file.path)));
@@ -131,6 +130,18 @@ impl<'a> Cache<'a> {
     pub fn own_stop_tokens(&self) -> Vec<u32> {
         let template = self.encoding.get().and_then(|encoding| encoding.as_ref().ok()?.template.as_ref().ok());
         template.map_or(Vec::new(), |template| template.own_stop_tokens().to_vec())
+    }
+
+    /// The model's tokenizer, if it has one. It is parsed once, since that takes long.
+    pub fn tokenizer(&self) -> Result<Option<&Tokenizer>> {
+        if self.model.text(TOKENIZER).is_none() {
+            return Ok(None);
+        }
+        self.encoding()?.tokenizer.as_ref().map(Some).map_err(Error::clone)
+    }
+
+    fn encoding(&self) -> Result<&Encoding> {
+        self.encoding.get_or_init(|| self.new_encoding()).as_ref().map_err(Error::clone)
     }
 
     fn new_encoding(&self) -> Result<Encoding> {

@@ -3,7 +3,7 @@
 use flatshard_base::{Error, Result};
 use serde_json::{Map, Value};
 
-use super::files::{CONFIG, GENERATION_CONFIG, ModelFiles, TOKENIZER, ids};
+use super::files::{CONFIG, GENERATION_CONFIG, ModelFiles, ids};
 use crate::tokenizer::Tokenizer;
 
 const NAMES: [&str; 3] = ["bos_token", "eos_token", "pad_token"];
@@ -42,25 +42,13 @@ impl ModelFiles {
         Ok(())
     }
 
-    /// The token that ends a document, which a model without a tokenizer has only in its config.
-    pub(crate) fn end_token(&self) -> Result<u32> {
-        match ids(self.json(CONFIG)?.get("eos_token_id")).first() {
-            Some(&token) if self.text(TOKENIZER).is_none() => Ok(token),
-            None if self.text(TOKENIZER).is_none() => Err(Error::invalid(
+    /// The token that ends a document, for a model without a tokenizer.
+    pub(crate) fn end_token_of_config(&self) -> Result<u32> {
+        ids(self.json(CONFIG)?.get("eos_token_id")).first().copied().ok_or_else(|| {
+            Error::invalid(
                 "the ends of documents are unknown; set eos_token_id in config.json, or give --tokenizer-model",
-            )),
-            _ => Tokenizer::new(self)?.end_token(),
-        }
-    }
-
-    /// The tokenizer's padding token, unless that also is another of its special tokens.
-    pub(crate) fn distinct_pad_token(&self) -> Result<Option<u32>> {
-        if self.text(TOKENIZER).is_none() {
-            return Ok(None);
-        }
-        let tokenizer = Tokenizer::new(self)?;
-        let others = ["bos_token", "eos_token", "unk_token"].map(|name| tokenizer.named_id(name));
-        Ok(tokenizer.named_id("pad_token").filter(|&token| !others.contains(&Some(token))))
+            )
+        })
     }
 
     /// Makes generation stop at these tokens too.
