@@ -155,15 +155,14 @@ fn named_file(path: &Path) -> Result<DataFile> {
 
 /// These would be taken for text in another encoding.
 fn check_is_readable(path: &Path) -> Result<()> {
-    let remedy = match path.extension().unwrap_or_default().to_string_lossy().to_lowercase().as_str() {
+    let is_compressed_tar = Path::new(path.file_stem().unwrap_or_default()).extension() == Some("tar".as_ref());
+    let extension = path.extension().unwrap_or_default().to_string_lossy().to_lowercase();
+    let remedy = match if is_compressed_tar { "tar" } else { &extension } {
         "arrow" => "write the data set with `to_parquet` in place of `save_to_disk`",
         "xlsx" | "xls" | "ods" => "save the sheet as CSV",
         "xz" | "bz2" | "lz4" => "decompress it, or compress it with gzip or zstd",
         "zip" | "tar" | "tgz" | "7z" => "unpack it, and name the folder",
         "doc" | "docx" | "odt" | "pdf" | "epub" => "save it as plain text",
-        _ if Path::new(path.file_stem().unwrap_or_default()).extension() == Some("tar".as_ref()) => {
-            "unpack it, and name the folder"
-        }
         _ => return Ok(()),
     };
     Err(Error::invalid(format_args!("{} is in a format that flatshard does not read; {remedy}", path.display())))
