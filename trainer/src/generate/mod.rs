@@ -77,29 +77,29 @@ impl Generation {
     /// Answers or continues `prompt`, or else the file's. The first rank hands `write` one sample's text as it grows, or
     /// a line of JSON for each of several, until that returns false. Collective.
     pub fn run(&self, prompt: Option<&str>, world: &World, write: Write) -> Result<()> {
-        let (source, checkpoint) = fetch_once_a_node(world, "fetching the model", || self.source.open())?;
-        let config = model_config::read(&source.files)?;
-        let tokenizer = Tokenizer::new(&source.files)?;
+        let source = fetch_once_a_node(world, "fetching the model", || self.source.open())?;
+        let files = &source.model.files;
+        let config = model_config::read(files)?;
+        let tokenizer = Tokenizer::new(files)?;
         let limit = config.max_positions();
         let prompts = while_busy(world, "reading the prompts", || {
-            let mut arguments = self.source.template_arguments(checkpoint.as_ref())?;
+            let mut arguments = source.template_arguments();
             arguments.extend(self.chat_template_kwargs.clone().unwrap_or_default());
-            self.encode(prompt, &source.files, &tokenizer, ChatOptions { arguments, ..ChatOptions::default() }, limit)
+            self.encode(prompt, files, &tokenizer, ChatOptions { arguments, ..ChatOptions::default() }, limit)
         })?;
         let seed = self.sampling.seed.unwrap_or_else(|| RandomState::new().hash_one(0));
         let seed = world.reduce("the seed", &seed, |all| all[0])?;
-        let sampling = self.sampling.over(&source.files.json(GENERATION_CONFIG)?, tokenizer.stop_tokens(), seed);
+        let sampling = self.sampling.over(&files.json(GENERATION_CONFIG)?, tokenizer.stop_tokens(), seed);
 
-        let (weights, lora, run_seed) =
-            fetch_once_a_node(world, "downloading weights", || self.source.weights(&source, checkpoint))?;
-        let has_new_tokens = source.files.grown_from.is_some() || lora.as_ref().is_some_and(may_have_new_tokens);
+        let (weights, lora) = fetch_once_a_node(world, "downloading weights", || source.weights())?;
+        let has_new_tokens = files.grown_from.is_some() || lora.as_ref().is_some_and(may_have_new_tokens);
         let lengths = || prompts.iter().map(|(tokens, _)| tokens.len());
         let work = Work {
             config: &config,
             samples: prompts.len().saturating_mul(sampling.num_return_sequences),
             prompt_tokens: lengths().sum(),
             length: lengths().max().unwrap_or(0).saturating_add(sampling.max_new_tokens).min(limit),
-            seed: run_seed,
+            seed: source.seed(),
             adapt: &|options| lora.iter().cloned().fold(options.allow_new_tokens(has_new_tokens), ModelOptions::lora),
         };
         let (mut fsdp, model) = self.engine.build(&work, world)?;

@@ -29,73 +29,82 @@ pub(super) struct SourceFlags {
     tokenizer: TokenizerSettings,
 }
 
+/// Each run is opened once, since one that still trains gets a newer checkpoint at any time.
+pub(super) struct Source {
+    pub model: ModelSource,
+    run: Option<RunCheckpoint>,
+    adapter_run: Option<RunCheckpoint>,
+    adapter_folder: Option<PathBuf>,
+}
+
 impl SourceFlags {
-    /// Its config and tokenizer, and the checkpoint if it is one.
-    pub fn open(&self) -> Result<(ModelSource, Option<RunCheckpoint>)> {
-        let path = Path::new(&self.model);
-        let checkpoint = is_checkpoint(path).then(|| RunCheckpoint::open(path)).transpose()?;
-        let source = match &checkpoint {
-            Some(checkpoint) => ModelSource::from_files(checkpoint.model_files()?),
+    /// Reads the config and the tokenizer, and downloads no weights yet.
+    pub fn open(&self) -> Result<Source> {
+        let run = open_if_run(Path::new(&self.model))?;
+        let mut model = match &run {
+            Some(run) => ModelSource::from_files(run.model_files()?),
             None => ModelSource::open(&self.model, &self.revision)?,
         };
         ensure!(
-            source.has_weights() || checkpoint.is_some(),
+            model.has_weights() || run.is_some(),
             "{} is only a config; name a model's folder or a checkpoint",
             self.model
         );
-        Ok((self.with_adapters_tokenizer(source)?, checkpoint))
-    }
 
-    /// Adapters may have been trained with more tokens, or another template. The flags win over those.
-    fn with_adapters_tokenizer(&self, mut source: ModelSource) -> Result<ModelSource> {
-        let mut flags = self.tokenizer.clone();
-        match &self.adapter {
-            Some(run) if is_checkpoint(run) => source.files = RunCheckpoint::open(run)?.model_files()?,
-            Some(folder) if folder.join(TOKENIZER).exists() => {
-                flags.tokenizer_model.get_or_insert(folder.display().to_string());
-            }
-            _ => {}
+        // Adapters may have been trained with more tokens, or another template. The flags win over those.
+        let adapter_run = self.adapter.as_deref().map_or(Ok(None), open_if_run)?;
+        let adapter_folder = self.adapter.clone().filter(|_| adapter_run.is_none());
+        let mut tokenizer = self.tokenizer.clone();
+        if let Some(run) = &adapter_run {
+            model.files = run.model_files()?;
         }
-        flags.apply(source)
+        if let Some(folder) = adapter_folder.as_ref().filter(|folder| folder.join(TOKENIZER).exists()) {
+            tokenizer.tokenizer_model.get_or_insert(folder.display().to_string());
+        }
+        Ok(Source { model: tokenizer.apply(model)?, run, adapter_run, adapter_folder })
     }
+}
 
+fn open_if_run(path: &Path) -> Result<Option<RunCheckpoint>> {
+    is_checkpoint(path).then(|| RunCheckpoint::open(path)).transpose()
+}
+
+impl Source {
     /// The variables of the chat template that the adapters' run, or else the model's, was trained with.
-    pub fn template_arguments(&self, checkpoint: Option<&RunCheckpoint>) -> Result<Map<String, Value>> {
-        let adapter_run =
-            self.adapter.as_deref().filter(|run| is_checkpoint(run)).map(RunCheckpoint::open).transpose()?;
-        Ok(adapter_run.as_ref().or(checkpoint).and_then(RunCheckpoint::template_arguments).unwrap_or_default())
+    pub fn template_arguments(&self) -> Map<String, Value> {
+        let run = self.adapter_run.as_ref().or(self.run.as_ref());
+        run.and_then(RunCheckpoint::template_arguments).unwrap_or_default()
     }
 
-    /// Where the weights lie, the adapters among them, and the seed of any that are random.
-    pub fn weights(
-        &self,
-        source: &ModelSource,
-        checkpoint: Option<RunCheckpoint>,
-    ) -> Result<(WeightSources, Option<Lora>, u64)> {
-        let mut weights = WeightSources { model: source.weights_folder()?, ..WeightSources::default() };
+    /// The seed of any weights that are random.
+    pub fn seed(&self) -> u64 {
+        self.run.as_ref().and_then(RunCheckpoint::seed).unwrap_or_default()
+    }
+
+    /// Where the weights lie, the adapters among them.
+    pub fn weights(&self) -> Result<(WeightSources, Option<Lora>)> {
+        let mut weights = WeightSources { model: self.model.weights_folder()?, ..WeightSources::default() };
         let mut lora = None;
-        if let Some(checkpoint) = &checkpoint {
-            weights.checkpoint = Some(checkpoint.path().into());
-            if let Some(config) = checkpoint.adapter_config()? {
+        if let Some(run) = &self.run {
+            weights.checkpoint = Some(run.path().into());
+            if let Some(config) = run.adapter_config()? {
                 ensure!(
-                    self.adapter.is_none(),
+                    self.adapter_run.is_none() && self.adapter_folder.is_none(),
                     "{} has adapters of its own; give --model their base model",
-                    self.model
+                    run.path().display()
                 );
                 weights.model = BaseModel::of(&config).folder()?;
                 lora = Some(config.lora);
             }
         }
-        match &self.adapter {
-            Some(run) if is_checkpoint(run) => {
-                let run = RunCheckpoint::open(run)?;
-                lora = run.adapter_config()?.map(|config| config.lora);
-                ensure!(lora.is_some(), "{} has no adapters; give it as --model", run.path().display());
-                weights.model = weights.checkpoint.replace(run.path().into()).or(weights.model);
-            }
-            Some(folder) => lora = Some(weights.adapter.insert(Adapter::open(folder)?).lora().clone()),
-            None => {}
+        if let Some(run) = &self.adapter_run {
+            lora = run.adapter_config()?.map(|config| config.lora);
+            ensure!(lora.is_some(), "{} has no adapters; give it as --model", run.path().display());
+            weights.model = weights.checkpoint.replace(run.path().into()).or(weights.model);
         }
-        Ok((weights, lora, checkpoint.and_then(|checkpoint| checkpoint.seed()).unwrap_or_default()))
+        if let Some(folder) = &self.adapter_folder {
+            lora = Some(weights.adapter.insert(Adapter::open(folder)?).lora().clone());
+        }
+        Ok((weights, lora))
     }
 }
