@@ -8,6 +8,7 @@ use flatshard_kernels::{Result, ensure};
 
 use super::checkpoint::RunCheckpoint;
 use super::command::{Command, Hardware};
+use super::folders::Search;
 use super::pending::PendingSetup;
 use super::start::{decide, read_on_all};
 use super::start_point::FolderFlag;
@@ -32,10 +33,6 @@ impl EvalSetup {
     /// The weights are those that `train` would start from with these flags, except that `--load` always counts, and only a
     /// folder that is named. Collective.
     pub fn new(settings: &Settings, world: &World) -> Result<Self> {
-        // An unfinished run under `runs/` would else be scored in place of the model that it began with.
-        let mut settings = settings.clone();
-        settings.checkpoint.no_save |= settings.checkpoint.save.is_none();
-        let settings = &settings;
         let hardware =
             Hardware { ranks: settings.engine.world(world)?.size(), on_gpu: settings.engine.device.gpus()? > 0 };
         let hasher = &mut ranks::hasher(world, settings.data.cache_folder());
@@ -45,7 +42,8 @@ impl EvalSetup {
                 (Command::new(settings, hardware, true, hasher)?, Some(load.clone()), false)
             }
             _ => {
-                let (command, start_point, _) = decide(settings, hardware, world, hasher)?;
+                // An unfinished run under `runs/` would be scored in place of the model that it began with.
+                let (command, start_point, _) = decide(settings, Search::NamedFolders, hardware, world, hasher)?;
                 (
                     command,
                     start_point.checkpoints(flags).into_iter().next(),

@@ -62,6 +62,14 @@ fn resolved(path: &Path) -> PathBuf {
     path.canonicalize().unwrap_or_else(|_| files::absolute(path).into())
 }
 
+/// Where a command looks for checkpoints.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Search {
+    NamedFolders,
+    /// Under [`RUNS`] too, if it would save there.
+    AlsoRuns,
+}
+
 #[derive(Default)]
 pub(super) struct RunFolders {
     pub load: Option<Folder>,
@@ -74,12 +82,12 @@ pub(super) struct RunFolders {
 }
 
 impl RunFolders {
-    pub fn new(settings: &Settings) -> Result<Self> {
+    pub fn new(settings: &Settings, search: Search) -> Result<Self> {
         let flags = &settings.checkpoint;
         let read = |path: Option<&PathBuf>| path.map(|path| Folder::read(path)).transpose();
         // A resume may get its data from the checkpoint, and then saves too.
         let may_save = settings.saves() || (flags.resumed().is_some() && !flags.no_save);
-        let chooses_folder = may_save && flags.save.is_none();
+        let chooses_folder = search == Search::AlsoRuns && may_save && flags.save.is_none();
         Ok(Self {
             home: if chooses_folder { flags.resumed().and_then(|load| home_of(load)) } else { None },
             load: read(flags.resumed())?,

@@ -11,7 +11,7 @@ use flatshard_kernels::{Error, Result};
 
 use super::checkpoint::RunCheckpoint;
 use super::command::{Command, Hardware, settings_over};
-use super::folders::Folder;
+use super::folders::{Folder, Search};
 use super::pending::PendingSetup;
 use super::setup::Setup;
 use super::start::decide;
@@ -57,7 +57,7 @@ impl Preview {
             || settings.checkpoint.load.is_some()
             || settings.checkpoint.pretrained().is_some()
         {
-            let (command, start_point, _) = decide(settings, hardware, world, hasher)?;
+            let (command, start_point, _) = decide(settings, Search::AlsoRuns, hardware, world, hasher)?;
             (command, start_point.checkpoints(&settings.checkpoint), start_point.from == Some(FolderFlag::Pretrained))
         } else {
             (Command::new(settings, hardware, false, hasher)?, Vec::new(), false)

@@ -13,7 +13,7 @@ use flatshard_kernels::{Error, ErrorKind, Result, ensure};
 use super::checkpoint::RunCheckpoint;
 use super::checkpointer::Checkpointer;
 use super::command::{Command, Hardware};
-use super::folders::{Folder, RUNS, RunFolders};
+use super::folders::{Folder, RUNS, RunFolders, Search};
 use super::pending::{PendingSetup, Weights};
 use super::record::Record;
 use super::save_folder::SaveFolder;
@@ -36,7 +36,7 @@ pub(crate) fn start(settings: &Settings, world: &World) -> Result<(Trainer, Opti
     world.agree("the flags of the run", &shared_flags(settings))?;
     let hardware = Hardware { ranks: settings.engine.world(world)?.size(), on_gpu: settings.engine.device.gpus()? > 0 };
     let mut hasher = ranks::hasher(world, settings.data.cache_folder());
-    let (command, start_point, newest_saved) = decide(settings, hardware, world, &mut hasher)?;
+    let (command, start_point, newest_saved) = decide(settings, Search::AlsoRuns, hardware, world, &mut hasher)?;
     let mut start = Start { command, start_point, newest_saved, world, hasher };
 
     let checkpoints = start.start_point.checkpoints(flags);
@@ -59,13 +59,14 @@ pub(crate) fn start(settings: &Settings, world: &World) -> Result<(Trainer, Opti
 /// Where the command starts, and the newest checkpoint in the folder that it saves to. Collective.
 pub(super) fn decide<'a>(
     settings: &'a Settings,
+    search: Search,
     hardware: Hardware,
     world: &World,
     hasher: &mut Hasher,
 ) -> Result<(Command<'a>, StartPoint, Option<Lineage>)> {
     let mut folders = RunFolders::default();
     let may_resume = on_rank_zero(world, "looking for checkpoints", || {
-        folders = RunFolders::new(settings)?;
+        folders = RunFolders::new(settings, search)?;
         for checkpoint in folders.candidates() {
             hasher.learn(&checkpoint.hashes());
         }
