@@ -68,7 +68,7 @@ fn greedy_tokens_are_those_of_whole_passes_also_past_the_models_length() -> Resu
 }
 
 #[test]
-fn samples_that_end_among_passes_queued_ahead_are_those_drawn_one_by_one() -> Result<()> {
+fn samples_that_end_at_different_passes_are_those_drawn_one_by_one() -> Result<()> {
     let generate = |samples_at_once| {
         let shape = ModelOptions::new(2, 2 * LENGTH).generation(samples_at_once, 24 * LENGTH);
         let device = Device::cpu_with_threads(1);
