@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use flatshard_base::{IoContext, Result, ensure};
+use flatshard_base::{Error, IoContext, Result, ensure};
 
 use crate::batch::DocumentEnds;
 use crate::cache::Cache;
@@ -121,6 +121,10 @@ impl Data {
             }
         }
 
+        if let Some(end_token) = reading.end_token {
+            check_documents_end(&sources, end_token)?;
+        }
+
         let Resumed { position, megatron, changes, has_edits } = resume(start, &sources, sampling, options)?;
         let validation_files = inputs.validation_id().unwrap_or_else(|| position.held_out_id());
         let validation_id = digest(&(validation_files, seq_length, sampling.keeps_whole, settings.pack, reading));
@@ -214,6 +218,20 @@ fn reading(options: DataOptions, cache: &Cache) -> Result<ReadOptions> {
     let masks_padding = settings.sample_order == SampleOrder::Megatron;
     let pad_token = if masks_padding { cache.tokenizer()?.and_then(Tokenizer::distinct_pad_token) } else { None };
     Ok(ReadOptions { vocab_size, text_ends: ends(true), stream_ends, end_token, pad_token, kind })
+}
+
+/// With the wrong end token, the flags for the ends of documents would do nothing.
+fn check_documents_end(sources: &[Source], end_token: u32) -> Result<()> {
+    for source in sources {
+        if !source.lacks_token(end_token)? {
+            return Ok(());
+        }
+    }
+    Err(Error::invalid(format_args!(
+        "--reset-attention-mask, --reset-position-ids and --eod-mask-loss act at the model's end token, {end_token}, which \
+         the start of the data does not have; name the data's own with eos_token_id in config.json or with \
+         --null-tokenizer-eod-id, or leave those flags out"
+    )))
 }
 
 fn open_training(training: &Training, cache: &Cache, options: DataOptions) -> Result<Arc<[Source]>> {

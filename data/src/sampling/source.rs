@@ -1,5 +1,6 @@
 //! A source: files that are shuffled as one, opened and ready to read.
 
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use flatshard_base::{Error, Result, ensure};
@@ -10,6 +11,7 @@ use crate::cache::Cache;
 use crate::cache::samples::{Details, Samples};
 use crate::formats::data_file::{DataFile, Format};
 use crate::formats::fields::RecordKind;
+use crate::formats::tokens::Tokens;
 use crate::formats::{megatron, npy, raw};
 use crate::inputs::HashedSource;
 use crate::progress::counted;
@@ -104,20 +106,40 @@ impl Source {
 
     /// Finds at the start most of what would fail or be lost later.
     pub fn check(&self, sampling: SamplingConfig, vocab_size: usize) -> Result<()> {
-        let share = CHECKED_AT_START / self.parts.len().max(1) as u64;
         for part in &self.parts {
             if let Content::Samples(samples) = &part.content {
                 samples.report_losses(sampling.chat_limit())?;
                 samples.report_equal_pairs(sampling.chat_limit())?;
-                samples.check_first(share, sampling.chat_limit(), vocab_size)?;
+                samples.check_first(self.share_of_a_part(), sampling.chat_limit(), vocab_size)?;
             }
             let Some(tokens) = part.stream() else { continue };
-            let end = tokens.len().min(share);
-            for start in (0..end).step_by(CHECKED_AT_ONCE as usize) {
-                tokens.read(start..end.min(start + CHECKED_AT_ONCE), vocab_size)?;
+            for range in self.checked_at_start(tokens) {
+                tokens.read(range, vocab_size)?;
             }
         }
         Ok(())
+    }
+
+    /// Whether it has only token files, and none has `token` among those that [`check`](Self::check) reads.
+    pub fn lacks_token(&self, token: u32) -> Result<bool> {
+        for part in &self.parts {
+            let Content::Tokens(tokens) = &part.content else { return Ok(false) };
+            for range in self.checked_at_start(tokens) {
+                if tokens.stored(range)?.contains(&token.into()) {
+                    return Ok(false);
+                }
+            }
+        }
+        Ok(true)
+    }
+
+    fn share_of_a_part(&self) -> u64 {
+        CHECKED_AT_START / self.parts.len().max(1) as u64
+    }
+
+    fn checked_at_start(&self, tokens: &Tokens) -> impl Iterator<Item = Range<u64>> + use<> {
+        let end = tokens.len().min(self.share_of_a_part());
+        (0..end).step_by(CHECKED_AT_ONCE as usize).map(move |start| start..end.min(start + CHECKED_AT_ONCE))
     }
 
     /// Hands the JSON of each of its prompts to `check`, whose error gets the prompt's place.

@@ -200,3 +200,16 @@ fn documents_of_text_are_kept_apart_and_token_files_only_with_megatrons_flags() 
     assert_eq!(read("--data-path ./a.bin --reset-attention-mask"), (apart(), joined(), vec![]));
     assert_eq!(read("--data-path ./a.bin --reset-position-ids --eod-mask-loss"), (joined(), apart(), vec![2, 4]));
 }
+
+#[test]
+fn flags_for_the_ends_of_documents_need_the_end_token_in_some_source() {
+    let scratch = Scratch::new();
+    scratch.write("other.bin", [97_u16, 98, 255, 99, 255].map(u16::to_le_bytes).concat());
+    scratch.write("ends.bin", [97_u16, 98, 99, 100, 256].map(u16::to_le_bytes).concat());
+    scratch.write("a.txt", "abcd");
+    let flags = |paths: &str| format!("--seq-length 2 --token-dtype uint16 --eod-mask-loss --data-path {paths}");
+    assert!(scratch.refusal(&flags("./other.bin")).contains("end token, 256"));
+    for paths in ["./other.bin ./ends.bin", "1 ./other.bin 1 ./ends.bin", "./other.bin ./a.txt"] {
+        assert!(scratch.data(&flags(paths)).is_ok(), "{paths}");
+    }
+}
