@@ -107,7 +107,9 @@ pub fn list(path: impl AsRef<Path>) -> Result<Vec<PathBuf>> {
 pub fn find(path: impl AsRef<Path>) -> Result<PathBuf> {
     let path = path.as_ref();
     list(path)?.pop().ok_or_else(|| {
-        let why = if !path.exists() {
+        let why = if !path.exists() && path.parent().is_some_and(is_run_folder) {
+            "its run has no such step, or has just removed it for a newer one; name the run's folder, or try again"
+        } else if !path.exists() {
             "it does not exist"
         } else if path.join("config.json").exists() {
             "it is a model folder, which --model takes, or `Pretrained::open` in the library"

@@ -95,7 +95,10 @@ impl BaseModel {
     /// Where its weights lie, after downloading them if need be.
     pub fn folder(&self) -> Result<Option<PathBuf>> {
         self.find().map_err(|error| {
-            error.context("the checkpoint holds only adapters, and needs its base model (--model names it anew)")
+            error.context(
+                "the checkpoint holds only adapters, and needs its base model (--model names it anew, and `generate` \
+                 then takes the run as --adapter)",
+            )
         })
     }
 

@@ -11,6 +11,7 @@ use super::lora::{self, Lora};
 use super::names::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, PEFT_PREFIX};
 use super::weights::Weights;
 use crate::error::{Error, IoContext, Result};
+use crate::folder::is_run_folder;
 use crate::json;
 use crate::read::Checkpoint;
 
@@ -160,10 +161,11 @@ impl Adapter {
         let path = folder.join(ADAPTER_CONFIG);
         fs::read_dir(folder).to("open", folder)?;
         ensure!(
-            path.is_file(),
-            "{} has no {ADAPTER_CONFIG}; of a LoRA run, `flatshard checkpoint export` makes a PEFT folder",
+            folder.join(ADAPTER_WEIGHTS).is_file() || !is_run_folder(folder),
+            "{} belongs to a run; give it to --load, or make a PEFT folder of it with `flatshard checkpoint export`",
             folder.display()
         );
+        ensure!(path.is_file(), "{} has no {ADAPTER_CONFIG}; name the folder that PEFT saved", folder.display());
         let mut config =
             AdapterConfig::parse(&fs::read(&path).to("read", &path)?).map_err(|error| error.context(path.display()))?;
         ensure!(

@@ -10,6 +10,7 @@ use super::experts::{ExpertNames, StoredPart};
 use super::names::{ADAPTER_CONFIG, INDEX, SINGLE, TORCH_INDEX, TORCH_SINGLE};
 use crate::dtype::{DType, read_widened};
 use crate::error::{Error, IoContext, Result, damaged, failure};
+use crate::folder::is_run_folder;
 use crate::header::Header;
 use crate::json;
 use crate::manifest::MANIFEST;
@@ -189,7 +190,9 @@ impl Weights {
 
 /// Whether a folder holds a model's weights or an adapter, and so is no checkpoint.
 pub fn has_weights(folder: &Path) -> bool {
-    [SINGLE, INDEX, TORCH_SINGLE, TORCH_INDEX, ADAPTER_CONFIG].iter().any(|name| folder.join(name).exists())
+    let has = |name: &str| folder.join(name).exists();
+    // A step of a LoRA run has an adapter's config too.
+    [SINGLE, INDEX, TORCH_SINGLE, TORCH_INDEX].into_iter().any(has) || (has(ADAPTER_CONFIG) && !is_run_folder(folder))
 }
 
 /// The file of each tensor.
@@ -205,10 +208,10 @@ fn no_weights(folder: &Path) -> Result<Error> {
     let names: Vec<String> = entries.flatten().map(|entry| entry.file_name().to_string_lossy().into_owned()).collect();
     let remedy = if is_torch_folder(folder) {
         "; it looks like a checkpoint of PyTorch, which `flatshard checkpoint import` takes"
+    } else if names.iter().any(|name| name == MANIFEST || name.starts_with("step-")) {
+        "; it looks like a checkpoint, which --load takes, and `flatshard checkpoint export` turns into a model folder"
     } else if names.iter().any(|name| name == ADAPTER_CONFIG) {
         "; it holds an adapter, which --adapter takes beside its model"
-    } else if names.iter().any(|name| name == MANIFEST || name.starts_with("step-")) {
-        "; it looks like a checkpoint, which `flatshard checkpoint export` turns into a model folder"
     } else {
         ""
     };

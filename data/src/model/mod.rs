@@ -133,7 +133,7 @@ impl ModelSource {
             files.add(&place, &[CONFIG])?;
             ensure!(
                 files.text(CONFIG).is_some() || !has_checkpoints(path),
-                "{name} is a run's folder; --pretrained-checkpoint starts from its weights, and --load goes on with it"
+                "{name} is a run's folder; give it to --load, or start a new run from it with --pretrained-checkpoint"
             );
         }
         files.add(&place, &[GENERATION_CONFIG])?;
