@@ -68,7 +68,7 @@ pub(super) fn run(command: Command) -> Result<ExitCode> {
 
 fn prepare(args: &train::Args) -> Result<()> {
     let settings = &args.settings;
-    let files = settings.model.open()?.files;
+    let files = settings.open_model()?.files;
     let data = Data::open(data_options(settings, &files)?)?;
     for line in &data.summary {
         tracing::info!("read {line}");

@@ -106,9 +106,43 @@ fn adapters_go_on_a_checkpoint_and_a_new_run_goes_on_from_them() {
     folder.run("checkpoint export second adapter");
     let text =
         |flags: &str| succeed(&mut folder.command(&format!("generate --prompt The --max-new-tokens 12 {flags}"))).0;
-    for flags in ["--model second", "--model full --adapter adapter", "--model full --adapter second"] {
-        assert_eq!(text(flags), text("--model merged"), "{flags}");
+    let step = format!("second/step-{:08}", folder.steps("second").pop().unwrap());
+    let want = text("--model merged");
+    for adapters in ["second", &step] {
+        assert_eq!(text(&format!("--model {adapters}")), want, "{adapters}");
     }
+    for adapters in ["second", &step, "adapter"] {
+        assert_eq!(text(&format!("--model full --adapter {adapters}")), want, "{adapters}");
+    }
+    for adapters in ["second", &step] {
+        assert!(
+            folder.refusal(&format!("eval --model @llama --adapter {adapters} {DATA}")).contains("give it to --load")
+        );
+    }
+    assert!(folder.refusal("eval --load full --adapter adapter").contains("the weights of --adapter"));
+    assert!(folder.refusal("eval --load second/step-00000099").contains("its run has no such step"));
+}
+
+#[test]
+fn a_peft_folder_brings_the_template_that_it_was_trained_with() {
+    let folder = Folder::new();
+    let chat =
+        json!({ "messages": [{ "role": "user", "content": "Hi" }, { "role": "assistant", "content": "Hello" }] });
+    folder.write("chats.jsonl", format!("{chat}\n").repeat(4));
+    folder.write("own.jinja", "{% for m in messages %}[{{ m.role }}] {{ m.content }}{{ eos_token }}{% endfor %}");
+    folder.run("train --train-iters 1 --save first");
+    folder.run("checkpoint export first base");
+    let job = "--model base --data-path chats.jsonl";
+    folder.run(&format!("train {job} --chat-template own.jinja --lora-rank 2 --train-iters 2 --lr 1e-2 --save run"));
+    folder.run("checkpoint export run adapter");
+    let loss = |flags: &str| folder.eval(flags)["valid_loss"].clone();
+    assert_eq!(loss(&format!("{job} --adapter adapter")), loss("--pretrained-checkpoint run --data-path chats.jsonl"));
+
+    let more = format!("train {job} --adapter adapter --train-iters 2 --exit-interval 1 --save more");
+    folder.run(&more);
+    assert!(folder.run(&more).contains("resuming after step 1"));
+    let template = |path: &str| fs::read_to_string(folder.path(path)).unwrap();
+    assert_eq!(template("more/step-00000002/chat_template.jinja"), template("own.jinja"));
 }
 
 #[test]

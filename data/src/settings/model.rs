@@ -1,8 +1,10 @@
 //! Flags about the model and its tokenizer.
 
+use std::path::Path;
+
 use flatshard_base::Result;
 
-use crate::model::ModelSource;
+use crate::model::{ModelSource, TOKENIZER};
 
 /// The model and its tokenizer.
 #[derive(Clone, Debug, clap::Args)]
@@ -44,6 +46,15 @@ pub struct TokenizerSettings {
 }
 
 impl TokenizerSettings {
+    /// With the tokenizer of a PEFT folder as the default, since its adapters may have been trained with more tokens or
+    /// another template.
+    #[must_use]
+    pub fn or_of_adapter(&self, folder: Option<&Path>) -> Self {
+        let of_adapter = folder.filter(|folder| folder.join(TOKENIZER).exists());
+        let tokenizer_model = self.tokenizer_model.clone().or(of_adapter.map(|folder| folder.display().to_string()));
+        Self { tokenizer_model, ..self.clone() }
+    }
+
     /// Makes those replacements, and room for any added tokens.
     pub fn apply(&self, mut source: ModelSource) -> Result<ModelSource> {
         match &self.tokenizer_model {

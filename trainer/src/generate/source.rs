@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use flatshard_checkpoints::hf::{Adapter, Lora};
-use flatshard_data::model::{ModelSource, TOKENIZER};
+use flatshard_data::model::ModelSource;
 use flatshard_kernels::{Result, ensure};
 use serde_json::{Map, Value};
 
@@ -51,16 +51,12 @@ impl SourceFlags {
             self.model
         );
 
-        // Adapters may have been trained with more tokens, or another template. The flags win over those.
         let adapter_run = self.adapter.as_deref().map_or(Ok(None), open_if_run)?;
         let adapter_folder = self.adapter.clone().filter(|_| adapter_run.is_none());
-        let mut tokenizer = self.tokenizer.clone();
         if let Some(run) = &adapter_run {
             model.files = run.model_files()?;
         }
-        if let Some(folder) = adapter_folder.as_ref().filter(|folder| folder.join(TOKENIZER).exists()) {
-            tokenizer.tokenizer_model.get_or_insert(folder.display().to_string());
-        }
+        let tokenizer = self.tokenizer.or_of_adapter(adapter_folder.as_deref());
         Ok(Source { model: tokenizer.apply(model)?, run, adapter_run, adapter_folder })
     }
 }

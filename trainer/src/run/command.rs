@@ -169,7 +169,7 @@ impl<'a> Command<'a> {
         {
             differences.push("it began with other weights".to_owned());
         }
-        if model.replaces_tokenizer != flags.tokenizer.tokenizer_model.is_some()
+        if model.replaces_tokenizer != self.settings.tokenizer().tokenizer_model.is_some()
             || model.replaces_template != flags.tokenizer.chat_template.is_some()
         {
             differences.push("it had another --tokenizer-model or --chat-template".to_owned());

@@ -38,7 +38,7 @@ impl<'a> PendingSetup<'a> {
     /// A new run of `--model`.
     pub fn fresh(command: &Command, world: &World) -> Result<Self> {
         let settings = command.settings;
-        let source = fetch_once_a_node(world, "fetching the model", || settings.model.open())?;
+        let source = fetch_once_a_node(world, "fetching the model", || settings.open_model())?;
         let model = model_record(command, settings, source.has_weights());
         let name = settings.model.model.as_ref().filter(|_| source.has_weights());
         if let (None, Some(adapter)) = (name, settings.lora.open_adapter()?) {
@@ -75,12 +75,12 @@ impl<'a> PendingSetup<'a> {
         let saved_lora = checkpoint.adapter_config()?.map(|config| flags::of_lora(&config.lora));
         let mut settings = saved_lora.as_ref().map_or(Ok(settings.clone()), |saved| settings.with_defaults(saved))?;
         let source = match settings.model.model {
-            Some(_) => settings.model.open()?,
+            Some(_) => settings.open_model()?,
             None => {
                 let files = checkpoint.model_files()?;
                 settings.model.model =
                     checkpoint.record().map_or(Some(files.origin.clone()), |record| record.model.name.clone());
-                settings.model.tokenizer.apply(ModelSource::from_files(files))?
+                settings.tokenizer().apply(ModelSource::from_files(files))?
             }
         };
         let job = hardware.job(settings, &source.files, true)?;
@@ -180,17 +180,6 @@ fn check_is_same_model(command: &Command, checkpoint: &RunCheckpoint, job: &Job,
     let record = checkpoint.record()?;
     let changes = flags::changes(&record.flags, &flags::of(job));
     let other_optimizer = changes.iter().find(|change| change.flag == "--optimizer");
-    let other_adapters = changes.iter().find(|change| flags::LORA.contains(&change.flag.as_str()));
-    if let Some(change) = other_adapters {
-        let other_way = match record.flags.contains_key("--lora-rank") {
-            true => "start a new one from the model that `flatshard checkpoint export --merge` makes of it",
-            false => "start a new one from its weights with --pretrained-checkpoint",
-        };
-        return Err(Error::invalid(format_args!(
-            "{} holds other parameters: {change}. Leave that flag out to go on with the run, or {other_way}",
-            checkpoint.path().display()
-        )));
-    }
     let refusal = match command.other_model(checkpoint, files)? {
         Some(why) => Some(format!("another model: {why}")),
         None => other_optimizer.map(|change| format!("another optimizer: {change}")),
@@ -201,6 +190,17 @@ fn check_is_same_model(command: &Command, checkpoint: &RunCheckpoint, job: &Job,
         return Err(Error::invalid(format_args!(
             "{} holds {refusal}. {remedy} to go on with the run, or start a new one from its weights \
                  with --pretrained-checkpoint",
+            checkpoint.path().display()
+        )));
+    }
+    let other_adapters = changes.iter().find(|change| flags::LORA.contains(&change.flag.as_str()));
+    if let Some(change) = other_adapters {
+        let other_way = match record.flags.contains_key("--lora-rank") {
+            true => "start a new one from the model that `flatshard checkpoint export --merge` makes of it",
+            false => "start a new one from its weights with --pretrained-checkpoint",
+        };
+        return Err(Error::invalid(format_args!(
+            "{} holds other parameters: {change}. Leave that flag out to go on with the run, or {other_way}",
             checkpoint.path().display()
         )));
     }
@@ -225,7 +225,7 @@ fn model_record(command: &Command, settings: &Settings, fine_tunes: bool) -> Mod
         weights: None,
         pretrained: None,
         adapter: command.adapter.clone(),
-        replaces_tokenizer: flags.tokenizer.tokenizer_model.is_some(),
+        replaces_tokenizer: settings.tokenizer().tokenizer_model.is_some(),
         replaces_template: flags.tokenizer.chat_template.is_some(),
     }
 }

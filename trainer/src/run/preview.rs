@@ -32,7 +32,7 @@ pub fn planned_job(settings: &Settings, ranks: usize, on_gpu: bool) -> Result<Jo
     if let Some(checkpoint) = newest(settings.checkpoint.pretrained())? {
         return Ok(PendingSetup::pretrained_job(settings, hardware, &checkpoint)?.0);
     }
-    let source = settings.model.open()?;
+    let source = settings.open_model()?;
     hardware.job(settings.clone(), &source.files, source.has_weights())
 }
 

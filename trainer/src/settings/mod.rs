@@ -15,7 +15,9 @@ use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::sync::LazyLock;
 
+use flatshard_data::model::ModelSource;
 pub use flatshard_data::settings::{DataSettings, ModelSettings, TokenizerSettings};
+use flatshard_kernels::Result;
 
 pub use self::checkpoint::CheckpointSettings;
 pub use self::engine::{DeviceChoice, EngineSettings};
@@ -68,6 +70,16 @@ impl Settings {
     pub fn saves(&self) -> bool {
         let is_real_work = !self.data.data_path.is_empty() && self.engine.pretend_world.is_none();
         !self.checkpoint.no_save && (is_real_work || self.checkpoint.asks_to_save())
+    }
+
+    /// Finds a new run's model, and reads its small files.
+    pub fn open_model(&self) -> Result<ModelSource> {
+        ModelSettings { tokenizer: self.tokenizer(), ..self.model.clone() }.open()
+    }
+
+    /// What replaces the tokenizer of a new run's model.
+    pub(crate) fn tokenizer(&self) -> TokenizerSettings {
+        self.model.tokenizer.or_of_adapter(self.lora.adapter.as_deref())
     }
 
     /// The global batch, unless it is left to the default.
