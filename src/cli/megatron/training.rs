@@ -102,7 +102,10 @@ pub(super) fn rewrite(line: &mut Line, is_megatron: bool) {
     line.ignore("initial-loss-scale");
     if line.text("optimizer").is_some_and(|name| !["adam", "sgd"].contains(&name.as_str())) {
         line.take("optimizer");
-        line.refuse("optimizer", "only adam and sgd are Megatron's here; flatshard's muon is PyTorch's");
+        line.refuse(
+            "optimizer",
+            "only adam and sgd are Megatron's here; for PyTorch's muon, describe the model with --model config.json",
+        );
     }
 }
 

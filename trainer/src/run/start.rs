@@ -206,7 +206,8 @@ impl Start<'_> {
         let path = checkpoint.path().display();
         if step >= trainer.setup.schedule.train_iters {
             tracing::info!(
-                "{path} is at the run's end, step {step}, so nothing is left to do; raise --train-iters or --epochs for more"
+                "{path} is at the run's end, step {step}, so nothing is left to do; for more, give the run to --load \
+                 and raise --train-iters or --epochs"
             );
             return Ok(());
         }
