@@ -45,6 +45,7 @@ pub use {environment::fuzz::fuzz_environment, rendezvous::fuzz::fuzz_rendezvous}
 /// Methods for flatshard's other crates. They are traits, so that the types which `flatshard` exports come without them.
 pub mod internal {
     pub use crate::agreement::WorldAgreement;
+    pub use crate::backend::fill_absent_part;
     pub use crate::exchange::WorldExchange;
     pub use crate::gpus::WorldDevices;
     pub use crate::group::WorldGroups;

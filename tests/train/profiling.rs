@@ -59,6 +59,21 @@ fn a_pretended_world_says_so_and_takes_a_real_ranks_memory() {
     assert_eq!(real, pretended);
 }
 
+/// With the last norm's ones among the head's weights, the loss would be far higher, and a GPU would do more work.
+#[test]
+fn a_pretended_world_has_logits_of_the_usual_size() {
+    let folder = Folder::new();
+    let config = r#"{"model_type": "llama", "hidden_size": 512, "intermediate_size": 64, "num_hidden_layers": 1,
+        "num_attention_heads": 8, "vocab_size": 1024, "tie_word_embeddings": false}"#;
+    folder.write("config.json", config);
+    let job = "train --model config.json --mock-data --seq-length 32 --global-batch-size 4 --train-iters 1";
+    for transport in ["collectives", "peer"] {
+        folder.run(&format!("{job} --pretend-world 4 --transport {transport} --metrics {transport}"));
+        let loss = column(&folder.path(transport), "loss")[0];
+        assert!((loss - 1024f64.ln()).abs() < 0.5, "{transport}: {loss}");
+    }
+}
+
 #[test]
 fn what_cannot_be_traced_or_pretended_is_refused() {
     let folder = Folder::new();

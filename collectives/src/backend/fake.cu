@@ -12,8 +12,9 @@
 __device__ u32 running;
 
 // Reads `members` parts of `len` vectors, `from_step` apart, and writes the first `written` of them side by side.
+// In all but the first part, the first `skipped` vectors come from the part's end.
 extern "C" __global__ void AS_NCCL __launch_bounds__(512) paced_copy(
-    const uint4* from, uint4* to, u64 from_step, u64 len, u64 members, u64 written, u64 nanoseconds) {
+    const uint4* from, uint4* to, u64 from_step, u64 len, u64 skipped, u64 members, u64 written, u64 nanoseconds) {
     constexpr int AHEAD = 8;
     const u64 begun = global_nanoseconds(), stride = (u64)gridDim.x * blockDim.x;
     const u64 rounds = (len + AHEAD * stride - 1) / (AHEAD * stride);
@@ -28,11 +29,13 @@ extern "C" __global__ void AS_NCCL __launch_bounds__(512) paced_copy(
             uint4 values[AHEAD];
 #pragma unroll
             for (int k = 0; k < AHEAD; ++k) {
+                const u64 at = first + k * stride;
+                const u64 source = member > 0 && at < skipped ? len - skipped + at : at;
                 // Volatile, so that parts which are not written are still read.
-                if (first + k * stride < len) {
+                if (at < len) {
                     asm volatile("ld.volatile.global.v4.u32 {%0, %1, %2, %3}, [%4];"
                                  : "=r"(values[k].x), "=r"(values[k].y), "=r"(values[k].z), "=r"(values[k].w)
-                                 : "l"(from + member * from_step + first + k * stride));
+                                 : "l"(from + member * from_step + source));
                 }
             }
 #pragma unroll

@@ -1,6 +1,6 @@
 //! Collectives with ranks that do not exist, for benchmarks, like PyTorch's `FakeProcessGroup`.
 //!
-//! Every absent rank seems to hold the same weights as this one, since zeros would multiply faster than real values,
+//! Every absent rank seems to hold weights like this one's, since zeros would multiply faster than real values,
 //! and to add nothing to a sum.
 
 use std::time::Duration;
@@ -16,6 +16,22 @@ const PACED_COPY: Program = Program::new("paced_copy", include_str!("fake.cu"));
 /// The SMs that a simulated collective takes. NCCL takes one for each of its channels, of which it has up to 32.
 const CHANNELS: usize = 24;
 const VECTOR_BYTES: usize = 16;
+
+/// An absent rank's weights leave out so much of the start of this rank's, where a unit's norm lies. Repeated in a head,
+/// its ones would give logits in the hundreds, for which the head's matmul runs twice.
+const SKIPPED_BYTES: usize = 1 << 16;
+
+fn skipped_bytes(own: View) -> usize {
+    if own.bytes() >= 2 * SKIPPED_BYTES { SKIPPED_BYTES } else { 0 }
+}
+
+/// Fills an absent rank's part of a gather: this rank's own, with its end in place of its start.
+pub fn fill_absent_part(stream: &Stream, own: View, absent: View) -> Result<()> {
+    let len = own.len();
+    let skipped = skipped_bytes(own) / own.dtype().size();
+    stream.copy(own.slice(len - skipped..len)?, absent.slice(0..skipped)?)?;
+    stream.copy(own.slice(skipped..len)?, absent.slice(skipped..len)?)
+}
 
 /// The world that a lone rank pretends to be the first of.
 #[derive(Clone, Copy)]
@@ -40,6 +56,8 @@ impl FakeWorld {
         };
         let written = if spreads { members } else { 1 };
         let part_bytes = if call.is_unequal() { len * call.dtype().size() } else { call.part_bytes() };
+        let is_gather = call.kind == Collective::AllGather && !call.is_unequal();
+        let own = send.slice(0..len)?;
         if let Some(speed) = self.bytes_per_second {
             let pause = Duration::from_secs_f64(call.bytes_sent() as f64 / speed);
             let aligned = |view: View| view.address().is_multiple_of(VECTOR_BYTES as u64);
@@ -51,6 +69,7 @@ impl FakeWorld {
             {
                 let vectors = part_bytes / VECTOR_BYTES;
                 let from_step = if spreads { 0 } else { vectors };
+                let skipped = if is_gather { skipped_bytes(own) / VECTOR_BYTES } else { 0 };
                 let nanoseconds = pause.as_nanos() as u64;
                 // So much shared memory that no two blocks share an SM.
                 let launch = Launch { shared_bytes: cuda.context().max_shared_bytes(), ..Launch::new(CHANNELS, 512) };
@@ -63,14 +82,21 @@ impl FakeWorld {
                         &PACED_COPY,
                         "paced_copy",
                         launch,
-                        &[&from, &to, &from_step, &vectors, &members, &written, &nanoseconds],
+                        &[&from, &to, &from_step, &vectors, &skipped, &members, &written, &nanoseconds],
                     )
                 };
             }
             stream.delay(pause)?;
         }
-        (0..written)
-            .try_for_each(|member| stream.copy(send.slice(0..len)?, recv.slice(member * len..(member + 1) * len)?))
+        let part_of = |member: usize| recv.slice(member * len..(member + 1) * len);
+        for member in 0..written {
+            match member {
+                1 if is_gather => fill_absent_part(stream, own, part_of(1)?)?,
+                2.. if is_gather => stream.copy(part_of(1)?, part_of(member)?)?,
+                _ => stream.copy(own, part_of(member)?)?,
+            }
+        }
+        Ok(())
     }
 }
 

@@ -16,6 +16,7 @@ use flatshard_kernels::{Result, Stream};
 use parking_lot::Mutex;
 
 pub(crate) use self::fake::FakeWorld;
+pub use self::fake::fill_absent_part;
 use self::gpu_threads::{GpuThreads, PeerBuffers};
 use self::host::{Host, IssueOrder};
 use self::nccl::{Communicator, Nccl};

@@ -1,7 +1,7 @@
 //! Queues the peer transport's copies and flags. See Note [Flags].
 
 use flatshard_collectives::Direction;
-use flatshard_collectives::internal::WorldInternals;
+use flatshard_collectives::internal::{WorldInternals, fill_absent_part};
 use flatshard_kernels::internal::StreamSpans;
 use flatshard_kernels::{Activity, Result};
 
@@ -29,12 +29,12 @@ impl Executor {
         let _span = stream.span(Activity::Peer, || format!("copy of {}", self.plan.unit_name(pull.bucket)));
         views.peer_memory()?.transfer(stream, Direction::Read, pull.remote_bytes(), || {
             for copy in pull.copies(&self.plan) {
-                let from = if self.world.is_pretended() {
-                    views.read(pull.own())
+                let to = views.write(copy.to)?;
+                if self.world.is_pretended() {
+                    fill_absent_part(stream, views.read(pull.own())?, to)?;
                 } else {
-                    views.read_from(copy.peer, copy.from)
-                };
-                stream.copy(from?, views.write(copy.to)?)?;
+                    stream.copy(views.read_from(copy.peer, copy.from)?, to)?;
+                }
             }
             Ok(())
         })
