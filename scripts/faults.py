@@ -127,13 +127,14 @@ def campaign(args: argparse.Namespace, scratch: Path, sent: signal.Signals, coun
 
 
 def restarts(args: argparse.Namespace, scratch: Path) -> None:
-    steps = 100 * (args.restarts + 1)
+    stretch = args.steps_between_restarts
+    steps = stretch * (args.restarts + 1)
     flags = f"--train-iters {steps} --deterministic-mode --save run --save-interval 7 --max-restarts {args.restarts}"
     with Job(args, scratch / "unbroken", flags) as job:
         unbroken = job.finish()
     with Job(args, scratch / "killed", flags) as job:
         for kill in range(args.restarts):
-            job.wait_for_step(100 * kill + random.randrange(20, 60))
+            job.wait_for_step(stretch * kill + round(stretch * random.uniform(0.2, 0.6)))
             os.kill(job.wait_for_ranks()[kill % RANKS], signal.SIGKILL)
         killed = job.finish()
     if job.log.read_text().count("restarting all ranks") != args.restarts:
@@ -155,6 +156,7 @@ def main() -> None:
     parser.add_argument("--kills", type=int, default=50)
     parser.add_argument("--stops", type=int, default=3)
     parser.add_argument("--restarts", type=int, default=3)
+    parser.add_argument("--steps-between-restarts", type=int, default=100)
     parser.add_argument("--timeout", type=int, default=5)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()

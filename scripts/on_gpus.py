@@ -48,6 +48,7 @@ def checks(programs: Path, gpus: int) -> list[Part]:
     script = f"env FLATSHARD_SHARE_GPUS=1 {sys.executable} scripts"
     on_cuda = f"--flatshard {flatshard} --device cuda"
     ranks = max(gpus, 4)
+    faults = f"{script}/faults.py {on_cuda} --kills 2 --stops 1 --restarts 1 --steps-between-restarts 20"
     tests = [
         Part(f"tests/{path.parent.name}/{path.name}", f"{path} {GPU_TESTS}", crate_folder(path.parent.name))
         for path in sorted(programs.glob("tests/*/*"))
@@ -59,8 +60,7 @@ def checks(programs: Path, gpus: int) -> list[Part]:
         Part("combinations", f"{script}/combinations.py {on_cuda} --cases 30 --ranks {ranks} --jobs 4"),
         Part("meshes", f"{script}/check_meshes.py {on_cuda} --most-ranks {ranks} --one-in {1 if gpus > 1 else 8}"),
         Part("gradients", f"{script}/gradient_accuracy.py --flatshard {flatshard}"),
-        Part("faults/collectives", f"{script}/faults.py {on_cuda} --kills 2 --stops 1 --restarts 1"),
-        Part("faults/peer", f"{script}/faults.py {on_cuda} --kills 2 --stops 1 --restarts 1 --transport peer"),
+        *(Part(f"faults/{transport}", f"{faults} --transport {transport}") for transport in ("collectives", "peer")),
     ]
 
 
