@@ -6,6 +6,8 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, mpsc};
 use std::thread;
 
+use rustix::fs::{Advice, fadvise};
+
 use crate::error::{IoContext, Result};
 
 /// A large file is flushed while it is written, after each this many bytes, so the disk never idles.
@@ -111,7 +113,8 @@ impl Disk {
         thread::scope(|scope| {
             let (wake, woken) = mpsc::sync_channel(1);
             // The kernel reports a failed write-back only once, so this thread's error counts too.
-            let flusher = thread::Builder::new().spawn_scoped(scope, move || woken.iter().try_for_each(|()| sync()));
+            let flush = move || woken.iter().try_for_each(|()| sync().map(|()| drop_from_cache(file)));
+            let flusher = thread::Builder::new().spawn_scoped(scope, flush);
             let flusher = flusher.to("start a thread to write", path)?;
             let mut unflushed = 0;
             let filled = fill(&mut |bytes| {
@@ -127,6 +130,13 @@ impl Disk {
             synced.and(flusher.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
         })
     }
+}
+
+/// Frees the memory that holds what is flushed, for the next bytes to use. A save would else push the training data out of
+/// the page cache, and spend most of its time on getting pages.
+fn drop_from_cache(file: &File) {
+    // It is only advice.
+    let _ = fadvise(file, 0, None, Advice::DontNeed);
 }
 
 /// The names in a folder, sorted.
