@@ -133,6 +133,15 @@ fn a_base_model_stops_where_its_chats_did_and_its_resume_is_the_same_run() {
     folder.run("checkpoint export run out");
     assert_eq!(exported(&folder, "generation_config.json")["eos_token_id"], serde_json::json!([0, 3]));
     assert_eq!(exported(&folder, "config.json")["architectures"][0], "LlamaForCausalLM");
+
+    // So does a PEFT folder, on a base model that knows nothing of that token.
+    folder.run("train --model model/config.json --mock-data --seq-length 8 --train-iters 1 --save first");
+    folder.run("checkpoint export first base");
+    folder.run("train --model base --chat-template chatml.jinja --data-path chats.jsonl --lora-rank 2 --save lora");
+    folder.run("checkpoint export lora adapter");
+    folder.run("train --model base --adapter adapter --mock-data --seq-length 8 --train-iters 1 --save again");
+    folder.run("checkpoint export again out --merge --overwrite");
+    assert_eq!(exported(&folder, "generation_config.json")["eos_token_id"], serde_json::json!([0, 3]));
 }
 
 #[test]

@@ -8,7 +8,7 @@ use serde_json::json;
 use super::export::ReadTensor;
 use super::lora::{self, Lora};
 use super::model::{Model, ModelTensor};
-use super::names::{ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG, PEFT_PREFIX};
+use super::names::{ADAPTER_CONFIG, CONFIG, PEFT_PREFIX};
 use super::peft::AdapterConfig;
 use crate::error::{Result, failure};
 
@@ -45,7 +45,7 @@ impl Model {
 
         let trained = self.tensors.into_iter().filter(|(name, _)| is_trained(name)).chain(tied_head);
         self.tensors = trained.map(|(name, tensor)| (format!("{PEFT_PREFIX}{name}"), tensor)).collect();
-        self.files.retain(|name, _| name != CONFIG && name != GENERATION_CONFIG);
+        self.files.remove(CONFIG);
         self.files.insert(ADAPTER_CONFIG.to_owned(), format!("{json:#}\n").into_bytes());
         Ok(self)
     }

@@ -16,6 +16,7 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use flatshard_base::{Error, Result, ensure};
+use flatshard_checkpoints::hf::ADAPTER_CONFIG;
 use serde_json::Value;
 
 pub(crate) use self::builtin::TEXT as BUILTIN_TEXT;
@@ -72,7 +73,14 @@ impl ModelFiles {
         }
         ensure!(self.text(TOKENIZER).is_some(), "{name} has no {TOKENIZER}");
         self.grow_vocabulary()?;
-        self.follow_tokenizer(&old)
+        self.follow_tokenizer(&old)?;
+        if path.join(ADAPTER_CONFIG).exists() {
+            // Adapters may have learnt to close their replies with a token that the base model does not stop at.
+            let mut of_adapter = Self { origin: name.to_owned(), ..Self::default() };
+            of_adapter.add(&Location::Folder(path.into()), &[GENERATION_CONFIG])?;
+            self.add_stop_tokens(&ids(of_adapter.json(GENERATION_CONFIG)?.get("eos_token_id")))?;
+        }
+        Ok(())
     }
 
     /// Replaces the chat template by a Jinja file, or by that of another model's folder or hub name.
@@ -127,7 +135,7 @@ impl ModelSource {
             files.texts.insert(CONFIG.to_owned(), text::read_text(path)?);
         } else {
             ensure!(
-                path.join(CONFIG).exists() || !path.join("adapter_config.json").exists(),
+                path.join(CONFIG).exists() || !path.join(ADAPTER_CONFIG).exists(),
                 "{name} holds only adapters; give it to --adapter, and the model that they belong on to --model"
             );
             files.add(&place, &[CONFIG])?;
