@@ -146,6 +146,40 @@ fn a_peft_folder_brings_the_template_that_it_was_trained_with() {
 }
 
 #[test]
+fn a_pretended_world_goes_on_from_adapters() {
+    let folder = Folder::new();
+    folder.run(&format!("train --model @llama {SHORT} --lora-rank 2 --save run --exit-interval 2"));
+    assert!(folder.run("train --load run --pretend-world 2").contains("resuming after step 2"));
+}
+
+/// As PEFT saves them once the vocabulary has grown.
+#[test]
+fn spare_copies_of_an_embedding_are_passed_over() {
+    let folder = Folder::new();
+    folder.run(&format!("train --model @llama {SHORT} --lora-rank 2 --lora-modules-to-save embed_tokens --save run"));
+    folder.run("checkpoint export run adapter");
+    let want = loss(&folder, "--model @llama --adapter adapter");
+
+    let file = fs::read(folder.path("adapter/adapter_model.safetensors")).unwrap();
+    let (header, data) = file[8..].split_at(u64::from_le_bytes(file[..8].try_into().unwrap()) as usize);
+    let mut header: Value = serde_json::from_slice(header).unwrap();
+    let mut data = data.to_vec();
+    for copy in ["modules_to_save", "original_module"] {
+        let mut entry = header["base_model.model.lm_head.weight"].clone();
+        let [start, end] = [0, 1].map(|side| entry["data_offsets"][side].as_u64().unwrap() as usize);
+        entry["data_offsets"] = json!([data.len(), data.len() + end - start]);
+        data.resize(data.len() + end - start, 0);
+        header[format!("base_model.model.lm_head.{copy}.weight")] = entry;
+    }
+    let header = header.to_string().into_bytes();
+    folder.write(
+        "adapter/adapter_model.safetensors",
+        [&(header.len() as u64).to_le_bytes(), &header[..], &data].concat(),
+    );
+    assert_eq!(loss(&folder, "--model @llama --adapter adapter"), want);
+}
+
+#[test]
 fn what_cannot_work_is_refused_by_name() {
     let refusal = |flags: &str| Folder::new().refusal(&format!("train --mock-data {flags}"));
     assert!(refusal("--lora-alpha 4").contains("--lora-rank"));

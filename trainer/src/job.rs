@@ -293,11 +293,11 @@ impl Job {
         };
         let frozen = self.token_tables(spec).filter(|param| lora::is_base(adapters, param.name()));
         let modules = Vec::from_iter(frozen.filter_map(|param| param.name().rsplit('.').nth(1)));
-        ensure!(
-            modules.is_empty(),
-            "the tokenizer adds tokens, whose embeddings adapters cannot learn; add --lora-modules-to-save {}",
-            modules.join(" ")
-        );
+        let remedy = match self.settings.lora.adapter {
+            Some(_) => "merge --adapter with PEFT".to_owned(),
+            None => format!("add --lora-modules-to-save {}", modules.join(" ")),
+        };
+        ensure!(modules.is_empty(), "the tokenizer adds tokens, whose embeddings adapters cannot learn; {remedy}");
         Ok(())
     }
 

@@ -204,7 +204,14 @@ impl Adapter {
 
     /// The names that its tensors have in a model.
     pub fn params(&self) -> impl Iterator<Item = &str> {
-        self.weights.tensors().iter().map(|tensor| tensor.name.strip_prefix(PEFT_PREFIX).unwrap_or(&tensor.name))
+        let names = self.weights.tensors().iter().map(|tensor| tensor.name.as_str());
+        names.filter(|name| !self.is_spare_copy(name)).map(|name| name.strip_prefix(PEFT_PREFIX).unwrap_or(name))
+    }
+
+    /// Once the vocabulary has grown, PEFT saves a trained embedding a second time, and also its untrained original.
+    fn is_spare_copy(&self, name: &str) -> bool {
+        let is_copy = |infix: &&str| name.contains(infix) && self.weights.tensor(&name.replace(infix, ".")).is_some();
+        [".modules_to_save.", ".original_module."].iter().any(is_copy)
     }
 
     /// All values of one of those, which must have this shape.
@@ -217,7 +224,12 @@ impl Adapter {
             .tensor(&name)
             .ok_or_else(|| Error::invalid(format_args!("{folder} has no {param}; {remedy}")))?;
         let has_new_tokens = lora::module_of(param).is_none() && tensor.shape[..] > *shape;
-        let remedy = if has_new_tokens { "give the model the tokenizer that it was trained with" } else { remedy };
+        let remedy = match has_new_tokens {
+            true => {
+                "give the model the tokenizer that it was trained with, or if it has more rows than that, merge it with PEFT"
+            }
+            false => remedy,
+        };
         ensure!(
             tensor.shape == shape,
             "{param} is {:?} in {folder}, and {shape:?} in the model; {remedy}",
