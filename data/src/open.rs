@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use flatshard_base::{Error, IoContext, Result, ensure};
+use flatshard_base::{IoContext, Result, ensure};
 
 use crate::batch::DocumentEnds;
 use crate::cache::Cache;
@@ -10,7 +10,7 @@ use crate::formats::fields::RecordKind;
 use crate::formats::paths::{self, Purpose};
 use crate::hashes::{Hasher, digest};
 use crate::inputs::{self, HashedSource, Inputs, Training};
-use crate::model::{BUILTIN_TEXT, ModelFiles};
+use crate::model::{BUILTIN_TEXT, ModelFiles, TOKENIZER};
 use crate::sampling::config::SamplingConfig;
 use crate::sampling::dataset::Dataset;
 use crate::sampling::first_release::CountedPosition;
@@ -122,7 +122,7 @@ impl Data {
         }
 
         if let Some(end_token) = reading.end_token {
-            check_documents_end(&sources, end_token)?;
+            check_documents_end(&Vec::from_iter(sources.iter().chain(validation_sources.iter())), end_token, model)?;
         }
 
         let Resumed { position, megatron, changes, has_edits } = resume(start, &sources, sampling, options)?;
@@ -221,17 +221,26 @@ fn reading(options: DataOptions, cache: &Cache) -> Result<ReadOptions> {
 }
 
 /// With the wrong end token, the flags for the ends of documents would do nothing.
-fn check_documents_end(sources: &[Source], end_token: u32) -> Result<()> {
+fn check_documents_end(sources: &[&Source], end_token: u32, model: &ModelFiles) -> Result<()> {
+    let mut without_ends = Vec::new();
     for source in sources {
-        if !source.lacks_token(end_token)? {
-            return Ok(());
+        if source.lacks_token(end_token)? {
+            without_ends.push(source.name.display());
         }
     }
-    Err(Error::invalid(format_args!(
+    let remedy = match model.text(TOKENIZER) {
+        Some(_) => "name the data's own tokenizer with --tokenizer-model, or set eos_token in tokenizer_config.json",
+        None => "name the data's own with eos_token_id in config.json or with --null-tokenizer-eod-id",
+    };
+    ensure!(
+        without_ends.len() < sources.len(),
         "--reset-attention-mask, --reset-position-ids and --eod-mask-loss act at the model's end token, {end_token}, which \
-         the start of the data does not have; name the data's own with eos_token_id in config.json or with \
-         --null-tokenizer-eod-id, or leave those flags out"
-    )))
+         the start of the data does not have; {remedy}, or leave those flags out"
+    );
+    for name in without_ends {
+        tracing::info!("the start of {name} lacks the end token, {end_token}, so it is read as one document");
+    }
+    Ok(())
 }
 
 fn open_training(training: &Training, cache: &Cache, options: DataOptions) -> Result<Arc<[Source]>> {
