@@ -75,6 +75,13 @@ fn a_pretended_world_has_logits_of_the_usual_size() {
 }
 
 #[test]
+fn a_stop_before_the_traced_steps_says_why_the_trace_is_empty() {
+    let log = Folder::new()
+        .run("train --model @llama --mock-data --seq-length 8 --train-iters 9 --exit-interval 2 --trace t.json");
+    assert!(log.contains("t.json is empty, since the run stopped before step 3"), "{log}");
+}
+
+#[test]
 fn what_cannot_be_traced_or_pretended_is_refused() {
     let folder = Folder::new();
     folder.write("file", "");

@@ -42,7 +42,7 @@ impl RunCheckpoint {
         self.record.as_ref().ok_or_else(|| {
             let path = self.path().display();
             Error::invalid(format_args!(
-                "{path} was not saved by `flatshard train`; --pretrained-checkpoint takes its weights"
+                "{path} was not saved by `flatshard train`, or has only weights; --pretrained-checkpoint takes its weights"
             ))
         })
     }

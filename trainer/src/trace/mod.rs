@@ -77,6 +77,10 @@ impl Trace {
 
     /// Writes the file, if any traced step is not in it yet.
     pub fn finish(&mut self, fsdp: &Fsdp) -> Result<()> {
+        let first = *self.steps.start();
+        if fsdp.steps() < first {
+            tracing::info!("{} is empty, since the run stopped before step {first}", self.path.display());
+        }
         let Some(recording) = self.recording.take() else { return Ok(()) };
         let world = fsdp.world();
         let title = recording.title.clone();
@@ -102,7 +106,6 @@ impl Trace {
         })?;
         let Some(file) = file else { return Ok(()) };
         let written = file.and_then(|mut file| file.write_all(b"\n]}\n").and_then(|()| file.flush()));
-        let first = *self.steps.start();
         let last = fsdp.steps();
         let last_summarised = first + summary.steps - 1;
         let heading = match last_summarised < last {
