@@ -56,7 +56,7 @@ pub(super) enum Command {
         /// Split the weights into files of at most this size
         #[arg(long, value_name = "SIZE", default_value = "5GB", value_parser = flatshard_trainer::settings::size::parse)]
         max_shard_size: u64,
-        /// Replace a model that is in OUT already; other files stay
+        /// Replace the weights, config, tokenizer and chat template that are in OUT already; other files stay
         #[arg(long)]
         overwrite: bool,
     },

@@ -150,7 +150,7 @@ impl Export {
         self
     }
 
-    /// Replaces a model that is in the folder already. Other files stay.
+    /// Replaces a model that is in the folder already, with its tokenizer and chat template. Other files stay.
     pub fn overwrite(mut self, overwrite: bool) -> Self {
         self.options.overwrite = overwrite;
         self

@@ -4,7 +4,7 @@ use std::fs::{self, File, TryLockError};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use super::names::{CONFIG, FILES, GENERATION_CONFIG, INDEX, SINGLE};
+use super::names::{CONFIG, FILES, GENERATION_CONFIG, INDEX, SINGLE, TORCH_INDEX, TORCH_SINGLE};
 use super::weights::read_index;
 use crate::cleanup;
 use crate::disk::{Disk, exists, names};
@@ -101,14 +101,14 @@ impl Destination {
     /// What must go to make way for `files`: the model that is there, and files of the same names.
     fn files_to_replace(&self, files: &[String]) -> Result<Vec<String>> {
         let is_tokenizer = |name: &str| FILES.contains(&name) && ![CONFIG, GENERATION_CONFIG].contains(&name);
-        let has_weights = exists(&self.out.join(SINGLE)) || exists(&self.out.join(INDEX));
         // A file of the old tokenizer would be read as part of the new one.
-        let replaces_tokenizer = has_weights && files.iter().any(|name| is_tokenizer(name));
-        let shards = read_index(&self.out.join(INDEX)).unwrap_or_default();
+        let replaces_tokenizer = files.iter().any(|name| is_tokenizer(name));
+        let shards_in = |index: &str| read_index(&self.out.join(index)).unwrap_or_default().into_values();
+        let shards = Vec::from_iter(shards_in(INDEX).chain(shards_in(TORCH_INDEX)));
         let goes = |name: &String| {
             files.contains(name)
-                || [SINGLE, INDEX].contains(&name.as_str())
-                || (name.ends_with(".safetensors") && shards.values().any(|shard| shard == name))
+                || [SINGLE, INDEX, TORCH_SINGLE, TORCH_INDEX].contains(&name.as_str())
+                || ((name.ends_with(".safetensors") || name.ends_with(".bin")) && shards.contains(name))
                 || (replaces_tokenizer && is_tokenizer(name))
         };
         let present = names(&self.out)?.into_iter().filter_map(|name| name.into_os_string().into_string().ok());

@@ -160,6 +160,25 @@ fn overwriting_removes_only_the_replaced_models_files() {
 }
 
 #[test]
+fn no_file_of_an_old_tokenizer_or_of_pytorchs_weights_outlasts_an_export() {
+    let root = checkpoint(&json!({}), 2.0);
+    let out = root.path().join("out");
+    let index = r#"{"weight_map": {"a": "part.bin"}}"#;
+    for old in [&["chat_template.jinja"][..], &["pytorch_model.bin"], &["pytorch_model.bin.index.json", "part.bin"]] {
+        fs::create_dir(&out).unwrap();
+        for name in old.iter().chain(&["training_args.bin"]) {
+            fs::write(out.join(name), index).unwrap();
+        }
+        assert!(run(&Export::default(), &root).unwrap_err().to_string().contains("--overwrite"));
+        run(&Export { overwrite: true, ..Export::default() }, &root).unwrap();
+        let want =
+            ["config.json", "generation_config.json", "model.safetensors", "tokenizer.json", "training_args.bin"];
+        assert_eq!(names(&out), want);
+        fs::remove_dir_all(&out).unwrap();
+    }
+}
+
+#[test]
 fn a_second_export_into_a_folder_is_refused_while_the_first_writes() {
     let [first, second] = [2.0, 3.0].map(|b| checkpoint(&json!({}), b));
     let out = first.path().join("out");
