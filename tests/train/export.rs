@@ -177,3 +177,17 @@ fn training_past_the_context_leaves_ropes_scaling_as_it_was() {
     let loss = |model: &str| folder.eval(&format!("--model {model} {data}"))["valid_loss"].clone();
     assert_eq!(loss("out"), loss("@phi4"));
 }
+
+#[test]
+fn generate_takes_a_runs_newest_step_over_an_export_in_its_folder() {
+    let folder = Folder::new();
+    folder.run("train --train-iters 12 --exit-interval 1 --save run");
+    folder.run("checkpoint export run run");
+    folder.run("checkpoint export run first");
+    folder.run("train --load run --save run --exit-interval 12");
+    let text = |model: &str| {
+        succeed(&mut folder.command(&format!("generate --prompt The --temperature 1 --seed 1 --model {model}"))).0
+    };
+    assert_ne!(text("first"), text("run/step-00000012"));
+    assert_eq!(text("run"), text("run/step-00000012"));
+}

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use flatshard_checkpoints::hf::{Adapter, Lora};
+use flatshard_checkpoints::hf::{Adapter, Lora, has_weights};
 use flatshard_data::model::ModelSource;
 use flatshard_kernels::{Result, ensure};
 use serde_json::{Map, Value};
@@ -40,7 +40,7 @@ pub(super) struct Source {
 impl SourceFlags {
     /// Reads the config and the tokenizer, and downloads no weights yet.
     pub fn open(&self) -> Result<Source> {
-        let run = open_if_run(Path::new(&self.model))?;
+        let run = self.open_run()?;
         let mut model = match &run {
             Some(run) => ModelSource::from_files(run.model_files()?),
             None => ModelSource::open(&self.model, &self.revision)?,
@@ -58,6 +58,19 @@ impl SourceFlags {
         }
         let tokenizer = self.tokenizer.or_of_adapter(adapter_folder.as_deref());
         Ok(Source { model: tokenizer.apply(model)?, run, adapter_run, adapter_folder })
+    }
+
+    /// A folder may hold both a model and a run that began or was exported there. The run is the newer of the two, but
+    /// adapters belong on the model.
+    fn open_run(&self) -> Result<Option<RunCheckpoint>> {
+        let path = Path::new(&self.model);
+        let is_both = has_weights(path) && flatshard_checkpoints::list(path)?.iter().any(|step| step != path);
+        if !is_both || self.adapter.is_some() {
+            return open_if_run(path);
+        }
+        let run = RunCheckpoint::open(path)?;
+        tracing::info!("{} holds both a model and a run, so this is from {}", self.model, run.path().display());
+        Ok(Some(run))
     }
 }
 
