@@ -166,7 +166,8 @@ pub(super) fn is_named(arg: &Arg, name: &str) -> bool {
 fn spell(arg: &Arg, name: &str, value: &DeValue<'_>) -> Result<Vec<OsString>, &'static str> {
     let one = |value: &DeValue<'_>| {
         let text = match value {
-            DeValue::String(text) => text.to_string(),
+            // As a shell would, or `save = "~/run"` would make a folder called `~`.
+            DeValue::String(text) => shellexpand::tilde_with_context(text, || std::env::var("HOME").ok()).into_owned(),
             DeValue::Integer(number) => {
                 i128::from_str_radix(number.as_str(), number.radix()).map_err(|_| "smaller")?.to_string()
             }

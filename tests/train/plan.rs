@@ -4,7 +4,7 @@ use flatshard::models::{Blueprint, Config, ModelOptions};
 use flatshard::{ModelSpec, Options, Plan};
 use serde_json::{Value, json};
 
-use crate::support::{Folder, column, fail, succeed};
+use crate::support::{Folder, column, fail, fixture, succeed};
 
 pub fn plan(folder: &Folder, flags: &str) -> Value {
     succeed(&mut folder.command(&format!("plan --json {flags}"))).0.parse().unwrap()
@@ -159,4 +159,13 @@ fn the_benchmark_models_have_under_a_thousandth_of_padding_on_8_ranks() {
         let padding = Plan::new(&spec, &Options::new(), 8, 2).unwrap().padding();
         assert!(padding < 1e-3, "{size}: {padding}");
     }
+}
+
+#[test]
+fn a_settings_file_finds_paths_in_the_home_folder() {
+    let folder = Folder::new();
+    folder.copy(&fixture("llama"), "base");
+    folder.write("a.toml", "model = '~/base'");
+    let (text, _) = succeed(folder.command("plan --config a.toml --json").env("HOME", folder.path("")));
+    assert_eq!(text.parse::<Value>().unwrap()["memory_bytes"], plan(&folder, "--model base")["memory_bytes"]);
 }
