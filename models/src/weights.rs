@@ -110,7 +110,8 @@ fn check<'p>(
     }
     // A tied model's file may repeat the embedding as its head.
     if left.remove(HEAD) && tied_to.is_some_and(|name| !are_equal(weights, HEAD, weights.stored_name(name))) {
-        differences.push(format!("{HEAD} differs from the embedding, but tie_word_embeddings is true"));
+        differences
+            .push(format!("{HEAD} differs from the embedding, but tie_word_embeddings is true (set it to false)"));
     }
     left.retain(|name| !is_buffer(name));
     differences.extend(left.iter().map(|name| format!("{name} has no place in the model")));

@@ -160,9 +160,9 @@ impl DataPosition {
         for change in [describe(&edited, "edited"), describe(&missing, "gone from --data-path")].into_iter().flatten() {
             ensure!(
                 is_allowed,
-                "the run's data has changed: {change}. Restore it, or name a copy with --data-path; or go on with \
-                 --allow-changed-data, which reads an edited file from its start; or start a new run from these weights \
-                 with --pretrained-checkpoint"
+                "the run's data has changed: {change}. Restore it, or name a copy with --data-path, and give new records as \
+                 a further file; or go on with --allow-changed-data, which reads an edited file from its start; or start \
+                 a new run from these weights with --pretrained-checkpoint"
             );
             notes.push(change);
         }
