@@ -1,7 +1,8 @@
 //! Frozen weights that checkpoints leave out, and know by their fingerprints.
 
 use flatshard_checkpoints::{self as format, BaseWeight, BaseWeights, Fingerprint, WEIGHTS};
-use flatshard_collectives::internal::WorldExchange;
+use flatshard_collectives::World;
+use flatshard_collectives::internal::{WorldExchange, WorldInternals};
 use flatshard_kernels::Result;
 
 use super::Fsdp;
@@ -34,7 +35,7 @@ impl Fsdp {
 }
 
 /// Refuses a checkpoint unless the engine's `own` base weights are those that it has left out, or it holds them itself.
-pub(super) fn check_base(checkpoint: &format::Checkpoint, own: &BaseWeights) -> Result<()> {
+pub(super) fn check_base(checkpoint: &format::Checkpoint, own: &BaseWeights, world: &World) -> Result<()> {
     let path = checkpoint.path().display();
     let saved = checkpoint.base_weights()?;
     if let Some(name) = saved.keys().find(|name| !own.contains_key(*name)) {
@@ -45,6 +46,8 @@ pub(super) fn check_base(checkpoint: &format::Checkpoint, own: &BaseWeights) -> 
     }
     for (name, weight) in own.iter().filter(|(name, _)| checkpoint.tensor(&format!("{WEIGHTS}{name}")).is_none()) {
         match saved.get(name) {
+            // A fingerprint is a sum over all ranks' shards, which a pretended world lacks.
+            Some(saved) if world.is_pretended() && saved.shape == weight.shape => {}
             Some(saved) => saved.check(name, weight, checkpoint.path())?,
             None => return Err(format::failure(format_args!("{path} holds another model, which has no {name}"))),
         }

@@ -7,7 +7,6 @@ use std::path::Path;
 use flatshard_checkpoints::{
     self as format, ENGINE_FILE, GrownMatrix, Ranks, STATE_FILE, all_or_error, on_rank_zero, reduce_results,
 };
-use flatshard_collectives::internal::WorldInternals;
 use flatshard_kernels::internal::{StreamInternals, ViewInternals};
 use flatshard_kernels::{Error, ErrorKind, Result, Stream, View, Write, ops};
 use serde::de::DeserializeOwned;
@@ -70,9 +69,7 @@ impl Fsdp {
         let threads = std::thread::available_parallelism().map_or(1, usize::from) / self.world().local_size();
         let checkpoint = open_on_all(&peers, path)?.threads(threads.min(MAX_THREADS));
         let own_base = self.base_weights()?;
-        // A fingerprint is a sum over all ranks' shards, which a pretended world lacks.
-        let has_same_base = if self.world().is_pretended() { Ok(()) } else { check_base(&checkpoint, &own_base) };
-        let mut states = has_same_base.and_then(|()| read_states(&checkpoint));
+        let mut states = check_base(&checkpoint, &own_base, self.world()).and_then(|()| read_states(&checkpoint));
         if let Ok((Some(engine), _)) = &mut states {
             engine.optimizer_states.retain(|name| !self.ignored_states.contains(name));
         }
