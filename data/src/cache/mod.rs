@@ -39,7 +39,7 @@ pub(crate) struct Cache<'a> {
     text_encoding: &'static encoding_rs::Encoding,
     chat_options: ChatOptions,
     check: fn() -> Result<()>,
-    /// Made when the first text needs it, since token files need none.
+    /// Made on first use, since token files seldom need a tokenizer.
     encoding: OnceCell<Result<Encoding>>,
 }
 

@@ -157,7 +157,8 @@ fn named_file(path: &Path) -> Result<DataFile> {
 fn check_is_readable(path: &Path) -> Result<()> {
     let is_compressed_tar = Path::new(path.file_stem().unwrap_or_default()).extension() == Some("tar".as_ref());
     let extension = path.extension().unwrap_or_default().to_string_lossy().to_lowercase();
-    let remedy = match if is_compressed_tar { "tar" } else { &extension } {
+    let format = if is_compressed_tar { "tar" } else { &extension };
+    let remedy = match format {
         "arrow" => "write the data set with `to_parquet` in place of `save_to_disk`",
         "xlsx" | "xls" | "ods" => "save the sheet as CSV",
         "xz" | "bz2" | "lz4" => "decompress it, or compress it with gzip or zstd",
