@@ -103,6 +103,11 @@ pub fn list(path: impl AsRef<Path>) -> Result<Vec<PathBuf>> {
     Ok(live(entries).into_iter().map(|entry| entry.path).collect())
 }
 
+/// Whether [`list`] finds any.
+pub fn has_checkpoints(path: &Path) -> bool {
+    list(path).is_ok_and(|checkpoints| !checkpoints.is_empty())
+}
+
 /// The newest checkpoint at `path`, which is a run's folder or one step's.
 pub fn find(path: impl AsRef<Path>) -> Result<PathBuf> {
     let path = path.as_ref();

@@ -45,7 +45,7 @@ pub use commit::{Contents, Saved, Writer};
 pub use diff::{Diff, TensorDiff, diff};
 pub use error::failure;
 pub use flatshard_base::{DType, Error, ErrorKind, Result};
-pub use folder::{find, is_run_folder, list};
+pub use folder::{find, has_checkpoints, is_run_folder, list};
 pub use grown::GrownMatrix;
 pub use import::{ImportModel, Imported, import};
 pub use lineage::{Lineage, Start};

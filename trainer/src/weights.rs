@@ -2,10 +2,11 @@
 
 use std::path::{Path, PathBuf};
 
-use flatshard_checkpoints::hf::{Adapter, AdapterConfig, Lora};
+use flatshard_checkpoints::has_checkpoints;
+use flatshard_checkpoints::hf::{Adapter, AdapterConfig, Lora, has_weights};
 use flatshard_data::files;
-use flatshard_data::model::ModelSource;
-use flatshard_fsdp::{Checkpoint, Fsdp};
+use flatshard_data::model::{CONFIG, ModelSource};
+use flatshard_fsdp::Fsdp;
 use flatshard_kernels::Result;
 use flatshard_models::LanguageModel;
 
@@ -40,10 +41,7 @@ impl WeightSources {
 
 /// Whether `path` is a run's folder or one step's, and no Hugging Face folder.
 pub(crate) fn is_checkpoint(path: &Path) -> bool {
-    let has = |name: &str| path.join(name).exists();
-    let has_weights = flatshard_checkpoints::hf::has_weights(path);
-    let has_steps = || Checkpoint::list(path).is_ok_and(|steps| !steps.is_empty());
-    path.is_dir() && !has_weights && (!has("config.json") || has_steps())
+    path.is_dir() && !has_weights(path) && (!path.join(CONFIG).exists() || has_checkpoints(path))
 }
 
 /// The weights under a run's adapters, or of its frozen reference, which its checkpoints name and leave out.

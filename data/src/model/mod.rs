@@ -16,6 +16,7 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use flatshard_base::{Error, Result, ensure};
+use flatshard_checkpoints::has_checkpoints;
 use flatshard_checkpoints::hf::ADAPTER_CONFIG;
 use serde_json::Value;
 
@@ -100,10 +101,6 @@ impl ModelFiles {
 /// Whether a model's name is the text of its config.
 pub fn is_inline_config(name: &str) -> bool {
     name.starts_with('{')
-}
-
-fn has_checkpoints(folder: &Path) -> bool {
-    flatshard_checkpoints::list(folder).is_ok_and(|steps| !steps.is_empty())
 }
 
 /// A model's files, and the way to its weights.
