@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::io::{IsTerminal, Read, Write};
 use std::process::ExitCode;
 
-use flatshard_collectives::{Launcher, World};
+use flatshard_collectives::World;
 use flatshard_kernels::{Error, Result, ensure, printable};
 use flatshard_trainer::Generation;
 
@@ -41,13 +41,17 @@ pub(super) struct Args {
 pub(super) fn run(args: &Args, arguments: &[OsString]) -> Result<ExitCode> {
     let uses_stdin = args.prompt.is_none() && args.generation.prompts.is_none();
     let one_stdin = "only a single rank can read stdin; give --prompt or --prompts";
-    let is_node = Launcher::detect()?.is_none_or(|launcher| launcher.is_alone_on_node() && args.nproc_per_node > 1);
-    if is_node && (args.nproc_per_node != 1 || args.nodes.need_launcher()) {
+    let launcher = args.nodes.launcher_above()?;
+    let asked = Some(args.nproc_per_node).filter(|&ranks| ranks != 1);
+    if args.nodes.is_node(launcher.as_ref(), asked) && (args.nproc_per_node != 1 || args.nodes.need_launcher()) {
         ensure!(!uses_stdin, "{one_stdin}");
         return args.nodes.launch(this_program(arguments)?, args.nproc_per_node, None);
     }
     Ok(World::run(None, |world| {
         log::set_rank(world.rank());
+        if let Some(launcher) = &launcher {
+            args.nodes.check_started(launcher, asked, world)?;
+        }
         ensure!(!uses_stdin || world.size() == 1, "{one_stdin}");
         let prompt = if uses_stdin { Some(read_prompt()?) } else { args.prompt.clone() };
         let mut out = std::io::stdout();

@@ -4,8 +4,8 @@ use std::ffi::OsString;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use flatshard_collectives::Launch;
-use flatshard_kernels::{Error, ErrorKind, Result};
+use flatshard_collectives::{Launch, Launcher, World, set_variable_before_threads};
+use flatshard_kernels::{Error, ErrorKind, Result, ensure};
 
 /// The nodes of a job, and its restarts.
 #[derive(clap::Args, Clone, Debug)]
@@ -36,6 +36,56 @@ impl Nodes {
     /// Whether even a single rank on this node needs a launcher above it.
     pub(super) fn need_launcher(&self) -> bool {
         self.nnodes != 1 || self.node_rank != 0 || self.max_restarts > 0
+    }
+
+    /// The launcher above this process, if there is one. Its ranks then meet where the flags say.
+    pub(super) fn launcher_above(&self) -> Result<Option<Launcher>> {
+        let launcher = Launcher::detect()?;
+        if launcher.as_ref().is_some_and(|launcher| !launcher.chooses_address()) {
+            if let Some(address) = &self.master_addr {
+                set_variable_before_threads("MASTER_ADDR", address);
+            }
+            if let Some(port) = self.master_port {
+                set_variable_before_threads("MASTER_PORT", port.to_string());
+            }
+        }
+        Ok(launcher)
+    }
+
+    /// Whether this process stands for its node, and is not yet a rank.
+    pub(super) fn is_node(&self, launcher: Option<&Launcher>, nproc_per_node: Option<usize>) -> bool {
+        launcher.is_none_or(|launcher| {
+            let restarts = self.max_restarts > 0 && !launcher.is_own();
+            launcher.is_alone_on_node() && (nproc_per_node > Some(1) || restarts)
+        })
+    }
+
+    /// Refuses flags that ask for another job than the one that `launcher` has started. Collective.
+    pub(super) fn check_started(
+        &self,
+        launcher: &Launcher,
+        nproc_per_node: Option<usize>,
+        world: &World,
+    ) -> Result<()> {
+        let name = launcher.name();
+        let remedy = "leave the flag out, or start one process on each node with LOCAL_WORLD_SIZE=1";
+        let started = world.local_size();
+        let asked = nproc_per_node.unwrap_or(started);
+        ensure!(
+            asked == started,
+            "--nproc-per-node is {asked}, but {name} has started {started} on this node; {remedy}"
+        );
+        if launcher.is_own() {
+            return Ok(());
+        }
+        ensure!(self.max_restarts == 0, "--max-restarts cannot restart ranks that {name} has started; {remedy}");
+        let [nodes] = world.sum([f64::from(world.local_rank() == 0)])?;
+        let asked = self.nnodes;
+        ensure!(
+            asked == 1 || asked as f64 == nodes,
+            "--nnodes is {asked}, but {name} has started ranks on {nodes}; {remedy}"
+        );
+        Ok(())
     }
 
     /// Starts `ranks` processes on this node, and waits for the job's end.

@@ -4,8 +4,8 @@ use std::ffi::OsString;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use flatshard_collectives::{Launcher, SECRET_FOLDER, World, set_variable_before_threads};
-use flatshard_kernels::{Error, Result};
+use flatshard_collectives::{SECRET_FOLDER, World, set_variable_before_threads};
+use flatshard_kernels::Result;
 use flatshard_trainer::settings::{Settings, heading};
 
 use super::config_file::ConfigFile;
@@ -96,10 +96,8 @@ pub(super) fn on_each_rank(
     {
         set_variable_before_threads(SECRET_FOLDER, folder);
     }
-    let launcher = Launcher::detect()?;
-    let is_node =
-        |launcher: &Launcher| launcher.is_alone_on_node() && args.nproc_per_node.is_some_and(|ranks| ranks > 1);
-    if launcher.as_ref().is_none_or(is_node) {
+    let launcher = args.nodes.launcher_above()?;
+    if args.nodes.is_node(launcher.as_ref(), args.nproc_per_node) {
         let gpus = settings.engine.device.gpus()?;
         let ranks = args.ranks_per_node(gpus > 0);
         if args.nproc_per_node.is_none() && gpus > 1 && settings.engine.pretend_world.is_none() {
@@ -115,14 +113,8 @@ pub(super) fn on_each_rank(
     flatshard_trainer::catch_signals();
     Ok(World::run(args.timeout, |world| {
         log::set_rank(world.rank());
-        let started = world.local_size();
-        let asked = args.nproc_per_node;
-        if let Some((launcher, asked)) = launcher.zip(asked).filter(|(_, asked)| *asked != started) {
-            return Err(Error::invalid(format_args!(
-                "--nproc-per-node is {asked}, but {} has started {started} on this node; leave the flag out, or start \
-                 one process on each node with LOCAL_WORLD_SIZE=1",
-                launcher.name()
-            )));
+        if let Some(launcher) = &launcher {
+            args.nodes.check_started(launcher, args.nproc_per_node, world)?;
         }
         work(world)
     }))

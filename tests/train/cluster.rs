@@ -63,6 +63,7 @@ fn the_tasks_of_any_launcher_are_one_job_and_one_task_a_node_starts_its_ranks() 
         ("MV2_COMM_WORLD_RANK=# MV2_COMM_WORLD_SIZE=2", "", 2),
         (slurm, "--nproc-per-node 2", 4),
         (slurm, "--nproc-per-node 2 --nnodes 2 --node-rank # --master-addr localhost --master-port PORT", 4),
+        (slurm, "--max-restarts 1", 2),
     ] {
         let folder = Folder::new();
         let outputs =
@@ -70,11 +71,30 @@ fn the_tasks_of_any_launcher_are_one_job_and_one_task_a_node_starts_its_ranks() 
         assert!(stderr(&outputs[0]).contains(&format!("ranks: {ranks} x")), "{outputs:?}");
         assert_matches_pytorch(&folder.path("metrics.jsonl"), "llama", 1e-4);
     }
-    let outputs = two_tasks(&Folder::new(), &format!("{TINY} --nproc-per-node 8"), "RANK=# WORLD_SIZE=2");
-    assert!(
-        stderr(&outputs[0]).contains("--nproc-per-node is 8, but RANK and WORLD_SIZE has started 2"),
-        "{outputs:?}"
-    );
+}
+
+#[test]
+fn flags_for_nodes_are_followed_or_refused_under_another_launcher() {
+    for (flags, refusal) in [
+        ("--nproc-per-node 8", "--nproc-per-node is 8, but RANK and WORLD_SIZE has started 2"),
+        (
+            "--nproc-per-node 2 --nnodes 2 --node-rank #",
+            "--nnodes is 2, but RANK and WORLD_SIZE has started ranks on 1",
+        ),
+        ("--max-restarts 1", "--max-restarts cannot restart"),
+    ] {
+        let outputs = two_tasks(&Folder::new(), &format!("{TINY} {flags}"), "RANK=# WORLD_SIZE=2");
+        assert!(stderr(&outputs[0]).contains(refusal), "{outputs:?}");
+    }
+
+    let folder = Folder::new();
+    let words = format!("{TINY} --train-iters 1 --master-addr 127.0.0.1 --master-port {}", free_port());
+    let outputs = all_at_once(["0", "1"].into_iter().map(|rank| {
+        let mut command = folder.command(&words);
+        command.envs([("RANK", rank), ("WORLD_SIZE", "2"), ("MASTER_PORT", &free_port())]);
+        command
+    }));
+    assert!(outputs[0].status.success() && stderr(&outputs[0]).contains("ranks: 2 x"), "{outputs:?}");
 }
 
 #[test]

@@ -139,6 +139,16 @@ impl Launcher {
         self.size == 1 || self.local_size == Some(1)
     }
 
+    /// Whether it is flatshard's, which gives its ranks the flags that it has acted on.
+    pub fn is_own(&self) -> bool {
+        self.kind == Kind::Flatshard
+    }
+
+    /// Whether it sets `MASTER_ADDR` and `MASTER_PORT` itself, to what it has reserved.
+    pub fn chooses_address(&self) -> bool {
+        matches!(self.kind, Kind::Flatshard | Kind::Torchrun)
+    }
+
     /// The innermost launcher wins: Slurm starts torchrun and mpirun, never the reverse.
     pub(crate) fn read(vars: Variables) -> Result<Option<Self>> {
         let has = |name| vars.text(name).is_some();

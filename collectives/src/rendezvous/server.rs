@@ -148,7 +148,9 @@ fn open(rendezvous: &Rendezvous, timeout: Duration) -> Result<(Listener, String)
             let interface = if is_local { Interface::Only(LOOPBACK) } else { Interface::for_other_nodes(hosts) };
             let listen = |port| Listener::open(interface, port);
             let first_free = ports[1..].iter().fold(listen(ports[0]), |found, port| found.or_else(|_| listen(*port)));
-            let doing = format!("listen on port {} (choose another with --master-port or MASTER_PORT)", some_of(ports));
+            let unless = if rendezvous.of_launchers { ", unless this node lacks its --node-rank" } else { "" };
+            let doing =
+                format!("listen on port {} (choose another with --master-port or MASTER_PORT{unless})", some_of(ports));
             Ok((first_free.map_err(|error| system_error(doing, error))?, String::new()))
         }
         Endpoint::TorchStore { host, port, key } => {
