@@ -14,6 +14,8 @@ pub struct Report {
     loss_scale: f64,
     unit_grad_norms: Vec<(String, f64)>,
     pub(super) skipped: bool,
+    /// Whether there is a gradient, and no count to divide it by.
+    pub(super) lacks_count: bool,
     cancelled: bool,
     untouched: Vec<String>,
 }
@@ -29,6 +31,7 @@ impl Report {
             loss_scale,
             unit_grad_norms: Vec::new(),
             skipped: false,
+            lacks_count: false,
             cancelled: sums[totals::CANCELS] > 0,
             untouched: Vec::new(),
         };
@@ -56,6 +59,7 @@ impl Report {
         }
         report.grad_norm = norm(&all_squares);
         report.skipped = !report.grad_norm.is_finite() || tokens == 0;
+        report.lacks_count = tokens == 0 && ExactSum::value(&all_squares) > 0.0;
         report
     }
 

@@ -118,7 +118,7 @@ impl<'a> Step<'a> {
     /// Ends the step: divides by the counted tokens of all ranks, takes the norm, clips, and queues the update.
     ///
     /// `tokens` is how many this rank's micro-batches counted in their loss. Ranks that work on the same ones all
-    /// give the whole count, which is taken once.
+    /// give the whole count, which is taken once. If all give 0, the step is skipped, and any gradient is an error.
     ///
     /// It waits for the gradients, but not for the update, which overlaps the next step. After an evaluation it only
     /// sums the loss.
@@ -170,10 +170,16 @@ impl<'a> Step<'a> {
         if self.cursor.pass == PassKind::Evaluation {
             return Ok(report);
         }
-        self.fsdp.guarded(|fsdp| {
-            report.skipped |= declines(fsdp, &report)?;
-            fsdp.conclude(&self.cursor, &report, &sums)
+        let is_declined = self.fsdp.guarded(|fsdp| {
+            let is_declined = declines(fsdp, &report)?;
+            report.skipped |= is_declined;
+            fsdp.conclude(&self.cursor, &report, &sums).map(|()| is_declined)
         })?;
+        ensure!(
+            is_declined || !report.lacks_count,
+            "step {} has a gradient, and no rank has counted a token to divide it by; give `Step::finish` that count",
+            self.fsdp.steps
+        );
 
         let skipped = self.fsdp.loss_scale.skipped_in_a_row;
         if skipped <= self.fsdp.plan().options.max_skipped_steps {

@@ -109,3 +109,16 @@ on_cpu_and_cuda!(
     a_declined_step_counts_and_a_discarded_one_leaves_no_trace,
     the_time_of_a_slow_visit_counts_on_its_rank_alone,
 );
+
+#[test]
+fn a_gradient_without_a_count_is_an_error_unless_it_is_declined() {
+    let (spec, ids) = chain(3, [20, 20]);
+    on_ranks((cpu, 2), &spec, &Options::new(), |fsdp, _| {
+        assert!(step(fsdp, &ids, [0.0; 3], |step| step.finish(0))?.skipped());
+        assert!(step(fsdp, &ids, [1.0; 3], |step| step.finish_if(0, |_| false))?.skipped());
+        let error = step(fsdp, &ids, [1.0; 3], |step| step.finish(0)).unwrap_err();
+        assert!(error.to_string().contains("step 3 has a gradient, and no rank has counted"), "{error}");
+        assert!(!step(fsdp, &ids, [1.0; 3], |step| step.finish(1))?.skipped());
+        Ok(())
+    });
+}
