@@ -101,3 +101,12 @@ fn a_template_that_would_take_all_time_memory_or_stack_is_an_error() {
         assert!(error.ends_with("name another with --chat-template"), "{error}");
     }
 }
+
+#[test]
+fn a_broken_link_in_a_models_folder_is_not_taken_for_an_absent_file() {
+    let folder = Folder::new();
+    folder.copy(&fixture("llama"), "model");
+    std::os::unix::fs::symlink("../blobs/1", folder.path("model/chat_template.jinja")).unwrap();
+    let error = fail(&mut folder.command("train --model model --mock-data"));
+    assert!(error.contains("chat_template.jinja is a link to nothing"), "{error}");
+}

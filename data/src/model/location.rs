@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use flatshard_base::{IoContext, Result};
+use flatshard_base::{IoContext, Result, ensure};
 
 use super::hub::Repository;
 
@@ -28,7 +28,13 @@ impl Location {
 
     pub fn file(&self, name: &str) -> Result<Option<PathBuf>> {
         Ok(match self {
-            Self::Folder(folder) => Some(folder.join(name)).filter(|path| path.exists()),
+            Self::Folder(folder) => {
+                let path = folder.join(name);
+                // A folder of the hub's cache holds only links, which a plain copy breaks.
+                let remedy = "copy the model's folder again with `cp -RL`";
+                ensure!(path.exists() || !path.is_symlink(), "{} is a link to nothing; {remedy}", path.display());
+                path.exists().then_some(path)
+            }
             Self::Hub(repository) => repository.fetch(name)?.then(|| repository.folder().join(name)),
         })
     }
