@@ -10,6 +10,9 @@ use crate::control::message::encode;
 use crate::exchange::WorldExchange;
 use crate::identity::some_of;
 
+/// A value that is longer would bury the difference.
+const LONGEST_SHOWN_WHOLE: usize = 120;
+
 type Settings = Vec<(String, String)>;
 
 /// Comparing settings.
@@ -46,11 +49,21 @@ fn differences(first: &Settings, second: &Settings) -> String {
     let names = first.iter().chain(second).map(|(name, _)| name).filter(|name| seen.insert(*name));
     let listed = some_of(names.filter_map(|name| {
         let [a, b] = [&firsts, &seconds].map(|values| values.get(name).copied());
-        (a != b).then(|| format!("{name} is {} and {}", a.unwrap_or("absent"), b.unwrap_or("absent")))
+        let [a, b] = (a != b).then(|| shortened([a, b].map(|value| value.unwrap_or("absent"))))?;
+        Some(format!("{name} is {a} and {b}"))
     }));
     match first.iter().zip(second).find(|(a, b)| a != b) {
         Some(((a, x), (b, y))) if listed.is_empty() => format!("one has {a} = {x} where the other has {b} = {y}"),
         None if listed.is_empty() => "one repeats a setting".into(),
         _ => listed,
+    }
+}
+
+/// Of two long lists, such as the fields of a struct, only the first item in which they differ.
+fn shortened(values: [&str; 2]) -> [String; 2] {
+    let is_long = values.iter().any(|value| value.len() > LONGEST_SHOWN_WHOLE);
+    match values[0].split(", ").zip(values[1].split(", ")).find(|(a, b)| a != b) {
+        Some((a, b)) if is_long => [a, b].map(|item| format!("\"… {item} …\"")),
+        _ => values.map(str::to_owned),
     }
 }

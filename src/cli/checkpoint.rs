@@ -180,7 +180,7 @@ fn summarise(checkpoint: &Checkpoint, all: &[PathBuf], aside: &[PathBuf], each_t
         rows.push((group, format!("{count} tensors, {} elements, {}", HumanCount(elements), HumanBytes(bytes))));
     }
     if let Ok(Some(AdapterConfig { lora, base_model, .. })) = checkpoint.adapter_config() {
-        let base = base_model.unwrap_or("random weights".to_owned());
+        let base = base_model.unwrap_or("a model that it does not name".to_owned());
         rows.push(("adapters", format!("rank {}, alpha {}, on {}", lora.rank, lora.alpha, base.escape_debug())));
     }
     rows.push(("files", checkpoint.files().map(|(name, _)| name).collect::<Vec<_>>().join(", ")));
@@ -255,7 +255,7 @@ struct Adapters {
 fn base_folder(config: &AdapterConfig) -> Result<PathBuf> {
     let folder = BaseModel::of(config).folder()?;
     folder.ok_or_else(|| {
-        Error::invalid("the run began with random weights, so there is no model to merge its adapters into")
+        Error::invalid("the checkpoint names no model to merge its adapters into; give --model, unless the run began with random weights")
     })
 }
 
@@ -282,7 +282,7 @@ fn export(dir: &Path, out: &Path, state: Option<&str>, adapters: Adapters, expor
     } else {
         ensure!(
             checkpoint.base_weights()?.is_empty(),
-            "{path} does not say what its adapters' settings are; export it with `Export::lora`"
+            "{path} does not say what its adapters' settings are; its program must give them to `ModelSpec::lora`"
         );
         ensure!(
             !adapters.merge && adapters.base_model.is_none(),

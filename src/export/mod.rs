@@ -7,7 +7,7 @@ use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
 
-use flatshard_checkpoints::hf::{self, AdapterConfig, Lora, Model, ReadTensor, WithBase, lora};
+use flatshard_checkpoints::hf::{self, AdapterConfig, Model, ReadTensor, WithBase, lora};
 use flatshard_kernels::ensure;
 use serde::Serialize;
 
@@ -41,7 +41,6 @@ pub struct Export {
     pretrained_files: Option<BTreeMap<String, Vec<u8>>>,
     files: BTreeMap<String, Vec<u8>>,
     name_maps: Vec<NameMap>,
-    lora: Option<Lora>,
     merges: bool,
     base_model: Option<String>,
     /// The first setting that was wrong, which the export reports.
@@ -65,7 +64,6 @@ impl Export {
             pretrained_files: None,
             files: BTreeMap::new(),
             name_maps: Vec::new(),
-            lora: None,
             merges: false,
             base_model: None,
             mistake: None,
@@ -115,14 +113,9 @@ impl Export {
         Self { state: Some(name.into()), ..self }
     }
 
-    /// Says that the model has these adapters, and so writes a PEFT folder of those alone. A checkpoint of the command
-    /// says so itself.
-    pub fn lora(self, lora: &Lora) -> Self {
-        Self { lora: Some(lora.clone()), ..self }
-    }
-
-    /// Adds the adapters into their layers' weights instead, and writes the whole model. An engine has those weights
-    /// rounded to its precision, and a checkpoint takes them from its [base model](Self::base_model).
+    /// Adds a model's adapters into their layers' weights and writes all of it, in place of a PEFT folder of the
+    /// adapters alone. An engine has those weights rounded to its precision, and a checkpoint takes them from its
+    /// [base model](Self::base_model).
     pub fn merge(self, merges: bool) -> Self {
         Self { merges, ..self }
     }
@@ -159,8 +152,9 @@ impl Export {
     /// Exports an engine's main weights to the folder `out`. Rank 0 writes, with its own settings, and every rank returns
     /// when it is done, with the same result. Each holds one whole parameter at a time in the host's memory. Collective.
     pub fn write(&self, fsdp: &Fsdp, out: impl AsRef<Path>) -> Result<()> {
+        let adapters = fsdp.spec().adapters().map(|lora| self.on_base_model(AdapterConfig::new(lora.clone())));
         gather::to_rank_zero(fsdp, self.state.as_deref(), |model, read| {
-            self.write_model(model, self.adapter_config(None), read, out.as_ref())
+            self.write_model(model, adapters, read, out.as_ref())
         })
     }
 
@@ -169,7 +163,7 @@ impl Export {
     pub fn write_checkpoint(&self, checkpoint: impl AsRef<Path>, out: impl AsRef<Path>) -> Result<()> {
         let checkpoint = flatshard_checkpoints::Checkpoint::open(checkpoint)?;
         let model = Model::of(&checkpoint, self.state.as_deref())?;
-        let adapters = self.adapter_config(checkpoint.adapter_config()?);
+        let adapters = checkpoint.adapter_config()?.map(|config| self.on_base_model(config));
         if !self.merges || adapters.is_none() {
             let mut read = |name: &str, start, values: &mut [f32]| checkpoint.read_f32(name, start, values);
             return self.write_model(model, adapters, &mut read, out.as_ref());
@@ -182,10 +176,8 @@ impl Export {
         self.write_model(model, adapters, &mut |name, start, values| both.read(name, start, values), out.as_ref())
     }
 
-    fn adapter_config(&self, saved: Option<AdapterConfig>) -> Option<AdapterConfig> {
-        let mut config = self.lora.clone().map(AdapterConfig::new).or(saved)?;
-        config.base_model = self.base_model.clone().or(config.base_model);
-        Some(config)
+    fn on_base_model(&self, config: AdapterConfig) -> AdapterConfig {
+        AdapterConfig { base_model: self.base_model.clone().or(config.base_model), ..config }
     }
 
     fn write_model(&self, source: Model, adapters: Option<AdapterConfig>, read: ReadTensor, out: &Path) -> Result<()> {
@@ -194,11 +186,12 @@ impl Export {
         }
         let mut model = self.renamed_with_files(source)?;
         let write = |model: &Model, read: ReadTensor| self.options.write(model, read, out, &mut |_| ()).map(drop);
-        let Some(config) = adapters else {
-            let has_adapters = model.tensors.keys().any(|name| lora::module_of(name).is_some());
-            ensure!(!has_adapters && !self.merges, "give `Export::lora` the settings of the model's adapters");
+        if model.tensors.keys().all(|name| lora::module_of(name).is_none()) {
+            ensure!(!self.merges, "the export has no adapters to merge; leave out `Export::merge`");
             return write(&model, read);
-        };
+        }
+        let config = adapters
+            .ok_or_else(|| Error::invalid("the adapters' settings are unknown; give them to `ModelSpec::lora`"))?;
         config.check_keeps_base(out)?;
         if !self.merges {
             return write(&model.into_peft(&config)?, read);

@@ -5,6 +5,7 @@ use std::num::{NonZeroU64, NonZeroUsize};
 use std::sync::Arc;
 
 use ciborium::Value;
+use flatshard_checkpoints::hf::{ADAPTER_CONFIG, AdapterConfig, Lora};
 use flatshard_checkpoints::{
     self as format, BASE_FILE, BaseWeights, ENGINE_FILE, Label, Retention, STATE_FILE, Validation,
 };
@@ -112,6 +113,14 @@ impl SaveOptions {
             return Ok(self);
         }
         Ok(self.file(BASE_FILE, serde_json::to_vec(weights).map_err(format::failure)?))
+    }
+
+    /// A config that the caller has attached stays, since it may also name the base model.
+    pub(crate) fn with_adapters(self, lora: Option<&Lora>) -> Self {
+        match lora.filter(|_| !self.files.contains_key(ADAPTER_CONFIG)) {
+            Some(lora) => self.file(ADAPTER_CONFIG, format!("{:#}\n", AdapterConfig::new(lora.clone()).to_json())),
+            None => self,
+        }
     }
 
     /// Adds the two files of state, after checking all that could fail the save in the background.

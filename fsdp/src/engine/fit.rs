@@ -12,6 +12,7 @@ const LISTED_DIFFERENCES: usize = 20;
 
 impl Fsdp {
     pub(super) fn check_fit(&self, checkpoint: &format::Checkpoint, engine: Option<&EngineState>) -> Result<()> {
+        self.check_adapters_fit(checkpoint)?;
         self.check_params_fit(checkpoint)?;
         match engine {
             Some(engine) if self.spec().params().any(|param| engine.has_state(param)) => {
@@ -22,6 +23,20 @@ impl Fsdp {
     }
 
     /// Lists how the checkpoint's weights differ from those that this engine needs.
+    /// Their shapes show the rank, but not alpha.
+    fn check_adapters_fit(&self, checkpoint: &format::Checkpoint) -> Result<()> {
+        let (Some(own), Some(saved)) = (self.spec().adapters(), checkpoint.adapter_config()?) else { return Ok(()) };
+        let [own_scale, saved_scale] = [own, &saved.lora].map(|lora| lora.scale() as f32);
+        if own_scale == saved_scale {
+            return Ok(());
+        }
+        Err(format::failure(format_args!(
+            "the adapters of {} have a scale of {saved_scale}, and the model's {own_scale}; declare it with {:?}",
+            checkpoint.path().display(),
+            saved.lora
+        )))
+    }
+
     fn check_params_fit(&self, checkpoint: &format::Checkpoint) -> Result<()> {
         let params = &self.spec().params;
         let path = checkpoint.path().display();

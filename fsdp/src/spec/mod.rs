@@ -6,6 +6,7 @@ mod settings;
 mod unit;
 mod validate;
 
+use flatshard_checkpoints::hf::Lora;
 use flatshard_kernels::{Error, Result};
 
 use self::activation::ActivationSpec;
@@ -44,7 +45,10 @@ pub struct ModelSpec {
     pub(crate) stacks: Vec<Stack>,
     pub(crate) activations: Vec<ActivationSpec>,
     route: Option<Vec<Visit>>,
-    /// The first use of another spec's id.
+    lora: Option<Lora>,
+    /// The caller's own settings, for the ranks to compare.
+    shared_settings: Vec<(String, String)>,
+    /// The first one made, such as the use of another spec's id.
     pub(crate) mistake: Option<Error>,
 }
 
@@ -115,6 +119,26 @@ impl ModelSpec {
     pub fn base_weight(&mut self, param: ParamId) {
         self.freeze(param);
         self.edit(param, |param| param.is_base = true);
+    }
+
+    /// Says which adapters the model has, under PEFT's names. Checkpoints and exports record them, and a load refuses
+    /// a checkpoint whose adapters have another scale. A graph of layers says so itself.
+    pub fn lora(&mut self, lora: &Lora) {
+        if self.lora.get_or_insert_with(|| lora.clone()) != lora {
+            let message = "a checkpoint records one `Lora`, and the spec is given two; give each model its own spec";
+            self.mistake.get_or_insert(Error::invalid(message));
+        }
+    }
+
+    /// What [`lora`](Self::lora) was given.
+    pub fn adapters(&self) -> Option<&Lora> {
+        self.lora.as_ref()
+    }
+
+    /// Has the ranks compare a setting of the model that no shape shows, such as an activation function. The engine is
+    /// not built unless all have the same.
+    pub fn same_on_all_ranks(&mut self, name: impl Into<String>, value: impl Into<String>) {
+        self.shared_settings.push((name.into(), value.into()));
     }
 
     /// Says that a parameter is an embedding or a head, which [`Muon`](crate::Muon) leaves to AdamW.

@@ -6,7 +6,7 @@ use crate::MeshAxis;
 impl ModelSpec {
     /// What all ranks must agree on. Activations may differ, as micro-batch sizes may.
     pub(crate) fn settings(&self) -> Vec<(String, String)> {
-        let mut settings = Vec::new();
+        let mut settings = Vec::from_iter(self.lora.iter().map(|lora| ("LoRA".into(), format!("{lora:?}"))));
         for param in &self.params {
             settings.push((format!("parameter {}", param.name), param.setting()));
         }
@@ -20,6 +20,7 @@ impl ModelSpec {
             Visit::Backward(unit) => format!("backward {}", unit.0),
         });
         settings.push(("route".into(), list(route)));
+        settings.extend(self.shared_settings.iter().cloned());
         settings
     }
 }

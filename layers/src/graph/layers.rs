@@ -29,6 +29,7 @@ impl Graph<'_> {
     ///
     /// Under tensor parallelism every rank has all of `W`, and multiplies its own tokens.
     pub fn linear(&mut self, x: Value, config: &LinearConfig) -> Value {
+        self.agree_on("linear", config);
         self.add_layer(&[x], x.shape.with_cols(config.out_features()), |graph| {
             let partition = Partition::whole(&on_its_own(config), x.shape.cols)?;
             Ok(Op::other(Linear::declare(&mut graph.builder, &partition)))
@@ -41,6 +42,7 @@ impl Graph<'_> {
     /// Only activations, dropout, sums and products may come between it and a
     /// [`row_parallel_linear`](Self::row_parallel_linear).
     pub fn column_parallel_linear(&mut self, x: Value, config: &LinearConfig) -> Value {
+        self.agree_on("linear", config);
         let config = on_its_own(config);
         self.add_any_layer(&[x], x.shape.with_cols(config.out_features()), true, |graph| {
             check_not_split(&[x])?;
@@ -52,6 +54,7 @@ impl Graph<'_> {
 
     /// Megatron's `RowParallelLinear`, for an `x` whose columns are cut across the ranks. Their products are summed.
     pub fn row_parallel_linear(&mut self, x: Value, config: &LinearConfig) -> Value {
+        self.agree_on("linear", config);
         let config = on_its_own(config);
         self.add_any_layer(&[x], x.shape.with_cols(config.out_features()), false, |graph| {
             let remedy = "put a `Graph::column_parallel_linear` before it, or use `Graph::linear`";
@@ -64,6 +67,7 @@ impl Graph<'_> {
 
     /// The table's row for each id.
     pub fn embedding(&mut self, ids: Ids, config: &EmbeddingConfig) -> Value {
+        self.agree_on("embedding", config);
         self.add_layer(&[], Shape { rows: ids.rows, cols: config.embedding_dim }, |graph| {
             let index = graph.id.index_of(ids.handle)?;
             let input = &mut graph.inputs[index];
@@ -81,11 +85,13 @@ impl Graph<'_> {
 
     /// RMSNorm or LayerNorm.
     pub fn norm(&mut self, x: Value, config: &NormConfig) -> Value {
+        self.agree_on("norm", config);
         self.add_layer(&[x], x.shape, |graph| Norm::declare(&mut graph.builder, config, x.shape.cols).map(Op::Norm))
     }
 
     /// Self-attention within each sample, with its projections.
     pub fn attention(&mut self, x: Value, config: &AttentionConfig) -> Value {
+        self.agree_on("attention", config);
         self.looks_ahead |= !config.is_causal;
         self.add_layer(&[x], x.shape.with_cols(config.out.out_features()), |graph| {
             check_has_tokens("attention", x)?;
@@ -96,6 +102,7 @@ impl Graph<'_> {
 
     /// A feed-forward network.
     pub fn mlp(&mut self, x: Value, config: &MlpConfig) -> Value {
+        self.agree_on("MLP", config);
         self.add_layer(&[x], x.shape.with_cols(config.down.out_features()), |graph| {
             declare_mlp(&mut graph.builder, config, x.shape.cols).map(Op::Sublayer)
         })
@@ -103,6 +110,7 @@ impl Graph<'_> {
 
     /// A mixture of experts. Padding goes to no expert, and gives zeros.
     pub fn experts(&mut self, x: Value, config: &ExpertsConfig) -> Value {
+        self.agree_on("mixture", config);
         self.add_layer(&[x], x.shape, |graph| {
             check_has_tokens("a mixture of experts", x)?;
             let mixture = Mixture::declare(&mut graph.builder, &mut graph.pools, config, x.shape.cols)?;
@@ -112,6 +120,7 @@ impl Graph<'_> {
 
     /// RoPE on each head of `x`, for a mixer of one's own. Attention has [`AttentionConfig::rope`].
     pub fn rope(&mut self, x: Value, head_dim: usize, config: &RopeConfig) -> Value {
+        self.agree_on("RoPE", (head_dim, config));
         self.add_layer(&[x], x.shape, |graph| {
             check_has_tokens("RoPE", x)?;
             config.check(head_dim)?;
@@ -122,6 +131,7 @@ impl Graph<'_> {
 
     /// In training, zeroes each element with this probability, and scales the others up to keep the mean.
     pub fn dropout(&mut self, x: Value, probability: f32) -> Value {
+        self.agree_on("dropout", probability);
         if probability == 0.0 {
             return x;
         }
@@ -133,6 +143,7 @@ impl Graph<'_> {
 
     /// A function of each element.
     pub fn activation(&mut self, x: Value, activation: Activation) -> Value {
+        self.agree_on("activation", activation);
         self.add_elementwise(&[x], |_| Ok(Op::other(activation)))
     }
 
@@ -153,6 +164,7 @@ impl Graph<'_> {
 
     /// `factor * x`
     pub fn scale(&mut self, x: Value, factor: f32) -> Value {
+        self.agree_on("scale", factor);
         self.add_elementwise(&[x], |_| Ok(Op::other(Scale(factor))))
     }
 
@@ -166,6 +178,7 @@ impl Graph<'_> {
 
     /// Some columns of `x`.
     pub fn slice_cols(&mut self, x: Value, cols: Range<usize>) -> Value {
+        self.agree_on("slice", &cols);
         self.add_layer(&[x], x.shape.with_cols(cols.len()), |_| {
             ensure!(cols.end <= x.shape.cols, "{} has no columns {cols:?}", x.shape);
             Ok(Op::other(Columns(cols)))
@@ -174,6 +187,7 @@ impl Graph<'_> {
 
     /// One row for each sample, from those of its tokens.
     pub fn pool(&mut self, x: Value, pooling: Pooling) -> Value {
+        self.agree_on("pooling", pooling);
         let output = Shape::samples(x.shape.cols);
         self.add_layer(&[x], output, |graph| {
             check_has_tokens("pooling", x)?;

@@ -19,6 +19,7 @@ impl Graph<'_> {
 
     /// A language model's head with its cross-entropy loss. It keeps only a chunk of the logits at a time.
     pub fn lm_head(&mut self, hidden: Value, config: &LmHeadConfig) -> Loss {
+        self.agree_on("head", (config, self.options().temperature));
         let labels = self.add_labels(hidden, config.vocab_size);
         self.add_loss(hidden, labels, |builder| {
             Ok(LossKind::Head(Box::new(Head::declare(builder, config, hidden.shape.cols)?)))
@@ -33,6 +34,7 @@ impl Graph<'_> {
 
     /// Multiplies a loss by `factor`, to weigh it against the others.
     pub fn scale_loss(&mut self, loss: Loss, factor: f32) {
+        self.agree_on("scale of a loss", factor);
         self.attempt(|graph| {
             ensure!(factor.is_finite(), "a loss cannot be scaled by {factor}");
             let wanted = graph.id.index_of(loss.handle)?;

@@ -47,6 +47,9 @@ pub struct Graph<'a> {
 impl<'a> Graph<'a> {
     /// Starts a model whose units, parameters and memory are declared in `spec`.
     pub fn new(spec: &'a mut ModelSpec, options: &ModelOptions) -> Self {
+        if let Some(lora) = &options.lora {
+            spec.lora(lora);
+        }
         let mut builder = Builder::new(spec, options);
         Self {
             id: GraphId::new(),
@@ -129,6 +132,12 @@ impl<'a> Graph<'a> {
         {
             self.values[index].is_output = true;
         }
+    }
+
+    /// Has the ranks compare a layer's settings, of which the engine sees only those that shape a parameter.
+    fn agree_on(&mut self, layer: &str, settings: impl fmt::Debug) {
+        let name = format!("the {layer} at layer {} (unit {})", self.nodes.len(), self.unit_name);
+        self.builder.spec.same_on_all_ranks(name, format!("{settings:?}"));
     }
 
     fn handle(&self, index: usize) -> Handle {

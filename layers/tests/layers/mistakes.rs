@@ -4,7 +4,7 @@ use flatshard_collectives::World;
 use flatshard_fsdp::{Fsdp, MicroBatch, ModelSpec, Options, Precision, Sgd};
 use flatshard_kernels::{Device, Result};
 use flatshard_layers::{
-    Activation, AttentionConfig, Batch, EmbeddingConfig, Gradients, Graph, Ids, LinearConfig, LmHeadConfig, Loss,
+    Activation, AttentionConfig, Batch, EmbeddingConfig, Gradients, Graph, Ids, LinearConfig, LmHeadConfig, Lora, Loss,
     MlpConfig, Model, ModelOptions, NormConfig, Pooling, RopeConfig, Rows, Shape, Value,
 };
 
@@ -168,4 +168,33 @@ fn an_engine_in_fp8_refuses_a_model_that_has_not_said_whether_to_use_it() -> Res
         assert_eq!(Model::new(blueprint, &fsdp).is_ok(), is_accepted);
     }
     Ok(())
+}
+
+#[test]
+fn ranks_whose_layers_differ_in_no_shape_are_refused() {
+    type Layers = fn(&mut Graph, Value, usize) -> Value;
+    let mlp: Layers =
+        |graph, x, rank| graph.mlp(x, &MlpConfig::new("mlp", 8, 8, [Activation::Gelu, Activation::Relu][rank]));
+    let cases: [(Layers, [f64; 2], &str); 4] = [
+        (mlp, [2.0, 2.0], "activation: Relu"),
+        (|graph, x, rank| graph.dropout(x, [0.0, 0.5][rank]), [2.0, 2.0], "is 0.0 and 0.5"),
+        (|graph, x, rank| graph.rope(x, 4, &RopeConfig::new([1e4, 1e6][rank], 4)), [2.0, 2.0], "1000000"),
+        (|_, x, _| x, [2.0, 8.0], "alpha: 8.0"),
+    ];
+    for (layers, alphas, difference) in cases {
+        let outcomes = World::run_threads(2, |world| {
+            let mut spec = ModelSpec::new();
+            let lora = Lora::new(2).alpha(alphas[world.rank()]);
+            let mut graph = Graph::new(&mut spec, &ModelOptions::new(1, 1).lora(lora));
+            graph.unit("all");
+            let x = graph.input("x", Shape::tokens(8));
+            let x = layers(&mut graph, x, world.rank());
+            let y = graph.linear(x, &LinearConfig::new("fc", 8, 8));
+            graph.mse_loss(y);
+            graph.finish()?;
+            Fsdp::builder(spec).build(world, &Device::cpu_with_threads(1)).map(drop)
+        });
+        let error = outcomes[0].clone().unwrap_err().to_string();
+        assert!(error.contains(difference) && error.len() < 400, "{error}");
+    }
 }
