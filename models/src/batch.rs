@@ -68,8 +68,8 @@ impl<'a> Batch<'a> {
         edges.windows(2).map(|pair| pair[0]..pair[1]).filter(|tokens| tokens.clone().any(is_real)).collect()
     }
 
-    /// The same sequences and samples, without any data yet.
-    pub(crate) fn layout(&self) -> Result<nn::Batch<'a>> {
+    /// The same sequences and samples, without any data yet, for a model of one's own layers.
+    pub fn layout(&self) -> Result<nn::Batch<'a>> {
         let length = self.seq_length;
         let count = self.tokens.len();
         ensure!(count > 0 && count.is_multiple_of(length), "{count} tokens are not one or more sequences of {length}");

@@ -30,6 +30,7 @@ impl Inputs {
 }
 
 pub(super) fn differ(what: impl std::fmt::Display) -> Error {
-    let remedy = "they work on each micro-batch together, so choose the data by `DeviceMesh::data_parallel_rank`";
+    let remedy = "they work on each micro-batch together, so choose the data by `DeviceMesh::data_parallel_rank`, \
+                  or give the data loader its `mesh`";
     Error::new(ErrorKind::Mismatch, format_args!("ranks of one tensor or context group {what}: {remedy}"))
 }

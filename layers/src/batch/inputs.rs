@@ -65,7 +65,10 @@ impl Input {
         let Data::Ids(ids) = data else { return Ok(()) };
         let counted = ids.iter().filter(|&&id| self.kind != InputKind::Labels || id != IGNORED);
         let highest = counted.max().map_or(0, |&id| id as usize);
-        ensure!(highest < self.limit, "the {name} hold {highest}, and the model takes only 0 to {}", self.limit - 1);
+        let last = self.limit - 1;
+        let or_ignored =
+            if self.kind == InputKind::Labels { ", or `Batch::IGNORED` for a row that does not count" } else { "" };
+        ensure!(highest <= last, "the {name} hold {highest}, and the model takes only 0 to {last}{or_ignored}");
         Ok(())
     }
 
