@@ -171,7 +171,7 @@ def main() -> None:
     where = parser.add_mutually_exclusive_group()
     where.add_argument("--build-into", type=Path, metavar="DIR", help="only build the programs, into this folder")
     where.add_argument("--programs", type=Path, metavar="DIR", help="build nothing, and take the programs from here")
-    args = parser.parse_args()
+    args = parser.parse_intermixed_args()
     programs = (args.programs or args.build_into or ROOT / "target/programs").resolve()
 
     if args.list:
