@@ -10,6 +10,7 @@ compile_error!("flatshard runs on Linux only: it needs futexes, memfd and /proc"
 
 mod agreement;
 mod backend;
+mod background;
 mod channel;
 mod collective;
 mod control;
@@ -46,6 +47,7 @@ pub use {environment::fuzz::fuzz_environment, rendezvous::fuzz::fuzz_rendezvous}
 pub mod internal {
     pub use crate::agreement::WorldAgreement;
     pub use crate::backend::fill_absent_part;
+    pub use crate::background::Awaited;
     pub use crate::exchange::WorldExchange;
     pub use crate::gpus::WorldDevices;
     pub use crate::group::WorldGroups;

@@ -78,7 +78,12 @@ impl World {
     ///
     /// Every process then exits within two seconds with the status 128 + `signal`, so that no script takes the job for
     /// finished. No error is printed, and flatshard's launcher does not restart. So save first, on all ranks.
+    ///
+    /// It waits for a save that is being written. If that fails, the job ends with that error instead.
     pub fn stop(&self, signal: i32) -> Error {
+        if let Err(failure) = self.background().wait() {
+            self.abort(&failure);
+        }
         let message = format!("the job was stopped by {}", signal_name(signal));
         self.control().fail(RootCause { kind: CauseKind::Stopped(signal), message })
     }

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::mpsc::Sender;
 use std::time::Duration;
 use std::{fmt, thread};
 
@@ -12,6 +13,7 @@ use flatshard_kernels::{Device, Error, Result, cuda, ensure, panic_message};
 use parking_lot::Mutex;
 
 use crate::backend::{Backends, FakeWorld, ThreadStore};
+use crate::background::{Awaited, Background};
 use crate::control::{Control, LONGEST_TIMEOUT};
 use crate::environment::Variables;
 use crate::sequence::Sequence;
@@ -54,6 +56,7 @@ struct Inner {
     /// Why the rank cannot go on, while a better explanation may be on its way up the stack.
     fatal: Mutex<Option<Error>>,
     sequence: Arc<Mutex<Sequence>>,
+    background: Background,
 }
 
 impl World {
@@ -99,6 +102,7 @@ impl World {
             guarded: AtomicBool::new(false),
             fatal: Mutex::default(),
             sequence: Arc::default(),
+            background: Background::default(),
             control,
         };
         Self { inner: Arc::new(inner), engine: 0, fake: None }
@@ -182,6 +186,10 @@ impl World {
         &self.inner.control
     }
 
+    pub(crate) fn background(&self) -> &Background {
+        &self.inner.background
+    }
+
     pub(crate) fn fake(&self) -> Option<FakeWorld> {
         self.fake
     }
@@ -255,6 +263,11 @@ pub impl World {
         let mut world = self.clone();
         world.engine = self.inner.engines.fetch_add(1, Ordering::Relaxed);
         world
+    }
+
+    /// Announces work on another thread, which sends its failure, or ends by dropping the sender.
+    fn begin_background_work(&self) -> (Sender<Error>, Awaited) {
+        self.background().begin()
     }
 
     /// Notes the training step, for the messages about a fault.

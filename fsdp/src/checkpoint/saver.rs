@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use flatshard_checkpoints::disk::Disk;
 use flatshard_checkpoints::{self as format, Contents, Lineage, Writer, all_or_error};
-use flatshard_collectives::internal::WorldInternals;
+use flatshard_collectives::internal::{Awaited, WorldInternals};
 use flatshard_collectives::{Channel, World};
 use flatshard_kernels::{Error, ErrorKind, Result, panic_message};
 
@@ -64,6 +64,8 @@ pub(crate) struct Saver {
     pub(crate) claimed: bool,
     pub(crate) resources: Option<SaveResources>,
     pub(crate) pending: Option<JoinHandle<(SaveResources, Result<SavedCheckpoint>)>>,
+    /// Until that save's outcome is asked for.
+    pub(crate) awaited: Option<Awaited>,
     /// Whether that save reads the engine's own memory.
     pub(crate) reads_offloaded: bool,
     /// The outcome of one that has ended, until it is asked for.
@@ -82,6 +84,7 @@ impl Saver {
             claimed: false,
             resources: None,
             pending: None,
+            awaited: None,
             reads_offloaded: false,
             unreported: None,
         })
@@ -96,6 +99,7 @@ impl Saver {
 
     pub(crate) fn wait(&mut self) -> Result<Option<SavedCheckpoint>> {
         self.join();
+        self.awaited = None;
         self.unreported.take().transpose()
     }
 

@@ -542,6 +542,30 @@ fn a_failed_save_that_nobody_waits_for_fails_the_rank_or_panics() {
 }
 
 #[test]
+fn a_stop_waits_for_the_save_and_does_not_hide_its_failure() {
+    for (is_full, cause, steps) in [(false, "stopped by SIGTERM", vec![0]), (true, "step 0 was not saved", vec![])] {
+        let folder = tempdir().unwrap();
+        let outcomes = World::run_threads(2, |world| -> Result<()> {
+            let mut fsdp = engine(world)?;
+            fsdp.saver.disk = Disk::watched(move |operation| match operation {
+                Operation::Append(_, bytes) if is_full && bytes != b"probe" => Err(io::ErrorKind::StorageFull.into()),
+                _ => {
+                    std::thread::sleep(Duration::from_millis(5));
+                    Ok(())
+                }
+            });
+            fsdp.save(folder.path(), &())?;
+            Err(world.stop(15))
+        });
+        assert!(
+            outcomes.iter().all(|outcome| outcome.clone().unwrap_err().to_string().contains(cause)),
+            "{outcomes:?}"
+        );
+        assert_eq!(steps_in(folder.path()), steps);
+    }
+}
+
+#[test]
 fn a_disk_that_renames_no_folder_is_refused_before_the_first_step() {
     let folder = tempdir().unwrap();
     let mut fsdp = engine(&World::alone()).unwrap();

@@ -91,10 +91,16 @@ impl Fsdp {
             ..Contents::default()
         };
         self.saver.reads_offloaded = resources.snapshot.reads_offloaded();
+        let (failure, awaited) = self.own_world().begin_background_work();
+        self.saver.awaited = Some(awaited);
         let write = move || {
             let files: Vec<_> = options.files.iter().map(|(name, bytes)| (name.as_str(), &bytes[..])).collect();
             let outcome = resources.write(&peers, contents, &files, queued);
             let outcome = outcome.map_err(|error| error.context(format_args!("step {step} was not saved")));
+            if let Err(error) = &outcome {
+                // Nobody listens once the engine is gone.
+                let _ = failure.send(error.clone());
+            }
             (resources, outcome.map(|saved| SavedCheckpoint { saved, step, duration: start.elapsed() }))
         };
         let thread = thread::Builder::new().name("flatshard-save".into()).spawn(write);
