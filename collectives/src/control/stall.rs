@@ -86,6 +86,6 @@ pub(super) fn died(who: &Identity, witness: &Status) -> RootCause {
 pub(crate) fn left_early(who: &Identity, what: &str, witness: &Status) -> RootCause {
     RootCause {
         kind: CauseKind::Gone(who.rank),
-        message: format!("{who} ended without joining {what}{}", witness.at_step()),
+        message: format!("{who} ended without joining {what}{}, as every rank must", witness.at_step()),
     }
 }

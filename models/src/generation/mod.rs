@@ -83,7 +83,10 @@ impl LanguageModel {
         let decoder = self.decoder.as_ref();
         let decoder =
             decoder.ok_or_else(|| Error::invalid("to generate, declare the model with `ModelOptions::generation`"))?;
-        let given = [("the prompts", hash_of(prompts).to_string()), ("the sampling", format!("{sampling:?}"))];
+        let given = [
+            ("the hash of the prompts, which each gives whole,", hash_of(prompts).to_string()),
+            ("the sampling", format!("{sampling:?}")),
+        ];
         fsdp.world().agree("what to generate", &given.map(|(name, value)| (name.to_owned(), value)))?;
         let sampler = sampling.sampler()?;
         self.check_prompts(decoder, prompts, sampling)?;
