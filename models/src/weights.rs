@@ -33,6 +33,15 @@ pub(crate) fn load(backbone: &Backbone, fsdp: &mut Fsdp, folder: &Path, skipped_
     for other in fsdp.spec().params().filter(|other| stored.contains(other.name())) {
         parameters.entry(other.name()).or_insert(other);
     }
+    let is_left_random = |param: &&ParamSpec| param.is_base() && !parameters.contains_key(param.name());
+    if let Some(param) = fsdp.spec().params().find(is_left_random) {
+        return Err(Error::invalid(format_args!(
+            "{} has no {}, which LoRA would leave random and out of checkpoints and exports; name its module in \
+             `Lora::modules_to_save`",
+            folder.display(),
+            param.name()
+        )));
+    }
     let expert_names = expert_names_of(backbone.config.model_type());
     let parts_of = |(name, parameter): (&str, &ParamSpec)| {
         (name.to_owned(), weights.parts_of(expert_names, name, parameter.shape()))
@@ -65,7 +74,9 @@ pub(crate) fn load(backbone: &Backbone, fsdp: &mut Fsdp, folder: &Path, skipped_
     };
     fsdp.load_weights(|name, range, out| {
         StoredPart::read(parts.get(name).map_or(&[], Vec::as_slice), range.start, out, &mut read_part)
-    })
+    })?;
+    fsdp.set_base_model(folder);
+    Ok(())
 }
 
 /// Each rank reads other elements, so folders that differ would be mixed. Training moves nearly all weights, and a few

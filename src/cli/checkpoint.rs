@@ -272,8 +272,9 @@ fn export(dir: &Path, out: &Path, state: Option<&str>, adapters: Adapters, expor
         }
         config.check_keeps_base(out)?;
         if adapters.merge {
-            let experts = model.model_type().as_deref().and_then(expert_names_of);
             let base = base_folder(&config)?;
+            model.inherit_files(&base)?;
+            let experts = model.model_type().as_deref().and_then(expert_names_of);
             merging = Some((model.merge(&config.lora)?, WithBase::open(&checkpoint, &base, experts)?));
         } else {
             model = model.into_peft(&config)?;

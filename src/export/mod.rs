@@ -115,12 +115,13 @@ impl Export {
 
     /// Adds a model's adapters into their layers' weights and writes all of it, in place of a PEFT folder of the
     /// adapters alone. An engine has those weights rounded to its precision, and a checkpoint takes them from its
-    /// [base model](Self::base_model).
+    /// [base model](Self::base_model). That also gives the config and the tokenizer, if nothing else does.
     pub fn merge(self, merges: bool) -> Self {
         Self { merges, ..self }
     }
 
-    /// The model under the adapters: what a PEFT folder names, and to merge a checkpoint, the folder with its weights.
+    /// The model under the adapters, in place of the folder that it was loaded from: what a PEFT folder names, and to
+    /// merge a checkpoint, the folder with its weights.
     pub fn base_model(self, name_or_path: impl Into<String>) -> Self {
         Self { base_model: Some(name_or_path.into()), ..self }
     }
@@ -152,8 +153,13 @@ impl Export {
     /// Exports an engine's main weights to the folder `out`. Rank 0 writes, with its own settings, and every rank returns
     /// when it is done, with the same result. Each holds one whole parameter at a time in the host's memory. Collective.
     pub fn write(&self, fsdp: &Fsdp, out: impl AsRef<Path>) -> Result<()> {
-        let adapters = fsdp.spec().adapters().map(|lora| self.on_base_model(AdapterConfig::new(lora.clone())));
-        gather::to_rank_zero(fsdp, self.state.as_deref(), |model, read| {
+        let base_model = fsdp.base_model().map(str::to_owned);
+        let adapters =
+            fsdp.spec().adapters().map(|lora| AdapterConfig { base_model, ..AdapterConfig::new(lora.clone()) });
+        gather::to_rank_zero(fsdp, self.state.as_deref(), |mut model, read| {
+            if let Some(base) = fsdp.base_model().filter(|_| self.merges) {
+                model.inherit_files(base.as_ref())?;
+            }
             self.write_model(model, adapters, read, out.as_ref())
         })
     }
@@ -162,22 +168,19 @@ impl Export {
     /// that are attached to it. It needs no engine and little memory. Call it on one rank, once the save is committed.
     pub fn write_checkpoint(&self, checkpoint: impl AsRef<Path>, out: impl AsRef<Path>) -> Result<()> {
         let checkpoint = flatshard_checkpoints::Checkpoint::open(checkpoint)?;
-        let model = Model::of(&checkpoint, self.state.as_deref())?;
-        let adapters = checkpoint.adapter_config()?.map(|config| self.on_base_model(config));
+        let mut model = Model::of(&checkpoint, self.state.as_deref())?;
+        let adapters = checkpoint.adapter_config()?;
         if !self.merges || adapters.is_none() {
             let mut read = |name: &str, start, values: &mut [f32]| checkpoint.read_f32(name, start, values);
             return self.write_model(model, adapters, &mut read, out.as_ref());
         }
-        let base = adapters.as_ref().and_then(|config| config.base_model.clone());
+        let base = self.base_model.clone().or_else(|| adapters.as_ref()?.base_model.clone());
         let base =
             base.ok_or_else(|| Error::invalid("to merge a checkpoint, give `Export::base_model` that model's folder"))?;
+        model.inherit_files(base.as_ref())?;
         let experts = model.model_type().as_deref().and_then(self.options.expert_names_of);
         let mut both = WithBase::open(&checkpoint, base.as_ref(), experts)?;
         self.write_model(model, adapters, &mut |name, start, values| both.read(name, start, values), out.as_ref())
-    }
-
-    fn on_base_model(&self, config: AdapterConfig) -> AdapterConfig {
-        AdapterConfig { base_model: self.base_model.clone().or(config.base_model), ..config }
     }
 
     fn write_model(&self, source: Model, adapters: Option<AdapterConfig>, read: ReadTensor, out: &Path) -> Result<()> {
@@ -192,6 +195,9 @@ impl Export {
         }
         let config = adapters
             .ok_or_else(|| Error::invalid("the adapters' settings are unknown; give them to `ModelSpec::lora`"))?;
+        // Both the folder that the adapters were trained on and the one that the export names.
+        config.check_keeps_base(out)?;
+        let config = AdapterConfig { base_model: self.base_model.clone().or(config.base_model), ..config };
         config.check_keeps_base(out)?;
         if !self.merges {
             return write(&model.into_peft(&config)?, read);

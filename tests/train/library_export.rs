@@ -3,12 +3,9 @@
 use std::collections::BTreeMap;
 
 use flatshard::data::DataLoader;
-use flatshard::models::{Batch, Blueprint, Config, LanguageModel, ModelOptions};
-use flatshard::nn::{Adapter, Lora};
+use flatshard::models::{Blueprint, Config, LanguageModel};
 use flatshard::pretrained::Pretrained;
-use flatshard::{
-    AdamW, Checkpoint, DType, Device, Export, Fsdp, Init, LrSchedule, ModelSpec, Options, Result, SaveOptions, World,
-};
+use flatshard::{AdamW, Checkpoint, DType, Device, Export, Fsdp, Init, LrSchedule, ModelSpec, Options, Result, World};
 use flatshard_checkpoints::hf::Weights;
 use serde_json::{Value, json};
 
@@ -251,44 +248,4 @@ fn a_failed_export_gives_all_ranks_its_cause_and_leaves_the_engine_whole() {
     });
     assert_eq!(results, [Ok(()), Ok(()), Ok(())]);
     assert_eq!(tensors(&folder, "out")["head.weight"], [1e6; 30]);
-}
-
-#[test]
-fn own_loops_adapters_keep_their_scale_in_loads_and_exports() -> Result<()> {
-    let folder = Folder::new();
-    folder.copy(&fixture("llama"), "base");
-    let pretrained = Pretrained::open(folder.path("base"), &World::alone())?;
-    let open = |alpha: f64| {
-        let mut spec = ModelSpec::new();
-        let options = ModelOptions::new(1, 4).lora(Lora::new(4).alpha(alpha));
-        let blueprint = Blueprint::new(&mut spec, &Config::from_json(pretrained.config_json()?)?, &options)?;
-        let mut fsdp = Fsdp::builder(spec).optimizer(AdamW::new(0.01)).build(&World::alone(), &Device::cpu())?;
-        let model = LanguageModel::new(blueprint, &fsdp)?;
-        model.load_weights(&mut fsdp, folder.path("base")).map(|()| (model, fsdp))
-    };
-    let (model, mut fsdp) = open(32.0)?;
-    let mut step = fsdp.step(1)?;
-    model.train(&mut step.micro_batch()?, Batch::new(4, &[1, 2, 3, 4], &[2, 3, 4, 5]))?;
-    step.finish(4)?;
-    let options = pretrained.files().fold(SaveOptions::new(), |options, (name, bytes)| options.file(name, bytes));
-    fsdp.save_with(folder.path("run"), &(), &options)?;
-    fsdp.wait_for_save()?;
-
-    open(32.0)?.1.load::<()>(folder.path("run"))?;
-    let error = open(4.0)?.1.load::<()>(folder.path("run")).unwrap_err().to_string();
-    assert!(error.contains("have a scale of 8, and the model's 1"), "{error}");
-
-    Export::new().write(&fsdp, folder.path("adapter"))?;
-    assert_eq!(Adapter::open(folder.path("adapter"))?.lora().scale(), 8.0);
-    Export::new().pretrained(&pretrained).merge(true).write(&fsdp, folder.path("merged"))?;
-    assert!(folder.refusal("checkpoint export run command --merge").contains("give --model"));
-    folder.run("checkpoint export run command --merge --model base");
-    assert_eq!(tensors(&folder, "command"), tensors(&folder, "merged"));
-
-    let data = "--data-path @tokens.npy --seq-length 8";
-    let [merged, adapted, saved, base] = ["merged", "base --adapter adapter", "base --load run", "base"]
-        .map(|model| folder.eval(&format!("--model {model} {data}"))["valid_loss"].as_f64().unwrap());
-    assert_eq!(saved, adapted);
-    assert!((merged - adapted).abs() < 1e-5 && (merged - base).abs() > 1e-3, "{merged} {adapted} {base}");
-    Ok(())
 }

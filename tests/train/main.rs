@@ -13,6 +13,7 @@ mod importing;
 mod keeping;
 mod library_data;
 mod library_export;
+mod library_lora;
 mod lora;
 mod manual;
 mod megatron;

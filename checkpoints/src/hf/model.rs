@@ -1,10 +1,12 @@
 //! What an export holds: tensors by name, and the small files beside them.
 
 use std::collections::BTreeMap;
+use std::fs;
+use std::path::Path;
 
 use super::config::Config;
 use super::names::{ADAPTER_CONFIG, CONFIG, FILES};
-use crate::error::{Result, damaged, failure};
+use crate::error::{IoContext, Result, damaged, failure};
 use crate::read::Checkpoint;
 use crate::{OPTIMIZER, WEIGHTS, json};
 
@@ -63,6 +65,17 @@ impl Model {
         }
         model.config().map_err(|cause| damaged(&checkpoint.path().join(CONFIG), cause))?;
         Ok(model)
+    }
+
+    /// Unless it has a config of its own, it takes that and the tokenizer from the folder of its base model.
+    pub fn inherit_files(&mut self, base: &Path) -> Result<()> {
+        if self.files.contains_key(CONFIG) {
+            return Ok(());
+        }
+        for (name, path) in FILES.iter().map(|&name| (name, base.join(name))).filter(|(_, path)| path.is_file()) {
+            self.files.entry(name.to_owned()).or_insert(fs::read(&path).to("read", &path)?);
+        }
+        Ok(())
     }
 
     /// Its config's `model_type`, if it has one.

@@ -5,7 +5,7 @@ use std::num::{NonZeroU64, NonZeroUsize};
 use std::sync::Arc;
 
 use ciborium::Value;
-use flatshard_checkpoints::hf::{ADAPTER_CONFIG, AdapterConfig, Lora};
+use flatshard_checkpoints::hf::{ADAPTER_CONFIG, AdapterConfig};
 use flatshard_checkpoints::{
     self as format, BASE_FILE, BaseWeights, ENGINE_FILE, Label, Retention, STATE_FILE, Validation,
 };
@@ -115,10 +115,10 @@ impl SaveOptions {
         Ok(self.file(BASE_FILE, serde_json::to_vec(weights).map_err(format::failure)?))
     }
 
-    /// A config that the caller has attached stays, since it may also name the base model.
-    pub(crate) fn with_adapters(self, lora: Option<&Lora>) -> Self {
-        match lora.filter(|_| !self.files.contains_key(ADAPTER_CONFIG)) {
-            Some(lora) => self.file(ADAPTER_CONFIG, format!("{:#}\n", AdapterConfig::new(lora.clone()).to_json())),
+    /// A config that the caller has attached stays, since it may know a better name for the base model.
+    pub(crate) fn with_adapters(self, config: Option<AdapterConfig>) -> Self {
+        match config.filter(|_| !self.files.contains_key(ADAPTER_CONFIG)) {
+            Some(config) => self.file(ADAPTER_CONFIG, format!("{:#}\n", config.to_json())),
             None => self,
         }
     }

@@ -1,13 +1,33 @@
 //! Frozen weights that checkpoints leave out, and know by their fingerprints.
 
+use std::path::{self, Path, PathBuf};
+
+use flatshard_checkpoints::hf::AdapterConfig;
 use flatshard_checkpoints::{self as format, BaseWeight, BaseWeights, Fingerprint, WEIGHTS};
-use flatshard_collectives::World;
 use flatshard_collectives::internal::{WorldExchange, WorldInternals};
 use flatshard_kernels::Result;
 
 use super::Fsdp;
 
 impl Fsdp {
+    /// Says which folder the [base weights](crate::ModelSpec::base_weight) were loaded from. Checkpoints and exports of
+    /// adapters name it, and no export goes into it. A stock model's `load_weights` says so itself.
+    pub fn set_base_model(&mut self, folder: impl AsRef<Path>) {
+        let folder = folder.as_ref();
+        let absolute = path::absolute(folder).unwrap_or_else(|_| folder.to_owned());
+        self.base_model = Some(PathBuf::from_iter(absolute.components()).to_string_lossy().into_owned());
+    }
+
+    /// That folder, as an absolute path.
+    pub fn base_model(&self) -> Option<&str> {
+        self.base_model.as_deref()
+    }
+
+    pub(super) fn adapter_config(&self) -> Option<AdapterConfig> {
+        let lora = self.spec().adapters()?.clone();
+        Some(AdapterConfig { base_model: self.base_model.clone(), ..AdapterConfig::new(lora) })
+    }
+
     /// Until they are given others, they go by the seed.
     pub(super) fn fingerprint_first_values(&mut self) {
         let plan = &self.executor.plan;
@@ -32,25 +52,41 @@ impl Fsdp {
             .map(|(param, fingerprint)| (param.name.clone(), BaseWeight { shape: param.shape.clone(), fingerprint }))
             .collect())
     }
+
+    /// Refuses a checkpoint unless the engine's `own` base weights are those that it has left out, or it holds them itself.
+    pub(super) fn check_base(&self, checkpoint: &format::Checkpoint, own: &BaseWeights) -> Result<()> {
+        let path = checkpoint.path().display();
+        let saved = checkpoint.base_weights()?;
+        if let Some(name) = saved.keys().find(|name| !own.contains_key(*name)) {
+            return Err(format::failure(format_args!(
+                "{path} holds only what was trained on top of a base model, and not {name}; load it into a model with the \
+                 same adapters, or merge them into the base with `flatshard checkpoint export --merge`"
+            )));
+        }
+        for (name, weight) in own.iter().filter(|(name, _)| !holds(checkpoint, name)) {
+            match saved.get(name) {
+                // A fingerprint is a sum over all ranks' shards, which a pretended world lacks.
+                Some(saved) if self.world().is_pretended() && saved.shape == weight.shape => {}
+                Some(saved) if saved != weight && !self.base_is_loaded => {
+                    return Err(format::failure(format_args!(
+                        "{path} holds only what was trained on top of a base model, which is not loaded; give --model, or \
+                         in the library call `load_weights` first"
+                    )));
+                }
+                Some(saved) => saved.check(name, weight, checkpoint.path())?,
+                None => return Err(format::failure(format_args!("{path} holds another model, which has no {name}"))),
+            }
+        }
+        Ok(())
+    }
+
+    /// A base weight of this engine that the checkpoint holds, and that later ones will leave out.
+    pub(super) fn base_weight_in(&self, checkpoint: &format::Checkpoint) -> Option<&str> {
+        let base = self.spec().params.iter().filter(|param| param.is_base);
+        base.map(|param| param.name.as_str()).find(|name| holds(checkpoint, name))
+    }
 }
 
-/// Refuses a checkpoint unless the engine's `own` base weights are those that it has left out, or it holds them itself.
-pub(super) fn check_base(checkpoint: &format::Checkpoint, own: &BaseWeights, world: &World) -> Result<()> {
-    let path = checkpoint.path().display();
-    let saved = checkpoint.base_weights()?;
-    if let Some(name) = saved.keys().find(|name| !own.contains_key(*name)) {
-        return Err(format::failure(format_args!(
-            "{path} holds only what was trained on top of a base model, and not {name}; load it into a model with the same \
-             adapters, or merge them into the base with `flatshard checkpoint export --merge`"
-        )));
-    }
-    for (name, weight) in own.iter().filter(|(name, _)| checkpoint.tensor(&format!("{WEIGHTS}{name}")).is_none()) {
-        match saved.get(name) {
-            // A fingerprint is a sum over all ranks' shards, which a pretended world lacks.
-            Some(saved) if world.is_pretended() && saved.shape == weight.shape => {}
-            Some(saved) => saved.check(name, weight, checkpoint.path())?,
-            None => return Err(format::failure(format_args!("{path} holds another model, which has no {name}"))),
-        }
-    }
-    Ok(())
+fn holds(checkpoint: &format::Checkpoint, param: &str) -> bool {
+    checkpoint.tensor(&format!("{WEIGHTS}{param}")).is_some()
 }

@@ -98,6 +98,8 @@ impl Builder {
             optimizer,
             routes,
             fingerprints: BTreeMap::new(),
+            base_is_loaded: false,
+            base_model: None,
             new_states: state_names.iter().cloned().collect(),
             state_names,
             optional_states,

@@ -12,6 +12,14 @@ const LISTED_DIFFERENCES: usize = 20;
 
 impl Fsdp {
     pub(super) fn check_fit(&self, checkpoint: &format::Checkpoint, engine: Option<&EngineState>) -> Result<()> {
+        // As a step of this run, it could be removed by a later save that needs it.
+        if let Some(name) = engine.and(self.base_weight_in(checkpoint)) {
+            return Err(format::failure(format_args!(
+                "{} holds {name}, which this model's checkpoints leave out; to train adapters on it, begin a new run with \
+                 `load_checkpoint_weights`, and save to another folder",
+                checkpoint.path().display()
+            )));
+        }
         self.check_adapters_fit(checkpoint)?;
         self.check_params_fit(checkpoint)?;
         match engine {
@@ -22,7 +30,6 @@ impl Fsdp {
         }
     }
 
-    /// Lists how the checkpoint's weights differ from those that this engine needs.
     /// Their shapes show the rank, but not alpha.
     fn check_adapters_fit(&self, checkpoint: &format::Checkpoint) -> Result<()> {
         let (Some(own), Some(saved)) = (self.spec().adapters(), checkpoint.adapter_config()?) else { return Ok(()) };
@@ -37,6 +44,7 @@ impl Fsdp {
         )))
     }
 
+    /// Lists how the checkpoint's weights differ from those that this engine needs.
     fn check_params_fit(&self, checkpoint: &format::Checkpoint) -> Result<()> {
         let params = &self.spec().params;
         let path = checkpoint.path().display();

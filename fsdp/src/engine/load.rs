@@ -11,7 +11,6 @@ use flatshard_kernels::internal::{StreamInternals, ViewInternals};
 use flatshard_kernels::{Error, ErrorKind, Result, Stream, View, Write, ops};
 use serde::de::DeserializeOwned;
 
-use super::base_weights::check_base;
 use super::weights::write_in_fp32;
 use crate::boxes::Run;
 use crate::checkpoint::{EngineState, Peers, rank_states, read_json, state_name, weights_name};
@@ -69,7 +68,7 @@ impl Fsdp {
         let threads = std::thread::available_parallelism().map_or(1, usize::from) / self.world().local_size();
         let checkpoint = open_on_all(&peers, path)?.threads(threads.min(MAX_THREADS));
         let own_base = self.base_weights()?;
-        let mut states = check_base(&checkpoint, &own_base, self.world()).and_then(|()| read_states(&checkpoint));
+        let mut states = self.check_base(&checkpoint, &own_base).and_then(|()| read_states(&checkpoint));
         if let Ok((Some(engine), _)) = &mut states {
             engine.optimizer_states.retain(|name| !self.ignored_states.contains(name));
         }
@@ -84,6 +83,9 @@ impl Fsdp {
             self.executor.half_loaded = Some(Error::new(ErrorKind::Checkpoint, message));
         })?;
         self.restore(&engine);
+        if self.base_weight_in(&checkpoint).is_some() {
+            self.set_base_model(checkpoint.path());
+        }
         self.steps = if resumes { checkpoint.step() } else { 0 };
         self.saver.start_from(resumes.then_some(&checkpoint));
         Ok(state)

@@ -87,6 +87,10 @@ pub struct Fsdp {
     routes: Vec<MatrixRoutes>,
     /// This rank's term of each base weight's, by the parameter's index.
     fingerprints: BTreeMap<usize, Fingerprint>,
+    /// Whether those are no longer of their first, random values.
+    base_is_loaded: bool,
+    /// The absolute path that they were loaded from.
+    base_model: Option<String>,
     state_names: Vec<String>,
     optional_states: BTreeMap<String, StateInit>,
     /// Those that a load passes over.

@@ -75,7 +75,7 @@ impl Fsdp {
         let peers = Peers::new(&self.saver.channel);
         let options = all_or_error(&peers, "a save", options.with_state(&self.state_to_save(), state))?;
         let options = options.with_rank_states(&peers)?.with_base_weights(&self.base_weights()?)?;
-        let options = options.with_adapters(self.spec().adapters());
+        let options = options.with_adapters(self.adapter_config());
         self.agree_on_unrounded(&peers)?;
         let mut resources = self.take_resources(&peers, folder.as_ref())?;
         let views = self.executor.between_passes(Lane::Update);

@@ -152,6 +152,7 @@ impl Fsdp {
             let mut fingerprint = self.fingerprints.get_mut(&param).filter(|_| origin == Origin::Caller);
             if let Some(fingerprint) = &mut fingerprint {
                 **fingerprint = Fingerprint::default();
+                self.base_is_loaded = true;
             }
             let Some(piece) = plan.layout.piece(param, &buffers.main.range()) else { continue };
             let owned = plan.owned_piece(param).map_or(0..0, |owned| owned.local);

@@ -106,6 +106,11 @@ impl ParamSpec {
         self.frozen
     }
 
+    /// Whether it is a [base weight](crate::ModelSpec::base_weight), which checkpoints leave out.
+    pub fn is_base(&self) -> bool {
+        self.is_base
+    }
+
     /// Random bits that follow from a seed and its name.
     pub(crate) fn key(&self, seed: u64) -> u64 {
         self.name.bytes().fold(mix(seed), |key, byte| mix(key ^ u64::from(byte)))

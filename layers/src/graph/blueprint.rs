@@ -149,7 +149,8 @@ fn check_modules_to_save(adapters: &Lora, builder: &Builder) -> Result<()> {
     for module in &adapters.modules_to_save {
         ensure!(
             names.clone().any(|name| lora::is_part_of(name, module)),
-            "the model has no module {module:?} to train whole; give a part of a parameter's name, such as of {}",
+            "the model has no module {module:?} to train whole, which LoRA's modules_to_save name; give a part of a \
+             parameter's name, such as of {}, or the model that those adapters are for",
             builder.parameters[0].name
         );
     }

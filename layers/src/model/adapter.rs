@@ -1,5 +1,7 @@
 //! Loading a PEFT folder into a model's adapters.
 
+use std::collections::BTreeSet;
+
 use flatshard_collectives::internal::WorldExchange;
 use flatshard_fsdp::Fsdp;
 use flatshard_kernels::{Error, Result, ensure};
@@ -31,7 +33,13 @@ impl Model {
             copies.push(head.as_str());
         }
         let has_place = |name: &str| copies.contains(&name) || params.iter().any(|param| param.name == name);
-        if let Some(name) = adapter.params().find(|name| !has_place(name)) {
+        let unplaced = adapter.params().find(|name| !has_place(name));
+        let stored = BTreeSet::from_iter(adapter.params());
+        let unfilled = params.iter().map(|param| param.name.as_str()).find(|name| !stored.contains(name));
+        if let Some(name) = unplaced.or(unfilled).filter(|_| lora != adapter.lora()) {
+            return Err(Error::invalid(format_args!("only one of the adapter and the model has {name}; {remedy}")));
+        }
+        if let Some(name) = unplaced {
             return Err(Error::invalid(format_args!(
                 "the adapter's {name} has no place in the model, whose linear layers alone take adapters; merge it with PEFT"
             )));

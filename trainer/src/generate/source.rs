@@ -53,7 +53,7 @@ impl SourceFlags {
 
         let adapter_run = self.adapter.as_deref().map_or(Ok(None), open_if_run)?;
         let adapter_folder = self.adapter.clone().filter(|_| adapter_run.is_none());
-        if let Some(run) = &adapter_run {
+        if let Some(run) = adapter_run.as_ref().filter(|run| run.has_config()) {
             model.files = run.model_files()?;
         }
         let tokenizer = self.tokenizer.or_of_adapter(adapter_folder.as_deref());

@@ -5,12 +5,13 @@ use std::path::Path;
 use flatshard_checkpoints::{Checkpoint, Lineage, STATE_FILE, hf};
 use flatshard_data::DataPosition;
 use flatshard_data::hashes::Hashed;
-use flatshard_data::model::ModelFiles;
+use flatshard_data::model::{CONFIG, ModelFiles, ModelSource};
 use flatshard_kernels::{Error, Result};
 use serde::de::DeserializeOwned;
 
 use super::record::{DATA_FILE, HASHES_FILE, Record};
 use super::{first_release, imported};
+use crate::weights::{BaseModel, is_checkpoint};
 
 pub(crate) struct RunCheckpoint {
     checkpoint: Checkpoint,
@@ -47,8 +48,26 @@ impl RunCheckpoint {
         })
     }
 
-    /// Its config and tokenizer.
+    /// A program's own loop may have attached none.
+    pub fn has_config(&self) -> bool {
+        self.checkpoint.files().any(|(name, _)| name == CONFIG)
+    }
+
+    /// Its config and tokenizer, or else those of the model under its adapters.
     pub fn model_files(&self) -> Result<ModelFiles> {
+        if !self.has_config()
+            && let Some(config) = self.adapter_config()?
+            && let Some(base) = BaseModel::of(&config).folder()?
+        {
+            return match is_checkpoint(&base) {
+                true => Self::open(&base)?.attached_files(),
+                false => Ok(ModelSource::open(&base.to_string_lossy(), "main")?.files),
+            };
+        }
+        self.attached_files()
+    }
+
+    fn attached_files(&self) -> Result<ModelFiles> {
         let mut files = ModelFiles { origin: self.path().display().to_string(), ..ModelFiles::default() };
         for &name in hf::FILES {
             if let Some(bytes) = self.checkpoint.file(name)? {

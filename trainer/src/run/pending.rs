@@ -210,7 +210,7 @@ fn check_is_same_model(command: &Command, checkpoint: &RunCheckpoint, job: &Job,
 /// That of the checkpoint's adapters, or else the checkpoint itself.
 fn base_model_of(checkpoint: &RunCheckpoint, given: &Settings) -> Result<BaseModel> {
     let Some(config) = checkpoint.adapter_config()? else { return Ok(BaseModel::on_disk(checkpoint.path())) };
-    // A program's own loop names no base model, where a run of the command means random weights by that.
+    // A program's own loop may name no base model, where a run of the command means random weights by that.
     let is_unknown = config.base_model.is_none() && checkpoint.record().is_err();
     Ok(match given.model.model.as_deref() {
         Some(name) if is_unknown => BaseModel::named(name, &given.model.revision),
