@@ -146,6 +146,31 @@ fn a_peft_folder_brings_the_template_that_it_was_trained_with() {
 }
 
 #[test]
+fn a_new_run_from_adapters_keeps_their_tokens_and_template_when_the_base_model_has_moved() {
+    let folder = Folder::new();
+    folder.copy(&fixture("../../../docs/tutorial/chats.jsonl"), "chats.jsonl");
+    for name in ["base", "grown"] {
+        folder.copy(&fixture("../chat-model"), name);
+    }
+    let mut tokenizer: Value = fs::read_to_string(folder.path("grown/tokenizer.json")).unwrap().parse().unwrap();
+    let mut token = tokenizer["added_tokens"][0].clone();
+    (token["id"], token["content"]) = (json!(257), json!("<|new|>"));
+    tokenizer["added_tokens"].as_array_mut().unwrap().push(token);
+    folder.write("grown/tokenizer.json", tokenizer.to_string());
+    folder.write("own.jinja", "{% for m in messages %}<|new|>{{ m.content }}{{ eos_token }}{% endfor %}");
+    let job = "--data-path chats.jsonl --train-iters 2";
+    let own = "--tokenizer-model grown --chat-template own.jinja --lora-modules-to-save embed_tokens";
+    folder.run(&format!("train --model base {own} {job} --lora-rank 2 --lr 1e-2 --save first"));
+    folder.run(&format!("train --pretrained-checkpoint first {job} --save before"));
+
+    fs::rename(folder.path("base"), folder.path("moved")).unwrap();
+    let after = format!("train --pretrained-checkpoint first --model moved {job} --save after --exit-interval 1");
+    folder.run(&after);
+    assert!(folder.run(&after).contains("resuming after step 1"));
+    assert!(folder.tensors("after") == folder.tensors("before"));
+}
+
+#[test]
 fn a_pretended_world_goes_on_from_adapters() {
     let folder = Folder::new();
     folder.run(&format!("train --model @llama {SHORT} --lora-rank 2 --save run --exit-interval 2"));

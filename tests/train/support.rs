@@ -59,7 +59,7 @@ impl Folder {
 
     /// Copies a file or a folder to `name`.
     pub fn copy(&self, from: &Path, name: &str) {
-        assert!(Command::new("cp").arg("-R").arg(from).arg(self.path(name)).status().unwrap().success());
+        assert!(Command::new("cp").arg("-RL").arg(from).arg(self.path(name)).status().unwrap().success());
     }
 
     /// Every file under `name`, with its bytes.

@@ -67,6 +67,11 @@ impl RunCheckpoint {
         self.attached_files()
     }
 
+    /// Whether its tokenizer is that of the run that its adapters began from, and so may not be their base model's.
+    pub(super) fn has_inherited_files(&self) -> Result<bool> {
+        Ok(self.record()?.model.pretrained.is_some() && self.adapter_config()?.is_some())
+    }
+
     fn attached_files(&self) -> Result<ModelFiles> {
         let mut files = ModelFiles { origin: self.path().display().to_string(), ..ModelFiles::default() };
         for &name in hf::FILES {

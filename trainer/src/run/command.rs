@@ -95,7 +95,8 @@ impl<'a> Command<'a> {
     /// The config and tokenizer of a resume from `checkpoint`.
     pub fn model_files(&self, checkpoint: &RunCheckpoint) -> Result<ModelFiles> {
         let model = &checkpoint.record()?.model;
-        let has_replacements = model.replaces_tokenizer || model.replaces_template;
+        let has_replacements =
+            model.replaces_tokenizer || model.replaces_template || checkpoint.has_inherited_files()?;
         let files = match &self.local_model {
             // A bare config has no tokenizer of its own to put in the place of the saved one.
             Some(local) if !has_replacements && local.files.text(TOKENIZER).is_some() => local.files.clone(),
@@ -114,8 +115,9 @@ impl<'a> Command<'a> {
             let revision = &self.settings.model.revision;
             let has_same_name = model.name.as_deref().is_some_and(|saved| is_same_place(saved, name));
             let saved_name = model.name.as_deref().unwrap_or("the built-in one");
+            let has_own_tokenizer = model.replaces_tokenizer || checkpoint.has_inherited_files()?;
             if let Some(local) = &self.local_model
-                && let Some(keys) = model_config::conflicting_keys(&local.files, &saved, model.replaces_tokenizer)?
+                && let Some(keys) = model_config::conflicting_keys(&local.files, &saved, has_own_tokenizer)?
             {
                 if is_inline_config(name) {
                     return model_config::describe_differences(&local.files, &saved).map(Some);

@@ -1,6 +1,6 @@
 //! A job and the origin of its weights, before its data is opened.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use flatshard_collectives::World;
 use flatshard_data::hashes::Hasher;
@@ -66,7 +66,8 @@ impl<'a> PendingSetup<'a> {
         Ok(Self { job, files, weights: Weights::Pretrained(checkpoint), base_model, model })
     }
 
-    /// Such a run has the checkpoint's config and tokenizer, unless `--model` gives others.
+    /// Such a run has the checkpoint's config and tokenizer, unless `--model` gives others. Under adapters, a model's
+    /// folder or hub name only says where their base model now is.
     pub fn pretrained_job(
         settings: &Settings,
         hardware: Hardware,
@@ -74,7 +75,11 @@ impl<'a> PendingSetup<'a> {
     ) -> Result<(Job, ModelFiles)> {
         let saved_lora = checkpoint.adapter_config()?.map(|config| flags::of_lora(&config.lora));
         let mut settings = saved_lora.as_ref().map_or(Ok(settings.clone()), |saved| settings.with_defaults(saved))?;
-        let source = match settings.model.model {
+        let is_config = |name: &str| is_inline_config(name) || Path::new(name).is_file();
+        let source = match &settings.model.model {
+            Some(name) if saved_lora.is_some() && checkpoint.has_config() && !is_config(name) => {
+                settings.tokenizer().apply(ModelSource::from_files(checkpoint.model_files()?))?
+            }
             Some(_) => settings.open_model()?,
             None => {
                 let files = checkpoint.model_files()?;
