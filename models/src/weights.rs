@@ -7,7 +7,7 @@ use flatshard_checkpoints::GrownMatrix;
 use flatshard_checkpoints::hf::{StoredPart, Weights, lora};
 use flatshard_collectives::internal::WorldAgreement;
 use flatshard_fsdp::{Fsdp, ParamSpec};
-use flatshard_kernels::{Error, Result};
+use flatshard_kernels::{Error, Result, ensure};
 
 use crate::backbone::Backbone;
 use crate::families::expert_names_of;
@@ -33,15 +33,7 @@ pub(crate) fn load(backbone: &Backbone, fsdp: &mut Fsdp, folder: &Path, skipped_
     for other in fsdp.spec().params().filter(|other| stored.contains(other.name())) {
         parameters.entry(other.name()).or_insert(other);
     }
-    let is_left_random = |param: &&ParamSpec| param.is_base() && !parameters.contains_key(param.name());
-    if let Some(param) = fsdp.spec().params().find(is_left_random) {
-        return Err(Error::invalid(format_args!(
-            "{} has no {}, which LoRA would leave random and out of checkpoints and exports; name its module in \
-             `Lora::modules_to_save`",
-            folder.display(),
-            param.name()
-        )));
-    }
+    check_has_base_weights(fsdp, &weights, &parameters, may_grow).map_err(|error| error.context(folder.display()))?;
     let expert_names = expert_names_of(backbone.config.model_type());
     let parts_of = |(name, parameter): (&str, &ParamSpec)| {
         (name.to_owned(), weights.parts_of(expert_names, name, parameter.shape()))
@@ -76,6 +68,24 @@ pub(crate) fn load(backbone: &Backbone, fsdp: &mut Fsdp, folder: &Path, skipped_
         StoredPart::read(parts.get(name).map_or(&[], Vec::as_slice), range.start, out, &mut read_part)
     })?;
     fsdp.set_base_model(folder);
+    Ok(())
+}
+
+/// Checkpoints and exports of adapters leave base weights out, so all of those must be in the folder.
+fn check_has_base_weights(
+    fsdp: &Fsdp,
+    weights: &Weights,
+    loaded: &BTreeMap<&str, &ParamSpec>,
+    may_grow: impl Fn(&str) -> bool,
+) -> Result<()> {
+    let remedy = "name its module in `Lora::modules_to_save`";
+    for param in fsdp.spec().params().filter(|param| param.is_base()) {
+        let name = param.name();
+        ensure!(loaded.contains_key(name), "it has no {name}, which LoRA would leave random and not save; {remedy}");
+        let stored = weights.tensor(weights.stored_name(name));
+        let has_grown = may_grow(name) && stored.is_some_and(|stored| stored.shape[..] < *param.shape());
+        ensure!(!has_grown, "its {name} lacks the new tokens, which adapters cannot learn; {remedy}");
+    }
     Ok(())
 }
 

@@ -158,7 +158,7 @@ impl Export {
             fsdp.spec().adapters().map(|lora| AdapterConfig { base_model, ..AdapterConfig::new(lora.clone()) });
         gather::to_rank_zero(fsdp, self.state.as_deref(), |mut model, read| {
             if let Some(base) = fsdp.base_model().filter(|_| self.merges) {
-                model.inherit_files(base.as_ref())?;
+                self.inherit_files(&mut model, base)?;
             }
             self.write_model(model, adapters, read, out.as_ref())
         })
@@ -177,10 +177,23 @@ impl Export {
         let base = self.base_model.clone().or_else(|| adapters.as_ref()?.base_model.clone());
         let base =
             base.ok_or_else(|| Error::invalid("to merge a checkpoint, give `Export::base_model` that model's folder"))?;
-        model.inherit_files(base.as_ref())?;
+        self.inherit_files(&mut model, &base)?;
         let experts = model.model_type().as_deref().and_then(self.options.expert_names_of);
         let mut both = WithBase::open(&checkpoint, base.as_ref(), experts)?;
         self.write_model(model, adapters, &mut |name, start, values| both.read(name, start, values), out.as_ref())
+    }
+
+    /// The files that it was given count before the model's own, and those before the base model's.
+    fn inherit_files(&self, model: &mut Model, base: &str) -> Result<()> {
+        self.add_files(model);
+        model.inherit_files(base.as_ref())
+    }
+
+    fn add_files(&self, model: &mut Model) {
+        if let Some(files) = &self.pretrained_files {
+            model.files.clone_from(files);
+        }
+        model.files.extend(self.files.clone());
     }
 
     fn write_model(&self, source: Model, adapters: Option<AdapterConfig>, read: ReadTensor, out: &Path) -> Result<()> {
@@ -208,8 +221,8 @@ impl Export {
 
     /// The parameters that pass the filters, under their new names, and the files that go with them.
     fn renamed_with_files(&self, source: Model) -> Result<Model> {
-        let mut model = Model { files: self.pretrained_files.clone().unwrap_or(source.files), ..Model::default() };
-        model.files.extend(self.files.clone());
+        let mut model = Model { files: source.files, ..Model::default() };
+        self.add_files(&mut model);
         for (name, tensor) in source.tensors {
             let Some(new_name) = self.name_maps.iter().try_fold(name.clone(), |name, map| map(&name)) else { continue };
             ensure!(new_name != "__metadata__", "safetensors reserves the name {new_name}; `rename` {name}");

@@ -5,6 +5,7 @@ use std::fs;
 use flatshard::models::{Backbone, Batch, Blueprint, Config, LanguageModel, ModelOptions};
 use flatshard::nn::{Adapter, Graph, LinearConfig, Lora};
 use flatshard::{AdamW, Device, Export, Fsdp, ModelSpec, Result, World};
+use serde_json::Value;
 
 use crate::support::{Folder, fixture};
 
@@ -112,4 +113,26 @@ fn a_new_head_must_be_among_the_modules_to_save() -> Result<()> {
     };
     assert_refused(open(Lora::new(4)), "has no score.weight, which LoRA would leave random");
     open(Lora::new(4).modules_to_save(["score"]))
+}
+
+#[test]
+fn new_tokens_need_their_modules_to_save_and_a_config_of_their_own() -> Result<()> {
+    let mut grown: Value = fs::read_to_string(fixture("llama/config.json")).unwrap().parse().unwrap();
+    grown["vocab_size"] = (config()?.vocab_size() + 2).into();
+    let open = |lora: Lora| {
+        let mut spec = ModelSpec::new();
+        let options = ModelOptions::new(1, 4).lora(lora).allow_new_tokens(true);
+        let blueprint = Blueprint::new(&mut spec, &Config::from_json(&grown.to_string())?, &options)?;
+        let mut fsdp = build(spec)?;
+        LanguageModel::new(blueprint, &fsdp)?.load_weights(&mut fsdp, fixture("llama")).map(|()| fsdp)
+    };
+    assert_refused(open(Lora::new(4)), "lacks the new tokens");
+
+    let folder = Folder::new();
+    let fsdp = open(Lora::new(4).modules_to_save(["embed_tokens", "lm_head"]))?;
+    let merge = Export::new().merge(true);
+    assert_refused(merge.write(&fsdp, folder.path("merged")), "`Export::pretrained`");
+    merge.file("config.json", grown.to_string()).write(&fsdp, folder.path("merged"))?;
+    assert!(loss(&folder, "--model merged").is_finite());
+    Ok(())
 }

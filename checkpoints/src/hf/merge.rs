@@ -7,13 +7,12 @@ use serde_json::json;
 
 use super::export::ReadTensor;
 use super::lora::{self, Lora};
-use super::model::{Model, ModelTensor};
+use super::model::{Model, ModelTensor, is_token_table};
 use super::names::{ADAPTER_CONFIG, CONFIG, PEFT_PREFIX};
 use super::peft::AdapterConfig;
 use crate::error::{Result, failure};
 
 const HEAD: &str = "lm_head.weight";
-const TABLES: [&str; 2] = [".embed_tokens.weight", ".wte.weight"];
 
 impl Model {
     /// Keeps only what was trained, under PEFT's names, with its config in place of the model's.
@@ -33,8 +32,7 @@ impl Model {
         // Such as `score.weight`.
         let has_own_head = self.tensors.keys().any(|name| name.split('.').count() == 2 && name != HEAD);
         // PEFT would leave a tied head with the old table, unless it finds the new one under both names.
-        let table =
-            self.tensors.iter().find(|(name, _)| is_trained(name) && TABLES.iter().any(|table| name.ends_with(table)));
+        let table = self.tensors.iter().find(|(name, _)| is_trained(name) && is_token_table(name));
         if let Some((_, table)) = table.filter(|_| !has_own_head && !self.tensors.contains_key(HEAD)) {
             let modules = config.lora.modules_to_save.iter().map(String::as_str).chain(HEAD.strip_suffix(".weight"));
             json["modules_to_save"] = json!(BTreeSet::from_iter(modules));

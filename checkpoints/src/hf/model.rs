@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
 
+use flatshard_base::ensure;
+
 use super::config::Config;
 use super::names::{ADAPTER_CONFIG, CONFIG, FILES};
 use crate::error::{IoContext, Result, damaged, failure};
@@ -35,6 +37,10 @@ impl ModelTensor {
     pub(super) fn elements(&self) -> u64 {
         self.shape.iter().copied().fold(1, u64::saturating_mul)
     }
+}
+
+pub(super) fn is_token_table(name: &str) -> bool {
+    name.ends_with(".embed_tokens.weight") || name.ends_with(".wte.weight")
 }
 
 impl Model {
@@ -75,6 +81,14 @@ impl Model {
         for (name, path) in FILES.iter().map(|&name| (name, base.join(name))).filter(|(_, path)| path.is_file()) {
             self.files.entry(name.to_owned()).or_insert(fs::read(&path).to("read", &path)?);
         }
+        let vocab_size = self.config().ok().flatten().and_then(|config| config.get("vocab_size")?.as_u64());
+        let table = self.tensors.iter().find(|(name, _)| is_token_table(name));
+        ensure!(
+            vocab_size.zip(table).is_none_or(|(tokens, (_, table))| table.shape.first() == Some(&tokens)),
+            "the model has other tokens than its base model {}, so it needs a config and a tokenizer of its own; export \
+             it with `Export::pretrained`",
+            base.display()
+        );
         Ok(())
     }
 
