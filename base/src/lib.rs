@@ -6,8 +6,10 @@
 
 mod dtype;
 mod error;
+mod paths;
 mod printable;
 
 pub use dtype::DType;
 pub use error::{Error, ErrorKind, IoContext, Result, explain_limit, panic_message};
+pub use paths::absolute;
 pub use printable::printable;

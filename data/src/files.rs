@@ -5,6 +5,7 @@ use std::fs::{self, File};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+pub use flatshard_base::absolute;
 use flatshard_base::{IoContext, Result};
 
 /// An environment variable, unless it is unset or empty.
@@ -16,12 +17,6 @@ pub(crate) fn variable(name: &str) -> Option<String> {
 pub(crate) fn user_cache() -> PathBuf {
     let home = || env::home_dir().unwrap_or_else(env::temp_dir).join(".cache");
     variable("XDG_CACHE_HOME").map_or_else(home, PathBuf::from)
-}
-
-/// A path from the root, as it is saved and compared. Links are not followed, so it is what the user named.
-pub fn absolute(path: &Path) -> String {
-    let absolute = std::path::absolute(path).unwrap_or_else(|_| path.to_owned());
-    absolute.components().collect::<PathBuf>().to_string_lossy().into_owned()
 }
 
 /// Creates a file, and the folders above it.

@@ -28,7 +28,7 @@ pub use checkpoint::{Checkpoint, Peers, SaveOptions, SavedCheckpoint, SavedTenso
 pub use device_mesh::{DeviceMesh, MeshAxis};
 pub use engine::{
     BackwardUnit, Builder, Fsdp, IdleVisits, MainGrad, MicroBatch, Pending, Perturbation, ProcessGroup, Report, Step,
-    StreamedWeight, Unit, lineage,
+    StreamedWeight, Unit, adapter_config, lineage,
 };
 pub use ids::{ActivationId, ParamId, UnitId};
 pub use lr_schedule::{LrSchedule, WsdDecay, rate_between_steps, with_fractional_iters};

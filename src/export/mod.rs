@@ -8,6 +8,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use flatshard_checkpoints::hf::{self, AdapterConfig, Model, ReadTensor, WithBase, lora};
+use flatshard_fsdp::adapter_config;
 use flatshard_kernels::ensure;
 use serde::Serialize;
 
@@ -153,14 +154,11 @@ impl Export {
     /// Exports an engine's main weights to the folder `out`. Rank 0 writes, with its own settings, and every rank returns
     /// when it is done, with the same result. Each holds one whole parameter at a time in the host's memory. Collective.
     pub fn write(&self, fsdp: &Fsdp, out: impl AsRef<Path>) -> Result<()> {
-        let base_model = fsdp.base_model().map(str::to_owned);
-        let adapters =
-            fsdp.spec().adapters().map(|lora| AdapterConfig { base_model, ..AdapterConfig::new(lora.clone()) });
         gather::to_rank_zero(fsdp, self.state.as_deref(), |mut model, read| {
             if let Some(base) = fsdp.base_model().filter(|_| self.merges) {
                 self.inherit_files(&mut model, base)?;
             }
-            self.write_model(model, adapters, read, out.as_ref())
+            self.write_model(model, adapter_config(fsdp), read, out.as_ref())
         })
     }
 

@@ -1,7 +1,8 @@
 //! Frozen weights that checkpoints leave out, and know by their fingerprints.
 
-use std::path::{self, Path, PathBuf};
+use std::path::Path;
 
+use flatshard_base::absolute;
 use flatshard_checkpoints::hf::AdapterConfig;
 use flatshard_checkpoints::{self as format, BaseWeight, BaseWeights, Fingerprint, WEIGHTS};
 use flatshard_collectives::internal::{WorldExchange, WorldInternals};
@@ -9,23 +10,22 @@ use flatshard_kernels::Result;
 
 use super::Fsdp;
 
+/// What an engine's checkpoints and exports say of its adapters, if it has any.
+pub fn adapter_config(fsdp: &Fsdp) -> Option<AdapterConfig> {
+    let lora = fsdp.spec().adapters()?.clone();
+    Some(AdapterConfig { base_model: fsdp.base_model.clone(), ..AdapterConfig::new(lora) })
+}
+
 impl Fsdp {
     /// Says which folder the [base weights](crate::ModelSpec::base_weight) were loaded from. Checkpoints and exports of
     /// adapters name it, and no export goes into it. A stock model's `load_weights` says so itself.
     pub fn set_base_model(&mut self, folder: impl AsRef<Path>) {
-        let folder = folder.as_ref();
-        let absolute = path::absolute(folder).unwrap_or_else(|_| folder.to_owned());
-        self.base_model = Some(PathBuf::from_iter(absolute.components()).to_string_lossy().into_owned());
+        self.base_model = Some(absolute(folder.as_ref()));
     }
 
     /// That folder, as an absolute path.
     pub fn base_model(&self) -> Option<&str> {
         self.base_model.as_deref()
-    }
-
-    pub(super) fn adapter_config(&self) -> Option<AdapterConfig> {
-        let lora = self.spec().adapters()?.clone();
-        Some(AdapterConfig { base_model: self.base_model.clone(), ..AdapterConfig::new(lora) })
     }
 
     /// Until they are given others, they go by the seed.

@@ -45,6 +45,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
+pub use base_weights::adapter_config;
 pub use builder::Builder;
 pub(crate) use executor::Executor;
 use flatshard_checkpoints::Fingerprint;

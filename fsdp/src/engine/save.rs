@@ -11,7 +11,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::checkpoint::{Peers, SaveOptions, SaveResources, SavedCheckpoint, Snapshot, log_warnings, retention};
-use crate::{Fsdp, Lane, Precision};
+use crate::{Fsdp, Lane, Precision, adapter_config};
 
 /// Where an engine stands among its run's checkpoints. Only rank 0's ids are the ones that are saved.
 pub fn lineage(fsdp: &Fsdp) -> Lineage {
@@ -75,7 +75,7 @@ impl Fsdp {
         let peers = Peers::new(&self.saver.channel);
         let options = all_or_error(&peers, "a save", options.with_state(&self.state_to_save(), state))?;
         let options = options.with_rank_states(&peers)?.with_base_weights(&self.base_weights()?)?;
-        let options = options.with_adapters(self.adapter_config());
+        let options = options.with_adapters(adapter_config(self));
         self.agree_on_unrounded(&peers)?;
         let mut resources = self.take_resources(&peers, folder.as_ref())?;
         let views = self.executor.between_passes(Lane::Update);
